@@ -1,0 +1,9 @@
+"""Train one model across sites with imperfect labels, and tell each site which labels to fix.
+
+The names in ``__all__`` are the whole Python interface. Submodules are internal.
+"""
+
+from fedsift.api import run
+from fedsift.errors import InputError, RunError
+
+__all__ = ["InputError", "RunError", "run"]

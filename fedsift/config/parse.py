@@ -1,0 +1,133 @@
+"""Check settings, and fill in the defaults that follow from other settings."""
+
+import glob
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+from pydantic.fields import FieldInfo
+
+from fedsift.config.schema import Config, Section, key_of
+from fedsift.errors import InputError, nearest
+from fedsift.registry import STRATEGIES, TRAINERS
+
+S = TypeVar("S", bound=Section)
+
+
+def fields(section: type[Section], prefix: str = "") -> dict[str, FieldInfo]:
+    """Return a section's fields under their dotted keys."""
+    found = {}
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, Section):
+            found.update(fields(type(field.default), f"{name}."))
+        else:
+            found[prefix + key_of(name)] = field
+    return found
+
+
+def parse(given: Mapping[str, Any]) -> Config:
+    """Return the config for dotted keys, or raise an `InputError` that names the bad one."""
+    general = {
+        key: value for key, value in given.items() if not key.startswith(("strategy.", "trainer."))
+    }
+    # A method's keys come last: looking them up imports the method, which takes seconds.
+    _refuse_conflicts(_validate(Config, general), given)
+    config = _validate(Config, general | _implied(general))
+    strategy, trainer = _pair(given)
+    settings = (
+        STRATEGIES[strategy].defaults
+        | dict(given)
+        | {"strategy.name": strategy, "trainer.name": trainer}
+    )
+    methods = {
+        "strategy": _validate(STRATEGIES[strategy].Settings, settings, "strategy.", strategy),
+        "trainer": _validate(TRAINERS[trainer].Settings, settings, "trainer.", trainer),
+    }
+    return config.model_copy(update=methods)
+
+
+def _validate(section: type[S], flat: Mapping[str, Any], prefix: str = "", owner: str = "") -> S:
+    known = fields(section, prefix)
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        if not key.startswith(prefix):
+            continue
+        if key not in known:
+            if f"{key}.name" in known:
+                raise InputError(f"Unknown key {key!r}. Did you mean '{key}.name'?")
+            where = f" for {owner}" if owner else ""
+            raise InputError(f"Unknown key {key!r}{where}. {nearest(key, known)}")
+        if isinstance(value, bool) and known[key].annotation is not bool:
+            raise InputError(f"{key}: true and false are not valid here.")
+        group, _, name = key.removeprefix(prefix).rpartition(".")
+        (nested.setdefault(group, {}) if group else nested)[name] = value
+    try:
+        return section.model_validate(nested)
+    except ValidationError as error:
+        first = error.errors()[0]
+        key = prefix + ".".join(map(str, first["loc"]))
+        raise InputError(f"{key}: {first['msg']}, not {first['input']!r}.") from None
+
+
+def _refuse_conflicts(config: Config, given: Mapping[str, Any]) -> None:
+    def refuse(keys: list[str], reason: str) -> None:
+        for key in keys:
+            if given.get(key) not in (None, [], ()):
+                raise InputError(f"{key} {reason}.")
+
+    data = config.data
+    if data.name or not data.path:
+        columns = ["data.test", "data.label", "data.true-label", "data.site", "data.drop"]
+        refuse(columns, "is for your own files: set data.path, without data.name")
+    elif not data.label:
+        raise InputError("data.label is missing: name the column to train on.")
+    if data.site:
+        refuse(["sites.count", "sites.partition"], "cannot be set when data.site names the sites")
+    if data.path and not config.noise.kind:
+        refuse(["noise.rate", "noise.sites"], "needs noise.kind, which is none with data.path")
+    if config.engine == "local" and (config.workers or 1) > 1:
+        refuse(["workers"], "above 1 needs engine=ray")
+
+
+def _implied(given: Mapping[str, Any]) -> dict[str, Any]:
+    implied: dict[str, Any] = {"noise.kind": "none" if "data.path" in given else "symmetric"}
+    if "data.path" not in given:
+        implied["data.name"] = "digits"
+    if "data.site" not in given:
+        built_in = "data.name" in given or "data.name" in implied
+        partition = given.get("sites.partition", "bernoulli-dirichlet" if built_in else "iid")
+        implied["sites.count"] = 10
+        implied["sites.partition"] = partition
+        implied["sites.alpha"] = 5.0 if partition == "bernoulli-dirichlet" else 0.5
+    paths = {key: _absolute(str(given[key])) for key in ("data.path", "data.test") if key in given}
+    return {key: value for key, value in implied.items() if key not in given} | paths
+
+
+def _absolute(pattern: str) -> str:
+    """Anchor a path or glob, so that config.toml works from any folder."""
+    path = Path(pattern).expanduser()
+    if glob.has_magic(pattern) and not path.exists():
+        return str(Path(glob.escape(str(Path.cwd()))) / path)
+    return str(path.absolute())
+
+
+def _pair(given: Mapping[str, Any]) -> tuple[str, str]:
+    """Return the strategy and the trainer. Either, when named alone, brings its own partner."""
+    trainer = str(given.get("trainer.name", "auto"))
+    partner = Config().strategy.name if trainer == "auto" else TRAINERS[trainer].strategy
+    strategy = str(given.get("strategy.name", partner))
+    if trainer == "auto":
+        trainer = STRATEGIES[strategy].trainer
+    if STRATEGIES[strategy].head != TRAINERS[trainer].head:
+        pairs = [
+            f"{s} + {t}"
+            for s in STRATEGIES.names()
+            for t in TRAINERS.names()
+            if STRATEGIES[s].head == TRAINERS[t].head
+        ]
+        raise InputError(
+            f"strategy.name={strategy} cannot run trainer.name={trainer}. "
+            f"These pairs work: {', '.join(pairs)}."
+        )
+    return strategy, trainer

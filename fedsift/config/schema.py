@@ -1,0 +1,152 @@
+"""Every key, with its type, range and meaning. ``None`` means: chosen to suit the run."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SerializeAsAny
+
+Head = Literal["linear", "covariance"]
+"""What the network ends in: class scores, or features for a covariance classifier."""
+
+
+def key_of(field: str) -> str:
+    """Return how a field's name is spelled as a key."""
+    return field.replace("_", "-")
+
+
+def _listed(value: Any) -> Any:
+    if isinstance(value, str):
+        return [name.strip(" '\"") for name in value.strip("[]").split(",") if name.strip()]
+    return [value] if isinstance(value, int) else value
+
+
+class Section(BaseModel):
+    """A group of keys. The docstring under a field is its line in ``fedsift list``."""
+
+    model_config = ConfigDict(
+        alias_generator=key_of,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        extra="forbid",
+        frozen=True,
+        populate_by_name=True,
+        use_attribute_docstrings=True,
+    )
+
+
+class DataSettings(Section):
+    name: str | None = None
+    """A built-in data set; digits unless data.path is set."""
+    path: str | None = None
+    """Your training rows: a file, folder or glob. With data.name, that set's folder."""
+    test: str | None = None
+    """Your test rows: a file, folder or glob."""
+    test_fraction: float = Field(0.2, ge=0, lt=1)
+    """The share of rows held out when there are no test rows."""
+    validation_fraction: float = Field(0.0, ge=0, lt=1)
+    """For tuning: score on this share of the training rows, and leave the test rows unused."""
+    label: str | None = None
+    """The column to train on: a name, or a number from 1."""
+    true_label: str | None = None
+    """A column with the truth, used for scoring only."""
+    site: str | None = None
+    """The column that names each row's site."""
+    drop: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    """Columns to ignore, separated by commas."""
+    limit: int | None = Field(None, ge=1)
+    """Train on a random sample of at most this many rows."""
+    download: bool = False
+    """Fetch a built-in set that is not on this machine."""
+
+
+class SiteSettings(Section):
+    count: int | None = Field(None, ge=1, le=100_000)
+    """How many sites share the rows; 10 unless data.site names them."""
+    fraction: float = Field(1.0, gt=0, le=1)
+    """The share of sites that trains each round."""
+    partition: Literal["iid", "dirichlet", "bernoulli-dirichlet", "shards", "quantity"] | None = (
+        None
+    )
+    """How rows are shared; bernoulli-dirichlet for a built-in set, iid for your own."""
+    alpha: float | None = Field(None, ge=1e-6, le=1e6)
+    """Dirichlet concentration, smaller being more uneven; 0.5, or 5 for bernoulli-dirichlet."""
+    presence: float = Field(0.5, gt=0, le=1)
+    """bernoulli-dirichlet: the chance that a site holds a class."""
+    shards: int = Field(2, ge=1, le=1000)
+    """shards: how many runs of label-sorted rows a site gets."""
+
+
+class NoiseSettings(Section):
+    kind: Literal["none", "symmetric", "asymmetric", "instance", "candidates", "missing"] | None = (
+        None
+    )
+    """How labels are spoiled; symmetric, but none with data.path."""
+    sites: float = Field(0.8, ge=0, le=1)
+    """The share of sites affected (ρ)."""
+    rate: float = Field(0.7, ge=0, le=1)
+    """The mean rate at those sites (τ)."""
+    spread: Literal["uniform", "fixed"] = "uniform"
+    """Whether each site draws its own rate, or all use noise.rate."""
+
+
+class StrategySettings(Section):
+    name: str = "fedcova"
+    """What sites exchange, and how it is combined."""
+
+
+class TrainerSettings(Section):
+    name: str = "auto"
+    """What a site does with its rows; auto is the strategy's own."""
+    epochs: int = Field(1, ge=1)
+    """Passes over a site's rows in each round."""
+    batch_size: int = Field(64, ge=2)
+    """The most rows in one step."""
+    learning_rate: float = Field(0.03, gt=0)
+    """The step size of SGD in the first round."""
+    schedule: Literal["constant", "cosine"] = "cosine"
+    """How the step size changes over the rounds."""
+    momentum: float = Field(0.9, ge=0, lt=1)
+    """SGD's momentum, which starts afresh each round."""
+    weight_decay: float = Field(5e-4, ge=0)
+    """The L2 penalty."""
+    augment: Literal["none", "crop", "crop-flip"] | None = None
+    """Image augmentation; none for the MLP."""
+
+
+class ModelSettings(Section):
+    name: Literal["auto", "mlp", "cnn", "resnet18"] = "auto"
+    """The network; auto is mlp for tables and small grey images, else cnn."""
+    hidden: int | None = Field(None, ge=1, le=16_384)
+    """The width of the hidden layer; 256, or 512 for resnet18."""
+    dim: int | None = Field(None, ge=2, le=1024)
+    """The number of features (d) under fedcova; 64, or 128 for resnet18."""
+
+
+class Config(Section):
+    data: DataSettings = DataSettings()
+    sites: SiteSettings = SiteSettings()
+    noise: NoiseSettings = NoiseSettings()
+    strategy: SerializeAsAny[StrategySettings] = StrategySettings()
+    trainer: SerializeAsAny[TrainerSettings] = TrainerSettings()
+    model: ModelSettings = ModelSettings()
+    rounds: int = Field(40, ge=1)
+    """How many rounds to train."""
+    seed: int = Field(0, ge=0, lt=2**63)
+    """Decides the partition, the noise and the training."""
+    engine: Literal["auto", "ray", "local"] = "auto"
+    """Where sites run; auto is ray, except for jobs that end before Ray would have started."""
+    workers: int | None = Field(None, ge=1, le=1024)
+    """How many Ray workers; one for each core."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where tensors live; auto is cuda when there is a GPU."""
+
+    def flat(self) -> dict[str, Any]:
+        """Return the settings that have a value, under dotted keys."""
+        flat = {}
+        for name, value in self.model_dump(mode="json", by_alias=True, exclude_none=True).items():
+            if isinstance(value, dict):
+                flat.update({f"{name}.{key}": inner for key, inner in value.items()})
+            else:
+                flat[name] = value
+        return flat

@@ -1,0 +1,60 @@
+"""Gather settings from TOML files, KEY=VALUE words and mappings, under dotted keys."""
+
+import codecs
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from fedsift.config.schema import key_of
+from fedsift.errors import InputError
+
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+FORMAT = 1  # of config.toml
+MAX_BYTES = 2**20
+
+
+def gather(*sources: Source) -> dict[str, Any]:
+    """Merge the sources. A later one wins, and an empty value restores the default."""
+    flat: dict[str, Any] = {}
+    for source in sources:
+        if isinstance(source, Mapping):
+            flat |= _flatten(source)
+        elif isinstance(source, str) and "=" in source and not os.path.isfile(source):  # noqa: PTH113
+            key, value = (part.strip() for part in source.split("=", 1))
+            quoted = len(value) > 1 and value[0] == value[-1] and value[0] in "'\""
+            flat[key_of(key)] = value[1:-1] if quoted else value
+        else:
+            flat |= _flatten(_read_toml(Path(source)))
+    return {key: value for key, value in flat.items() if value is not None and value != ""}
+
+
+def _flatten(mapping: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat = {}
+    for name, value in mapping.items():
+        key = prefix + key_of(str(name))
+        if isinstance(value, Mapping):
+            flat.update(_flatten(value, f"{key}."))
+        else:
+            flat[key] = os.fspath(value) if isinstance(value, os.PathLike) else value
+    return flat
+
+
+def _read_toml(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Give a TOML file, or KEY=VALUE.") from None
+    if len(raw) > MAX_BYTES:
+        raise InputError(f"{path}: a config file is at most 1 MiB. For data, set data.path.")
+    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        settings = tomllib.loads(raw.decode("utf-16" if utf16 else "utf-8-sig"))
+    except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
+        raise InputError(f"{path} is not valid TOML in UTF-8: {error}") from None
+    if (found := settings.pop("format", FORMAT)) != FORMAT:
+        raise InputError(f"{path} has format {found!r}; this fedsift reads format {FORMAT}.")
+    return settings

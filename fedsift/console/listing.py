@@ -1,0 +1,59 @@
+"""``fedsift list``."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, get_args, get_origin
+
+from pydantic.fields import FieldInfo
+from rich.console import Console
+from rich.table import Table
+
+from fedsift.config.parse import fields
+from fedsift.config.schema import Config
+from fedsift.data.built_in import DATA_SETS
+from fedsift.models.backbones import BACKBONES
+from fedsift.registry import STRATEGIES, TRAINERS, Registry
+
+
+def show_listing() -> None:
+    general = fields(Config)
+    _show("Strategies (strategy.name)", _summaries(STRATEGIES))
+    _show("Trainers (trainer.name)", _summaries(TRAINERS))
+    _show("Models (model.name)", [(name, model.summary) for name, model in BACKBONES.items()])
+    _show("Data sets (data.name)", [(name, data.summary) for name, data in DATA_SETS.items()])
+    _show("Keys, with their defaults", _keys(general, {}))
+    for name in STRATEGIES.names():
+        strategy = STRATEGIES[name]
+        own = fields(strategy.Settings, "strategy.")
+        own = {key: field for key, field in own.items() if key not in general}
+        changed = {key: general[key] for key in strategy.defaults if key in general}
+        _show(f"Keys with strategy.name={name}", _keys(own | changed, strategy.defaults))
+    for name in TRAINERS.names():
+        own = fields(TRAINERS[name].Settings, "trainer.")
+        own = {key: field for key, field in own.items() if key not in general}
+        _show(f"Keys with trainer.name={name}", _keys(own, {}))
+
+
+def _summaries(registry: Registry[Any]) -> list[tuple[str, str]]:
+    return [(name, (registry[name].__doc__ or "").split("\n")[0]) for name in registry.names()]
+
+
+def _keys(found: Mapping[str, FieldInfo], defaults: Mapping[str, Any]) -> list[tuple[str, ...]]:
+    rows: list[tuple[str, ...]] = []
+    for key, field in found.items():
+        default = defaults.get(key, field.default)
+        kinds = (field.annotation, *get_args(field.annotation))
+        choices = [c for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)]
+        meaning = f"{field.description or ''}" + (f" ({', '.join(choices)})" if choices else "")
+        rows.append((key, "" if default in (None, ()) else str(default).lower(), meaning))
+    return rows
+
+
+def _show(title: str, rows: Iterable[tuple[str, ...]]) -> None:
+    table = Table.grid(padding=(0, 2))
+    table.add_column(style="cyan", no_wrap=True)
+    for row in rows:
+        table.add_row(*row)
+    if table.rows:
+        console = Console(markup=False, highlight=False)
+        console.print(title, style="bold")
+        console.print(table, "")

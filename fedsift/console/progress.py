@@ -1,0 +1,78 @@
+"""The live progress display and the closing summary."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from rich import box
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+
+from fedsift.server.job import Job, Watcher
+from fedsift.store.summary import headline, noisiest_sites, site_table
+
+SITES_SHOWN = 5
+
+
+class _Display(Watcher):
+    def __init__(self, progress: Progress, rounds: int, folder: Path) -> None:
+        self._progress = progress
+        self._console = progress.console
+        self._task = progress.add_task("Reading the data", total=rounds)
+        self._rounds = rounds
+        self._folder = folder
+        self._shown: list[str] = []
+
+    def run_started(self, job: Job) -> None:
+        self._show_notes(job.notes)
+        self._progress.update(self._task, description="Starting the sites")
+
+    def round_ended(self, metrics: dict[str, Any]) -> None:
+        round = metrics["round"]
+        words = [f"Round {round}/{self._rounds}"]
+        words += [f"{k} {metrics[k]:.3f}" for k in ("loss", "accuracy") if metrics.get(k)]
+        if "failed" in metrics:
+            words.append(f"{len(metrics['failed'])} site(s) failed")
+        line = "  ".join(words)
+        # A log file gets about ten plain lines in place of the bar.
+        if not self._console.is_terminal and round % max(1, self._rounds // 10) == 0:
+            self._console.print(line)
+        description = "Auditing the labels" if round == self._rounds else line
+        self._progress.update(self._task, completed=round, description=description)
+
+    def run_ended(self, result: dict[str, Any]) -> None:
+        self._progress.stop()
+        self._show_notes(result["notes"])
+        figures = Table.grid(padding=(0, 2))
+        for name, value in headline(result):
+            figures.add_row(name, value)
+        header, rows = site_table(noisiest_sites(result)[:SITES_SHOWN])
+        sites = Table(title="Noisiest sites", title_justify="left", box=box.SIMPLE_HEAD)
+        for place, name in enumerate(header):
+            sites.add_column(name, justify="right" if place else "left")
+        for row in rows:
+            sites.add_row(*row)
+        self._console.print(figures, "", sites)
+        for name, path in [
+            ("Audits", "sites/*/audit.csv"),
+            ("Model", "model.safetensors"),
+            ("Report", "report.html"),
+        ]:
+            self._console.print(f"{name:8}{self._folder / path}", soft_wrap=True)
+
+    def _show_notes(self, notes: list[str]) -> None:
+        for note in notes[len(self._shown) :]:
+            brief = note if len(note) < 400 else f"{note[:300]}… (the rest is in result.json)"
+            self._console.print(f"Note: {brief}", style="yellow", soft_wrap=True)
+        self._shown = notes
+
+
+@contextmanager
+def show_progress(rounds: int, folder: Path) -> Iterator[Watcher]:
+    console = Console(markup=False, emoji=False, highlight=False)  # names are text, not markup
+    columns = TextColumn("{task.description}"), BarColumn(), TimeRemainingColumn()
+    hidden = not console.is_terminal
+    with Progress(*columns, console=console, transient=True, disable=hidden) as progress:
+        yield _Display(progress, rounds, folder)

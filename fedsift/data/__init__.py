@@ -1,0 +1,1 @@
+"""Readers, encoders, evidence, and the rows that a site holds."""

@@ -1,0 +1,74 @@
+"""Turn a column of labels into class numbers, keeping the user's names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+
+from fedsift.data.cells import names, numbers
+from fedsift.data.evidence import NO_LABEL, Labels
+from fedsift.data.tables import Table
+from fedsift.errors import InputError
+
+MAX_CLASSES = 1000
+
+
+def label_names(table: Table, column: str) -> pd.Series:
+    """Return a column of labels or sites as tidy text."""
+    cells = table.cells[column]
+    if cells.dtype == object and any(isinstance(cell, bytes | dict | np.ndarray) for cell in cells):
+        raise InputError(f"{table.source}: column {column!r} holds neither names nor numbers.")
+    broken = cells.astype("string").str.strip().str.contains("\n", na=False).to_numpy(bool)
+    if broken.any():
+        place = table.place(int(broken.argmax()))
+        raise InputError(f"{place}: {column!r} runs over several lines. Is a quote open?")
+    return names(cells)
+
+
+def in_order(distinct: Iterable[str]) -> list[str]:
+    """Sort names: as numbers if they all are numbers, else as text."""
+    ordered = sorted(distinct, key=lambda name: (name.casefold(), name))
+    values, _ = numbers(pd.Series(ordered, dtype=object))
+    if np.isnan(values).any():
+        return ordered
+    return [ordered[index] for index in values.argsort(kind="stable")]
+
+
+def find_classes(labels: pd.Series, column: str, notes: list[str]) -> list[str]:
+    """Return the classes in a column of label names, each in its most common spelling."""
+    counts = labels[labels != ""].value_counts()
+    spellings: dict[str, str] = {}
+    for name in sorted(counts.index, key=lambda name: (-counts[name], name)):
+        if spellings.setdefault(name.casefold(), name) != name:
+            notes.append(f"The label {name!r} is read as {spellings[name.casefold()]!r}.")
+    classes = in_order(spellings.values())
+    if "-1" in classes:
+        values, _ = numbers(pd.Series([name for name in classes if name != "-1"], dtype=object))
+        # -1 is a class on a scale around zero, such as -1 and 1, or -2 to 2.
+        if np.isnan(values).any() or (len(values) > 1 and values.min() >= 0 and values.max() > 1):
+            classes.remove("-1")
+            notes.append(f"In {column!r}, -1 is read as no label.")
+        elif len(classes) > 2:
+            notes.append(f"In {column!r}, -1 is read as a class. Leave a cell empty for no label.")
+    if len(classes) < 2:
+        raise InputError(f"data.label: {column!r} needs two or more classes; it has {classes}.")
+    if len(classes) > min(MAX_CLASSES, max(20, counts.sum() // 2)):
+        raise InputError(
+            f"data.label: {column!r} has {len(classes):,} values in {counts.sum():,} rows, so it "
+            f"does not look like classes. The limit is {MAX_CLASSES:,}, and half of the rows."
+        )
+    return classes
+
+
+def class_numbers(labels: pd.Series, known: list[str]) -> Labels:
+    """Number the labels by their place in ``known``, to which any new name is appended."""
+    places = {name.casefold(): place for place, name in enumerate(known)}
+    places[""] = NO_LABEL
+    places.setdefault("-1", NO_LABEL)
+    for name in labels.unique():
+        if name.casefold() not in places:
+            places[name.casefold()] = len(known)
+            known.append(name)
+    return np.asarray(labels.str.casefold().map(places), dtype=np.int64)

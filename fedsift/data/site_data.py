@@ -1,0 +1,35 @@
+"""What a site holds. True labels are not part of it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsift.data.evidence import Evidence
+from fedsift.errors import InputError
+
+Features = NDArray[Any]
+"""n × features of scaled float32, or n × channels × height × width of bytes."""
+
+MAX_FEATURE_BYTES = 4 * 2**30
+
+
+@dataclass(frozen=True)
+class SiteData:
+    name: str
+    features: Features
+    evidence: Evidence
+    rows: NDArray[np.int64]  # each row's number in its source file, from 0
+    files: NDArray[np.str_] | None = None  # each row's source file, when there are several
+
+
+def allocate(rows: int, shape: tuple[int, ...], dtype: type) -> Features:
+    """Return zeroed room for the rows, or refuse if they would not fit the limit."""
+    size = rows * int(np.prod(shape)) * np.dtype(dtype).itemsize
+    if size > MAX_FEATURE_BYTES:
+        raise InputError(
+            f"{rows:,} rows of shape {shape} take {size / 2**30:.1f} GiB; the limit is "
+            f"{MAX_FEATURE_BYTES // 2**30} GiB. Set data.limit or data.drop."
+        )
+    return np.zeros((rows, *shape), dtype)

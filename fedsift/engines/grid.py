@@ -1,0 +1,62 @@
+"""A thin Flower Grid over workers."""
+
+import uuid
+from collections.abc import Callable, Iterable, Sequence
+
+from flwr.app import Message, RecordDict
+from flwr.serverapp import Grid
+from flwr.supercore.run import Run
+from flwr.supercore.task_identity import TaskIdentity
+
+Pending = Callable[[], Message]
+"""Waits for a reply."""
+
+Send = Callable[[Message], Pending]
+"""Hands a message to one worker."""
+
+SERVER_NODE = 1  # as in Flower
+
+
+class WorkerGrid(Grid):
+    """Each worker is a node. Replies are always waited for, as a worker cannot be unreachable."""
+
+    def __init__(self, workers: Sequence[Send]) -> None:
+        self._workers = dict(enumerate(workers, SERVER_NODE + 1))
+        self._pending: dict[str, Pending] = {}
+        self.set_run(Run.create_empty(run_id=1))
+
+    def set_run(self, run: Run) -> None:
+        self._run = run
+        # `Message` reads its sender from here. Flower's own runtime sets it in the same way.
+        TaskIdentity.run_id, TaskIdentity.task_id = run.run_id, run.run_id
+        TaskIdentity.node_id = SERVER_NODE
+
+    @property
+    def run(self) -> Run:
+        return self._run
+
+    def create_message(
+        self,
+        content: RecordDict,
+        message_type: str,
+        dst_node_id: int,
+        group_id: str,
+        ttl: float | None = None,
+    ) -> Message:
+        return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
+
+    def get_node_ids(self) -> Iterable[int]:
+        return list(self._workers)
+
+    def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
+        sent = {uuid.uuid4().hex: self._workers[m.metadata.dst_node_id](m) for m in messages}
+        self._pending |= sent
+        return list(sent)
+
+    def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
+        return [self._pending.pop(message_id)() for message_id in message_ids]
+
+    def send_and_receive(
+        self, messages: Iterable[Message], *, timeout: float | None = None
+    ) -> Iterable[Message]:
+        return self.pull_messages(self.push_messages(messages))

@@ -1,0 +1,60 @@
+"""Choose an engine, and run the apps on it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from flwr.app import Context, RecordDict
+
+from fedsift.apps import open_job
+from fedsift.engines.grid import SERVER_NODE, Send, WorkerGrid
+from fedsift.engines.worker import Worker
+from fedsift.server.app import create_server_app
+from fedsift.server.job import Watcher
+from fedsift.sim.simulation import Simulation
+
+# Work is counted in input values passed through the MLP. Below this, Ray's start costs more
+# than a second worker saves.
+_WORTH_RAY = 4e8
+_COST = {"mlp": 1, "cnn": 10, "resnet18": 1000}
+
+
+def launch(simulation: Simulation, out: Path, watcher: Watcher, started: float) -> None:
+    simulation = _with_engine(simulation)
+    job = open_job(simulation, out, watcher, started)
+    with _workers(simulation, out) as workers:
+        grid = WorkerGrid(workers)
+        context = Context(grid.run.run_id, SERVER_NODE, {}, RecordDict(), {})
+        create_server_app(lambda context: job)(grid, context)
+
+
+def _with_engine(simulation: Simulation) -> Simulation:
+    """Fill in ``engine`` and ``workers``. Neither changes the result."""
+    config = simulation.config
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    # Each process on a GPU holds a context of its own, so sharing one is left as a choice.
+    usable = 1 if config.device == "cuda" else cores or 1
+    workers = min(config.workers or usable, len(simulation.sites))
+    engine = config.engine
+    if engine == "auto":
+        values = sum(site.features.size for site in simulation.sites.values())
+        passes = config.rounds * config.trainer.epochs * config.sites.fraction
+        worth_it = config.workers or values * passes * _COST[config.model.name] > _WORTH_RAY
+        engine = "ray" if workers > 1 and worth_it else "local"
+    chosen = {"engine": engine, "workers": workers if engine == "ray" else None}
+    return replace(simulation, config=config.model_copy(update=chosen))
+
+
+@contextmanager
+def _workers(simulation: Simulation, out: Path) -> Iterator[list[Send]]:
+    if simulation.config.engine == "local":
+        worker = Worker(simulation.config, simulation.card, simulation.sites, out)
+        yield [lambda message: partial(worker.handle, message)]
+    else:
+        from fedsift.engines.on_ray import ray_workers  # a local run never imports Ray
+
+        with ray_workers(simulation, out) as workers:
+            yield workers

@@ -1,0 +1,49 @@
+"""Workers as resident Ray actors."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import ray
+from flwr.app import Message
+
+from fedsift.engines.grid import Pending, Send
+from fedsift.engines.quiet_ray import quiet_ray
+from fedsift.engines.worker import Worker
+from fedsift.errors import RunError
+from fedsift.sim.simulation import Simulation
+
+_MESSAGE_BYTES = 2**28  # room in the object store for each worker; Ray spills past it
+
+
+@contextmanager
+def ray_workers(simulation: Simulation, out: Path) -> Iterator[list[Send]]:
+    """Start the actors. They all read one copy of the sites' rows, in the object store."""
+    count = simulation.config.workers or 1
+    data_bytes = sum(s.features.nbytes + s.evidence.nbytes for s in simulation.sites.values())
+    with quiet_ray(count, 2 * data_bytes + count * _MESSAGE_BYTES):
+        sites = ray.put(simulation.sites)
+        # An actor that reserved a core would wait for ever in a caller's Ray that has too few.
+        remote: Any = ray.remote(Worker).options(num_cpus=0)
+        actors = [
+            remote.remote(simulation.config, simulation.card, sites, out) for _ in range(count)
+        ]
+        try:
+            yield [partial(_send, actor) for actor in actors]
+        finally:
+            for actor in actors:
+                ray.kill(actor)
+
+
+def _send(actor: Any, message: Message) -> Pending:
+    return partial(_wait, actor.handle.remote(message))
+
+
+def _wait(future: Any) -> Message:
+    try:
+        reply: Message = ray.get(future)
+    except ray.exceptions.RayError as error:
+        raise RunError(f"A Ray worker failed: {error}") from error
+    return reply

@@ -1,0 +1,52 @@
+"""Start a Ray of our own that stays on loopback and leaves nothing behind."""
+
+import logging
+import os
+import shutil
+import site
+import tempfile
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from unittest.mock import patch
+
+import ray
+from ray._private import ray_constants
+
+_LONGEST_FOLDER = 38  # Ray's socket paths add 69 characters to it, and may have 107
+
+
+@contextmanager
+def quiet_ray(cpus: int, store_bytes: int) -> Iterator[None]:
+    """Run Ray for the length of the block. One that the caller has started is used as it is."""
+    if ray.is_initialized():
+        yield
+        return
+    short = len(tempfile.gettempdir()) + len("/fedsift-12345678") <= _LONGEST_FOLDER
+    with ExitStack() as stack:
+        home = Path(tempfile.mkdtemp(prefix="fedsift-", dir=None if short else "/tmp"))
+        stack.callback(shutil.rmtree, home, ignore_errors=True)
+        stack.callback(ray.shutdown)
+        # Unless it finds this file in HOME, Ray probes the metadata addresses of three clouds.
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
+        environment = {
+            "HOME": str(home),
+            "PYTHONUSERBASE": site.getuserbase(),  # which would otherwise move with HOME
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: listen on loopback only
+            "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # workers share the GPU, unmanaged
+        }
+        # Ray has read these two from the environment already, when it was imported.
+        constants = {"ENABLE_RAY_CLUSTER": False, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
+        with patch.dict(os.environ, environment), patch.dict(vars(ray_constants), constants):
+            ray.init(
+                address="local",
+                num_cpus=cpus,
+                object_store_memory=store_bytes,
+                include_dashboard=False,
+                log_to_driver=False,
+                logging_level=logging.ERROR,
+                _temp_dir=str(home),
+            )
+        yield

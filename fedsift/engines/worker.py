@@ -1,0 +1,24 @@
+"""A worker: the ClientApp, with its node resident."""
+
+from pathlib import Path
+
+from flwr.app import Context, Message, RecordDict
+
+from fedsift.client.app import create_client_app
+from fedsift.client.node import Node
+from fedsift.config.schema import Config
+from fedsift.data.site_data import SiteData
+from fedsift.models.card import ModelCard
+
+
+class Worker:
+    def __init__(
+        self, config: Config, card: ModelCard, sites: dict[str, SiteData], out: Path
+    ) -> None:
+        node = Node(config, card, sites, out)
+        self._app = create_client_app(lambda settings, out: node)
+
+    def handle(self, message: Message) -> Message:
+        address = message.metadata
+        context = Context(address.run_id, address.dst_node_id, {}, RecordDict(), {})
+        return self._app(message, context)

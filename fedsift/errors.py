@@ -1,0 +1,27 @@
+"""The two ways in which a run can fail."""
+
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+class InputError(ValueError):
+    """A setting or a file is wrong. Raised before training starts; exit status 2."""
+
+
+class RunError(RuntimeError):
+    """A run that had started could not go on; exit status 1."""
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence that points from a mistyped word to the choice that was meant."""
+    choices = list(choices)
+    if matches := get_close_matches(word, choices, n=1):
+        return f"Did you mean {matches[0]!r}?"
+    return f"Choose from: {some(choices, 20)}."
+
+
+def some(names: Iterable[str], most: int = 8) -> str:
+    """Join names for a message, counting those past the first few."""
+    names = list(names)
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + more

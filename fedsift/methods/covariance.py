@@ -1,0 +1,111 @@
+"""Class covariances of features, and the classifiers built from them (arXiv 2603.04062)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+Rule = Literal["subspace", "gaussian"]
+
+EMPTY = 1e-3  # a class with less weight than this has no rows, only rounding error
+IMPOSSIBLE = -1e9  # the score of such a class: finite, so that arithmetic on it gives no NaN
+
+
+@dataclass(frozen=True)
+class Moments:
+    """Sums over the rows of each class. Sites' moments add up to those of the pooled rows."""
+
+    counts: Tensor  # C
+    sums: Tensor  # C × d, Σ z; C × 0 where class means are not used
+    scatters: Tensor  # C × d × d, Σ zzᵀ
+
+    @classmethod
+    def of(cls, features: Tensor, memberships: Tensor, means: bool = False) -> Moments:
+        """``features`` is n × d. ``memberships`` is n × C; a row of zeros is left out."""
+        classes, dim = memberships.shape[1], features.shape[1]
+        scatters = features.new_zeros(classes, dim, dim)
+        for j in memberships.any(0).nonzero().flatten().tolist():
+            inside = memberships[:, j] > 0
+            members = features[inside]
+            scatters[j] = (members * memberships[inside, j, None]).T @ members
+        sums = memberships.T @ (features if means else features[:, :0])
+        return cls(memberships.sum(0), sums, scatters)
+
+    def covariances(self) -> Tensor:
+        """Return the uncentred covariance Σ_j of each class; zero for a class with no rows."""
+        return self.scatters / self.counts.clamp(min=EMPTY)[:, None, None]
+
+    def without(self, own: Moments) -> Moments:
+        """Return everybody else's moments, whose covariance is (Σ_j − pΣ_j^k) / (1 − p).
+
+        Nothing would remain of a class that this site alone holds (p = 1), so it stays in.
+        """
+        shared = self.counts - own.counts > EMPTY * self.counts.clamp(min=1).sqrt()
+        return Moments(
+            self.counts - own.counts * shared,
+            self.sums - own.sums * shared[:, None],
+            self.scatters - own.scatters * shared[:, None, None],
+        )
+
+    def filled_from(self, older: Moments) -> Moments:
+        """Return these moments, with the older ones for the classes that have no rows here."""
+        held = self.counts > EMPTY
+        return Moments(
+            self.counts.where(held, older.counts),
+            self.sums.where(held[:, None], older.sums),
+            self.scatters.where(held[:, None, None], older.scatters),
+        )
+
+
+class CovarianceClassifier(nn.Module):
+    """Scores of the form offset_j − ‖(z − centre_j) W_j‖^(2·power), which covers both rules.
+
+    subspace: −(zᵀ(Σ_j + tI)^(−α) z)^(1/α)
+    gaussian: log prior_j − ½ logdet(Σ_j + tI) − ½ zᵀ(Σ_j + tI)⁻¹ z
+    """
+
+    whiteners: Tensor
+    centres: Tensor
+    offsets: Tensor
+    power: Tensor
+
+    def __init__(self, classes: int, dim: int) -> None:
+        super().__init__()
+        self.register_buffer("whiteners", torch.zeros(classes, dim, dim))
+        self.register_buffer("centres", torch.zeros(classes, dim))
+        self.register_buffer("offsets", torch.zeros(classes))
+        self.register_buffer("power", torch.ones(()))
+
+    @classmethod
+    def fit(
+        cls, moments: Moments, tolerance: float, rule: Rule = "subspace", alpha: float = 2.0
+    ) -> CovarianceClassifier:
+        """Build the classifier. Classes are centred on their means if ``moments`` has sums."""
+        classifier = cls(*moments.scatters.shape[:2])
+        counts = moments.counts.double().clamp(min=EMPTY)
+        covariances = moments.covariances().double()
+        if moments.sums.numel():
+            means = moments.sums / counts[:, None]
+            covariances = covariances - means[:, :, None] * means[:, None, :]
+            classifier.centres.copy_(means)
+        variances, directions = torch.linalg.eigh(covariances)
+        variances = variances.clamp(min=0) + tolerance
+        if rule == "subspace":
+            classifier.whiteners.copy_(directions * variances[:, None] ** (-alpha / 2))
+            classifier.power.fill_(1 / alpha)
+        else:
+            classifier.whiteners.copy_(directions * (2 * variances[:, None]).rsqrt())
+            classifier.offsets.copy_((counts / counts.sum()).log() - variances.log().sum(1) / 2)
+        classifier.offsets[moments.counts <= EMPTY] = IMPOSSIBLE
+        return classifier
+
+    def forward(self, features: Tensor) -> Tensor:
+        """Return n × C scores for n × d features."""
+        distances = [
+            ((features - centre) @ whitener).square().sum(1)
+            for centre, whitener in zip(self.centres, self.whiteners, strict=True)
+        ]
+        return self.offsets - torch.stack(distances, dim=1) ** self.power

@@ -1,0 +1,1 @@
+"""The networks, and the device that they run on."""

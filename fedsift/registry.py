@@ -1,0 +1,60 @@
+"""Strategies and trainers by name. A method's module is imported when it is first asked for."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import entry_points
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING, Generic, TypeVar, cast
+
+from fedsift.errors import InputError, nearest
+
+if TYPE_CHECKING:
+    from fedsift.client.trainers.base import Trainer
+    from fedsift.strategies.base import Strategy
+
+T = TypeVar("T")
+
+
+@cache
+def _installed(group: str) -> dict[str, str]:
+    return {point.name: point.value for point in entry_points(group=group)}
+
+
+@dataclass(frozen=True)
+class Registry(Generic[T]):
+    """The built-in methods of one kind, and those that other packages add as entry points."""
+
+    key: str
+    group: str
+    built_in: dict[str, str]
+
+    def names(self) -> list[str]:
+        return list(self.built_in | _installed(self.group))
+
+    def __getitem__(self, name: str) -> type[T]:
+        target = self.built_in.get(name) or _installed(self.group).get(name)
+        if target is None:
+            raise InputError(f"{self.key}: {name!r} is unknown. {nearest(name, self.names())}")
+        return cast(type[T], resolve_name(target))
+
+
+STRATEGIES: Registry[Strategy] = Registry(
+    "strategy.name",
+    "fedsift.strategies",
+    {
+        "fedcova": "fedsift.strategies.fedcova:FedCova",
+        "fedavg": "fedsift.strategies.fedavg:FedAvg",
+        "solo": "fedsift.strategies.solo:Solo",
+    },
+)
+
+TRAINERS: Registry[Trainer] = Registry(
+    "trainer.name",
+    "fedsift.trainers",
+    {
+        "ce": "fedsift.client.trainers.cross_entropy:CrossEntropy",
+        "cova": "fedsift.client.trainers.cova:Cova",
+    },
+)

@@ -1,0 +1,1 @@
+"""What runs on the server: the ServerApp, its round loop and the result."""

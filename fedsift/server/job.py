@@ -1,0 +1,43 @@
+"""What the server needs for a run, and the two outsiders that it talks to."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from fedsift.config.schema import Config
+from fedsift.models.card import ModelCard
+from fedsift.models.network import State
+from fedsift.store.run_folder import RunFolder
+
+
+class Scorer(Protocol):
+    """Holds the test rows and any true labels. Strategies never get it."""
+
+    def accuracy(self, state: State) -> dict[str, float | None]: ...
+
+    def audits(self, folder: RunFolder) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]: ...
+
+
+class Watcher:
+    """Is told of a run's progress. This one shows nothing."""
+
+    def run_started(self, job: Job) -> None:
+        """Take a job that has passed every check."""
+
+    def round_ended(self, metrics: dict[str, Any]) -> None:
+        """Take one line of metrics.jsonl."""
+
+    def run_ended(self, result: dict[str, Any]) -> None:
+        """Take the content of result.json."""
+
+
+@dataclass(frozen=True)
+class Job:
+    config: Config
+    card: ModelCard
+    folder: RunFolder
+    scorer: Scorer
+    notes: list[str]
+    watcher: Watcher
+    started: float  # by `time.monotonic`

@@ -1,0 +1,83 @@
+"""End a run: have the sites audit their labels, then write the model and the result."""
+
+import statistics
+import time
+from typing import Any
+
+from fedsift.errors import some
+from fedsift.messages.courier import Failure
+from fedsift.models.network import State
+from fedsift.server.job import Job
+from fedsift.server.report import render_report
+from fedsift.store.run_folder import FORMAT
+from fedsift.strategies.base import Strategy, require_answers
+
+
+def conclude(
+    job: Job, strategy: Strategy, weights: State, history: list[dict[str, Any]]
+) -> dict[str, Any]:
+    """Return the content of result.json."""
+    courier = strategy.courier
+    audits = require_answers(courier.exchange(strategy.audit_request(weights)), "audit").figures
+    temperatures = [audit.pop("temperature") for audit in audits.values() if "temperature" in audit]
+    overall, labels = job.scorer.audits(job.folder)
+    sites = {
+        name: {"name": name, "rows": member.rows}
+        | {"folder": job.folder.site(name).path.relative_to(job.folder.path).as_posix()}
+        | audits.get(name, {})
+        | labels.get(name, {})
+        for name, member in courier.members.items()
+    }
+    model = strategy.model(weights)
+    if model is None:
+        model, accuracy = _score_own_models(job, sites)
+    else:
+        accuracy = job.scorer.accuracy(model)
+    card = job.card.model_copy(update={"temperature": statistics.median(temperatures or [1.0])})
+    result = {
+        "format": FORMAT,
+        "strategy": job.config.strategy.name,
+        **accuracy,
+        "classes": job.card.classes,
+        "rounds": len(history),
+        "model_sha256": job.folder.write_model(model, card),
+        "seconds": {
+            "total": time.monotonic() - job.started,
+            "rounds": sum(line["seconds"] for line in history),
+        },
+        "bytes": courier.bytes,
+        **overall,
+        "notes": job.notes + _failure_notes(courier.failures),
+        "sites": list(sites.values()),
+    }
+    job.folder.write_result(result, render_report(result, history))
+    return result
+
+
+def _score_own_models(
+    job: Job, sites: dict[str, dict[str, Any]]
+) -> tuple[State, dict[str, float | None]]:
+    """Score each site's own model. Return the largest site's, and the mean of the scores."""
+    largest: State = {}
+    scores = []
+    for name in sorted(sites, key=lambda name: sites[name]["rows"]):
+        if model := job.folder.site(name).load_state():
+            scores.append(job.scorer.accuracy(model))
+            sites[name] |= scores[-1]
+            largest = model
+    means: dict[str, float | None] = {}
+    for key in scores[0]:
+        values = [value for score in scores if (value := score[key]) is not None]
+        means[key] = statistics.fmean(values) if values else None
+    return largest, means
+
+
+def _failure_notes(failures: list[Failure]) -> list[str]:
+    grouped: dict[tuple[str, str], list[Failure]] = {}
+    for failure in failures:
+        grouped.setdefault((failure.site, failure.task), []).append(failure)
+    return [
+        f"{site} was left out of {task!r} in round {some(str(f.round) for f in group)}: "
+        + group[-1].reason
+        for (site, task), group in grouped.items()
+    ]

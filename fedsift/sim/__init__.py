@@ -1,0 +1,1 @@
+"""Simulation: true labels, partitions, noise and scoring. Sites and strategies cannot import it."""

@@ -1,0 +1,76 @@
+"""Ways to spoil a site's labels."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsift.config.schema import NoiseSettings
+from fedsift.data.evidence import NO_LABEL, Evidence, Labels, from_labels
+from fedsift.data.site_data import Features
+from fedsift.seeds import generator
+
+
+def site_rates(noise: NoiseSettings, sites: int, rng: np.random.Generator) -> NDArray[np.float64]:
+    """Draw each site's rate. A share ρ of sites, and at least one, has rates of mean τ."""
+    rates = np.zeros(sites)
+    if noise.kind == "none" or noise.sites == 0:
+        return rates
+    affected = rng.permutation(sites)[: max(1, int(noise.sites * sites + 0.5))]
+    reach = min(noise.rate, 1 - noise.rate) if noise.spread == "uniform" else 0
+    rates[affected] = rng.uniform(noise.rate - reach, noise.rate + reach, len(affected))
+    return rates
+
+
+def spoil(
+    noise: NoiseSettings,
+    rate: float,
+    labels: Labels,
+    features: Features,
+    classes: int,
+    seed: int,
+    site: str,
+) -> Evidence:
+    """Return the evidence that a site with this rate gets. Unlabelled rows stay unlabelled."""
+    labelled = labels != NO_LABEL
+    if rate == 0 or not labelled.any():
+        return from_labels(labels, classes)
+    rng = generator(seed, "noise", site)
+    if noise.kind == "candidates":
+        return from_labels(labels, classes) | (rng.random((len(labels), classes)) < rate)
+
+    held = np.unique(labels[labelled])
+    chances = np.full(len(labels), rate)
+    if noise.kind == "symmetric":
+        replacements = rng.choice(held, len(labels))
+    elif noise.kind == "asymmetric":
+        replacements = held[(np.searchsorted(held, labels) + 1) % len(held)]
+    elif noise.kind == "instance":
+        chances, replacements = _by_instance(rate, labels, features, classes, seed, rng)
+    else:
+        replacements = np.full(len(labels), NO_LABEL)
+    hit = labelled & (rng.random(len(labels)) < chances)
+    return from_labels(np.where(hit, replacements, labels), classes)
+
+
+def _by_instance(
+    rate: float,
+    labels: Labels,
+    features: Features,
+    classes: int,
+    seed: int,
+    rng: np.random.Generator,
+) -> tuple[NDArray[np.float64], Labels]:
+    """Let a row's features decide how likely it is to be mislabelled, and as what.
+
+    Each class has a random linear map, the same at every site, that scores the other classes.
+    The best-scoring one is the wrong label, and the chance of it rises with that score's rank.
+    """
+    flat = features.reshape(len(labels), -1).astype(np.float64)
+    flat -= flat.mean(0)
+    scores = np.zeros((len(labels), classes))
+    for label in np.unique(labels[labels != NO_LABEL]):
+        weights = generator(seed, f"instance {label}").standard_normal((flat.shape[1], classes))
+        scores[labels == label] = flat[labels == label] @ weights
+        scores[labels == label, label] = -np.inf
+    ranks = np.lexsort((rng.random(len(labels)), scores.max(1))).argsort()
+    spread = (2 * ranks + 1) / len(labels) - 1  # even over (−1, 1), so the mean chance is `rate`
+    return rate + min(rate, 1 - rate) * spread, scores.argmax(1)

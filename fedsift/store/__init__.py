@@ -1,0 +1,1 @@
+"""The files that a run leaves behind. Each is written atomically and carries a format."""

@@ -1,0 +1,41 @@
+"""The run folder."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+
+from fedsift.models.card import ModelCard
+from fedsift.models.network import State
+from fedsift.store.files import write_atomically
+from fedsift.store.site_folder import SiteFolder, folder_names
+
+FORMAT = 1  # of result.json, which also stands for metrics.jsonl and the audit files
+
+
+class RunFolder:
+    def __init__(self, path: Path, sites: list[str]) -> None:
+        self.path = path
+        self._folders = folder_names(sites)
+
+    def site(self, name: str) -> SiteFolder:
+        return SiteFolder(self.path / "sites" / self._folders[name])
+
+    def write_metrics(self, rounds: list[dict[str, Any]]) -> None:
+        lines = (json.dumps(line, allow_nan=False, ensure_ascii=False) + "\n" for line in rounds)
+        write_atomically(self.path / "metrics.jsonl", "".join(lines))
+
+    def write_model(self, state: State, card: ModelCard) -> str:
+        """Write the model and its card. Return the SHA-256 of model.safetensors."""
+        content = safetensors.torch.save({name: t.contiguous() for name, t in state.items()})
+        write_atomically(self.path / "model.safetensors", content)
+        write_atomically(self.path / "model.json", card.model_dump_json(indent=2) + "\n")
+        return hashlib.sha256(content).hexdigest()
+
+    def write_result(self, result: dict[str, Any], report: str) -> None:
+        """Write the report and then result.json, whose presence marks a finished run."""
+        write_atomically(self.path / "report.html", report)
+        text = json.dumps(result, indent=2, allow_nan=False, ensure_ascii=False)
+        write_atomically(self.path / "result.json", text + "\n")

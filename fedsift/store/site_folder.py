@@ -1,0 +1,50 @@
+"""A site's own folder: its audit, and the state that it keeps between messages."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+import safetensors.torch
+
+from fedsift.errors import RunError
+from fedsift.models.network import State
+from fedsift.store.files import write_atomically
+
+FORMAT = "1"  # of state.safetensors
+
+
+def folder_names(sites: list[str]) -> dict[str, str]:
+    """Give each site a folder name that is safe and distinct, even where case is ignored."""
+    folders: dict[str, str] = {}
+    taken: set[str] = set()
+    for site in sites:
+        folder = re.sub(r"[^\w .-]", "_", site)[:48].strip(". -")
+        if folder != site or folder.casefold() in taken:
+            folder = f"{folder or 'site'}~{hashlib.sha256(site.encode()).hexdigest()[:8]}"
+        folders[site] = folder
+        taken.add(folder.casefold())
+    return folders
+
+
+@dataclass(frozen=True)
+class SiteFolder:
+    path: Path
+
+    @property
+    def audit_path(self) -> Path:
+        return self.path / "audit.csv"
+
+    def load_state(self) -> State:
+        """Return what the site has stored; nothing at first."""
+        path = self.path / "state.safetensors"
+        if not path.exists():
+            return {}
+        with safetensors.safe_open(path, "pt") as file:
+            if (found := (file.metadata() or {}).get("format")) != FORMAT:
+                raise RunError(f"{path} has format {found}; this fedsift reads format {FORMAT}.")
+            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+
+    def save_state(self, state: State) -> None:
+        content = safetensors.torch.save(state, {"format": FORMAT})
+        write_atomically(self.path / "state.safetensors", content)

@@ -1,0 +1,56 @@
+"""A result in words, for the terminal and the report alike."""
+
+from typing import Any
+
+_SITE_COLUMNS = {
+    "name": "site",
+    "rows": "rows",
+    "estimated_noise": "estimated noise",
+    "wrong_before": "wrong before",
+    "wrong_after": "wrong after",
+    "relabel": "relabel",
+    "review": "review",
+}
+
+
+def _show(value: Any) -> str:
+    if value is None:
+        return "–"
+    if isinstance(value, float):
+        return f"{value:.1%}"
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def headline(result: dict[str, Any]) -> list[list[str]]:
+    """Return a name and a value for each main figure that the run has."""
+    sites, labels = result["sites"], result.get("labels", {})
+    rows = sum(site["rows"] for site in sites)
+    size = f"{len(sites):,} sites, {rows:,} rows, {result['rounds']:,} rounds"
+    lines = [["Run", f"{result['strategy']}: {size}, {result['seconds']['total']:.0f} s"]]
+    if result["accuracy"] is not None:
+        balanced = _show(result["balanced_accuracy"])
+        lines.append(["Test accuracy", f"{_show(result['accuracy'])} (balanced {balanced})"])
+    if labels.get("wrong_before") is not None:
+        before, after = _show(labels["wrong_before"]), _show(labels["wrong_after"])
+        lines.append(["Wrong labels", f"{before} before, {after} after"])
+    if labels.get("missing") or labels.get("ambiguous"):
+        shares = f"{_show(labels['missing'])} missing, {_show(labels['ambiguous'])} ambiguous"
+        lines.append(["Open labels", f"{shares}; {_show(labels['filled_right'])} of fills right"])
+    actions = [
+        f"{sum(site.get(action, 0) for site in sites):,} to {action}"
+        for action in ("relabel", "review", "fill")
+    ]
+    auroc = result.get("audit", {}).get("auroc")
+    lines.append(["Audit", ", ".join(actions) + ("" if auroc is None else f"; AUROC {auroc:.3f}")])
+    return lines
+
+
+def noisiest_sites(result: dict[str, Any]) -> list[dict[str, Any]]:
+    return sorted(result["sites"], key=lambda site: -site.get("estimated_noise", 0))
+
+
+def site_table(sites: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
+    """Return a header and a row for each site."""
+    keys = [key for key in _SITE_COLUMNS if any(key in site for site in sites)]
+    rows = [[_show(site.get(key)) for key in keys] for site in sites]
+    return [_SITE_COLUMNS[key] for key in keys], rows

@@ -1,0 +1,207 @@
+"""FedCova (Zhong, Yuan and Zhang, arXiv 2603.04062): classes told apart by their covariances.
+
+An ordinary round is one exchange. Each site sums its class moments under the encoder that it
+has just received, and then trains that encoder. A correction round adds Flower's evaluate
+exchange: each site is judged by everybody else's moments and prepares new labels. The noisiest
+sites are told to adopt theirs with the next request that they get.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import cached_property
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from pydantic import Field
+from torch import Tensor
+
+from fedsift.config.schema import Config, StrategySettings
+from fedsift.data.evidence import NO_LABEL
+from fedsift.messages.courier import Courier
+from fedsift.messages.records import Answer, Reply, Request, shapes_of
+from fedsift.methods.audit import unverifiable
+from fedsift.methods.corrector import corrected, noisiest
+from fedsift.methods.covariance import CovarianceClassifier, Moments, Rule
+from fedsift.methods.noise_model import fit_noise_model
+from fedsift.models.card import ModelCard
+from fedsift.models.network import State, part, state_of, under
+from fedsift.strategies.base import require_answers
+from fedsift.strategies.fedavg import FedAvg, FedAvgRole
+
+if TYPE_CHECKING:
+    from fedsift.client.site import Site
+
+LEAST_TOLERANCE = 0.01  # with none at all, a class of few rows has no log-determinant
+
+
+class FedCovaSettings(StrategySettings):
+    tolerance: float = Field(2.0, ge=0, le=1000)
+    """The error tolerance e; e / d is added to every covariance. 0 is the ablation."""
+    anchor: float = Field(0.01, ge=0, le=1000)
+    """The weight of the global class covariances in the loss."""
+    anchor_momentum: float = Field(0.7, ge=0, lt=1)
+    """How much of their moving average is kept each round."""
+    classifier: Rule = "subspace"
+    """The rule that turns covariances into class scores."""
+    alpha: float = Field(2.0, ge=0.5, le=6)
+    """The subspace rule's exponent; 1 is the Mahalanobis distance."""
+    means: bool = False
+    """Ablation: centre each class on its mean in the classifier and the corrector."""
+    corrector: bool = True
+    """Whether sites relabel rows during training. false is the ablation."""
+    correct_start: float = Field(0.42, ge=0, le=1)
+    """The share of the rounds after which correction starts."""
+    corrections: int = Field(10, ge=1)
+    """How many corrections are spread over the remaining rounds."""
+    correct_sites: float = Field(0.5, gt=0, le=1)
+    """The share of sites, noisiest first, that relabel in one correction."""
+    correct_rows: float = Field(0.5, gt=0, le=1)
+    """The share of a site's disputed rows, most confident first, that it relabels."""
+    threshold: float = Field(0.5, ge=0, lt=1)
+    """The probability that a new label must exceed."""
+    temperature: float | None = Field(None, gt=0)
+    """The corrector's softmax temperature (published: 10); calibrated at each site if unset."""
+
+    def ridge(self, dim: int) -> float:
+        """Return t = e / d."""
+        return max(self.tolerance, LEAST_TOLERANCE) / dim
+
+    def fit(self, moments: Moments) -> CovarianceClassifier:
+        ridge = self.ridge(moments.scatters.shape[-1])
+        return CovarianceClassifier.fit(moments, ridge, self.classifier, self.alpha)
+
+    def correction_rounds(self, rounds: int) -> set[int]:
+        """Return the rounds that end in a correction. For 500: 210, 239, ..., as published."""
+        # Round 1 is left out, as its moments are those of the untrained encoder.
+        due = np.linspace(self.correct_start * rounds, rounds, self.corrections, endpoint=False)
+        return {r for r in due.round().astype(int).tolist() if self.corrector and 1 < r < rounds}
+
+
+class FedCovaRole(FedAvgRole):
+    tasks = ("train", "describe", "judge", "audit")
+
+    @cached_property
+    def settings(self) -> FedCovaSettings:
+        return cast(FedCovaSettings, self.config.strategy)
+
+    def describe(self, site: Site) -> Answer:
+        """Return the site's class moments, after adopting its new labels if it is told to."""
+        if site.name in self.request.options["adopt"]:
+            site.relabel(site.state["proposed"])
+        return Answer(under("moments", vars(self._moments(site, site.outputs(self.weights)))))
+
+    def train(self, site: Site) -> Answer:
+        moments = self.describe(site).sums
+        trained = super().train(site)
+        return Answer(trained.sums | moments, trained.figures)
+
+    def scores(self, site: Site) -> Tensor:
+        """Score the site's rows with the external classifier, to which they added nothing."""
+        features = site.outputs(self.weights)
+        moments = Moments(**part("moments", self.request.arrays))
+        if site.name in self.request.options["included"]:
+            moments = moments.without(self._moments(site, features))
+        scores: Tensor = self.settings.fit(moments)(features)
+        return scores
+
+    def judge(self, site: Site) -> Answer:
+        """Prepare new labels, and say how often everybody else disagrees with the current ones."""
+        settings, labels = self.settings, site.labels
+        judged = (labels != NO_LABEL) & ~unverifiable(site.given, self.request.options["counts"])
+        if not judged.any():
+            return Answer()
+        scores = self.scores(site)
+        if settings.temperature:
+            probabilities = (scores / settings.temperature).softmax(1)
+        else:
+            probabilities = fit_noise_model(scores, labels).posterior(scores, labels)
+        proposed = corrected(
+            labels, probabilities, judged, settings.threshold, settings.correct_rows
+        )
+        site.remember({"proposed": proposed})
+        disagreement = (scores.argmax(1) != labels)[judged].double().mean()
+        return Answer(figures={"disagreement": float(disagreement)})
+
+    def _moments(self, site: Site, features: Tensor) -> Moments:
+        return Moments.of(features, site.memberships, self.settings.means)
+
+
+class FedCova(FedAvg):
+    """Aggregate class covariances, and let everybody else correct each site's labels."""
+
+    Settings = FedCovaSettings
+    role = FedCovaRole
+    head = "covariance"
+    trainer = "cova"
+
+    def __init__(self, config: Config, card: ModelCard, courier: Courier) -> None:
+        super().__init__(config, card, courier)
+        self.settings = cast(FedCovaSettings, config.strategy)
+        classes, dim = card.architecture.classes, card.architecture.dim
+        self.moments = Moments.of(torch.zeros(0, dim), torch.zeros(0, classes), self.settings.means)
+        self.included: list[str] = []  # the sites whose rows are in those moments
+        self.anchors = torch.zeros(classes, dim, dim)  # G, their moving average
+        self.adopting: set[str] = set()  # sites that have yet to adopt their new labels
+
+    def train_request(self, round: int, weights: State) -> Request:
+        network = under("network", weights)
+        arrays = network | {"anchors": self.settings.anchor * self.anchors}
+        ridge = self.settings.ridge(self.card.architecture.dim)
+        options = {"adopt": sorted(self.adopting), "tolerance": ridge}
+        return Request("train", round, arrays, options, shapes_of(network | self._moment_arrays()))
+
+    def absorb(self, reply: Reply) -> None:
+        summed = Moments(**{name: t.float() for name, t in part("moments", reply.sums).items()})
+        # Under partial participation, a round may see no row of some class.
+        self.moments = summed.filled_from(self.moments)
+        self.included = list(reply.figures)
+        self.adopting -= reply.figures.keys()
+        keep = self.settings.anchor_momentum
+        self.anchors = keep * self.anchors + (1 - keep) * self.moments.covariances()
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        due = server_round in self.settings.correction_rounds(self.config.rounds)
+        if not due or len(self.courier.members) == 1:
+            return []
+        # The moments belong to the encoder that this round sent out, not to the new one.
+        request = self._external_request("judge", server_round, self.sent)
+        return self.courier.ask(request, list(self.courier.members), "evaluate")
+
+    def aggregate_evaluate(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> MetricRecord | None:
+        if not (replies := list(replies)):
+            return None
+        figures = self.courier.collect(replies).figures
+        disagreement = {site: found["disagreement"] for site, found in figures.items() if found}
+        self.adopting = set(noisiest(disagreement, self.settings.correct_sites))
+        return MetricRecord({"correcting_sites": len(self.adopting)})
+
+    def model(self, weights: State) -> State:
+        classifier = state_of(self.settings.fit(self.moments))
+        return under("network", weights) | under("classifier", classifier)
+
+    def audit_request(self, weights: State) -> Request:
+        """Refresh the moments first, from all sites and under the final encoder."""
+        request = Request(
+            "describe",
+            self.config.rounds,
+            under("network", weights),
+            {"adopt": sorted(self.adopting)},
+            shapes_of(self._moment_arrays()),
+        )
+        self.absorb(require_answers(self.courier.exchange(request), "describe its classes"))
+        return self._external_request("audit", self.config.rounds, weights)
+
+    def _external_request(self, task: str, round: int, weights: State) -> Request:
+        options = {"included": self.included, "counts": self.class_counts()}
+        return Request(task, round, under("network", weights) | self._moment_arrays(), options)
+
+    def _moment_arrays(self) -> State:
+        return under("moments", vars(self.moments))
