@@ -85,7 +85,9 @@ def _split(path: Path, text: str, separator: str, width: int, start: int) -> pd.
         table = pa.csv.read_csv(
             pa.BufferReader(text.split("\n", start)[-1].encode() + b"\n"),
             pa.csv.ReadOptions(column_names=columns, use_threads=False, block_size=2**24),
-            pa.csv.ParseOptions(separator, newlines_in_values=True, invalid_row_handler=judge),
+            pa.csv.ParseOptions(
+                delimiter=separator, newlines_in_values=True, invalid_row_handler=judge
+            ),
             pa.csv.ConvertOptions(column_types=dict.fromkeys(columns, pa.string())),
         )
     except pa.ArrowInvalid as error:

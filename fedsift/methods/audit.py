@@ -42,11 +42,16 @@ def unverifiable(labels: Tensor, counts: list[int] | None) -> Tensor:
     return single & (witnesses[labels] < LEAST_WITNESSES)
 
 
-def audit(scores: Tensor, evidence: Tensor, counts: list[int] | None) -> Verdicts:
-    """Judge each row. ``scores`` and ``evidence`` are n × C."""
+def audit(scores: Tensor, evidence: Tensor, counts: list[int] | None, has_priors: bool) -> Verdicts:
+    """Judge each row. ``scores`` and ``evidence`` are n × C.
+
+    ``counts`` is as for `unverifiable`. ``has_priors``: the scores favour common classes.
+    """
     single = evidence.sum(1) == 1
     labels = evidence.int().argmax(1).where(single, -1)
-    model = fit_noise_model(scores, labels)
+    own = labels[single].bincount(minlength=evidence.shape[1])
+    totals = own if counts is None else torch.tensor(counts)
+    model = fit_noise_model(scores, labels, totals if has_priors else None)
     # A candidate set is taken at its word, and an empty one allows every class.
     allowed = evidence | single[:, None] | ~evidence.any(1, keepdim=True)
     posterior = model.posterior(scores.masked_fill(~allowed, -torch.inf), labels)

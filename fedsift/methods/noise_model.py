@@ -1,57 +1,95 @@
-"""How a site's given labels relate to a classifier's scores, fitted by EM.
+"""How a site's labels relate to a classifier's scores, estimated without any true label.
 
-A row's true class y is drawn from softmax(scores / temperature + biases), and its given label
-from row y of the site's confusion matrix. The temperature calibrates the classifier, and the
-biases adapt it to the site's mix of classes. No true label is needed: a classifier errs mostly
-where it is unsure, while a labeller also errs where it is sure.
+A row's true class y is drawn from softmax(scores / temperature + biases), and its label from
+row y of the site's confusion matrix. A classifier errs mostly where it is unsure, while a
+labeller also errs where the classifier is sure. So the confusion matrix is counted on the rows
+of which the classifier is surest, and the temperature then explains the other disagreements.
+
+Only whether label and prediction agree is used, not the label's own score: a network that was
+trained on a wrong label ranks it second, which would pass for honest doubt.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-PASSES = 50
-PRIOR_ROWS = 10.0
-CLEAN_ROWS = 1.0
+SURE_SHARE = 1 / 3  # of the rows predicted as a class, those with the widest margins
+PRIOR_ROWS = 30  # how strongly a row of the confusion matrix is drawn to uniform noise
+LEAST_NOISE = 0.002
+USUAL_MARGIN = 6.0  # in log odds, for the median row: where the search for a temperature starts
+MARGIN_SPREAD = 0.5  # and the standard deviation of its logarithm
 
 
 @dataclass(frozen=True)
 class NoiseModel:
     temperature: float
     biases: Tensor  # C
-    confusion: Tensor  # C × C; true class, then given label
-
-    def prior(self, scores: Tensor) -> Tensor:
-        """Return the n × C class probabilities before any label is seen."""
-        return (scores.double() / self.temperature + self.biases).softmax(1)
+    confusion: Tensor  # C × C; true class, then label
 
     def posterior(self, scores: Tensor, labels: Tensor) -> Tensor:
-        """Return the class probabilities given each row's label too, if it is not negative."""
+        """Return n × C class probabilities, given the scores and each label that is not -1."""
         likelihood = self.confusion.T[labels].where(labels[:, None] >= 0, 1)
         return (scores.double() / self.temperature + self.biases + likelihood.log()).softmax(1)
 
 
-def fit_noise_model(scores: Tensor, labels: Tensor) -> NoiseModel:
-    classes = scores.shape[1]
-    known = labels >= 0
-    s, labels = scores[known].double(), labels[known]
-    s = s - s.max(1, keepdim=True).values
-    given = torch.nn.functional.one_hot(labels, classes).double()
-    eye = torch.eye(classes, dtype=torch.float64)
-    mix = (given.sum(0) + 0.5) / (len(labels) + 0.5 * classes)
-    t = float(-s.topk(2).values[:, 1].median()) / 3 + 1e-6
-    model = NoiseModel(t, mix.log(), 0.7 * eye + 0.3 * mix)
-    for _ in range(PASSES):
-        q, p = model.posterior(s, labels), model.prior(s)
-        joint = q.T @ given
-        rate = 1 - (joint.trace() + 1) / (len(labels) + 1.01)
-        joint = joint + PRIOR_ROWS * ((1 - rate) * eye + rate * mix)
-        mean = (p * s).sum(1, keepdim=True)
-        step = ((q - p) * s).sum() / ((p * (s - mean) ** 2).sum() + 1e-9) * model.temperature
-        model = NoiseModel(
-            model.temperature / float(1 + step.clamp(-0.3, 0.3)),
-            model.biases,
-            joint / joint.sum(1, keepdim=True),
-        )
-    return model
+def fit_noise_model(scores: Tensor, labels: Tensor, priors: Tensor | None = None) -> NoiseModel:
+    """Fit to n × C scores and n labels, of which -1 means none.
+
+    The biases tilt the scores to the site's own mix of classes. If the scores already favour
+    common classes, ``priors`` holds the class counts that they were trained on.
+    """
+    classes, known = scores.shape[1], labels >= 0
+    usual = max(float(_margins(scores).median()), 1e-6) / USUAL_MARGIN
+    scores, labels = scores[known].double(), labels[known]
+    mix = _shares(labels.bincount(minlength=classes))
+    if not len(labels):
+        return NoiseModel(usual, torch.zeros(classes), torch.eye(classes))
+    biases = mix.log() if priors is None else mix.log() - _shares(priors).log()
+    tilted = scores / usual + biases
+    predicted = tilted.argmax(1)
+    sure = _surest(_margins(tilted), predicted)
+    confusion = _confusion(predicted[sure], labels[sure], mix)
+
+    # The posterior mean of log temperature, on a grid of four standard deviations each way.
+    deviations = torch.linspace(-4, 4, 17, dtype=torch.float64)
+    evidence = -(deviations**2) / 2
+    labelled_as_predicted = confusion.T[predicted]
+    for place, deviation in enumerate(deviations.tolist()):
+        prior = (scores / (usual * math.exp(MARGIN_SPREAD * deviation)) + biases).softmax(1)
+        agreement = (prior * labelled_as_predicted).sum(1)
+        evidence[place] += agreement.where(predicted == labels, 1 - agreement).log().sum()
+    temperature = usual * math.exp(MARGIN_SPREAD * float(evidence.softmax(0) @ deviations))
+    return NoiseModel(temperature, biases, confusion)
+
+
+def _shares(counts: Tensor) -> Tensor:
+    smoothed = counts.double() + 0.5
+    return smoothed / smoothed.sum()
+
+
+def _margins(scores: Tensor) -> Tensor:
+    best, second = scores.topk(2).values.T
+    return best - second
+
+
+def _surest(margins: Tensor, predicted: Tensor) -> Tensor:
+    """Mark each predicted class's surest rows, unless they are among the least sure quarter."""
+    sure = torch.zeros_like(predicted, dtype=torch.bool)
+    for label in predicted.unique():
+        inside = predicted == label
+        sure[inside] = margins[inside] >= margins[inside].quantile(1 - SURE_SHARE)
+    return sure & (margins >= margins.quantile(0.25))
+
+
+def _confusion(predicted: Tensor, labels: Tensor, mix: Tensor) -> Tensor:
+    """Count labels against sure predictions, smoothed towards redrawing labels from ``mix``."""
+    classes = len(mix)
+    counts = (predicted * classes + labels).bincount(minlength=classes**2).view(classes, classes)
+    disputed = float((predicted != labels).double().mean())
+    # One standard error less, so that a few disputes at a small site do not make it noisy.
+    disputed -= math.sqrt(disputed * (1 - disputed) / len(labels))
+    redrawn = min(max(disputed / float(1 - mix[predicted].mean()), LEAST_NOISE), 0.99)
+    smoothed = counts + PRIOR_ROWS * ((1 - redrawn) * torch.eye(classes) + redrawn * mix)
+    return smoothed / smoothed.sum(1, keepdim=True)

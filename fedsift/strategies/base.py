@@ -27,6 +27,7 @@ class Role:
     """What sites do for one request. A request's task names a method that takes a site."""
 
     tasks: ClassVar[tuple[str, ...]] = ("train", "audit")
+    has_priors: ClassVar[bool] = True  # whether `scores` favours the common classes
 
     def __init__(self, config: Config, request: Request) -> None:
         self.config = config
@@ -41,7 +42,8 @@ class Role:
         return site.outputs(self.weights)
 
     def audit(self, site: Site) -> Answer:
-        return Answer(figures=site.audit(self.scores(site), self.request.options.get("counts")))
+        counts = self.request.options.get("counts")
+        return Answer(figures=site.audit(self.scores(site), counts, self.has_priors))
 
 
 class Strategy(FlowerStrategy):

@@ -83,6 +83,7 @@ class FedCovaSettings(StrategySettings):
 
 class FedCovaRole(FedAvgRole):
     tasks = ("train", "describe", "judge", "audit")
+    has_priors = False  # even the Gaussian rule's count for little beside its distances
 
     @cached_property
     def settings(self) -> FedCovaSettings:
