@@ -65,6 +65,8 @@ class FedCovaSettings(StrategySettings):
     """The probability that a new label must exceed."""
     temperature: float | None = Field(None, gt=0)
     """The corrector's softmax temperature (published: 10); calibrated at each site if unset."""
+    guard: bool = True
+    """Keep a label that the site's noise rate makes more likely right than wrong."""
 
     def ridge(self, dim: int) -> float:
         """Return t = e / d."""
@@ -116,12 +118,15 @@ class FedCovaRole(FedAvgRole):
         if not judged.any():
             return Answer()
         scores = self.scores(site)
-        if settings.temperature:
-            probabilities = (scores / settings.temperature).softmax(1)
-        else:
-            probabilities = fit_noise_model(scores, labels).posterior(scores, labels)
+        # Fitted to the given labels: the corrected ones agree with the classifier by design.
+        noise = fit_noise_model(scores, site.given)
+        eligible = judged
+        if settings.guard:
+            trust = noise.posterior(scores, site.given)[torch.arange(len(labels)), site.given]
+            eligible = judged & ((trust < 0.5) | (labels != site.given))
+        probabilities = (scores / (settings.temperature or noise.temperature)).softmax(1)
         proposed = corrected(
-            labels, probabilities, judged, settings.threshold, settings.correct_rows
+            labels, probabilities, eligible, settings.threshold, settings.correct_rows
         )
         site.remember({"proposed": proposed})
         disagreement = (scores.argmax(1) != labels)[judged].double().mean()

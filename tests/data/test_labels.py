@@ -1,0 +1,36 @@
+import pandas as pd
+import pytest
+
+from fedsift import InputError
+from fedsift.data.cells import names
+from fedsift.data.labels import class_numbers, find_classes
+
+
+@pytest.mark.parametrize(
+    ("cells", "classes", "numbers"),
+    [
+        (["26", "3", "26"], ["3", "26"], [1, 0, 1]),
+        ([26.0, 3.0, None], ["3", "26"], [1, 0, -1]),
+        (["1.0", "1", "0"], ["0", "1"], [1, 1, 0]),
+        (["cat", "dog", "-1"], ["cat", "dog"], [0, 1, -1]),
+        (["-1", "1"], ["-1", "1"], [0, 1]),
+        (["-1", "0", "1"], ["-1", "0", "1"], [0, 1, 2]),
+        (["-1", "0", "1", "2"], ["0", "1", "2"], [-1, 0, 1, 2]),
+        (["cat", " cat ", "CAT", "none", "NA", "?"], ["cat", "none"], [0, 0, 0, 1, -1, -1]),
+        (["+", "-"], ["+", "-"], [0, 1]),
+        (["007", "08"], ["007", "08"], [0, 1]),
+    ],
+)
+def test_classes_keep_the_users_names(cells, classes, numbers):
+    labels = names(pd.Series(cells))
+    assert find_classes(labels, "label", []) == classes
+    assert class_numbers(labels, list(classes)).tolist() == numbers
+
+
+@pytest.mark.parametrize(
+    ("cells", "message"),
+    [(["a", "a", ""], "two or more classes"), (range(100), "does not look like classes")],
+)
+def test_a_column_that_holds_no_classes_is_refused(cells, message):
+    with pytest.raises(InputError, match=message):
+        find_classes(names(pd.Series(cells)), "label", [])

@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+import torch
+from scipy.linalg import fractional_matrix_power
+from scipy.stats import multivariate_normal
+
+from fedsift.methods.covariance import CovarianceClassifier, Moments
+
+
+@pytest.fixture
+def rows():
+    rng = torch.Generator().manual_seed(0)
+    features = torch.nn.functional.normalize(torch.randn(90, 6, generator=rng) + 0.5)
+    return features, torch.arange(90) % 3
+
+
+def moments(features, labels, classes=3, means=False):
+    return Moments.of(features, torch.eye(classes)[labels], means)
+
+
+@pytest.mark.parametrize("alpha", [1, 1.5, 2, 3])
+def test_subspace_scores_match_the_formula(rows, alpha):
+    features, labels = rows
+    scores = CovarianceClassifier.fit(moments(*rows), 0.1, "subspace", alpha)(features)
+    for j in range(3):
+        own, z = features[labels == j].double().numpy(), features.double().numpy()
+        matrix = fractional_matrix_power(own.T @ own / len(own) + 0.1 * np.eye(6), -alpha)
+        expected = -(np.einsum("nd,de,ne->n", z, matrix, z) ** (1 / alpha))
+        np.testing.assert_allclose(scores[:, j], expected, rtol=1e-4)
+
+
+def test_gaussian_rule_with_means_is_the_log_density_plus_the_prior(rows):
+    features, labels = rows[0], rows[1].clamp(max=1)  # classes of 30 and 60 rows
+    fitted = CovarianceClassifier.fit(moments(features, labels, 2, means=True), 0.1, "gaussian")
+    for j in range(2):
+        own = features[labels == j].double().numpy()
+        normal = multivariate_normal(own.mean(0), np.cov(own.T, bias=True) + 0.1 * np.eye(6))
+        expected = normal.logpdf(features) + np.log(len(own) / 90) + 3 * np.log(2 * np.pi)
+        np.testing.assert_allclose(fitted(features)[:, j], expected, atol=1e-4)
+
+
+def test_leaving_a_site_out_gives_the_covariance_of_the_other_rows(rows):
+    features, labels = rows
+    external = moments(*rows).without(moments(features[:20], labels[:20]))
+    expected = moments(features[20:], labels[20:])
+    torch.testing.assert_close(external.covariances(), expected.covariances())
+
+
+def test_a_class_that_one_site_holds_is_not_divided_by_zero(rows):
+    features, labels = rows
+    external = moments(*rows).without(moments(features[labels == 2], labels[labels == 2]))
+    torch.testing.assert_close(external.covariances(), moments(*rows).covariances())
+
+
+@pytest.mark.parametrize("rule", ["subspace", "gaussian"])
+def test_an_empty_class_is_never_predicted_even_far_from_all_rows(rows, rule):
+    queries = torch.cat([rows[0], 1e3 * torch.ones(1, 6)])
+    probabilities = CovarianceClassifier.fit(moments(*rows, 4), 0.1, rule)(queries).softmax(1)
+    torch.testing.assert_close(probabilities.sum(1), torch.ones(91))
+    assert (probabilities[:, 3] == 0).all()
+
+
+def test_a_class_missing_from_a_round_keeps_its_older_moments(rows):
+    features, labels = rows
+    newer = moments(2 * features[labels < 2], labels[labels < 2])
+    filled = newer.filled_from(moments(*rows))
+    torch.testing.assert_close(filled.scatters[:2], newer.scatters[:2])
+    torch.testing.assert_close(filled.scatters[2], moments(*rows).scatters[2])

@@ -1,0 +1,130 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from flwr.serverapp.strategy import Strategy as FlowerStrategy
+from safetensors.torch import load_file
+
+from fedsift.client.site import Site
+from fedsift.config.parse import parse
+from fedsift.messages.courier import Courier
+from fedsift.messages.records import to_arrays
+from fedsift.engines.grid import WorkerGrid
+from fedsift.engines.worker import Worker
+from fedsift.methods.covariance import Moments
+from fedsift.models.network import Network, infer, part, state_of
+from fedsift.registry import STRATEGIES
+from fedsift.sim.simulation import simulate
+from fedsift.strategies.fedcova import FedCovaSettings
+
+SMALL = {"rounds": 4, "sites.count": 3, "data.limit": 300}
+
+
+def test_fedcova_beats_fedavg_on_the_demo_and_mends_most_labels(run):
+    fedcova, fedavg = run(), run("strategy.name=fedavg")
+    assert fedcova["accuracy"] > max(0.93, fedavg["accuracy"] + 0.02)
+    assert fedcova["labels"]["wrong_after"] < fedcova["labels"]["wrong_before"] / 3
+    assert fedcova["audit"]["auroc"] > 0.97
+    estimated, true = (
+        [site[key] for site in fedcova["sites"]] for key in ("estimated_noise", "wrong_before")
+    )
+    np.testing.assert_allclose(estimated, true, atol=0.15)
+
+
+def test_clean_labels_are_left_alone(run, audits):
+    corrected = run("noise.kind=none", rounds=15)
+    plain = run("noise.kind=none", "strategy.corrector=false", rounds=15)
+    assert (audits(corrected)["action"] == "relabel").mean() < 0.005
+    assert corrected["accuracy"] >= plain["accuracy"] - 0.003
+
+
+def test_fedavg_is_the_row_weighted_mean_of_the_sites_networks(run, monkeypatch):
+    trained, train = [], Site.train
+    monkeypatch.setattr(Site, "train", lambda *args: trained.append(train(*args)) or trained[-1])
+
+    result = run(SMALL, "strategy.name=fedavg", rounds=1)
+
+    model = part("network", load_file(Path(result["out"], "model.safetensors")))
+    for name in ("head.0.weight", "head.1.running_var"):
+        mean = sum(state[name] * figures["rows"] for state, figures in trained) / 300
+        torch.testing.assert_close(model[name], mean)
+    assert model["head.1.num_batches_tracked"].dtype == torch.int64
+
+
+def test_flowers_own_loop_runs_fedcova_and_gets_the_pooled_covariances(tmp_path):
+    simulation = simulate(parse(SMALL | {"strategy.corrector": False}))
+    config, card = simulation.config, simulation.card
+    worker = Worker(config, card, simulation.sites, tmp_path)
+    grid = WorkerGrid([lambda message: lambda: worker.handle(message)])
+    strategy = STRATEGIES["fedcova"](config, card, Courier(grid, "", ""))
+    network = Network(card.architecture)
+
+    assert isinstance(strategy, FlowerStrategy)
+    outcome = strategy.start(grid, to_arrays(state_of(network)), num_rounds=1)
+
+    assert outcome.train_metrics_clientapp[1]["rows"] == 300
+    features, evidence = (
+        torch.tensor(np.concatenate([getattr(site, name) for site in simulation.sites.values()]))
+        for name in ("features", "evidence")
+    )
+    pooled = Moments.of(infer(network, features), evidence.float())
+    torch.testing.assert_close(strategy.moments.covariances(), pooled.covariances())
+    torch.testing.assert_close(strategy.anchors, 0.3 * pooled.covariances())
+
+
+def test_the_schedule_scales_to_the_rounds():
+    settings = FedCovaSettings(correct_start=0.42, corrections=10)
+    assert sorted(settings.correction_rounds(500)) == list(range(210, 500, 29))
+    assert settings.correction_rounds(4) == {2, 3}
+    assert FedCovaSettings(corrector=False).correction_rounds(500) == set()
+
+
+def test_each_ablation_gives_a_model_of_its_own(run):
+    changes = "corrector=false tolerance=0 means=true alpha=1 classifier=gaussian anchor=0"
+    changes += " temperature=10 guard=false"
+    results = [run(SMALL), *(run(SMALL, f"strategy.{change}") for change in changes.split())]
+    assert len({result["model_sha256"] for result in results}) == len(results)
+    assert min(result["accuracy"] for result in results) > 0.4
+
+
+def test_only_a_share_of_the_sites_trains(run):
+    result = run("sites.fraction=0.3", rounds=8)
+    lines = [json.loads(line) for line in Path(result["out"], "metrics.jsonl").open()]
+    assert {line["sites"] for line in lines} == {3}
+    assert len({line["rows"] for line in lines}) > 4
+    assert result["accuracy"] > 0.75
+
+
+def test_solo_sends_no_arrays_and_scores_each_sites_own_model(run):
+    result = run(SMALL, "strategy.name=solo", "noise.kind=none", "sites.partition=iid", rounds=15)
+    own = [site["accuracy"] for site in result["sites"]]
+    assert result["bytes"] == {"up": 0, "down": 0}
+    assert result["accuracy"] == pytest.approx(np.mean(own))
+    assert len(set(own)) > 1
+    assert min(own) > 0.6
+
+
+@pytest.mark.parametrize("strategy", ["fedcova", "fedavg"])
+def test_a_class_that_one_site_holds_keeps_its_labels(run, audits, blobs, saved, strategy):
+    table = blobs(["a", "b"] * 150).assign(site=np.repeat(["p", "q", "r"], 100))
+    table.loc[:19:2, "label"] = "only here"  # rows that look just like class a
+
+    result = run(saved(table), "data.site=site", f"strategy.name={strategy}", rounds=8)
+
+    rows = audits(result)
+    assert "relabel" not in set(rows.loc[rows["given"] == "only here", "action"])
+    assert rows["suspicion"].between(0, 1).all()
+
+
+@pytest.mark.parametrize("kind", ["candidates", "missing"])
+@pytest.mark.parametrize("strategy", ["fedcova", "fedavg"])
+def test_open_labels_are_trained_around_and_filled(run, audits, strategy, kind):
+    noise = {"kind": kind, "rate": 0.3, "sites": 1}
+    result = run(f"strategy.name={strategy}", "sites.partition=iid", noise=noise, rounds=8)
+    filled = audits(result).query("action == 'fill'")
+    assert result["labels"]["filled_right"] > 0.8
+    assert result["labels"]["missing" if kind == "missing" else "ambiguous"] > 0.2
+    for given, suggested in zip(filled["given"], filled["suggested"], strict=True):
+        assert given == "" or suggested in given.split("|")

@@ -1,0 +1,55 @@
+import os
+import subprocess
+import sys
+
+from fedsift.console.listing import show_listing
+
+
+def fedsift(folder, *words, **environment):
+    command = [sys.executable, "-m", "fedsift", *words]
+    return subprocess.run(
+        command, cwd=folder, env=os.environ | environment, capture_output=True, text=True
+    )
+
+
+def test_a_run_ends_with_a_summary(tmp_path):
+    done = fedsift(tmp_path, "run", "rounds=2")
+    (out,) = (tmp_path / "runs").iterdir()
+    assert done.returncode == 0
+    for words in ("Round 2/2", "Test accuracy", "Wrong labels", "Noisiest sites", str(out)):
+        assert words in done.stdout
+
+
+def test_bad_input_gives_one_line_and_status_2(tmp_path):
+    done = fedsift(tmp_path, "run", "ronds=2", "--out", "out")
+    assert (done.returncode, done.stdout) == (2, "")
+    assert done.stderr == "Error: Unknown key 'ronds'. Did you mean 'rounds'?\n"
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_run_that_fails_gives_its_cause_and_status_1(tmp_path):
+    done = fedsift(tmp_path, "run", "trainer.learning-rate=1e30", "--out", "out")
+    assert done.returncode == 1
+    assert done.stderr.startswith("Error: No site could train")
+    assert not (tmp_path / "out" / "result.json").exists()
+
+
+def test_another_package_can_add_a_trainer(tmp_path):
+    (tmp_path / "extra.py").write_text(
+        "from fedsift.client.trainers.base import Trainer\n"
+        "class Seven(Trainer):\n"
+        "    def loss(self, network, rows, memberships):\n"
+        "        return 0 * network(rows).sum() + 7\n"
+    )
+    (info := tmp_path / "extra-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: extra\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[fedsift.trainers]\nseven = extra:Seven\n")
+    done = fedsift(tmp_path, "run", "trainer.name=seven", "rounds=1", PYTHONPATH=str(tmp_path))
+    assert "loss 7.000" in done.stdout
+
+
+def test_the_listing_names_everything(capsys):
+    show_listing()
+    listing = capsys.readouterr().out
+    for name in ("fedcova", "solo", "cova", "resnet18", "cifar100", "sites.alpha", "strategy.means"):
+        assert name in listing
