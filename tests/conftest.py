@@ -1,4 +1,5 @@
 import io
+import json
 from pathlib import Path
 
 import numpy as np
@@ -35,6 +36,15 @@ def audits():
         return pd.concat(tables).astype({"row": int, "confidence": float, "suspicion": float})
 
     return audits
+
+
+@pytest.fixture
+def metrics():
+    def metrics(result):
+        text = Path(result["out"], "metrics.jsonl").read_text()
+        return [json.loads(line) for line in text.splitlines()]
+
+    return metrics
 
 
 @pytest.fixture

@@ -17,15 +17,18 @@ from fedsift.models.network import Model, infer
 
 
 @pytest.mark.parametrize("strategy", ["fedcova", "fedavg", "solo"])
-def test_the_run_folder_keeps_the_contract(run, audits, strategy):
+def test_the_run_folder_keeps_the_contract(run, audits, metrics, strategy):
     result = run(f"strategy.name={strategy}", "sites.count=4", rounds=5)
     out = Path(result["out"])
 
     assert json.loads((out / "result.json").read_text()) | {"out": str(out)} == result
     assert (result["format"], result["rounds"], result["classes"]) == (1, 5, list("0123456789"))
-    assert result["model_sha256"] == hashlib.sha256((out / "model.safetensors").read_bytes()).hexdigest()
+    assert (
+        result["model_sha256"]
+        == hashlib.sha256((out / "model.safetensors").read_bytes()).hexdigest()
+    )
     assert 0 < result["seconds"]["rounds"] < result["seconds"]["total"]
-    assert [json.loads(line)["round"] for line in (out / "metrics.jsonl").open()] == [1, 2, 3, 4, 5]
+    assert [line["round"] for line in metrics(result)] == [1, 2, 3, 4, 5]
     assert "<svg" in (out / "report.html").read_text()
     assert not list(out.rglob(".*"))
 
@@ -60,7 +63,9 @@ def test_true_labels_and_test_rows_do_not_reach_training(run, blobs, saved):
     for seed, truth in enumerate([table["label"], ["b", "a", "c"] * 40]):
         test = saved(blobs(["a", "b"] * 9, seed).assign(truth="a"), "test.csv")["data.path"]
         settings = saved(table.assign(truth=truth)) | {"data.test": test}
-        results.append(run(settings, "data.true-label=truth", "sites.partition=dirichlet", rounds=4))
+        results.append(
+            run(settings, "data.true-label=truth", "sites.partition=dirichlet", rounds=4)
+        )
     assert results[0]["model_sha256"] == results[1]["model_sha256"]
     assert results[0]["labels"]["wrong_before"] == 0 < results[1]["labels"]["wrong_before"]
 

@@ -51,5 +51,13 @@ def test_another_package_can_add_a_trainer(tmp_path):
 def test_the_listing_names_everything(capsys):
     show_listing()
     listing = capsys.readouterr().out
-    for name in ("fedcova", "solo", "cova", "resnet18", "cifar100", "sites.alpha", "strategy.means"):
+    for name in (
+        "fedcova",
+        "solo",
+        "cova",
+        "resnet18",
+        "cifar100",
+        "sites.alpha",
+        "strategy.means",
+    ):
         assert name in listing

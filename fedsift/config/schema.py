@@ -102,12 +102,14 @@ class TrainerSettings(Section):
     """Passes over a site's rows in each round."""
     batch_size: int = Field(64, ge=2)
     """The most rows in one step."""
+    optimizer: Literal["sgd", "adam"] = "sgd"
+    """Its state starts afresh each round."""
     learning_rate: float = Field(0.03, gt=0)
-    """The step size of SGD in the first round."""
+    """The step size in the first round."""
     schedule: Literal["constant", "cosine"] = "cosine"
     """How the step size changes over the rounds."""
     momentum: float = Field(0.9, ge=0, lt=1)
-    """SGD's momentum, which starts afresh each round."""
+    """SGD's momentum, or Adam's β₁."""
     weight_decay: float = Field(5e-4, ge=0)
     """The L2 penalty."""
     augment: Literal["none", "crop", "crop-flip"] | None = None

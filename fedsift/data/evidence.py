@@ -15,7 +15,7 @@ NO_LABEL = -1
 
 def from_labels(labels: Labels, classes: int) -> Evidence:
     """Return the evidence for class numbers, some of which may be ``NO_LABEL``."""
-    return (labels[:, None] == np.arange(classes)) | (labels[:, None] == NO_LABEL)
+    return np.asarray((labels[:, None] == np.arange(classes)) | (labels[:, None] == NO_LABEL))
 
 
 def single_labels(evidence: Evidence) -> Labels:

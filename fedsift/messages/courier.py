@@ -9,7 +9,7 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedsift.errors import RunError
-from fedsift.messages.records import Order, Reply, Request, check_figures, check_sums
+from fedsift.messages.records import Figures, Order, Reply, Request, check_figures, check_sums
 from fedsift.methods.exact_sum import ExactSum, largest_term
 
 CENSUS = "census"
@@ -57,7 +57,8 @@ class Courier:
 
     def collect(self, messages: Iterable[Message]) -> Reply:
         """Total the replies to the last `ask`. A site without a sound answer is left out."""
-        total, figures = ExactSum(), {}
+        total = ExactSum()
+        figures: dict[str, Figures] = {}
         reasons: dict[str, str] = {}
         silence = "no reply came"
         for message in messages:

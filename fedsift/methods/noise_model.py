@@ -70,8 +70,8 @@ def _shares(counts: Tensor) -> Tensor:
 
 
 def _margins(scores: Tensor) -> Tensor:
-    best, second = scores.topk(2).values.T
-    return best - second
+    top = scores.topk(2).values
+    return top[:, 0] - top[:, 1]
 
 
 def _surest(margins: Tensor, predicted: Tensor) -> Tensor:

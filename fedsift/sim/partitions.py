@@ -13,7 +13,8 @@ Owners = NDArray[np.int64]
 
 def partition(labels: Labels, sites: SiteSettings, rng: np.random.Generator) -> Owners:
     """Return the number of each row's site."""
-    assert sites.count and sites.partition  # filled in by `parse`
+    assert sites.count  # `parse` fills in both
+    assert sites.partition
     return _PARTITIONS[sites.partition](labels, sites.count, sites, rng)
 
 

@@ -42,7 +42,8 @@ def load_pool(data: DataSettings, seed: int, notes: list[str]) -> Pool:
     """Read and check the data. What the user should know about it is added to ``notes``."""
     if data.name:
         return _built_in(data.name, data, seed)
-    assert data.path and data.label  # `parse` has refused anything else
+    assert data.path  # `parse` has made sure of both
+    assert data.label
     return _own(data.path, data.label, data, seed, notes)
 
 

@@ -100,6 +100,8 @@ def test_the_manual_has_every_key():
     assert [key for key in all_keys() if f"`{key}`" not in manual] == []
 
 
-@pytest.mark.parametrize("example", sorted((ROOT / "examples").glob("*.toml")), ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "example", sorted((ROOT / "examples").glob("*.toml")), ids=lambda p: p.name
+)
 def test_the_examples_are_valid(example):
     assert parse(gather(example)) != parsed("")

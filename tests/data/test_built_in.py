@@ -48,7 +48,11 @@ class Tripwire:
     ],
 )
 def test_cifar_is_read_without_unpickling(tmp_path, name, prefix, classes, files, protocol):
-    batch = {f"{prefix}labels": LABELS, "data": PIXELS.reshape(4, -1), "x": Tripwire(tmp_path / "x")}
+    batch = {
+        f"{prefix}labels": LABELS,
+        "data": PIXELS.reshape(4, -1),
+        "x": Tripwire(tmp_path / "x"),
+    }
     names = {f"{prefix}label_names": [f"class {n}" for n in range(classes)]}
     for file in files:
         (tmp_path / file).write_bytes(pickle.dumps(names if "meta" in file else batch, protocol))

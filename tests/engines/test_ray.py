@@ -80,7 +80,9 @@ def test_ray_is_quiet_by_itself(run, during_round, monkeypatch, tmp_path):
 
 
 def test_a_worker_that_dies_ends_the_run_with_an_error(run, during_round):
-    during_round(1, lambda: next(p for p in descendants() if "ray::Worker" in p.cmdline()[0]).kill())
+    during_round(
+        1, lambda: next(p for p in descendants() if "ray::Worker" in p.cmdline()[0]).kill()
+    )
     with pytest.raises(fedsift.RunError, match="A Ray worker failed"):
         run(engine="ray", workers=2, rounds=3)
     assert psutil.wait_procs(descendants(), timeout=5)[1] == []
@@ -96,5 +98,12 @@ def test_a_thousand_sites_need_no_more_memory_than_ten(run, during_round):
     during_round(1, peak)
     for count in (10, 1000):  # a thousand of these networks would take 1.2 GB
         sites = {"count": count, "partition": "iid"}
-        run("strategy.name=fedavg", "model.hidden=4096", sites=sites, engine="ray", workers=2, rounds=1)
+        run(
+            "strategy.name=fedavg",
+            "model.hidden=4096",
+            sites=sites,
+            engine="ray",
+            workers=2,
+            rounds=1,
+        )
     assert peaks[1] < peaks[0] + 150e6

@@ -1,6 +1,3 @@
-import json
-from pathlib import Path
-
 import pytest
 import torch
 from flwr.app import Error, Message, RecordDict
@@ -46,9 +43,9 @@ def test_a_bad_update_is_left_out_and_named_and_harms_nothing(run, monkeypatch):
     assert len(hashes) == 1  # the same model as when the site sends nothing at all
 
 
-def test_a_round_in_which_every_site_fails_leaves_the_model_as_it_was(run, monkeypatch):
+def test_a_round_in_which_every_site_fails_leaves_the_model_as_it_was(run, metrics, monkeypatch):
     sabotage(monkeypatch, DAMAGE["NaN"], lambda site, round: round == 3)
-    lines = [json.loads(line) for line in Path(run(SMALL)["out"], "metrics.jsonl").open()]
+    lines = metrics(run(SMALL))
     assert lines[2]["accuracy"] == lines[1]["accuracy"]
     assert "unchanged" in lines[2]["note"]
     assert len(lines[2]["failed"]) == lines[3]["sites"] == 3

@@ -9,7 +9,9 @@ from fedsift.registry import TRAINERS
 
 
 def network(name, shape, head="linear", seed=0):
-    return Network(Architecture(name=name, shape=shape, hidden=8, dim=4, head=head, classes=3), seed)
+    return Network(
+        Architecture(name=name, shape=shape, hidden=8, dim=4, head=head, classes=3), seed
+    )
 
 
 @pytest.mark.parametrize("name", ["mlp", "cnn", "resnet18"])

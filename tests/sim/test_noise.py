@@ -19,7 +19,9 @@ def test_rates_are_uniform_around_their_mean(rate, low, high):
     rates = site_rates(noise, 2000, np.random.default_rng(0))
     drawn = rates[rates > 0]
     assert len(drawn) == 1600
-    np.testing.assert_allclose([drawn.min(), drawn.mean(), drawn.max()], [low, rate, high], atol=0.01)
+    np.testing.assert_allclose(
+        [drawn.min(), drawn.mean(), drawn.max()], [low, rate, high], atol=0.01
+    )
 
 
 def test_fixed_rates_are_all_the_same():

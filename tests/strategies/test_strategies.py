@@ -1,4 +1,3 @@
-import json
 from pathlib import Path
 
 import numpy as np
@@ -9,10 +8,10 @@ from safetensors.torch import load_file
 
 from fedsift.client.site import Site
 from fedsift.config.parse import parse
-from fedsift.messages.courier import Courier
-from fedsift.messages.records import to_arrays
 from fedsift.engines.grid import WorkerGrid
 from fedsift.engines.worker import Worker
+from fedsift.messages.courier import Courier
+from fedsift.messages.records import to_arrays
 from fedsift.methods.covariance import Moments
 from fedsift.models.network import Network, infer, part, state_of
 from fedsift.registry import STRATEGIES
@@ -89,9 +88,9 @@ def test_each_ablation_gives_a_model_of_its_own(run):
     assert min(result["accuracy"] for result in results) > 0.4
 
 
-def test_only_a_share_of_the_sites_trains(run):
+def test_only_a_share_of_the_sites_trains(run, metrics):
     result = run("sites.fraction=0.3", rounds=8)
-    lines = [json.loads(line) for line in Path(result["out"], "metrics.jsonl").open()]
+    lines = metrics(result)
     assert {line["sites"] for line in lines} == {3}
     assert len({line["rows"] for line in lines}) > 4
     assert result["accuracy"] > 0.75

@@ -40,12 +40,7 @@ class Trainer(ABC):
         settings = self.settings
         labelled = memberships.any(1).nonzero().flatten().numpy()
         memberships = memberships.to(self.device)
-        optimizer = torch.optim.SGD(
-            network.parameters(),
-            self.learning_rate,
-            settings.momentum,
-            weight_decay=settings.weight_decay,
-        )
+        optimizer = self._optimizer(network)
         network.train()
         if len(labelled) == 1:  # one row has no statistics, so it uses the running ones
             for layer in network.modules():
@@ -68,3 +63,9 @@ class Trainer(ABC):
         if not math.isfinite(mean_loss):
             raise FloatingPointError("training diverged; lower trainer.learning-rate")
         return {"rows": len(labelled), "loss": mean_loss}
+
+    def _optimizer(self, network: nn.Module) -> torch.optim.Optimizer:
+        rate, momentum, decay = self.learning_rate, self.settings.momentum, self.settings.weight_decay
+        if self.settings.optimizer == "adam":
+            return torch.optim.Adam(network.parameters(), rate, (momentum, 0.999), weight_decay=decay)
+        return torch.optim.SGD(network.parameters(), rate, momentum, weight_decay=decay)
