@@ -35,11 +35,7 @@ def parse(given: Mapping[str, Any]) -> Config:
     _refuse_conflicts(_validate(Config, general), given)
     config = _validate(Config, general | _implied(general))
     strategy, trainer = _pair(given)
-    settings = (
-        STRATEGIES[strategy].defaults
-        | dict(given)
-        | {"strategy.name": strategy, "trainer.name": trainer}
-    )
+    settings = dict(given) | {"strategy.name": strategy, "trainer.name": trainer}
     methods = {
         "strategy": _validate(STRATEGIES[strategy].Settings, settings, "strategy.", strategy),
         "trainer": _validate(TRAINERS[trainer].Settings, settings, "trainer.", trainer),

@@ -112,7 +112,7 @@ class TrainerSettings(Section):
     """SGD's momentum, or Adam's β₁."""
     weight_decay: float = Field(5e-4, ge=0)
     """The L2 penalty."""
-    augment: Literal["none", "crop", "crop-flip"] | None = None
+    augment: Literal["none", "crop", "flip", "crop-flip"] | None = None
     """Image augmentation; none for the MLP."""
 
 
@@ -144,9 +144,10 @@ class Config(Section):
     """Where tensors live; auto is cuda when there is a GPU."""
 
     def flat(self) -> dict[str, Any]:
-        """Return the settings that have a value, under dotted keys."""
+        """Return the settings that were given or filled in, under dotted keys."""
         flat = {}
-        for name, value in self.model_dump(mode="json", by_alias=True, exclude_none=True).items():
+        dumped = self.model_dump(mode="json", by_alias=True, exclude_none=True, exclude_unset=True)
+        for name, value in dumped.items():
             if isinstance(value, dict):
                 flat.update({f"{name}.{key}": inner for key, inner in value.items()})
             else:

@@ -20,31 +20,32 @@ def show_listing() -> None:
     _show("Trainers (trainer.name)", _summaries(TRAINERS))
     _show("Models (model.name)", [(name, model.summary) for name, model in BACKBONES.items()])
     _show("Data sets (data.name)", [(name, data.summary) for name, data in DATA_SETS.items()])
-    _show("Keys, with their defaults", _keys(general, {}))
+    _show("Keys, with their defaults", _keys(general))
+    for registry in (STRATEGIES, TRAINERS):
+        for name in registry.names():
+            found = fields(registry[name].Settings, registry.key.removesuffix("name"))
+            own = {key: field for key, field in found.items() if key not in general}
+            _show(f"Keys with {registry.key}={name}", _keys(own))
     for name in STRATEGIES.names():
-        strategy = STRATEGIES[name]
-        own = fields(strategy.Settings, "strategy.")
-        own = {key: field for key, field in own.items() if key not in general}
-        changed = {key: general[key] for key in strategy.defaults if key in general}
-        _show(f"Keys with strategy.name={name}", _keys(own | changed, strategy.defaults))
-    for name in TRAINERS.names():
-        own = fields(TRAINERS[name].Settings, "trainer.")
-        own = {key: field for key, field in own.items() if key not in general}
-        _show(f"Keys with trainer.name={name}", _keys(own, {}))
+        changed = [
+            (model, " ".join(f"{key}={value}" for key, value in defaults.items()))
+            for model, defaults in STRATEGIES[name].defaults.items()
+        ]
+        _show(f"Defaults that strategy.name={name} changes, by model", changed)
 
 
 def _summaries(registry: Registry[Any]) -> list[tuple[str, str]]:
     return [(name, (registry[name].__doc__ or "").split("\n")[0]) for name in registry.names()]
 
 
-def _keys(found: Mapping[str, FieldInfo], defaults: Mapping[str, Any]) -> list[tuple[str, ...]]:
+def _keys(found: Mapping[str, FieldInfo]) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
     for key, field in found.items():
-        default = defaults.get(key, field.default)
+        default = "" if field.default in (None, ()) else str(field.default).lower()
         kinds = (field.annotation, *get_args(field.annotation))
         choices = [c for kind in kinds if get_origin(kind) is Literal for c in get_args(kind)]
         meaning = f"{field.description or ''}" + (f" ({', '.join(choices)})" if choices else "")
-        rows.append((key, "" if default in (None, ()) else str(default).lower(), meaning))
+        rows.append((key, default, meaning))
     return rows
 
 

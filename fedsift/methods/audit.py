@@ -42,10 +42,17 @@ def unverifiable(labels: Tensor, counts: list[int] | None) -> Tensor:
     return single & (witnesses[labels] < LEAST_WITNESSES)
 
 
-def audit(scores: Tensor, evidence: Tensor, counts: list[int] | None, has_priors: bool) -> Verdicts:
+def audit(
+    scores: Tensor,
+    evidence: Tensor,
+    counts: list[int] | None = None,
+    has_priors: bool = False,
+    proven: bool = True,
+) -> Verdicts:
     """Judge each row. ``scores`` and ``evidence`` are n × C.
 
     ``counts`` is as for `unverifiable`. ``has_priors``: the scores favour common classes.
+    Unless the classifier is ``proven``, a label that it disputes is only marked for review.
     """
     single = evidence.sum(1) == 1
     labels = evidence.int().argmax(1).where(single, -1)
@@ -58,7 +65,7 @@ def audit(scores: Tensor, evidence: Tensor, counts: list[int] | None, has_priors
     confidence, suggested = posterior.max(1)
     suspicion = (posterior * ~evidence).sum(1).clamp(max=1) * single
 
-    kept = unverifiable(labels, counts)
+    kept = unverifiable(labels, counts) | (not proven)
     action = np.select(
         [
             (single & ~kept & (suggested != labels) & (confidence > RELABEL_ABOVE)).numpy(),
@@ -70,6 +77,9 @@ def audit(scores: Tensor, evidence: Tensor, counts: list[int] | None, has_priors
     )
     estimates = {}
     if single.any():
-        noise = float(suspicion[single].mean())
-        estimates = {"estimated_noise": noise, "temperature": model.temperature}
+        estimates = {
+            "estimated_noise": float(suspicion[single].mean()),
+            "agreement": model.agreement,
+            "temperature": model.temperature,
+        }
     return Verdicts(suggested.numpy(), confidence.numpy(), suspicion.numpy(), action, estimates)

@@ -1,4 +1,7 @@
-"""Image augmentation on a whole batch at once, with its own draw for every image."""
+"""Augmentation of n × channels × H × W images, all at once and with a draw for each.
+
+The draws come from NumPy, so that they are the same on every device.
+"""
 
 import numpy as np
 import torch
@@ -6,17 +9,16 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 
-def crop_and_flip(images: Tensor, rng: np.random.Generator, flip: bool) -> Tensor:
-    """Shift n × channels × H × W images by up to an eighth of their side; mirror half of them.
-
-    The draws come from NumPy, so that they are the same on every device.
-    """
+def crop(images: Tensor, rng: np.random.Generator) -> Tensor:
+    """Shift each image by up to an eighth of its side, filling in with black."""
     count, _, height, width = images.shape
     margin = max(1, min(height, width) // 8)
     top, left = torch.from_numpy(rng.integers(2 * margin + 1, size=(2, count))).to(images.device)
     windows = pad(images, (margin,) * 4).unfold(2, height, 1).unfold(3, width, 1)
-    shifted = windows[torch.arange(count, device=images.device), :, top, left]
-    if not flip:
-        return shifted
-    mirrored = torch.from_numpy(rng.random(count) < 0.5).to(images.device)
-    return shifted.flip(3).where(mirrored[:, None, None, None], shifted)
+    return windows[torch.arange(count, device=images.device), :, top, left]
+
+
+def flip(images: Tensor, rng: np.random.Generator) -> Tensor:
+    """Mirror each image, left to right, with probability one half."""
+    mirrored = torch.from_numpy(rng.random(len(images)) < 0.5).to(images.device)
+    return images.flip(3).where(mirrored[:, None, None, None], images)

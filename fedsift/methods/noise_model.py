@@ -10,6 +10,7 @@ trained on a wrong label ranks it second, which would pass for honest doubt.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -20,6 +21,7 @@ PRIOR_ROWS = 30  # how strongly a row of the confusion matrix is drawn to unifor
 LEAST_NOISE = 0.002
 USUAL_MARGIN = 6.0  # in log odds, for the median row: where the search for a temperature starts
 MARGIN_SPREAD = 0.5  # and the standard deviation of its logarithm
+PROVEN_AGREEMENT = 0.4
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,7 @@ class NoiseModel:
     temperature: float
     biases: Tensor  # C
     confusion: Tensor  # C × C; true class, then label
+    agreement: float = 0.0  # on the sure rows, beyond chance: a low estimate of Cohen's κ
 
     def posterior(self, scores: Tensor, labels: Tensor) -> Tensor:
         """Return n × C class probabilities, given the scores and each label that is not -1."""
@@ -61,7 +64,22 @@ def fit_noise_model(scores: Tensor, labels: Tensor, priors: Tensor | None = None
         agreement = (prior * labelled_as_predicted).sum(1)
         evidence[place] += agreement.where(predicted == labels, 1 - agreement).log().sum()
     temperature = usual * math.exp(MARGIN_SPREAD * float(evidence.softmax(0) @ deviations))
-    return NoiseModel(temperature, biases, confusion)
+    return NoiseModel(temperature, biases, confusion, _kappa(predicted[sure], labels[sure], mix))
+
+
+def is_proven(agreements: Iterable[float]) -> bool:
+    """Say whether some site vouches for the classifier, by agreeing with it where it is sure.
+
+    If none does, bad labels everywhere look just like a classifier that has not learned.
+    """
+    return max(agreements, default=0) >= PROVEN_AGREEMENT
+
+
+def _kappa(predicted: Tensor, labels: Tensor, mix: Tensor) -> float:
+    chance = float(mix[predicted].mean())
+    rows = len(labels) + 4  # four rows at chance, so that a handful proves nothing
+    agreed = (int((predicted == labels).sum()) + 4 * chance) / rows
+    return (agreed - math.sqrt(agreed * (1 - agreed) / rows) - chance) / (1 - chance)
 
 
 def _shares(counts: Tensor) -> Tensor:

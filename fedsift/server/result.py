@@ -2,10 +2,13 @@
 
 import statistics
 import time
+from dataclasses import replace
 from typing import Any
 
 from fedsift.errors import some
 from fedsift.messages.courier import Failure
+from fedsift.messages.records import Figures
+from fedsift.methods.noise_model import is_proven
 from fedsift.models.network import State
 from fedsift.server.job import Job
 from fedsift.server.report import render_report
@@ -18,7 +21,7 @@ def conclude(
 ) -> dict[str, Any]:
     """Return the content of result.json."""
     courier = strategy.courier
-    audits = require_answers(courier.exchange(strategy.audit_request(weights)), "audit").figures
+    audits, audit_notes = _audit(strategy, weights)
     temperatures = [audit.pop("temperature") for audit in audits.values() if "temperature" in audit]
     overall, labels = job.scorer.audits(job.folder)
     sites = {
@@ -47,11 +50,26 @@ def conclude(
         },
         "bytes": courier.bytes,
         **overall,
-        "notes": job.notes + _failure_notes(courier.failures),
+        "notes": job.notes + audit_notes + _failure_notes(courier.failures),
         "sites": list(sites.values()),
     }
     job.folder.write_result(result, render_report(result, history))
     return result
+
+
+def _audit(strategy: Strategy, weights: State) -> tuple[dict[str, Figures], list[str]]:
+    """Have the sites write their audits. Return each site's totals, and any note for the user."""
+    request = strategy.audit_request(weights)
+    audits = require_answers(strategy.courier.exchange(request), "audit").figures
+    proven = is_proven(audit.get("agreement", 0) for audit in audits.values())
+    if proven or not any(audit["relabel"] for audit in audits.values()):
+        return audits, []
+    # This is rare, so asking again here is cheaper than asking twice in every run.
+    request = replace(request, options=request.options | {"proven": False})
+    return require_answers(strategy.courier.exchange(request), "audit").figures, [
+        "No site agrees well with the model, so its suggestions are marked review, not relabel, "
+        "and the noise is probably overestimated. More rounds or another model may help."
+    ]
 
 
 def _score_own_models(

@@ -74,7 +74,7 @@ def simulate(config: Config) -> Simulation:
 
 
 def _suited(config: Config, pool: Pool, device: str) -> Config:
-    """Return the config with the model, augmentation and device filled in."""
+    """Return the config with the model, the device and the defaults that suit them."""
     shape = pool.features.shape[1:]
     images = len(shape) == 3
     name = config.model.name
@@ -85,12 +85,14 @@ def _suited(config: Config, pool: Pool, device: str) -> Config:
         raise InputError(f"model.name={name} needs images, but the data is a table. Use mlp.")
     if not images and config.trainer.augment not in (None, "none"):
         raise InputError("trainer.augment needs images, but the data is a table.")
-    augment = "none" if name == "mlp" else "crop-flip" if pool.mirrors else "crop"
     defaults: dict[str, Any] = {
         "model.hidden": backbone.hidden,
         "model.dim": backbone.dim,
-        "trainer.augment": augment,
+        "trainer.augment": "none" if name == "mlp" else "crop-flip",
+        **STRATEGIES[config.strategy.name].defaults.get(name, {}),
     }
+    if not pool.mirrors:
+        defaults["trainer.augment"] = "crop" if "crop" in defaults["trainer.augment"] else "none"
     return parse(defaults | config.flat() | {"model.name": name, "device": device})
 
 

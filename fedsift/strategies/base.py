@@ -22,6 +22,8 @@ from fedsift.seeds import generator
 if TYPE_CHECKING:
     from fedsift.client.site import Site
 
+_AUDIT_OPTIONS = ("counts", "proven")
+
 
 class Role:
     """What sites do for one request. A request's task names a method that takes a site."""
@@ -42,8 +44,8 @@ class Role:
         return site.outputs(self.weights)
 
     def audit(self, site: Site) -> Answer:
-        counts = self.request.options.get("counts")
-        return Answer(figures=site.audit(self.scores(site), counts, self.has_priors))
+        known = {key: value for key, value in self.request.options.items() if key in _AUDIT_OPTIONS}
+        return Answer(figures=site.audit(self.scores(site), has_priors=self.has_priors, **known))
 
 
 class Strategy(FlowerStrategy):
@@ -57,7 +59,7 @@ class Strategy(FlowerStrategy):
     role: ClassVar[type[Role]]
     head: ClassVar[Head] = "linear"
     trainer: ClassVar[str] = "ce"  # what trainer.name=auto means
-    defaults: ClassVar[dict[str, Any]] = {}  # for trainer.* keys, where they differ
+    defaults: ClassVar[dict[str, dict[str, Any]]] = {}  # by model: keys whose defaults differ
 
     def __init__(self, config: Config, card: ModelCard, courier: Courier) -> None:
         self.config = config

@@ -26,7 +26,7 @@ from fedsift.messages.records import Answer, Reply, Request, shapes_of
 from fedsift.methods.audit import unverifiable
 from fedsift.methods.corrector import corrected, noisiest
 from fedsift.methods.covariance import CovarianceClassifier, Moments, Rule
-from fedsift.methods.noise_model import fit_noise_model
+from fedsift.methods.noise_model import fit_noise_model, is_proven
 from fedsift.models.card import ModelCard
 from fedsift.models.network import State, part, state_of, under
 from fedsift.strategies.base import require_answers
@@ -66,7 +66,7 @@ class FedCovaSettings(StrategySettings):
     temperature: float | None = Field(None, gt=0)
     """The corrector's softmax temperature (published: 10); calibrated at each site if unset."""
     guard: bool = True
-    """Keep a label that the site's noise rate makes more likely right than wrong."""
+    """Relabel only rows that are probably wrong, and only once a site vouches for the model."""
 
     def ridge(self, dim: int) -> float:
         """Return t = e / d."""
@@ -130,7 +130,7 @@ class FedCovaRole(FedAvgRole):
         )
         site.remember({"proposed": proposed})
         disagreement = (scores.argmax(1) != labels)[judged].double().mean()
-        return Answer(figures={"disagreement": float(disagreement)})
+        return Answer(figures={"disagreement": float(disagreement), "agreement": noise.agreement})
 
     def _moments(self, site: Site, features: Tensor) -> Moments:
         return Moments.of(features, site.memberships, self.settings.means)
@@ -184,8 +184,10 @@ class FedCova(FedAvg):
     ) -> MetricRecord | None:
         if not (replies := list(replies)):
             return None
-        figures = self.courier.collect(replies).figures
-        disagreement = {site: found["disagreement"] for site, found in figures.items() if found}
+        judged = {site: f for site, f in self.courier.collect(replies).figures.items() if f}
+        if self.settings.guard and not is_proven(f["agreement"] for f in judged.values()):
+            judged = {}
+        disagreement = {site: figures["disagreement"] for site, figures in judged.items()}
         self.adopting = set(noisiest(disagreement, self.settings.correct_sites))
         return MetricRecord({"correcting_sites": len(self.adopting)})
 

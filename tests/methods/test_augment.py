@@ -1,19 +1,23 @@
 import numpy as np
-import pytest
 import torch
 
-from fedsift.methods.augment import crop_and_flip
+from fedsift.methods.augment import crop, flip
+
+IMAGE = torch.arange(1, 193, dtype=torch.uint8).view(2, 8, 12)
 
 
-@pytest.mark.parametrize("flip", [False, True])
-def test_each_image_is_its_own_shift_or_mirror(flip):
-    image = torch.arange(1, 193, dtype=torch.uint8).view(2, 8, 12)
-    padded = torch.nn.functional.pad(image, (1, 1, 1, 1))
-    views = [padded[:, y : y + 8, x : x + 12] for y in range(3) for x in range(3)]
-    views += [view.flip(2) for view in views if flip]
+def distinct(images):
+    return {tuple(image.flatten().tolist()) for image in images}
 
-    batch = crop_and_flip(image.expand(300, 2, 8, 12), np.random.default_rng(0), flip)
 
-    assert {tuple(out.flatten().tolist()) for out in batch} == {
-        tuple(view.flatten().tolist()) for view in views
-    }
+def test_each_image_gets_its_own_shift():
+    padded = torch.nn.functional.pad(IMAGE, (1, 1, 1, 1))
+    shifts = [padded[:, y : y + 8, x : x + 12] for y in range(3) for x in range(3)]
+    assert distinct(crop(IMAGE.expand(200, -1, -1, -1), np.random.default_rng(0))) == distinct(
+        shifts
+    )
+
+
+def test_some_images_are_mirrored():
+    batch = flip(IMAGE.expand(20, -1, -1, -1), np.random.default_rng(0))
+    assert distinct(batch) == distinct([IMAGE, IMAGE.flip(2)])

@@ -39,6 +39,17 @@ def test_clean_labels_are_left_alone(run, audits):
     assert corrected["accuracy"] >= plain["accuracy"] - 0.003
 
 
+def test_a_model_that_has_not_learned_relabels_nothing(run, audits, metrics, blobs, saved):
+    table = blobs(list("abcde") * 600)
+    table["label"] = np.random.default_rng(0).permutation(table["label"])
+
+    result = run(saved(table), "sites.count=5", rounds=4)
+
+    assert set(audits(result)["action"]) == {"keep", "review"}
+    assert "No site agrees well" in result["notes"][0]
+    assert [line["correcting_sites"] for line in metrics(result)[1:3]] == [0, 0]
+
+
 def test_fedavg_is_the_row_weighted_mean_of_the_sites_networks(run, monkeypatch):
     trained, train = [], Site.train
     monkeypatch.setattr(Site, "train", lambda *args: trained.append(train(*args)) or trained[-1])

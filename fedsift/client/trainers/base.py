@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fedsift.config.schema import Config, Head, TrainerSettings
 from fedsift.messages.records import Request
-from fedsift.methods.augment import crop_and_flip
+from fedsift.methods.augment import crop, flip
 
 _BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
 
@@ -52,8 +52,10 @@ class Trainer(ABC):
         for _ in range(settings.epochs):
             for batch in torch.from_numpy(rng.permutation(labelled)).tensor_split(batches):
                 inputs = rows[batch].to(self.device)
-                if settings.augment != "none":
-                    inputs = crop_and_flip(inputs, rng, flip=settings.augment == "crop-flip")
+                if settings.augment in ("crop", "crop-flip"):
+                    inputs = crop(inputs, rng)
+                if settings.augment in ("flip", "crop-flip"):
+                    inputs = flip(inputs, rng)
                 loss = self.loss(network, inputs, memberships[batch])
                 optimizer.zero_grad()
                 loss.backward()
@@ -65,7 +67,13 @@ class Trainer(ABC):
         return {"rows": len(labelled), "loss": mean_loss}
 
     def _optimizer(self, network: nn.Module) -> torch.optim.Optimizer:
-        rate, momentum, decay = self.learning_rate, self.settings.momentum, self.settings.weight_decay
+        rate, momentum, decay = (
+            self.learning_rate,
+            self.settings.momentum,
+            self.settings.weight_decay,
+        )
         if self.settings.optimizer == "adam":
-            return torch.optim.Adam(network.parameters(), rate, (momentum, 0.999), weight_decay=decay)
+            return torch.optim.Adam(
+                network.parameters(), rate, (momentum, 0.999), weight_decay=decay
+            )
         return torch.optim.SGD(network.parameters(), rate, momentum, weight_decay=decay)
