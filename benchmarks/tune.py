@@ -26,7 +26,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", choices=DATA)
     parser.add_argument("--strategies", nargs="+", default=["fedcova", "fedavg", "solo"])
-    parser.add_argument("--rates", nargs="+", default=["0.01", "0.03", "0.1"])
+    parser.add_argument("--rates", nargs="+", default=["0.03", "0.1", "0.3"])
     parser.add_argument("--batches", nargs="+", default=["64", "256"])
     parser.add_argument("--seeds", type=int, default=4)
     given = parser.parse_args()

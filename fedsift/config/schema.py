@@ -104,7 +104,7 @@ class TrainerSettings(Section):
     """The most rows in one step."""
     optimizer: Literal["sgd", "adam"] = "sgd"
     """Its state starts afresh each round."""
-    learning_rate: float = Field(0.03, gt=0)
+    learning_rate: float = Field(0.1, gt=0)
     """The step size in the first round."""
     schedule: Literal["constant", "cosine"] = "cosine"
     """How the step size changes over the rounds."""
@@ -113,7 +113,7 @@ class TrainerSettings(Section):
     weight_decay: float = Field(5e-4, ge=0)
     """The L2 penalty."""
     augment: Literal["none", "crop", "flip", "crop-flip"] | None = None
-    """Image augmentation; none for the MLP."""
+    """Image augmentation; none for mlp, else crop-flip, without the flip for digits and script."""
 
 
 class ModelSettings(Section):
@@ -122,7 +122,7 @@ class ModelSettings(Section):
     hidden: int | None = Field(None, ge=1, le=16_384)
     """The width of the hidden layer; 256, or 512 for resnet18."""
     dim: int | None = Field(None, ge=2, le=1024)
-    """The number of features (d) under fedcova; 64, or 128 for resnet18."""
+    """The number of features (d) under fedcova; 64 for mlp, 16 for cnn, 128 for resnet18."""
 
 
 class Config(Section):

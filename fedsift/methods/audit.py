@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedsift.methods.noise_model import fit_noise_model
 
-RELABEL_ABOVE = 0.8  # confidence in another class
+RELABEL_ABOVE = 0.75  # confidence in another class
 REVIEW_ABOVE = 0.5  # suspicion
 FILL_ABOVE = 0.5  # confidence, for a row without a single label
 LEAST_WITNESSES = 5  # rows of a class at other sites, for their word on it to count

@@ -16,12 +16,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-SURE_SHARE = 1 / 3  # of the rows predicted as a class, those with the widest margins
+SURE_CLASS_SHARE = 1 / 3  # of the rows predicted as a class: those with the widest margins
+SURE_SHARE = 1 / 4  # they must also be among this share of all the site's rows,
+SURE_ROWS = 150  # or among this many, for a small site has none to spare
 PRIOR_ROWS = 30  # how strongly a row of the confusion matrix is drawn to uniform noise
 LEAST_NOISE = 0.002
 USUAL_MARGIN = 6.0  # in log odds, for the median row: where the search for a temperature starts
 MARGIN_SPREAD = 0.5  # and the standard deviation of its logarithm
-PROVEN_AGREEMENT = 0.4
+PROVEN_AGREEMENT = 0.45
 
 
 @dataclass(frozen=True)
@@ -93,12 +95,12 @@ def _margins(scores: Tensor) -> Tensor:
 
 
 def _surest(margins: Tensor, predicted: Tensor) -> Tensor:
-    """Mark each predicted class's surest rows, unless they are among the least sure quarter."""
     sure = torch.zeros_like(predicted, dtype=torch.bool)
     for label in predicted.unique():
         inside = predicted == label
-        sure[inside] = margins[inside] >= margins[inside].quantile(1 - SURE_SHARE)
-    return sure & (margins >= margins.quantile(0.25))
+        sure[inside] = margins[inside] >= margins[inside].quantile(1 - SURE_CLASS_SHARE)
+    share = min(max(SURE_SHARE, SURE_ROWS / len(margins)), 1 - SURE_SHARE)
+    return sure & (margins >= margins.quantile(1 - share))
 
 
 def _confusion(predicted: Tensor, labels: Tensor, mix: Tensor) -> Tensor:

@@ -57,6 +57,6 @@ class Backbone:
 
 BACKBONES = {
     "mlp": Backbone(_mlp, "One hidden layer, for tables and images.", needs_images=False),
-    "cnn": Backbone(_cnn, "Three convolutions, sized for a CPU."),
+    "cnn": Backbone(_cnn, "Three convolutions, sized for a CPU.", dim=16),
     "resnet18": Backbone(_resnet18, "ResNet-18, untrained.", hidden=512, dim=128),
 }

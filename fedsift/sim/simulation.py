@@ -22,6 +22,8 @@ from fedsift.sim.partitions import partition
 from fedsift.sim.pool import Indices, Pool, load_pool
 from fedsift.sim.scoring import Scorer, Truth
 
+MAX_COVARIANCE_VALUES = 2**25
+
 
 @dataclass(frozen=True)
 class Simulation:
@@ -87,13 +89,20 @@ def _suited(config: Config, pool: Pool, device: str) -> Config:
         raise InputError("trainer.augment needs images, but the data is a table.")
     defaults: dict[str, Any] = {
         "model.hidden": backbone.hidden,
-        "model.dim": backbone.dim,
+        "model.dim": max(backbone.dim, min(len(pool.classes), 128)),  # a direction for each class
         "trainer.augment": "none" if name == "mlp" else "crop-flip",
         **STRATEGIES[config.strategy.name].defaults.get(name, {}),
     }
     if not pool.mirrors:
         defaults["trainer.augment"] = "crop" if "crop" in defaults["trainer.augment"] else "none"
-    return parse(defaults | config.flat() | {"model.name": name, "device": device})
+    settings = defaults | config.flat() | {"model.name": name, "device": device}
+    values = len(pool.classes) * settings["model.dim"] ** 2
+    if STRATEGIES[config.strategy.name].head == "covariance" and values > MAX_COVARIANCE_VALUES:
+        raise InputError(
+            f"model.dim: the class covariances would hold {values:,} values; "
+            f"the limit is {MAX_COVARIANCE_VALUES:,}."
+        )
+    return parse(settings)
 
 
 def _members(pool: Pool, config: Config) -> dict[str, Indices]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
@@ -28,6 +28,10 @@ class FedAvg(Strategy):
     """Average the sites' networks, weighted by their rows."""
 
     role = FedAvgRole
+    defaults: ClassVar[dict[str, dict[str, Any]]] = {
+        "mlp": {"trainer.learning-rate": 0.3, "trainer.batch-size": 256},
+        "cnn": {"trainer.epochs": 2},
+    }
 
     def train_request(self, round: int, weights: State) -> Request:
         arrays = under("network", weights)

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from functools import cached_property
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
 import torch
@@ -143,6 +143,18 @@ class FedCova(FedAvg):
     role = FedCovaRole
     head = "covariance"
     trainer = "cova"
+    defaults: ClassVar[dict[str, dict[str, Any]]] = {
+        "mlp": {"trainer.batch-size": 256},
+        # With SGD, or with crops, the small CNN learns little from this loss in 40 rounds.
+        "cnn": {
+            "trainer.optimizer": "adam",
+            "trainer.learning-rate": 0.004,
+            "trainer.batch-size": 256,
+            "trainer.epochs": 2,
+            "trainer.augment": "flip",
+        },
+        "resnet18": {"trainer.batch-size": 625},  # as published
+    }
 
     def __init__(self, config: Config, card: ModelCard, courier: Courier) -> None:
         super().__init__(config, card, courier)

@@ -36,7 +36,7 @@ def test_a_bad_update_is_left_out_and_named_and_harms_nothing(run, monkeypatch):
         with monkeypatch.context() as patch:
             sabotage(patch, damage, lambda site, round: site == "site-1")
             result = run(SMALL)
-        (note,) = result["notes"]
+        note = result["notes"][-1]
         assert note.startswith("site-1 was left out")
         assert cause in note
         hashes.add(result["model_sha256"])

@@ -48,7 +48,7 @@ def test_shards_give_a_site_that_many_classes():
 
 def test_quantity_skews_sizes_but_not_classes():
     table = counts("quantity")
-    assert table.sum(1).max() > 3 * 300
+    assert table.sum(1).std() > 150  # of 300 on average
     largest = table[table.sum(1).argmax()]
     np.testing.assert_allclose(largest / largest.sum(), 0.1, atol=0.04)
 
