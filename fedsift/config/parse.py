@@ -82,8 +82,6 @@ def _refuse_conflicts(config: Config, given: Mapping[str, Any]) -> None:
         refuse(["sites.count", "sites.partition"], "cannot be set when data.site names the sites")
     if data.path and not config.noise.kind:
         refuse(["noise.rate", "noise.sites"], "needs noise.kind, which is none with data.path")
-    if config.engine == "local" and (config.workers or 1) > 1:
-        refuse(["workers"], "above 1 needs engine=ray")
 
 
 def _implied(given: Mapping[str, Any]) -> dict[str, Any]:

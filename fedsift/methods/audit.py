@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsift.methods.noise_model import fit_noise_model
+from fedsift.methods.noise_model import fit_noise_model, is_proven
 
 RELABEL_ABOVE = 0.75  # confidence in another class
 REVIEW_ABOVE = 0.5  # suspicion
@@ -65,6 +65,8 @@ def audit(
     confidence, suggested = posterior.max(1)
     suspicion = (posterior * ~evidence).sum(1).clamp(max=1) * single
 
+    if counts is None:  # the classifier is the site's own, so no other site can vouch for it
+        proven = is_proven([model.agreement])
     kept = unverifiable(labels, counts) | (not proven)
     action = np.select(
         [

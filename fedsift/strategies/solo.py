@@ -24,7 +24,8 @@ class SoloRole(Role):
         return Answer(figures=figures)
 
     def scores(self, site: Site) -> Tensor:
-        return site.outputs(self._own_weights(site))
+        scores = site.outputs(self._own_weights(site))
+        return scores if site.state else 0 * scores  # a network that never trained has no opinion
 
     def _own_weights(self, site: Site) -> State:
         return part("network", site.state) or site.initial_weights

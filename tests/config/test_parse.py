@@ -67,7 +67,6 @@ def test_later_sources_win(tmp_path, encoding):
         ("data.label=y", "data.label is for your own files"),
         (f"{OWN} noise.rate=0.3", "needs noise.kind"),
         (f"{OWN} data.site=s sites.count=3", "sites.count cannot be set"),
-        ("engine=local workers=2", "needs engine=ray"),
         ("absent.toml", "absent.toml: No such file"),
     ],
 )

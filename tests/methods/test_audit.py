@@ -39,7 +39,7 @@ def test_the_temperature_and_the_confusion_are_recovered(scale):
 @pytest.mark.parametrize("noise", [0.2, 0.5])
 def test_wrong_labels_are_found_and_counted(noise):
     scores, truth, given = site(noise)
-    verdicts = audit(scores, one_hot(given))
+    verdicts = audit(scores, one_hot(given), counts=[9000] * 4)
     relabelled = verdicts.action == "relabel"
     assert (verdicts.suggested == truth.numpy())[relabelled].mean() > 0.93
     assert relabelled.mean() > 0.6 * noise
@@ -50,7 +50,7 @@ def test_wrong_labels_are_found_and_counted(noise):
 def test_a_classifiers_own_mistakes_are_not_blamed_on_clean_labels(seed):
     scores, truth, _ = site(0, seed)
     assert (scores.argmax(1) != truth).double().mean() > 0.07
-    assert (audit(scores, one_hot(truth)).action != "keep").mean() < 0.003
+    assert (audit(scores, one_hot(truth), counts=[9000] * 4).action != "keep").mean() < 0.003
 
 
 def test_open_rows_are_filled_from_their_candidates():

@@ -116,6 +116,12 @@ def test_solo_sends_no_arrays_and_scores_each_sites_own_model(run):
     assert min(own) > 0.6
 
 
+def test_a_solo_site_that_never_trained_suggests_nothing(run, audits):
+    noise = {"kind": "missing", "sites": 0.3, "rate": 1, "spread": "fixed"}
+    result = run(SMALL, "strategy.name=solo", noise=noise)
+    assert set(audits(result).query("given == ''")["action"]) == {"review"}
+
+
 @pytest.mark.parametrize("strategy", ["fedcova", "fedavg"])
 def test_a_class_that_one_site_holds_keeps_its_labels(run, audits, blobs, saved, strategy):
     table = blobs(["a", "b"] * 150).assign(site=np.repeat(["p", "q", "r"], 100))
