@@ -1,5 +1,6 @@
 """The ``fedsift`` command."""
 
+import io
 import sys
 from typing import Annotated
 
@@ -44,6 +45,8 @@ def list_command() -> None:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="fedsift")
     except (InputError, RunError, OSError) as error:

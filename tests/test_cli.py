@@ -13,7 +13,7 @@ def fedsift(folder, *words, **environment):
 
 
 def test_a_run_ends_with_a_summary(tmp_path):
-    done = fedsift(tmp_path, "run", "rounds=2")
+    done = fedsift(tmp_path, "run", "rounds=2", "noise.kind=candidates", PYTHONIOENCODING="ascii")
     (out,) = (tmp_path / "runs").iterdir()
     assert done.returncode == 0
     for words in ("Round 2/2", "Test accuracy", "Wrong labels", "Noisiest sites", str(out)):

@@ -21,6 +21,11 @@ def names(cells: pd.Series) -> pd.Series:
     return pd.Series(text.to_numpy()[codes], index=cells.index, dtype=object)
 
 
+def categories(cells: pd.Series) -> pd.Series:
+    """Return the cells as `names`, without the differences of case and of letter width."""
+    return names(cells).str.normalize("NFKC").str.casefold()
+
+
 def numbers(cells: pd.Series) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
     """Return the cells as numbers, NaN where there is none, and mark the cells that hold text.
 
@@ -33,7 +38,7 @@ def numbers(cells: pd.Series) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
     filled = ~text.str.lower().isin(MISSING).to_numpy(bool)
     values = _parse(text)
     if np.isnan(values[filled]).any():
-        bare = text.str.replace(r"^[$€£]\s*|\s*[$€£%]$", "", regex=True)
+        bare = text.str.normalize("NFKC").str.replace(r"^[$€£]\s*|\s*[$€£%]$", "", regex=True)
         ungrouped = bare.str.replace(_SPACES, "", regex=True)
         point = bare.mask(bare.str.fullmatch(_DECIMAL_POINT), ungrouped.str.replace(",", ""))
         comma = ungrouped.str.replace(".", "").str.replace(",", ".")

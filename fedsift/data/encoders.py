@@ -11,7 +11,7 @@ import pandas as pd
 from PIL import Image, ImageOps
 from pydantic import BaseModel
 
-from fedsift.data.cells import names, numbers
+from fedsift.data.cells import categories, numbers
 from fedsift.data.site_data import Features, allocate
 from fedsift.data.tables import Table
 from fedsift.errors import InputError, some
@@ -49,7 +49,7 @@ class CategoryColumn(BaseModel):
         return len(self.values)
 
     def encode(self, cells: pd.Series) -> Features:
-        places = pd.Index(self.values).get_indexer(names(cells).str.casefold())
+        places = pd.Index(self.values).get_indexer(categories(cells))
         return np.asarray(places[:, None] == np.arange(self.width()))
 
 
@@ -153,7 +153,7 @@ def _fit_column(table: Table, name: str, notes: list[str]) -> NumberColumn | Cat
             raise InputError(f"{table.source}: the numbers in {name!r} are too large to scale.")
         scale = scale if known.min() < known.max() else 1.0
         return NumberColumn(name=name, mean=mean, scale=scale, marks_missing=incomplete)
-    counts = names(cells).str.casefold().value_counts().sort_index()
+    counts = categories(cells).value_counts().sort_index()
     filled = counts.drop("", errors="ignore")
     common = filled[filled >= MIN_CATEGORY_ROWS].nlargest(MAX_CATEGORIES)
     if len(counts) < 2 or 2 * common.sum() <= filled.sum():

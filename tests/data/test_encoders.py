@@ -23,7 +23,7 @@ def test_numbers_are_scaled_and_categories_spread_out():
     )
     encoder = fit_encoder(training, list(training.cells), notes)
 
-    features = encoder.encode(table(colour=["blue", "green"], size=["3", "?"]))
+    features = encoder.encode(table(colour=["ｂlue", "green"], size=["３", "?"]))
 
     assert features.tolist() == [[1, 0, 1, 0], [0, 1, 0, 0]]
     assert "'oops' in t.csv, row 19" in notes[0]
