@@ -1,0 +1,54 @@
+"""A real `flwr run .`, with a SuperLink of its own that is ended afterwards. Tests use it too."""
+
+import contextlib
+import json
+import os
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import psutil
+
+ROOT = Path(__file__).resolve().parents[1]
+
+
+@contextlib.contextmanager
+def private_flower(home: Path) -> Iterator[Callable[[str], tuple[str, str]]]:
+    """Yield a function that takes a run config, and returns the run's final status and log."""
+    (home / "ray_bootstrap_config.yaml").write_text("{}")
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    environment = os.environ | {
+        "HOME": str(home),
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "FLWR_HOME": str(home / "flwr"),
+        "FLWR_LOCAL_SUPERLINK_HTTP_API_PORT": str(port),
+        "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+        "FLWR_DISABLE_UPDATE_CHECK": "1",
+        "FLWR_TELEMETRY_ENABLED": "0",
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+        "RAY_USAGE_STATS_ENABLED": "0",
+    }
+
+    def call(*words: str) -> str:
+        done = subprocess.run(
+            ["flwr", *words], cwd=ROOT, env=environment, capture_output=True, text=True, timeout=300
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+        return done.stdout
+
+    def run(config: str) -> tuple[str, str]:
+        log = call("run", ".", "--stream", "--run-config", config)
+        runs = json.loads(call("ls", "--format", "json"))["runs"]
+        return max(runs, key=lambda run: run["pending-at"])["status"], log
+
+    try:
+        yield run
+    finally:
+        # The SuperLink detaches itself. Only processes started here have this FLWR_HOME.
+        for process in psutil.process_iter():
+            with contextlib.suppress(psutil.Error):
+                if process.environ().get("FLWR_HOME") == environment["FLWR_HOME"]:
+                    process.kill()
