@@ -96,7 +96,7 @@ def _suited(config: Config, pool: Pool, device: str) -> Config:
     if not pool.mirrors:
         defaults["trainer.augment"] = "crop" if "crop" in defaults["trainer.augment"] else "none"
     settings = defaults | config.flat() | {"model.name": name, "device": device}
-    values = len(pool.classes) * settings["model.dim"] ** 2
+    values = len(pool.classes) * int(settings["model.dim"]) ** 2
     if STRATEGIES[config.strategy.name].head == "covariance" and values > MAX_COVARIANCE_VALUES:
         raise InputError(
             f"model.dim: the class covariances would hold {values:,} values; "
