@@ -79,9 +79,11 @@ class Site:
         figures = self._visit.trainer.fit(network, self._rows, self.memberships, rng)
         return state_of(network), figures
 
-    def audit(self, scores: Tensor, **known: Any) -> dict[str, Any]:
-        """Write audit.csv, and return totals. ``known`` goes to `methods.audit.audit`."""
-        verdicts = audit(scores, torch.tensor(self._data.evidence), **known)
+    def audit(
+        self, scores: Tensor, counts: list[int] | None, has_priors: bool, proven: bool
+    ) -> dict[str, Any]:
+        """Write audit.csv, and return totals. The arguments are those of `methods.audit.audit`."""
+        verdicts = audit(scores, torch.tensor(self._data.evidence), counts, has_priors, proven)
         write_audit(self._folder.audit_path, self._data, self._visit.node.card.classes, verdicts)
         return verdicts.totals()
 

@@ -59,13 +59,13 @@ def fit_noise_model(scores: Tensor, labels: Tensor, priors: Tensor | None = None
 
     # The posterior mean of log temperature, on a grid of four standard deviations each way.
     deviations = torch.linspace(-4, 4, 17, dtype=torch.float64)
-    evidence = -(deviations**2) / 2
+    log_odds = -(deviations**2) / 2
     labelled_as_predicted = confusion.T[predicted]
     for place, deviation in enumerate(deviations.tolist()):
         prior = (scores / (usual * math.exp(MARGIN_SPREAD * deviation)) + biases).softmax(1)
         agreement = (prior * labelled_as_predicted).sum(1)
-        evidence[place] += agreement.where(predicted == labels, 1 - agreement).log().sum()
-    temperature = usual * math.exp(MARGIN_SPREAD * float(evidence.softmax(0) @ deviations))
+        log_odds[place] += agreement.where(predicted == labels, 1 - agreement).log().sum()
+    temperature = usual * math.exp(MARGIN_SPREAD * float(log_odds.softmax(0) @ deviations))
     return NoiseModel(temperature, biases, confusion, _kappa(predicted[sure], labels[sure], mix))
 
 

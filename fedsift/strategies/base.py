@@ -22,8 +22,6 @@ from fedsift.seeds import generator
 if TYPE_CHECKING:
     from fedsift.client.site import Site
 
-_AUDIT_OPTIONS = ("counts", "proven")
-
 
 class Role:
     """What sites do for one request. A request's task names a method that takes a site."""
@@ -44,8 +42,9 @@ class Role:
         return site.outputs(self.weights)
 
     def audit(self, site: Site) -> Answer:
-        known = {key: value for key, value in self.request.options.items() if key in _AUDIT_OPTIONS}
-        return Answer(figures=site.audit(self.scores(site), has_priors=self.has_priors, **known))
+        options = self.request.options
+        counts, proven = options.get("counts"), options.get("proven", True)
+        return Answer(figures=site.audit(self.scores(site), counts, self.has_priors, proven))
 
 
 class Strategy(FlowerStrategy):
