@@ -13,6 +13,7 @@ from fedsift.client.app import create_client_app
 from fedsift.client.node import Node
 from fedsift.config.parse import parse
 from fedsift.config.sources import gather
+from fedsift.models.network import starting_weights
 from fedsift.server.app import create_server_app
 from fedsift.server.job import Job, Watcher
 from fedsift.sim.simulation import Simulation, simulate
@@ -26,9 +27,10 @@ log = logging.getLogger("flwr")
 def open_job(simulation: Simulation, out: Path, watcher: Watcher, started: float) -> Job:
     """Claim the run folder, and hand the server all of a simulation but its sites."""
     config, card, notes = simulation.config, simulation.card, simulation.notes
+    weights = starting_weights(card.architecture, config)  # the last thing that can be refused
     claim(out, config)
     folder = RunFolder(out, list(simulation.sites))
-    job = Job(config, card, folder, simulation.scorer, notes, watcher, started)
+    job = Job(config, card, weights, folder, simulation.scorer, notes, watcher, started)
     watcher.run_started(job)
     return job
 

@@ -46,6 +46,8 @@ STRATEGIES: Registry[Strategy] = Registry(
     {
         "fedcova": "fedsift.strategies.fedcova:FedCova",
         "fedavg": "fedsift.strategies.fedavg:FedAvg",
+        "fedsgd": "fedsift.strategies.fedsgd:FedSgd",
+        "ridge": "fedsift.strategies.ridge:Ridge",
         "solo": "fedsift.strategies.solo:Solo",
     },
 )
@@ -56,5 +58,13 @@ TRAINERS: Registry[Trainer] = Registry(
     {
         "ce": "fedsift.client.trainers.cross_entropy:CrossEntropy",
         "cova": "fedsift.client.trainers.cova:Cova",
+        "dpcls": "fedsift.client.trainers.dpcls:Dpcls",
+        "labelprop": "fedsift.client.trainers.labelprop:LabelProp",
+        "pta": "fedsift.client.trainers.pta:Pta",
+        "clex": "fedsift.client.trainers.clex:Clex",
+        "mlp": "fedsift.client.trainers.graph_baselines:Mlp",
+        "sgc": "fedsift.client.trainers.graph_baselines:Sgc",
+        "appnp": "fedsift.client.trainers.graph_baselines:Appnp",
+        "dagnn": "fedsift.client.trainers.graph_baselines:Dagnn",
     },
 )

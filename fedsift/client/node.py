@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +23,7 @@ from fedsift.models.device import repeatable
 from fedsift.models.network import Network, State, state_of
 from fedsift.registry import STRATEGIES, TRAINERS
 from fedsift.store.run_folder import RunFolder
+from fedsift.strategies.choice import trainer_for
 
 log = logging.getLogger(__name__)
 
@@ -34,6 +35,8 @@ class Node:
         self.config = config
         self.card = card
         self._sites = sites
+        self.trainers = {name: trainer_for(config, data) for name, data in sites.items()}
+        self.resident: dict[str, dict[str, tuple[object, Any]]] = {}  # see `Site.resident`
         self._folder = RunFolder(out, list(sites))
         self._network = Network(card.architecture, config.seed).to(config.device)
         self.initial_weights = state_of(self._network)
@@ -47,7 +50,7 @@ class Node:
         """Have each site do the task, and sum the answers. One site's failure spares the rest."""
         request = order.request
         if request.task == CENSUS:
-            return Reply({}, {name: _census(data) for name, data in self._sites.items()}, {})
+            return Reply({}, {name: self._census(name) for name in self._sites}, {})
         role = STRATEGIES[self.config.strategy.name].role(self.config, request)
         if request.task not in role.tasks:
             raise ValueError(f"{self.config.strategy.name} has no task {request.task!r}")
@@ -60,6 +63,7 @@ class Node:
                 sums = {key: tensor.float() for key, tensor in answer.sums.items()}
                 check_sums(sums, request.expects, order.largest)
                 check_figures(answer.figures)
+                site.save()
             except Exception as error:
                 log.debug("Site %s failed at %s", name, request.task, exc_info=True)
                 failures[name] = f"{type(error).__name__}: {error}"
@@ -70,6 +74,18 @@ class Node:
             figures[name] = answer.figures
         return Reply(total.partial, figures, failures)
 
+    def _census(self, name: str) -> Figures:
+        data = self._sites[name]
+        labels = single_labels(data.evidence)
+        counts = np.bincount(labels[labels != NO_LABEL], minlength=data.evidence.shape[1])
+        return {
+            "rows": len(labels),
+            "labelled": int(is_informative(data.training_evidence()).sum()),
+            "counts": counts.tolist(),
+            "trainer": self.trainers[name],
+            "boundary": data.graph.slots.shape[1] if data.graph else 0,
+        }
+
 
 @dataclass
 class Visit:
@@ -77,14 +93,9 @@ class Visit:
 
     node: Node
     request: Request
+    _trainers: dict[str, Trainer] = field(default_factory=dict)
 
-    @cached_property
-    def trainer(self) -> Trainer:
-        return TRAINERS[self.node.config.trainer.name](self.node.config, self.request)
-
-
-def _census(data: SiteData) -> Figures:
-    labels = single_labels(data.evidence)
-    counts = np.bincount(labels[labels != NO_LABEL], minlength=data.evidence.shape[1])
-    labelled = int(is_informative(data.evidence).sum())
-    return {"rows": len(labels), "labelled": labelled, "counts": counts.tolist()}
+    def trainer(self, site: str) -> Trainer:
+        if (name := self.node.trainers[site]) not in self._trainers:
+            self._trainers[name] = TRAINERS[name](self.node.config, self.request)
+        return self._trainers[name]

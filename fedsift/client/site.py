@@ -1,9 +1,10 @@
-"""One site, as a strategy's `Role` sees it."""
+"""One site, as a strategy's `Role` and a trainer see it."""
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
@@ -12,13 +13,20 @@ from torch import Tensor
 from fedsift.data import evidence
 from fedsift.data.site_data import SiteData
 from fedsift.methods.audit import audit
-from fedsift.models.network import State, infer, state_of
+from fedsift.methods.neighbours import Array
+from fedsift.models.device import seeded
+from fedsift.models.network import Network, State, infer, state_of
 from fedsift.seeds import generator
 from fedsift.store.audit_file import write_audit
 from fedsift.store.site_folder import SiteFolder
 
 if TYPE_CHECKING:
     from fedsift.client.node import Visit
+    from fedsift.strategies.base import Role
+
+T = TypeVar("T")
+
+_NEGLIGIBLE = 1e-12  # a weight whose square root and its gradient float32 can still hold
 
 
 class Site:
@@ -29,9 +37,13 @@ class Site:
 
     def __init__(self, data: SiteData, folder: SiteFolder, visit: Visit) -> None:
         self.name = data.name
+        self.graph = data.graph
+        self.evidence = data.training_evidence()
+        self.trainer = visit.trainer(data.name)
         self._data = data
         self._folder = folder
         self._visit = visit
+        self._changed = False
 
     @cached_property
     def state(self) -> State:
@@ -40,12 +52,38 @@ class Site:
 
     def remember(self, tensors: State) -> None:
         self.state.update(tensors)
-        self._folder.save_state(self.state)
+        self._changed = True
+
+    def save(self) -> None:
+        """Write the state, once the request has been served."""
+        if self._changed:
+            self._folder.save_state(self.state)
+
+    def resident(self, key: str, make: Callable[[], T], version: object = None) -> T:
+        """Return a value that follows from the data alone, or from it and ``version``.
+
+        It stays in the node's memory, and any other node would make the same.
+        """
+        kept = self._visit.node.resident.setdefault(self.name, {})
+        if key not in kept or kept[key][0] != version:
+            kept[key] = version, make()
+        value: T = kept[key][1]
+        return value
+
+    @cached_property
+    def rows(self) -> Tensor:
+        # Rows from Ray's object store are read-only, which tensors do not allow.
+        return torch.from_numpy(np.require(self._data.features, requirements="W"))
+
+    def flat_rows(self) -> Array:
+        """Return the rows as n × d numbers."""
+        flat = self._data.features.reshape(len(self.evidence), -1)
+        return flat / np.float32(255) if flat.dtype == np.uint8 else flat
 
     @cached_property
     def given(self) -> Tensor:
         """The given labels, which never change; ``NO_LABEL`` for a row without a single one."""
-        return torch.from_numpy(evidence.single_labels(self._data.evidence))
+        return torch.from_numpy(evidence.single_labels(self.evidence))
 
     @property
     def labels(self) -> Tensor:
@@ -55,29 +93,72 @@ class Site:
     def relabel(self, labels: Tensor) -> None:
         self.remember({"labels": labels.clone()})
 
+    def hard_memberships(self) -> Array:
+        """Return n × C weights from the current labels, and from the evidence where it has none."""
+        labels = self.labels.numpy()
+        single = (labels != evidence.NO_LABEL)[:, None]
+        current = evidence.from_labels(labels, self.evidence.shape[1])
+        return evidence.memberships(np.where(single, current, self.evidence))
+
     @property
     def memberships(self) -> Tensor:
-        """n × C weights from the current labels, and from the evidence where there is none."""
-        labels, given = self.labels.numpy(), self._data.evidence
-        single = (labels != evidence.NO_LABEL)[:, None]
-        current = np.where(single, evidence.from_labels(labels, given.shape[1]), given)
-        return torch.from_numpy(evidence.memberships(current))
+        """The same, with the trainer's soft labels for the rows without a single label."""
+        hard = torch.from_numpy(self.hard_memberships())
+        if "soft" not in self.state:
+            return hard
+        return hard.where((self.labels != evidence.NO_LABEL)[:, None], self.state["soft"])
+
+    def infer_labels(self, role: Role) -> None:
+        """Have the trainer bring its soft labels up to date."""
+        if (inferred := self.trainer.soft_labels(self, role)) is not None:
+            soft = torch.from_numpy(np.where(inferred > _NEGLIGIBLE, inferred, 0)).float()
+            if "soft" not in self.state or not soft.equal(self.state["soft"]):
+                self.remember({"soft": soft.contiguous()})
 
     @property
     def initial_weights(self) -> State:
         return self._visit.node.initial_weights
 
+    def network(self, weights: State) -> Network:
+        """Return the node's network, holding these weights until the next call."""
+        return self._visit.node.network_with(weights)
+
     def outputs(self, weights: State) -> Tensor:
         """Return a network's outputs for every row."""
-        return infer(self._visit.node.network_with(weights), self._rows)
+        return self.trainer.outputs(self.network(weights), self)
+
+    def embeddings(self, weights: State) -> Tensor:
+        return infer(self.network(weights), self.rows, "embedding")
 
     def train(self, weights: State) -> tuple[State, dict[str, Any]]:
         """Run the trainer from these weights. Return the new ones, and its rows and loss."""
-        node = self._visit.node
-        network = node.network_with(weights)
-        rng = generator(node.config.seed, "train", self.name, self._visit.request.round)
-        figures = self._visit.trainer.fit(network, self._rows, self.memberships, rng)
+        network = self.network(weights)
+        figures = self.fit(network)
         return state_of(network), figures
+
+    def fit(self, network: Network, step: bool = True) -> dict[str, Any]:
+        """Run `Trainer.fit` with this round's random draws."""
+        config, round = self._visit.node.config, self._visit.request.round
+        rng = generator(config.seed, "train", self.name, round)
+        with seeded(generator(config.seed, "dropout", self.name, round), config.device):
+            return self.trainer.fit(network, self, rng, step)
+
+    def stopping_figures(self, weights: State) -> dict[str, float]:
+        """Score these weights on the labels that are set aside to decide when to stop, if any."""
+        held = self._data.stopping
+        if held is None or not (held := held & evidence.is_informative(self._data.evidence)).any():
+            return {}
+        opinion = self.outputs(weights).softmax(1).numpy()
+        predicted = self.trainer.predict(self, lambda: opinion)
+        shares, allowed = (
+            (opinion if predicted is None else predicted)[held],
+            self._data.evidence[held],
+        )
+        return {
+            "stopping_rows": len(shares),
+            "stopping_right": int(allowed[np.arange(len(shares)), shares.argmax(1)].sum()),
+            "stopping_loss": float(-np.log((shares * allowed).sum(1) + _NEGLIGIBLE).sum()),
+        }
 
     def audit(
         self, scores: Tensor, counts: list[int] | None, has_priors: bool, proven: bool
@@ -85,9 +166,6 @@ class Site:
         """Write audit.csv, and return totals. The arguments are those of `methods.audit.audit`."""
         verdicts = audit(scores, torch.tensor(self._data.evidence), counts, has_priors, proven)
         write_audit(self._folder.audit_path, self._data, self._visit.node.card.classes, verdicts)
+        if self.graph:  # a node's class depends on its neighbours, so only its site can predict it
+            self.remember({"predicted": scores.argmax(1)})
         return verdicts.totals()
-
-    @cached_property
-    def _rows(self) -> Tensor:
-        # Rows from Ray's object store are read-only, which tensors do not allow.
-        return torch.from_numpy(np.require(self._data.features, requirements="W"))

@@ -8,9 +8,10 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
+from fedsift.config.pairs import paired_strategy, trainer_settings
 from fedsift.config.schema import Config, Section, key_of
 from fedsift.errors import InputError, nearest
-from fedsift.registry import STRATEGIES, TRAINERS
+from fedsift.registry import STRATEGIES
 
 S = TypeVar("S", bound=Section)
 
@@ -32,13 +33,17 @@ def parse(given: Mapping[str, Any]) -> Config:
         key: value for key, value in given.items() if not key.startswith(("strategy.", "trainer."))
     }
     # A method's keys come last: looking them up imports the method, which takes seconds.
-    _refuse_conflicts(_validate(Config, general), given)
-    config = _validate(Config, general | _implied(general))
-    strategy, trainer = _pair(given)
+    config = _validate(Config, general)
+    _refuse_conflicts(config, given)
+    config = _validate(Config, general | _implied(config, general))
+    trainer = str(given.get("trainer.name", "auto"))
+    chosen = list((config.sites.trainers or {}).values())
+    strategy = paired_strategy(given.get("strategy.name"), trainer, chosen)
     settings = dict(given) | {"strategy.name": strategy, "trainer.name": trainer}
+    trainers = trainer_settings(strategy, trainer, chosen)
     methods = {
         "strategy": _validate(STRATEGIES[strategy].Settings, settings, "strategy.", strategy),
-        "trainer": _validate(TRAINERS[trainer].Settings, settings, "trainer.", trainer),
+        "trainer": _validate(trainers, settings, "trainer.", trainer),
     }
     return config.model_copy(update=methods)
 
@@ -63,7 +68,8 @@ def _validate(section: type[S], flat: Mapping[str, Any], prefix: str = "", owner
     except ValidationError as error:
         first = error.errors()[0]
         key = prefix + ".".join(map(str, first["loc"]))
-        raise InputError(f"{key}: {first['msg']}, not {first['input']!r}.") from None
+        reason = first["msg"].removeprefix("Value error, ")
+        raise InputError(f"{key}: {reason}, not {first['input']!r}.") from None
 
 
 def _refuse_conflicts(config: Config, given: Mapping[str, Any]) -> None:
@@ -75,26 +81,50 @@ def _refuse_conflicts(config: Config, given: Mapping[str, Any]) -> None:
     data = config.data
     if data.name or not data.path:
         columns = ["data.test", "data.label", "data.true-label", "data.site", "data.drop"]
+        columns += ["data.edges"]
         refuse(columns, "is for your own files: set data.path, without data.name")
+    elif data.suffix() in (".mat", ".npz"):
+        columns = ["data.test", "data.site", "data.drop", "data.edges"]
+        refuse(columns, f"is for tables, not for a {data.suffix()} file")
     elif not data.label:
         raise InputError("data.label is missing: name the column to train on.")
+    if data.suffix() not in (".mat", ".npz"):
+        refuse(["data.split"], "is for a .mat or .npz file that has splits of its own")
+    if not data.edges:
+        refuse(["data.node"], "needs data.edges")
+    if data.is_graph():
+        refuse(["data.test", "data.limit"], "cannot be set for a graph, whose nodes stay together")
+    else:
+        unfit = {
+            "sites.partition=community": config.sites.partition == "community",
+            "sites.crossing=honour": config.sites.crossing == "honour",
+            "noise.edges": config.noise.edges,
+            "data.labels-per-class": data.labels_per_class,
+        }
+        if keys := [key for key, is_set in unfit.items() if is_set]:
+            raise InputError(f"{keys[0]} needs a graph: an .npz file, or data.edges.")
     if data.site:
         refuse(["sites.count", "sites.partition"], "cannot be set when data.site names the sites")
     if data.path and not config.noise.kind:
         refuse(["noise.rate", "noise.sites"], "needs noise.kind, which is none with data.path")
 
 
-def _implied(given: Mapping[str, Any]) -> dict[str, Any]:
+def _implied(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
     implied: dict[str, Any] = {"noise.kind": "none" if "data.path" in given else "symmetric"}
     if "data.path" not in given:
         implied["data.name"] = "digits"
     if "data.site" not in given:
         built_in = "data.name" in given or "data.name" in implied
-        partition = given.get("sites.partition", "bernoulli-dirichlet" if built_in else "iid")
+        own = "community" if config.data.is_graph() else "iid"
+        partition = given.get("sites.partition", "bernoulli-dirichlet" if built_in else own)
         implied["sites.count"] = 10
         implied["sites.partition"] = partition
         implied["sites.alpha"] = 5.0 if partition == "bernoulli-dirichlet" else 0.5
-    paths = {key: _absolute(str(given[key])) for key in ("data.path", "data.test") if key in given}
+    files = ["data.path", "data.test", "data.edges"]
+    if weights := config.model.weights:
+        implied["model.pretrained"] = True
+        files += ["model.weights"] if weights.endswith(".safetensors") else []
+    paths = {key: _absolute(str(given[key])) for key in files if key in given}
     return {key: value for key, value in implied.items() if key not in given} | paths
 
 
@@ -104,24 +134,3 @@ def _absolute(pattern: str) -> str:
     if glob.has_magic(pattern) and not path.exists():
         return str(Path(glob.escape(str(Path.cwd()))) / path)
     return str(path.absolute())
-
-
-def _pair(given: Mapping[str, Any]) -> tuple[str, str]:
-    """Return the strategy and the trainer. Either, when named alone, brings its own partner."""
-    trainer = str(given.get("trainer.name", "auto"))
-    partner = Config().strategy.name if trainer == "auto" else TRAINERS[trainer].strategy
-    strategy = str(given.get("strategy.name", partner))
-    if trainer == "auto":
-        trainer = STRATEGIES[strategy].trainer
-    if STRATEGIES[strategy].head != TRAINERS[trainer].head:
-        pairs = [
-            f"{s} + {t}"
-            for s in STRATEGIES.names()
-            for t in TRAINERS.names()
-            if STRATEGIES[s].head == TRAINERS[t].head
-        ]
-        raise InputError(
-            f"strategy.name={strategy} cannot run trainer.name={trainer}. "
-            f"These pairs work: {', '.join(pairs)}."
-        )
-    return strategy, trainer

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SerializeAsAny
@@ -19,6 +20,15 @@ def _listed(value: Any) -> Any:
     if isinstance(value, str):
         return [name.strip(" '\"") for name in value.strip("[]").split(",") if name.strip()]
     return [value] if isinstance(value, int) else value
+
+
+def _paired(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    pairs = [pair.rpartition(":") for pair in _listed(value)]
+    if not all(site for site, _, _ in pairs):
+        raise ValueError("expected site:trainer pairs, separated by commas")
+    return {site.strip(): trainer.strip() for site, _, trainer in pairs}
 
 
 class Section(BaseModel):
@@ -46,6 +56,8 @@ class DataSettings(Section):
     """The share of rows held out when there are no test rows."""
     validation_fraction: float = Field(0.0, ge=0, lt=1)
     """For tuning: score on this share of the training rows, and leave the test rows unused."""
+    split: int | None = Field(None, ge=0)
+    """Which of a file's own train/test splits to use, from 0; the first, if it has any."""
     label: str | None = None
     """The column to train on: a name, or a number from 1."""
     true_label: str | None = None
@@ -54,10 +66,25 @@ class DataSettings(Section):
     """The column that names each row's site."""
     drop: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
     """Columns to ignore, separated by commas."""
+    edges: str | None = None
+    """An edge list that makes the rows of data.path the nodes of a graph."""
+    node: str | None = None
+    """The column with the names that data.edges uses; id or node, else rows count from 0."""
+    labels_per_class: int | None = Field(None, ge=0)
+    """The benchmark split of a graph; 20 for a fully labelled .npz file. 0 keeps all labels."""
     limit: int | None = Field(None, ge=1)
     """Train on a random sample of at most this many rows."""
     download: bool = False
     """Fetch a built-in set that is not on this machine."""
+
+    def suffix(self) -> str:
+        return "" if self.name else PurePath(self.path or "").suffix.lower()
+
+    def is_graph(self) -> bool:
+        return bool(self.edges) or self.suffix() == ".npz"
+
+
+Partition = Literal["iid", "dirichlet", "bernoulli-dirichlet", "shards", "quantity", "community"]
 
 
 class SiteSettings(Section):
@@ -65,16 +92,18 @@ class SiteSettings(Section):
     """How many sites share the rows; 10 unless data.site names them."""
     fraction: float = Field(1.0, gt=0, le=1)
     """The share of sites that trains each round."""
-    partition: Literal["iid", "dirichlet", "bernoulli-dirichlet", "shards", "quantity"] | None = (
-        None
-    )
-    """How rows are shared; bernoulli-dirichlet for a built-in set, iid for your own."""
+    partition: Partition | None = None
+    """How rows are shared; bernoulli-dirichlet if built in, community for a graph, else iid."""
     alpha: float | None = Field(None, ge=1e-6, le=1e6)
     """Dirichlet concentration, smaller being more uneven; 0.5, or 5 for bernoulli-dirichlet."""
     presence: float = Field(0.5, gt=0, le=1)
     """bernoulli-dirichlet: the chance that a site holds a class."""
     shards: int = Field(2, ge=1, le=1000)
     """shards: how many runs of label-sorted rows a site gets."""
+    crossing: Literal["drop", "honour"] = "drop"
+    """Edges between sites. Honouring them sends sums for each node on a boundary."""
+    trainers: Annotated[dict[str, str] | None, BeforeValidator(_paired)] = None
+    """Sites that choose their own trainer, as site:trainer, separated by commas."""
 
 
 class NoiseSettings(Section):
@@ -88,6 +117,8 @@ class NoiseSettings(Section):
     """The mean rate at those sites (τ)."""
     spread: Literal["uniform", "fixed"] = "uniform"
     """Whether each site draws its own rate, or all use noise.rate."""
+    edges: float = Field(0.0, ge=0, le=1)
+    """Structure noise: the share of a graph's edges that is rewired across classes."""
 
 
 class StrategySettings(Section):
@@ -97,11 +128,11 @@ class StrategySettings(Section):
 
 class TrainerSettings(Section):
     name: str = "auto"
-    """What a site does with its rows; auto is the strategy's own."""
+    """What a site does with its rows; auto picks from each site's evidence."""
     epochs: int = Field(1, ge=1)
     """Passes over a site's rows in each round."""
-    batch_size: int = Field(64, ge=2)
-    """The most rows in one step."""
+    batch_size: int = Field(64, ge=0)
+    """The most rows in one step; 0 is all of a site's rows."""
     optimizer: Literal["sgd", "adam"] = "sgd"
     """Its state starts afresh each round."""
     learning_rate: float = Field(0.1, gt=0)
@@ -112,17 +143,31 @@ class TrainerSettings(Section):
     """SGD's momentum, or Adam's β₁."""
     weight_decay: float = Field(5e-4, ge=0)
     """The L2 penalty."""
-    augment: Literal["none", "crop", "flip", "crop-flip"] | None = None
+    augment: Literal["none", "crop", "flip", "crop-flip", "erase", "crop-erase"] | None = None
     """Image augmentation; none for mlp, else crop-flip, without the flip for digits and script."""
 
 
+ModelName = Literal["auto", "mlp", "cnn", "resnet18", "shallow", "gated", "linear", "fourier"]
+Scaling = Literal["none", "sum", "length"]
+
+
 class ModelSettings(Section):
-    name: Literal["auto", "mlp", "cnn", "resnet18"] = "auto"
-    """The network; auto is mlp for tables and small grey images, else cnn."""
+    name: ModelName = "auto"
+    """The network; auto is the trainer's own, or mlp for tables and small grey images, or cnn."""
     hidden: int | None = Field(None, ge=1, le=16_384)
-    """The width of the hidden layer; 256, or 512 for resnet18."""
+    """The width of the hidden layer; it depends on the model."""
     dim: int | None = Field(None, ge=2, le=1024)
     """The number of features (d) under fedcova; 64 for mlp, 16 for cnn, 128 for resnet18."""
+    pooled: bool = False
+    """cnn, resnet18: classify the mean of the feature maps, as clex needs."""
+    pretrained: bool = False
+    """resnet18: start from model.weights."""
+    weights: str | None = None
+    """A safetensors file, or a Hugging Face model; timm/resnet18.a1_in1k."""
+    dropout: float = Field(0.0, ge=0, lt=1)
+    """shallow, gated, linear: the share of each layer's inputs that is dropped."""
+    scaling: Scaling = "none"
+    """shallow, gated, linear: give every row the same sum, or the same length."""
 
 
 class Config(Section):
@@ -133,7 +178,9 @@ class Config(Section):
     trainer: SerializeAsAny[TrainerSettings] = TrainerSettings()
     model: ModelSettings = ModelSettings()
     rounds: int = Field(40, ge=1)
-    """How many rounds to train."""
+    """How many rounds to train, at most."""
+    patience: int = Field(10, ge=0)
+    """Stop after this many rounds without gain on a graph's stopping nodes; 0 never stops."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Decides the partition, the noise and the training."""
     engine: Literal["auto", "ray", "local"] = "auto"

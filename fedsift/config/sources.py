@@ -35,7 +35,7 @@ def _flatten(mapping: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat = {}
     for name, value in mapping.items():
         key = prefix + key_of(str(name))
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and key != "sites.trainers":  # whose keys are site names
             flat.update(_flatten(value, f"{key}."))
         else:
             flat[key] = os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -14,6 +14,7 @@ from fedsift.server.job import Job, Watcher
 from fedsift.store.summary import headline, noisiest_sites, site_table
 
 SITES_SHOWN = 5
+_SHOWN = ("loss", "accuracy", "stopping_accuracy")
 
 
 class _Display(Watcher):
@@ -27,12 +28,13 @@ class _Display(Watcher):
 
     def run_started(self, job: Job) -> None:
         self._show_notes(job.notes)
-        self._progress.update(self._task, description="Starting the sites")
+        self._rounds = job.config.rounds  # whose default depends on the data
+        self._progress.update(self._task, total=self._rounds, description="Starting the sites")
 
     def round_ended(self, metrics: dict[str, Any]) -> None:
         round = metrics["round"]
         words = [f"Round {round}/{self._rounds}"]
-        words += [f"{k} {metrics[k]:.3f}" for k in ("loss", "accuracy") if metrics.get(k)]
+        words += [f"{k} {metrics[k]:.3f}" for k in _SHOWN if metrics.get(k)]
         if "failed" in metrics:
             words.append(f"{len(metrics['failed'])} site(s) failed")
         line = "  ".join(words)

@@ -20,7 +20,15 @@ _SAMPLE_ROWS = 50
 
 def read_delimited(path: Path, label: str) -> pd.DataFrame:
     """Read the table. ``label`` is the user's name or number for a column; it finds the header."""
-    text = _decode(path)
+    cells = read_cells(path, read_text(path))
+    if len(cells) and (not label.isdecimal() or _has_header(cells.head(_SAMPLE_ROWS))):
+        cells, header = cells.iloc[1:], [name.strip() for name in cells.iloc[0]]
+        cells.columns = header
+    return cells.reset_index(drop=True)
+
+
+def read_cells(path: Path, text: str) -> pd.DataFrame:
+    """Split a file's text into cells. Any header stays the first row."""
     try:
         separator, width, start = _layout(text)
     except csv.Error as error:
@@ -28,14 +36,10 @@ def read_delimited(path: Path, label: str) -> pd.DataFrame:
     if width < 2:
         raise InputError(f"{path}: found no table of two or more columns.")
     cells = _split(path, text, separator, width, start)
-    cells = cells[cells.apply(lambda column: column.str.strip() != "").any(axis=1)]
-    if len(cells) and (not label.isdecimal() or _has_header(cells.head(_SAMPLE_ROWS))):
-        cells, header = cells.iloc[1:], [name.strip() for name in cells.iloc[0]]
-        cells.columns = header
-    return cells.reset_index(drop=True)
+    return cells[cells.apply(lambda column: column.str.strip() != "").any(axis=1)]
 
 
-def _decode(path: Path) -> str:
+def read_text(path: Path) -> str:
     raw = path.read_bytes()
     if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         encodings = ["utf-16"]
@@ -66,8 +70,9 @@ def _layout(text: str) -> tuple[str, int, int]:
             # A title fills few of its cells, even when it is padded to the table's width.
             most = max(filled for _, _, filled in rows)
             start = next(line for line, _, filled in rows if 2 * filled > most)
-            # Decimal commas split rows evenly too, so a tie goes to any other separator.
-            layouts.append(((agreeing, separator != ","), (separator, width, start)))
+            # Decimal commas and the bars in candidate sets can split rows evenly too.
+            rank = agreeing, separator in ";\t", width, separator != ","
+            layouts.append((rank, (separator, width, start)))
     return max(layouts)[1] if layouts else (",", 0, 0)
 
 

@@ -88,7 +88,14 @@ class ImageEncoder(BaseModel):
         return features
 
 
-Encoder = TableEncoder | ImageEncoder
+class MatrixEncoder(BaseModel):
+    """The rows of a .mat or .npz file, which are used as they come."""
+
+    kind: Literal["matrix"] = "matrix"
+    width: int
+
+
+Encoder = TableEncoder | ImageEncoder | MatrixEncoder
 
 _UNREADABLE = (OSError, SyntaxError, TypeError, ValueError, Image.DecompressionBombError)
 
@@ -97,7 +104,7 @@ def _unreadable(table: Table, index: int, column: str) -> InputError:
     return InputError(f"{table.place(index)}: {column!r} does not hold a readable image.")
 
 
-def fit_encoder(table: Table, columns: list[str], notes: list[str]) -> Encoder:
+def fit_encoder(table: Table, columns: list[str], notes: list[str]) -> TableEncoder | ImageEncoder:
     """Learn how to encode these columns. If one holds images, it alone is used."""
     images = [name for name in columns if isinstance(_first(table.cells[name]), bytes)]
     if len(images) > 1:

@@ -28,6 +28,11 @@ def is_informative(evidence: Evidence) -> NDArray[np.bool_]:
     return np.asarray(evidence.any(1) & ~evidence.all(1))
 
 
+def is_ambiguous(evidence: Evidence) -> NDArray[np.bool_]:
+    """Mark the rows that have a candidate set."""
+    return np.asarray(is_informative(evidence) & (evidence.sum(1) > 1))
+
+
 def memberships(evidence: Evidence) -> NDArray[np.float32]:
     """Share each row equally among its candidates. A row without a label gets zeros."""
     kept = (evidence & is_informative(evidence)[:, None]).astype(np.float32)

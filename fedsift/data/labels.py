@@ -8,23 +8,31 @@ import numpy as np
 import pandas as pd
 
 from fedsift.data.cells import names, numbers
-from fedsift.data.evidence import NO_LABEL, Labels
+from fedsift.data.evidence import NO_LABEL, Evidence, Labels
 from fedsift.data.tables import Table
 from fedsift.errors import InputError
 
 MAX_CLASSES = 1000
+BAR = "|"  # between the candidates in a cell
 
 
 def label_names(table: Table, column: str) -> pd.Series:
     """Return a column of labels or sites as tidy text."""
     cells = table.cells[column]
-    if cells.dtype == object and any(isinstance(cell, bytes | dict | np.ndarray) for cell in cells):
-        raise InputError(f"{table.source}: column {column!r} holds neither names nor numbers.")
+    if cells.dtype == object:
+        if any(isinstance(cell, bytes | dict) for cell in cells):
+            raise InputError(f"{table.source}: column {column!r} holds neither names nor numbers.")
+        cells = cells.map(lambda c: BAR.join(map(str, c)) if isinstance(c, np.ndarray) else c)
     broken = cells.astype("string").str.strip().str.contains("\n", na=False).to_numpy(bool)
     if broken.any():
         place = table.place(int(broken.argmax()))
         raise InputError(f"{place}: {column!r} runs over several lines. Is a quote open?")
     return names(cells)
+
+
+def candidate_names(labels: pd.Series) -> pd.Series:
+    """Return a name for each candidate of each cell, indexed by the cell's position."""
+    return names(labels.reset_index(drop=True).str.split(BAR).explode())
 
 
 def in_order(distinct: Iterable[str]) -> list[str]:
@@ -38,6 +46,7 @@ def in_order(distinct: Iterable[str]) -> list[str]:
 
 def find_classes(labels: pd.Series, column: str, notes: list[str]) -> list[str]:
     """Return the classes in a column of label names, each in its most common spelling."""
+    labels = candidate_names(labels)
     counts = labels[labels != ""].value_counts()
     spellings: dict[str, str] = {}
     for name in sorted(counts.index, key=lambda name: (-counts[name], name)):
@@ -62,8 +71,28 @@ def find_classes(labels: pd.Series, column: str, notes: list[str]) -> list[str]:
     return classes
 
 
+def read_evidence(labels: pd.Series, classes: list[str]) -> Evidence:
+    """Return the evidence for a column of label names, among which `find_classes` found these."""
+    candidates = candidate_names(labels)
+    numbered = _numbered(candidates, list(classes))
+    evidence = np.zeros((len(labels), len(classes)), bool)
+    evidence[candidates.index[numbered != NO_LABEL], numbered[numbered != NO_LABEL]] = True
+    return np.asarray(evidence | ~evidence.any(1, keepdims=True))
+
+
 def class_numbers(labels: pd.Series, known: list[str]) -> Labels:
-    """Number the labels by their place in ``known``, to which any new name is appended."""
+    """Number the labels by their place in ``known``, to which any new name is appended.
+
+    A candidate set is not one label, so it gets ``NO_LABEL``.
+    """
+    candidates = candidate_names(labels)
+    numbered = pd.Series(_numbered(candidates, known), candidates.index)
+    by_cell = numbered[numbered != NO_LABEL].groupby(level=0)
+    single = by_cell.min()[by_cell.min() == by_cell.max()]
+    return np.asarray(single.reindex(range(len(labels)), fill_value=NO_LABEL), np.int64)
+
+
+def _numbered(labels: pd.Series, known: list[str]) -> Labels:
     places = {name.casefold(): place for place, name in enumerate(known)}
     places[""] = NO_LABEL
     places.setdefault("-1", NO_LABEL)

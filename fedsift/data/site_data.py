@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsift.data.evidence import Evidence
+from fedsift.data.graph import SiteGraph
 from fedsift.errors import InputError
 
 Features = NDArray[Any]
@@ -22,6 +23,11 @@ class SiteData:
     evidence: Evidence
     rows: NDArray[np.int64]  # each row's number in its source file, from 0
     files: NDArray[np.str_] | None = None  # each row's source file, when there are several
+    graph: SiteGraph | None = None  # the user's, whose nodes are the rows
+    stopping: NDArray[np.bool_] | None = None  # rows whose labels only decide when to stop
+
+    def training_evidence(self) -> Evidence:
+        return self.evidence if self.stopping is None else self.evidence | self.stopping[:, None]
 
 
 def allocate(rows: int, shape: tuple[int, ...], dtype: type) -> Features:

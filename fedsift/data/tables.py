@@ -73,6 +73,21 @@ def read_table(pattern: str, key: str, label: str) -> Table:
     )
 
 
+def check_size(paths: list[Path], source: str) -> None:
+    if (size := sum(file.stat().st_size for file in paths)) > MAX_BYTES:
+        raise InputError(
+            f"{source} is {size / 2**30:.1f} GiB; the limit is {MAX_BYTES // 2**30} GiB."
+        )
+
+
+def one_file(name: str, key: str) -> Path:
+    """Return the path of a file that exists and is not too large."""
+    if not (path := Path(name)).is_file():
+        raise InputError(f"{key}: found no file at {name}.")
+    check_size([path], f"{key}: {name}")
+    return path
+
+
 def _expand(pattern: str, key: str) -> list[Path]:
     path = Path(pattern)
     if path.is_dir():
@@ -88,18 +103,13 @@ def _expand(pattern: str, key: str) -> list[Path]:
     paths = sorted(file for file in found if file.is_file())
     if not paths:
         raise InputError(f"{key}: found no CSV or Parquet file at {pattern}.")
-    if (size := sum(file.stat().st_size for file in paths)) > MAX_BYTES:
-        raise InputError(
-            f"{key}: {pattern} is {size / 2**30:.1f} GiB; the limit is {MAX_BYTES // 2**30} GiB."
-        )
+    check_size(paths, f"{key}: {pattern}")
     return paths
 
 
 def _read_file(path: Path, label: str) -> pd.DataFrame:
     try:
-        with path.open("rb") as file:
-            parquet = file.read(4) == b"PAR1" or path.suffix.lower() == ".parquet"
-        frame = _read_parquet(path) if parquet else read_delimited(path, label)
+        frame = read_parquet(path) if is_parquet(path) else read_delimited(path, label)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror or error}.") from None
     # A column without a name is a saved index, or what a trailing separator leaves.
@@ -111,7 +121,12 @@ def _read_file(path: Path, label: str) -> pd.DataFrame:
     return frame
 
 
-def _read_parquet(path: Path) -> pd.DataFrame:
+def is_parquet(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(4) == b"PAR1" or path.suffix.lower() == ".parquet"
+
+
+def read_parquet(path: Path) -> pd.DataFrame:
     try:
         table = pa.parquet.ParquetFile(path).read()
     except pa.ArrowException as error:

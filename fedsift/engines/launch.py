@@ -12,6 +12,7 @@ from flwr.app import Context, RecordDict
 from fedsift.apps import open_job
 from fedsift.engines.grid import SERVER_NODE, Send, WorkerGrid
 from fedsift.engines.worker import Worker
+from fedsift.models.backbones import BACKBONES
 from fedsift.server.app import create_server_app
 from fedsift.server.job import Watcher
 from fedsift.sim.simulation import Simulation
@@ -19,7 +20,6 @@ from fedsift.sim.simulation import Simulation
 # Work is counted in input values passed through the MLP. Below this, Ray's start costs more
 # than a second worker saves.
 _WORTH_RAY = 4e8
-_COST = {"mlp": 1, "cnn": 10, "resnet18": 1000}
 
 
 def launch(simulation: Simulation, out: Path, watcher: Watcher, started: float) -> None:
@@ -42,7 +42,8 @@ def _with_engine(simulation: Simulation) -> Simulation:
     if engine == "auto":
         values = sum(site.features.size for site in simulation.sites.values())
         passes = config.rounds * config.trainer.epochs * config.sites.fraction
-        worth_it = config.workers or values * passes * _COST[config.model.name] > _WORTH_RAY
+        cost = BACKBONES[config.model.name].cost
+        worth_it = config.workers or values * passes * cost > _WORTH_RAY
         engine = "ray" if workers > 1 and worth_it else "local"
     chosen = {"engine": engine, "workers": workers if engine == "ray" else None}
     return replace(simulation, config=config.model_copy(update=chosen))
@@ -51,7 +52,7 @@ def _with_engine(simulation: Simulation) -> Simulation:
 @contextmanager
 def _workers(simulation: Simulation, out: Path) -> Iterator[list[Send]]:
     if simulation.config.engine == "local":
-        worker = Worker(simulation.config, simulation.card, simulation.sites, out)
+        worker = Worker(simulation.config.flat(), simulation.card, simulation.sites, out)
         yield [lambda message: partial(worker.handle, message)]
     else:
         from fedsift.engines.on_ray import ray_workers  # a local run never imports Ray

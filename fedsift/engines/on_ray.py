@@ -28,7 +28,8 @@ def ray_workers(simulation: Simulation, out: Path) -> Iterator[list[Send]]:
         # An actor that reserved a core would wait for ever in a caller's Ray that has too few.
         remote: Any = ray.remote(Worker).options(num_cpus=0)
         actors = [
-            remote.remote(simulation.config, simulation.card, sites, out) for _ in range(count)
+            remote.remote(simulation.config.flat(), simulation.card, sites, out)
+            for _ in range(count)
         ]
         try:
             yield [partial(_send, actor) for actor in actors]

@@ -1,22 +1,23 @@
 """A worker: the ClientApp, with its node resident."""
 
 from pathlib import Path
+from typing import Any
 
 from flwr.app import Context, Message, RecordDict
 
 from fedsift.client.app import create_client_app
 from fedsift.client.node import Node
-from fedsift.config.schema import Config
+from fedsift.config.parse import parse
 from fedsift.data.site_data import SiteData
 from fedsift.models.card import ModelCard
 
 
 class Worker:
     def __init__(
-        self, config: Config, card: ModelCard, sites: dict[str, SiteData], out: Path
+        self, settings: dict[str, Any], card: ModelCard, sites: dict[str, SiteData], out: Path
     ) -> None:
-        node = Node(config, card, sites, out)
-        self._app = create_client_app(lambda settings, out: node)
+        node = Node(parse(settings), card, sites, out)
+        self._app = create_client_app(lambda *_: node)
 
     def handle(self, message: Message) -> Message:
         address = message.metadata

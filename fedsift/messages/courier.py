@@ -23,6 +23,8 @@ class Member:
     rows: int
     labelled: int  # rows with a label or a candidate set
     counts: list[int]  # given labels, by class
+    trainer: str
+    boundary: int  # how many nodes of the whole graph have an edge that is honoured across sites
     nodes: list[int]  # those that can serve it
 
 

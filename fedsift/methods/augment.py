@@ -22,3 +22,19 @@ def flip(images: Tensor, rng: np.random.Generator) -> Tensor:
     """Mirror each image, left to right, with probability one half."""
     mirrored = torch.from_numpy(rng.random(len(images)) < 0.5).to(images.device)
     return images.flip(3).where(mirrored[:, None, None, None], images)
+
+
+def erase(images: Tensor, rng: np.random.Generator) -> Tensor:
+    """Black out a box of 2% to 25% of the area, in half of the images (Zhong et al., 2020)."""
+    count = len(images)
+    area = rng.uniform(0.02, 0.25, count) * (rng.random(count) < 0.5)
+    aspect = np.exp(rng.uniform(-1.2, 1.2, count))
+    spans = []
+    for side, share in zip(images.shape[2:], np.sqrt([area * aspect, area / aspect]), strict=True):
+        offsets = (np.arange(side) + 0.5) / side - (rng.random(count) * (1 - share))[:, None]
+        spans.append((offsets >= 0) & (offsets < share[:, None]))
+    boxes = torch.from_numpy(spans[0][:, None, :, None] & spans[1][:, None, None, :])
+    return images.masked_fill(boxes.to(images.device), 0)
+
+
+AUGMENTATIONS = {"crop": crop, "flip": flip, "erase": erase}

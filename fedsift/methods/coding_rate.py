@@ -50,7 +50,7 @@ class CodingRateLoss:
         self._base_logdets = _logdet(factors)
 
     def __call__(self, features: Tensor, memberships: Tensor) -> Tensor:
-        """``features`` is m × d. ``memberships`` is m × C, and each of its rows sums to 1."""
+        """``features`` is m × d. ``memberships`` is m × C; a row's sum is its weight."""
         present = memberships.any(0).nonzero().squeeze(1)
         shares = memberships[:, present].T
         sizes = shares.sum(1)
@@ -58,8 +58,9 @@ class CodingRateLoss:
         weights, members = shares.topk(int((shares > 0).sum(1).max()), dim=1)
         by_class = features.index_select(0, members.flatten()).unflatten(0, members.shape)
         within = self._logdets(by_class * (weights / sizes[:, None]).sqrt()[..., None], present)
-        overall = self._logdets(features[None] / len(features) ** 0.5, slice(-1, None))
-        return (within @ sizes / len(features) - overall[0]) / 2
+        weighted, total = features * memberships.sum(1, keepdim=True).sqrt(), float(sizes.sum())
+        overall = self._logdets(weighted[None] / total**0.5, slice(-1, None))
+        return (within @ sizes / total - overall[0]) / 2
 
     def _logdets(self, rows: Tensor, bases: Tensor | slice) -> Tensor:
         white = rows @ self._whiteners[bases]

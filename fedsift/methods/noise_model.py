@@ -46,7 +46,7 @@ def fit_noise_model(scores: Tensor, labels: Tensor, priors: Tensor | None = None
     common classes, ``priors`` holds the class counts that they were trained on.
     """
     classes, known = scores.shape[1], labels >= 0
-    usual = max(float(_margins(scores).median()), 1e-6) / USUAL_MARGIN
+    usual = _usual_temperature(scores)
     scores, labels = scores[known].double(), labels[known]
     mix = _shares(labels.bincount(minlength=classes))
     if not len(labels):
@@ -67,6 +67,15 @@ def fit_noise_model(scores: Tensor, labels: Tensor, priors: Tensor | None = None
         log_odds[place] += agreement.where(predicted == labels, 1 - agreement).log().sum()
     temperature = usual * math.exp(MARGIN_SPREAD * float(log_odds.softmax(0) @ deviations))
     return NoiseModel(temperature, biases, confusion, _kappa(predicted[sure], labels[sure], mix))
+
+
+def as_probabilities(scores: Tensor) -> Tensor:
+    """Return probabilities for scores of an unknown scale, where there are no labels to fit it."""
+    return (scores / _usual_temperature(scores)).softmax(1)
+
+
+def _usual_temperature(scores: Tensor) -> float:
+    return max(float(_margins(scores).median()), 1e-6) / USUAL_MARGIN
 
 
 def is_proven(agreements: Iterable[float]) -> bool:

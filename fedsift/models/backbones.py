@@ -1,19 +1,23 @@
-"""The part of a network that turns a row into a flat vector."""
+"""The models by name, and the part of each that turns an image into feature maps."""
 
 import math
+from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 Shape = tuple[int, ...]
 
-
-def _mlp(shape: Shape) -> tuple[nn.Module, int]:
-    return nn.Flatten(), math.prod(shape)
+_LEAST_SIDE = 64  # ImageNet's stem shrinks a smaller image to almost nothing
 
 
-def _cnn(shape: Shape) -> tuple[nn.Module, int]:
+def _none(shape: Shape, pretrained: bool) -> tuple[nn.Module, int, int]:
+    return nn.Identity(), shape[0], math.prod(shape)
+
+
+def _cnn(shape: Shape, pretrained: bool) -> tuple[nn.Module, int, int]:
     layers: list[nn.Module] = []
     channels, height, width = shape
     for wider in (16, 32, 64):
@@ -30,33 +34,56 @@ def _cnn(shape: Shape) -> tuple[nn.Module, int]:
     if step > 1:
         layers.append(nn.AvgPool2d(step, ceil_mode=True))
     cells = math.ceil(height / step) * math.ceil(width / step)
-    return nn.Sequential(*layers, nn.Flatten()), channels * cells
+    return nn.Sequential(*layers), channels, channels * cells
 
 
-def _resnet18(shape: Shape) -> tuple[nn.Module, int]:
+class _LikeImageNet(nn.Module):
+    """Give images the channels, scale and least size that pretrained weights expect."""
+
+    def forward(self, images: Tensor) -> Tensor:
+        if (factor := _LEAST_SIDE / min(images.shape[2:])) > 1:
+            images = nn.functional.interpolate(images, scale_factor=factor, mode="bilinear")
+        colours = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).to(images)
+        return (images - colours[0, :, None, None]) / colours[1, :, None, None]
+
+
+def _resnet18(shape: Shape, pretrained: bool) -> tuple[nn.Module, int, int]:
     from torchvision.models import resnet18  # takes two seconds, so only when it is used
 
-    network = resnet18()
-    if max(shape[1:]) <= 64:  # the ImageNet stem would shrink small images to nothing
-        network.conv1 = nn.Conv2d(shape[0], 64, 3, padding=1, bias=False)
-        network.maxpool = nn.Identity()
+    layers = dict(resnet18().named_children())
+    del layers["avgpool"], layers["fc"]
+    if pretrained:
+        layers = {"prepare": _LikeImageNet()} | layers
+    elif max(shape[1:]) <= _LEAST_SIDE:
+        layers["conv1"] = nn.Conv2d(shape[0], 64, 3, padding=1, bias=False)
+        del layers["maxpool"]
     else:
-        network.conv1 = nn.Conv2d(shape[0], 64, 7, stride=2, padding=3, bias=False)
-    network.fc = nn.Identity()
-    return network, 512
+        layers["conv1"] = nn.Conv2d(shape[0], 64, 7, stride=2, padding=3, bias=False)
+    return nn.Sequential(OrderedDict(layers)), 512, 512
 
 
 @dataclass(frozen=True)
 class Backbone:
-    build: Callable[[Shape], tuple[nn.Module, int]]  # a row's shape → the module and its width
     summary: str
+    # A row's shape and whether it is pretrained → the module, its channels and its flat width.
+    build: Callable[[Shape, bool], tuple[nn.Module, int, int]] = _none
     hidden: int = 256
     dim: int = 64
-    needs_images: bool = True
+    cost: float = 1  # of training on one input value, beside the MLP's
 
+    @property
+    def needs_images(self) -> bool:
+        return self.build is not _none
+
+
+SHALLOW = ("shallow", "gated", "linear")
 
 BACKBONES = {
-    "mlp": Backbone(_mlp, "One hidden layer, for tables and images.", needs_images=False),
-    "cnn": Backbone(_cnn, "Three convolutions, sized for a CPU.", dim=16),
-    "resnet18": Backbone(_resnet18, "ResNet-18, untrained.", hidden=512, dim=128),
+    "mlp": Backbone("One hidden layer with BatchNorm, for tables and images."),
+    "cnn": Backbone("Three convolutions, sized for a CPU.", _cnn, dim=16, cost=10),
+    "resnet18": Backbone("ResNet-18, pretrained or not.", _resnet18, 512, 128, cost=1000),
+    "shallow": Backbone("One hidden layer without BatchNorm, for graphs.", hidden=64, cost=0.002),
+    "gated": Backbone("The same, with the gate that dagnn needs.", hidden=64, cost=0.002),
+    "linear": Backbone("No hidden layer.", cost=0.002),
+    "fourier": Backbone("A linear layer on random Fourier features, for ridge.", hidden=2048),
 }

@@ -8,15 +8,21 @@ import torch
 from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
-from fedsift.config.schema import Head
+from fedsift.config.schema import Config, Head, Scaling
 from fedsift.methods.covariance import CovarianceClassifier
-from fedsift.models.backbones import BACKBONES
+from fedsift.models import heads
+from fedsift.models.backbones import BACKBONES, SHALLOW
+from fedsift.models.device import seeded
+from fedsift.models.pretrained import DEFAULT_WEIGHTS, load_pretrained
+from fedsift.models.sparse_matrix import SparseMatrix
 from fedsift.seeds import generator
 
 State = dict[str, Tensor]
 """Named tensors, on the CPU."""
 
-_VALUES_PER_PASS = 2**19  # bounds the memory of a forward pass over many rows
+# These bound the memory of a forward pass over many rows.
+_VALUES_PER_PASS = 2**19
+_ROWS_PER_PASS = 2**11
 
 
 class Architecture(BaseModel):
@@ -30,33 +36,80 @@ class Architecture(BaseModel):
     dim: int
     head: Head
     classes: int
+    pooled: bool = False
+    pretrained: bool = False
+    dropout: float = 0.0
+    scaling: Scaling = "none"
 
 
 class Network(nn.Module):
-    """Backbone, Linear, BatchNorm, ReLU, Linear. Gives class scores, or unit-length features."""
+    """A backbone and a head. Gives class scores, or unit-length features."""
 
     def __init__(self, architecture: Architecture, seed: int = 0) -> None:
         super().__init__()
-        self.unit_length = architecture.head == "covariance"
-        outputs = architecture.dim if self.unit_length else architecture.classes
-        with torch.random.fork_rng(devices=[]):  # torch's layers draw from the global generator
-            torch.default_generator.manual_seed(int(generator(seed, "weights").integers(2**63)))
-            self.backbone, width = BACKBONES[architecture.name].build(architecture.shape)
-            self.head = nn.Sequential(
-                nn.Linear(width, architecture.hidden, bias=False),
-                nn.BatchNorm1d(architecture.hidden),
-                nn.ReLU(inplace=True),
-                nn.Linear(architecture.hidden, outputs),
-            )
+        self.architecture = a = architecture
+        with seeded(generator(seed, "weights")):
+            self.backbone, channels, self._width = BACKBONES[a.name].build(a.shape, a.pretrained)
+            # Beside features for a covariance classifier, the pooled head is a second output.
+            self.head = None if a.pooled and a.head == "linear" else _head(a, self._width)
+            self.pooled = heads.Pooled(channels, a.classes) if a.pooled else None
+            self.gate = nn.Linear(a.classes, 1) if a.name == "gated" else None
 
-    def forward(self, rows: Tensor) -> Tensor:
+    def forward(self, rows: Tensor | SparseMatrix) -> Tensor:
         """``rows`` holds scaled table rows, or images as bytes."""
+        if isinstance(rows, SparseMatrix):
+            assert self.head
+            return self._finished(self.head(rows))
+        return self.from_maps(self.maps(rows))
+
+    def maps(self, rows: Tensor) -> Tensor:
+        """Return the backbone's output."""
         if rows.dtype == torch.uint8:
             rows = rows / 255
-            if not isinstance(self.backbone, nn.Flatten):
+            if BACKBONES[self.architecture.name].needs_images:
                 rows = rows.contiguous(memory_format=torch.channels_last)
-        outputs: Tensor = self.head(self.backbone(rows))
-        return nn.functional.normalize(outputs) if self.unit_length else outputs
+        maps: Tensor = self.backbone(rows)
+        return maps
+
+    def from_maps(self, maps: Tensor) -> Tensor:
+        if self.head is None:
+            assert self.pooled
+            return self._finished(self.pooled(maps)[0])
+        return self._finished(self.head(self._flat(maps)))
+
+    def embedding(self, rows: Tensor) -> Tensor:
+        """Return unit-length features: the outputs, or what a linear classifier is given."""
+        maps = self.maps(rows)
+        if self.architecture.head == "linear" and isinstance(self.head, nn.Sequential):
+            return nn.functional.normalize(self.head[:-1](self._flat(maps)))
+        if self.architecture.head == "linear" and self.pooled:
+            return nn.functional.normalize(self.pooled(maps)[1].mean((2, 3)))
+        return nn.functional.normalize(self.from_maps(maps))
+
+    def _flat(self, maps: Tensor) -> Tensor:
+        return maps.flatten(1) if maps[0].numel() == self._width else maps.mean((2, 3))
+
+    def _finished(self, outputs: Tensor) -> Tensor:
+        unit_length = self.architecture.head == "covariance"
+        return nn.functional.normalize(outputs) if unit_length else outputs
+
+
+def _head(a: Architecture, width: int) -> nn.Module:
+    outputs = a.dim if a.head == "covariance" else a.classes
+    if a.name == "fourier":
+        return heads.Fourier(width, a.hidden, outputs)
+    if a.name in SHALLOW:
+        widths = [width, outputs] if a.name == "linear" else [width, a.hidden, outputs]
+        return heads.Shallow(widths, a.dropout, a.scaling)
+    return heads.dense(width, a.hidden, outputs)
+
+
+def starting_weights(architecture: Architecture, config: Config) -> State:
+    """Return the weights before the first round: random, or with a pretrained backbone."""
+    network = Network(architecture, config.seed)
+    if config.model.pretrained:
+        load_pretrained(network.backbone, config.model.weights or DEFAULT_WEIGHTS)
+    return state_of(network)
 
 
 class Model(nn.Module):
@@ -93,9 +146,9 @@ def part(prefix: str, state: Mapping[str, Tensor]) -> State:
 
 
 @torch.no_grad()
-def infer(module: nn.Module, rows: Tensor) -> Tensor:
+def infer(module: nn.Module, rows: Tensor, method: str = "forward") -> Tensor:
     """Return a module's outputs for any number of rows, on the CPU."""
     module.eval()
     device = next(module.parameters()).device
-    batches = rows.split(max(1, _VALUES_PER_PASS // rows[0].numel()))
-    return torch.cat([module(batch.to(device)).cpu() for batch in batches])
+    batches = rows.split(max(1, min(_VALUES_PER_PASS // rows[0].numel(), _ROWS_PER_PASS)))
+    return torch.cat([getattr(module, method)(batch.to(device)).cpu() for batch in batches])

@@ -16,6 +16,8 @@ class Scorer(Protocol):
 
     def accuracy(self, state: State) -> dict[str, float | None]: ...
 
+    def node_accuracy(self, folder: RunFolder) -> dict[str, float | None]: ...
+
     def audits(self, folder: RunFolder) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]: ...
 
 
@@ -36,6 +38,7 @@ class Watcher:
 class Job:
     config: Config
     card: ModelCard
+    weights: State  # to start from
     folder: RunFolder
     scorer: Scorer
     notes: list[str]

@@ -8,6 +8,12 @@ from fedsift.store.summary import headline, noisiest_sites, site_table
 
 MOST_SITES = 200
 
+_CURVES = {
+    "accuracy": "test accuracy",
+    "stopping_accuracy": "accuracy on the stopping nodes",
+    "loss": "training loss",
+}
+
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }
 table { border-collapse: collapse }
@@ -46,7 +52,7 @@ def _curves(history: list[dict[str, Any]]) -> str:
 
     curves = {
         title: points
-        for key, title in {"accuracy": "test accuracy", "loss": "training loss"}.items()
+        for key, title in _CURVES.items()
         if (points := {line["round"]: line[key] for line in history if line.get(key) is not None})
     }
     figure = Figure(figsize=(4.6 * len(curves), 3), layout="constrained")

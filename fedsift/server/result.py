@@ -9,11 +9,12 @@ from fedsift.errors import some
 from fedsift.messages.courier import Failure
 from fedsift.messages.records import Figures
 from fedsift.methods.noise_model import is_proven
-from fedsift.models.network import State
+from fedsift.models.network import State, part, under
 from fedsift.server.job import Job
 from fedsift.server.report import render_report
 from fedsift.store.run_folder import FORMAT
 from fedsift.strategies.base import Strategy, require_answers
+from fedsift.strategies.relay import relay
 
 
 def conclude(
@@ -25,7 +26,7 @@ def conclude(
     temperatures = [audit.pop("temperature") for audit in audits.values() if "temperature" in audit]
     overall, labels = job.scorer.audits(job.folder)
     sites = {
-        name: {"name": name, "rows": member.rows}
+        name: {"name": name, "rows": member.rows, "trainer": member.trainer}
         | {"folder": job.folder.site(name).path.relative_to(job.folder.path).as_posix()}
         | audits.get(name, {})
         | labels.get(name, {})
@@ -40,7 +41,7 @@ def conclude(
     result = {
         "format": FORMAT,
         "strategy": job.config.strategy.name,
-        **accuracy,
+        **accuracy | job.scorer.node_accuracy(job.folder),
         "classes": job.card.classes,
         "rounds": len(history),
         "model_sha256": job.folder.write_model(model, card),
@@ -60,6 +61,7 @@ def conclude(
 def _audit(strategy: Strategy, weights: State) -> tuple[dict[str, Figures], list[str]]:
     """Have the sites write their audits. Return each site's totals, and any note for the user."""
     request = strategy.audit_request(weights)
+    relay(strategy.courier, "scores", request, len(strategy.card.classes))
     audits = require_answers(strategy.courier.exchange(request), "audit").figures
     proven = is_proven(audit.get("agreement", 0) for audit in audits.values())
     if proven or not any(audit["relabel"] for audit in audits.values()):
@@ -79,7 +81,8 @@ def _score_own_models(
     largest: State = {}
     scores = []
     for name in sorted(sites, key=lambda name: sites[name]["rows"]):
-        if model := job.folder.site(name).load_state():
+        if weights := part("network", job.folder.site(name).load_state()):
+            model = under("network", weights)
             scores.append(job.scorer.accuracy(model))
             sites[name] |= scores[-1]
             largest = model

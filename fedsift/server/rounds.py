@@ -8,16 +8,16 @@ from flwr.serverapp import Grid
 
 from fedsift.errors import RunError
 from fedsift.messages.records import to_arrays, to_state
-from fedsift.models.network import Network, State, state_of
+from fedsift.models.network import State
 from fedsift.server.job import Job
 from fedsift.strategies.base import Strategy
 
-PATIENCE = 3  # rounds in a row in which no site trains, before the run gives up
+PATIENCE = 3  # rounds in a row in which no site answers, before the run gives up
 
 
 def train(job: Job, strategy: Strategy, grid: Grid) -> tuple[State, list[dict[str, Any]]]:
-    """Run every round. Return the network's weights, and the lines of metrics.jsonl."""
-    arrays = to_arrays(state_of(Network(job.card.architecture, job.config.seed)))
+    """Run the rounds. Return the network's weights, and the lines of metrics.jsonl."""
+    arrays = to_arrays(job.weights)
     failures = strategy.courier.failures
     history: list[dict[str, Any]] = []
     idle = 0
@@ -27,8 +27,8 @@ def train(job: Job, strategy: Strategy, grid: Grid) -> tuple[State, list[dict[st
         updated, trained = strategy.aggregate_train(round, grid.send_and_receive(messages))
         arrays = arrays if updated is None else updated
         line: dict[str, Any] = {"round": round, **(trained or {})}
-        idle = 0 if line.get("rows") else idle + 1
-        if idle:
+        idle = 0 if line.get("sites") else idle + 1
+        if not line.get("rows"):
             line["note"] = "No site trained, so the model is unchanged."
         elif messages := list(strategy.configure_evaluate(round, arrays, ConfigRecord(), grid)):
             line |= strategy.aggregate_evaluate(round, grid.send_and_receive(messages)) or {}
@@ -38,9 +38,11 @@ def train(job: Job, strategy: Strategy, grid: Grid) -> tuple[State, list[dict[st
             line["failed"] = failed
         line["seconds"] = time.monotonic() - started
         history.append(line)
-        job.folder.write_metrics(history)
+        job.folder.add_metrics(line)
         job.watcher.round_ended(line)
         if idle == min(PATIENCE, job.config.rounds):
             cause = f" {failures[-1].site}: {failures[-1].reason}" if failures else ""
             raise RunError(f"No site could train for {idle} round(s) in a row.{cause}")
-    return to_state(arrays), history
+        if strategy.finished:
+            break
+    return strategy.kept(to_state(arrays)), history

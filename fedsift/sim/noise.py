@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsift.config.schema import NoiseSettings
-from fedsift.data.evidence import NO_LABEL, Evidence, Labels, from_labels
+from fedsift.data.evidence import NO_LABEL, Evidence, Labels, from_labels, single_labels
 from fedsift.data.site_data import Features
 from fedsift.seeds import generator
 
@@ -23,19 +23,21 @@ def site_rates(noise: NoiseSettings, sites: int, rng: np.random.Generator) -> ND
 def spoil(
     noise: NoiseSettings,
     rate: float,
-    labels: Labels,
+    evidence: Evidence,
     features: Features,
-    classes: int,
     seed: int,
     site: str,
 ) -> Evidence:
-    """Return the evidence that a site with this rate gets. Unlabelled rows stay unlabelled."""
+    """Return the evidence that a site with this rate gets. Only single labels are made wrong."""
+    labels, classes = single_labels(evidence), evidence.shape[1]
     labelled = labels != NO_LABEL
-    if rate == 0 or not labelled.any():
-        return from_labels(labels, classes)
     rng = generator(seed, "noise", site)
     if noise.kind == "candidates":
-        return from_labels(labels, classes) | (rng.random((len(labels), classes)) < rate)
+        return evidence | (rng.random(evidence.shape) < rate)
+    if noise.kind == "missing":
+        return evidence | (rng.random((len(labels), 1)) < rate)
+    if rate == 0 or not labelled.any():
+        return evidence
 
     held = np.unique(labels[labelled])
     chances = np.full(len(labels), rate)
@@ -43,12 +45,10 @@ def spoil(
         replacements = rng.choice(held, len(labels))
     elif noise.kind == "asymmetric":
         replacements = held[(np.searchsorted(held, labels) + 1) % len(held)]
-    elif noise.kind == "instance":
-        chances, replacements = _by_instance(rate, labels, features, classes, seed, rng)
     else:
-        replacements = np.full(len(labels), NO_LABEL)
+        chances, replacements = _by_instance(rate, labels, features, classes, seed, rng)
     hit = labelled & (rng.random(len(labels)) < chances)
-    return from_labels(np.where(hit, replacements, labels), classes)
+    return np.where(hit[:, None], from_labels(replacements, classes), evidence)
 
 
 def _by_instance(

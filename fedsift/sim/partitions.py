@@ -3,19 +3,36 @@
 from collections.abc import Callable
 
 import numpy as np
+import pymetis
 from numpy.typing import NDArray
 
 from fedsift.config.schema import SiteSettings
 from fedsift.data.evidence import Labels
+from fedsift.data.graph import Adjacency
 
 Owners = NDArray[np.int64]
 
 
-def partition(labels: Labels, sites: SiteSettings, rng: np.random.Generator) -> Owners:
+def partition(
+    labels: Labels, sites: SiteSettings, rng: np.random.Generator, graph: Adjacency | None = None
+) -> Owners:
     """Return the number of each row's site."""
     assert sites.count  # `parse` fills in both
     assert sites.partition
+    if sites.partition == "community":
+        assert graph is not None
+        return _communities(graph, sites.count, rng)
     return _PARTITIONS[sites.partition](labels, sites.count, sites, rng)
+
+
+def _communities(graph: Adjacency, count: int, rng: np.random.Generator) -> Owners:
+    """Cut the graph into parts of about equal size with few edges between them, by METIS."""
+    nodes = graph.shape[0]
+    if count == 1 or 2 * count > nodes or not graph.nnz:  # METIS has nothing to choose
+        return np.asarray(np.arange(nodes) * count // nodes)
+    adjacency = pymetis.CSRAdjacency(graph.indptr, graph.indices)
+    options = pymetis.Options(seed=int(rng.integers(2**31)))
+    return np.asarray(pymetis.part_graph(count, adjacency, options=options).vertex_part, np.int64)
 
 
 def _deal(rows: int, shares: NDArray[np.float64], rng: np.random.Generator) -> Owners:

@@ -47,7 +47,10 @@ class Scorer:
         test_features: Features,
         test_labels: Labels,
         truths: dict[str, Truth],
+        test_nodes: dict[str, Labels],
     ) -> None:
+        """``test_nodes`` has a label for each row of each site; ``NO_LABEL`` but for test nodes."""
+        self._test_nodes = test_nodes
         self._card = card
         self._device = device
         self._features = torch.tensor(test_features)
@@ -63,11 +66,17 @@ class Scorer:
         if not len(self._labels):
             return {"accuracy": None, "balanced_accuracy": None}
         self._model.load_state_dict(state)
-        right = pd.Series(infer(self._model, self._features).argmax(1).numpy() == self._labels)
-        return {
-            "accuracy": float(right.mean()),
-            "balanced_accuracy": float(right.groupby(self._labels).mean().mean()),
-        }
+        return _accuracies(infer(self._model, self._features).argmax(1).numpy(), self._labels)
+
+    def node_accuracy(self, folder: RunFolder) -> dict[str, float | None]:
+        """Return the same for a graph's test nodes, as their sites predicted them; else nothing."""
+        pairs = [np.zeros((2, 0), np.int64)]
+        for name, labels in self._test_nodes.items():
+            failed = torch.full(labels.shape, NO_LABEL)
+            predicted = folder.site(name).load_state().get("predicted", failed).numpy()
+            pairs.append(np.stack([predicted, labels])[:, labels != NO_LABEL])
+        predicted, labels = np.hstack(pairs)
+        return _accuracies(predicted, labels) if len(labels) else {}
 
     def audits(self, folder: RunFolder) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
         """Return the figures for all sites together, and for each. Empty without true labels."""
@@ -97,6 +106,14 @@ class Scorer:
                 "candidates": truth.evidence.sum(1) * is_informative(truth.evidence),
             }
         )
+
+
+def _accuracies(predicted: Labels, labels: Labels) -> dict[str, float | None]:
+    right = pd.Series(predicted == labels)
+    return {
+        "accuracy": float(right.mean()),
+        "balanced_accuracy": float(right.groupby(labels).mean().mean()),
+    }
 
 
 def _mean(values: pd.Series) -> float | None:

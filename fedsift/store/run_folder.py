@@ -19,13 +19,14 @@ class RunFolder:
     def __init__(self, path: Path, sites: list[str]) -> None:
         self.path = path
         self._folders = folder_names(sites)
+        self._metrics = ""
 
     def site(self, name: str) -> SiteFolder:
         return SiteFolder(self.path / "sites" / self._folders[name])
 
-    def write_metrics(self, rounds: list[dict[str, Any]]) -> None:
-        lines = (json.dumps(line, allow_nan=False, ensure_ascii=False) + "\n" for line in rounds)
-        write_atomically(self.path / "metrics.jsonl", "".join(lines))
+    def add_metrics(self, line: dict[str, Any]) -> None:
+        self._metrics += json.dumps(line, allow_nan=False, ensure_ascii=False) + "\n"
+        write_atomically(self.path / "metrics.jsonl", self._metrics)
 
     def write_model(self, state: State, card: ModelCard) -> str:
         """Write the model and its card. Return the SHA-256 of model.safetensors."""

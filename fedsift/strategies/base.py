@@ -6,27 +6,35 @@ import logging
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy as FlowerStrategy
 from torch import Tensor
 
 from fedsift.config.schema import Config, Head, StrategySettings
+from fedsift.data.traits import Traits
 from fedsift.errors import RunError
 from fedsift.messages.courier import Courier
 from fedsift.messages.records import Answer, Reply, Request
+from fedsift.methods.neighbours import Array
 from fedsift.models.card import ModelCard
 from fedsift.models.network import State, part, under
+from fedsift.registry import TRAINERS
 from fedsift.seeds import generator
+from fedsift.strategies.candidate_sets import SharedSets, list_sets
+from fedsift.strategies.relay import relay_step
 
 if TYPE_CHECKING:
     from fedsift.client.site import Site
+
+_LEAST_SHARE = 1e-9  # keeps the logarithm of a propagated probability finite
 
 
 class Role:
     """What sites do for one request. A request's task names a method that takes a site."""
 
-    tasks: ClassVar[tuple[str, ...]] = ("train", "audit")
+    tasks: ClassVar[tuple[str, ...]] = ("train", "audit", "relay", "list_sets")
     has_priors: ClassVar[bool] = True  # whether `scores` favours the common classes
 
     def __init__(self, config: Config, request: Request) -> None:
@@ -39,12 +47,27 @@ class Role:
 
     def scores(self, site: Site) -> Tensor:
         """Return the n × C class scores by which the site's labels are judged."""
-        return site.outputs(self.weights)
+        return site.outputs(self.weights_for(site))
+
+    def weights_for(self, site: Site) -> State:
+        return self.weights
+
+    def opinion(self, site: Site) -> Array:
+        """Return the model's n × C probabilities, for a trainer that infers labels."""
+        return self.scores(site).softmax(1).numpy()
 
     def audit(self, site: Site) -> Answer:
         options = self.request.options
         counts, proven = options.get("counts"), options.get("proven", True)
-        return Answer(figures=site.audit(self.scores(site), counts, self.has_priors, proven))
+        shares = site.trainer.predict(site, lambda: self.opinion(site))
+        scores = self.scores(site) if shares is None else torch.tensor(shares + _LEAST_SHARE).log()
+        return Answer(figures=site.audit(scores, counts, self.has_priors, proven))
+
+    def relay(self, site: Site) -> Answer:
+        return relay_step(site, self)
+
+    def list_sets(self, site: Site) -> Answer:
+        return list_sets(site, self.config)
 
 
 class Strategy(FlowerStrategy):
@@ -57,17 +80,32 @@ class Strategy(FlowerStrategy):
     Settings: ClassVar[type[StrategySettings]] = StrategySettings
     role: ClassVar[type[Role]]
     head: ClassVar[Head] = "linear"
-    trainer: ClassVar[str] = "ce"  # what trainer.name=auto means
+    trainer: ClassVar[str] = "ce"  # what trainer.name=auto picks for single labels
     defaults: ClassVar[dict[str, dict[str, Any]]] = {}  # by model: keys whose defaults differ
 
     def __init__(self, config: Config, card: ModelCard, courier: Courier) -> None:
         self.config = config
         self.card = card
         self.courier = courier
+        self.sets = SharedSets()
+        self.finished = False  # set to end the run before its last round
+
+    @classmethod
+    def runs(cls, trainer: str) -> bool:
+        return cls.head in TRAINERS[trainer].heads
+
+    @classmethod
+    def check(cls, config: Config, traits: Traits) -> None:
+        """Raise `InputError` if it cannot run with these settings, on such data."""
+
+    def able(self) -> list[str]:
+        """Return the sites that have something to learn from."""
+        members = self.courier.members.items()
+        return sorted(n for n, m in members if m.labelled or not TRAINERS[m.trainer].needs_labels)
 
     def participants(self, round: int) -> list[str]:
-        """Draw the sites that train in a round, from those that have something to learn from."""
-        able = sorted(name for name, member in self.courier.members.items() if member.labelled)
+        """Draw the sites that train in a round."""
+        able = self.able()
         count = max(1, int(self.config.sites.fraction * len(able) + 0.5))
         order = generator(self.config.seed, "participants", round=round).permutation(len(able))
         return [able[index] for index in sorted(order[:count])]
@@ -76,6 +114,10 @@ class Strategy(FlowerStrategy):
         """Return how many rows of the whole federation are given each class."""
         counts = (member.counts for member in self.courier.members.values())
         return [sum(column) for column in zip(*counts, strict=True)]
+
+    def kept(self, weights: State) -> State:
+        """Return the weights that the run ends with, given the last round's."""
+        return weights
 
     def model(self, weights: State) -> State | None:
         """Return the state of the `Model` that predicts, or None if sites share no model."""

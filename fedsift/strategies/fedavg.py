@@ -8,10 +8,16 @@ from typing import TYPE_CHECKING, Any, ClassVar
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 
-from fedsift.messages.records import Answer, Reply, Request, shapes_of, to_arrays, to_state
+from fedsift.config.schema import Config
+from fedsift.messages.courier import Courier
+from fedsift.messages.records import Answer, Figures, Reply, Request, shapes_of, to_arrays, to_state
 from fedsift.methods.averaging import apply_mean_change, weighted_change
+from fedsift.models.card import ModelCard
 from fedsift.models.network import State, part, under
 from fedsift.strategies.base import Role, Strategy, training_metrics
+from fedsift.strategies.candidate_sets import set_totals
+from fedsift.strategies.relay import relay
+from fedsift.strategies.stopping import EarlyStopping
 
 if TYPE_CHECKING:
     from fedsift.client.site import Site
@@ -19,9 +25,18 @@ if TYPE_CHECKING:
 
 class FedAvgRole(Role):
     def train(self, site: Site) -> Answer:
+        site.infer_labels(self)
+        return self.trained(site, site.stopping_figures(self.weights))
+
+    def trained(self, site: Site, more_figures: Figures) -> Answer:
+        update, figures = self.update(site)
+        sums = under("network", update) | set_totals(site, self.config, self.request)
+        return Answer(sums, figures | more_figures)
+
+    def update(self, site: Site) -> tuple[State, Figures]:
+        """Return the site's term of the average, and its rows and loss."""
         trained, figures = site.train(self.weights)
-        change = weighted_change(self.weights, trained, figures["rows"])
-        return Answer(under("network", change), figures)
+        return weighted_change(self.weights, trained, figures["rows"]), figures
 
 
 class FedAvg(Strategy):
@@ -33,9 +48,24 @@ class FedAvg(Strategy):
         "cnn": {"trainer.epochs": 2},
     }
 
+    def __init__(self, config: Config, card: ModelCard, courier: Courier) -> None:
+        super().__init__(config, card, courier)
+        # With only some sites in each round, their scores could not be compared.
+        self.stopping = EarlyStopping(config.patience if config.sites.fraction == 1 else 0)
+        self.labels_changed = True  # since they were last relayed
+
     def train_request(self, round: int, weights: State) -> Request:
-        arrays = under("network", weights)
-        return Request("train", round, arrays, expects=shapes_of(arrays))
+        network = under("network", weights)
+        options = {"rows": sum(member.rows for member in self.courier.members.values())}
+        expects = shapes_of(network) | self.sets.expects
+        return Request("train", round, network | self.sets.arrays, options, expects)
+
+    def updated(self, round: int, summed: State, rows: int) -> State:
+        """Return the next weights, from the sum of the sites' updates."""
+        return apply_mean_change(self.sent, summed, rows)
+
+    def kept(self, weights: State) -> State:
+        return self.stopping.earlier_best or weights
 
     def absorb(self, reply: Reply) -> None:
         """Take in whatever a round's reply holds beside the network. Here there is nothing."""
@@ -43,7 +73,12 @@ class FedAvg(Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        self.sent = to_state(arrays)
+        self.sent, classes = to_state(arrays), len(self.card.classes)
+        if server_round == 1:
+            self.sets.agree(self.config, self.courier, classes)
+        if self.labels_changed:
+            relay(self.courier, "labels", Request("relay", server_round), classes)
+            self.labels_changed = False
         request = self.train_request(server_round, self.sent)
         return self.courier.ask(request, self.participants(server_round))
 
@@ -56,4 +91,8 @@ class FedAvg(Strategy):
         if not rows:
             return None, metrics
         self.absorb(reply)
-        return to_arrays(apply_mean_change(self.sent, part("network", reply.sums), rows)), metrics
+        self.sets.absorb(reply)
+        if server_round > 1:  # the first round's scores are those of the untrained network
+            metrics.update(self.stopping.watch(self.sent, list(reply.figures.values())))
+            self.finished = self.stopping.exhausted
+        return to_arrays(self.updated(server_round, part("network", reply.sums), rows)), metrics

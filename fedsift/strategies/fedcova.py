@@ -26,9 +26,11 @@ from fedsift.messages.records import Answer, Reply, Request, shapes_of
 from fedsift.methods.audit import unverifiable
 from fedsift.methods.corrector import corrected, noisiest
 from fedsift.methods.covariance import CovarianceClassifier, Moments, Rule
-from fedsift.methods.noise_model import fit_noise_model, is_proven
+from fedsift.methods.neighbours import Array
+from fedsift.methods.noise_model import as_probabilities, fit_noise_model, is_proven
 from fedsift.models.card import ModelCard
 from fedsift.models.network import State, part, state_of, under
+from fedsift.registry import TRAINERS
 from fedsift.strategies.base import require_answers
 from fedsift.strategies.fedavg import FedAvg, FedAvgRole
 
@@ -84,7 +86,7 @@ class FedCovaSettings(StrategySettings):
 
 
 class FedCovaRole(FedAvgRole):
-    tasks = ("train", "describe", "judge", "audit")
+    tasks = (*FedAvgRole.tasks, "describe", "judge")
     has_priors = False  # even the Gaussian rule's count for little beside its distances
 
     @cached_property
@@ -95,11 +97,16 @@ class FedCovaRole(FedAvgRole):
         """Return the site's class moments, after adopting its new labels if it is told to."""
         if site.name in self.request.options["adopt"]:
             site.relabel(site.state["proposed"])
-        return Answer(under("moments", vars(self._moments(site, site.outputs(self.weights)))))
+        if self.request.task == "train":
+            site.infer_labels(self)
+        moments = under("moments", vars(self._moments(site, site.outputs(self.weights))))
+        if site.trainer.infers_labels:
+            site.remember(moments)
+        return Answer(moments)
 
     def train(self, site: Site) -> Answer:
         moments = self.describe(site).sums
-        trained = super().train(site)
+        trained = self.trained(site, {})
         return Answer(trained.sums | moments, trained.figures)
 
     def scores(self, site: Site) -> Tensor:
@@ -107,9 +114,14 @@ class FedCovaRole(FedAvgRole):
         features = site.outputs(self.weights)
         moments = Moments(**part("moments", self.request.arrays))
         if site.name in self.request.options["included"]:
-            moments = moments.without(self._moments(site, features))
+            # While training, the totals are one round old, and so must the site's part be.
+            sent = part("moments", site.state)
+            moments = moments.without(Moments(**sent) if sent else self._moments(site, features))
         scores: Tensor = self.settings.fit(moments)(features)
         return scores
+
+    def opinion(self, site: Site) -> Array:
+        return as_probabilities(self.scores(site)).numpy()
 
     def judge(self, site: Site) -> Answer:
         """Prepare new labels, and say how often everybody else disagrees with the current ones."""
@@ -166,17 +178,21 @@ class FedCova(FedAvg):
         self.adopting: set[str] = set()  # sites that have yet to adopt their new labels
 
     def train_request(self, round: int, weights: State) -> Request:
-        network = under("network", weights)
-        arrays = network | {"anchors": self.settings.anchor * self.anchors}
+        plain = super().train_request(round, weights)
+        arrays = plain.arrays | {"anchors": self.settings.anchor * self.anchors}
+        if any(TRAINERS[member.trainer].infers_labels for member in self.courier.members.values()):
+            arrays |= self._moment_arrays()
         ridge = self.settings.ridge(self.card.architecture.dim)
-        options = {"adopt": sorted(self.adopting), "tolerance": ridge}
-        return Request("train", round, arrays, options, shapes_of(network | self._moment_arrays()))
+        options = {"adopt": sorted(self.adopting), "tolerance": ridge, "included": self.included}
+        expects = plain.expects | shapes_of(self._moment_arrays())
+        return Request("train", round, arrays, options, expects)
 
     def absorb(self, reply: Reply) -> None:
         summed = Moments(**{name: t.float() for name, t in part("moments", reply.sums).items()})
         # Under partial participation, a round may see no row of some class.
         self.moments = summed.filled_from(self.moments)
         self.included = list(reply.figures)
+        self.labels_changed = bool(self.adopting & reply.figures.keys())
         self.adopting -= reply.figures.keys()
         keep = self.settings.anchor_momentum
         self.anchors = keep * self.anchors + (1 - keep) * self.moments.covariances()

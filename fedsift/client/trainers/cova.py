@@ -1,23 +1,36 @@
 """FedCova's own trainer."""
 
-from torch import Tensor, nn
+from functools import cached_property
+from typing import ClassVar
 
-from fedsift.client.trainers.base import Trainer
-from fedsift.config.schema import Config
-from fedsift.messages.records import Request
+from torch import Tensor
+
+from fedsift.client.trainers.base import Batch, Trainer
+from fedsift.config.schema import Head
 from fedsift.methods.coding_rate import CodingRateLoss
+from fedsift.models.network import Network
 
 
-class Cova(Trainer):
+class CovarianceTrainer(Trainer):
+    """A trainer that can run with FedCova, whose requests bring the terms of its loss."""
+
+    heads: ClassVar[tuple[Head, ...]] = ("linear", "covariance")
+
+    @cached_property
+    def covariance_loss(self) -> CodingRateLoss:
+        anchors = self.request.arrays["anchors"].to(self.device)
+        return CodingRateLoss(anchors, self.request.options["tolerance"])
+
+    def loss(self, network: Network, batch: Batch) -> Tensor:
+        """Return the loss that suits the network's head, with the targets as soft labels."""
+        outputs: Tensor = network(batch.rows)
+        if network.architecture.head == "covariance":
+            return self.covariance_loss(outputs, batch.targets)
+        return -(batch.targets * outputs.log_softmax(1)).sum() / batch.targets.sum()
+
+
+class Cova(CovarianceTrainer):
     """The covariance loss: each class into few directions, and the classes apart."""
 
-    head = "covariance"
+    heads = ("covariance",)
     strategy = "fedcova"
-
-    def __init__(self, config: Config, request: Request) -> None:
-        super().__init__(config, request)
-        anchors = request.arrays["anchors"].to(self.device)
-        self._loss = CodingRateLoss(anchors, request.options["tolerance"])
-
-    def loss(self, network: nn.Module, rows: Tensor, memberships: Tensor) -> Tensor:
-        return self._loss(network(rows), memberships)

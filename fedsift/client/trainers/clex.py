@@ -1,0 +1,82 @@
+"""CLEX, for images with wrong labels. The maths is in `methods.clex`."""
+
+from functools import cached_property
+from typing import Any, cast
+
+import torch
+from pydantic import Field
+from torch import Tensor
+
+from fedsift.client.trainers.base import Batch
+from fedsift.client.trainers.cova import CovarianceTrainer
+from fedsift.client.trainers.cross_entropy import cross_entropy
+from fedsift.config.schema import Config, TrainerSettings
+from fedsift.data.traits import Traits
+from fedsift.errors import InputError
+from fedsift.methods.clex import draw_others, exchange, inconsistency, suppression
+from fedsift.models.network import Network
+
+
+class ClexSettings(TrainerSettings):
+    exchange: float = Field(0.5, ge=0, le=1)
+    """The share of the other classes whose logits the two views swap. 0 is the ablation."""
+    normalise: bool = True
+    """Whether logits are divided by their 3-norm before suppression."""
+    suppression: float = Field(1.0, ge=0)
+    """The weight of pushing down the other classes."""
+    spared: int = Field(1, ge=0)
+    """How many of them, drawn at random, are not pushed down. 0 is the ablation."""
+    consistency: float = Field(2.0, ge=0)
+    """The weight of the two views' agreement on where each class is seen."""
+    cross_entropy: float = Field(0.4, ge=0)
+    """The weight of each view's cross-entropy."""
+
+
+class Clex(CovarianceTrainer):
+    """For images with wrong labels: push other classes down, alike in an image and its mirror."""
+
+    Settings = ClexSettings
+
+    @classmethod
+    def defaults(cls, config: Config, traits: Traits) -> dict[str, Any]:
+        if not traits.images:
+            raise InputError("The trainer clex needs images, but the data is a table.")
+        pretrained = config.model.pretrained
+        return {
+            "model.name": "resnet18" if pretrained else "cnn",
+            "model.pooled": True,
+            "rounds": 24,
+            "trainer.optimizer": "adam",
+            "trainer.learning-rate": 1e-4 if pretrained else 2e-3,
+            "trainer.batch-size": 32 if pretrained else 64,
+            "trainer.epochs": 1,
+            "trainer.augment": "erase" if pretrained else "none",
+        }
+
+    @classmethod
+    def check(cls, config: Config, traits: Traits) -> None:
+        if not config.model.pooled:
+            raise InputError("The trainer clex needs model.pooled=true.")
+
+    @cached_property
+    def settings(self) -> ClexSettings:
+        return cast(ClexSettings, self.config.trainer)
+
+    def loss(self, network: Network, batch: Batch) -> Tensor:
+        assert network.pooled
+        settings, targets = self.settings, batch.targets
+        both = network.maps(torch.cat([batch.rows, batch.rows.flip(3)]))
+        logits, maps = network.pooled(both)
+        allowed = targets > 0
+        others = (~allowed).sum(1, keepdim=True)
+        swapped = draw_others(allowed, (settings.exchange * others).floor(), batch.rng)
+        # With two classes there is one other, and it is not spared.
+        suppressed = draw_others(allowed, (others - settings.spared).clamp(min=1), batch.rng)
+        views = logits.chunk(2)
+        loss = settings.consistency * inconsistency(maps, network.pooled.classifier.weight)
+        for view, mixed in zip(views, exchange(views[0], views[1], swapped), strict=True):
+            loss = loss + settings.cross_entropy * cross_entropy(view, targets)
+            loss = loss + settings.suppression * suppression(mixed, suppressed, settings.normalise)
+        if network.architecture.head == "covariance":
+            loss = loss + self.covariance_loss(network.from_maps(both), targets.repeat(2, 1))
+        return loss

@@ -1,0 +1,115 @@
+"""The networks that PTA is measured against. They propagate inside the forward pass.
+
+So they use only the edges within a site: any other would cost exchanges in every step.
+"""
+
+from __future__ import annotations
+
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar, cast
+
+import torch
+from torch import Tensor
+
+from fedsift.client.trainers.base import Batch, Trainer
+from fedsift.client.trainers.cross_entropy import cross_entropy
+from fedsift.client.trainers.on_graph import all_logits, first_layer_norm, recipe
+from fedsift.config.schema import Config
+from fedsift.config.trainers import DiffusionSettings
+from fedsift.data.traits import Traits
+from fedsift.errors import InputError
+from fedsift.methods.pta import Diffusion
+from fedsift.models.backbones import SHALLOW
+from fedsift.models.network import Network
+from fedsift.models.sparse_matrix import SparseMatrix
+
+if TYPE_CHECKING:
+    from fedsift.client.site import Site
+
+
+class Mlp(Trainer):
+    """PTA's baseline that ignores the edges."""
+
+    Settings = DiffusionSettings
+    strategy = "fedsgd"
+    models: ClassVar[tuple[str, ...]] = SHALLOW
+    rate: ClassVar[float] = 0.01
+    changes: ClassVar[dict[str, Any]] = {"model.dropout": 0.5}
+
+    @classmethod
+    def defaults(cls, config: Config, traits: Traits) -> dict[str, Any]:
+        defaults = recipe(config, traits, cls.rate) | {"model.name": cls.models[0]}
+        return defaults | cls.changes
+
+    @classmethod
+    def check(cls, config: Config, traits: Traits) -> None:
+        name = cls.__name__.lower()
+        if not traits.graph:
+            raise InputError(f"The trainer {name} needs a graph: an .npz file, or data.edges.")
+        if config.model.name not in cls.models:
+            raise InputError(f"The trainer {name} needs model.name={cls.models[0]}.")
+
+    @cached_property
+    def settings(self) -> DiffusionSettings:
+        return cast(DiffusionSettings, self.config.trainer)
+
+    def spread(self, network: Network, logits: Tensor, graph: SparseMatrix) -> Tensor:
+        """Return the logits after propagation under Â."""
+        return logits
+
+    def loss(self, network: Network, batch: Batch) -> Tensor:
+        loss = cross_entropy(self._logits(network, batch.site)[batch.indices], batch.targets)
+        return loss + self.settings.penalty * first_layer_norm(network)
+
+    @torch.no_grad()
+    def outputs(self, network: Network, site: Site) -> Tensor:
+        return self._logits(network.eval(), site).cpu()
+
+    def _logits(self, network: Network, site: Site) -> Tensor:
+        def normalised() -> SparseMatrix:
+            assert site.graph
+            return SparseMatrix.of(Diffusion(site.graph.inner).matrix, self.device)
+
+        graph = site.resident("normalised", normalised)
+        return self.spread(network, all_logits(network, site, self.device), graph)
+
+
+class Sgc(Mlp):
+    """SGC (Wu et al., 2019): a linear model on propagated features."""
+
+    models = ("linear",)
+    rate = 0.2
+    changes: ClassVar[dict[str, Any]] = {"trainer.steps": 2, "trainer.penalty": 5e-6}
+
+    def spread(self, network: Network, logits: Tensor, graph: SparseMatrix) -> Tensor:
+        # Â^K(XW) = (Â^K X)W, and the logits are far narrower than the features.
+        bias = network.get_parameter("head.first.bias")
+        logits = logits - bias
+        for _ in range(self.settings.steps):
+            logits = graph @ logits
+        return logits + bias
+
+
+class Appnp(Mlp):
+    """APPNP (Gasteiger et al., 2019): personalised PageRank over an MLP's logits."""
+
+    def spread(self, network: Network, logits: Tensor, graph: SparseMatrix) -> Tensor:
+        spread = logits
+        for _ in range(self.settings.steps):
+            spread = (graph @ spread).lerp(logits, self.settings.teleport)
+        return spread
+
+
+class Dagnn(Mlp):
+    """DAGNN (Liu, Gao and Ji, 2020): each node learns how much to keep from each depth."""
+
+    models = ("gated",)
+
+    def spread(self, network: Network, logits: Tensor, graph: SparseMatrix) -> Tensor:
+        assert network.gate
+        depths = [logits]
+        for _ in range(self.settings.steps):
+            depths.append(graph @ depths[-1])
+        stacked = torch.stack(depths)
+        retained: Tensor = network.gate(stacked).sigmoid() * stacked
+        return retained.sum(0)

@@ -1,0 +1,61 @@
+"""The keys of the trainers that `auto` may pick. Those with the same name mean the same."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from fedsift.config.schema import TrainerSettings
+
+
+class NeighbourSettings(TrainerSettings):
+    neighbours: int = Field(10, ge=1, le=100)
+    """How many nearest rows each row is joined to, where there is no graph."""
+
+
+class InferringSettings(NeighbourSettings):
+    warm_up: float = Field(0.25, ge=0, le=1)
+    """The share of the rounds before the shared network's opinion counts."""
+
+
+class DpclsSettings(InferringSettings):
+    exact: bool = False
+    """The solver over all pairs of a site's rows; true for a lone site of up to 1,500."""
+    kernel: Literal["rbf", "linear"] = "rbf"
+    """Of the ridge regression."""
+    ridge: float = Field(0.05, gt=0, le=1e9)
+    """λ, the regression's penalty."""
+    alpha: float = Field(0.01, ge=0, le=1000)
+    """α, how strongly dissimilar rows are kept from sharing a class. 0 is the ablation."""
+    beta: float = Field(0.001, ge=0, le=1000)
+    """β, how far dissimilarity spreads along the neighbour graph."""
+    least_set_rows: int = Field(2, ge=1)
+    """A site tells of a candidate set only if it has this many rows with it."""
+    max_sets: int = Field(256, ge=0, le=4096)
+    """How many candidate sets, commonest first, the sites compare their rows with."""
+
+
+class LabelPropSettings(InferringSettings):
+    solver: Literal["iterative", "direct"] = "iterative"
+    """Conjugate gradients, or a sparse factorisation."""
+    space: Literal["input", "encoder"] | None = None
+    """Where neighbours are sought; encoder for cnn and resnet18, else input."""
+    model_share: float = Field(0.1, ge=0, lt=1)
+    """Without a graph, the chance at each step that a walk takes the model's opinion."""
+    exchanges: int = Field(200, ge=2)
+    """The most exchanges in which walks cross sites."""
+
+
+class DiffusionSettings(TrainerSettings):
+    steps: int = Field(10, ge=1, le=1000)
+    """K, the steps of propagation; 2 for sgc."""
+    teleport: float = Field(0.1, ge=0, le=1)
+    """The share that returns to the start at each step."""
+    penalty: float = Field(0.005, ge=0)
+    """The L2 penalty on the first layer's weights."""
+
+
+class PtaSettings(NeighbourSettings, DiffusionSettings):
+    form: Literal["adaptive", "static", "dynamic"] = "adaptive"
+    """How soft labels are weighted by the model's belief: PTA, PTS or PTD."""
+    fast: bool = False
+    """Predict with the network alone, without propagating."""

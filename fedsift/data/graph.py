@@ -1,0 +1,53 @@
+"""Graphs over rows: undirected, weighted and sparse."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+from fedsift.errors import InputError
+
+Adjacency: TypeAlias = sparse.csr_array
+
+MAX_EDGES = 50_000_000
+
+
+@dataclass(frozen=True)
+class SiteGraph:
+    """A site's part of a graph.
+
+    The nodes with an edge to another site are numbered across the federation, from 0 to B. If
+    such edges are dropped, B is 0.
+    """
+
+    inner: Adjacency  # n × n, between the site's own nodes
+    outer: Adjacency  # n × B, to other sites' nodes
+    slots: Adjacency  # n × B, a 1 at the number of each own node on the boundary
+
+    def leak(self) -> NDArray[np.float64]:
+        """Return the weight of each node's edges to other sites."""
+        return np.asarray(self.outer.sum(1), np.float64)
+
+
+def undirected(
+    first: NDArray[Any], second: NDArray[Any], weights: NDArray[Any], nodes: int, source: str
+) -> Adjacency:
+    """Join the nodes of each pair both ways, without loops. A repeat keeps its largest weight."""
+    if len(weights) > MAX_EDGES:
+        raise InputError(f"{source} has {len(weights):,} edges; the limit is {MAX_EDGES:,}.")
+    if not (sound := (weights >= 0) & (weights < 1e30)).all():
+        place = sound.argmin()
+        raise InputError(f"{source}: edge {place} has weight {weights[place]}, not 0 or more.")
+    kept = np.flatnonzero((first != second) & (weights > 0))
+    kept = kept[np.argsort(-weights[kept].astype(np.float32), kind="stable")]
+    low, high = (
+        end(first[kept], second[kept]).astype(np.int32) for end in (np.minimum, np.maximum)
+    )
+    _, heaviest = np.unique(low.astype(np.int64) * nodes + high, return_index=True)
+    edges = weights[kept[heaviest]].astype(np.float32), (low[heaviest], high[heaviest])
+    upper = Adjacency(edges, shape=(nodes, nodes))
+    return Adjacency(upper + upper.T)

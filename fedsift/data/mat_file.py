@@ -1,0 +1,68 @@
+"""Read a MATLAB file of features and candidate sets."""
+
+import warnings
+from pathlib import Path
+
+import numpy as np
+
+from fedsift.data.arrays import ArrayData, Arrays
+from fedsift.data.evidence import NO_LABEL, Labels, single_labels
+from fedsift.errors import InputError
+
+_FEATURES = ("data", "features", "X", "fea")
+_CANDIDATES = ("partial_target", "p_target", "partial_labels", "candidate_labels", "candidates")
+_TRUTH = ("target", "true_labels", "labels", "Y", "gnd")
+_TRAIN = ("tr_idx", "train_idx", "trainIndex", "idx_train")
+_TEST = ("te_idx", "test_idx", "testIndex", "idx_test")
+
+
+def read_mat(path: Path, label: str | None, true_label: str | None) -> ArrayData:
+    """``label`` and ``true_label`` name variables, where the usual names will not do."""
+    file = _open(path)
+    features = file.require(_FEATURES, "features")
+    given = file.named(label, "data.label") if label else None
+    given = given or file.require(_CANDIDATES + _TRUTH, "candidate sets")
+    true = file.named(true_label, "data.true-label") if true_label else file.find(_TRUTH)
+    shapes = file.matrix(features).shape, file.matrix(given).shape
+    # Either may be stored turned, so the rows are the longest side that both have.
+    rows = max(set(shapes[0]) & set(shapes[1]), default=0)
+    if not rows:
+        raise file.fault(given, f"has shape {shapes[1]}, but {features!r} has {shapes[0]}")
+    classes, evidence = file.labels(given, rows)
+    by_column = file.by_row(given, rows).shape[1] > 1
+    return ArrayData(
+        file.features(features, rows),
+        [str(number) for number in classes],
+        evidence,
+        _truth(file, true, rows, classes, by_column) if true and true != given else None,
+        file.splits([file.find(_TRAIN), file.find(_TEST)], rows, first=1),
+    )
+
+
+def _open(path: Path) -> Arrays:
+    from scipy.io import loadmat
+
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            variables = loadmat(str(path), appendmat=False)
+    except NotImplementedError:
+        raise InputError(f"{path} is in MATLAB's v7.3 format. Save it with -v7.") from None
+    except Exception as error:  # a damaged file can fail anywhere in the parser
+        raise InputError(f"{path}: not readable as a MATLAB file ({error}).") from None
+    names = [name for name in variables if not name.startswith("__")]
+    return Arrays(path, names, variables.__getitem__)
+
+
+def _truth(file: Arrays, name: str, rows: int, classes: list[int], by_column: bool) -> Labels:
+    """``by_column``: the classes are the columns of a matrix, and have no numbers of their own."""
+    if (width := file.by_row(name, rows).shape[1]) > 1:
+        if width != len(classes):
+            raise file.fault(name, f"has {width} classes, but the labels have {len(classes)}")
+        return single_labels(file.marks(name, rows))
+    numbers = file.numbers(name, rows)
+    known = numbers != NO_LABEL
+    if by_column and not (numbers == 0).any():  # MATLAB counts from 1
+        numbers = numbers - 1
+    if not np.isin(numbers[known], classes).all():
+        raise file.fault(name, f"names a class that is not among the labels' {len(classes)}")
+    return np.where(known, np.searchsorted(classes, numbers), NO_LABEL)

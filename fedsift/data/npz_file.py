@@ -1,0 +1,135 @@
+"""Read a graph from a NumPy archive. Nothing in it is unpickled."""
+
+import zipfile
+import zlib
+from functools import cache, partial
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from fedsift.data.arrays import ArrayData, Arrays, featureless
+from fedsift.data.cells import names
+from fedsift.data.evidence import NO_LABEL, Evidence, Labels, single_labels
+from fedsift.data.graph import Adjacency, undirected
+from fedsift.data.labels import find_classes, read_evidence
+from fedsift.data.site_data import MAX_FEATURE_BYTES
+from fedsift.errors import InputError
+
+_ADJACENCY = ("adj_matrix", "adj", "adjacency", "A")
+_EDGES = ("edge_index", "edges", "edge_list")
+_WEIGHTS = ("edge_weight", "edge_weights")
+_FEATURES = ("attr_matrix", "attr", "features", "node_features", "node_feat", "feat", "x")
+_LABELS = ("labels", "label", "node_labels", "node_label", "y")
+_SPLITS = [
+    [f"{part}_mask", f"{part}_masks", f"idx_{part}", f"{part}_idx", f"{part}_index"]
+    for part in ("train", "test", "val")
+]
+_CSR_PARTS = ("data", "indices", "indptr", "shape")
+_DAMAGED = (OSError, EOFError, RuntimeError, TokenError, TypeError, zipfile.BadZipFile, zlib.error)
+
+
+def read_npz(path: Path, label: str | None, true_label: str | None, notes: list[str]) -> ArrayData:
+    """``label`` and ``true_label`` name arrays, where the usual names will not do."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            return _read(_arrays(path, archive), label, true_label, notes)
+    except _DAMAGED as error:
+        raise InputError(f"{path}: not readable as a NumPy archive ({error}).") from None
+
+
+def _arrays(path: Path, archive: zipfile.ZipFile) -> Arrays:
+    """List the arrays, with the parts of each sparse matrix under one name."""
+    stored = {name.removesuffix(".npy"): name for name in archive.namelist()}
+    stems = {name[:-7]: name[:-6] for name in stored if name.endswith((".indptr", "_indptr"))}
+    parts = {stem + part for stem in stems.values() for part in _CSR_PARTS}
+
+    def plain(name: str) -> Any:
+        if name not in stored:
+            raise InputError(f"{path} has no {name!r}.")
+        if archive.getinfo(stored[name]).file_size > MAX_FEATURE_BYTES:
+            raise InputError(f"{path}: {name!r} is over {MAX_FEATURE_BYTES // 2**30} GiB.")
+        try:
+            with archive.open(stored[name]) as member:
+                return np.lib.format.read_array(member, allow_pickle=False)
+        except (ValueError, MemoryError) as error:
+            reason = "it is pickled, and pickles are never run" if "pickle" in str(error) else error
+            raise InputError(f"{path}: cannot read {name!r}: {reason}.") from None
+
+    def read(name: str) -> Any:
+        if name not in stems:
+            return plain(name)
+        *content, shape = (plain(stems[name] + part) for part in _CSR_PARTS)
+        try:
+            matrix = sparse.csr_array(tuple(content), shape=tuple(shape))
+            matrix.check_format()
+        except ValueError as error:
+            raise InputError(f"{path}: {name!r} is not a sound CSR matrix ({error}).") from None
+        return matrix
+
+    return Arrays(path, [*stems, *(name for name in stored if name not in parts)], cache(read))
+
+
+def _read(file: Arrays, label: str | None, true_label: str | None, notes: list[str]) -> ArrayData:
+    given = file.named(label, "data.label") if label else file.require(_LABELS, "labels")
+    nodes = max(file.read(given).shape, default=0)
+    graph = _graph(file, nodes)
+    classes, evidence = _labels(file, given, nodes, notes)
+    truth = None
+    if true_label:
+        truth = _truth(
+            *_labels(file, file.named(true_label, "data.true-label"), nodes, []), classes
+        )
+    described = file.find(_FEATURES)
+    features = file.features(described, nodes) if described else featureless(nodes, notes)
+    splits = file.splits(list(map(file.find, _SPLITS)), nodes, first=0)
+    return ArrayData(features, classes, evidence, truth, splits, graph)
+
+
+def _graph(file: Arrays, nodes: int) -> Adjacency:
+    name = file.require(_ADJACENCY + _EDGES, "edges")
+    join = partial(undirected, nodes=nodes, source=str(file.path))
+    matrix = file.matrix(name)
+    if name == file.find(_ADJACENCY):
+        if matrix.shape != (nodes, nodes):
+            raise file.fault(name, f"has shape {matrix.shape}, but {nodes:,} nodes have labels")
+        edges = sparse.coo_array(matrix, dtype=np.float32)
+        return join(edges.row, edges.col, edges.data)
+    turned = matrix.shape[1] == 2 and (len(matrix) != 2 or name != "edge_index")
+    ends = matrix.T if turned else matrix
+    if sparse.issparse(ends) or len(ends) != 2 or (ends != ends.round()).any():
+        raise file.fault(name, "should hold two node numbers for each edge")
+    if not 0 <= ends.min() <= ends.max() < nodes:
+        raise file.fault(name, f"names nodes outside 0 to {nodes - 1:,}")
+    weighted, count = file.find(_WEIGHTS), ends.shape[1]
+    weights = file.by_row(weighted, count)[:, 0] if weighted else np.ones(count, np.float32)
+    return join(ends[0], ends[1], weights)
+
+
+def _labels(file: Arrays, name: str, nodes: int, notes: list[str]) -> tuple[list[str], Evidence]:
+    if (stored := file.read(name)).dtype.kind in "US" and stored.size == nodes:
+        text = names(pd.Series(_text(stored), dtype=object))
+        classes = find_classes(text, name, notes)
+        return classes, read_evidence(text, classes)
+    numbers, evidence = file.labels(name, nodes)
+    try:
+        titles = _text(file.read("class_names"))
+    except InputError:  # absent, or pickled
+        titles = []
+    if len(set(titles)) == len(titles) > max(numbers) and all(titles):
+        return [titles[number] for number in numbers], evidence
+    return [str(number) for number in numbers], evidence
+
+
+def _text(stored: Any) -> list[str]:
+    cells = stored.ravel().tolist()
+    return [(c.decode(errors="replace") if isinstance(c, bytes) else str(c)).strip() for c in cells]
+
+
+def _truth(named: list[str], evidence: Evidence, classes: list[str]) -> Labels:
+    """Number the true labels by their place in ``classes``, and any other name after them."""
+    places = pd.Index(list(dict.fromkeys(classes + named))).get_indexer(named)
+    return np.asarray(np.append(places, NO_LABEL)[single_labels(evidence)], np.int64)

@@ -1,0 +1,74 @@
+"""Make the pool from a matrix of rows, or from the nodes of a graph."""
+
+import numpy as np
+
+from fedsift.config.schema import DataSettings
+from fedsift.data.arrays import ArrayData
+from fedsift.data.encoders import Encoder, MatrixEncoder
+from fedsift.data.evidence import NO_LABEL, single_labels
+from fedsift.errors import InputError
+from fedsift.sim import splits
+from fedsift.sim.pool import Pool, PoolGraph, scorable_rows, strata_and_scoring
+
+
+def matrix_pool(file: ArrayData, data: DataSettings, seed: int, notes: list[str]) -> Pool:
+    strata, scoring = strata_and_scoring(file.evidence, file.truth)
+    split = splits.split_rows(strata, data, seed, splits.own_split(file.splits, data))
+    train, test = split.train, split.test[scorable_rows(scoring[split.test], notes)]
+    if not len(train):
+        raise InputError(f"{data.path}: split {data.split or 0} has no training rows.")
+    return Pool(
+        classes=file.classes,
+        encoder=MatrixEncoder(width=file.features.shape[1]),
+        features=file.features[train],
+        evidence=file.evidence[train],
+        strata=strata[train],
+        truth=None if file.truth is None else file.truth[train],
+        rows=train,
+        test_features=file.features[test],
+        test_labels=scoring[test],
+        settings={"data.split": 0} if file.splits else {},
+    )
+
+
+def graph_pool(
+    file: ArrayData, encoder: Encoder, data: DataSettings, seed: int, notes: list[str]
+) -> Pool:
+    assert file.graph is not None
+    strata, scoring = strata_and_scoring(file.evidence, file.truth)
+    own, per_class = splits.own_split(file.splits, data), data.labels_per_class
+    if per_class is None:
+        plain = own or data.edges or "test_fraction" in data.model_fields_set
+        complete = (single_labels(file.evidence) != NO_LABEL).all()
+        per_class = splits.LABELS_PER_CLASS if complete and not plain else 0
+    nodes = splits.main_component(file.graph) if per_class else np.arange(len(strata))
+    if per_class:
+        split = splits.benchmark_split(strata[nodes], per_class, data.validation_fraction > 0, seed)
+        notes.append(
+            f"The benchmark split keeps {len(nodes):,} of {len(strata):,} nodes: "
+            f"{len(split.train):,} labels train, {len(split.stopping):,} stop early and "
+            f"{len(split.test):,} are scored. data.labels-per-class=0 keeps every node and label."
+        )
+    else:
+        split = splits.split_rows(strata, data, seed, own)
+    stopping, trains, tested = np.zeros((3, len(nodes)), bool)
+    stopping[split.stopping] = trains[split.train] = tested[split.test] = True
+    truth = scoring if per_class or own else file.truth  # labels that were hidden are the truth
+    whole = len(nodes) == len(strata)
+    return Pool(
+        classes=file.classes,
+        encoder=encoder,
+        features=file.features if whole else file.features[nodes],
+        evidence=file.evidence[nodes] | ~(trains | stopping)[:, None],
+        strata=strata[nodes],
+        truth=None if truth is None else truth[nodes],
+        rows=nodes,
+        test_features=file.features[:0].copy(),
+        test_labels=scoring[:0],
+        graph=PoolGraph(
+            file.graph if whole else file.graph[nodes][:, nodes],
+            stopping,
+            np.where(tested, scoring[nodes], NO_LABEL),
+        ),
+        settings={"data.labels-per-class": per_class},
+    )

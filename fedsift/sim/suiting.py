@@ -1,0 +1,116 @@
+"""Choose the settings that depend on the data, and refuse those that do not fit it."""
+
+from dataclasses import replace
+from typing import Any
+
+from fedsift.config.parse import fields, parse
+from fedsift.config.schema import Config
+from fedsift.data.evidence import is_informative
+from fedsift.data.site_data import SiteData
+from fedsift.data.traits import Traits, is_sparse
+from fedsift.errors import InputError, nearest, some
+from fedsift.models.backbones import BACKBONES, SHALLOW
+from fedsift.registry import STRATEGIES, TRAINERS
+from fedsift.sim.pool import Pool
+from fedsift.strategies.choice import REASONS, asked_for, trainer_for
+
+MAX_COVARIANCE_VALUES = 2**25
+
+
+def suited(config: Config, pool: Pool, sites: dict[str, SiteData], notes: list[str]) -> Config:
+    """Return the config with the model, and the defaults that suit it and the sites' trainers."""
+    for name in config.sites.trainers or {}:
+        if name not in sites:
+            raise InputError(f"sites.trainers: no site is called {name!r}. {nearest(name, sites)}")
+    users: dict[str, list[str]] = {}
+    for site in sites.values():
+        users.setdefault(trainer_for(config, site), []).append(site.name)
+    _note_picks(config, users, notes)
+    traits = Traits(
+        pool.features.shape[1:],
+        is_sparse(pool.features),
+        pool.graph is not None,
+        pool.graph is not None and bool(pool.graph.stopping.any()),
+        {name: int(is_informative(site.evidence).sum()) for name, site in sites.items()},
+        {name: len(site.rows) for name, site in sites.items()},
+    )
+    config = parse(_settings(config, pool, traits, list(users)))
+    _check_model(config, traits, len(pool.classes))
+    STRATEGIES[config.strategy.name].check(config, traits)
+    for trainer, names in users.items():
+        labelled, rows = ({n: by[n] for n in names} for by in (traits.labelled, traits.rows))
+        TRAINERS[trainer].check(config, replace(traits, labelled=labelled, rows=rows))
+    if config.sites.crossing == "honour" and (len(users) > 1 or not TRAINERS[trainer].relays):
+        raise InputError(
+            f"sites.crossing=honour needs pta at every site, or labelprop, not {some(users)}."
+        )
+    return config
+
+
+def _note_picks(config: Config, users: dict[str, list[str]], notes: list[str]) -> None:
+    own = STRATEGIES[config.strategy.name].trainer
+    for trainer, sites in users.items() if set(users) != {own} else ():
+        if picked := [site for site in sites if asked_for(config, site) == "auto"]:
+            reason = REASONS.get(trainer, "single labels")
+            notes.append(f"trainer.name=auto picked {trainer}, for {reason}, at {some(picked)}.")
+
+
+def _settings(config: Config, pool: Pool, traits: Traits, trainers: list[str]) -> dict[str, Any]:
+    given = config.flat()
+    wishes: dict[str, Any] = {}
+    for trainer in trainers:
+        wishes |= TRAINERS[trainer].defaults(config, traits)
+    if len(trainers) > 1:  # they share the network, and the strategy's way of training it
+        wishes = {key: value for key, value in wishes.items() if key.startswith("model.")}
+    elif config.trainer.name == "auto" and not config.sites.trainers:
+        keys = fields(TRAINERS[trainers[0]].Settings, "trainer.")
+        if all(key in keys for key in given if key.startswith("trainer.")):
+            given["trainer.name"] = trainers[0]
+
+    name = config.model.name
+    if name == "auto":
+        large = traits.images and (traits.shape[0] > 1 or max(traits.shape[1:]) > 28)
+        usual = "cnn" if large or config.model.pooled else "mlp"
+        name = "resnet18" if config.model.pretrained else wishes.get("model.name", usual)
+    if name not in SHALLOW:
+        wishes = {k: v for k, v in wishes.items() if k not in ("model.scaling", "model.dropout")}
+    backbone = BACKBONES[name]
+    defaults: dict[str, Any] = {
+        "model.hidden": backbone.hidden,
+        "model.dim": max(backbone.dim, min(len(pool.classes), 128)),  # a direction for each class
+        "trainer.augment": "crop-flip" if backbone.needs_images else "none",
+        **STRATEGIES[config.strategy.name].defaults.get(name, {}),
+        **wishes,
+    }
+    if not pool.mirrors:
+        unflipped = defaults["trainer.augment"].removesuffix("flip").rstrip("-")
+        defaults["trainer.augment"] = unflipped or "none"
+    return defaults | pool.settings | given | {"model.name": name}
+
+
+def _check_model(config: Config, traits: Traits, classes: int) -> None:
+    model, strategy = config.model, config.strategy.name
+    convolutional = BACKBONES[model.name].needs_images
+    if not traits.images and convolutional:
+        raise InputError(f"model.name={model.name} needs images, but the data is a table. Use mlp.")
+    if not traits.images and config.trainer.augment != "none":
+        raise InputError("trainer.augment needs images, but the data is a table.")
+    needs = {
+        "model.pooled, which clex sets,": (model.pooled, ("cnn", "resnet18")),
+        "model.pretrained": (model.pretrained, ("resnet18",)),
+        "model.dropout": (model.dropout, SHALLOW),
+        "model.scaling": (model.scaling != "none", SHALLOW),
+    }
+    for key, (is_set, models) in needs.items():
+        if is_set and model.name not in models:
+            raise InputError(f"{key} needs model.name={' or '.join(models)}, not {model.name}.")
+    if model.name == "fourier" and strategy != "ridge":
+        raise InputError(f"model.name=fourier needs strategy.name=ridge, not {strategy}.")
+    if config.trainer.batch_size == 1:
+        raise InputError("trainer.batch-size must be 2 or more, or 0 for all of a site's rows.")
+    values = classes * (model.dim or 0) ** 2
+    if STRATEGIES[strategy].head == "covariance" and values > MAX_COVARIANCE_VALUES:
+        raise InputError(
+            f"model.dim: the class covariances would hold {values:,} values; "
+            f"the limit is {MAX_COVARIANCE_VALUES:,}."
+        )

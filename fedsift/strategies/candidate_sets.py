@@ -1,0 +1,67 @@
+"""What sites share so that DPCLS sees dissimilarity across them.
+
+Before the first round, each site lists its common candidate sets. In every round, it adds up its
+soft labels over the rows of each set that the server chose.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+import torch
+
+from fedsift.config.schema import Config
+from fedsift.config.trainers import DpclsSettings
+from fedsift.data.evidence import is_informative
+from fedsift.messages.courier import Courier
+from fedsift.messages.records import Answer, Reply, Request, Shapes
+from fedsift.methods.dpcls_sets import common_sets, membership
+from fedsift.models.network import State
+
+if TYPE_CHECKING:
+    from fedsift.client.site import Site
+
+
+class SharedSets:
+    """The server's half. It stays empty unless some site runs the cross-site form."""
+
+    def __init__(self) -> None:
+        self.arrays: State = {}  # for each training request
+        self.expects: Shapes = {}
+
+    def agree(self, config: Config, courier: Courier, classes: int) -> None:
+        settings = cast(DpclsSettings, config.trainer)
+        if all(m.trainer != "dpcls" for m in courier.members.values()) or settings.exact:
+            return
+        rows: Counter[tuple[int, ...]] = Counter()
+        for figures in courier.exchange(Request("list_sets")).figures.values():
+            listed = np.split(figures["classes"], np.cumsum(figures["sizes"], dtype=int))[:-1]
+            rows.update(dict(zip(map(tuple, listed), figures["rows"], strict=True)))
+        chosen = rows.most_common(settings.max_sets)
+        sets, totals = torch.zeros(len(chosen), classes), torch.zeros(len(chosen), classes)
+        for place, (held, count) in enumerate(chosen):
+            sets[place, list(held)], totals[place, list(held)] = 1, count / len(held)
+        self.arrays = {"sets.classes": sets, "sets.totals": totals}
+        self.expects = {"sets.totals": list(totals.shape)}
+
+    def absorb(self, reply: Reply) -> None:
+        self.arrays |= {name: reply.sums[name].float() for name in self.expects}
+
+
+def list_sets(site: Site, config: Config) -> Answer:
+    settings = cast(DpclsSettings, config.trainer)
+    sets, rows = common_sets(site.evidence[is_informative(site.evidence)])
+    told = min(settings.max_sets, int((rows >= settings.least_set_rows).sum()))
+    listed = {"classes": sets[:told].nonzero()[1], "sizes": sets[:told].sum(1), "rows": rows[:told]}
+    return Answer(figures={name: numbers.tolist() for name, numbers in listed.items()})
+
+
+def set_totals(site: Site, config: Config, request: Request) -> State:
+    """Return the site's part of T, if the request asks for it."""
+    if (sets := request.arrays.get("sets.classes")) is None:
+        return {}
+    members = site.resident("members", lambda: membership(site.evidence, sets.numpy() > 0))
+    enough = members.sum(1) >= cast(DpclsSettings, config.trainer).least_set_rows
+    return {"sets.totals": torch.from_numpy(members @ site.memberships.numpy() * enough[:, None])}

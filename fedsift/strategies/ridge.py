@@ -1,0 +1,186 @@
+"""One shared ridge regression in closed form, as DPCLS needs it.
+
+Sites send ΦᵀΦ once. In each round they improve their confidences F and send the change in ΦᵀF,
+so a site that sits out leaves its last part in place. A lone site that runs the exact solver
+fits the regression itself, in one round.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, cast
+
+import numpy as np
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
+from flwr.serverapp import Grid
+from torch import Tensor
+
+from fedsift.config.schema import Config
+from fedsift.config.trainers import DpclsSettings
+from fedsift.data.evidence import is_informative
+from fedsift.data.traits import Traits
+from fedsift.errors import InputError
+from fedsift.messages.records import Answer, Request, to_arrays, to_state
+from fedsift.methods.neighbours import Array
+from fedsift.methods.ridge import RidgeSolver, solve_wide, with_intercept
+from fedsift.models.heads import Fourier
+from fedsift.models.network import State, under
+from fedsift.strategies.base import Role, Strategy, require_answers, training_metrics
+from fedsift.strategies.candidate_sets import set_totals
+
+if TYPE_CHECKING:
+    from fedsift.client.site import Site
+
+MAX_FEATURES = 8192  # their Gram matrix is 256 MiB
+_WEIGHT, _BIAS, _SIGMA = "head.first.weight", "head.first.bias", "head.sigma"
+
+
+class RidgeRole(Role):
+    tasks = (*Role.tasks, "survey", "gram")
+
+    def weights_for(self, site: Site) -> State:
+        return site.initial_weights | self.weights  # the frequencies follow from the seed
+
+    def survey(self, site: Site) -> Answer:
+        rows = site.flat_rows()
+        sums = {"rows": torch.from_numpy(rows.sum(0, dtype=np.float64))}
+        squares = float(np.einsum("ij,ij->", rows, rows, dtype=np.float64))
+        return Answer(sums, {"rows": len(rows), "squares": squares})
+
+    def gram(self, site: Site) -> Answer:
+        features = self._features(site)
+        sums = {"gram": features.T @ features, "moments": features.T @ _targets(site)}
+        return Answer({name: torch.from_numpy(array) for name, array in sums.items()})
+
+    def opinion(self, site: Site) -> Array:
+        """Return P, which is fitted to probabilities but is not one itself."""
+        fitted = np.zeros(site.evidence.shape, np.float32)
+        solution = torch.vstack([self.weights[_WEIGHT].T, self.weights[_BIAS]]).numpy()
+        fitted[is_informative(site.evidence)] = self._features(site) @ solution
+        return fitted
+
+    def train(self, site: Site) -> Answer:
+        settings, before = cast(DpclsSettings, self.config.trainer), _targets(site)
+        site.infer_labels(self)
+        features, targets = self._features(site), _targets(site)
+        if settings.exact:
+            solution = solve_wide(features[:, :-1], targets, settings.ridge).astype(np.float32)
+            sums = {"solution": torch.from_numpy(solution)}
+            fitted: Array = features @ solution
+        else:
+            sums = {"moments": torch.from_numpy(features.T @ (targets - before))}
+            sums |= set_totals(site, self.config, self.request)
+            fitted = self.opinion(site)[is_informative(site.evidence)]
+        loss = float(np.square(fitted - targets).sum(1).mean())
+        return Answer(sums, {"rows": len(targets), "loss": loss})
+
+    def _features(self, site: Site) -> Array:
+        """Return Φ for the rows that have a label or a candidate set."""
+
+        def make() -> Array:
+            network = site.network(self.weights_for(site))
+            rows = site.flat_rows()[is_informative(site.evidence)]
+            if not isinstance(network.head, Fourier):
+                return with_intercept(rows)
+            features = np.ones((len(rows), network.head.first.in_features + 1), np.float32)
+            for start in range(0, len(rows), 256):
+                block = torch.from_numpy(rows[start : start + 256]).to(self.config.device)
+                features[start : start + 256, :-1] = network.head.features(block).cpu().numpy()
+            return features
+
+        return site.resident("features", make)
+
+
+def _targets(site: Site) -> Array:
+    return site.memberships.numpy()[is_informative(site.evidence)]
+
+
+class Ridge(Strategy):
+    """Fit one regression in closed form from the sites' sums. It runs dpcls."""
+
+    role = RidgeRole
+    trainer = "dpcls"
+
+    @classmethod
+    def runs(cls, trainer: str) -> bool:
+        return trainer == cls.trainer
+
+    @classmethod
+    def check(cls, config: Config, traits: Traits) -> None:
+        settings, model = cast(DpclsSettings, config.trainer), config.model
+        wanted = "linear" if settings.kernel == "linear" else "fourier"
+        if model.name != wanted or model.scaling != "none":
+            raise InputError(
+                f"ridge with trainer.kernel={settings.kernel} needs model.name={wanted}, "
+                "without model.scaling. For another model, use fedavg or fedcova."
+            )
+        if settings.exact and len(traits.rows) > 1:
+            raise InputError(
+                "trainer.exact: under ridge, the exact solver needs a single site. Use the "
+                "cross-site form, trainer.exact=false, or run it at each site under fedavg."
+            )
+        features = math.prod(traits.shape) if wanted == "linear" else model.hidden or 0
+        if features > MAX_FEATURES and not settings.exact:
+            key = "trainer.kernel=linear" if wanted == "linear" else "model.hidden"
+            raise InputError(f"{key}: ridge takes {MAX_FEATURES:,} features, not {features:,}.")
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        self.settings = cast(DpclsSettings, self.config.trainer)
+        if server_round == 1:
+            self._prepare(to_state(arrays))
+        network = under("network", {n: t for n, t in self._state.items() if "frequencies" not in n})
+        name = "solution" if self.settings.exact else "moments"
+        expects = {name: self._shape} | self.sets.expects
+        request = Request("train", server_round, network | self.sets.arrays, expects=expects)
+        return self.courier.ask(request, self.participants(server_round))
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        reply = self.courier.collect(replies)
+        if reply.figures and self.settings.exact:
+            self._adopt(reply.sums["solution"])
+            self.finished = True
+        elif reply.figures:
+            self.sets.absorb(reply)
+            self._refit(self._moments + reply.sums["moments"])
+        return to_arrays(self._state), training_metrics(reply)
+
+    def able(self) -> list[str]:
+        """Leave out any site whose rows are missing from the Gram matrix."""
+        return [site for site in super().able() if site in self._included]
+
+    def _prepare(self, weights: State) -> None:
+        classes, width = weights[_WEIGHT].shape
+        self._state, self._shape = weights, [width + 1, classes]
+        self._included = set(self.courier.members)
+        scale = {_SIGMA: self._sigma()} if _SIGMA in weights else {}
+        self._state |= scale
+        if self.settings.exact:
+            return
+        self.sets.agree(self.config, self.courier, classes)
+        expects = {"gram": [width + 1] * 2, "moments": self._shape}
+        request = Request("gram", arrays=under("network", scale), expects=expects)
+        reply = require_answers(self.courier.exchange(request), "sum its features")
+        self._included = set(reply.figures)
+        self._solver = RidgeSolver(reply.sums["gram"].numpy(), self.settings.ridge)
+        self._refit(reply.sums["moments"])
+
+    def _sigma(self) -> Tensor:
+        """Return the root mean square distance between rows, which follows from sums."""
+        request = Request("survey", expects={"rows": [math.prod(self.card.architecture.shape)]})
+        reply = require_answers(self.courier.exchange(request), "sum its rows")
+        rows, squares = (sum(f[key] for f in reply.figures.values()) for key in ("rows", "squares"))
+        variance = squares / rows - float((reply.sums["rows"] / rows).square().sum())
+        return torch.tensor(math.sqrt(2 * variance) if variance > 0 else 1.0)
+
+    def _refit(self, moments: Tensor) -> None:
+        self._moments = moments
+        self._adopt(torch.from_numpy(self._solver.solve(moments.numpy())))
+
+    def _adopt(self, solution: Tensor) -> None:
+        self._state |= {_WEIGHT: solution[:-1].T.float().contiguous(), _BIAS: solution[-1].float()}
