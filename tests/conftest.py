@@ -74,6 +74,45 @@ def saved(tmp_path):
 
 
 @pytest.fixture
+def planted():
+    """Make the arrays of a graph: three classes, edges mostly within them, and weak features."""
+
+    def planted(nodes=300):
+        rng = np.random.default_rng(0)
+        labels = np.arange(nodes) % 3
+        pairs = rng.integers(nodes, size=(7 * nodes, 2))
+        alike = labels[pairs[:, 0]] == labels[pairs[:, 1]]
+        chances = 0.02 + 0.05 * (np.arange(90) % 3 == labels[:, None])
+        return {
+            "edges": pairs[alike | (rng.random(len(pairs)) < 0.05)],
+            "features": (rng.random(chances.shape) < chances).astype(np.float32),
+            "labels": labels,
+        }
+
+    return planted
+
+
+@pytest.fixture
+def graph(planted, tmp_path):
+    """Save the planted graph, and return the settings that train on it."""
+    np.savez(tmp_path / "graph.npz", **planted())
+    return {"data.path": str(tmp_path / "graph.npz"), "data.labels-per-class": 5, "sites.count": 3}
+
+
+@pytest.fixture
+def ways(graph):
+    """Short runs that between them use every trainer and every kind of exchange."""
+    sites = "site-0:dpcls,site-1:labelprop,site-2:pta,site-3:clex"
+    candidates = {"noise.kind": "candidates", "noise.rate": 0.1, "data.limit": 400, "rounds": 3}
+    return {
+        "mixed": candidates | {"sites.count": 5, "sites.trainers": sites},
+        "ridge": candidates | {"trainer.name": "dpcls", "model.hidden": 64},
+        "graph": graph
+        | {"trainer.name": "pta", "sites.crossing": "honour", "trainer.steps": 2, "rounds": 3},
+    }
+
+
+@pytest.fixture
 def png():
     def png(pixels):
         buffer = io.BytesIO()

@@ -121,7 +121,7 @@ def test_unseen_and_rare_classes_and_unlabelled_rows_are_reported(run, audits, b
     assert result["classes"] == ["cat", "dog", "owl"]
     assert "never predicted: 'fox'" in notes
     assert "only one training row: 'owl'" in notes
-    assert "5 test rows have no label" in notes
+    assert "5 test rows have no single label" in notes
     assert result["accuracy"] <= 2 / 3
     assert audits(result).query("row == 81")["given"].tolist() == [""]
 

@@ -13,14 +13,16 @@ def flwr(tmp_path_factory):
         yield run
 
 
-def test_flwr_run_completes_and_gives_the_local_result(flwr, run, tmp_path):
-    status, log = flwr(f'strategy.name="fedcova" rounds=8 out="{tmp_path}"')
+@pytest.mark.parametrize("way", ["mixed", "ridge", "graph"])
+def test_flwr_run_completes_and_gives_the_local_result(flwr, run, ways, tmp_path, way):
+    settings = ways[way] | {"out": str(tmp_path)}
+    status, log = flwr(" ".join(f"{key}={json.dumps(value)}" for key, value in settings.items()))
 
     assert status == "finished:completed", log
-    result, local = json.loads((tmp_path / "result.json").read_text()), run(rounds=8)
+    result, local = json.loads((tmp_path / "result.json").read_text()), run(ways[way])
     assert result["accuracy"] == pytest.approx(local["accuracy"], abs=0.01)
     assert result["model_sha256"] == local["model_sha256"]
-    assert len(list(tmp_path.glob("sites/*/audit.csv"))) == 10
+    assert len(list(tmp_path.glob("sites/*/audit.csv"))) == len(local["sites"])
 
 
 def test_flwr_run_fails_on_a_bad_setting_in_a_config_file(flwr, tmp_path):

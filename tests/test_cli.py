@@ -38,8 +38,8 @@ def test_another_package_can_add_a_trainer(tmp_path):
     (tmp_path / "extra.py").write_text(
         "from fedsift.client.trainers.base import Trainer\n"
         "class Seven(Trainer):\n"
-        "    def loss(self, network, rows, memberships):\n"
-        "        return 0 * network(rows).sum() + 7\n"
+        "    def loss(self, network, batch):\n"
+        "        return 0 * network(batch.rows).sum() + 7\n"
     )
     (info := tmp_path / "extra-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: extra\nVersion: 1\n")
@@ -54,6 +54,8 @@ def test_the_listing_names_everything(capsys):
     for name in (
         "fedcova",
         "solo",
+        "dpcls",
+        "trainer.teleport",
         "cova",
         "resnet18",
         "cifar100",

@@ -150,10 +150,8 @@ class Site:
             return {}
         opinion = self.outputs(weights).softmax(1).numpy()
         predicted = self.trainer.predict(self, lambda: opinion)
-        shares, allowed = (
-            (opinion if predicted is None else predicted)[held],
-            self._data.evidence[held],
-        )
+        shares = (opinion if predicted is None else predicted)[held]
+        allowed = self._data.evidence[held]
         return {
             "stopping_rows": len(shares),
             "stopping_right": int(allowed[np.arange(len(shares)), shares.argmax(1)].sum()),
@@ -161,10 +159,16 @@ class Site:
         }
 
     def audit(
-        self, scores: Tensor, counts: list[int] | None, has_priors: bool, proven: bool
+        self,
+        scores: Tensor,
+        counts: list[int] | None,
+        has_priors: bool,
+        proven: bool,
+        blind: Tensor | None = None,
     ) -> dict[str, Any]:
         """Write audit.csv, and return totals. The arguments are those of `methods.audit.audit`."""
-        verdicts = audit(scores, torch.tensor(self._data.evidence), counts, has_priors, proven)
+        given = torch.tensor(self._data.evidence)
+        verdicts = audit(scores, given, counts, has_priors, proven, blind)
         write_audit(self._folder.audit_path, self._data, self._visit.node.card.classes, verdicts)
         if self.graph:  # a node's class depends on its neighbours, so only its site can predict it
             self.remember({"predicted": scores.argmax(1)})

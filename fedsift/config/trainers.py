@@ -19,7 +19,7 @@ class InferringSettings(NeighbourSettings):
 
 class DpclsSettings(InferringSettings):
     exact: bool = False
-    """The solver over all pairs of a site's rows; true for a lone site of up to 1,500."""
+    """The solver over all pairs of a site's rows; true where that is quick and sound."""
     kernel: Literal["rbf", "linear"] = "rbf"
     """Of the ridge regression."""
     ridge: float = Field(0.05, gt=0, le=1e9)
@@ -39,8 +39,10 @@ class LabelPropSettings(InferringSettings):
     """Conjugate gradients, or a sparse factorisation."""
     space: Literal["input", "encoder"] | None = None
     """Where neighbours are sought; encoder for cnn and resnet18, else input."""
-    model_share: float = Field(0.1, ge=0, lt=1)
+    model_share: float = Field(0.2, ge=0, lt=1)
     """Without a graph, the chance at each step that a walk takes the model's opinion."""
+    refreshes: int = Field(3, ge=1)
+    """Without a graph, how many times labels are propagated after the warm-up."""
     exchanges: int = Field(200, ge=2)
     """The most exchanges in which walks cross sites."""
 

@@ -48,11 +48,13 @@ def audit(
     counts: list[int] | None = None,
     has_priors: bool = False,
     proven: bool = True,
+    blind: Tensor | None = None,
 ) -> Verdicts:
     """Judge each row. ``scores`` and ``evidence`` are n × C.
 
     ``counts`` is as for `unverifiable`. ``has_priors``: the scores favour common classes.
     Unless the classifier is ``proven``, a label that it disputes is only marked for review.
+    ``blind`` marks the rows whose scores rest on no evidence. They are never changed or filled.
     """
     single = evidence.sum(1) == 1
     labels = evidence.int().argmax(1).where(single, -1)
@@ -67,19 +69,20 @@ def audit(
 
     if counts is None:  # the classifier is the site's own, so no other site can vouch for it
         proven = is_proven([model.agreement])
-    kept = unverifiable(labels, counts) | (not proven)
+    blind = torch.zeros_like(single) if blind is None else blind
+    kept = unverifiable(labels, counts) | (not proven) | blind
     action = np.select(
         [
             (single & ~kept & (suggested != labels) & (confidence > RELABEL_ABOVE)).numpy(),
-            (~single & (confidence > FILL_ABOVE)).numpy(),
+            (~single & ~blind & (confidence > FILL_ABOVE)).numpy(),
             (~single | (suspicion > REVIEW_ABOVE)).numpy(),
         ],
         ["relabel", "fill", "review"],
         "keep",
     )
-    estimates = {}
+    estimates: dict[str, float] = {"no_evidence": int(blind.sum())} if blind.any() else {}
     if single.any():
-        estimates = {
+        estimates |= {
             "estimated_noise": float(suspicion[single].mean()),
             "agreement": model.agreement,
             "temperature": model.temperature,

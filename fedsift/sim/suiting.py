@@ -53,6 +53,8 @@ def _note_picks(config: Config, users: dict[str, list[str]], notes: list[str]) -
         if picked := [site for site in sites if asked_for(config, site) == "auto"]:
             reason = REASONS.get(trainer, "single labels")
             notes.append(f"trainer.name=auto picked {trainer}, for {reason}, at {some(picked)}.")
+            if len(users) == 1 and (best := TRAINERS[trainer].strategy) != config.strategy.name:
+                notes[-1] += f" It usually does best with strategy.name={best}."
 
 
 def _settings(config: Config, pool: Pool, traits: Traits, trainers: list[str]) -> dict[str, Any]:

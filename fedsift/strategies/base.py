@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, ClassVar
 
+import numpy as np
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
@@ -60,8 +61,12 @@ class Role:
         options = self.request.options
         counts, proven = options.get("counts"), options.get("proven", True)
         shares = site.trainer.predict(site, lambda: self.opinion(site))
-        scores = self.scores(site) if shares is None else torch.tensor(shares + _LEAST_SHARE).log()
-        return Answer(figures=site.audit(scores, counts, self.has_priors, proven))
+        if shares is None:
+            return Answer(figures=site.audit(self.scores(site), counts, self.has_priors, proven))
+        if not (supported := shares.any(1, keepdims=True)).all():
+            shares = np.where(supported, shares, self.opinion(site))
+        scores, blind = torch.tensor(shares + _LEAST_SHARE).log(), torch.tensor(~supported[:, 0])
+        return Answer(figures=site.audit(scores, counts, self.has_priors, proven, blind))
 
     def relay(self, site: Site) -> Answer:
         return relay_step(site, self)

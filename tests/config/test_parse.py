@@ -35,9 +35,17 @@ def test_a_users_labels_are_not_corrupted_unasked():
     assert parsed(OWN).noise.kind == "none"
 
 
-def test_a_strategy_or_a_trainer_named_alone_brings_its_partner():
-    assert parsed("strategy.name=solo").trainer.name == "ce"
-    assert parsed("trainer.name=ce").strategy.name == "fedavg"
+def test_a_trainer_named_alone_brings_its_strategy():
+    partners = {"ce": "fedavg", "dpcls": "ridge", "labelprop": "fedcova", "pta": "fedsgd"}
+    assert {name: parsed(f"trainer.name={name}").strategy.name for name in partners} == partners
+    assert parsed("trainer.name=dpcls sites.trainers=a:ce").strategy.name == "fedavg"
+
+
+def test_sites_choose_trainers_in_words_or_in_a_table():
+    table = parse(gather({"sites": {"trainers": {"St_Mary.2": "clex", "a:b": "dpcls"}}}))
+    words = parsed("sites.trainers=St_Mary.2:clex,a:b:dpcls trainer.consistency=1")
+    assert table.sites.trainers == words.sites.trainers == {"St_Mary.2": "clex", "a:b": "dpcls"}
+    assert (words.trainer.consistency, words.trainer.alpha) == (1, 0.01)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -58,6 +66,16 @@ def test_later_sources_win(tmp_path, encoding):
         ("strategy.name=fedcov", "Did you mean 'fedcova'"),
         ("strategy.name=fedavg strategy.alpha=2", "'strategy.alpha' for fedavg"),
         ("strategy.name=fedavg trainer.name=cova", r"These pairs work: fedcova \+ cova"),
+        ("strategy.name=ridge trainer.name=clex", r"fedavg \+ clex.*ridge \+ dpcls"),
+        ("sites.trainers=a:appnp", "fedcova cannot run the trainer appnp"),
+        ("sites.trainers=a:dpcl", "sites.trainers: .* Did you mean 'dpcls'"),
+        ("sites.trainers=dpcls", "sites.trainers: expected site:trainer"),
+        ("trainer.name=ce trainer.alpha=1", "'trainer.alpha' for ce"),
+        ("sites.partition=community", "needs a graph"),
+        ("noise.edges=0.2", "noise.edges needs a graph"),
+        ("data.path=g.npz data.limit=9", "data.limit cannot be set for a graph"),
+        ("data.path=x.mat data.site=s", "data.site is for tables"),
+        (f"{OWN} data.split=1", "data.split is for a .mat"),
         ("rounds=0", "rounds: .* 1, not '0'"),
         ("rounds=many", "rounds: .* integer"),
         ("noise.rate=1.5", "noise.rate"),

@@ -3,7 +3,7 @@ import pytest
 
 from fedsift import InputError
 from fedsift.data.cells import names
-from fedsift.data.labels import class_numbers, find_classes
+from fedsift.data.labels import class_numbers, find_classes, read_evidence
 
 
 @pytest.mark.parametrize(
@@ -34,3 +34,14 @@ def test_classes_keep_the_users_names(cells, classes, numbers):
 def test_a_column_that_holds_no_classes_is_refused(cells, message):
     with pytest.raises(InputError, match=message):
         find_classes(names(pd.Series(cells)), "label", [])
+
+
+def test_bars_join_candidates():
+    cells = names(
+        pd.Series(["cat|dog", " Dog | eel ", "cat", "cat|cat", "cat|?", "|", "eel|dog|cat"])
+    )
+    classes = find_classes(cells, "label", [])
+    assert classes == ["cat", "dog", "eel"]
+    sets = ["".join(map(str, row)) for row in read_evidence(cells, classes).astype(int)]
+    assert sets == ["110", "011", "100", "100", "100", "111", "111"]
+    assert class_numbers(cells, classes).tolist() == [-1, -1, 0, 0, 0, -1, -1]

@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import fedsift
+from fedsift.engines.quiet_ray import quiet_ray
 from fedsift.server.job import Watcher
 
 # Partial participation moves sites between workers, and corrections give them state to keep.
@@ -39,7 +40,7 @@ def test_ray_repeats_the_local_run_and_leaves_nothing_behind(run, audits, during
     during_round(1, lambda: started.extend(descendants()))
 
     usage = []
-    for workers in (1, 2, 3):
+    for workers in (1, 3):
         result = run(SETTINGS, engine="ray", workers=workers)
         assert result["model_sha256"] == local["model_sha256"]
         assert result["bytes"] == local["bytes"]
@@ -53,6 +54,14 @@ def test_ray_repeats_the_local_run_and_leaves_nothing_behind(run, audits, during
     assert usage[-1][1] < usage[0][1] + 150e6
     assert set(Path(tempfile.gettempdir()).glob("fedsift-*")) == folders
     assert {key: os.environ.get(key) for key in environment} == environment
+
+
+def test_every_trainer_repeats_the_local_run_in_a_callers_ray(run, audits, ways):
+    with quiet_ray(2, 2**29):
+        for settings in ways.values():
+            result, local = run(settings, engine="ray", workers=2), run(settings)
+            assert result["model_sha256"] == local["model_sha256"]
+            assert audits(result).equals(audits(local))
 
 
 def test_ray_is_quiet_by_itself(run, during_round, monkeypatch, tmp_path):
@@ -96,14 +105,8 @@ def test_a_thousand_sites_need_no_more_memory_than_ten(run, during_round):
         peaks.append(max(p.memory_info().rss for p in workers))
 
     during_round(1, peak)
-    for count in (10, 1000):  # a thousand of these networks would take 1.2 GB
-        sites = {"count": count, "partition": "iid"}
-        run(
-            "strategy.name=fedavg",
-            "model.hidden=4096",
-            sites=sites,
-            engine="ray",
-            workers=2,
-            rounds=1,
-        )
+    wide = {"strategy.name": "fedavg", "model.hidden": 2048, "sites.partition": "iid", "rounds": 1}
+    with quiet_ray(2, 2**29):
+        for count in (10, 1000):  # a thousand of these networks would take 0.6 GB
+            run(wide, {"sites.count": count}, engine="ray", workers=2)
     assert peaks[1] < peaks[0] + 150e6

@@ -1,3 +1,4 @@
+import numpy as np
 import pytest
 import torch
 from flwr.app import Error, Message, RecordDict
@@ -62,7 +63,7 @@ def node(site, answer):
 
     def send(message):
         if Order.from_record(message.content).request.task == "census":
-            census = {site: {"rows": 1, "labelled": 1, "counts": [1]}}
+            census = {site: {"rows": 1, "labelled": 1, "counts": [1], "trainer": "", "boundary": 0}}
             return lambda: Message(Reply({}, census, {}).to_record(), reply_to=message)
         return lambda: Message(answer, reply_to=message)
 
@@ -89,8 +90,15 @@ def test_the_server_checks_each_nodes_reply(answer):
     assert (list(reply.figures), list(reply.failures)) == (["good"], ["bad"])
 
 
-@pytest.mark.parametrize("strategy", ["fedcova", "fedavg", "solo"])
-def test_nothing_that_reaches_the_server_grows_with_the_rows(run, monkeypatch, strategy):
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *(f"strategy.name={name}" for name in ("fedcova", "fedavg", "fedsgd", "solo")),
+        *(f"trainer.name={name}" for name in ("pta", "clex", "labelprop noise.kind=missing")),
+        "strategy.name=ridge model.hidden=16 trainer.max-sets=2",
+    ],
+)
+def test_nothing_that_reaches_the_server_grows_with_the_rows(run, monkeypatch, settings):
     handle, seen = Worker.handle, []
 
     def listen(worker, message):
@@ -98,11 +106,11 @@ def test_nothing_that_reaches_the_server_grows_with_the_rows(run, monkeypatch, s
         reply = Reply.from_record(answer.content)
         seen[-1] |= {(name, tensor.shape) for name, tensor in reply.sums.items()}
         for figures in reply.figures.values():
-            seen[-1] |= {(name, torch.tensor(value).shape) for name, value in figures.items()}
+            seen[-1] |= {(name, np.shape(value)) for name, value in figures.items()}
         return answer
 
     monkeypatch.setattr(Worker, "handle", listen)
     for rows in (200, 400):
         seen.append(set())
-        run(SMALL, f"strategy.name={strategy}", f"data.limit={rows}")
+        run(SMALL, *settings.split(), f"data.limit={rows}")
     assert seen[0] == seen[1] != set()

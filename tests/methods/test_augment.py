@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from fedsift.methods.augment import crop, flip
+from fedsift.methods.augment import crop, erase, flip
 
 IMAGE = torch.arange(1, 193, dtype=torch.uint8).view(2, 8, 12)
 
@@ -21,3 +21,12 @@ def test_each_image_gets_its_own_shift():
 def test_some_images_are_mirrored():
     batch = flip(IMAGE.expand(20, -1, -1, -1), np.random.default_rng(0))
     assert distinct(batch) == distinct([IMAGE, IMAGE.flip(2)])
+
+
+def test_erasing_blacks_out_one_box_in_half_of_the_images():
+    erased = erase(torch.ones(400, 2, 20, 30, dtype=torch.uint8), np.random.default_rng(0)) == 0
+    boxes = erased.any(3, keepdim=True) & erased.any(2, keepdim=True)
+    areas = erased.float().mean((1, 2, 3))
+    assert torch.equal(erased, boxes)
+    assert 0.4 < (areas > 0).float().mean() < 0.6
+    assert areas.max() < 0.3

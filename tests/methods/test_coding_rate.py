@@ -7,9 +7,10 @@ from fedsift.methods.coding_rate import CodingRateLoss
 
 
 def obvious_loss(features, memberships, anchors, tolerance):
-    rows, dim = features.shape
+    rows, dim = memberships.sum(), features.shape[1]
     ridge = tolerance * torch.eye(dim)
-    loss = -torch.logdet(features.T @ features / rows + ridge + anchors.sum(0)) / 2
+    weight = memberships.sum(1, keepdim=True)
+    loss = -torch.logdet(features.T @ (features * weight) / rows + ridge + anchors.sum(0)) / 2
     for weights, anchor in zip(memberships.T, anchors, strict=True):
         if size := weights.sum():
             covariance = features.T @ (features * weights[:, None]) / size
@@ -25,6 +26,7 @@ def test_value_and_gradient_match_the_formula(rows, soft):
     memberships = torch.eye(5)[torch.randint(4, (rows,), generator=rng)]  # class 4 has no rows
     if soft:
         memberships = 0.7 * memberships + 0.3 * memberships.roll(1, 0)
+        memberships *= 0.1 + torch.rand(rows, 1, generator=rng)
     roots = torch.randn(5, 8, 8, generator=rng)
     anchors = 0.01 * roots @ roots.mT
 

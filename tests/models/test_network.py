@@ -1,16 +1,18 @@
-import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
+from scipy import sparse
 
-from fedsift.config.parse import parse
-from fedsift.messages.records import Request
-from fedsift.models.network import Architecture, Network, infer, state_of
-from fedsift.registry import TRAINERS
+from fedsift import InputError
+from fedsift.models.heads import Fourier, scaled
+from fedsift.models.network import Architecture, Network, infer
+from fedsift.models.pretrained import load_pretrained
+from fedsift.models.sparse_matrix import SparseMatrix
 
 
-def network(name, shape, head="linear", seed=0):
+def network(name, shape, head="linear", seed=0, **more):
     return Network(
-        Architecture(name=name, shape=shape, hidden=8, dim=4, head=head, classes=3), seed
+        Architecture(name=name, shape=shape, hidden=8, dim=4, head=head, classes=3, **more), seed
     )
 
 
@@ -31,27 +33,42 @@ def test_weights_depend_on_the_seed_and_leave_the_global_generator_alone():
     assert torch.equal(before, torch.get_rng_state())
 
 
-@pytest.mark.parametrize(("rows", "batch"), [(65, 64), (1, 64), (3, 2)])
-@pytest.mark.parametrize("trainer", ["ce", "cova"])
-def test_awkward_row_counts_train_under_batch_norm(trainer, rows, batch):
-    settings = {"trainer.batch-size": batch, "trainer.augment": "crop-flip", "device": "cpu"}
-    config = parse(settings | {"trainer.name": trainer})
-    request = Request("train", 1, {"anchors": torch.zeros(3, 4, 4)}, {"tolerance": 0.5})
-    cnn = network("cnn", (1, 8, 8), TRAINERS[trainer].head)
-    before, rng = state_of(cnn), np.random.default_rng(0)
-    images = torch.from_numpy(rng.integers(256, size=(rows, 1, 8, 8), dtype=np.uint8))
+def test_fourier_features_approach_the_rbf_kernel():
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        rows, head = torch.randn(30, 7), Fourier(7, 8192, 2)
+    head.sigma.fill_(3)
+    features = head.features(rows)
+    kernel = (-(torch.cdist(rows, rows) ** 2) / 18).exp()
+    torch.testing.assert_close(features @ features.T, kernel, atol=0.04, rtol=0)
 
-    figures = TRAINERS[trainer](config, request).fit(
-        cnn, images, torch.eye(3)[torch.arange(rows) % 3], rng
+
+@pytest.mark.parametrize("scaling", ["none", "sum", "length"])
+def test_sparse_rows_give_the_outputs_and_gradients_of_dense_ones(scaling):
+    rows = torch.tensor(sparse.random(20, 30, 0.05, random_state=0).toarray()).float()
+    shallow = network("shallow", (30,), scaling=scaling)
+    outputs = shallow(rows), shallow(SparseMatrix.of(scaled(rows, scaling).numpy(), "cpu"))
+    torch.testing.assert_close(*outputs)
+    weight = shallow.head.first.weight
+    torch.testing.assert_close(*(torch.autograd.grad(o.square().sum(), weight) for o in outputs))
+
+
+def test_a_pretrained_backbone_computes_what_torchvision_does(tmp_path):
+    from torchvision.models import resnet18
+    from torchvision.transforms.functional import normalize
+
+    source, path = resnet18().eval(), str(tmp_path / "weights.safetensors")
+    save_file(source.state_dict(), path)
+    ours = network("resnet18", (1, 64, 64), pretrained=True).eval()
+    load_pretrained(ours.backbone, path)
+
+    grey = torch.arange(4096).view(1, 1, 64, 64).to(torch.uint8)
+    source.fc = torch.nn.Identity()
+    colour = normalize(
+        grey.expand(1, 3, 64, 64) / 255, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
     )
+    torch.testing.assert_close(ours.maps(grey).mean((2, 3)), source(colour), atol=1e-4, rtol=1e-4)
 
-    assert figures["rows"] == rows
-    assert all(tensor.isfinite().all() for tensor in cnn.state_dict().values())
-    assert not torch.equal(before["head.3.weight"], cnn.head[3].weight)
-
-
-def test_cross_entropy_takes_a_candidate_sets_total_probability():
-    trainer = TRAINERS["ce"](parse({"trainer.name": "ce"}), Request("train", 1))
-    logits = torch.tensor([[0.5, 0.3, 0.2]] * 2).log()
-    loss = trainer.loss(torch.nn.Identity(), logits, torch.tensor([[0, 0, 1], [0.5, 0.5, 0]]))
-    assert float(loss) == pytest.approx(-(np.log(0.2) + np.log(0.8)) / 2)
+    save_file({"conv1.weight": torch.zeros(1)}, other := str(tmp_path / "other.safetensors"))
+    with pytest.raises(InputError, match="not a ResNet-18"):
+        load_pretrained(ours.backbone, other)

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from fedsift.config.schema import NoiseSettings
-from fedsift.data.evidence import is_informative, single_labels
+from fedsift.data.evidence import from_labels, is_informative, single_labels
 from fedsift.sim.noise import site_rates, spoil
 
 LABELS = np.array([1, 4, 5, 8] * 2500)
@@ -10,7 +10,7 @@ FEATURES = np.random.default_rng(0).normal(size=(10_000, 5))
 
 
 def spoiled(kind, rate=0.4, labels=LABELS, features=FEATURES):
-    return spoil(NoiseSettings(kind=kind), rate, labels, features, 10, 0, "a")
+    return spoil(NoiseSettings(kind=kind), rate, from_labels(labels, 10), features, 0, "a")
 
 
 @pytest.mark.parametrize(("rate", "low", "high"), [(0.2, 0, 0.4), (0.7, 0.4, 1)])

@@ -4,7 +4,7 @@ import pytest
 
 from fedsift.config.schema import SiteSettings
 from fedsift.sim.partitions import partition
-from fedsift.sim.pool import hold_out
+from fedsift.sim.splits import hold_out
 
 KINDS = ["iid", "dirichlet", "bernoulli-dirichlet", "shards", "quantity"]
 LABELS = np.arange(6000) % 10

@@ -66,7 +66,7 @@ def test_fedavg_is_the_row_weighted_mean_of_the_sites_networks(run, monkeypatch)
 def test_flowers_own_loop_runs_fedcova_and_gets_the_pooled_covariances(tmp_path):
     simulation = simulate(parse(SMALL | {"strategy.corrector": False}))
     config, card = simulation.config, simulation.card
-    worker = Worker(config, card, simulation.sites, tmp_path)
+    worker = Worker(config.flat(), card, simulation.sites, tmp_path)
     grid = WorkerGrid([lambda message: lambda: worker.handle(message)])
     strategy = STRATEGIES["fedcova"](config, card, Courier(grid, "", ""))
     network = Network(card.architecture)
@@ -144,3 +144,13 @@ def test_open_labels_are_trained_around_and_filled(run, audits, strategy, kind):
     assert result["labels"]["missing" if kind == "missing" else "ambiguous"] > 0.2
     for given, suggested in zip(filled["given"], filled["suggested"], strict=True):
         assert given == "" or suggested in given.split("|")
+
+
+def test_fedsgd_takes_the_pooled_step_however_rows_are_shared(run):
+    settings = SMALL | {"strategy.name": "fedsgd", "model.name": "shallow", "noise.kind": "none"}
+    settings |= {"trainer.optimizer": "sgd", "trainer.learning-rate": 0.5}
+    shared, pooled = (
+        load_file(Path(result["out"], "model.safetensors"))
+        for result in (run(settings), run(settings, "sites.count=1", "trainer.batch-size=0"))
+    )
+    torch.testing.assert_close(shared, pooled)

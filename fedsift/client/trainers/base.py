@@ -83,7 +83,10 @@ class Trainer(ABC):
         return infer(network, site.rows)
 
     def predict(self, site: Site, opinion: Callable[[], Array]) -> Array | None:
-        """Improve on the model's n × C probabilities for the site's own rows, if it can."""
+        """Improve on the model's n × C probabilities for the site's own rows, if it can.
+
+        A row of zeros says that it has no evidence on that row.
+        """
         return None
 
     def relay(self, site: Site, role: Role, inflow: Array | None) -> tuple[Array, bool]:

@@ -24,7 +24,8 @@ if TYPE_CHECKING:
     from fedsift.client.site import Site
     from fedsift.strategies.base import Role
 
-_QUICK_EXACT_ROWS = 1500
+_LEAST_EXACT_ROWS = 50
+_QUICK_EXACT_ROWS = 1500  # at one site, or as much work spread over several
 _PASSES = 100  # that the penalty's schedule is made for; they are spread over the rounds
 
 
@@ -38,9 +39,12 @@ class Dpcls(CovarianceTrainer):
     @classmethod
     def defaults(cls, config: Config, traits: Traits) -> dict[str, Any]:
         strategy, settings = config.strategy.name, cast(DpclsSettings, config.trainer)
-        alone = len(traits.rows) == 1 or strategy == "solo"
-        exact = alone and max(traits.labelled.values()) <= _QUICK_EXACT_ROWS
-        exact = config.flat().get("trainer.exact", exact)
+        # A network can memorise its soft labels, so it guides them less well than a site's own
+        # regression does, unless the site is tiny. A shared regression is better than either.
+        sizes = np.array(list(traits.labelled.values()), float)
+        local = strategy == "solo" or (strategy != "ridge" and sizes.mean() >= _LEAST_EXACT_ROWS)
+        quick = (sizes**3).sum() <= _QUICK_EXACT_ROWS**3
+        exact = config.flat().get("trainer.exact", bool(quick and (local or len(sizes) == 1)))
         defaults: dict[str, Any] = {"trainer.exact": exact}
         if strategy == "ridge":
             defaults |= {"rounds": _PASSES, "trainer.warm-up": 0}

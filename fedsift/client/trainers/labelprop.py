@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, cast
@@ -39,7 +40,11 @@ class LabelProp(CovarianceTrainer):
 
     @classmethod
     def defaults(cls, config: Config, traits: Traits) -> dict[str, Any]:
-        return {"patience": 0}  # on a graph, its predictions hardly depend on the network
+        if traits.graph:
+            return {"patience": 0}  # its predictions hardly depend on the network
+        if config.strategy.name in ("fedavg", "solo"):  # the warm-up has few rows, so few steps
+            return {"trainer.neighbours": 5, "trainer.epochs": 3, "trainer.learning-rate": 0.1}
+        return {}
 
     @classmethod
     def check(cls, config: Config, traits: Traits) -> None:
@@ -57,14 +62,15 @@ class LabelProp(CovarianceTrainer):
         return cast(LabelPropSettings, self.config.trainer)
 
     def soft_labels(self, site: Site, role: Role) -> Array | None:
-        warm = self.request.round > self.settings.warm_up * self.config.rounds
+        stage = self._stage()
         if site.graph:
             shares = self._on_given_graph(site)
-            if warm and not (reached := shares.any(1, keepdims=True)).all():
+            if stage and not (reached := shares.any(1, keepdims=True)).all():
                 shares = np.where(reached, shares, role.opinion(site))
-        elif warm:
+        elif stage > site.state.get("stage", 0):
+            site.remember({"stage": torch.tensor(stage)})
             shares = self._on_nearest(site, role)
-        else:  # a site's few labels may miss whole classes, which only the model can supply
+        else:
             return None
         return by_certainty(as_shares(shares * site.evidence))
 
@@ -74,8 +80,7 @@ class LabelProp(CovarianceTrainer):
         shares = self._on_given_graph(site)
         # A labelled node is judged by its neighbours, as every other node already is.
         around = as_shares(site.graph.inner @ shares)
-        shares = np.where((site.labels.numpy() != NO_LABEL)[:, None], around, shares)
-        return np.where(shares.any(1, keepdims=True), shares, opinion())
+        return np.where((site.labels.numpy() != NO_LABEL)[:, None], around, shares)
 
     def relay(self, site: Site, role: Role, inflow: Array | None) -> tuple[Array, bool]:
         """Solve for the site's own nodes, with its neighbours' latest scores held fixed."""
@@ -89,6 +94,18 @@ class LabelProp(CovarianceTrainer):
             return scores, False
         last = self.request.options["step"] + 1 >= self.settings.exchanges
         return scores, last or float(np.abs(scores - before.numpy()).max()) < _SETTLED
+
+    def _stage(self) -> int:
+        """Return 0 in the warm-up, and then how many refreshes have been due.
+
+        A site's few labels may miss whole classes, so walks wait for a model that knows them.
+        Refreshing in every round would let the commonest class swallow the others.
+        """
+        warm_up = self.settings.warm_up * self.config.rounds
+        if self.request.round <= warm_up:
+            return 0
+        progress = (self.request.round - warm_up) / (self.config.rounds - warm_up)
+        return math.ceil(self.settings.refreshes * progress)
 
     def _on_given_graph(self, site: Site) -> Array:
         def walk() -> Array:
