@@ -11,6 +11,8 @@ from pathlib import Path
 
 import psutil
 
+import fedsift
+
 FASHION = ["data.name=fashion-mnist", "data.limit=20000", "sites.count=20", "rounds=40"]
 SYMMETRIC = ["noise.kind=symmetric", "noise.sites=0.8", "noise.rate=0.7"]
 ASYMMETRIC = ["noise.kind=asymmetric", "noise.sites=0.6", "noise.rate=0.7"]
@@ -23,6 +25,12 @@ def cifar10n(data: Path) -> list[str]:
         *("data.label=worse_label", "data.true-label=clean_label", "data.limit=10000"),
         *("sites.count=10", "model.name=cnn"),
     ]
+
+
+def run_here(*settings: str) -> dict:
+    """Return result.json of a run in this process, on one core."""
+    with tempfile.TemporaryDirectory() as out:
+        return fedsift.run(*settings, engine="local", out=out)
 
 
 def measure(*settings: str) -> dict:

@@ -2,13 +2,10 @@
 
 import argparse
 import itertools
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
-from harness import ASYMMETRIC, FASHION, SYMMETRIC, print_row, spread
-
-import fedsift
+from harness import ASYMMETRIC, FASHION, SYMMETRIC, print_row, run_here, spread
 
 DATA = {
     "digits": ["data.validation-fraction=0.2"],
@@ -18,8 +15,7 @@ FIRST_SEED = 10  # seeds 0 to 2 are those of the reported figures
 
 
 def accuracy(settings: list[str]) -> float:
-    with tempfile.TemporaryDirectory() as out:
-        return fedsift.run(*settings, engine="local", out=out)["accuracy"]
+    return run_here(*settings)["accuracy"]
 
 
 def main() -> None:

@@ -99,10 +99,7 @@ class FedCovaRole(FedAvgRole):
             site.relabel(site.state["proposed"])
         if self.request.task == "train":
             site.infer_labels(self)
-        moments = under("moments", vars(self._moments(site, site.outputs(self.weights))))
-        if site.trainer.infers_labels:
-            site.remember(moments)
-        return Answer(moments)
+        return Answer(under("moments", vars(self._moments(site, site.outputs(self.weights)))))
 
     def train(self, site: Site) -> Answer:
         moments = self.describe(site).sums
@@ -110,14 +107,21 @@ class FedCovaRole(FedAvgRole):
         return Answer(trained.sums | moments, trained.figures)
 
     def scores(self, site: Site) -> Tensor:
-        """Score the site's rows with the external classifier, to which they added nothing."""
+        """Score single labels with the external classifier, to which they added nothing.
+
+        Other rows get the whole federation's. Every site has some weight on its false candidates,
+        so without this site, a class that it alone truly holds would be described by those.
+        """
         features = site.outputs(self.weights)
         moments = Moments(**part("moments", self.request.arrays))
-        if site.name in self.request.options["included"]:
-            # While training, the totals are one round old, and so must the site's part be.
-            sent = part("moments", site.state)
-            moments = moments.without(Moments(**sent) if sent else self._moments(site, features))
-        scores: Tensor = self.settings.fit(moments)(features)
+        single = site.labels != NO_LABEL
+        scores = torch.empty(len(features), len(moments.counts))
+        external = single & (site.name in self.request.options.get("included", ()))
+        if external.any():
+            others = moments.without(self._moments(site, features))
+            scores[external] = self.settings.fit(others)(features[external])
+        if not external.all():
+            scores[~external] = self.settings.fit(moments)(features[~external])
         return scores
 
     def opinion(self, site: Site) -> Array:
@@ -183,7 +187,7 @@ class FedCova(FedAvg):
         if any(TRAINERS[member.trainer].infers_labels for member in self.courier.members.values()):
             arrays |= self._moment_arrays()
         ridge = self.settings.ridge(self.card.architecture.dim)
-        options = {"adopt": sorted(self.adopting), "tolerance": ridge, "included": self.included}
+        options = {"adopt": sorted(self.adopting), "tolerance": ridge}
         expects = plain.expects | shapes_of(self._moment_arrays())
         return Request("train", round, arrays, options, expects)
 
