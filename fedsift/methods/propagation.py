@@ -65,3 +65,12 @@ def by_certainty(shares: Array) -> Array:
     """Weight each row of shares by 1 − entropy / log C."""
     certainty = 1 - entr(shares).sum(1, keepdims=True) / np.log(shares.shape[1])
     return np.asarray(shares * certainty.clip(min=0))
+
+
+def balanced(soft: Array) -> Array:
+    """Give the classes equal weight in all, but raise none more than twofold.
+
+    Walks favour the classes that happen to have more labels, or labels in better places.
+    """
+    mass = soft.sum(0)
+    return np.asarray(soft * mass.mean() / np.maximum(mass, mass.mean() / 2 or 1))

@@ -67,7 +67,8 @@ class Network(nn.Module):
         if rows.dtype == torch.uint8:
             rows = rows / 255
             if BACKBONES[self.architecture.name].needs_images:
-                rows = rows.contiguous(memory_format=torch.channels_last)
+                # Pooling is far faster so. `contiguous` would leave grey images as they are.
+                rows = rows.clone(memory_format=torch.channels_last)
         maps: Tensor = self.backbone(rows)
         return maps
 

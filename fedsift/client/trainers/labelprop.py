@@ -18,7 +18,7 @@ from fedsift.data.evidence import NO_LABEL, from_labels, memberships
 from fedsift.data.traits import Traits
 from fedsift.errors import InputError
 from fedsift.methods.neighbours import Array, neighbour_graph
-from fedsift.methods.propagation import as_shares, by_certainty, propagate
+from fedsift.methods.propagation import as_shares, balanced, by_certainty, propagate
 from fedsift.models.backbones import BACKBONES
 
 if TYPE_CHECKING:
@@ -43,7 +43,8 @@ class LabelProp(CovarianceTrainer):
         if traits.graph:
             return {"patience": 0}  # its predictions hardly depend on the network
         if config.strategy.name in ("fedavg", "solo"):  # the warm-up has few rows, so few steps
-            return {"trainer.neighbours": 5, "trainer.epochs": 3, "trainer.learning-rate": 0.1}
+            changed = {"epochs": 5, "neighbours": 5, "model-share": 0.1, "refreshes": 10}
+            return {f"trainer.{key}": value for key, value in changed.items()}
         return {}
 
     @classmethod
@@ -72,7 +73,9 @@ class LabelProp(CovarianceTrainer):
             shares = self._on_nearest(site, role)
         else:
             return None
-        return by_certainty(as_shares(shares * site.evidence))
+        soft = by_certainty(as_shares(shares * site.evidence))
+        # Class covariances ignore how common a class is, but a linear head would learn it.
+        return soft if site.graph or "anchors" in self.request.arrays else balanced(soft)
 
     def predict(self, site: Site, opinion: Callable[[], Array]) -> Array | None:
         if not site.graph:
