@@ -13,7 +13,8 @@ POOLED, FIVE = "sites.count=1", "sites.count=5"
 EVERY_SITE = "noise.sites=1 noise.spread=fixed"
 # Cross-entropy with all of CLEX's defaults but its loss.
 LIKE_CLEX = "trainer.name=ce model.name=cnn model.pooled=true rounds=24 trainer.epochs=1 "
-LIKE_CLEX += "trainer.optimizer=adam trainer.learning-rate=0.002 trainer.augment=none"
+LIKE_CLEX += "trainer.optimizer=adam trainer.learning-rate=0.004 trainer.augment=none "
+LIKE_CLEX += "trainer.batch-size=32"
 
 
 def dpcls(data: Path) -> tuple[dict, dict]:
@@ -94,7 +95,6 @@ def clex(data: Path) -> tuple[dict, dict]:
         "pooled, `ce`": f"{POOLED} {LIKE_CLEX}",
         "five sites, `clex`": f"{FIVE} trainer.name=clex",
         "five sites, `ce`": f"{FIVE} {LIKE_CLEX}",
-        "five sites, `clex`, `fedcova`": f"{FIVE} trainer.name=clex strategy.name=fedcova",
         "five sites, `clex`, `solo`": f"{FIVE} trainer.name=clex strategy.name=solo",
         "pooled, `ce` with its own defaults": f"{POOLED} trainer.name=ce model.name=cnn",
     }

@@ -47,8 +47,8 @@ class Clex(CovarianceTrainer):
             "model.pooled": True,
             "rounds": 24,
             "trainer.optimizer": "adam",
-            "trainer.learning-rate": 1e-4 if pretrained else 2e-3,
-            "trainer.batch-size": 32 if pretrained else 64,
+            "trainer.learning-rate": 1e-4 if pretrained else 4e-3,
+            "trainer.batch-size": 32,
             "trainer.epochs": 1,
             "trainer.augment": "erase" if pretrained else "none",
         }
