@@ -69,7 +69,7 @@ def pta_sites(data: Path) -> tuple[dict, dict]:
     return graphs(data), {
         "honoured": honoured,
         "dropped": f"{FIVE} trainer.name=pta",
-        **{f"honoured, `{s}`": f"{honoured} strategy.name={s}" for s in ("fedavg", "fedcova")},
+        "honoured, `fedavg`": f"{honoured} strategy.name=fedavg",
         "`solo`": f"{FIVE} trainer.name=pta strategy.name=solo",
     }
 
@@ -104,8 +104,8 @@ def faces(data: Path) -> tuple[dict, dict]:
     files = [f"data.path={data}/faces/train-*.parquet", f"data.test={data}/faces/test.parquet"]
     labels = ["data.label=fer_label", "data.true-label=ferplus_label", "data.limit=4000"]
     return {"faces": files + labels}, {
-        "pooled, `clex`": f"{POOLED} trainer.name=clex",
-        "pooled, `ce`": f"{POOLED} {LIKE_CLEX}",
+        "pooled, `clex`": f"{POOLED} trainer.name=clex rounds=12",
+        "pooled, `ce`": f"{POOLED} {LIKE_CLEX} rounds=12",
     }
 
 

@@ -55,11 +55,15 @@ def read_edges(path: Path, table: Table, column: str | None) -> Adjacency:
                 f"{table.source}. data.node names the column of nodes."
             )
     weights = np.ones(len(cells)) if weight is None else numbers(cells.iloc[:, weight])[0]
+    if weight is not None and np.isnan(weights).any():
+        row = int(np.isnan(weights).argmax())
+        raise InputError(f"{path}, row {row}: the weight {cells.iat[row, weight]!r} is no number.")
     return undirected(places[0], places[1], weights, len(table), str(path))
 
 
 def _ids(cells: pd.Series) -> pd.Series:
-    text = cells.astype("string").fillna("").str.strip().str.normalize("NFC")
+    text = cells.astype("string").fillna("").str.normalize("NFC")
+    text = text.str.replace("[\\s\u00a0\u202f]+", " ", regex=True).str.strip()
     return text.str.replace(r"^(\d+)[.,]0+$", r"\1", regex=True)
 
 

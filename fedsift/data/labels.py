@@ -15,6 +15,8 @@ from fedsift.errors import InputError
 MAX_CLASSES = 1000
 BAR = "|"  # between the candidates in a cell
 
+_NARROW = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}
+
 
 def label_names(table: Table, column: str) -> pd.Series:
     """Return a column of labels or sites as tidy text."""
@@ -50,8 +52,8 @@ def find_classes(labels: pd.Series, column: str, notes: list[str]) -> list[str]:
     counts = labels[labels != ""].value_counts()
     spellings: dict[str, str] = {}
     for name in sorted(counts.index, key=lambda name: (-counts[name], name)):
-        if spellings.setdefault(name.casefold(), name) != name:
-            notes.append(f"The label {name!r} is read as {spellings[name.casefold()]!r}.")
+        if spellings.setdefault(_folded(name), name) != name:
+            notes.append(f"The label {name!r} is read as {spellings[_folded(name)]!r}.")
     classes = in_order(spellings.values())
     if "-1" in classes:
         values, _ = numbers(pd.Series([name for name in classes if name != "-1"], dtype=object))
@@ -93,11 +95,17 @@ def class_numbers(labels: pd.Series, known: list[str]) -> Labels:
 
 
 def _numbered(labels: pd.Series, known: list[str]) -> Labels:
-    places = {name.casefold(): place for place, name in enumerate(known)}
+    places = {_folded(name): place for place, name in enumerate(known)}
     places[""] = NO_LABEL
     places.setdefault("-1", NO_LABEL)
-    for name in labels.unique():
-        if name.casefold() not in places:
-            places[name.casefold()] = len(known)
+    codes, distinct = pd.factorize(labels)
+    for name in distinct:
+        if _folded(name) not in places:
+            places[_folded(name)] = len(known)
             known.append(name)
-    return np.asarray(labels.str.casefold().map(places), dtype=np.int64)
+    return np.array([places[_folded(name)] for name in distinct], np.int64)[codes]
+
+
+def _folded(name: str) -> str:
+    """Remove the differences of case and of letter width."""
+    return name.translate(_NARROW).casefold()

@@ -103,6 +103,7 @@ def edges(tmp_path):
         (",year,source,target\n0,1999,a,b\n1,1999,b,c\n2,2001,d,b\n", "abcde"),
         (",p,q\n0,0,1\n1,1,2\n2,3,1\n", ""),
         ("# Nodes: 5, edges: 3\n0 1\n1  2 \n3 1\n", ""),
+        ("a,b\u00a0b\nb  b,c\nd,b b\n", ["a", "b b", *"cde"]),
         ("5.0\t6\n6\t7\n8\t6\n", "56789"),
         (pd.DataFrame(EDGES, columns=["p", "q"]), ""),
     ],
@@ -121,6 +122,7 @@ def test_edges_may_have_weights(edges, header):
     [
         ("a,b\nb,z\n", "abcde", "row 1: the node 'z' is not in column 'ID'"),
         ("a,z\nb,a\n", "abcde", "row 0: the node 'z'"),
+        ("u,v,weight\na,b,1\nb,c,NA\n", "abcde", "row 1: the weight 'NA'"),
         ("1,5\n", "", "not in the row numbers"),
         ("a,b\n", "abcda", "row 4: the node 'a' is listed twice"),
         ("source,target\n", "abcde", "has no edges"),

@@ -38,7 +38,7 @@ def test_a_column_that_holds_no_classes_is_refused(cells, message):
 
 def test_bars_join_candidates():
     cells = names(
-        pd.Series(["cat|dog", " Dog | eel ", "cat", "cat|cat", "cat|?", "|", "eel|dog|cat"])
+        pd.Series(["cat|dog", " Dog | eel ", "cat", "cat|ｃａｔ", "cat|?", "|", "eel|dog|cat"])
     )
     classes = find_classes(cells, "label", [])
     assert classes == ["cat", "dog", "eel"]
