@@ -103,7 +103,7 @@ def _numbered(labels: pd.Series, known: list[str]) -> Labels:
         if _folded(name) not in places:
             places[_folded(name)] = len(known)
             known.append(name)
-    return np.array([places[_folded(name)] for name in distinct], np.int64)[codes]
+    return np.asarray(np.array([places[_folded(name)] for name in distinct], np.int64)[codes])
 
 
 def _folded(name: str) -> str:

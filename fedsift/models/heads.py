@@ -70,26 +70,28 @@ class Shallow(nn.Module):
 class Fourier(nn.Module):
     """Random Fourier features (Rahimi and Recht, 2007), then a linear layer.
 
-    Their inner products approach the RBF kernel exp(−distance² / 2σ²). Sines paired with cosines,
-    and orthogonal directions (Yu et al., 2016), need fewer of them for that.
+    Their inner products approach the RBF kernel exp(−distance² / 2σ²). Orthogonal directions
+    (Yu et al., 2016) need fewer of them for that. Each has its own phase: pairing sines with
+    cosines would halve the directions, which a wide kernel's quadratic part is short of.
     """
 
     frequencies: Tensor
+    phases: Tensor
     sigma: Tensor
 
-    def __init__(self, width: int, features: int, outputs: int) -> None:
+    def __init__(self, width: int, count: int, outputs: int) -> None:
         super().__init__()
-        count = math.ceil(features / 2)
         block = min(width, count, 256)
         directions = torch.linalg.qr(torch.randn(math.ceil(count / block), width, block)).Q
         lengths = torch.randn(width, count).norm(dim=0)
         self.register_buffer("frequencies", torch.cat([*directions], 1)[:, :count] * lengths)
+        self.register_buffer("phases", 2 * math.pi * torch.rand(count))
         self.register_buffer("sigma", torch.ones(()))
-        self.first = nn.Linear(2 * count, outputs)
+        self.first = nn.Linear(count, outputs)
 
     def features(self, rows: Tensor) -> Tensor:
-        angles = rows @ self.frequencies / self.sigma
-        return torch.cat([angles.cos(), angles.sin()], 1) / math.sqrt(angles.shape[1])
+        angles = rows @ self.frequencies / self.sigma + self.phases
+        return angles.cos() * math.sqrt(2 / len(self.phases))
 
     def forward(self, rows: Tensor) -> Tensor:
         scores: Tensor = self.first(self.features(rows))

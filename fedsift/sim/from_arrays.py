@@ -5,15 +5,16 @@ import numpy as np
 from fedsift.config.schema import DataSettings
 from fedsift.data.arrays import ArrayData
 from fedsift.data.encoders import Encoder, MatrixEncoder
-from fedsift.data.evidence import NO_LABEL, single_labels
+from fedsift.data.evidence import NO_LABEL
 from fedsift.errors import InputError
 from fedsift.sim import splits
-from fedsift.sim.pool import Pool, PoolGraph, scorable_rows, strata_and_scoring
+from fedsift.sim.pool import Labelling, Pool, PoolGraph, scorable_rows
 
 
 def matrix_pool(file: ArrayData, data: DataSettings, seed: int, notes: list[str]) -> Pool:
-    strata, scoring = strata_and_scoring(file.evidence, file.truth)
-    split = splits.split_rows(strata, data, seed, splits.own_split(file.splits, data))
+    labels = Labelling(file.evidence, file.truth)
+    strata, scoring = labels.strata, labels.scoring
+    split = splits.split_rows(labels.groups, data, seed, splits.own_split(file.splits, data))
     train, test = split.train, split.test[scorable_rows(scoring[split.test], notes)]
     if not len(train):
         raise InputError(f"{data.path}: split {data.split or 0} has no training rows.")
@@ -35,22 +36,24 @@ def graph_pool(
     file: ArrayData, encoder: Encoder, data: DataSettings, seed: int, notes: list[str]
 ) -> Pool:
     assert file.graph is not None
-    strata, scoring = strata_and_scoring(file.evidence, file.truth)
+    labels = Labelling(file.evidence, file.truth)
+    strata, scoring = labels.strata, labels.scoring
     own, per_class = splits.own_split(file.splits, data), data.labels_per_class
     if per_class is None:
         plain = own or data.edges or "test_fraction" in data.model_fields_set
-        complete = (single_labels(file.evidence) != NO_LABEL).all()
+        complete = (labels.given != NO_LABEL).all()
         per_class = splits.LABELS_PER_CLASS if complete and not plain else 0
     nodes = splits.main_component(file.graph) if per_class else np.arange(len(strata))
     if per_class:
-        split = splits.benchmark_split(strata[nodes], per_class, data.validation_fraction > 0, seed)
+        validating = data.validation_fraction > 0
+        split = splits.benchmark_split(labels.given[nodes], per_class, validating, seed)
         notes.append(
             f"The benchmark split keeps {len(nodes):,} of {len(strata):,} nodes: "
             f"{len(split.train):,} labels train, {len(split.stopping):,} stop early and "
             f"{len(split.test):,} are scored. data.labels-per-class=0 keeps every node and label."
         )
     else:
-        split = splits.split_rows(strata, data, seed, own)
+        split = splits.split_rows(labels.groups, data, seed, own)
     stopping, trains, tested = np.zeros((3, len(nodes)), bool)
     stopping[split.stopping] = trains[split.train] = tested[split.test] = True
     truth = scoring if per_class or own else file.truth  # labels that were hidden are the truth

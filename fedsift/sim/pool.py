@@ -1,6 +1,7 @@
 """All the rows of a simulation, before they are shared among sites."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ class Pool:
     encoder: Encoder
     features: Features
     evidence: Evidence
-    strata: Labels  # what partitions go by: the single label, else the truth if it is known
+    strata: Labels  # see `Labelling.strata`
     truth: Labels | None
     rows: Indices
     test_features: Features
@@ -45,10 +46,32 @@ class Pool:
     settings: dict[str, Any] = field(default_factory=dict)  # the keys that the file decided
 
 
-def strata_and_scoring(evidence: Evidence, truth: Labels | None) -> tuple[Labels, Labels]:
-    """Return the strata, and the labels that test rows are scored on."""
-    given = single_labels(evidence)
-    return (given, given) if truth is None else (np.where(given == NO_LABEL, truth, given), truth)
+@dataclass(frozen=True)
+class Labelling:
+    """A file's labels, in the forms that a simulation needs."""
+
+    evidence: Evidence
+    truth: Labels | None
+
+    @cached_property
+    def given(self) -> Labels:
+        return single_labels(self.evidence)
+
+    @property
+    def scoring(self) -> Labels:
+        """What test rows are scored on."""
+        return self.given if self.truth is None else self.truth
+
+    @property
+    def strata(self) -> Labels:
+        """What partitions go by: the single label, else the truth if it is known."""
+        return np.where(self.given == NO_LABEL, self.scoring, self.given)
+
+    @property
+    def groups(self) -> Labels:
+        """What test rows are drawn by. Of the truth, it shows only whether there is one."""
+        only_true = (self.given == NO_LABEL) & (self.scoring != NO_LABEL)
+        return np.where(only_true, self.evidence.shape[1], self.given)
 
 
 def scorable_rows(labels: Labels, notes: list[str]) -> Indices:

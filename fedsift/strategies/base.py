@@ -63,9 +63,9 @@ class Role:
         shares = site.trainer.predict(site, lambda: self.opinion(site))
         if shares is None:
             return Answer(figures=site.audit(self.scores(site), counts, self.has_priors, proven))
-        if not (supported := shares.any(1, keepdims=True)).all():
-            shares = np.where(supported, shares, self.opinion(site))
-        scores, blind = torch.tensor(shares + _LEAST_SHARE).log(), torch.tensor(~supported[:, 0])
+        if (blind := torch.tensor(shares.sum(1) == 0)).any():
+            shares = np.where(blind[:, None], self.opinion(site), shares)
+        scores = torch.tensor(shares + _LEAST_SHARE).log()
         return Answer(figures=site.audit(scores, counts, self.has_priors, proven, blind))
 
     def relay(self, site: Site) -> Answer:

@@ -35,13 +35,14 @@ if TYPE_CHECKING:
 
 MAX_FEATURES = 8192  # their Gram matrix is 256 MiB
 _WEIGHT, _BIAS, _SIGMA = "head.first.weight", "head.first.bias", "head.sigma"
+_LEARNED = (_WEIGHT, _BIAS, _SIGMA)  # the rest of the network follows from the seed
 
 
 class RidgeRole(Role):
     tasks = (*Role.tasks, "survey", "gram")
 
     def weights_for(self, site: Site) -> State:
-        return site.initial_weights | self.weights  # the frequencies follow from the seed
+        return site.initial_weights | self.weights
 
     def survey(self, site: Site) -> Answer:
         rows = site.flat_rows()
@@ -132,7 +133,7 @@ class Ridge(Strategy):
         self.settings = cast(DpclsSettings, self.config.trainer)
         if server_round == 1:
             self._prepare(to_state(arrays))
-        network = under("network", {n: t for n, t in self._state.items() if "frequencies" not in n})
+        network = under("network", {n: t for n, t in self._state.items() if n in _LEARNED})
         name = "solution" if self.settings.exact else "moments"
         expects = {name: self._shape} | self.sets.expects
         request = Request("train", server_round, network | self.sets.arrays, expects=expects)

@@ -100,8 +100,10 @@ def test_a_node_table_without_features_is_labelled_by_walks(run, audits, saved, 
     (tmp_path / "edges.txt").write_text("a b\nb c\nc d\nd e\ne f\ng h\n")  # i is isolated
     settings = saved(nodes) | {"data.edges": tmp_path / "edges.txt", "sites.count": 1}
 
-    rows = audits(run(settings, "strategy.name=fedavg", rounds=2)).sort_values("row")
+    result = run(settings, "strategy.name=fedavg", rounds=2)
 
+    rows = audits(result).sort_values("row")
+    assert result["sites"][0]["no_evidence"] == 3
     assert "".join(rows["suggested"][1:5]) == "xxyy"
     assert rows["action"].tolist()[1:] == ["fill"] * 4 + ["keep"] + ["review"] * 3
     assert rows["confidence"].between(0.5, 1).all()

@@ -3,7 +3,7 @@ import pytest
 from scipy import sparse
 
 from fedsift.methods.neighbours import neighbour_graph
-from fedsift.methods.propagation import by_certainty, propagate
+from fedsift.methods.propagation import balanced, by_certainty, propagate
 
 SOLVERS = ["direct", "iterative"]
 
@@ -64,3 +64,9 @@ def test_identical_rows_are_joined(rows):
     weights = neighbour_graph(np.ones((rows, 3)))
     assert set(weights.data) <= {1}
     assert (weights.sum(1) >= min(10, rows - 1)).all()
+
+
+def test_balancing_evens_the_classes_but_leaves_a_faint_one_faint():
+    soft = np.array([[6, 0, 0, 0], [3, 2.9, 0.1, 0]])
+    np.testing.assert_allclose(balanced(soft).sum(0), [3, 3, 0.2, 0])
+    assert not balanced(np.zeros((2, 3))).any()

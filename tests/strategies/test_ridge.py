@@ -15,6 +15,7 @@ from fedsift.sim.simulation import simulate
 
 DIGITS = {"trainer.name": "dpcls", "noise.kind": "candidates", "noise.rate": 0.2, "rounds": 6}
 DIGITS |= {"sites.count": 4, "noise.sites": 1, "data.limit": 300, "model.hidden": 128}
+DIGITS |= {"trainer.ridge": 0.05}
 
 
 @pytest.mark.parametrize(
@@ -57,6 +58,7 @@ def test_a_set_that_one_row_has_stays_at_its_site(run, blobs, saved, monkeypatch
 def test_dissimilarity_across_sites_pays_on_real_candidate_sets(run, shared_data):
     lost = {"data.path": shared_data / "partial-labels/lost.mat", "trainer.name": "dpcls"}
     lost |= {"sites": {"count": 5, "partition": "dirichlet"}, "rounds": 40, "data.split": 3}
+    lost |= {"model.hidden": 2048}
     across, without = run(lost), run(lost, "trainer.alpha=0")
     assert sum(site["rows"] for site in across["sites"]) == 561
     assert across["accuracy"] > max(0.68, without["accuracy"] + 0.02)

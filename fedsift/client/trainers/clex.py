@@ -45,7 +45,7 @@ class Clex(CovarianceTrainer):
         return {
             "model.name": "resnet18" if pretrained else "cnn",
             "model.pooled": True,
-            "rounds": 24,
+            **({} if config.strategy.name == "fedsgd" else {"rounds": 24}),
             "trainer.optimizer": "adam",
             "trainer.learning-rate": 1e-4 if pretrained else 4e-3,
             "trainer.batch-size": 32,

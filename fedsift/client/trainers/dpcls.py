@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _LEAST_EXACT_ROWS = 50
 _QUICK_EXACT_ROWS = 1500  # at one site, or as much work spread over several
+_FEW_SITES, _FEW_ROWS = 10, 5000  # up to these, twice the features cost only seconds
 _PASSES = 100  # that the penalty's schedule is made for; they are spread over the rounds
 
 
@@ -51,6 +52,10 @@ class Dpcls(CovarianceTrainer):
             defaults["model.name"] = "linear" if settings.kernel == "linear" else "fourier"
             if exact:  # no Gram matrix is formed, so the features can be many
                 defaults["model.hidden"] = min(2**14, 2**25 // int(np.prod(traits.shape)))
+            else:  # the paper's values suit the exact form
+                defaults |= {"trainer.alpha": 0.02, "trainer.ridge": 0.075}
+                if len(sizes) <= _FEW_SITES and sizes.sum() <= _FEW_ROWS:
+                    defaults["model.hidden"] = 4096
         return defaults
 
     @classmethod
