@@ -47,7 +47,7 @@ class Clex(CovarianceTrainer):
             "model.pooled": True,
             **({} if config.strategy.name == "fedsgd" else {"rounds": 24}),
             "trainer.optimizer": "adam",
-            "trainer.learning-rate": 1e-4 if pretrained else 4e-3,
+            "trainer.learning-rate": 1e-3 if pretrained else 4e-3,
             "trainer.batch-size": 32,
             "trainer.epochs": 1,
             "trainer.augment": "erase" if pretrained else "none",
