@@ -28,7 +28,6 @@ def dpcls(data: Path) -> tuple[dict, dict]:
         "pooled, α = 0": f"{POOLED} trainer.alpha=0",
         "pooled, linear": f"{POOLED} trainer.kernel=linear",
         "five sites": sites,
-        "five sites, α = 0": f"{sites} trainer.alpha=0",
         **{
             f"five sites, `{s}`": f"{sites} strategy.name={s}"
             for s in ("fedavg", "fedcova", "solo")
