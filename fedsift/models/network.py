@@ -12,7 +12,7 @@ from fedsift.config.schema import Config, Head, Scaling
 from fedsift.methods.covariance import CovarianceClassifier
 from fedsift.models import heads
 from fedsift.models.backbones import BACKBONES, SHALLOW
-from fedsift.models.device import seeded
+from fedsift.models.device import repeatable, seeded
 from fedsift.models.pretrained import DEFAULT_WEIGHTS, load_pretrained
 from fedsift.models.sparse_matrix import SparseMatrix
 from fedsift.seeds import generator
@@ -48,7 +48,7 @@ class Network(nn.Module):
     def __init__(self, architecture: Architecture, seed: int = 0) -> None:
         super().__init__()
         self.architecture = a = architecture
-        with seeded(generator(seed, "weights")):
+        with seeded(generator(seed, "weights")), repeatable():
             self.backbone, channels, self._width = BACKBONES[a.name].build(a.shape, a.pretrained)
             # Beside features for a covariance classifier, the pooled head is a second output.
             self.head = None if a.pooled and a.head == "linear" else _head(a, self._width)

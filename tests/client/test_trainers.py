@@ -91,7 +91,7 @@ def test_clex_starts_from_pretrained_weights(run, tmp_path, strategy):
         rounds=1,
     )
     trained = load_file(Path(result["out"], "model.safetensors"))["network.backbone.conv1.weight"]
-    assert 0 < (trained - source["conv1.weight"]).abs().max() < 2e-4
+    assert 0 < (trained - source["conv1.weight"]).abs().max() < 1.1e-3  # one step of Adam
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ from safetensors.torch import save_file
 from scipy import sparse
 
 from fedsift import InputError
+from fedsift.models.device import repeatable
 from fedsift.models.heads import Fourier, scaled
 from fedsift.models.network import Architecture, Network, infer
 from fedsift.models.pretrained import load_pretrained
@@ -31,6 +32,15 @@ def test_weights_depend_on_the_seed_and_leave_the_global_generator_alone():
     assert torch.equal(first, again)
     assert not torch.equal(first, other)
     assert torch.equal(before, torch.get_rng_state())
+
+
+def test_weights_do_not_depend_on_the_number_of_threads():
+    architecture = Architecture(
+        name="fourier", shape=(64,), hidden=64, dim=2, head="linear", classes=2
+    )
+    with repeatable():
+        alone = Network(architecture).state_dict()
+    torch.testing.assert_close(Network(architecture).state_dict(), alone, atol=0, rtol=0)
 
 
 def test_fourier_features_approach_the_rbf_kernel():
