@@ -20,6 +20,7 @@ from fedsift.methods.augment import AUGMENTATIONS
 from fedsift.methods.neighbours import Array
 from fedsift.models.network import Network, infer
 from fedsift.models.optimizers import optimizer_for
+from fedsift.registry import STRATEGIES
 
 if TYPE_CHECKING:
     from fedsift.client.site import Site
@@ -59,6 +60,7 @@ class Trainer(ABC):
         self.config = config
         self.request = request
         self.device = config.device
+        self.head = STRATEGIES[config.strategy.name].head
 
     @classmethod
     def defaults(cls, config: Config, traits: Traits) -> dict[str, Any]:

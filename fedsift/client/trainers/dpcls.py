@@ -101,9 +101,10 @@ class Dpcls(CovarianceTrainer):
         """The shared model stands for the regression, and has been fitted since the last pass."""
         settings, candidates = self.settings, site.evidence[known]
         sets, totals = self._sets(site, candidates, known)
-        variables = SetDissimilarity.start(candidates, len(sets))
         if stored := part("dpcls", site.state):
             variables = SetDissimilarity(**{name: t.numpy() for name, t in stored.items()})
+        else:
+            variables = SetDissimilarity.start(candidates, len(sets))
         variables = variables.step(
             (self.request.round - 1) * _PASSES // self.config.rounds,
             fitted[known],

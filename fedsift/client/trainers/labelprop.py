@@ -75,7 +75,7 @@ class LabelProp(CovarianceTrainer):
             return None
         soft = by_certainty(as_shares(shares * site.evidence))
         # Class covariances ignore how common a class is, but a linear head would learn it.
-        return soft if site.graph or "anchors" in self.request.arrays else balanced(soft)
+        return soft if site.graph or self.head == "covariance" else balanced(soft)
 
     def predict(self, site: Site, opinion: Callable[[], Array]) -> Array | None:
         if not site.graph:
@@ -102,7 +102,6 @@ class LabelProp(CovarianceTrainer):
         """Return 0 in the warm-up, and then how many refreshes have been due.
 
         A site's few labels may miss whole classes, so walks wait for a model that knows them.
-        Refreshing in every round would let the commonest class swallow the others.
         """
         warm_up = self.settings.warm_up * self.config.rounds
         if self.request.round <= warm_up:

@@ -65,7 +65,7 @@ class Pta(CovarianceTrainer):
         else:
             soft = site.resident("diffused", diffuse, version=site.labels.numpy().tobytes())
         # The covariance loss has no probabilities of its own to weight the labels by.
-        if "anchors" in self.request.arrays and self.request.round > 1:
+        if self.head == "covariance" and self.request.round > 1:
             epoch = (self.request.round - 1) * self.settings.epochs
             soft = soft * role.opinion(site) ** exponent(self.settings.form, epoch)
         return np.asarray(soft)
