@@ -53,6 +53,23 @@ def measure(*settings: str) -> dict:
         }
 
 
+def timed(*words: str) -> tuple[float, float]:
+    """Run a command. Return its seconds, and the peak GB of all its processes together.
+
+    Memory is proportional set size where Linux gives it, so shared pages count once.
+    """
+    started, peak = time.monotonic(), 0
+    process = psutil.Popen([sys.executable, "-m", "fedsift", *words], stdout=subprocess.DEVNULL)
+    while True:
+        with contextlib.suppress(psutil.TimeoutExpired):
+            if process.wait(0.5):
+                raise SystemExit(f"Failed: fedsift {' '.join(words)}")
+            return time.monotonic() - started, peak / 1e9
+        with contextlib.suppress(psutil.Error):
+            sizes = [p.memory_full_info() for p in (process, *process.children(recursive=True))]
+            peak = max(peak, sum(getattr(size, "pss", size.rss) for size in sizes))
+
+
 def _worker_bytes(process: psutil.Process) -> int:
     """Return a Ray worker's peak resident memory, which Linux records; 0 for other processes."""
     if not "".join(process.cmdline()).startswith("ray::Worker"):

@@ -1,27 +1,39 @@
-"""``fedsift.run``."""
+"""``fedsift.run``, ``fedsift.audit`` and ``fedsift.load``."""
+
+from __future__ import annotations
 
 import json
 import os
 import time
+from collections.abc import Mapping
 from contextlib import nullcontext
-from typing import Any
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from fedsift.config.parse import parse
-from fedsift.config.sources import Source, gather
+from fedsift.config.sources import Source, gather, is_setting
+from fedsift.errors import InputError
+from fedsift.inputs import Inputs
 from fedsift.store.claim import free_folder
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from fedsift.predictor import Predictor
+
+Folder = str | os.PathLike[str]
 
 
 def run(
-    *sources: Source,
-    out: str | os.PathLike[str] | None = None,
-    progress: bool = False,
-    **settings: Any,
+    *sources: Source, out: Folder | None = None, progress: bool = False, **settings: Any
 ) -> dict[str, Any]:
     """Train a model across sites and audit their labels. With no arguments, run the demo.
 
     Args:
         sources: TOML files, ``"key=value"`` words and mappings, whose keys may be dotted or
-            nested. A later source wins.
+            nested. A later source wins. ``data.path`` and ``data.test`` take whatever `audit`
+            takes as tables.
         out: The run folder, which must not hold a run. By default, a new one under ``runs/``.
         progress: Show the live progress and the closing summary.
         settings: More keys, such as ``rounds=10`` or ``sites={"count": 4}``. They win over all.
@@ -37,7 +49,8 @@ def run(
     given = gather(*sources, settings)
     named = given.pop("out", None)
     folder = free_folder(out or (named and str(named)))
-    config = parse(given)
+    inputs = Inputs()
+    config = parse(inputs.taken_from(given))
 
     # These load torch and Flower, which `import fedsift` and a refusal should not wait for.
     from fedsift.console.progress import show_progress
@@ -46,6 +59,96 @@ def run(
     from fedsift.sim.simulation import simulate
 
     with show_progress(config.rounds, folder) if progress else nullcontext(Watcher()) as watcher:
-        launch(simulate(config), folder, watcher, started)
-    result: dict[str, Any] = json.loads((folder / "result.json").read_bytes())
-    return result | {"out": str(folder)}
+        launch(simulate(config, inputs.frames, watcher.features_made), folder, watcher, started)
+    return load(folder).result | {"out": str(folder)}
+
+
+def audit(
+    *tables: Any,
+    label: Any = None,
+    site: Any = None,
+    out: Folder | None = None,
+    progress: bool = False,
+    **settings: Any,
+) -> dict[str, Any]:
+    """Train on your own data, and audit every row's label. Otherwise this is `run`.
+
+    Args:
+        tables: Paths, data frames or arrays, a list of them, or a mapping from site names to
+            data frames or arrays. Each is a site, unless ``site`` is given; a single one is
+            split at random. ``"key=value"`` words and TOML files among them are settings.
+        label: The column to train on, by its name or its number from 1, or the labels
+            themselves. Folders of images need none.
+        site: The column that names each row's site, or the names themselves.
+    """
+    sources = [table for table in tables if is_setting(table)]
+    rows = [table for table in tables if not is_setting(table)]
+    given = gather({"audit.all-rows": True}, *sources, settings)
+    data = {"data.path": rows[0] if len(rows) == 1 else rows or None}
+    data |= {"data.label": label, "data.site": site}
+    given |= {key: value for key, value in data.items() if value is not None}
+    if "data.path" not in given:
+        raise InputError("There is nothing to audit: give one or more tables.")
+    return run(given, out=out, progress=progress)
+
+
+def load(folder: Folder) -> Run:
+    """Open a finished run.
+
+    Raises:
+        InputError: The folder holds none, or one that this version cannot read.
+    """
+    path = Path(folder).expanduser().absolute()
+    try:
+        result = json.loads((path / "result.json").read_bytes())
+    except OSError:
+        raise InputError(f"{folder} holds no finished run: it has no result.json.") from None
+    except ValueError as error:
+        raise InputError(f"{path / 'result.json'} is damaged ({error}).") from None
+    if (found := result.get("format") if isinstance(result, Mapping) else None) != 1:
+        raise InputError(f"{folder} has format {found!r}; this fedsift reads format 1.")
+    return Run(path, result)
+
+
+class Run:
+    """A finished run, as `load` returns it. ``result`` is the content of result.json."""
+
+    def __init__(self, folder: Path, result: dict[str, Any]) -> None:
+        self._folder = folder
+        self.result = result
+
+    def predict(self, rows: Any, *, progress: bool = False) -> pd.DataFrame:
+        """Return ``row``, ``predicted`` and ``confidence`` for a path, data frame or array.
+
+        ``attrs["notes"]`` of the result says what was inferred or skipped.
+        """
+        from fedsift.console.progress import show_features
+
+        inputs, notes = Inputs(), list[str]()
+        paths = inputs.paths_for(rows)
+        with show_features(progress) as watcher:
+            table = self._predictor.predict(paths, inputs.frames, watcher.features_made, notes)
+        table.attrs["notes"] = notes
+        return table
+
+    def audits(self) -> pd.DataFrame:
+        """Return the sites' audit files as one table with a ``site`` column, most suspect first."""
+        import pandas as pd
+
+        from fedsift.store.audit_file import read_audit
+
+        paths = {s["name"]: self._folder / s["folder"] / "audit.csv" for s in self.result["sites"]}
+        tables = [
+            read_audit(path).assign(site=name) for name, path in paths.items() if path.exists()
+        ]
+        if not tables:
+            raise InputError(f"{self._folder} holds no audit files.")
+        return pd.concat(tables).sort_values(
+            "suspicion", ascending=False, ignore_index=True, kind="stable"
+        )
+
+    @cached_property
+    def _predictor(self) -> Predictor:
+        from fedsift.predictor import Predictor
+
+        return Predictor(self._folder)

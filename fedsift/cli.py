@@ -16,6 +16,11 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
+Out = Annotated[
+    str | None,
+    typer.Option(metavar="DIR", help="The run folder; by default a new one under runs/."),
+]
+
 
 @app.command("run")
 def run_command(
@@ -25,15 +30,57 @@ def run_command(
             metavar="[CONFIG.toml] [KEY=VALUE ...]", help="`fedsift list` has the keys."
         ),
     ] = None,
-    out: Annotated[
-        str | None,
-        typer.Option(metavar="DIR", help="The run folder; by default a new one under runs/."),
-    ] = None,
+    out: Out = None,
 ) -> None:
     """Train a model and audit each site's labels. With no settings, run the demo."""
     from fedsift.api import run
 
     run(*settings or [], out=out, progress=True)
+
+
+@app.command("audit")
+def audit_command(
+    words: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="FILE... [KEY=VALUE ...]",
+            help="Tables or folders of images. Each is a site; a single one is split at random.",
+        ),
+    ],
+    label: Annotated[
+        str | None,
+        typer.Option(metavar="COLUMN", help="The column to train on: a name, or a number from 1."),
+    ] = None,
+    site: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The column that names each row's site.")
+    ] = None,
+    out: Out = None,
+) -> None:
+    """Train on your own files, and list each site's suspect labels."""
+    from fedsift.api import audit
+
+    audit(*words, label=label, site=site, out=out, progress=True)
+
+
+@app.command("predict")
+def predict_command(
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="A finished run.")],
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A table, or a folder of images.")],
+    out: Annotated[
+        str | None,
+        typer.Option(metavar="PREDICTIONS.csv", help="Where to write; by default, to the screen."),
+    ] = None,
+) -> None:
+    """Give each row a class and a confidence."""
+    from fedsift.api import load
+    from fedsift.store.predictions import check_target, write_predictions
+
+    finished = load(folder)
+    target = check_target(out, file) if out else None
+    predictions = finished.predict(file, progress=bool(out))
+    for note in predictions.attrs["notes"]:
+        print(f"Note: {note}", file=sys.stderr)
+    write_predictions(target, predictions)
 
 
 @app.command("list")

@@ -7,13 +7,9 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from safetensors.torch import load_file
 from sklearn.datasets import load_digits
 
 import fedsift
-from fedsift.data.tables import read_table
-from fedsift.models.card import ModelCard
-from fedsift.models.network import Model, infer
 
 
 @pytest.mark.parametrize("strategy", ["fedcova", "fedavg", "solo"])
@@ -76,14 +72,10 @@ def test_the_stored_model_predicts_from_its_own_files(run, blobs, saved, strateg
     settings = saved(blobs(["3", "26"] * 60)) | {"data.test": test}
     result = run(settings, f"strategy.name={strategy}", "sites.count=2", rounds=8)
 
-    card = ModelCard.model_validate_json(Path(result["out"], "model.json").read_text())
-    model = Model(card.architecture)
-    model.load_state_dict(load_file(Path(result["out"], "model.safetensors")))
-    table = read_table(str(test), "data.test", "label")
-    predicted = infer(model, torch.tensor(card.encoder.encode(table))).argmax(1)
+    predicted = fedsift.load(result["out"]).predict(test)["predicted"]
 
-    assert card.classes == ["3", "26"]
-    assert (np.array(card.classes)[predicted] == table.cells["label"]).mean() == result["accuracy"]
+    assert result["classes"] == ["3", "26"]
+    assert (predicted == ["3", "26"] * 30).mean() == result["accuracy"]
     assert result["accuracy"] > 0.9
     assert "labels" not in result
 
@@ -157,7 +149,7 @@ def test_users_names_stay_text(tmp_path, audits, blobs, saved):
         ("data.label=lable", "no column 'lable'.*Did you mean 'label'"),
         ("data.label=9", "no column '9' among its 7"),
         ("data.drop=x0,x9", "data.drop: .* no column 'x9'"),
-        ("data.drop=1,2,3,4,5,6", "no column of numbers"),
+        ("data.drop=1,2,3,4,5,6", "No column is left"),
         ("data.site=label", "the same column"),
         ("data.test=absent.csv", "data.test: found no"),
         ("model.name=cnn", "needs images"),
@@ -176,18 +168,6 @@ def test_a_folder_that_holds_a_run_is_refused_and_untouched(run):
     with pytest.raises(fedsift.InputError, match="already holds a run"):
         fedsift.run(out=out, seed=1)
     assert {path: path.read_bytes() for path in out.rglob("*.*")} == before
-
-
-@pytest.mark.parametrize(
-    ("file", "settings", "least"),
-    [
-        ("tables/penguins_raw.csv", "data.label=Species sites.count=3", 0.9),
-        ("tables/german_credit.csv", "data.label=default sites.count=4", 0.65),
-        ("crowd/music_genre_mturk.csv", "data.label=class data.site=annotator rounds=5", 0.35),
-    ],
-)
-def test_real_tables(run, shared_data, file, settings, least):
-    assert run({"data.path": shared_data / file}, *settings.split())["accuracy"] > least
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

@@ -35,7 +35,7 @@ class Node:
         self.config = config
         self.card = card
         self._sites = sites
-        self.trainers = {name: trainer_for(config, data) for name, data in sites.items()}
+        self.trainers = {name: trainer_for(config, data.training()) for name, data in sites.items()}
         self.resident: dict[str, dict[str, tuple[object, Any]]] = {}  # see `Site.resident`
         self._folder = RunFolder(out, list(sites))
         self._network = Network(card.architecture, config.seed).to(config.device)
@@ -75,7 +75,7 @@ class Node:
         return Reply(total.partial, figures, failures)
 
     def _census(self, name: str) -> Figures:
-        data = self._sites[name]
+        data = self._sites[name].training()
         labels = single_labels(data.evidence)
         counts = np.bincount(labels[labels != NO_LABEL], minlength=data.evidence.shape[1])
         return {

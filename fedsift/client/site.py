@@ -12,12 +12,11 @@ from torch import Tensor
 
 from fedsift.data import evidence
 from fedsift.data.site_data import SiteData
-from fedsift.methods.audit import audit
+from fedsift.methods.audit import Verdicts
 from fedsift.methods.neighbours import Array
 from fedsift.models.device import seeded
 from fedsift.models.network import Network, State, infer, state_of
 from fedsift.seeds import generator
-from fedsift.store.audit_file import write_audit
 from fedsift.store.site_folder import SiteFolder
 
 if TYPE_CHECKING:
@@ -36,7 +35,10 @@ class Site:
     """
 
     def __init__(self, data: SiteData, folder: SiteFolder, visit: Visit) -> None:
+        self.whole = data  # with the rows that are only audited; all else here is without them
+        data = data.training()
         self.name = data.name
+        self.fixed = data.fixed
         self.graph = data.graph
         self.evidence = data.training_evidence()
         self.trainer = visit.trainer(data.name)
@@ -158,18 +160,6 @@ class Site:
             "stopping_loss": float(-np.log((shares * allowed).sum(1) + _NEGLIGIBLE).sum()),
         }
 
-    def audit(
-        self,
-        scores: Tensor,
-        counts: list[int] | None,
-        has_priors: bool,
-        proven: bool,
-        blind: Tensor | None = None,
-    ) -> dict[str, Any]:
-        """Write audit.csv, and return totals. The arguments are those of `methods.audit.audit`."""
-        given = torch.tensor(self._data.evidence)
-        verdicts = audit(scores, given, counts, has_priors, proven, blind)
-        write_audit(self._folder.audit_path, self._data, self._visit.node.card.classes, verdicts)
-        if self.graph:  # a node's class depends on its neighbours, so only its site can predict it
-            self.remember({"predicted": scores.argmax(1)})
-        return verdicts.totals()
+    def publish(self, verdicts: Verdicts) -> None:
+        """Write the site's audit, its page and its corrected table."""
+        self._folder.write_verdicts(self.whole, self._visit.node.card.classes, verdicts)

@@ -1,6 +1,7 @@
 """Check settings, and fill in the defaults that follow from other settings."""
 
 import glob
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeVar
@@ -9,7 +10,7 @@ from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
 from fedsift.config.pairs import paired_strategy, trainer_settings
-from fedsift.config.schema import Config, Section, key_of
+from fedsift.config.schema import IN_MEMORY, Config, Section, key_of, listed
 from fedsift.errors import InputError, nearest
 from fedsift.registry import STRATEGIES
 
@@ -45,6 +46,8 @@ def parse(given: Mapping[str, Any]) -> Config:
         "strategy": _validate(STRATEGIES[strategy].Settings, settings, "strategy.", strategy),
         "trainer": _validate(trainers, settings, "trainer.", trainer),
     }
+    if config.audit.judge == "kernel" and strategy == "solo":
+        raise InputError("audit.judge=kernel needs exchanges, and solo makes none.")
     return config.model_copy(update=methods)
 
 
@@ -67,7 +70,7 @@ def _validate(section: type[S], flat: Mapping[str, Any], prefix: str = "", owner
         return section.model_validate(nested)
     except ValidationError as error:
         first = error.errors()[0]
-        key = prefix + ".".join(map(str, first["loc"]))
+        key = prefix + ".".join(map(str, first["loc"][: 1 if prefix else 2]))
         reason = first["msg"].removeprefix("Value error, ")
         raise InputError(f"{key}: {reason}, not {first['input']!r}.") from None
 
@@ -79,14 +82,17 @@ def _refuse_conflicts(config: Config, given: Mapping[str, Any]) -> None:
                 raise InputError(f"{key} {reason}.")
 
     data = config.data
+    if data.name and isinstance(data.path, tuple):
+        raise InputError("data.path must be one folder when data.name is set.")
     if data.name or not data.path:
         columns = ["data.test", "data.label", "data.true-label", "data.site", "data.drop"]
-        columns += ["data.edges"]
+        columns += ["data.edges", "data.keep", "data.decisions"]
         refuse(columns, "is for your own files: set data.path, without data.name")
     elif data.suffix() in (".mat", ".npz"):
-        columns = ["data.test", "data.site", "data.drop", "data.edges"]
+        columns = ["data.test", "data.site", "data.drop", "data.edges", "data.keep"]
+        columns += ["data.decisions"]
         refuse(columns, f"is for tables, not for a {data.suffix()} file")
-    elif not data.label:
+    elif not data.label and not all(map(_may_be_folder, listed(data.path))):
         raise InputError("data.label is missing: name the column to train on.")
     if data.suffix() not in (".mat", ".npz"):
         refuse(["data.split"], "is for a .mat or .npz file that has splits of its own")
@@ -103,33 +109,56 @@ def _refuse_conflicts(config: Config, given: Mapping[str, Any]) -> None:
         }
         if keys := [key for key, is_set in unfit.items() if is_set]:
             raise InputError(f"{keys[0]} needs a graph: an .npz file, or data.edges.")
+    if config.sites.partition == "files":
+        if not (data.path and data.is_table()):
+            raise InputError("sites.partition=files is for your own tables and images.")
+        refuse(["sites.count"], "cannot be set when each file is a site")
+    if not config.model.backbone:
+        refuse(["model.resolution"], "needs model.backbone")
+    elif data.path and not (data.name or data.is_table()):
+        raise InputError(f"model.backbone needs images or text, not a {data.suffix()} file.")
     if data.site:
         refuse(["sites.count", "sites.partition"], "cannot be set when data.site names the sites")
     if data.path and not config.noise.kind:
         refuse(["noise.rate", "noise.sites"], "needs noise.kind, which is none with data.path")
 
 
+def _may_be_folder(pattern: str) -> bool:
+    return os.path.isdir(pattern) or glob.has_magic(pattern)  # noqa: PTH112
+
+
 def _implied(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
     implied: dict[str, Any] = {"noise.kind": "none" if "data.path" in given else "symmetric"}
     if "data.path" not in given:
         implied["data.name"] = "digits"
-    if "data.site" not in given:
+    # How to share the user's own rows, if no key says so, depends on the files.
+    open_choice = "data.path" in given and config.data.is_table() and not config.data.is_graph()
+    open_choice &= not given.keys() & {"sites.count", "sites.partition"}
+    if "data.site" not in given and not open_choice and config.sites.partition != "files":
         built_in = "data.name" in given or "data.name" in implied
         own = "community" if config.data.is_graph() else "iid"
         partition = given.get("sites.partition", "bernoulli-dirichlet" if built_in else own)
         implied["sites.count"] = 10
         implied["sites.partition"] = partition
         implied["sites.alpha"] = 5.0 if partition == "bernoulli-dirichlet" else 0.5
-    files = ["data.path", "data.test", "data.edges"]
+    if config.audit.all_rows and config.data.is_graph():  # a test node's site lacks its label
+        implied["data.test-fraction"] = 0.0
+    files = ["data.path", "data.test", "data.edges", "data.decisions"]
+    if os.path.isdir(config.model.backbone or ""):  # noqa: PTH112
+        files += ["model.backbone"]
     if weights := config.model.weights:
         implied["model.pretrained"] = True
         files += ["model.weights"] if weights.endswith(".safetensors") else []
-    paths = {key: _absolute(str(given[key])) for key in files if key in given}
+    paths = {key: _anchored(given[key]) for key in files if key in given}
     return {key: value for key, value in implied.items() if key not in given} | paths
 
 
-def _absolute(pattern: str) -> str:
-    """Anchor a path or glob, so that config.toml works from any folder."""
+def _anchored(paths: Any) -> Any:
+    """Make paths and globs absolute, so that config.toml works from any folder."""
+    if isinstance(paths, list | tuple):
+        return [_anchored(path) for path in paths]
+    if (pattern := str(paths)).startswith(IN_MEMORY):
+        return pattern
     path = Path(pattern).expanduser()
     if glob.has_magic(pattern) and not path.exists():
         return str(Path(glob.escape(str(Path.cwd()))) / path)

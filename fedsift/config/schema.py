@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
@@ -9,6 +10,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SerializeAsA
 
 Head = Literal["linear", "covariance"]
 """What the network ends in: class scores, or features for a covariance classifier."""
+
+IN_MEMORY = "memory:"  # starts the path of a table that came from Python
 
 
 def key_of(field: str) -> str:
@@ -31,6 +34,21 @@ def _paired(value: Any) -> Any:
     return {site.strip(): trainer.strip() for site, _, trainer in pairs}
 
 
+def _one_or_more(value: Any) -> Any:
+    if not isinstance(value, list | tuple):
+        return value
+    if not value or not all(isinstance(item, str | os.PathLike) for item in value):
+        raise ValueError("expected one or more paths")
+    return os.fspath(value[0]) if len(value) == 1 else tuple(map(os.fspath, value))
+
+
+Paths = Annotated[str | tuple[str, ...], BeforeValidator(_one_or_more)]
+
+
+def listed(paths: str | tuple[str, ...] | None) -> tuple[str, ...]:
+    return (paths,) if isinstance(paths, str) else paths or ()
+
+
 class Section(BaseModel):
     """A group of keys. The docstring under a field is its line in ``fedsift list``."""
 
@@ -48,9 +66,9 @@ class Section(BaseModel):
 class DataSettings(Section):
     name: str | None = None
     """A built-in data set; digits unless data.path is set."""
-    path: str | None = None
-    """Your training rows: a file, folder or glob. With data.name, that set's folder."""
-    test: str | None = None
+    path: Paths | None = None
+    """Your training rows: a file, folder or glob, or a list. With data.name, that set's folder."""
+    test: Paths | None = None
     """Your test rows: a file, folder or glob."""
     test_fraction: float = Field(0.2, ge=0, lt=1)
     """The share of rows held out when there are no test rows."""
@@ -66,6 +84,10 @@ class DataSettings(Section):
     """The column that names each row's site."""
     drop: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
     """Columns to ignore, separated by commas."""
+    keep: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
+    """Columns to use even if they look like identifiers, or give the label away."""
+    decisions: str | None = None
+    """A run folder, file or glob of audit files whose decision column is to be obeyed."""
     edges: str | None = None
     """An edge list that makes the rows of data.path the nodes of a graph."""
     node: str | None = None
@@ -78,22 +100,29 @@ class DataSettings(Section):
     """Fetch a built-in set that is not on this machine."""
 
     def suffix(self) -> str:
-        return "" if self.name else PurePath(self.path or "").suffix.lower()
+        single = isinstance(self.path, str) and not self.path.startswith(IN_MEMORY)
+        return PurePath(str(self.path)).suffix.lower() if single and not self.name else ""
+
+    def is_table(self) -> bool:
+        """Say whether these are the user's own tables or images."""
+        return not self.name and self.suffix() not in (".mat", ".npz")
 
     def is_graph(self) -> bool:
         return bool(self.edges) or self.suffix() == ".npz"
 
 
-Partition = Literal["iid", "dirichlet", "bernoulli-dirichlet", "shards", "quantity", "community"]
+Partition = Literal[
+    "iid", "dirichlet", "bernoulli-dirichlet", "shards", "quantity", "community", "files"
+]
 
 
 class SiteSettings(Section):
     count: int | None = Field(None, ge=1, le=100_000)
-    """How many sites share the rows; 10 unless data.site names them."""
+    """How many sites share the rows; 10, or fewer for a small file of your own."""
     fraction: float = Field(1.0, gt=0, le=1)
     """The share of sites that trains each round."""
     partition: Partition | None = None
-    """How rows are shared; bernoulli-dirichlet if built in, community for a graph, else iid."""
+    """How rows are shared; bernoulli-dirichlet if built in, else files, community or iid."""
     alpha: float | None = Field(None, ge=1e-6, le=1e6)
     """Dirichlet concentration, smaller being more uneven; 0.5, or 5 for bernoulli-dirichlet."""
     presence: float = Field(0.5, gt=0, le=1)
@@ -154,6 +183,10 @@ Scaling = Literal["none", "sum", "length"]
 class ModelSettings(Section):
     name: ModelName = "auto"
     """The network; auto is the trainer's own, or mlp for tables and small grey images, or cnn."""
+    backbone: str | None = None
+    """A frozen encoder: resnet18, dinov2-small, minilm, a Hugging Face model or its folder."""
+    resolution: int | None = Field(None, ge=28, le=1024)
+    """The side, in pixels, at which the frozen encoder sees images; 128 to 224, by their size."""
     hidden: int | None = Field(None, ge=1, le=16_384)
     """The width of the hidden layer; it depends on the model."""
     dim: int | None = Field(None, ge=2, le=1024)
@@ -170,6 +203,13 @@ class ModelSettings(Section):
     """shallow, gated, linear: give every row the same sum, or the same length."""
 
 
+class AuditSettings(Section):
+    judge: Literal["auto", "kernel", "model"] = "auto"
+    """What scores the labels; auto is kernel for your own tables and images, else model."""
+    all_rows: bool = False
+    """Also list the rows that are held out from training; true under fedsift audit."""
+
+
 class Config(Section):
     data: DataSettings = DataSettings()
     sites: SiteSettings = SiteSettings()
@@ -177,6 +217,7 @@ class Config(Section):
     strategy: SerializeAsAny[StrategySettings] = StrategySettings()
     trainer: SerializeAsAny[TrainerSettings] = TrainerSettings()
     model: ModelSettings = ModelSettings()
+    audit: AuditSettings = AuditSettings()
     rounds: int = Field(40, ge=1)
     """How many rounds to train, at most."""
     patience: int = Field(10, ge=0)

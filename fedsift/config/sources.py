@@ -1,7 +1,9 @@
 """Gather settings from TOML files, KEY=VALUE words and mappings, under dotted keys."""
 
 import codecs
+import glob
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +16,8 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 
 FORMAT = 1  # of config.toml
 MAX_BYTES = 2**20
+
+_BY_SITE = ("sites.trainers", "data.path", "data.test")  # a mapping here has site names as keys
 
 
 def gather(*sources: Source) -> dict[str, Any]:
@@ -28,14 +32,27 @@ def gather(*sources: Source) -> dict[str, Any]:
             flat[key_of(key)] = value[1:-1] if quoted else value
         else:
             flat |= _flatten(_read_toml(Path(source)))
-    return {key: value for key, value in flat.items() if value is not None and value != ""}
+    return {key: value for key, value in flat.items() if not _is_empty(value)}
+
+
+def _is_empty(value: object) -> bool:
+    return value is None or (isinstance(value, str) and not value)
+
+
+def is_setting(word: object) -> bool:
+    """Tell KEY=VALUE and TOML files from the paths of data, which may hold an equals sign."""
+    if not isinstance(word, str | os.PathLike):
+        return False
+    text = os.fspath(word)
+    is_pair = isinstance(word, str) and re.match(r"\s*[\w.-]+\s*=", text) and not glob.glob(text)  # noqa: PTH207
+    return bool(is_pair) or text.lower().endswith(".toml")
 
 
 def _flatten(mapping: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat = {}
     for name, value in mapping.items():
         key = prefix + key_of(str(name))
-        if isinstance(value, Mapping) and key != "sites.trainers":  # whose keys are site names
+        if isinstance(value, Mapping) and key not in _BY_SITE:
             flat.update(_flatten(value, f"{key}."))
         else:
             flat[key] = os.fspath(value) if isinstance(value, os.PathLike) else value

@@ -11,6 +11,7 @@ from fedsift.config.parse import fields
 from fedsift.config.schema import Config
 from fedsift.data.built_in import DATA_SETS
 from fedsift.models.backbones import BACKBONES
+from fedsift.models.frozen import SHORT_NAMES
 from fedsift.registry import STRATEGIES, TRAINERS, Registry
 
 
@@ -19,6 +20,7 @@ def show_listing() -> None:
     _show("Strategies (strategy.name)", _summaries(STRATEGIES))
     _show("Trainers (trainer.name)", _summaries(TRAINERS))
     _show("Models (model.name)", [(name, model.summary) for name, model in BACKBONES.items()])
+    _show("Frozen encoders (model.backbone)", SHORT_NAMES.items())
     _show("Data sets (data.name)", [(name, data.summary) for name, data in DATA_SETS.items()])
     _show("Keys, with their defaults", _keys(general))
     for registry in (STRATEGIES, TRAINERS):

@@ -17,11 +17,24 @@ SITES_SHOWN = 5
 _SHOWN = ("loss", "accuracy", "stopping_accuracy")
 
 
-class _Display(Watcher):
-    def __init__(self, progress: Progress, rounds: int, folder: Path) -> None:
+class _Reading(Watcher):
+    def __init__(self, progress: Progress) -> None:
         self._progress = progress
         self._console = progress.console
-        self._task = progress.add_task("Reading the data", total=rounds)
+        self._task = progress.add_task("Reading the data", total=None)
+        self._tenths = 0
+
+    def features_made(self, done: int, total: int) -> None:
+        line = f"Encoding {done:,}/{total:,}"
+        self._progress.update(self._task, completed=done, total=total, description=line)
+        if not self._console.is_terminal and (tenths := 10 * done // total) > self._tenths:
+            self._tenths = tenths
+            self._console.print(line)
+
+
+class _Display(_Reading):
+    def __init__(self, progress: Progress, rounds: int, folder: Path) -> None:
+        super().__init__(progress)
         self._rounds = rounds
         self._folder = folder
         self._shown: list[str] = []
@@ -29,7 +42,7 @@ class _Display(Watcher):
     def run_started(self, job: Job) -> None:
         self._show_notes(job.notes)
         self._rounds = job.config.rounds  # whose default depends on the data
-        self._progress.update(self._task, total=self._rounds, description="Starting the sites")
+        self._progress.reset(self._task, total=self._rounds, description="Starting the sites")
 
     def round_ended(self, metrics: dict[str, Any]) -> None:
         round = metrics["round"]
@@ -59,6 +72,7 @@ class _Display(Watcher):
         self._console.print(figures, "", sites)
         for name, path in [
             ("Audits", "sites/*/audit.csv"),
+            ("Pages", "sites/*/audit.html"),
             ("Model", "model.safetensors"),
             ("Report", "report.html"),
         ]:
@@ -71,10 +85,21 @@ class _Display(Watcher):
         self._shown = notes
 
 
+def _bar(wanted: bool = True) -> Progress:
+    # Names are text, not markup.
+    console = Console(markup=False, emoji=False, highlight=False, quiet=not wanted)
+    columns = TextColumn("{task.description}"), BarColumn(), TimeRemainingColumn()
+    hidden = not (wanted and console.is_terminal)
+    return Progress(*columns, console=console, transient=True, disable=hidden)
+
+
 @contextmanager
 def show_progress(rounds: int, folder: Path) -> Iterator[Watcher]:
-    console = Console(markup=False, emoji=False, highlight=False)  # names are text, not markup
-    columns = TextColumn("{task.description}"), BarColumn(), TimeRemainingColumn()
-    hidden = not console.is_terminal
-    with Progress(*columns, console=console, transient=True, disable=hidden) as progress:
+    with _bar() as progress:
         yield _Display(progress, rounds, folder)
+
+
+@contextmanager
+def show_features(wanted: bool) -> Iterator[Watcher]:
+    with _bar(wanted) as progress:
+        yield _Reading(progress)

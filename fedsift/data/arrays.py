@@ -15,9 +15,10 @@ from fedsift.data.evidence import NO_LABEL, Evidence, Labels, from_labels
 from fedsift.data.graph import Adjacency
 from fedsift.data.labels import MAX_CLASSES
 from fedsift.data.site_data import Features, allocate
+from fedsift.data.tables import Indices
 from fedsift.errors import InputError, nearest, some
 
-Indices = NDArray[np.int64]
+FEATURELESS = "The nodes have no features, so only the trainer labelprop can tell them apart."
 
 
 @dataclass(frozen=True)
@@ -90,6 +91,12 @@ class Arrays:
         if not (finite := np.isfinite(features).all(1)).all():
             raise self.fault(name, f"holds NaN or an infinite value in row {finite.argmin()}")
         return features
+
+    def of_width(self, name: str, width: int) -> Features:
+        """Return features for a model that takes this many."""
+        if width not in (shape := self.matrix(name).shape):
+            raise self.fault(name, f"has shape {shape}, but the model takes {width} features")
+        return self.features(name, shape[0] if shape[1] == width else shape[1])
 
     def marks(self, name: str, rows: int) -> Evidence:
         """Return a rows × classes matrix of 0 and 1, or of −1 and 1, as evidence."""
@@ -169,7 +176,7 @@ class Arrays:
 
 def featureless(nodes: int, notes: list[str]) -> Features:
     """Return a constant feature for each node, so that a network can still be built."""
-    notes.append("The nodes have no features, so only the trainer labelprop can tell them apart.")
+    notes.append(FEATURELESS)
     return np.ones((nodes, 1), np.float32)
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gzip
-import os
 import pickletools
 import zlib
 from collections.abc import Callable
@@ -14,6 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from fedsift.data.evidence import Labels
+from fedsift.data.paths import cache_folder
 from fedsift.data.site_data import Features
 from fedsift.errors import InputError, nearest
 
@@ -147,8 +147,7 @@ def load_built_in(name: str, path: str | None, download: bool) -> Loaded:
     source = DATA_SETS[name]
     if path and not source.torchvision:
         raise InputError(f"data.name={name} has no files. Leave data.name out to read data.path.")
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedsift"
-    root = Path(path) if path else cache
+    root = Path(path) if path else cache_folder()
     folders = [root / source.subfolder, root if path else Path("/usr/share/datasets") / name]
     for folder in folders:
         if loaded := _read(source, folder):

@@ -1,51 +1,132 @@
 """What the text in a table's cell means: nothing, a number, or a name."""
 
+from contextlib import suppress
+
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
 
-MISSING = ("", "?", "-", "na", "n/a", "#n/a", "nan", "null")
+Values = NDArray[np.float64]
+Mask = NDArray[np.bool_]
 
+BAR = "|"  # between the items of a list in a cell, such as a set of candidates
+MISSING = ("", "?", "-", "na", "n/a", "n.a.", "#n/a", "nan", "null", "<na>", "\\n")
+_NO_NUMBER = (*MISSING, ".", "--", "–", "—", "none", "#div/0!", "#value!", "#ref!", "#num!")
+
+_PLAIN = r"(?i)[+-]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?|inf|infinity)"
 _SPACES = "[ '’\u00a0\u202f]"
-_DECIMAL_POINT = rf"[+-]?[1-9]\d{{0,2}}(?:(?:,|{_SPACES})\d{{3}})+(?:\.\d*)?"  # 1,234.5
+_DECIMAL_POINT = (
+    rf"[+-]?[1-9]\d{{0,2}}(?:(?:,|{_SPACES})\d{{2,3}})*(?:,|{_SPACES})\d{{3}}(?:\.\d*)?"
+)
 _DECIMAL_COMMA = rf"[+-]?(?:[1-9]\d{{0,2}}(?:(?:\.|{_SPACES})\d{{3}})+|\d*)(?:,\d*)?(?:[eE].+)?"
+_UNIT = r"^[-+\d., ]*\d ?([A-Za-zµ°][A-Za-zµ°/²³]*)$"
+_NARROW = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}
+
+
+def folded(name: str) -> str:
+    """Remove the differences of case, of letter width and of spacing."""
+    return " ".join(name.translate(_NARROW).casefold().split())
+
+
+def tidy(cells: pd.Series) -> pd.Series:
+    """Return the cells as text without stray spaces, and with ``1`` for ``1.0``."""
+    text = cells.astype("string").fillna("").str.normalize("NFC")
+    text = text.str.replace("[\u200b\ufeff]", "", regex=True)
+    text = text.str.replace("[\\s\u00a0\u202f\u3000]+", " ", regex=True).str.strip()
+    return text.str.replace(r"^([+-]?\d+)[.,]0+$", r"\1", regex=True)
 
 
 def names(cells: pd.Series) -> pd.Series:
-    """Return the cells as tidy text, with ``""`` for a missing one and ``1`` for ``1.0``."""
+    """Return the cells as `tidy` text, with ``""`` for a missing one."""
     codes, distinct = pd.factorize(cells)
-    text = pd.Series([" ".join(str(value).split()) for value in distinct] + [""], dtype=object)
-    text = text.str.normalize("NFC").str.replace(r"^([+-]?\d+)[.,]0+$", r"\1", regex=True)
+    # The apostrophe is the one that keeps a spreadsheet from running a name as a formula.
+    text = tidy(pd.Series(distinct)).str.replace(r"^'([-=+@'])", r"\1", regex=True)
     # "-" can be a name, as in "+" and "-"; only among numbers does it mean a missing value.
-    text[text.str.lower().isin(MISSING) & (text != "-")] = ""
-    return pd.Series(text.to_numpy()[codes], index=cells.index, dtype=object)
+    text = text.mask(text.str.lower().isin(MISSING) & (text != "-"), "")
+    return pd.Series(np.append(text.to_numpy(object), "")[codes], cells.index, object)
 
 
 def categories(cells: pd.Series) -> pd.Series:
-    """Return the cells as `names`, without the differences of case and of letter width."""
-    return names(cells).str.normalize("NFKC").str.casefold()
+    """Return the cells as `folded` names."""
+    codes, distinct = pd.factorize(names(cells))
+    return pd.Series(np.array([folded(name) for name in distinct], object)[codes], dtype=object)
 
 
-def numbers(cells: pd.Series) -> tuple[NDArray[np.float64], NDArray[np.bool_]]:
+def first_value(cells: pd.Series) -> object:
+    filled = cells.notna().to_numpy()
+    return cells.iloc[filled.argmax()] if filled.any() else None
+
+
+def is_nested(cells: pd.Series) -> bool:
+    """Say whether the cells hold lists, records or bytes, rather than text or numbers."""
+    return cells.dtype == object and isinstance(
+        first_value(cells), bytes | dict | list | np.ndarray
+    )
+
+
+def joined(cells: pd.Series) -> pd.Series:
+    """Return the cells with each list as one text."""
+    if cells.dtype != object:
+        return cells
+    lists = list, set, tuple, np.ndarray
+    text = [BAR.join(map(str, cell)) if isinstance(cell, lists) else cell for cell in cells]
+    return pd.Series(text, cells.index, object)
+
+
+def numbers(cells: pd.Series, comma: bool = False) -> tuple[Values, Mask]:
     """Return the cells as numbers, NaN where there is none, and mark the cells that hold text.
 
     The column is read with a decimal point or with a decimal comma, whichever fits more cells.
+    Where both fit, ``comma`` decides.
     """
+    no_text = np.zeros(len(cells), bool)
     if pd.api.types.is_numeric_dtype(cells):
-        values = cells.to_numpy(dtype=np.float64, na_value=np.nan)
-        return np.where(np.isfinite(values), values, np.nan), np.zeros(len(cells), bool)
-    text = cells.astype("string").fillna("").str.strip().str.replace("−", "-")
-    filled = ~text.str.lower().isin(MISSING).to_numpy(bool)
+        return _finite(cells.to_numpy(dtype=np.float64, na_value=np.nan)), no_text
+    cells = cells.astype("string").fillna("")
+    if not comma:
+        with suppress(pa.ArrowInvalid):
+            return _finite(_cast(cells)), no_text
+    codes, distinct = pd.factorize(cells)
+    text = pd.Series(distinct).str.strip().str.replace("−", "-")
+    filled = ~text.str.lower().isin(_NO_NUMBER).to_numpy(bool)
     values = _parse(text)
-    if np.isnan(values[filled]).any():
-        bare = text.str.normalize("NFKC").str.replace(r"^[$€£]\s*|\s*[$€£%]$", "", regex=True)
-        ungrouped = bare.str.replace(_SPACES, "", regex=True)
-        point = bare.mask(bare.str.fullmatch(_DECIMAL_POINT), ungrouped.str.replace(",", ""))
-        comma = ungrouped.str.replace(".", "").str.replace(",", ".")
-        readings = _parse(point), _parse(comma.where(bare.str.fullmatch(_DECIMAL_COMMA), ""))
-        values = min(readings, key=lambda reading: int(np.isnan(reading).sum()))
-    return np.where(np.isfinite(values), values, np.nan), filled & np.isnan(values)
+    if comma or np.isnan(values[filled]).any():
+        readings = _readings(text.str.normalize("NFKC"))
+        values = min(readings[:: -1 if comma else 1], key=lambda r: int(np.isnan(r).sum()))
+    return _finite(values)[codes], (filled & np.isnan(values))[codes]
 
 
-def _parse(text: pd.Series) -> NDArray[np.float64]:
-    return np.asarray(pd.to_numeric(text, errors="coerce").to_numpy(np.float64, na_value=np.nan))
+def has_decimal_commas(cells: pd.Series) -> bool:
+    """Say whether more of the cells can only have a decimal comma than only a decimal point."""
+    text = cells.astype("string").fillna("").str.strip()
+    comma, point = (
+        text.str.fullmatch(rf"[+-]?(?:0{mark}\d+|\d+{mark}(?:\d\d?|\d{{4,}}))").sum()
+        for mark in (",", r"\.")
+    )
+    return bool(comma > point)
+
+
+def _readings(text: pd.Series) -> tuple[Values, Values]:
+    """Read numbers with signs of currency, units and grouped digits: by point, then by comma."""
+    bare = text.str.replace(r"^'", "", regex=True).str.replace(r"^\((.+)\)$", r"-\1", regex=True)
+    bare = bare.str.replace(r"^(-?)[$€£¥]\s*|\s*[$€£¥%]$", r"\1", regex=True)
+    units = bare[bare.str.fullmatch(_UNIT)].str.replace(_UNIT, r"\1", regex=True)
+    if units.nunique() == 1 and len(units) > 1:
+        bare = bare.str.removesuffix(units.iloc[0]).str.strip()
+    ungrouped = bare.str.replace(_SPACES, "", regex=True)
+    point = bare.mask(bare.str.fullmatch(_DECIMAL_POINT), ungrouped.str.replace(",", ""))
+    comma = ungrouped.str.replace(".", "").str.replace(",", ".")
+    return _parse(point), _parse(comma.where(bare.str.fullmatch(_DECIMAL_COMMA), ""))
+
+
+def _parse(text: pd.Series) -> Values:
+    return _cast(text.where(text.str.fullmatch(_PLAIN)))
+
+
+def _cast(text: pd.Series) -> Values:
+    return np.asarray(pa.array(text).cast(pa.float64()))
+
+
+def _finite(values: Values) -> Values:
+    return np.where(np.isfinite(values), values, np.nan)

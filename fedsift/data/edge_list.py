@@ -6,10 +6,13 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fedsift.data.cells import numbers
-from fedsift.data.delimited import SEPARATORS, read_cells, read_text
+from fedsift.data.cells import numbers, tidy
+from fedsift.data.delimited import read_cells
 from fedsift.data.graph import Adjacency, undirected
-from fedsift.data.tables import Table, is_parquet, read_parquet
+from fedsift.data.parquet_file import is_parquet, read_parquet
+from fedsift.data.sheet_layout import without_blank_rows
+from fedsift.data.tables import Table
+from fedsift.data.text_file import read_utf8
 from fedsift.errors import InputError
 
 _NODE_COLUMNS = ("id", "node", "node_id", "nodeid")
@@ -22,12 +25,12 @@ def node_column(table: Table, wanted: str | None) -> str | None:
     """Return the column that names the nodes; None if they go by their row numbers."""
     if wanted:
         return table.column(wanted, "data.node")
-    return next((name for name in table.cells if name.casefold() in _NODE_COLUMNS), None)
+    return next((name for name in table.columns if name.casefold() in _NODE_COLUMNS), None)
 
 
 def read_edges(path: Path, table: Table, column: str | None) -> Adjacency:
     """Read pairs of nodes, with or without a header and weights."""
-    nodes = pd.Index(_ids(table.cells[column] if column else pd.Series(range(len(table)))))
+    nodes = pd.Index(tidy(table.cells(column) if column else pd.Series(range(len(table)))))
     if nodes.has_duplicates:
         row = int(nodes.duplicated().argmax())
         raise InputError(f"{table.place(row)}: the node {nodes[row]!r} is listed twice.")
@@ -44,7 +47,7 @@ def read_edges(path: Path, table: Table, column: str | None) -> Adjacency:
         first, second, *_ = [place for place, name in enumerate(header) if name] + [None] * 2
     if second is None or cells.empty:
         raise InputError(f"{path} has no edges: expected two nodes in each row.")
-    ends = [_ids(cells.iloc[:, place]) for place in (first, second)]
+    ends = [tidy(cells.iloc[:, place]) for place in (first, second)]
     places = [nodes.get_indexer(end) for end in ends]
     for end, found in zip(ends, places, strict=True):
         if (found < 0).any():
@@ -61,22 +64,14 @@ def read_edges(path: Path, table: Table, column: str | None) -> Adjacency:
     return undirected(places[0], places[1], weights, len(table), str(path))
 
 
-def _ids(cells: pd.Series) -> pd.Series:
-    text = cells.astype("string").fillna("").str.normalize("NFC")
-    text = text.str.replace("[\\s\u00a0\u202f]+", " ", regex=True).str.strip()
-    return text.str.replace(r"^(\d+)[.,]0+$", r"\1", regex=True)
-
-
 def _read_text(path: Path, nodes: pd.Index) -> pd.DataFrame:
-    text = read_text(path)
+    text = read_utf8(path, [])
     if not nodes.str.startswith(("#", "%")).any():
-        text = re.sub(r"(?m)^[#%].*", "", text)
-    if not any(separator in text for separator in SEPARATORS):
-        text = re.sub(r"(?<=\S) +(?=\S)", "\t", text)
-    cells = read_cells(path, text)
+        text = re.sub(rb"(?:^|(?<=[\r\n]))[#%][^\r\n]*", b"", text)
+    cells = without_blank_rows(read_cells(path, text, []))
     if cells.empty:
         return cells
-    if (nodes.get_indexer(_ids(cells.iloc[0, :2])) < 0).all():  # a header names no nodes
+    if (nodes.get_indexer(tidy(cells.iloc[0, :2])) < 0).all():  # a header names no nodes
         return cells.iloc[1:].set_axis(list(cells.iloc[0]), axis=1)
     weighted = cells.shape[1] == 3 and not np.isnan(numbers(cells.iloc[:, 2])[0]).any()
     return cells.iloc[:, : 2 + weighted].set_axis(["u", "v", "w"][: 2 + weighted], axis=1)

@@ -2,30 +2,41 @@
 
 from __future__ import annotations
 
-import io
-from collections import Counter
-from typing import Literal
+from collections.abc import Callable, Sequence
+from typing import Annotated, Literal
 
 import numpy as np
 import pandas as pd
-from PIL import Image, ImageOps
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from fedsift.data.cells import categories, numbers
+from fedsift.data.cells import Values, categories, names
+from fedsift.data.dates import days
+from fedsift.data.images import Picture, pixels
 from fedsift.data.site_data import Features, allocate
 from fedsift.data.tables import Table
-from fedsift.errors import InputError, some
+from fedsift.data.words import hashed_words
 
-MAX_SIDE = 224
-MAX_CATEGORIES = 100
-MIN_CATEGORY_ROWS = 5
 CLIP = 10  # standard deviations; one mistyped value must not swamp a batch
+TEXT_LENGTH = 3.0  # of a text's features, where a standard score has about 1
+
+Embed = Callable[[Sequence[str | Picture]], Features]
+"""A frozen encoder: texts or images to vectors of unit length."""
+
+_BLOCK_ROWS = 2**14
 
 
-class NumberColumn(BaseModel):
-    """A standard score, and a mark for missing cells if training had any."""
-
+class Column(BaseModel):
     name: str
+
+    def width(self) -> int:
+        raise NotImplementedError
+
+    def encode(self, table: Table, column: str, embed: Embed | None) -> Features:
+        """``column`` is the table's own spelling of the name."""
+        raise NotImplementedError
+
+
+class _Scored(Column):
     mean: float
     scale: float
     marks_missing: bool
@@ -33,37 +44,112 @@ class NumberColumn(BaseModel):
     def width(self) -> int:
         return 1 + self.marks_missing
 
-    def encode(self, cells: pd.Series) -> Features:
-        values, _ = numbers(cells)
-        scores = np.nan_to_num((values - self.mean) / self.scale).clip(-CLIP, CLIP)
-        return np.column_stack([scores, np.isnan(values)])[:, : self.width()]
+    def _scores(self, values: Values) -> Features:
+        with np.errstate(over="ignore"):
+            scores = np.nan_to_num((values - self.mean) / self.scale).clip(-CLIP, CLIP)
+        return np.column_stack([scores, np.isnan(values)])[:, : 1 + self.marks_missing]
 
 
-class CategoryColumn(BaseModel):
+class NumberColumn(_Scored):
+    """A standard score, and a mark for missing cells if training had any."""
+
+    kind: Literal["number"] = "number"
+    logarithmic: bool = False
+
+    def encode(self, table: Table, column: str, embed: Embed | None) -> Features:
+        values, _ = table.numbers(column)
+        return self._scores(np.arcsinh(values) if self.logarithmic else values)
+
+
+class DateColumn(_Scored):
+    """The same for the time, and its place on the circles of the year, the week and the day."""
+
+    kind: Literal["date"] = "date"
+    day_first: bool
+    periods: list[float]  # in days
+
+    def width(self) -> int:
+        return super().width() + 2 * len(self.periods)
+
+    def encode(self, table: Table, column: str, embed: Embed | None) -> Features:
+        values = days(table.cells(column), self.day_first)
+        angles = 2 * np.pi * values[:, None] / self.periods
+        circles = np.nan_to_num(np.hstack([np.cos(angles), np.sin(angles)]))
+        return np.hstack([self._scores(values), circles])
+
+
+class CategoryColumn(Column):
     """One feature for each common value. Any other value sets none of them."""
 
-    name: str
+    kind: Literal["category"] = "category"
     values: list[str]
 
     def width(self) -> int:
         return len(self.values)
 
-    def encode(self, cells: pd.Series) -> Features:
-        places = pd.Index(self.values).get_indexer(categories(cells))
+    def encode(self, table: Table, column: str, embed: Embed | None) -> Features:
+        places = pd.Index(self.values).get_indexer(categories(table.cells(column)))
         return np.asarray(places[:, None] == np.arange(self.width()))
+
+
+class WordsColumn(Column):
+    """Hashed words, weighted by how rare each bucket is."""
+
+    kind: Literal["words"] = "words"
+    weights: list[float]
+
+    def width(self) -> int:
+        return len(self.weights)
+
+    def encode(self, table: Table, column: str, embed: Embed | None) -> Features:
+        marks = hashed_words(table.cells(column), self.width()).astype(np.float32).toarray()
+        weighted = marks * np.array(self.weights, np.float32)
+        lengths = np.linalg.norm(weighted, axis=1, keepdims=True)
+        return np.asarray(weighted * (TEXT_LENGTH / lengths.clip(min=1e-9)))
+
+
+class EmbeddedColumn(Column):
+    """A frozen encoder's view of a text. An empty cell gives zeros."""
+
+    kind: Literal["embedded"] = "embedded"
+    size: int
+
+    def width(self) -> int:
+        return self.size
+
+    def encode(self, table: Table, column: str, embed: Embed | None) -> Features:
+        assert embed
+        texts = names(table.cells(column))
+        return np.where((texts != "").to_numpy()[:, None], TEXT_LENGTH * embed(texts.tolist()), 0)
+
+
+AnyColumn = NumberColumn | DateColumn | CategoryColumn | WordsColumn | EmbeddedColumn
 
 
 class TableEncoder(BaseModel):
     kind: Literal["table"] = "table"
-    columns: list[NumberColumn | CategoryColumn]
+    columns: list[Annotated[AnyColumn, Field(discriminator="kind")]]
 
-    def encode(self, table: Table) -> Features:
+    def passes(self) -> int:
+        """Return how often a frozen encoder sees each row."""
+        return sum(column.kind == "embedded" for column in self.columns)
+
+    def allocate(self, rows: int) -> Features:
         width = sum(column.width() for column in self.columns)
-        features, start = allocate(len(table), (width,), np.float32), 0
+        return allocate(rows, (max(width, 1),), np.float32)
+
+    def encode(self, table: Table, embed: Embed | None = None) -> Features:
+        """With no columns, as in a graph's table of bare nodes, the one feature is 1."""
+        features, start = self.allocate(len(table)), 0
+        features[:, 0] = 1
         for column in self.columns:
-            cells = table.cells[table.column(column.name, "A feature is missing")]
-            features[:, start : start + column.width()] = column.encode(cells)
-            start += column.width()
+            name, end = table.named(column.name, "A feature is missing"), start + column.width()
+            # Which way round a site writes its dates is told from all of them together.
+            step = max(1, len(table)) if column.kind == "date" else _BLOCK_ROWS
+            for first in range(0, len(table), step):
+                block = table.take(np.arange(first, min(first + step, len(table))))
+                features[first : first + step, start:end] = column.encode(block, name, embed)
+            start = end
         return features
 
 
@@ -71,20 +157,28 @@ class ImageEncoder(BaseModel):
     kind: Literal["image"] = "image"
     column: str
     shape: tuple[int, int, int]  # channels, height, width
+    size: int | None = None  # of a frozen encoder's vectors, which then stand for the pixels
 
-    def encode(self, table: Table) -> Features:
-        channels, height, width = self.shape
-        features = allocate(len(table), self.shape, np.uint8)
-        cells = table.cells[table.column(self.column, "The images are missing")]
-        for index, encoded in enumerate(cells):
-            try:
-                image = ImageOps.exif_transpose(Image.open(io.BytesIO(encoded)))
-                if image.mode.startswith("I;16"):  # converting would clip it to white
-                    image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-                image = image.convert("L" if channels == 1 else "RGB").resize((width, height))
-            except _UNREADABLE:
-                raise _unreadable(table, index, self.column) from None
-            features[index] = np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
+    def passes(self) -> int:
+        return 1 if self.size else 0
+
+    def allocate(self, rows: int) -> Features:
+        if self.size:
+            return allocate(rows, (self.size,), np.float32)
+        return allocate(rows, self.shape, np.uint8)
+
+    def encode(self, table: Table, embed: Embed | None = None) -> Features:
+        """Every image must be readable."""
+        pictures = table.pictures(table.named(self.column, "The images are missing"))
+        return self.encode_pictures([p for p in pictures if p is not None], embed)
+
+    def encode_pictures(self, pictures: Sequence[Picture], embed: Embed | None) -> Features:
+        features = self.allocate(len(pictures))
+        if embed:
+            features[:] = np.sqrt(features.shape[1]) * embed(pictures)
+        else:
+            for index, picture in enumerate(pictures):
+                features[index] = pixels(picture, self.shape)
         return features
 
 
@@ -96,73 +190,3 @@ class MatrixEncoder(BaseModel):
 
 
 Encoder = TableEncoder | ImageEncoder | MatrixEncoder
-
-_UNREADABLE = (OSError, SyntaxError, TypeError, ValueError, Image.DecompressionBombError)
-
-
-def _unreadable(table: Table, index: int, column: str) -> InputError:
-    return InputError(f"{table.place(index)}: {column!r} does not hold a readable image.")
-
-
-def fit_encoder(table: Table, columns: list[str], notes: list[str]) -> TableEncoder | ImageEncoder:
-    """Learn how to encode these columns. If one holds images, it alone is used."""
-    images = [name for name in columns if isinstance(_first(table.cells[name]), bytes)]
-    if len(images) > 1:
-        raise InputError(f"{table.source}: {some(images)} all hold images. data.drop all but one.")
-    if images:
-        return _fit_images(table, images[0])
-    fitted = {name: _fit_column(table, name, notes) for name in columns}
-    if unused := [name for name, column in fitted.items() if column is None]:
-        notes.append(f"Left out, as constant or neither numbers nor categories: {some(unused)}.")
-    if len(unused) == len(columns):
-        raise InputError(f"{table.source}: no column of numbers, categories or images is left.")
-    return TableEncoder(columns=[column for column in fitted.values() if column])
-
-
-def _first(cells: pd.Series) -> object:
-    return next(iter(cells.dropna()), None)
-
-
-def _fit_images(table: Table, column: str) -> ImageEncoder:
-    sizes: Counter[tuple[int, int]] = Counter()
-    grey = True
-    for index, encoded in enumerate(table.cells[column]):
-        try:
-            image = Image.open(io.BytesIO(encoded))  # reads the header only
-        except _UNREADABLE:
-            raise _unreadable(table, index, column) from None
-        sizes[image.size] += 1
-        grey &= Image.getmodebase(image.mode) == "L"
-    size = sizes.most_common(1)[0][0]
-    width, height = (max(1, round(side * min(1, MAX_SIDE / max(size)))) for side in size)
-    return ImageEncoder(column=column, shape=(1 if grey else 3, height, width))
-
-
-def _fit_column(table: Table, name: str, notes: list[str]) -> NumberColumn | CategoryColumn | None:
-    cells = table.cells[name]
-    if name.startswith("(unnamed") or isinstance(_first(cells), dict | list | np.ndarray):
-        return None
-    values, is_text = numbers(cells)
-    known = values[~np.isnan(values)]
-    if len(known) and is_text.sum() <= len(known) / 10:
-        if is_text.any():
-            first = int(is_text.argmax())
-            notes.append(
-                f"Column {name!r} holds numbers, so {is_text.sum()} cell(s) of text count as "
-                f"missing, such as {cells.iloc[first]!r} in {table.place(first)}."
-            )
-        incomplete = len(known) < len(values)
-        if known.min() == known.max() and not incomplete:
-            return None
-        with np.errstate(over="ignore", invalid="ignore"):
-            mean, scale = float(known.mean()), float(known.std())
-        if not np.isfinite(scale):
-            raise InputError(f"{table.source}: the numbers in {name!r} are too large to scale.")
-        scale = scale if known.min() < known.max() else 1.0
-        return NumberColumn(name=name, mean=mean, scale=scale, marks_missing=incomplete)
-    counts = categories(cells).value_counts().sort_index()
-    filled = counts.drop("", errors="ignore")
-    common = filled[filled >= MIN_CATEGORY_ROWS].nlargest(MAX_CATEGORIES)
-    if len(counts) < 2 or 2 * common.sum() <= filled.sum():
-        return None
-    return CategoryColumn(name=name, values=sorted(common.index))

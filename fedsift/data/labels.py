@@ -2,29 +2,25 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
 
-from fedsift.data.cells import names, numbers
+from fedsift.data.cells import BAR, folded, joined, names, numbers
 from fedsift.data.evidence import NO_LABEL, Evidence, Labels
 from fedsift.data.tables import Table
 from fedsift.errors import InputError
 
 MAX_CLASSES = 1000
-BAR = "|"  # between the candidates in a cell
-
-_NARROW = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}
 
 
 def label_names(table: Table, column: str) -> pd.Series:
     """Return a column of labels or sites as tidy text."""
-    cells = table.cells[column]
-    if cells.dtype == object:
-        if any(isinstance(cell, bytes | dict) for cell in cells):
-            raise InputError(f"{table.source}: column {column!r} holds neither names nor numbers.")
-        cells = cells.map(lambda c: BAR.join(map(str, c)) if isinstance(c, np.ndarray) else c)
+    cells = joined(table.cells(column))
+    if cells.dtype == object and any(isinstance(cell, bytes | dict) for cell in cells):
+        raise InputError(f"{table.source}: column {column!r} holds neither names nor numbers.")
     broken = cells.astype("string").str.strip().str.contains("\n", na=False).to_numpy(bool)
     if broken.any():
         place = table.place(int(broken.argmax()))
@@ -34,7 +30,10 @@ def label_names(table: Table, column: str) -> pd.Series:
 
 def candidate_names(labels: pd.Series) -> pd.Series:
     """Return a name for each candidate of each cell, indexed by the cell's position."""
-    return names(labels.reset_index(drop=True).str.split(BAR).explode())
+    labels = labels.reset_index(drop=True)
+    if not any(BAR in name for name in labels.unique()):
+        return labels
+    return names(labels.str.split(BAR).explode())
 
 
 def in_order(distinct: Iterable[str]) -> list[str]:
@@ -46,14 +45,18 @@ def in_order(distinct: Iterable[str]) -> list[str]:
     return [ordered[index] for index in values.argsort(kind="stable")]
 
 
-def find_classes(labels: pd.Series, column: str, notes: list[str]) -> list[str]:
-    """Return the classes in a column of label names, each in its most common spelling."""
+def count_labels(labels: pd.Series) -> Counter[str]:
+    """Return how often each name occurs. This is all that a site tells of its labels."""
     labels = candidate_names(labels)
-    counts = labels[labels != ""].value_counts()
+    return Counter(labels[labels != ""].value_counts().to_dict())
+
+
+def find_classes(counts: Counter[str], column: str, notes: list[str]) -> list[str]:
+    """Return the classes among the sites' summed counts, each in its most common spelling."""
     spellings: dict[str, str] = {}
-    for name in sorted(counts.index, key=lambda name: (-counts[name], name)):
-        if spellings.setdefault(_folded(name), name) != name:
-            notes.append(f"The label {name!r} is read as {spellings[_folded(name)]!r}.")
+    for name in sorted(counts, key=lambda name: (-counts[name], name)):
+        if spellings.setdefault(folded(name), name) != name:
+            notes.append(f"The label {name!r} is read as {spellings[folded(name)]!r}.")
     classes = in_order(spellings.values())
     if "-1" in classes:
         values, _ = numbers(pd.Series([name for name in classes if name != "-1"], dtype=object))
@@ -65,9 +68,9 @@ def find_classes(labels: pd.Series, column: str, notes: list[str]) -> list[str]:
             notes.append(f"In {column!r}, -1 is read as a class. Leave a cell empty for no label.")
     if len(classes) < 2:
         raise InputError(f"data.label: {column!r} needs two or more classes; it has {classes}.")
-    if len(classes) > min(MAX_CLASSES, max(20, counts.sum() // 2)):
+    if len(classes) > min(MAX_CLASSES, max(20, counts.total() // 2)):
         raise InputError(
-            f"data.label: {column!r} has {len(classes):,} values in {counts.sum():,} rows, so it "
+            f"data.label: {column!r} has {len(classes):,} values in {counts.total():,} rows, so it "
             f"does not look like classes. The limit is {MAX_CLASSES:,}, and half of the rows."
         )
     return classes
@@ -95,17 +98,12 @@ def class_numbers(labels: pd.Series, known: list[str]) -> Labels:
 
 
 def _numbered(labels: pd.Series, known: list[str]) -> Labels:
-    places = {_folded(name): place for place, name in enumerate(known)}
+    places = {folded(name): place for place, name in enumerate(known)}
     places[""] = NO_LABEL
     places.setdefault("-1", NO_LABEL)
     codes, distinct = pd.factorize(labels)
     for name in distinct:
-        if _folded(name) not in places:
-            places[_folded(name)] = len(known)
+        if folded(name) not in places:
+            places[folded(name)] = len(known)
             known.append(name)
-    return np.asarray(np.array([places[_folded(name)] for name in distinct], np.int64)[codes])
-
-
-def _folded(name: str) -> str:
-    """Remove the differences of case and of letter width."""
-    return name.translate(_NARROW).casefold()
+    return np.asarray(np.array([places[folded(name)] for name in distinct], np.int64)[codes])

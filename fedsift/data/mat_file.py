@@ -7,6 +7,7 @@ import numpy as np
 
 from fedsift.data.arrays import ArrayData, Arrays
 from fedsift.data.evidence import NO_LABEL, Labels, single_labels
+from fedsift.data.site_data import Features
 from fedsift.errors import InputError
 
 _FEATURES = ("data", "features", "X", "fea")
@@ -37,6 +38,11 @@ def read_mat(path: Path, label: str | None, true_label: str | None) -> ArrayData
         _truth(file, true, rows, classes, by_column) if true and true != given else None,
         file.splits([file.find(_TRAIN), file.find(_TEST)], rows, first=1),
     )
+
+
+def mat_features(path: Path, width: int) -> Features:
+    file = _open(path)
+    return file.of_width(file.require(_FEATURES, "features"), width)
 
 
 def _open(path: Path) -> Arrays:

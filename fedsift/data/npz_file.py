@@ -2,6 +2,8 @@
 
 import zipfile
 import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from tokenize import TokenError
@@ -15,8 +17,8 @@ from fedsift.data.arrays import ArrayData, Arrays, featureless
 from fedsift.data.cells import names
 from fedsift.data.evidence import NO_LABEL, Evidence, Labels, single_labels
 from fedsift.data.graph import Adjacency, undirected
-from fedsift.data.labels import find_classes, read_evidence
-from fedsift.data.site_data import MAX_FEATURE_BYTES
+from fedsift.data.labels import count_labels, find_classes, read_evidence
+from fedsift.data.site_data import MAX_FEATURE_BYTES, Features
 from fedsift.errors import InputError
 
 _ADJACENCY = ("adj_matrix", "adj", "adjacency", "A")
@@ -34,9 +36,20 @@ _DAMAGED = (OSError, EOFError, RuntimeError, TokenError, TypeError, zipfile.BadZ
 
 def read_npz(path: Path, label: str | None, true_label: str | None, notes: list[str]) -> ArrayData:
     """``label`` and ``true_label`` name arrays, where the usual names will not do."""
+    with _open(path) as file:
+        return _read(file, label, true_label, notes)
+
+
+def npz_features(path: Path, width: int) -> Features:
+    with _open(path) as file:
+        return file.of_width(file.require(_FEATURES, "features"), width)
+
+
+@contextmanager
+def _open(path: Path) -> Iterator[Arrays]:
     try:
         with zipfile.ZipFile(path) as archive:
-            return _read(_arrays(path, archive), label, true_label, notes)
+            yield _arrays(path, archive)
     except _DAMAGED as error:
         raise InputError(f"{path}: not readable as a NumPy archive ({error}).") from None
 
@@ -112,7 +125,7 @@ def _graph(file: Arrays, nodes: int) -> Adjacency:
 def _labels(file: Arrays, name: str, nodes: int, notes: list[str]) -> tuple[list[str], Evidence]:
     if (stored := file.read(name)).dtype.kind in "US" and stored.size == nodes:
         text = names(pd.Series(_text(stored), dtype=object))
-        classes = find_classes(text, name, notes)
+        classes = find_classes(count_labels(text), name, notes)
         return classes, read_evidence(text, classes)
     numbers, evidence = file.labels(name, nodes)
     try:

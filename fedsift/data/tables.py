@@ -1,139 +1,170 @@
-"""Find the user's files and read them as one table."""
+"""Rows of cells, each of which knows the file that it came from."""
 
 from __future__ import annotations
 
-import glob
 import os
-from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.parquet
 from numpy.typing import NDArray
 
-from fedsift.data.delimited import read_delimited
-from fedsift.errors import InputError, nearest, some
+from fedsift.data import cells, images
+from fedsift.data.cells import Mask, Values, folded
+from fedsift.errors import InputError, nearest
 
-SUFFIXES = (".csv", ".tsv", ".parquet")  # what is read from a folder
-MAX_BYTES = 2 * 2**30
+Indices = NDArray[np.int64]
+
+_SAMPLE_ROWS = 200
+
+
+@dataclass(frozen=True)
+class Part:
+    """One of the files, folders or data frames that a table was read from."""
+
+    name: str
+    size: int
+    folder: Path  # where its relative paths start
+    has_header: bool = True
+    comma: bool = False  # whether its numbers have decimal commas
+    is_file: bool = False
+    is_folder: bool = False  # of images
 
 
 @dataclass(frozen=True)
 class Table:
-    """Rows from one or more files, each of which knows where it came from."""
+    """Some of the rows that were read. Taking rows copies no cells."""
 
-    source: str  # the path or glob, for messages
-    cells: pd.DataFrame
-    files: NDArray[np.str_]
-    rows: NDArray[np.int64]
+    source: str  # the paths or glob, for messages
+    frame: pd.DataFrame  # all rows that were read, part after part
+    parts: list[Part]
+    picked: Indices
+    parsed: dict[str, tuple[Values, Mask]] = field(default_factory=dict)  # by column, for `frame`
 
     def __len__(self) -> int:
-        return len(self.rows)
+        return len(self.picked)
 
-    def take(self, indices: NDArray[np.int64]) -> Table:
-        return Table(self.source, self.cells.iloc[indices], self.files[indices], self.rows[indices])
+    @property
+    def columns(self) -> list[str]:
+        return list(self.frame.columns)
+
+    @property
+    def part_numbers(self) -> Indices:
+        return np.searchsorted(self._starts, self.picked, side="right") - 1
+
+    @property
+    def files(self) -> NDArray[np.object_]:
+        return np.array([part.name for part in self.parts], object)[self.part_numbers]
+
+    @property
+    def rows(self) -> Indices:
+        """Each row's number in its own file, from 0."""
+        return self.picked - self._starts[self.part_numbers]
+
+    @property
+    def _starts(self) -> Indices:
+        return np.cumsum([0, *(part.size for part in self.parts)])
+
+    def take(self, indices: Indices | Mask) -> Table:
+        return replace(self, picked=self.picked[indices])
+
+    def cells(self, column: str) -> pd.Series:
+        return self.frame[column].take(self.picked).reset_index(drop=True)
+
+    def numbers(self, column: str) -> tuple[Values, Mask]:
+        """Return `cells.numbers`, with each file read by its own conventions."""
+        if column not in self.parsed:
+            whole, starts = self.frame[column], self._starts
+            read = [
+                cells.numbers(whole.iloc[start:end], part.comma)
+                for part, start, end in zip(self.parts, starts, starts[1:], strict=False)
+            ]
+            values, is_text = map(np.concatenate, zip(*read, strict=True))
+            self.parsed[column] = values, is_text
+        values, is_text = self.parsed[column]
+        return values[self.picked], is_text[self.picked]
+
+    def pictures(self, column: str) -> list[images.Picture | None]:
+        """Return a column of encoded images, or the files that it names."""
+        return [
+            _file(cell, self.parts[part].folder)
+            if isinstance(cell, str)
+            else (cell if isinstance(cell, bytes) else None)
+            for cell, part in zip(self.cells(column), self.part_numbers, strict=True)
+        ]
+
+    def names_images(self, column: str) -> bool:
+        """Say whether a column holds the names of image files, wherever they may be."""
+        if cells.is_nested(sample := self._sample().cells(column)) or not (
+            sample.dtype == object or pd.api.types.is_string_dtype(sample)
+        ):
+            return False
+        named = sample.astype("string").str.strip().str.lower().str.endswith(images.SUFFIXES)
+        return bool(2 * named.sum() > len(sample))
+
+    def holds_images(self, column: str) -> bool:
+        if self.names_images(column):
+            found = self._sample().pictures(column)
+            return any(isinstance(path, Path) and os.path.isfile(path) for path in found)  # noqa: PTH113
+        whole = self.frame[column]
+        return whole.dtype == object and isinstance(cells.first_value(whole), bytes)
+
+    def _sample(self) -> Table:
+        return replace(self, picked=self.picked[:: 1 + len(self) // _SAMPLE_ROWS])
 
     def place(self, index: int) -> str:
         """Name a row for a message."""
-        return f"{self.files[index]}, row {self.rows[index]}"
+        row = self.take(np.array([index]))
+        return f"{row.files[0]}, row {row.rows[0]}"
+
+    def named_like(self, layout: list[str], unused: list[str], *others: list[str]) -> Table:
+        """Give columns without names those of a training file, by their order.
+
+        They may lack that file's first ``unused`` columns, or be one of the ``others``.
+        """
+        count = len(self.columns)
+        defaults = [[f"x{n + 1}" for n in range(count)], [str(n) for n in range(count)]]
+        by_default = self.columns in defaults and self.columns[0] not in layout
+        if not by_default and any(part.has_header for part in self.parts):
+            return self
+        fewer = [
+            [name for name in layout if name not in unused[:n]] for n in range(len(unused) + 1)
+        ]
+        for names in [*fewer, *others]:
+            if len(names) == count:
+                return replace(self, frame=self.frame.set_axis(names, axis=1), parsed={})
+        raise InputError(
+            f"{self.source} has no header and {count} columns, but training had {len(layout)}."
+        )
 
     def column(self, wanted: str, key: str) -> str:
         """Return the name of the column that a key means, by its name or its number from 1."""
-        columns = [str(name) for name in self.cells.columns]
-        if wanted in columns:
+        if (
+            wanted.isdecimal()
+            and wanted not in self.frame
+            and 1 <= int(wanted) <= len(self.columns)
+        ):
+            return self.columns[int(wanted) - 1]
+        return self.named(wanted, key)
+
+    def named(self, wanted: str, key: str) -> str:
+        """Return the name of the column that is called so, whatever its case and spacing."""
+        if wanted in self.frame:
             return wanted
-        if wanted.isdecimal() and 1 <= int(wanted) <= len(columns):
-            return columns[int(wanted) - 1]
-        alike = [name for name in columns if name.casefold() == wanted.strip().casefold()]
+        alike = [name for name in self.columns if folded(name) == folded(wanted)]
         if len(alike) == 1:
             return alike[0]
+        advice = nearest(wanted, self.columns)
+        if not self.parts[0].has_header:
+            advice = "It seems to have no header, so its columns go by their numbers, from 1."
         raise InputError(
-            f"{key}: {self.source} has no column {wanted!r} among its {len(columns)}. "
-            + nearest(wanted, columns)
+            f"{key}: {self.source} has no column {wanted!r} among its {len(self.columns)}. {advice}"
         )
 
 
-def read_table(pattern: str, key: str, label: str) -> Table:
-    """Read a file, a folder or a glob. Columns are matched by name across the files."""
-    paths = _expand(pattern, key)
-    frames = [_read_file(path, label) for path in paths]
-    for path, frame in zip(paths, frames, strict=True):
-        if different := sorted(set(frame.columns) ^ set(frames[0].columns)):
-            raise InputError(f"{path} and {paths[0]} differ in their columns: {some(different)}.")
-    root = os.path.commonpath([path.parent for path in paths])
-    sizes = [len(frame) for frame in frames]
-    return Table(
-        pattern,
-        pd.concat(frames, ignore_index=True),
-        np.repeat([path.relative_to(root).as_posix() for path in paths], sizes),
-        np.concatenate([np.arange(size) for size in sizes]),
-    )
-
-
-def check_size(paths: list[Path], source: str) -> None:
-    if (size := sum(file.stat().st_size for file in paths)) > MAX_BYTES:
-        raise InputError(
-            f"{source} is {size / 2**30:.1f} GiB; the limit is {MAX_BYTES // 2**30} GiB."
-        )
-
-
-def one_file(name: str, key: str) -> Path:
-    """Return the path of a file that exists and is not too large."""
-    if not (path := Path(name)).is_file():
-        raise InputError(f"{key}: found no file at {name}.")
-    check_size([path], f"{key}: {name}")
-    return path
-
-
-def _expand(pattern: str, key: str) -> list[Path]:
-    path = Path(pattern)
-    if path.is_dir():
-        found = [
-            file
-            for file in path.iterdir()
-            if file.suffix.lower() in SUFFIXES and not file.name.startswith(".")
-        ]
-    elif path.exists():
-        found = [path]
-    else:
-        found = [Path(match) for match in glob.glob(pattern, recursive=True)]  # noqa: PTH207
-    paths = sorted(file for file in found if file.is_file())
-    if not paths:
-        raise InputError(f"{key}: found no CSV or Parquet file at {pattern}.")
-    check_size(paths, f"{key}: {pattern}")
-    return paths
-
-
-def _read_file(path: Path, label: str) -> pd.DataFrame:
-    try:
-        frame = read_parquet(path) if is_parquet(path) else read_delimited(path, label)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror or error}.") from None
-    # A column without a name is a saved index, or what a trailing separator leaves.
-    frame.columns = [name or f"(unnamed {n})" for n, name in enumerate(frame.columns, 1)]
-    if repeated := [name for name, count in Counter(frame.columns).items() if count > 1]:
-        raise InputError(f"{path}: more than one column is called {repeated[0]!r}.")
-    if frame.empty:
-        raise InputError(f"{path} has no rows.")
-    return frame
-
-
-def is_parquet(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(4) == b"PAR1" or path.suffix.lower() == ".parquet"
-
-
-def read_parquet(path: Path) -> pd.DataFrame:
-    try:
-        table = pa.parquet.ParquetFile(path).read()
-    except pa.ArrowException as error:
-        raise InputError(f"{path}: not readable as Parquet ({error}).") from None
-    for index, field in enumerate(table.schema):
-        if pa.types.is_struct(field.type) and field.type.get_field_index("bytes") >= 0:
-            encoded = table.select([index]).flatten()[f"{field.name}.bytes"]
-            table = table.set_column(index, field.name, encoded)
-    stored_index = [name for name in table.column_names if name.startswith("__index_level_")]
-    return table.drop_columns(stored_index).to_pandas(ignore_metadata=True)
+def _file(name: str, folder: Path) -> Path:
+    """Look beside the table, then from the working directory, then with Windows' slashes turned."""
+    names = name, name.strip(), name.strip().replace("\\", "/")
+    tried = [start / spelling for spelling in names for start in (folder, Path.cwd())]
+    return next(filter(os.path.isfile, tried), tried[0])

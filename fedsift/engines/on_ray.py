@@ -22,7 +22,12 @@ _MESSAGE_BYTES = 2**28  # room in the object store for each worker; Ray spills p
 def ray_workers(simulation: Simulation, out: Path) -> Iterator[list[Send]]:
     """Start the actors. They all read one copy of the sites' rows, in the object store."""
     count = simulation.config.workers or 1
-    data_bytes = sum(s.features.nbytes + s.evidence.nbytes for s in simulation.sites.values())
+    data_bytes = sum(
+        site.features.nbytes
+        + site.evidence.nbytes
+        + (site.sheet.packed.nbytes if site.sheet else 0)
+        for site in simulation.sites.values()
+    )
     with quiet_ray(count, 2 * data_bytes + count * _MESSAGE_BYTES):
         sites = ray.put(simulation.sites)
         # An actor that reserved a core would wait for ever in a caller's Ray that has too few.

@@ -84,9 +84,9 @@ class Courier:
         self.bytes["up"] += len(figures) * 4 * sum(map(prod, request.expects.values()))
         return Reply(total.total(), dict(sorted(figures.items())), failures)
 
-    def exchange(self, request: Request, kind: str = "query") -> Reply:
-        """Ask every site, and wait for the total."""
-        messages = self.ask(request, list(self.members), kind)
+    def exchange(self, request: Request, sites: Sequence[str] | None = None) -> Reply:
+        """Ask these sites, or all, and wait for the total."""
+        messages = self.ask(request, sites or list(self.members), "query")
         return self.collect(self._grid.send_and_receive(messages))
 
     def _checked(self, message: Message, served: list[str]) -> Reply:

@@ -1,18 +1,20 @@
-"""From a classifier's scores and a site's evidence to a verdict on each row."""
+"""From class probabilities and a site's evidence to a verdict on each row."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsift.methods.noise_model import fit_noise_model, is_proven
+from fedsift.methods.noise_model import NoiseModel
 
 RELABEL_ABOVE = 0.75  # confidence in another class
 REVIEW_ABOVE = 0.5  # suspicion
 FILL_ABOVE = 0.5  # confidence, for a row without a single label
 LEAST_WITNESSES = 5  # rows of a class at other sites, for their word on it to count
+CONFUSIONS = 5  # how many pairs of classes a site tells of
 
 
 @dataclass(frozen=True)
@@ -21,70 +23,79 @@ class Verdicts:
     confidence: NDArray[np.float64]  # that the suggested class is the true one
     suspicion: NDArray[np.float64]  # that the true class lies outside the evidence
     action: NDArray[np.str_]
-    estimates: dict[str, float]  # for the site as a whole
+    counts: NDArray[np.int64]  # C, the single labels
+    joint: NDArray[np.float64]  # C × C, their expected numbers by true class, then label
 
-    def totals(self) -> dict[str, float]:
+    @property
+    def noise(self) -> float | None:
+        """The expected share of the single labels that is wrong."""
+        return float(1 - self.joint.trace() / self.joint.sum()) if self.counts.any() else None
+
+    def confusions(self) -> list[tuple[int, int, int]]:
+        """Return the commonest mistakes: the true class, the label, and about how many rows."""
+        wrong = self.joint * ~np.eye(len(self.joint), dtype=bool)
+        places = (-wrong).ravel().argsort(kind="stable")[:CONFUSIONS].tolist()
+        return [
+            (*divmod(p, len(wrong)), round(wrong.flat[p])) for p in places if wrong.flat[p] > 1.5
+        ]
+
+    def totals(self) -> dict[str, Any]:
         """Return what may leave the site."""
-        actions = ("relabel", "review", "fill")
-        return self.estimates | {action: int((self.action == action).sum()) for action in actions}
+        actions = {name: int((self.action == name).sum()) for name in ("relabel", "review", "fill")}
+        totals = {"rows": len(self.action), "counts": self.counts.tolist(), **actions}
+        if self.noise is not None:
+            totals["estimated_noise"] = max(self.noise, 0.0)
+        padded = (self.confusions() + [(0, 0, 0)] * CONFUSIONS)[:CONFUSIONS]
+        return totals | {"confusions": [number for triple in padded for number in triple]}
 
 
-def unverifiable(labels: Tensor, counts: list[int] | None) -> Tensor:
+def unverifiable(labels: Tensor, counts: list[int] | None, held: int = 0) -> Tensor:
     """Mark the rows given a class that hardly any other site holds. Their labels are kept.
 
-    ``counts`` has the federation's given labels by class. A site that is alone in it, or has
-    no counts, can only vouch for itself, and does so for every class that is not rare.
+    ``counts`` has the federation's given labels by class, without any site's ``held`` last rows.
+    A site that is alone in it, or has no counts, can only vouch for itself, and does so for every
+    class that is not rare.
     """
-    single = labels >= 0
-    own = labels[single].bincount(minlength=len(counts) if counts else 1)
+    counted = labels[: len(labels) - held]
+    own = counted[counted >= 0].bincount(minlength=len(counts) if counts else int(labels.max()) + 2)
     elsewhere = own * 0 if counts is None else torch.tensor(counts) - own
     witnesses = elsewhere if elsewhere.any() else own
-    return single & (witnesses[labels] < LEAST_WITNESSES)
+    return (labels >= 0) & (witnesses[labels] < LEAST_WITNESSES)
 
 
-def audit(
-    scores: Tensor,
-    evidence: Tensor,
-    counts: list[int] | None = None,
-    has_priors: bool = False,
-    proven: bool = True,
-    blind: Tensor | None = None,
-) -> Verdicts:
-    """Judge each row. ``scores`` and ``evidence`` are n × C.
-
-    ``counts`` is as for `unverifiable`. ``has_priors``: the scores favour common classes.
-    Unless the classifier is ``proven``, a label that it disputes is only marked for review.
-    ``blind`` marks the rows whose scores rest on no evidence. They are never changed or filled.
-    """
+def believe(noise: NoiseModel, scores: Tensor, evidence: Tensor) -> Tensor:
+    """Return the probabilities of the true class, from n × C scores and evidence."""
     single = evidence.sum(1) == 1
-    labels = evidence.int().argmax(1).where(single, -1)
-    own = labels[single].bincount(minlength=evidence.shape[1])
-    totals = own if counts is None else torch.tensor(counts)
-    model = fit_noise_model(scores, labels, totals if has_priors else None)
     # A candidate set is taken at its word, and an empty one allows every class.
     allowed = evidence | single[:, None] | ~evidence.any(1, keepdim=True)
-    posterior = model.posterior(scores.masked_fill(~allowed, -torch.inf), labels)
+    labels = evidence.int().argmax(1).where(single, -1)
+    return noise.posterior(scores.masked_fill(~allowed, -torch.inf), labels)
+
+
+def decide(posterior: Tensor, evidence: Tensor, kept: Tensor) -> Verdicts:
+    """Give each row an action. The rows marked ``kept`` are never relabelled or filled."""
+    single = evidence.sum(1) == 1
     confidence, suggested = posterior.max(1)
     suspicion = (posterior * ~evidence).sum(1).clamp(max=1) * single
-
-    if counts is None:  # the classifier is the site's own, so no other site can vouch for it
-        proven = is_proven([model.agreement])
-    blind = torch.zeros_like(single) if blind is None else blind
-    kept = unverifiable(labels, counts) | (not proven) | blind
+    disputed = ~evidence[torch.arange(len(evidence)), suggested]
     action = np.select(
         [
-            (single & ~kept & (suggested != labels) & (confidence > RELABEL_ABOVE)).numpy(),
-            (~single & ~blind & (confidence > FILL_ABOVE)).numpy(),
+            (single & ~kept & disputed & (confidence > RELABEL_ABOVE)).numpy(),
+            (~single & ~kept & (confidence > FILL_ABOVE)).numpy(),
             (~single | (suspicion > REVIEW_ABOVE)).numpy(),
         ],
         ["relabel", "fill", "review"],
         "keep",
     )
-    estimates: dict[str, float] = {"no_evidence": int(blind.sum())} if blind.any() else {}
-    if single.any():
-        estimates |= {
-            "estimated_noise": float(suspicion[single].mean()),
-            "agreement": model.agreement,
-            "temperature": model.temperature,
-        }
-    return Verdicts(suggested.numpy(), confidence.numpy(), suspicion.numpy(), action, estimates)
+    labels = evidence[single].int().argmax(1)
+    classes = evidence.shape[1]
+    joint = posterior.new_zeros(classes, classes).index_add_(0, labels, posterior[single]).T
+    counts = labels.bincount(minlength=classes)
+    return Verdicts(
+        suggested.numpy(),
+        confidence.numpy(),
+        suspicion.numpy(),
+        action,
+        counts.numpy(),
+        joint.numpy(),
+    )

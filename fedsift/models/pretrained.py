@@ -6,6 +6,7 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from fedsift.errors import InputError, some
+from fedsift.models.hub import WEIGHTS, fetch
 
 DEFAULT_WEIGHTS = "timm/resnet18.a1_in1k"
 
@@ -24,21 +25,8 @@ def load_pretrained(backbone: nn.Module, source: str) -> None:
 
 @lru_cache(maxsize=1)
 def _read(source: str) -> dict[str, Tensor]:
-    path = source if source.endswith(".safetensors") else _fetch(source)
+    path = source if source.endswith(".safetensors") else fetch(source, "model.weights") / WEIGHTS
     try:
         return safetensors.torch.load_file(path)
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"model.weights: cannot read {source} ({error}).") from None
-
-
-def _fetch(model: str) -> str:
-    from huggingface_hub import hf_hub_download, try_to_load_from_cache
-
-    try:
-        cached = try_to_load_from_cache(model, "model.safetensors")
-        return cached if isinstance(cached, str) else hf_hub_download(model, "model.safetensors")
-    except Exception as error:  # the hub's errors share no base class
-        raise InputError(
-            f"model.weights: could not fetch {model} from Hugging Face ({type(error).__name__}). "
-            "Without a network, set model.weights to a .safetensors file."
-        ) from None

@@ -18,11 +18,16 @@ class Scorer(Protocol):
 
     def node_accuracy(self, folder: RunFolder) -> dict[str, float | None]: ...
 
+    def confusion(self, state: State, folder: RunFolder) -> list[list[int]] | None: ...
+
     def audits(self, folder: RunFolder) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]: ...
 
 
 class Watcher:
     """Is told of a run's progress. This one shows nothing."""
+
+    def features_made(self, done: int, total: int) -> None:
+        """Take how far a frozen encoder has come."""
 
     def run_started(self, job: Job) -> None:
         """Take a job that has passed every check."""

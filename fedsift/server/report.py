@@ -1,12 +1,17 @@
 """report.html: one self-contained page, made of totals only."""
 
 import io
-from html import escape
 from typing import Any
+from urllib.parse import quote
 
-from fedsift.store.summary import headline, noisiest_sites, site_table
+import numpy as np
+
+from fedsift.store import html
+from fedsift.store.html import Markup, tag
+from fedsift.store.summary import confused, headline, noisiest_sites, site_table
 
 MOST_SITES = 200
+MOST_CLASSES = 40
 
 _CURVES = {
     "accuracy": "test accuracy",
@@ -14,40 +19,57 @@ _CURVES = {
     "loss": "training loss",
 }
 
-_STYLE = """
-body { font: 15px/1.5 system-ui, sans-serif; max-width: 60rem; margin: 2rem auto; padding: 0 1rem }
-table { border-collapse: collapse }
-th, td { padding: .2rem .8rem; border-bottom: 1px solid #ddd; text-align: right }
-th:first-child, td:first-child, .headline td { text-align: left }
-svg { max-width: 100%; height: auto }
-"""
-
 
 def render_report(result: dict[str, Any], history: list[dict[str, Any]]) -> str:
-    header, rows = site_table(noisiest_sites(result)[:MOST_SITES])
-    notes = "".join(f"<li>{escape(note)}</li>" for note in result["notes"])
-    return f"""<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width">
-<title>fedsift report</title>
-<style>{_STYLE}</style>
-<h1>fedsift report</h1>
-<table class="headline">{"".join(_row(row, "td") for row in headline(result))}</table>
-<ul>{notes}</ul>
-<h2>Training</h2>
-{_curves(history)}
-<h2>Sites, noisiest first ({len(rows)} of {len(result["sites"])})</h2>
-<table>{_row(header, "th")}{"".join(_row(row, "td") for row in rows)}</table>
-</html>
-"""
+    sites, classes = noisiest_sites(result)[:MOST_SITES], result["classes"]
+    shown = f" The first {MOST_SITES} are shown." if len(result["sites"]) > MOST_SITES else ""
+    caption = f"Noisiest first. A site's name leads to its own page, where that is at hand.{shown}"
+    content = [
+        html.table([], headline(result)),
+        html.section("noise", "Estimated noise by site", caption, _sites(sites)),
+    ]
+    counted = {site["name"]: site["counts"] for site in sites if "counts" in site}
+    common = np.sort(np.argsort(-np.sum(list(counted.values()), 0), kind="stable")[:MOST_CLASSES])
+    names = [classes[number] for number in common]
+    shown = f" The {MOST_CLASSES} largest classes are shown." if len(classes) > MOST_CLASSES else ""
+    counts = _heat("site", list(counted), names, np.array(list(counted.values()))[:, common])
+    content.append(html.section("classes", "Sites and classes", f"Labels as given.{shown}", counts))
+    if result["confusion"]:
+        matrix = _heat("label", names, names, np.array(result["confusion"])[np.ix_(common, common)])
+        caption = f"Test rows by their label, down, and the model's prediction, across.{shown}"
+        content.append(html.section("confusion", "Confusion matrix", caption, matrix))
+    content.append(html.section("curves", "Training", "After each round.", _curves(history)))
+    if notes := [tag("li", note) for note in result["notes"]]:
+        caption = "What was inferred, skipped or left out."
+        content.append(html.section("notes", "Notes", caption, tag("ul", *notes)))
+    return html.page("fedsift report", *content)
 
 
-def _row(cells: list[str], tag: str) -> str:
-    return "<tr>" + "".join(f"<{tag}>{escape(cell)}</{tag}>" for cell in cells) + "</tr>\n"
+def _sites(sites: list[dict[str, Any]]) -> Markup:
+    header, rows = site_table(sites)
+    for site, row in zip(sites, rows, strict=True):
+        row[0] = tag("a", row[0], href=quote(f"{site['folder']}/audit.html"))
+        if "estimated_noise" in site:
+            row[header.index("estimated noise")] = html.bar(site["estimated_noise"])
+        row.append(confused(site, 2))
+    return html.table([*header, "commonest mistakes (probably → labelled)"], rows, "rows")
 
 
-def _curves(history: list[dict[str, Any]]) -> str:
+def _heat(corner: str, rows: list[str], columns: list[str], counts: np.ndarray) -> Markup:
+    """Shade each count by its share of its row."""
+
+    def cell(count: int, share: float) -> Markup:
+        ink = "#fff" if share > 0.7 else "inherit" if count else "#99a"
+        return tag(
+            "span", f"{count:,}", style=f"background: rgb(30 90 170 / {share:.2f}); color: {ink}"
+        )
+
+    shares = np.sqrt(counts / counts.sum(1, keepdims=True).clip(min=1))
+    lines = [[name, *map(cell, *line)] for name, *line in zip(rows, counts, shares, strict=True)]
+    return html.table([corner, *columns], lines, "heat")
+
+
+def _curves(history: list[dict[str, Any]]) -> Markup:
     from matplotlib.figure import Figure  # slow to import, and nodes have no use for it
 
     curves = {
@@ -63,4 +85,4 @@ def _curves(history: list[dict[str, Any]]) -> str:
         axes.grid(alpha=0.3)
     svg = io.StringIO()
     figure.savefig(svg, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"]))
-    return svg.getvalue()[svg.getvalue().index("<svg") :]
+    return Markup(svg.getvalue()[svg.getvalue().index("<svg") :])

@@ -14,6 +14,7 @@ from fedsift.server.job import Job
 from fedsift.server.report import render_report
 from fedsift.store.run_folder import FORMAT
 from fedsift.strategies.base import Strategy, require_answers
+from fedsift.strategies.judge import Judge, Unfit
 from fedsift.strategies.relay import relay
 
 
@@ -24,6 +25,8 @@ def conclude(
     courier = strategy.courier
     audits, audit_notes = _audit(strategy, weights)
     temperatures = [audit.pop("temperature") for audit in audits.values() if "temperature" in audit]
+    for audit in audits.values():
+        audit["confusions"] = _confusions(audit["confusions"], job.card.classes)
     overall, labels = job.scorer.audits(job.folder)
     sites = {
         name: {"name": name, "rows": member.rows, "trainer": member.trainer}
@@ -43,6 +46,7 @@ def conclude(
         "strategy": job.config.strategy.name,
         **accuracy | job.scorer.node_accuracy(job.folder),
         "classes": job.card.classes,
+        "confusion": job.scorer.confusion(model, job.folder),
         "rounds": len(history),
         "model_sha256": job.folder.write_model(model, card),
         "seconds": {
@@ -62,15 +66,33 @@ def _audit(strategy: Strategy, weights: State) -> tuple[dict[str, Figures], list
     """Have the sites write their audits. Return each site's totals, and any note for the user."""
     request = strategy.audit_request(weights)
     relay(strategy.courier, "scores", request, len(strategy.card.classes))
+    notes = []
+    if strategy.config.audit.judge == "kernel":
+        shape, classes = strategy.card.architecture.shape, len(strategy.card.classes)
+        judge = Judge(strategy.config, strategy.courier, shape, classes)
+        try:
+            judge.fit()
+            request = judge.attached_to(request)
+        except Unfit as reason:
+            notes.append(f"The model judged the labels, as the kernel judge cannot: {reason}.")
     audits = require_answers(strategy.courier.exchange(request), "audit").figures
-    proven = is_proven(audit.get("agreement", 0) for audit in audits.values())
+    proven = "judge" in request.options or is_proven(a.get("agreement", 0) for a in audits.values())
     if proven or not any(audit["relabel"] for audit in audits.values()):
-        return audits, []
+        return audits, notes
     # This is rare, so asking again here is cheaper than asking twice in every run.
     request = replace(request, options=request.options | {"proven": False})
     return require_answers(strategy.courier.exchange(request), "audit").figures, [
+        *notes,
         "No site agrees well with the model, so its suggestions are marked review, not relabel, "
-        "and the noise is probably overestimated. More rounds or another model may help."
+        "and the noise is probably overestimated. More rounds or another model may help.",
+    ]
+
+
+def _confusions(triples: list[int], classes: list[str]) -> list[dict[str, Any]]:
+    return [
+        {"probably": classes[true], "given": classes[given], "rows": rows}
+        for true, given, rows in zip(triples[::3], triples[1::3], triples[2::3], strict=True)
+        if rows
     ]
 
 

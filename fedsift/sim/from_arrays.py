@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedsift.config.schema import DataSettings
+from fedsift.config.schema import Config, DataSettings
 from fedsift.data.arrays import ArrayData
 from fedsift.data.encoders import Encoder, MatrixEncoder
 from fedsift.data.evidence import NO_LABEL
@@ -11,21 +11,24 @@ from fedsift.sim import splits
 from fedsift.sim.pool import Labelling, Pool, PoolGraph, scorable_rows
 
 
-def matrix_pool(file: ArrayData, data: DataSettings, seed: int, notes: list[str]) -> Pool:
+def matrix_pool(file: ArrayData, config: Config, notes: list[str]) -> Pool:
+    data, seed = config.data, config.seed
     labels = Labelling(file.evidence, file.truth)
     strata, scoring = labels.strata, labels.scoring
     split = splits.split_rows(labels.groups, data, seed, splits.own_split(file.splits, data))
     train, test = split.train, split.test[scorable_rows(scoring[split.test], notes)]
     if not len(train):
         raise InputError(f"{data.path}: split {data.split or 0} has no training rows.")
+    rows = splits.audited(split, len(strata), config.audit.all_rows)
     return Pool(
         classes=file.classes,
         encoder=MatrixEncoder(width=file.features.shape[1]),
-        features=file.features[train],
-        evidence=file.evidence[train],
-        strata=strata[train],
-        truth=None if file.truth is None else file.truth[train],
-        rows=train,
+        features=file.features[rows],
+        evidence=file.evidence[rows],
+        strata=strata[rows],
+        truth=None if file.truth is None else file.truth[rows],
+        rows=rows,
+        trained=len(train),
         test_features=file.features[test],
         test_labels=scoring[test],
         settings={"data.split": 0} if file.splits else {},
@@ -66,6 +69,7 @@ def graph_pool(
         strata=strata[nodes],
         truth=None if truth is None else truth[nodes],
         rows=nodes,
+        trained=len(nodes),
         test_features=file.features[:0].copy(),
         test_labels=scoring[:0],
         graph=PoolGraph(

@@ -1,113 +1,164 @@
-"""Make the pool from the user's tables."""
+"""Make the pool from the user's tables and images. Its features are made once it has sites."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
+from pathlib import PurePath
 
 import numpy as np
+import pandas as pd
 from numpy.typing import NDArray
 
-from fedsift.config.schema import DataSettings
-from fedsift.data.arrays import ArrayData, featureless
+from fedsift.config.schema import Config, DataSettings, listed
+from fedsift.data.arrays import ArrayData
 from fedsift.data.edge_list import node_column, read_edges
-from fedsift.data.encoders import TableEncoder, fit_encoder
-from fedsift.data.evidence import is_informative
-from fedsift.data.graph import Adjacency
-from fedsift.data.labels import class_numbers, find_classes, label_names, read_evidence
-from fedsift.data.tables import Table, one_file, read_table
+from fedsift.data.encoders import TableEncoder
+from fedsift.data.evidence import NO_LABEL, Labels, from_labels, is_informative
+from fedsift.data.image_column import image_column, readable
+from fedsift.data.labels import (
+    class_numbers,
+    count_labels,
+    find_classes,
+    label_names,
+    read_evidence,
+)
+from fedsift.data.paths import one_file
+from fedsift.data.reading import Frames, read_table
+from fedsift.data.tables import Table
 from fedsift.errors import InputError, some
 from fedsift.sim import splits
 from fedsift.sim.from_arrays import graph_pool
-from fedsift.sim.pool import Labelling, Pool, scorable_rows
+from fedsift.sim.pool import Cells, Labelling, Pool, scorable_rows
+from fedsift.store.decisions import read_decisions
 
 
 @dataclass(frozen=True)
 class _Source:
-    table: Table
-    columns: list[str]  # those that may be features
+    cells: Cells  # of all rows
     classes: list[str]
     known: list[str]  # the classes, then any other names that the truth has
     labels: Labelling
+    groups: Labels  # `Labelling.groups` before any decision, so that the test rows stay the same
+    sites: NDArray[np.object_] | None
 
 
-def table_pool(path: str, label: str, data: DataSettings, seed: int, notes: list[str]) -> Pool:
-    table = read_table(path, "data.path", label)
-    keys = {"data.label": label, "data.true-label": data.true_label, "data.site": data.site}
-    roles = {key: table.column(wanted, key) for key, wanted in keys.items() if wanted}
-    if roles.get("data.site") == roles["data.label"]:
-        raise InputError("data.site and data.label name the same column.")
+def table_pool(config: Config, frames: Frames | None, notes: list[str]) -> Pool:
+    data = config.data
+    named = [name for name in (data.label, data.true_label, data.site) if name]
+    table = read_table(listed(data.path), "data.path", named, notes, frames)
+    roles = _roles(table, data)
     ids = node_column(table, data.node) if data.edges else None
     reserved = {ids, *roles.values(), *(table.column(name, "data.drop") for name in data.drop)}
+    columns = [name for name in table.columns if name not in reserved]
+    keep = [table.column(name, "data.keep") for name in data.keep]
+    shapes = None
+    if image := image_column(table, columns, notes):
+        table, shapes = readable(table, image, notes)
+    cells = Cells(table, table.take(table.picked[:0]), columns, keep, roles, image, shapes)
 
+    sites = _site_names(table, roles, config)
     given = label_names(table, roles["data.label"])
-    classes = find_classes(given, roles["data.label"], notes)
+    holders = [given] if sites is None else [rows for _, rows in given.groupby(sites)]
+    classes = find_classes(sum(map(count_labels, holders), Counter()), roles["data.label"], notes)
     known, truth = list(classes), None
     if data.true_label:
         truth = class_numbers(label_names(table, roles["data.true-label"]), known)
-    columns = [name for name in table.cells if name not in reserved]
-    source = _Source(
-        table, columns, classes, known, Labelling(read_evidence(given, classes), truth)
-    )
+    labels = Labelling(read_evidence(given, classes), truth)
+    groups, fixed = labels.groups, None
+    if data.decisions:
+        decided = read_decisions(data.decisions, table, image, labels.evidence, classes)
+        fixed = decided != NO_LABEL
+        changed = int((decided != labels.given)[fixed].sum())
+        notes.append(f"Decisions fix {fixed.sum():,} labels, and change {changed:,} of them.")
+        evidence = np.where(fixed[:, None], from_labels(decided, len(classes)), labels.evidence)
+        labels = Labelling(evidence, truth)
+
+    source = _Source(cells, classes, known, labels, groups, sites)
     if data.edges:
         edges = read_edges(one_file(data.edges, "data.edges"), table, ids)
-        pool = _as_nodes(source, edges, data, seed, notes)
+        nodes = ArrayData(np.zeros((len(table), 0)), classes, labels.evidence, truth, [], edges)
+        pool = replace(
+            graph_pool(nodes, TableEncoder(columns=[]), data, config.seed, notes), cells=cells
+        )
     else:
-        pool = _as_rows(source, roles, data, seed, notes)
-
+        pool = _as_rows(source, config, frames, notes)
+    assert pool.cells
     kept = table.take(pool.rows)
     return replace(
         pool,
+        cells=replace(pool.cells, table=kept, shapes=None if shapes is None else shapes[pool.rows]),
         rows=kept.rows,
-        files=kept.files if len(set(table.files)) > 1 else None,
-        sites=_site_names(kept, roles["data.site"]) if data.site else None,
+        files=kept.files if len(table.parts) > 1 else None,
+        sites=None if sites is None else sites[pool.rows],
+        fixed=None if fixed is None else fixed[pool.rows],
     )
 
 
-def _as_nodes(
-    source: _Source, edges: Adjacency, data: DataSettings, seed: int, notes: list[str]
-) -> Pool:
-    table, columns, labels = source.table, source.columns, source.labels
-    encoder = fit_encoder(table, columns, notes) if columns else TableEncoder(columns=[])
-    features = encoder.encode(table) if columns else featureless(len(table), notes)
-    nodes = ArrayData(features, source.classes, labels.evidence, labels.truth, [], edges)
-    return graph_pool(nodes, encoder, data, seed, notes)
+def _roles(table: Table, data: DataSettings) -> dict[str, str]:
+    keys = {"data.label": data.label, "data.true-label": data.true_label, "data.site": data.site}
+    if all(part.is_folder for part in table.parts):  # whatever the user calls its levels
+        if data.site and "site" not in table.columns:
+            raise InputError(
+                f"data.site needs folders of the form site/class/image in {table.source}."
+            )
+        keys |= {"data.label": "label", "data.site": data.site and "site"}
+    elif not data.label:
+        raise InputError("data.label is missing: name the column to train on.")
+    roles = {key: table.column(wanted, key) for key, wanted in keys.items() if wanted}
+    if roles.get("data.site") == roles["data.label"]:
+        raise InputError("data.site and data.label name the same column.")
+    return roles
 
 
-def _as_rows(
-    source: _Source, roles: dict[str, str], data: DataSettings, seed: int, notes: list[str]
-) -> Pool:
-    table, known, labels = source.table, source.known, source.labels
-    own = splits.everything(len(table)) if data.test else None
-    split = splits.split_rows(labels.groups, data, seed, own)
-    test, test_labels = table.take(split.test), labels.scoring[split.test]
-    if data.test and data.label and not data.validation_fraction:
+def _as_rows(source: _Source, config: Config, frames: Frames | None, notes: list[str]) -> Pool:
+    data, cells, known, labels = config.data, source.cells, source.known, source.labels
+    own = splits.everything(len(cells.table)) if data.test else None
+    split = splits.split_rows(source.groups, data, config.seed, own)
+    if source.sites is not None:
+        split = splits.with_every_site(split, source.sites)
+    test, test_labels = cells.table.take(split.test), labels.scoring[split.test]
+    if data.test and not data.validation_fraction:
         key = "data.true-label" if data.true_label else "data.label"
-        test = read_table(data.test, "data.test", data.label)
-        test_labels = class_numbers(label_names(test, test.column(roles[key], key)), known)
+        test = read_table(listed(data.test), "data.test", [cells.roles[key]], notes, frames)
+        test = test.named_like(cells.table.columns, list(cells.roles.values()))
+        if cells.image:
+            test, _ = readable(test, test.named(cells.image, "data.test"), notes)
+        test_labels = class_numbers(label_names(test, test.named(cells.roles[key], key)), known)
     scorable, evidence = scorable_rows(test_labels, notes), labels.evidence[split.train]
     trained = np.flatnonzero(evidence[is_informative(evidence)].any(0))
     if unseen := np.setdiff1d(test_labels[scorable], trained).tolist():
-        listed = some(repr(known[number]) for number in unseen)
-        notes.append(f"In the test rows but in no training row, so never predicted: {listed}.")
+        names = some(repr(known[number]) for number in unseen)
+        notes.append(f"In the test rows but in no training row, so never predicted: {names}.")
 
-    table = table.take(split.train)
-    encoder = fit_encoder(table, source.columns, notes)
+    rows = splits.audited(split, len(cells.table), config.audit.all_rows)
     return Pool(
         classes=source.classes,
-        encoder=encoder,
-        features=encoder.encode(table),
-        evidence=evidence,
-        strata=labels.strata[split.train],
-        truth=None if labels.truth is None else labels.truth[split.train],
-        rows=split.train,
-        test_features=encoder.encode(test.take(scorable)),
+        encoder=TableEncoder(columns=[]),
+        features=np.zeros((len(rows), 0)),
+        evidence=labels.evidence[rows],
+        strata=labels.strata[rows],
+        truth=None if labels.truth is None else labels.truth[rows],
+        rows=rows,
+        trained=len(split.train),
+        test_features=np.zeros((len(scorable), 0)),
         test_labels=test_labels[scorable],
+        cells=replace(cells, test=test.take(scorable)),
     )
 
 
-def _site_names(table: Table, column: str) -> NDArray[np.str_]:
-    # Unlike a label, a site cannot be missing, so "NA" is a name here.
-    tidy = label_names(table, column)
-    raw = table.cells[column].astype("string").fillna("").str.strip()
-    sites = np.asarray(tidy.where(tidy != "", raw), dtype=np.str_)
-    if (sites == "").any():
-        raise InputError(f"{table.place(int((sites == '').argmax()))}: {column!r} names no site.")
-    return sites
+def _site_names(table: Table, roles: dict[str, str], config: Config) -> NDArray[np.object_] | None:
+    """Return each row's site, if a column or its file names one."""
+    if column := roles.get("data.site"):
+        # Unlike a label, a site cannot be missing, so "NA" is a name here.
+        tidy = label_names(table, column)
+        raw = table.cells(column).astype("string").fillna("").str.strip()
+        sites: NDArray[np.object_] = tidy.where(tidy != "", raw).to_numpy(object)
+        if (sites == "").any():
+            raise InputError(
+                f"{table.place(int((sites == '').argmax()))}: {column!r} names no site."
+            )
+        return sites
+    if config.sites.partition != "files" and (config.sites.partition or len(table.parts) == 1):
+        return None
+    names = [part.name for part in table.parts]
+    stems = [PurePath(p.name).stem if p.is_file else p.name for p in table.parts]
+    return np.array(stems if pd.Index(stems).is_unique else names, object)[table.part_numbers]

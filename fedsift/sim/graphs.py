@@ -3,9 +3,9 @@
 import numpy as np
 from scipy import sparse
 
-from fedsift.data.arrays import Indices
 from fedsift.data.evidence import Labels
 from fedsift.data.graph import Adjacency, SiteGraph, undirected
+from fedsift.data.tables import Indices
 
 
 def rewire(graph: Adjacency, labels: Labels, share: float, rng: np.random.Generator) -> Adjacency:

@@ -1,48 +1,52 @@
 """Load the data that the settings name, and set the test rows aside."""
 
-from fedsift.config.schema import DataSettings
+from fedsift.config.schema import Config
 from fedsift.data.built_in import DATA_SETS, load_built_in
 from fedsift.data.encoders import ImageEncoder, MatrixEncoder
 from fedsift.data.evidence import from_labels
 from fedsift.data.mat_file import read_mat
 from fedsift.data.npz_file import read_npz
-from fedsift.data.tables import one_file
+from fedsift.data.paths import one_file
+from fedsift.data.reading import Frames
 from fedsift.sim import splits
 from fedsift.sim.from_arrays import graph_pool, matrix_pool
 from fedsift.sim.from_tables import table_pool
 from fedsift.sim.pool import Pool
 
 
-def load_pool(data: DataSettings, seed: int, notes: list[str]) -> Pool:
+def load_pool(config: Config, frames: Frames | None, notes: list[str]) -> Pool:
     """Read and check the data. What the user should know about it is added to ``notes``."""
+    data = config.data
     if data.name:
-        return _built_in(data.name, data, seed)
-    assert data.path  # `parse` has made sure of it
+        return _built_in(data.name, config)
+    if data.is_table():
+        return table_pool(config, frames, notes)
+    path = one_file(str(data.path), "data.path")
     if data.suffix() == ".mat":
-        file = read_mat(one_file(data.path, "data.path"), data.label, data.true_label)
-        return matrix_pool(file, data, seed, notes)
-    if data.suffix() == ".npz":
-        file = read_npz(one_file(data.path, "data.path"), data.label, data.true_label, notes)
-        return graph_pool(file, MatrixEncoder(width=file.features.shape[1]), data, seed, notes)
-    assert data.label
-    return table_pool(data.path, data.label, data, seed, notes)
+        return matrix_pool(read_mat(path, data.label, data.true_label), config, notes)
+    file = read_npz(path, data.label, data.true_label, notes)
+    return graph_pool(file, MatrixEncoder(width=file.features.shape[1]), data, config.seed, notes)
 
 
-def _built_in(name: str, data: DataSettings, seed: int) -> Pool:
-    loaded = load_built_in(name, data.path, data.download)
+def _built_in(name: str, config: Config) -> Pool:
+    data = config.data
+    loaded = load_built_in(name, str(data.path or ""), data.download)
     images, labels = loaded.train
-    split = splits.split_rows(labels, data, seed, loaded.test and splits.everything(len(labels)))
+    own = loaded.test and splits.everything(len(labels))
+    split = splits.split_rows(labels, data, config.seed, own)
     test = images[split.test], labels[split.test]
     test = loaded.test if loaded.test and not data.validation_fraction else test
-    labels = labels[split.train]
+    rows = splits.audited(split, len(labels), config.audit.all_rows)
+    labels = labels[rows]
     return Pool(
         classes=loaded.classes,
         encoder=ImageEncoder(column="image", shape=images.shape[1:]),
-        features=images[split.train],
+        features=images[rows],
         evidence=from_labels(labels, len(loaded.classes)),
         strata=labels,
         truth=labels,
-        rows=split.train,
+        rows=rows,
+        trained=len(split.train),
         test_features=test[0],
         test_labels=test[1],
         mirrors=DATA_SETS[name].mirrors,

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsift.data.arrays import Indices
 from fedsift.data.encoders import Encoder
 from fedsift.data.evidence import NO_LABEL, Evidence, Labels, single_labels
 from fedsift.data.graph import Adjacency
+from fedsift.data.sheet import Sheet
 from fedsift.data.site_data import Features
+from fedsift.data.tables import Indices, Table
 
 
 @dataclass(frozen=True)
@@ -24,8 +25,24 @@ class PoolGraph:
 
 
 @dataclass(frozen=True)
+class Cells:
+    """The user's own rows, from which a pool's features are made once it has sites."""
+
+    table: Table
+    test: Table
+    columns: list[str]  # those that may be features
+    keep: list[str]
+    roles: dict[str, str]  # by key, the column
+    image: str | None
+    shapes: Indices | None  # of each row's image
+
+    def sheet(self, rows: Indices) -> Sheet:
+        return Sheet.of(self.table.take(rows), self.roles["data.label"], self.image)
+
+
+@dataclass(frozen=True)
 class Pool:
-    """The training rows before they are shared among sites, and the test rows.
+    """The sites' rows before they are shared among sites, and the test rows.
 
     A true or test label of ``len(classes)`` or more is a class that no training row is given.
     """
@@ -37,10 +54,13 @@ class Pool:
     strata: Labels  # see `Labelling.strata`
     truth: Labels | None
     rows: Indices
+    trained: int  # this many first rows train; the rest are only audited
     test_features: Features
     test_labels: Labels
-    files: NDArray[np.str_] | None = None
-    sites: NDArray[np.str_] | None = None
+    files: NDArray[np.object_] | None = None
+    sites: NDArray[np.object_] | None = None
+    fixed: NDArray[np.bool_] | None = None  # rows whose labels a person has decided
+    cells: Cells | None = None
     graph: PoolGraph | None = None
     mirrors: bool = True  # whether a mirror image has the same class
     settings: dict[str, Any] = field(default_factory=dict)  # the keys that the file decided

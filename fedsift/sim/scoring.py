@@ -65,18 +65,36 @@ class Scorer:
         """Return a model's accuracy, plain and as the mean over classes, on the test rows."""
         if not len(self._labels):
             return {"accuracy": None, "balanced_accuracy": None}
+        return _accuracies(self._predicted(state), self._labels)
+
+    def confusion(self, state: State, folder: RunFolder) -> list[list[int]] | None:
+        """Count the test rows or nodes by their label, then by the predicted class."""
+        classes = len(self._card.classes)
+        predicted, labels = self._node_predictions(folder)
+        if len(self._labels):
+            predicted, labels = self._predicted(state), self._labels
+        known = (labels < classes) & (predicted != NO_LABEL)
+        if not known.any():
+            return None
+        counts = np.bincount((labels * classes + predicted)[known], minlength=classes**2)
+        return list(counts.reshape(classes, classes).tolist())
+
+    def _predicted(self, state: State) -> Labels:
         self._model.load_state_dict(state)
-        return _accuracies(infer(self._model, self._features).argmax(1).numpy(), self._labels)
+        return infer(self._model, self._features).argmax(1).numpy()
 
     def node_accuracy(self, folder: RunFolder) -> dict[str, float | None]:
         """Return the same for a graph's test nodes, as their sites predicted them; else nothing."""
+        predicted, labels = self._node_predictions(folder)
+        return _accuracies(predicted, labels) if len(labels) else {}
+
+    def _node_predictions(self, folder: RunFolder) -> Labels:
         pairs = [np.zeros((2, 0), np.int64)]
         for name, labels in self._test_nodes.items():
             failed = torch.full(labels.shape, NO_LABEL)
             predicted = folder.site(name).load_state().get("predicted", failed).numpy()
             pairs.append(np.stack([predicted, labels])[:, labels != NO_LABEL])
-        predicted, labels = np.hstack(pairs)
-        return _accuracies(predicted, labels) if len(labels) else {}
+        return np.hstack(pairs)
 
     def audits(self, folder: RunFolder) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
         """Return the figures for all sites together, and for each. Empty without true labels."""
@@ -93,10 +111,11 @@ class Scorer:
         given = single_labels(truth.evidence)
         final, suspicion = given, np.zeros(len(given))
         if (path := folder.site(name).audit_path).exists():  # a failed site has none
-            audit = read_audit(path, self._card.classes)
+            audit = read_audit(path)
             audit = audit.set_index(_places(audit["row"], audit.get("file"))).loc[truth.places]
             changed = audit["action"].isin(["relabel", "fill"])
-            final, suspicion = np.where(changed, audit["suggested"], given), audit["suspicion"]
+            suggested = pd.Index(self._card.classes).get_indexer(audit["suggested"])
+            final, suspicion = np.where(changed, suggested, given), audit["suspicion"]
         return pd.DataFrame(
             {
                 "true": truth.labels,

@@ -5,20 +5,22 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fedsift.config.schema import Config
-from fedsift.data.arrays import Indices
 from fedsift.data.evidence import NO_LABEL, is_informative, single_labels
-from fedsift.data.labels import in_order
+from fedsift.data.reading import Frames
 from fedsift.data.site_data import SiteData
+from fedsift.data.tables import Indices
 from fedsift.errors import InputError, some
 from fedsift.models.card import ModelCard
 from fedsift.models.device import choose_device
+from fedsift.models.frozen import Frozen, Progress
 from fedsift.models.network import Architecture
 from fedsift.registry import STRATEGIES
 from fedsift.seeds import generator
+from fedsift.sim.encoding import encoded
 from fedsift.sim.graphs import rewire, share_between, site_graphs
 from fedsift.sim.loading import load_pool
+from fedsift.sim.members import members_of, with_sites
 from fedsift.sim.noise import site_rates, spoil
-from fedsift.sim.partitions import partition
 from fedsift.sim.pool import Pool, PoolGraph
 from fedsift.sim.scoring import Scorer, Truth
 from fedsift.sim.suiting import suited
@@ -35,27 +37,28 @@ class Simulation:
     notes: list[str]
 
 
-def simulate(config: Config) -> Simulation:
+def simulate(
+    config: Config, frames: Frames | None = None, progress: Progress = lambda done, total: None
+) -> Simulation:
     """Load, share out and spoil the data. Bad input is refused here, before anything starts."""
     config = config.model_copy(update={"device": choose_device(config.device)})
+    frozen = Frozen(config.model.backbone, config.device) if config.model.backbone else None
     notes: list[str] = []
-    pool = _rewired(load_pool(config.data, config.seed, notes), config, notes)
+    pool = _rewired(load_pool(config, frames, notes), config, notes)
+    config = with_sites(config, pool, notes)
+    members = members_of(pool, config, notes)
+    pool = encoded(pool, members, config, frozen, progress, notes)
 
-    members = _members(pool, config)
-    if empty := [name for name, rows in members.items() if not len(rows)]:
-        notes.append(f"Skipped, as they hold no rows: {', '.join(empty)}.")
-    members = {name: rows for name, rows in members.items() if len(rows)}
     rates = site_rates(config.noise, len(members), generator(config.seed, "noise rates"))
-    sites = {}
-    for (name, rows), rate in zip(members.items(), rates, strict=True):
-        features = pool.features[rows]
-        evidence = spoil(config.noise, rate, pool.evidence[rows], features, config.seed, name)
-        files = None if pool.files is None else pool.files[rows]
-        sites[name] = SiteData(name, features, evidence, pool.rows[rows], files)
+    sites = {
+        name: _site(name, rows, pool, rate, config)
+        for (name, rows), rate in zip(members.items(), rates, strict=True)
+    }
     if pool.graph:
         sites = _with_graphs(sites, members, pool.graph, config, notes)
-    _check_labels(list(sites.values()), pool, notes)
-    config = suited(config, pool, sites, notes)
+    training = {name: site.training() for name, site in sites.items()}
+    _check_labels(list(training.values()), pool, notes)
+    config = suited(config, pool, training, notes)
 
     # Labels that were spoiled on purpose are scored against what they were before.
     spoiled = pool.truth is None and config.noise.kind != "none"
@@ -64,16 +67,7 @@ def simulate(config: Config) -> Simulation:
         n: Truth.of(sites[n], known[rows]) for n, rows in members.items() if known is not None
     }
     test_nodes = {n: pool.graph.test_labels[rows] for n, rows in members.items() if pool.graph}
-    card = ModelCard(
-        architecture=Architecture(
-            **config.model.model_dump(exclude={"weights"}),
-            shape=pool.features.shape[1:],
-            head=STRATEGIES[config.strategy.name].head,
-            classes=len(pool.classes),
-        ),
-        classes=pool.classes,
-        encoder=pool.encoder,
-    )
+    card = _card(pool, config, frozen)
     scorer = Scorer(card, config.device, pool.test_features, pool.test_labels, truths, test_nodes)
     return Simulation(config, card, sites, scorer, notes)
 
@@ -89,20 +83,37 @@ def _rewired(pool: Pool, config: Config, notes: list[str]) -> Pool:
     return replace(pool, graph=replace(pool.graph, edges=edges))
 
 
-def _members(pool: Pool, config: Config) -> dict[str, Indices]:
-    """Return the rows of each site."""
-    if pool.sites is None:
-        assert config.sites.count
-        digits = len(str(config.sites.count - 1))
-        names = [f"site-{number:0{digits}}" for number in range(config.sites.count)]
-        edges = pool.graph and pool.graph.edges
-        owners = partition(pool.strata, config.sites, generator(config.seed, "partition"), edges)
-    else:
-        names = in_order(set(pool.sites.tolist()))
-        places = {name: place for place, name in enumerate(names)}
-        owners = np.array([places[name] for name in pool.sites.tolist()])
-    ends = np.bincount(owners, minlength=len(names)).cumsum()
-    return dict(zip(names, np.split(owners.argsort(kind="stable"), ends[:-1]), strict=True))
+def _site(name: str, rows: Indices, pool: Pool, rate: float, config: Config) -> SiteData:
+    features, given = pool.features[rows], pool.evidence[rows]
+    evidence = spoil(config.noise, rate, given, features, config.seed, name)
+    fixed = None if pool.fixed is None else pool.fixed[rows]
+    return SiteData(
+        name,
+        features,
+        evidence if fixed is None else np.where(fixed[:, None], given, evidence),
+        pool.rows[rows],
+        files=None if pool.files is None else pool.files[rows],
+        fixed=fixed,
+        held=int((rows >= pool.trained).sum()),
+        sheet=pool.cells.sheet(rows) if pool.cells else None,
+    )
+
+
+def _card(pool: Pool, config: Config, frozen: Frozen | None) -> ModelCard:
+    return ModelCard(
+        architecture=Architecture(
+            **config.model.model_dump(exclude={"weights", "backbone", "resolution"}),
+            shape=pool.features.shape[1:],
+            head=STRATEGIES[config.strategy.name].head,
+            classes=len(pool.classes),
+        ),
+        classes=pool.classes,
+        encoder=pool.encoder,
+        backbone=frozen.card if frozen else None,
+        layout=pool.cells.table.columns if pool.cells else [],
+        unused=list(pool.cells.roles.values()) if pool.cells else [],
+        graph=pool.graph is not None,
+    )
 
 
 def _with_graphs(
@@ -134,7 +145,7 @@ def _check_labels(sites: list[SiteData], pool: Pool, notes: list[str]) -> None:
     informative = is_informative(evidence)
     if not informative.any():
         raise InputError("No training row has a label. Lower noise.rate or raise data.limit.")
-    if unlabelled := int((~is_informative(pool.evidence)).sum()):
+    if unlabelled := int((~is_informative(pool.evidence[: pool.trained])).sum()):
         notes.append(f"{unlabelled:,} training rows have no label; the audit suggests one.")
     counts = evidence[informative].sum(0)
     for rows, words in enumerate(["no training row", "only one training row"]):

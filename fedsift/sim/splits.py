@@ -1,12 +1,15 @@
 """Which rows train, and which are scored."""
 
 import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
 from scipy.sparse.csgraph import connected_components
 
 from fedsift.config.schema import DataSettings
-from fedsift.data.arrays import Indices, Split
+from fedsift.data.arrays import Split
 from fedsift.data.evidence import NO_LABEL, Labels
 from fedsift.data.graph import Adjacency
+from fedsift.data.tables import Indices
 from fedsift.errors import InputError
 from fedsift.seeds import generator
 
@@ -49,6 +52,23 @@ def split_rows(labels: Labels, data: DataSettings, seed: int, own: Split | None 
     if data.limit and data.limit < len(train):
         train = np.sort(generator(seed, "limit").choice(train, data.limit, replace=False))
     return Split(train, scored, split.stopping)
+
+
+def with_every_site(split: Split, sites: NDArray[np.object_]) -> Split:
+    """Give a training row back to each site that has none left."""
+    numbers, _ = pd.factorize(sites)
+    firsts = np.unique(numbers, return_index=True)[1]
+    needed = np.delete(firsts, numbers[split.train])
+    return Split(np.union1d(split.train, needed), np.setdiff1d(split.test, needed))
+
+
+def audited(split: Split, rows: int, all_rows: bool) -> Indices:
+    """Return the training rows, and after them, with ``all_rows``, the others."""
+    return (
+        np.concatenate([split.train, np.delete(np.arange(rows), split.train)])
+        if all_rows
+        else split.train
+    )
 
 
 def everything(rows: int) -> Split:

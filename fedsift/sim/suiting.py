@@ -16,6 +16,8 @@ from fedsift.strategies.choice import REASONS, asked_for, trainer_for
 
 MAX_COVARIANCE_VALUES = 2**25
 
+_ROW_PASSES = 2_000_000
+
 
 def suited(config: Config, pool: Pool, sites: dict[str, SiteData], notes: list[str]) -> Config:
     """Return the config with the model, and the defaults that suit it and the sites' trainers."""
@@ -81,20 +83,32 @@ def _settings(config: Config, pool: Pool, traits: Traits, trainers: list[str]) -
         "model.hidden": backbone.hidden,
         "model.dim": max(backbone.dim, min(len(pool.classes), 128)),  # a direction for each class
         "trainer.augment": "crop-flip" if backbone.needs_images else "none",
+        **_for_own_rows(config, traits),
         **STRATEGIES[config.strategy.name].defaults.get(name, {}),
         **wishes,
     }
     if not pool.mirrors:
         unflipped = defaults["trainer.augment"].removesuffix("flip").rstrip("-")
         defaults["trainer.augment"] = unflipped or "none"
+    if config.audit.judge == "auto":
+        own = config.data.is_table() and not traits.graph and config.strategy.name != "solo"
+        given["audit.judge"] = "kernel" if own else "model"
     return defaults | pool.settings | given | {"model.name": name}
+
+
+def _for_own_rows(config: Config, traits: Traits) -> dict[str, Any]:
+    if not config.data.is_table() or traits.images:
+        return {}
+    # A large table takes many steps in each round, and needs fewer of them.
+    return {"rounds": min(max(_ROW_PASSES // sum(traits.rows.values()), 10), config.rounds)}
 
 
 def _check_model(config: Config, traits: Traits, classes: int) -> None:
     model, strategy = config.model, config.strategy.name
     convolutional = BACKBONES[model.name].needs_images
     if not traits.images and convolutional:
-        raise InputError(f"model.name={model.name} needs images, but the data is a table. Use mlp.")
+        data = "model.backbone gives vectors" if model.backbone else "the data is a table"
+        raise InputError(f"model.name={model.name} needs images, but {data}. Use mlp.")
     if not traits.images and config.trainer.augment != "none":
         raise InputError("trainer.augment needs images, but the data is a table.")
     needs = {

@@ -1,52 +1,51 @@
 """audit.csv: a site's rows, most suspect first."""
 
-import re
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
-from fedsift.data.evidence import is_informative
+from fedsift.data.cells import BAR
+from fedsift.data.evidence import Evidence, is_informative
 from fedsift.data.site_data import SiteData
 from fedsift.methods.audit import Verdicts
+from fedsift.store.csv_text import to_csv
 from fedsift.store.files import write_atomically
 
 
-def as_text(name: str) -> str:
-    """Keep a spreadsheet from running a name as a formula. A number such as -1 is left alone."""
-    formula = name.startswith(("=", "+", "-", "@")) and not re.fullmatch(r"[+-][\d.]*", name)
-    return f"'{name}" if formula or name.startswith("'") else name
+def given_names(evidence: Evidence, classes: list[str]) -> NDArray[np.object_]:
+    """Return each row's label; for a candidate set, its names joined; for no label, nothing."""
+    names = np.array(classes, dtype=object)
+    given = np.where(evidence.sum(1) == 1, names[evidence.argmax(1)], "")
+    for row in np.flatnonzero(is_informative(evidence) & (given == "")):
+        given[row] = BAR.join(names[evidence[row]])
+    return given
 
 
 def write_audit(path: Path, site: SiteData, classes: list[str], verdicts: Verdicts) -> None:
-    names = np.array(classes, dtype=object)
-    sets, which = np.unique(site.evidence, axis=0, return_inverse=True)
-    given = [as_text("|".join(names[held])) for held in sets & is_informative(sets)[:, None]]
+    given = given_names(site.evidence, classes)
     table = pd.DataFrame(
         {
             "row": site.rows,
-            "given": np.array(given, dtype=object)[which.ravel()],
-            "suggested": [as_text(name) for name in names[verdicts.suggested]],
-            "confidence": verdicts.confidence,
-            "suspicion": verdicts.suspicion,
+            "given": given,
+            "suggested": np.array(classes, dtype=object)[verdicts.suggested],
+            "confidence": np.char.mod("%.6g", verdicts.confidence),
+            "suspicion": np.char.mod("%.6g", verdicts.suspicion),
             "action": verdicts.action,
         }
     )
+    if site.sheet:
+        table["decision"] = "" if site.fixed is None else np.where(site.fixed, given, "")
     if site.files is not None:
-        table["file"] = [as_text(file) for file in site.files.tolist()]
-    table = table.sort_values("suspicion", ascending=False, kind="stable")
-    write_atomically(path, table.to_csv(index=False, float_format="%.6g", lineterminator="\n"))
+        table["file"] = site.files
+    if site.sheet and site.sheet.paths:
+        table["image"] = site.sheet.take(np.arange(len(table)))[site.sheet.image].to_pylist()
+    write_atomically(path, to_csv(table.iloc[np.argsort(-verdicts.suspicion, kind="stable")]))
 
 
-def read_audit(path: Path, classes: list[str]) -> pd.DataFrame:
-    """Read the file back, with ``suggested`` as class numbers."""
-    text = dict.fromkeys(["given", "suggested", "file"], str)
+def read_audit(path: Path) -> pd.DataFrame:
+    """Read the file back, with names as the user wrote them."""
+    text = dict.fromkeys(["given", "suggested", "action", "decision", "file", "image"], str)
     table = pd.read_csv(path, dtype=text, keep_default_na=False)
-    table["suggested"] = (
-        table["suggested"]
-        .str.removeprefix("'")
-        .map({name: number for number, name in enumerate(classes)})
-    )
-    if "file" in table:
-        table["file"] = table["file"].str.removeprefix("'")
-    return table
+    return table.assign(**{n: table[n].str.removeprefix("'") for n in text if n in table})

@@ -5,11 +5,17 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import safetensors.torch
 
+from fedsift.data.site_data import SiteData
 from fedsift.errors import RunError
+from fedsift.methods.audit import Verdicts
 from fedsift.models.network import State
+from fedsift.store.audit_file import write_audit
+from fedsift.store.corrected_file import write_corrected
 from fedsift.store.files import write_atomically
+from fedsift.store.site_page import render_site_page
 
 FORMAT = "1"  # of state.safetensors
 
@@ -34,6 +40,16 @@ class SiteFolder:
     @property
     def audit_path(self) -> Path:
         return self.path / "audit.csv"
+
+    def write_verdicts(self, site: SiteData, classes: list[str], verdicts: Verdicts) -> None:
+        write_audit(self.audit_path, site, classes, verdicts)
+        write_atomically(self.path / "audit.html", render_site_page(site, classes, verdicts))
+        if site.sheet:
+            changed = np.isin(verdicts.action, ["relabel", "fill"])
+            changed |= False if site.fixed is None else site.fixed
+            suggested = np.array(classes, object)[verdicts.suggested]
+            suggested[~changed] = None
+            write_corrected(self.path, site.sheet, suggested)
 
     def load_state(self) -> State:
         """Return what the site has stored; nothing at first."""

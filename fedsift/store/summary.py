@@ -54,3 +54,9 @@ def site_table(sites: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]
     keys = [key for key in _SITE_COLUMNS if any(key in site for site in sites)]
     rows = [[_show(site.get(key)) for key in keys] for site in sites]
     return [_SITE_COLUMNS[key] for key in keys], rows
+
+
+def confused(site: dict[str, Any], most: int) -> str:
+    """Name a site's commonest mistakes."""
+    pairs = site.get("confusions", [])[:most]
+    return ", ".join(f"{pair['probably']} → {pair['given']} ({pair['rows']:,})" for pair in pairs)

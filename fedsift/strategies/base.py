@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Iterable
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import numpy as np
-import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy as FlowerStrategy
@@ -20,22 +19,22 @@ from fedsift.messages.courier import Courier
 from fedsift.messages.records import Answer, Reply, Request
 from fedsift.methods.neighbours import Array
 from fedsift.models.card import ModelCard
-from fedsift.models.network import State, part, under
+from fedsift.models.network import State, infer, part, under
 from fedsift.registry import TRAINERS
 from fedsift.seeds import generator
+from fedsift.strategies.auditing import audit_site
 from fedsift.strategies.candidate_sets import SharedSets, list_sets
+from fedsift.strategies.judge_role import JudgeRole
 from fedsift.strategies.relay import relay_step
 
 if TYPE_CHECKING:
     from fedsift.client.site import Site
 
-_LEAST_SHARE = 1e-9  # keeps the logarithm of a propagated probability finite
-
 
 class Role:
     """What sites do for one request. A request's task names a method that takes a site."""
 
-    tasks: ClassVar[tuple[str, ...]] = ("train", "audit", "relay", "list_sets")
+    tasks: ClassVar[tuple[str, ...]] = ("train", "consult", "audit", "relay", "list_sets")
     has_priors: ClassVar[bool] = True  # whether `scores` favours the common classes
 
     def __init__(self, config: Config, request: Request) -> None:
@@ -57,16 +56,19 @@ class Role:
         """Return the model's n × C probabilities, for a trainer that infers labels."""
         return self.scores(site).softmax(1).numpy()
 
+    def classify(self, site: Site, rows: Tensor) -> Tensor:
+        """Return the class scores of rows that took no part in training."""
+        return infer(site.network(self.weights_for(site)), rows)
+
+    @cached_property
+    def judge_role(self) -> JudgeRole:
+        return JudgeRole(self.config, self.request)
+
+    def consult(self, site: Site) -> Answer:
+        return self.judge_role.serve(site)
+
     def audit(self, site: Site) -> Answer:
-        options = self.request.options
-        counts, proven = options.get("counts"), options.get("proven", True)
-        shares = site.trainer.predict(site, lambda: self.opinion(site))
-        if shares is None:
-            return Answer(figures=site.audit(self.scores(site), counts, self.has_priors, proven))
-        if (blind := torch.tensor(shares.sum(1) == 0)).any():
-            shares = np.where(blind[:, None], self.opinion(site), shares)
-        scores = torch.tensor(shares + _LEAST_SHARE).log()
-        return Answer(figures=site.audit(scores, counts, self.has_priors, proven, blind))
+        return Answer(figures=audit_site(site, self))
 
     def relay(self, site: Site) -> Answer:
         return relay_step(site, self)

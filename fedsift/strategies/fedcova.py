@@ -124,6 +124,11 @@ class FedCovaRole(FedAvgRole):
             scores[~external] = self.settings.fit(moments)(features[~external])
         return scores
 
+    def classify(self, site: Site, rows: Tensor) -> Tensor:
+        classifier = self.settings.fit(Moments(**part("moments", self.request.arrays)))
+        scores: Tensor = classifier(super().classify(site, rows))
+        return scores
+
     def opinion(self, site: Site) -> Array:
         return as_probabilities(self.scores(site)).numpy()
 
@@ -140,6 +145,8 @@ class FedCovaRole(FedAvgRole):
         if settings.guard:
             trust = noise.posterior(scores, site.given)[torch.arange(len(labels)), site.given]
             eligible = judged & ((trust < 0.5) | (labels != site.given))
+        if site.fixed is not None:
+            eligible = eligible & ~torch.tensor(site.fixed)
         probabilities = (scores / (settings.temperature or noise.temperature)).softmax(1)
         proposed = corrected(
             labels, probabilities, eligible, settings.threshold, settings.correct_rows

@@ -6,7 +6,7 @@ from scipy import sparse
 from fedsift import InputError
 from fedsift.data.edge_list import node_column, read_edges
 from fedsift.data.npz_file import read_npz
-from fedsift.data.tables import read_table
+from fedsift.data.reading import read_table
 
 EDGES = np.array([[0, 1], [1, 0], [1, 2], [3, 3], [3, 1]])
 DIRECTED = sparse.csr_array((np.ones(5), EDGES.T), shape=(5, 5))
@@ -89,7 +89,7 @@ def edges(tmp_path):
             (tmp_path / "edges").write_text(content)
         else:
             content.to_parquet(tmp_path / "edges")
-        table = read_table(str(tmp_path / "nodes.csv"), "data.path", "y")
+        table = read_table([str(tmp_path / "nodes.csv")], "data.path", ["y"], [])
         return read_edges(tmp_path / "edges", table, node_column(table, None)).toarray()
 
     return edges

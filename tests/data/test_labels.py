@@ -3,7 +3,7 @@ import pytest
 
 from fedsift import InputError
 from fedsift.data.cells import names
-from fedsift.data.labels import class_numbers, find_classes, read_evidence
+from fedsift.data.labels import class_numbers, count_labels, find_classes, read_evidence
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ from fedsift.data.labels import class_numbers, find_classes, read_evidence
 )
 def test_classes_keep_the_users_names(cells, classes, numbers):
     labels = names(pd.Series(cells))
-    assert find_classes(labels, "label", []) == classes
+    assert find_classes(count_labels(labels), "label", []) == classes
     assert class_numbers(labels, list(classes)).tolist() == numbers
 
 
@@ -33,14 +33,14 @@ def test_classes_keep_the_users_names(cells, classes, numbers):
 )
 def test_a_column_that_holds_no_classes_is_refused(cells, message):
     with pytest.raises(InputError, match=message):
-        find_classes(names(pd.Series(cells)), "label", [])
+        find_classes(count_labels(names(pd.Series(cells))), "label", [])
 
 
 def test_bars_join_candidates():
     cells = names(
         pd.Series(["cat|dog", " Dog | eel ", "cat", "cat|ｃａｔ", "cat|?", "|", "eel|dog|cat"])
     )
-    classes = find_classes(cells, "label", [])
+    classes = find_classes(count_labels(cells), "label", [])
     assert classes == ["cat", "dog", "eel"]
     sets = ["".join(map(str, row)) for row in read_evidence(cells, classes).astype(int)]
     assert sets == ["110", "011", "100", "100", "100", "111", "111"]

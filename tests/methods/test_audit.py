@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from fedsift.methods.audit import audit, unverifiable
+from fedsift.methods.audit import believe, decide, unverifiable
 from fedsift.methods.noise_model import NoiseModel, fit_noise_model
 
 
@@ -18,6 +18,12 @@ def site(noise, seed=0, rows=3000, shift=None):
 
 def one_hot(labels):
     return torch.eye(4, dtype=torch.bool)[labels]
+
+
+def audit(scores, evidence):
+    labels = evidence.int().argmax(1).where(evidence.sum(1) == 1, -1)
+    posterior = believe(fit_noise_model(scores, labels), scores, evidence)
+    return decide(posterior, evidence, kept=torch.zeros(len(labels), dtype=torch.bool))
 
 
 def test_the_posterior_is_bayes_rule():
@@ -39,7 +45,7 @@ def test_the_temperature_and_the_confusion_are_recovered(scale):
 @pytest.mark.parametrize("noise", [0.2, 0.5])
 def test_wrong_labels_are_found_and_counted(noise):
     scores, truth, given = site(noise)
-    verdicts = audit(scores, one_hot(given), counts=[9000] * 4)
+    verdicts = audit(scores, one_hot(given))
     relabelled = verdicts.action == "relabel"
     assert (verdicts.suggested == truth.numpy())[relabelled].mean() > 0.93
     assert relabelled.mean() > 0.6 * noise
@@ -50,7 +56,7 @@ def test_wrong_labels_are_found_and_counted(noise):
 def test_a_classifiers_own_mistakes_are_not_blamed_on_clean_labels(seed):
     scores, truth, _ = site(0, seed)
     assert (scores.argmax(1) != truth).double().mean() > 0.07
-    assert (audit(scores, one_hot(truth), counts=[9000] * 4).action != "keep").mean() < 0.003
+    assert (audit(scores, one_hot(truth)).action != "keep").mean() < 0.003
 
 
 def test_open_rows_are_filled_from_their_candidates():

@@ -43,10 +43,10 @@ def test_a_model_that_has_not_learned_relabels_nothing(run, audits, metrics, blo
     table = blobs(list("abcde") * 600)
     table["label"] = np.random.default_rng(0).permutation(table["label"])
 
-    result = run(saved(table), "sites.count=5", rounds=4)
+    result = run(saved(table), "sites.count=5", "audit.judge=model", rounds=4)
 
     assert set(audits(result)["action"]) == {"keep", "review"}
-    assert "No site agrees well" in result["notes"][0]
+    assert "No site agrees well" in result["notes"][-1]
     assert [line["correcting_sites"] for line in metrics(result)[1:3]] == [0, 0]
 
 

@@ -1,0 +1,44 @@
+"""Take tables and images that come from Python."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from fedsift.data.images import encoded, open_picture
+from fedsift.errors import InputError
+
+
+def as_frame(rows: Any) -> pd.DataFrame:
+    """Return a data frame for one, or for an array of rows or of images.
+
+    An array's columns are called x1, x2 and so on, and its images are in the column ``image``.
+    """
+    if hasattr(rows, "to_pandas"):  # Arrow and Polars
+        rows = rows.to_pandas()
+    if isinstance(rows, pd.DataFrame):
+        return rows
+    try:
+        array = rows.toarray() if sparse.issparse(rows) else np.asarray(rows)
+    except ValueError:
+        raise InputError("The rows of an array must all have the same length.") from None
+    if array.ndim == 2:
+        return pd.DataFrame(array, columns=[f"x{n + 1}" for n in range(array.shape[1])])
+    if array.ndim not in (3, 4) or array.dtype.kind not in "biuf" or not array.size:
+        raise InputError(
+            f"Expected a data frame, rows × columns or images, not an array of shape {array.shape}."
+        )
+    return pd.DataFrame({"image": [encoded(open_picture(image)) for image in _images(array)]})
+
+
+def _images(array: np.ndarray) -> np.ndarray:
+    """Return n × channels × height × width bytes."""
+    if array.ndim == 3:
+        array = array[:, None]
+    elif array.shape[3] in (1, 3):
+        array = array.transpose(0, 3, 1, 2)
+    if array.shape[1] not in (1, 3) or not 0 <= array.min() <= array.max() <= 255:
+        raise InputError("Images need 1 or 3 channels, and values from 0 to 1 or to 255.")
+    scale = 255 if array.dtype.kind in "bf" and array.max() <= 1 else 1
+    return np.asarray(np.rint(array * scale), np.uint8)

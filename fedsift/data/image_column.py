@@ -1,0 +1,39 @@
+"""Find a table's column of images, and the rows in which it can be read."""
+
+import numpy as np
+
+from fedsift.data.images import describe
+from fedsift.data.tables import Indices, Table
+from fedsift.errors import InputError, some
+
+MAX_SIDE = 224
+_NAMED = 100
+
+
+def image_column(table: Table, columns: list[str], notes: list[str]) -> str | None:
+    """Return the column that holds or names images. It is then the only feature."""
+    found = [name for name in columns if table.holds_images(name)]
+    if len(found) > 1:
+        raise InputError(f"{table.source}: {some(found)} all hold images. data.drop all but one.")
+    if found and not table.parts[0].is_folder and (others := [n for n in columns if n != found[0]]):
+        notes.append(f"The images in {found[0]!r} are the only feature. Left out: {some(others)}.")
+    return found[0] if found else None
+
+
+def readable(table: Table, column: str, notes: list[str]) -> tuple[Table, Indices]:
+    """Return the rows whose image can be read, and the channels, height and width of each."""
+    shapes = [describe(picture, MAX_SIDE) for picture in table.pictures(column)]
+    good = np.array([shape is not None for shape in shapes])
+    if not good.all():
+        cells, bad = table.cells(column), np.flatnonzero(~good).tolist()
+        named = [
+            f"{cells[row]} ({table.place(row)})"
+            if isinstance(cells[row], str)
+            else table.place(row)
+            for row in bad[:_NAMED]
+        ]
+        message = f"{len(bad):,} image(s) cannot be read"
+        if not good.any():
+            raise InputError(f"{table.source}: all {message}, such as {named[0]}.")
+        notes.append(f"Skipped, as {message}: {'; '.join(named)}.")
+    return table.take(good), np.array([shape for shape in shapes if shape])

@@ -1,0 +1,61 @@
+"""From the paths and globs that the user gave to files that exist and are not too large."""
+
+import glob
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from fedsift.data import json_lines, workbook
+from fedsift.errors import InputError
+
+MAX_BYTES = 2 * 2**30
+_TABLES = (
+    ".csv",
+    ".tsv",
+    ".tab",
+    ".data",
+    ".parquet",
+    *json_lines.SUFFIXES[:2],
+    *workbook.SUFFIXES,
+)
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedsift"
+
+
+def one_file(name: str, key: str) -> Path:
+    if not os.path.isfile(name):  # noqa: PTH113  (Path.is_file raises on a name that is too long)
+        raise InputError(f"{key}: found no file at {name}.")
+    _check_size([Path(name)], f"{key}: {name}")
+    return Path(name)
+
+
+def expand(patterns: Sequence[str], key: str) -> list[Path]:
+    """Return the files. A folder stands for the tables in it, or, with none, for its images."""
+    paths: list[Path] = []
+    for pattern in patterns:
+        matches = [pattern] if os.path.lexists(pattern) else glob.glob(pattern, recursive=True)  # noqa: PTH207
+        found = [path for path in map(Path, sorted(matches)) if path.exists()]
+        if not found:
+            raise InputError(f"{key}: found no file at {pattern}.")
+        files = [path for path in found if not path.is_dir()]
+        paths += files or [file for folder in found for file in _tables_in(folder) or [folder]]
+    paths = list({path.resolve(): path for path in paths}.values())
+    _check_size(paths, f"{key}: {', '.join(patterns)}")
+    return paths
+
+
+def _tables_in(folder: Path) -> list[Path]:
+    return sorted(
+        file
+        for file in folder.iterdir()
+        if file.suffix.lower() in _TABLES and not file.name.startswith((".", "~$"))
+    )
+
+
+def _check_size(paths: list[Path], source: str) -> None:
+    if (size := sum(file.stat().st_size for file in paths)) > MAX_BYTES:
+        raise InputError(
+            f"{source} is {size / 2**30:.1f} GiB; the limit is {MAX_BYTES // 2**30} GiB."
+        )

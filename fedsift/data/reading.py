@@ -1,0 +1,171 @@
+"""Read the user's files, folders or data frames as one table."""
+
+import os
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from fedsift.config.schema import IN_MEMORY
+from fedsift.data import json_lines, workbook
+from fedsift.data.cells import folded, has_decimal_commas
+from fedsift.data.delimited import read_cells
+from fedsift.data.images import list_images
+from fedsift.data.parquet_file import is_parquet, read_parquet
+from fedsift.data.paths import expand
+from fedsift.data.sheet_layout import find_table
+from fedsift.data.tables import Part, Table
+from fedsift.data.text_file import read_utf8
+from fedsift.errors import InputError, some
+
+MAX_COLUMNS = 10_000
+UNNAMED = "(unnamed "
+
+Frames = Mapping[str, pd.DataFrame]
+"""Tables from Python, under the names that stand for them in the settings."""
+
+
+@dataclass
+class _File:
+    path: Path
+    frame: pd.DataFrame
+    has_header: bool = True
+    comma: bool = False
+    inferred: list[str] = field(default_factory=list)
+
+    def part(self, name: str) -> Part:
+        is_file, is_folder = self.path.is_file(), self.path.is_dir()
+        folder = self.path if is_folder else self.path.parent
+        return Part(name, len(self.frame), folder, self.has_header, self.comma, is_file, is_folder)
+
+
+def read_table(
+    patterns: Sequence[str],
+    key: str,
+    known: Collection[str],
+    notes: list[str],
+    frames: Frames | None = None,
+    lenient: bool = False,
+) -> Table:
+    """Read files, folders and globs. Columns are matched by name across them.
+
+    ``known`` are names that a header is expected to have. Unless ``lenient``, a file must have
+    those of them that any other has.
+    """
+    if all(pattern.startswith(IN_MEMORY) for pattern in patterns):
+        names = [pattern.removeprefix(IN_MEMORY) for pattern in patterns]
+        if not frames or not frames.keys() >= set(patterns):
+            raise InputError(f"{key} was a table in Python, not a file. Give it again.")
+        files = [
+            _File(Path.cwd() / pattern.replace("/", "")[:99], frames[pattern])
+            for pattern in patterns
+        ]
+        source = some(names)
+    else:
+        try:
+            files = [_read(path, known) for path in expand(patterns, key)]
+        except OSError as error:
+            raise InputError(f"{error.filename}: {error.strerror or error}.") from None
+        root = os.path.commonpath([file.path.absolute().parent for file in files])
+        names = [file.path.absolute().relative_to(root).as_posix() for file in files]
+        source = some(patterns, 2)
+    _note_inferred(files, names, notes)
+    for file, name in zip(files, names, strict=True):
+        file.frame = _checked(file.frame, name)
+    parts = [file.part(name) for file, name in zip(files, names, strict=True)]
+    frame = _joined(files, names, () if lenient else known, notes)
+    return Table(source, frame, parts, np.arange(len(frame)))
+
+
+def _read(path: Path, known: Collection[str]) -> _File:
+    if path.is_dir():
+        return _image_folder(path)
+    if is_parquet(path):
+        return _File(path, read_parquet(path))
+    inferred: list[str] = []
+    if path.suffix.lower() in workbook.SUFFIXES:
+        grid = workbook.read_workbook(path, known, inferred)
+        return _File(path, *find_table(grid, known, inferred), inferred=inferred)
+    text = read_utf8(path, inferred)
+    if path.suffix.lower() in json_lines.SUFFIXES or text[:1024].lstrip().startswith(b'{"'):
+        return _File(path, json_lines.read_json_lines(path, text), inferred=inferred)
+    first = folded(b"".join(text[:1024].strip().splitlines()[:1]).decode(errors="ignore"))
+    single = first.strip('"') in map(folded, known)
+    frame, has_header = find_table(read_cells(path, text, inferred, single), known, inferred)
+    sample = frame.iloc[:: 1 + frame.size // 20_000].to_numpy(object)
+    if comma := has_decimal_commas(pd.Series(sample.ravel())):
+        inferred.append("decimal commas")
+    return _File(path, frame, has_header, comma, inferred)
+
+
+def _image_folder(path: Path) -> _File:
+    if (frame := list_images(path)).empty:
+        raise InputError(f"{path} holds neither tables nor images.")
+    return _File(path, frame if frame["site"].any() else frame.drop(columns="site"))
+
+
+def _note_inferred(files: list[_File], names: list[str], notes: list[str]) -> None:
+    alike: dict[str, list[str]] = {}
+    for file, name in zip(files, names, strict=True):
+        if file.inferred:
+            alike.setdefault(", ".join(dict.fromkeys(file.inferred)), []).append(name)
+    notes += [f"Found in {some(group)}: {inferred}." for inferred, group in alike.items()]
+
+
+def _checked(frame: pd.DataFrame, name: str) -> pd.DataFrame:
+    if frame.empty:
+        raise InputError(f"{name} has no rows.")
+    if frame.shape[1] > MAX_COLUMNS:
+        raise InputError(f"{name} has {frame.shape[1]:,} columns; the limit is {MAX_COLUMNS:,}.")
+    # A column without a name is a saved index, or what a trailing separator leaves.
+    columns = [" ".join(str(c).split()) or f"{UNNAMED}{n})" for n, c in enumerate(frame, 1)]
+    if repeated := [column for column, count in Counter(columns).items() if count > 1]:
+        raise InputError(f"{name}: more than one column is called {repeated[0]!r}.")
+    return frame.set_axis(columns, axis=1).reset_index(drop=True)
+
+
+def _joined(
+    files: list[_File], names: list[str], known: Collection[str], notes: list[str]
+) -> pd.DataFrame:
+    """Put the files one under the other. A column that a file lacks is missing in its rows."""
+    if len(files) == 1:
+        return files[0].frame
+    model = next((place for place, file in enumerate(files) if file.has_header), 0)
+    columns = list(files[model].frame)
+    frames = []
+    for file, name in zip(files, names, strict=True):
+        frame = file.frame
+        if not file.has_header:
+            if frame.shape[1] != files[model].frame.shape[1]:
+                raise InputError(
+                    f"{name} has no header and {frame.shape[1]} columns, but {names[model]} has "
+                    f"{files[model].frame.shape[1]}."
+                )
+            frame = frame.set_axis(files[model].frame.columns, axis=1)
+        absent = {_loosely(column): column for column in columns if column not in frame}
+        frame = frame.set_axis(
+            [c if c in columns else absent.pop(_loosely(c), c) for c in frame], axis=1
+        )
+        shared = sum(column in frame for column in files[model].frame)
+        if 2 * shared <= min(frame.shape[1], files[model].frame.shape[1]):
+            different = sorted(set(frame) ^ set(files[model].frame))
+            raise InputError(
+                f"{name} and {names[model]} differ in their columns: {some(different)}."
+            )
+        columns += [column for column in frame if column not in columns]
+        frames.append(frame)
+    wanted = set(map(folded, known))
+    for frame, name in zip(frames, names, strict=True):
+        lacking = [c for c in columns if c not in frame and not c.startswith(UNNAMED)]
+        if needed := [column for column in lacking if folded(column) in wanted]:
+            raise InputError(f"{name} has no column {needed[0]!r}, which other files have.")
+        if lacking:
+            notes.append(f"{name} lacks these columns, which count as missing: {some(lacking)}.")
+    return pd.concat(frames, ignore_index=True)[columns]
+
+
+def _loosely(column: str) -> str:
+    return "".join(folded(column).replace("_", " ").split())

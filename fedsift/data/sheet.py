@@ -1,0 +1,64 @@
+"""A site's rows as they came, kept compressed until its page and corrected copy are written."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from fedsift.data.cells import is_nested, joined
+from fedsift.data.images import Picture
+from fedsift.data.tables import Indices, Table
+
+_BATCH_CELLS = 2**20
+
+
+@dataclass(frozen=True)
+class Sheet:
+    packed: NDArray[np.uint8]  # Arrow's file format, in the order of the source
+    order: Indices  # for each packed row, its place among the site's rows
+    label: str
+    has_header: bool
+    image: str | None  # the column of images
+    paths: list[Picture | None] | None  # their files, if it names files
+
+    @classmethod
+    def of(cls, table: Table, label: str, image: str | None) -> Sheet:
+        order = table.picked.argsort()
+        cells = table.frame.take(table.picked[order])
+        cells[label] = joined(cells[label]).astype("string")
+        rows = pa.table({name: _array(column) for name, column in cells.items()})
+        sink, options = pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(compression="zstd")
+        with pa.ipc.new_file(sink, rows.schema, options=options) as writer:
+            writer.write_table(rows, max(1, _BATCH_CELLS // rows.num_columns))
+        has_header = any(part.has_header for part in table.parts)
+        paths = table.pictures(image) if image and table.names_images(image) else None
+        return cls(
+            np.frombuffer(sink.getvalue(), np.uint8).copy(), order, label, has_header, image, paths
+        )
+
+    def batches(self) -> Iterator[tuple[Indices, pa.RecordBatch]]:
+        """Yield the rows in the order of the source, after their places at the site."""
+        reader, start = pa.ipc.open_file(pa.py_buffer(self.packed)), 0
+        for number in range(reader.num_record_batches):
+            batch = reader.get_batch(number)
+            yield self.order[start : start + len(batch)], batch
+            start += len(batch)
+
+    def take(self, wanted: Indices) -> pa.Table:
+        found = [batch.filter(np.isin(places, wanted)) for places, batch in self.batches()]
+        places = pd.Index(self.order[np.isin(self.order, wanted)])
+        return pa.Table.from_batches(found).take(places.get_indexer(wanted))
+
+
+def _array(cells: pd.Series) -> pa.Array:
+    """Numbers, lists and bytes keep their types, and all else becomes text."""
+    if is_nested(cells) or cells.dtype.kind in "iuf":
+        with suppress(pa.ArrowException):
+            return pa.array(cells, from_pandas=True)
+    return pa.array(cells if isinstance(cells.dtype, pd.StringDtype) else cells.astype("string"))

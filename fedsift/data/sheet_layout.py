@@ -1,0 +1,126 @@
+"""Find the table in a grid of text: its header, and the rows around it that are not data."""
+
+import re
+from collections.abc import Collection
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from fedsift.data.cells import Mask, folded, names, tidy
+
+Cells = NDArray[np.object_]
+
+_SAMPLE_ROWS = 50
+_NUMBER = r"[-+−($€£¥ ]*[.,]?\d[\d.,' ]*(?:[eE][-+]?\d+)?[$€£¥%) ]*"
+_TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|summe|gesamt|mean|average):?", re.I)
+
+
+def find_table(
+    grid: pd.DataFrame, known: Collection[str], inferred: list[str]
+) -> tuple[pd.DataFrame, bool]:
+    """Return the data rows under their column names, and whether a header gave those.
+
+    ``known`` are names that the header is expected to have. Without a header, the columns are
+    named by their numbers, from 1.
+    """
+    if (grid := without_blank_rows(grid)).empty:
+        return grid, False
+    top = grid.head(_SAMPLE_ROWS).to_numpy(object)
+    top = tidy(pd.Series(top.ravel())).to_numpy(object).reshape(top.shape)
+    start, has_header = _first_row(top, known)
+    if start:
+        inferred.append(f"{start} row(s) of title")
+    header = [" ".join(cell.split()) for cell in grid.iloc[start]]
+    grid, top = grid.iloc[start + has_header :], top[start + has_header :]
+    if not has_header:
+        inferred.append("no header")
+    elif len(top) > 3 and _is_units(top):
+        inferred.append("a row of units under the header")
+        grid = grid.iloc[1:]
+    if has_header and (repeated := _equal_rows(grid, header)).any():
+        inferred.append("the header repeated among the rows")
+        grid = _without(grid, repeated)
+    while len(grid) > 3 and (kind := _footer(grid.tail(_SAMPLE_ROWS))):
+        inferred.append(kind)
+        grid = grid.iloc[:-1]
+    grid = grid.reset_index(drop=True)
+    return (grid.set_axis(header, axis=1) if has_header else grid), has_header
+
+
+def without_blank_rows(grid: pd.DataFrame) -> pd.DataFrame:
+    return _without(grid, _equal_rows(grid, [""] * grid.shape[1]))
+
+
+def _first_row(top: Cells, known: Collection[str]) -> tuple[int, bool]:
+    """Return the place of the table's first row, and whether it is a header."""
+    filled = (top != "").sum(1)
+    # A title fills few of its cells, even when it is padded to the table's width.
+    full = np.flatnonzero(2 * filled > filled.max())
+    wanted = {folded(name) for name in known if not name.strip().isdecimal()}
+    for place in full[:10]:
+        if wanted & set(map(folded, top[place])):
+            return int(place), True
+    if _is_header(top[full[0] :]):
+        return int(full[0]), True
+    sparse_rows = np.flatnonzero(_kinds(top)[0].any(1))  # with a number, they are data
+    return int(min([full[0], *sparse_rows[:1]])), False
+
+
+def _kinds(rows: Cells) -> tuple[Mask, Mask]:
+    """Mark the cells that look like numbers, and those that hold text."""
+    cells = names(pd.Series(rows.ravel())).astype("string")
+    is_number = cells.str.fullmatch(_NUMBER).to_numpy(bool)
+    is_text = ~is_number & ~cells.isin(["", "-"]).to_numpy(bool)
+    return is_number.reshape(rows.shape), is_text.reshape(rows.shape)
+
+
+def _first_against_rest(rows: Cells) -> tuple[Mask, Mask, bool]:
+    """Mark the first row's numbers and text above numbers, and say if its text recurs below."""
+    is_number, is_text = _kinds(rows)
+    numeric = is_number[1:].sum(0) > 9 * is_text[1:].sum(0)
+    recurring = (rows[1:] == rows[0]) & is_text[0]
+    recurs = bool(recurring[~recurring.all(1)].any())  # but for a repeated header
+    return is_number[0, numeric], is_text[0, numeric], recurs
+
+
+def _is_header(rows: Cells) -> bool:
+    if rows[0, :3].tolist() == ["0", "1", "2"]:  # how pandas names unnamed columns
+        return True
+    is_number, is_text, recurs = _first_against_rest(rows)
+    if not len(is_number):
+        return not (recurs or _kinds(rows[:1])[0].any())
+    return bool(is_text.sum() > is_number.sum() or (is_text.any() and not recurs))
+
+
+def _is_units(rows: Cells) -> bool:
+    is_number, is_text, recurs = _first_against_rest(rows)
+    return bool(is_text.any() and not is_number.any() and not recurs)
+
+
+def _footer(tail: pd.DataFrame) -> str | None:
+    """Name the kind of the last row, if it is not data."""
+    last = [cell.strip() for cell in tail.iloc[-1]]
+    place = next(place for place, cell in enumerate(last) if cell)
+    if (tail.iloc[:-1, place].str.strip() == last[place]).any():
+        return None
+    if _TOTAL.fullmatch(last[place]):
+        return "a row of totals"
+    alone = len(last) > 2 and not any(last[1:])
+    return "a note at the end" if alone and " " in last[0] else None
+
+
+def _equal_rows(grid: pd.DataFrame, cells: list[str]) -> Mask:
+    """Mark the rows that hold just these cells."""
+    places = np.arange(len(grid))
+    for column, cell in enumerate(cells):
+        if len(places):
+            found = grid.iloc[:, column] if len(places) == len(grid) else grid.iloc[places, column]
+            places = places[(found.str.strip() == cell).to_numpy(bool)]
+    equal = np.zeros(len(grid), bool)
+    equal[places] = True
+    return equal
+
+
+def _without(grid: pd.DataFrame, unwanted: Mask) -> pd.DataFrame:
+    return grid[~unwanted] if unwanted.any() else grid

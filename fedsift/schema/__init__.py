@@ -1,0 +1,1 @@
+"""How sites agree on their columns' kinds and scales, by exchanging summaries and never rows."""

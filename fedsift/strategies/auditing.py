@@ -1,0 +1,76 @@
+"""A site's audit: whose opinion counts for which row, and which labels are exempt."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsift.data.evidence import NO_LABEL, single_labels
+from fedsift.messages.records import Figures
+from fedsift.methods.audit import believe, decide, unverifiable
+from fedsift.methods.calibration import matching_temperature
+from fedsift.methods.noise_model import fit_noise_model, is_proven
+
+if TYPE_CHECKING:
+    from fedsift.client.site import Site
+    from fedsift.strategies.base import Role
+
+_LEAST_SHARE = 1e-9  # keeps the logarithm of a propagated probability finite
+_MATCHED_ROWS = 2000
+
+
+def audit_site(site: Site, role: Role) -> Figures:
+    """Have the site write its audit, and return the totals."""
+    options, data = role.request.options, site.whole
+    counts = options.get("counts")
+    evidence, labels = torch.tensor(data.evidence), torch.from_numpy(single_labels(data.evidence))
+    single = labels != NO_LABEL
+
+    scores, blind = _model_scores(site, role)
+    if site.graph:  # a node's class depends on its neighbours, so only its site can predict it
+        site.remember({"predicted": scores.argmax(1)})
+    own = labels[single].bincount(minlength=evidence.shape[1])
+    priors = (own if counts is None else torch.tensor(counts)) if role.has_priors else None
+    noise = fit_noise_model(scores, labels, priors)
+    posterior, temperature = believe(noise, scores, evidence), noise.temperature
+    # Without counts, the model is the site's own, and no other site can vouch for it.
+    proven = is_proven([noise.agreement]) if counts is None else options.get("proven", True)
+
+    if "judge" in options:
+        judged, judged_noise = role.judge_role.opinion(site)
+        # A trainer that infers labels knows more of the rows that have no single one.
+        by_judge = single | (not site.trainer.infers_labels)
+        posterior = believe(judged_noise, judged, evidence).where(by_judge[:, None], posterior)
+        blind &= ~by_judge
+        step = 1 + len(labels) // _MATCHED_ROWS
+        target = (judged[::step] / judged_noise.temperature).softmax(1)
+        temperature = matching_temperature(scores[::step].numpy(), target.numpy())
+    if data.fixed is not None:
+        posterior = evidence.double().where(torch.tensor(data.fixed)[:, None], posterior)
+
+    kept = unverifiable(labels, counts, data.held) | blind | (single & (not proven))
+    verdicts = decide(posterior, evidence, kept)
+    site.publish(verdicts)
+    figures = verdicts.totals() | ({"no_evidence": int(blind.sum())} if blind.any() else {})
+    if single.any():
+        figures |= {"agreement": noise.agreement, "temperature": temperature}
+    return figures
+
+
+def _model_scores(site: Site, role: Role) -> tuple[Tensor, Tensor]:
+    """Return the model's scores for all rows, and mark those that rest on no evidence."""
+    blind = torch.zeros(len(site.whole.rows), dtype=torch.bool)
+    shares = site.trainer.predict(site, lambda: role.opinion(site))
+    if shares is None:
+        scores = role.scores(site)
+    else:
+        blind[: len(shares)] = torch.tensor(unreached := shares.sum(1) == 0)
+        if unreached.any():
+            shares = np.where(unreached[:, None], role.opinion(site), shares)
+        scores = torch.tensor(shares + _LEAST_SHARE).log()
+    if held := site.whole.held:
+        scores = torch.cat([scores, role.classify(site, torch.tensor(site.whole.features[-held:]))])
+    return scores, blind

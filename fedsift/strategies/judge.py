@@ -1,0 +1,117 @@
+"""The kernel judge: a second opinion on each label, from a regression that never saw that label.
+
+Its features are fixed and random, so it has no encoder that could memorise. It works beside any
+strategy, after the last round, and changes nothing in the model.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedsift.config.schema import Config
+from fedsift.messages.courier import Courier
+from fedsift.messages.records import Reply, Request, Shapes
+from fedsift.methods import calibration
+from fedsift.methods.leave_one_out import Spectrum, Sums
+from fedsift.models.network import State, under
+from fedsift.strategies.judge_role import KERNELS, PENALTIES, described, expansion_for
+
+LEAST_LABELS = 10
+
+_AVERAGED, _NEAR_BEST = 5, 1.01  # how many regressions are averaged, and within which error
+_MANY_ROWS = 100_000  # past this, averaging over kernels gains too little for its time
+_UNEQUAL = 0.15  # the deviation of the sites' weights at which fitting again pays
+
+
+class Unfit(Exception):
+    """The judge cannot be fitted; the message says why."""
+
+
+class Judge:
+    """The server's side. It fits the judge in five or seven exchanges."""
+
+    def __init__(
+        self, config: Config, courier: Courier, shape: tuple[int, ...], classes: int
+    ) -> None:
+        self._config, self._courier, self._classes = config, courier, classes
+        blank = np.zeros((1, *shape), np.uint8)
+        self._width = described(blank, config.seed).shape[1]
+        self._sites = list(courier.members)
+        self._arrays: State = {}
+        self._spectra: State = {}
+        self._options: dict[str, Any] = {}
+
+    def fit(self) -> None:
+        reply = self._ask("spread", {"rows": [self._width], "squares": [self._width]})
+        rows = sum(figures["rows"] for figures in reply.figures.values())
+        labelled = {site: f["labelled"] for site, f in reply.figures.items() if f["labelled"]}
+        if sum(labelled.values()) < LEAST_LABELS:
+            raise Unfit(f"fewer than {LEAST_LABELS} rows have a single label")
+        mean = reply.sums["rows"] / rows
+        variances = (reply.sums["squares"] / rows - mean**2).clamp(min=0)
+        self._arrays, self._sites = (
+            {"mean": mean.float(), "variances": variances.float()},
+            list(labelled),
+        )
+        self._options = {"rows": rows, "weights": dict.fromkeys(labelled, 1.0)}
+        self._regress(list(KERNELS))
+
+        weights = {site: f["weight"] for site, f in self._ask("weight", {}).figures.items()}
+        sizes, values = [labelled[site] for site in weights], np.array(list(weights.values()))
+        values /= np.average(values, weights=sizes)
+        if np.average((values - 1) ** 2, weights=sizes) > _UNEQUAL**2:
+            self._options["weights"] = dict(zip(weights, values.tolist(), strict=True))
+            self._regress(list(self._options["chosen"]))
+
+        shape = [len(calibration.SHARPNESSES), len(calibration.PRIORS)]
+        sums = self._ask("likelihoods", {"likelihoods": shape, "wrong": shape}).sums
+        rates = sums["wrong"].numpy() / sum(labelled[site] for site in self._sites)
+        self._options["shared"] = calibration.choose(sums["likelihoods"].numpy(), rates)
+
+    def attached_to(self, request: Request) -> Request:
+        arrays = request.arrays | under("judge", self._arrays | self._spectra)
+        return replace(request, arrays=arrays, options=request.options | {"judge": self._options})
+
+    def _regress(self, kernels: list[str]) -> None:
+        """Fit these kernels, and keep the regressions that best predict the rows left out."""
+        widths = expansion_for(self._arrays, self._options["rows"], self._config.seed).widths
+        self._spectra, width = {}, sum(widths)
+        shapes = {"gram": [width, width], "moments": [width, self._classes]}
+        reply = self._ask("sums", shapes | {"counts": [self._classes]})
+        self._options["weights"] = {site: self._options["weights"][site] for site in reply.figures}
+        sums = Sums(**{name: tensor.numpy() for name, tensor in reply.sums.items()})
+        spectra = {}
+        for name in kernels:
+            shares = np.array(KERNELS[name]) / sum(KERNELS[name])
+            if all(count or not share for count, share in zip(widths, shares, strict=True)):
+                spectrum = Spectrum.fit(sums, np.repeat(np.sqrt(shares), widths))
+                spectra[name] = under(
+                    name, {k: torch.from_numpy(a) for k, a in vars(spectrum).items()}
+                )
+                self._spectra |= spectra[name]
+
+        names = [name for name in KERNELS if name in spectra]
+        errors = (
+            self._ask("trial", {"errors": [len(names), len(PENALTIES)]}).sums["errors"].flatten()
+        )
+        chosen: dict[str, list[float]] = {}
+        for place in errors.argsort(stable=True)[:_AVERAGED].tolist():
+            name, penalty = names[place // len(PENALTIES)], PENALTIES[place % len(PENALTIES)]
+            affordable = not chosen or name in chosen or self._options["rows"] <= _MANY_ROWS
+            if affordable and errors[place] <= _NEAR_BEST * errors.min():
+                chosen.setdefault(name, []).append(penalty)
+        self._options["chosen"] = chosen
+        self._spectra = {key: tensor for name in chosen for key, tensor in spectra[name].items()}
+
+    def _ask(self, step: str, expects: Shapes) -> Reply:
+        self._options["step"] = step
+        request = self.attached_to(Request("consult", self._config.rounds, expects=expects))
+        reply = self._courier.exchange(request, self._sites)
+        if not reply.figures:
+            raise Unfit("{}: {}".format(*next(iter(reply.failures.items()))))
+        self._sites = list(reply.figures)
+        return reply

@@ -1,0 +1,170 @@
+"""What sites do for the kernel judge, which `strategies.judge` describes."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsift.config.schema import Config
+from fedsift.data.evidence import NO_LABEL, Labels, single_labels
+from fedsift.data.site_data import Features
+from fedsift.data.tables import Indices
+from fedsift.messages.records import Answer, Figures, Request
+from fedsift.methods import calibration
+from fedsift.methods.expansion import Expansion, texture
+from fedsift.methods.leave_one_out import Spectrum, Sums
+from fedsift.methods.neighbours import Array
+from fedsift.methods.noise_model import NoiseModel
+from fedsift.models.network import State, part
+from fedsift.seeds import generator
+
+if TYPE_CHECKING:
+    from fedsift.client.site import Site
+
+Step = tuple[dict[str, Array], Figures]
+
+KERNELS = {  # the weights of the blocks of `Expansion`
+    "linear": (1, 0, 0, 0),
+    "additive": (1, 1, 0, 0),
+    "pairwise": (1, 1, 4, 0),
+    "radial": (1, 0, 0, 10),
+    "all": (1, 1, 1, 1),
+}
+PENALTIES = [0.003, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0]
+
+_TRIAL_ROWS = 6000  # over all sites
+_BLOCK_ROWS = 4096
+
+
+class JudgeRole:
+    """What sites do for one of the judge's requests."""
+
+    def __init__(self, config: Config, request: Request) -> None:
+        self._seed = config.seed
+        self._arrays = part("judge", request.arrays)
+        self._options = request.options["judge"]
+
+    def serve(self, site: Site) -> Answer:
+        steps = {"spread": self._spread, "sums": self._sums, "trial": self._trial}
+        steps |= {"weight": self._weight, "likelihoods": self._likelihoods}
+        sums, figures = steps[self._options["step"]](site)
+        return Answer({name: torch.from_numpy(array) for name, array in sums.items()}, figures)
+
+    def opinion(self, site: Site) -> tuple[Tensor, NoiseModel]:
+        """Return the scores of all the site's rows, and how its labels relate to them."""
+        scores = calibration.as_scores(self._fitted(site, np.arange(len(site.whole.rows))))
+        sample = self._labelled(site, 5000)
+        shared = calibration.Shared(*self._options["shared"])
+        noise = calibration.calibrate(scores[sample], _labels(site)[sample], shared)
+        return torch.from_numpy(scores), noise
+
+    def _spread(self, site: Site) -> Step:
+        rows = _inputs(site, self._seed)
+        squares = np.einsum("ij,ij->j", rows, rows, dtype=np.float64)
+        figures = {"rows": len(rows), "labelled": len(self._labelled(site))}
+        return {"rows": rows.sum(0, dtype=np.float64), "squares": squares}, figures
+
+    def _sums(self, site: Site) -> Step:
+        total: dict[str, Array] = {}
+        for features, targets in self._blocks(site, self._labelled(site)):
+            for name, array in vars(Sums.of(features, targets)).items():
+                total[name] = total.get(name, np.float64(0)) + array
+        return {name: self._weight_of(site) * array for name, array in total.items()}, {}
+
+    def _trial(self, site: Site) -> Step:
+        share = _TRIAL_ROWS / self._options["rows"]
+        sample, weight = (
+            self._labelled(site, math.ceil(share * len(site.whole.rows))),
+            self._weight_of(site),
+        )
+        errors = np.zeros((len(self._spectra), len(PENALTIES)))
+        for features, targets in self._blocks(site, sample):
+            for place, spectrum in enumerate(self._spectra.values()):
+                fitted = spectrum.left_out(features, targets, weight, PENALTIES)
+                errors[place] += weight * np.square(fitted - targets).sum((1, 2))
+        return {"errors": errors}, {}
+
+    def _weight(self, site: Site) -> Step:
+        """Say how strongly the site's labels follow the judge: 1 for an average site."""
+        sample, counts = self._labelled(site, 1000), next(iter(self._spectra.values())).counts
+        fitted = self._fitted(site, sample) - counts / counts.sum()
+        targets = np.eye(len(counts))[_labels(site)[sample]] - counts / counts.sum()
+        # Drawn to 1, by as much as a few rows of a sure judge would.
+        slope = ((fitted * targets).sum() + 1) / (np.square(fitted).sum() + 1)
+        return {}, {"weight": float(np.clip(slope, 0.05, 2))}
+
+    def _likelihoods(self, site: Site) -> Step:
+        classes = site.whole.evidence.shape[1]
+        sample = self._labelled(site, min(max(20_000 // classes, 50), 2000))
+        scores = calibration.as_scores(self._fitted(site, sample))
+        likelihoods, rates = calibration.likelihoods(scores, _labels(site)[sample])
+        rows = len(self._labelled(site))
+        return {"likelihoods": likelihoods, "wrong": rows * rates}, {}
+
+    def _fitted(self, site: Site, rows: Indices) -> Array:
+        chosen, weight = self._options["chosen"], self._weight_of(site)
+        blocks = [
+            np.vstack(
+                [
+                    spectrum.left_out(features, targets, weight, chosen[name])
+                    for name, spectrum in self._spectra.items()
+                ]
+            ).mean(0)
+            for features, targets in self._blocks(site, rows)
+        ]
+        return np.vstack(blocks)
+
+    def _weight_of(self, site: Site) -> float:
+        """Return the weight of the site's rows in the sums: 0 if they are not in them."""
+        return float(self._options["weights"].get(site.name, 0))
+
+    def _labelled(self, site: Site, most: int | None = None) -> Indices:
+        rows = np.flatnonzero(_labels(site) != NO_LABEL)
+        return np.sort(generator(self._seed, "judged", site.name).permutation(rows)[:most])
+
+    def _blocks(self, site: Site, rows: Indices) -> Iterator[tuple[Array, Array]]:
+        """Yield Φ and the one-hot labels, which are zeros for a row without a single one."""
+        inputs, labels = _inputs(site, self._seed), _labels(site)
+        classes = np.arange(site.whole.evidence.shape[1])
+        for block in np.array_split(rows, len(rows) // _BLOCK_ROWS + 1):
+            yield (
+                self._expansion(inputs[block]),
+                (labels[block, None] == classes).astype(np.float32),
+            )
+
+    @cached_property
+    def _expansion(self) -> Expansion:
+        return expansion_for(self._arrays, self._options["rows"], self._seed)
+
+    @cached_property
+    def _spectra(self) -> dict[str, Spectrum]:
+        return {
+            name: Spectrum(**{field: tensor.numpy() for field, tensor in fields.items()})
+            for name in KERNELS
+            if (fields := part(name, self._arrays))
+        }
+
+
+def _labels(site: Site) -> Labels:
+    return site.resident("all labels", lambda: single_labels(site.whole.evidence))
+
+
+def described(features: Features, seed: int) -> Array:
+    if features.ndim == 2:
+        return features
+    return texture(torch.tensor(features), generator(seed, "texture"))
+
+
+def _inputs(site: Site, seed: int) -> Array:
+    return site.resident("described", lambda: described(site.whole.features, seed))
+
+
+def expansion_for(arrays: State, rows: int, seed: int) -> Expansion:
+    mean, variances = arrays["mean"].numpy(), arrays["variances"].numpy()
+    return Expansion(mean, variances, rows, generator(seed, "expansion"))
