@@ -24,6 +24,17 @@ def run(tmp_path_factory):
 
 
 @pytest.fixture
+def audit(tmp_path_factory):
+    """A short `fedsift.audit` into a fresh folder, in this process."""
+
+    def audit(*tables, **settings):
+        out = tmp_path_factory.mktemp("audit")
+        return fedsift.audit("engine=local", "rounds=3", *tables, out=out, **settings)
+
+    return audit
+
+
+@pytest.fixture
 def audits():
     """Read all of a run's audit files as one table of text, with a `site` column."""
 
@@ -100,13 +111,16 @@ def graph(planted, tmp_path):
 
 
 @pytest.fixture
-def ways(graph):
+def ways(graph, blobs, saved):
     """Short runs that between them use every trainer and every kind of exchange."""
     sites = "site-0:dpcls,site-1:labelprop,site-2:pta,site-3:clex"
     candidates = {"noise.kind": "candidates", "noise.rate": 0.1, "data.limit": 400, "rounds": 3}
+    table = {key: str(value) for key, value in saved(blobs(list("abcde") * 40)).items()}
     return {
         "mixed": candidates | {"sites.count": 5, "sites.trainers": sites},
-        "ridge": candidates | {"trainer.name": "dpcls", "model.hidden": 64},
+        "ridge": candidates
+        | table
+        | {"audit.all-rows": True, "trainer.name": "dpcls", "model.hidden": 64},
         "graph": graph
         | {"trainer.name": "pta", "sites.crossing": "honour", "trainer.steps": 2, "rounds": 3},
     }
@@ -120,6 +134,21 @@ def png():
         return buffer.getvalue()
 
     return png
+
+
+@pytest.fixture
+def stripes(tmp_path):
+    """Save two class folders of images in mixed sizes and modes, and return their parent."""
+    rng = np.random.default_rng(0)
+    for number in range(60):
+        folder = tmp_path / "stripes" / ["across", "down"][number % 2]
+        folder.mkdir(parents=True, exist_ok=True)
+        side = rng.choice([20, 20, 24, 110])
+        waves = 120 + 80 * np.sin(np.arange(side) * 20 / side + rng.uniform(0, 6))
+        pixels = (waves if number % 2 else waves[:, None]) + rng.normal(0, 9, (side, side))
+        image = Image.fromarray(pixels.astype(np.uint8)).convert(rng.choice(["L", "RGB", "RGBA"]))
+        image.save(folder / f"{number}.png")
+    return tmp_path / "stripes"
 
 
 @pytest.fixture

@@ -77,7 +77,7 @@ def _layout(lines: list[str]) -> _Layout | None:
             width, agreeing = max(widths.items(), key=lambda item: item[::-1])
             trailing = not any(row[-1].strip() for _, row in rows if len(row) == width)
             stray = sum(cell.endswith((",", ";", "|")) for _, row in rows for cell in row)
-            if separator != " " or 2 * stray < len(rows):
+            if separator not in " \t" or 2 * stray < len(rows):
                 layouts[separator] = _Layout(
                     separator, width, _start(rows, width), agreeing, trailing
                 )

@@ -15,6 +15,7 @@ class Traits:
     stopping: bool  # some labels are set aside to decide when to stop
     labelled: dict[str, int]  # by site, the rows with a label or a candidate set
     rows: dict[str, int]  # by site
+    counts: list[int]  # by class, the single labels
 
     @property
     def images(self) -> bool:

@@ -14,7 +14,7 @@ MAX_UNPACKED_BYTES = 2**29
 
 
 def read_workbook(path: Path, known: Collection[str], inferred: list[str]) -> pd.DataFrame:
-    """Read the first sheet that has one of the ``known`` column names, or else the largest."""
+    """Read the largest sheet that has one of the ``known`` column names, or else the largest."""
     from python_calamine import CalamineError, CalamineWorkbook
 
     try:
@@ -32,14 +32,13 @@ def read_workbook(path: Path, known: Collection[str], inferred: list[str]) -> pd
     if not (sheets := {name: sheet for name, sheet in sheets.items() if sheet.width}):
         raise InputError(f"{path} has no rows.")
     wanted = set(map(folded, known))
-    naming = (
-        name
-        for name, sheet in sheets.items()
-        for row in sheet.to_python(nrows=20)
-        if sum(cell != "" for cell in row) > min(2, sheet.width - 1)
-        and wanted & {folded(cell) for cell in row if isinstance(cell, str)}
-    )
-    chosen = next(naming, max(sheets, key=lambda name: sheets[name].height * sheets[name].width))
+
+    def rank(name: str) -> tuple[bool, int]:
+        top = (cell for row in sheets[name].to_python(nrows=20) for cell in row)
+        named = wanted & {folded(cell) for cell in top if isinstance(cell, str)}
+        return bool(named), sheets[name].height * sheets[name].width
+
+    chosen = max(sheets, key=rank)
     if len(sheets) > 1:
         inferred.append(f"the table on its sheet {chosen!r}, the only sheet that was read")
     rows = [[_text(cell) for cell in row] for row in sheets[chosen].to_python()]

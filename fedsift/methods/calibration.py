@@ -26,11 +26,13 @@ Labels = NDArray[np.int64]
 SHARPNESSES = 2 ** (np.arange(-2, 13) / 3)  # β
 RATES = np.array([0.001, 0.01, 0.03, 0.06, 0.1, 0.15, 0.2, 0.26, 0.33, 0.41, 0.5, 0.6, 0.72, 0.85])
 
-_USUAL_SHARPNESS, _SHARPNESS_SPREAD = 3.0, 0.5  # of the prior on log β
+_USUAL_SHARPNESS, _SHARPNESS_SPREAD = 3.5, 0.5  # of the prior on log β
 _DOUBT = 5  # in log odds for a unit of mean noise: where data cannot tell, labels are believed
-_LEAST_GUESSED, _MOST_GUESSED = 0.1, 0.4
-_MIX_ROWS = 8  # how strongly a site's mix of classes is drawn to the federation's
-_CONFUSION_ROWS = 100  # and a row of its confusion matrix to even noise
+_LEAST_GUESSED, _MOST_GUESSED = 0.1, 0.3
+_FULL_SKILL = 0.1
+_SEEN_MIX = 0.4  # how far a site's mix of classes is taken from the judge, not from its labels
+_MIX_ROWS = 10  # how strongly a site's mix of classes is drawn to the federation's
+_CONFUSION_ROWS = 30  # and a row of its confusion matrix to even noise
 _FLOOR = 0.25  # of an even share: where the logarithm of a fitted value starts to flatten
 
 _distances = np.subtract.outer(np.sqrt(RATES), np.sqrt(RATES))
@@ -40,9 +42,22 @@ PRIORS = 0.02 / len(RATES) + 0.98 * np.vstack(
 """Distributions of ρ over sites: around each rate, from narrow to wide."""
 
 
-def as_scores(fitted: Array) -> Array:
-    """Return a soft logarithm of regression outputs, which may fall below zero."""
-    return np.asarray(np.arcsinh(fitted * fitted.shape[1] / (2 * _FLOOR)))
+def as_scores(fitted: Array, labels: Labels, shares: Array, skill: float) -> tuple[Array, Array]:
+    """Turn a site's n × C regression outputs into scores, and the biases for its mix of classes.
+
+    ``shares`` is the federation's mix, and ``skill`` the share of the labels' variance that the
+    regression explains. Without skill, sharpening the outputs would only blame the rare classes,
+    so their mix is first moved from the scores into the biases.
+    """
+    shares, moved = shares + 1e-9, min(max(1 - skill / _FULL_SKILL, 0), 1)
+    seen = fitted.clip(min=1e-9)
+    # The labels alone would let a site's habitual mistake pass for a common class.
+    counts = _SEEN_MIX * (seen / seen.sum(1, keepdims=True))[labels >= 0].sum(0)
+    counts += (1 - _SEEN_MIX) * np.bincount(labels[labels >= 0], minlength=len(shares))
+    mix = (counts + _MIX_ROWS * shares) / (counts.sum() + _MIX_ROWS)
+    scale = len(shares) / (2 * _FLOOR)  # arcsinh is a logarithm that can take negative outputs
+    scores = np.arcsinh(scale * fitted) - moved * np.arcsinh(scale * shares)
+    return scores, np.log(mix) - (1 - moved) * np.log(shares)
 
 
 class Shared(NamedTuple):
@@ -53,9 +68,9 @@ class Shared(NamedTuple):
     guessed: float
 
 
-def likelihoods(scores: Array, labels: Labels) -> tuple[Array, Array]:
+def likelihoods(scores: Array, biases: Array, labels: Labels) -> tuple[Array, Array]:
     """Return a site's log likelihood and its expected ρ, each for `SHARPNESSES` × `PRIORS`."""
-    by_rate = np.array([_by_rate(beta * scores, labels) for beta in SHARPNESSES])
+    by_rate = np.array([_by_rate(beta * scores + biases, labels) for beta in SHARPNESSES])
     joint = by_rate[:, None] + np.log(PRIORS)
     return logsumexp(joint, axis=2), softmax(joint, axis=2) @ RATES
 
@@ -70,20 +85,34 @@ def choose(summed: Array, rates: Array) -> Shared:
     return Shared(float(SHARPNESSES[place]), (weights @ PRIORS).tolist(), guessed)
 
 
-def calibrate(scores: Array, labels: Labels, shared: Shared) -> NoiseModel:
-    """Fit a site's mix of classes and its confusion matrix, by expectation and maximisation."""
-    sharpness, prior, guessed = shared
-    classes = scores.shape[1]
-    rate = softmax(_by_rate(sharpness * scores, labels) + np.log(prior)) @ RATES
-    even = confusion = np.where(np.eye(classes), 1 - rate, rate / (classes - 1))
-    untilted = softmax(sharpness * scores, axis=1)
+def calibrate(scores: Array, biases: Array, labels: Labels, shared: Shared) -> NoiseModel:
+    """Fit a site's confusion matrix, by expectation and maximisation."""
+    classes, logits = scores.shape[1], shared.sharpness * scores + biases
+    rate = softmax(_by_rate(logits, labels) + np.log(shared.prior)) @ RATES
+    confusion = even = np.where(np.eye(classes), 1 - rate, rate / (classes - 1))
+    prior, given = softmax(logits, axis=1), np.eye(classes)[labels]
     for _ in range(10):
-        tilts, joint = _tilted(untilted, confusion.T[labels])
-        counts = (joint / joint.sum(1, keepdims=True)).T @ np.eye(classes)[labels]
-        counts += _CONFUSION_ROWS * even
+        joint = prior * confusion.T[labels]
+        counts = (joint / joint.sum(1, keepdims=True)).T @ given + _CONFUSION_ROWS * even
         confusion = counts / counts.sum(1, keepdims=True)
-    biases = torch.tensor(np.log(tilts[0]))
-    return NoiseModel(1 / sharpness, biases, torch.tensor(confusion), guessed=guessed)
+    return NoiseModel(
+        1 / shared.sharpness, torch.tensor(biases), torch.tensor(confusion), guessed=shared.guessed
+    )
+
+
+def reliability(fitted: Array, labels: Labels, shares: Array) -> float:
+    """Return a weight for a site's rows, as weighted least squares would: 1 for a usual site.
+
+    It is how strongly the labels follow the regression, over how far they scatter around it.
+    Both are drawn to 1, so that a few rows prove little.
+    """
+    targets, seen = np.eye(len(shares))[labels], fitted.clip(min=1e-9)
+    seen /= seen.sum(1, keepdims=True)
+    slope = (((fitted - shares) * (targets - shares)).sum() + 1) / (
+        np.square(fitted - shares).sum() + 1
+    )
+    scatter = (np.square(targets - seen).sum() + 5) / ((seen * (1 - seen)).sum() + 5)
+    return float(np.clip(slope / scatter, 0.03, 4))
 
 
 def matching_temperature(scores: Array, probabilities: Array) -> float:
@@ -99,19 +128,6 @@ def matching_temperature(scores: Array, probabilities: Array) -> float:
 
 def _by_rate(logits: Array, labels: Labels) -> Array:
     """Return the log likelihood of the labels for each of `RATES`, with even noise."""
-    classes, rates = logits.shape[1], RATES[:, None, None]
-    likelihood = np.where(np.eye(classes)[labels], 1 - rates, rates / (classes - 1))
-    return np.asarray(np.log(_tilted(softmax(logits, axis=1), likelihood)[1].sum(2)).sum(1))
-
-
-def _tilted(untilted: Array, likelihood: Array) -> tuple[Array, Array]:
-    """Fit a factor for each class. Return them, and P(true class, label) for each row."""
-    tilts = np.ones_like(likelihood, shape=(*likelihood.shape[:-2], 1, likelihood.shape[-1]))
-    for step in range(5):
-        prior = untilted * tilts
-        prior /= prior.sum(-1, keepdims=True)
-        joint = prior * likelihood
-        if step < 4:
-            found = (joint / joint.sum(-1, keepdims=True)).sum(-2, keepdims=True)
-            tilts = tilts * (found + _MIX_ROWS) / (prior.sum(-2, keepdims=True) + _MIX_ROWS)
-    return tilts, joint
+    right, rates = softmax(logits, axis=1)[np.arange(len(labels)), labels], RATES[:, None]
+    likelihood = right * (1 - rates) + (1 - right) * rates / (logits.shape[1] - 1)
+    return np.asarray(np.log(likelihood).sum(1))

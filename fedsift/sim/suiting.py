@@ -3,6 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from fedsift.config.parse import fields, parse
 from fedsift.config.schema import Config
 from fedsift.data.evidence import is_informative
@@ -35,6 +37,7 @@ def suited(config: Config, pool: Pool, sites: dict[str, SiteData], notes: list[s
         pool.graph is not None and bool(pool.graph.stopping.any()),
         {name: int(is_informative(site.evidence).sum()) for name, site in sites.items()},
         {name: len(site.rows) for name, site in sites.items()},
+        np.sum([s.evidence[s.evidence.sum(1) == 1].sum(0) for s in sites.values()], 0).tolist(),
     )
     config = parse(_settings(config, pool, traits, list(users)))
     _check_model(config, traits, len(pool.classes))
@@ -85,6 +88,7 @@ def _settings(config: Config, pool: Pool, traits: Traits, trainers: list[str]) -
         "trainer.augment": "crop-flip" if backbone.needs_images else "none",
         **_for_own_rows(config, traits),
         **STRATEGIES[config.strategy.name].defaults.get(name, {}),
+        **STRATEGIES[config.strategy.name].suit(config, traits),
         **wishes,
     }
     if not pool.mirrors:

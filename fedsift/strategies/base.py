@@ -102,6 +102,11 @@ class Strategy(FlowerStrategy):
         return cls.head in TRAINERS[trainer].heads
 
     @classmethod
+    def suit(cls, config: Config, traits: Traits) -> dict[str, Any]:
+        """Return more keys whose defaults differ, on such data."""
+        return {}
+
+    @classmethod
     def check(cls, config: Config, traits: Traits) -> None:
         """Raise `InputError` if it cannot run with these settings, on such data."""
 

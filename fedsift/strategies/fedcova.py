@@ -21,6 +21,7 @@ from torch import Tensor
 
 from fedsift.config.schema import Config, StrategySettings
 from fedsift.data.evidence import NO_LABEL
+from fedsift.data.traits import Traits
 from fedsift.messages.courier import Courier
 from fedsift.messages.records import Answer, Reply, Request, shapes_of
 from fedsift.methods.audit import unverifiable
@@ -187,6 +188,13 @@ class FedCova(FedAvg):
         self.included: list[str] = []  # the sites whose rows are in those moments
         self.anchors = torch.zeros(classes, dim, dim)  # G, their moving average
         self.adopting: set[str] = set()  # sites that have yet to adopt their new labels
+
+    @classmethod
+    def suit(cls, config: Config, traits: Traits) -> dict[str, Any]:
+        """The published rule ignores how common a class is, which real tables cannot afford."""
+        uneven = max(traits.counts) > 2 * min(traits.counts)
+        own = config.data.is_table() and not (traits.images or traits.graph)
+        return {"strategy.classifier": "gaussian"} if own and uneven else {}
 
     def train_request(self, round: int, weights: State) -> Request:
         plain = super().train_request(round, weights)

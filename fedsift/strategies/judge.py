@@ -95,9 +95,9 @@ class Judge:
                 self._spectra |= spectra[name]
 
         names = [name for name in KERNELS if name in spectra]
-        errors = (
-            self._ask("trial", {"errors": [len(names), len(PENALTIES)]}).sums["errors"].flatten()
-        )
+        trial = self._ask("trial", {"errors": [len(names), len(PENALTIES)], "spread": [1]}).sums
+        errors = trial["errors"].flatten()
+        self._options["skill"] = float(1 - errors.min() / trial["spread"].clamp(min=1e-9))
         chosen: dict[str, list[float]] = {}
         for place in errors.argsort(stable=True)[:_AVERAGED].tolist():
             name, penalty = names[place // len(PENALTIES)], PENALTIES[place % len(PENALTIES)]

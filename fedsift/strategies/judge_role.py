@@ -58,10 +58,9 @@ class JudgeRole:
 
     def opinion(self, site: Site) -> tuple[Tensor, NoiseModel]:
         """Return the scores of all the site's rows, and how its labels relate to them."""
-        scores = calibration.as_scores(self._fitted(site, np.arange(len(site.whole.rows))))
-        sample = self._labelled(site, 5000)
-        shared = calibration.Shared(*self._options["shared"])
-        noise = calibration.calibrate(scores[sample], _labels(site)[sample], shared)
+        scores, biases = self._scores(site, np.arange(len(site.whole.rows)))
+        sample, shared = self._labelled(site, 5000), calibration.Shared(*self._options["shared"])
+        noise = calibration.calibrate(scores[sample], biases, _labels(site)[sample], shared)
         return torch.from_numpy(scores), noise
 
     def _spread(self, site: Site) -> Step:
@@ -88,24 +87,25 @@ class JudgeRole:
             for place, spectrum in enumerate(self._spectra.values()):
                 fitted = spectrum.left_out(features, targets, weight, PENALTIES)
                 errors[place] += weight * np.square(fitted - targets).sum((1, 2))
-        return {"errors": errors}, {}
+        spread = np.square(np.eye(len(self._shares))[_labels(site)[sample]] - self._shares).sum()
+        return {"errors": errors, "spread": np.array([weight * spread])}, {}
 
     def _weight(self, site: Site) -> Step:
-        """Say how strongly the site's labels follow the judge: 1 for an average site."""
-        sample, counts = self._labelled(site, 1000), next(iter(self._spectra.values())).counts
-        fitted = self._fitted(site, sample) - counts / counts.sum()
-        targets = np.eye(len(counts))[_labels(site)[sample]] - counts / counts.sum()
-        # Drawn to 1, by as much as a few rows of a sure judge would.
-        slope = ((fitted * targets).sum() + 1) / (np.square(fitted).sum() + 1)
-        return {}, {"weight": float(np.clip(slope, 0.05, 2))}
+        sample = self._labelled(site, 1000)
+        fitted, labels = self._fitted(site, sample), _labels(site)[sample]
+        return {}, {"weight": calibration.reliability(fitted, labels, self._shares)}
 
     def _likelihoods(self, site: Site) -> Step:
         classes = site.whole.evidence.shape[1]
-        sample = self._labelled(site, min(max(20_000 // classes, 50), 2000))
-        scores = calibration.as_scores(self._fitted(site, sample))
-        likelihoods, rates = calibration.likelihoods(scores, _labels(site)[sample])
+        sample = self._labelled(site, max(min(200_000 // classes, 5000), 200))
+        scores, biases = self._scores(site, sample)
+        likelihoods, rates = calibration.likelihoods(scores, biases, _labels(site)[sample])
         rows = len(self._labelled(site))
         return {"likelihoods": likelihoods, "wrong": rows * rates}, {}
+
+    def _scores(self, site: Site, rows: Indices) -> tuple[Array, Array]:
+        fitted, labels = self._fitted(site, rows), _labels(site)[rows]
+        return calibration.as_scores(fitted, labels, self._shares, self._options["skill"])
 
     def _fitted(self, site: Site, rows: Indices) -> Array:
         chosen, weight = self._options["chosen"], self._weight_of(site)
@@ -141,6 +141,11 @@ class JudgeRole:
     @cached_property
     def _expansion(self) -> Expansion:
         return expansion_for(self._arrays, self._options["rows"], self._seed)
+
+    @cached_property
+    def _shares(self) -> Array:
+        counts = next(iter(self._spectra.values())).counts
+        return np.asarray(counts / counts.sum())
 
     @cached_property
     def _spectra(self) -> dict[str, Spectrum]:

@@ -56,9 +56,10 @@ def test_ray_repeats_the_local_run_and_leaves_nothing_behind(run, audits, during
     assert {key: os.environ.get(key) for key in environment} == environment
 
 
-def test_every_trainer_repeats_the_local_run_in_a_callers_ray(run, audits, ways):
+def test_every_way_repeats_the_local_run_in_a_callers_ray(run, audits, ways, stripes):
+    images = {"data.path": stripes, "audit.all-rows": True, "rounds": 2}
     with quiet_ray(2, 2**29):
-        for settings in ways.values():
+        for settings in [*ways.values(), images]:
             result, local = run(settings, engine="ray", workers=2), run(settings)
             assert result["model_sha256"] == local["model_sha256"]
             assert audits(result).equals(audits(local))

@@ -95,6 +95,7 @@ def test_the_server_checks_each_nodes_reply(answer):
     [
         *(f"strategy.name={name}" for name in ("fedcova", "fedavg", "fedsgd", "solo")),
         *(f"trainer.name={name}" for name in ("pta", "clex", "labelprop noise.kind=missing")),
+        "audit.judge=kernel audit.all-rows=true",
         "strategy.name=ridge model.hidden=16 trainer.max-sets=2",
     ],
 )

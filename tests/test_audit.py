@@ -1,0 +1,246 @@
+import json
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+from safetensors.numpy import load_file
+from sklearn.metrics import roc_auc_score
+
+import fedsift
+from fedsift.cli import main
+from fedsift.strategies.judge_role import JudgeRole
+
+
+@pytest.fixture
+def flipped(blobs):
+    """Three sites. The last labels every `cat` as `dog` in its first 60 rows."""
+    table = blobs(["cat", "dog", "eel"] * 120).assign(site=np.repeat(["a", "b", "c"], 120))
+    wrong = (table["label"] == "cat") & (table.index >= 240) & (table.index < 300)
+    return table.assign(label=table["label"].mask(wrong, "dog")), wrong.to_numpy()
+
+
+def by_row(result):
+    return fedsift.load(result["out"]).audits().set_index("row").sort_index()
+
+
+def site_file(result, site, name):
+    return Path(result["out"], "sites", site, name)
+
+
+def test_each_file_is_a_site_and_every_row_is_listed(tmp_path, flipped, monkeypatch, capsys):
+    table, wrong = flipped
+    parts = {name: rows.drop(columns="site") for name, rows in table.groupby("site")}
+    parts["a"].to_excel(tmp_path / "a.xlsx", index=False)
+    parts["b"].iloc[:, ::-1].to_json(tmp_path / "b.jsonl", orient="records", lines=True)
+    parts["c"].to_csv(tmp_path / "c.csv", index=False, sep=";", decimal=",", encoding="utf-16")
+    monkeypatch.chdir(tmp_path)
+    words = "fedsift audit a.xlsx b.jsonl c.csv --label label rounds=5 --out out"
+    monkeypatch.setattr(sys, "argv", words.split())
+
+    with pytest.raises(SystemExit, match="0"):
+        main()
+
+    run = fedsift.load("out")
+    rows = run.audits().sort_values(["site", "row"])
+    assert [(s["name"], s["rows"]) for s in run.result["sites"]] == [(n, 120) for n in "abc"]
+    assert rows["row"].tolist() == list(range(120)) * 3
+    assert (rows["action"] == "relabel")[wrong].mean() >= 0.7
+    assert set(rows["action"][~wrong]) == {"keep"}
+    assert run.result["accuracy"] > 0.85
+    a, b, c = run.result["sites"]
+    assert max(a["estimated_noise"], b["estimated_noise"]) < 0.03
+    assert c["estimated_noise"] == pytest.approx(1 / 6, abs=0.04)
+    assert c["confusions"][0] == {
+        "probably": "cat",
+        "given": "dog",
+        "rows": pytest.approx(20, abs=3),
+    }
+    assert "decimal commas" in capsys.readouterr().out
+    again = fedsift.run("out/config.toml", out="again")
+    assert again["model_sha256"] == run.result["model_sha256"]
+
+
+def test_the_corrected_copy_differs_only_in_the_labels_that_were_changed(audit, flipped, saved):
+    table, _ = flipped
+    table = table.assign(ref=[f"{n:05}" for n in range(360)], note='=1+1, "so"\nthere')
+    table.loc[241, "label"] = ""
+    source = saved(table)["data.path"]
+    before = source.read_bytes()
+
+    result = audit(source, label="label", site="site")
+
+    rows = by_row(result)[240:]
+    expected = pd.read_csv(source, dtype=str, keep_default_na=False)[240:]
+    expected["label"] = rows["suggested"].where(
+        rows["action"].isin(["relabel", "fill"]), rows["given"]
+    )
+    expected["note"] = "'" + expected["note"]
+    corrected = pd.read_csv(site_file(result, "c", "corrected.csv"), dtype=str)
+    assert corrected.to_dict("list") == expected.to_dict("list")
+    assert corrected["label"][:2].tolist() == ["cat", "dog"]
+    assert source.read_bytes() == before
+
+
+def test_no_label_sways_its_own_rows_scores(audit, blobs, monkeypatch):
+    """At small sites with many columns, the network memorises. The judge must not."""
+    rng = np.random.default_rng(0)
+    table = blobs(["a", "b"] * 30).join(pd.DataFrame(rng.normal(size=(60, 80))).add_prefix("n"))
+    opinion, seen = JudgeRole.opinion, []
+
+    def listen(role, site):
+        scores, noise = opinion(role, site)
+        seen.extend(scores[site.whole.rows == 0])
+        return scores, noise
+
+    monkeypatch.setattr(JudgeRole, "opinion", listen)
+    monkeypatch.setattr("fedsift.strategies.judge._UNEQUAL", np.inf)
+    for module in ("judge", "judge_role"):  # all labels together choose among the regressions
+        monkeypatch.setattr(f"fedsift.strategies.{module}.PENALTIES", [0.003])
+        monkeypatch.setattr(f"fedsift.strategies.{module}.KERNELS", {"all": (1, 1, 1, 1)})
+    for label in "ab":
+        table.loc[0, "label"] = label
+        result = audit(table, "data.test-fraction=0", label="label", rounds=40)
+        assert fedsift.load(result["out"]).predict(table[:1])["predicted"][0] == label
+    np.testing.assert_allclose(*seen, atol=0.01)
+
+
+def test_labels_without_any_signal_raise_no_alarm(audit):
+    rng = np.random.default_rng(0)
+    result = audit(rng.normal(size=(400, 10)), label=rng.random(400) < 0.15)
+    assert (by_row(result)["action"] == "keep").mean() > 0.98
+
+
+def test_decisions_are_fixed_and_carried_on(audit, flipped, saved):
+    source = saved(flipped[0])["data.path"]
+    first = audit(source, label="label", site="site")
+    path = site_file(first, "c", "audit.csv")
+    rows = pd.read_csv(path, dtype=str).set_index("row")
+    assert rows.loc[["240", "246"], "action"].tolist() == ["relabel", "relabel"]
+    rows.loc[["240", "246", "359"], "decision"] = ["Keep", "accept", " CAT"]
+    rows.sample(frac=1, random_state=0).to_csv(path, sep=";", encoding="utf-8-sig")
+
+    second = audit(source, f"data.decisions={first['out']}", label="label", site="site", rounds=12)
+    third = audit(source, f"data.decisions={second['out']}", label="label", site="site")
+
+    for result in (second, third):
+        decided = by_row(result).query("decision != ''")
+        assert decided["suggested"].to_dict() == {240: "dog", 246: "cat", 359: "cat"}
+        assert (
+            decided[["action", "confidence", "suspicion"]].to_numpy().tolist()
+            == [["keep", 1, 0]] * 3
+        )
+        corrected = pd.read_csv(site_file(result, "c", "corrected.csv"))
+        assert corrected["label"][[0, 6, 119]].tolist() == ["dog", "cat", "cat"]
+
+
+def test_the_corrector_leaves_decided_labels_alone(audit, flipped, tmp_path):
+    table, wrong = flipped
+    lines = "".join(f"{row},dog,cat,keep\n" for row in np.flatnonzero(wrong))
+    (tmp_path / "audit.csv").write_text("row,given,suggested,decision\n" + lines)
+    kept = []
+    for decisions in ("", tmp_path):
+        settings = f"data.decisions={decisions}", "data.test-fraction=0", "strategy.guard=false"
+        result = audit(table, *settings, label="label", site="site", rounds=12)
+        state = load_file(site_file(result, "c", "state.safetensors"))
+        kept.append((state["labels"][wrong[240:]] == 1).mean())
+    assert kept[0] < 0.5
+    assert kept[1] == 1
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("0,cat,dog,dgo", "no class.*Did you mean 'dog'"),
+        ("0,eel,dog,accept", "the label was 'eel', but the data now has 'cat'"),
+        ("999,cat,dog,keep", "the data has no row 999"),
+        ("0,cat,dog,", "holds no decision"),
+    ],
+)
+def test_unfit_decisions_are_refused(audit, flipped, tmp_path, line, message):
+    (tmp_path / "audit.csv").write_text(f"row,given,suggested,decision\n{line}\n")
+    with pytest.raises(fedsift.InputError, match=message):
+        audit(flipped[0], f"data.decisions={tmp_path}/audit.csv", label="label")
+
+
+def test_frames_arrays_and_files_give_the_same_model(audit, flipped, saved):
+    table, _ = flipped
+    rows = table.filter(like="x").to_numpy()
+    by_site = {name: part.drop(columns="site") for name, part in table.groupby("site")}
+    results = [
+        audit(saved(table)["data.path"], label="label", site="site"),
+        audit(table.set_axis(table.index[::-1]), label=7, site="site"),
+        audit(by_site, label="label"),
+        audit(rows, label=table["label"], site=table["site"].tolist()),
+    ]
+    assert len({result["model_sha256"] for result in results}) == 1
+    assert list(table) == [*(f"x{n}" for n in range(6)), "label", "site"]
+    with pytest.raises(fedsift.InputError, match="was a table in Python"):
+        audit(Path(results[1]["out"], "config.toml"))
+    with pytest.raises(fedsift.InputError, match="3 values, for 360 rows"):
+        audit(rows, label=[1, 2, 3])
+
+
+def test_a_site_of_one_row_and_a_class_of_one_site_keep_their_labels(audit, blobs):
+    table = blobs(["a", "b"] * 50 + ["c"] * 20)
+    table["site"] = [f"tiny-{n}" for n in range(10)] + ["x"] * 45 + ["y"] * 65
+    table.loc[119, "x0":"x5"] = table.loc[0, "x0":"x5"]
+    rows = by_row(audit(table, "data.limit=90", label="label", site="site"))
+    assert rows["site"].tolist() == table["site"].tolist()
+    assert "relabel" not in set(rows["action"])
+    assert rows["suspicion"].idxmax() == 119
+
+
+def test_free_text_alone_is_learned_from(audit):
+    rng = np.random.default_rng(0)
+    topics = [["goal", "match", "team", "coach"], ["oven", "flour", "bake", "dough"]]
+    truth, wrong = np.arange(200) % 2, np.arange(200) < 20
+    text = [f"note {n}: the {' and '.join(rng.choice(topics[t], 3))}" for n, t in enumerate(truth)]
+    result = audit(pd.DataFrame({"text": text}), label=truth ^ wrong, rounds=8)
+    assert roc_auc_score(wrong, by_row(result)["suspicion"]) > 0.98
+    new = pd.DataFrame({"text": ["What a goal by the team", "Bake the dough"]})
+    assert fedsift.load(result["out"]).predict(new)["predicted"].tolist() == ["0", "1"]
+
+
+@pytest.mark.parametrize("as_table", [False, True])
+def test_images_are_audited_and_an_unreadable_one_is_skipped(audit, stripes, as_table):
+    (stripes / "across" / "broken.jpg").write_bytes(b"no image")
+    (stripes / "across" / "0.png").rename(stripes / "down" / "stray.png")
+    source = stripes
+    if as_table:
+        paths = [path.relative_to(stripes) for path in sorted(stripes.glob("*/*"))]
+        listed = pd.DataFrame({"photo": paths, "kind": [path.parent for path in paths]})
+        listed.to_csv(source := stripes / "photos.csv", index=False)
+
+    result = audit(source, label="kind")
+
+    run = fedsift.load(result["out"])
+    rows, predicted = run.audits(), run.predict(source)
+    assert "across/broken.jpg" in " ".join(result["notes"])
+    assert len(rows) == len(predicted) - 1 == predicted["predicted"].count() == 60
+    assert (rows["image"][0], rows["suggested"][0]) == ("down/stray.png", "across")
+
+
+def test_folders_can_name_the_sites(audit, tmp_path):
+    for number in range(16):
+        folder = tmp_path / "all" / "xy"[number % 2] / "ab"[number // 8]
+        folder.mkdir(parents=True, exist_ok=True)
+        Image.new("L", (8, 8), 10 * number).save(folder / f"{number}.png")
+    nested = audit(tmp_path / "all", site="clinic")
+    apart = audit(tmp_path / "all" / "x", tmp_path / "all" / "y")
+    assert [site["name"] for site in nested["sites"] + apart["sites"]] == list("xyxy")
+
+
+@pytest.mark.parametrize(
+    ("files", "label", "site", "left_out"),
+    [
+        ("tables/heart/*.data", "14", None, ""),
+        ("tables/penguins_raw.csv", "Species", "Island", "Sample Number, Individual ID"),
+    ],
+)
+def test_real_tables_raise_few_alarms(audit, shared_data, files, label, site, left_out):
+    result = audit(shared_data / files, label=label, site=site)
+    assert (by_row(result)["action"] == "relabel").mean() <= 0.02
+    assert (f"identifiers: {left_out}" in json.dumps(result["notes"])) == bool(left_out)

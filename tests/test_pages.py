@@ -1,0 +1,75 @@
+"""report.html and the sites' pages, as Chromium shows them."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from playwright.sync_api import sync_playwright
+
+import fedsift
+
+HOSTILE = "<img src=x onerror=alert(1)>"
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    found = filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"]))
+    if not (path := next(found, None)):
+        pytest.skip("needs Chromium on the path")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=QUIET)
+
+
+@pytest.fixture
+def page(browser):
+    """A narrow page, which must load nothing but itself and raise no error."""
+    page, complaints = browser.new_page(viewport={"width": 420, "height": 800}), []
+    page.on("console", lambda message: complaints.append(message.text))
+    page.on("request", lambda r: r.is_navigation_request() or complaints.append(r.url))
+    yield page
+    assert page.evaluate("document.documentElement.scrollWidth") <= 420
+    assert not complaints
+    page.close()
+
+
+def cells(page, section):
+    return [row.locator("td").all_inner_texts() for row in page.locator(f"#{section} tr").all()[1:]]
+
+
+def test_the_report_has_totals_only_and_leads_to_each_sites_rows(audit, blobs, page):
+    table = blobs([HOSTILE, "$b$"] * 90).assign(site=np.repeat(["<b>#1?</b>", "../x", "z"], 60))
+    table["ref"] = [f"<i>secret-{n}</i>" for n in range(180)]
+    table.loc[:19:2, "label"] = "$b$"
+    result = audit(table, label="label", site="site")
+    report = Path(result["out"], "report.html")
+
+    page.goto(report.as_uri())
+
+    assert "secret" not in report.read_text()
+    assert not page.locator("img, b, script").count()
+    assert cells(page, "classes")[0] == ["<b>#1?</b>", "40", "20"]
+    confusion = np.array([row[1:] for row in cells(page, "confusion")], int)
+    assert confusion.trace() / confusion.sum() == result["accuracy"]
+    bars = [bar.bounding_box()["width"] for bar in page.locator("#noise .bar span").all()]
+    assert bars[0] > 3 * max(bars[1:])
+    assert f"{HOSTILE} → $b$" in cells(page, "noise")[0][-1]
+    assert page.locator("#curves svg").bounding_box()["height"] > 50
+
+    page.get_by_role("link", name="<b>#1?</b>").click()
+
+    top = fedsift.load(result["out"]).audits()["row"][0]
+    assert page.locator("h1").inner_text() == "Label audit: <b>#1?</b>"
+    first = page.locator("#suspects tr").nth(1).locator("td").all_inner_texts()
+    assert (first[:3], first[-1]) == ([str(top), "$b$", HOSTILE], f"<i>secret-{top}</i>")
+    assert "secret-60" not in page.content()
+
+
+def test_a_sites_page_shows_its_images(audit, stripes, page):
+    result = audit(stripes, rounds=1)
+    site = result["sites"][0]
+    page.goto(Path(result["out"], site["folder"], "audit.html").as_uri())
+    widths = page.locator("#suspects img").evaluate_all("images => images.map(i => i.naturalWidth)")
+    assert len(widths) == site["rows"]
+    assert min(widths) > 0
