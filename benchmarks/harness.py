@@ -23,7 +23,7 @@ def cifar10n(data: Path) -> list[str]:
         f"data.path={data}/cifar10n/train-*.parquet",
         f"data.test={data}/cifar10n/test.parquet",
         *("data.label=worse_label", "data.true-label=clean_label", "data.limit=10000"),
-        *("sites.count=10", "model.name=cnn"),
+        *("sites.count=10", "model.name=cnn", "audit.judge=model"),
     ]
 
 

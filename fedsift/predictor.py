@@ -9,7 +9,9 @@ import torch
 from pydantic import ValidationError
 
 from fedsift.data.arrays import Arrays
-from fedsift.data.encoders import ImageEncoder, MatrixEncoder, NumberColumn, TableEncoder
+from fedsift.data.cells import names
+from fedsift.data.dates import days
+from fedsift.data.encoders import ImageEncoder, MatrixEncoder, TableEncoder
 from fedsift.data.image_column import image_column, readable
 from fedsift.data.mat_file import mat_features
 from fedsift.data.npz_file import npz_features
@@ -95,16 +97,24 @@ class Predictor:
         features = encoder.encode(table, self._frozen)
         for column in encoder.columns:
             name = table.named(column.name, "FILE")
-            if isinstance(column, NumberColumn) and (text := int(table.numbers(name)[1].sum())):
-                notes.append(f"In {name!r}, {text:,} cell(s) are not numbers: read as missing.")
+            unread = 0
+            if column.kind == "number":
+                unread = int(table.numbers(name)[1].sum())
+            elif column.kind == "date":
+                cells = table.cells(name)
+                unread = int((np.isnan(days(cells, column.day_first)) & (names(cells) != "")).sum())
+            if unread:
+                notes.append(
+                    f"In {name!r}, {unread:,} cell(s) are not {column.kind}s: read as missing."
+                )
         return features
 
     def _classified(self, features: Features) -> pd.DataFrame:
         with repeatable():
             scores = infer(self._model, torch.from_numpy(features))
         confidence, predicted = (scores.double() / self.card.temperature).softmax(1).max(1)
-        names = np.array(self.card.classes, object)[predicted.numpy()]
-        return pd.DataFrame({"predicted": names, "confidence": confidence.numpy().round(6)})
+        classes = np.array(self.card.classes, object)[predicted.numpy()]
+        return pd.DataFrame({"predicted": classes, "confidence": confidence.numpy().round(6)})
 
 
 def _from_matrix(table: Table, width: int) -> Features:

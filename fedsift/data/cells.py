@@ -109,7 +109,9 @@ def has_decimal_commas(cells: pd.Series) -> bool:
 
 def _readings(text: pd.Series) -> tuple[Values, Values]:
     """Read numbers with signs of currency, units and grouped digits: by point, then by comma."""
-    bare = text.str.replace(r"^'", "", regex=True).str.replace(r"^\((.+)\)$", r"-\1", regex=True)
+    bare = text.str.removeprefix("'")
+    for negative in (r"^\((.+)\)$", r"^(.*\d)-$"):  # as accountants write them
+        bare = bare.str.replace(negative, r"-\1", regex=True)
     bare = bare.str.replace(r"^(-?)[$€£¥]\s*|\s*[$€£¥%]$", r"\1", regex=True)
     units = bare[bare.str.fullmatch(_UNIT)].str.replace(_UNIT, r"\1", regex=True)
     if units.nunique() == 1 and len(units) > 1:

@@ -55,8 +55,8 @@ def find_classes(counts: Counter[str], column: str, notes: list[str]) -> list[st
     """Return the classes among the sites' summed counts, each in its most common spelling."""
     spellings: dict[str, str] = {}
     for name in sorted(counts, key=lambda name: (-counts[name], name)):
-        if spellings.setdefault(folded(name), name) != name:
-            notes.append(f"The label {name!r} is read as {spellings[folded(name)]!r}.")
+        if spellings.setdefault(_key(name), name) != name:
+            notes.append(f"The label {name!r} is read as {spellings[_key(name)]!r}.")
     classes = in_order(spellings.values())
     if "-1" in classes:
         values, _ = numbers(pd.Series([name for name in classes if name != "-1"], dtype=object))
@@ -98,12 +98,17 @@ def class_numbers(labels: pd.Series, known: list[str]) -> Labels:
 
 
 def _numbered(labels: pd.Series, known: list[str]) -> Labels:
-    places = {folded(name): place for place, name in enumerate(known)}
+    places = {_key(name): place for place, name in enumerate(known)}
     places[""] = NO_LABEL
     places.setdefault("-1", NO_LABEL)
     codes, distinct = pd.factorize(labels)
     for name in distinct:
-        if folded(name) not in places:
-            places[folded(name)] = len(known)
+        if _key(name) not in places:
+            places[_key(name)] = len(known)
             known.append(name)
-    return np.asarray(np.array([places[folded(name)] for name in distinct], np.int64)[codes])
+    return np.asarray(np.array([places[_key(name)] for name in distinct], np.int64)[codes])
+
+
+def _key(name: str) -> str:
+    """Remove what does not tell classes apart: case, letter width, and a closing full stop."""
+    return folded(name).rstrip(".") or name

@@ -15,7 +15,7 @@ from fedsift.data.cells import is_nested, joined
 from fedsift.data.images import Picture
 from fedsift.data.tables import Indices, Table
 
-_BATCH_CELLS = 2**20
+_BATCH_CELLS = 2**17
 
 
 @dataclass(frozen=True)

@@ -76,11 +76,13 @@ def _kinds(rows: Cells) -> tuple[Mask, Mask]:
 
 
 def _first_against_rest(rows: Cells) -> tuple[Mask, Mask, bool]:
-    """Mark the first row's numbers and text above numbers, and say if its text recurs below."""
+    """Mark the first row's numbers and text above numbers, and say if a cell recurs below."""
     is_number, is_text = _kinds(rows)
     numeric = is_number[1:].sum(0) > 9 * is_text[1:].sum(0)
-    recurring = (rows[1:] == rows[0]) & is_text[0]
-    recurs = bool(recurring[~recurring.all(1)].any())  # but for a repeated header
+    recurring = rows[1:] == rows[0]
+    recurs = bool(
+        recurring[~recurring.all(1)][:, is_text[0] | is_number[0]].any()
+    )  # but for a repeated header
     return is_number[0, numeric], is_text[0, numeric], recurs
 
 

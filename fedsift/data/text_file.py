@@ -21,15 +21,15 @@ def read_utf8(path: Path, inferred: list[str]) -> bytes:
     raw = path.read_bytes()
     if raw.startswith(_ARCHIVES):
         raise InputError(f"{path} is compressed. Unpack it first.")
-    refusal = InputError(f"{path}: neither text, a workbook nor Parquet. Save it as CSV in UTF-8.")
+    refusal = f"{path}: neither text, a workbook nor Parquet, as it"
     if (encoding := _encoding(raw)) != "UTF-8":
         try:
             raw = raw.decode(encoding).encode()
         except UnicodeError:
-            raise refusal from None
+            raise InputError(f"{refusal} is not in {encoding}. Save it as UTF-8.") from None
         inferred.append(f"the encoding {encoding}")
     if b"\0" in raw:
-        raise refusal
+        raise InputError(f"{refusal} holds a zero byte. Save it as CSV in UTF-8.")
     return raw.removeprefix(codecs.BOM_UTF8).removesuffix(b"\x1a")
 
 

@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+import pyarrow as pa
 from flwr.app import Context, RecordDict
 
 from fedsift.apps import open_job
@@ -23,6 +24,7 @@ _WORTH_RAY = 4e8
 
 
 def launch(simulation: Simulation, out: Path, watcher: Watcher, started: float) -> None:
+    pa.default_memory_pool().release_unused()  # what reading took, before workers need it
     simulation = _with_engine(simulation)
     job = open_job(simulation, out, watcher, started)
     with _workers(simulation, out) as workers:

@@ -20,7 +20,7 @@ _MESSAGE_BYTES = 2**28  # room in the object store for each worker; Ray spills p
 
 @contextmanager
 def ray_workers(simulation: Simulation, out: Path) -> Iterator[list[Send]]:
-    """Start the actors. They all read one copy of the sites' rows, in the object store."""
+    """Start the actors. The sites move out of ``simulation``, into the object store."""
     count = simulation.config.workers or 1
     data_bytes = sum(
         site.features.nbytes
@@ -30,6 +30,7 @@ def ray_workers(simulation: Simulation, out: Path) -> Iterator[list[Send]]:
     )
     with quiet_ray(count, 2 * data_bytes + count * _MESSAGE_BYTES):
         sites = ray.put(simulation.sites)
+        simulation.sites.clear()
         # An actor that reserved a core would wait for ever in a caller's Ray that has too few.
         remote: Any = ray.remote(Worker).options(num_cpus=0)
         actors = [

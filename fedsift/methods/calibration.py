@@ -6,7 +6,7 @@ only where the judge is sure, and a small site has few such rows. So β is share
 distribution that each site's ρ comes from: sites add up their likelihoods for both.
 
 People also err on ambiguous rows, which no data can tell from a blurred judge. So a share of the
-labels is taken to be guesses: a tenth, and more as the noise that can be seen rises.
+labels is taken to be guesses: as large as the noise that can be seen, within bounds.
 
 The scores must not have learned from their own row's label.
 """
@@ -81,7 +81,7 @@ def choose(summed: Array, rates: Array) -> Shared:
     log_odds = summed - _DOUBT * (PRIORS @ RATES) - unusual[:, None] ** 2 / 2
     place = round(softmax(log_odds).sum(1) @ np.arange(len(SHARPNESSES)))
     weights = softmax(log_odds[place])
-    guessed = min(_LEAST_GUESSED + float(weights @ rates[place]), _MOST_GUESSED)
+    guessed = float(np.clip(weights @ rates[place], _LEAST_GUESSED, _MOST_GUESSED))
     return Shared(float(SHARPNESSES[place]), (weights @ PRIORS).tolist(), guessed)
 
 

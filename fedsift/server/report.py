@@ -23,7 +23,7 @@ _CURVES = {
 def render_report(result: dict[str, Any], history: list[dict[str, Any]]) -> str:
     sites, classes = noisiest_sites(result)[:MOST_SITES], result["classes"]
     shown = f" The first {MOST_SITES} are shown." if len(result["sites"]) > MOST_SITES else ""
-    caption = f"Noisiest first. A site's name leads to its own page, where that is at hand.{shown}"
+    caption = f"Noisiest first, with their commonest mistakes. A site's name leads to its own page, where that is at hand.{shown}"
     content = [
         html.table([], headline(result)),
         html.section("noise", "Estimated noise by site", caption, _sites(sites)),
@@ -51,8 +51,8 @@ def _sites(sites: list[dict[str, Any]]) -> Markup:
         row[0] = tag("a", row[0], href=quote(f"{site['folder']}/audit.html"))
         if "estimated_noise" in site:
             row[header.index("estimated noise")] = html.bar(site["estimated_noise"])
-        row.append(confused(site, 2))
-    return html.table([*header, "commonest mistakes (probably → labelled)"], rows, "rows")
+        row.append(tag("span", confused(site, 2), class_="wrapped"))
+    return html.table([*header, "probably → labelled"], rows, "rows")
 
 
 def _heat(corner: str, rows: list[str], columns: list[str], counts: np.ndarray) -> Markup:

@@ -19,6 +19,7 @@ th { vertical-align: bottom }
 .heat span { display: block; padding: .25rem .7rem; min-width: 1.5rem }
 .bar { display: inline-block; width: 7rem; height: .7rem; margin-right: .5rem; background: #e8eaf0 }
 .bar span { display: block; height: 100%; background: #c8452d }
+.wrapped { display: block; min-width: 14rem; white-space: normal }
 .long { display: block; width: 26rem; white-space: normal }
 img { display: block; width: 96px; height: 96px; object-fit: contain }
 svg { max-width: 100%; height: auto }

@@ -39,7 +39,7 @@ KERNELS = {  # the weights of the blocks of `Expansion`
 PENALTIES = [0.003, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0]
 
 _TRIAL_ROWS = 6000  # over all sites
-_BLOCK_ROWS = 4096
+_BLOCK_ROWS = 2048
 
 
 class JudgeRole:
@@ -73,7 +73,8 @@ class JudgeRole:
         total: dict[str, Array] = {}
         for features, targets in self._blocks(site, self._labelled(site)):
             for name, array in vars(Sums.of(features, targets)).items():
-                total[name] = total.get(name, np.float64(0)) + array
+                total.setdefault(name, np.zeros(array.shape))
+                total[name] += array
         return {name: self._weight_of(site) * array for name, array in total.items()}, {}
 
     def _trial(self, site: Site) -> Step:

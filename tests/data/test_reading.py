@@ -99,6 +99,10 @@ def test_cyrillic_windows_text_is_recognised(tmp_path):
     assert read(tmp_path, text.encode("cp1251")).cells("label")[1] == "нет"
 
 
+def test_negative_numbers_may_be_written_in_many_ways():
+    assert numbers(pd.Series(["-5", "−5", "(5)", "5-", "-$5", "'-5"]))[0].tolist() == [-5] * 6
+
+
 def test_the_files_other_columns_settle_an_ambiguous_number(tmp_path):
     assert read(tmp_path, b"x;y;label\n1,234;0,5;a\n").numbers("x")[0] == [1.234]
     assert numbers(pd.Series(["1,234"]))[0] == [1234]
@@ -108,6 +112,10 @@ def test_the_files_other_columns_settle_an_ambiguous_number(tmp_path):
 def test_a_label_by_number_works_with_or_without_a_header(tmp_path, header):
     table = read(tmp_path, f"{header}5,?,a\n6,7,b\n".encode(), label="3")
     assert table.cells(table.column("3", "data.label")).tolist() == ["a", "b"]
+
+
+def test_one_bad_cell_does_not_make_a_first_row_a_header(tmp_path):
+    assert len(read(tmp_path, b"oops,1.5,2.5,0\n" + b"1,2,3,0\n1,2,3,1\n" * 9, label="4")) == 19
 
 
 @pytest.mark.parametrize("header", ["", "cap,odour,kind\n"])
