@@ -113,6 +113,22 @@ def test_labels_without_any_signal_raise_no_alarm(audit):
     assert (by_row(result)["action"] == "keep").mean() > 0.98
 
 
+def test_clean_classes_that_overlap_raise_few_alarms(audit):
+    marked = []
+    for seed in range(3):
+        labels = np.arange(200) % 2
+        rows = np.random.default_rng(seed).normal(size=(200, 2)) + np.outer(labels, [2, 0])
+        marked += (by_row(audit(rows, label=labels, rounds=1))["action"] == "relabel").tolist()
+    assert np.mean(marked) < 0.01
+
+
+def test_a_graphs_labels_are_judged_with_its_edges(audit, planted, tmp_path):
+    graph, wrong = planted(), np.arange(300) < 45
+    np.savez(tmp_path / "graph.npz", **graph | {"labels": (graph["labels"] + wrong) % 3})
+    result = audit(tmp_path / "graph.npz", "sites.count=1", rounds=1)
+    assert roc_auc_score(wrong, by_row(result)["suspicion"]) > 0.95
+
+
 def test_decisions_are_fixed_and_carried_on(audit, flipped, saved):
     source = saved(flipped[0])["data.path"]
     first = audit(source, label="label", site="site")

@@ -205,7 +205,7 @@ class ModelSettings(Section):
 
 class AuditSettings(Section):
     judge: Literal["auto", "kernel", "model"] = "auto"
-    """What scores the labels; auto is kernel for your own tables and images, else model."""
+    """What scores the labels; auto is kernel under fedsift audit and for your own tables."""
     all_rows: bool = False
     """Also list the rows that are held out from training; true under fedsift audit."""
 

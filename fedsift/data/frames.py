@@ -4,8 +4,10 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+from PIL import Image
 from scipy import sparse
 
+from fedsift.data.cells import first_value
 from fedsift.data.images import encoded, open_picture
 from fedsift.errors import InputError
 
@@ -18,7 +20,11 @@ def as_frame(rows: Any) -> pd.DataFrame:
     if hasattr(rows, "to_pandas"):  # Arrow and Polars
         rows = rows.to_pandas()
     if isinstance(rows, pd.DataFrame):
-        return rows
+        plain = rows.copy(deep=False)
+        for place, kind in enumerate(rows.dtypes):
+            if kind.kind in "mO":
+                plain.isetitem(place, _plain(rows.iloc[:, place]).array)
+        return plain
     try:
         array = rows.toarray() if sparse.issparse(rows) else np.asarray(rows)
     except ValueError:
@@ -27,9 +33,22 @@ def as_frame(rows: Any) -> pd.DataFrame:
         return pd.DataFrame(array, columns=[f"x{n + 1}" for n in range(array.shape[1])])
     if array.ndim not in (3, 4) or array.dtype.kind not in "biuf" or not array.size:
         raise InputError(
-            f"Expected a data frame, rows × columns or images, not an array of shape {array.shape}."
+            f"Expected a data frame, rows × columns or images, not the shape {array.shape}. "
+            "Labels go in label=."
         )
     return pd.DataFrame({"image": [encoded(open_picture(image)) for image in _images(array)]})
+
+
+def _plain(cells: pd.Series) -> pd.Series:
+    """Give durations as seconds, and Pillow's and Hugging Face's images as their bytes."""
+    first = first_value(cells)
+    if cells.dtype.kind == "m":
+        return cells.dt.total_seconds()
+    if isinstance(first, Image.Image):
+        return cells.map(lambda image: encoded(image, "TIFF"), na_action="ignore")
+    if isinstance(first, dict) and "bytes" in first:
+        return cells.map(lambda cell: cell.get("bytes"), na_action="ignore")
+    return cells
 
 
 def _images(array: np.ndarray) -> np.ndarray:

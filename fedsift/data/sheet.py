@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fedsift.data.cells import is_nested, joined
+from fedsift.data.cells import is_nested, joined, tidy
 from fedsift.data.images import Picture
 from fedsift.data.tables import Indices, Table
 
@@ -31,7 +31,8 @@ class Sheet:
     def of(cls, table: Table, label: str, image: str | None) -> Sheet:
         order = table.picked.argsort()
         cells = table.frame.take(table.picked[order])
-        cells[label] = joined(cells[label]).astype("string")
+        given = tidy(cells[label]) if cells[label].dtype.kind == "f" else joined(cells[label])
+        cells[label] = given.astype("string")
         rows = pa.table({name: _array(column) for name, column in cells.items()})
         sink, options = pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(compression="zstd")
         with pa.ipc.new_file(sink, rows.schema, options=options) as writer:

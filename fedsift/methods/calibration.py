@@ -16,7 +16,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from scipy.special import logsumexp, softmax
+from scipy.special import log_softmax, logsumexp, softmax
 
 from fedsift.methods.neighbours import Array
 from fedsift.methods.noise_model import NoiseModel
@@ -26,7 +26,8 @@ Labels = NDArray[np.int64]
 SHARPNESSES = 2 ** (np.arange(-2, 13) / 3)  # β
 RATES = np.array([0.001, 0.01, 0.03, 0.06, 0.1, 0.15, 0.2, 0.26, 0.33, 0.41, 0.5, 0.6, 0.72, 0.85])
 
-_USUAL_SHARPNESS, _SHARPNESS_SPREAD = 3.5, 0.5  # of the prior on log β
+_CLEAN = 0.025  # a mean ρ below this
+_USUAL_SHARPNESS, _SHARPNESS_SPREAD = 3.5, 0.4  # of the prior on log β
 _DOUBT = 5  # in log odds for a unit of mean noise: where data cannot tell, labels are believed
 _LEAST_GUESSED, _MOST_GUESSED = 0.1, 0.3
 _FULL_SKILL = 0.1
@@ -60,9 +61,10 @@ def as_scores(fitted: Array, labels: Labels, shares: Array, skill: float) -> tup
     return scores, np.log(mix) - (1 - moved) * np.log(shares)
 
 
-class Shared(NamedTuple):
-    """What the sites' likelihoods have settled."""
+class Reading(NamedTuple):
+    """One account of the sites' likelihoods."""
 
+    chance: float
     sharpness: float  # β
     prior: list[float]  # over `RATES`
     guessed: float
@@ -75,20 +77,30 @@ def likelihoods(scores: Array, biases: Array, labels: Labels) -> tuple[Array, Ar
     return logsumexp(joint, axis=2), softmax(joint, axis=2) @ RATES
 
 
-def choose(summed: Array, rates: Array) -> Shared:
-    """Take the sum of the sites' `likelihoods`, and the mean of their rates over rows."""
-    unusual = np.log(SHARPNESSES / _USUAL_SHARPNESS) / _SHARPNESS_SPREAD
-    log_odds = summed - _DOUBT * (PRIORS @ RATES) - unusual[:, None] ** 2 / 2
-    place = round(softmax(log_odds).sum(1) @ np.arange(len(SHARPNESSES)))
-    weights = softmax(log_odds[place])
-    guessed = float(np.clip(weights @ rates[place], _LEAST_GUESSED, _MOST_GUESSED))
-    return Shared(float(SHARPNESSES[place]), (weights @ PRIORS).tolist(), guessed)
+def readings(summed: Array, rates: Array) -> list[Reading]:
+    """Take the sum of the sites' `likelihoods`, and the mean of their rates over rows.
+
+    Return two readings, which start with even odds: that most sites are clean, and that they are
+    not. Few rows cannot settle which, and then no label is very suspect.
+    """
+    means, evidences, found = PRIORS @ RATES, [], []
+    unusual = np.log(SHARPNESSES / _USUAL_SHARPNESS)[:, None] / _SHARPNESS_SPREAD
+    for among in (means < _CLEAN, means >= _CLEAN):
+        log_odds = summed[:, among] + log_softmax(-_DOUBT * means[among]) - unusual**2 / 2
+        place = round(softmax(log_odds).sum(1) @ np.arange(len(SHARPNESSES)))
+        weights = softmax(log_odds[place])
+        guessed = np.clip(weights @ rates[place, among], _LEAST_GUESSED, _MOST_GUESSED)
+        evidences.append(logsumexp(log_odds))
+        found.append(
+            (float(SHARPNESSES[place]), (weights @ PRIORS[among]).tolist(), float(guessed))
+        )
+    return [Reading(c, *rest) for c, rest in zip(softmax(evidences).tolist(), found, strict=True)]
 
 
-def calibrate(scores: Array, biases: Array, labels: Labels, shared: Shared) -> NoiseModel:
+def calibrate(scores: Array, biases: Array, labels: Labels, reading: Reading) -> NoiseModel:
     """Fit a site's confusion matrix, by expectation and maximisation."""
-    classes, logits = scores.shape[1], shared.sharpness * scores + biases
-    rate = softmax(_by_rate(logits, labels) + np.log(shared.prior)) @ RATES
+    classes, logits = scores.shape[1], reading.sharpness * scores + biases
+    rate = softmax(_by_rate(logits, labels) + np.log(reading.prior)) @ RATES
     confusion = even = np.where(np.eye(classes), 1 - rate, rate / (classes - 1))
     prior, given = softmax(logits, axis=1), np.eye(classes)[labels]
     for _ in range(10):
@@ -96,7 +108,10 @@ def calibrate(scores: Array, biases: Array, labels: Labels, shared: Shared) -> N
         counts = (joint / joint.sum(1, keepdims=True)).T @ given + _CONFUSION_ROWS * even
         confusion = counts / counts.sum(1, keepdims=True)
     return NoiseModel(
-        1 / shared.sharpness, torch.tensor(biases), torch.tensor(confusion), guessed=shared.guessed
+        1 / reading.sharpness,
+        torch.tensor(biases),
+        torch.tensor(confusion),
+        guessed=reading.guessed,
     )
 
 

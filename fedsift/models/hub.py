@@ -23,7 +23,7 @@ def fetch(model: str, key: str, revision: str | None = None) -> Path:
             folder = Path(snapshot_download(model, revision=revision, allow_patterns=files))
     except Exception as error:  # the hub's errors share no base class
         cause = "it is not in the cache, and Hugging Face cannot be reached"
-        if isinstance(error, HfHubHTTPError | HFValidationError):
+        if any(isinstance(e, HfHubHTTPError | HFValidationError) for e in (error, error.__cause__)):
             cause = "it is no folder, and Hugging Face serves no model of that name"
         raise InputError(
             f"{key}: could not fetch {model}: {cause}. Run once with a network, or download "

@@ -23,7 +23,7 @@ _CURVES = {
 def render_report(result: dict[str, Any], history: list[dict[str, Any]]) -> str:
     sites, classes = noisiest_sites(result)[:MOST_SITES], result["classes"]
     shown = f" The first {MOST_SITES} are shown." if len(result["sites"]) > MOST_SITES else ""
-    caption = f"Noisiest first, with their commonest mistakes. A site's name leads to its own page, where that is at hand.{shown}"
+    caption = f"Noisiest first, with their commonest mistakes. Names link to their pages.{shown}"
     content = [
         html.table([], headline(result)),
         html.section("noise", "Estimated noise by site", caption, _sites(sites)),

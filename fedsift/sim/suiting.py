@@ -7,6 +7,7 @@ import numpy as np
 
 from fedsift.config.parse import fields, parse
 from fedsift.config.schema import Config
+from fedsift.data.arrays import is_featureless
 from fedsift.data.evidence import is_informative
 from fedsift.data.site_data import SiteData
 from fedsift.data.traits import Traits, is_sparse
@@ -95,8 +96,9 @@ def _settings(config: Config, pool: Pool, traits: Traits, trainers: list[str]) -
         unflipped = defaults["trainer.augment"].removesuffix("flip").rstrip("-")
         defaults["trainer.augment"] = unflipped or "none"
     if config.audit.judge == "auto":
-        own = config.data.is_table() and not traits.graph and config.strategy.name != "solo"
-        given["audit.judge"] = "kernel" if own else "model"
+        wanted = config.audit.all_rows or (config.data.is_table() and not traits.graph)
+        able = config.strategy.name != "solo" and not is_featureless(pool.features)
+        given["audit.judge"] = "kernel" if wanted and able else "model"
     return defaults | pool.settings | given | {"model.name": name}
 
 

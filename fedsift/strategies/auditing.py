@@ -40,13 +40,15 @@ def audit_site(site: Site, role: Role) -> Figures:
     proven = is_proven([noise.agreement]) if counts is None else options.get("proven", True)
 
     if "judge" in options:
-        judged, judged_noise = role.judge_role.opinion(site)
+        judged, accounts = role.judge_role.opinion(site)
+        believed = sum(chance * believe(model, judged, evidence) for chance, model in accounts)
         # A trainer that infers labels knows more of the rows that have no single one.
         by_judge = single | (not site.trainer.infers_labels)
-        posterior = believe(judged_noise, judged, evidence).where(by_judge[:, None], posterior)
+        posterior = torch.where(by_judge[:, None], believed, posterior)
         blind &= ~by_judge
         step = 1 + len(labels) // _MATCHED_ROWS
-        target = (judged[::step] / judged_noise.temperature).softmax(1)
+        likeliest = max(accounts, key=lambda account: account[0])[1]
+        target = likeliest.posterior(judged[::step], torch.full_like(labels[::step], NO_LABEL))
         temperature = matching_temperature(scores[::step].numpy(), target.numpy())
     if data.fixed is not None:
         posterior = evidence.double().where(torch.tensor(data.fixed)[:, None], posterior)

@@ -70,7 +70,7 @@ class Judge:
         shape = [len(calibration.SHARPNESSES), len(calibration.PRIORS)]
         sums = self._ask("likelihoods", {"likelihoods": shape, "wrong": shape}).sums
         rates = sums["wrong"].numpy() / sum(labelled[site] for site in self._sites)
-        self._options["shared"] = calibration.choose(sums["likelihoods"].numpy(), rates)
+        self._options["readings"] = calibration.readings(sums["likelihoods"].numpy(), rates)
 
     def attached_to(self, request: Request) -> Request:
         arrays = request.arrays | under("judge", self._arrays | self._spectra)

@@ -21,6 +21,7 @@ from fedsift.methods.expansion import Expansion, texture
 from fedsift.methods.leave_one_out import Spectrum, Sums
 from fedsift.methods.neighbours import Array
 from fedsift.methods.noise_model import NoiseModel
+from fedsift.methods.pta import Diffusion
 from fedsift.models.network import State, part
 from fedsift.seeds import generator
 
@@ -56,12 +57,15 @@ class JudgeRole:
         sums, figures = steps[self._options["step"]](site)
         return Answer({name: torch.from_numpy(array) for name, array in sums.items()}, figures)
 
-    def opinion(self, site: Site) -> tuple[Tensor, NoiseModel]:
-        """Return the scores of all the site's rows, and how its labels relate to them."""
+    def opinion(self, site: Site) -> tuple[Tensor, list[tuple[float, NoiseModel]]]:
+        """Return all rows' scores, and each account of the site's noise after its chance."""
         scores, biases = self._scores(site, np.arange(len(site.whole.rows)))
-        sample, shared = self._labelled(site, 5000), calibration.Shared(*self._options["shared"])
-        noise = calibration.calibrate(scores[sample], biases, _labels(site)[sample], shared)
-        return torch.from_numpy(scores), noise
+        sample = self._labelled(site, 5000)
+        readings = [calibration.Reading(*reading) for reading in self._options["readings"]]
+        return torch.from_numpy(scores), [
+            (r.chance, calibration.calibrate(scores[sample], biases, _labels(site)[sample], r))
+            for r in readings
+        ]
 
     def _spread(self, site: Site) -> Step:
         rows = _inputs(site, self._seed)
@@ -168,7 +172,16 @@ def described(features: Features, seed: int) -> Array:
 
 
 def _inputs(site: Site, seed: int) -> Array:
-    return site.resident("described", lambda: described(site.whole.features, seed))
+    """Return what the judge sees of each row. A node is blended with its neighbours at the site."""
+
+    def make() -> Array:
+        rows = described(site.whole.features, seed)
+        if not site.graph:
+            return rows
+        blend = Diffusion(site.graph.inner).matrix.astype(np.float32)
+        return np.asarray(blend @ (blend @ rows))
+
+    return site.resident("described", make)
 
 
 def expansion_for(arrays: State, rows: int, seed: int) -> Expansion:

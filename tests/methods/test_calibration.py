@@ -19,26 +19,26 @@ def federation(rates, sharpness, seed):
     return sites
 
 
-def shared_by(sites):
+def likeliest(sites):
     parts = np.array([calibration.likelihoods(scores, EVEN, labels) for scores, _, labels in sites])
-    return calibration.choose(parts[:, 0].sum(0), parts[:, 1].mean(0))
+    return max(calibration.readings(parts[:, 0].sum(0), parts[:, 1].mean(0)))
 
 
 @pytest.mark.parametrize(("sharpness", "seed"), [(1.6, 0), (4, 1)])
 def test_the_sharpness_and_each_sites_rate_are_recovered(sharpness, seed):
     rates = [0, 0.1, 0.3, 0.5]
     sites = federation(rates, sharpness, seed)
-    shared = shared_by(sites)
-    assert shared.sharpness == pytest.approx(sharpness, rel=0.3)
+    reading = likeliest(sites)
+    assert reading.sharpness == pytest.approx(sharpness, rel=0.3)
     for rate, (scores, _, labels) in zip(rates, sites, strict=True):
-        noise = calibration.calibrate(scores, EVEN, labels, shared)
+        noise = calibration.calibrate(scores, EVEN, labels, reading)
         assert 1 - float(noise.confusion.diagonal().mean()) == pytest.approx(rate, abs=0.07)
 
 
 def test_a_blurred_judge_does_not_blame_clean_labels():
     sites = federation([0, 0, 0], 0.8, seed=2)
     for scores, truth, labels in sites:
-        noise = calibration.calibrate(scores, EVEN, labels, shared_by(sites))
+        noise = calibration.calibrate(scores, EVEN, labels, likeliest(sites))
         posterior = noise.posterior(torch.tensor(scores), torch.tensor(labels)).numpy()
         assert (scores.argmax(1) != truth).mean() > 0.2
         assert (posterior.argmax(1) != truth).mean() < 0.02
