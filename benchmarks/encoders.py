@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 
 from harness import print_row, spread, timed
+from huggingface_hub.constants import HF_HUB_CACHE
 
 import fedsift
 
@@ -26,7 +27,7 @@ def main() -> None:
 
     titles = "accuracy", "wrong before", "wrong after", "audit AUROC", "estimated noise"
     print_row("", *titles, "seconds, first", "seconds, cached", header=True)
-    os.environ.setdefault("HF_HOME", str(Path.home() / ".cache" / "huggingface"))
+    os.environ["HF_HUB_CACHE"] = HF_HUB_CACHE  # the models stay where they are; features start anew
     for title, settings in CASES.items():
         figures, seconds = [], []
         with tempfile.TemporaryDirectory() as folder:

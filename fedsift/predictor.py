@@ -54,7 +54,7 @@ class Predictor:
             features = reader(one_file(paths[0], "FILE"), encoder.width)
             return self._classified(features).reset_index(names="row")
         known = card.layout or [getattr(encoder, "column", "")]
-        table = read_table(paths, "FILE", known, notes, frames, lenient=True)
+        table = read_table(paths, "FILE", known, notes, frames, for_model=True)
         if self._frozen and not isinstance(encoder, MatrixEncoder):
             self._frozen.report_to(progress, len(table) * encoder.passes())
         result = pd.DataFrame({"row": table.rows})

@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import warnings
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from PIL import Image, ImageOps
+
+from fedsift.errors import InputError
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # others may run programs
@@ -36,6 +39,9 @@ def list_images(folder: Path) -> pd.DataFrame:
             for name in files
             if name.lower().endswith(SUFFIXES) and not name.startswith(".")
         ]
+    for path in found:
+        if re.search("[\ud800-\udfff]", str(path)):
+            raise InputError(f"{folder}: the name {os.fsencode(path)!r} is not UTF-8. Rename it.")
     rows = [(path.as_posix(), path.parent.name, path.parent.parent.name) for path in sorted(found)]
     return pd.DataFrame(rows, columns=["image", "label", "site"], dtype=object)
 

@@ -48,12 +48,12 @@ def read_table(
     known: Collection[str],
     notes: list[str],
     frames: Frames | None = None,
-    lenient: bool = False,
+    for_model: bool = False,
 ) -> Table:
     """Read files, folders and globs. Columns are matched by name across them.
 
-    ``known`` are names that a header is expected to have. Unless ``lenient``, a file must have
-    those of them that any other has.
+    ``known`` are names that a header is expected to have, and no file may lack one that another
+    has. Rows ``for_model`` to predict may lack them, and may have a single column.
     """
     if all(pattern.startswith(IN_MEMORY) for pattern in patterns):
         names = [pattern.removeprefix(IN_MEMORY) for pattern in patterns]
@@ -66,7 +66,7 @@ def read_table(
         source = some(names)
     else:
         try:
-            files = [_read(path, known) for path in expand(patterns, key)]
+            files = [_read(path, known, for_model) for path in expand(patterns, key)]
         except OSError as error:
             raise InputError(f"{error.filename}: {error.strerror or error}.") from None
         root = os.path.commonpath([file.path.absolute().parent for file in files])
@@ -76,11 +76,11 @@ def read_table(
     for file, name in zip(files, names, strict=True):
         file.frame = _checked(file.frame, name)
     parts = [file.part(name) for file, name in zip(files, names, strict=True)]
-    frame = _joined(files, names, () if lenient else known, notes)
+    frame = _joined(files, names, () if for_model else known, notes)
     return Table(source, frame, parts, np.arange(len(frame)))
 
 
-def _read(path: Path, known: Collection[str]) -> _File:
+def _read(path: Path, known: Collection[str], for_model: bool) -> _File:
     if path.is_dir():
         return _image_folder(path)
     if is_parquet(path):
@@ -93,7 +93,7 @@ def _read(path: Path, known: Collection[str]) -> _File:
     if path.suffix.lower() in json_lines.SUFFIXES or text[:1024].lstrip().startswith(b'{"'):
         return _File(path, json_lines.read_json_lines(path, text), inferred=inferred)
     first = folded(b"".join(text[:1024].strip().splitlines()[:1]).decode(errors="ignore"))
-    single = first.strip('"') in map(folded, known)
+    single = for_model and first.strip('"') in map(folded, known)
     frame, has_header = find_table(read_cells(path, text, inferred, single), known, inferred)
     sample = frame.iloc[:: 1 + frame.size // 20_000].to_numpy(object)
     if comma := has_decimal_commas(pd.Series(sample.ravel())):

@@ -13,7 +13,8 @@ Cells = NDArray[np.object_]
 
 _SAMPLE_ROWS = 50
 _NUMBER = r"[-+−($€£¥ ]*[.,]?\d[\d.,' ]*(?:[eE][-+]?\d+)?[$€£¥%) ]*"
-_TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|summe|gesamt|mean|average):?", re.I)
+_TOTAL = re.compile(r"((grand |sub-?)?totals?|summe|gesamt):?", re.I)
+_MAYBE_TOTAL = re.compile(r"(sum|mean|average):?", re.I)  # these can be categories too
 
 
 def find_table(
@@ -80,14 +81,14 @@ def _first_against_rest(rows: Cells) -> tuple[Mask, Mask, bool]:
     is_number, is_text = _kinds(rows)
     numeric = is_number[1:].sum(0) > 9 * is_text[1:].sum(0)
     recurring = rows[1:] == rows[0]
-    recurs = bool(
-        recurring[~recurring.all(1)][:, is_text[0] | is_number[0]].any()
-    )  # but for a repeated header
+    recurring = recurring[~recurring.all(1)]  # a header may come again as a whole
+    recurs = bool(recurring[:, is_text[0] | is_number[0]].any())
     return is_number[0, numeric], is_text[0, numeric], recurs
 
 
 def _is_header(rows: Cells) -> bool:
-    if rows[0, :3].tolist() == ["0", "1", "2"]:  # how pandas names unnamed columns
+    counted = max(3, rows.shape[1] - 1)  # pandas numbers columns so, and a label may follow
+    if rows[0, :counted].tolist() == list(map(str, range(counted))):
         return True
     is_number, is_text, recurs = _first_against_rest(rows)
     if not len(is_number):
@@ -106,7 +107,7 @@ def _footer(tail: pd.DataFrame) -> str | None:
     place = next(place for place, cell in enumerate(last) if cell)
     if (tail.iloc[:-1, place].str.strip() == last[place]).any():
         return None
-    if _TOTAL.fullmatch(last[place]):
+    if _TOTAL.fullmatch(last[place]) or ("" in last and _MAYBE_TOTAL.fullmatch(last[place])):
         return "a row of totals"
     alone = len(last) > 2 and not any(last[1:])
     return "a note at the end" if alone and " " in last[0] else None

@@ -19,6 +19,8 @@ def is_named_identifier(name: str, looks: Sequence[Look]) -> bool:
     """Say whether a column is called like an identifier, and has enough values to be one."""
     words = re.findall(r"[^\W_]+|#", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()) or [""]
     filled, repeated = (sum(getattr(look, n) for look in looks) for n in ("filled", "repeated"))
+    if 2 * sum(look.fractions for look in looks) > filled:
+        return False
     many = max(look.distinct for look in looks) > _FEW_VALUES
     if _SURE_NAMES & {words[0], words[-1]} or " ".join(words) in _WHOLE_NAMES:
         return many or 2 * repeated < filled

@@ -32,6 +32,7 @@ class Look(BaseModel):
     repeated: int = 0  # cells whose value occurs again
     common: int = 0  # cells whose value is common
     numbers: int = 0
+    fractions: int = 0  # numbers that are not whole
     text: int = 0
     dates: int = 0
     words: int = 0

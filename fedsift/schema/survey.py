@@ -66,6 +66,7 @@ def _look(table: Table, name: str) -> Look:
             "repeated": int(counts[counts > 1].sum()),
             "common": int(counts[counts >= COMMON_ROWS].sum()),
             "numbers": numbers,
+            "fractions": int((values % 1 > 0).sum()),
         }
         | more
     )

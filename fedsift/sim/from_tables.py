@@ -3,6 +3,7 @@
 from collections import Counter
 from dataclasses import dataclass, replace
 from pathlib import PurePath
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -39,58 +40,69 @@ class _Source:
     labels: Labelling
     groups: Labels  # `Labelling.groups` before any decision, so that the test rows stay the same
     sites: NDArray[np.object_] | None
+    fixed: NDArray[np.bool_] | None
 
 
 def table_pool(config: Config, frames: Frames | None, notes: list[str]) -> Pool:
     data = config.data
     named = [name for name in (data.label, data.true_label, data.site) if name]
     table = read_table(listed(data.path), "data.path", named, notes, frames)
-    roles = _roles(table, data)
     ids = node_column(table, data.node) if data.edges else None
+    source = _labelled(_cells(table, ids, data, notes), config, notes)
+    cells, table, labels = source.cells, source.cells.table, source.labels
+    if data.edges:
+        edges = read_edges(one_file(data.edges, "data.edges"), table, ids)
+        blank = np.zeros((len(table), 0))
+        nodes = ArrayData(blank, source.classes, labels.evidence, labels.truth, [], edges)
+        pool = graph_pool(nodes, TableEncoder(columns=[]), data, config.seed, notes)
+    else:
+        pool = _as_rows(source, config, frames, notes)
+
+    def kept(by_row: Any) -> Any:
+        return None if by_row is None else by_row[pool.rows]
+
+    table = table.take(pool.rows)
+    return replace(
+        pool,
+        cells=replace(pool.cells or cells, table=table, shapes=kept(cells.shapes)),
+        rows=table.rows,
+        files=table.files if len(table.parts) > 1 else None,
+        sites=kept(source.sites),
+        fixed=kept(source.fixed),
+    )
+
+
+def _cells(table: Table, ids: str | None, data: DataSettings, notes: list[str]) -> Cells:
+    """Give each column its part, and skip the rows whose image cannot be read."""
+    roles = _roles(table, data)
     reserved = {ids, *roles.values(), *(table.column(name, "data.drop") for name in data.drop)}
     columns = [name for name in table.columns if name not in reserved]
     keep = [table.column(name, "data.keep") for name in data.keep]
     shapes = None
     if image := image_column(table, columns, notes):
         table, shapes = readable(table, image, notes)
-    cells = Cells(table, table.take(table.picked[:0]), columns, keep, roles, image, shapes)
+    return Cells(table, table.take(table.picked[:0]), columns, keep, roles, image, shapes)
 
-    sites = _site_names(table, roles, config)
-    given = label_names(table, roles["data.label"])
+
+def _labelled(cells: Cells, config: Config, notes: list[str]) -> _Source:
+    """Agree on the classes from each site's counts, and read the labels and any decisions."""
+    data, table, label = config.data, cells.table, cells.roles["data.label"]
+    sites, given = _site_names(table, cells.roles, config), label_names(table, label)
     holders = [given] if sites is None else [rows for _, rows in given.groupby(sites)]
-    classes = find_classes(sum(map(count_labels, holders), Counter()), roles["data.label"], notes)
+    classes = find_classes(sum(map(count_labels, holders), Counter()), label, notes)
     known, truth = list(classes), None
     if data.true_label:
-        truth = class_numbers(label_names(table, roles["data.true-label"]), known)
+        truth = class_numbers(label_names(table, cells.roles["data.true-label"]), known)
     labels = Labelling(read_evidence(given, classes), truth)
     groups, fixed = labels.groups, None
     if data.decisions:
-        decided = read_decisions(data.decisions, table, image, labels.evidence, classes)
+        decided = read_decisions(data.decisions, table, cells.image, labels.evidence, classes)
         fixed = decided != NO_LABEL
         changed = int((decided != labels.given)[fixed].sum())
         notes.append(f"Decisions fix {fixed.sum():,} labels, and change {changed:,} of them.")
         evidence = np.where(fixed[:, None], from_labels(decided, len(classes)), labels.evidence)
         labels = Labelling(evidence, truth)
-
-    source = _Source(cells, classes, known, labels, groups, sites)
-    if data.edges:
-        edges = read_edges(one_file(data.edges, "data.edges"), table, ids)
-        nodes = ArrayData(np.zeros((len(table), 0)), classes, labels.evidence, truth, [], edges)
-        pool = replace(
-            graph_pool(nodes, TableEncoder(columns=[]), data, config.seed, notes), cells=cells
-        )
-    else:
-        pool = _as_rows(source, config, frames, notes)
-    assert pool.cells
-    kept = table.take(pool.rows)
-    return replace(
-        pool,
-        cells=replace(pool.cells, table=kept, shapes=None if shapes is None else shapes[pool.rows]),
-        rows=kept.rows,
-        files=kept.files if len(table.parts) > 1 else None,
-        sites=None if sites is None else sites[pool.rows],
-        fixed=None if fixed is None else fixed[pool.rows],
-    )
+    return _Source(cells, classes, known, labels, groups, sites, fixed)
 
 
 def _roles(table: Table, data: DataSettings) -> dict[str, str]:

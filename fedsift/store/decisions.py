@@ -74,7 +74,7 @@ def _places(rows: pd.DataFrame, path: Path, table: Table, image: str | None) -> 
     keys = {"row": table.rows.astype(str)}
     if image and "image" in rows and names(table.cells(image)).is_unique:
         keys = {"image": names(table.cells(image)).to_numpy()}
-    if len(table.parts) > 1:
+    if len(table.parts) > 1 or "file" in rows:
         if "file" not in rows:
             raise InputError(f"{path} has no column 'file', but the data has several files.")
         keys["file"] = names(pd.Series(table.files)).to_numpy()

@@ -25,21 +25,10 @@ def render_site_page(site: SiteData, classes: list[str], verdicts: Verdicts) -> 
         figures.append(["Estimated share of wrong labels", html.bar(totals["estimated_noise"])])
     figures += [[f"To {name}", f"{totals[name]:,}"] for name in ("relabel", "review", "fill")]
     content = [html.table([], figures)]
-    if confusions := verdicts.confusions():
-        rows = [
-            [
-                classes[true],
-                classes[given],
-                f"{count:,}",
-                html.bar(count / max(count, verdicts.joint[true].sum())),
-            ]
-            for true, given, count in confusions
-        ]
-        header = ["probably", "labelled", "rows", "share of the class"]
+    if verdicts.confusions():
         caption = "The commonest mistakes, as estimates."
-        content.append(
-            html.section("confusions", "Confused classes", caption, html.table(header, rows))
-        )
+        table = _confusions(classes, verdicts)
+        content.append(html.section("confusions", "Confused classes", caption, table))
     suspects = np.argsort(-verdicts.suspicion, kind="stable")[:MOST_ROWS]
     caption = "The most suspect labels first. audit.csv has every row."
     if site.sheet:
@@ -51,6 +40,15 @@ def render_site_page(site: SiteData, classes: list[str], verdicts: Verdicts) -> 
         html.section("suspects", "Suspects", caption, _suspects(site, classes, verdicts, suspects))
     )
     return html.page(f"Label audit: {site.name}", *content)
+
+
+def _confusions(classes: list[str], verdicts: Verdicts) -> Markup:
+    shares = verdicts.joint / verdicts.joint.sum(1, keepdims=True).clip(min=1)
+    rows = [
+        [classes[true], classes[given], f"{count:,}", html.bar(shares[true, given])]
+        for true, given, count in verdicts.confusions()
+    ]
+    return html.table(["probably", "labelled", "rows", "share of the class"], rows)
 
 
 def _suspects(site: SiteData, classes: list[str], verdicts: Verdicts, shown: Indices) -> Markup:
@@ -91,8 +89,5 @@ def _thumbnail(picture: Picture | None) -> str:
         return ""
     image.thumbnail((_THUMBNAIL, _THUMBNAIL))
     kind = "png" if max(image.size) < _THUMBNAIL else "jpeg"
-    return tag(
-        "img",
-        src=f"data:image/{kind};base64,{base64.b64encode(encoded(image, kind)).decode()}",
-        alt="",
-    )
+    content = base64.b64encode(encoded(image, kind)).decode()
+    return tag("img", src=f"data:image/{kind};base64,{content}", alt="")

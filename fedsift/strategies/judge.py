@@ -53,19 +53,11 @@ class Judge:
             raise Unfit(f"fewer than {LEAST_LABELS} rows have a single label")
         mean = reply.sums["rows"] / rows
         variances = (reply.sums["squares"] / rows - mean**2).clamp(min=0)
-        self._arrays, self._sites = (
-            {"mean": mean.float(), "variances": variances.float()},
-            list(labelled),
-        )
+        self._arrays = {"mean": mean.float(), "variances": variances.float()}
+        self._sites = list(labelled)
         self._options = {"rows": rows, "weights": dict.fromkeys(labelled, 1.0)}
         self._regress(list(KERNELS))
-
-        weights = {site: f["weight"] for site, f in self._ask("weight", {}).figures.items()}
-        sizes, values = [labelled[site] for site in weights], np.array(list(weights.values()))
-        values /= np.average(values, weights=sizes)
-        if np.average((values - 1) ** 2, weights=sizes) > _UNEQUAL**2:
-            self._options["weights"] = dict(zip(weights, values.tolist(), strict=True))
-            self._regress(list(self._options["chosen"]))
+        self._reweigh(labelled)
 
         shape = [len(calibration.SHARPNESSES), len(calibration.PRIORS)]
         sums = self._ask("likelihoods", {"likelihoods": shape, "wrong": shape}).sums
@@ -75,6 +67,15 @@ class Judge:
     def attached_to(self, request: Request) -> Request:
         arrays = request.arrays | under("judge", self._arrays | self._spectra)
         return replace(request, arrays=arrays, options=request.options | {"judge": self._options})
+
+    def _reweigh(self, labelled: dict[str, int]) -> None:
+        """Fit again, if some sites are far more reliable than others."""
+        weights = {site: f["weight"] for site, f in self._ask("weight", {}).figures.items()}
+        sizes, values = [labelled[site] for site in weights], np.array(list(weights.values()))
+        values /= np.average(values, weights=sizes)
+        if np.average((values - 1) ** 2, weights=sizes) > _UNEQUAL**2:
+            self._options["weights"] = dict(zip(weights, values.tolist(), strict=True))
+            self._regress(list(self._options["chosen"]))
 
     def _regress(self, kernels: list[str]) -> None:
         """Fit these kernels, and keep the regressions that best predict the rows left out."""
@@ -89,9 +90,8 @@ class Judge:
             shares = np.array(KERNELS[name]) / sum(KERNELS[name])
             if all(count or not share for count, share in zip(widths, shares, strict=True)):
                 spectrum = Spectrum.fit(sums, np.repeat(np.sqrt(shares), widths))
-                spectra[name] = under(
-                    name, {k: torch.from_numpy(a) for k, a in vars(spectrum).items()}
-                )
+                tensors = {field: torch.from_numpy(a) for field, a in vars(spectrum).items()}
+                spectra[name] = under(name, tensors)
                 self._spectra |= spectra[name]
 
         names = [name for name in KERNELS if name in spectra]

@@ -83,10 +83,8 @@ class JudgeRole:
 
     def _trial(self, site: Site) -> Step:
         share = _TRIAL_ROWS / self._options["rows"]
-        sample, weight = (
-            self._labelled(site, math.ceil(share * len(site.whole.rows))),
-            self._weight_of(site),
-        )
+        sample = self._labelled(site, math.ceil(share * len(site.whole.rows)))
+        weight = self._weight_of(site)
         errors = np.zeros((len(self._spectra), len(PENALTIES)))
         for features, targets in self._blocks(site, sample):
             for place, spectrum in enumerate(self._spectra.values()):
@@ -114,15 +112,12 @@ class JudgeRole:
 
     def _fitted(self, site: Site, rows: Indices) -> Array:
         chosen, weight = self._options["chosen"], self._weight_of(site)
-        blocks = [
-            np.vstack(
-                [
-                    spectrum.left_out(features, targets, weight, chosen[name])
-                    for name, spectrum in self._spectra.items()
-                ]
-            ).mean(0)
-            for features, targets in self._blocks(site, rows)
-        ]
+        blocks = []
+        for features, targets in self._blocks(site, rows):
+            fits = [
+                s.left_out(features, targets, weight, chosen[n]) for n, s in self._spectra.items()
+            ]
+            blocks.append(np.vstack(fits).mean(0))
         return np.vstack(blocks)
 
     def _weight_of(self, site: Site) -> float:
@@ -138,10 +133,8 @@ class JudgeRole:
         inputs, labels = _inputs(site, self._seed), _labels(site)
         classes = np.arange(site.whole.evidence.shape[1])
         for block in np.array_split(rows, len(rows) // _BLOCK_ROWS + 1):
-            yield (
-                self._expansion(inputs[block]),
-                (labels[block, None] == classes).astype(np.float32),
-            )
+            targets = (labels[block, None] == classes).astype(np.float32)
+            yield self._expansion(inputs[block]), targets
 
     @cached_property
     def _expansion(self) -> Expansion:

@@ -114,8 +114,10 @@ def test_a_label_by_number_works_with_or_without_a_header(tmp_path, header):
     assert table.cells(table.column("3", "data.label")).tolist() == ["a", "b"]
 
 
-def test_one_bad_cell_does_not_make_a_first_row_a_header(tmp_path):
-    assert len(read(tmp_path, b"oops,1.5,2.5,0\n" + b"1,2,3,0\n1,2,3,1\n" * 9, label="4")) == 19
+@pytest.mark.parametrize("first", [b"oops,1.5,2.5,1,0", b"0,1,2,1,0", b",,,,1"])
+def test_odd_first_and_last_rows_are_still_data(tmp_path, first):
+    content = first + b"\n1,2,3,4,0\n1,2,3,4,1" * 9 + b"\naverage,2,3,4,0"
+    assert len(read(tmp_path, content, label="5")) == 20
 
 
 @pytest.mark.parametrize("header", ["", "cap,odour,kind\n"])

@@ -105,6 +105,7 @@ def test_honest_columns_are_kept():
     columns = {
         "strong": 6 * LABELS + rng.normal(size=ROWS),
         "salary": rng.integers(20_000, 90_000, ROWS),
+        "Reynolds number": rng.normal(2000, 99, ROWS),
         "number of rooms": rng.integers(1, 9, ROWS),
         "store_id": rng.choice(["n", "s", "e"], ROWS),
         "telling": np.where(rng.random(ROWS) < 0.9, LABELS, 0).astype(str).astype(object) + "a!",
@@ -113,7 +114,7 @@ def test_honest_columns_are_kept():
         "remark": [f"a {name} was seen on day {n}" for n, name in enumerate(NAMES)],
     }
     kinds = [column.kind for column in agreed(columns)[0].columns]
-    assert kinds == ["number"] * 3 + ["category"] * 3 + ["date", "words"]
+    assert kinds == ["number"] * 4 + ["category"] * 3 + ["date", "words"]
 
 
 def test_classes_that_are_merely_far_apart_lose_no_column():
