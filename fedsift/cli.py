@@ -65,7 +65,9 @@ def audit_command(
 @app.command("predict")
 def predict_command(
     folder: Annotated[str, typer.Argument(metavar="DIR", help="A finished run.")],
-    file: Annotated[str, typer.Argument(metavar="FILE", help="A table, or a folder of images.")],
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="A table, an image, or a folder of images.")
+    ],
     out: Annotated[
         str | None,
         typer.Option(metavar="PREDICTIONS.csv", help="Where to write; by default, to the screen."),

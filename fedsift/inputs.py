@@ -47,7 +47,7 @@ class Inputs:
             named = {stem: tables}
         files = [os.fspath(t) for t in named.values() if isinstance(t, str | os.PathLike)]
         if len(files) == len(named) and not isinstance(tables, Mapping):
-            return files
+            return [os.path.expanduser(file) for file in files]  # noqa: PTH111
         if files or not named:
             raise InputError("Give either paths, or data frames and arrays. Only those take names.")
         from fedsift.data.frames import as_frame

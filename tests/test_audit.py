@@ -236,6 +236,7 @@ def test_images_are_audited_and_an_unreadable_one_is_skipped(audit, stripes, as_
     rows, predicted = run.audits(), run.predict(source)
     assert "across/broken.jpg" in " ".join(result["notes"])
     assert len(rows) == len(predicted) - 1 == predicted["predicted"].count() == 60
+    assert run.predict(stripes / "down" / "1.png")["predicted"].tolist() == ["down"]
     assert (rows["image"][0], rows["suggested"][0]) == ("down/stray.png", "across")
 
 

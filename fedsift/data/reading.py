@@ -10,10 +10,9 @@ import numpy as np
 import pandas as pd
 
 from fedsift.config.schema import IN_MEMORY
-from fedsift.data import json_lines, workbook
+from fedsift.data import images, json_lines, workbook
 from fedsift.data.cells import folded, has_decimal_commas
 from fedsift.data.delimited import read_cells
-from fedsift.data.images import list_images
 from fedsift.data.parquet_file import is_parquet, read_parquet
 from fedsift.data.paths import expand
 from fedsift.data.sheet_layout import find_table
@@ -53,7 +52,7 @@ def read_table(
     """Read files, folders and globs. Columns are matched by name across them.
 
     ``known`` are names that a header is expected to have, and no file may lack one that another
-    has. Rows ``for_model`` to predict may lack them, and may have a single column.
+    has. Rows ``for_model`` to predict may lack them, and may be a single column or image.
     """
     if all(pattern.startswith(IN_MEMORY) for pattern in patterns):
         names = [pattern.removeprefix(IN_MEMORY) for pattern in patterns]
@@ -83,6 +82,8 @@ def read_table(
 def _read(path: Path, known: Collection[str], for_model: bool) -> _File:
     if path.is_dir():
         return _image_folder(path)
+    if for_model and path.suffix.lower() in images.SUFFIXES:
+        return _File(path, pd.DataFrame({"image": [path.name]}, dtype=object))
     if is_parquet(path):
         return _File(path, read_parquet(path))
     inferred: list[str] = []
@@ -102,7 +103,7 @@ def _read(path: Path, known: Collection[str], for_model: bool) -> _File:
 
 
 def _image_folder(path: Path) -> _File:
-    if (frame := list_images(path)).empty:
+    if (frame := images.list_images(path)).empty:
         raise InputError(f"{path} holds neither tables nor images.")
     return _File(path, frame if frame["site"].any() else frame.drop(columns="site"))
 
