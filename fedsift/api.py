@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import json
 import os
 import time
-from collections.abc import Mapping
 from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +14,7 @@ from fedsift.config.sources import Source, gather, is_setting
 from fedsift.errors import InputError
 from fedsift.inputs import Inputs
 from fedsift.store.claim import free_folder
+from fedsift.store.result_file import read_result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -99,15 +98,7 @@ def load(folder: Folder) -> Run:
         InputError: The folder holds none, or one that this version cannot read.
     """
     path = Path(folder).expanduser().absolute()
-    try:
-        result = json.loads((path / "result.json").read_bytes())
-    except OSError:
-        raise InputError(f"{folder} holds no finished run: it has no result.json.") from None
-    except ValueError as error:
-        raise InputError(f"{path / 'result.json'} is damaged ({error}).") from None
-    if (found := result.get("format") if isinstance(result, Mapping) else None) != 1:
-        raise InputError(f"{folder} has format {found!r}; this fedsift reads format 1.")
-    return Run(path, result)
+    return Run(path, read_result(path, folder))
 
 
 class Run:

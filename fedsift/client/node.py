@@ -8,12 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from fedsift.client.site import Site
 from fedsift.client.trainers.base import Trainer
 from fedsift.config.schema import Config
-from fedsift.data.evidence import NO_LABEL, is_informative, single_labels
+from fedsift.data.evidence import class_counts, is_informative
 from fedsift.data.site_data import SiteData
 from fedsift.messages.courier import CENSUS
 from fedsift.messages.records import Figures, Order, Reply, Request, check_figures, check_sums
@@ -76,12 +74,10 @@ class Node:
 
     def _census(self, name: str) -> Figures:
         data = self._sites[name].training()
-        labels = single_labels(data.evidence)
-        counts = np.bincount(labels[labels != NO_LABEL], minlength=data.evidence.shape[1])
         return {
-            "rows": len(labels),
+            "rows": len(data.rows),
             "labelled": int(is_informative(data.training_evidence()).sum()),
-            "counts": counts.tolist(),
+            "counts": class_counts(data.evidence).tolist(),
             "trainer": self.trainers[name],
             "boundary": data.graph.slots.shape[1] if data.graph else 0,
         }

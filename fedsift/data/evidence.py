@@ -23,6 +23,11 @@ def single_labels(evidence: Evidence) -> Labels:
     return np.where(evidence.sum(1) == 1, evidence.argmax(1), NO_LABEL)
 
 
+def class_counts(evidence: Evidence) -> NDArray[np.int64]:
+    """Count the single labels, by class."""
+    return np.asarray(evidence[evidence.sum(1) == 1].sum(0))
+
+
 def is_informative(evidence: Evidence) -> NDArray[np.bool_]:
     """Mark the rows that rule something out. An empty set says as little as a full one."""
     return np.asarray(evidence.any(1) & ~evidence.all(1))

@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Collection, Sequence
-from typing import Any
 
 import numpy as np
 
@@ -60,8 +59,8 @@ def agree(
         if reason := _unusable(name, looks[name], name in keep):
             left[name] = reason
         else:
-            kinds[name] = _kind(_total(looks[name]))
-    day_first = [n for n, k in kinds.items() if k == "date" and _total(looks[n]).day_order > 0]
+            kinds[name] = _kind(Look.total(looks[name]))
+    day_first = [n for n, k in kinds.items() if k == "date" and Look.total(looks[n]).day_order > 0]
 
     second = ask(Question(measure=kinds, day_first=day_first))
     measures = {name: [summary.measures[name] for summary in second] for name in kinds}
@@ -89,13 +88,6 @@ def agree(
     return TableEncoder(columns=[fitted[name] for name in used])
 
 
-def _total(looks: Sequence[Look]) -> Look:
-    sums: dict[str, Any] = {
-        name: sum(getattr(look, name) for look in looks) for name in Look.model_fields
-    }
-    return Look.model_construct(**sums)
-
-
 def _kind(look: Look) -> Kind:
     common = look.common / look.filled
     if look.numbers >= (look.numbers + look.text) * (0.9 if common > 0.8 else 0.5):
@@ -107,7 +99,7 @@ def _kind(look: Look) -> Kind:
 
 
 def _unusable(name: str, looks: Sequence[Look], keep: bool) -> str | None:
-    look = _total(looks)
+    look = Look.total(looks)
     if not look.filled:
         return _BLANK
     if keep:
@@ -127,7 +119,7 @@ def _fit(
     embedded: int | None,
 ) -> AnyColumn | str:
     """Return how to encode a column, or why it cannot be."""
-    look, counts = _total(looks), sum((Counter(m.counts) for m in measures), Counter[str]())
+    look, counts = Look.total(looks), sum((Counter(m.counts) for m in measures), Counter[str]())
     if kind == "text":
         if embedded:
             return EmbeddedColumn(name=name, size=embedded)
@@ -182,7 +174,7 @@ def _inferred(used: dict[str, Kind], looks: dict[str, list[Look]]) -> list[str]:
     read = "; ".join(f"{title}: {some(names, 6)}" for title, names in groups.items() if names)
     notes = [f"Read as {read}."]
     for name, kind in used.items():
-        look = _total(looks[name])
+        look = Look.total(looks[name])
         if other := {"number": look.text, "date": look.filled - look.dates}.get(kind):
             notes.append(f"In {name!r}, {other:,} cell(s) are not {titles[kind]}: read as missing.")
         if kind == "date" and look.open_order:

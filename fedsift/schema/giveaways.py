@@ -18,16 +18,15 @@ _FEW_VALUES = 20  # a column with no more is a code for something, whatever its 
 def is_named_identifier(name: str, looks: Sequence[Look]) -> bool:
     """Say whether a column is called like an identifier, and has enough values to be one."""
     words = re.findall(r"[^\W_]+|#", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()) or [""]
-    filled, repeated = (sum(getattr(look, n) for look in looks) for n in ("filled", "repeated"))
-    if 2 * sum(look.fractions for look in looks) > filled:
+    total = Look.total(looks)
+    if 2 * total.fractions > total.filled:
         return False
     many = max(look.distinct for look in looks) > _FEW_VALUES
     if _SURE_NAMES & {words[0], words[-1]} or " ".join(words) in _WHOLE_NAMES:
-        return many or 2 * repeated < filled
+        return many or 2 * total.repeated < total.filled
     if name.startswith(UNNAMED):
-        return not repeated
-    distinct = sum(look.distinct for look in looks)
-    return words[-1] in _LIKELY_NAMES and many and 2 * distinct > filled
+        return not total.repeated
+    return words[-1] in _LIKELY_NAMES and many and 2 * total.distinct > total.filled
 
 
 def is_counter(looks: Sequence[Look], measures: Sequence[Measure]) -> bool:

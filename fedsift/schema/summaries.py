@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from pydantic import BaseModel
@@ -39,6 +39,14 @@ class Look(BaseModel):
     day_order: int = 0  # see `dates.day_order`
     open_order: bool = False
     image_names: bool = False
+
+    @classmethod
+    def total(cls, looks: Sequence[Look]) -> Look:
+        """Return the sites' counts added up. A flag is set if any site's is."""
+        sums: dict[str, Any] = {
+            n: sum(getattr(look, n) for look in looks) for n in cls.model_fields
+        }
+        return cls.model_construct(**sums)
 
 
 class Moments(BaseModel):

@@ -125,9 +125,8 @@ def _by_number(values: Values, labels: Labels, classes: int) -> Link:
     link = _by_value(groups if few else known.astype(np.int64), labels)
     values, labels = values[known], labels[known]
     counts = np.bincount(labels)
-    if (free := len(values) - np.count_nonzero(counts)) < COMMON_ROWS or np.abs(
-        values
-    ).max() > 1e99:
+    free = len(values) - np.count_nonzero(counts)
+    if free < COMMON_ROWS or np.abs(values).max() > 1e99:
         return link
     means = np.bincount(labels, values) / counts.clip(min=1)
     within = float(np.square(values - means[labels]).sum())

@@ -12,7 +12,7 @@ from fedsift.methods.noise_model import is_proven
 from fedsift.models.network import State, part, under
 from fedsift.server.job import Job
 from fedsift.server.report import render_report
-from fedsift.store.run_folder import FORMAT
+from fedsift.store.result_file import FORMAT
 from fedsift.strategies.base import Strategy, require_answers
 from fedsift.strategies.judge import Judge, Unfit
 from fedsift.strategies.relay import relay

@@ -6,7 +6,6 @@ import pandas as pd
 from fedsift.config.schema import Config
 from fedsift.data.labels import in_order
 from fedsift.data.tables import Indices
-from fedsift.errors import some
 from fedsift.seeds import generator
 from fedsift.sim.partitions import partition
 from fedsift.sim.pool import Pool
@@ -41,5 +40,5 @@ def members_of(pool: Pool, config: Config, notes: list[str]) -> dict[str, Indice
     ends = np.bincount(owners, minlength=len(names)).cumsum()
     members = dict(zip(names, np.split(owners.argsort(kind="stable"), ends[:-1]), strict=True))
     if empty := [name for name, rows in members.items() if not len(rows)]:
-        notes.append(f"Skipped, as they hold no rows: {some(empty, len(empty))}.")
+        notes.append(f"Skipped, as they hold no rows: {', '.join(empty)}.")
     return {name: rows for name, rows in members.items() if len(rows)}

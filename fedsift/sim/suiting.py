@@ -8,7 +8,7 @@ import numpy as np
 from fedsift.config.parse import fields, parse
 from fedsift.config.schema import Config
 from fedsift.data.arrays import is_featureless
-from fedsift.data.evidence import is_informative
+from fedsift.data.evidence import class_counts, is_informative
 from fedsift.data.site_data import SiteData
 from fedsift.data.traits import Traits, is_sparse
 from fedsift.errors import InputError, nearest, some
@@ -38,7 +38,7 @@ def suited(config: Config, pool: Pool, sites: dict[str, SiteData], notes: list[s
         pool.graph is not None and bool(pool.graph.stopping.any()),
         {name: int(is_informative(site.evidence).sum()) for name, site in sites.items()},
         {name: len(site.rows) for name, site in sites.items()},
-        np.sum([s.evidence[s.evidence.sum(1) == 1].sum(0) for s in sites.values()], 0).tolist(),
+        np.sum([class_counts(site.evidence) for site in sites.values()], 0).tolist(),
     )
     config = parse(_settings(config, pool, traits, list(users)))
     _check_model(config, traits, len(pool.classes))

@@ -7,7 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from fedsift.data.cells import BAR
-from fedsift.data.evidence import Evidence, is_informative
+from fedsift.data.evidence import Evidence, is_ambiguous
 from fedsift.data.site_data import SiteData
 from fedsift.methods.audit import Verdicts
 from fedsift.store.csv_text import to_csv
@@ -18,8 +18,9 @@ def given_names(evidence: Evidence, classes: list[str]) -> NDArray[np.object_]:
     """Return each row's label; for a candidate set, its names joined; for no label, nothing."""
     names = np.array(classes, dtype=object)
     given = np.where(evidence.sum(1) == 1, names[evidence.argmax(1)], "")
-    for row in np.flatnonzero(is_informative(evidence) & (given == "")):
-        given[row] = BAR.join(names[evidence[row]])
+    ambiguous = is_ambiguous(evidence)
+    sets, which = np.unique(evidence[ambiguous], axis=0, return_inverse=True)
+    given[ambiguous] = np.array([BAR.join(names[held]) for held in sets], object)[which.ravel()]
     return given
 
 

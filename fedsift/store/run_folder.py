@@ -12,8 +12,6 @@ from fedsift.models.network import State
 from fedsift.store.files import write_atomically
 from fedsift.store.site_folder import SiteFolder, folder_names
 
-FORMAT = 1  # of result.json, which also stands for metrics.jsonl and the audit files
-
 
 class RunFolder:
     def __init__(self, path: Path, sites: list[str]) -> None:

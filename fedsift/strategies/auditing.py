@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsift.data.evidence import NO_LABEL, single_labels
+from fedsift.data.evidence import NO_LABEL, class_counts, single_labels
 from fedsift.messages.records import Figures
 from fedsift.methods.audit import believe, decide, unverifiable
 from fedsift.methods.calibration import matching_temperature
@@ -32,8 +32,8 @@ def audit_site(site: Site, role: Role) -> Figures:
     scores, blind = _model_scores(site, role)
     if site.graph:  # a node's class depends on its neighbours, so only its site can predict it
         site.remember({"predicted": scores.argmax(1)})
-    own = labels[single].bincount(minlength=evidence.shape[1])
-    priors = (own if counts is None else torch.tensor(counts)) if role.has_priors else None
+    totals = class_counts(data.evidence) if counts is None else counts
+    priors = torch.tensor(totals) if role.has_priors else None
     noise = fit_noise_model(scores, labels, priors)
     posterior, temperature = believe(noise, scores, evidence), noise.temperature
     # Without counts, the model is the site's own, and no other site can vouch for it.
