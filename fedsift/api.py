@@ -13,7 +13,7 @@ from fedsift.config.parse import parse
 from fedsift.config.sources import Source, gather, is_setting
 from fedsift.errors import InputError
 from fedsift.inputs import Inputs
-from fedsift.store.claim import free_folder
+from fedsift.store.claim import resumed, run_folder, wants_resume
 from fedsift.store.result_file import read_result
 
 if TYPE_CHECKING:
@@ -25,7 +25,11 @@ Folder = str | os.PathLike[str]
 
 
 def run(
-    *sources: Source, out: Folder | None = None, progress: bool = False, **settings: Any
+    *sources: Source,
+    out: Folder | None = None,
+    resume: bool = False,
+    progress: bool = False,
+    **settings: Any,
 ) -> dict[str, Any]:
     """Train a model across sites and audit their labels. With no arguments, run the demo.
 
@@ -34,6 +38,7 @@ def run(
             nested. A later source wins. ``data.path`` and ``data.test`` take whatever `audit`
             takes as tables.
         out: The run folder, which must not hold a run. By default, a new one under ``runs/``.
+        resume: Go on with the run in ``out``, if there is one. Its settings need not be repeated.
         progress: Show the live progress and the closing summary.
         settings: More keys, such as ``rounds=10`` or ``sites={"count": 4}``. They win over all.
 
@@ -47,9 +52,10 @@ def run(
     started = time.monotonic()
     given = gather(*sources, settings)
     named = given.pop("out", None)
-    folder = free_folder(out or (named and str(named)))
+    resume = wants_resume(given) or resume
+    folder = run_folder(out or (named and str(named)), resume)
     inputs = Inputs()
-    config = parse(inputs.taken_from(given))
+    config = parse(resumed(folder, inputs.taken_from(given)))
 
     # These load torch and Flower, which `import fedsift` and a refusal should not wait for.
     from fedsift.console.progress import show_progress
@@ -58,7 +64,8 @@ def run(
     from fedsift.sim.simulation import simulate
 
     with show_progress(config.rounds, folder) if progress else nullcontext(Watcher()) as watcher:
-        launch(simulate(config, inputs.frames, watcher.features_made), folder, watcher, started)
+        simulation = simulate(config, inputs.frames, watcher.features_made)
+        launch(simulation, folder, watcher, started, resume)
     return load(folder).result | {"out": str(folder)}
 
 
@@ -67,6 +74,7 @@ def audit(
     label: Any = None,
     site: Any = None,
     out: Folder | None = None,
+    resume: bool = False,
     progress: bool = False,
     **settings: Any,
 ) -> dict[str, Any]:
@@ -88,7 +96,7 @@ def audit(
     given |= {key: value for key, value in data.items() if value is not None}
     if "data.path" not in given:
         raise InputError("There is nothing to audit: give one or more tables.")
-    return run(given, out=out, progress=progress)
+    return run(given, out=out, resume=resume, progress=progress)
 
 
 def sweep(

@@ -3,36 +3,51 @@
 import json
 import logging
 import time
-from functools import lru_cache
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 from flwr.app import Context
+from flwr.serverapp import Grid
 
 from fedsift.client.app import create_client_app
 from fedsift.client.node import Node
 from fedsift.config.parse import parse
 from fedsift.config.sources import gather
+from fedsift.data.digests import data_digests
+from fedsift.messages.link import Link
+from fedsift.messages.records import Order, Reply
 from fedsift.models.network import starting_weights
 from fedsift.server.app import create_server_app
 from fedsift.server.job import Job, Watcher
+from fedsift.sim.faults import absentees
 from fedsift.sim.simulation import Simulation, simulate
-from fedsift.store.claim import claim, free_folder
+from fedsift.store.claim import Start, claimed, resumed, run_folder, wants_resume
 from fedsift.store.run_folder import RunFolder
 from fedsift.store.summary import headline
 
 log = logging.getLogger("flwr")
 
 
-def open_job(simulation: Simulation, out: Path, watcher: Watcher, started: float) -> Job:
-    """Claim the run folder, and hand the server all of a simulation but its sites."""
-    config, card, notes = simulation.config, simulation.card, simulation.notes
+@contextmanager
+def open_job(
+    simulation: Simulation, out: Path, watcher: Watcher, started: float, resume: bool
+) -> Iterator[Job]:
+    """Hold the run folder, and hand the server all of a simulation but its sites."""
+    config, card, members = simulation.config, simulation.card, simulation.members
     weights = starting_weights(card.architecture, config)  # the last thing that can be refused
-    claim(out, config)
-    folder = RunFolder(out, list(simulation.sites))
-    job = Job(config, card, weights, folder, simulation.scorer, notes, watcher, started)
-    watcher.run_started(job)
-    return job
+    start = Start(notes=simulation.notes, digests=data_digests(config.data, simulation.sites))
+    with claimed(out, config, start, resume) as start:
+        folder, scorer = RunFolder(out, list(members)), simulation.scorer
+        job = Job(
+            *(config, card, members, weights, folder, scorer, start.notes, watcher, started),
+            checkpoint=folder.read_checkpoint(),
+            absentees=partial(absentees, config, members),
+        )
+        watcher.run_started(job)
+        yield job
 
 
 class _FlowerLog(Watcher):
@@ -44,22 +59,32 @@ class _FlowerLog(Watcher):
             log.info("%s", line)
 
 
-def _job_from_run_config(context: Context) -> Job:
+@contextmanager
+def _prepare(grid: Grid, context: Context) -> Iterator[tuple[Job, Link]]:
     started = time.monotonic()
     settings = gather(context.run_config)
     if "config" in settings:
         settings = gather(Path(str(settings.pop("config"))), settings)
-    out = free_folder(str(settings.pop("out", "")))
+    resume = wants_resume(settings)
+    out = run_folder(str(settings.pop("out", "")), resume)
     log.info("The run folder is %s", out)
-    return open_job(simulate(parse(settings)), out, _FlowerLog(), started)
+    config = parse(resumed(out, settings))
+    with open_job(simulate(config), out, _FlowerLog(), started, resume) as job:
+        yield job, Link(grid, json.dumps({"settings": job.config.flat(), "out": str(out)}))
 
 
 @lru_cache(maxsize=1)
-def _node_from_settings(settings: str, out: str) -> Node:
+def _simulated_node(brief: str) -> Node:
     """Every node builds the same sites from the seed, so any node can serve any site."""
-    simulation = simulate(parse(json.loads(settings)))
-    return Node(simulation.config, simulation.card, simulation.sites, Path(out))
+    told = json.loads(brief)
+    simulation = simulate(parse(told["settings"]))
+    folder = RunFolder(Path(told["out"]), list(simulation.sites))
+    return Node(simulation.config, simulation.card, simulation.sites, folder.site)
 
 
-server_app = create_server_app(_job_from_run_config)
-client_app = create_client_app(_node_from_settings)
+def _serve(order: Order, context: Context) -> Reply:
+    return _simulated_node(order.brief).serve(order)
+
+
+server_app = create_server_app(_prepare)
+client_app = create_client_app(_serve)

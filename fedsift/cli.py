@@ -20,6 +20,7 @@ Out = Annotated[
     str | None,
     typer.Option(metavar="DIR", help="The run folder; by default a new one under runs/."),
 ]
+Resume = Annotated[bool, typer.Option("--resume", help="Go on from the run's last checkpoint.")]
 
 
 @app.command("run")
@@ -31,11 +32,12 @@ def run_command(
         ),
     ] = None,
     out: Out = None,
+    resume: Resume = False,
 ) -> None:
     """Train a model and audit each site's labels. With no settings, run the demo."""
     from fedsift.api import run
 
-    run(*settings or [], out=out, progress=True)
+    run(*settings or [], out=out, resume=resume, progress=True)
 
 
 @app.command("audit")
@@ -55,11 +57,12 @@ def audit_command(
         str | None, typer.Option(metavar="COLUMN", help="The column that names each row's site.")
     ] = None,
     out: Out = None,
+    resume: Resume = False,
 ) -> None:
     """Train on your own files, and list each site's suspect labels."""
     from fedsift.api import audit
 
-    audit(*words, label=label, site=site, out=out, progress=True)
+    audit(*words, label=label, site=site, out=out, resume=resume, progress=True)
 
 
 @app.command("predict")

@@ -12,6 +12,10 @@ class RunError(RuntimeError):
     """A run that had started could not go on; exit status 1."""
 
 
+class StoreError(RunError):
+    """A file of the run could not be written, or read back."""
+
+
 def nearest(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that points from a mistyped word to the choice that was meant."""
     choices = list(choices)

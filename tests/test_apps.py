@@ -8,7 +8,7 @@ from flwr.common.serde import message_from_proto, message_to_proto
 
 from benchmarks.flower import private_flower
 from fedsift import InputError
-from fedsift.apps import _node_from_settings, client_app, server_app
+from fedsift.apps import _simulated_node, client_app, server_app
 from fedsift.engines.grid import WorkerGrid
 
 
@@ -31,7 +31,7 @@ def on_three_nodes(run_config):
         return message_from_proto(message_to_proto(message))
 
     def send(message):
-        _node_from_settings.cache_clear()
+        _simulated_node.cache_clear()
         context = Context(1, message.metadata.dst_node_id, {}, RecordDict(), run_config)
         reply = wire(client_app(wire(message), context))
         return lambda: reply

@@ -3,39 +3,47 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
 from fedsift.client.site import Site
 from fedsift.client.trainers.base import Trainer
 from fedsift.config.schema import Config
-from fedsift.data.evidence import class_counts, is_informative
 from fedsift.data.site_data import SiteData
-from fedsift.messages.courier import CENSUS
-from fedsift.messages.records import Figures, Order, Reply, Request, check_figures, check_sums
+from fedsift.errors import StoreError
+from fedsift.messages.checks import check_figures, check_sums
+from fedsift.messages.link import ROLL_CALL
+from fedsift.messages.records import Order, Reply, Request
 from fedsift.methods.exact_sum import ExactSum
 from fedsift.models.card import ModelCard
 from fedsift.models.device import repeatable
 from fedsift.models.network import Network, State, state_of
 from fedsift.registry import STRATEGIES, TRAINERS
-from fedsift.store.run_folder import RunFolder
+from fedsift.store.site_folder import SiteFolder
 from fedsift.strategies.choice import trainer_for
 
 log = logging.getLogger(__name__)
 
 
 class Node:
+    """``explain`` says what the server is told of a site's failure."""
+
     def __init__(
-        self, config: Config, card: ModelCard, sites: Mapping[str, SiteData], out: Path
+        self,
+        config: Config,
+        card: ModelCard,
+        sites: Mapping[str, SiteData],
+        folder_of: Callable[[str], SiteFolder],
+        explain: Callable[[Exception], str] = lambda error: f"{type(error).__name__}: {error}",
     ) -> None:
         self.config = config
         self.card = card
         self._sites = sites
         self.trainers = {name: trainer_for(config, data.training()) for name, data in sites.items()}
         self.resident: dict[str, dict[str, tuple[object, Any]]] = {}  # see `Site.resident`
-        self._folder = RunFolder(out, list(sites))
+        self._folder_of = folder_of
+        self._explain = explain
         self._network = Network(card.architecture, config.seed).to(config.device)
         self.initial_weights = state_of(self._network)
 
@@ -47,40 +55,32 @@ class Node:
     def serve(self, order: Order) -> Reply:
         """Have each site do the task, and sum the answers. One site's failure spares the rest."""
         request = order.request
-        if request.task == CENSUS:
-            return Reply({}, {name: self._census(name) for name in self._sites}, {})
+        if request.task == ROLL_CALL:
+            return Reply({}, {name: {} for name in self._sites}, {})
         role = STRATEGIES[self.config.strategy.name].role(self.config, request)
         if request.task not in role.tasks:
             raise ValueError(f"{self.config.strategy.name} has no task {request.task!r}")
-        visit, total, figures, failures = Visit(self, request), ExactSum(), {}, {}
-        for name in order.sites:
-            site = Site(self._sites[name], self._folder.site(name), visit)
+        visit, total, figures, failures, saved = Visit(self, request), ExactSum(), {}, {}, []
+        for name, versions in order.sites.items():
+            site = Site(data := self._sites[name], self._folder_of(name), visit, versions)
             try:
                 with repeatable():
                     answer = getattr(role, request.task)(site)
                 sums = {key: tensor.float() for key, tensor in answer.sums.items()}
                 check_sums(sums, request.expects, order.largest)
-                check_figures(answer.figures)
-                site.save()
+                check_figures(answer.figures, request.tells, *data.evidence.shape)
+                saved += [name] * site.save(order.exchange)
+            except StoreError as error:
+                return Reply({}, {}, {name: str(error)}, disk_failed=True)
             except Exception as error:
                 log.debug("Site %s failed at %s", name, request.task, exc_info=True)
-                failures[name] = f"{type(error).__name__}: {error}"
+                failures[name] = self._explain(error)
                 continue
-            if len(order.sites) == 1:  # floats are half the size of a partial sum
-                return Reply(sums, {name: answer.figures}, {})
-            total.add(sums)
             figures[name] = answer.figures
-        return Reply(total.partial, figures, failures)
-
-    def _census(self, name: str) -> Figures:
-        data = self._sites[name].training()
-        return {
-            "rows": len(data.rows),
-            "labelled": int(is_informative(data.training_evidence()).sum()),
-            "counts": class_counts(data.evidence).tolist(),
-            "trainer": self.trainers[name],
-            "boundary": data.graph.slots.shape[1] if data.graph else 0,
-        }
+            if len(order.sites) == 1:  # floats are half the size of a partial sum
+                return Reply(sums, figures, {}, saved=saved)
+            total.add(sums)
+        return Reply(total.partial, figures, failures, saved=saved)
 
 
 @dataclass

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -35,7 +35,10 @@ class Site:
     Whatever it must keep goes to its folder, because the next request may reach another worker.
     """
 
-    def __init__(self, data: SiteData, folder: SiteFolder, visit: Visit) -> None:
+    def __init__(
+        self, data: SiteData, folder: SiteFolder, visit: Visit, versions: Sequence[int]
+    ) -> None:
+        """``versions`` are those of its state that the server needs; it goes on from the first."""
         self.whole = data  # with the rows that are only audited; all else here is without them
         data = data.training()
         self.name = data.name
@@ -46,21 +49,23 @@ class Site:
         self._data = data
         self._folder = folder
         self._visit = visit
+        self._versions = versions
         self._changed = False
 
     @cached_property
     def state(self) -> State:
         """What `remember` has stored."""
-        return self._folder.load_state()
+        return self._folder.load_state(self._versions[0])
 
     def remember(self, tensors: State) -> None:
         self.state.update(tensors)
         self._changed = True
 
-    def save(self) -> None:
-        """Write the state, once the request has been served."""
+    def save(self, version: int) -> bool:
+        """Write the state if it has changed, once the request has been served. Say if it had."""
         if self._changed:
-            self._folder.save_state(self.state)
+            self._folder.save_state(self.state, version, self._versions)
+        return self._changed
 
     def resident(self, key: str, make: Callable[[], T], version: object = None) -> T:
         """Return a value that follows from the data alone, or from it and ``version``.

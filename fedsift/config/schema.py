@@ -133,6 +133,16 @@ class SiteSettings(Section):
     """Edges between sites. Honouring them sends sums for each node on a boundary."""
     trainers: Annotated[dict[str, str] | None, BeforeValidator(_paired)] = None
     """Sites that choose their own trainer, as site:trainer, separated by commas."""
+    quorum: float = Field(0.5, ge=0, le=1)
+    """The share of the sites asked that must answer soundly, for their answers to count."""
+    timeout: float = Field(600.0, gt=0, le=1e6)
+    """The seconds that a deployed site, or a simulated straggler, has for an answer."""
+    dropout: float = Field(0.0, ge=0, le=1)
+    """Simulation: the chance that a site is away for a round."""
+    stragglers: float = Field(0.0, ge=0, le=1)
+    """Simulation: the chance that a site is slow in a round."""
+    delay: float = Field(600.0, gt=0)
+    """The mean of a straggler's delay, in simulated seconds."""
 
 
 class NoiseSettings(Section):

@@ -42,7 +42,14 @@ class _Display(_Reading):
     def run_started(self, job: Job) -> None:
         self._show_notes(job.notes)
         self._rounds = job.config.rounds  # whose default depends on the data
-        self._progress.reset(self._task, total=self._rounds, description="Starting the sites")
+        self._progress.reset(
+            self._task,
+            total=self._rounds,
+            completed=job.rounds_done,
+            description="Starting the sites",
+        )
+        if job.rounds_done and not job.finished:
+            self._console.print(f"Resuming after round {job.rounds_done}.")
 
     def round_ended(self, metrics: dict[str, Any]) -> None:
         round = metrics["round"]

@@ -49,9 +49,12 @@ class WorkerGrid(Grid):
         return list(self._workers)
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
-        sent = {uuid.uuid4().hex: self._workers[m.metadata.dst_node_id](m) for m in messages}
-        self._pending |= sent
-        return list(sent)
+        sent = []
+        for message in messages:
+            sent.append(uuid.uuid4().hex)
+            vars(message.metadata)["_message_id"] = sent[-1]  # as Flower's own grids do
+            self._pending[sent[-1]] = self._workers[message.metadata.dst_node_id](message)
+        return sent
 
     def pull_messages(self, message_ids: Iterable[str]) -> Iterable[Message]:
         return [self._pending.pop(message_id)() for message_id in message_ids]

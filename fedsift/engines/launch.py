@@ -1,7 +1,7 @@
 """Choose an engine, and run the apps on it."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -13,6 +13,7 @@ from flwr.app import Context, RecordDict
 from fedsift.apps import open_job
 from fedsift.engines.grid import SERVER_NODE, Send, WorkerGrid
 from fedsift.engines.worker import Worker
+from fedsift.messages.link import Link
 from fedsift.models.backbones import BACKBONES
 from fedsift.server.app import create_server_app
 from fedsift.server.job import Watcher
@@ -23,14 +24,16 @@ from fedsift.sim.simulation import Simulation
 _WORTH_RAY = 4e8
 
 
-def launch(simulation: Simulation, out: Path, watcher: Watcher, started: float) -> None:
+def launch(
+    simulation: Simulation, out: Path, watcher: Watcher, started: float, resume: bool = False
+) -> None:
     pa.default_memory_pool().release_unused()  # what reading took, before workers need it
     simulation = _with_engine(simulation)
-    job = open_job(simulation, out, watcher, started)
-    with _workers(simulation, out) as workers:
-        grid = WorkerGrid(workers)
+    with ExitStack() as stack:
+        job = stack.enter_context(open_job(simulation, out, watcher, started, resume))
+        grid = WorkerGrid([] if job.finished else stack.enter_context(_workers(simulation, out)))
         context = Context(grid.run.run_id, SERVER_NODE, {}, RecordDict(), {})
-        create_server_app(lambda context: job)(grid, context)
+        create_server_app(lambda *_: nullcontext((job, Link(grid))))(grid, context)
 
 
 def _with_engine(simulation: Simulation) -> Simulation:

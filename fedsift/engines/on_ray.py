@@ -16,6 +16,8 @@ from fedsift.errors import RunError
 from fedsift.sim.simulation import Simulation
 
 _MESSAGE_BYTES = 2**28  # room in the object store for each worker; Ray spills past it
+# A worker holds nothing that cannot be made again, so one that dies is replaced and asked anew.
+_REVIVAL = {"max_restarts": -1, "max_task_retries": 3}
 
 
 @contextmanager
@@ -32,7 +34,7 @@ def ray_workers(simulation: Simulation, out: Path) -> Iterator[list[Send]]:
         sites = ray.put(simulation.sites)
         simulation.sites.clear()
         # An actor that reserved a core would wait for ever in a caller's Ray that has too few.
-        remote: Any = ray.remote(Worker).options(num_cpus=0)
+        remote: Any = ray.remote(Worker).options(num_cpus=0, **_REVIVAL)
         actors = [
             remote.remote(simulation.config.flat(), simulation.card, sites, out)
             for _ in range(count)

@@ -10,14 +10,15 @@ from fedsift.client.node import Node
 from fedsift.config.parse import parse
 from fedsift.data.site_data import SiteData
 from fedsift.models.card import ModelCard
+from fedsift.store.run_folder import RunFolder
 
 
 class Worker:
     def __init__(
         self, settings: dict[str, Any], card: ModelCard, sites: dict[str, SiteData], out: Path
     ) -> None:
-        node = Node(parse(settings), card, sites, out)
-        self._app = create_client_app(lambda *_: node)
+        node = Node(parse(settings), card, sites, RunFolder(out, list(sites)).site)
+        self._app = create_client_app(lambda order, context: node.serve(order))
 
     def handle(self, message: Message) -> Message:
         address = message.metadata

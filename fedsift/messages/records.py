@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import json
-import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +11,8 @@ import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
 from fedsift.models.network import State
+
+_MOST_LETTERS = 600
 
 Shapes = dict[str, list[int]]
 Figures = dict[str, Any]
@@ -27,6 +29,7 @@ class Request:
     options: dict[str, Any] = field(default_factory=dict)
     expects: Shapes = field(default_factory=dict)  # the sums that each site is to return
     apart: bool = False  # whether the server needs each site's sums, beside their total
+    tells: Sequence[str] = ()  # the figures that each site must return
 
 
 @dataclass(frozen=True)
@@ -42,10 +45,12 @@ class Order:
     """A request on its way to one node."""
 
     request: Request
-    sites: list[str]  # those that this node is to serve
-    largest: float  # the bound on every value in a site's sums
-    settings: str  # the config, as JSON
-    out: str
+    # The sites to serve. For each, the version of its state to go on from, and that of the last
+    # checkpoint. Any new state takes the number of this exchange.
+    sites: Mapping[str, Sequence[int]] = field(default_factory=dict)
+    exchange: int = 0
+    largest: float = 0.0  # the bound on every value in a site's sums
+    brief: str = ""  # all that a node needs to set itself up, as JSON
 
     def to_record(self) -> RecordDict:
         request = {name: value for name, value in vars(self.request).items() if name != "arrays"}
@@ -65,14 +70,25 @@ class Reply:
     figures: dict[str, Figures]  # by site, for those that answered
     failures: dict[str, str]  # by site, the reason
     by_site: dict[str, State] = field(default_factory=dict)  # on the server, if asked for apart
+    saved: list[str] = field(default_factory=list)  # the sites that stored a new state
+    disk_failed: bool = False  # if so, that is the one failure, and no site has answered
 
     def to_record(self) -> RecordDict:
-        return _pack(self.sums, {"figures": self.figures, "failures": self.failures})
+        names = ("figures", "failures", "saved", "disk_failed")
+        return _pack(self.sums, {name: getattr(self, name) for name in names})
 
     @classmethod
     def from_record(cls, record: RecordDict) -> Reply:
         arrays, header = _unpack(record)
-        return cls(arrays, dict(header["figures"]), dict(header["failures"]))
+        figures = {site: dict(told) for site, told in header["figures"].items()}
+        failures = {site: one_line(str(reason)) for site, reason in header["failures"].items()}
+        saved = [site for site in header["saved"] if site in figures]
+        return cls(arrays, figures, failures, saved=saved, disk_failed=bool(header["disk_failed"]))
+
+
+def one_line(text: str) -> str:
+    """Make a peer's words fit for a note or a terminal."""
+    return "".join(filter(str.isprintable, " ".join(text.split())))[:_MOST_LETTERS]
 
 
 def to_arrays(state: State) -> ArrayRecord:
@@ -96,23 +112,3 @@ def _unpack(record: RecordDict) -> tuple[State, dict[str, Any]]:
 
 def shapes_of(state: State) -> Shapes:
     return {name: list(tensor.shape) for name, tensor in state.items()}
-
-
-def check_sums(sums: State, expects: Shapes, largest: float) -> None:
-    """Raise `ValueError` unless the sums are the expected ones, and finite."""
-    if different := sums.keys() ^ expects.keys():
-        raise ValueError(f"{min(different)} is missing or was not asked for")
-    for name, tensor in sums.items():
-        if list(tensor.shape) != expects[name]:
-            raise ValueError(f"{name} has shape {list(tensor.shape)}, not {expects[name]}")
-        # An integer tensor is a partial sum, whose terms its node has checked.
-        if tensor.is_floating_point() and tensor.numel() and not tensor.abs().max() <= largest:
-            raise ValueError(f"{name} holds NaN, or a value too large to sum")
-
-
-def check_figures(figures: Figures) -> None:
-    """Raise `ValueError` unless every figure is made of finite numbers."""
-    for name, figure in figures.items():
-        values = figure if isinstance(figure, list) else [figure]
-        if not all(isinstance(value, int | float) and math.isfinite(value) for value in values):
-            raise ValueError(f"{name} is not a finite number")

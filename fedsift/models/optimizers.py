@@ -21,14 +21,14 @@ class Optimizer(ABC):
     ) -> None:
         self.rate, self._momentum, self._decay = rate, momentum, decay
         self._weights: list[Tensor] = list(network.parameters())
-        self._kept: list[dict[str, Tensor]] = [{} for _ in self._weights]
+        self.kept: list[dict[str, Tensor]] = [{} for _ in self._weights]
 
     @torch.no_grad()
     def step(self) -> None:
         """Move the weights that have a gradient, and clear it."""
         moving = [
             (weight, weight.grad, kept)
-            for weight, kept in zip(self._weights, self._kept, strict=True)
+            for weight, kept in zip(self._weights, self.kept, strict=True)
             if weight.grad is not None
         ]
         if moving:

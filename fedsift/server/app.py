@@ -1,32 +1,47 @@
 """The ServerApp."""
 
-import json
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 
 from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
+from fedsift.errors import RunError, StoreError
 from fedsift.messages.courier import Courier
+from fedsift.messages.link import Link
 from fedsift.models.device import repeatable
 from fedsift.registry import STRATEGIES
 from fedsift.server.job import Job
 from fedsift.server.result import conclude
 from fedsift.server.rounds import train
 from fedsift.store.board import open_board
+from fedsift.store.result_file import read_result
+
+Prepare = Callable[[Grid, Context], AbstractContextManager[tuple[Job, Link]]]
+"""Checks the settings and the data, and holds the run folder."""
 
 
-def create_server_app(prepare: Callable[[Context], Job]) -> ServerApp:
-    """``prepare`` checks the settings and the data, and claims the run folder."""
+def create_server_app(prepare: Prepare) -> ServerApp:
     app = ServerApp()
 
     @app.main()
     def main(grid: Grid, context: Context) -> None:
-        job = prepare(context)
-        courier = Courier(grid, json.dumps(job.config.flat()), str(job.folder.path))
-        logs = job.folder.path / "tensorboard" if job.config.tensorboard else None
-        with repeatable(), open_board(logs) as board:
-            strategy = STRATEGIES[job.config.strategy.name](job.config, job.card, courier)
-            weights, history = train(job, strategy, grid, board)
-            job.watcher.run_ended(conclude(job, strategy, weights, history))
+        with prepare(grid, context) as (job, link):
+            try:
+                if not job.finished:
+                    _run(job, link, grid)
+            except StoreError as error:
+                raise RunError(f"{error} Once that is mended, --resume goes on.") from error
+            job.watcher.run_ended(read_result(job.folder.path, job.folder.path))
 
     return app
+
+
+def _run(job: Job, link: Link, grid: Grid) -> None:
+    courier = Courier(link, job.members, job.config.sites.quorum)
+    link.hosts(job.members, 1)  # the nodes start up, and that is no part of a round
+    logs = job.folder.path / "tensorboard" if job.config.tensorboard else None
+    with repeatable(), open_board(logs) as board:
+        strategy = STRATEGIES[job.config.strategy.name](job.config, job.card, courier)
+        conclude(job, strategy, *train(job, strategy, grid, board))
+    job.folder.settle({name: courier.versions.get(name, 0) for name in job.members})

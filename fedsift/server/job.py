@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
 
 from fedsift.config.schema import Config
+from fedsift.data.traits import Member
 from fedsift.models.card import ModelCard
 from fedsift.models.network import State
 from fedsift.store.run_folder import RunFolder
@@ -16,11 +18,7 @@ class Scorer(Protocol):
 
     def accuracy(self, state: State) -> dict[str, float | None]: ...
 
-    def node_accuracy(self, folder: RunFolder) -> dict[str, float | None]: ...
-
-    def confusion(self, state: State, folder: RunFolder) -> list[list[int]] | None: ...
-
-    def audits(self, folder: RunFolder) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]: ...
+    def final(self, state: State, folder: RunFolder) -> tuple[dict[str, Any], dict[str, Any]]: ...
 
 
 class Watcher:
@@ -43,9 +41,21 @@ class Watcher:
 class Job:
     config: Config
     card: ModelCard
+    members: dict[str, Member]
     weights: State  # to start from
     folder: RunFolder
     scorer: Scorer
     notes: list[str]
     watcher: Watcher
     started: float  # by `time.monotonic`
+    checkpoint: dict[str, Any] | None = None  # to go on from
+    absentees: Callable[[int], dict[str, str]] = lambda round: {}  # a simulation's, and why
+
+    @property
+    def rounds_done(self) -> int:
+        """Before this process took the run up."""
+        return self.checkpoint["metrics"].count("\n") if self.checkpoint else 0
+
+    @property
+    def finished(self) -> bool:
+        return (self.folder.path / "result.json").exists()

@@ -18,56 +18,52 @@ from fedsift.strategies.judge import Judge, Unfit
 from fedsift.strategies.relay import relay
 
 
-def conclude(
-    job: Job, strategy: Strategy, weights: State, history: list[dict[str, Any]]
-) -> dict[str, Any]:
-    """Return the content of result.json."""
+def conclude(job: Job, strategy: Strategy, weights: State, history: list[dict[str, Any]]) -> None:
     courier = strategy.courier
+    courier.link.hosts(
+        courier.members, len(courier.members)
+    )  # a site that is away misses its audit
     audits, audit_notes = _audit(strategy, weights)
     temperatures = [audit.pop("temperature") for audit in audits.values() if "temperature" in audit]
     for audit in audits.values():
         audit["confusions"] = _confusions(audit["confusions"], job.card.classes)
-    overall, labels = job.scorer.audits(job.folder)
     sites = {
         name: {"name": name, "rows": member.rows, "trainer": member.trainer}
         | {"folder": job.folder.site(name).path.relative_to(job.folder.path).as_posix()}
         | audits.get(name, {})
-        | labels.get(name, {})
         for name, member in courier.members.items()
     }
-    model = strategy.model(weights)
+    model, own_scores = strategy.model(weights), dict[str, float]()
     if model is None:
-        model, accuracy = _score_own_models(job, sites)
-    else:
-        accuracy = job.scorer.accuracy(model)
+        model, own_scores = _score_own_models(job, sites)
+    scores, by_site = job.scorer.final(model, job.folder)
     card = job.card.model_copy(update={"temperature": statistics.median(temperatures or [1.0])})
+    earlier = sum(line["seconds"] for line in history[: job.rounds_done])
     result = {
         "format": FORMAT,
         "strategy": job.config.strategy.name,
-        **accuracy | job.scorer.node_accuracy(job.folder),
+        **scores | own_scores,
         "scored_on": "validation" if job.config.data.validation_fraction else "test",
         "classes": job.card.classes,
-        "confusion": job.scorer.confusion(model, job.folder),
         "rounds": len(history),
         "model_sha256": job.folder.write_model(model, card),
         "seconds": {
-            "total": time.monotonic() - job.started,
+            "total": time.monotonic() - job.started + earlier,
             "rounds": sum(line["seconds"] for line in history),
         },
+        "exchanges": courier.exchanges,
         "bytes": courier.bytes,
-        **overall,
         "notes": job.notes + audit_notes + _failure_notes(courier.failures),
-        "sites": list(sites.values()),
+        "sites": [site | by_site.get(name, {}) for name, site in sites.items()],
     }
     job.folder.write_result(result, render_report(result, history))
-    return result
 
 
 def _audit(strategy: Strategy, weights: State) -> tuple[dict[str, Figures], list[str]]:
     """Have the sites write their audits. Return each site's totals, and any note for the user."""
     request = strategy.audit_request(weights)
     relay(strategy.courier, "scores", request, len(strategy.card.classes))
-    notes = []
+    request, notes = replace(request, tells=("relabel", "review", "fill", "confusions")), []
     if strategy.config.audit.judge == "kernel":
         shape, classes = strategy.card.architecture.shape, len(strategy.card.classes)
         judge = Judge(strategy.config, strategy.courier, shape, classes)
@@ -76,13 +72,13 @@ def _audit(strategy: Strategy, weights: State) -> tuple[dict[str, Figures], list
             request = judge.attached_to(request)
         except Unfit as reason:
             notes.append(f"The model judged the labels, as the kernel judge cannot: {reason}.")
-    audits = require_answers(strategy.courier.exchange(request), "audit").figures
+    audits = require_answers(strategy.courier, request, "audit").figures
     proven = "judge" in request.options or is_proven(a.get("agreement", 0) for a in audits.values())
     if proven or not any(audit["relabel"] for audit in audits.values()):
         return audits, notes
     # This is rare, so asking again here is cheaper than asking twice in every run.
     request = replace(request, options=request.options | {"proven": False})
-    return require_answers(strategy.courier.exchange(request), "audit").figures, [
+    return require_answers(strategy.courier, request, "audit").figures, [
         *notes,
         "No site agrees well with the model, so its suggestions are marked review, not relabel, "
         "and the noise is probably overestimated. More rounds or another model may help.",
@@ -97,9 +93,7 @@ def _confusions(triples: list[int], classes: list[str]) -> list[dict[str, Any]]:
     ]
 
 
-def _score_own_models(
-    job: Job, sites: dict[str, dict[str, Any]]
-) -> tuple[State, dict[str, float | None]]:
+def _score_own_models(job: Job, sites: dict[str, dict[str, Any]]) -> tuple[State, dict[str, float]]:
     """Score each site's own model. Return the largest site's, and the mean of the scores."""
     largest: State = {}
     scores = []
@@ -109,11 +103,8 @@ def _score_own_models(
             scores.append(job.scorer.accuracy(model))
             sites[name] |= scores[-1]
             largest = model
-    means: dict[str, float | None] = {}
-    for key in scores[0]:
-        values = [value for score in scores if (value := score[key]) is not None]
-        means[key] = statistics.fmean(values) if values else None
-    return largest, means
+    known = {key: [v for score in scores if (v := score[key]) is not None] for key in scores[0]}
+    return largest, {key: statistics.fmean(values) for key, values in known.items() if values}
 
 
 def _failure_notes(failures: list[Failure]) -> list[str]:

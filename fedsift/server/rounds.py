@@ -10,43 +10,49 @@ from fedsift.errors import RunError
 from fedsift.messages.records import to_arrays, to_state
 from fedsift.models.network import State
 from fedsift.server.job import Job
+from fedsift.server.progress import Progress
 from fedsift.store.board import Board
 from fedsift.strategies.base import Strategy
 
-PATIENCE = 3  # rounds in a row in which no site answers, before the run gives up
+PATIENCE = 3  # rounds in a row that do not count, before the run gives up
 
 
 def train(
     job: Job, strategy: Strategy, grid: Grid, board: Board
 ) -> tuple[State, list[dict[str, Any]]]:
-    """Run the rounds. Return the network's weights, and the lines of metrics.jsonl."""
-    arrays = to_arrays(job.weights)
-    failures = strategy.courier.failures
-    history: list[dict[str, Any]] = []
-    idle = 0
-    for round in range(1, job.config.rounds + 1):
-        started, earlier_failures = time.monotonic(), len(failures)
-        messages = strategy.configure_train(round, arrays, ConfigRecord(), grid)
-        updated, trained = strategy.aggregate_train(round, grid.send_and_receive(messages))
-        arrays = arrays if updated is None else updated
-        line: dict[str, Any] = {"round": round, **(trained or {})}
+    """Run the rounds that remain. Return the network's weights, and the lines of metrics.jsonl."""
+    courier, progress, idle = strategy.courier, Progress(job, strategy), 0
+    for round in range(len(progress.history) + 1, job.config.rounds + 1):
+        if strategy.finished:
+            break
+        courier.absent = job.absentees(round)
+        line = _round(job, strategy, grid, progress, round)
         idle = 0 if line.get("sites") else idle + 1
-        if not line.get("rows"):
-            line["note"] = "No site trained, so the model is unchanged."
-        elif messages := list(strategy.configure_evaluate(round, arrays, ConfigRecord(), grid)):
-            line |= strategy.aggregate_evaluate(round, grid.send_and_receive(messages)) or {}
-        if (model := strategy.model(to_state(arrays))) is not None:
-            line |= job.scorer.accuracy(model)
-        if failed := {failure.site: failure.reason for failure in failures[earlier_failures:]}:
-            line["failed"] = failed
-        line["seconds"] = time.monotonic() - started
-        history.append(line)
-        job.folder.add_metrics(line)
+        progress.add(line, checkpoint=not idle)  # so a resumed run tries those rounds again
         board(line)
         job.watcher.round_ended(line)
         if idle == min(PATIENCE, job.config.rounds):
-            cause = f" {failures[-1].site}: {failures[-1].reason}" if failures else ""
-            raise RunError(f"No site could train for {idle} round(s) in a row.{cause}")
-        if strategy.finished:
-            break
-    return strategy.kept(to_state(arrays)), history
+            raise RunError(f"{idle} round(s) in a row could not train. {courier.last_trouble()}")
+    courier.absent = {}
+    return strategy.kept(progress.weights), progress.history
+
+
+def _round(
+    job: Job, strategy: Strategy, grid: Grid, progress: Progress, round: int
+) -> dict[str, Any]:
+    courier, arrays = strategy.courier, to_arrays(progress.weights)
+    started, earlier_failures = time.monotonic(), len(courier.failures)
+    messages = strategy.configure_train(round, arrays, ConfigRecord(), grid)
+    updated, trained = strategy.aggregate_train(round, courier.link.deliver(messages))
+    if updated is not None:
+        arrays, progress.weights = updated, to_state(updated)
+    line: dict[str, Any] = {"round": round, **(trained or {})}
+    if not line.get("sites") or line.get("rows") == 0:
+        line["note"] = f"{courier.shortfall or 'No site trained.'} The model is unchanged."
+    elif messages := list(strategy.configure_evaluate(round, arrays, ConfigRecord(), grid)):
+        line |= strategy.aggregate_evaluate(round, courier.link.deliver(messages)) or {}
+    if (model := strategy.model(progress.weights)) is not None:
+        line |= job.scorer.accuracy(model)
+    if failed := {failure.site: failure.reason for failure in courier.failures[earlier_failures:]}:
+        line["failed"] = failed
+    return line | {"seconds": time.monotonic() - started}

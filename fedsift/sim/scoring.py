@@ -67,7 +67,20 @@ class Scorer:
             return {"accuracy": None, "balanced_accuracy": None}
         return _accuracies(self._predicted(state), self._labels)
 
-    def confusion(self, state: State, folder: RunFolder) -> list[list[int]] | None:
+    def final(self, state: State, folder: RunFolder) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Score the model and the audits, for all sites together and for each."""
+        outcomes = {name: self._outcome(folder, name) for name in self._truths}
+        nodes, labels = self._node_predictions(folder)
+        overall: dict[str, Any] = (
+            _accuracies(nodes, labels) if len(labels) else self.accuracy(state)
+        )
+        overall["confusion"] = self._confusion(state, folder)
+        if outcomes:
+            together = pd.concat(outcomes.values())
+            overall |= {"labels": _label_figures(together), "audit": _audit_figures(together)}
+        return overall, {name: _label_figures(outcome) for name, outcome in outcomes.items()}
+
+    def _confusion(self, state: State, folder: RunFolder) -> list[list[int]] | None:
         """Count the test rows or nodes by their label, then by the predicted class."""
         classes = len(self._card.classes)
         predicted, labels = self._node_predictions(folder)
@@ -83,27 +96,14 @@ class Scorer:
         self._model.load_state_dict(state)
         return infer(self._model, self._features).argmax(1).numpy()
 
-    def node_accuracy(self, folder: RunFolder) -> dict[str, float | None]:
-        """Return the same for a graph's test nodes, as their sites predicted them; else nothing."""
-        predicted, labels = self._node_predictions(folder)
-        return _accuracies(predicted, labels) if len(labels) else {}
-
     def _node_predictions(self, folder: RunFolder) -> Labels:
+        """Return the predictions that their sites made for a graph's test nodes, and the labels."""
         pairs = [np.zeros((2, 0), np.int64)]
         for name, labels in self._test_nodes.items():
             failed = torch.full(labels.shape, NO_LABEL)
             predicted = folder.site(name).load_state().get("predicted", failed).numpy()
             pairs.append(np.stack([predicted, labels])[:, labels != NO_LABEL])
         return np.hstack(pairs)
-
-    def audits(self, folder: RunFolder) -> tuple[dict[str, Any], dict[str, dict[str, Any]]]:
-        """Return the figures for all sites together, and for each. Empty without true labels."""
-        if not self._truths:
-            return {}, {}
-        outcomes = {name: self._outcome(folder, name) for name in self._truths}
-        together = pd.concat(outcomes.values())
-        overall = {"labels": _label_figures(together), "audit": _audit_figures(together)}
-        return overall, {name: _label_figures(outcome) for name, outcome in outcomes.items()}
 
     def _outcome(self, folder: RunFolder, name: str) -> pd.DataFrame:
         """Return, for each row of a site, its true, given and final label and its suspicion."""

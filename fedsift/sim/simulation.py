@@ -9,6 +9,7 @@ from fedsift.data.evidence import NO_LABEL, Evidence, is_informative, single_lab
 from fedsift.data.reading import Frames
 from fedsift.data.site_data import SiteData
 from fedsift.data.tables import Indices
+from fedsift.data.traits import Member, Traits
 from fedsift.errors import InputError, some
 from fedsift.models.card import ModelCard
 from fedsift.models.device import choose_device
@@ -25,6 +26,7 @@ from fedsift.sim.pool import Pool, PoolGraph
 from fedsift.sim.references import cleaned, pooled
 from fedsift.sim.scoring import Scorer, Truth
 from fedsift.sim.suiting import check_room, suited
+from fedsift.strategies.choice import trainer_for
 
 MAX_BOUNDARY_VALUES = 2**25
 
@@ -34,6 +36,7 @@ class Simulation:
     config: Config
     card: ModelCard
     sites: dict[str, SiteData]  # those that hold rows
+    members: dict[str, Member]
     scorer: Scorer  # alone in holding true labels
     notes: list[str]
 
@@ -65,7 +68,11 @@ def simulate(
         sites = _with_graphs(sites, members, pool.graph, config, notes)
     training = {name: site.training() for name, site in sites.items()}
     _check_labels(list(training.values()), pool, notes)
-    config = suited(config, pool, training, notes)
+    told = {
+        name: Member.of(site, trainer_for(config, training[name])) for name, site in sites.items()
+    }
+    traits = Traits(pool.features.shape[1:], pool.graph is not None, pool.mirrors, told)
+    config = suited(config, traits, pool.settings, notes)
 
     truths = {
         n: Truth.of(sites[n], known[rows]) for n, rows in members.items() if known is not None
@@ -74,7 +81,7 @@ def simulate(
     card = _card(pool, config, frozen)
     check_room(config, card.architecture, len(sites))
     scorer = Scorer(card, config.device, pool.test_features, pool.test_labels, truths, test_nodes)
-    return Simulation(config, card, sites, scorer, notes)
+    return Simulation(config, card, sites, told, scorer, notes)
 
 
 def _rewired(pool: Pool, config: Config, notes: list[str]) -> Pool:

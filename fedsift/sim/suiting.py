@@ -3,20 +3,14 @@
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from fedsift.config.parse import fields, parse
 from fedsift.config.schema import Config
-from fedsift.data.arrays import is_featureless
-from fedsift.data.evidence import class_counts, is_informative
-from fedsift.data.site_data import SiteData
-from fedsift.data.traits import Traits, is_sparse
+from fedsift.data.traits import Traits
 from fedsift.errors import InputError, nearest, some
 from fedsift.models.backbones import BACKBONES, SHALLOW
 from fedsift.models.network import Architecture, Network
 from fedsift.registry import STRATEGIES, TRAINERS
-from fedsift.sim.pool import Pool
-from fedsift.strategies.choice import REASONS, asked_for, trainer_for
+from fedsift.strategies.choice import REASONS, asked_for
 
 MAX_COVARIANCE_VALUES = 2**25
 MAX_HELD_BYTES = 4 * 2**30  # of the sites' networks, where the server holds them all
@@ -24,30 +18,24 @@ MAX_HELD_BYTES = 4 * 2**30  # of the sites' networks, where the server holds the
 _ROW_PASSES = 2_000_000
 
 
-def suited(config: Config, pool: Pool, sites: dict[str, SiteData], notes: list[str]) -> Config:
-    """Return the config with the model, and the defaults that suit it and the sites' trainers."""
+def suited(config: Config, traits: Traits, decided: dict[str, Any], notes: list[str]) -> Config:
+    """Return the config with the model, and the defaults that suit it and the sites' trainers.
+
+    ``decided`` are the keys that the data's file has decided.
+    """
+    sites = traits.members
     for name in config.sites.trainers or {}:
         if name not in sites:
             raise InputError(f"sites.trainers: no site is called {name!r}. {nearest(name, sites)}")
     users: dict[str, list[str]] = {}
-    for site in sites.values():
-        users.setdefault(trainer_for(config, site), []).append(site.name)
+    for name, member in sites.items():
+        users.setdefault(member.trainer, []).append(name)
     _note_picks(config, users, notes)
-    traits = Traits(
-        pool.features.shape[1:],
-        is_sparse(pool.features),
-        pool.graph is not None,
-        pool.graph is not None and bool(pool.graph.stopping.any()),
-        {name: int(is_informative(site.evidence).sum()) for name, site in sites.items()},
-        {name: len(site.rows) for name, site in sites.items()},
-        np.sum([class_counts(site.evidence) for site in sites.values()], 0).tolist(),
-    )
-    config = parse(_settings(config, pool, traits, list(users)))
-    _check_model(config, traits, len(pool.classes))
+    config = parse(_settings(config, traits, decided, list(users)))
+    _check_model(config, traits, len(traits.counts))
     STRATEGIES[config.strategy.name].check(config, traits)
     for trainer, names in users.items():
-        labelled, rows = ({n: by[n] for n in names} for by in (traits.labelled, traits.rows))
-        TRAINERS[trainer].check(config, replace(traits, labelled=labelled, rows=rows))
+        TRAINERS[trainer].check(config, replace(traits, members={n: sites[n] for n in names}))
     if config.sites.crossing == "honour" and (len(users) > 1 or not TRAINERS[trainer].relays):
         raise InputError(
             f"sites.crossing=honour needs pta at every site, or labelprop, not {some(users)}."
@@ -77,7 +65,9 @@ def _note_picks(config: Config, users: dict[str, list[str]], notes: list[str]) -
                 notes[-1] += f" It usually does best with strategy.name={best}."
 
 
-def _settings(config: Config, pool: Pool, traits: Traits, trainers: list[str]) -> dict[str, Any]:
+def _settings(
+    config: Config, traits: Traits, decided: dict[str, Any], trainers: list[str]
+) -> dict[str, Any]:
     given = config.flat()
     wishes: dict[str, Any] = {}
     for trainer in trainers:
@@ -99,21 +89,21 @@ def _settings(config: Config, pool: Pool, traits: Traits, trainers: list[str]) -
     backbone = BACKBONES[name]
     defaults: dict[str, Any] = {
         "model.hidden": backbone.hidden,
-        "model.dim": max(backbone.dim, min(len(pool.classes), 128)),  # a direction for each class
+        "model.dim": max(backbone.dim, min(len(traits.counts), 128)),  # a direction for each class
         "trainer.augment": "crop-flip" if backbone.needs_images else "none",
         **_for_own_rows(config, traits),
         **STRATEGIES[config.strategy.name].defaults.get(name, {}),
         **STRATEGIES[config.strategy.name].suit(config, traits),
         **wishes,
     }
-    if not pool.mirrors:
+    if not traits.mirrors:
         unflipped = defaults["trainer.augment"].removesuffix("flip").rstrip("-")
         defaults["trainer.augment"] = unflipped or "none"
     if config.audit.judge == "auto":
         wanted = config.audit.all_rows or (config.data.is_table() and not traits.graph)
-        able = config.strategy.name != "solo" and not is_featureless(pool.features)
+        able = config.strategy.name != "solo" and not traits.featureless
         given["audit.judge"] = "kernel" if wanted and able else "model"
-    return defaults | pool.settings | given | {"model.name": name}
+    return defaults | decided | given | {"model.name": name}
 
 
 def _for_own_rows(config: Config, traits: Traits) -> dict[str, Any]:

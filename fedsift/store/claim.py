@@ -1,39 +1,127 @@
-"""Choose a folder for a new run, and claim it. Light to import, so that a refusal is quick."""
+"""Claim a folder for a run, or to resume it. Light to import, so that a refusal is quick."""
 
 import os
+import secrets
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
+from typing import Any, Literal
 
 import tomli_w
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, Field
 
 from fedsift.config.schema import Config
-from fedsift.config.sources import FORMAT
-from fedsift.errors import InputError
-from fedsift.store.files import write_atomically
+from fedsift.config.sources import FORMAT, gather
+from fedsift.errors import InputError, StoreError, some
+from fedsift.store.files import write_durably
 
+_STARTED = ("start.json", "sites")  # what a run leaves that is killed before its config.toml
 _RUN_FILES = (
-    *("config.toml", "metrics.jsonl", "result.json", "report.html"),
-    *("model.safetensors", "model.json", "sites", "sweep.json"),
+    *("config.toml", "metrics.jsonl", "checkpoint.safetensors", "result.json", "report.html"),
+    *("model.safetensors", "model.json", "sweep.json", *_STARTED),
 )
+_MAY_CHANGE = ("engine", "workers", "device", "tensorboard", "sites.quorum", "sites.timeout")
+_LOCK_SECONDS = 10  # a killed server may take a moment to let go
 
 
-def free_folder(out: str | os.PathLike[str] | None) -> Path:
+class Start(BaseModel):
+    """start.json: what a run began with, beside its settings."""
+
+    format: Literal[1] = 1
+    id: str = Field(default_factory=lambda: secrets.token_hex(4))
+    notes: list[str] = []
+    digests: dict[str, str] = {}  # of the data, under the names that a message gives its parts
+    terms: str = ""  # in a deployment, what the sites have agreed on
+
+
+def wants_resume(given: dict[str, Any]) -> bool:
+    """Take ``resume`` out of the settings, where it may stand beside ``out``."""
+    if (word := str(given.pop("resume", False)).lower()) not in ("true", "false"):
+        raise InputError(f"resume: expected true or false, not {word!r}.")
+    return word == "true"
+
+
+def run_folder(out: str | os.PathLike[str] | None, resume: bool = False) -> Path:
     """Return the absolute path for a run, refusing one where it would overwrite something."""
     if not out:
+        if resume:
+            raise InputError("To resume, name the run's folder with --out.")
         return Path("runs", f"{datetime.now():%Y%m%d-%H%M%S-%f}"[:-3]).absolute()
     path = Path(out).expanduser().absolute()
-    if found := [name for name in _RUN_FILES if os.path.lexists(path / name)]:
-        raise InputError(f"{path} already holds a run ({found[0]}). Choose another folder.")
+    found = [name for name in _RUN_FILES if os.path.lexists(path / name)]
+    ours = "start.json" in found and ("config.toml" in found or set(found) <= set(_STARTED))
+    if found and not (resume and ours):
+        advice = ", or add --resume" if ours and "result.json" not in found else ""
+        raise InputError(f"{path} already holds a run ({found[0]}). Choose another folder{advice}.")
     if os.path.isfile(path):  # noqa: PTH113  (Path.is_file raises on a name that is too long)
         raise InputError(f"{path} is a file. Choose a folder for the run.")
     return path
 
 
-def claim(path: Path, config: Config) -> None:
-    """Start the run folder. Of two runs that want the same one, only the first gets it."""
-    settings = {"format": FORMAT} | config.model_dump(mode="json", by_alias=True, exclude_none=True)
+def read_start(path: Path) -> Start | None:
+    """Return the start of the run in a folder, if it got as far as its config.toml."""
+    if not os.path.isfile(path / "config.toml"):  # noqa: PTH113
+        return None
     try:
-        (path / "sites").mkdir(parents=True)
-        write_atomically(path / "config.toml", tomli_w.dumps(settings))
-    except OSError as error:
-        raise InputError(f"Cannot start a run in {path}: {error.strerror}.") from None
+        return Start.model_validate_json((path / "start.json").read_bytes())
+    except (OSError, ValueError):
+        raise InputError(f"{path / 'start.json'} is damaged, or of a later format.") from None
+
+
+def resumed(path: Path, given: dict[str, Any]) -> dict[str, Any]:
+    """Return the settings of the run in a folder, if it has one, with the given ones on top."""
+    if not read_start(path):
+        return given
+    stored = gather(path / "config.toml")
+    chosen = {key: value for key, value in given.items() if value != "auto" or key in _MAY_CHANGE}
+    # With another method or data set, the stored keys would be refused for a less clear reason.
+    names = [key for key in chosen if key.endswith(".name")]
+    _refuse_changes(path, stored, stored | {key: chosen[key] for key in names})
+    return stored | chosen
+
+
+@contextmanager
+def claimed(path: Path, config: Config, start: Start, resume: bool) -> Iterator[Start]:
+    """Hold the run folder, which no other process can meanwhile. Yield the run's first start."""
+    settings = config.model_dump(mode="json", by_alias=True, exclude_none=True)
+    lock = FileLock(path / ".lock")
+    try:
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(_LOCK_SECONDS * resume)
+            if earlier := read_start(run_folder(path, resume)):
+                _refuse_changes(path, gather(path / "config.toml"), gather(settings))
+                refuse_changed_data(earlier.digests, start.digests)
+            else:
+                write_durably(path / "start.json", start.model_dump_json(indent=2) + "\n")
+                write_durably(path / "config.toml", tomli_w.dumps({"format": FORMAT} | settings))
+        except Timeout:
+            raise InputError(f"{path} already holds a run, which is still going.") from None
+        except (OSError, StoreError) as error:
+            reason = getattr(error.__cause__ or error, "strerror", error)
+            raise InputError(f"Cannot start a run in {path}: {reason}.") from None
+        yield earlier or start
+    finally:
+        if lock.is_locked:
+            with suppress(OSError):
+                (path / ".lock").unlink()
+            lock.release()
+
+
+def refuse_changed_data(before: Mapping[str, str], now: Mapping[str, str]) -> None:
+    changed = [name for name in {**before, **now} if before.get(name) != now.get(name)]
+    # A changed file shifts the scale of its columns, and so the rows of every site.
+    if changed := [name for name in changed if Path(name).is_absolute()] or changed:
+        raise InputError(f"The data has changed since the run started: {some(changed)}.")
+
+
+def _refuse_changes(path: Path, stored: dict[str, Any], now: dict[str, Any]) -> None:
+    changes = [
+        f"{key} was {stored.get(key, 'unset')} and is now {now.get(key, 'unset')}"
+        for key in stored | now
+        if key not in _MAY_CHANGE and stored.get(key) != now.get(key)
+    ]
+    if changes:
+        raise InputError(f"Cannot resume {path} with other settings: {some(changes, 4)}.")

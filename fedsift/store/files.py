@@ -2,19 +2,42 @@
 
 import os
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
+
+from fedsift.errors import StoreError
 
 
 def write_atomically(path: Path, content: str | bytes | Iterable[str]) -> None:
     """Replace the file in one step, so that no reader and no crash meets half of it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
+        path.parent.mkdir(parents=True, exist_ok=True)
         with draft.open("wb") as file:
             for piece in [content] if isinstance(content, str | bytes) else content:
                 file.write(piece.encode() if isinstance(piece, str) else piece)
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
+    except OSError as error:
+        raise StoreError(f"Cannot write {path}: {error.strerror or error}.") from error
     finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def write_durably(path: Path, content: str | bytes) -> None:
+    """Do the same, and see to it that a power cut cannot undo it."""
+    write_atomically(path, content)
+    with suppress(OSError):  # Windows cannot open a folder
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
+
+
+def remove_drafts(folder: Path) -> None:
+    """Remove what killed writers have left in a folder."""
+    for draft in folder.glob(".*.*.[0-9]*"):
         draft.unlink(missing_ok=True)

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,8 @@ import safetensors.torch
 
 from fedsift.models.card import ModelCard
 from fedsift.models.network import State
-from fedsift.store.files import write_atomically
+from fedsift.store.checkpoint import load_checkpoint, save_checkpoint
+from fedsift.store.files import remove_drafts, write_atomically
 from fedsift.store.names import folder_names
 from fedsift.store.site_folder import SiteFolder
 
@@ -17,15 +19,20 @@ from fedsift.store.site_folder import SiteFolder
 class RunFolder:
     def __init__(self, path: Path, sites: list[str]) -> None:
         self.path = path
+        self._checkpoint = path / "checkpoint.safetensors"
         self._folders = folder_names(sites)
-        self._metrics = ""
 
     def site(self, name: str) -> SiteFolder:
         return SiteFolder(self.path / "sites" / self._folders[name])
 
-    def add_metrics(self, line: dict[str, Any]) -> None:
-        self._metrics += json.dumps(line, allow_nan=False, ensure_ascii=False) + "\n"
-        write_atomically(self.path / "metrics.jsonl", self._metrics)
+    def read_checkpoint(self) -> dict[str, Any] | None:
+        return load_checkpoint(self._checkpoint)
+
+    def write_checkpoint(self, state: dict[str, Any]) -> None:
+        save_checkpoint(self._checkpoint, state)
+
+    def write_metrics(self, lines: str) -> None:
+        write_atomically(self.path / "metrics.jsonl", lines)
 
     def write_model(self, state: State, card: ModelCard) -> str:
         """Write the model and its card. Return the SHA-256 of model.safetensors."""
@@ -39,3 +46,10 @@ class RunFolder:
         write_atomically(self.path / "report.html", report)
         text = json.dumps(result, indent=2, allow_nan=False, ensure_ascii=False)
         write_atomically(self.path / "result.json", text + "\n")
+
+    def settle(self, versions: Mapping[str, int]) -> None:
+        """Remove what only an unfinished run needs. ``versions`` are those of the sites' states."""
+        for name, version in versions.items():
+            self.site(name).settle(version)
+        self._checkpoint.unlink(missing_ok=True)
+        remove_drafts(self.path)

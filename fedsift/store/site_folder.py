@@ -1,19 +1,23 @@
-"""A site's own folder: its audit, and the state that it keeps between messages."""
+"""A site's own folder: its audit, and the state that it keeps between messages.
 
+While a run lasts, a state is numbered by the exchange that made it, and the server says which to
+go on from. So work whose reply was lost, late or refused leaves no trace, and can be done again.
+"""
+
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import safetensors.torch
 
 from fedsift.data.site_data import SiteData
-from fedsift.errors import RunError
 from fedsift.methods.audit import Verdicts
 from fedsift.models.network import State
 from fedsift.store.audit_file import write_audit
 from fedsift.store.corrected_file import write_corrected
-from fedsift.store.files import write_atomically
+from fedsift.store.files import remove_drafts, write_atomically
 from fedsift.store.site_page import render_site_page
+from fedsift.store.tensor_file import load_tensors, save_tensors
 
 FORMAT = "1"  # of state.safetensors
 
@@ -36,16 +40,30 @@ class SiteFolder:
             suggested[~changed] = None
             write_corrected(self.path, site.sheet, suggested)
 
-    def load_state(self) -> State:
-        """Return what the site has stored; nothing at first."""
-        path = self.path / "state.safetensors"
-        if not path.exists():
-            return {}
-        with safetensors.safe_open(path, "pt") as file:
-            if (found := (file.metadata() or {}).get("format")) != FORMAT:
-                raise RunError(f"{path} has format {found}; this fedsift reads format {FORMAT}.")
-            return {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+    def load_state(self, version: int | None = None) -> State:
+        """Return what the site has stored, by default last. Version 0 is empty."""
+        version = max(self._versions(), default=0) if version is None else version
+        return load_tensors(self._state_path(version), FORMAT)[0] if version else {}
 
-    def save_state(self, state: State) -> None:
-        content = safetensors.torch.save(state, {"format": FORMAT})
-        write_atomically(self.path / "state.safetensors", content)
+    def save_state(self, state: State, version: int, needed: Collection[int]) -> None:
+        """Also remove the earlier versions that are not ``needed``."""
+        save_tensors(self._state_path(version), FORMAT, state)
+        for earlier in self._versions():
+            if earlier < version and earlier not in needed:
+                self._state_path(earlier).unlink(missing_ok=True)
+
+    def settle(self, version: int) -> None:
+        """Keep only this version, as state.safetensors."""
+        for found in self._versions():
+            if found == version:
+                self._state_path(found).replace(self.path / "state.safetensors")
+            else:
+                self._state_path(found).unlink()
+        remove_drafts(self.path)
+
+    def _state_path(self, version: int) -> Path:
+        return self.path / f"state-{version}.safetensors"
+
+    def _versions(self) -> list[int]:
+        numbers = (path.stem.partition("-")[2] for path in self.path.glob("state-*.safetensors"))
+        return [int(number) for number in numbers if number.isdecimal()]

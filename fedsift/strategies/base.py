@@ -31,6 +31,9 @@ if TYPE_CHECKING:
     from fedsift.client.site import Site
 
 
+TRAINED = ("rows", "loss")  # the figures of a site that has trained
+
+
 class Role:
     """What sites do for one request. A request's task names a method that takes a site."""
 
@@ -92,6 +95,7 @@ class Strategy(FlowerStrategy):
     replaces_loss: ClassVar[bool] = False  # if so, it runs with no trainer but its own
     apart: ClassVar[bool] = False  # whether the server holds each site's network, not their sum
     reference: ClassVar[Literal["clean", "pooled"] | None] = None  # see `sim.references`
+    memory: ClassVar[tuple[str, ...]] = ("finished", "sets")  # see `memories`
 
     def __init__(self, config: Config, card: ModelCard, courier: Courier) -> None:
         self.config = config
@@ -99,6 +103,14 @@ class Strategy(FlowerStrategy):
         self.courier = courier
         self.sets = SharedSets()
         self.finished = False  # set to end the run before its last round
+
+    @classmethod
+    def memories(cls) -> list[str]:
+        """Return the attributes that last from round to round, which checkpoints therefore hold.
+
+        Each class names its own in ``memory``. Dots reach into an attribute.
+        """
+        return [path for base in cls.__mro__ for path in vars(base).get("memory", ())]
 
     @classmethod
     def runs(cls, trainer: str) -> bool:
@@ -166,9 +178,10 @@ def training_metrics(reply: Reply) -> MetricRecord:
     return metrics
 
 
-def require_answers(reply: Reply, purpose: str) -> Reply:
-    """Stop the run if no site answered an exchange that it cannot do without."""
-    if not reply.figures:
-        site, reason = next(iter(reply.failures.items()))
-        raise RunError(f"No site could {purpose}. {site}: {reason}")
+def require_answers(
+    courier: Courier, request: Request, purpose: str, sites: list[str] | None = None
+) -> Reply:
+    """Make an exchange that the run cannot do without."""
+    if not (reply := courier.exchange(request, sites)).figures:
+        raise RunError(f"The sites could not {purpose}. {courier.last_trouble()}")
     return reply

@@ -7,6 +7,7 @@ soft labels over the rows of each set that the server chose.
 from __future__ import annotations
 
 from collections import Counter
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, cast
 
 import numpy as np
@@ -23,22 +24,25 @@ from fedsift.models.network import State
 if TYPE_CHECKING:
     from fedsift.client.site import Site
 
+_LISTED = ("set_classes", "set_sizes", "set_rows")
 
+
+@dataclass
 class SharedSets:
     """The server's half. It stays empty unless some site runs the cross-site form."""
 
-    def __init__(self) -> None:
-        self.arrays: State = {}  # for each training request
-        self.expects: Shapes = {}
+    arrays: State = field(default_factory=dict)  # for each training request
+    expects: Shapes = field(default_factory=dict)
 
     def agree(self, config: Config, courier: Courier, classes: int) -> None:
         settings = cast(DpclsSettings, config.trainer)
         if all(m.trainer != "dpcls" for m in courier.members.values()) or settings.exact:
             return
         rows: Counter[tuple[int, ...]] = Counter()
-        for figures in courier.exchange(Request("list_sets")).figures.values():
-            listed = np.split(figures["classes"], np.cumsum(figures["sizes"], dtype=int))[:-1]
-            rows.update(dict(zip(map(tuple, listed), figures["rows"], strict=True)))
+        for figures in courier.exchange(Request("list_sets", tells=_LISTED)).figures.values():
+            held, sizes, counts = (figures[name] for name in _LISTED)
+            listed = np.split(held, np.cumsum(sizes, dtype=int))[:-1]
+            rows.update(dict(zip(map(tuple, listed), counts, strict=True)))
         chosen = rows.most_common(settings.max_sets)
         sets, totals = torch.zeros(len(chosen), classes), torch.zeros(len(chosen), classes)
         for place, (held, count) in enumerate(chosen):
@@ -54,8 +58,8 @@ def list_sets(site: Site, config: Config) -> Answer:
     settings = cast(DpclsSettings, config.trainer)
     sets, rows = common_sets(site.evidence[is_informative(site.evidence)])
     told = min(settings.max_sets, int((rows >= settings.least_set_rows).sum()))
-    listed = {"classes": sets[:told].nonzero()[1], "sizes": sets[:told].sum(1), "rows": rows[:told]}
-    return Answer(figures={name: numbers.tolist() for name, numbers in listed.items()})
+    listed = sets[:told].nonzero()[1], sets[:told].sum(1), rows[:told]
+    return Answer(figures={name: a.tolist() for name, a in zip(_LISTED, listed, strict=True)})
 
 
 def set_totals(site: Site, config: Config, request: Request) -> State:

@@ -14,7 +14,7 @@ from fedsift.messages.records import Answer, Figures, Reply, Request, shapes_of,
 from fedsift.methods.averaging import apply_mean_change, weighted_change
 from fedsift.models.card import ModelCard
 from fedsift.models.network import State, part, under
-from fedsift.strategies.base import Role, Strategy, training_metrics
+from fedsift.strategies.base import TRAINED, Role, Strategy, training_metrics
 from fedsift.strategies.candidate_sets import set_totals
 from fedsift.strategies.relay import relay
 from fedsift.strategies.stopping import EarlyStopping
@@ -48,6 +48,7 @@ class FedAvg(Strategy):
     """Average the sites' networks, weighted by their rows."""
 
     role = FedAvgRole
+    memory: ClassVar[tuple[str, ...]] = ("stopping", "labels_changed")
     defaults: ClassVar[dict[str, dict[str, Any]]] = {
         "mlp": {"trainer.learning-rate": 0.3, "trainer.batch-size": 256},
         "cnn": {"trainer.epochs": 2},
@@ -63,14 +64,15 @@ class FedAvg(Strategy):
         network = under("network", weights)
         options = {"rows": sum(member.rows for member in self.courier.members.values())}
         expects = shapes_of(network) | self.sets.expects
-        return Request("train", round, network | self.sets.arrays, options, expects, self.apart)
+        arrays = network | self.sets.arrays
+        return Request("train", round, arrays, options, expects, self.apart, TRAINED)
 
     def updated(self, round: int, summed: State, rows: int) -> State:
         """Return the next weights, from the sum of the sites' updates."""
         return apply_mean_change(self.sent, summed, rows)
 
     def kept(self, weights: State) -> State:
-        return self.stopping.earlier_best or weights
+        return self.stopping.weights if self.stopping.outdone else weights
 
     def absorb(self, reply: Reply) -> None:
         """Take in whatever a round's reply holds beside the network. Here there is nothing."""

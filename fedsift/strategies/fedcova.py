@@ -9,6 +9,7 @@ sites are told to adopt theirs with the next request that they get.
 from __future__ import annotations
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
@@ -167,6 +168,7 @@ class FedCova(FedAvg):
     role = FedCovaRole
     head = "covariance"
     trainer = "cova"
+    memory: ClassVar[tuple[str, ...]] = ("moments", "included", "anchors", "adopting")
     defaults: ClassVar[dict[str, dict[str, Any]]] = {
         "mlp": {"trainer.batch-size": 256},
         # With SGD, or with crops, the small CNN learns little from this loss in 40 rounds.
@@ -204,7 +206,7 @@ class FedCova(FedAvg):
         ridge = self.settings.ridge(self.card.architecture.dim)
         options = {"adopt": sorted(self.adopting), "tolerance": ridge}
         expects = plain.expects | shapes_of(self._moment_arrays())
-        return Request("train", round, arrays, options, expects)
+        return replace(plain, arrays=arrays, options=options, expects=expects)
 
     def absorb(self, reply: Reply) -> None:
         summed = Moments(**{name: t.float() for name, t in part("moments", reply.sums).items()})
@@ -219,8 +221,7 @@ class FedCova(FedAvg):
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        due = server_round in self.settings.correction_rounds(self.config.rounds)
-        if not due or len(self.courier.members) == 1:
+        if not self._corrects(server_round):
             return []
         # The moments belong to the encoder that this round sent out, not to the new one.
         request = self._external_request("judge", server_round, self.sent)
@@ -229,9 +230,10 @@ class FedCova(FedAvg):
     def aggregate_evaluate(
         self, server_round: int, replies: Iterable[Message]
     ) -> MetricRecord | None:
-        if not (replies := list(replies)):
+        if not self._corrects(server_round):
             return None
-        judged = {site: f for site, f in self.courier.collect(replies).figures.items() if f}
+        answers = self.courier.collect(replies).figures.items()
+        judged = {site: f for site, f in answers if f.keys() >= {"agreement", "disagreement"}}
         if self.settings.guard and not is_proven(f["agreement"] for f in judged.values()):
             judged = {}
         disagreement = {site: figures["disagreement"] for site, figures in judged.items()}
@@ -251,8 +253,12 @@ class FedCova(FedAvg):
             {"adopt": sorted(self.adopting)},
             shapes_of(self._moment_arrays()),
         )
-        self.absorb(require_answers(self.courier.exchange(request), "describe its classes"))
+        self.absorb(require_answers(self.courier, request, "describe their classes"))
         return self._external_request("audit", self.config.rounds, weights)
+
+    def _corrects(self, round: int) -> bool:
+        due = round in self.settings.correction_rounds(self.config.rounds)
+        return due and len(self.courier.members) > 1
 
     def _external_request(self, task: str, round: int, weights: State) -> Request:
         options = {"included": self.included, "counts": self.class_counts()}

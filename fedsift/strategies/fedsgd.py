@@ -42,6 +42,7 @@ class FedSgd(FedAvg):
     """Average the sites' gradients, and take one step on the server."""
 
     role = FedSgdRole
+    memory = ("optimizer.kept",)
     defaults: ClassVar[dict[str, dict[str, Any]]] = {
         name: {"rounds": 200, "trainer.optimizer": "adam", "trainer.learning-rate": 0.01}
         for name in BACKBONES
@@ -50,7 +51,7 @@ class FedSgd(FedAvg):
     def __init__(self, config: Config, card: ModelCard, courier: Courier) -> None:
         super().__init__(config, card, courier)
         self._network = Network(card.architecture)
-        self._optimizer = optimizer_for(self._network, config, round=1)
+        self.optimizer = optimizer_for(self._network, config, round=1)
 
     @classmethod
     def check(cls, config: Config, traits: Traits) -> None:
@@ -62,6 +63,6 @@ class FedSgd(FedAvg):
         self._network.load_state_dict(self.sent | apply_mean_change(buffers, summed, rows))
         for name, parameter in self._network.named_parameters():
             parameter.grad = (summed[name] / rows).float()
-        self._optimizer.rate = learning_rate(self.config, round)
-        self._optimizer.step()
+        self.optimizer.rate = learning_rate(self.config, round)
+        self.optimizer.step()
         return state_of(self._network)

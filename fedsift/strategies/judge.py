@@ -46,7 +46,9 @@ class Judge:
         self._options: dict[str, Any] = {}
 
     def fit(self) -> None:
-        reply = self._ask("spread", {"rows": [self._width], "squares": [self._width]})
+        reply = self._ask(
+            "spread", {"rows": [self._width], "squares": [self._width]}, "rows", "labelled"
+        )
         rows = sum(figures["rows"] for figures in reply.figures.values())
         labelled = {site: f["labelled"] for site, f in reply.figures.items() if f["labelled"]}
         if sum(labelled.values()) < LEAST_LABELS:
@@ -70,7 +72,9 @@ class Judge:
 
     def _reweigh(self, labelled: dict[str, int]) -> None:
         """Fit again, if some sites are far more reliable than others."""
-        weights = {site: f["weight"] for site, f in self._ask("weight", {}).figures.items()}
+        weights = {
+            site: f["weight"] for site, f in self._ask("weight", {}, "weight").figures.items()
+        }
         sizes, values = [labelled[site] for site in weights], np.array(list(weights.values()))
         values /= np.average(values, weights=sizes)
         if np.average((values - 1) ** 2, weights=sizes) > _UNEQUAL**2:
@@ -107,11 +111,13 @@ class Judge:
         self._options["chosen"] = chosen
         self._spectra = {key: tensor for name in chosen for key, tensor in spectra[name].items()}
 
-    def _ask(self, step: str, expects: Shapes) -> Reply:
+    def _ask(self, step: str, expects: Shapes, *tells: str) -> Reply:
         self._options["step"] = step
-        request = self.attached_to(Request("consult", self._config.rounds, expects=expects))
+        request = self.attached_to(
+            Request("consult", self._config.rounds, expects=expects, tells=tells)
+        )
         reply = self._courier.exchange(request, self._sites)
         if not reply.figures:
-            raise Unfit("{}: {}".format(*next(iter(reply.failures.items()))))
+            raise Unfit(self._courier.last_trouble().rstrip("."))
         self._sites = list(reply.figures)
         return reply

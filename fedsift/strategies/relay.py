@@ -31,6 +31,7 @@ def relay(courier: Courier, stage: str, carrier: Request, classes: int) -> None:
     if not boundary or stage not in stages:
         return
     request = replace(carrier, task="relay", expects={"boundary": [boundary, classes]})
+    request = replace(request, tells=["ended"])
     for step in count():
         options = request.options | {"stage": stage, "step": step}
         reply = courier.exchange(replace(request, options=options))

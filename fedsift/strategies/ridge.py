@@ -21,13 +21,15 @@ from fedsift.config.schema import Config
 from fedsift.config.trainers import DpclsSettings
 from fedsift.data.evidence import is_informative
 from fedsift.data.traits import Traits
-from fedsift.errors import InputError
+from fedsift.errors import InputError, RunError
+from fedsift.messages.courier import Courier
 from fedsift.messages.records import Answer, Request, to_arrays, to_state
 from fedsift.methods.neighbours import Array
 from fedsift.methods.ridge import RidgeSolver, solve_wide, with_intercept
+from fedsift.models.card import ModelCard
 from fedsift.models.heads import Fourier
 from fedsift.models.network import State, under
-from fedsift.strategies.base import Role, Strategy, require_answers, training_metrics
+from fedsift.strategies.base import TRAINED, Role, Strategy, require_answers, training_metrics
 from fedsift.strategies.candidate_sets import set_totals
 
 if TYPE_CHECKING:
@@ -103,6 +105,14 @@ class Ridge(Strategy):
 
     role = RidgeRole
     trainer = "dpcls"
+    memory = ("included", "moments")
+
+    def __init__(self, config: Config, card: ModelCard, courier: Courier) -> None:
+        super().__init__(config, card, courier)
+        self.settings = cast(DpclsSettings, config.trainer)
+        self.included = list(courier.members)  # the sites whose rows are in the Gram matrix
+        self.moments: Tensor | None = None  # ΦᵀF
+        self._solver: RidgeSolver | None = None
 
     @classmethod
     def runs(cls, trainer: str) -> bool:
@@ -130,13 +140,18 @@ class Ridge(Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        self.settings = cast(DpclsSettings, self.config.trainer)
-        if server_round == 1:
-            self._prepare(to_state(arrays))
+        self._state = to_state(arrays)
+        self._shape = [self._state[_WEIGHT].shape[1] + 1, len(self.card.classes)]
+        if server_round == 1 and _SIGMA in self._state:
+            self._state[_SIGMA] = self._sigma()
+        if not (self._solver or self.settings.exact):
+            self._prepare()
         network = under("network", {n: t for n, t in self._state.items() if n in _LEARNED})
         name = "solution" if self.settings.exact else "moments"
         expects = {name: self._shape} | self.sets.expects
-        request = Request("train", server_round, network | self.sets.arrays, expects=expects)
+        request = Request(
+            "train", server_round, network | self.sets.arrays, {}, expects, tells=TRAINED
+        )
         return self.courier.ask(request, self.participants(server_round))
 
     def aggregate_train(
@@ -148,39 +163,41 @@ class Ridge(Strategy):
             self.finished = True
         elif reply.figures:
             self.sets.absorb(reply)
-            self._refit(self._moments + reply.sums["moments"])
+            self._refit(cast(Tensor, self.moments) + reply.sums["moments"])
         return to_arrays(self._state), training_metrics(reply)
 
     def able(self) -> list[str]:
         """Leave out any site whose rows are missing from the Gram matrix."""
-        return [site for site in super().able() if site in self._included]
+        return [site for site in super().able() if site in self.included]
 
-    def _prepare(self, weights: State) -> None:
-        classes, width = weights[_WEIGHT].shape
-        self._state, self._shape = weights, [width + 1, classes]
-        self._included = set(self.courier.members)
-        scale = {_SIGMA: self._sigma()} if _SIGMA in weights else {}
-        self._state |= scale
-        if self.settings.exact:
-            return
-        self.sets.agree(self.config, self.courier, classes)
-        expects = {"gram": [width + 1] * 2, "moments": self._shape}
-        request = Request("gram", arrays=under("network", scale), expects=expects)
-        reply = require_answers(self.courier.exchange(request), "sum its features")
-        self._included = set(reply.figures)
+    def _prepare(self) -> None:
+        """Factor the Gram matrix. It is too large for checkpoints, so a resumed run asks again."""
+        if self.moments is None:
+            self.sets.agree(self.config, self.courier, len(self.card.classes))
+        scale = under("network", {n: t for n, t in self._state.items() if n == _SIGMA})
+        expects = {"gram": self._shape[:1] * 2, "moments": self._shape}
+        self.courier.link.hosts(self.included, len(self.included))
+        request = Request("gram", arrays=scale, expects=expects)
+        reply = require_answers(self.courier, request, "sum their features", self.included)
         self._solver = RidgeSolver(reply.sums["gram"].numpy(), self.settings.ridge)
-        self._refit(reply.sums["moments"])
+        if self.moments is None:
+            self.included = list(reply.figures)
+            self._refit(reply.sums["moments"])
+        elif reply.failures:
+            raise RunError(f"To resume, ridge needs every site. {self.courier.last_trouble()}")
 
     def _sigma(self) -> Tensor:
         """Return the root mean square distance between rows, which follows from sums."""
-        request = Request("survey", expects={"rows": [math.prod(self.card.architecture.shape)]})
-        reply = require_answers(self.courier.exchange(request), "sum its rows")
+        expects = {"rows": [math.prod(self.card.architecture.shape)]}
+        request = Request("survey", expects=expects, tells=("rows", "squares"))
+        reply = require_answers(self.courier, request, "sum their rows")
         rows, squares = (sum(f[key] for f in reply.figures.values()) for key in ("rows", "squares"))
         variance = squares / rows - float((reply.sums["rows"] / rows).square().sum())
         return torch.tensor(math.sqrt(2 * variance) if variance > 0 else 1.0)
 
     def _refit(self, moments: Tensor) -> None:
-        self._moments = moments
+        assert self._solver
+        self.moments = moments
         self._adopt(torch.from_numpy(self._solver.solve(moments.numpy())))
 
     def _adopt(self, solution: Tensor) -> None:

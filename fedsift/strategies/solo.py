@@ -15,7 +15,7 @@ from fedsift.data.traits import Traits
 from fedsift.errors import InputError
 from fedsift.messages.records import Answer, Request, to_state
 from fedsift.models.network import State, part, under
-from fedsift.strategies.base import Role, Strategy, training_metrics
+from fedsift.strategies.base import TRAINED, Role, Strategy, training_metrics
 
 if TYPE_CHECKING:
     from fedsift.client.site import Site
@@ -59,7 +59,7 @@ class Solo(Strategy):
         # Random weights follow from the seed, but sites may have no way to fetch pretrained ones.
         start = under("network", to_state(arrays)) if self.config.model.pretrained else {}
         return self.courier.ask(
-            Request("train", server_round, start), self.participants(server_round)
+            Request("train", server_round, start, tells=TRAINED), self.participants(server_round)
         )
 
     def aggregate_train(

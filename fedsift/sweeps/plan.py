@@ -14,7 +14,7 @@ from fedsift.config.sources import Source, gather, merged, read_toml
 from fedsift.errors import InputError, nearest
 from fedsift.inputs import Inputs
 from fedsift.registry import STRATEGIES, TRAINERS
-from fedsift.store.claim import free_folder
+from fedsift.store.claim import run_folder
 from fedsift.sweeps.cells import Cell, Layout, label, shown
 from fedsift.sweeps.identity import Identity
 
@@ -115,7 +115,7 @@ def _method_in(settings: Settings) -> str:
 
 def _folder(out: Any, source: Source) -> Path:
     if not out and isinstance(source, Mapping):
-        return free_folder(None)
+        return run_folder(None)
     return Path(out or Path("runs", Path(str(source)).stem)).expanduser().absolute()
 
 

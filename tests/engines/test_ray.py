@@ -10,6 +10,7 @@ import psutil
 import pytest
 
 import fedsift
+from fedsift.engines.grid import WorkerGrid
 from fedsift.engines.quiet_ray import quiet_ray
 from fedsift.server.job import Watcher
 
@@ -67,7 +68,8 @@ def test_graphs_tables_and_images_repeat_the_local_run_in_a_callers_ray(run, aud
             assert audits(result).equals(audits(local))
 
 
-def test_ray_is_quiet_by_itself_and_a_dead_worker_ends_the_run(during_round, monkeypatch, tmp_path):
+def test_ray_is_quiet_by_itself_and_a_dead_worker_changes_nothing(run, monkeypatch, tmp_path):
+    local = run(SETTINGS)
     for name in [name for name in os.environ if name.startswith("RAY_")]:
         monkeypatch.delenv(name)
     seen = {}
@@ -83,10 +85,16 @@ def test_ray_is_quiet_by_itself_and_a_dead_worker_ends_the_run(during_round, mon
         seen["usage stats"] = raylet["RAY_USAGE_STATS_ENABLED"]
         next(process for process in ray if "ray::Worker" in process.cmdline()[0]).kill()
 
-    during_round(1, look)
-    with pytest.raises(fedsift.RunError, match="A Ray worker failed"):
-        fedsift.run(engine="auto", workers=2, rounds=3, out=tmp_path)
+    def pull_after_a_kill(grid, ids):
+        if not seen and list(tmp_path.rglob("state-*")):  # the sites have something to lose
+            look()
+        return pull(grid, ids)
 
+    pull = WorkerGrid.pull_messages
+    monkeypatch.setattr(WorkerGrid, "pull_messages", pull_after_a_kill)
+    result = fedsift.run(SETTINGS, engine="auto", workers=2, out=tmp_path)
+
+    assert (result["model_sha256"], result["notes"]) == (local["model_sha256"], local["notes"])
     assert psutil.wait_procs(descendants(), timeout=5)[1] == []
     assert tomllib.loads((tmp_path / "config.toml").read_text())["engine"] == "ray"
     assert {ip.removeprefix("::ffff:") for ip in seen["peers"] | seen["listening"]} == {"127.0.0.1"}

@@ -4,10 +4,12 @@ import torch
 from flwr.app import Error, Message, RecordDict
 
 import fedsift
+from fedsift.data.traits import Member
 from fedsift.engines.grid import WorkerGrid
 from fedsift.engines.worker import Worker
 from fedsift.messages.courier import Courier
-from fedsift.messages.records import Order, Reply, Request
+from fedsift.messages.link import ROLL_CALL, Link
+from fedsift.messages.records import Order, Reply, Request, shapes_of
 from fedsift.strategies.fedavg import FedAvgRole
 
 SMALL = {"rounds": 4, "sites.count": 3, "data.limit": 300, "strategy.name": "fedavg"}
@@ -65,45 +67,94 @@ def test_failures_that_persist_end_the_run(run, monkeypatch):
 
 
 def node(site, answer):
-    """A node that hosts one site, and answers every request but the census as it is told."""
+    """A node that hosts one site, and answers every request but the roll call as it is told."""
 
     def send(message):
-        if Order.from_record(message.content).request.task == "census":
-            census = {site: {"rows": 1, "labelled": 1, "counts": [1], "trainer": "", "boundary": 0}}
-            return lambda: Message(Reply({}, census, {}).to_record(), reply_to=message)
+        if Order.from_record(message.content).request.task == ROLL_CALL:
+            return lambda: Message(Reply({}, {site: {}}, {}).to_record(), reply_to=message)
         return lambda: Message(answer, reply_to=message)
 
     return send
 
 
-def test_a_partial_sum_does_not_pass_for_one_sites_update():
-    def answer(site, dtype):
-        return node(site, Reply({"w": torch.ones(2, dtype=dtype)}, {site: {}}, {}).to_record())
+MOMENTS = {
+    "moments.counts": torch.tensor([3.0, 0]),
+    "moments.scatters": torch.tensor([[[2.0, 1], [1, 1]], [[0, 0], [0, 0]]]),
+}
+SOUND = MOMENTS | {"x": torch.tensor([1.0, 2.0])}
 
-    courier = Courier(WorkerGrid([answer("a", torch.float32), answer("b", torch.int64)]), "", "")
-    reply = courier.exchange(Request("train", expects={"w": [2]}, apart=True))
-    assert list(reply.by_site) == ["a"]
-    assert "apart" in reply.failures["b"]
+
+def said(site, sums=(), **figures):
+    sums = SOUND | {name: torch.tensor(value) for name, value in dict(sums).items()}
+    return Reply(sums, {site: {"rows": 3} | figures}, {}, saved=[site]).to_record()
+
+
+def exchange(answers, quorum=0.5):
+    link = Link(WorkerGrid([node(*each) for each in answers.items()]), deployed=list(answers))
+    member = Member(trainer="ce", rows=3, labelled=3, counts=[3, 0])
+    courier = Courier(link, dict.fromkeys(answers, member), quorum)
+    return courier, courier.exchange(Request("train", expects=shapes_of(SOUND), tells=["rows"]))
+
+
+def with_scatter(matrix):
+    return said("bad", {"moments.scatters": [matrix, [[0.0, 0], [0, 0]]]})
 
 
 @pytest.mark.parametrize(
-    "answer",
+    ("answer", "cause"),
     [
-        Reply({"x": torch.tensor([1.0, float("nan")])}, {"bad": {}}, {}).to_record(),
-        Reply({"x": torch.ones(3)}, {"bad": {}}, {}).to_record(),
-        Reply({"y": torch.ones(2)}, {"bad": {}}, {}).to_record(),
-        Reply({"x": torch.ones(2)}, {"bad": {"loss": float("inf")}}, {}).to_record(),
-        Reply({"x": torch.ones(2)}, {"good": {}}, {}).to_record(),
-        RecordDict(),
-        Error(0, "it crashed"),
+        (said("bad", {"x": [1.0, float("nan")]}), "NaN"),
+        (said("bad", {"x": [1.0, 1e30]}), "too large"),
+        (said("bad", {"x": [1.0, 2, 3]}), "shape"),
+        (said("bad", {"x": [1, 2]}), "type"),  # which would pass for a sum in fixed point
+        (said("bad", {"x": [True, False]}), "type"),
+        (said("bad", {"y": [1.0, 2]}), "not asked for"),
+        (with_scatter([[2.0, 1], [0, 1]]), "not symmetric"),
+        (with_scatter([[2.0, 2], [2, 1]]), "not positive semi-definite"),
+        (with_scatter([[20.0, 1], [1, 1]]), "too large for its counts"),
+        (said("bad", {"moments.counts": [3.0, -1]}), "negative"),
+        (said("bad", {"moments.counts": [3.0, 9]}), "more rows than the site"),
+        *((said("bad", rows=rows), "rows is not") for rows in (4, -1, 2.5, "3", None, [3])),
+        (said("bad", loss=float("inf")), "loss is not"),
+        (said("bad", counts=[3, 1]), "counts is not"),
+        (said("bad", confusions=[0, 2, 1]), "confusions is not"),
+        (said("bad", set_classes=[0], set_sizes=[2], set_rows=[3]), "do not add up"),
+        (said("bad", name="other"), "not asked for"),
+        (Reply(SOUND, {"bad": {}}, {}).to_record(), "rows is missing"),
+        (said("good"), "not asked about"),
+        (Reply({}, {}, {}).to_record(), "no answer"),
+        (Reply({}, {}, {"bad": "full\x1b[2J"}, disk_failed=True).to_record(), "full[2J"),
+        (RecordDict(), "cannot be read"),
+        (Error(0, "it crashed"), "it crashed"),
     ],
 )
-def test_the_server_checks_each_nodes_reply(answer):
-    good = Reply({"x": torch.tensor([1.0, 2.0])}, {"good": {}}, {}).to_record()
-    courier = Courier(WorkerGrid([node("bad", answer), node("good", good)]), "", "")
-    reply = courier.exchange(Request("train", expects={"x": [2]}))
+def test_the_server_checks_each_nodes_reply(answer, cause):
+    courier, reply = exchange({"bad": answer, "good": said("good")})
     assert reply.sums["x"].tolist() == [1, 2]
     assert (list(reply.figures), list(reply.failures)) == (["good"], ["bad"])
+    assert cause in reply.failures["bad"]
+    assert list(courier.versions) == ["good"]
+
+
+def test_short_of_the_quorum_no_answer_counts_and_no_site_moves_on():
+    answers = {"a": said("a"), "b": said("b"), "c": Error(0, "it crashed")}
+    assert list(exchange(answers, 2 / 3)[1].figures) == ["a", "b"]
+    courier, reply = exchange(answers, 0.7)
+    assert (reply.sums, reply.figures, courier.versions) == ({}, {}, {})
+    assert "Only 2 of 3 sites answered, and sites.quorum asks for 3" in courier.last_trouble()
+
+
+def test_simulated_faults_follow_their_chances_and_the_seed(run, metrics):
+    faults = {"dropout": 0.2, "stragglers": 0.5, "delay": 30, "timeout": 30, "count": 10}
+    first, second = (run("data.limit=300", sites=faults, rounds=30) for _ in range(2))
+    assert first["model_sha256"] == second["model_sha256"]
+    reasons = [reason for line in metrics(first) for reason in line.get("failed", {}).values()]
+    assert sum("dropped out" in r for r in reasons) / 300 == pytest.approx(0.2, abs=0.06)
+    assert sum("took" in r for r in reasons) / 300 == pytest.approx(0.4 / np.e, abs=0.05)
+    for line in metrics(first):
+        answered = 10 - len(line.get("failed", ()))
+        assert line["sites"] == (answered if answered >= 5 else 0)
+    assert all("relabel" in site for site in first["sites"])
 
 
 @pytest.mark.parametrize(

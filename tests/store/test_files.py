@@ -16,14 +16,14 @@ def test_a_write_that_fails_leaves_the_old_file(tmp_path, monkeypatch):
         raise OSError("No space left on device")
 
     monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(OSError, match="No space"):
+    with pytest.raises(RunError, match="No space"):
         write_atomically(tmp_path / "file", "new")
     assert {path.name: path.read_text() for path in tmp_path.iterdir()} == {"file": "old"}
 
 
 def test_a_sites_state_comes_back_and_a_later_format_is_refused(tmp_path):
-    SiteFolder(tmp_path).save_state({"labels": torch.tensor([2, -1])})
+    SiteFolder(tmp_path).save_state({"labels": torch.tensor([2, -1])}, 1, [])
     assert SiteFolder(tmp_path).load_state()["labels"].tolist() == [2, -1]
-    save_file({"labels": torch.zeros(1)}, tmp_path / "state.safetensors", {"format": "2"})
+    save_file({"labels": torch.zeros(1)}, tmp_path / "state-2.safetensors", {"format": "2"})
     with pytest.raises(RunError, match="format 2"):
         SiteFolder(tmp_path).load_state()

@@ -11,6 +11,7 @@ from fedsift.config.parse import parse
 from fedsift.engines.grid import WorkerGrid
 from fedsift.engines.worker import Worker
 from fedsift.messages.courier import Courier
+from fedsift.messages.link import Link
 from fedsift.messages.records import to_arrays
 from fedsift.methods.covariance import Moments
 from fedsift.models.network import Network, infer, part, state_of
@@ -68,7 +69,7 @@ def test_flowers_own_loop_runs_fedcova_and_gets_the_pooled_covariances(tmp_path)
     config, card = simulation.config, simulation.card
     worker = Worker(config.flat(), card, simulation.sites, tmp_path)
     grid = WorkerGrid([lambda message: lambda: worker.handle(message)])
-    strategy = STRATEGIES["fedcova"](config, card, Courier(grid, "", ""))
+    strategy = STRATEGIES["fedcova"](config, card, Courier(Link(grid), simulation.members))
     network = Network(card.architecture)
 
     assert isinstance(strategy, FlowerStrategy)

@@ -23,6 +23,7 @@ class FedAdam(ServerOptimiser):
     """Adam on the server, with the sites' mean change in place of a gradient."""
 
     Settings = FedAdamSettings
+    memory = ("flower.m_t", "flower.v_t")
 
     @cached_property
     def flower(self) -> flower.FedAdam:

@@ -21,6 +21,7 @@ class FedAvgM(ServerOptimiser):
     """FedAvg with momentum on the server."""
 
     Settings = FedAvgMSettings
+    memory = ("flower.momentum_vector",)
 
     @cached_property
     def flower(self) -> flower.FedAvgM:

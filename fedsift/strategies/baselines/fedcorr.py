@@ -110,6 +110,7 @@ class FedCorr(FedAvg):
     Settings = FedCorrSettings
     role = FedCorrRole
     replaces_loss = True
+    memory = ("dimensions", "noise")
 
     def __init__(self, config: Config, card: ModelCard, courier: Courier) -> None:
         super().__init__(config, card, courier)
@@ -147,7 +148,7 @@ class FedCorr(FedAvg):
         upper = upper_component(list(self.dimensions.values()))
         self.noise = {}
         if noisy := [site for site, up in zip(self.dimensions, upper, strict=True) if up]:
-            request = Request("estimate", server_round, under("network", weights))
+            request = Request("estimate", server_round, under("network", weights), tells=["noise"])
             estimates = self.courier.exchange(request, noisy).figures
             self.noise = {site: figures["noise"] for site, figures in estimates.items()}
         metrics = training_metrics(Reply({}, visited, {}))
@@ -159,6 +160,7 @@ class FedCorr(FedAvg):
         for place in generator(self.config.seed, "pass", round=round).permutation(len(able)):
             options = {"noise": self.noise.get(site := able[place], 0)}
             request = replace(self.train_request(round, weights), task="visit", options=options)
+            request = replace(request, tells=[*request.tells, "dimension"])
             if (reply := self.courier.exchange(request, [site])).figures:
                 weights = apply_mean_change(weights, part("network", reply.sums), 1)
                 visited |= reply.figures

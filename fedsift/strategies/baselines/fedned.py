@@ -107,6 +107,7 @@ class FedNed(Aggregator):
     Settings = FedNedSettings
     role = FedNedRole
     replaces_loss = True
+    memory = ("extreme",)
 
     def __init__(self, config: Config, card: ModelCard, courier: Courier) -> None:
         super().__init__(config, card, courier)

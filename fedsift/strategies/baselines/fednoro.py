@@ -87,6 +87,7 @@ class FedNoRo(Aggregator):
     Settings = FedNoRoSettings
     role = FedNoRoRole
     replaces_loss = True
+    memory = ("noisy",)
 
     def __init__(self, config: Config, card: ModelCard, courier: Courier) -> None:
         super().__init__(config, card, courier)
@@ -110,7 +111,7 @@ class FedNoRo(Aggregator):
         return weighted_mean(changes, weights)
 
     def _identify(self, round: int, weights: State) -> None:
-        request = Request("measure", round, under("network", weights))
+        request = Request("measure", round, under("network", weights), tells=["losses"])
         if measured := self.courier.exchange(request, self.able()).figures:
             losses = np.array([figures["losses"] for figures in measured.values()])
             marks = noisy_sites(losses, held=losses > 0)

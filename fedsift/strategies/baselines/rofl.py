@@ -102,6 +102,7 @@ class RoFL(FedAvg):
     Settings = RoFLSettings
     role = RoFLRole
     replaces_loss = True
+    memory = ("centroids",)
 
     def __init__(self, config: Config, card: ModelCard, courier: Courier) -> None:
         super().__init__(config, card, courier)

@@ -1,0 +1,118 @@
+"""The server's link to the nodes: which are there, which sites they host, and waiting for them."""
+
+import logging
+import math
+import time
+from collections.abc import Collection, Iterable, Sequence
+from dataclasses import replace
+from typing import TypeVar
+
+from flwr.app import Message
+from flwr.serverapp import Grid
+from pydantic import BaseModel
+
+from fedsift.errors import RunError, some
+from fedsift.messages.records import Order, Reply, Request, one_line
+
+ROLL_CALL = "roll_call"
+AWAY = "it is not connected"
+
+M = TypeVar("M", bound=BaseModel)
+
+log = logging.getLogger("flwr")
+
+
+class Link:
+    """In a simulation, any node serves any site, and one that fails ends the run.
+
+    In a deployment, each of ``deployed`` is a node of its own that may be slow, die and return.
+    """
+
+    def __init__(
+        self, grid: Grid, brief: str = "", deployed: Sequence[str] = (), timeout: float = 120
+    ) -> None:
+        self.brief = brief
+        self.deployed = deployed
+        self.timeout = timeout
+        self._grid = grid
+        self._hosted: dict[int, Collection[str]] = {}  # by node, the newest last
+
+    def hosts(self, sites: Collection[str], least: int) -> dict[str, list[int]]:
+        """Return the nodes for each site that has any. Wait a while for ``least`` such sites."""
+        deadline, awaited = time.monotonic() + self.timeout, list[str]()
+        while True:
+            nodes = self._connected()
+            hosts = {s: found for s in sites if (found := [n for n in nodes if s in nodes[n]])}
+            if len(hosts) >= least or time.monotonic() > deadline:
+                # A node that has died counts as connected for a minute, beside its successor.
+                return {s: found[-1:] for s, found in hosts.items()} if self.deployed else hosts
+            if self.deployed and awaited != (awaited := [s for s in sites if s not in hosts]):
+                log.info("Waiting for %s to connect.", some(awaited))
+            time.sleep(0.25)
+
+    def message(self, node: int, order: Order, kind: str = "query") -> Message:
+        content = replace(order, brief=self.brief).to_record()
+        # An order that is no longer awaited is not delivered to a node that returns.
+        ttl = self.timeout + 5 if self.deployed else None
+        return Message(content, node, kind, ttl=ttl, group_id=str(order.request.round))
+
+    def deliver(self, messages: Iterable[Message]) -> list[Message]:
+        """Return the replies that come in time. Flower's own loop would look only every 3 s."""
+        started, replies = time.monotonic(), list[Message]()
+        deadline = started + self.timeout if self.deployed else math.inf
+        awaited = set(filter(None, self._grid.push_messages(list(messages))))
+        while awaited:
+            replies += self._grid.pull_messages(list(awaited))
+            awaited -= {reply.metadata.reply_to_message_id for reply in replies}
+            if not awaited or (now := time.monotonic()) > deadline:
+                break
+            time.sleep(min(0.02 + (now - started) / 10, 0.5))
+        return replies
+
+    def opened(self, reply: Message | None) -> Reply | str:
+        """Return a reply's content, or why there is none."""
+        if reply is None:
+            return f"no reply came within {self.timeout:g} s"
+        if reply.has_error():
+            reason = one_line((reply.error.reason or "unknown error").strip().splitlines()[-1])
+            if not self.deployed:
+                raise RunError(f"A node failed: {reason}")
+            return reason
+        try:
+            return Reply.from_record(reply.content)
+        except Exception as error:  # whatever a parser makes of nonsense
+            return f"its reply cannot be read ({type(error).__name__})"
+
+    def question(
+        self, request: Request, answer: type[M], sites: Collection[str], least: int
+    ) -> tuple[dict[str, M], dict[str, str]]:
+        """Ask deployed sites for a document. Return the sound ones, and why others are missing."""
+        hosts = self.hosts(sites, least)
+        sent = {s: self.message(n[0], Order(request, {s: ()})) for s, n in hosts.items()}
+        answers: dict[str, M] = {}
+        failures = {site: AWAY for site in sites if site not in hosts}
+        for site, reply in zip(sent, self._replies_to(list(sent.values())), strict=True):
+            if isinstance(reply, str) or site not in reply.figures:
+                failures[site] = reply if isinstance(reply, str) else reply.failures.get(site, "?")
+                continue
+            try:
+                answers[site] = answer.model_validate(reply.figures[site])
+            except ValueError:
+                failures[site] = f"its answer to {request.task!r} is unsound"
+        return answers, failures
+
+    def _replies_to(self, messages: list[Message]) -> list[Reply | str]:
+        replies = {m.metadata.reply_to_message_id: m for m in self.deliver(messages)}
+        return [self.opened(replies.get(message.metadata.message_id)) for message in messages]
+
+    def _connected(self) -> dict[int, Collection[str]]:
+        """Return the sites of each node that is there. A new one is asked, if it has no name."""
+        names = {node.node_id: node.name for node in self._grid.get_nodes()}
+        # A node whose key was registered under a name is that site, and can speak for no other.
+        self._hosted |= {node: [name] for node, name in names.items() if name and self.deployed}
+        if new := sorted(names.keys() - self._hosted.keys()):
+            calls = [self.message(node, Order(Request(ROLL_CALL))) for node in new]
+            for node, reply in zip(new, self._replies_to(calls), strict=True):
+                claimed = set() if isinstance(reply, str) else set(reply.figures)
+                self._hosted[node] = claimed - set(names.values()) if self.deployed else claimed
+        return {node: sites for node, sites in self._hosted.items() if node in names}

@@ -1,0 +1,24 @@
+"""Tensors and text in one file, which carries the version of its format."""
+
+from pathlib import Path
+
+import safetensors.torch
+
+from fedsift.errors import StoreError
+from fedsift.models.network import State
+from fedsift.store.files import write_durably
+
+
+def save_tensors(path: Path, format: str, tensors: State, **texts: str) -> None:
+    write_durably(path, safetensors.torch.save(tensors, {"format": format} | texts))
+
+
+def load_tensors(path: Path, format: str) -> tuple[State, dict[str, str]]:
+    try:
+        with safetensors.safe_open(path, "pt") as file:
+            texts = file.metadata() or {}
+            if (found := texts.get("format")) != format:
+                raise StoreError(f"{path} has format {found}; this fedsift reads format {format}.")
+            return {name: file.get_tensor(name) for name in file.keys()}, texts  # noqa: SIM118
+    except (OSError, safetensors.SafetensorError) as error:
+        raise StoreError(f"{path} is missing or damaged ({error}).") from None

@@ -1,0 +1,146 @@
+"""Checkpoints, and going on from them."""
+
+import errno
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from filelock import FileLock
+
+import fedsift
+from fedsift import InputError, RunError
+from fedsift.registry import STRATEGIES
+from fedsift.store import claim
+from fedsift.store.checkpoint import load_checkpoint, save_checkpoint
+
+SMALL = {"engine": "local", "rounds": 6, "sites.count": 4, "data.limit": 200, "model.hidden": 16}
+
+
+class Killed(BaseException):
+    pass
+
+
+@pytest.fixture
+def stopped(monkeypatch):
+    """Run until so many files have been written, then die before the next is in place."""
+
+    def stopped(files, *settings, out, error=Killed, only=""):
+        replace, written = Path.replace, []
+
+        def dying(draft, path):
+            if only in path.name and len(written) == files:
+                raise error
+            written.extend([path] * (only in path.name))
+            return replace(draft, path)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Path, "replace", dying)
+            with pytest.raises((Killed, RunError)) as caught:
+                fedsift.run(*settings, out=out, resume=True)
+        return str(caught.value)
+
+    return stopped
+
+
+def outcome(result):
+    out = Path(result["out"])
+    lines = [line.partition('"seconds"')[0] for line in (out / "metrics.jsonl").open()]
+    kept = [p for p in out.rglob("*") if p.is_file() and p.suffix in (".csv", ".safetensors")]
+    return lines, result["notes"], {p.relative_to(out): p.read_bytes() for p in kept}
+
+
+@pytest.mark.parametrize("strategy", [*STRATEGIES.built_in, "graph", "mixed", "faults"])
+def test_a_run_that_dies_in_every_round_ends_like_a_straight_one(
+    run, stopped, ways, graph, tmp_path, strategy
+):
+    settings = {
+        "ridge": ways["ridge"],
+        "graph": graph | {"trainer.name": "pta", "sites.crossing": "honour", "patience": 2},
+        "mixed": ways["mixed"] | {"sites.fraction": 0.8},
+        "faults": SMALL | {"sites.dropout": 0.15, "strategy.guard": False, "sites.quorum": 0},
+        "fedned": SMALL | {"strategy.name": "fedned", "strategy.uncertainty": 1},
+    }.get(strategy, SMALL | {"strategy.name": strategy})
+    settings = settings | {"engine": "local", "rounds": 12 if strategy == "graph" else 5}
+    straight, out = run(settings), tmp_path / "out"
+    # Each time, the sites have done a round that the server's checkpoint knows nothing of.
+    for _ in range(straight["rounds"] - 1):
+        stopped(1, settings, out=out, only="checkpoint")
+    stopped(0, out=out, only="result")
+
+    assert outcome(fedsift.run(out=out, resume=True)) == outcome(straight)
+    assert not list(out.rglob("checkpoint*")) + list(out.rglob("state-*")) + list(out.rglob(".*"))
+
+
+def test_a_run_resumes_from_before_its_first_round_and_from_after_its_end(run, stopped, tmp_path):
+    for files in (0, 1, 2):  # start.json, config.toml, and the first checkpoint
+        stopped(files, SMALL, out=tmp_path)
+    result = fedsift.run(SMALL, out=tmp_path, resume=True)
+    assert result["model_sha256"] == run(SMALL)["model_sha256"]
+    assert fedsift.run("resume=true", out=tmp_path) == result
+
+
+@pytest.mark.parametrize("file", ["checkpoint", "state-", "metrics", "audit.csv", "model"])
+def test_a_full_disk_is_named_and_leaves_the_checkpoint_good(run, stopped, tmp_path, file):
+    settings, full = SMALL | {"rounds": 4}, OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+    message = stopped(1, settings, out=tmp_path, error=full, only=file)
+    assert f"{file}" in message
+    assert "No space left on device. Once that is mended, --resume goes on." in message
+    assert outcome(fedsift.run(out=tmp_path, resume=True)) == outcome(run(settings))
+
+
+def test_changed_settings_and_data_are_refused_by_name(stopped, blobs, saved, tmp_path):
+    table, out = blobs(list("abc") * 40), tmp_path / "out"
+    saved(table[:60], "north.csv")
+    settings = saved(table[60:], "south.csv") | {"data.path": tmp_path / "*.csv", "rounds": 3}
+    stopped(1, settings, out=out, only="checkpoint")
+    before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+
+    for change in ("rounds=4", "seed=1", "strategy.name=fedavg", "trainer.epochs=2"):
+        key, value = change.split("=")
+        with pytest.raises(InputError, match=rf"{key} was \w+ and is now {value}"):
+            fedsift.run(change, out=out, resume=True)
+    with pytest.raises(InputError, match="or add --resume"):
+        fedsift.run(settings, out=out)
+    saved(table[61:], "south.csv")
+    with pytest.raises(InputError, match=r"changed since the run started: \S+south.csv\.$"):
+        fedsift.run(out=out, resume=True)
+
+    assert {path: path.read_bytes() for path in out.rglob("*") if path.is_file()} == before
+    saved(table[60:], "south.csv")
+    assert fedsift.run(settings, "sites.quorum=1", "model.name=auto", out=out, resume=True)
+
+
+def test_a_changed_data_frame_is_refused(stopped, blobs, tmp_path):
+    table = blobs(list("abc") * 40)
+    stopped(1, {"data.path": table, "data.label": "label"}, out=tmp_path, only="checkpoint")
+    with pytest.raises(InputError, match="the rows of site-0"):
+        fedsift.run({"data.path": table.assign(x0=table["x1"] ** 2)}, out=tmp_path, resume=True)
+
+
+def test_what_cannot_be_resumed_is_refused(stopped, tmp_path, monkeypatch):
+    with pytest.raises(InputError, match="--out"):
+        fedsift.run(resume=True)
+    stopped(4, SMALL, out=tmp_path, only="checkpoint")
+    monkeypatch.setattr(claim, "_LOCK_SECONDS", 0)
+    with FileLock(tmp_path / ".lock"), pytest.raises(InputError, match="still going"):
+        fedsift.run(out=tmp_path, resume=True)
+    for state in tmp_path.rglob("state-*"):
+        state.unlink()
+    with pytest.raises(RunError, match=r"state-\d+.safetensors is missing"):
+        fedsift.run(out=tmp_path, resume=True)
+    checkpoint = tmp_path / "checkpoint.safetensors"
+    checkpoint.write_bytes(checkpoint.read_bytes()[:-9])
+    with pytest.raises(InputError, match="damaged"):
+        fedsift.run(out=tmp_path, resume=True)
+
+
+def test_a_checkpoint_keeps_the_kinds_of_its_values(tmp_path):
+    shared = torch.arange(6.0).reshape(2, 3)
+    plain = {"a": [1, (2.5, None)], 3: {"é"}, "least": float("inf")}
+    save_checkpoint(tmp_path / "c", {"plain": plain, "both": [shared.T, shared.numpy()]})
+    state = load_checkpoint(tmp_path / "c")
+    assert state["plain"] == plain
+    assert state["both"][0].equal(shared.T)
+    assert state["both"][1].tolist() == shared.tolist()
+    assert not torch.is_tensor(state["both"][1])
