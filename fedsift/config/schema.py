@@ -229,6 +229,11 @@ class AuditSettings(Section):
     """Also list the rows that are held out from training; true under fedsift audit."""
 
 
+class PrivacySettings(Section):
+    least_rows: int = Field(3, ge=1)
+    """A site sends no sums for a class or a candidate set of which it has fewer rows."""
+
+
 class Config(Section):
     data: DataSettings = DataSettings()
     sites: SiteSettings = SiteSettings()
@@ -237,6 +242,7 @@ class Config(Section):
     trainer: SerializeAsAny[TrainerSettings] = TrainerSettings()
     model: ModelSettings = ModelSettings()
     audit: AuditSettings = AuditSettings()
+    privacy: PrivacySettings = PrivacySettings()
     rounds: int = Field(40, ge=1)
     """How many rounds to train, at most."""
     patience: int = Field(10, ge=0)

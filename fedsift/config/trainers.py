@@ -28,8 +28,6 @@ class DpclsSettings(InferringSettings):
     """α, how strongly dissimilar rows are kept from sharing a class. 0 is the ablation."""
     beta: float = Field(0.001, ge=0, le=1000)
     """β, how far dissimilarity spreads along the neighbour graph."""
-    least_set_rows: int = Field(2, ge=1)
-    """A site tells of a candidate set only if it has this many rows with it."""
     max_sets: int = Field(256, ge=0, le=4096)
     """How many candidate sets, commonest first, the sites compare their rows with."""
 

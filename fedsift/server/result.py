@@ -53,7 +53,7 @@ def conclude(job: Job, strategy: Strategy, weights: State, history: list[dict[st
         },
         "exchanges": courier.exchanges,
         "bytes": courier.bytes,
-        "notes": job.notes + audit_notes + _failure_notes(courier.failures),
+        "notes": job.notes + strategy.notes() + audit_notes + _failure_notes(courier.failures),
         "sites": [site | by_site.get(name, {}) for name, site in sites.items()],
     }
     job.folder.write_result(result, render_report(result, history))

@@ -43,7 +43,9 @@ def audit_site(site: Site, role: Role) -> Figures:
         judged, accounts = role.judge_role.opinion(site)
         believed = sum(chance * believe(model, judged, evidence) for chance, model in accounts)
         # A trainer that infers labels knows more of the rows that have no single one.
-        by_judge = single | (not site.trainer.infers_labels)
+        by_judge = role.judge_role.known_classes()[labels].where(
+            single, not site.trainer.infers_labels
+        )
         posterior = torch.where(by_judge[:, None], believed, posterior)
         blind &= ~by_judge
         step = 1 + len(labels) // _MATCHED_ROWS

@@ -150,6 +150,10 @@ class Strategy(FlowerStrategy):
         """Return the state of the `Model` that predicts, or None if sites share no model."""
         return under("network", weights)
 
+    def notes(self) -> list[str]:
+        """Return what the user should know of the final model."""
+        return []
+
     def audit_request(self, weights: State) -> Request:
         """Return the request that has sites audit their labels, after the last round."""
         options = {"counts": self.class_counts()}

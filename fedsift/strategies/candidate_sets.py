@@ -57,7 +57,7 @@ class SharedSets:
 def list_sets(site: Site, config: Config) -> Answer:
     settings = cast(DpclsSettings, config.trainer)
     sets, rows = common_sets(site.evidence[is_informative(site.evidence)])
-    told = min(settings.max_sets, int((rows >= settings.least_set_rows).sum()))
+    told = min(settings.max_sets, int((rows >= config.privacy.least_rows).sum()))
     listed = sets[:told].nonzero()[1], sets[:told].sum(1), rows[:told]
     return Answer(figures={name: a.tolist() for name, a in zip(_LISTED, listed, strict=True)})
 
@@ -67,5 +67,5 @@ def set_totals(site: Site, config: Config, request: Request) -> State:
     if (sets := request.arrays.get("sets.classes")) is None:
         return {}
     members = site.resident("members", lambda: membership(site.evidence, sets.numpy() > 0))
-    enough = members.sum(1) >= cast(DpclsSettings, config.trainer).least_set_rows
+    enough = members.sum(1) >= config.privacy.least_rows
     return {"sets.totals": torch.from_numpy(members @ site.memberships.numpy() * enough[:, None])}

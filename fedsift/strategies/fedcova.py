@@ -23,13 +23,15 @@ from torch import Tensor
 from fedsift.config.schema import Config, StrategySettings
 from fedsift.data.evidence import NO_LABEL
 from fedsift.data.traits import Traits
+from fedsift.errors import some
 from fedsift.messages.courier import Courier
 from fedsift.messages.records import Answer, Reply, Request, shapes_of
 from fedsift.methods.audit import unverifiable
 from fedsift.methods.corrector import corrected, noisiest
-from fedsift.methods.covariance import CovarianceClassifier, Moments, Rule
+from fedsift.methods.covariance import EMPTY, CovarianceClassifier, Moments, Rule
 from fedsift.methods.neighbours import Array
 from fedsift.methods.noise_model import as_probabilities, fit_noise_model, is_proven
+from fedsift.methods.withholding import without_rare
 from fedsift.models.card import ModelCard
 from fedsift.models.network import State, part, state_of, under
 from fedsift.registry import TRAINERS
@@ -116,6 +118,10 @@ class FedCovaRole(FedAvgRole):
         """
         features = site.outputs(self.weights)
         moments = Moments(**part("moments", self.request.arrays))
+        if (moments.counts <= EMPTY).any():  # every site withholds some class, or lacks it
+            moments = moments.filled_from(
+                Moments.of(features, site.memberships, self.settings.means)
+            )
         single = site.labels != NO_LABEL
         scores = torch.empty(len(features), len(moments.counts))
         external = single & (site.name in self.request.options.get("included", ()))
@@ -158,7 +164,9 @@ class FedCovaRole(FedAvgRole):
         return Answer(figures={"disagreement": float(disagreement), "agreement": noise.agreement})
 
     def _moments(self, site: Site, features: Tensor) -> Moments:
-        return Moments.of(features, site.memberships, self.settings.means)
+        """Return the site's moments, as far as it tells them."""
+        told = without_rare(site.memberships, self.config.privacy.least_rows)
+        return Moments.of(features, told, self.settings.means)
 
 
 class FedCova(FedAvg):
@@ -243,6 +251,15 @@ class FedCova(FedAvg):
     def model(self, weights: State) -> State:
         classifier = state_of(self.settings.fit(self.moments))
         return under("network", weights) | under("classifier", classifier)
+
+    def notes(self) -> list[str]:
+        counts = zip(self.card.classes, self.class_counts(), self.moments.counts, strict=True)
+        if not (unseen := [repr(name) for name, given, told in counts if given and told <= EMPTY]):
+            return []
+        return [
+            f"Never predicted, as no site has the {self.config.privacy.least_rows} rows of them "
+            f"that privacy.least-rows asks for: {some(unseen)}."
+        ]
 
     def audit_request(self, weights: State) -> Request:
         """Refresh the moments first, from all sites and under the final encoder."""

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fedsift.config.schema import Config
-from fedsift.data.evidence import NO_LABEL, Labels, single_labels
+from fedsift.data.evidence import NO_LABEL, Labels, class_counts, single_labels
 from fedsift.data.site_data import Features
 from fedsift.data.tables import Indices
 from fedsift.messages.records import Answer, Figures, Request
@@ -47,7 +47,7 @@ class JudgeRole:
     """What sites do for one of the judge's requests."""
 
     def __init__(self, config: Config, request: Request) -> None:
-        self._seed = config.seed
+        self._seed, self._least_rows = config.seed, config.privacy.least_rows
         self._arrays = part("judge", request.arrays)
         self._options = request.options["judge"]
 
@@ -63,12 +63,17 @@ class JudgeRole:
         sample = self._labelled(site, 5000)
         readings = [calibration.Reading(*reading) for reading in self._options["readings"]]
         return torch.from_numpy(scores), [
-            (r.chance, calibration.calibrate(scores[sample], biases, _labels(site)[sample], r))
+            (r.chance, calibration.calibrate(scores[sample], biases, self._labels(site)[sample], r))
             for r in readings
         ]
 
+    def known_classes(self) -> Tensor:
+        """Mark the classes that some site has told the judge of."""
+        return torch.from_numpy(self._shares > 0)
+
     def _spread(self, site: Site) -> Step:
         rows = _inputs(site, self._seed)
+        rows = rows if len(rows) >= self._least_rows else rows[:0]
         squares = np.einsum("ij,ij->j", rows, rows, dtype=np.float64)
         figures = {"rows": len(rows), "labelled": len(self._labelled(site))}
         return {"rows": rows.sum(0, dtype=np.float64), "squares": squares}, figures
@@ -90,24 +95,26 @@ class JudgeRole:
             for place, spectrum in enumerate(self._spectra.values()):
                 fitted = spectrum.left_out(features, targets, weight, PENALTIES)
                 errors[place] += weight * np.square(fitted - targets).sum((1, 2))
-        spread = np.square(np.eye(len(self._shares))[_labels(site)[sample]] - self._shares).sum()
+        spread = np.square(
+            np.eye(len(self._shares))[self._labels(site)[sample]] - self._shares
+        ).sum()
         return {"errors": errors, "spread": np.array([weight * spread])}, {}
 
     def _weight(self, site: Site) -> Step:
         sample = self._labelled(site, 1000)
-        fitted, labels = self._fitted(site, sample), _labels(site)[sample]
+        fitted, labels = self._fitted(site, sample), self._labels(site)[sample]
         return {}, {"weight": calibration.reliability(fitted, labels, self._shares)}
 
     def _likelihoods(self, site: Site) -> Step:
         classes = site.whole.evidence.shape[1]
         sample = self._labelled(site, max(min(200_000 // classes, 5000), 200))
         scores, biases = self._scores(site, sample)
-        likelihoods, rates = calibration.likelihoods(scores, biases, _labels(site)[sample])
+        likelihoods, rates = calibration.likelihoods(scores, biases, self._labels(site)[sample])
         rows = len(self._labelled(site))
         return {"likelihoods": likelihoods, "wrong": rows * rates}, {}
 
     def _scores(self, site: Site, rows: Indices) -> tuple[Array, Array]:
-        fitted, labels = self._fitted(site, rows), _labels(site)[rows]
+        fitted, labels = self._fitted(site, rows), self._labels(site)[rows]
         return calibration.as_scores(fitted, labels, self._shares, self._options["skill"])
 
     def _fitted(self, site: Site, rows: Indices) -> Array:
@@ -124,13 +131,23 @@ class JudgeRole:
         """Return the weight of the site's rows in the sums: 0 if they are not in them."""
         return float(self._options["weights"].get(site.name, 0))
 
+    def _labels(self, site: Site) -> Labels:
+        """Return the single labels. Rows of a class that is too rare here count as having none."""
+
+        def make() -> Labels:
+            labels = single_labels(site.whole.evidence)
+            common = class_counts(site.whole.evidence) >= self._least_rows
+            return np.where(common[labels], labels, NO_LABEL)
+
+        return site.resident("judged labels", make)
+
     def _labelled(self, site: Site, most: int | None = None) -> Indices:
-        rows = np.flatnonzero(_labels(site) != NO_LABEL)
+        rows = np.flatnonzero(self._labels(site) != NO_LABEL)
         return np.sort(generator(self._seed, "judged", site.name).permutation(rows)[:most])
 
     def _blocks(self, site: Site, rows: Indices) -> Iterator[tuple[Array, Array]]:
         """Yield Φ and the one-hot labels, which are zeros for a row without a single one."""
-        inputs, labels = _inputs(site, self._seed), _labels(site)
+        inputs, labels = _inputs(site, self._seed), self._labels(site)
         classes = np.arange(site.whole.evidence.shape[1])
         for block in np.array_split(rows, len(rows) // _BLOCK_ROWS + 1):
             targets = (labels[block, None] == classes).astype(np.float32)
@@ -152,10 +169,6 @@ class JudgeRole:
             for name in KERNELS
             if (fields := part(name, self._arrays))
         }
-
-
-def _labels(site: Site) -> Labels:
-    return site.resident("all labels", lambda: single_labels(site.whole.evidence))
 
 
 def described(features: Features, seed: int) -> Array:

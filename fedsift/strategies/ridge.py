@@ -48,6 +48,7 @@ class RidgeRole(Role):
 
     def survey(self, site: Site) -> Answer:
         rows = site.flat_rows()
+        rows = rows if len(rows) >= self.config.privacy.least_rows else rows[:0]
         sums = {"rows": torch.from_numpy(rows.sum(0, dtype=np.float64))}
         squares = float(np.einsum("ij,ij->", rows, rows, dtype=np.float64))
         return Answer(sums, {"rows": len(rows), "squares": squares})
@@ -192,7 +193,7 @@ class Ridge(Strategy):
         request = Request("survey", expects=expects, tells=("rows", "squares"))
         reply = require_answers(self.courier, request, "sum their rows")
         rows, squares = (sum(f[key] for f in reply.figures.values()) for key in ("rows", "squares"))
-        variance = squares / rows - float((reply.sums["rows"] / rows).square().sum())
+        variance = rows and squares / rows - float((reply.sums["rows"] / rows).square().sum())
         return torch.tensor(math.sqrt(2 * variance) if variance > 0 else 1.0)
 
     def _refit(self, moments: Tensor) -> None:

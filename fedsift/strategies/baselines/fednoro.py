@@ -17,6 +17,7 @@ from fedsift.messages.courier import Courier
 from fedsift.messages.records import Answer, Request
 from fedsift.methods.losses import cross_entropy, ramp
 from fedsift.methods.mixture import upper_component
+from fedsift.methods.withholding import without_rare
 from fedsift.models.card import ModelCard
 from fedsift.models.network import Network, State, under
 from fedsift.strategies.aggregator import Aggregator, weighted_mean
@@ -57,8 +58,8 @@ class FedNoRoRole(FedAvgRole):
     has_priors = False  # logit adjustment takes them out
 
     def measure(self, site: Site) -> Answer:
-        """Report the shared model's mean loss on each class; 0 for one that the site lacks."""
-        targets = site.memberships
+        """Report the shared model's mean loss on each class; 0 for one that is too rare here."""
+        targets = without_rare(site.memberships, self.config.privacy.least_rows)
         summed = -(targets * self.scores(site).log_softmax(1)).sum(0)
         return Answer(figures={"losses": (summed / targets.sum(0).clamp(min=1e-12)).tolist()})
 

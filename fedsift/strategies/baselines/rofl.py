@@ -18,6 +18,7 @@ from fedsift.config.schema import Config, StrategySettings
 from fedsift.messages.courier import Courier
 from fedsift.messages.records import Answer, Figures, Reply, Request
 from fedsift.methods.losses import cross_entropy, ramp, small_losses
+from fedsift.methods.withholding import is_common
 from fedsift.models.card import ModelCard
 from fedsift.models.network import Network, State, infer
 from fedsift.strategies.fedavg import FedAvg, FedAvgRole
@@ -92,6 +93,7 @@ class RoFLRole(FedAvgRole):
         answer = super().trained(site, more_figures)
         shared, own = self.request.arrays["centroids"], self.loss.centroids.cpu()
         likeness = cosine_similarity(shared, own).clamp(min=0).where(shared.any(1), own.any(1))
+        likeness = likeness * is_common(site.memberships, self.config.privacy.least_rows)
         sums = {"centroids": likeness[:, None] * own, "likeness": likeness}
         return Answer(answer.sums | sums, answer.figures)
 
