@@ -171,7 +171,8 @@ class Run:
 
         from fedsift.store.audit_file import read_audit
 
-        paths = {s["name"]: self._folder / s["folder"] / "audit.csv" for s in self.result["sites"]}
+        inside = [site for site in self.result["sites"] if "folder" in site]  # unless deployed
+        paths = {site["name"]: self._folder / site["folder"] / "audit.csv" for site in inside}
         tables = [
             read_audit(path).assign(site=name) for name, path in paths.items() if path.exists()
         ]

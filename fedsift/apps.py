@@ -1,4 +1,4 @@
-"""The ServerApp and ClientApp over simulated sites, as ``flwr run`` loads them."""
+"""The ServerApp and ClientApp as Flower loads them, over simulated sites or deployed ones."""
 
 import json
 import logging
@@ -17,9 +17,12 @@ from fedsift.client.node import Node
 from fedsift.config.parse import parse
 from fedsift.config.sources import gather
 from fedsift.data.digests import data_digests
+from fedsift.errors import InputError, RunError, tagged
 from fedsift.messages.link import Link
 from fedsift.messages.records import Order, Reply
 from fedsift.models.network import starting_weights
+from fedsift.remote.host import Host
+from fedsift.remote.opening import open_deployed
 from fedsift.server.app import create_server_app
 from fedsift.server.job import Job, Watcher
 from fedsift.sim.faults import absentees
@@ -61,6 +64,15 @@ class _FlowerLog(Watcher):
 
 @contextmanager
 def _prepare(grid: Grid, context: Context) -> Iterator[tuple[Job, Link]]:
+    try:
+        with _opened(grid, context) as opened:
+            yield opened
+    except (InputError, RunError) as error:
+        raise type(error)(tagged(error)) from None
+
+
+@contextmanager
+def _opened(grid: Grid, context: Context) -> Iterator[tuple[Job, Link]]:
     started = time.monotonic()
     settings = gather(context.run_config)
     if "config" in settings:
@@ -69,6 +81,10 @@ def _prepare(grid: Grid, context: Context) -> Iterator[tuple[Job, Link]]:
     out = run_folder(str(settings.pop("out", "")), resume)
     log.info("The run folder is %s", out)
     config = parse(resumed(out, settings))
+    if config.data.is_deployed():
+        with open_deployed(grid, config, out, _FlowerLog(), started, resume) as opened:
+            yield opened
+        return
     with open_job(simulate(config), out, _FlowerLog(), started, resume) as job:
         yield job, Link(grid, json.dumps({"settings": job.config.flat(), "out": str(out)}))
 
@@ -82,7 +98,14 @@ def _simulated_node(brief: str) -> Node:
     return Node(simulation.config, simulation.card, simulation.sites, folder.site)
 
 
+@lru_cache(maxsize=16)
+def _host(node_config: str) -> Host:
+    return Host(json.loads(node_config))
+
+
 def _serve(order: Order, context: Context) -> Reply:
+    if "site" in context.node_config:
+        return _host(json.dumps(context.node_config)).serve(order)
     return _simulated_node(order.brief).serve(order)
 
 

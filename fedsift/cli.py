@@ -6,6 +6,8 @@ from typing import Annotated
 
 import typer
 
+from fedsift.deploy.commands import Resume
+from fedsift.deploy.commands import app as deploy
 from fedsift.errors import InputError, RunError
 
 app = typer.Typer(
@@ -15,12 +17,12 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(deploy, name="deploy")
 
 Out = Annotated[
     str | None,
     typer.Option(metavar="DIR", help="The run folder; by default a new one under runs/."),
 ]
-Resume = Annotated[bool, typer.Option("--resume", help="Go on from the run's last checkpoint.")]
 
 
 @app.command("run")

@@ -16,6 +16,17 @@ class StoreError(RunError):
     """A file of the run could not be written, or read back."""
 
 
+def tagged(error: InputError | RunError) -> str:
+    """Return an error as text that keeps its kind, since Flower passes on only text."""
+    return f"[{'InputError' if isinstance(error, InputError) else 'RunError'}] {error}"
+
+
+def raise_if_tagged(text: str) -> None:
+    for kind in (InputError, RunError):
+        if (tag := f"[{kind.__name__}] ") in text:
+            raise kind(text.partition(tag)[2])
+
+
 def nearest(word: str, choices: Iterable[str]) -> str:
     """Return a sentence that points from a mistyped word to the choice that was meant."""
     choices = list(choices)

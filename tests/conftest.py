@@ -1,13 +1,20 @@
 import io
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
+from flwr.app import Context, Error, Message, RecordDict
+from flwr.common.serde import message_from_proto, message_to_proto
 from PIL import Image
 
 import fedsift
+from fedsift import apps
+from fedsift.config.sources import gather
+from fedsift.engines.grid import WorkerGrid
+from fedsift.messages.records import Order, Reply
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
@@ -130,6 +137,63 @@ def ways(graph, blobs, saved):
         | {"trainer.name": "pta", "sites.crossing": "honour", "trainer.steps": 2, "rounds": 3}
         | {"strategy.name": "median"},  # which takes a message for each site
     }
+
+
+class Federation:
+    """The apps as Flower loads them, in this process, with every message serialised.
+
+    ``sites`` has the data of each deployed site. Without any, three nodes simulate.
+    """
+
+    def __init__(self, folder, sites=()):
+        self.folder, self.out, self.heard = folder, folder / "server/main", []
+        self.meddle = lambda order, node: None  # is called before each message is served
+        self.nodes = [
+            {"site": name, "data": str(data), "folder": str(folder / name)}
+            for name, data in dict(sites).items()
+        ]
+        self.settings = {"out": str(self.out)}
+        if sites:
+            self.settings |= {"data.path": "sites:*", "sites.names": list(sites)}
+
+    def restart_nodes(self):
+        apps._simulated_node.cache_clear()
+        apps._host.cache_clear()
+
+    def run(self, *sources):
+        self.restart_nodes()
+        self.grid = WorkerGrid([partial(self.send, node) for node in self.nodes or [{}] * 3])
+        apps.server_app(self.grid, Context(1, 1, {}, RecordDict(), gather(self.settings, *sources)))
+        return fedsift.load(self.out).result | {"out": str(self.out)}
+
+    def send(self, node, message):
+        def wire(message):
+            return message_from_proto(message_to_proto(message))
+
+        self.message, order = message, Order.from_record(message.content)
+        if error := self.meddle(order, node):
+            return lambda: Message(Error(0, error), reply_to=message)
+        reply = wire(apps.client_app(wire(message), Context(1, 2, node, RecordDict(), {})))
+        self.heard.append((order, Reply.from_record(reply.content)))
+        return lambda: reply
+
+
+@pytest.fixture
+def federation(tmp_path_factory):
+    return lambda sites=(): Federation(tmp_path_factory.mktemp("federation"), sites)
+
+
+@pytest.fixture
+def clinics(blobs, tmp_path):
+    """Save three sites' tables, each in a way of its own. Return their paths by site."""
+    table = blobs(list("abc") * 60).assign(ward=["east", "west"] * 90)
+    table.loc[:29:7, "label"] = "b"
+    paths = {name: tmp_path / f"{name}.csv" for name in ("north", "south", "west")}
+    table[:70].to_csv(paths["north"], index=False)
+    south = table[70:130].rename(columns=str.upper).iloc[:, ::-1]
+    south.to_csv(paths["south"], index=False, sep=";", decimal=",")
+    table[130:].drop(columns="x5").query("label != 'c'").to_csv(paths["west"], index=False)
+    return paths
 
 
 @pytest.fixture

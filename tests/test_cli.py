@@ -30,7 +30,7 @@ def test_bad_input_gives_one_line_and_status_2(tmp_path):
 def test_a_run_that_fails_gives_its_cause_and_status_1(tmp_path):
     done = fedsift(tmp_path, "run", "trainer.learning-rate=1e30", "--out", "out")
     assert done.returncode == 1
-    assert done.stderr.startswith("Error: No site could train")
+    assert done.stderr.startswith("Error: Too few sites could train")
     assert not (tmp_path / "out" / "result.json").exists()
 
 

@@ -19,9 +19,9 @@ from fedsift.methods.exact_sum import ExactSum
 from fedsift.models.card import ModelCard
 from fedsift.models.device import repeatable
 from fedsift.models.network import Network, State, state_of
-from fedsift.registry import STRATEGIES, TRAINERS
+from fedsift.registry import TRAINERS
 from fedsift.store.site_folder import SiteFolder
-from fedsift.strategies.choice import trainer_for
+from fedsift.strategies.choice import strategy_for, trainer_for
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ class Node:
         self.config = config
         self.card = card
         self._sites = sites
-        self.trainers = {name: trainer_for(config, data.training()) for name, data in sites.items()}
+        self.trainers = {name: trainer_for(config, data) for name, data in sites.items()}
         self.resident: dict[str, dict[str, tuple[object, Any]]] = {}  # see `Site.resident`
         self._folder_of = folder_of
         self._explain = explain
@@ -57,7 +57,7 @@ class Node:
         request = order.request
         if request.task == ROLL_CALL:
             return Reply({}, {name: {} for name in self._sites}, {})
-        role = STRATEGIES[self.config.strategy.name].role(self.config, request)
+        role = strategy_for(self.config).role(self.config, request)
         if request.task not in role.tasks:
             raise ValueError(f"{self.config.strategy.name} has no task {request.task!r}")
         visit, total, figures, failures, saved = Visit(self, request), ExactSum(), {}, {}, []

@@ -9,8 +9,9 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
+from fedsift.config.limits import check_deployment, check_privacy
 from fedsift.config.pairs import paired_strategy, trainer_settings
-from fedsift.config.schema import IN_MEMORY, Config, Section, key_of, listed
+from fedsift.config.schema import AT_SITES, IN_MEMORY, Config, Section, key_of, listed
 from fedsift.errors import InputError, nearest
 from fedsift.registry import STRATEGIES
 
@@ -35,6 +36,7 @@ def parse_general(given: Mapping[str, Any]) -> Config:
     }
     config = _validate(Config, general)
     _refuse_conflicts(config, given)
+    check_deployment(config)
     return _validate(Config, general | _implied(config, general))
 
 
@@ -52,7 +54,11 @@ def parse(given: Mapping[str, Any]) -> Config:
     }
     if config.audit.judge == "kernel" and strategy == "solo":
         raise InputError("audit.judge=kernel needs exchanges, and solo makes none.")
-    return config.model_copy(update=methods)
+    config = config.model_copy(update=methods)
+    check_privacy(config)
+    if config.data.is_deployed() and not STRATEGIES[strategy].deploys():
+        raise InputError(f"strategy.name={strategy} is for comparison, and cannot be deployed.")
+    return config
 
 
 def _validate(section: type[S], flat: Mapping[str, Any], prefix: str = "", owner: str = "") -> S:
@@ -138,6 +144,7 @@ def _implied(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
     # How to share the user's own rows, if no key says so, depends on the files.
     open_choice = "data.path" in given and config.data.is_table() and not config.data.is_graph()
     open_choice &= not given.keys() & {"sites.count", "sites.partition"}
+    open_choice |= config.data.is_deployed()
     if "data.site" not in given and not open_choice and config.sites.partition != "files":
         built_in = "data.name" in given or "data.name" in implied
         own = "community" if config.data.is_graph() else "iid"
@@ -147,7 +154,7 @@ def _implied(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
         implied["sites.alpha"] = 5.0 if partition == "bernoulli-dirichlet" else 0.5
     if config.audit.all_rows and config.data.is_graph():  # a test node's site lacks its label
         implied["data.test-fraction"] = 0.0
-    files = ["data.path", "data.test", "data.edges", "data.decisions"]
+    files = ["data.path", "data.test", "data.edges", "data.decisions", "privacy.public"]
     if os.path.isdir(config.model.backbone or ""):  # noqa: PTH112
         files += ["model.backbone"]
     if weights := config.model.weights:
@@ -161,7 +168,7 @@ def _anchored(paths: Any) -> Any:
     """Make paths and globs absolute, so that config.toml works from any folder."""
     if isinstance(paths, list | tuple):
         return [_anchored(path) for path in paths]
-    if (pattern := str(paths)).startswith(IN_MEMORY):
+    if (pattern := str(paths)).startswith((IN_MEMORY, AT_SITES)):
         return pattern
     path = Path(pattern).expanduser()
     if glob.has_magic(pattern) and not path.exists():

@@ -12,6 +12,7 @@ Head = Literal["linear", "covariance"]
 """What the network ends in: class scores, or features for a covariance classifier."""
 
 IN_MEMORY = "memory:"  # starts the path of a table that came from Python
+AT_SITES = "sites:"  # starts a path that each deployed site has for itself
 
 
 def key_of(field: str) -> str:
@@ -107,6 +108,9 @@ class DataSettings(Section):
         """Say whether these are the user's own tables or images."""
         return not self.name and self.suffix() not in (".mat", ".npz")
 
+    def is_deployed(self) -> bool:
+        return isinstance(self.path, str) and self.path.startswith(AT_SITES)
+
     def is_graph(self) -> bool:
         return bool(self.edges) or self.suffix() == ".npz"
 
@@ -133,6 +137,8 @@ class SiteSettings(Section):
     """Edges between sites. Honouring them sends sums for each node on a boundary."""
     trainers: Annotated[dict[str, str] | None, BeforeValidator(_paired)] = None
     """Sites that choose their own trainer, as site:trainer, separated by commas."""
+    names: Annotated[tuple[str, ...] | None, BeforeValidator(_listed)] = None
+    """The sites of a deployment, separated by commas."""
     quorum: float = Field(0.5, ge=0, le=1)
     """The share of the sites asked that must answer soundly, for their answers to count."""
     timeout: float = Field(600.0, gt=0, le=1e6)
@@ -232,6 +238,14 @@ class AuditSettings(Section):
 class PrivacySettings(Section):
     least_rows: int = Field(3, ge=1)
     """A site sends no sums for a class or a candidate set of which it has fewer rows."""
+    epsilon: float | None = Field(None, ge=0.01, le=1000)
+    """Turns on site-level differential privacy, with this ε for the whole run."""
+    delta: float = Field(1e-5, ge=1e-15, le=0.1)
+    """Its δ, which should be well below one over the number of sites."""
+    clip: float = Field(1.0, gt=0, le=1e6)
+    """The greatest length of a site's change to the network."""
+    public: str | None = None
+    """Rows like the sites' that are no secret. The classes and the columns' scales are theirs."""
 
 
 class Config(Section):

@@ -11,10 +11,9 @@ from rich.table import Table
 
 from fedsift.console.bar import bar
 from fedsift.server.job import Job, Watcher
-from fedsift.store.summary import headline, noisiest_sites, site_table
+from fedsift.store.summary import headline, noisiest_sites, round_line, site_table
 
 SITES_SHOWN = 5
-_SHOWN = ("loss", "accuracy", "stopping_accuracy")
 
 
 class _Reading(Watcher):
@@ -52,12 +51,7 @@ class _Display(_Reading):
             self._console.print(f"Resuming after round {job.rounds_done}.")
 
     def round_ended(self, metrics: dict[str, Any]) -> None:
-        round = metrics["round"]
-        words = [f"Round {round}/{self._rounds}"]
-        words += [f"{k} {metrics[k]:.3f}" for k in _SHOWN if metrics.get(k)]
-        if "failed" in metrics:
-            words.append(f"{len(metrics['failed'])} site(s) failed")
-        line = "  ".join(words)
+        round, line = metrics["round"], round_line(metrics, self._rounds)
         # A log file gets about ten plain lines in place of the bar.
         if not self._console.is_terminal and round % max(1, self._rounds // 10) == 0:
             self._console.print(line)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +36,15 @@ class ArrayData:
     truth: Labels | None
     splits: list[Split]
     graph: Adjacency | None = None
+
+    def among(self, classes: list[str]) -> ArrayData:
+        """Return the same rows, with their classes numbered as in a list that has them all."""
+        places = np.array([*map(classes.index, self.classes), NO_LABEL])
+        evidence = np.zeros((len(self.evidence), len(classes)), bool)
+        evidence[:, places[:-1]] = self.evidence
+        evidence[self.evidence.all(1)] = True
+        truth = None if self.truth is None else places[self.truth]
+        return replace(self, classes=classes, evidence=evidence, truth=truth)
 
 
 @dataclass(frozen=True)

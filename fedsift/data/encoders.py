@@ -190,3 +190,7 @@ class MatrixEncoder(BaseModel):
 
 
 Encoder = TableEncoder | ImageEncoder | MatrixEncoder
+
+
+def row_shape(encoder: Encoder) -> tuple[int, ...]:
+    return (encoder.width,) if isinstance(encoder, MatrixEncoder) else encoder.allocate(0).shape[1:]

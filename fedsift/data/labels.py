@@ -68,20 +68,25 @@ def find_classes(counts: Counter[str], column: str, notes: list[str]) -> list[st
             notes.append(f"In {column!r}, -1 is read as a class. Leave a cell empty for no label.")
     if len(classes) < 2:
         raise InputError(f"data.label: {column!r} needs two or more classes; it has {classes}.")
-    if len(classes) > min(MAX_CLASSES, max(20, counts.total() // 2)):
-        raise InputError(
-            f"data.label: {column!r} has {len(classes):,} values in {counts.total():,} rows, so it "
-            f"does not look like classes. The limit is {MAX_CLASSES:,}, and half of the rows."
-        )
+    check_class_count(len(classes), counts.total(), column)
     return classes
 
 
+def check_class_count(values: int, rows: int, column: str) -> None:
+    if values > min(MAX_CLASSES, max(20, rows // 2)):
+        raise InputError(
+            f"data.label: {column!r} has {values:,} values in {rows:,} rows, so it "
+            f"does not look like classes. The limit is {MAX_CLASSES:,}, and half of the rows."
+        )
+
+
 def read_evidence(labels: pd.Series, classes: list[str]) -> Evidence:
-    """Return the evidence for a column of label names, among which `find_classes` found these."""
+    """Return the evidence for a column of label names. One that is no class is no label."""
     candidates = candidate_names(labels)
     numbered = _numbered(candidates, list(classes))
     evidence = np.zeros((len(labels), len(classes)), bool)
-    evidence[candidates.index[numbered != NO_LABEL], numbered[numbered != NO_LABEL]] = True
+    known = (numbered != NO_LABEL) & (numbered < len(classes))
+    evidence[candidates.index[known], numbered[known]] = True
     return np.asarray(evidence | ~evidence.any(1, keepdims=True))
 
 

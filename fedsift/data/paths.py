@@ -2,7 +2,7 @@
 
 import glob
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fedsift.data import json_lines, workbook
@@ -44,6 +44,18 @@ def expand(patterns: Sequence[str], key: str) -> list[Path]:
     paths = list({path.resolve(): path for path in paths}.values())
     _check_size(paths, f"{key}: {', '.join(patterns)}")
     return paths
+
+
+def relative_names(paths: Sequence[Path]) -> list[str]:
+    """Name files from the folder that holds them all."""
+    root = os.path.commonpath([path.absolute().parent for path in paths])
+    return [path.absolute().relative_to(root).as_posix() for path in paths]
+
+
+def site_names(is_file: Mapping[str, bool]) -> list[str]:
+    """Name a site after each of these files or folders."""
+    stems = [Path(name).stem if file else name for name, file in is_file.items()]
+    return stems if len(set(stems)) == len(stems) else list(is_file)
 
 
 def _tables_in(folder: Path) -> list[Path]:

@@ -1,6 +1,5 @@
 """Read the user's files, folders or data frames as one table."""
 
-import os
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -13,15 +12,15 @@ from fedsift.config.schema import IN_MEMORY
 from fedsift.data import images, json_lines, workbook
 from fedsift.data.cells import folded, has_decimal_commas
 from fedsift.data.delimited import read_cells
+from fedsift.data.layout import UNNAMED, Header, common_layout, spelled_like
 from fedsift.data.parquet_file import is_parquet, read_parquet
-from fedsift.data.paths import expand
+from fedsift.data.paths import expand, relative_names
 from fedsift.data.sheet_layout import find_table
 from fedsift.data.tables import Part, Table
 from fedsift.data.text_file import read_utf8
 from fedsift.errors import InputError, some
 
 MAX_COLUMNS = 10_000
-UNNAMED = "(unnamed "
 
 Frames = Mapping[str, pd.DataFrame]
 """Tables from Python, under the names that stand for them in the settings."""
@@ -68,8 +67,7 @@ def read_table(
             files = [_read(path, known, for_model) for path in expand(patterns, key)]
         except OSError as error:
             raise InputError(f"{error.filename}: {error.strerror or error}.") from None
-        root = os.path.commonpath([file.path.absolute().parent for file in files])
-        names = [file.path.absolute().relative_to(root).as_posix() for file in files]
+        names = relative_names([file.path for file in files])
         source = some(patterns, 2)
     _note_inferred(files, names, notes)
     for file, name in zip(files, names, strict=True):
@@ -134,39 +132,10 @@ def _joined(
     """Put the files one under the other. A column that a file lacks is missing in its rows."""
     if len(files) == 1:
         return files[0].frame
-    model = next((place for place, file in enumerate(files) if file.has_header), 0)
-    columns = list(files[model].frame)
-    frames = []
-    for file, name in zip(files, names, strict=True):
-        frame = file.frame
-        if not file.has_header:
-            if frame.shape[1] != files[model].frame.shape[1]:
-                raise InputError(
-                    f"{name} has no header and {frame.shape[1]} columns, but {names[model]} has "
-                    f"{files[model].frame.shape[1]}."
-                )
-            frame = frame.set_axis(files[model].frame.columns, axis=1)
-        absent = {_loosely(column): column for column in columns if column not in frame}
-        frame = frame.set_axis(
-            [c if c in columns else absent.pop(_loosely(c), c) for c in frame], axis=1
-        )
-        shared = sum(column in frame for column in files[model].frame)
-        if 2 * shared <= min(frame.shape[1], files[model].frame.shape[1]):
-            different = sorted(set(frame) ^ set(files[model].frame))
-            raise InputError(
-                f"{name} and {names[model]} differ in their columns: {some(different)}."
-            )
-        columns += [column for column in frame if column not in columns]
-        frames.append(frame)
-    wanted = set(map(folded, known))
-    for frame, name in zip(frames, names, strict=True):
-        lacking = [c for c in columns if c not in frame and not c.startswith(UNNAMED)]
-        if needed := [column for column in lacking if folded(column) in wanted]:
-            raise InputError(f"{name} has no column {needed[0]!r}, which other files have.")
-        if lacking:
-            notes.append(f"{name} lacks these columns, which count as missing: {some(lacking)}.")
-    return pd.concat(frames, ignore_index=True)[columns]
-
-
-def _loosely(column: str) -> str:
-    return "".join(folded(column).replace("_", " ").split())
+    headers = [Header(columns=list(file.frame), named=file.has_header) for file in files]
+    layout = common_layout(dict(zip(names, headers, strict=True)), known, notes)
+    frames = [
+        file.frame.set_axis(spelled_like(header, layout), axis=1)
+        for file, header in zip(files, headers, strict=True)
+    ]
+    return pd.concat(frames, ignore_index=True)[layout]

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from fedsift.data import cells, images
 from fedsift.data.cells import Mask, Values, folded
+from fedsift.data.layout import Header, spelled_like
 from fedsift.errors import InputError, nearest
 
 Indices = NDArray[np.int64]
@@ -117,6 +118,15 @@ class Table:
         """Name a row for a message."""
         row = self.take(np.array([index]))
         return f"{row.files[0]}, row {row.rows[0]}"
+
+    @property
+    def header(self) -> Header:
+        return Header(columns=self.columns, named=any(part.has_header for part in self.parts))
+
+    def laid_out(self, layout: list[str]) -> Table:
+        """Return the table with these columns. One that it lacks is empty."""
+        frame = self.frame.set_axis(spelled_like(self.header, layout), axis=1)
+        return replace(self, frame=frame.reindex(columns=layout), parsed={})
 
     def named_like(self, layout: list[str], unused: list[str], *others: list[str]) -> Table:
         """Give columns without names those of a training file, by their order.

@@ -15,7 +15,7 @@ from fedsift.data.encoders import (
     TableEncoder,
     WordsColumn,
 )
-from fedsift.data.reading import UNNAMED
+from fedsift.data.layout import UNNAMED
 from fedsift.data.words import BUCKETS
 from fedsift.errors import InputError, some
 from fedsift.schema.giveaways import gives_label_away, is_counter, is_named_identifier

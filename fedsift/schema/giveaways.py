@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fedsift.data.reading import UNNAMED
+from fedsift.data.layout import UNNAMED
 from fedsift.schema.summaries import Link, Look, Measure, Moments
 
 _SURE_NAMES = {"id", "uid", "uuid", "guid", "mrn", "ssn", "identifier"}

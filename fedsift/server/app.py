@@ -10,12 +10,12 @@ from fedsift.errors import RunError, StoreError
 from fedsift.messages.courier import Courier
 from fedsift.messages.link import Link
 from fedsift.models.device import repeatable
-from fedsift.registry import STRATEGIES
 from fedsift.server.job import Job
 from fedsift.server.result import conclude
 from fedsift.server.rounds import train
 from fedsift.store.board import open_board
 from fedsift.store.result_file import read_result
+from fedsift.strategies.choice import strategy_for
 
 Prepare = Callable[[Grid, Context], AbstractContextManager[tuple[Job, Link]]]
 """Checks the settings and the data, and holds the run folder."""
@@ -42,6 +42,6 @@ def _run(job: Job, link: Link, grid: Grid) -> None:
     link.hosts(job.members, 1)  # the nodes start up, and that is no part of a round
     logs = job.folder.path / "tensorboard" if job.config.tensorboard else None
     with repeatable(), open_board(logs) as board:
-        strategy = STRATEGIES[job.config.strategy.name](job.config, job.card, courier)
+        strategy = strategy_for(job.config)(job.config, job.card, courier)
         conclude(job, strategy, *train(job, strategy, grid, board))
-    job.folder.settle({name: courier.versions.get(name, 0) for name in job.members})
+    job.folder.settle({name: courier.versions.get(name, 0) for name in job.folder.sites})

@@ -11,6 +11,7 @@ from fedsift.data.traits import Member
 from fedsift.models.card import ModelCard
 from fedsift.models.network import State
 from fedsift.store.run_folder import RunFolder
+from fedsift.store.site_folder import SiteFolder
 
 
 class Scorer(Protocol):
@@ -18,7 +19,9 @@ class Scorer(Protocol):
 
     def accuracy(self, state: State) -> dict[str, float | None]: ...
 
-    def final(self, state: State, folder: RunFolder) -> tuple[dict[str, Any], dict[str, Any]]: ...
+    def final(
+        self, state: State, folder_of: Callable[[str], SiteFolder]
+    ) -> tuple[dict[str, Any], dict[str, Any]]: ...
 
 
 class Watcher:

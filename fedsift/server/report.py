@@ -17,17 +17,21 @@ MOST_CLASSES = 40
 def render_report(result: dict[str, Any], history: list[dict[str, Any]]) -> str:
     sites, classes = noisiest_sites(result)[:MOST_SITES], result["classes"]
     shown = f" The first {MOST_SITES} are shown." if len(result["sites"]) > MOST_SITES else ""
-    caption = f"Noisiest first, with their commonest mistakes. Names link to their pages.{shown}"
+    pages = "Names link to their pages" if "folder" in sites[0] else "Their pages stay with them"
+    caption = f"Noisiest first, with their commonest mistakes. {pages}.{shown}"
     content = [
         html.table([], headline(result)),
         html.section("noise", "Estimated noise by site", caption, _sites(sites)),
     ]
     counted = {site["name"]: site["counts"] for site in sites if "counts" in site}
-    common = np.sort(np.argsort(-np.sum(list(counted.values()), 0), kind="stable")[:MOST_CLASSES])
+    totals = np.sum([[0] * len(classes), *counted.values()], 0)
+    common = np.sort(np.argsort(-totals, kind="stable")[:MOST_CLASSES])
     names = [classes[number] for number in common]
     shown = f" The {MOST_CLASSES} largest classes are shown." if len(classes) > MOST_CLASSES else ""
-    counts = _heat("site", list(counted), names, np.array(list(counted.values()))[:, common])
-    content.append(html.section("classes", "Sites and classes", f"Labels as given.{shown}", counts))
+    if counted:
+        counts = _heat("site", list(counted), names, np.array(list(counted.values()))[:, common])
+        caption = f"Labels as given.{shown}"
+        content.append(html.section("classes", "Sites and classes", caption, counts))
     if result["confusion"]:
         matrix = _heat("label", names, names, np.array(result["confusion"])[np.ix_(common, common)])
         rows = f"{result['scored_on'].capitalize()} rows"
@@ -44,7 +48,8 @@ def render_report(result: dict[str, Any], history: list[dict[str, Any]]) -> str:
 def _sites(sites: list[dict[str, Any]]) -> Markup:
     header, rows = site_table(sites)
     for site, row in zip(sites, rows, strict=True):
-        row[0] = tag("a", row[0], href=quote(f"{site['folder']}/audit.html"))
+        if "folder" in site:
+            row[0] = tag("a", row[0], href=quote(f"{site['folder']}/audit.html"))
         if "estimated_noise" in site:
             row[header.index("estimated noise")] = html.bar(site["estimated_noise"])
         row.append(tag("span", confused(site, 2), class_="wrapped"))
@@ -78,9 +83,11 @@ def _curves(history: list[dict[str, Any]], scored_on: str) -> Markup:
         for key, title in titles.items()
         if (points := {line["round"]: line[key] for line in history if line.get(key) is not None})
     }
+    if not curves:
+        return tag("p", "Nothing was measured.")
     figure = Figure(figsize=(4.6 * len(curves), 3))
     # Margins that matplotlib works out by itself would double the time of drawing.
-    figure.subplots_adjust(left=0.17 / max(len(curves), 1), right=0.99, bottom=0.16, top=0.89)
+    figure.subplots_adjust(left=0.17 / len(curves), right=0.99, bottom=0.16, top=0.89)
     for place, (title, points) in enumerate(curves.items(), 1):
         axes = figure.add_subplot(1, len(curves), place, xlabel="round", title=title)
         axes.plot(list(points), list(points.values()), marker=".")

@@ -26,18 +26,25 @@ def conclude(job: Job, strategy: Strategy, weights: State, history: list[dict[st
     audits, audit_notes = _audit(strategy, weights)
     temperatures = [audit.pop("temperature") for audit in audits.values() if "temperature" in audit]
     for audit in audits.values():
-        audit["confusions"] = _confusions(audit["confusions"], job.card.classes)
+        if "confusions" in audit:
+            audit["confusions"] = _confusions(audit["confusions"], job.card.classes)
+    folders = {
+        name: {"folder": job.folder.site(name).path.relative_to(job.folder.path).as_posix()}
+        for name in job.folder.sites
+    }
     sites = {
-        name: {"name": name, "rows": member.rows, "trainer": member.trainer}
-        | {"folder": job.folder.site(name).path.relative_to(job.folder.path).as_posix()}
+        name: {"name": name, "rows": member.rows or None, "trainer": member.trainer}
+        | folders.get(name, {})
         | audits.get(name, {})
         for name, member in courier.members.items()
     }
     model, own_scores = strategy.model(weights), dict[str, float]()
     if model is None:
         model, own_scores = _score_own_models(job, sites)
-    scores, by_site = job.scorer.final(model, job.folder)
+    scores, by_site = job.scorer.final(model, job.folder.site)
     card = job.card.model_copy(update={"temperature": statistics.median(temperatures or [1.0])})
+    unscored = [name for name, site in by_site.items() if not site.pop("scored", True)]
+    audit_notes += [f"The scores lack {some(unscored)}, which sent none."] * bool(unscored)
     earlier = sum(line["seconds"] for line in history[: job.rounds_done])
     result = {
         "format": FORMAT,
@@ -53,6 +60,7 @@ def conclude(job: Job, strategy: Strategy, weights: State, history: list[dict[st
         },
         "exchanges": courier.exchanges,
         "bytes": courier.bytes,
+        **strategy.guarantee(),
         "notes": job.notes + strategy.notes() + audit_notes + _failure_notes(courier.failures),
         "sites": [site | by_site.get(name, {}) for name, site in sites.items()],
     }
@@ -63,7 +71,9 @@ def _audit(strategy: Strategy, weights: State) -> tuple[dict[str, Figures], list
     """Have the sites write their audits. Return each site's totals, and any note for the user."""
     request = strategy.audit_request(weights)
     relay(strategy.courier, "scores", request, len(strategy.card.classes))
-    request, notes = replace(request, tells=("relabel", "review", "fill", "confusions")), []
+    if not strategy.config.privacy.epsilon:
+        request = replace(request, tells=("relabel", "review", "fill", "confusions"))
+    notes = []
     if strategy.config.audit.judge == "kernel":
         shape, classes = strategy.card.architecture.shape, len(strategy.card.classes)
         judge = Judge(strategy.config, strategy.courier, shape, classes)
@@ -74,7 +84,7 @@ def _audit(strategy: Strategy, weights: State) -> tuple[dict[str, Figures], list
             notes.append(f"The model judged the labels, as the kernel judge cannot: {reason}.")
     audits = require_answers(strategy.courier, request, "audit").figures
     proven = "judge" in request.options or is_proven(a.get("agreement", 0) for a in audits.values())
-    if proven or not any(audit["relabel"] for audit in audits.values()):
+    if proven or not any(audit.get("relabel") for audit in audits.values()):
         return audits, notes
     # This is rare, so asking again here is cheaper than asking twice in every run.
     request = replace(request, options=request.options | {"proven": False})

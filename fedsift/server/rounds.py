@@ -32,7 +32,9 @@ def train(
         board(line)
         job.watcher.round_ended(line)
         if idle == min(PATIENCE, job.config.rounds):
-            raise RunError(f"{idle} round(s) in a row could not train. {courier.last_trouble()}")
+            raise RunError(
+                f"Too few sites could train, for {idle} round(s) in a row. {courier.last_trouble()}"
+            )
     courier.absent = {}
     return strategy.kept(progress.weights), progress.history
 

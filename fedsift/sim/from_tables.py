@@ -1,12 +1,9 @@
 """Make the pool from the user's tables and images. Its features are made once it has sites."""
 
-from collections import Counter
 from dataclasses import dataclass, replace
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import NDArray
 
 from fedsift.config.schema import Config, DataSettings, listed
@@ -22,13 +19,13 @@ from fedsift.data.labels import (
     label_names,
     read_evidence,
 )
-from fedsift.data.paths import one_file
+from fedsift.data.paths import one_file, site_names
 from fedsift.data.reading import Frames, read_table
 from fedsift.data.tables import Table
 from fedsift.errors import InputError, some
 from fedsift.sim import splits
 from fedsift.sim.from_arrays import graph_pool
-from fedsift.sim.pool import Cells, Labelling, Pool, scorable_rows
+from fedsift.sim.pool import Agreed, Cells, Labelling, Pool, scorable_rows
 from fedsift.store.decisions import read_decisions
 
 
@@ -43,20 +40,30 @@ class _Source:
     fixed: NDArray[np.bool_] | None
 
 
-def table_pool(config: Config, frames: Frames | None, notes: list[str]) -> Pool:
-    data = config.data
+def read_rows(data: DataSettings, frames: Frames | None, notes: list[str]) -> Table:
     named = [name for name in (data.label, data.true_label, data.site) if name]
-    table = read_table(listed(data.path), "data.path", named, notes, frames)
-    ids = node_column(table, data.node) if data.edges else None
-    source = _labelled(_cells(table, ids, data, notes), config, notes)
+    return read_table(listed(data.path), "data.path", named, notes, frames)
+
+
+def table_pool(
+    cells: Cells,
+    config: Config,
+    frames: Frames | None,
+    notes: list[str],
+    classes: list[str] | None = None,
+    site: str | None = None,
+) -> Pool:
+    """With ``site``, all rows are that one's, and ``data.test`` is somebody else's to read."""
+    data = config.data
+    source = _labelled(cells, config, notes, classes, site)
     cells, table, labels = source.cells, source.cells.table, source.labels
     if data.edges:
-        edges = read_edges(one_file(data.edges, "data.edges"), table, ids)
+        edges = read_edges(one_file(data.edges, "data.edges"), table, node_column(table, data.node))
         blank = np.zeros((len(table), 0))
         nodes = ArrayData(blank, source.classes, labels.evidence, labels.truth, [], edges)
         pool = graph_pool(nodes, TableEncoder(columns=[]), data, config.seed, notes)
     else:
-        pool = _as_rows(source, config, frames, notes)
+        pool = _as_rows(source, config, frames, notes, site)
 
     def kept(by_row: Any) -> Any:
         return None if by_row is None else by_row[pool.rows]
@@ -72,8 +79,9 @@ def table_pool(config: Config, frames: Frames | None, notes: list[str]) -> Pool:
     )
 
 
-def _cells(table: Table, ids: str | None, data: DataSettings, notes: list[str]) -> Cells:
+def cells_of(table: Table, data: DataSettings, notes: list[str]) -> Cells:
     """Give each column its part, and skip the rows whose image cannot be read."""
+    ids = node_column(table, data.node) if data.edges else None
     roles = _roles(table, data)
     reserved = {ids, *roles.values(), *(table.column(name, "data.drop") for name in data.drop)}
     columns = [name for name in table.columns if name not in reserved]
@@ -84,19 +92,23 @@ def _cells(table: Table, ids: str | None, data: DataSettings, notes: list[str]) 
     return Cells(table, table.take(table.picked[:0]), columns, keep, roles, image, shapes)
 
 
-def _labelled(cells: Cells, config: Config, notes: list[str]) -> _Source:
+def _labelled(
+    cells: Cells, config: Config, notes: list[str], classes: list[str] | None, site: str | None
+) -> _Source:
     """Agree on the classes from each site's counts, and read the labels and any decisions."""
     data, table, label = config.data, cells.table, cells.roles["data.label"]
-    sites, given = _site_names(table, cells.roles, config), label_names(table, label)
-    holders = [given] if sites is None else [rows for _, rows in given.groupby(sites)]
-    classes = find_classes(sum(map(count_labels, holders), Counter()), label, notes)
+    sites = np.full(len(table), site, object) if site else _site_names(table, cells.roles, config)
+    given = label_names(table, label)
+    classes = classes or find_classes(count_labels(given), label, notes)
     known, truth = list(classes), None
     if data.true_label:
         truth = class_numbers(label_names(table, cells.roles["data.true-label"]), known)
     labels = Labelling(read_evidence(given, classes), truth)
     groups, fixed = labels.groups, None
     if data.decisions:
-        decided = read_decisions(data.decisions, table, cells.image, labels.evidence, classes)
+        decided = read_decisions(
+            data.decisions, table, cells.image, labels.evidence, classes, required=not site
+        )
         fixed = decided != NO_LABEL
         changed = int((decided != labels.given)[fixed].sum())
         notes.append(f"Decisions fix {fixed.sum():,} labels, and change {changed:,} of them.")
@@ -121,20 +133,18 @@ def _roles(table: Table, data: DataSettings) -> dict[str, str]:
     return roles
 
 
-def _as_rows(source: _Source, config: Config, frames: Frames | None, notes: list[str]) -> Pool:
+def _as_rows(
+    source: _Source, config: Config, frames: Frames | None, notes: list[str], site: str | None
+) -> Pool:
     data, cells, known, labels = config.data, source.cells, source.known, source.labels
     own = splits.everything(len(cells.table)) if data.test else None
-    split = splits.split_rows(source.groups, data, config.seed, own)
+    split = splits.split_rows(source.groups, data, config.seed, own, source.sites)
     if source.sites is not None:
         split = splits.with_every_site(split, source.sites)
     test, test_labels = cells.table.take(split.test), labels.scoring[split.test]
-    if data.test and not data.validation_fraction:
-        key = "data.true-label" if data.true_label else "data.label"
-        test = read_table(listed(data.test), "data.test", [cells.roles[key]], notes, frames)
-        test = test.named_like(cells.table.columns, list(cells.roles.values()))
-        if cells.image:
-            test, _ = readable(test, test.named(cells.image, "data.test"), notes)
-        test_labels = class_numbers(label_names(test, test.named(cells.roles[key], key)), known)
+    if data.test and not data.validation_fraction and not site:
+        agreed = Agreed(layout=cells.table.columns, unused=list(cells.roles.values()))
+        test, test_labels = read_test(data, agreed, cells.image, known, frames, notes)
     scorable, evidence = scorable_rows(test_labels, notes), labels.evidence[split.train]
     trained = np.flatnonzero(evidence[is_informative(evidence)].any(0))
     if unseen := np.setdiff1d(test_labels[scorable], trained).tolist():
@@ -157,6 +167,24 @@ def _as_rows(source: _Source, config: Config, frames: Frames | None, notes: list
     )
 
 
+def read_test(
+    data: DataSettings,
+    agreed: Agreed,
+    image: str | None,
+    known: list[str],
+    frames: Frames | None,
+    notes: list[str],
+) -> tuple[Table, Labels]:
+    """Return the rows of ``data.test`` and their labels. New names are added to ``known``."""
+    key = "data.true-label" if data.true_label else "data.label"
+    column = agreed.unused[bool(data.true_label)]
+    test = read_table(listed(data.test), "data.test", [column], notes, frames)
+    test = test.named_like(agreed.layout, agreed.unused)
+    if image:
+        test, _ = readable(test, test.named(image, "data.test"), notes)
+    return test, class_numbers(label_names(test, test.named(column, key)), known)
+
+
 def _site_names(table: Table, roles: dict[str, str], config: Config) -> NDArray[np.object_] | None:
     """Return each row's site, if a column or its file names one."""
     if column := roles.get("data.site"):
@@ -171,6 +199,5 @@ def _site_names(table: Table, roles: dict[str, str], config: Config) -> NDArray[
         return sites
     if config.sites.partition != "files" and (config.sites.partition or len(table.parts) == 1):
         return None
-    names = [part.name for part in table.parts]
-    stems = [PurePath(p.name).stem if p.is_file else p.name for p in table.parts]
-    return np.array(stems if pd.Index(stems).is_unique else names, object)[table.part_numbers]
+    names = site_names({part.name: part.is_file for part in table.parts})
+    return np.array(names, object)[table.part_numbers]

@@ -1,6 +1,7 @@
 """Load the data that the settings name, and set the test rows aside."""
 
-from fedsift.config.schema import Config
+from fedsift.config.schema import Config, DataSettings
+from fedsift.data.arrays import ArrayData
 from fedsift.data.built_in import DATA_SETS, load_built_in
 from fedsift.data.encoders import ImageEncoder, MatrixEncoder
 from fedsift.data.evidence import from_labels
@@ -10,22 +11,36 @@ from fedsift.data.paths import one_file
 from fedsift.data.reading import Frames
 from fedsift.sim import splits
 from fedsift.sim.from_arrays import graph_pool, matrix_pool
-from fedsift.sim.from_tables import table_pool
-from fedsift.sim.pool import Pool
+from fedsift.sim.from_tables import cells_of, read_rows, table_pool
+from fedsift.sim.pool import Agreed, Pool
 
 
-def load_pool(config: Config, frames: Frames | None, notes: list[str]) -> Pool:
+def load_pool(
+    config: Config, frames: Frames | None, notes: list[str], agreed: Agreed | None
+) -> Pool:
     """Read and check the data. What the user should know about it is added to ``notes``."""
     data = config.data
     if data.name:
         return _built_in(data.name, config)
-    if data.is_table():
-        return table_pool(config, frames, notes)
+    if not data.is_table():
+        return array_pool(read_arrays(data, notes), config, notes)
+    table = read_rows(data, frames, notes)
+    cells = cells_of(table.laid_out(agreed.layout) if agreed else table, data, notes)
+    return table_pool(cells, config, frames, notes, agreed.classes if agreed else None)
+
+
+def read_arrays(data: DataSettings, notes: list[str]) -> ArrayData:
     path = one_file(str(data.path), "data.path")
     if data.suffix() == ".mat":
-        return matrix_pool(read_mat(path, data.label, data.true_label), config, notes)
-    file = read_npz(path, data.label, data.true_label, notes)
-    return graph_pool(file, MatrixEncoder(width=file.features.shape[1]), data, config.seed, notes)
+        return read_mat(path, data.label, data.true_label)
+    return read_npz(path, data.label, data.true_label, notes)
+
+
+def array_pool(file: ArrayData, config: Config, notes: list[str]) -> Pool:
+    if file.graph is None:
+        return matrix_pool(file, config, notes)
+    encoder = MatrixEncoder(width=file.features.shape[1])
+    return graph_pool(file, encoder, config.data, config.seed, notes)
 
 
 def _built_in(name: str, config: Config) -> Pool:

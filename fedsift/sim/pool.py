@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pydantic import BaseModel
 
 from fedsift.data.encoders import Encoder
 from fedsift.data.evidence import NO_LABEL, Evidence, Labels, single_labels
@@ -13,6 +14,15 @@ from fedsift.data.graph import Adjacency
 from fedsift.data.sheet import Sheet
 from fedsift.data.site_data import Features
 from fedsift.data.tables import Indices, Table
+
+
+class Agreed(BaseModel):
+    """How rows are to be read, where that cannot be worked out from all of them together."""
+
+    layout: list[str] = []
+    unused: list[str] = []  # the label's column, and those of the truth and the site
+    classes: list[str] = []
+    encoder: Encoder | None = None
 
 
 @dataclass(frozen=True)
@@ -64,6 +74,11 @@ class Pool:
     graph: PoolGraph | None = None
     mirrors: bool = True  # whether a mirror image has the same class
     settings: dict[str, Any] = field(default_factory=dict)  # the keys that the file decided
+
+    def agreed(self) -> Agreed:
+        layout = self.cells.table.columns if self.cells else []
+        unused = list(self.cells.roles.values()) if self.cells else []
+        return Agreed(layout=layout, unused=unused, classes=self.classes, encoder=self.encoder)
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,12 @@
 """Score a model on the test rows, and the sites' audits against the true labels.
 
-The scorer stands outside the federation. It reads what the sites wrote into the run folder,
-which only a simulation can do; nothing that it sees travels in a message or affects training.
+The scorer stands outside the federation. It reads what the sites wrote into their folders, and
+nothing that it sees affects training. In a deployment, each site has one for its own rows.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -19,7 +20,11 @@ from fedsift.data.site_data import Features, SiteData
 from fedsift.models.card import ModelCard
 from fedsift.models.network import Model, State, infer
 from fedsift.store.audit_file import read_audit
-from fedsift.store.run_folder import RunFolder
+from fedsift.store.site_folder import SiteFolder
+
+FolderOf = Callable[[str], SiteFolder]
+Measured = tuple[float, int]
+"""A share, and the number of rows that it is measured on, which may be none."""
 
 
 @dataclass(frozen=True)
@@ -55,7 +60,7 @@ class Scorer:
         self._device = device
         self._features = torch.tensor(test_features)
         self._labels = test_labels
-        self._truths = truths
+        self.truths = truths
 
     @cached_property
     def _model(self) -> Model:
@@ -65,52 +70,42 @@ class Scorer:
         """Return a model's accuracy, plain and as the mean over classes, on the test rows."""
         if not len(self._labels):
             return {"accuracy": None, "balanced_accuracy": None}
-        return _accuracies(self._predicted(state), self._labels)
+        return accuracies(self._predicted(state), self._labels)
 
-    def final(self, state: State, folder: RunFolder) -> tuple[dict[str, Any], dict[str, Any]]:
+    def final(self, state: State, folder_of: FolderOf) -> tuple[dict[str, Any], dict[str, Any]]:
         """Score the model and the audits, for all sites together and for each."""
-        outcomes = {name: self._outcome(folder, name) for name in self._truths}
-        nodes, labels = self._node_predictions(folder)
-        overall: dict[str, Any] = (
-            _accuracies(nodes, labels) if len(labels) else self.accuracy(state)
-        )
-        overall["confusion"] = self._confusion(state, folder)
-        if outcomes:
+        predicted, labels = self.predictions(state, folder_of)
+        overall: dict[str, Any] = accuracies(predicted, labels)
+        counts = confusion(predicted, labels, len(self._card.classes))[:-1, :-1]
+        overall["confusion"] = counts.tolist() if counts.any() else None
+        if outcomes := {name: self.outcome(folder_of, name) for name in self.truths}:
             together = pd.concat(outcomes.values())
-            overall |= {"labels": _label_figures(together), "audit": _audit_figures(together)}
-        return overall, {name: _label_figures(outcome) for name, outcome in outcomes.items()}
+            overall |= {"labels": _means(label_figures(together))}
+            overall |= {"audit": _means(audit_figures(together))}
+        return overall, {name: _means(label_figures(each)) for name, each in outcomes.items()}
 
-    def _confusion(self, state: State, folder: RunFolder) -> list[list[int]] | None:
-        """Count the test rows or nodes by their label, then by the predicted class."""
-        classes = len(self._card.classes)
-        predicted, labels = self._node_predictions(folder)
+    def predictions(self, state: State, folder_of: FolderOf) -> tuple[Labels, Labels]:
+        """Return the predictions for the test rows, or for a graph's test nodes, and the labels."""
         if len(self._labels):
-            predicted, labels = self._predicted(state), self._labels
-        known = (labels < classes) & (predicted != NO_LABEL)
-        if not known.any():
-            return None
-        counts = np.bincount((labels * classes + predicted)[known], minlength=classes**2)
-        return list(counts.reshape(classes, classes).tolist())
+            return self._predicted(state), self._labels
+        pairs = [np.zeros((2, 0), np.int64)]
+        for name, labels in self._test_nodes.items():
+            failed = torch.full(labels.shape, NO_LABEL)
+            predicted = folder_of(name).load_state().get("predicted", failed).numpy()
+            pairs.append(np.stack([predicted, labels])[:, labels != NO_LABEL])
+        predicted, labels = np.hstack(pairs)
+        return predicted, labels
 
     def _predicted(self, state: State) -> Labels:
         self._model.load_state_dict(state)
         return infer(self._model, self._features).argmax(1).numpy()
 
-    def _node_predictions(self, folder: RunFolder) -> Labels:
-        """Return the predictions that their sites made for a graph's test nodes, and the labels."""
-        pairs = [np.zeros((2, 0), np.int64)]
-        for name, labels in self._test_nodes.items():
-            failed = torch.full(labels.shape, NO_LABEL)
-            predicted = folder.site(name).load_state().get("predicted", failed).numpy()
-            pairs.append(np.stack([predicted, labels])[:, labels != NO_LABEL])
-        return np.hstack(pairs)
-
-    def _outcome(self, folder: RunFolder, name: str) -> pd.DataFrame:
+    def outcome(self, folder_of: FolderOf, name: str) -> pd.DataFrame:
         """Return, for each row of a site, its true, given and final label and its suspicion."""
-        truth = self._truths[name]
+        truth = self.truths[name]
         given = single_labels(truth.evidence)
         final, suspicion = given, np.zeros(len(given))
-        if (path := folder.site(name).audit_path).exists():  # a failed site has none
+        if (path := folder_of(name).audit_path).exists():  # a failed site has none
             audit = read_audit(path)
             audit = audit.set_index(_places(audit["row"], audit.get("file"))).loc[truth.places]
             changed = audit["action"].isin(["relabel", "fill"])
@@ -127,43 +122,51 @@ class Scorer:
         )
 
 
-def _accuracies(predicted: Labels, labels: Labels) -> dict[str, float | None]:
+def accuracies(predicted: Labels, labels: Labels) -> dict[str, float | None]:
     right = pd.Series(predicted == labels)
-    return {
-        "accuracy": float(right.mean()),
-        "balanced_accuracy": float(right.groupby(labels).mean().mean()),
-    }
+    return _means(
+        {"accuracy": _share(right), "balanced_accuracy": _share(right.groupby(labels).mean())}
+    )
 
 
-def _mean(values: pd.Series) -> float | None:
-    return float(values.mean()) if len(values) else None
+def confusion(predicted: Labels, labels: Labels, classes: int) -> Labels:
+    """Count rows by label, then prediction. A last row and column are for any other, or none."""
+    counts = np.zeros((classes + 1, classes + 1), np.int64)
+    np.add.at(counts, (labels.clip(max=classes), predicted), 1)
+    return counts
+
+
+def _share(marks: pd.Series) -> Measured:
+    return (float(marks.mean()), len(marks)) if len(marks) else (0, 0)
+
+
+def _means(figures: dict[str, Measured]) -> dict[str, float | None]:
+    return {name: value if rows else None for name, (value, rows) in figures.items()}
 
 
 def _scorable(outcome: pd.DataFrame) -> pd.DataFrame:
     return outcome[(outcome["true"] != NO_LABEL) & (outcome["given"] != NO_LABEL)]
 
 
-def _label_figures(outcome: pd.DataFrame) -> dict[str, float | None]:
+def label_figures(outcome: pd.DataFrame) -> dict[str, Measured]:
     single = _scorable(outcome)
     open_rows = outcome[outcome["given"] == NO_LABEL]
     filled = open_rows[(open_rows["true"] != NO_LABEL) & (open_rows["final"] != NO_LABEL)]
     return {
-        "wrong_before": _mean(single["given"] != single["true"]),
-        "wrong_after": _mean(single["final"] != single["true"]),
-        "missing": _mean(outcome["candidates"] == 0),
-        "ambiguous": _mean(outcome["candidates"] > 1),
-        "filled_right": _mean(filled["final"] == filled["true"]),
+        "wrong_before": _share(single["given"] != single["true"]),
+        "wrong_after": _share(single["final"] != single["true"]),
+        "missing": _share(outcome["candidates"] == 0),
+        "ambiguous": _share(outcome["candidates"] > 1),
+        "filled_right": _share(filled["final"] == filled["true"]),
     }
 
 
-def _audit_figures(outcome: pd.DataFrame) -> dict[str, float | None]:
+def audit_figures(outcome: pd.DataFrame) -> dict[str, Measured]:
     from sklearn.metrics import average_precision_score, roc_auc_score  # slow to import
 
     single = _scorable(outcome)
     wrong, suspicion = single["given"] != single["true"], single["suspicion"]
+    scores = {"auroc": roc_auc_score, "average_precision": average_precision_score}
     if wrong.nunique() < 2:
-        return {"auroc": None, "average_precision": None}
-    return {
-        "auroc": float(roc_auc_score(wrong, suspicion)),
-        "average_precision": float(average_precision_score(wrong, suspicion)),
-    }
+        return dict.fromkeys(scores, (0, 0))
+    return {name: (float(score(wrong, suspicion)), len(wrong)) for name, score in scores.items()}

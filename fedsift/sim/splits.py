@@ -16,6 +16,9 @@ from fedsift.seeds import generator
 LABELS_PER_CLASS = 20
 KNOWN_NODES = 1500
 STOPPING_NODES = 500
+_ROWS_TO_DRAW = 20
+
+Names = NDArray[np.object_]
 
 
 def hold_out(labels: Labels, fraction: float, rng: np.random.Generator) -> tuple[Indices, Indices]:
@@ -37,24 +40,44 @@ def own_split(splits: list[Split], data: DataSettings) -> Split | None:
     return splits[data.split or 0] if splits else None
 
 
-def split_rows(labels: Labels, data: DataSettings, seed: int, own: Split | None = None) -> Split:
+def split_rows(
+    labels: Labels,
+    data: DataSettings,
+    seed: int,
+    own: Split | None = None,
+    sites: Names | None = None,
+) -> Split:
     """Apply the ``data`` keys to the file's own split, or to a random one.
 
     Under ``data.validation-fraction``, the rows to score on come from the training rows.
+    Where the rows come with their ``sites``, each draws its own, as it would when deployed. Tiny
+    sites draw together, or they would have no row to spare.
     """
+    drawers = pd.Series(np.full(len(labels), "") if sites is None else sites)
+    drawers = drawers.where(drawers.map(drawers.value_counts()) >= _ROWS_TO_DRAW, "").to_numpy()
+
+    def held_out(
+        rows: Indices, fraction: float, seed: int, purpose: str
+    ) -> tuple[Indices, Indices]:
+        groups = pd.Series(rows).groupby(drawers[rows])
+        held = np.zeros(len(labels), bool)
+        for site, group in groups:
+            own = group.to_numpy()
+            held[own[hold_out(labels[own], fraction, generator(seed, purpose, site))[1]]] = True
+        return rows[~held[rows]], rows[held[rows]]
+
     # A benchmark's test rows are the same for every seed, so tuning never meets them.
-    rng = generator(0 if data.name else seed, "test")
-    split = own or Split(*hold_out(labels, data.test_fraction, rng))
+    drawn = data.test_fraction, 0 if data.name else seed, "test"
+    split = own or Split(*held_out(np.arange(len(labels)), *drawn))
     train, scored = split.train, split.test
     if data.validation_fraction:
-        kept, held = hold_out(labels[train], data.validation_fraction, generator(seed, "validate"))
-        train, scored = train[kept], train[held]
+        train, scored = held_out(train, data.validation_fraction, seed, "validate")
     if data.limit and data.limit < len(train):
         train = np.sort(generator(seed, "limit").choice(train, data.limit, replace=False))
     return Split(train, scored, split.stopping)
 
 
-def with_every_site(split: Split, sites: NDArray[np.object_]) -> Split:
+def with_every_site(split: Split, sites: Names) -> Split:
     """Give a training row back to each site that has none left."""
     numbers, _ = pd.factorize(sites)
     firsts = np.unique(numbers, return_index=True)[1]

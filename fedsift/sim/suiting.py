@@ -5,12 +5,15 @@ from typing import Any
 
 from fedsift.config.parse import fields, parse
 from fedsift.config.schema import Config
-from fedsift.data.traits import Traits
+from fedsift.data.traits import Member, Traits
 from fedsift.errors import InputError, nearest, some
 from fedsift.models.backbones import BACKBONES, SHALLOW
+from fedsift.models.card import ModelCard
+from fedsift.models.frozen import Frozen
 from fedsift.models.network import Architecture, Network
 from fedsift.registry import STRATEGIES, TRAINERS
-from fedsift.strategies.choice import REASONS, asked_for
+from fedsift.sim.pool import Agreed
+from fedsift.strategies.choice import REASONS, asked_for, strategy_for
 
 MAX_COVARIANCE_VALUES = 2**25
 MAX_HELD_BYTES = 4 * 2**30  # of the sites' networks, where the server holds them all
@@ -43,7 +46,28 @@ def suited(config: Config, traits: Traits, decided: dict[str, Any], notes: list[
     return config
 
 
-def check_room(config: Config, architecture: Architecture, sites: int) -> None:
+def model_card(config: Config, traits: Traits, agreed: Agreed, frozen: Frozen | None) -> ModelCard:
+    architecture = Architecture(
+        **config.model.model_dump(exclude={"weights", "backbone", "resolution"}),
+        shape=traits.shape,
+        head=STRATEGIES[config.strategy.name].head,
+        classes=len(agreed.classes),
+    )
+    _check_room(config, architecture, len(traits.members))
+    backbone = frozen.card if frozen else None
+    return ModelCard(
+        architecture=architecture, backbone=backbone, graph=traits.graph, **dict(agreed)
+    )
+
+
+def told(config: Config, members: dict[str, Member]) -> dict[str, Member]:
+    """Return what the server may know of the sites: under differential privacy, no total."""
+    if not config.privacy.epsilon:
+        return members
+    return {n: Member(trainer=m.trainer, counts=[0] * len(m.counts)) for n, m in members.items()}
+
+
+def _check_room(config: Config, architecture: Architecture, sites: int) -> None:
     """Refuse a strategy that would hold more of the sites' networks than fit the limit."""
     if not STRATEGIES[config.strategy.name].apart:
         return
@@ -82,7 +106,9 @@ def _settings(
     name = config.model.name
     if name == "auto":
         large = traits.images and (traits.shape[0] > 1 or max(traits.shape[1:]) > 28)
-        usual = "cnn" if large or config.model.pooled else "mlp"
+        # BatchNorm's statistics cannot bear the noise of differential privacy.
+        plain = "shallow" if config.privacy.epsilon else "mlp"
+        usual = "cnn" if large or config.model.pooled else plain
         name = "resnet18" if config.model.pretrained else wishes.get("model.name", usual)
     if name not in SHALLOW:
         wishes = {k: v for k, v in wishes.items() if k not in ("model.scaling", "model.dropout")}
@@ -93,7 +119,7 @@ def _settings(
         "trainer.augment": "crop-flip" if backbone.needs_images else "none",
         **_for_own_rows(config, traits),
         **STRATEGIES[config.strategy.name].defaults.get(name, {}),
-        **STRATEGIES[config.strategy.name].suit(config, traits),
+        **strategy_for(config).suit(config, traits),
         **wishes,
     }
     if not traits.mirrors:
@@ -101,7 +127,7 @@ def _settings(
         defaults["trainer.augment"] = unflipped or "none"
     if config.audit.judge == "auto":
         wanted = config.audit.all_rows or (config.data.is_table() and not traits.graph)
-        able = config.strategy.name != "solo" and not traits.featureless
+        able = config.strategy.name != "solo" and not (traits.featureless or config.privacy.epsilon)
         given["audit.judge"] = "kernel" if wanted and able else "model"
     return defaults | decided | given | {"model.name": name}
 

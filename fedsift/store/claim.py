@@ -16,6 +16,7 @@ from fedsift.config.schema import Config
 from fedsift.config.sources import FORMAT, gather
 from fedsift.errors import InputError, StoreError, some
 from fedsift.store.files import write_durably
+from fedsift.store.names import folder_names
 
 _STARTED = ("start.json", "sites")  # what a run leaves that is killed before its config.toml
 _RUN_FILES = (
@@ -30,10 +31,13 @@ class Start(BaseModel):
     """start.json: what a run began with, beside its settings."""
 
     format: Literal[1] = 1
-    id: str = Field(default_factory=lambda: secrets.token_hex(4))
+    id: str = Field(default_factory=lambda: secrets.token_hex(4), pattern="^[0-9a-f]{8}$")
     notes: list[str] = []
     digests: dict[str, str] = {}  # of the data, under the names that a message gives its parts
-    terms: str = ""  # in a deployment, what the sites have agreed on
+    opening: dict[str, Any] = {}  # in a deployment: its terms, and what the sites told
+
+    def text(self) -> str:
+        return self.model_dump_json(indent=2) + "\n"
 
 
 def wants_resume(given: dict[str, Any]) -> bool:
@@ -60,14 +64,18 @@ def run_folder(out: str | os.PathLike[str] | None, resume: bool = False) -> Path
     return path
 
 
+def named_run(runs: Path, name: str, resume: bool) -> Path:
+    """Return the folder of a deployment's run, whose name each site uses for its own."""
+    if folder_names([name])[name] != name:
+        raise InputError(f"--run: {name!r} is no plain name for a folder.")
+    if not resume and (runs / name / "start.json").exists():
+        raise InputError(f"{runs / name} holds a run. Add --resume, or name another with --run.")
+    return run_folder(runs / name, resume)
+
+
 def read_start(path: Path) -> Start | None:
     """Return the start of the run in a folder, if it got as far as its config.toml."""
-    if not os.path.isfile(path / "config.toml"):  # noqa: PTH113
-        return None
-    try:
-        return Start.model_validate_json((path / "start.json").read_bytes())
-    except (OSError, ValueError):
-        raise InputError(f"{path / 'start.json'} is damaged, or of a later format.") from None
+    return _parsed_start(path) if os.path.isfile(path / "config.toml") else None  # noqa: PTH113
 
 
 def resumed(path: Path, given: dict[str, Any]) -> dict[str, Any]:
@@ -93,9 +101,9 @@ def claimed(path: Path, config: Config, start: Start, resume: bool) -> Iterator[
             lock.acquire(_LOCK_SECONDS * resume)
             if earlier := read_start(run_folder(path, resume)):
                 _refuse_changes(path, gather(path / "config.toml"), gather(settings))
-                refuse_changed_data(earlier.digests, start.digests)
+                _refuse_changed_data(earlier.digests, start.digests)
             else:
-                write_durably(path / "start.json", start.model_dump_json(indent=2) + "\n")
+                write_durably(path / "start.json", start.text())
                 write_durably(path / "config.toml", tomli_w.dumps({"format": FORMAT} | settings))
         except Timeout:
             raise InputError(f"{path} already holds a run, which is still going.") from None
@@ -110,7 +118,25 @@ def claimed(path: Path, config: Config, start: Start, resume: bool) -> Iterator[
             lock.release()
 
 
-def refuse_changed_data(before: Mapping[str, str], now: Mapping[str, str]) -> None:
+def join_run(path: Path, id: str, digests: dict[str, str]) -> None:
+    """Hold a deployed site's folder for a run. That of an earlier run of its name is set aside."""
+    if (path / "start.json").exists():
+        earlier = _parsed_start(path)
+        if earlier.id == id:
+            _refuse_changed_data(earlier.digests, digests)
+            return
+        path.rename(path.with_name(f"{path.name}~{earlier.id}"))
+    write_durably(path / "start.json", Start(id=id, digests=digests).text())
+
+
+def _parsed_start(path: Path) -> Start:
+    try:
+        return Start.model_validate_json((path / "start.json").read_bytes())
+    except (OSError, ValueError):
+        raise InputError(f"{path / 'start.json'} is damaged, or of a later format.") from None
+
+
+def _refuse_changed_data(before: Mapping[str, str], now: Mapping[str, str]) -> None:
     changed = [name for name in {**before, **now} if before.get(name) != now.get(name)]
     # A changed file shifts the scale of its columns, and so the rows of every site.
     if changed := [name for name in changed if Path(name).is_absolute()] or changed:

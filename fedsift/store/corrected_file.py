@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 from numpy.typing import NDArray
 
-from fedsift.data.reading import UNNAMED
+from fedsift.data.layout import UNNAMED
 from fedsift.data.sheet import Sheet
 from fedsift.store.csv_text import header_line, lines
 from fedsift.store.files import write_atomically

@@ -19,7 +19,12 @@ _MEANINGS = {"keep": "given", "accept": "suggested", "relabel": "suggested", "fi
 
 
 def read_decisions(
-    source: str, table: Table, image: str | None, evidence: Evidence, classes: list[str]
+    source: str,
+    table: Table,
+    image: str | None,
+    evidence: Evidence,
+    classes: list[str],
+    required: bool,
 ) -> Labels:
     """Return the class that was decided for each row of the table, or ``NO_LABEL``."""
     folder = Path(source)
@@ -51,7 +56,7 @@ def read_decisions(
                 raise InputError(f"{where}: another decision on that row differs.")
             decided[place] = numbers[word]
         count += len(rows)
-    if not count:
+    if required and not count:
         raise InputError(
             f"{_KEY}: {source} holds no decision. Write keep, accept or a class into the "
             "column called decision."

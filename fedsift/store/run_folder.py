@@ -18,7 +18,8 @@ from fedsift.store.site_folder import SiteFolder
 
 class RunFolder:
     def __init__(self, path: Path, sites: list[str]) -> None:
-        self.path = path
+        """``sites`` are those whose folders are inside it, which deployed ones are not."""
+        self.path, self.sites = path, sites
         self._checkpoint = path / "checkpoint.safetensors"
         self._folders = folder_names(sites)
 

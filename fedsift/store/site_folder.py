@@ -46,11 +46,10 @@ class SiteFolder:
         return load_tensors(self._state_path(version), FORMAT)[0] if version else {}
 
     def save_state(self, state: State, version: int, needed: Collection[int]) -> None:
-        """Also remove the earlier versions that are not ``needed``."""
+        """Also remove the other versions that are not ``needed``."""
         save_tensors(self._state_path(version), FORMAT, state)
-        for earlier in self._versions():
-            if earlier < version and earlier not in needed:
-                self._state_path(earlier).unlink(missing_ok=True)
+        for other in set(self._versions()) - {version, *needed}:
+            self._state_path(other).unlink(missing_ok=True)
 
     def settle(self, version: int) -> None:
         """Keep only this version, as state.safetensors."""

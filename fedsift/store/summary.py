@@ -21,11 +21,21 @@ def _show(value: Any) -> str:
     return f"{value:,}" if isinstance(value, int) else str(value)
 
 
+def round_line(metrics: dict[str, Any], of: int | None = None) -> str:
+    words = [f"Round {metrics['round']}" + (f"/{of}" if of else "")]
+    shown = ("loss", "accuracy", "stopping_accuracy")
+    words += [f"{key} {metrics[key]:.3f}" for key in shown if metrics.get(key)]
+    if "failed" in metrics:
+        words.append(f"{len(metrics['failed'])} site(s) failed")
+    return "  ".join(words)
+
+
 def headline(result: dict[str, Any]) -> list[list[str]]:
     """Return a name and a value for each main figure that the run has."""
     sites, labels = result["sites"], result.get("labels", {})
-    rows = sum(site["rows"] for site in sites)
-    size = f"{len(sites):,} sites, {rows:,} rows, {result['rounds']:,} rounds"
+    rows = sum(site["rows"] or 0 for site in sites)
+    counts = {"sites": len(sites), "rows": rows, "rounds": result["rounds"]}
+    size = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
     lines = [["Run", f"{result['strategy']}: {size}, {result['seconds']['total']:.0f} s"]]
     if result["accuracy"] is not None:
         scores = f"{_show(result['accuracy'])} (balanced {_show(result['balanced_accuracy'])})"
@@ -40,6 +50,9 @@ def headline(result: dict[str, Any]) -> list[list[str]]:
         f"{sum(site.get(action, 0) for site in sites):,} to {action}"
         for action in ("relabel", "review", "fill")
     ]
+    if privacy := result.get("privacy"):
+        lines.append(["Privacy", f"ε = {privacy['epsilon']:.3g} at δ = {privacy['delta']:g}"])
+        actions = ["the totals stay at the sites"]
     auroc = result.get("audit", {}).get("auroc")
     lines.append(["Audit", ", ".join(actions) + ("" if auroc is None else f"; AUROC {auroc:.3f}")])
     return lines

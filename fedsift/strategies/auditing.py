@@ -25,7 +25,7 @@ _MATCHED_ROWS = 2000
 def audit_site(site: Site, role: Role) -> Figures:
     """Have the site write its audit, and return the totals."""
     options, data = role.request.options, site.whole
-    counts = options.get("counts")
+    counts = role.class_counts(site)
     evidence, labels = torch.tensor(data.evidence), torch.from_numpy(single_labels(data.evidence))
     single = labels != NO_LABEL
 
@@ -36,8 +36,9 @@ def audit_site(site: Site, role: Role) -> Figures:
     priors = torch.tensor(totals) if role.has_priors else None
     noise = fit_noise_model(scores, labels, priors)
     posterior, temperature = believe(noise, scores, evidence), noise.temperature
-    # Without counts, the model is the site's own, and no other site can vouch for it.
-    proven = is_proven([noise.agreement]) if counts is None else options.get("proven", True)
+    # No other site can vouch for a model that is the site's own, or under differential privacy.
+    alone = counts is None or role.config.privacy.epsilon
+    proven = is_proven([noise.agreement]) if alone else options.get("proven", True)
 
     if "judge" in options:
         judged, accounts = role.judge_role.opinion(site)

@@ -55,6 +55,10 @@ class Role:
     def weights_for(self, site: Site) -> State:
         return self.weights
 
+    def class_counts(self, site: Site) -> list[int] | None:
+        """Return the federation's given labels by class, unless the site is on its own."""
+        return self.request.options.get("counts")
+
     def opinion(self, site: Site) -> Array:
         """Return the model's n × C probabilities, for a trainer that infers labels."""
         return self.scores(site).softmax(1).numpy()
@@ -113,6 +117,10 @@ class Strategy(FlowerStrategy):
         return [path for base in cls.__mro__ for path in vars(base).get("memory", ())]
 
     @classmethod
+    def deploys(cls) -> bool:
+        return cls.reference is None
+
+    @classmethod
     def runs(cls, trainer: str) -> bool:
         return trainer == cls.trainer if cls.replaces_loss else cls.head in TRAINERS[trainer].heads
 
@@ -149,6 +157,10 @@ class Strategy(FlowerStrategy):
     def model(self, weights: State) -> State | None:
         """Return the state of the `Model` that predicts, or None if sites share no model."""
         return under("network", weights)
+
+    def guarantee(self) -> dict[str, Any]:
+        """Return what result.json says of differential privacy."""
+        return {}
 
     def notes(self) -> list[str]:
         """Return what the user should know of the final model."""

@@ -5,11 +5,18 @@ from fedsift.data.arrays import is_featureless
 from fedsift.data.evidence import is_ambiguous, is_informative
 from fedsift.data.site_data import SiteData
 from fedsift.registry import STRATEGIES
+from fedsift.strategies.base import Strategy
+from fedsift.strategies.private import PRIVATE
 
 AMBIGUOUS_ABOVE = 0.1  # of the labelled rows
 UNLABELLED_ABOVE = 0.5
 
 REASONS = {"pta": "a graph", "dpcls": "candidate sets", "labelprop": "most labels missing"}
+
+
+def strategy_for(config: Config) -> type[Strategy]:
+    name = config.strategy.name
+    return PRIVATE[name] if config.privacy.epsilon else STRATEGIES[name]
 
 
 def asked_for(config: Config, site: str) -> str:
@@ -21,7 +28,10 @@ def trainer_for(config: Config, site: SiteData) -> str:
     """Return the site's trainer. For auto, it follows from the site's own evidence."""
     if (name := asked_for(config, site.name)) != "auto":
         return name
-    strategy, labelled = STRATEGIES[config.strategy.name], is_informative(site.evidence)
+    strategy, site = STRATEGIES[config.strategy.name], site.training()
+    if config.privacy.epsilon:  # the pick would tell of the site's labels
+        return strategy.trainer
+    labelled = is_informative(site.evidence)
     suits = {
         "pta": site.graph is not None and not is_featureless(site.features),
         "labelprop": 1 - labelled.mean() > UNLABELLED_ABOVE or site.graph is not None,

@@ -47,7 +47,7 @@ class FedAvgRole(Role):
 class FedAvg(Strategy):
     """Average the sites' networks, weighted by their rows."""
 
-    role = FedAvgRole
+    role: ClassVar[type[FedAvgRole]] = FedAvgRole
     memory: ClassVar[tuple[str, ...]] = ("stopping", "labels_changed")
     defaults: ClassVar[dict[str, dict[str, Any]]] = {
         "mlp": {"trainer.learning-rate": 0.3, "trainer.batch-size": 256},

@@ -90,7 +90,7 @@ class FedCovaSettings(StrategySettings):
 
 
 class FedCovaRole(FedAvgRole):
-    tasks = (*FedAvgRole.tasks, "describe", "judge")
+    tasks: ClassVar[tuple[str, ...]] = (*FedAvgRole.tasks, "describe", "judge")
     has_priors = False  # even the Gaussian rule's count for little beside its distances
 
     @cached_property
@@ -103,7 +103,7 @@ class FedCovaRole(FedAvgRole):
             site.relabel(site.state["proposed"])
         if self.request.task == "train":
             site.infer_labels(self)
-        return Answer(under("moments", vars(self._moments(site, site.outputs(self.weights)))))
+        return Answer(under("moments", vars(self.told_moments(site, site.outputs(self.weights)))))
 
     def train(self, site: Site) -> Answer:
         moments = self.describe(site).sums
@@ -126,7 +126,7 @@ class FedCovaRole(FedAvgRole):
         scores = torch.empty(len(features), len(moments.counts))
         external = single & (site.name in self.request.options.get("included", ()))
         if external.any():
-            others = moments.without(self._moments(site, features))
+            others = moments.without(self.told_moments(site, features))
             scores[external] = self.settings.fit(others)(features[external])
         if not external.all():
             scores[~external] = self.settings.fit(moments)(features[~external])
@@ -163,7 +163,7 @@ class FedCovaRole(FedAvgRole):
         disagreement = (scores.argmax(1) != labels)[judged].double().mean()
         return Answer(figures={"disagreement": float(disagreement), "agreement": noise.agreement})
 
-    def _moments(self, site: Site, features: Tensor) -> Moments:
+    def told_moments(self, site: Site, features: Tensor) -> Moments:
         """Return the site's moments, as far as it tells them."""
         told = without_rare(site.memberships, self.config.privacy.least_rows)
         return Moments.of(features, told, self.settings.means)
@@ -173,7 +173,7 @@ class FedCova(FedAvg):
     """Aggregate class covariances, and let everybody else correct each site's labels."""
 
     Settings = FedCovaSettings
-    role = FedCovaRole
+    role: ClassVar[type[FedAvgRole]] = FedCovaRole
     head = "covariance"
     trainer = "cova"
     memory: ClassVar[tuple[str, ...]] = ("moments", "included", "anchors", "adopting")
@@ -210,10 +210,10 @@ class FedCova(FedAvg):
         plain = super().train_request(round, weights)
         arrays = plain.arrays | {"anchors": self.settings.anchor * self.anchors}
         if any(TRAINERS[member.trainer].infers_labels for member in self.courier.members.values()):
-            arrays |= self._moment_arrays()
+            arrays |= self.moment_arrays()
         ridge = self.settings.ridge(self.card.architecture.dim)
         options = {"adopt": sorted(self.adopting), "tolerance": ridge}
-        expects = plain.expects | shapes_of(self._moment_arrays())
+        expects = plain.expects | shapes_of(self.moment_arrays())
         return replace(plain, arrays=arrays, options=options, expects=expects)
 
     def absorb(self, reply: Reply) -> None:
@@ -268,7 +268,7 @@ class FedCova(FedAvg):
             self.config.rounds,
             under("network", weights),
             {"adopt": sorted(self.adopting)},
-            shapes_of(self._moment_arrays()),
+            shapes_of(self.moment_arrays()),
         )
         self.absorb(require_answers(self.courier, request, "describe their classes"))
         return self._external_request("audit", self.config.rounds, weights)
@@ -279,7 +279,7 @@ class FedCova(FedAvg):
 
     def _external_request(self, task: str, round: int, weights: State) -> Request:
         options = {"included": self.included, "counts": self.class_counts()}
-        return Request(task, round, under("network", weights) | self._moment_arrays(), options)
+        return Request(task, round, under("network", weights) | self.moment_arrays(), options)
 
-    def _moment_arrays(self) -> State:
+    def moment_arrays(self) -> State:
         return under("moments", vars(self.moments))

@@ -92,7 +92,11 @@ def test_a_falling_loss_renews_the_patience():
         figures = {"stopping_rows": 9, "stopping_right": right, "stopping_loss": loss}
         stopping.watch({"step": step}, [figures, {}])
         exhausted.append(stopping.exhausted)
-    assert (exhausted, stopping.earlier_best) == ([False] * 4 + [True], {"step": 0})
+    assert (exhausted, stopping.outdone, stopping.weights) == (
+        [False] * 4 + [True],
+        True,
+        {"step": 0},
+    )
 
 
 def test_a_node_table_without_features_is_labelled_by_walks(run, audits, saved, tmp_path):

@@ -108,7 +108,7 @@ def test_flower_is_told_of_every_key():
     flat = set()
     for name, value in declared.items():
         flat |= {f"{name}.{key}" for key in value} if isinstance(value, dict) else {name}
-    assert flat == all_keys() | {"out", "config"}
+    assert flat == all_keys() | {"out", "config", "resume"}
     assert gather(declared) == {}
 
 

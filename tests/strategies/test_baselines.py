@@ -130,7 +130,7 @@ def test_fedcorr_passes_in_turn_then_trains_the_clean_sites_then_relabels_the_re
     assert sorted(v.site for v in passes[10:] if v.options["noise"] > 0.1) == noisy
     assert [len(in_round(visits, round)) for round in range(4, 10)] == [3, 3, 3, 5, 5, 5]
     assert not {visit.site for visit in in_round(visits, 4)} & set(noisy)
-    truth = simulate(parse(SPLIT | {"strategy.name": "fedcorr"})).scorer._truths[noisy[0]].labels
+    truth = simulate(parse(SPLIT | {"strategy.name": "fedcorr"})).scorer.truths[noisy[0]].labels
     labels = load_file(Path(result["out"], "sites", noisy[0], "state.safetensors"))["labels"]
     assert (labels.numpy() == truth).mean() > 0.8
 
@@ -188,7 +188,7 @@ def test_rofl_averages_the_sites_centroids_by_their_likeness_to_the_shared(
     monkeypatch.setattr(
         rofl.RoFLRole, "loss_for", lambda *args: losses.append(loss_for(*args)) or losses[-1]
     )
-    run(SMALL, "strategy.name=rofl", rounds=3)
+    run(SMALL, "strategy.name=rofl", "privacy.least-rows=1", rounds=3)
     own = torch.stack([loss.centroids for loss in losses[5:10]])
     before, after = (in_round(visits, round)[0].arrays["centroids"] for round in (2, 3))
     likeness = torch.cosine_similarity(own, before, dim=2)[..., None]

@@ -40,19 +40,19 @@ def test_the_model_is_the_pooled_regression_on_the_sites_confidences(run, words)
     np.testing.assert_allclose(ours, expected, atol=2e-3)
 
 
-def test_a_set_that_one_row_has_stays_at_its_site(run, blobs, saved, monkeypatch):
+def test_a_set_that_two_rows_have_stays_at_its_site(run, blobs, saved, monkeypatch):
     table = blobs(["a|b", "c"] * 20).assign(site=np.repeat(["p", "q"], 20))
-    table.loc[[0, 20, 22], "label"] = "a|c"  # once at p, twice at q
+    table.loc[[0, 2, 20, 22, 24], "label"] = "a|c"  # twice at p, three times at q
     replies, handle = [], Worker.handle
     monkeypatch.setattr(Worker, "handle", lambda *a: replies.append(handle(*a)) or replies[-1])
 
     run(saved(table), "data.site=site", "data.test-fraction=0", "strategy.name=ridge", rounds=1)
 
     replies = [Reply.from_record(reply.content) for reply in replies]
-    listed = next(reply.figures for reply in replies if "sizes" in reply.figures["p"])
-    assert (listed["p"]["rows"], listed["q"]["rows"]) == ([10, 9], [10, 8, 2])
+    listed = next(reply.figures for reply in replies if "set_sizes" in reply.figures["p"])
+    assert (listed["p"]["set_rows"], listed["q"]["set_rows"]) == ([10, 8], [10, 7, 3])
     totals = next(reply.sums["sets.totals"] for reply in replies if "sets.totals" in reply.sums)
-    np.testing.assert_allclose(totals.sum(1) / 2**24, [20, 17, 2], rtol=1e-5)
+    np.testing.assert_allclose(totals.sum(1) / 2**24, [20, 15, 3], rtol=1e-5)
 
 
 def test_dissimilarity_across_sites_pays_on_real_candidate_sets(run, shared_data):

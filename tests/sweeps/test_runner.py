@@ -95,12 +95,12 @@ def test_a_failed_cell_is_shown_and_tried_again_and_the_rest_go_on(tmp_path, sta
     plan = {"base": BASE, "grid": {"trainer.learning-rate": [1e30, 0.1]}}
     for _ in range(2):
         runs = fedsift.sweep(plan, "trainer.epochs=3", out=tmp_path, progress=True)
-    assert runs["error"][0].startswith("No site could train")
+    assert runs["error"][0].startswith("Too few sites could train")
     assert runs["accuracy"].notna().tolist() == [False, True]
     assert [name[:19] for name in started].count("learning-rate=1e+30") == len(started) - 1 == 2
     assert "Traceback" in (tmp_path / runs["folder"][0] / "error.txt").read_text()
     for shown in (capsys.readouterr().out, (tmp_path / "report.html").read_text()):
-        assert "No site could train" in shown
+        assert "Too few sites could train" in shown
 
 
 def test_a_folder_that_holds_something_else_is_refused(run, tmp_path):

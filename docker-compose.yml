@@ -1,0 +1,232 @@
+# Written by fedsift, from the definition that `fedsift deploy up` runs. To get the run's status:
+#   docker compose up --build --exit-code-from submit
+services:
+  superlink:
+    build: .
+    command:
+    - flower-superlink
+    - --host=0.0.0.0
+    - --port=8000
+    - --insecure
+    - --disable-runtime-dependency-installation
+    environment:
+      FLWR_DISABLE_UPDATE_CHECK: '1'
+      FLWR_LOG_LEVEL: WARNING
+      FLWR_TELEMETRY_ENABLED: '0'
+      PYTHONUNBUFFERED: '1'
+    init: true
+    cap_drop:
+    - ALL
+    networks:
+    - control
+    restart: unless-stopped
+    volumes:
+    - runs:/server/runs
+    healthcheck:
+      test:
+      - CMD
+      - python
+      - -c
+      - import socket; socket.create_connection(('127.0.0.1', 8000), 3)
+      interval: 5s
+      timeout: 5s
+      retries: 3
+      start_period: 120s
+  gate:
+    build: .
+    command:
+    - fedsift
+    - deploy
+    - gate
+    - --host=0.0.0.0
+    - --port=9092
+    - --link=superlink:8000
+    - --insecure
+    environment:
+      FLWR_DISABLE_UPDATE_CHECK: '1'
+      FLWR_LOG_LEVEL: WARNING
+      FLWR_TELEMETRY_ENABLED: '0'
+      PYTHONUNBUFFERED: '1'
+    init: true
+    cap_drop:
+    - ALL
+    networks:
+    - control
+    - sites
+    restart: unless-stopped
+    depends_on:
+      superlink:
+        condition: service_healthy
+    healthcheck:
+      test:
+      - CMD
+      - python
+      - -c
+      - import socket; socket.create_connection(('127.0.0.1', 9092), 3)
+      interval: 5s
+      timeout: 5s
+      retries: 3
+      start_period: 120s
+  site-0:
+    build: .
+    command:
+    - fedsift
+    - deploy
+    - site
+    - --name=site-0
+    - --gate=gate:9092
+    - --data=/data
+    - --folder=/site
+    - --port=9094
+    - --insecure
+    - --demo
+    environment:
+      FLWR_DISABLE_UPDATE_CHECK: '1'
+      FLWR_LOG_LEVEL: WARNING
+      FLWR_TELEMETRY_ENABLED: '0'
+      PYTHONUNBUFFERED: '1'
+    init: true
+    cap_drop:
+    - ALL
+    networks:
+    - sites
+    restart: unless-stopped
+    volumes:
+    - site-0-data:/data
+    - site-0-state:/site
+    depends_on:
+      gate:
+        condition: service_healthy
+    healthcheck:
+      test:
+      - CMD
+      - python
+      - -c
+      - import socket; socket.create_connection(('127.0.0.1', 9094), 3)
+      interval: 5s
+      timeout: 5s
+      retries: 3
+      start_period: 120s
+  site-1:
+    build: .
+    command:
+    - fedsift
+    - deploy
+    - site
+    - --name=site-1
+    - --gate=gate:9092
+    - --data=/data
+    - --folder=/site
+    - --port=9094
+    - --insecure
+    - --demo
+    environment:
+      FLWR_DISABLE_UPDATE_CHECK: '1'
+      FLWR_LOG_LEVEL: WARNING
+      FLWR_TELEMETRY_ENABLED: '0'
+      PYTHONUNBUFFERED: '1'
+    init: true
+    cap_drop:
+    - ALL
+    networks:
+    - sites
+    restart: unless-stopped
+    volumes:
+    - site-1-data:/data
+    - site-1-state:/site
+    depends_on:
+      gate:
+        condition: service_healthy
+    healthcheck:
+      test:
+      - CMD
+      - python
+      - -c
+      - import socket; socket.create_connection(('127.0.0.1', 9094), 3)
+      interval: 5s
+      timeout: 5s
+      retries: 3
+      start_period: 120s
+  site-2:
+    build: .
+    command:
+    - fedsift
+    - deploy
+    - site
+    - --name=site-2
+    - --gate=gate:9092
+    - --data=/data
+    - --folder=/site
+    - --port=9094
+    - --insecure
+    - --demo
+    environment:
+      FLWR_DISABLE_UPDATE_CHECK: '1'
+      FLWR_LOG_LEVEL: WARNING
+      FLWR_TELEMETRY_ENABLED: '0'
+      PYTHONUNBUFFERED: '1'
+    init: true
+    cap_drop:
+    - ALL
+    networks:
+    - sites
+    restart: unless-stopped
+    volumes:
+    - site-2-data:/data
+    - site-2-state:/site
+    depends_on:
+      gate:
+        condition: service_healthy
+    healthcheck:
+      test:
+      - CMD
+      - python
+      - -c
+      - import socket; socket.create_connection(('127.0.0.1', 9094), 3)
+      interval: 5s
+      timeout: 5s
+      retries: 3
+      start_period: 120s
+  submit:
+    build: .
+    command:
+    - fedsift
+    - deploy
+    - submit
+    - --link=superlink:8000
+    - --insecure
+    - --runs=/server/runs
+    - data.path=sites:*
+    - sites.names=site-0,site-1,site-2
+    - data.label=digit
+    - noise.kind=symmetric
+    - audit.judge=model
+    - --run=${FEDSIFT_RUN:-main}
+    - --resume
+    environment:
+      FLWR_DISABLE_UPDATE_CHECK: '1'
+      FLWR_LOG_LEVEL: WARNING
+      FLWR_TELEMETRY_ENABLED: '0'
+      PYTHONUNBUFFERED: '1'
+    init: true
+    cap_drop:
+    - ALL
+    networks:
+    - control
+    restart: 'no'
+    volumes:
+    - runs:/server/runs:ro
+    depends_on:
+      superlink:
+        condition: service_healthy
+networks:
+  control: {}
+  sites: {}
+volumes:
+  runs: {}
+  site-0-data: {}
+  site-0-state: {}
+  site-1-data: {}
+  site-1-state: {}
+  site-2-data: {}
+  site-2-state: {}

@@ -1,0 +1,71 @@
+"""The settings that a deployment cannot honour, and those that would void differential privacy."""
+
+from collections.abc import Mapping
+
+from fedsift.config.schema import AT_SITES, Config, PrivacySettings
+from fedsift.errors import InputError
+
+PRIVATE_STRATEGIES = ("fedavg", "fedcova")
+
+
+def _refuse(found: Mapping[str, object], reason: str) -> None:
+    for setting, is_set in found.items():
+        if is_set:
+            raise InputError(f"{setting} {reason}.")
+
+
+def check_deployment(config: Config) -> None:
+    data, sites = config.data, config.sites
+    own = {"data.edges": data.edges, "data.decisions": data.decisions}
+    if not data.is_deployed():
+        found = {key: str(path).startswith(AT_SITES) for key, path in own.items()}
+        _refuse({"sites.names": sites.names, **found}, "is for a deployment: see fedsift deploy")
+        return
+    if not sites.names or len(set(sites.names)) < len(sites.names):
+        raise InputError("sites.names must name each deployed site once.")
+    simulated = {
+        "data.name": data.name,
+        "data.site": data.site,
+        "data.limit": data.limit,
+        "sites.count": sites.count,
+        "sites.partition": sites.partition not in (None, "files"),
+        "sites.crossing=honour": sites.crossing == "honour",
+        "sites.dropout": sites.dropout,
+        "sites.stragglers": sites.stragglers,
+        "noise.edges": config.noise.edges,
+    }
+    _refuse(simulated, "is for simulation. In a deployment, each site brings its own rows")
+    for key, path in own.items():
+        inside = str(path).removeprefix(AT_SITES).replace("\\", "/")
+        if path and (inside == path or ":" in inside or {"", ".."} & set(inside.split("/"))):
+            raise InputError(
+                f"{key}: in a deployment, give {AT_SITES}PATH, inside a site's folder."
+            )
+
+
+def check_privacy(config: Config) -> None:
+    privacy, data, flat = config.privacy, config.data, config.flat()
+    if not privacy.epsilon:
+        usual = vars(PrivacySettings())
+        keys = ("delta", "clip", "public")
+        changed = {f"privacy.{key}": getattr(privacy, key) != usual[key] for key in keys}
+        _refuse(changed, "does nothing without privacy.epsilon")
+        return
+    trainers = {config.trainer.name, *(config.sites.trainers or {}).values()}
+    name = config.strategy.name
+    outside = {
+        f"strategy.name={name}, unlike fedavg and fedcova,": name not in PRIVATE_STRATEGIES,
+        "audit.judge=kernel": config.audit.judge == "kernel",
+        "strategy.corrector, which ranks the sites,": flat.get("strategy.corrector"),
+        "strategy.means": flat.get("strategy.means"),
+        "dpcls without trainer.exact=true": "dpcls" in trainers and not flat.get("trainer.exact"),
+        "A graph, or a .mat file,": data.is_graph() or data.suffix() == ".mat",
+    }
+    _refuse(outside, "would release more than privacy.epsilon accounts for")
+    if data.name:
+        _refuse({"privacy.public": privacy.public}, "is for your own files")
+    elif not privacy.public:
+        raise InputError(
+            "privacy.epsilon needs privacy.public: a file of public or made-up rows like the "
+            "sites'. Classes and scales taken from the sites would be outside the guarantee."
+        )

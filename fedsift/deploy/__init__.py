@@ -1,0 +1,1 @@
+"""The processes of a deployment, and the files and keys that they start from."""

@@ -1,0 +1,29 @@
+"""The deployed demo: digits at three sites, with the noise of ``fedsift run``."""
+
+from pathlib import Path
+
+from fedsift.deploy.manifest import Manifest, ServerEntry, SiteEntry
+from fedsift.seeds import generator
+from fedsift.store.files import write_atomically
+
+SITES = ("site-0", "site-1", "site-2")
+SETTINGS = (
+    *("data.path=sites:*", f"sites.names={','.join(SITES)}", "data.label=digit"),
+    *("noise.kind=symmetric", "audit.judge=model"),
+)
+MANIFEST = Manifest(
+    server=ServerEntry(folder="server"),
+    sites=[SiteEntry(name=name, folder=f"sites/{name}", data=f"data/{name}") for name in SITES],
+    demo=True,
+)
+
+
+def write_share(site: str, folder: Path) -> None:
+    """Write a site's third of the digits, unless the folder has data already."""
+    if any(folder.glob("[!.]*")):
+        return
+    from sklearn.datasets import load_digits
+
+    table = load_digits(as_frame=True).frame.rename(columns={"target": "digit"}).astype(int)
+    owners = generator(0, "demo").permutation(len(table)) % len(SITES)
+    write_atomically(folder / "digits.csv", table[owners == SITES.index(site)].to_csv(index=False))

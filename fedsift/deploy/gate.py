@@ -1,0 +1,101 @@
+"""The gate: all that sites can reach of the SuperLink.
+
+The SuperLink serves three APIs on one port, and two of them would let anybody run code on the
+server, or give orders to the sites. The gate passes on the third, the fleet's, and nothing else.
+"""
+
+import asyncio
+import ssl
+import time
+from pathlib import Path
+
+import httpx
+import uvicorn
+from flwr.proto.control_pb2 import ListNodesRequest, RegisterNodeRequest
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from fedsift.deploy.control import control_client
+from fedsift.deploy.keys import registered_sites
+
+_CALLS = {
+    *("register-node", "activate-node", "deactivate-node", "unregister-node"),
+    *("send-node-heartbeat", "pull-messages", "push-messages", "confirm-message-received"),
+    *("get-run", "get-fab", "push-object", "pull-object"),
+}
+_OF_ONE_HOP = {"host", "connection", "content-length", "transfer-encoding", "date", "server"}
+_HOLD_SECONDS = 20  # a SuperNode gives a call 30
+_MOST_BYTES = 2**26  # of one call; Flower sends arrays in pieces of 5 MB
+
+
+class Gate:
+    def __init__(self, link: str, keys: Path | None) -> None:
+        self._link, self._keys = link, keys
+        self._sites = registered_sites(keys) if keys else {}
+        self._client = httpx.AsyncClient(
+            base_url=f"{'https' if keys else 'http'}://{link}/v1/fleet/",
+            verify=ssl.create_default_context(cafile=keys and keys / "ca.pem"),
+            limits=httpx.Limits(max_connections=None),
+            timeout=30,
+            trust_env=False,
+        )
+        self._registering = asyncio.Lock()
+        self._waiting: dict[bytes, Request] = {}  # by its body, which names a node, the last pull
+        self.app = Starlette(routes=[Route("/v1/fleet/{call}", self._pass, methods=["POST"])])
+
+    async def _pass(self, request: Request) -> Response:
+        if (call := request.path_params["call"]) not in _CALLS:
+            return Response(status_code=404)
+        if int(request.headers.get("content-length", _MOST_BYTES)) >= _MOST_BYTES:
+            return Response(status_code=413)
+        try:
+            if call == "activate-node" and self._sites:
+                async with self._registering:
+                    await asyncio.to_thread(self._register)
+            answer = await self._forward(call, request)
+            if call == "pull-messages" and _is_empty(answer):
+                answer = await self._hold(call, request, answer)
+        except httpx.HTTPError:
+            return Response(status_code=502)  # a SuperNode tries again
+        headers = {name: text for name, text in answer.headers.items() if name not in _OF_ONE_HOP}
+        return Response(answer.content, answer.status_code, headers)
+
+    async def _forward(self, call: str, request: Request) -> httpx.Response:
+        headers = {name: text for name, text in request.headers.items() if name not in _OF_ONE_HOP}
+        return await self._client.post(call, content=await request.body(), headers=headers)
+
+    async def _hold(self, call: str, request: Request, answer: httpx.Response) -> httpx.Response:
+        """Wait for a message, as a SuperNode that is told of none sleeps for three seconds."""
+        node, started = await request.body(), time.monotonic()
+        self._waiting[node] = request
+        while _is_empty(answer) and (waited := time.monotonic() - started) < _HOLD_SECONDS:
+            await asyncio.sleep(min(0.1 + waited / 10, 0.5))
+            if self._waiting[node] is not request or await request.is_disconnected():
+                break  # a message that is pulled now would be lost
+            answer = await self._forward(call, request)
+        return answer
+
+    def _register(self) -> None:
+        """See to it that the SuperLink knows each site's key. It forgets them when it restarts."""
+        with control_client(self._link, self._keys) as control:
+            known = {node.public_key for node in control.ListNodes(ListNodesRequest()).nodes_info}
+            for key in self._sites.keys() - known:
+                control.RegisterNode(RegisterNodeRequest(public_key=key, name=self._sites[key]))
+
+
+def _is_empty(answer: httpx.Response) -> bool:
+    return answer.is_success and not answer.content
+
+
+def serve_gate(host: str, port: int, link: str, keys: Path | None) -> None:
+    uvicorn.run(
+        Gate(link, keys).app,
+        host=host,
+        port=port,
+        ssl_certfile=keys and keys / "server.pem",
+        ssl_keyfile=keys and keys / "server.key",
+        log_level="warning",
+        timeout_graceful_shutdown=1,
+    )

@@ -1,0 +1,60 @@
+"""deployment.toml: which services a folder starts, and where their files are."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from fedsift.config.sources import read_toml
+from fedsift.errors import InputError
+from fedsift.store.files import write_atomically
+
+FILE = "deployment.toml"
+FORMAT = 1
+PORT = 9092
+LOOPBACK = ("127.0.0.1", "localhost")
+
+
+class _Entry(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+
+class SiteEntry(_Entry):
+    """Paths start from the manifest's folder."""
+
+    name: str
+    folder: str  # has keys/, and gets runs/
+    data: str
+    require: dict[str, Any] = {}  # settings without which it takes part in no run
+
+
+class ServerEntry(_Entry):
+    folder: str  # has keys/ and run.toml, and gets runs/
+    files: dict[str, str] = {}  # by key, those that the server reads, such as data.test
+
+
+class Manifest(_Entry):
+    host: str = LOOPBACK[0]  # at which sites reach the gate
+    port: int = PORT
+    server: ServerEntry | None = None
+    sites: list[SiteEntry] = []  # those that run here
+    demo: bool = False  # without keys, and with data that its sites make for themselves
+
+    def write(self, folder: Path) -> None:
+        content = {"format": FORMAT} | self.model_dump(exclude_none=True, exclude={"demo"})
+        write_atomically(folder / FILE, tomli_w.dumps(content))
+
+    @classmethod
+    def read(cls, folder: Path) -> Manifest:
+        if not os.path.isfile(folder / FILE):  # noqa: PTH113
+            raise InputError(f"{folder} has no {FILE}. `fedsift deploy init` writes one.")
+        try:
+            return cls.model_validate(read_toml(folder / FILE, FORMAT))
+        except ValidationError as error:
+            first = error.errors()[0]
+            key = ".".join(map(str, first["loc"]))
+            raise InputError(f"{folder / FILE}: {key}: {first['msg']}.") from None

@@ -1,0 +1,66 @@
+"""A real SuperLink and real SuperNodes, with TLS and keys."""
+
+import shutil
+import ssl
+import subprocess
+import sys
+from pathlib import Path
+
+import httpx
+import psutil
+
+from benchmarks.deployed import free_port, up
+from fedsift.deploy.creation import create
+from fedsift.deploy.keys import write_site_keys
+
+
+def test_a_run_outlives_a_node_and_its_superlink_and_admits_no_stranger(clinics, tmp_path):
+    folder, port = tmp_path / "deployment", free_port()
+    settings = ["rounds=7", "strategy.corrector=false", "audit.judge=model", "model.hidden=16"]
+    files = [str(clinics[name]) for name in ("north", "south")]
+    create([*files, *settings], "label", ["west"], f"localhost:{port}", folder)
+    # The remote site takes its folder away, and starts it by itself.
+    west = Path(shutil.move(folder / "sites/west", tmp_path / "elsewhere"))
+    shutil.copy(clinics["west"], west / "data")
+    authority = folder / "server/keys/ca.pem"
+    write_site_keys(
+        tmp_path / "stranger", authority.read_bytes(), "north", tmp_path / "unknown.pub"
+    )
+
+    with up(folder) as server, up(west) as remote:
+        server.until(server.rounds)
+        south = server.service("site-1")
+        south.suspend()  # so that it dies with a message in hand
+        server.until(lambda: remote.said.count("train") > len(server.rounds()))
+        south.kill()
+        server.until(lambda: [line["sites"] for line in server.rounds()][-2:] == [2, 3])
+
+        started = server.process.children(recursive=True)
+        server.service("superlink").kill()
+        server.until(lambda: "Resuming" in server.said and server.said.count("Connected") > 3)
+        stranger = subprocess.Popen(
+            [
+                *(Path(sys.executable).with_name("flower-supernode"), "--isolation=process"),
+                *(f"--superlink=localhost:{port}", f"--port={free_port()}"),
+                f"--root-certificates={authority}",
+                f"--auth-supernode-private-key={tmp_path / 'stranger/node.key'}",
+            ],
+            stderr=subprocess.PIPE,
+            text=True,
+        )
+        with httpx.Client(verify=ssl.create_default_context(cafile=authority)) as client:
+            paths = ["v1/control/list-runs", "v1/runtime/acquire-task", "v1/fleet/%2e%2e", "docs"]
+            assert {client.post(f"https://localhost:{port}/{p}").status_code for p in paths} == {
+                404
+            }
+        assert "Failed to initialize the connection" in stranger.communicate(timeout=60)[1]
+        started += server.process.children(recursive=True) + remote.process.children(recursive=True)
+        result = server.result()
+
+    assert [line["round"] for line in server.rounds()] == [1, 2, 3, 4, 5, 6, 7]
+    assert "south was left out of 'train'" in " ".join(result["notes"])
+    assert result["accuracy"] > 0.8
+    homes = {folder / "sites/north", folder / "sites/south", west}
+    assert set(tmp_path.rglob("audit.csv")) == {home / "runs/main/audit.csv" for home in homes}
+    _, alive = psutil.wait_procs(started, timeout=5)
+    assert [process for process in alive if process.status() != psutil.STATUS_ZOMBIE] == []
