@@ -12,6 +12,7 @@ from pathlib import Path
 import httpx
 import uvicorn
 from flwr.proto.control_pb2 import ListNodesRequest, RegisterNodeRequest
+from flwr.proto.message_pb2 import PullObjectResponse
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
@@ -55,7 +56,7 @@ class Gate:
                 async with self._registering:
                     await asyncio.to_thread(self._register)
             answer = await self._forward(call, request)
-            if call == "pull-messages" and _is_empty(answer):
+            if _is_early(call, answer):
                 answer = await self._hold(call, request, answer)
         except httpx.HTTPError:
             return Response(status_code=502)  # a SuperNode tries again
@@ -67,14 +68,15 @@ class Gate:
         return await self._client.post(call, content=await request.body(), headers=headers)
 
     async def _hold(self, call: str, request: Request, answer: httpx.Response) -> httpx.Response:
-        """Wait for a message, as a SuperNode that is told of none sleeps for three seconds."""
-        node, started = await request.body(), time.monotonic()
-        self._waiting[node] = request
-        while _is_empty(answer) and (waited := time.monotonic() - started) < _HOLD_SECONDS:
-            await asyncio.sleep(min(0.1 + waited / 10, 0.5))
-            if self._waiting[node] is not request or await request.is_disconnected():
-                break  # a message that is pulled now would be lost
+        """Wait for what was asked for, as a SuperNode that does not get it sleeps for seconds."""
+        wanted, started = await request.body(), time.monotonic()
+        self._waiting[wanted] = request
+        while _is_early(call, answer) and (waited := time.monotonic() - started) < _HOLD_SECONDS:
+            await asyncio.sleep(0.25 if waited < 5 else 1)
+            if self._waiting.get(wanted) is not request or await request.is_disconnected():
+                return answer  # a message that is pulled now would be lost
             answer = await self._forward(call, request)
+        self._waiting.pop(wanted, None)
         return answer
 
     def _register(self) -> None:
@@ -85,8 +87,11 @@ class Gate:
                 control.RegisterNode(RegisterNodeRequest(public_key=key, name=self._sites[key]))
 
 
-def _is_empty(answer: httpx.Response) -> bool:
-    return answer.is_success and not answer.content
+def _is_early(call: str, answer: httpx.Response) -> bool:
+    if call == "pull-object" and answer.is_success:
+        piece = PullObjectResponse.FromString(answer.content)
+        return piece.object_found and not piece.object_available
+    return call == "pull-messages" and answer.is_success and not answer.content
 
 
 def serve_gate(host: str, port: int, link: str, keys: Path | None) -> None:

@@ -33,7 +33,7 @@ def write_server_keys(keys: Path, host: str) -> bytes:
 
 def write_site_keys(keys: Path, authority: bytes, site: str, registered: Path) -> None:
     """Write a site's keys, and the public one under its name for the server."""
-    key = ec.generate_private_key(ec.SECP384R1())
+    key = ec.generate_private_key(ec.SECP256R1())
     _write_secret(keys / "node.key", key, forms.PrivateFormat.OpenSSH)
     (keys / "ca.pem").write_bytes(authority)
     public = key.public_key().public_bytes(forms.Encoding.OpenSSH, forms.PublicFormat.OpenSSH)

@@ -30,9 +30,10 @@ from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, 
 from fedsift.deploy import processes
 from fedsift.deploy.keys import site_key
 from fedsift.errors import StoreError
+from fedsift.messages.waits import shorten_waits
 from fedsift.store.files import write_atomically
 
-_POLL_SECONDS = 0.1
+_POLL_SECONDS = 0.2
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +47,7 @@ class SiteService:
 
     def serve(self) -> None:
         """Go on for ever. A SuperNode that ends, as one does that is refused, is started again."""
+        shorten_waits()
         pause = 1.0
         while True:
             started = time.monotonic()

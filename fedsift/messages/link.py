@@ -66,7 +66,7 @@ class Link:
             awaited -= {reply.metadata.reply_to_message_id for reply in replies}
             if not awaited or (now := time.monotonic()) > deadline:
                 break
-            time.sleep(min(0.02 + (now - started) / 10, 0.5))
+            time.sleep(0.2 if self.deployed else min(0.01 + (now - started) / 10, 0.2))
         return replies
 
     def opened(self, reply: Message | None) -> Reply | str:

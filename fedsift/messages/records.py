@@ -1,4 +1,4 @@
-"""Requests and replies, and their form as Flower records: plain arrays and JSON."""
+"""Requests and replies, and their form as Flower records: safetensors and JSON."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import safetensors.numpy
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
@@ -100,14 +101,17 @@ def to_state(arrays: ArrayRecord) -> State:
 
 
 def _pack(state: State, header: dict[str, Any]) -> RecordDict:
-    return RecordDict(
-        {"arrays": to_arrays(state), "header": ConfigRecord({"json": json.dumps(header)})}
-    )
+    """All tensors go into one array, as a SuperLink makes several HTTP calls for each."""
+    content = safetensors.numpy.save({n: t.contiguous().numpy() for n, t in state.items()})
+    arrays = ArrayRecord({"all": Array("uint8", (len(content),), "safetensors", content)})
+    text = json.dumps([list(state), header])
+    return RecordDict({"arrays": arrays, "header": ConfigRecord({"json": text})})
 
 
 def _unpack(record: RecordDict) -> tuple[State, dict[str, Any]]:
-    header = json.loads(str(record.config_records["header"]["json"]))
-    return to_state(record.array_records["arrays"]), header
+    names, header = json.loads(str(record.config_records["header"]["json"]))
+    arrays = safetensors.numpy.load(record.array_records["arrays"]["all"].data)
+    return {name: torch.from_numpy(arrays[name]) for name in names}, header
 
 
 def shapes_of(state: State) -> Shapes:

@@ -17,6 +17,7 @@ from fedsift.data.traits import Member, Traits
 from fedsift.errors import InputError, RunError, some
 from fedsift.messages.link import Link
 from fedsift.messages.records import Request
+from fedsift.messages.waits import shorten_waits
 from fedsift.models.device import choose_device
 from fedsift.models.frozen import Frozen
 from fedsift.models.network import starting_weights
@@ -48,6 +49,7 @@ class Opening(BaseModel):
 def open_deployed(
     grid: Grid, config: Config, out: Path, watcher: Watcher, started: float, resume: bool
 ) -> Iterator[tuple[Job, Link]]:
+    shorten_waits()
     names = in_order(config.sites.names or ())
     link = Link(grid, deployed=names, timeout=config.sites.timeout)
     device = choose_device(config.device)
