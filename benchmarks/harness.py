@@ -27,7 +27,7 @@ def cifar10n(data: Path) -> list[str]:
     ]
 
 
-def run_here(*settings: str) -> dict:
+def run_here(*settings: str | dict) -> dict:
     """Return result.json of a run in this process, on one core."""
     with tempfile.TemporaryDirectory() as out:
         return fedsift.run(*settings, engine="local", out=out)

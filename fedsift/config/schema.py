@@ -243,7 +243,7 @@ class PrivacySettings(Section):
     delta: float = Field(1e-5, ge=1e-15, le=0.1)
     """Its δ, which should be well below one over the number of sites."""
     clip: float = Field(1.0, gt=0, le=1e6)
-    """The greatest length of a site's change to the network."""
+    """The greatest length of a site's change to the network; 0.3 under fedcova."""
     public: str | None = None
     """Rows like the sites' that are no secret. The classes and the columns' scales are theirs."""
 

@@ -37,9 +37,11 @@ class Link:
         self._grid = grid
         self._hosted: dict[int, Collection[str]] = {}  # by node, the newest last
 
-    def hosts(self, sites: Collection[str], least: int) -> dict[str, list[int]]:
+    def hosts(
+        self, sites: Collection[str], least: int, seconds: float = math.inf
+    ) -> dict[str, list[int]]:
         """Return the nodes for each site that has any. Wait a while for ``least`` such sites."""
-        deadline, awaited = time.monotonic() + self.timeout, list[str]()
+        deadline, awaited = time.monotonic() + min(seconds, self.timeout), list[str]()
         while True:
             nodes = self._connected()
             hosts = {s: found for s in sites if (found := [n for n in nodes if s in nodes[n]])}

@@ -9,7 +9,7 @@ import numpy as np
 from fedsift.config.parse import parse
 from fedsift.config.schema import AT_SITES, Config
 from fedsift.data.arrays import ArrayData
-from fedsift.data.labels import check_class_count, count_labels, label_names
+from fedsift.data.labels import check_class_count, count_labels, in_order, label_names
 from fedsift.data.tables import Indices, Table
 from fedsift.errors import InputError
 from fedsift.models.device import choose_device
@@ -83,7 +83,7 @@ class Holding:
 
     @cached_property
     def population(self) -> Population:
-        everyone = self.config.sites.names or ()
+        everyone = in_order(self.config.sites.names or ())
         return populate(self.pool, {self.name: self.rows}, everyone, self.config, self._notes)
 
 

@@ -35,6 +35,8 @@ from fedsift.store.claim import Start, claimed, read_start
 from fedsift.store.run_folder import RunFolder
 from fedsift.strategies.choice import asked_for
 
+_GRACE_SECONDS = 60  # for sites to come back, before a run resumes without them
+
 M = TypeVar("M", bound=BaseModel)
 
 
@@ -55,12 +57,7 @@ def open_deployed(
     device = choose_device(config.device)
     frozen = Frozen(config.model.backbone, device) if config.model.backbone else None
     if not (start := read_start(out)):
-        start, config = (
-            Start(),
-            config.model_copy(
-                update={"sites": config.sites.model_copy(update={"names": tuple(names)})}
-            ),
-        )
+        start = Start()
         terms = Terms(run=out.name, id=start.id, given=config.flat())
         config, opening = _Talks(link, config, terms, frozen, start.notes).held()
         start.opening = opening.model_dump(mode="json")
@@ -87,6 +84,7 @@ def open_deployed(
             checkpoint=folder.read_checkpoint(),
         )
         if not job.finished:
+            link.hosts(names, len(names), _GRACE_SECONDS)
             _raise_refusals(link.question(Request("join"), Document, names, 1)[1])
         yield job, link
 

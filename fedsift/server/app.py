@@ -39,7 +39,8 @@ def create_server_app(prepare: Prepare) -> ServerApp:
 
 def _run(job: Job, link: Link, grid: Grid) -> None:
     courier = Courier(link, job.members, job.config.sites.quorum)
-    link.hosts(job.members, 1)  # the nodes start up, and that is no part of a round
+    if not link.hosts(job.members, 1):  # the nodes start up here, and not in the first round
+        raise RunError(f"No node connected within {link.timeout:g} seconds.")
     logs = job.folder.path / "tensorboard" if job.config.tensorboard else None
     with repeatable(), open_board(logs) as board:
         strategy = strategy_for(job.config)(job.config, job.card, courier)

@@ -106,8 +106,9 @@ def _settings(
     name = config.model.name
     if name == "auto":
         large = traits.images and (traits.shape[0] > 1 or max(traits.shape[1:]) > 28)
-        # BatchNorm's statistics cannot bear the noise of differential privacy.
-        plain = "shallow" if config.privacy.epsilon else "mlp"
+        # Under the noise of differential privacy, FedCova does better without BatchNorm.
+        private = config.privacy.epsilon and config.strategy.name == "fedcova"
+        plain = "shallow" if private else "mlp"
         usual = "cnn" if large or config.model.pooled else plain
         name = "resnet18" if config.model.pretrained else wishes.get("model.name", usual)
     if name not in SHALLOW:

@@ -154,7 +154,9 @@ class PrivateFedCova(PrivateFedAvg, FedCova):
 
     @classmethod
     def suit(cls, config: Config, traits: Traits) -> dict[str, Any]:
-        return super().suit(config, traits) | {"strategy.corrector": False, "model.dim": 16}
+        dim = min(max(len(traits.counts), 16), 128)
+        own = {"strategy.corrector": False, "model.dim": dim, "privacy.clip": 0.3}
+        return super().suit(config, traits) | own
 
     def train_request(self, round: int, weights: State) -> Request:
         plain = super().train_request(round, weights)

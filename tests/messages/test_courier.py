@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 from flwr.app import Error, Message, RecordDict
+from flwr.proto.node_pb2 import NodeInfo
 
 import fedsift
 from fedsift.data.traits import Member
@@ -144,9 +145,30 @@ def test_short_of_the_quorum_no_answer_counts_and_no_site_moves_on():
     assert "Only 2 of 3 sites answered, and sites.quorum asks for 3" in courier.last_trouble()
 
 
+def test_a_slow_node_is_given_up_and_a_named_one_speaks_only_for_its_site():
+    class Grid(WorkerGrid):
+        def get_nodes(self):
+            return [
+                NodeInfo(node_id=2, name="a"),
+                NodeInfo(node_id=3, name="b"),
+                NodeInfo(node_id=4),
+            ]
+
+        def pull_messages(self, ids):
+            known = super().pull_messages([id for id in ids if id in self._pending])
+            return [reply for reply in known if reply.metadata.src_node_id != 3]
+
+    grid = Grid([node("a", said("a")), node("b", said("b")), node("a", said("a", rows=0))])
+    members = dict.fromkeys("abc", Member(trainer="ce", rows=3, counts=[0, 0]))
+    courier = Courier(Link(grid, deployed=list(members), timeout=0.05), members)
+    reply = courier.exchange(Request("train", expects=shapes_of(SOUND)))
+    assert reply.figures == {"a": {"rows": 3}}
+    assert reply.failures == {"b": "no reply came within 0.05 s", "c": "it is not connected"}
+
+
 def test_simulated_faults_follow_their_chances_and_the_seed(run, metrics):
     faults = {"dropout": 0.2, "stragglers": 0.5, "delay": 30, "timeout": 30, "count": 10}
-    first, second = (run("data.limit=300", sites=faults, rounds=30) for _ in range(2))
+    first, second = (run(SMALL, "model.hidden=8", sites=faults, rounds=30) for _ in range(2))
     assert first["model_sha256"] == second["model_sha256"]
     reasons = [reason for line in metrics(first) for reason in line.get("failed", {}).values()]
     assert sum("dropped out" in r for r in reasons) / 300 == pytest.approx(0.2, abs=0.06)

@@ -1,0 +1,66 @@
+"""Kill `fedsift run` at random moments, resume it, and compare its model with a straight run's."""
+
+import argparse
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+RUN = [sys.executable, "-m", "fedsift", "run", "sites.fraction=0.7", "--resume"]
+
+
+def finished(out: Path, *settings: str) -> str:
+    subprocess.run([*RUN, *settings, f"--out={out}"], check=True, stdout=subprocess.DEVNULL)
+    return json.loads((out / "result.json").read_text())["model_sha256"]
+
+
+def started(out: Path, engine: str) -> subprocess.Popen:
+    """Start a run, and return once it has a folder. Until then, a kill could change nothing."""
+    command = [*RUN, f"engine={engine}", f"--out={out}"]
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL)
+    while not out.exists() and process.poll() is None:
+        time.sleep(0.01)
+    return process
+
+
+def straight(out: Path, engine: str) -> float:
+    """Return the seconds in which a run has a folder, but no result."""
+    process, began = started(out, engine), time.time()
+    process.wait()
+    return (out / "result.json").stat().st_mtime - began
+
+
+def killed(out: Path, engine: str, seconds: float) -> tuple[str, str]:
+    process = started(out, engine)
+    time.sleep(seconds)
+    process.kill()
+    process.wait()
+    path = out / "metrics.jsonl"
+    rounds = len(path.read_text().splitlines()) if path.exists() else 0
+    return "finished" if (out / "result.json").exists() else str(rounds), finished(
+        out, "engine=local"
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--kills", type=int, default=20, help="of which a quarter are on Ray")
+    kills, rng = parser.parse_args().kills, random.Random(0)
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
+        root, engines = Path(scratch), ["local", "ray"]
+        spans = dict(zip(engines, pool.map(lambda e: straight(root / e, e), engines), strict=True))
+        trials = [engines[number % 4 == 0] for number in range(kills)]
+        moments = [rng.uniform(0, spans[engine]) for engine in trials]
+        outcomes = list(pool.map(killed, (root / str(n) for n in range(kills)), trials, moments))
+        wanted = finished(root / "local")
+    print("Rounds done at the kill:", *(rounds for rounds, _ in outcomes))
+    print("The straight run's model:", Counter(model == wanted for _, model in outcomes))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+"""What `fedsift deploy init` writes, and the demo's files in the checkout."""
+
+import json
+import shutil
+import subprocess
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+import yaml
+
+from fedsift import InputError
+from fedsift.deploy import compose, demo, local
+from fedsift.deploy.creation import create
+from fedsift.deploy.keys import registered_sites
+from fedsift.deploy.manifest import Manifest
+from fedsift.deploy.services import services
+
+ROOT = Path(__file__).parents[2]
+ODD = "../St $Mary: <b>"
+
+
+@pytest.fixture
+def made(clinics, tmp_path):
+    words = [*map(str, clinics.values()), f"data.test={clinics['north']}", "data.drop=x1,x2"]
+    create(words, "label", [ODD], None, tmp_path / "out")
+    return tmp_path / "out"
+
+
+def read(folder):
+    return yaml.safe_load((folder / "docker-compose.yml").read_text())["services"]
+
+
+def test_the_checkouts_files_are_the_definitions():
+    assert (ROOT / "docker-compose.yml").read_text() == compose.compose_file(demo.MANIFEST)
+    assert (ROOT / "Dockerfile").read_text() == compose.DOCKERFILE
+    assert not [service for service in read(ROOT).values() if "ports" in service]
+
+
+def test_docker_compose_accepts_every_file(made):
+    if not (program := shutil.which("docker-compose")):
+        pytest.skip("docker-compose is not on the path")
+    commands = []
+    for folder in [ROOT, made, *made.glob("sites/*")]:
+        text = subprocess.check_output([program, "config", "--format=json"], cwd=folder)
+        for service in json.loads(text)["services"].values():
+            assert Path(service["build"]["context"], "Dockerfile").exists()
+            bound = [m["source"] for m in service.get("volumes", ()) if m["type"] == "bind"]
+            assert all(Path(source).exists() for source in bound)
+            commands += service["command"]
+    assert f"--name={ODD}" in [word.replace("$$", "$") for word in commands]
+
+
+def test_containers_run_what_local_processes_do_and_see_only_their_own(made):
+    containers, manifest = read(made), Manifest.read(made)
+    with ExitStack() as held:
+        here = services(manifest, local._Here(manifest, made, held), ["--run=main", "--resume"])
+    for service in here:
+        container = containers.pop(service.name)
+        assert [word.split("=")[0] for word in service.command] == [
+            word.split("=")[0] for word in container["command"]
+        ]
+        mounted = [mount["target"] for mount in container["volumes"]]
+        paths = [word.partition("=")[2] for word in container["command"] if "=/" in word]
+        if service.name != "submit":  # whose settings the SuperLink reads
+            assert all(path.startswith(tuple(mounted)) for path in paths)
+        if service.name.startswith("site-"):
+            name = service.name.rpartition("-")[2]
+            assert container["networks"] == ["sites"]
+            assert [Path(mount["source"]).stem for mount in container["volumes"]] == [name, name]
+        assert ("healthcheck" in container) == (container["restart"] != "no")
+        assert container.get("ports") == (
+            ["127.0.0.1:9092:9092"] if service.name == "gate" else None
+        )
+    assert not containers
+    assert read(made)["superlink"]["networks"] == ["control"]
+
+
+def test_each_site_gets_a_whole_folder_with_no_key_but_its_own(made):
+    assert set(registered_sites(made / "server/keys").values()) == {"north", "south", "west", ODD}
+    secrets = [
+        path
+        for path in made.rglob("*.*")
+        if path.is_file() and b"PRIVATE KEY-" in path.read_bytes()
+    ]
+    assert sorted(path.name for path in secrets) == ["node.key"] * 4 + ["server.key"]
+    assert len({path.read_bytes() for path in secrets}) == 5
+    assert {path.stat().st_mode & 0o777 for path in secrets} == {0o600}
+    for folder in made.glob("sites/*"):
+        (site,) = Manifest.read(folder).sites
+        assert site.require == {
+            "data.label": "label",
+            "data.drop": ["x1", "x2"],
+            "privacy.least-rows": 3,
+        }
+        assert (folder / site.data).exists()
+        assert (folder / "image/fedsift/cli.py").exists()
+
+
+def test_a_simulations_config_is_deployed_unchanged(run, federation, clinics, tmp_path):
+    simulated = run(
+        {"data.path": list(clinics.values())}, "data.label=label", "audit.judge=model", rounds=2
+    )
+    create([f"{simulated['out']}/config.toml"], None, [], "example.org:443", tmp_path / "out")
+    result = federation(clinics).run({"config": tmp_path / "out/server/run.toml"})
+    assert result["model_sha256"] == simulated["model_sha256"]
+    assert read(tmp_path / "out")["gate"]["ports"] == ["443:9092"]
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"label": "lable"}, "Did you mean 'label'"),
+        ({"remote": ["north"]}, "Two sites are called 'north'"),
+        ({"remote": ["a\nb"]}, "cannot be the name"),
+        ({"address": "https://x"}, "--address"),
+        ({"address": "x:99999"}, "--address"),
+        ({"words": []}, "2 to 500 sites, not 0"),
+        ({"words": ["nowhere.csv"]}, "found no file"),
+        ({"words": ["data.test=no*"], "remote": ["a", "b"]}, "data.test"),
+    ],
+)
+def test_bad_input_is_refused_and_nothing_is_written(clinics, tmp_path, change, message):
+    given = {"words": list(map(str, clinics.values())), "label": "label", "remote": []}
+    with pytest.raises(InputError, match=message):
+        create(**given | {"address": None, "out": tmp_path / "new/out"} | change)
+    assert not (tmp_path / "new").exists()
+
+
+def test_keys_are_never_overwritten(made):
+    with pytest.raises(InputError, match="not empty"):
+        create([], "label", ["a", "b"], None, made)
