@@ -15,6 +15,7 @@ from fedsift import apps
 from fedsift.config.sources import gather
 from fedsift.engines.grid import WorkerGrid
 from fedsift.messages.records import Order, Reply
+from fedsift.server import report
 
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
@@ -22,6 +23,13 @@ SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 def pytest_make_parametrize_id(val, argname):
     """Bytes may hold a time, as gzip's do, and parallel workers must agree on each test's name."""
     return argname if isinstance(val, bytes) else None
+
+
+@pytest.fixture(autouse=True)
+def undrawn(request, monkeypatch):
+    """Drawing its curves is a quarter of a short run. Tests of the report are marked `drawn`."""
+    if not request.node.get_closest_marker("drawn"):
+        monkeypatch.setattr(report, "as_svg", lambda figure: "<svg></svg>")
 
 
 @pytest.fixture

@@ -12,6 +12,8 @@ import fedsift
 HOSTILE = "<img src=x onerror=alert(1)>"
 QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
+pytestmark = pytest.mark.drawn
+
 
 @pytest.fixture(scope="module")
 def browser():

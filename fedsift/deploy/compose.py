@@ -56,20 +56,15 @@ def compose_file(manifest: Manifest) -> str:
     content["networks"] = {name: {} for service in listed for name in service.networks}
     if manifest.demo:
         content["volumes"] = {_volume(m): {} for service in listed for m in service.mounts}
-    text = yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
+    text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True, width=1000)
     return (_HEADER if manifest.server else _SITE_HEADER) + str(text)
-
-
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: object) -> bool:
-        return True
 
 
 def _entry(service: Service, manifest: Manifest) -> dict[str, Any]:
     entry: dict[str, Any] = {
         "build": "." if manifest.demo else "./image",
         "command": [word if word == _RUN else _literal(word) for word in service.command],
-        "environment": ENVIRONMENT,
+        "environment": dict(ENVIRONMENT),  # a shared one would be written as an alias
         "init": True,
         "cap_drop": ["ALL"],
         "networks": service.networks,

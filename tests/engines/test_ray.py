@@ -9,9 +9,9 @@ from pathlib import Path
 import psutil
 import pytest
 
-import fedsift
 from fedsift.engines.grid import WorkerGrid
 from fedsift.engines.quiet_ray import quiet_ray
+from fedsift.messages.courier import Courier
 from fedsift.server.job import Watcher
 
 # Partial participation moves sites between workers, and corrections give them state to keep.
@@ -33,23 +33,58 @@ def during_round(monkeypatch):
     return during_round
 
 
-def test_ray_repeats_the_local_run_and_leaves_nothing_behind(run, audits, during_round):
+def look_at_ray():
+    ray = descendants()
+    sockets = [socket for process in ray for socket in process.net_connections()]
+    peers = {socket.raddr.ip for socket in sockets if socket.raddr}
+    listening = {socket.laddr.ip for socket in sockets if socket.status == "LISTEN"}
+    raylet = next(process for process in ray if process.name() == "raylet").environ()
+    return {
+        "addresses": {ip.removeprefix("::ffff:") for ip in peers | listening},
+        "own home": raylet["HOME"] != os.environ["HOME"],
+        "skips probes": Path(raylet["HOME"], "ray_bootstrap_config.yaml").exists(),
+        "usage stats": raylet["RAY_USAGE_STATS_ENABLED"],
+    }
+
+
+def test_ray_repeats_the_local_run_though_a_worker_dies_and_is_quiet_and_leaves_nothing(
+    run, audits, monkeypatch
+):
     local = run(SETTINGS)
     assert run(SETTINGS, "strategy.corrector=false")["model_sha256"] != local["model_sha256"]
-    started, environment = [], dict(os.environ)
+    for name in [name for name in os.environ if name.startswith("RAY_")]:
+        monkeypatch.delenv(name)
+    started, seen, environment = [], [], dict(os.environ)
     folders = set(Path(tempfile.gettempdir()).glob("fedsift-*"))
-    during_round(1, lambda: started.extend(descendants()))
+    collect = Courier.collect
 
+    def watched(courier, messages):
+        if courier.exchanges == 5:  # by now the sites have corrected labels to lose
+            started.extend(descendants())
+            seen.append(look_at_ray())
+            if len(seen) == 2:
+                monkeypatch.setattr(WorkerGrid, "pull_messages", killing)
+        return collect(courier, messages)
+
+    def killing(grid, ids, pull=WorkerGrid.pull_messages):
+        """The workers have their messages, and nobody has their replies."""
+        next(process for process in descendants() if "ray::Worker" in process.cmdline()[0]).kill()
+        monkeypatch.setattr(WorkerGrid, "pull_messages", pull)
+        return pull(grid, ids)
+
+    monkeypatch.setattr(Courier, "collect", watched)
     usage = []
-    for workers in (1, 2):
-        result = run(SETTINGS, engine="ray", workers=workers)
-        assert result["model_sha256"] == local["model_sha256"]
-        assert result["bytes"] == local["bytes"]
+    for engine, workers in [("ray", 1), ("auto", 2)]:
+        result = run(SETTINGS, engine=engine, workers=workers)
+        for key in ("model_sha256", "bytes", "notes"):
+            assert result[key] == local[key]
         assert audits(result).equals(audits(local))
         usage.append((threading.active_count(), psutil.Process().memory_info().rss))
 
-    assert len(started) > 6
-    _, alive = psutil.wait_procs(started, timeout=5)
+    quiet = {"addresses": {"127.0.0.1"}, "own home": True, "skips probes": True, "usage stats": "0"}
+    assert seen == [quiet] * 2
+    assert tomllib.loads(Path(result["out"], "config.toml").read_text())["engine"] == "ray"
+    _, alive = psutil.wait_procs(started + descendants(), timeout=5)
     assert [p for p in alive if p.status() != psutil.STATUS_ZOMBIE] == []
     assert usage[-1][0] <= usage[0][0]
     assert usage[-1][1] < usage[0][1] + 150e6
@@ -57,49 +92,15 @@ def test_ray_repeats_the_local_run_and_leaves_nothing_behind(run, audits, during
     assert {key: os.environ.get(key) for key in environment} == environment
 
 
-def test_graphs_tables_and_images_repeat_the_local_run_in_a_callers_ray(run, audits, ways, stripes):
+def test_graphs_and_images_repeat_the_local_run_in_a_callers_ray(run, audits, ways, stripes):
     images = {"data.path": stripes, "audit.all-rows": True, "rounds": 2}
     images["strategy.name"] = "fedcorr"  # whose sites keep losses and labels between workers
     with quiet_ray(2, 2**29):
         # test_apps.py spreads the other ways over several nodes.
-        for settings, workers in [(ways["graph"], 1), (ways["ridge"], 1), (images, 2)]:
+        for settings, workers in [(ways["graph"], 1), (images, 2)]:
             result, local = run(settings, engine="ray", workers=workers), run(settings)
             assert result["model_sha256"] == local["model_sha256"]
             assert audits(result).equals(audits(local))
-
-
-def test_ray_is_quiet_by_itself_and_a_dead_worker_changes_nothing(run, monkeypatch, tmp_path):
-    local = run(SETTINGS)
-    for name in [name for name in os.environ if name.startswith("RAY_")]:
-        monkeypatch.delenv(name)
-    seen = {}
-
-    def look():
-        ray = descendants()
-        sockets = [socket for process in ray for socket in process.net_connections()]
-        seen["peers"] = {socket.raddr.ip for socket in sockets if socket.raddr}
-        seen["listening"] = {socket.laddr.ip for socket in sockets if socket.status == "LISTEN"}
-        raylet = next(process for process in ray if process.name() == "raylet").environ()
-        seen["home"] = raylet["HOME"]
-        seen["skips probes"] = Path(raylet["HOME"], "ray_bootstrap_config.yaml").exists()
-        seen["usage stats"] = raylet["RAY_USAGE_STATS_ENABLED"]
-        next(process for process in ray if "ray::Worker" in process.cmdline()[0]).kill()
-
-    def pull_after_a_kill(grid, ids):
-        if not seen and list(tmp_path.rglob("state-*")):  # the sites have something to lose
-            look()
-        return pull(grid, ids)
-
-    pull = WorkerGrid.pull_messages
-    monkeypatch.setattr(WorkerGrid, "pull_messages", pull_after_a_kill)
-    result = fedsift.run(SETTINGS, engine="auto", workers=2, out=tmp_path)
-
-    assert (result["model_sha256"], result["notes"]) == (local["model_sha256"], local["notes"])
-    assert psutil.wait_procs(descendants(), timeout=5)[1] == []
-    assert tomllib.loads((tmp_path / "config.toml").read_text())["engine"] == "ray"
-    assert {ip.removeprefix("::ffff:") for ip in seen["peers"] | seen["listening"]} == {"127.0.0.1"}
-    assert seen["home"] != os.environ["HOME"]
-    assert (seen["skips probes"], seen["usage stats"]) == (True, "0")
 
 
 def test_a_thousand_sites_need_no_more_memory_than_ten(run, during_round):

@@ -50,7 +50,12 @@ def outcome(result):
     return lines, result["notes"], {p.relative_to(out): p.read_bytes() for p in kept}
 
 
-@pytest.mark.parametrize("strategy", [*STRATEGIES.built_in, "graph", "mixed", "faults"])
+LIKE_ANOTHER = {"clean", "pooled", "fedprox", "trimmed-mean", "krum"}  # and without any memory
+
+
+@pytest.mark.parametrize(
+    "strategy", [*sorted(STRATEGIES.built_in.keys() - LIKE_ANOTHER), "graph", "mixed", "faults"]
+)
 def test_a_run_that_dies_in_every_round_ends_like_a_straight_one(
     run, stopped, ways, graph, tmp_path, strategy
 ):
