@@ -43,9 +43,17 @@ def open_job(
     weights = starting_weights(card.architecture, config)  # the last thing that can be refused
     start = Start(notes=simulation.notes, digests=data_digests(config.data, simulation.sites))
     with claimed(out, config, start, resume) as start:
-        folder, scorer = RunFolder(out, list(members)), simulation.scorer
+        folder = RunFolder(out, list(members))
         job = Job(
-            *(config, card, members, weights, folder, scorer, start.notes, watcher, started),
+            config=config,
+            card=card,
+            members=members,
+            weights=weights,
+            folder=folder,
+            scorer=simulation.scorer,
+            notes=start.notes,
+            watcher=watcher,
+            started=started,
             checkpoint=folder.read_checkpoint(),
             absentees=partial(absentees, config, members),
         )

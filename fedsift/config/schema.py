@@ -108,6 +108,9 @@ class DataSettings(Section):
         """Say whether these are the user's own tables or images."""
         return not self.name and self.suffix() not in (".mat", ".npz")
 
+    def named_columns(self) -> list[str]:
+        return [name for name in (self.label, self.true_label, self.site) if name]
+
     def is_deployed(self) -> bool:
         return isinstance(self.path, str) and self.path.startswith(AT_SITES)
 

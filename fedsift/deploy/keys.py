@@ -15,13 +15,15 @@ from fedsift.deploy.manifest import LOOPBACK
 from fedsift.errors import InputError
 
 VALID_DAYS = 5 * 365
+_AUTHORITY = "fedsift authority"
 
 
 def write_server_keys(keys: Path, host: str) -> bytes:
     """Return the certificate of an authority that signs this one server. Its key is not kept."""
     authority, server = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
+    # It may sign certificates and revocation lists, and do nothing else.
     signing = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
-    root = _certificate("fedsift authority", authority, authority, signing)
+    root = _certificate(_AUTHORITY, authority, authority, signing)
     hosts = dict.fromkeys(["superlink", "gate", *LOOPBACK, host])
     names = x509.SubjectAlternativeName(map(_general_name, hosts))
     serving = x509.ExtendedKeyUsage([ExtendedKeyUsageOID.SERVER_AUTH])
@@ -76,8 +78,12 @@ def _certificate(
 
     now, is_root = datetime.now(UTC), key is signer
     builder = x509.CertificateBuilder(
-        *(named("fedsift authority"), named(name), key.public_key(), x509.random_serial_number()),
-        *(now - timedelta(days=1), now + timedelta(days=VALID_DAYS)),
+        issuer_name=named(_AUTHORITY),
+        subject_name=named(name),
+        public_key=key.public_key(),
+        serial_number=x509.random_serial_number(),
+        not_valid_before=now - timedelta(days=1),
+        not_valid_after=now + timedelta(days=VALID_DAYS),
     )
     for extension in (
         x509.BasicConstraints(is_root, 0 if is_root else None),

@@ -85,17 +85,24 @@ def _server(
         Service(
             "superlink",
             ["flower-superlink", *listen, *tls, "--disable-runtime-dependency-installation"],
-            *(["control"], [runs, *secrets, *read], port),
+            networks=["control"],
+            mounts=[runs, *secrets, *read],
+            port=port,
         ),
         Service(
             "gate",
             ["fedsift", "deploy", "gate", *gate, *link],
-            *(["control", "sites"], secrets, place.port("gate"), ["superlink"]),
+            networks=["control", "sites"],
+            mounts=secrets,
+            port=place.port("gate"),
+            after=["superlink"],
         ),
         Service(
             "submit",
             ["fedsift", "deploy", "submit", *link, f"--runs={place.path(runs)}", *settings, *words],
-            *(["control"], [Mount(runs.source, runs.target), *secrets], None, ["superlink"]),
+            networks=["control"],
+            mounts=[Mount(runs.source, runs.target), *secrets],
+            after=["superlink"],
         ),
     )
 

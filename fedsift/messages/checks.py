@@ -31,7 +31,7 @@ def check_sums(sums: State, expects: Shapes, largest: float, partial: bool = Fal
             raise Unsound(f"{name} holds NaN, or a value too large to sum")
 
 
-def check_moments(sums: State, rows: int, unit: float = 1.0) -> None:
+def check_moments(sums: State, rows: float, unit: float = 1.0) -> None:
     """Check that counts and sums of outer products are ones that so many rows could give."""
     for name, tensor in sums.items():
         kind = name.rpartition(".")[2]
@@ -40,7 +40,8 @@ def check_moments(sums: State, rows: int, unit: float = 1.0) -> None:
         if kind in ("scatters", "gram"):
             _check_semidefinite(name, tensor.double() / unit)
     if "moments.counts" in sums:  # of features with unit length, so a trace is at most its count
-        counts, slack = sums["moments.counts"] / unit, _ROUNDING * (rows + 100)
+        counts = sums["moments.counts"] / unit
+        slack = _ROUNDING * (counts.sum() + 100)
         if counts.sum() > rows + slack:
             raise Unsound("moments.counts has more rows than the site")
         if (_traces(sums["moments.scatters"] / unit) > counts + slack).any():

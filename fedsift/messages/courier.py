@@ -13,6 +13,7 @@ from fedsift.messages.link import AWAY, Link
 from fedsift.messages.records import Figures, Order, Reply, Request
 from fedsift.methods.exact_sum import SCALE, ExactSum, largest_term
 from fedsift.models.network import State
+from fedsift.registry import TRAINERS
 
 
 class Failure(NamedTuple):
@@ -120,7 +121,8 @@ class Courier:
             for site, figures in reply.figures.items():
                 member = self.members[site]
                 check_figures(figures, request.tells, member.rows + member.held, len(member.counts))
-            rows = sum(self.members[site].rows for site in reply.figures)
+            members = [self.members[site] for site in reply.figures]
+            rows = sum(math.inf if TRAINERS[m.trainer].overweighs else m.rows for m in members)
             check_moments(reply.sums, rows, SCALE if partial else 1)
         except Unsound as error:
             return Reply({}, {}, dict.fromkeys(served, f"its reply is unsound: {error}"))

@@ -16,7 +16,7 @@ from fedsift.models.device import choose_device
 from fedsift.models.frozen import Frozen
 from fedsift.remote.terms import Columns, Terms
 from fedsift.sim.encoding import encoded, through_frozen
-from fedsift.sim.from_tables import cells_of, read_rows, table_pool
+from fedsift.sim.from_tables import cells_of, like_public, read_rows, table_pool
 from fedsift.sim.loading import array_pool, read_arrays
 from fedsift.sim.pool import Cells, Pool
 from fedsift.sim.sites import Population, populate
@@ -46,8 +46,10 @@ class Holding:
 
     @cached_property
     def cells(self) -> Cells:
-        table = self.table.laid_out(self.terms.agreed.layout)
-        return cells_of(table, self.config.data, self._notes)
+        data, layout = self.config.data, self.terms.agreed.layout
+        if self.config.privacy.public:  # otherwise the server has compared the sites' headers
+            return cells_of(like_public(self.table, layout, data, self._notes), data, self._notes)
+        return cells_of(self.table.laid_out(layout), data, self._notes)
 
     def columns(self) -> Columns:
         cells, label = self.cells, self.cells.roles["data.label"]

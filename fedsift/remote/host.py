@@ -71,12 +71,10 @@ class Host:
 
     def _run_for(self, terms: Terms) -> "_Run":
         if not self._run or self._run.holding.terms.id != terms.id:
-            asked, required = parse(terms.given), parse(terms.given | self._required)
-            if asked.model_dump() != required.model_dump():
-                listed = ", ".join(f"{key}={value}" for key, value in self._required.items())
-                raise Refusal(f"it takes part only with {listed}.")
+            _check_required(terms.given, self._required)
             folder = self._folder / "runs" / folder_names([terms.run])[terms.run]
-            self._run = _Run(Holding(self._name, self._data, self._folder, terms), folder)
+            holding = Holding(self._name, self._data, self._folder, terms)
+            self._run = _Run(holding, folder, self._required)
         self._run.holding.terms = terms
         return self._run
 
@@ -84,18 +82,19 @@ class Host:
 class _Run:
     """A site's part in one run. Its public methods are the `QUESTIONS`."""
 
-    def __init__(self, holding: Holding, folder: Path) -> None:
+    def __init__(self, holding: Holding, folder: Path, required: dict[str, Any]) -> None:
         self.holding = holding
         self._folder = SiteFolder(folder)
+        self._required = required
 
     @cached_property
     def node(self) -> Node:
         holding, terms = self.holding, self.holding.terms
         assert terms.card
+        _check_required(terms.settings, self._required)
         sites, data = holding.population.sites, holding.config.data
-        if (holding.frozen and holding.frozen.sha256) != (
-            terms.card.backbone and terms.card.backbone.sha256
-        ):
+        ours, theirs = (each and each.sha256 for each in (holding.frozen, terms.card.backbone))
+        if ours != theirs:
             raise Refusal("its copy of model.backbone is not the server's.")
         digests = data_digests(data.model_copy(update={"test": None}), sites)
         try:
@@ -141,6 +140,12 @@ class _Run:
             outcome = scorer.outcome(lambda name: self._folder, holding.name)
             marks.labels, marks.audit = label_figures(outcome), audit_figures(outcome)
         return marks
+
+
+def _check_required(settings: dict[str, Any], required: dict[str, Any]) -> None:
+    if parse(settings).model_dump() != parse(settings | required).model_dump():
+        listed = ", ".join(f"{key}={value}" for key, value in required.items())
+        raise Refusal(f"it takes part only with {listed}.")
 
 
 def _explain(error: Exception) -> str:

@@ -10,6 +10,7 @@ from flwr.serverapp import Grid
 from pydantic import BaseModel
 
 from fedsift.config.schema import Config
+from fedsift.data.digests import data_digests
 from fedsift.data.encoders import ImageEncoder, MatrixEncoder, row_shape
 from fedsift.data.labels import find_classes, in_order
 from fedsift.data.layout import Header, common_layout
@@ -56,8 +57,9 @@ def open_deployed(
     link = Link(grid, deployed=names, timeout=config.sites.timeout)
     device = choose_device(config.device)
     frozen = Frozen(config.model.backbone, device) if config.model.backbone else None
-    if not (start := read_start(out)):
-        start = Start()
+    earlier = read_start(out)
+    start = earlier or Start()
+    if not earlier:
         terms = Terms(run=out.name, id=start.id, given=config.flat())
         config, opening = _Talks(link, config, terms, frozen, start.notes).held()
         start.opening = opening.model_dump(mode="json")
@@ -65,25 +67,24 @@ def open_deployed(
     card, link.brief = opening.terms.card, opening.terms.model_dump_json()
     assert card
     weights = starting_weights(card.architecture, config)
-    own = own_scorer(config, card, frozen, device, start.notes)
+    scorer = RemoteScorer(link, config, card, own_scorer(config, card, frozen, device, start.notes))
+    start.digests = data_digests(config.data.model_copy(update={"path": None, "edges": None}), {})
     with claimed(out, config, start, resume) as start:
-        folder, scorer = RunFolder(out, []), RemoteScorer(link, config, card, own)
-        config = config.model_copy(update={"device": device})
+        config, folder = config.model_copy(update={"device": device}), RunFolder(out, [])
+        members, checkpoint = opening.members, folder.read_checkpoint()
         job = Job(
-            *(
-                config,
-                card,
-                opening.members,
-                weights,
-                folder,
-                scorer,
-                start.notes,
-                watcher,
-                started,
-            ),
-            checkpoint=folder.read_checkpoint(),
+            config,
+            card,
+            members,
+            weights,
+            folder,
+            scorer,
+            start.notes,
+            watcher,
+            started,
+            checkpoint,
         )
-        if not job.finished:
+        if earlier and not job.finished:
             link.hosts(names, len(names), _GRACE_SECONDS)
             _raise_refusals(link.question(Request("join"), Document, names, 1)[1])
         yield job, link
@@ -114,7 +115,6 @@ class _Talks:
                 name: typical.model_copy(update={"trainer": own if trainer == "auto" else trainer})
                 for name, trainer in asked.items()
             }
-            self._link.hosts(asked, len(asked))
         else:
             terms.agreed = self._on_tables() if config.data.is_table() else self._on_matrices()
             members = self._census()
@@ -123,6 +123,7 @@ class _Talks:
         config = suited(config, traits, {}, self._notes)
         terms.settings = config.flat()
         terms.card = model_card(config, traits, terms.agreed, self._frozen)
+        self._ask("join", Document)
         return config, Opening(terms=terms, members=told(config, members))
 
     def _ask(self, task: str, answer: type[M], **options: Any) -> dict[str, M]:
@@ -145,8 +146,9 @@ class _Talks:
 
     def _on_tables(self) -> Agreed:
         data, agreed = self._config.data, self._terms.agreed
-        named = [name for name in (data.label, data.true_label) if name]
-        agreed.layout = common_layout(self._ask("header", Header), named, self._notes)
+        agreed.layout = common_layout(
+            self._ask("header", Header), data.named_columns(), self._notes
+        )
         told = self._ask("columns", Columns)
         parts = {site: (c.features, c.keep, c.unused, c.image) for site, c in told.items()}
         features, keep, agreed.unused, image = _common(parts, "features, label or images")
@@ -164,20 +166,15 @@ class _Talks:
     def _survey(self, question: Question) -> list[Summary]:
         summaries = self._ask("summary", Summary, **question.model_dump())
         for site, summary in summaries.items():
-            if (list(summary.looks), list(summary.measures)) != (
-                question.look,
-                [*question.measure],
-            ):
+            if [*summary.looks] != question.look or [*summary.measures] != [*question.measure]:
                 raise RunError(f"{site} describes other columns than it was asked about.")
         return list(summaries.values())
 
     def _census(self) -> dict[str, Member]:
-        members = self._ask("census", Member)
+        members, classes = self._ask("census", Member), len(self._terms.agreed.classes)
         for site, member in members.items():
             known = member.trainer in TRAINERS.names() and not member.boundary
-            if not (
-                known and member.rows and len(member.counts) == len(self._terms.agreed.classes)
-            ):
+            if not (known and member.rows and len(member.counts) == classes):
                 raise RunError(f"{site}'s totals are unsound.")
         if not any(member.labelled for member in members.values()):
             raise InputError("No training row has a label.")

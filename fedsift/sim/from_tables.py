@@ -19,6 +19,7 @@ from fedsift.data.labels import (
     label_names,
     read_evidence,
 )
+from fedsift.data.layout import Header, common_layout
 from fedsift.data.paths import one_file, site_names
 from fedsift.data.reading import Frames, read_table
 from fedsift.data.tables import Table
@@ -41,8 +42,14 @@ class _Source:
 
 
 def read_rows(data: DataSettings, frames: Frames | None, notes: list[str]) -> Table:
-    named = [name for name in (data.label, data.true_label, data.site) if name]
-    return read_table(listed(data.path), "data.path", named, notes, frames)
+    return read_table(listed(data.path), "data.path", data.named_columns(), notes, frames)
+
+
+def like_public(table: Table, layout: list[str], data: DataSettings, notes: list[str]) -> Table:
+    """Give a table the columns of ``privacy.public``, unless it is too unlike them."""
+    headers = {"privacy.public": Header(columns=layout, named=True), table.source: table.header}
+    common_layout(headers, data.named_columns(), notes)
+    return table.laid_out(layout)
 
 
 def table_pool(

@@ -11,7 +11,7 @@ from fedsift.data.paths import one_file
 from fedsift.data.reading import Frames
 from fedsift.sim import splits
 from fedsift.sim.from_arrays import graph_pool, matrix_pool
-from fedsift.sim.from_tables import cells_of, read_rows, table_pool
+from fedsift.sim.from_tables import cells_of, like_public, read_rows, table_pool
 from fedsift.sim.pool import Agreed, Pool
 
 
@@ -25,7 +25,8 @@ def load_pool(
     if not data.is_table():
         return array_pool(read_arrays(data, notes), config, notes)
     table = read_rows(data, frames, notes)
-    cells = cells_of(table.laid_out(agreed.layout) if agreed else table, data, notes)
+    table = like_public(table, agreed.layout, data, notes) if agreed else table
+    cells = cells_of(table, data, notes)
     return table_pool(cells, config, frames, notes, agreed.classes if agreed else None)
 
 

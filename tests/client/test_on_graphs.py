@@ -131,3 +131,12 @@ def test_pta_on_a_real_graph(run, shared_data):
     result = run(PTA, f"data.path={shared_data}/graphs/citeseer.npz", "sites.count=1", rounds=50)
     assert result["sites"][0]["rows"] == 2110
     assert result["accuracy"] > 0.68
+
+
+def test_a_hub_that_outweighs_its_sites_rows_is_a_sound_reply(run, tmp_path):
+    edges = np.column_stack([np.zeros(60, int), np.arange(1, 61)])
+    labels = np.append(-1, np.arange(60) % 2)
+    np.savez(tmp_path / "star.npz", edges=edges, features=np.eye(61), labels=labels)
+    settings = {"data.path": tmp_path / "star.npz", "data.test-fraction": 0, "sites.count": 1}
+    result = run(settings, "trainer.name=pta", "strategy.name=fedcova", rounds=1)
+    assert "left out" not in " ".join(result["notes"])

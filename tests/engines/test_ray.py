@@ -48,7 +48,7 @@ def look_at_ray():
 
 
 def test_ray_repeats_the_local_run_though_a_worker_dies_and_is_quiet_and_leaves_nothing(
-    run, audits, monkeypatch
+    run, audits, monkeypatch, capfd
 ):
     local = run(SETTINGS)
     assert run(SETTINGS, "strategy.corrector=false")["model_sha256"] != local["model_sha256"]
@@ -83,6 +83,7 @@ def test_ray_repeats_the_local_run_though_a_worker_dies_and_is_quiet_and_leaves_
 
     quiet = {"addresses": {"127.0.0.1"}, "own home": True, "skips probes": True, "usage stats": "0"}
     assert seen == [quiet] * 2
+    assert "core_worker" not in capfd.readouterr().err
     assert tomllib.loads(Path(result["out"], "config.toml").read_text())["engine"] == "ray"
     _, alive = psutil.wait_procs(started + descendants(), timeout=5)
     assert [p for p in alive if p.status() != psutil.STATUS_ZOMBIE] == []

@@ -11,6 +11,9 @@ from scipy.io import savemat
 
 import fedsift
 from fedsift import InputError, RunError
+from fedsift.config.parse import parse
+from fedsift.remote import opening
+from fedsift.sim.suiting import suited
 
 SHORT = {"data.label": "label", "rounds": 4, "model.hidden": 16, "audit.judge": "model"}
 
@@ -135,7 +138,9 @@ def test_a_later_run_of_the_same_name_leaves_the_sites_audits_whole(federation, 
     assert pd.read_csv(path).set_index("row").loc[audit["row"][0], "given"] == "c"
 
 
-def test_a_site_keeps_its_own_rules_and_its_rows_out_of_its_errors(federation, clinics, caplog):
+def test_a_site_keeps_its_own_rules_and_its_rows_out_of_its_errors(
+    federation, clinics, caplog, monkeypatch
+):
     deployed = federation(clinics)
     with pytest.raises(InputError, match="north refuses: its own log"):
         deployed.run(SHORT, "data.label=x0")  # whose "classes" would be each row's value
@@ -146,6 +151,11 @@ def test_a_site_keeps_its_own_rules_and_its_rows_out_of_its_errors(federation, c
     deployed.nodes[1]["require.privacy.least-rows"] = "3"
     with pytest.raises(InputError, match=r"south refuses: .* only with privacy\.least-rows=3"):
         deployed.run(SHORT, "privacy.least-rows=1")
+    with monkeypatch.context() as patch:  # a server that asks with one set and trains with another
+        loosened = lambda *args: parse(suited(*args).flat() | {"privacy.least-rows": 1})  # noqa: E731
+        patch.setattr(opening, "suited", loosened)
+        with pytest.raises(InputError, match="south refuses"):
+            deployed.run(SHORT)
     deployed.nodes.pop()
     deployed.nodes[1].pop("require.privacy.least-rows")
     with pytest.raises(RunError, match=r"every site to start\. west: it is not connected"):

@@ -105,6 +105,14 @@ def test_nothing_that_the_server_keeps_depends_on_the_sites_but_through_the_nois
     assert outcome(clinics["west"]) == outcome(tmp_path / "odd.csv")
 
 
+def test_a_site_that_is_unlike_the_public_rows_is_refused_before_the_run(federation, clinics):
+    pd.read_csv(clinics["west"]).drop(columns="label").to_csv(clinics["west"], index=False)
+    public = {"privacy.public": clinics["north"], "privacy.epsilon": 8, "data.label": "label"}
+    with pytest.raises(InputError, match="west refuses"):
+        (running := federation(clinics)).run(public)
+    assert not running.out.exists()
+
+
 def test_a_private_run_learns_with_little_noise_and_never_repeats(run):
     settings = SMALL | {"privacy.epsilon": 1000, "sites.count": 8, "data.limit": 400, "rounds": 5}
     results = [

@@ -56,6 +56,7 @@ class Trainer(ABC):
     heads: ClassVar[tuple[Head, ...]] = ("linear",)  # it runs with the strategies that have one
     strategy: ClassVar[str] = "fedavg"  # the one that it gets when named alone
     infers_labels: ClassVar[bool] = False  # whether `soft_labels` returns any
+    overweighs: ClassVar[bool] = False  # whether a row's soft labels may add up to more than 1
     needs_labels: ClassVar[bool] = True  # whether a site without any sits out
     relays: ClassVar[tuple[str, ...]] = ()  # the stages in which it can honour crossing edges
 

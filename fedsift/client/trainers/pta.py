@@ -36,6 +36,7 @@ class Pta(CovarianceTrainer):
     Settings = PtaSettings
     strategy = "fedsgd"
     infers_labels = True
+    overweighs = True  # a node with many labelled neighbours
     needs_labels = False
     relays = ("labels", "scores")
 
