@@ -1,8 +1,10 @@
 """Kill `fedsift run` at random moments, resume it, and compare its model with a straight run's."""
 
 import argparse
+import contextlib
 import json
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -35,28 +37,31 @@ def straight(out: Path, engine: str) -> float:
     return (out / "result.json").stat().st_mtime - began
 
 
-def killed(out: Path, engine: str, seconds: float) -> tuple[str, str]:
-    process = started(out, engine)
-    time.sleep(seconds)
-    process.kill()
-    process.wait()
+def killed(out: Path, engine: str, span: float) -> tuple[int, str]:
+    """Return the rounds that were done at the kill, and the resumed run's model."""
+    rng = random.Random(out.name)
+    while not out.exists() or (out / "result.json").exists():  # that kill came too late
+        shutil.rmtree(out, ignore_errors=True)
+        process = started(out, engine)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(rng.uniform(0, span))
+        process.kill()
+        process.wait()
     path = out / "metrics.jsonl"
     rounds = len(path.read_text().splitlines()) if path.exists() else 0
-    return "finished" if (out / "result.json").exists() else str(rounds), finished(
-        out, "engine=local"
-    )
+    return rounds, finished(out, "engine=local")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=20, help="of which a quarter are on Ray")
-    kills, rng = parser.parse_args().kills, random.Random(0)
+    kills = parser.parse_args().kills
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
         root, engines = Path(scratch), ["local", "ray"]
         spans = dict(zip(engines, pool.map(lambda e: straight(root / e, e), engines), strict=True))
         trials = [engines[number % 4 == 0] for number in range(kills)]
-        moments = [rng.uniform(0, spans[engine]) for engine in trials]
-        outcomes = list(pool.map(killed, (root / str(n) for n in range(kills)), trials, moments))
+        folders = [root / str(number) for number in range(kills)]
+        outcomes = list(pool.map(killed, folders, trials, map(spans.get, trials)))
         wanted = finished(root / "local")
     print("Rounds done at the kill:", *(rounds for rounds, _ in outcomes))
     print("The straight run's model:", Counter(model == wanted for _, model in outcomes))

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import tomli_w
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedsift.config.sources import read_toml
 from fedsift.errors import InputError
@@ -20,7 +20,7 @@ LOOPBACK = ("127.0.0.1", "localhost")
 
 
 class _Entry(BaseModel):
-    model_config = ConfigDict(extra="forbid")
+    model_config = ConfigDict(extra="forbid", str_min_length=1)
 
 
 class SiteEntry(_Entry):
@@ -39,7 +39,7 @@ class ServerEntry(_Entry):
 
 class Manifest(_Entry):
     host: str = LOOPBACK[0]  # at which sites reach the gate
-    port: int = PORT
+    port: int = Field(PORT, gt=0, lt=2**16)
     server: ServerEntry | None = None
     sites: list[SiteEntry] = []  # those that run here
     demo: bool = False  # without keys, and with data that its sites make for themselves
@@ -53,8 +53,11 @@ class Manifest(_Entry):
         if not os.path.isfile(folder / FILE):  # noqa: PTH113
             raise InputError(f"{folder} has no {FILE}. `fedsift deploy init` writes one.")
         try:
-            return cls.model_validate(read_toml(folder / FILE, FORMAT))
+            manifest = cls.model_validate(read_toml(folder / FILE, FORMAT))
         except ValidationError as error:
             first = error.errors()[0]
             key = ".".join(map(str, first["loc"]))
             raise InputError(f"{folder / FILE}: {key}: {first['msg']}.") from None
+        if not (manifest.server or manifest.sites):
+            raise InputError(f"{folder / FILE} names neither a server nor a site.")
+        return manifest

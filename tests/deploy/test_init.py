@@ -130,3 +130,17 @@ def test_bad_input_is_refused_and_nothing_is_written(clinics, tmp_path, change, 
 def test_keys_are_never_overwritten(made):
     with pytest.raises(InputError, match="not empty"):
         create([], "label", ["a", "b"], None, made)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "neither a server nor a site"),
+        ("format = 2", "has format 2"),
+        ('sites = [{ name = "a", folder = ".", data = "" }]', "sites.0.data"),
+    ],
+)
+def test_an_unfit_manifest_is_refused(tmp_path, text, message):
+    (tmp_path / "deployment.toml").write_text(text)
+    with pytest.raises(InputError, match=message):
+        Manifest.read(tmp_path)
