@@ -43,6 +43,7 @@ def propagation(data: Path) -> tuple[dict, dict]:
         "`labelprop`, `solo`": "trainer.name=labelprop strategy.name=solo",
         "`labelprop`, pooled": f"trainer.name=labelprop {POOLED}",
         "labelled rows, `cova`": "trainer.name=cova",
+        "the same, nothing withheld": "trainer.name=cova privacy.least-rows=1",
         "labelled rows, `ce`": "trainer.name=ce trainer.epochs=5",
     }
 

@@ -76,7 +76,7 @@ class Link:
         if reply is None:
             return f"no reply came within {self.timeout:g} s"
         if reply.has_error():
-            reason = one_line((reply.error.reason or "unknown error").strip().splitlines()[-1])
+            reason = one_line((reply.error.reason or "").strip().rpartition("\n")[2]) or "an error"
             if not self.deployed:
                 raise RunError(f"A node failed: {reason}")
             return reason

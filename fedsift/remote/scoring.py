@@ -7,6 +7,7 @@ import numpy as np
 
 from fedsift.config.schema import Config
 from fedsift.data.encoders import ImageEncoder, MatrixEncoder
+from fedsift.errors import some
 from fedsift.messages.link import Link
 from fedsift.messages.records import Request
 from fedsift.models.card import ModelCard
@@ -62,10 +63,9 @@ class RemoteScorer:
             overall["labels"] = _pooled([m.labels for m in known.values()], _LABELS)
             audits = [m.audit for m in known.values()]
             overall["audit"] = _pooled(audits, ("auroc", "average_precision"))
-        by_site = {site: {"scored": site in marks} for site in self._link.deployed}
-        return overall, by_site | {
-            site: by_site[site] | _pooled([m.labels], _LABELS) for site, m in known.items()
-        }
+        if unscored := [site for site in self._link.deployed if site not in marks]:
+            overall["notes"] = [f"The scores lack {some(unscored)}, which sent none."]
+        return overall, {site: _pooled([m.labels], _LABELS) for site, m in known.items()}
 
 
 def _pooled(sites: list[dict[str, Measured]], names: Iterable[str]) -> dict[str, Any]:

@@ -20,9 +20,7 @@ from fedsift.strategies.relay import relay
 
 def conclude(job: Job, strategy: Strategy, weights: State, history: list[dict[str, Any]]) -> None:
     courier = strategy.courier
-    courier.link.hosts(
-        courier.members, len(courier.members)
-    )  # a site that is away misses its audit
+    courier.link.hosts(courier.members, len(courier.members))  # else some would miss their audits
     audits, audit_notes = _audit(strategy, weights)
     temperatures = [audit.pop("temperature") for audit in audits.values() if "temperature" in audit]
     for audit in audits.values():
@@ -43,8 +41,7 @@ def conclude(job: Job, strategy: Strategy, weights: State, history: list[dict[st
         model, own_scores = _score_own_models(job, sites)
     scores, by_site = job.scorer.final(model, job.folder.site)
     card = job.card.model_copy(update={"temperature": statistics.median(temperatures or [1.0])})
-    unscored = [name for name, site in by_site.items() if not site.pop("scored", True)]
-    audit_notes += [f"The scores lack {some(unscored)}, which sent none."] * bool(unscored)
+    notes = job.notes + strategy.notes() + audit_notes + scores.pop("notes", [])
     earlier = sum(line["seconds"] for line in history[: job.rounds_done])
     result = {
         "format": FORMAT,
@@ -61,7 +58,7 @@ def conclude(job: Job, strategy: Strategy, weights: State, history: list[dict[st
         "exchanges": courier.exchanges,
         "bytes": courier.bytes,
         **strategy.guarantee(),
-        "notes": job.notes + strategy.notes() + audit_notes + _failure_notes(courier.failures),
+        "notes": notes + _failure_notes(courier.failures),
         "sites": [site | by_site.get(name, {}) for name, site in sites.items()],
     }
     job.folder.write_result(result, render_report(result, history))

@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from fedsift.client.site import Site
 
 LEAST_TOLERANCE = 0.01  # with none at all, a class of few rows has no log-determinant
+_MUCH_WITHHELD = 0.1  # the share of the labels at which a note says so
 
 
 class FedCovaSettings(StrategySettings):
@@ -253,13 +254,18 @@ class FedCova(FedAvg):
         return under("network", weights) | under("classifier", classifier)
 
     def notes(self) -> list[str]:
-        counts = zip(self.card.classes, self.class_counts(), self.moments.counts, strict=True)
-        if not (unseen := [repr(name) for name, given, told in counts if given and told <= EMPTY]):
-            return []
-        return [
-            f"Never predicted, as no site has the {self.config.privacy.least_rows} rows of them "
-            f"that privacy.least-rows asks for: {some(unseen)}."
-        ]
+        least, totals, notes = self.config.privacy.least_rows, self.class_counts(), []
+        withheld = sum(n for m in self.courier.members.values() for n in m.counts if n < least)
+        if withheld > _MUCH_WITHHELD * sum(totals):
+            notes.append(
+                f"{withheld / sum(totals):.0%} of the labels are of classes with fewer than "
+                f"{least} rows at their site, whose covariances are withheld. "
+                "privacy.least-rows=1 may be more accurate, but gives those rows' features away."
+            )
+        counts = zip(self.card.classes, totals, self.moments.counts, strict=True)
+        if unseen := [repr(name) for name, given, told in counts if given and told <= EMPTY]:
+            notes.append(f"Never predicted, as every site withholds them: {some(unseen)}.")
+        return notes
 
     def audit_request(self, weights: State) -> Request:
         """Refresh the moments first, from all sites and under the final encoder."""

@@ -60,10 +60,10 @@ class JudgeRole:
     def opinion(self, site: Site) -> tuple[Tensor, list[tuple[float, NoiseModel]]]:
         """Return all rows' scores, and each account of the site's noise after its chance."""
         scores, biases = self._scores(site, np.arange(len(site.whole.rows)))
-        sample = self._labelled(site, 5000)
+        sample = self._sample(site, labels := self._judged(site), 5000)
         readings = [calibration.Reading(*reading) for reading in self._options["readings"]]
         return torch.from_numpy(scores), [
-            (r.chance, calibration.calibrate(scores[sample], biases, self._labels(site)[sample], r))
+            (r.chance, calibration.calibrate(scores[sample], biases, labels[sample], r))
             for r in readings
         ]
 
@@ -75,12 +75,12 @@ class JudgeRole:
         rows = _inputs(site, self._seed)
         rows = rows if len(rows) >= self._least_rows else rows[:0]
         squares = np.einsum("ij,ij->j", rows, rows, dtype=np.float64)
-        figures = {"rows": len(rows), "labelled": len(self._labelled(site))}
+        figures = {"rows": len(rows), "labelled": int((self._told(site) != NO_LABEL).sum())}
         return {"rows": rows.sum(0, dtype=np.float64), "squares": squares}, figures
 
     def _sums(self, site: Site) -> Step:
         total: dict[str, Array] = {}
-        for features, targets in self._blocks(site, self._labelled(site)):
+        for features, targets in self._blocks(site, self._sample(site, self._told(site))):
             for name, array in vars(Sums.of(features, targets)).items():
                 total.setdefault(name, np.zeros(array.shape))
                 total[name] += array
@@ -88,33 +88,33 @@ class JudgeRole:
 
     def _trial(self, site: Site) -> Step:
         share = _TRIAL_ROWS / self._options["rows"]
-        sample = self._labelled(site, math.ceil(share * len(site.whole.rows)))
+        sample = self._sample(
+            site, labels := self._told(site), math.ceil(share * len(site.whole.rows))
+        )
         weight = self._weight_of(site)
         errors = np.zeros((len(self._spectra), len(PENALTIES)))
         for features, targets in self._blocks(site, sample):
             for place, spectrum in enumerate(self._spectra.values()):
                 fitted = spectrum.left_out(features, targets, weight, PENALTIES)
                 errors[place] += weight * np.square(fitted - targets).sum((1, 2))
-        spread = np.square(
-            np.eye(len(self._shares))[self._labels(site)[sample]] - self._shares
-        ).sum()
+        spread = np.square(np.eye(len(self._shares))[labels[sample]] - self._shares).sum()
         return {"errors": errors, "spread": np.array([weight * spread])}, {}
 
     def _weight(self, site: Site) -> Step:
-        sample = self._labelled(site, 1000)
-        fitted, labels = self._fitted(site, sample), self._labels(site)[sample]
+        sample = self._sample(site, self._judged(site), 1000)
+        fitted, labels = self._fitted(site, sample), _labels(site)[sample]
         return {}, {"weight": calibration.reliability(fitted, labels, self._shares)}
 
     def _likelihoods(self, site: Site) -> Step:
         classes = site.whole.evidence.shape[1]
-        sample = self._labelled(site, max(min(200_000 // classes, 5000), 200))
+        sample = self._sample(site, self._judged(site), max(min(200_000 // classes, 5000), 200))
         scores, biases = self._scores(site, sample)
-        likelihoods, rates = calibration.likelihoods(scores, biases, self._labels(site)[sample])
-        rows = len(self._labelled(site))
+        likelihoods, rates = calibration.likelihoods(scores, biases, _labels(site)[sample])
+        rows = (self._told(site) != NO_LABEL).sum()
         return {"likelihoods": likelihoods, "wrong": rows * rates}, {}
 
     def _scores(self, site: Site, rows: Indices) -> tuple[Array, Array]:
-        fitted, labels = self._fitted(site, rows), self._labels(site)[rows]
+        fitted, labels = self._fitted(site, rows), self._judged(site)[rows]
         return calibration.as_scores(fitted, labels, self._shares, self._options["skill"])
 
     def _fitted(self, site: Site, rows: Indices) -> Array:
@@ -131,23 +131,26 @@ class JudgeRole:
         """Return the weight of the site's rows in the sums: 0 if they are not in them."""
         return float(self._options["weights"].get(site.name, 0))
 
-    def _labels(self, site: Site) -> Labels:
-        """Return the single labels. Rows of a class that is too rare here count as having none."""
+    def _told(self, site: Site) -> Labels:
+        """Return the labels that enter the regression: none of a class that is too rare here."""
 
         def make() -> Labels:
-            labels = single_labels(site.whole.evidence)
             common = class_counts(site.whole.evidence) >= self._least_rows
-            return np.where(common[labels], labels, NO_LABEL)
+            return np.where(common[_labels(site)], _labels(site), NO_LABEL)
 
-        return site.resident("judged labels", make)
+        return site.resident("told labels", make)
 
-    def _labelled(self, site: Site, most: int | None = None) -> Indices:
-        rows = np.flatnonzero(self._labels(site) != NO_LABEL)
+    def _judged(self, site: Site) -> Labels:
+        """Return the labels by which the site's noise is estimated, rare ones too."""
+        return np.where(self._shares[_labels(site)] > 0, _labels(site), NO_LABEL)
+
+    def _sample(self, site: Site, labels: Labels, most: int | None = None) -> Indices:
+        rows = np.flatnonzero(labels != NO_LABEL)
         return np.sort(generator(self._seed, "judged", site.name).permutation(rows)[:most])
 
     def _blocks(self, site: Site, rows: Indices) -> Iterator[tuple[Array, Array]]:
         """Yield Φ and the one-hot labels, which are zeros for a row without a single one."""
-        inputs, labels = _inputs(site, self._seed), self._labels(site)
+        inputs, labels = _inputs(site, self._seed), self._told(site)
         classes = np.arange(site.whole.evidence.shape[1])
         for block in np.array_split(rows, len(rows) // _BLOCK_ROWS + 1):
             targets = (labels[block, None] == classes).astype(np.float32)
@@ -169,6 +172,10 @@ class JudgeRole:
             for name in KERNELS
             if (fields := part(name, self._arrays))
         }
+
+
+def _labels(site: Site) -> Labels:
+    return site.resident("all labels", lambda: single_labels(site.whole.evidence))
 
 
 def described(features: Features, seed: int) -> Array:
