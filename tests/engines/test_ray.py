@@ -1,7 +1,6 @@
 """Real Ray, started and stopped by fedsift."""
 
 import os
-import tempfile
 import threading
 import tomllib
 from pathlib import Path
@@ -41,7 +40,7 @@ def look_at_ray():
     raylet = next(process for process in ray if process.name() == "raylet").environ()
     return {
         "addresses": {ip.removeprefix("::ffff:") for ip in peers | listening},
-        "own home": raylet["HOME"] != os.environ["HOME"],
+        "home": Path(raylet["HOME"]),
         "skips probes": Path(raylet["HOME"], "ray_bootstrap_config.yaml").exists(),
         "usage stats": raylet["RAY_USAGE_STATS_ENABLED"],
     }
@@ -55,7 +54,6 @@ def test_ray_repeats_the_local_run_though_a_worker_dies_and_is_quiet_and_leaves_
     for name in [name for name in os.environ if name.startswith("RAY_")]:
         monkeypatch.delenv(name)
     started, seen, environment = [], [], dict(os.environ)
-    folders = set(Path(tempfile.gettempdir()).glob("fedsift-*"))
     collect = Courier.collect
 
     def watched(courier, messages):
@@ -81,7 +79,9 @@ def test_ray_repeats_the_local_run_though_a_worker_dies_and_is_quiet_and_leaves_
         assert audits(result).equals(audits(local))
         usage.append((threading.active_count(), psutil.Process().memory_info().rss))
 
-    quiet = {"addresses": {"127.0.0.1"}, "own home": True, "skips probes": True, "usage stats": "0"}
+    quiet = {"addresses": {"127.0.0.1"}, "skips probes": True, "usage stats": "0"}
+    homes = [each.pop("home") for each in seen]
+    assert Path.home() not in homes
     assert seen == [quiet] * 2
     assert "core_worker" not in capfd.readouterr().err
     assert tomllib.loads(Path(result["out"], "config.toml").read_text())["engine"] == "ray"
@@ -89,7 +89,7 @@ def test_ray_repeats_the_local_run_though_a_worker_dies_and_is_quiet_and_leaves_
     assert [p for p in alive if p.status() != psutil.STATUS_ZOMBIE] == []
     assert usage[-1][0] <= usage[0][0]
     assert usage[-1][1] < usage[0][1] + 150e6
-    assert set(Path(tempfile.gettempdir()).glob("fedsift-*")) == folders
+    assert not any(home.exists() for home in homes)
     assert {key: os.environ.get(key) for key in environment} == environment
 
 
