@@ -2,6 +2,8 @@ import os
 import subprocess
 import sys
 
+import pytest
+
 from fedsift.console.listing import show_listing
 
 
@@ -49,3 +51,20 @@ def test_the_listing_names_everything(capsys):
         "strategy.means",
     ):
         assert name in listing
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--help",
+        "run strategy.tolerence=1",
+        "run strategy.name=ridge trainer.name=clex",
+        "audit rows.csv --label kind trainer.name=gce trainer.q=7",
+    ],
+)
+def test_help_and_refusals_load_no_heavy_library(tmp_path, words):
+    done = fedsift(tmp_path, *words.split(), PYTHONPROFILEIMPORTTIME="1")
+    loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert done.returncode == (0 if words == "--help" else 2)
+    assert "typer" in loaded
+    assert not loaded & {"flwr", "numpy", "pandas", "ray", "torch"}

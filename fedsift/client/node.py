@@ -9,6 +9,7 @@ from typing import Any
 
 from fedsift.client.site import Site
 from fedsift.client.trainers.base import Trainer
+from fedsift.config.registry import TRAINERS
 from fedsift.config.schema import Config
 from fedsift.data.site_data import SiteData
 from fedsift.errors import StoreError
@@ -19,7 +20,6 @@ from fedsift.methods.exact_sum import ExactSum
 from fedsift.models.card import ModelCard
 from fedsift.models.device import repeatable
 from fedsift.models.network import Network, State, state_of
-from fedsift.registry import TRAINERS
 from fedsift.store.site_folder import SiteFolder
 from fedsift.strategies.choice import strategy_for, trainer_for
 

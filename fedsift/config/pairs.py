@@ -4,9 +4,9 @@ from functools import cache
 
 from pydantic import create_model
 
+from fedsift.config.registry import STRATEGIES, TRAINERS
 from fedsift.config.schema import StrategySettings, TrainerSettings
 from fedsift.errors import InputError, nearest
-from fedsift.registry import STRATEGIES, TRAINERS
 
 PICKED = ("pta", "dpcls", "labelprop")  # what auto may pick, beside the strategy's own
 
@@ -21,12 +21,12 @@ def paired_strategy(named: object, trainer: str, chosen: list[str]) -> str:
             raise InputError(f"sites.trainers: {name!r} is unknown. {nearest(name, known)}")
     partner = StrategySettings().name
     if trainer != "auto":
-        partner = TRAINERS[trainer].strategy
-        if not all(name == "auto" or STRATEGIES[partner].runs(name) for name in chosen):
+        partner = TRAINERS.line(trainer).strategy
+        if not all(name == "auto" or STRATEGIES.line(partner).runs(name) for name in chosen):
             partner = "fedavg"
     strategy = str(named or partner)
     for name in [trainer, *chosen]:
-        if name != "auto" and not STRATEGIES[strategy].runs(name):
+        if name != "auto" and not STRATEGIES.line(strategy).runs(name):
             pairs = [f"{other} + {name}" for other in STRATEGIES.names() if _runs(other, name)]
             pairs += [
                 f"{strategy} + {other}" for other in TRAINERS.names() if _runs(strategy, other)
@@ -39,15 +39,18 @@ def paired_strategy(named: object, trainer: str, chosen: list[str]) -> str:
 
 
 def _runs(strategy: str, trainer: str) -> bool:
-    return STRATEGIES[strategy].runs(trainer)
+    return STRATEGIES.line(strategy).runs(trainer)
 
 
 def trainer_settings(strategy: str, trainer: str, chosen: list[str]) -> type[TrainerSettings]:
     """Return the section that has the keys of every trainer which some site may use."""
     names = {trainer, *chosen}
     if "auto" in names:
-        names |= {STRATEGIES[strategy].trainer, *(name for name in PICKED if _runs(strategy, name))}
-    sections = [TRAINERS[name].Settings for name in sorted(names - {"auto"})]
+        names |= {
+            STRATEGIES.line(strategy).trainer,
+            *(name for name in PICKED if _runs(strategy, name)),
+        }
+    sections = [TRAINERS.line(name).settings for name in sorted(names - {"auto"})]
     return _joined(tuple(dict.fromkeys(sections)))
 
 

@@ -11,9 +11,9 @@ from pydantic.fields import FieldInfo
 
 from fedsift.config.limits import check_deployment, check_privacy
 from fedsift.config.pairs import paired_strategy, trainer_settings
+from fedsift.config.registry import STRATEGIES
 from fedsift.config.schema import AT_SITES, IN_MEMORY, Config, Section, key_of, listed
 from fedsift.errors import InputError, nearest
-from fedsift.registry import STRATEGIES
 
 S = TypeVar("S", bound=Section)
 
@@ -49,14 +49,14 @@ def parse(given: Mapping[str, Any]) -> Config:
     settings = dict(given) | {"strategy.name": strategy, "trainer.name": trainer}
     trainers = trainer_settings(strategy, trainer, chosen)
     methods = {
-        "strategy": _validate(STRATEGIES[strategy].Settings, settings, "strategy.", strategy),
+        "strategy": _validate(STRATEGIES.line(strategy).settings, settings, "strategy.", strategy),
         "trainer": _validate(trainers, settings, "trainer.", trainer),
     }
     if config.audit.judge == "kernel" and strategy == "solo":
         raise InputError("audit.judge=kernel needs exchanges, and solo makes none.")
     config = config.model_copy(update=methods)
     check_privacy(config)
-    if config.data.is_deployed() and not STRATEGIES[strategy].deploys():
+    if config.data.is_deployed() and not STRATEGIES.line(strategy).deploys:
         raise InputError(f"strategy.name={strategy} is for comparison, and cannot be deployed.")
     return config
 

@@ -1,4 +1,4 @@
-"""The keys of the trainers that `auto` may pick. Those with the same name mean the same."""
+"""The trainers' own keys. Among those that `auto` may pick, a name has one meaning."""
 
 from typing import Literal
 
@@ -59,3 +59,42 @@ class PtaSettings(NeighbourSettings, DiffusionSettings):
     """How soft labels are weighted by the model's belief: PTA, PTS or PTD."""
     fast: bool = False
     """Predict with the network alone, without propagating."""
+
+
+class ClexSettings(TrainerSettings):
+    exchange: float = Field(0.5, ge=0, le=1)
+    """The share of the other classes whose logits the two views swap. 0 is the ablation."""
+    normalise: bool = True
+    """Whether logits are divided by their 3-norm before suppression."""
+    suppression: float = Field(1.0, ge=0)
+    """The weight of pushing down the other classes."""
+    spared: int = Field(1, ge=0)
+    """How many of them, drawn at random, are not pushed down. 0 is the ablation."""
+    consistency: float = Field(2.0, ge=0)
+    """The weight of the two views' agreement on where each class is seen."""
+    cross_entropy: float = Field(0.4, ge=0)
+    """The weight of each view's cross-entropy."""
+
+
+class CoTeachingSettings(TrainerSettings):
+    forget_rate: float | None = Field(None, ge=0, lt=1)
+    """The share of each batch that is dropped; ρτ under simulated noise, else 0.2."""
+    warm_up: float = Field(0.25, ge=0, le=1)
+    """The share of the rounds over which that share rises from 0."""
+
+
+class GceSettings(TrainerSettings):
+    q: float = Field(0.7, gt=0, le=1)
+    """The exponent: near 0 it is cross-entropy, and at 1 the mean absolute error."""
+
+
+class MixupSettings(TrainerSettings):
+    mixup: float = Field(1.0, gt=0, le=1000)
+    """α of the Beta distribution; the larger, the more evenly two rows are blended."""
+
+
+class SceSettings(TrainerSettings):
+    cross_entropy: float = Field(0.1, ge=0)
+    """α, the weight of cross-entropy."""
+    reverse: float = Field(1.0, ge=0)
+    """β, the weight of reverse cross-entropy."""

@@ -8,11 +8,11 @@ from rich.console import Console
 from rich.table import Table
 
 from fedsift.config.parse import fields
+from fedsift.config.registry import STRATEGIES, TRAINERS, Registry
 from fedsift.config.schema import Config
 from fedsift.data.built_in import DATA_SETS
 from fedsift.models.backbones import BACKBONES
 from fedsift.models.frozen import SHORT_NAMES
-from fedsift.registry import STRATEGIES, TRAINERS, Registry
 
 
 def show_listing() -> None:
@@ -25,7 +25,7 @@ def show_listing() -> None:
     _show("Keys, with their defaults", _keys(general))
     for registry in (STRATEGIES, TRAINERS):
         for name in registry.names():
-            found = fields(registry[name].Settings, registry.key.removesuffix("name"))
+            found = fields(registry.line(name).settings, registry.key.removesuffix("name"))
             own = {key: field for key, field in found.items() if key not in general}
             _show(f"Keys with {registry.key}={name}", _keys(own))
     for name in STRATEGIES.names():
@@ -36,7 +36,7 @@ def show_listing() -> None:
         _show(f"Defaults that strategy.name={name} changes, by model", changed)
 
 
-def _summaries(registry: Registry[Any]) -> list[tuple[str, str]]:
+def _summaries(registry: Registry[Any, Any]) -> list[tuple[str, str]]:
     return [(name, (registry[name].__doc__ or "").split("\n")[0]) for name in registry.names()]
 
 

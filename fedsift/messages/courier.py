@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from flwr.app import Message, Metadata
 
+from fedsift.config.registry import TRAINERS
 from fedsift.data.traits import Member
 from fedsift.errors import StoreError
 from fedsift.messages.checks import Unsound, check_figures, check_moments, check_sums
@@ -13,7 +14,6 @@ from fedsift.messages.link import AWAY, Link
 from fedsift.messages.records import Figures, Order, Reply, Request
 from fedsift.methods.exact_sum import SCALE, ExactSum, largest_term
 from fedsift.models.network import State
-from fedsift.registry import TRAINERS
 
 
 class Failure(NamedTuple):

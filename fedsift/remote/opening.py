@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from flwr.serverapp import Grid
 from pydantic import BaseModel
 
+from fedsift.config.registry import STRATEGIES, TRAINERS
 from fedsift.config.schema import Config
 from fedsift.data.digests import data_digests
 from fedsift.data.encoders import ImageEncoder, MatrixEncoder, row_shape
@@ -22,7 +23,6 @@ from fedsift.messages.waits import shorten_waits
 from fedsift.models.device import choose_device
 from fedsift.models.frozen import Frozen
 from fedsift.models.network import starting_weights
-from fedsift.registry import STRATEGIES, TRAINERS
 from fedsift.remote.scoring import RemoteScorer, own_scorer
 from fedsift.remote.terms import REFUSED, Columns, Document, Matrix, Terms
 from fedsift.schema.pictures import Sizes, common_shape
@@ -110,7 +110,7 @@ class _Talks:
         if config.privacy.epsilon:
             terms.agreed, typical = public_terms(config, self._frozen, self._notes)
             asked = {name: asked_for(config, name) for name in self._link.deployed}
-            own = STRATEGIES[config.strategy.name].trainer
+            own = STRATEGIES.line(config.strategy.name).trainer
             members = {
                 name: typical.model_copy(update={"trainer": own if trainer == "auto" else trainer})
                 for name, trainer in asked.items()

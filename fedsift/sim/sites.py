@@ -3,13 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from fedsift.config.registry import STRATEGIES
 from fedsift.config.schema import Config
 from fedsift.data.evidence import Evidence, Labels, single_labels
 from fedsift.data.site_data import SiteData
 from fedsift.data.tables import Indices
 from fedsift.errors import InputError
 from fedsift.models.card import ModelCard
-from fedsift.registry import STRATEGIES
 from fedsift.seeds import generator
 from fedsift.sim.graphs import site_graphs
 from fedsift.sim.noise import site_rates, spoil

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from fedsift.config.parse import fields, parse
+from fedsift.config.registry import STRATEGIES, TRAINERS
 from fedsift.config.schema import Config
 from fedsift.data.traits import Member, Traits
 from fedsift.errors import InputError, nearest, some
@@ -11,7 +12,6 @@ from fedsift.models.backbones import BACKBONES, SHALLOW
 from fedsift.models.card import ModelCard
 from fedsift.models.frozen import Frozen
 from fedsift.models.network import Architecture, Network
-from fedsift.registry import STRATEGIES, TRAINERS
 from fedsift.sim.pool import Agreed
 from fedsift.strategies.choice import REASONS, asked_for, strategy_for
 
@@ -50,7 +50,7 @@ def model_card(config: Config, traits: Traits, agreed: Agreed, frozen: Frozen | 
     architecture = Architecture(
         **config.model.model_dump(exclude={"weights", "backbone", "resolution"}),
         shape=traits.shape,
-        head=STRATEGIES[config.strategy.name].head,
+        head=STRATEGIES.line(config.strategy.name).head,
         classes=len(agreed.classes),
     )
     _check_room(config, architecture, len(traits.members))
@@ -80,12 +80,15 @@ def _check_room(config: Config, architecture: Architecture, sites: int) -> None:
 
 
 def _note_picks(config: Config, users: dict[str, list[str]], notes: list[str]) -> None:
-    own = STRATEGIES[config.strategy.name].trainer
+    own = STRATEGIES.line(config.strategy.name).trainer
     for trainer, sites in users.items() if set(users) != {own} else ():
         if picked := [site for site in sites if asked_for(config, site) == "auto"]:
             reason = REASONS.get(trainer, "single labels")
             notes.append(f"trainer.name=auto picked {trainer}, for {reason}, at {some(picked)}.")
-            if len(users) == 1 and (best := TRAINERS[trainer].strategy) != config.strategy.name:
+            if (
+                len(users) == 1
+                and (best := TRAINERS.line(trainer).strategy) != config.strategy.name
+            ):
                 notes[-1] += f" It usually does best with strategy.name={best}."
 
 
@@ -99,7 +102,7 @@ def _settings(
     if len(trainers) > 1:  # they share the network, and the strategy's way of training it
         wishes = {key: value for key, value in wishes.items() if key.startswith("model.")}
     elif config.trainer.name == "auto" and not config.sites.trainers:
-        keys = fields(TRAINERS[trainers[0]].Settings, "trainer.")
+        keys = fields(TRAINERS.line(trainers[0]).settings, "trainer.")
         if all(key in keys for key in given if key.startswith("trainer.")):
             given["trainer.name"] = trainers[0]
 
@@ -162,7 +165,7 @@ def _check_model(config: Config, traits: Traits, classes: int) -> None:
     if config.trainer.batch_size == 1:
         raise InputError("trainer.batch-size must be 2 or more, or 0 for all of a site's rows.")
     values = classes * (model.dim or 0) ** 2
-    if STRATEGIES[strategy].head == "covariance" and values > MAX_COVARIANCE_VALUES:
+    if STRATEGIES.line(strategy).head == "covariance" and values > MAX_COVARIANCE_VALUES:
         raise InputError(
             f"model.dim: the class covariances would hold {values:,} values; "
             f"the limit is {MAX_COVARIANCE_VALUES:,}."

@@ -12,7 +12,8 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Strategy as FlowerStrategy
 from torch import Tensor
 
-from fedsift.config.schema import Config, Head, StrategySettings
+from fedsift.config.registry import TRAINERS
+from fedsift.config.schema import Config
 from fedsift.data.traits import Traits
 from fedsift.errors import RunError
 from fedsift.messages.courier import Courier
@@ -20,7 +21,6 @@ from fedsift.messages.records import Answer, Reply, Request
 from fedsift.methods.neighbours import Array
 from fedsift.models.card import ModelCard
 from fedsift.models.network import State, infer, part, under
-from fedsift.registry import TRAINERS
 from fedsift.seeds import generator
 from fedsift.strategies.auditing import audit_site
 from fedsift.strategies.candidate_sets import SharedSets, list_sets
@@ -91,12 +91,8 @@ class Strategy(FlowerStrategy):
     through them are the network's state.
     """
 
-    Settings: ClassVar[type[StrategySettings]] = StrategySettings
     role: ClassVar[type[Role]]
-    head: ClassVar[Head] = "linear"
-    trainer: ClassVar[str] = "ce"  # what trainer.name=auto picks for single labels
     defaults: ClassVar[dict[str, dict[str, Any]]] = {}  # by model: keys whose defaults differ
-    replaces_loss: ClassVar[bool] = False  # if so, it runs with no trainer but its own
     apart: ClassVar[bool] = False  # whether the server holds each site's network, not their sum
     reference: ClassVar[Literal["clean", "pooled"] | None] = None  # see `sim.references`
     memory: ClassVar[tuple[str, ...]] = ("finished", "sets")  # see `memories`
@@ -117,14 +113,6 @@ class Strategy(FlowerStrategy):
         return [path for base in cls.__mro__ for path in vars(base).get("memory", ())]
 
     @classmethod
-    def deploys(cls) -> bool:
-        return cls.reference is None
-
-    @classmethod
-    def runs(cls, trainer: str) -> bool:
-        return trainer == cls.trainer if cls.replaces_loss else cls.head in TRAINERS[trainer].heads
-
-    @classmethod
     def suit(cls, config: Config, traits: Traits) -> dict[str, Any]:
         """Return more keys whose defaults differ, on such data."""
         return {}
@@ -141,9 +129,7 @@ class Strategy(FlowerStrategy):
     def participants(self, round: int) -> list[str]:
         """Draw the sites that train in a round."""
         able = self.able()
-        count = max(1, int(self.config.sites.fraction * len(able) + 0.5))
-        order = generator(self.config.seed, "participants", round=round).permutation(len(able))
-        return [able[index] for index in sorted(order[:count])]
+        return [able[place] for place in drawn(self.config, len(able), round)]
 
     def class_counts(self) -> list[int]:
         """Return how many rows of the whole federation are given each class."""
@@ -183,6 +169,13 @@ class Strategy(FlowerStrategy):
 
     def summary(self) -> None:
         logging.getLogger("flwr").info("\t└──> %s", self.config.strategy)
+
+
+def drawn(config: Config, sites: int, round: int) -> list[int]:
+    """Return the places, among this many sites, of those that train in a round."""
+    count = max(1, int(config.sites.fraction * sites + 0.5))
+    order = generator(config.seed, "participants", round=round).permutation(sites)
+    return sorted(order[:count].tolist())
 
 
 def training_metrics(reply: Reply) -> MetricRecord:

@@ -1,10 +1,10 @@
 """Which trainer a site uses."""
 
+from fedsift.config.registry import STRATEGIES
 from fedsift.config.schema import Config
 from fedsift.data.arrays import is_featureless
 from fedsift.data.evidence import is_ambiguous, is_informative
 from fedsift.data.site_data import SiteData
-from fedsift.registry import STRATEGIES
 from fedsift.strategies.base import Strategy
 from fedsift.strategies.private import PRIVATE
 
@@ -28,7 +28,7 @@ def trainer_for(config: Config, site: SiteData) -> str:
     """Return the site's trainer. For auto, it follows from the site's own evidence."""
     if (name := asked_for(config, site.name)) != "auto":
         return name
-    strategy, site = STRATEGIES[config.strategy.name], site.training()
+    strategy, site = STRATEGIES.line(config.strategy.name), site.training()
     if config.privacy.epsilon:  # the pick would tell of the site's labels
         return strategy.trainer
     labelled = is_informative(site.evidence)

@@ -13,14 +13,14 @@ from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar, cast
 
-import numpy as np
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
-from pydantic import Field
 from torch import Tensor
 
-from fedsift.config.schema import Config, StrategySettings
+from fedsift.config.registry import TRAINERS
+from fedsift.config.schema import Config
+from fedsift.config.strategies import FedCovaSettings
 from fedsift.data.evidence import NO_LABEL
 from fedsift.data.traits import Traits
 from fedsift.errors import some
@@ -28,66 +28,24 @@ from fedsift.messages.courier import Courier
 from fedsift.messages.records import Answer, Reply, Request, shapes_of
 from fedsift.methods.audit import unverifiable
 from fedsift.methods.corrector import corrected, noisiest
-from fedsift.methods.covariance import EMPTY, CovarianceClassifier, Moments, Rule
+from fedsift.methods.covariance import EMPTY, CovarianceClassifier, Moments
 from fedsift.methods.neighbours import Array
 from fedsift.methods.noise_model import as_probabilities, fit_noise_model, is_proven
 from fedsift.methods.withholding import without_rare
 from fedsift.models.card import ModelCard
 from fedsift.models.network import State, part, state_of, under
-from fedsift.registry import TRAINERS
 from fedsift.strategies.base import require_answers
 from fedsift.strategies.fedavg import FedAvg, FedAvgRole
 
 if TYPE_CHECKING:
     from fedsift.client.site import Site
 
-LEAST_TOLERANCE = 0.01  # with none at all, a class of few rows has no log-determinant
 _MUCH_WITHHELD = 0.1  # the share of the labels at which a note says so
 
 
-class FedCovaSettings(StrategySettings):
-    tolerance: float = Field(2.0, ge=0, le=1000)
-    """The error tolerance e; e / d is added to every covariance. 0 is the ablation."""
-    anchor: float = Field(0.01, ge=0, le=1000)
-    """The weight of the global class covariances in the loss."""
-    anchor_momentum: float = Field(0.7, ge=0, lt=1)
-    """How much of their moving average is kept each round."""
-    classifier: Rule = "subspace"
-    """The rule that turns covariances into class scores."""
-    alpha: float = Field(2.0, ge=0.5, le=6)
-    """The subspace rule's exponent; 1 is the Mahalanobis distance."""
-    means: bool = False
-    """Ablation: centre each class on its mean in the classifier and the corrector."""
-    corrector: bool = True
-    """Whether sites relabel rows during training. false is the ablation."""
-    correct_start: float = Field(0.42, ge=0, le=1)
-    """The share of the rounds after which correction starts."""
-    corrections: int = Field(10, ge=1)
-    """How many corrections are spread over the remaining rounds."""
-    correct_sites: float = Field(0.5, gt=0, le=1)
-    """The share of sites, noisiest first, that relabel in one correction."""
-    correct_rows: float = Field(0.5, gt=0, le=1)
-    """The share of a site's disputed rows, most confident first, that it relabels."""
-    threshold: float = Field(0.5, ge=0, lt=1)
-    """The probability that a new label must exceed."""
-    temperature: float | None = Field(None, gt=0)
-    """The corrector's softmax temperature (published: 10); calibrated at each site if unset."""
-    guard: bool = True
-    """Relabel only rows that are probably wrong, and only once a site vouches for the model."""
-
-    def ridge(self, dim: int) -> float:
-        """Return t = e / d."""
-        return max(self.tolerance, LEAST_TOLERANCE) / dim
-
-    def fit(self, moments: Moments) -> CovarianceClassifier:
-        ridge = self.ridge(moments.scatters.shape[-1])
-        return CovarianceClassifier.fit(moments, ridge, self.classifier, self.alpha)
-
-    def correction_rounds(self, rounds: int) -> set[int]:
-        """Return the rounds that end in a correction. For 500: 210, 239, ..., as published."""
-        # Round 1 is left out, as its moments are those of the untrained encoder.
-        due = np.linspace(self.correct_start * rounds, rounds, self.corrections, endpoint=False)
-        return {r for r in due.round().astype(int).tolist() if self.corrector and 1 < r < rounds}
+def fitted(settings: FedCovaSettings, moments: Moments) -> CovarianceClassifier:
+    ridge = settings.ridge(moments.scatters.shape[-1])
+    return CovarianceClassifier.fit(moments, ridge, settings.classifier, settings.alpha)
 
 
 class FedCovaRole(FedAvgRole):
@@ -128,13 +86,13 @@ class FedCovaRole(FedAvgRole):
         external = single & (site.name in self.request.options.get("included", ()))
         if external.any():
             others = moments.without(self.told_moments(site, features))
-            scores[external] = self.settings.fit(others)(features[external])
+            scores[external] = fitted(self.settings, others)(features[external])
         if not external.all():
-            scores[~external] = self.settings.fit(moments)(features[~external])
+            scores[~external] = fitted(self.settings, moments)(features[~external])
         return scores
 
     def classify(self, site: Site, rows: Tensor) -> Tensor:
-        classifier = self.settings.fit(Moments(**part("moments", self.request.arrays)))
+        classifier = fitted(self.settings, Moments(**part("moments", self.request.arrays)))
         scores: Tensor = classifier(super().classify(site, rows))
         return scores
 
@@ -173,10 +131,7 @@ class FedCovaRole(FedAvgRole):
 class FedCova(FedAvg):
     """Aggregate class covariances, and let everybody else correct each site's labels."""
 
-    Settings = FedCovaSettings
     role: ClassVar[type[FedAvgRole]] = FedCovaRole
-    head = "covariance"
-    trainer = "cova"
     memory: ClassVar[tuple[str, ...]] = ("moments", "included", "anchors", "adopting")
     defaults: ClassVar[dict[str, dict[str, Any]]] = {
         "mlp": {"trainer.batch-size": 256},
@@ -250,7 +205,7 @@ class FedCova(FedAvg):
         return MetricRecord({"correcting_sites": len(self.adopting)})
 
     def model(self, weights: State) -> State:
-        classifier = state_of(self.settings.fit(self.moments))
+        classifier = state_of(fitted(self.settings, self.moments))
         return under("network", weights) | under("classifier", classifier)
 
     def notes(self) -> list[str]:

@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from fedsift.config.registry import TRAINERS
 from fedsift.messages.courier import Courier
 from fedsift.messages.records import Answer, Request
-from fedsift.registry import TRAINERS
 
 if TYPE_CHECKING:
     from fedsift.client.site import Site

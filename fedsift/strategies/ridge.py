@@ -105,7 +105,6 @@ class Ridge(Strategy):
     """Fit one regression in closed form from the sites' sums. It runs dpcls."""
 
     role = RidgeRole
-    trainer = "dpcls"
     memory = ("included", "moments")
 
     def __init__(self, config: Config, card: ModelCard, courier: Courier) -> None:
@@ -114,10 +113,6 @@ class Ridge(Strategy):
         self.included = list(courier.members)  # the sites whose rows are in the Gram matrix
         self.moments: Tensor | None = None  # ΦᵀF
         self._solver: RidgeSolver | None = None
-
-    @classmethod
-    def runs(cls, trainer: str) -> bool:
-        return trainer == cls.trainer
 
     @classmethod
     def check(cls, config: Config, traits: Traits) -> None:

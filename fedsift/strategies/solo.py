@@ -49,10 +49,6 @@ class Solo(Strategy):
     role = SoloRole
 
     @classmethod
-    def deploys(cls) -> bool:
-        return False
-
-    @classmethod
     def check(cls, config: Config, traits: Traits) -> None:
         if config.sites.crossing == "honour":
             raise InputError("sites.crossing=honour needs exchanges, and solo makes none.")

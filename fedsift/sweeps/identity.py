@@ -13,10 +13,10 @@ from typing import Any
 
 import joblib
 
+from fedsift.config.registry import STRATEGIES, TRAINERS
 from fedsift.config.schema import IN_MEMORY
 from fedsift.data.paths import expand
 from fedsift.errors import InputError
-from fedsift.registry import STRATEGIES, TRAINERS
 
 _FILES = ("data.path", "data.test", "data.edges", "data.decisions")
 _MODELS = ("model.weights", "model.backbone")  # files only where the path is absolute

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from fedsift.config.parse import parse_general
+from fedsift.config.registry import STRATEGIES, TRAINERS
 from fedsift.config.sources import Source, gather, merged, read_toml
 from fedsift.errors import InputError, nearest
 from fedsift.inputs import Inputs
-from fedsift.registry import STRATEGIES, TRAINERS
 from fedsift.store.claim import run_folder
 from fedsift.sweeps.cells import Cell, Layout, label, shown
 from fedsift.sweeps.identity import Identity

@@ -5,9 +5,9 @@ import pytest
 
 from fedsift import InputError
 from fedsift.config.parse import fields, parse
+from fedsift.config.registry import STRATEGIES, TRAINERS
 from fedsift.config.schema import Config
 from fedsift.config.sources import gather
-from fedsift.registry import STRATEGIES, TRAINERS
 
 ROOT = Path(__file__).parents[2]
 OWN = "data.path=x.csv data.label=y"
@@ -21,7 +21,7 @@ def all_keys():
     keys = set(fields(Config))
     for registry, prefix in [(STRATEGIES, "strategy."), (TRAINERS, "trainer.")]:
         for name in registry.built_in:
-            keys |= set(fields(registry[name].Settings, prefix))
+            keys |= set(fields(registry.line(name).settings, prefix))
     return keys
 
 

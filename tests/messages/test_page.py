@@ -8,8 +8,8 @@ import pytest
 import torch
 from scipy.io import savemat
 
+from fedsift.config.registry import STRATEGIES, TRAINERS
 from fedsift.methods.withholding import is_common
-from fedsift.registry import STRATEGIES, TRAINERS
 
 PAGE = Path(__file__).parents[2] / "docs/messages.md"
 SHORT = "rounds=3 model.hidden=8 audit.judge=model data.label=label"

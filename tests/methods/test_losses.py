@@ -9,10 +9,10 @@ from torch.nn.functional import cross_entropy, one_hot
 
 from fedsift.client.trainers.base import Batch
 from fedsift.config.parse import parse
+from fedsift.config.registry import TRAINERS
 from fedsift.messages.records import Request
 from fedsift.methods.losses import mixup_loss, squared_distance
 from fedsift.methods.mixture import upper_component
-from fedsift.registry import TRAINERS
 
 LOGITS = torch.randn(8, 4, generator=torch.Generator().manual_seed(0))
 LABELS = torch.arange(8) % 4

@@ -10,7 +10,7 @@ from filelock import FileLock
 
 import fedsift
 from fedsift import InputError, RunError
-from fedsift.registry import STRATEGIES
+from fedsift.config.registry import STRATEGIES
 from fedsift.store import claim
 from fedsift.store.checkpoint import load_checkpoint, save_checkpoint
 

@@ -8,6 +8,8 @@ from safetensors.torch import load_file
 
 from fedsift.client.site import Site
 from fedsift.config.parse import parse
+from fedsift.config.registry import STRATEGIES
+from fedsift.config.strategies import FedCovaSettings
 from fedsift.engines.grid import WorkerGrid
 from fedsift.engines.worker import Worker
 from fedsift.messages.courier import Courier
@@ -15,9 +17,7 @@ from fedsift.messages.link import Link
 from fedsift.messages.records import to_arrays
 from fedsift.methods.covariance import Moments
 from fedsift.models.network import Network, infer, part, state_of
-from fedsift.registry import STRATEGIES
 from fedsift.sim.simulation import simulate
-from fedsift.strategies.fedcova import FedCovaSettings
 
 SMALL = {"rounds": 4, "sites.count": 3, "data.limit": 300}
 

@@ -13,14 +13,14 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedsift.config.schema import Config, Head, TrainerSettings
+from fedsift.config.registry import STRATEGIES
+from fedsift.config.schema import Config
 from fedsift.data.traits import Traits
 from fedsift.messages.records import Request
 from fedsift.methods.augment import AUGMENTATIONS
 from fedsift.methods.neighbours import Array
 from fedsift.models.network import Network, infer
 from fedsift.models.optimizers import optimizer_for
-from fedsift.registry import STRATEGIES
 
 if TYPE_CHECKING:
     from fedsift.client.site import Site
@@ -52,9 +52,6 @@ Loss = Callable[[Network, Batch], Tensor]
 class Trainer(ABC):
     """Made once for a request, and used for each site of a node that has this trainer."""
 
-    Settings: ClassVar[type[TrainerSettings]] = TrainerSettings
-    heads: ClassVar[tuple[Head, ...]] = ("linear",)  # it runs with the strategies that have one
-    strategy: ClassVar[str] = "fedavg"  # the one that it gets when named alone
     infers_labels: ClassVar[bool] = False  # whether `soft_labels` returns any
     overweighs: ClassVar[bool] = False  # whether a row's soft labels may add up to more than 1
     needs_labels: ClassVar[bool] = True  # whether a site without any sits out
@@ -64,7 +61,7 @@ class Trainer(ABC):
         self.config = config
         self.request = request
         self.device = config.device
-        self.head = STRATEGIES[config.strategy.name].head
+        self.head = STRATEGIES.line(config.strategy.name).head
 
     @classmethod
     def defaults(cls, config: Config, traits: Traits) -> dict[str, Any]:

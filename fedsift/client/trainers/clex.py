@@ -4,12 +4,12 @@ from functools import cached_property
 from typing import Any, cast
 
 import torch
-from pydantic import Field
 from torch import Tensor
 
 from fedsift.client.trainers.base import Batch
 from fedsift.client.trainers.cova import CovarianceTrainer
-from fedsift.config.schema import Config, TrainerSettings
+from fedsift.config.schema import Config
+from fedsift.config.trainers import ClexSettings
 from fedsift.data.traits import Traits
 from fedsift.errors import InputError
 from fedsift.methods.clex import draw_others, exchange, inconsistency, suppression
@@ -17,25 +17,8 @@ from fedsift.methods.losses import cross_entropy
 from fedsift.models.network import Network
 
 
-class ClexSettings(TrainerSettings):
-    exchange: float = Field(0.5, ge=0, le=1)
-    """The share of the other classes whose logits the two views swap. 0 is the ablation."""
-    normalise: bool = True
-    """Whether logits are divided by their 3-norm before suppression."""
-    suppression: float = Field(1.0, ge=0)
-    """The weight of pushing down the other classes."""
-    spared: int = Field(1, ge=0)
-    """How many of them, drawn at random, are not pushed down. 0 is the ablation."""
-    consistency: float = Field(2.0, ge=0)
-    """The weight of the two views' agreement on where each class is seen."""
-    cross_entropy: float = Field(0.4, ge=0)
-    """The weight of each view's cross-entropy."""
-
-
 class Clex(CovarianceTrainer):
     """For images with wrong labels: push other classes down, alike in an image and its mirror."""
-
-    Settings = ClexSettings
 
     @classmethod
     def defaults(cls, config: Config, traits: Traits) -> dict[str, Any]:

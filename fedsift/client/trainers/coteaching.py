@@ -2,28 +2,19 @@
 
 from typing import Any, cast
 
-from pydantic import Field
 from torch import Tensor
 
 from fedsift.client.trainers.base import Batch, Trainer
-from fedsift.config.schema import Config, TrainerSettings
+from fedsift.config.schema import Config
+from fedsift.config.trainers import CoTeachingSettings
 from fedsift.data.traits import Traits
 from fedsift.errors import InputError
 from fedsift.methods.losses import cross_entropy, ramp, small_losses
 from fedsift.models.network import Network
 
 
-class CoTeachingSettings(TrainerSettings):
-    forget_rate: float | None = Field(None, ge=0, lt=1)
-    """The share of each batch that is dropped; ρτ under simulated noise, else 0.2."""
-    warm_up: float = Field(0.25, ge=0, le=1)
-    """The share of the rounds over which that share rises from 0."""
-
-
 class CoTeaching(Trainer):
     """Two networks, each of which learns from the rows that the other finds easiest."""
-
-    Settings = CoTeachingSettings
 
     @classmethod
     def defaults(cls, config: Config, traits: Traits) -> dict[str, Any]:

@@ -1,20 +1,16 @@
 """FedCova's own trainer."""
 
 from functools import cached_property
-from typing import ClassVar
 
 from torch import Tensor
 
 from fedsift.client.trainers.base import Batch, Trainer
-from fedsift.config.schema import Head
 from fedsift.methods.coding_rate import CodingRateLoss
 from fedsift.models.network import Network
 
 
 class CovarianceTrainer(Trainer):
     """A trainer that can run with FedCova, whose requests bring the terms of its loss."""
-
-    heads: ClassVar[tuple[Head, ...]] = ("linear", "covariance")
 
     @cached_property
     def covariance_loss(self) -> CodingRateLoss:
@@ -31,6 +27,3 @@ class CovarianceTrainer(Trainer):
 
 class Cova(CovarianceTrainer):
     """The covariance loss: each class into few directions, and the classes apart."""
-
-    heads = ("covariance",)
-    strategy = "fedcova"

@@ -33,8 +33,6 @@ _PASSES = 100  # that the penalty's schedule is made for; they are spread over t
 class Dpcls(CovarianceTrainer):
     """For candidate sets: rows whose sets are disjoint keep their neighbours apart."""
 
-    Settings = DpclsSettings
-    strategy = "ridge"
     infers_labels = True
 
     @classmethod

@@ -30,8 +30,6 @@ if TYPE_CHECKING:
 class Mlp(Trainer):
     """PTA's baseline that ignores the edges."""
 
-    Settings = DiffusionSettings
-    strategy = "fedsgd"
     models: ClassVar[tuple[str, ...]] = SHALLOW
     rate: ClassVar[float] = 0.01
     changes: ClassVar[dict[str, Any]] = {"model.dropout": 0.5}

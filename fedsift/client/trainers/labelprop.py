@@ -32,8 +32,6 @@ _SETTLED = 1e-4
 class LabelProp(CovarianceTrainer):
     """For missing labels: a row takes those that a random walk from it reaches."""
 
-    Settings = LabelPropSettings
-    strategy = "fedcova"
     infers_labels = True
     needs_labels = False
     relays = ("labels",)

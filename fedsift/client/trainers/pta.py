@@ -33,8 +33,6 @@ _LOSS_WEIGHT = {"adaptive": 0.05, "static": 0.05, "dynamic": 10.0}
 class Pta(CovarianceTrainer):
     """For graphs: propagate the labels, then train on them as the model comes to believe them."""
 
-    Settings = PtaSettings
-    strategy = "fedsgd"
     infers_labels = True
     overweighs = True  # a node with many labelled neighbours
     needs_labels = False

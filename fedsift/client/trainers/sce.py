@@ -2,28 +2,18 @@
 
 from typing import cast
 
-from pydantic import Field
 from torch import Tensor
 
 from fedsift.client.trainers.base import Batch, Trainer
-from fedsift.config.schema import TrainerSettings
+from fedsift.config.trainers import SceSettings
 from fedsift.methods.losses import row_losses
 from fedsift.models.network import Network
 
 LOG_ZERO = -4  # the paper's A
 
 
-class SceSettings(TrainerSettings):
-    cross_entropy: float = Field(0.1, ge=0)
-    """α, the weight of cross-entropy."""
-    reverse: float = Field(1.0, ge=0)
-    """β, the weight of reverse cross-entropy."""
-
-
 class Sce(Trainer):
     """Cross-entropy, plus the same with label and prediction swapped, which is bounded."""
-
-    Settings = SceSettings
 
     def loss(self, network: Network, batch: Batch) -> Tensor:
         settings = cast(SceSettings, self.config.trainer)

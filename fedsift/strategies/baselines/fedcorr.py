@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, cast
 import torch
 from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
 from flwr.serverapp import Grid
-from pydantic import Field
 from torch import Tensor
 
-from fedsift.config.schema import Config, StrategySettings
+from fedsift.config.schema import Config
+from fedsift.config.strategies import FedCorrSettings
 from fedsift.data.evidence import NO_LABEL
 from fedsift.messages.courier import Courier
 from fedsift.messages.records import Answer, Figures, Reply, Request, to_arrays, to_state
@@ -34,21 +34,6 @@ if TYPE_CHECKING:
 
 _NEIGHBOURS = 20
 _MEASURED_ROWS = 4000  # distances are taken between all pairs of these
-
-
-class FedCorrSettings(StrategySettings):
-    passes: int = Field(5, ge=1)
-    """T₁, the passes of the first stage; at most a third of the rounds."""
-    proximal: float = Field(5.0, ge=0)
-    """β; times a site's estimated noise, the weight of its squared distance in those passes."""
-    mixup: float = Field(1.0, gt=0, le=1000)
-    """α of mixup in those passes."""
-    correct_rows: float = Field(0.5, ge=0, le=1)
-    """π, the share of a site's noisy rows, largest loss first, that a pass may relabel."""
-    threshold: float = Field(0.5, ge=0, lt=1)
-    """θ, the probability that a new label must exceed."""
-    clean_below: float = Field(0.1, ge=0, le=1)
-    """κ, the estimated noise up to which a site takes part in the second stage."""
 
 
 def intrinsic_dimension(points: Tensor) -> float:
@@ -107,9 +92,7 @@ class FedCorrRole(FedAvgRole):
 class FedCorr(FedAvg):
     """Find noisy sites by the dimension of their predictions, and relabel them from clean ones."""
 
-    Settings = FedCorrSettings
     role = FedCorrRole
-    replaces_loss = True
     memory = ("dimensions", "noise")
 
     def __init__(self, config: Config, card: ModelCard, courier: Courier) -> None:

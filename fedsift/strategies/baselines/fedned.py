@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 import torch
-from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import dropout, interpolate, one_hot
 
-from fedsift.config.schema import Config, StrategySettings
+from fedsift.config.schema import Config
+from fedsift.config.strategies import FedNedSettings
 from fedsift.data.built_in import load_built_in
 from fedsift.data.traits import Traits
 from fedsift.errors import InputError
@@ -35,21 +35,6 @@ if TYPE_CHECKING:
 
 _PUBLIC_ROWS = 128
 _DROPOUT_PASSES = 10
-
-
-class FedNedSettings(StrategySettings):
-    warm_up: float = Field(0.25, ge=0, le=1)
-    """The share of the rounds that is plain FedAvg."""
-    public: str = "digits"
-    """The built-in set that the server's images come from. For a table, it draws random rows."""
-    uncertainty: float = Field(1.2, ge=1)
-    """A network is extremely noisy if its entropy is above this many times the mean."""
-    threshold: float = Field(0.95, ge=0, lt=1)
-    """The probability that a pseudo-label must exceed."""
-    distil_steps: int = Field(5, ge=0)
-    """The server's steps of negative distillation in a round. 0 is the ablation."""
-    server_rate: float = Field(1e-5, gt=0)
-    """Their step size, under Adam."""
 
 
 def public_rows(config: Config, shape: tuple[int, ...]) -> Tensor:
@@ -104,9 +89,7 @@ class FedNedRole(FedAvgRole):
 class FedNed(Aggregator):
     """Leave the most uncertain networks out of the average, and steer away from what they say."""
 
-    Settings = FedNedSettings
     role = FedNedRole
-    replaces_loss = True
     memory = ("extreme",)
 
     def __init__(self, config: Config, card: ModelCard, courier: Courier) -> None:

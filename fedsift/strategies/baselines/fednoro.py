@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, cast
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import Field
 from torch import Tensor
 
-from fedsift.config.schema import Config, StrategySettings
+from fedsift.config.schema import Config
+from fedsift.config.strategies import FedNoRoSettings
 from fedsift.messages.courier import Courier
 from fedsift.messages.records import Answer, Request
 from fedsift.methods.losses import cross_entropy, ramp
@@ -29,13 +29,6 @@ if TYPE_CHECKING:
 
 _TEMPERATURE = 0.8
 _FITS = 9
-
-
-class FedNoRoSettings(StrategySettings):
-    warm_up: float = Field(0.25, ge=0, le=1)
-    """The share of the rounds, and one at least, before the noisy sites are identified."""
-    distillation: float = Field(0.8, ge=0, le=1)
-    """The greatest weight λ that the shared model's opinion gets at a noisy site."""
 
 
 def noisy_sites(losses: NDArray[Any], held: NDArray[np.bool_]) -> NDArray[np.bool_]:
@@ -85,9 +78,7 @@ class FedNoRoRole(FedAvgRole):
 class FedNoRo(Aggregator):
     """Find noisy sites by their losses on each class, and weigh them by distance from the clean."""
 
-    Settings = FedNoRoSettings
     role = FedNoRoRole
-    replaces_loss = True
     memory = ("noisy",)
 
     def __init__(self, config: Config, card: ModelCard, courier: Courier) -> None:

@@ -6,9 +6,8 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, cast
 
 from flwr.serverapp import strategy as flower
-from pydantic import Field
 
-from fedsift.config.schema import StrategySettings
+from fedsift.config.strategies import FedProxSettings
 from fedsift.messages.records import Request
 from fedsift.methods.losses import squared_distance
 from fedsift.models.network import State
@@ -18,11 +17,6 @@ from fedsift.strategies.fedavg import FedAvg, FedAvgRole
 if TYPE_CHECKING:
     from fedsift.client.site import Site
     from fedsift.client.trainers.base import Loss
-
-
-class FedProxSettings(StrategySettings):
-    proximal: float = Field(0.01, gt=0)
-    """μ, the weight of half the squared distance from the shared network."""
 
 
 class FedProxRole(FedAvgRole):
@@ -36,7 +30,6 @@ class FedProxRole(FedAvgRole):
 class FedProx(FedAvg):
     """FedAvg, with each site held near the shared network."""
 
-    Settings = FedProxSettings
     role = FedProxRole
 
     def train_request(self, round: int, weights: State) -> Request:

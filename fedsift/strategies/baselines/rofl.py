@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, cast
 
 import torch
-from pydantic import Field
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, normalize, one_hot
 
-from fedsift.config.schema import Config, StrategySettings
+from fedsift.config.schema import Config
+from fedsift.config.strategies import RoFLSettings
 from fedsift.messages.courier import Courier
 from fedsift.messages.records import Answer, Figures, Reply, Request
 from fedsift.methods.losses import cross_entropy, ramp, small_losses
@@ -26,17 +26,6 @@ from fedsift.strategies.fedavg import FedAvg, FedAvgRole
 if TYPE_CHECKING:
     from fedsift.client.site import Site
     from fedsift.client.trainers.base import Batch, Loss
-
-
-class RoFLSettings(StrategySettings):
-    forget_rate: float | None = Field(None, ge=0, lt=1)
-    """The share of each batch that is dropped; ρτ under simulated noise, else 0.2."""
-    warm_up: float = Field(0.25, ge=0, le=1)
-    """The share of the rounds over which that share rises, and before pseudo-labels are used."""
-    centroid: float = Field(1.0, ge=0)
-    """The weight of a confident row's distance from its centroid."""
-    entropy: float = Field(0.8, ge=0)
-    """The weight of the predictions' entropy."""
 
 
 def class_means(features: Tensor, targets: Tensor) -> Tensor:
@@ -101,9 +90,7 @@ class RoFLRole(FedAvgRole):
 class RoFL(FedAvg):
     """Learn from small-loss rows, and trust a label only where the shared centroids agree."""
 
-    Settings = RoFLSettings
     role = RoFLRole
-    replaces_loss = True
     memory = ("centroids",)
 
     def __init__(self, config: Config, card: ModelCard, courier: Courier) -> None:
