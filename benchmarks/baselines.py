@@ -10,7 +10,7 @@ from pathlib import Path
 import tomli_w
 
 import fedsift
-from fedsift.registry import STRATEGIES
+from fedsift.config.registry import STRATEGIES
 
 SWEEP = Path(__file__).parents[1] / "examples" / "sweeps" / "baselines.toml"
 CASES = ("sym. 0.8, 0.7", "asym. 0.6, 0.7")

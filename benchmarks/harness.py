@@ -54,20 +54,29 @@ def measure(*settings: str) -> dict:
 
 
 def timed(*words: str) -> tuple[float, float]:
+    """Run a command of fedsift's. Return what `watched` does."""
+    return watched([sys.executable, "-m", "fedsift", *words])
+
+
+def watched(command: list, memory: bool = True) -> tuple[float, float]:
     """Run a command. Return its seconds, and the peak GB of all its processes together.
 
     Memory is proportional set size where Linux gives it, so shared pages count once.
     """
-    started, peak = time.monotonic(), 0
-    process = psutil.Popen([sys.executable, "-m", "fedsift", *words], stdout=subprocess.DEVNULL)
-    while True:
-        with contextlib.suppress(psutil.TimeoutExpired):
-            if process.wait(0.5):
-                raise SystemExit(f"Failed: fedsift {' '.join(words)}")
-            return time.monotonic() - started, peak / 1e9
-        with contextlib.suppress(psutil.Error):
-            sizes = [p.memory_full_info() for p in (process, *process.children(recursive=True))]
-            peak = max(peak, sum(getattr(size, "pss", size.rss) for size in sizes))
+    with tempfile.TemporaryFile("w+") as said:
+        started, peak = time.monotonic(), 0
+        process = subprocess.Popen(command, stdout=said, stderr=said)
+        while memory and process.poll() is None:
+            with contextlib.suppress(psutil.Error):
+                family = [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
+                sizes = [member.memory_full_info() for member in family]
+                peak = max(peak, sum(getattr(size, "pss", size.rss) for size in sizes))
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                process.wait(0.25)
+        if process.wait():
+            said.seek(0)
+            raise SystemExit(f"{said.read()}Failed: {' '.join(map(str, command))}")
+        return time.monotonic() - started, peak / 1e9
 
 
 def _worker_bytes(process: psutil.Process) -> int:

@@ -272,6 +272,8 @@ class Config(Section):
     """How many Ray workers; one for each core."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where tensors live; auto is cuda when there is a GPU."""
+    precision: Literal["auto", "full", "mixed"] = "auto"
+    """mixed multiplies in bfloat16; auto is mixed where the hardware and the data gain by it."""
     tensorboard: bool = False
     """Also log each round's figures for TensorBoard, under tensorboard/ in the folder."""
 

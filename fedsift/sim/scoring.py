@@ -58,8 +58,8 @@ class Scorer:
         self._test_nodes = test_nodes
         self._card = card
         self._device = device
-        self._features = torch.tensor(test_features)
-        self._labels = test_labels
+        self.features = torch.tensor(test_features)
+        self.labels = test_labels
         self.truths = truths
 
     @cached_property
@@ -68,9 +68,9 @@ class Scorer:
 
     def accuracy(self, state: State) -> dict[str, float | None]:
         """Return a model's accuracy, plain and as the mean over classes, on the test rows."""
-        if not len(self._labels):
+        if not len(self.labels):
             return {"accuracy": None, "balanced_accuracy": None}
-        return accuracies(self._predicted(state), self._labels)
+        return accuracies(self._predicted(state), self.labels)
 
     def final(self, state: State, folder_of: FolderOf) -> tuple[dict[str, Any], dict[str, Any]]:
         """Score the model and the audits, for all sites together and for each."""
@@ -86,8 +86,8 @@ class Scorer:
 
     def predictions(self, state: State, folder_of: FolderOf) -> tuple[Labels, Labels]:
         """Return the predictions for the test rows, or for a graph's test nodes, and the labels."""
-        if len(self._labels):
-            return self._predicted(state), self._labels
+        if len(self.labels):
+            return self._predicted(state), self.labels
         pairs = [np.zeros((2, 0), np.int64)]
         for name, labels in self._test_nodes.items():
             failed = torch.full(labels.shape, NO_LABEL)
@@ -98,7 +98,7 @@ class Scorer:
 
     def _predicted(self, state: State) -> Labels:
         self._model.load_state_dict(state)
-        return infer(self._model, self._features).argmax(1).numpy()
+        return infer(self._model, self.features).argmax(1).numpy()
 
     def outcome(self, folder_of: FolderOf, name: str) -> pd.DataFrame:
         """Return, for each row of a site, its true, given and final label and its suspicion."""

@@ -1,0 +1,65 @@
+"""The three loads as fedsift's settings, and their rows as files for its peers."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+
+from fedsift.config.parse import parse
+from fedsift.models.network import starting_weights
+from fedsift.sim.simulation import simulate
+from fedsift.strategies.base import drawn
+
+PLAIN = {
+    "strategy.name": "fedavg",
+    "noise.kind": "none",
+    "sites.partition": "iid",
+    "sites.fraction": 1.0,
+    "trainer.epochs": 1,
+    "trainer.schedule": "constant",
+    "trainer.augment": "none",
+    "trainer.momentum": 0.9,
+    "trainer.weight-decay": 5e-4,
+    "audit.judge": "model",
+    "engine": "ray",
+    "device": "cpu",
+}
+
+
+def loads(data: Path) -> dict[str, dict]:
+    """Each batch size divides the sites' rows, so that every simulator takes the same steps."""
+    fashion = PLAIN | {"data.name": "fashion-mnist", "model.name": "mlp", "rounds": 15}
+    return {
+        "mlp": fashion
+        | {"sites.count": 20, "trainer.batch-size": 250, "trainer.learning-rate": 0.1},
+        "small-sites": fashion
+        | {"sites.count": 1000, "sites.fraction": 0.1, "data.limit": 50_000}
+        | {"trainer.batch-size": 10, "trainer.learning-rate": 0.03},
+        "cnn": PLAIN
+        | {"data.path": f"{data}/cifar10n/train-*.parquet", "data.label": "clean_label"}
+        | {"data.test": f"{data}/cifar10n/test.parquet", "model.name": "cnn", "rounds": 4}
+        | {"sites.count": 10, "trainer.batch-size": 50, "trainer.learning-rate": 0.03},
+    }
+
+
+def export(settings: dict, folder: Path) -> None:
+    """Write what `work.open_work` reads."""
+    simulation = simulate(parse(settings))
+    sites, scorer = list(simulation.sites.values()), simulation.scorer
+    arrays = {
+        "train-images": np.concatenate([site.features for site in sites]),
+        "train-labels": np.concatenate([site.evidence.argmax(1) for site in sites]),
+        "test-images": scorer.features.numpy(),
+        "test-labels": scorer.labels,
+    }
+    for name, array in arrays.items():
+        np.save(folder / name, array)
+    first = starting_weights(simulation.card.architecture, simulation.config)
+    np.savez(folder / "weights", *first.values())
+    rounds = range(1, settings["rounds"] + 1)
+    work = {
+        "settings": settings,
+        "starts": np.cumsum([0, *(len(site.rows) for site in sites)]).tolist(),
+        "participants": [drawn(simulation.config, len(sites), round) for round in rounds],
+    }
+    (folder / "work.json").write_text(json.dumps(work))

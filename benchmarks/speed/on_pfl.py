@@ -1,0 +1,90 @@
+"""pfl-research, with one process for each core under torchrun, and its evaluation shared out."""
+
+import os
+import sys
+import time
+from functools import partial
+from itertools import chain
+
+import numpy as np
+import torch
+from pfl.aggregate.simulate import SimulatedBackend
+from pfl.aggregate.weighting import WeightByDatapoints
+from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
+from pfl.callback import CentralEvaluationCallback
+from pfl.data.dataset import Dataset
+from pfl.data.federated_dataset import FederatedDataset
+from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
+from pfl.metrics import Metrics, Weighted
+from pfl.model.pytorch import PyTorchModel
+from torch import Tensor, nn
+from work import TEST_BATCH, open_work
+
+
+class Scored(nn.Module):
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        if not self.training:
+            self.train()
+        return nn.functional.cross_entropy(self.model(images), labels)
+
+    @torch.no_grad()
+    def metrics(self, images: Tensor, labels: Tensor) -> dict[str, Weighted]:
+        if self.training:
+            self.eval()
+        right = (self.model(images).argmax(1) == labels).sum()
+        return {"accuracy": Weighted(int(right), len(labels))}
+
+
+class Timed(CentralEvaluationCallback):
+    def __init__(self, tested: Dataset) -> None:
+        super().__init__(tested, NNEvalHyperParams(TEST_BATCH), format_fn=str)
+        self.ends, self.accuracy = [], 0.0
+
+    def after_central_iteration(self, *arguments, **named) -> tuple[bool, Metrics]:
+        stop, metrics = super().after_central_iteration(*arguments, **named)
+        self.accuracy = metrics.to_simple_dict().get("accuracy")
+        self.ends.append(time.time())
+        return stop, metrics
+
+
+def shuffled(sites: list[tuple[Tensor, Tensor]], site: int) -> Dataset:
+    """pfl takes a site's batches in the order that it is given."""
+    order = torch.randperm(len(sites[site][1]))
+    return Dataset([tensor[order] for tensor in sites[site]], user_id=str(site))
+
+
+def main(folder: str) -> None:
+    torch.set_num_threads(1)
+    work = open_work(folder)
+    torch.manual_seed(work["seed"])
+    np.random.seed(work["seed"])  # noqa: NPY002  (pfl's processes agree through it)
+    scored = Scored(work.model())
+    # pfl averages parameters alone. The others also average BatchNorm's statistics.
+    statistics = {name: t for name, t in scored.named_buffers() if t.is_floating_point()}
+    central = torch.optim.SGD([*scored.parameters(), *statistics.values()], lr=1.0)
+    model = PyTorchModel(scored, work.optimizer(), central)
+    model.variable_map.update(statistics)
+
+    # All sites are of one size, so there is nothing for pfl to balance.
+    order = chain.from_iterable(work.participants)
+    sites = FederatedDataset(partial(shuffled, work.sites()), partial(next, order))
+    timed, never = Timed(Dataset(list(work.rows("test")))), work["rounds"] + 1
+    FederatedAveraging().run(
+        NNAlgorithmParams(work["rounds"], never, len(work.participants[0]), None),
+        SimulatedBackend(sites, None, [WeightByDatapoints()]),
+        model,
+        NNTrainHyperParams(work["trainer.batch-size"], 1, work["trainer.learning-rate"]),
+        NNEvalHyperParams(TEST_BATCH),
+        [timed],
+        send_metrics_to_platform=False,
+    )
+    if os.environ["RANK"] == "0":
+        work.report(timed.ends, timed.accuracy)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,94 @@
+"""The work that every simulator does, and the plain PyTorch that fedsift's peers do it with."""
+
+import json
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Work:
+    """A folder with the rows, the sites and the first weights that fedsift itself would use."""
+
+    folder: Path
+    settings: dict
+    starts: list[int]  # of each site's rows, and then their end
+    participants: list[list[int]]  # by round
+
+    def __getitem__(self, key: str):
+        return self.settings[key]
+
+    def rows(self, part: str) -> tuple[Tensor, Tensor]:
+        """Return images as bytes, and labels. Processes share the pages of the files."""
+        files = (self.folder / f"{part}-{name}.npy" for name in ("images", "labels"))
+        return tuple(torch.from_numpy(np.load(file, mmap_mode="c")) for file in files)
+
+    def sites(self) -> list[tuple[Tensor, Tensor]]:
+        return list(
+            zip(*(t.tensor_split(self.starts[1:-1]) for t in self.rows("train")), strict=True)
+        )
+
+    def model(self) -> nn.Module:
+        model = Classifier(self["model.name"], self["precision"] == "mixed")
+        with np.load(self.folder / "weights.npz") as stored:
+            first = map(torch.from_numpy, stored.values())
+            model.load_state_dict(dict(zip(model.state_dict(), first, strict=True)))
+        return model
+
+    def optimizer(self) -> partial:
+        momentum, decay = self["trainer.momentum"], self["trainer.weight-decay"]
+        return partial(torch.optim.SGD, momentum=momentum, weight_decay=decay, fused=True)
+
+    def train(self, model: nn.Module, images: Tensor, labels: Tensor) -> None:
+        """Take one pass over a site's rows."""
+        optimizer = self.optimizer()(model.parameters(), lr=self["trainer.learning-rate"])
+        model.train()
+        for chosen in torch.randperm(len(labels)).split(self["trainer.batch-size"]):
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(model(images[chosen]), labels[chosen]).backward()
+            optimizer.step()
+
+    def report(self, ends: list[float], accuracy: float) -> None:
+        """``ends`` are the times at which the rounds ended."""
+        (self.folder / "report.json").write_text(json.dumps({"ends": ends, "accuracy": accuracy}))
+
+
+@cache
+def open_work(folder: str) -> Work:
+    return Work(Path(folder), **json.loads(Path(folder, "work.json").read_text()))
+
+
+class Classifier(nn.Module):
+    """fedsift's mlp for Fashion-MNIST, or its cnn for CIFAR-10."""
+
+    def __init__(self, name: str, mixed: bool) -> None:
+        super().__init__()
+        self.mixed = mixed
+        self.layout = torch.channels_last if name == "cnn" else torch.contiguous_format
+        layers, width = [], 784
+        if name == "cnn":
+            for before, after in ((3, 16), (16, 32), (32, 64)):
+                layers += [nn.Conv2d(before, after, 3, padding=1, bias=False), nn.MaxPool2d(2)]
+                layers += [nn.BatchNorm2d(after), nn.ReLU(inplace=True)]
+            width = 1024
+        layers += [nn.Flatten(), nn.Linear(width, 256, bias=False), nn.BatchNorm1d(256)]
+        self.layers = nn.Sequential(*layers, nn.ReLU(inplace=True), nn.Linear(256, 10))
+
+    def forward(self, images: Tensor) -> Tensor:
+        kind = torch.bfloat16 if self.mixed else torch.float32
+        with torch.autocast("cpu", enabled=self.mixed):
+            return self.layers(images.to(kind, memory_format=self.layout).div_(255)).float()
+
+
+TEST_BATCH = 250
+
+
+@torch.no_grad()
+def accuracy(model: nn.Module, images: Tensor, labels: Tensor) -> float:
+    model.eval()
+    predicted = torch.cat([model(batch).argmax(1) for batch in images.split(TEST_BATCH)])
+    return float((predicted == labels).double().mean())
