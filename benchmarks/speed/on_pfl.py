@@ -11,7 +11,7 @@ import torch
 from pfl.aggregate.simulate import SimulatedBackend
 from pfl.aggregate.weighting import WeightByDatapoints
 from pfl.algorithm import FederatedAveraging, NNAlgorithmParams
-from pfl.callback import CentralEvaluationCallback
+from pfl.callback.central_evaluation import CentralEvaluationCallback
 from pfl.data.dataset import Dataset
 from pfl.data.federated_dataset import FederatedDataset
 from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
@@ -46,7 +46,7 @@ class Timed(CentralEvaluationCallback):
 
     def after_central_iteration(self, *arguments, **named) -> tuple[bool, Metrics]:
         stop, metrics = super().after_central_iteration(*arguments, **named)
-        self.accuracy = metrics.to_simple_dict().get("accuracy")
+        self.accuracy = metrics.to_simple_dict(to_lowercase=True).get("accuracy")
         self.ends.append(time.time())
         return stop, metrics
 
