@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -77,6 +78,12 @@ def watched(command: list, memory: bool = True) -> tuple[float, float]:
             said.seek(0)
             raise SystemExit(f"{said.read()}Failed: {' '.join(map(str, command))}")
         return time.monotonic() - started, peak / 1e9
+
+
+def keep_to(cores: int) -> None:
+    """Confine this process and its children to so many cores, where the system allows it."""
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
 
 
 def _worker_bytes(process: psutil.Process) -> int:

@@ -4,7 +4,21 @@ The names in ``__all__``, here and in `fedsift.plugin`, are the whole Python int
 submodules are internal.
 """
 
-from fedsift.api import Run, audit, load, run, sweep
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from fedsift.errors import InputError, RunError
 
 __all__ = ["InputError", "Run", "RunError", "audit", "load", "run", "sweep"]
+
+if TYPE_CHECKING:
+    from fedsift.api import Run, audit, load, run, sweep
+else:  # loaded on first use, so that the models can be imported where only PyTorch is installed
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'fedsift' has no attribute {name!r}")
+        return getattr(import_module("fedsift.api"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -20,7 +20,7 @@ from fedsift.data.digests import data_digests
 from fedsift.errors import InputError, RunError, tagged
 from fedsift.messages.link import Link
 from fedsift.messages.records import Order, Reply
-from fedsift.models.network import starting_weights
+from fedsift.models.pretrained import starting_weights
 from fedsift.remote.host import Host
 from fedsift.remote.opening import open_deployed
 from fedsift.server.app import create_server_app

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 
 from fedsift.config.parse import parse
-from fedsift.models.network import starting_weights
+from fedsift.models.pretrained import starting_weights
 from fedsift.sim.simulation import simulate
 from fedsift.strategies.base import drawn
 
@@ -42,8 +42,8 @@ def loads(data: Path) -> dict[str, dict]:
     }
 
 
-def export(settings: dict, folder: Path) -> None:
-    """Write what `work.open_work` reads."""
+def export(settings: dict, folder: Path) -> str:
+    """Write what `work.open_work` reads. Return the precision that fedsift chooses for it."""
     simulation = simulate(parse(settings))
     sites, scorer = list(simulation.sites.values()), simulation.scorer
     arrays = {
@@ -58,8 +58,16 @@ def export(settings: dict, folder: Path) -> None:
     np.savez(folder / "weights", *first.values())
     rounds = range(1, settings["rounds"] + 1)
     work = {
-        "settings": settings,
+        "settings": settings | {"precision": simulation.config.precision},
         "starts": np.cumsum([0, *(len(site.rows) for site in sites)]).tolist(),
         "participants": [drawn(simulation.config, len(sites), round) for round in rounds],
     }
+    (folder / "work.json").write_text(json.dumps(work))
+    return simulation.config.precision
+
+
+def rewrite(folder: Path, changes: dict) -> None:
+    """Change settings that leave the rows, the sites and the first weights as they are."""
+    work = json.loads((folder / "work.json").read_text())
+    work["settings"] |= changes
     (folder / "work.json").write_text(json.dumps(work))

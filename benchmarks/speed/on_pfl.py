@@ -54,7 +54,7 @@ class Timed(CentralEvaluationCallback):
 def shuffled(sites: list[tuple[Tensor, Tensor]], site: int) -> Dataset:
     """pfl takes a site's batches in the order that it is given."""
     order = torch.randperm(len(sites[site][1]))
-    return Dataset([tensor[order] for tensor in sites[site]], user_id=str(site))
+    return Dataset([tensor.index_select(0, order) for tensor in sites[site]], user_id=str(site))
 
 
 def main(folder: str) -> None:

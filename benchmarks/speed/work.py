@@ -49,7 +49,8 @@ class Work:
         model.train()
         for chosen in torch.randperm(len(labels)).split(self["trainer.batch-size"]):
             optimizer.zero_grad()
-            nn.functional.cross_entropy(model(images[chosen]), labels[chosen]).backward()
+            logits = model(images.index_select(0, chosen))
+            nn.functional.cross_entropy(logits, labels.index_select(0, chosen)).backward()
             optimizer.step()
 
     def report(self, ends: list[float], accuracy: float) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,15 +14,16 @@ from fedsift.config.registry import TRAINERS
 from fedsift.config.schema import Config
 from fedsift.data.site_data import SiteData
 from fedsift.errors import StoreError
-from fedsift.messages.checks import check_figures, check_sums
+from fedsift.messages.checks import Unsound, check_figures, check_sums
 from fedsift.messages.link import ROLL_CALL
-from fedsift.messages.records import Order, Reply, Request
+from fedsift.messages.records import Figures, Order, Reply, Request
 from fedsift.methods.exact_sum import ExactSum
 from fedsift.models.card import ModelCard
 from fedsift.models.device import repeatable
 from fedsift.models.network import Network, State, state_of
 from fedsift.store.site_folder import SiteFolder
 from fedsift.strategies.choice import strategy_for, trainer_for
+from fedsift.strategies.cohorts import train_cohort
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +46,9 @@ class Node:
         self.resident: dict[str, dict[str, tuple[object, Any]]] = {}  # see `Site.resident`
         self._folder_of = folder_of
         self._explain = explain
-        self._network = Network(card.architecture, config.seed).to(config.device)
+        self._network = Network(card.architecture, config.seed).placed(
+            config.device, config.precision
+        )
         self.initial_weights = state_of(self._network)
 
     def network_with(self, weights: State) -> Network:
@@ -52,6 +56,7 @@ class Node:
         self._network.load_state_dict(weights)
         return self._network
 
+    @repeatable()
     def serve(self, order: Order) -> Reply:
         """Have each site do the task, and sum the answers. One site's failure spares the rest."""
         request = order.request
@@ -60,15 +65,26 @@ class Node:
         role = strategy_for(self.config).role(self.config, request)
         if request.task not in role.tasks:
             raise ValueError(f"{self.config.strategy.name} has no task {request.task!r}")
-        visit, total, figures, failures, saved = Visit(self, request), ExactSum(), {}, {}, []
-        for name, versions in order.sites.items():
-            site = Site(data := self._sites[name], self._folder_of(name), visit, versions)
+        visit, total, failures, saved = Visit(self, request), ExactSum(), {}, []
+
+        def open_site(name: str) -> Site:
+            return Site(self._sites[name], self._folder_of(name), visit, order.sites[name])
+
+        figures: dict[str, Figures] = {}
+        for cohort in order.cohorts:
+            # If it fails, its sites train one by one, which shows whose failure it is.
+            with suppress(ArithmeticError, Unsound):
+                sums, told = train_cohort([open_site(name) for name in cohort], role.weights)
+                check_sums(sums, request.expects, order.largest)
+                total.add(sums)
+                figures |= zip(cohort, told, strict=True)
+        for name in [name for name in order.sites if name not in figures]:
+            site = open_site(name)
             try:
-                with repeatable():
-                    answer = getattr(role, request.task)(site)
+                answer = getattr(role, request.task)(site)
                 sums = {key: tensor.float() for key, tensor in answer.sums.items()}
                 check_sums(sums, request.expects, order.largest)
-                check_figures(answer.figures, request.tells, *data.evidence.shape)
+                check_figures(answer.figures, request.tells, *site.whole.evidence.shape)
                 saved += [name] * site.save(order.exchange)
             except StoreError as error:
                 return Reply({}, {}, {name: str(error)}, disk_failed=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -14,7 +15,7 @@ from fedsift.data import evidence
 from fedsift.data.site_data import SiteData
 from fedsift.methods.audit import Verdicts
 from fedsift.methods.neighbours import Array
-from fedsift.models.device import seeded
+from fedsift.models.device import seeded, where_it_fits
 from fedsift.models.network import Network, State, infer, state_of
 from fedsift.seeds import generator
 from fedsift.store.site_folder import SiteFolder
@@ -27,6 +28,11 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _NEGLIGIBLE = 1e-12  # a weight whose square root and its gradient float32 can still hold
+
+
+def _shared(array: Array) -> Tensor:
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that it is read-only
+        return torch.from_numpy(array)
 
 
 class Site:
@@ -78,20 +84,27 @@ class Site:
         value: T = kept[key][1]
         return value
 
-    @cached_property
+    @property
     def rows(self) -> Tensor:
-        # Rows from Ray's object store are read-only, which tensors do not allow.
-        return torch.from_numpy(np.require(self._data.features, requirements="W"))
+        """Never write to them: under Ray, all workers of a machine share their memory."""
+        return self.resident("rows", lambda: _shared(self._data.features))
+
+    @property
+    def placed_rows(self) -> Tensor:
+        """The rows on the device. They stay on a GPU while it has room to spare."""
+        return self.resident("placed", lambda: where_it_fits(self.rows, self.trainer.device))
 
     def flat_rows(self) -> Array:
         """Return the rows as n × d numbers."""
         flat = self._data.features.reshape(len(self.evidence), -1)
         return flat / np.float32(255) if flat.dtype == np.uint8 else flat
 
-    @cached_property
+    @property
     def given(self) -> Tensor:
         """The given labels, which never change; ``NO_LABEL`` for a row without a single one."""
-        return torch.from_numpy(evidence.single_labels(self.evidence))
+        return self.resident(
+            "given", lambda: torch.from_numpy(evidence.single_labels(self.evidence))
+        )
 
     @property
     def labels(self) -> Tensor:
@@ -103,6 +116,8 @@ class Site:
 
     def hard_memberships(self) -> Array:
         """Return n × C weights from the current labels, and from the evidence where it has none."""
+        if "labels" not in self.state:
+            return evidence.memberships(self.evidence)
         labels = self.labels.numpy()
         single = (labels != evidence.NO_LABEL)[:, None]
         current = evidence.from_labels(labels, self.evidence.shape[1])
@@ -136,7 +151,7 @@ class Site:
         return self.trainer.outputs(self.network(weights), self)
 
     def embeddings(self, weights: State) -> Tensor:
-        return infer(self.network(weights), self.rows, "embedding")
+        return infer(self.network(weights), self.placed_rows, "embedding")
 
     def train(self, weights: State, loss: Loss | None = None) -> tuple[State, dict[str, Any]]:
         """Run the trainer from these weights. Return the new ones, and its rows and loss."""
@@ -146,10 +161,13 @@ class Site:
 
     def fit(self, network: Network, loss: Loss | None = None, step: bool = True) -> dict[str, Any]:
         """Run `Trainer.fit` with this round's random draws, on the trainer's loss or another."""
-        config, round = self._visit.node.config, self._visit.request.round
-        rng = generator(config.seed, "train", self.name, round)
-        with seeded(generator(config.seed, "dropout", self.name, round), config.device):
-            return self.trainer.fit(network, self, rng, loss or self.trainer.loss, step)
+        with seeded(self.rng("dropout"), self.trainer.device):
+            return self.trainer.fit(network, self, self.rng(), loss or self.trainer.loss, step)
+
+    def rng(self, purpose: str = "train") -> np.random.Generator:
+        """Return the site's generator for this round, from its start."""
+        seed, round = self._visit.node.config.seed, self._visit.request.round
+        return generator(seed, purpose, self.name, round)
 
     def stopping_figures(self, weights: State) -> dict[str, float]:
         """Score these weights on the labels that are set aside to decide when to stop, if any."""

@@ -30,7 +30,7 @@ def fields(section: type[Section], prefix: str = "") -> dict[str, FieldInfo]:
 
 
 def parse_general(given: Mapping[str, Any]) -> Config:
-    """Check all but the methods' own keys. Looking those up imports the methods, which is slow."""
+    """Check all but the methods' own keys. Looking those up may import a plugin, which is slow."""
     general = {
         key: value for key, value in given.items() if not key.startswith(("strategy.", "trainer."))
     }

@@ -13,7 +13,8 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Generic, TypeVar, cast
 
 from fedsift.config import strategies, trainers
-from fedsift.config.schema import Head, StrategySettings, TrainerSettings
+from fedsift.config.kinds import Head
+from fedsift.config.schema import StrategySettings, TrainerSettings
 from fedsift.errors import InputError, nearest
 
 if TYPE_CHECKING:

@@ -8,8 +8,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SerializeAsAny
 
-Head = Literal["linear", "covariance"]
-"""What the network ends in: class scores, or features for a covariance classifier."""
+from fedsift.config.kinds import Scaling
 
 IN_MEMORY = "memory:"  # starts the path of a table that came from Python
 AT_SITES = "sites:"  # starts a path that each deployed site has for itself
@@ -57,6 +56,7 @@ class Section(BaseModel):
         alias_generator=key_of,
         allow_inf_nan=False,
         coerce_numbers_to_str=True,
+        defer_build=True,  # a run builds only the sections that it uses
         extra="forbid",
         frozen=True,
         populate_by_name=True,
@@ -203,7 +203,6 @@ class TrainerSettings(Section):
 
 
 ModelName = Literal["auto", "mlp", "cnn", "resnet18", "shallow", "gated", "linear", "fourier"]
-Scaling = Literal["none", "sum", "length"]
 
 
 class ModelSettings(Section):
@@ -251,6 +250,14 @@ class PrivacySettings(Section):
     """Rows like the sites' that are no secret. The classes and the columns' scales are theirs."""
 
 
+class RaySettings(Section):
+    address: str | None = None
+    """An existing Ray cluster to run on, as host:port or auto; local starts fedsift's own."""
+
+    def cluster(self) -> str | None:
+        return None if self.address in ("", "local") else self.address
+
+
 class Config(Section):
     data: DataSettings = DataSettings()
     sites: SiteSettings = SiteSettings()
@@ -260,6 +267,7 @@ class Config(Section):
     model: ModelSettings = ModelSettings()
     audit: AuditSettings = AuditSettings()
     privacy: PrivacySettings = PrivacySettings()
+    ray: RaySettings = RaySettings()
     rounds: int = Field(40, ge=1)
     """How many rounds to train, at most."""
     patience: int = Field(10, ge=0)
@@ -269,11 +277,11 @@ class Config(Section):
     engine: Literal["auto", "ray", "local"] = "auto"
     """Where sites run; auto is ray, except for jobs that end before Ray would have started."""
     workers: int | None = Field(None, ge=1, le=1024)
-    """How many Ray workers; one for each core."""
+    """How many Ray workers; one for each core, or on CUDA for each GPU."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where tensors live; auto is cuda when there is a GPU."""
     precision: Literal["auto", "full", "mixed"] = "auto"
-    """mixed multiplies in bfloat16; auto is mixed where the hardware and the data gain by it."""
+    """mixed multiplies in bfloat16; auto is mixed for images, where the hardware gains by it."""
     tensorboard: bool = False
     """Also log each round's figures for TensorBoard, under tensorboard/ in the folder."""
 

@@ -16,6 +16,8 @@ class FedCovaSettings(StrategySettings):
     """The weight of the global class covariances in the loss."""
     anchor_momentum: float = Field(0.7, ge=0, lt=1)
     """How much of their moving average is kept each round."""
+    sample: int = Field(16, ge=0)
+    """Between corrections, a class's covariance rests on about this many times d rows; 0 is all."""
     classifier: Literal["subspace", "gaussian"] = "subspace"
     """The rule that turns covariances into class scores."""
     alpha: float = Field(2.0, ge=0.5, le=6)

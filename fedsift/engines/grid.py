@@ -20,7 +20,11 @@ SERVER_NODE = 1  # as in Flower
 class WorkerGrid(Grid):
     """Each worker is a node. Replies are always waited for, as a worker cannot be unreachable."""
 
-    def __init__(self, workers: Sequence[Send]) -> None:
+    def __init__(
+        self, workers: Sequence[Send], present: Callable[[], Iterable[int]] | None = None
+    ) -> None:
+        """``present`` gives the places of the workers that can take a message now."""
+        self._present = present
         self._workers = dict(enumerate(workers, SERVER_NODE + 1))
         self._pending: dict[str, Pending] = {}
         self.set_run(Run.create_empty(run_id=1))
@@ -46,7 +50,8 @@ class WorkerGrid(Grid):
         return Message(content, dst_node_id, message_type, ttl=ttl, group_id=group_id)
 
     def get_node_ids(self) -> Iterable[int]:
-        return list(self._workers)
+        nodes = list(self._workers)
+        return [nodes[place] for place in self._present()] if self._present else nodes
 
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         sent = []

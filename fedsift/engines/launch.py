@@ -8,10 +8,11 @@ from pathlib import Path
 
 import joblib
 import pyarrow as pa
+import torch
 from flwr.app import Context, RecordDict
 
 from fedsift.apps import open_job
-from fedsift.engines.grid import SERVER_NODE, Send, WorkerGrid
+from fedsift.engines.grid import SERVER_NODE, WorkerGrid
 from fedsift.engines.worker import Worker
 from fedsift.messages.link import Link
 from fedsift.models.backbones import BACKBONES
@@ -31,7 +32,7 @@ def launch(
     simulation = _with_engine(simulation)
     with ExitStack() as stack:
         job = stack.enter_context(open_job(simulation, out, watcher, started, resume))
-        grid = WorkerGrid([] if job.finished else stack.enter_context(_workers(simulation, out)))
+        grid = WorkerGrid([]) if job.finished else stack.enter_context(_grid(simulation, out))
         context = Context(grid.run.run_id, SERVER_NODE, {}, RecordDict(), {})
         create_server_app(lambda *_: nullcontext((job, Link(grid))))(grid, context)
 
@@ -39,8 +40,10 @@ def launch(
 def _with_engine(simulation: Simulation) -> Simulation:
     """Fill in ``engine`` and ``workers``. Neither changes the result."""
     config = simulation.config
+    if config.ray.cluster() and config.engine != "local":  # the cluster's size decides the rest
+        return replace(simulation, config=config.model_copy(update={"engine": "ray"}))
     # Each process on a GPU holds a context of its own, so sharing one is left as a choice.
-    usable = 1 if config.device == "cuda" else joblib.cpu_count()
+    usable = torch.cuda.device_count() if config.device == "cuda" else joblib.cpu_count()
     workers = min(config.workers or usable, len(simulation.sites))
     engine = config.engine
     if engine == "auto":
@@ -54,12 +57,12 @@ def _with_engine(simulation: Simulation) -> Simulation:
 
 
 @contextmanager
-def _workers(simulation: Simulation, out: Path) -> Iterator[list[Send]]:
+def _grid(simulation: Simulation, out: Path) -> Iterator[WorkerGrid]:
     if simulation.config.engine == "local":
         worker = Worker(simulation.config.flat(), simulation.card, simulation.sites, out)
-        yield [lambda message: partial(worker.handle, message)]
+        yield WorkerGrid([lambda message: partial(worker.handle, message)])
     else:
-        from fedsift.engines.on_ray import ray_workers  # a local run never imports Ray
+        from fedsift.engines.on_ray import ray_grid  # a local run never imports Ray
 
-        with ray_workers(simulation, out) as workers:
-            yield workers
+        with ray_grid(simulation, out) as grid:
+            yield grid

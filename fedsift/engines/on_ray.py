@@ -1,66 +1,80 @@
-"""Workers as resident Ray actors."""
+"""Workers as resident Ray actors, on a Ray of our own or on a cluster."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import ray
 from flwr.app import Message
 
-from fedsift.engines.grid import Pending, Send
-from fedsift.engines.quiet_ray import quiet_ray
+from fedsift.config.schema import Config
+from fedsift.engines import parcels
+from fedsift.engines.cluster import gpu_share, open_ray
+from fedsift.engines.crew import Crew
+from fedsift.engines.grid import Pending, WorkerGrid
 from fedsift.engines.worker import Worker
-from fedsift.errors import RunError
+from fedsift.messages.records import Order
 from fedsift.sim.simulation import Simulation
+from fedsift.store.run_folder import RunFolder
 
 _MESSAGE_BYTES = 2**28  # room in the object store for each worker; Ray spills past it
-# A worker holds nothing that cannot be made again, so one that dies is replaced and asked anew.
-_REVIVAL = {"max_restarts": -1, "max_task_retries": 3}
 
 
 class WorkerActor:
-    """It is set up by its first message, as Ray warns of reviving an actor that has arguments."""
+    def __init__(self, arguments: list[Any]) -> None:
+        """``arguments`` has one reference, in a list so that `start` is what may fail on it."""
+        self._arguments = arguments[0]
 
-    _worker: Worker | None = None
+    def start(self) -> None:
+        self._worker = Worker(*ray.get(self._arguments))
 
-    def handle(self, arguments: list[Any], message: Message) -> Message:
-        """``arguments`` has one reference, in a list so that Ray does not fetch it every time."""
-        self._worker = self._worker or Worker(*ray.get(arguments[0]))
-        return self._worker.handle(message)
+    def handle(self, message: Message, parcel: parcels.Parcel | None = None) -> Any:
+        if parcel is None:
+            return self._worker.handle(message)
+        return self._worker.handle_afar(message, parcel)
 
 
 @contextmanager
-def ray_workers(simulation: Simulation, out: Path) -> Iterator[list[Send]]:
+def ray_grid(simulation: Simulation, out: Path) -> Iterator[WorkerGrid]:
     """Start the actors. The sites move out of ``simulation``, into the object store."""
-    count = simulation.config.workers or 1
+    config, folder = simulation.config, RunFolder(out, list(simulation.sites))
+    ours, cores = not (config.ray.cluster() or ray.is_initialized()), config.workers or 1
     data_bytes = sum(
         site.features.nbytes
         + site.evidence.nbytes
         + (site.sheet.packed.nbytes if site.sheet else 0)
         for site in simulation.sites.values()
     )
-    with quiet_ray(count, 2 * data_bytes + count * _MESSAGE_BYTES):
-        arguments = ray.put((simulation.config.flat(), simulation.card, simulation.sites, out))
+    with open_ray(config.ray.cluster(), cores, 2 * data_bytes + cores * _MESSAGE_BYTES):
+        count, share = _room(config, len(simulation.sites), ray.cluster_resources())
+        arguments = ray.put((config.flat(), simulation.card, simulation.sites, out))
         simulation.sites.clear()
-        # An actor that reserved a core would wait for ever in a caller's Ray that has too few.
-        remote: Any = ray.remote(WorkerActor).options(num_cpus=0, **_REVIVAL)
-        actors = [remote.remote() for _ in range(count)]
+        remote: Any = ray.remote(WorkerActor).options(num_cpus=1, num_gpus=share)
+        crew = Crew(partial(remote.remote, [arguments]), count, config.sites.timeout)
+        send = crew.call if ours else partial(_send_afar, crew, folder)
         try:
-            yield [partial(_send, actor, arguments) for actor in actors]
+            crew.gather()
+            yield WorkerGrid([partial(send, place) for place in range(count)], crew.present)
         finally:
-            for actor in actors:
-                ray.kill(actor)
+            crew.dismiss()
 
 
-def _send(actor: Any, arguments: Any, message: Message) -> Pending:
-    return partial(_wait, actor.handle.remote([arguments], message))
+def _room(config: Config, sites: int, resources: dict[str, float]) -> tuple[int, float]:
+    """Return how many workers to ask for, and each one's part of a GPU."""
+    gpus = resources.get("GPU", 0) if config.device == "cuda" else 0
+    count = min(config.workers or int(gpus or resources.get("CPU", 0)) or 1, sites)
+    return count, gpu_share(count, gpus)
 
 
-def _wait(future: Any) -> Message:
-    try:
-        reply: Message = ray.get(future)
-    except ray.exceptions.RayError as error:
-        raise RunError(f"A Ray worker failed: {error}") from error
-    return reply
+def _send_afar(crew: Crew, folder: RunFolder, place: int, message: Message) -> Pending:
+    order = Order.from_record(message.content)
+    pending = crew.call(place, message, parcels.outgoing(folder, order))
+
+    def wait() -> Message:
+        reply, parcel = pending()
+        parcels.store(folder, order, parcel)
+        return cast(Message, reply)
+
+    return wait

@@ -35,7 +35,10 @@ def quiet_ray(cpus: int, store_bytes: int) -> Iterator[None]:
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
             "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # on any system: listen on loopback only
-            "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # workers share the GPU, unmanaged
+            "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # silences a tip of Ray's
+            # Else glibc returns each step's tensors to the system, and faults them in again.
+            "MALLOC_MMAP_THRESHOLD_": str(2**25),
+            "MALLOC_TRIM_THRESHOLD_": str(2**27),
         }
         # Ray has read these two from the environment already, when it was imported.
         constants = {"ENABLE_RAY_CLUSTER": False, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fedsift.messages.records import Figures, Shapes
+from fedsift.methods.triangles import unpacked
 from fedsift.models.network import State
 
 _ROUNDING = 1e-4  # of a sum's size, and well above what float32 loses
@@ -27,8 +28,13 @@ def check_sums(sums: State, expects: Shapes, largest: float, partial: bool = Fal
             raise Unsound(f"{name} has shape {list(tensor.shape)}, not {expects[name]}")
         if tensor.dtype != kind:
             raise Unsound(f"{name} has type {tensor.dtype}, not {kind}")
-        if not partial and tensor.numel() and not tensor.abs().max() <= largest:
+        if not partial and tensor.numel() and not _is_within(tensor, largest):
             raise Unsound(f"{name} holds NaN, or a value too large to sum")
+
+
+def _is_within(tensor: Tensor, largest: float) -> bool:
+    least, most = tensor.aminmax()
+    return -largest <= float(least) and float(most) <= largest
 
 
 def check_moments(sums: State, rows: float, unit: float = 1.0) -> None:
@@ -37,15 +43,16 @@ def check_moments(sums: State, rows: float, unit: float = 1.0) -> None:
         kind = name.rpartition(".")[2]
         if kind in ("counts", "squares", "likeness") and (tensor < 0).any():
             raise Unsound(f"{name} is negative")
-        if kind in ("scatters", "gram"):
-            _check_semidefinite(name, tensor.double() / unit)
+        if kind in ("scatters", "gram", "triangles"):
+            matrices = unpacked(tensor) if kind == "triangles" else tensor
+            _check_semidefinite(name, matrices.double() / unit)
     if "moments.counts" in sums:  # of features with unit length, so a trace is at most its count
         counts = sums["moments.counts"] / unit
         slack = _ROUNDING * (counts.sum() + 100)
         if counts.sum() > rows + slack:
             raise Unsound("moments.counts has more rows than the site")
-        if (_traces(sums["moments.scatters"] / unit) > counts + slack).any():
-            raise Unsound("moments.scatters is too large for its counts")
+        if (_traces(unpacked(sums["moments.triangles"] / unit)) > counts + slack).any():
+            raise Unsound("moments.triangles is too large for its counts")
 
 
 def _traces(matrices: Tensor) -> Tensor:

@@ -34,9 +34,7 @@ class Courier:
         self.shortfall = ""  # why the last exchange did not count, if some sites did answer
         self.bytes = {"up": 0, "down": 0}  # of arrays, as if each site were a node of its own
         self.exchanges = 0
-        self.versions: dict[
-            str, int
-        ] = {}  # of each site's state, after its last answer that counted
+        self.versions: dict[str, int] = {}  # of each site's state, after its last counted answer
         self.checkpointed: dict[str, int] = {}  # the same, at the last checkpoint
         self._quorum = quorum
         self._request = Request("")
@@ -44,7 +42,13 @@ class Courier:
         self._reasons: dict[str, str] = {}
         self._least, self._largest = 1, 0.0
 
-    def ask(self, request: Request, sites: Sequence[str], kind: str = "train") -> list[Message]:
+    def ask(
+        self,
+        request: Request,
+        sites: Sequence[str],
+        kind: str = "train",
+        cohorts: Iterable[Sequence[str]] = (),
+    ) -> list[Message]:
         """Return the messages for an exchange. Their replies go to `collect`."""
         self.exchanges += 1
         self._request, self._largest = request, largest_term(max(1, len(sites)))
@@ -55,10 +59,12 @@ class Courier:
         hosts = {site: nodes for site, nodes in hosts.items() if site not in absent}
         self.bytes["down"] += len(hosts) * sum(array.nbytes for array in request.arrays.values())
         messages, self._sent = [], []
-        for node, served in self._balance(hosts).items():
+        for node, loads in self._balance(hosts, cohorts).items():
+            served = [site for load in loads for site in load]
+            together = [load for load in loads if len(load) > 1]
             for group in [[site] for site in served] if request.apart else [served]:
                 states = {s: (self.versions.get(s, 0), self.checkpointed.get(s, 0)) for s in group}
-                order = Order(request, states, self.exchanges, self._largest)
+                order = Order(request, states, self.exchanges, self._largest, cohorts=together)
                 messages.append(self.link.message(node, order, kind))
                 self._sent.append((messages[-1].metadata, group))
         return messages
@@ -128,12 +134,18 @@ class Courier:
             return Reply({}, {}, dict.fromkeys(served, f"its reply is unsound: {error}"))
         return reply
 
-    def _balance(self, hosts: dict[str, list[int]]) -> dict[int, list[str]]:
-        """Give each site, largest first, to the least loaded node that can serve it."""
-        served: dict[int, list[str]] = {}
-        load: dict[int, int] = {}
-        for site in sorted(hosts, key=lambda site: -self.members[site].rows):
-            node = min(hosts[site], key=lambda node: load.get(node, 0))
-            served.setdefault(node, []).append(site)
-            load[node] = load.get(node, 0) + self.members[site].rows + 1
+    def _balance(
+        self, hosts: dict[str, list[int]], cohorts: Iterable[Sequence[str]]
+    ) -> dict[int, list[list[str]]]:
+        """Give each cohort or lone site, largest first, to the least loaded node that has it."""
+        loads = [present for each in cohorts if (present := [s for s in each if s in hosts])]
+        grouped = {site for load in loads for site in load}
+        loads += [[site] for site in hosts if site not in grouped]
+        sized = [(sum(self.members[site].rows + 1 for site in load), load) for load in loads]
+        served: dict[int, list[list[str]]] = {}
+        work: dict[int, int] = {}
+        for size, load in sorted(sized, key=lambda pair: -pair[0]):
+            node = min(hosts[load[0]], key=lambda node: work.get(node, 0))
+            served.setdefault(node, []).append(load)
+            work[node] = work.get(node, 0) + size
         return served

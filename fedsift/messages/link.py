@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeVar
 
@@ -58,11 +58,14 @@ class Link:
         ttl = self.timeout + 5 if self.deployed else None
         return Message(content, node, kind, ttl=ttl, group_id=str(order.request.round))
 
-    def deliver(self, messages: Iterable[Message]) -> list[Message]:
+    def deliver(
+        self, messages: Iterable[Message], meanwhile: Callable[[], None] = lambda: None
+    ) -> list[Message]:
         """Return the replies that come in time. Flower's own loop would look only every 3 s."""
         started, replies = time.monotonic(), list[Message]()
         deadline = started + self.timeout if self.deployed else math.inf
         awaited = set(filter(None, self._grid.push_messages(list(messages))))
+        meanwhile()
         while awaited:
             replies += self._grid.pull_messages(list(awaited))
             awaited -= {reply.metadata.reply_to_message_id for reply in replies}

@@ -52,6 +52,7 @@ class Order:
     exchange: int = 0
     largest: float = 0.0  # the bound on every value in a site's sums
     brief: str = ""  # all that a node needs to set itself up, as JSON
+    cohorts: Sequence[Sequence[str]] = ()  # those of the sites that train together
 
     def to_record(self) -> RecordDict:
         request = {name: value for name, value in vars(self.request).items() if name != "arrays"}

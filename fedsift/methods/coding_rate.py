@@ -30,8 +30,8 @@ class _GramLogdet(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:
-        rows, factor = ctx.saved_tensors
-        return torch.cholesky_solve(rows, factor) * (2 * grad[:, None, None])
+        rows, factor = ctx.saved_tensors  # no eigenvalue is below 1, so inverting is safe
+        return torch.bmm(torch.cholesky_inverse(factor) * (2 * grad[:, None, None]), rows)
 
 
 def _logdet(factor: Tensor) -> Tensor:

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+
+from fedsift.methods.triangles import packed, unpacked
 
 Rule = Literal["subspace", "gaussian"]
 
@@ -28,11 +32,19 @@ class Moments:
         classes, dim = memberships.shape[1], features.shape[1]
         scatters = features.new_zeros(classes, dim, dim)
         for j in memberships.any(0).nonzero().flatten().tolist():
-            inside = memberships[:, j] > 0
-            members = features[inside]
+            inside = memberships[:, j].nonzero().flatten()
+            members = features.index_select(0, inside)
             scatters[j] = (members * memberships[inside, j, None]).T @ members
         sums = memberships.T @ (features if means else features[:, :0])
         return cls(memberships.sum(0), sums, scatters)
+
+    def to_arrays(self) -> dict[str, Tensor]:
+        return {"counts": self.counts, "sums": self.sums, "triangles": packed(self.scatters)}
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, Tensor]) -> Moments:
+        counts, sums, triangles = (arrays[n].float() for n in ("counts", "sums", "triangles"))
+        return cls(counts, sums, unpacked(triangles))
 
     def covariances(self) -> Tensor:
         """Return the uncentred covariance Σ_j of each class; zero for a class with no rows."""
@@ -58,6 +70,17 @@ class Moments:
             self.sums.where(held[:, None], older.sums),
             self.scatters.where(held[:, None, None], older.scatters),
         )
+
+
+def thinned(memberships: Tensor, most: int, rng: np.random.Generator) -> Tensor:
+    """Keep at most so many of each class's whole rows, weighted to stand for them all.
+
+    The counts stay, and so do the other moments on average. Rows with shared weight all stay.
+    """
+    order = torch.from_numpy(rng.permutation(len(memberships)))
+    whole = (memberships == 1)[order]
+    weights = (whole.cumsum(0) <= most) * (whole.sum(0) / most).clamp(min=1)
+    return memberships.index_copy(0, order, weights.where(whole, memberships[order]))
 
 
 class CovarianceClassifier(nn.Module):

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from fedsift.models.resnet import resnet18
+
 Shape = tuple[int, ...]
 
 _LEAST_SIDE = 64  # ImageNet's stem shrinks a smaller image to almost nothing
@@ -48,17 +50,10 @@ class _LikeImageNet(nn.Module):
 
 
 def _resnet18(shape: Shape, pretrained: bool) -> tuple[nn.Module, int, int]:
-    from torchvision.models import resnet18  # takes two seconds, so only when it is used
-
-    layers = dict(resnet18().named_children())
-    del layers["avgpool"], layers["fc"]
     if pretrained:
-        layers = {"prepare": _LikeImageNet()} | layers
-    elif max(shape[1:]) <= _LEAST_SIDE:
-        layers["conv1"] = nn.Conv2d(shape[0], 64, 3, padding=1, bias=False)
-        del layers["maxpool"]
+        layers = {"prepare": _LikeImageNet()} | resnet18(3, shrink=True)
     else:
-        layers["conv1"] = nn.Conv2d(shape[0], 64, 7, stride=2, padding=3, bias=False)
+        layers = resnet18(shape[0], shrink=max(shape[1:]) > _LEAST_SIDE)
     return nn.Sequential(OrderedDict(layers)), 512, 512
 
 

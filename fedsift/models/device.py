@@ -3,11 +3,10 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
-from threadpoolctl import ThreadpoolController
 
 from fedsift.errors import InputError
 
@@ -18,6 +17,21 @@ def choose_device(wanted: str) -> Literal["cpu", "cuda"]:
     if wanted == "cuda" and not available:
         raise InputError("device=cuda, but PyTorch finds no CUDA device here. Use device=cpu.")
     return "cuda" if available else "cpu"
+
+
+def where_it_fits(rows: torch.Tensor, device: str) -> torch.Tensor:
+    """Move rows to a GPU, unless that would leave less than half of its memory for training."""
+    if device != "cuda":
+        return rows
+    free, whole = torch.cuda.mem_get_info()
+    return rows.to(device) if free - rows.nbytes > whole / 2 else rows
+
+
+def has_bfloat16(device: str) -> bool:
+    """Say whether the hardware multiplies in bfloat16. Where that is emulated, it is slower."""
+    if device == "cuda":
+        return torch.cuda.get_device_capability() >= (8, 0)
+    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
 
 
 @contextmanager
@@ -31,22 +45,29 @@ def seeded(rng: np.random.Generator, device: str = "cpu") -> Iterator[None]:
         yield
 
 
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """Have PyTorch use one thread, because the way threads split a sum changes its last bits."""
+    threads, deterministic = torch.get_num_threads(), torch.backends.cudnn.deterministic
+    torch.set_num_threads(1)
+    torch.backends.cudnn.deterministic = True
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        torch.backends.cudnn.deterministic = deterministic
+
+
 @cache
-def _thread_pools() -> ThreadpoolController:
+def _thread_pools() -> Any:
     import scipy.linalg  # noqa: F401  (its BLAS is found only once it is loaded)
+    from threadpoolctl import ThreadpoolController
 
     return ThreadpoolController()
 
 
 @contextmanager
 def repeatable() -> Iterator[None]:
-    """Compute on one thread, because the way threads split a sum changes its last bits."""
-    threads, deterministic = torch.get_num_threads(), torch.backends.cudnn.deterministic
-    torch.set_num_threads(1)
-    torch.backends.cudnn.deterministic = True
-    try:
-        with _thread_pools().limit(limits=1, user_api="blas"):
-            yield
-    finally:
-        torch.set_num_threads(threads)
-        torch.backends.cudnn.deterministic = deterministic
+    """Have NumPy and SciPy use one thread too."""
+    with one_thread(), _thread_pools().limit(limits=1, user_api="blas"):
+        yield

@@ -4,21 +4,32 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import dropout, normalize
+from torch.nn.functional import dropout, linear, normalize
 
-from fedsift.config.schema import Scaling
+from fedsift.config.kinds import Scaling
 from fedsift.models.sparse_matrix import SparseMatrix
 
 _LENGTH = 6.0  # of a scaled row; under SGD, shorter rows let the biases do all the learning
 
 
-def dense(width: int, hidden: int, outputs: int) -> nn.Module:
-    return nn.Sequential(
-        nn.Linear(width, hidden, bias=False),
-        nn.BatchNorm1d(hidden),
-        nn.ReLU(inplace=True),
-        nn.Linear(hidden, outputs),
-    )
+class Dense(nn.Sequential):
+    """One hidden layer with BatchNorm."""
+
+    def __init__(self, width: int, hidden: int, outputs: int) -> None:
+        super().__init__(
+            nn.Linear(width, hidden, bias=False),
+            nn.BatchNorm1d(hidden),
+            nn.ReLU(inplace=True),
+            nn.Linear(hidden, outputs),
+        )
+
+    def hidden(self, rows: Tensor, mixed: bool) -> Tensor:
+        """Return what the last layer is given. If ``mixed``, the first multiplies in bfloat16."""
+        first, norm, activation, _ = self
+        kind = torch.bfloat16 if mixed else rows.dtype
+        weight = first.get_parameter("weight").to(kind)
+        hidden: Tensor = activation(norm(linear(rows.to(kind), weight).to(rows.dtype)))
+        return hidden
 
 
 class Pooled(nn.Module):

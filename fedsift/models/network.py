@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
-from pydantic import BaseModel, ConfigDict
 from torch import Tensor, nn
 
-from fedsift.config.schema import Config, Head, Scaling
+from fedsift.config.kinds import Head, Scaling
 from fedsift.methods.covariance import CovarianceClassifier
 from fedsift.models import heads
 from fedsift.models.backbones import BACKBONES, SHALLOW
-from fedsift.models.device import repeatable, seeded
-from fedsift.models.pretrained import DEFAULT_WEIGHTS, load_pretrained
+from fedsift.models.device import one_thread, seeded
 from fedsift.models.sparse_matrix import SparseMatrix
 from fedsift.seeds import generator
 
@@ -25,10 +25,9 @@ _VALUES_PER_PASS = 2**19
 _ROWS_PER_PASS = 2**11
 
 
-class Architecture(BaseModel):
+@dataclass(frozen=True)
+class Architecture:
     """All that is needed to build a model."""
-
-    model_config = ConfigDict(frozen=True)
 
     name: str
     shape: tuple[int, ...]  # of one row: (features,) or (channels, height, width)
@@ -49,14 +48,23 @@ class Network(nn.Module):
     def __init__(self, architecture: Architecture, seed: int = 0, draw: str = "weights") -> None:
         super().__init__()
         self.architecture = a = architecture
-        with seeded(generator(seed, draw)), repeatable():
+        with seeded(generator(seed, draw)), one_thread():
             self.backbone, channels, self._width = BACKBONES[a.name].build(a.shape, a.pretrained)
             # Beside features for a covariance classifier, the pooled head is a second output.
             self.head = None if a.pooled and a.head == "linear" else _head(a, self._width)
             self.pooled = heads.Pooled(channels, a.classes) if a.pooled else None
             self.gate = nn.Linear(a.classes, 1) if a.name == "gated" else None
-        single = a.model_copy(update={"twin": False})
-        self.twin = Network(single, seed, "twin") if a.twin else None
+        self.twin = Network(replace(a, twin=False), seed, "twin") if a.twin else None
+        self.mixed = False
+
+    def placed(self, device: str, precision: str) -> Network:
+        """Under ``mixed``, the backbone and a wide first layer multiply in bfloat16.
+
+        The weights stay in float32, and so do the last layer and all that follows it.
+        """
+        for each in filter(None, (self, self.twin)):
+            each.mixed = precision == "mixed"
+        return self.to(device)
 
     def forward(self, rows: Tensor | SparseMatrix) -> Tensor:
         """``rows`` holds scaled table rows, or images as bytes or from 0 to 1."""
@@ -67,26 +75,30 @@ class Network(nn.Module):
 
     def maps(self, rows: Tensor) -> Tensor:
         """Return the backbone's output."""
-        if rows.dtype == torch.uint8:
-            rows = rows / 255
-        if BACKBONES[self.architecture.name].needs_images:
+        convolutional = BACKBONES[self.architecture.name].needs_images
+        if convolutional:
             # Pooling is far faster so. `contiguous` would leave grey images as they are.
             rows = rows.clone(memory_format=torch.channels_last)
-        maps: Tensor = self.backbone(rows)
-        return maps
+        if rows.dtype == torch.uint8:
+            rows = rows.float().div_(255)
+        if not (convolutional and self.mixed):
+            return cast(Tensor, self.backbone(rows))
+        with torch.autocast(rows.device.type, torch.bfloat16):
+            return cast(Tensor, self.backbone(rows)).float()
 
     def from_maps(self, maps: Tensor) -> Tensor:
         if self.head is None:
             assert self.pooled
             return self._finished(self.pooled(maps)[0])
+        if isinstance(self.head, heads.Dense):
+            return self._finished(self.head[-1](self.head.hidden(self._flat(maps), self.mixed)))
         return self._finished(self.head(self._flat(maps)))
 
     def features(self, rows: Tensor) -> Tensor:
         """Return what `last_layer` is given, or the outputs if there is no such layer."""
         maps = self.maps(rows)
-        if self.architecture.head == "linear" and isinstance(self.head, nn.Sequential):
-            hidden: Tensor = self.head[:-1](self._flat(maps))
-            return hidden
+        if self.architecture.head == "linear" and isinstance(self.head, heads.Dense):
+            return self.head.hidden(self._flat(maps), self.mixed)
         if self.architecture.head == "linear" and self.pooled:
             pooled: Tensor = self.pooled(maps)[1].mean((2, 3))
             return pooled
@@ -95,7 +107,7 @@ class Network(nn.Module):
     @property
     def last_layer(self) -> nn.Module:
         """The linear classifier that turns `features` into the outputs."""
-        if self.architecture.head == "linear" and isinstance(self.head, nn.Sequential):
+        if self.architecture.head == "linear" and isinstance(self.head, heads.Dense):
             return self.head[-1]
         return self.pooled.classifier if self.pooled and self.head is None else nn.Identity()
 
@@ -118,16 +130,7 @@ def _head(a: Architecture, width: int) -> nn.Module:
     if a.name in SHALLOW:
         widths = [width, outputs] if a.name == "linear" else [width, a.hidden, outputs]
         return heads.Shallow(widths, a.dropout, a.scaling)
-    return heads.dense(width, a.hidden, outputs)
-
-
-def starting_weights(architecture: Architecture, config: Config) -> State:
-    """Return the weights before the first round: random, or with a pretrained backbone."""
-    network = Network(architecture, config.seed)
-    if config.model.pretrained:
-        for each in filter(None, (network, network.twin)):
-            load_pretrained(each.backbone, config.model.weights or DEFAULT_WEIGHTS)
-    return state_of(network)
+    return heads.Dense(width, a.hidden, outputs)
 
 
 class Model(nn.Module):

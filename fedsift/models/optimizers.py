@@ -4,15 +4,19 @@ The steps are torch's own functions. Its ``Optimizer`` classes would import its 
 costs every process two seconds.
 """
 
+from __future__ import annotations
+
 import math
 from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
-from fedsift.config.schema import Config
+if TYPE_CHECKING:
+    from fedsift.config.schema import Config
 
 
 class Optimizer(ABC):
@@ -46,21 +50,22 @@ class Sgd(Optimizer):
     def _move(
         self, weights: list[Tensor], gradients: list[Tensor], kept: list[dict[str, Tensor]]
     ) -> None:
-        velocities = [each.get("velocity") for each in kept]  # `sgd` fills in the first ones
+        # The fused step refuses a mix of weights that have moved before and that have not.
+        for weight, each in zip(weights, kept, strict=True):
+            if self._momentum and not each:
+                each["velocity"] = torch.zeros_like(weight)
         sgd(
             weights,
             gradients,
-            velocities,
+            [each.get("velocity") for each in kept],
             lr=self.rate,
             momentum=self._momentum,
             weight_decay=self._decay,
             dampening=0.0,
             nesterov=False,
             maximize=False,
+            fused=True,
         )
-        for each, velocity in zip(kept, velocities, strict=True):
-            if velocity is not None:
-                each["velocity"] = velocity
 
 
 class Adam(Optimizer):
@@ -70,7 +75,7 @@ class Adam(Optimizer):
         for weight, each in zip(weights, kept, strict=True):
             if not each:
                 each["mean"], each["square"] = torch.zeros_like(weight), torch.zeros_like(weight)
-                each["steps"] = torch.tensor(0.0)
+                each["steps"] = weight.new_zeros((), dtype=torch.float32)
         adam(
             weights,
             gradients,
@@ -84,6 +89,7 @@ class Adam(Optimizer):
             eps=1e-8,
             weight_decay=self._decay,
             amsgrad=False,
+            fused=True,
             maximize=False,
         )
 

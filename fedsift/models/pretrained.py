@@ -1,14 +1,24 @@
-"""Pretrained weights for ResNet-18, from a file or from Hugging Face."""
+"""The first weights: random, or a pretrained ResNet-18's from a file or from Hugging Face."""
 
 from functools import lru_cache
 
 import safetensors.torch
 from torch import Tensor, nn
 
+from fedsift.config.schema import Config
 from fedsift.errors import InputError, some
 from fedsift.models.hub import WEIGHTS, fetch
+from fedsift.models.network import Architecture, Network, State, state_of
 
 DEFAULT_WEIGHTS = "timm/resnet18.a1_in1k"
+
+
+def starting_weights(architecture: Architecture, config: Config) -> State:
+    network = Network(architecture, config.seed)
+    if config.model.pretrained:
+        for each in filter(None, (network, network.twin)):
+            load_pretrained(each.backbone, config.model.weights or DEFAULT_WEIGHTS)
+    return state_of(network)
 
 
 def load_pretrained(backbone: nn.Module, source: str) -> None:

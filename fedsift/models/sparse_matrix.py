@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy import sparse
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
@@ -25,6 +24,8 @@ class SparseMatrix:
 
     @classmethod
     def of(cls, matrix: Any, device: str) -> SparseMatrix:
+        from scipy import sparse  # the networks import this module, and need only PyTorch
+
         by_row = sparse.csr_array(matrix, dtype=np.float32)
         places = (np.arange(by_row.nnz), by_row.indices, by_row.indptr)
         by_column = sparse.csr_array(places, by_row.shape).tocsc()

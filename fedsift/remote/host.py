@@ -133,7 +133,7 @@ class _Run:
 
     def score(self, request: Request) -> BaseModel:
         holding, card = self.holding, self.node.card
-        scorer = holding.population.scorer(holding.pool, card, holding.config.device)
+        scorer = holding.population.scorer(holding.pool, card, holding.config)
         predictions = scorer.predictions(request.arrays, lambda name: self._folder)
         marks = Marks(confusion=confusion(*predictions, len(card.classes)).tolist())
         if scorer.truths:

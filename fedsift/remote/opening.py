@@ -22,7 +22,7 @@ from fedsift.messages.records import Request
 from fedsift.messages.waits import shorten_waits
 from fedsift.models.device import choose_device
 from fedsift.models.frozen import Frozen
-from fedsift.models.network import starting_weights
+from fedsift.models.pretrained import starting_weights
 from fedsift.remote.scoring import RemoteScorer, own_scorer
 from fedsift.remote.terms import REFUSED, Columns, Document, Matrix, Terms
 from fedsift.schema.pictures import Sizes, common_shape

@@ -18,6 +18,7 @@ import torch
 from fedsift.data.evidence import NO_LABEL, Evidence, Labels, is_informative, single_labels
 from fedsift.data.site_data import Features, SiteData
 from fedsift.models.card import ModelCard
+from fedsift.models.device import where_it_fits
 from fedsift.models.network import Model, State, infer
 from fedsift.store.audit_file import read_audit
 from fedsift.store.site_folder import SiteFolder
@@ -53,11 +54,15 @@ class Scorer:
         test_labels: Labels,
         truths: dict[str, Truth],
         test_nodes: dict[str, Labels],
+        precision: str = "full",
     ) -> None:
-        """``test_nodes`` has a label for each row of each site; ``NO_LABEL`` but for test nodes."""
+        """``test_nodes`` has a label for each row of each site; ``NO_LABEL`` but for test nodes.
+
+        ``precision`` is for each round's score. The final one is in full, as predictions are.
+        """
         self._test_nodes = test_nodes
         self._card = card
-        self._device = device
+        self._device, self._precision = device, precision
         self.features = torch.tensor(test_features)
         self.labels = test_labels
         self.truths = truths
@@ -66,11 +71,15 @@ class Scorer:
     def _model(self) -> Model:
         return Model(self._card.architecture).to(self._device)
 
+    @cached_property
+    def _placed(self) -> torch.Tensor:
+        return where_it_fits(self.features, self._device)
+
     def accuracy(self, state: State) -> dict[str, float | None]:
         """Return a model's accuracy, plain and as the mean over classes, on the test rows."""
         if not len(self.labels):
             return {"accuracy": None, "balanced_accuracy": None}
-        return accuracies(self._predicted(state), self.labels)
+        return accuracies(self._predicted(state, self._precision), self.labels)
 
     def final(self, state: State, folder_of: FolderOf) -> tuple[dict[str, Any], dict[str, Any]]:
         """Score the model and the audits, for all sites together and for each."""
@@ -87,7 +96,7 @@ class Scorer:
     def predictions(self, state: State, folder_of: FolderOf) -> tuple[Labels, Labels]:
         """Return the predictions for the test rows, or for a graph's test nodes, and the labels."""
         if len(self.labels):
-            return self._predicted(state), self.labels
+            return self._predicted(state, "full"), self.labels
         pairs = [np.zeros((2, 0), np.int64)]
         for name, labels in self._test_nodes.items():
             failed = torch.full(labels.shape, NO_LABEL)
@@ -96,9 +105,10 @@ class Scorer:
         predicted, labels = np.hstack(pairs)
         return predicted, labels
 
-    def _predicted(self, state: State) -> Labels:
+    def _predicted(self, state: State, precision: str) -> Labels:
+        self._model.network.placed(self._device, precision)
         self._model.load_state_dict(state)
-        return infer(self._model, self.features).argmax(1).numpy()
+        return infer(self._model, self._placed).argmax(1).numpy()
 
     def outcome(self, folder_of: FolderOf, name: str) -> pd.DataFrame:
         """Return, for each row of a site, its true, given and final label and its suspicion."""

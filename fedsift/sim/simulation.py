@@ -64,7 +64,7 @@ def simulate(
     traits = Traits(pool.features.shape[1:], pool.graph is not None, pool.mirrors, members)
     config = suited(config, traits, pool.settings, notes)
     card = model_card(config, traits, pool.agreed(), frozen)
-    scorer = population.scorer(pool, card, config.device)
+    scorer = population.scorer(pool, card, config)
     return Simulation(config, card, sites, told(config, members), scorer, notes)
 
 

@@ -26,9 +26,9 @@ class Population:
     truths: dict[str, Truth]
     test_nodes: dict[str, Labels]
 
-    def scorer(self, pool: Pool, card: ModelCard, device: str) -> Scorer:
+    def scorer(self, pool: Pool, card: ModelCard, config: Config) -> Scorer:
         tested = pool.test_features, pool.test_labels
-        return Scorer(card, device, *tested, self.truths, self.test_nodes)
+        return Scorer(card, config.device, *tested, self.truths, self.test_nodes, config.precision)
 
 
 def populate(

@@ -1,5 +1,6 @@
 """Choose the settings that depend on the data, and refuse those that do not fit it."""
 
+import math
 from dataclasses import replace
 from typing import Any
 
@@ -10,6 +11,7 @@ from fedsift.data.traits import Member, Traits
 from fedsift.errors import InputError, nearest, some
 from fedsift.models.backbones import BACKBONES, SHALLOW
 from fedsift.models.card import ModelCard
+from fedsift.models.device import has_bfloat16
 from fedsift.models.frozen import Frozen
 from fedsift.models.network import Architecture, Network
 from fedsift.sim.pool import Agreed
@@ -19,6 +21,8 @@ MAX_COVARIANCE_VALUES = 2**25
 MAX_HELD_BYTES = 4 * 2**30  # of the sites' networks, where the server holds them all
 
 _ROW_PASSES = 2_000_000
+_WORTH_MIXING = 10_000_000  # values in the images of all sites
+_LEAST_MIXED_BATCH = 64  # with fewer rows, converting the MLP's weights costs what it saves
 
 
 def suited(config: Config, traits: Traits, decided: dict[str, Any], notes: list[str]) -> Config:
@@ -133,7 +137,20 @@ def _settings(
         wanted = config.audit.all_rows or (config.data.is_table() and not traits.graph)
         able = config.strategy.name != "solo" and not (traits.featureless or config.privacy.epsilon)
         given["audit.judge"] = "kernel" if wanted and able else "model"
-    return defaults | decided | given | {"model.name": name}
+    settings: dict[str, Any] = defaults | decided | given | {"model.name": name}
+    if config.precision == "auto":
+        batch = settings.get("trainer.batch-size", config.trainer.batch_size)
+        settings["precision"] = "mixed" if _gains_by_mixing(config, traits, name, batch) else "full"
+    return settings
+
+
+def _gains_by_mixing(config: Config, traits: Traits, model: str, batch: int) -> bool:
+    """The server of a deployment does not know its sites' hardware."""
+    rows = sum(traits.rows.values())
+    large = traits.images and rows * math.prod(traits.shape) >= _WORTH_MIXING
+    batch = min(batch or rows, rows // len(traits.members))
+    suits = BACKBONES[model].needs_images or (model == "mlp" and batch >= _LEAST_MIXED_BATCH)
+    return large and suits and not config.data.is_deployed() and has_bfloat16(config.device)
 
 
 def _for_own_rows(config: Config, traits: Traits) -> dict[str, Any]:

@@ -23,7 +23,10 @@ _RUN_FILES = (
     *("config.toml", "metrics.jsonl", "checkpoint.safetensors", "result.json", "report.html"),
     *("model.safetensors", "model.json", "sweep.json", *_STARTED),
 )
-_MAY_CHANGE = ("engine", "workers", "device", "tensorboard", "sites.quorum", "sites.timeout")
+_MAY_CHANGE = (
+    *("engine", "workers", "ray.address", "device", "tensorboard"),
+    *("sites.quorum", "sites.timeout"),
+)
 _LOCK_SECONDS = 10  # a killed server may take a moment to let go
 
 

@@ -43,24 +43,27 @@ class SiteFolder:
     def load_state(self, version: int | None = None) -> State:
         """Return what the site has stored, by default last. Version 0 is empty."""
         version = max(self._versions(), default=0) if version is None else version
-        return load_tensors(self._state_path(version), FORMAT)[0] if version else {}
+        return load_tensors(self.state_path(version), FORMAT)[0] if version else {}
 
     def save_state(self, state: State, version: int, needed: Collection[int]) -> None:
         """Also remove the other versions that are not ``needed``."""
-        save_tensors(self._state_path(version), FORMAT, state)
-        for other in set(self._versions()) - {version, *needed}:
-            self._state_path(other).unlink(missing_ok=True)
+        save_tensors(self.state_path(version), FORMAT, state)
+        self.keep_only({version, *needed})
+
+    def keep_only(self, versions: set[int]) -> None:
+        for other in set(self._versions()) - versions:
+            self.state_path(other).unlink(missing_ok=True)
 
     def settle(self, version: int) -> None:
         """Keep only this version, as state.safetensors."""
         for found in self._versions():
             if found == version:
-                self._state_path(found).replace(self.path / "state.safetensors")
+                self.state_path(found).replace(self.path / "state.safetensors")
             else:
-                self._state_path(found).unlink()
+                self.state_path(found).unlink()
         remove_drafts(self.path)
 
-    def _state_path(self, version: int) -> Path:
+    def state_path(self, version: int) -> Path:
         return self.path / f"state-{version}.safetensors"
 
     def _versions(self) -> list[int]:

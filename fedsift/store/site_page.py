@@ -60,7 +60,11 @@ def _suspects(site: SiteData, classes: list[str], verdicts: Verdicts, shown: Ind
     if (sheet := site.sheet) and sheet.image:
         pictures = [sheet.paths[p] for p in shown] if sheet.paths else cells.pop(sheet.image)
     if pictures:
-        columns.append(("image", [_thumbnail(picture) for picture in pictures]))
+        thumbnails = [_thumbnail(picture) for picture in pictures]
+        if site.features.ndim == 4:  # a cluster's worker may have these pixels, but not the file
+            pixels = zip(thumbnails, site.features[shown], strict=True)
+            thumbnails = [found or _thumbnail(own) for found, own in pixels]
+        columns.append(("image", thumbnails))
     columns += [
         ("given", given_names(site.evidence[shown], classes).tolist()),
         ("suggested", [classes[number] for number in verdicts.suggested[shown]]),

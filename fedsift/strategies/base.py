@@ -123,6 +123,10 @@ class Strategy(FlowerStrategy):
 
     def able(self) -> list[str]:
         """Return the sites that have something to learn from."""
+        return list(self._able)
+
+    @cached_property
+    def _able(self) -> list[str]:
         members = self.courier.members.items()
         return sorted(n for n, m in members if m.labelled or not TRAINERS[m.trainer].needs_labels)
 

@@ -16,6 +16,7 @@ from fedsift.models.card import ModelCard
 from fedsift.models.network import State, part, under
 from fedsift.strategies.base import TRAINED, Role, Strategy, training_metrics
 from fedsift.strategies.candidate_sets import set_totals
+from fedsift.strategies.cohorts import form_cohorts
 from fedsift.strategies.relay import relay
 from fedsift.strategies.stopping import EarlyStopping
 
@@ -87,7 +88,15 @@ class FedAvg(Strategy):
             relay(self.courier, "labels", Request("relay", server_round), classes)
             self.labels_changed = False
         request = self.train_request(server_round, self.sent)
-        return self.courier.ask(request, self.participants(server_round))
+        sites = self.participants(server_round)
+        return self.courier.ask(request, sites, cohorts=self.cohorts(sites))
+
+    def cohorts(self, sites: list[str]) -> list[list[str]]:
+        """A cohort stands in for `FedAvgRole.train` alone, and only its sum is known."""
+        plain = self.role is FedAvgRole and not (self.apart or self.sets.expects)
+        if not plain or self.courier.link.deployed:
+            return []
+        return form_cohorts(self.config, {name: self.courier.members[name] for name in sites})
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]

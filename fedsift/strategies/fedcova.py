@@ -8,6 +8,7 @@ sites are told to adopt theirs with the next request that they get.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import cached_property
@@ -28,18 +29,20 @@ from fedsift.messages.courier import Courier
 from fedsift.messages.records import Answer, Reply, Request, shapes_of
 from fedsift.methods.audit import unverifiable
 from fedsift.methods.corrector import corrected, noisiest
-from fedsift.methods.covariance import EMPTY, CovarianceClassifier, Moments
+from fedsift.methods.covariance import EMPTY, CovarianceClassifier, Moments, thinned
 from fedsift.methods.neighbours import Array
 from fedsift.methods.noise_model import as_probabilities, fit_noise_model, is_proven
+from fedsift.methods.triangles import packed
 from fedsift.methods.withholding import without_rare
 from fedsift.models.card import ModelCard
-from fedsift.models.network import State, part, state_of, under
+from fedsift.models.network import State, infer, part, state_of, under
 from fedsift.strategies.base import require_answers
 from fedsift.strategies.fedavg import FedAvg, FedAvgRole
 
 if TYPE_CHECKING:
     from fedsift.client.site import Site
 
+_LEAST_SAMPLE = 32  # rows of a class, at one site
 _MUCH_WITHHELD = 0.1  # the share of the labels at which a note says so
 
 
@@ -56,13 +59,27 @@ class FedCovaRole(FedAvgRole):
     def settings(self) -> FedCovaSettings:
         return cast(FedCovaSettings, self.config.strategy)
 
+    @cached_property
+    def moments(self) -> Moments:
+        """The federation's."""
+        return Moments.from_arrays(part("moments", self.request.arrays))
+
+    @cached_property
+    def classifier(self) -> CovarianceClassifier:
+        return fitted(self.settings, self.moments)
+
+    @cached_property
+    def included(self) -> frozenset[str]:
+        """The sites whose rows are in those moments."""
+        return frozenset(self.request.options.get("included", ()))
+
     def describe(self, site: Site) -> Answer:
         """Return the site's class moments, after adopting its new labels if it is told to."""
         if site.name in self.request.options["adopt"]:
             site.relabel(site.state["proposed"])
         if self.request.task == "train":
             site.infer_labels(self)
-        return Answer(under("moments", vars(self.told_moments(site, site.outputs(self.weights)))))
+        return Answer(under("moments", self._sampled_moments(site).to_arrays()))
 
     def train(self, site: Site) -> Answer:
         moments = self.describe(site).sums
@@ -75,25 +92,24 @@ class FedCovaRole(FedAvgRole):
         Other rows get the whole federation's. Every site has some weight on its false candidates,
         so without this site, a class that it alone truly holds would be described by those.
         """
-        features = site.outputs(self.weights)
-        moments = Moments(**part("moments", self.request.arrays))
+        features, moments = site.outputs(self.weights), self.moments
         if (moments.counts <= EMPTY).any():  # every site withholds some class, or lacks it
             moments = moments.filled_from(
                 Moments.of(features, site.memberships, self.settings.means)
             )
         single = site.labels != NO_LABEL
         scores = torch.empty(len(features), len(moments.counts))
-        external = single & (site.name in self.request.options.get("included", ()))
+        external = single & (site.name in self.included)
         if external.any():
             others = moments.without(self.told_moments(site, features))
             scores[external] = fitted(self.settings, others)(features[external])
         if not external.all():
-            scores[~external] = fitted(self.settings, moments)(features[~external])
+            whole = self.classifier if moments is self.moments else fitted(self.settings, moments)
+            scores[~external] = whole(features[~external])
         return scores
 
     def classify(self, site: Site, rows: Tensor) -> Tensor:
-        classifier = fitted(self.settings, Moments(**part("moments", self.request.arrays)))
-        scores: Tensor = classifier(super().classify(site, rows))
+        scores: Tensor = self.classifier(super().classify(site, rows))
         return scores
 
     def opinion(self, site: Site) -> Array:
@@ -126,6 +142,16 @@ class FedCovaRole(FedAvgRole):
         """Return the site's moments, as far as it tells them."""
         told = without_rare(site.memberships, self.config.privacy.least_rows)
         return Moments.of(features, told, self.settings.means)
+
+    def _sampled_moments(self, site: Site) -> Moments:
+        """Return the same, from a sample of each class if the request allows one."""
+        if most := self.request.options.get("sample"):
+            told = without_rare(site.memberships, self.config.privacy.least_rows)
+            told = thinned(told, most, site.rng("sample"))
+            if (chosen := told.any(1)).any() and not chosen.all():
+                features = infer(site.network(self.weights), site.placed_rows[chosen])
+                return Moments.of(features, told[chosen], self.settings.means)
+        return self.told_moments(site, site.outputs(self.weights))
 
 
 class FedCova(FedAvg):
@@ -164,16 +190,21 @@ class FedCova(FedAvg):
 
     def train_request(self, round: int, weights: State) -> Request:
         plain = super().train_request(round, weights)
-        arrays = plain.arrays | {"anchors": self.settings.anchor * self.anchors}
-        if any(TRAINERS[member.trainer].infers_labels for member in self.courier.members.values()):
-            arrays |= self.moment_arrays()
+        arrays = plain.arrays | self.anchor_arrays()
         ridge = self.settings.ridge(self.card.architecture.dim)
         options = {"adopt": sorted(self.adopting), "tolerance": ridge}
+        if self._labels_are_inferred:
+            arrays |= self.moment_arrays()
+        elif self.settings.sample and not self._corrects(round):  # they only anchor the loss
+            share = (
+                self.settings.sample * self.card.architecture.dim / len(self.participants(round))
+            )
+            options["sample"] = max(math.ceil(share), _LEAST_SAMPLE, self.config.privacy.least_rows)
         expects = plain.expects | shapes_of(self.moment_arrays())
         return replace(plain, arrays=arrays, options=options, expects=expects)
 
     def absorb(self, reply: Reply) -> None:
-        summed = Moments(**{name: t.float() for name, t in part("moments", reply.sums).items()})
+        summed = Moments.from_arrays(part("moments", reply.sums))
         # Under partial participation, a round may see no row of some class.
         self.moments = summed.filled_from(self.moments)
         self.included = list(reply.figures)
@@ -243,4 +274,11 @@ class FedCova(FedAvg):
         return Request(task, round, under("network", weights) | self.moment_arrays(), options)
 
     def moment_arrays(self) -> State:
-        return under("moments", vars(self.moments))
+        return under("moments", self.moments.to_arrays())
+
+    def anchor_arrays(self) -> State:
+        return {"anchors": packed(self.settings.anchor * self.anchors)}
+
+    @cached_property
+    def _labels_are_inferred(self) -> bool:
+        return any(TRAINERS[m.trainer].infers_labels for m in self.courier.members.values())

@@ -160,9 +160,7 @@ class PrivateFedCova(PrivateFedAvg, FedCova):
 
     def train_request(self, round: int, weights: State) -> Request:
         plain = super().train_request(round, weights)
-        arrays = (
-            plain.arrays | self.moment_arrays() | {"anchors": self.settings.anchor * self.anchors}
-        )
+        arrays = plain.arrays | self.moment_arrays() | self.anchor_arrays()
         options = {"tolerance": self.settings.ridge(self.card.architecture.dim)}
         expects = plain.expects | shapes_of({"scatters": self.scatters})
         return replace(plain, arrays=arrays, options=options, expects=expects)

@@ -22,7 +22,7 @@ FORMAT = 1  # of a sweep file
 MAX_CELLS = 10_000
 
 _PARTS = ("base", "grid", "variants", "cases", "seeds", "baseline")
-_OF_THE_SWEEP = ("engine", "workers", "tensorboard")  # and of no cell
+_OF_THE_SWEEP = ("engine", "workers", "ray.address", "tensorboard")  # and of no cell
 _OF_A_METHOD = ("strategy.", "trainer.", "model.")
 
 Settings = dict[str, Any]
@@ -36,6 +36,7 @@ class Plan:
     engine: str
     workers: int | None
     tensorboard: bool
+    address: str | None
 
 
 def read_plan(source: Source, *overrides: Source, out: str | os.PathLike[str] | None) -> Plan:
@@ -70,7 +71,8 @@ def read_plan(source: Source, *overrides: Source, out: str | os.PathLike[str] | 
 
     cells = _cells(base, grid, variants, cases, seeds, Identity(inputs.frames, folder))
     layout = Layout(cells, varied, _baseline(parts.get("baseline"), cells, bool(fixed)))
-    return Plan(layout, folder, inputs.frames, whole.engine, whole.workers, whole.tensorboard)
+    where = whole.engine, whole.workers, whole.tensorboard, whole.ray.cluster()
+    return Plan(layout, folder, inputs.frames, *where)
 
 
 def _cells(

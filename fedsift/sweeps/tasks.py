@@ -27,7 +27,7 @@ class Outcome:
 
 def check_cell(frames: dict[str, Any], cell: Cell) -> Outcome:
     """Do all that a run does before it trains, and write nothing."""
-    from fedsift.models.network import starting_weights
+    from fedsift.models.pretrained import starting_weights
     from fedsift.sim.simulation import simulate
 
     try:

@@ -1,15 +1,10 @@
 """Where cells run: one after another in this process, or as Ray tasks of one core each."""
 
-import logging
-import math
-import socket
 import sys
-import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from itertools import islice
 from typing import Any
-from urllib.parse import urlsplit
 
 import joblib
 
@@ -23,9 +18,6 @@ Call = tuple[Any, ...]
 """A cell, and then a task's other arguments."""
 
 _STORE_BYTES = 2**28  # Ray spills past it
-_CONNECT_SECONDS = 10
-
-log = logging.getLogger(__name__)
 
 
 class Workers:
@@ -94,46 +86,24 @@ class _RayWorkers(Workers):
         return self._resources().get("GPU", 0) if wanted else 0
 
     def _gpu_share(self, cell: Cell) -> float:
-        """A cell has a GPU to itself, unless there are more workers than GPUs."""
-        if cell.settings.get("device") == "cpu" or not (gpus := self._gpus()):
-            return 0
-        return math.floor(1000 / math.ceil(self.count() / gpus)) / 1000
+        from fedsift.engines.cluster import gpu_share
+
+        return 0 if cell.settings.get("device") == "cpu" else gpu_share(self.count(), self._gpus())
 
 
 @contextmanager
 def open_workers(plan: Plan, address: str | None, cells: int) -> Iterator[Workers]:
     """Choose where this many cells run. A Ray that the caller has started is used as it is."""
+    address = address or plan.address
     cores = min(plan.workers or cells, cells, joblib.cpu_count())
     joined = "ray" in sys.modules and sys.modules["ray"].is_initialized()
     if not address and {"local": True, "ray": False, "auto": cores < 2 and not joined}[plan.engine]:
         yield Workers(plan)
         return
-    from fedsift.engines.quiet_ray import quiet_ray
+    from fedsift.engines.cluster import open_ray
 
     with ExitStack() as stack:
-        stack.enter_context(
-            _cluster(address) if address and not joined else quiet_ray(cores, _STORE_BYTES)
-        )
+        stack.enter_context(open_ray(address, cores, _STORE_BYTES))
         workers = _RayWorkers(plan)
         stack.callback(workers.cancel)
         yield workers
-
-
-@contextmanager
-def _cluster(address: str) -> Iterator[None]:
-    import ray
-
-    try:
-        # Ray would keep trying a wrong address for many minutes.
-        if (parts := urlsplit(address if "://" in address else f"//{address}")).port:
-            socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Ray's tips
-            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
-    except (OSError, RuntimeError, ValueError) as error:
-        raise RunError(f"Cannot join the Ray cluster at {address}: {error}") from None
-    try:
-        if not ray.cluster_resources().get("CPU"):
-            log.warning("The cluster has no core yet. The cells wait until a node brings one.")
-        yield
-    finally:
-        ray.shutdown()

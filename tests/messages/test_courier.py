@@ -80,9 +80,9 @@ def node(site, answer):
 
 MOMENTS = {
     "moments.counts": torch.tensor([3.0, 0]),
-    "moments.scatters": torch.tensor([[[2.0, 1], [1, 1]], [[0, 0], [0, 0]]]),
+    "moments.triangles": torch.tensor([[2.0, 1, 1], [0, 0, 0]]),
 }
-SOUND = MOMENTS | {"x": torch.tensor([1.0, 2.0])}
+SOUND = MOMENTS | {"x": torch.tensor([1.0, 2.0]), "gram": torch.eye(2)}
 
 
 def said(site, sums=(), **figures):
@@ -97,8 +97,8 @@ def exchange(answers, quorum=0.5):
     return courier, courier.exchange(Request("train", expects=shapes_of(SOUND), tells=["rows"]))
 
 
-def with_scatter(matrix):
-    return said("bad", {"moments.scatters": [matrix, [[0.0, 0], [0, 0]]]})
+def with_scatter(triangle):
+    return said("bad", {"moments.triangles": [triangle, [0.0, 0, 0]]})
 
 
 @pytest.mark.parametrize(
@@ -110,9 +110,9 @@ def with_scatter(matrix):
         (said("bad", {"x": [1, 2]}), "type"),  # which would pass for a sum in fixed point
         (said("bad", {"x": [True, False]}), "type"),
         (said("bad", {"y": [1.0, 2]}), "not asked for"),
-        (with_scatter([[2.0, 1], [0, 1]]), "not symmetric"),
-        (with_scatter([[2.0, 2], [2, 1]]), "not positive semi-definite"),
-        (with_scatter([[20.0, 1], [1, 1]]), "too large for its counts"),
+        (said("bad", {"gram": [[2.0, 1], [0, 1]]}), "not symmetric"),
+        (with_scatter([2.0, 2, 1]), "not positive semi-definite"),
+        (with_scatter([20.0, 1, 1]), "too large for its counts"),
         (said("bad", {"moments.counts": [3.0, -1]}), "negative"),
         (said("bad", {"moments.counts": [3.0, 9]}), "more rows than the site"),
         *((said("bad", rows=rows), "rows is not") for rows in (4, -1, 2.5, "3", None, [3])),

@@ -118,7 +118,7 @@ def test_nothing_is_sent_for_a_class_of_two_rows(federation, blobs, saved, strat
 
     by_class = []
     for _, reply in running.heard:
-        names = ("moments.counts", "moments.scatters", "centroids", "likeness", "counts")
+        names = ("moments.counts", "moments.triangles", "centroids", "likeness", "counts")
         by_class += [reply.sums[name] for name in names if name in reply.sums]
         by_class += [reply.sums["moments"].T] if "moments" in reply.sums else []
         by_class += [torch.tensor(f["losses"]) for f in reply.figures.values() if "losses" in f]

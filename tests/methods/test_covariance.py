@@ -4,7 +4,8 @@ import torch
 from scipy.linalg import fractional_matrix_power
 from scipy.stats import multivariate_normal
 
-from fedsift.methods.covariance import CovarianceClassifier, Moments
+from fedsift.methods.covariance import CovarianceClassifier, Moments, thinned
+from fedsift.methods.triangles import packed, unpacked
 
 
 @pytest.fixture
@@ -66,3 +67,22 @@ def test_a_class_missing_from_a_round_keeps_its_older_moments(rows):
     filled = newer.filled_from(moments(*rows))
     torch.testing.assert_close(filled.scatters[:2], newer.scatters[:2])
     torch.testing.assert_close(filled.scatters[2], moments(*rows).scatters[2])
+
+
+@pytest.mark.parametrize("side", [1, 2, 7, 64])
+def test_a_triangle_holds_a_symmetric_matrix(side):
+    matrices = torch.randn(3, side, side, generator=torch.Generator().manual_seed(side))
+    matrices = matrices + matrices.mT
+    assert packed(matrices).shape == (3, side * (side + 1) // 2)
+    assert torch.equal(unpacked(packed(matrices)), matrices)
+
+
+def test_a_thinned_site_keeps_its_counts_and_on_average_each_rows_weight():
+    shared = torch.tensor([[0.5, 0.5, 0], [0, 0, 0]])
+    memberships = torch.cat([torch.eye(3)[[0] * 20 + [1] * 3], shared])
+    rng = np.random.default_rng(0)
+    draws = torch.stack([thinned(memberships, 5, rng) for _ in range(1000)])
+    assert (draws[:, :20, 0].count_nonzero(1) == 5).all()
+    assert (draws[:, 20:] == memberships[20:]).all()
+    assert (draws.sum(1) == memberships.sum(0)).all()
+    torch.testing.assert_close(draws.mean(0), memberships, atol=0.2, rtol=0)

@@ -24,7 +24,7 @@ def loss_of(name, network=lambda rows: rows, round=1, **keys):
     """The rows are the logits, unless a network says otherwise."""
     keys = {f"trainer.{key.replace('_', '-')}": value for key, value in keys.items()}
     trainer = TRAINERS[name](parse({"trainer.name": name} | keys), Request("train", round))
-    site, rng = SimpleNamespace(rows=LOGITS), np.random.default_rng(0)
+    site, rng = SimpleNamespace(placed_rows=LOGITS), np.random.default_rng(0)
     return trainer.loss(network, Batch(site, torch.arange(8), TARGETS, 0, rng, "none"))
 
 

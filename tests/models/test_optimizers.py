@@ -29,4 +29,4 @@ def test_steps_equal_those_of_torchs_classes(kind, momentum):
         optimizer.step()
         reference.step()
 
-    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-6)

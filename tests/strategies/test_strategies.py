@@ -155,3 +155,21 @@ def test_fedsgd_takes_the_pooled_step_however_rows_are_shared(run):
         for result in (run(settings), run(settings, "sites.count=1", "trainer.batch-size=0"))
     )
     torch.testing.assert_close(shared, pooled)
+
+
+def test_fedcova_samples_its_covariances_only_between_corrections(run, monkeypatch):
+    described = {}
+
+    def counted(features, memberships, means=False, of=Moments.of):
+        described.setdefault(rounds[-1], []).append(len(features))
+        return of(features, memberships, means)
+
+    rounds, ask = [None], Courier.ask
+    monkeypatch.setattr(Moments, "of", counted)
+    monkeypatch.setattr(
+        Courier, "ask", lambda c, r, *a, **k: rounds.append((r.task, r.round)) or ask(c, r, *a, **k)
+    )
+    settings = "sites.count=2 sites.partition=iid noise.kind=none model.dim=10 strategy.sample=1"
+    assert run(*settings.split(), "strategy.corrections=1", rounds=5)["accuracy"] > 0.9
+    assert [described["train", r] for r in (1, 2, 3)] == [[320] * 2, [720] * 2, [320] * 2]
+    assert described["describe", 5] == [720] * 2

@@ -13,7 +13,7 @@ from filelock import FileLock
 from tensorboardX.proto.event_pb2 import Event
 
 import fedsift
-from fedsift import registry
+from fedsift.config import registry
 from fedsift.sweeps import outputs, runner, tasks
 from fedsift.sweeps.display import seconds_left
 from fedsift.sweeps.outputs import rebuild

@@ -1,17 +1,15 @@
-"""The one training loop. A trainer supplies the loss, and may supply the labels."""
+"""A trainer supplies the training loop with a loss, and may supply the labels."""
 
 from __future__ import annotations
 
-import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedsift.config.registry import STRATEGIES
 from fedsift.config.schema import Config
@@ -19,14 +17,13 @@ from fedsift.data.traits import Traits
 from fedsift.messages.records import Request
 from fedsift.methods.augment import AUGMENTATIONS
 from fedsift.methods.neighbours import Array
+from fedsift.models.loop import batches, descend, start_training, steps_for
 from fedsift.models.network import Network, infer
 from fedsift.models.optimizers import optimizer_for
 
 if TYPE_CHECKING:
     from fedsift.client.site import Site
     from fedsift.strategies.base import Role
-
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
 
 
 @dataclass
@@ -40,7 +37,8 @@ class Batch:
 
     @cached_property
     def rows(self) -> Tensor:
-        rows = self.site.rows[self.indices].to(self.targets.device)
+        held = self.site.placed_rows
+        rows = held.index_select(0, self.indices.to(held.device)).to(self.targets.device)
         for name in self.augment.split("-"):
             rows = rows if name == "none" else AUGMENTATIONS[name](rows, self.rng)
         return rows
@@ -62,6 +60,8 @@ class Trainer(ABC):
         self.request = request
         self.device = config.device
         self.head = STRATEGIES.line(config.strategy.name).head
+        passes = config.trainer.epochs
+        self.epochs = range((request.round - 1) * passes, request.round * passes)
 
     @classmethod
     def defaults(cls, config: Config, traits: Traits) -> dict[str, Any]:
@@ -83,7 +83,7 @@ class Trainer(ABC):
 
     def outputs(self, network: Network, site: Site) -> Tensor:
         """Return the network's outputs for every row, on the CPU."""
-        return infer(network, site.rows)
+        return infer(network, site.placed_rows)
 
     def predict(self, site: Site, opinion: Callable[[], Array]) -> Array | None:
         """Improve on the model's n × C probabilities for the site's own rows, if it can.
@@ -113,29 +113,14 @@ class Trainer(ABC):
             return {"rows": 0, "loss": 0.0}
         targets = targets.to(self.device)
         optimizer = optimizer_for(network, self.config, self.request.round) if step else None
-        network.train()
-        if len(labelled) == 1:  # one row has no statistics, so it uses the running ones
-            for layer in network.modules():
-                if isinstance(layer, _BATCH_NORMS):
-                    layer.eval()
-        # Batches of equal size leave no last batch of one row.
-        batches = math.ceil(len(labelled) / (settings.batch_size or len(labelled)))
-        batches = max(1, min(batches, len(labelled) // 2))
-        first_epoch, augment = (
-            (self.request.round - 1) * settings.epochs,
-            settings.augment or "none",
-        )
-        losses = []
-        for epoch in range(first_epoch, first_epoch + settings.epochs):
-            for chosen in torch.from_numpy(rng.permutation(labelled)).tensor_split(batches):
-                loss = loss_of(network, Batch(site, chosen, targets[chosen], epoch, rng, augment))
-                if optimizer:
-                    loss.backward()
-                    optimizer.step()
-                else:
-                    (loss * len(chosen) / len(labelled)).backward()
-                losses.append(loss.detach())
-        mean_loss = float(torch.stack(losses).mean())
-        if not math.isfinite(mean_loss):
-            raise FloatingPointError("training diverged; lower trainer.learning-rate")
-        return {"rows": len(labelled), "loss": mean_loss}
+        augment, steps = settings.augment or "none", steps_for(len(labelled), settings.batch_size)
+
+        def losses() -> Iterator[Tensor]:
+            for epoch, chosen in batches(labelled, settings.batch_size, self.epochs, rng):
+                own = targets.index_select(0, chosen.to(self.device))
+                loss = loss_of(network, Batch(site, chosen, own, epoch, rng, augment))
+                yield loss if step else loss * (len(chosen) / len(labelled))
+
+        start_training(network, len(labelled))
+        mean = float(descend(losses(), optimizer))
+        return {"rows": len(labelled), "loss": mean if step else mean * steps}

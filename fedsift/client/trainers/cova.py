@@ -6,6 +6,7 @@ from torch import Tensor
 
 from fedsift.client.trainers.base import Batch, Trainer
 from fedsift.methods.coding_rate import CodingRateLoss
+from fedsift.methods.triangles import unpacked
 from fedsift.models.network import Network
 
 
@@ -14,7 +15,7 @@ class CovarianceTrainer(Trainer):
 
     @cached_property
     def covariance_loss(self) -> CodingRateLoss:
-        anchors = self.request.arrays["anchors"].to(self.device)
+        anchors = unpacked(self.request.arrays["anchors"]).to(self.device)
         return CodingRateLoss(anchors, self.request.options["tolerance"])
 
     def loss(self, network: Network, batch: Batch) -> Tensor:

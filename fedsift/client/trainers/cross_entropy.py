@@ -1,8 +1,9 @@
 """Cross-entropy, extended to candidate sets."""
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedsift.client.trainers.base import Batch, Trainer
+from fedsift.data.evidence import is_ambiguous
 from fedsift.methods.losses import cross_entropy
 from fedsift.models.network import Network
 
@@ -11,4 +12,9 @@ class CrossEntropy(Trainer):
     """Cross-entropy on the given label, or on the total probability of a candidate set."""
 
     def loss(self, network: Network, batch: Batch) -> Tensor:
-        return cross_entropy(network(batch.rows), batch.targets)
+        site, logits = batch.site, network(batch.rows)
+        if self.infers_labels or site.resident(
+            "has sets", lambda: is_ambiguous(site.evidence).any()
+        ):
+            return cross_entropy(logits, batch.targets)
+        return nn.functional.cross_entropy(logits, batch.targets.argmax(1))  # the same, but fused

@@ -1,0 +1,83 @@
+"""Mixed precision, and training where only PyTorch is installed."""
+
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import pytest
+import torch
+
+import fedsift
+from fedsift.methods.coding_rate import CodingRateLoss
+from fedsift.models.network import Architecture, Network
+from fedsift.sim import suiting
+
+CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+DEVICES = ["cpu", pytest.param("cuda", marks=CUDA)]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", ["mlp", "cnn"])
+def test_mixed_precision_is_close_and_keeps_the_loss_and_the_weights_in_float32(name, device):
+    generator = torch.Generator().manual_seed(0)
+    images = torch.randint(256, (60, 3, 8, 8), generator=generator, dtype=torch.uint8).to(device)
+    loss_of = CodingRateLoss(torch.zeros(3, 4, 4, device=device), 0.1)
+    losses, gradients = [], []
+    for precision in ("full", "mixed"):
+        architecture = Architecture(name, (3, 8, 8), 32, 4, "covariance", 3)
+        network = Network(architecture).placed(device, precision)
+        losses.append(loss_of(network(images), torch.eye(3, device=device).repeat(20, 1)))
+        losses[-1].backward()
+        gradients.append(torch.cat([weight.grad.flatten() for weight in network.parameters()]))
+    assert {tensor.dtype for tensor in (*losses, *gradients)} == {torch.float32}
+    assert not torch.equal(*gradients)
+    assert torch.cosine_similarity(*gradients, 0) > 0.9
+    torch.testing.assert_close(*losses, rtol=0.05, atol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_mixed_run_learns_and_is_not_the_full_one(run, device):
+    settings = {"rounds": 5, "noise.kind": "none", "sites.count": 2, "device": device}
+    mixed, full = (run(settings, precision=precision) for precision in ("mixed", "full"))
+    assert mixed["model_sha256"] != full["model_sha256"]
+    assert mixed["accuracy"] == pytest.approx(full["accuracy"], abs=0.02)
+    assert mixed["accuracy"] > 0.9
+
+
+@pytest.mark.parametrize(
+    ("native", "least", "more", "chosen"),
+    [
+        (True, 1, [], "mixed"),
+        (False, 1, [], "full"),
+        (True, 10**7, [], "full"),
+        (True, 1, ["trainer.batch-size=10"], "full"),
+        (True, 1, ["precision=full"], "full"),
+    ],
+)
+def test_auto_mixes_only_where_it_gains(monkeypatch, run, native, least, more, chosen):
+    monkeypatch.setattr(suiting, "has_bfloat16", lambda device: native)
+    monkeypatch.setattr(suiting, "_WORTH_MIXING", least)
+    out = run("rounds=1", "sites.count=2", "data.limit=200", *more)["out"]
+    assert tomllib.loads(Path(out, "config.toml").read_text())["precision"] == chosen
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_resnet_trains_where_only_pytorch_and_numpy_are_installed(device):
+    script = Path(fedsift.__file__).parents[1] / "benchmarks/speed/gpu.py"
+    arguments = f"--device {device} --sites 2 --rows 8 --side 8 --rounds 1 --repeats 1".split()
+    code = f"""
+import runpy, sys, numpy, torch
+
+class Bare:
+    def find_spec(name, path=None, target=None):
+        if name.partition(".")[0] not in {{"fedsift", "numpy", "torch", *sys.stdlib_module_names}}:
+            raise ModuleNotFoundError(name)
+
+sys.meta_path.insert(0, Bare)
+sys.argv[1:] = {arguments}
+runpy.run_path({str(script)!r}, run_name="__main__")
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "FedCova" in done.stdout
