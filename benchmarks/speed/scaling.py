@@ -100,7 +100,9 @@ def main() -> None:
         if "memory" in cases:
             many = {"data.name": "fashion-mnist", "sites.count": 10_000, "sites.partition": "iid"}
             done = measure(many | {"rounds": 3, "engine": "ray"}, folder, memory=True)
-            print("10,000 sites: {peak:.2f} GB, {round:.0f} s a round, {whole:.0f} s".format(**done))
+            print(
+                "10,000 sites: {peak:.2f} GB, {round:.0f} s a round, {whole:.0f} s".format(**done)
+            )
     if "answers" in cases:
         answer_times()
 

@@ -45,9 +45,11 @@ class CodingRateLoss:
         identity = torch.eye(anchors.shape[-1], device=anchors.device)
         # The last entry serves the whole batch.
         bases = torch.cat([anchors, anchors.sum(0, keepdim=True)]) + tolerance * identity
-        factors = torch.linalg.cholesky(bases)
-        self._whiteners = torch.linalg.solve_triangular(factors, identity, upper=False).mT
+        factors = torch.linalg.cholesky(bases, upper=True)  # Lᵀ
+        whiteners = torch.linalg.solve_triangular(factors, identity, upper=True, left=False)
+        self._whiteners = whiteners.contiguous()
         self._base_logdets = _logdet(factors)
+        self._whole = torch.tensor([len(anchors)], device=anchors.device)
 
     def __call__(self, features: Tensor, memberships: Tensor) -> Tensor:
         """``features`` is m × d. ``memberships`` is m × C; a row's sum is its weight."""
@@ -59,11 +61,11 @@ class CodingRateLoss:
         by_class = features.index_select(0, members.flatten()).unflatten(0, members.shape)
         within = self._logdets(by_class * (weights / sizes[:, None]).sqrt()[..., None], present)
         weighted, total = features * memberships.sum(1, keepdim=True).sqrt(), float(sizes.sum())
-        overall = self._logdets(weighted[None] / total**0.5, slice(-1, None))
+        overall = self._logdets(weighted[None] / total**0.5, self._whole)
         return (within @ sizes / total - overall[0]) / 2
 
-    def _logdets(self, rows: Tensor, bases: Tensor | slice) -> Tensor:
-        white = rows @ self._whiteners[bases]
+    def _logdets(self, rows: Tensor, bases: Tensor) -> Tensor:
+        white = rows @ self._whiteners.index_select(0, bases)
         wide = white if white.shape[1] <= white.shape[2] else white.mT
         logdets: Tensor = _GramLogdet.apply(wide)
         return logdets + self._base_logdets[bases]

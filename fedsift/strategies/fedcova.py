@@ -99,7 +99,8 @@ class FedCovaRole(FedAvgRole):
             )
         single = site.labels != NO_LABEL
         scores = torch.empty(len(features), len(moments.counts))
-        external = single & (site.name in self.included)
+        # A site that withholds all its classes has nothing to take out, and needs no refit.
+        external = single & (site.name in self.included and bool(self._told(site).any()))
         if external.any():
             others = moments.without(self.told_moments(site, features))
             scores[external] = fitted(self.settings, others)(features[external])
@@ -140,14 +141,15 @@ class FedCovaRole(FedAvgRole):
 
     def told_moments(self, site: Site, features: Tensor) -> Moments:
         """Return the site's moments, as far as it tells them."""
-        told = without_rare(site.memberships, self.config.privacy.least_rows)
-        return Moments.of(features, told, self.settings.means)
+        return Moments.of(features, self._told(site), self.settings.means)
+
+    def _told(self, site: Site) -> Tensor:
+        return without_rare(site.memberships, self.config.privacy.least_rows)
 
     def _sampled_moments(self, site: Site) -> Moments:
-        """Return the same, from a sample of each class if the request allows one."""
+        """Return `told_moments`, from a sample of each class if the request allows one."""
         if most := self.request.options.get("sample"):
-            told = without_rare(site.memberships, self.config.privacy.least_rows)
-            told = thinned(told, most, site.rng("sample"))
+            told = thinned(self._told(site), most, site.rng("sample"))
             if (chosen := told.any(1)).any() and not chosen.all():
                 features = infer(site.network(self.weights), site.placed_rows[chosen])
                 return Moments.of(features, told[chosen], self.settings.means)
