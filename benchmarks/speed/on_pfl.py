@@ -84,6 +84,8 @@ def main(folder: str) -> None:
     )
     if os.environ["RANK"] == "0":
         work.report(timed.ends, timed.accuracy)
+    torch.distributed.barrier()
+    os._exit(0)  # Gloo's threads sometimes abort an ordinary exit
 
 
 if __name__ == "__main__":

@@ -73,7 +73,7 @@ class Node:
         figures: dict[str, Figures] = {}
         for cohort in order.cohorts:
             # If it fails, its sites train one by one, which shows whose failure it is.
-            with suppress(ArithmeticError, Unsound):
+            with suppress(ArithmeticError, RuntimeError, Unsound):
                 sums, told = train_cohort([open_site(name) for name in cohort], role.weights)
                 check_sums(sums, request.expects, order.largest)
                 total.add(sums)

@@ -41,15 +41,16 @@ class Crew:
 
     def present(self) -> list[int]:
         """Return the places whose actors are ready. Wait if there is none."""
-        deadline, failures, patience = time.monotonic() + self._timeout, 0, 0
+        deadline, patience = time.monotonic() + self._timeout, 0
+        failures = [0] * len(self._actors)  # one lost machine fails many places at once
         while starting := list(self._starting):
             for started in ray.wait(starting, num_returns=len(starting), timeout=patience)[0]:
                 place = self._starting.pop(started)
                 try:
                     ray.get(started)
                 except ray.exceptions.RayError as error:
-                    failures += 1
-                    if failures >= _TRIES or isinstance(error, ray.exceptions.RayTaskError):
+                    failures[place] += 1
+                    if failures[place] >= _TRIES or isinstance(error, ray.exceptions.RayTaskError):
                         raise RunError(f"A Ray worker cannot start: {error}") from error
                     self._replace(place)
             if len(self._starting) < len(self._actors):

@@ -25,24 +25,25 @@ if TYPE_CHECKING:
 LEAST_SITES = 32  # in a round; fewer gain little, and so keep the bits of their deployment
 MOST_SITES = 32  # in a cohort
 MOST_ROWS = 256  # at a site, as a cohort's work grows with their square
+MOST_VALUES = 2**20  # of a site's inputs and hidden units, as a cohort holds all at once
 
 
-def form_cohorts(config: Config, members: Mapping[str, Member]) -> list[list[str]]:
-    """Group the sites that can train together. ``members`` are those of the round."""
+def form_cohorts(config: Config, members: Mapping[str, Member], width: int) -> list[list[str]]:
+    """Group the round's ``members`` that can train together. ``width`` counts a row's values."""
     settings = config.trainer
     plain = settings.optimizer == "sgd" and settings.augment == "none" and not config.model.twin
     if len(members) < LEAST_SITES or config.model.name != "mlp" or not plain:
         return []
+    most_rows = min(MOST_ROWS, MOST_VALUES // width)
     alike: dict[int, list[str]] = {}
     for name, member in sorted(members.items(), key=lambda item: (item[1].labelled, item[0])):
-        small = member.labelled >= 2 and member.rows <= MOST_ROWS
+        small = member.labelled >= 2 and member.rows <= most_rows
         if small and member.trainer == "ce" and not member.stopping:
             alike.setdefault(steps_for(member.labelled, settings.batch_size), []).append(name)
     cohorts = []
     for names in alike.values():
-        count = 2 ** max(
-            0, math.ceil(math.log2(len(names) / MOST_SITES))
-        )  # so workers share evenly
+        # A power of two, so that workers share them evenly.
+        count = 2 ** max(0, math.ceil(math.log2(len(names) / MOST_SITES)))
         cohorts += [
             names[len(names) * n // count : len(names) * (n + 1) // count] for n in range(count)
         ]

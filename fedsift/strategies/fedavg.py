@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -96,7 +97,9 @@ class FedAvg(Strategy):
         plain = self.role is FedAvgRole and not (self.apart or self.sets.expects)
         if not plain or self.courier.link.deployed:
             return []
-        return form_cohorts(self.config, {name: self.courier.members[name] for name in sites})
+        members = {name: self.courier.members[name] for name in sites}
+        network = self.card.architecture
+        return form_cohorts(self.config, members, math.prod(network.shape) + network.hidden)
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]

@@ -74,8 +74,9 @@ def test_cohorts_are_even_and_leave_out_sites_that_cannot_join():
     members = {f"s{n}": member(50) for n in range(100)}
     members |= {"large": member(5000), "one row": member(1), "other": member(50, "gce")}
     plain = {"strategy.name": "fedavg", "model.name": "mlp", "trainer.augment": "none"}
-    formed = cohorts.form_cohorts(parse(plain), members)
+    formed = cohorts.form_cohorts(parse(plain), members, 784)
     assert [len(cohort) for cohort in formed] == [25] * 4
     assert {name[0] for cohort in formed for name in cohort} == {"s"}
     for unfit in ({"trainer.optimizer": "adam"}, {"model.name": "cnn"}, {"model.twin": True}):
-        assert cohorts.form_cohorts(parse(plain | unfit), members) == []
+        assert cohorts.form_cohorts(parse(plain | unfit), members, 784) == []
+    assert cohorts.form_cohorts(parse(plain), members, 100_000) == []

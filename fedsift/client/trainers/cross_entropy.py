@@ -13,8 +13,6 @@ class CrossEntropy(Trainer):
 
     def loss(self, network: Network, batch: Batch) -> Tensor:
         site, logits = batch.site, network(batch.rows)
-        if self.infers_labels or site.resident(
-            "has sets", lambda: is_ambiguous(site.evidence).any()
-        ):
+        if site.resident("has sets", lambda: is_ambiguous(site.evidence).any()):
             return cross_entropy(logits, batch.targets)
         return nn.functional.cross_entropy(logits, batch.targets.argmax(1))  # the same, but fused
