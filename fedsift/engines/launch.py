@@ -30,6 +30,8 @@ def launch(
 ) -> None:
     pa.default_memory_pool().release_unused()  # what reading took, before workers need it
     simulation = _with_engine(simulation)
+    if simulation.config.device == "cpu":  # on one thread, scoring would hold up one worker alone
+        simulation.scorer.threads = min(simulation.config.workers or 1, joblib.cpu_count())
     with ExitStack() as stack:
         job = stack.enter_context(open_job(simulation, out, watcher, started, resume))
         grid = WorkerGrid([]) if job.finished else stack.enter_context(_grid(simulation, out))

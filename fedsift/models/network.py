@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import cast
 
@@ -166,10 +167,20 @@ def part(prefix: str, state: Mapping[str, Tensor]) -> State:
     return {name[len(start) :]: tensor for name, tensor in state.items() if name.startswith(start)}
 
 
-@torch.no_grad()
-def infer(module: nn.Module, rows: Tensor, method: str = "forward") -> Tensor:
-    """Return a module's outputs for any number of rows, on the CPU."""
+def infer(module: nn.Module, rows: Tensor, method: str = "forward", threads: int = 1) -> Tensor:
+    """Return a module's outputs for any number of rows, on the CPU.
+
+    Threads take whole batches, so their number changes no bit.
+    """
     module.eval()
     device = next(module.parameters()).device
     batches = rows.split(max(1, min(_VALUES_PER_PASS // rows[0].numel(), _ROWS_PER_PASS)))
-    return torch.cat([getattr(module, method)(batch.to(device)).cpu() for batch in batches])
+
+    @torch.no_grad()
+    def outputs(batch: Tensor) -> Tensor:
+        return cast(Tensor, getattr(module, method)(batch.to(device)).cpu())
+
+    if min(threads, len(batches)) == 1:
+        return torch.cat([outputs(batch) for batch in batches])
+    with ThreadPoolExecutor(threads, "infer", torch.set_num_threads, (1,)) as pool, one_thread():
+        return torch.cat(list(pool.map(outputs, batches)))

@@ -66,6 +66,7 @@ class Scorer:
         self.features = torch.tensor(test_features)
         self.labels = test_labels
         self.truths = truths
+        self.threads = 1
 
     @cached_property
     def _model(self) -> Model:
@@ -108,7 +109,7 @@ class Scorer:
     def _predicted(self, state: State, precision: str) -> Labels:
         self._model.network.placed(self._device, precision)
         self._model.load_state_dict(state)
-        return infer(self._model, self._placed).argmax(1).numpy()
+        return infer(self._model, self._placed, threads=self.threads).argmax(1).numpy()
 
     def outcome(self, folder_of: FolderOf, name: str) -> pd.DataFrame:
         """Return, for each row of a site, its true, given and final label and its suspicion."""

@@ -4,7 +4,7 @@ from safetensors.torch import save_file
 from scipy import sparse
 
 from fedsift import InputError
-from fedsift.models.device import repeatable
+from fedsift.models.device import one_thread, repeatable
 from fedsift.models.heads import Fourier, scaled
 from fedsift.models.network import Architecture, Network, infer
 from fedsift.models.pretrained import load_pretrained
@@ -82,3 +82,13 @@ def test_a_pretrained_backbone_computes_what_torchvision_does(tmp_path):
     save_file({"conv1.weight": torch.zeros(1)}, other := str(tmp_path / "other.safetensors"))
     with pytest.raises(InputError, match="not a ResNet-18"):
         load_pretrained(ours.backbone, other)
+
+
+def test_threads_change_no_bit_of_the_outputs():
+    network = Network(Architecture("cnn", (3, 16, 16), 32, 4, "linear", 3))
+    rows = torch.rand(2500, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    before = torch.get_num_threads()
+    together = infer(network, rows, threads=3)
+    assert (torch.get_num_threads(), together.requires_grad) == (before, False)
+    with one_thread():
+        assert together.equal(infer(network, rows))
