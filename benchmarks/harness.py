@@ -18,6 +18,8 @@ FASHION = ["data.name=fashion-mnist", "data.limit=20000", "sites.count=20", "rou
 SYMMETRIC = ["noise.kind=symmetric", "noise.sites=0.8", "noise.rate=0.7"]
 ASYMMETRIC = ["noise.kind=asymmetric", "noise.sites=0.6", "noise.rate=0.7"]
 
+_CORES = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
+
 
 def cifar10n(data: Path) -> list[str]:
     return [
@@ -82,8 +84,8 @@ def watched(command: list, memory: bool = True) -> tuple[float, float]:
 
 def keep_to(cores: int) -> None:
     """Confine this process and its children to so many cores, where the system allows it."""
-    if hasattr(os, "sched_setaffinity"):
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+    if _CORES:
+        os.sched_setaffinity(0, _CORES[:cores])
 
 
 def _worker_bytes(process: psutil.Process) -> int:

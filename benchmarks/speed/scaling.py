@@ -55,13 +55,16 @@ def pairs(data: Path, folder: Path) -> dict[str, tuple[str, dict, dict]]:
         ),
         "rows": ("60,000 ÷ 6,000 rows, first load", mlp, mlp | {"data.limit": 6000}),
         "workers": ("one ÷ two workers, third load", cnn | {"workers": 1}, cnn),
+        "cores": ("the same, with one core for one worker", cnn | {"workers": 1, "cores": 1}, cnn),
     }
 
 
 def measure(settings: dict, folder: Path, memory: bool = False) -> dict[str, float]:
-    work = {"settings": {"workers": 2} | settings, "starts": [], "participants": []}
+    settings = {"workers": 2} | settings
+    keep_to(cores := settings.pop("cores", 2))
+    work = {"settings": settings, "starts": [], "participants": []}
     (folder / "work.json").write_text(json.dumps(work))
-    return run("fedsift", folder, 2, memory)
+    return run("fedsift", folder, cores, memory)
 
 
 def answer_times() -> None:
@@ -82,7 +85,6 @@ def main() -> None:
     parser.add_argument("cases", nargs="*", help="some pairs, memory or answers; by default all")
     parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_args()
-    keep_to(2)
     with tempfile.TemporaryDirectory() as scratch:
         known = pairs(given.data.resolve(), folder := Path(scratch))
         cases = given.cases or [*known, "memory", "answers"]
