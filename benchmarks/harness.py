@@ -82,10 +82,11 @@ def watched(command: list, memory: bool = True) -> tuple[float, float]:
         return time.monotonic() - started, peak / 1e9
 
 
-def keep_to(cores: int) -> None:
-    """Confine this process and its children to so many cores, where the system allows it."""
+def keep_to(cores: int) -> bool:
+    """Confine this process and its children to so many cores. Say if the system allows it."""
     if _CORES:
         os.sched_setaffinity(0, _CORES[:cores])
+    return bool(_CORES)
 
 
 def _worker_bytes(process: psutil.Process) -> int:

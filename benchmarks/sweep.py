@@ -1,7 +1,6 @@
 """Time the quick sweep as a command: on two cores, again in the same folder, and on one core."""
 
 import argparse
-import os
 import subprocess
 import sys
 import tempfile
@@ -9,19 +8,19 @@ import time
 from pathlib import Path
 
 import pandas as pd
-from harness import print_row, spread
+from harness import keep_to, print_row, spread
 
 QUICK = Path(__file__).parents[1] / "examples" / "sweeps" / "quick.toml"
 
 
 def seconds(out: str, cores: int) -> float:
-    allowed = sorted(os.sched_getaffinity(0))[:cores]
+    if not keep_to(cores):
+        raise SystemExit("This system cannot confine a process to some of its cores.")
     started = time.monotonic()
     subprocess.run(
         [sys.executable, "-m", "fedsift", "sweep", QUICK, "--out", out],
         stdout=subprocess.DEVNULL,
         check=True,
-        preexec_fn=lambda: os.sched_setaffinity(0, allowed),
     )
     return time.monotonic() - started
 

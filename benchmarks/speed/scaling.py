@@ -68,6 +68,7 @@ def measure(settings: dict, folder: Path, memory: bool = False) -> dict[str, flo
 
 
 def answer_times() -> None:
+    keep_to(2)
     for words, status in (("--help", 0), ("run rounds=0", 2), ("run strategy.tolerance=-1", 2)):
         times = []
         for _ in range(11):  # the first may compile
