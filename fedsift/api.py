@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from fedsift.config.pairs import for_audit
 from fedsift.config.parse import parse
 from fedsift.config.sources import Source, gather, is_setting
 from fedsift.errors import InputError
@@ -90,7 +91,7 @@ def audit(
     """
     sources = [table for table in tables if is_setting(table)]
     rows = [table for table in tables if not is_setting(table)]
-    given = gather({"audit.all-rows": True}, *sources, settings)
+    given = for_audit(gather(*sources, settings))
     data = {"data.path": rows[0] if len(rows) == 1 else rows or None}
     data |= {"data.label": label, "data.site": site}
     given |= {key: value for key, value in data.items() if value is not None}

@@ -1,14 +1,27 @@
 """Which trainers go with which strategy, and the keys that they bring."""
 
 from functools import cache
+from typing import Any
 
 from pydantic import create_model
 
 from fedsift.config.registry import STRATEGIES, TRAINERS
-from fedsift.config.schema import StrategySettings, TrainerSettings
+from fedsift.config.schema import StrategySettings, TrainerSettings, key_of
 from fedsift.errors import InputError, nearest
 
 PICKED = ("pta", "dpcls", "labelprop")  # what auto may pick, beside the strategy's own
+
+
+def for_audit(given: dict[str, Any]) -> dict[str, Any]:
+    """Add the audit's defaults to the user's keys.
+
+    The strategy is sift, unless a key calls for another: a trainer that brings its own, a key that
+    is not sift's, or differential privacy.
+    """
+    own = {f"strategy.{key_of(name)}" for name in STRATEGIES.line("sift").settings.model_fields}
+    other = any(key.startswith("strategy.") and key not in own for key in given)
+    other |= given.get("trainer.name", "auto") != "auto" or "privacy.epsilon" in given
+    return {"audit.all-rows": True} | ({} if other else {"strategy.name": "sift"}) | given
 
 
 def paired_strategy(named: object, trainer: str, chosen: list[str]) -> str:

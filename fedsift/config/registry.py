@@ -103,6 +103,7 @@ STRATEGIES: Registry[Strategy, StrategyLine] = Registry(
         "fedcova": StrategyLine(
             "fedcova:FedCova", strategies.FedCovaSettings, "covariance", "cova"
         ),
+        "sift": StrategyLine("sift:Sift", strategies.FedAvgMSettings),
         "fedavg": StrategyLine("fedavg:FedAvg"),
         "fedsgd": StrategyLine("fedsgd:FedSgd"),
         "ridge": StrategyLine("ridge:Ridge", trainer="dpcls", exclusive=True),

@@ -1,13 +1,18 @@
 """Find a table's column of images, and the rows in which it can be read."""
 
+import hashlib
+
 import numpy as np
 
-from fedsift.data.images import describe
+from fedsift.data.images import Picture, describe
 from fedsift.data.tables import Indices, Table
 from fedsift.errors import InputError, some
 
 MAX_SIDE = 224
 _NAMED = 100
+_REMEMBERED = 200_000
+
+_shapes: dict[bytes, tuple[int, int, int] | None] = {}  # by digest
 
 
 def image_column(table: Table, columns: list[str], notes: list[str]) -> str | None:
@@ -22,7 +27,7 @@ def image_column(table: Table, columns: list[str], notes: list[str]) -> str | No
 
 def readable(table: Table, column: str, notes: list[str]) -> tuple[Table, Indices]:
     """Return the rows whose image can be read, and the channels, height and width of each."""
-    shapes = [describe(picture, MAX_SIDE) for picture in table.pictures(column)]
+    shapes = [_shape(picture) for picture in table.pictures(column)]
     good = np.array([shape is not None for shape in shapes])
     if not good.all():
         cells, bad = table.cells(column), np.flatnonzero(~good).tolist()
@@ -37,3 +42,12 @@ def readable(table: Table, column: str, notes: list[str]) -> tuple[Table, Indice
             raise InputError(f"{table.source}: all {message}, such as {named[0]}.")
         notes.append(f"Skipped, as {message}: {'; '.join(named)}.")
     return table.take(good), np.array([shape for shape in shapes if shape])
+
+
+def _shape(picture: Picture | None) -> tuple[int, int, int] | None:
+    """A sweep reads the same table for each cell, and decoding would take most of its time."""
+    if not isinstance(picture, bytes) or len(_shapes) >= _REMEMBERED:
+        return describe(picture, MAX_SIDE)
+    if (digest := hashlib.sha256(picture).digest()) not in _shapes:
+        _shapes[digest] = describe(picture, MAX_SIDE)
+    return _shapes[digest]

@@ -11,6 +11,7 @@ from typing import Any
 
 import tomli_w
 
+from fedsift.config.pairs import for_audit
 from fedsift.config.parse import parse
 from fedsift.config.schema import AT_SITES, Config, DataSettings, listed
 from fedsift.config.sources import FORMAT, gather, is_setting
@@ -35,9 +36,8 @@ def create(
         raise InputError(f"{out} is not empty. Choose another folder.")
     host, port = _address(address)
     files = [word for word in words if not is_setting(word)]
-    given = gather(
-        {"audit.all-rows": True} if files or not words else {}, *filter(is_setting, words)
-    )
+    given = gather(*filter(is_setting, words))
+    given = for_audit(given) if files or not words else given
     given = gather(given, {"data.label": label or given.get("data.label")})
     local = _local_sites(files, given)
     names = [*local, *remote]

@@ -41,7 +41,10 @@ def check_moments(sums: State, rows: float, unit: float = 1.0) -> None:
     """Check that counts and sums of outer products are ones that so many rows could give."""
     for name, tensor in sums.items():
         kind = name.rpartition(".")[2]
-        if kind in ("counts", "squares", "likeness") and (tensor < 0).any():
+        if (
+            kind in ("counts", "squares", "likeness", "pairs", "expected", "unsure")
+            and (tensor < 0).any()
+        ):
             raise Unsound(f"{name} is negative")
         if kind in ("scatters", "gram", "triangles"):
             matrices = unpacked(tensor) if kind == "triangles" else tensor

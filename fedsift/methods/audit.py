@@ -11,6 +11,7 @@ from torch import Tensor
 from fedsift.methods.noise_model import NoiseModel
 
 RELABEL_ABOVE = 0.75  # confidence in another class
+RELABEL_MEAN = 0.95  # and its mean over a site's relabelled rows, under the kernel judge
 REVIEW_ABOVE = 0.5  # suspicion
 FILL_ABOVE = 0.5  # confidence, for a row without a single label
 LEAST_WITNESSES = 5  # rows of a class at other sites, for their word on it to count
@@ -65,11 +66,24 @@ def unverifiable(labels: Tensor, counts: list[int] | None, held: int = 0) -> Ten
 
 def believe(noise: NoiseModel, scores: Tensor, evidence: Tensor) -> Tensor:
     """Return the probabilities of the true class, from n × C scores and evidence."""
+    return noise.posterior(*narrowed(scores, evidence))
+
+
+def narrowed(scores: Tensor, evidence: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the scores of the classes that the evidence allows, and the single labels or -1."""
     single = evidence.sum(1) == 1
     # A candidate set is taken at its word, and an empty one allows every class.
     allowed = evidence | single[:, None] | ~evidence.any(1, keepdim=True)
-    labels = evidence.int().argmax(1).where(single, -1)
-    return noise.posterior(scores.masked_fill(~allowed, -torch.inf), labels)
+    return scores.masked_fill(~allowed, -torch.inf), evidence.int().argmax(1).where(single, -1)
+
+
+def too_doubtful(posterior: Tensor, labels: Tensor) -> Tensor:
+    """Mark the least sure disputes: those that would take the mean confidence below its bound."""
+    confidence, suggested = posterior.max(1)
+    disputes = ((labels >= 0) & (suggested != labels)).nonzero().flatten()
+    ranked, order = confidence[disputes].sort(descending=True, stable=True)
+    beyond = ranked.cumsum(0) < RELABEL_MEAN * torch.arange(1, len(ranked) + 1)
+    return torch.zeros_like(labels, dtype=torch.bool).index_fill(0, disputes[order[beyond]], True)
 
 
 def decide(posterior: Tensor, evidence: Tensor, kept: Tensor) -> Verdicts:

@@ -1,12 +1,9 @@
 """How much of the disagreement between a judge and the labels is the labels' fault.
 
-A row's true class is drawn from softmax(β · scores + biases), and its label is another class with
-the site's probability ρ. A blurred judge (small β) and noisy labels (large ρ) can be told apart
-only where the judge is sure, and a small site has few such rows. So β is shared, and so is the
-distribution that each site's ρ comes from: sites add up their likelihoods for both.
-
-People also err on ambiguous rows, which no data can tell from a blurred judge. So a share of the
-labels is taken to be guesses: as large as the noise that can be seen, within bounds.
+A blurred judge (small β) and noisy labels can be told apart only where the judge is sure, and a
+small site has few such rows. So one `Account` is fitted to all sites' rows together, for each β of
+a grid, by expectation and maximisation over sums. It is blind to sites, so it holds however the
+rows are shared among them.
 
 The scores must not have learned from their own row's label.
 """
@@ -14,105 +11,87 @@ The scores must not have learned from their own row's label.
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from scipy.special import log_softmax, logsumexp, softmax
+from scipy.special import logsumexp, softmax
 
+from fedsift.methods.mistakes import Account, Labels, counted, normalised
 from fedsift.methods.neighbours import Array
-from fedsift.methods.noise_model import NoiseModel
 
-Labels = NDArray[np.int64]
+SHARPNESSES = 2 ** (np.arange(15) / 4)  # β
+ODDS = np.array([1 / 8, 1 / 3, 1 / 1.6, 1 / 1.2, 1, 1.2, 1.6, 3])  # factors on those of a mistake
+STEPS = 5
 
-SHARPNESSES = 2 ** (np.arange(-2, 13) / 3)  # β
-RATES = np.array([0.001, 0.01, 0.03, 0.06, 0.1, 0.15, 0.2, 0.26, 0.33, 0.41, 0.5, 0.6, 0.72, 0.85])
-
-_CLEAN = 0.025  # a mean ρ below this
-_USUAL_SHARPNESS, _SHARPNESS_SPREAD = 3.5, 0.4  # of the prior on log β
-_DOUBT = 5  # in log odds for a unit of mean noise: where data cannot tell, labels are believed
-_LEAST_GUESSED, _MOST_GUESSED = 0.1, 0.3
-_FULL_SKILL = 0.1
-_SEEN_MIX = 0.4  # how far a site's mix of classes is taken from the judge, not from its labels
-_MIX_ROWS = 10  # how strongly a site's mix of classes is drawn to the federation's
-_CONFUSION_ROWS = 30  # and a row of its confusion matrix to even noise
+_USUAL_SHARPNESS, _SHARPNESS_SPREAD = 3.5, 0.5  # of the prior on log β
+_DOUBT = 5  # in log odds for a unit of noise: where data cannot tell, labels are believed
+_CONFUSION_ROWS = 10  # how strongly a row of the confusion matrix is drawn to even noise
+_OVERSHOOT = 1.5  # of each step in the biases, which would converge slowly
+_QUANTILES = [0.1, 0.5, 0.9]  # of β, over which verdicts are averaged
+_SHARP = 10  # the place in the grid up to which human noise raises β
+_ENOUGH_ROWS = 2000
 _FLOOR = 0.25  # of an even share: where the logarithm of a fitted value starts to flatten
 
-_distances = np.subtract.outer(np.sqrt(RATES), np.sqrt(RATES))
-PRIORS = 0.02 / len(RATES) + 0.98 * np.vstack(
-    [softmax(-((_distances / width) ** 2) / 2, axis=1) for width in (0.03, 0.1, 0.25)]
-)
-"""Distributions of ρ over sites: around each rate, from narrow to wide."""
+
+class Tally(NamedTuple):
+    """Sums over rows, for each account."""
+
+    likelihoods: Array  # ODDS; in logarithms
+    pairs: Array  # C × C, the rows by true class and label
+    expected: Array  # C, the rows by true class if no label were seen
+    unsure: Array  # the rows that the judge expects to get wrong
 
 
-def as_scores(fitted: Array, labels: Labels, shares: Array, skill: float) -> tuple[Array, Array]:
-    """Turn a site's n × C regression outputs into scores, and the biases for its mix of classes.
+def as_scores(fitted: Array) -> Array:
+    """Take the logarithm of n × C regression outputs, in a form that allows negative ones."""
+    return np.asarray(np.arcsinh(fitted.shape[1] / (2 * _FLOOR) * fitted))
 
-    ``shares`` is the federation's mix, and ``skill`` the share of the labels' variance that the
-    regression explains. Without skill, sharpening the outputs would only blame the rare classes,
-    so their mix is first moved from the scores into the biases.
+
+def first_accounts(shares: Array) -> list[Account]:
+    """Start from the mix of labels. A class that has none is never the true one."""
+    biases, shares = np.where(shares > 0, 0, -30.0), normalised(shares + 1e-9)
+    return [Account(float(beta), biases, shares, _even(0.2, shares)) for beta in SHARPNESSES]
+
+
+def tally(accounts: list[Account], scores: Array, labels: Labels) -> Tally:
+    given, tallies = np.eye(scores.shape[1])[labels], []
+    for account in accounts:
+        prior = account.prior(scores)
+        pairs, expected = counted(account.confusion, prior, given)
+        tried = [_with_odds(account.confusion, factor).T[labels] for factor in ODDS]
+        likelihoods = np.log(np.einsum("ny,tny->tn", prior, tried)).sum(1)
+        tallies.append((likelihoods, pairs, expected.sum(1), (1 - prior.max(1)).sum()))
+    return Tally(*map(np.array, zip(*tallies, strict=True)))
+
+
+def improved(accounts: list[Account], summed: Tally) -> list[Account]:
+    """Take one step. The noise's size, which moves slowest, comes from a search over `ODDS`."""
+    better = []
+    for account, likelihoods, pairs, expected, _ in zip(accounts, *summed, strict=True):
+        rates = _rates(account)
+        rate, rows = softmax(likelihoods - _DOUBT * rates) @ rates, pairs.sum(1)
+        mix = normalised(rows + 1)
+        confusion = normalised(pairs + _CONFUSION_ROWS * _even(rate, mix))
+        found = 1 - confusion.diagonal() @ mix
+        confusion = _with_odds(confusion, rate / (1 - rate) * (1 - found) / found)
+        biases = account.biases + _OVERSHOOT * np.log((rows + 1) / (expected + 1))
+        better.append(Account(account.sharpness, biases, mix, confusion))
+    return better
+
+
+def chosen(accounts: list[Account], summed: Tally) -> list[int]:
+    """Return the places of a blurred, a middling and a sharp account, among those that fit.
+
+    Many rows make them one. But people also err on ambiguous rows, which no likelihood can tell
+    from a blurred judge. So where the noise that can be seen rivals the judge's own doubt, that
+    doubt is taken to be the labellers', and β is raised.
     """
-    shares, moved = shares + 1e-9, min(max(1 - skill / _FULL_SKILL, 0), 1)
-    seen = fitted.clip(min=1e-9)
-    # The labels alone would let a site's habitual mistake pass for a common class.
-    counts = _SEEN_MIX * (seen / seen.sum(1, keepdims=True))[labels >= 0].sum(0)
-    counts += (1 - _SEEN_MIX) * np.bincount(labels[labels >= 0], minlength=len(shares))
-    mix = (counts + _MIX_ROWS * shares) / (counts.sum() + _MIX_ROWS)
-    scale = len(shares) / (2 * _FLOOR)  # arcsinh is a logarithm that can take negative outputs
-    scores = np.arcsinh(scale * fitted) - moved * np.arcsinh(scale * shares)
-    return scores, np.log(mix) - (1 - moved) * np.log(shares)
-
-
-class Reading(NamedTuple):
-    """One account of the sites' likelihoods."""
-
-    chance: float
-    sharpness: float  # β
-    prior: list[float]  # over `RATES`
-    guessed: float
-
-
-def likelihoods(scores: Array, biases: Array, labels: Labels) -> tuple[Array, Array]:
-    """Return a site's log likelihood and its expected ρ, each for `SHARPNESSES` × `PRIORS`."""
-    by_rate = np.array([_by_rate(beta * scores + biases, labels) for beta in SHARPNESSES])
-    joint = by_rate[:, None] + np.log(PRIORS)
-    return logsumexp(joint, axis=2), softmax(joint, axis=2) @ RATES
-
-
-def readings(summed: Array, rates: Array) -> list[Reading]:
-    """Take the sum of the sites' `likelihoods`, and the mean of their rates over rows.
-
-    Return two readings, which start with even odds: that most sites are clean, and that they are
-    not. Few rows cannot settle which, and then no label is very suspect.
-    """
-    means, evidences, found = PRIORS @ RATES, [], []
-    unusual = np.log(SHARPNESSES / _USUAL_SHARPNESS)[:, None] / _SHARPNESS_SPREAD
-    for among in (means < _CLEAN, means >= _CLEAN):
-        log_odds = summed[:, among] + log_softmax(-_DOUBT * means[among]) - unusual**2 / 2
-        place = round(softmax(log_odds).sum(1) @ np.arange(len(SHARPNESSES)))
-        weights = softmax(log_odds[place])
-        guessed = np.clip(weights @ rates[place, among], _LEAST_GUESSED, _MOST_GUESSED)
-        evidences.append(logsumexp(log_odds))
-        found.append(
-            (float(SHARPNESSES[place]), (weights @ PRIORS[among]).tolist(), float(guessed))
-        )
-    return [Reading(c, *rest) for c, rest in zip(softmax(evidences).tolist(), found, strict=True)]
-
-
-def calibrate(scores: Array, biases: Array, labels: Labels, reading: Reading) -> NoiseModel:
-    """Fit a site's confusion matrix, by expectation and maximisation."""
-    classes, logits = scores.shape[1], reading.sharpness * scores + biases
-    rate = softmax(_by_rate(logits, labels) + np.log(reading.prior)) @ RATES
-    confusion = even = np.where(np.eye(classes), 1 - rate, rate / (classes - 1))
-    prior, given = softmax(logits, axis=1), np.eye(classes)[labels]
-    for _ in range(10):
-        joint = prior * confusion.T[labels]
-        counts = (joint / joint.sum(1, keepdims=True)).T @ given + _CONFUSION_ROWS * even
-        confusion = counts / counts.sum(1, keepdims=True)
-    return NoiseModel(
-        1 / reading.sharpness,
-        torch.tensor(biases),
-        torch.tensor(confusion),
-        guessed=reading.guessed,
-    )
+    unusual = np.log(SHARPNESSES / _USUAL_SHARPNESS) / _SHARPNESS_SPREAD
+    doubts = _DOUBT * np.array([_rates(account) for account in accounts])
+    chances = softmax(logsumexp(summed.likelihoods - doubts, axis=1) - unusual**2 / 2)
+    places, rows = chances.cumsum().searchsorted(_QUANTILES), summed.pairs[0].sum()
+    wrong = rows * np.array([accounts[place].noise() for place in places])
+    human = (wrong / (summed.unsure[places] + 1) - 0.6).clip(0, 1) * min(
+        rows / _ENOUGH_ROWS, 1
+    ) ** 2
+    return [int(p) for p in places + (human * (_SHARP - places).clip(min=0)).round()]
 
 
 def reliability(fitted: Array, labels: Labels, shares: Array) -> float:
@@ -141,8 +120,17 @@ def matching_temperature(scores: Array, probabilities: Array) -> float:
     return float(temperatures[np.argmin(losses)])
 
 
-def _by_rate(logits: Array, labels: Labels) -> Array:
-    """Return the log likelihood of the labels for each of `RATES`, with even noise."""
-    right, rates = softmax(logits, axis=1)[np.arange(len(labels)), labels], RATES[:, None]
-    likelihood = right * (1 - rates) + (1 - right) * rates / (logits.shape[1] - 1)
-    return np.asarray(np.log(likelihood).sum(1))
+def _even(rate: float, mix: Array) -> Array:
+    """Return the confusion matrix in which a wrong label is drawn from the other classes' mix."""
+    right = np.eye(len(mix))
+    return np.asarray((1 - rate) * right + rate * normalised(mix * (1 - right)))
+
+
+def _with_odds(confusion: Array, factor: float) -> Array:
+    return normalised(confusion * np.where(np.eye(len(confusion)), 1, factor))
+
+
+def _rates(account: Account) -> Array:
+    """Return the share of wrong labels for each of `ODDS`."""
+    right = account.confusion.diagonal()
+    return np.asarray(1 - right / (right + ODDS[:, None] * (1 - right)) @ account.mix)

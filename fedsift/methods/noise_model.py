@@ -32,13 +32,12 @@ class NoiseModel:
     biases: Tensor  # C
     confusion: Tensor  # C × C; true class, then label
     agreement: float = 0.0  # on the sure rows, beyond chance: a low estimate of Cohen's κ
-    guessed: float = 0.0  # the chance that a label says nothing beyond the scores
 
     def posterior(self, scores: Tensor, labels: Tensor) -> Tensor:
         """Return n × C class probabilities, given the scores and each label that is not -1."""
         likelihood = self.confusion.T[labels].where(labels[:, None] >= 0, 1)
         logits = scores.double() / self.temperature + self.biases
-        return (logits + likelihood.log()).softmax(1).lerp(logits.softmax(1), self.guessed)
+        return (logits + likelihood.log()).softmax(1)
 
 
 def fit_noise_model(scores: Tensor, labels: Tensor, priors: Tensor | None = None) -> NoiseModel:

@@ -72,8 +72,7 @@ def _audit(strategy: Strategy, weights: State) -> tuple[dict[str, Figures], list
         request = replace(request, tells=("relabel", "review", "fill", "confusions"))
     notes = []
     if strategy.config.audit.judge == "kernel":
-        shape, classes = strategy.card.architecture.shape, len(strategy.card.classes)
-        judge = Judge(strategy.config, strategy.courier, shape, classes)
+        judge = Judge(strategy.config, strategy.courier, strategy.card, strategy.config.rounds)
         try:
             judge.fit()
             request = judge.attached_to(request)

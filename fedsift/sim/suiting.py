@@ -135,6 +135,7 @@ def _settings(
         defaults["trainer.augment"] = unflipped or "none"
     if config.audit.judge == "auto":
         wanted = config.audit.all_rows or (config.data.is_table() and not traits.graph)
+        wanted |= config.strategy.name == "sift"
         able = config.strategy.name != "solo" and not (traits.featureless or config.privacy.epsilon)
         given["audit.judge"] = "kernel" if wanted and able else "model"
     settings: dict[str, Any] = defaults | decided | given | {"model.name": name}

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedsift.data.evidence import NO_LABEL, class_counts, single_labels
 from fedsift.messages.records import Figures
-from fedsift.methods.audit import believe, decide, unverifiable
+from fedsift.methods.audit import believe, decide, too_doubtful, unverifiable
 from fedsift.methods.calibration import matching_temperature
 from fedsift.methods.noise_model import fit_noise_model, is_proven
 
@@ -41,8 +41,7 @@ def audit_site(site: Site, role: Role) -> Figures:
     proven = is_proven([noise.agreement]) if alone else options.get("proven", True)
 
     if "judge" in options:
-        judged, accounts = role.judge_role.opinion(site)
-        believed = sum(chance * believe(model, judged, evidence) for chance, model in accounts)
+        believed, unseen = role.judge_role.opinion(site)
         # A trainer that infers labels knows more of the rows that have no single one.
         by_judge = role.judge_role.known_classes()[labels].where(
             single, not site.trainer.infers_labels
@@ -50,13 +49,13 @@ def audit_site(site: Site, role: Role) -> Figures:
         posterior = torch.where(by_judge[:, None], believed, posterior)
         blind &= ~by_judge
         step = 1 + len(labels) // _MATCHED_ROWS
-        likeliest = max(accounts, key=lambda account: account[0])[1]
-        target = likeliest.posterior(judged[::step], torch.full_like(labels[::step], NO_LABEL))
-        temperature = matching_temperature(scores[::step].numpy(), target.numpy())
+        temperature = matching_temperature(scores[::step].numpy(), unseen[::step].numpy())
     if data.fixed is not None:
         posterior = evidence.double().where(torch.tensor(data.fixed)[:, None], posterior)
 
     kept = unverifiable(labels, counts, data.held) | blind | (single & (not proven))
+    if "judge" in options:
+        kept |= too_doubtful(posterior, labels.where(~kept, NO_LABEL))
     verdicts = decide(posterior, evidence, kept)
     site.publish(verdicts)
     figures = verdicts.totals() | ({"no_evidence": int(blind.sum())} if blind.any() else {})

@@ -1,7 +1,7 @@
 """The kernel judge: a second opinion on each label, from a regression that never saw that label.
 
-Its features are fixed and random, so it has no encoder that could memorise. It works beside any
-strategy, after the last round, and changes nothing in the model.
+Its features are fixed and random, so it has no encoder that could memorise. It audits beside any
+strategy, after the last round. Only sift also consults it before the first.
 """
 
 from __future__ import annotations
@@ -17,8 +17,9 @@ from fedsift.messages.courier import Courier
 from fedsift.messages.records import Reply, Request, Shapes
 from fedsift.methods import calibration
 from fedsift.methods.leave_one_out import Spectrum, Sums
+from fedsift.models.card import ModelCard
 from fedsift.models.network import State, under
-from fedsift.strategies.judge_role import KERNELS, PENALTIES, described, expansion_for
+from fedsift.strategies.judge_role import KERNELS, PENALTIES, as_arrays, described, expansion_for
 
 LEAST_LABELS = 10
 
@@ -32,13 +33,13 @@ class Unfit(Exception):
 
 
 class Judge:
-    """The server's side. It fits the judge in five or seven exchanges."""
+    """The server's side. It fits the judge in nine or eleven exchanges."""
 
-    def __init__(
-        self, config: Config, courier: Courier, shape: tuple[int, ...], classes: int
-    ) -> None:
-        self._config, self._courier, self._classes = config, courier, classes
-        blank = np.zeros((1, *shape), np.uint8)
+    def __init__(self, config: Config, courier: Courier, card: ModelCard, round: int) -> None:
+        """In ``round`` 0 it sees only the training rows, and after the last round all."""
+        self._config, self._courier, self._classes = config, courier, len(card.classes)
+        self._round = round
+        blank = np.zeros((1, *card.architecture.shape), np.uint8)
         self._width = described(blank, config.seed).shape[1]
         self._sites = list(courier.members)
         self._arrays: State = {}
@@ -46,6 +47,8 @@ class Judge:
         self._options: dict[str, Any] = {}
 
     def fit(self) -> None:
+        if all(member.featureless for member in self._courier.members.values()):
+            raise Unfit("the rows have no features")
         reply = self._ask(
             "spread", {"rows": [self._width], "squares": [self._width]}, "rows", "labelled"
         )
@@ -57,18 +60,30 @@ class Judge:
         variances = (reply.sums["squares"] / rows - mean**2).clamp(min=0)
         self._arrays = {"mean": mean.float(), "variances": variances.float()}
         self._sites = list(labelled)
-        self._options = {"rows": rows, "weights": dict.fromkeys(labelled, 1.0)}
+        self._options = {"rows": rows, "labelled": sum(labelled.values())}
+        self._options["weights"] = dict.fromkeys(labelled, 1.0)
         self._regress(list(KERNELS))
         self._reweigh(labelled)
-
-        shape = [len(calibration.SHARPNESSES), len(calibration.PRIORS)]
-        sums = self._ask("likelihoods", {"likelihoods": shape, "wrong": shape}).sums
-        rates = sums["wrong"].numpy() / sum(labelled[site] for site in self._sites)
-        self._options["readings"] = calibration.readings(sums["likelihoods"].numpy(), rates)
+        self._calibrate()
 
     def attached_to(self, request: Request) -> Request:
         arrays = request.arrays | under("judge", self._arrays | self._spectra)
         return replace(request, arrays=arrays, options=request.options | {"judge": self._options})
+
+    def _calibrate(self) -> None:
+        spectra, classes, count = self._spectra, self._classes, len(calibration.SHARPNESSES)
+        shapes = [[len(calibration.ODDS)], [classes, classes], [classes], []]
+        expects = {n: [count, *s] for n, s in zip(calibration.Tally._fields, shapes, strict=True)}
+        counts = spectra[f"{next(iter(self._options['chosen']))}.counts"].double().numpy()
+        accounts = calibration.first_accounts(counts / counts.sum())
+        for _ in range(calibration.STEPS):
+            self._arrays |= as_arrays(tried := accounts)
+            sums = self._ask("tally", expects).sums
+            summed = calibration.Tally(**{name: sums[name].double().numpy() for name in expects})
+            accounts, self._spectra = calibration.improved(tried, summed), {}
+        places, repeats = np.unique(calibration.chosen(tried, summed), return_counts=True)
+        self._arrays |= as_arrays([accounts[place] for place in places])
+        self._options["shares"], self._spectra = (repeats / repeats.sum()).tolist(), spectra
 
     def _reweigh(self, labelled: dict[str, int]) -> None:
         """Fit again, if some sites are far more reliable than others."""
@@ -99,9 +114,8 @@ class Judge:
                 self._spectra |= spectra[name]
 
         names = [name for name in KERNELS if name in spectra]
-        trial = self._ask("trial", {"errors": [len(names), len(PENALTIES)], "spread": [1]}).sums
-        errors = trial["errors"].flatten()
-        self._options["skill"] = float(1 - errors.min() / trial["spread"].clamp(min=1e-9))
+        trial = self._ask("trial", {"errors": [len(names), len(PENALTIES)]})
+        errors = trial.sums["errors"].flatten()
         chosen: dict[str, list[float]] = {}
         for place in errors.argsort(stable=True)[:_AVERAGED].tolist():
             name, penalty = names[place // len(PENALTIES)], PENALTIES[place % len(PENALTIES)]
@@ -113,9 +127,7 @@ class Judge:
 
     def _ask(self, step: str, expects: Shapes, *tells: str) -> Reply:
         self._options["step"] = step
-        request = self.attached_to(
-            Request("consult", self._config.rounds, expects=expects, tells=tells)
-        )
+        request = self.attached_to(Request("consult", self._round, expects=expects, tells=tells))
         reply = self._courier.exchange(request, self._sites)
         if not reply.figures:
             raise Unfit(self._courier.last_trouble().rstrip("."))

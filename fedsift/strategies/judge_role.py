@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import fields
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -12,17 +13,19 @@ import torch
 from torch import Tensor
 
 from fedsift.config.schema import Config
-from fedsift.data.evidence import NO_LABEL, Labels, class_counts, single_labels
+from fedsift.data.evidence import NO_LABEL, Evidence, Labels, class_counts, single_labels
 from fedsift.data.site_data import Features
 from fedsift.data.tables import Indices
 from fedsift.messages.records import Answer, Figures, Request
 from fedsift.methods import calibration
+from fedsift.methods.audit import narrowed
+from fedsift.methods.calibration import as_scores
 from fedsift.methods.expansion import Expansion, texture
 from fedsift.methods.leave_one_out import Spectrum, Sums
+from fedsift.methods.mistakes import Account, fit_site
 from fedsift.methods.neighbours import Array
-from fedsift.methods.noise_model import NoiseModel
 from fedsift.methods.pta import Diffusion
-from fedsift.models.network import State, part
+from fedsift.models.network import State, part, under
 from fedsift.seeds import generator
 
 if TYPE_CHECKING:
@@ -40,6 +43,8 @@ KERNELS = {  # the weights of the blocks of `Expansion`
 PENALTIES = [0.003, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0, 30.0, 100.0]
 
 _TRIAL_ROWS = 6000  # over all sites
+_TALLY_ROWS, _TALLY_VALUES = 20_000, 1_000_000  # likewise; the values are rows × classes
+_SITE_ROWS = 5000
 _BLOCK_ROWS = 2048
 
 
@@ -50,29 +55,37 @@ class JudgeRole:
         self._seed, self._least_rows = config.seed, config.privacy.least_rows
         self._arrays = part("judge", request.arrays)
         self._options = request.options["judge"]
+        self._before_training = request.round == 0
 
     def serve(self, site: Site) -> Answer:
         steps = {"spread": self._spread, "sums": self._sums, "trial": self._trial}
-        steps |= {"weight": self._weight, "likelihoods": self._likelihoods}
+        steps |= {"weight": self._weight, "tally": self._tally}
         sums, figures = steps[self._options["step"]](site)
         return Answer({name: torch.from_numpy(array) for name, array in sums.items()}, figures)
 
-    def opinion(self, site: Site) -> tuple[Tensor, list[tuple[float, NoiseModel]]]:
-        """Return all rows' scores, and each account of the site's noise after its chance."""
-        scores, biases = self._scores(site, np.arange(len(site.whole.rows)))
-        sample = self._sample(site, labels := self._judged(site), 5000)
-        readings = [calibration.Reading(*reading) for reading in self._options["readings"]]
-        return torch.from_numpy(scores), [
-            (r.chance, calibration.calibrate(scores[sample], biases, labels[sample], r))
-            for r in readings
-        ]
+    def opinion(self, site: Site) -> tuple[Tensor, Tensor]:
+        """Return each row's n × C probabilities: given its evidence, and without it."""
+        evidence = torch.tensor(self._evidence(site))
+        scores = as_scores(self._fitted(site, np.arange(len(evidence)))).astype(np.float64)
+        sample = self._sample(site, labels := self._judged(site), _SITE_ROWS)
+        allowed, single = (each.numpy() for each in narrowed(torch.from_numpy(scores), evidence))
+        opinions = np.zeros((2, *scores.shape))
+        for shared, share in zip(self._accounts, self._options["shares"], strict=True):
+            account = fit_site(shared, scores[sample], labels[sample])
+            opinions[0] += share * account.posterior(allowed, single)
+            opinions[1] += share * account.posterior(scores, np.full_like(single, NO_LABEL))
+        return torch.from_numpy(opinions[0]), torch.from_numpy(opinions[1])
+
+    def mix(self) -> Tensor:
+        """Return the probable shares of the true classes, over all sites."""
+        return torch.from_numpy(np.mean([account.mix for account in self._accounts], axis=0))
 
     def known_classes(self) -> Tensor:
         """Mark the classes that some site has told the judge of."""
         return torch.from_numpy(self._shares > 0)
 
     def _spread(self, site: Site) -> Step:
-        rows = _inputs(site, self._seed)
+        rows = _inputs(site, self._seed)[: len(self._evidence(site))]
         rows = rows if len(rows) >= self._least_rows else rows[:0]
         squares = np.einsum("ij,ij->j", rows, rows, dtype=np.float64)
         figures = {"rows": len(rows), "labelled": int((self._told(site) != NO_LABEL).sum())}
@@ -87,35 +100,29 @@ class JudgeRole:
         return {name: self._weight_of(site) * array for name, array in total.items()}, {}
 
     def _trial(self, site: Site) -> Step:
-        share = _TRIAL_ROWS / self._options["rows"]
-        sample = self._sample(
-            site, labels := self._told(site), math.ceil(share * len(site.whole.rows))
-        )
+        sample = self._sample(site, self._told(site), self._quota(site, _TRIAL_ROWS))
         weight = self._weight_of(site)
         errors = np.zeros((len(self._spectra), len(PENALTIES)))
         for features, targets in self._blocks(site, sample):
             for place, spectrum in enumerate(self._spectra.values()):
                 fitted = spectrum.left_out(features, targets, weight, PENALTIES)
                 errors[place] += weight * np.square(fitted - targets).sum((1, 2))
-        spread = np.square(np.eye(len(self._shares))[labels[sample]] - self._shares).sum()
-        return {"errors": errors, "spread": np.array([weight * spread])}, {}
+        return {"errors": errors}, {}
 
     def _weight(self, site: Site) -> Step:
         sample = self._sample(site, self._judged(site), 1000)
-        fitted, labels = self._fitted(site, sample), _labels(site)[sample]
+        fitted, labels = self._fitted(site, sample), self._labels(site)[sample]
         return {}, {"weight": calibration.reliability(fitted, labels, self._shares)}
 
-    def _likelihoods(self, site: Site) -> Step:
-        classes = site.whole.evidence.shape[1]
-        sample = self._sample(site, self._judged(site), max(min(200_000 // classes, 5000), 200))
-        scores, biases = self._scores(site, sample)
-        likelihoods, rates = calibration.likelihoods(scores, biases, _labels(site)[sample])
-        rows = (self._told(site) != NO_LABEL).sum()
-        return {"likelihoods": likelihoods, "wrong": rows * rates}, {}
-
-    def _scores(self, site: Site, rows: Indices) -> tuple[Array, Array]:
-        fitted, labels = self._fitted(site, rows), self._judged(site)[rows]
-        return calibration.as_scores(fitted, labels, self._shares, self._options["skill"])
+    def _tally(self, site: Site) -> Step:
+        """Only the first of these requests holds the regressions."""
+        if self._spectra:
+            most = self._quota(site, min(_TALLY_ROWS, _TALLY_VALUES // len(self._shares)))
+            sample = self._sample(site, labels := self._judged(site), most)
+            kept = {"scores": as_scores(self._fitted(site, sample)), "labels": labels[sample]}
+            site.remember(under("judge", {k: torch.from_numpy(v) for k, v in kept.items()}))
+        scores, labels = (site.state[f"judge.{name}"].numpy() for name in ("scores", "labels"))
+        return calibration.tally(self._accounts, scores, labels)._asdict(), {}
 
     def _fitted(self, site: Site, rows: Indices) -> Array:
         chosen, weight = self._options["chosen"], self._weight_of(site)
@@ -131,18 +138,32 @@ class JudgeRole:
         """Return the weight of the site's rows in the sums: 0 if they are not in them."""
         return float(self._options["weights"].get(site.name, 0))
 
+    def _evidence(self, site: Site) -> Evidence:
+        """What the judge says before training must owe nothing to the rows that are held out."""
+        return site.evidence if self._before_training else site.whole.evidence
+
+    def _labels(self, site: Site) -> Labels:
+        return site.resident(
+            "judge's labels", lambda: single_labels(self._evidence(site)), self._before_training
+        )
+
     def _told(self, site: Site) -> Labels:
         """Return the labels that enter the regression: none of a class that is too rare here."""
 
         def make() -> Labels:
-            common = class_counts(site.whole.evidence) >= self._least_rows
-            return np.where(common[_labels(site)], _labels(site), NO_LABEL)
+            common = class_counts(self._evidence(site)) >= self._least_rows
+            return np.where(common[labels := self._labels(site)], labels, NO_LABEL)
 
-        return site.resident("told labels", make)
+        return site.resident("told labels", make, self._before_training)
 
     def _judged(self, site: Site) -> Labels:
         """Return the labels by which the site's noise is estimated, rare ones too."""
-        return np.where(self._shares[_labels(site)] > 0, _labels(site), NO_LABEL)
+        return np.where(self._shares[labels := self._labels(site)] > 0, labels, NO_LABEL)
+
+    def _quota(self, site: Site, total: int) -> int:
+        """Return the site's part of a sample of so many labelled rows, over all sites."""
+        labelled = int((self._labels(site) != NO_LABEL).sum())
+        return math.ceil(total / self._options["labelled"] * labelled)
 
     def _sample(self, site: Site, labels: Labels, most: int | None = None) -> Indices:
         rows = np.flatnonzero(labels != NO_LABEL)
@@ -161,6 +182,13 @@ class JudgeRole:
         return expansion_for(self._arrays, self._options["rows"], self._seed)
 
     @cached_property
+    def _accounts(self) -> list[Account]:
+        stacked = [part("accounts", self._arrays)[field.name] for field in fields(Account)]
+        return [
+            Account(float(b), *(t.numpy() for t in rest)) for b, *rest in zip(*stacked, strict=True)
+        ]
+
+    @cached_property
     def _shares(self) -> Array:
         counts = next(iter(self._spectra.values())).counts
         return np.asarray(counts / counts.sum())
@@ -168,14 +196,17 @@ class JudgeRole:
     @cached_property
     def _spectra(self) -> dict[str, Spectrum]:
         return {
-            name: Spectrum(**{field: tensor.numpy() for field, tensor in fields.items()})
+            name: Spectrum(**{field: tensor.numpy() for field, tensor in tensors.items()})
             for name in KERNELS
-            if (fields := part(name, self._arrays))
+            if (tensors := part(name, self._arrays))
         }
 
 
-def _labels(site: Site) -> Labels:
-    return site.resident("all labels", lambda: single_labels(site.whole.evidence))
+def as_arrays(accounts: list[Account]) -> State:
+    """Return accounts as a request holds them."""
+    names = [field.name for field in fields(Account)]
+    stacked = {name: np.array([getattr(each, name) for each in accounts]) for name in names}
+    return under("accounts", {name: torch.from_numpy(array) for name, array in stacked.items()})
 
 
 def described(features: Features, seed: int) -> Array:

@@ -52,8 +52,7 @@ def read_plan(source: Source, *overrides: Source, out: str | os.PathLike[str] | 
     fixed = merged(*overrides)
     parts |= {name: fixed.pop(name) for name in ("seeds", "baseline") if name in fixed}
     inputs = Inputs()
-    # The kernel judge ignores the method, so its audit would compare nothing.
-    base = gather({"audit.judge": "model"}, _table(parts.get("base", {}), "base"), fixed)
+    base = gather(_table(parts.get("base", {}), "base"), fixed)
     named = base.pop("out", None)
     folder = _folder(out or named, source)
     whole = parse_general({key: base.pop(key) for key in _OF_THE_SWEEP if key in base})
@@ -87,6 +86,8 @@ def _cells(
     for case, variant, *values in itertools.product(cases, variants, *grid.values()):
         point = dict(zip(grid, values, strict=True))
         given = gather(base, point, cases[case], variants[variant])
+        if given.get("strategy.name") != "sift":  # or all would get the kernel judge's same audit
+            given.setdefault("audit.judge", "model")
         own = {key: value for key, value in point.items() if key.startswith(_OF_A_METHOD)}
         method = ", ".join(filter(None, [variant, label(own)])) or _method_in(given)
         condition = ({"case": case} if case else {}) | _without(own, point)

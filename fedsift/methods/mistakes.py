@@ -1,0 +1,99 @@
+"""An account of how labels come about, given a judge's scores, and its fit to one site.
+
+A row's true class y is drawn from softmax(β · scores + biases), and its label from row y of a
+confusion matrix. A site departs from that by a factor on each pair of true class and label.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import softmax
+
+from fedsift.methods.neighbours import Array
+
+Labels = NDArray[np.int64]
+
+_SWEEPS = 6
+_MIX_ROWS = 10  # how strongly a site's mix of classes is drawn to the federation's
+_SHAPES = {"wrong": 1, "label": 5, "class": 10, "pair": 5}  # of the factors' gamma priors
+
+
+@dataclass(frozen=True)
+class Account:
+    sharpness: float  # β
+    biases: Array  # C
+    mix: Array  # C, the shares of the true classes
+    confusion: Array  # C × C; true class, then label
+
+    def prior(self, scores: Array) -> Array:
+        """Return n × C probabilities of the true class, before any label is seen."""
+        return np.asarray(softmax(self.sharpness * scores + self.biases, axis=1))
+
+    def noise(self) -> float:
+        return float(1 - self.confusion.diagonal() @ self.mix)
+
+
+@dataclass(frozen=True)
+class SiteAccount:
+    shared: Account
+    pairs: Array  # C × C, the shared confusion matrix times the site's factors
+
+    def posterior(self, scores: Array, labels: Labels) -> Array:
+        """Return n × C probabilities of the true class, given each label that is not -1."""
+        likelihoods = np.vstack([self.pairs.T, self.pairs.sum(1)])
+        return normalised(self.shared.prior(scores) * likelihoods[labels])
+
+
+def fit_site(shared: Account, scores: Array, labels: Labels) -> SiteAccount:
+    """Fit a site's factors to its labels.
+
+    A site may hold more of a class because it meets that class more often, or because its rows
+    were picked by their label. The factors start from each in turn, and the likelier is kept.
+    """
+    prior, given = shared.prior(scores), np.eye(scores.shape[1])[labels]
+    met = np.ones(len(shared.mix))
+    for _ in range(_SWEEPS):
+        met = _against(shared.mix, normalised(prior * met).sum(0))
+    picked = _against(shared.mix @ shared.confusion, given.sum(0))
+
+    def log_likelihood(pairs: Array) -> float:
+        """Of the rows as well as of their labels, which alone cannot tell the two apart."""
+        return float(np.log((prior * pairs.T[labels]).sum(1) / (shared.mix @ pairs).sum()).sum())
+
+    starts = shared.confusion * met[:, None], shared.confusion * picked
+    fits = [_scaled(start, prior, given, ["wrong", "label", "class"]) for start in starts]
+    return SiteAccount(shared, _scaled(max(fits, key=log_likelihood), prior, given, ["pair"]))
+
+
+def counted(pairs: Array, prior: Array, given: Array) -> tuple[Array, Array]:
+    """Return the rows by true class and label: knowing their one-hot labels, and not knowing."""
+    observed = prior.T @ (given / (prior @ pairs * given).sum(1, keepdims=True))
+    expected = prior.T @ (1 / (prior @ pairs.sum(1, keepdims=True)))
+    return observed * pairs, expected * pairs
+
+
+def normalised(weights: Array) -> Array:
+    return np.asarray(weights / weights.sum(-1, keepdims=True))
+
+
+def _against(shares: Array, counts: Array) -> Array:
+    return np.asarray(normalised(counts + _MIX_ROWS * shares) / shares)
+
+
+def _scaled(pairs: Array, prior: Array, given: Array, groups: list[str]) -> Array:
+    """Iterative scaling: each factor moves until the rows that it expects are those observed."""
+    wrong = ~np.eye(len(pairs), dtype=bool)
+    totals: dict[str, Callable[[Array], Array]] = {
+        "wrong": lambda counts: np.where(wrong, counts[wrong].sum(), counts.trace()),
+        "label": lambda counts: counts.sum(0, keepdims=True),
+        "class": lambda counts: counts.sum(1, keepdims=True),
+        "pair": lambda counts: counts,
+    }
+    factors: dict[str, Array] = dict.fromkeys(groups, np.ones(1))
+    for name in groups * _SWEEPS:
+        observed, expected = map(totals[name], counted(pairs, prior, given))
+        factor = (observed + _SHAPES[name]) / (expected / factors[name] + _SHAPES[name])
+        pairs, factors[name] = pairs * factor / factors[name], factor
+    return pairs
