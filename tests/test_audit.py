@@ -88,23 +88,26 @@ def test_no_label_sways_its_own_rows_scores(audit, blobs, monkeypatch):
     """At small sites with many columns, the network memorises. The judge must not."""
     rng = np.random.default_rng(0)
     table = blobs(["a", "b"] * 30).join(pd.DataFrame(rng.normal(size=(60, 80))).add_prefix("n"))
-    opinion, seen = JudgeRole.opinion, []
+    fitted, seen = JudgeRole._fitted, {}
 
-    def listen(role, site):
-        scores, noise = opinion(role, site)
-        seen.extend(scores[site.whole.rows == 0])
-        return scores, noise
+    def listen(role, site, rows):
+        scores = fitted(role, site, rows)
+        for score in scores[site.whole.rows[rows] == 0]:
+            seen[table.loc[0, "label"]] = score
+        return scores
 
-    monkeypatch.setattr(JudgeRole, "opinion", listen)
+    monkeypatch.setattr(JudgeRole, "_fitted", listen)
     monkeypatch.setattr("fedsift.strategies.judge._UNEQUAL", np.inf)
     for module in ("judge", "judge_role"):  # all labels together choose among the regressions
         monkeypatch.setattr(f"fedsift.strategies.{module}.PENALTIES", [0.003])
         monkeypatch.setattr(f"fedsift.strategies.{module}.KERNELS", {"all": (1, 1, 1, 1)})
     for label in "ab":
         table.loc[0, "label"] = label
-        result = audit(table, "data.test-fraction=0", label="label", rounds=40)
+        result = audit(
+            table, "data.test-fraction=0", "strategy.name=fedcova", label="label", rounds=40
+        )
         assert fedsift.load(result["out"]).predict(table[:1])["predicted"][0] == label
-    np.testing.assert_allclose(*seen, atol=0.01)
+    np.testing.assert_allclose(seen["a"], seen["b"], atol=0.01)
 
 
 def test_labels_without_any_signal_raise_no_alarm(audit):

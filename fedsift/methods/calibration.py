@@ -8,6 +8,7 @@ rows are shared among them.
 The scores must not have learned from their own row's label.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,10 +19,9 @@ from fedsift.methods.neighbours import Array
 
 SHARPNESSES = 2 ** (np.arange(15) / 4)  # β
 ODDS = np.array([1 / 8, 1 / 3, 1 / 1.6, 1 / 1.2, 1, 1.2, 1.6, 3])  # factors on those of a mistake
-STEPS = 5
 
 _USUAL_SHARPNESS, _SHARPNESS_SPREAD = 3.5, 0.5  # of the prior on log β
-_DOUBT = 5  # in log odds for a unit of noise: where data cannot tell, labels are believed
+_DOUBT = 5  # in log odds, that labels are random: where data cannot tell, they are believed
 _CONFUSION_ROWS = 10  # how strongly a row of the confusion matrix is drawn to even noise
 _OVERSHOOT = 1.5  # of each step in the biases, which would converge slowly
 _QUANTILES = [0.1, 0.5, 0.9]  # of β, over which verdicts are averaged
@@ -61,19 +61,31 @@ def tally(accounts: list[Account], scores: Array, labels: Labels) -> Tally:
     return Tally(*map(np.array, zip(*tallies, strict=True)))
 
 
+def matched(accounts: list[Account], summed: Tally) -> list[Account]:
+    """Take the first step: move the biases so that each class is about as common as its label.
+
+    Else a large β would explain a rare class away as noise, whatever the scores are worth.
+    """
+    steps = np.log((summed.pairs.sum(1) + 1e-4) / (summed.expected + 1e-4))
+    return [replace(a, biases=a.biases + step) for a, step in zip(accounts, steps, strict=True)]
+
+
 def improved(accounts: list[Account], summed: Tally) -> list[Account]:
-    """Take one step. The noise's size, which moves slowest, comes from a search over `ODDS`."""
+    """Take a later step. The noise's size, which moves slowest, comes from a search over `ODDS`."""
     better = []
     for account, likelihoods, pairs, expected, _ in zip(accounts, *summed, strict=True):
         rates = _rates(account)
-        rate, rows = softmax(likelihoods - _DOUBT * rates) @ rates, pairs.sum(1)
+        rate, rows = softmax(likelihoods - _doubts(account)) @ rates, pairs.sum(1)
         mix = normalised(rows + 1)
-        confusion = normalised(pairs + _CONFUSION_ROWS * _even(rate, mix))
+        confusion = normalised(pairs + _CONFUSION_ROWS * _even(min(rate / _chance(mix), 0.99), mix))
         found = 1 - confusion.diagonal() @ mix
         confusion = _with_odds(confusion, rate / (1 - rate) * (1 - found) / found)
         biases = account.biases + _OVERSHOOT * np.log((rows + 1) / (expected + 1))
         better.append(Account(account.sharpness, biases, mix, confusion))
     return better
+
+
+STEPS = [matched] + 5 * [improved]
 
 
 def chosen(accounts: list[Account], summed: Tally) -> list[int]:
@@ -84,7 +96,7 @@ def chosen(accounts: list[Account], summed: Tally) -> list[int]:
     doubt is taken to be the labellers', and β is raised.
     """
     unusual = np.log(SHARPNESSES / _USUAL_SHARPNESS) / _SHARPNESS_SPREAD
-    doubts = _DOUBT * np.array([_rates(account) for account in accounts])
+    doubts = np.array([_doubts(account) for account in accounts])
     chances = softmax(logsumexp(summed.likelihoods - doubts, axis=1) - unusual**2 / 2)
     places, rows = chances.cumsum().searchsorted(_QUANTILES), summed.pairs[0].sum()
     wrong = rows * np.array([accounts[place].noise() for place in places])
@@ -120,10 +132,18 @@ def matching_temperature(scores: Array, probabilities: Array) -> float:
     return float(temperatures[np.argmin(losses)])
 
 
-def _even(rate: float, mix: Array) -> Array:
-    """Return the confusion matrix in which a wrong label is drawn from the other classes' mix."""
-    right = np.eye(len(mix))
-    return np.asarray((1 - rate) * right + rate * normalised(mix * (1 - right)))
+def _even(share: float, mix: Array) -> Array:
+    """Return the confusion matrix in which this share of the labels is drawn from the mix."""
+    return np.asarray((1 - share) * np.eye(len(mix)) + share * mix)
+
+
+def _chance(mix: Array) -> float:
+    """Return how often a label that is drawn from the mix is wrong."""
+    return max(float(1 - mix @ mix), 1e-6)
+
+
+def _doubts(account: Account) -> Array:
+    return _DOUBT * _rates(account) / _chance(account.mix)
 
 
 def _with_odds(confusion: Array, factor: float) -> Array:

@@ -14,6 +14,7 @@ import torch
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from fedsift.config.schema import Config
 from fedsift.data.images import Picture, open_picture
 from fedsift.data.site_data import Features
 from fedsift.errors import InputError, nearest
@@ -41,7 +42,9 @@ Progress = Callable[[int, int], None]
 class Frozen:
     """Call it with images or with texts, as `for_images` says, to get vectors of unit length."""
 
-    def __init__(self, name: str, device: str, revision: str | None = None) -> None:
+    def __init__(
+        self, name: str, device: str, revision: str | None = None, precision: str = "full"
+    ) -> None:
         local = Path(name).is_absolute()
         self.name = name if local else SHORT_NAMES.get(name.casefold(), name)
         if not local and "/" not in self.name:
@@ -51,7 +54,7 @@ class Frozen:
             )
         self._folder = Path(name) if local else fetch(self.name, _KEY, revision)
         self._revision = None if local else self._folder.name
-        self._device = device
+        self._device, self._mixed = device, precision == "mixed"
         try:
             self._config = json.loads((self._folder / "config.json").read_bytes())
             with (self._folder / WEIGHTS).open("rb") as file:
@@ -61,6 +64,11 @@ class Frozen:
         self.for_images = "vocab_size" not in self._config
         self.resolution: int | None = None
         self.report_to(lambda done, total: None, 0)
+
+    @classmethod
+    def of(cls, config: Config, device: str) -> Frozen | None:
+        name = config.model.backbone
+        return cls(name, device, precision=config.precision) if name else None
 
     def report_to(self, progress: Progress, total: int) -> None:
         self._progress, self._done, self._total = progress, 0, total
@@ -106,7 +114,7 @@ class Frozen:
         made: dict[bytes, Vector] = {}
         for start in range(0, len(order), _BATCH):
             batch = order[start : start + _BATCH]
-            with torch.inference_mode():
+            with torch.inference_mode(), torch.autocast(self._device, torch.bfloat16, self._mixed):
                 outputs = self._forward([lacking[key] for key in batch])
             vectors = torch.nn.functional.normalize(outputs.float()).half().cpu().numpy()
             made |= dict(zip(batch, vectors, strict=True))
@@ -116,7 +124,8 @@ class Frozen:
 
     @cached_property
     def _cache(self) -> FeatureCache:
-        return FeatureCache(f"{self.sha256[:32]}-{self.resolution or 'text'}")
+        name = f"{self.sha256[:32]}-{self.resolution or 'text'}"
+        return FeatureCache(f"{name}-mixed" if self._mixed else name)
 
     def _forward(self, items: list[Any]) -> Tensor:
         if not self.for_images:

@@ -74,8 +74,7 @@ class Holding:
 
     @cached_property
     def frozen(self) -> Frozen | None:
-        backbone = self.config.model.backbone
-        return Frozen(backbone, self.config.device) if backbone else None
+        return Frozen.of(self.config, self.config.device)
 
     @cached_property
     def pool(self) -> Pool:

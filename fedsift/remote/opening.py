@@ -56,7 +56,7 @@ def open_deployed(
     names = in_order(config.sites.names or ())
     link = Link(grid, deployed=names, timeout=config.sites.timeout)
     device = choose_device(config.device)
-    frozen = Frozen(config.model.backbone, device) if config.model.backbone else None
+    frozen = Frozen.of(config, device)
     earlier = read_start(out)
     start = earlier or Start()
     if not earlier:

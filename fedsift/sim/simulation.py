@@ -43,7 +43,7 @@ def simulate(
     if config.data.is_deployed():
         raise InputError("These settings are a deployment's, whose data is at its sites.")
     config = config.model_copy(update={"device": choose_device(config.device)})
-    frozen = Frozen(config.model.backbone, config.device) if config.model.backbone else None
+    frozen = Frozen.of(config, config.device)
     notes: list[str] = []
     public, typical = public_terms(config, frozen, notes) if config.privacy.public else (None, None)
     pool = _rewired(load_pool(config, frames, notes, public), config, notes)

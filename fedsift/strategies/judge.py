@@ -33,7 +33,7 @@ class Unfit(Exception):
 
 
 class Judge:
-    """The server's side. It fits the judge in nine or eleven exchanges."""
+    """The server's side. It fits the judge in ten or twelve exchanges."""
 
     def __init__(self, config: Config, courier: Courier, card: ModelCard, round: int) -> None:
         """In ``round`` 0 it sees only the training rows, and after the last round all."""
@@ -76,11 +76,11 @@ class Judge:
         expects = {n: [count, *s] for n, s in zip(calibration.Tally._fields, shapes, strict=True)}
         counts = spectra[f"{next(iter(self._options['chosen']))}.counts"].double().numpy()
         accounts = calibration.first_accounts(counts / counts.sum())
-        for _ in range(calibration.STEPS):
+        for step in calibration.STEPS:
             self._arrays |= as_arrays(tried := accounts)
             sums = self._ask("tally", expects).sums
             summed = calibration.Tally(**{name: sums[name].double().numpy() for name in expects})
-            accounts, self._spectra = calibration.improved(tried, summed), {}
+            accounts, self._spectra = step(tried, summed), {}
         places, repeats = np.unique(calibration.chosen(tried, summed), return_counts=True)
         self._arrays |= as_arrays([accounts[place] for place in places])
         self._options["shares"], self._spectra = (repeats / repeats.sum()).tolist(), spectra

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from fedsift import InputError
+from fedsift.config.pairs import for_audit
 from fedsift.config.parse import fields, parse
 from fedsift.config.registry import STRATEGIES, TRAINERS
 from fedsift.config.schema import Config
@@ -122,3 +123,17 @@ def test_the_manual_has_every_key():
 )
 def test_the_examples_are_valid(example):
     assert parse(gather(example)) != parsed("")
+
+
+@pytest.mark.parametrize(
+    ("words", "strategy"),
+    [
+        ("", "sift"),
+        ("strategy.server-momentum=0.5 trainer.epochs=2", "sift"),
+        ("strategy.name=fedavg", "fedavg"),
+        ("strategy.corrector=false", "fedcova"),
+        ("trainer.name=dpcls", "ridge"),
+    ],
+)
+def test_an_audit_uses_sift_unless_a_key_calls_for_another(words, strategy):
+    assert parse(for_audit(gather(*words.split()))).strategy.name == strategy

@@ -50,10 +50,15 @@ def test_the_page_lists_all_that_each_method_sends_and_nothing_else(
     )
     private = f"privacy.epsilon=1 privacy.public={clinics['north']}"
     sets = "trainer.name=dpcls noise.kind=candidates noise.rate=0.2"
-    others = set(STRATEGIES.built_in) - {"fedcova", "ridge", "solo", "clean", "pooled"}
+    others = set(STRATEGIES.built_in) - {"fedcova", "sift", "ridge", "solo", "clean", "pooled"}
     losses = ("gce", "sce", "mixup", "coteaching", "labelprop", "pta")
     runs = [  # what the page calls it, its sites, and its settings
         *(([n, "tables", "networks"], clinics, f"{SHORT} strategy.name={n}") for n in others),
+        (
+            ["sift", "the kernel judge", "tables", "networks"],
+            clinics,
+            f"{SHORT} strategy.name=sift",
+        ),
         *(
             (["tables", "networks"], clinics, f"{SHORT} strategy.name=fedavg trainer.name={n}")
             for n in losses

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from fedsift.methods.audit import believe, decide, unverifiable
+from fedsift.methods.audit import believe, decide, too_doubtful, unverifiable
 from fedsift.methods.noise_model import NoiseModel, fit_noise_model
 
 
@@ -73,3 +73,10 @@ def test_labels_that_nobody_else_can_check_are_marked():
     assert unverifiable(labels, [50, 6, 50]).tolist() == [False] * 6 + [True] * 6 + [False] * 2
     for alone in ([6, 6, 1], None):
         assert unverifiable(labels, alone).tolist() == [False] * 12 + [True, False]
+
+
+def test_the_least_sure_disputes_are_held_back_until_the_rest_average_95_percent():
+    sure = torch.tensor([0.8, 1, 0.88, 0.99, 0.1, 0.8])  # of class 1
+    labels = torch.tensor([0, 0, 0, 0, 0, -1])
+    held = too_doubtful(torch.stack([1 - sure, sure], 1), labels)
+    assert held.tolist() == [True, False, False, False, False, False]

@@ -1,47 +1,91 @@
 import numpy as np
 import pytest
-import torch
 from scipy.special import softmax
 
 from fedsift.methods import calibration
+from fedsift.methods.mistakes import Account, SiteAccount, counted, fit_site
 
-EVEN = np.zeros(4)
-
-
-def federation(rates, sharpness, seed):
-    """Return each site's scores, true classes and labels, drawn as the model has it."""
-    rng, sites = np.random.default_rng(seed), []
-    for rate in rates:
-        scores = rng.normal(0, 2, (600, 4))
-        truth = (sharpness * scores + rng.gumbel(size=scores.shape)).argmax(1)
-        labels = np.where(rng.random(600) < rate, (truth + rng.integers(1, 4, 600)) % 4, truth)
-        sites.append((scores, truth, labels))
-    return sites
+RIGHT = np.eye(4)
+EVEN = Account(2.0, np.zeros(4), np.full(4, 0.25), 0.8 * RIGHT + 0.2 / 3 * (1 - RIGHT))
 
 
-def likeliest(sites):
-    parts = np.array([calibration.likelihoods(scores, EVEN, labels) for scores, _, labels in sites])
-    return max(calibration.readings(parts[:, 0].sum(0), parts[:, 1].mean(0)))
+def drawn(rate, sharpness=2.0, seed=0, rows=3000, shift=None):
+    """Return scores, true classes and labels, drawn as an account has it."""
+    rng = np.random.default_rng(seed)
+    scores = rng.normal(0, 2, (rows, 4))
+    truth = (sharpness * scores + rng.gumbel(size=scores.shape)).argmax(1)
+    wrong = (truth + (shift or rng.integers(1, 4, rows))) % 4
+    return scores, truth, np.where(rng.random(rows) < rate, wrong, truth)
 
 
-@pytest.mark.parametrize(("sharpness", "seed"), [(1.6, 0), (4, 1)])
-def test_the_sharpness_and_each_sites_rate_are_recovered(sharpness, seed):
-    rates = [0, 0.1, 0.3, 0.5]
-    sites = federation(rates, sharpness, seed)
-    reading = likeliest(sites)
-    assert reading.sharpness == pytest.approx(sharpness, rel=0.3)
-    for rate, (scores, _, labels) in zip(rates, sites, strict=True):
-        noise = calibration.calibrate(scores, EVEN, labels, reading)
-        assert 1 - float(noise.confusion.diagonal().mean()) == pytest.approx(rate, abs=0.07)
+def fitted(scores, labels):
+    """Return the blurred, the middling and the sharp account."""
+    accounts = calibration.first_accounts(np.bincount(labels) / len(labels))
+    for step in calibration.STEPS:
+        summed = calibration.tally(tried := accounts, scores, labels)
+        accounts = step(tried, summed)
+    return [accounts[place] for place in calibration.chosen(tried, summed)]
+
+
+def test_the_posterior_is_bayes_rule():
+    shared = Account(0.5, np.zeros(2), np.full(2, 0.5), np.eye(2))
+    account = SiteAccount(shared, np.array([[0.9, 0.1], [0.3, 0.7]]))
+    found = account.posterior(2 * np.log([[0.8, 0.2]] * 2), np.array([1, -1]))
+    np.testing.assert_allclose(found, [[0.08 / 0.22, 0.14 / 0.22], [0.8, 0.2]])
+
+
+def test_the_counts_are_sums_of_each_rows_posterior():
+    scores, _, labels = drawn(0.3, rows=50)
+    pairs = np.random.default_rng(0).uniform(0.1, 1, (4, 4))
+    prior = EVEN.prior(scores)
+    joints = [row[:, None] * pairs for row in prior]
+    seen = [joint * RIGHT[label] for joint, label in zip(joints, labels, strict=True)]
+    observed, expected = counted(pairs, prior, RIGHT[labels])
+    np.testing.assert_allclose(observed, sum(joint / joint.sum() for joint in seen))
+    np.testing.assert_allclose(expected, sum(joint / joint.sum() for joint in joints))
+
+
+def test_tallies_add_up_however_the_rows_are_shared():
+    scores, _, labels = drawn(0.3, rows=200)
+    accounts = calibration.first_accounts(np.full(4, 0.25))
+    parts = [calibration.tally(accounts, scores[m], labels[m]) for m in (labels < 1, labels >= 1)]
+    for whole, *each in zip(calibration.tally(accounts, scores, labels), *parts, strict=True):
+        np.testing.assert_allclose(whole, sum(each))
+
+
+@pytest.mark.parametrize("shift", [None, 1])
+@pytest.mark.parametrize("rate", [0.1, 0.4])
+def test_the_confusion_is_recovered_when_no_row_is_known_to_be_clean(rate, shift):
+    scores, _, labels = drawn(rate, sharpness=4, shift=shift)
+    account = fitted(scores, labels)[1]
+    mistakes = np.roll(RIGHT, 1, axis=1) if shift else (1 - RIGHT) / 3
+    np.testing.assert_allclose(account.confusion, (1 - rate) * RIGHT + rate * mistakes, atol=0.06)
 
 
 def test_a_blurred_judge_does_not_blame_clean_labels():
-    sites = federation([0, 0, 0], 0.8, seed=2)
-    for scores, truth, labels in sites:
-        noise = calibration.calibrate(scores, EVEN, labels, likeliest(sites))
-        posterior = noise.posterior(torch.tensor(scores), torch.tensor(labels)).numpy()
-        assert (scores.argmax(1) != truth).mean() > 0.2
-        assert (posterior.argmax(1) != truth).mean() < 0.02
+    scores, truth, labels = drawn(0, sharpness=1)
+    assert (scores.argmax(1) != truth).mean() > 0.2
+    for account in fitted(scores, labels):
+        posterior = fit_site(account, scores, labels).posterior(scores, labels)
+        assert (posterior.argmax(1) != truth).mean() < 0.01
+
+
+@pytest.mark.parametrize("rows", [400, 4000])
+def test_scores_that_say_nothing_do_not_explain_a_rare_class_away(rows):
+    rng, shares = np.random.default_rng(0), np.array([0.85, 0.15])
+    scores = calibration.as_scores(shares + rng.normal(0, 0.003, (rows, 1)) * [1, -1])
+    labels = rng.choice(2, rows, p=shares)
+    for account in fitted(scores, labels):
+        posterior = fit_site(account, scores, labels).posterior(scores, labels)
+        assert posterior[labels == 1, 1].min() > 0.5
+
+
+@pytest.mark.parametrize("rate", [0, 0.2, 0.7])
+def test_a_site_finds_its_own_rate_and_its_own_mistakes(rate):
+    scores, truth, labels = drawn(rate, rows=800, shift=1)
+    posterior = fit_site(EVEN, scores, labels).posterior(scores, labels)
+    assert 1 - posterior[np.arange(800), labels].mean() == pytest.approx(rate, abs=0.05)
+    assert (posterior.argmax(1) == truth).mean() > (scores.argmax(1) == truth).mean() + 0.03
 
 
 def test_the_matching_temperature_undoes_a_scale():

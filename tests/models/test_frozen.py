@@ -55,6 +55,16 @@ def test_timm_features_are_the_models_own(encoders):
     np.testing.assert_allclose(frozen([image]), expected, atol=1e-3)
 
 
+def test_mixed_precision_gives_like_features_in_a_cache_of_its_own(encoders):
+    full, mixed, again = (
+        Frozen(str(encoders[0] / "text"), "cpu", precision=precision)(["the goal", "oven"])
+        for precision in ("full", "mixed", "full")
+    )
+    np.testing.assert_allclose(mixed, full, atol=0.02)
+    assert not np.array_equal(mixed, full)
+    np.testing.assert_array_equal(again, full)
+
+
 def test_padding_changes_no_texts_features(encoders, cache):
     alone = Frozen(str(encoders[0] / "text"), "cpu")(["goal"])
     shutil.rmtree(cache)

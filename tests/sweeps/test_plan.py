@@ -40,6 +40,11 @@ def test_variants_cases_the_grid_and_seeds_multiply():
     }
 
 
+def test_sift_alone_keeps_the_kernel_judge_in_a_sweep():
+    found = cells({"seeds": 1, "grid": {"strategy.name": ["sift", "fedavg"]}})
+    assert [cell.settings.get("audit.judge") for cell in found] == [None, "model"]
+
+
 def test_an_override_holds_for_every_cell():
     found = cells(EXAMPLES / "quick.toml", "noise.rate=0.2", "strategy.name=solo", "seeds=4,5")
     assert {(c.method, c.settings["noise.rate"], c.seed) for c in found} == {
