@@ -15,6 +15,7 @@ from harness import print_row, run_here, spread
 from PIL import Image
 from sklearn.datasets import load_digits
 
+HEART = ["data.label=14", "strategy.name=fedcova"]
 SERVICES = {
     "flower-superlink": "SuperLink",
     "flower-supernode": "SuperNodes",
@@ -54,7 +55,7 @@ def cpu_seconds(running: Up) -> Counter:
 
 
 def heart(folder: Path, data: Path) -> None:
-    out, simulated = init(folder, sorted(data.glob("tables/heart/*.data")), ["data.label=14"])
+    out, simulated = init(folder, sorted(data.glob("tables/heart/*.data")), HEART)
     with up(out) as running:
         running.until(lambda: len(running.rounds()) >= 2)
         before = cpu_seconds(running)
@@ -68,7 +69,7 @@ def heart(folder: Path, data: Path) -> None:
 
 def faults(folder: Path, data: Path) -> None:
     files, settings = sorted(data.glob("tables/heart/*.data")), ["rounds=12", "audit.judge=model"]
-    out, simulated = init(folder, files, ["data.label=14", *settings])
+    out, simulated = init(folder, files, [*HEART, *settings])
     for victim in ("site-1", "superlink"):
         with up(out, run=victim) as running:
             running.until(lambda running=running: len(running.rounds()) >= 3)

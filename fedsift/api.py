@@ -79,7 +79,7 @@ def audit(
     progress: bool = False,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Train on your own data, and audit every row's label. Otherwise this is `run`.
+    """Train on your own data with sift, and audit every row's label. Otherwise this is `run`.
 
     Args:
         tables: Paths, data frames or arrays, a list of them, or a mapping from site names to

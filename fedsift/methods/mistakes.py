@@ -53,7 +53,7 @@ def fit_site(shared: Account, scores: Array, labels: Labels) -> SiteAccount:
     were picked by their label. The factors start from each in turn, and the likelier is kept.
     """
     prior, given = shared.prior(scores), np.eye(scores.shape[1])[labels]
-    met = np.ones(len(shared.mix))
+    met: Array = np.ones(len(shared.mix))
     for _ in range(_SWEEPS):
         met = _against(shared.mix, normalised(prior * met).sum(0))
     picked = _against(shared.mix @ shared.confusion, given.sum(0))

@@ -163,7 +163,7 @@ class JudgeRole:
     def _quota(self, site: Site, total: int) -> int:
         """Return the site's part of a sample of so many labelled rows, over all sites."""
         labelled = int((self._labels(site) != NO_LABEL).sum())
-        return math.ceil(total / self._options["labelled"] * labelled)
+        return math.ceil(total / int(self._options["labelled"]) * labelled)
 
     def _sample(self, site: Site, labels: Labels, most: int | None = None) -> Indices:
         rows = np.flatnonzero(labels != NO_LABEL)
