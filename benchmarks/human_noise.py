@@ -91,6 +91,7 @@ def pooled_cleanlab(settings: dict) -> list[float]:
         for place, penalty in enumerate(PENALTIES):
             learner.set_params(C=penalty).fit(rows[train], labels_seen[train])
             tried[place, test] = learner.predict_proba(rows[test])
+    tried /= tried.sum(-1, keepdims=True)  # which 32 bits leave a little off
     best = min(tried, key=lambda probabilities: log_loss(labels_seen, probabilities))
     known = truth != NO_LABEL
     wrong, suspicion = (labels != truth)[known], -get_label_quality_scores(labels_seen, best)[known]

@@ -26,6 +26,7 @@ _CONFUSION_ROWS = 10  # how strongly a row of the confusion matrix is drawn to e
 _OVERSHOOT = 1.5  # of each step in the biases, which would converge slowly
 _QUANTILES = [0.1, 0.5, 0.9]  # of β, over which verdicts are averaged
 _SHARP = 10  # the place in the grid up to which human noise raises β
+_RIVALRY = [0.6, 1.4]  # wrong rows over unsure ones: where the raise starts, and where it is full
 _ENOUGH_ROWS = 2000
 _FLOOR = 0.25  # of an even share: where the logarithm of a fitted value starts to flatten
 
@@ -100,9 +101,8 @@ def chosen(accounts: list[Account], summed: Tally) -> list[int]:
     chances = softmax(logsumexp(summed.likelihoods - doubts, axis=1) - unusual**2 / 2)
     places, rows = chances.cumsum().searchsorted(_QUANTILES), summed.pairs[0].sum()
     wrong = rows * np.array([accounts[place].noise() for place in places])
-    human = (wrong / (summed.unsure[places] + 1) - 0.6).clip(0, 1) * min(
-        rows / _ENOUGH_ROWS, 1
-    ) ** 2
+    human = np.interp(wrong / (summed.unsure[places] + 1), _RIVALRY, [0, 1])
+    human *= min(rows / _ENOUGH_ROWS, 1) ** 2
     return [int(p) for p in places + (human * (_SHARP - places).clip(min=0)).round()]
 
 
