@@ -6,7 +6,7 @@ fitted value and hᵢ the row's leverage. Nothing is refitted, and no yᵢ enter
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.linalg import eigh
@@ -61,6 +61,14 @@ class Spectrum:
             sums.counts,
         ]
         return cls(*(np.ascontiguousarray(field, np.float32) for field in fields))
+
+    def moved(self, moments: Array, totals: Array) -> Spectrum:
+        """Return the regression for targets that have moved by δ, from Σ φδᵀ and Σ δ.
+
+        The intercept stays as it is.
+        """
+        step = self.basis.T @ moments[self.used > 0] - np.outer(self.centre, totals)
+        return replace(self, moments=(self.moments + step).astype(np.float32))
 
     def left_out(
         self, features: Array, targets: Array, weight: float, penalties: list[float]

@@ -10,7 +10,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from fedsift.config.schema import Config
 from fedsift.messages.courier import Courier
@@ -19,7 +18,15 @@ from fedsift.methods import calibration
 from fedsift.methods.leave_one_out import Spectrum, Sums
 from fedsift.models.card import ModelCard
 from fedsift.models.network import State, under
-from fedsift.strategies.judge_role import KERNELS, PENALTIES, as_arrays, described, expansion_for
+from fedsift.strategies.judge_role import (
+    KERNELS,
+    PENALTIES,
+    as_arrays,
+    described,
+    expansion_for,
+    spectra_as_arrays,
+    spectra_in,
+)
 
 LEAST_LABELS = 10
 
@@ -33,7 +40,7 @@ class Unfit(Exception):
 
 
 class Judge:
-    """The server's side. It fits the judge in ten or twelve exchanges."""
+    """The server's side. It fits the judge in ten or twelve exchanges, and refines it in two."""
 
     def __init__(self, config: Config, courier: Courier, card: ModelCard, round: int) -> None:
         """In ``round`` 0 it sees only the training rows, and after the last round all."""
@@ -66,6 +73,18 @@ class Judge:
         self._reweigh(labelled)
         self._calibrate()
 
+    def refine(self) -> None:
+        """Fit the regressions again, to the probable classes, which scatter less than the labels.
+
+        They owe a little to each other's labels, so the result is for training, not for an audit.
+        """
+        spectra = spectra_in(self._spectra)
+        width = len(next(iter(spectra.values())).used)
+        reply = self._ask("move", {"moments": [width, self._classes], "totals": [self._classes]})
+        self._options["moved"] = list(reply.figures)
+        sums = {name: tensor.numpy() for name, tensor in reply.sums.items()}
+        self._choose({name: spectrum.moved(**sums) for name, spectrum in spectra.items()})
+
     def attached_to(self, request: Request) -> Request:
         arrays = request.arrays | under("judge", self._arrays | self._spectra)
         return replace(request, arrays=arrays, options=request.options | {"judge": self._options})
@@ -97,7 +116,6 @@ class Judge:
             self._regress(list(self._options["chosen"]))
 
     def _regress(self, kernels: list[str]) -> None:
-        """Fit these kernels, and keep the regressions that best predict the rows left out."""
         widths = expansion_for(self._arrays, self._options["rows"], self._config.seed).widths
         self._spectra, width = {}, sum(widths)
         shapes = {"gram": [width, width], "moments": [width, self._classes]}
@@ -108,12 +126,13 @@ class Judge:
         for name in kernels:
             shares = np.array(KERNELS[name]) / sum(KERNELS[name])
             if all(count or not share for count, share in zip(widths, shares, strict=True)):
-                spectrum = Spectrum.fit(sums, np.repeat(np.sqrt(shares), widths))
-                tensors = {field: torch.from_numpy(a) for field, a in vars(spectrum).items()}
-                spectra[name] = under(name, tensors)
-                self._spectra |= spectra[name]
+                spectra[name] = Spectrum.fit(sums, np.repeat(np.sqrt(shares), widths))
+        self._choose(spectra)
 
+    def _choose(self, spectra: dict[str, Spectrum]) -> None:
+        """Keep the regressions that best predict the rows left out."""
         names = [name for name in KERNELS if name in spectra]
+        self._spectra = spectra_as_arrays(spectra)
         trial = self._ask("trial", {"errors": [len(names), len(PENALTIES)]})
         errors = trial.sums["errors"].flatten()
         chosen: dict[str, list[float]] = {}
@@ -123,7 +142,7 @@ class Judge:
             if affordable and errors[place] <= _NEAR_BEST * errors.min():
                 chosen.setdefault(name, []).append(penalty)
         self._options["chosen"] = chosen
-        self._spectra = {key: tensor for name in chosen for key, tensor in spectra[name].items()}
+        self._spectra = spectra_as_arrays({name: spectra[name] for name in chosen})
 
     def _ask(self, step: str, expects: Shapes, *tells: str) -> Reply:
         self._options["step"] = step

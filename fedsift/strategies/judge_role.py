@@ -25,6 +25,7 @@ from fedsift.methods.leave_one_out import Spectrum, Sums
 from fedsift.methods.mistakes import Account, fit_site
 from fedsift.methods.neighbours import Array
 from fedsift.methods.pta import Diffusion
+from fedsift.methods.withholding import common_moves
 from fedsift.models.network import State, part, under
 from fedsift.seeds import generator
 
@@ -59,7 +60,7 @@ class JudgeRole:
 
     def serve(self, site: Site) -> Answer:
         steps = {"spread": self._spread, "sums": self._sums, "trial": self._trial}
-        steps |= {"weight": self._weight, "tally": self._tally}
+        steps |= {"weight": self._weight, "tally": self._tally, "move": self._move}
         sums, figures = steps[self._options["step"]](site)
         return Answer({name: torch.from_numpy(array) for name, array in sums.items()}, figures)
 
@@ -124,6 +125,20 @@ class JudgeRole:
         scores, labels = (site.state[f"judge.{name}"].numpy() for name in ("scores", "labels"))
         return calibration.tally(self._accounts, scores, labels)._asdict(), {}
 
+    def _move(self, site: Site) -> Step:
+        """Move each row's target from its label to its probable classes, unless it is decided."""
+        rows = self._sample(site, told := self._told(site))
+        rows = rows if site.fixed is None else rows[~site.fixed[rows]]
+        given = torch.eye(len(self._shares))[told[rows]]
+        moves = np.zeros((len(told), len(self._shares)), np.float32)
+        if len(rows):
+            probable = self.opinion(site)[0][rows] * self.known_classes()
+            moves[rows] = common_moves(given, probable, self._least_rows)
+        site.remember({"judge.moves": torch.from_numpy(moves)})
+        moments = sum(self._features(site, block).T @ moves[block] for block in _in_blocks(rows))
+        weight = np.float64(self._weight_of(site))
+        return {"moments": weight * moments, "totals": weight * moves.sum(0)}, {}
+
     def _fitted(self, site: Site, rows: Indices) -> Array:
         chosen, weight = self._options["chosen"], self._weight_of(site)
         blocks = []
@@ -170,12 +185,16 @@ class JudgeRole:
         return np.sort(generator(self._seed, "judged", site.name).permutation(rows)[:most])
 
     def _blocks(self, site: Site, rows: Indices) -> Iterator[tuple[Array, Array]]:
-        """Yield Φ and the one-hot labels, which are zeros for a row without a single one."""
-        inputs, labels = _inputs(site, self._seed), self._told(site)
-        classes = np.arange(site.whole.evidence.shape[1])
-        for block in np.array_split(rows, len(rows) // _BLOCK_ROWS + 1):
+        """Yield Φ and the targets, which are zeros for a row without a single label."""
+        labels, classes = self._told(site), np.arange(site.whole.evidence.shape[1])
+        for block in _in_blocks(rows):
             targets = (labels[block, None] == classes).astype(np.float32)
-            yield self._expansion(inputs[block]), targets
+            if site.name in self._options.get("moved", []):
+                targets += site.state["judge.moves"].numpy()[block]
+            yield self._features(site, block), targets
+
+    def _features(self, site: Site, rows: Indices) -> Array:
+        return self._expansion(_inputs(site, self._seed)[rows])
 
     @cached_property
     def _expansion(self) -> Expansion:
@@ -195,11 +214,7 @@ class JudgeRole:
 
     @cached_property
     def _spectra(self) -> dict[str, Spectrum]:
-        return {
-            name: Spectrum(**{field: tensor.numpy() for field, tensor in tensors.items()})
-            for name in KERNELS
-            if (tensors := part(name, self._arrays))
-        }
+        return spectra_in(self._arrays)
 
 
 def as_arrays(accounts: list[Account]) -> State:
@@ -207,6 +222,26 @@ def as_arrays(accounts: list[Account]) -> State:
     names = [field.name for field in fields(Account)]
     stacked = {name: np.array([getattr(each, name) for each in accounts]) for name in names}
     return under("accounts", {name: torch.from_numpy(array) for name, array in stacked.items()})
+
+
+def spectra_as_arrays(spectra: dict[str, Spectrum]) -> State:
+    return {
+        f"{name}.{field}": torch.from_numpy(array)
+        for name, spectrum in spectra.items()
+        for field, array in vars(spectrum).items()
+    }
+
+
+def spectra_in(arrays: State) -> dict[str, Spectrum]:
+    return {
+        name: Spectrum(**{field: tensor.numpy() for field, tensor in tensors.items()})
+        for name in KERNELS
+        if (tensors := part(name, arrays))
+    }
+
+
+def _in_blocks(rows: Indices) -> list[Indices]:
+    return np.array_split(rows, len(rows) // _BLOCK_ROWS + 1)
 
 
 def described(features: Features, seed: int) -> Array:

@@ -84,6 +84,7 @@ class Sift(FedAvgM):
         judge = Judge(self.config, self.courier, self.card, round=0)
         try:
             judge.fit()
+            judge.refine()
         except Unfit as reason:
             self.unfit = str(reason)
             return

@@ -9,7 +9,7 @@ import torch
 from scipy.io import savemat
 
 from fedsift.config.registry import STRATEGIES, TRAINERS
-from fedsift.methods.withholding import is_common
+from fedsift.methods.withholding import common_moves, is_common
 
 PAGE = Path(__file__).parents[2] / "docs/messages.md"
 SHORT = "rounds=3 model.hidden=8 audit.judge=model data.label=label"
@@ -113,7 +113,14 @@ def test_faint_rows_do_not_hide_a_strong_one():
     assert is_common(weights, 3).tolist() == [False, True, True]
 
 
-@pytest.mark.parametrize("strategy", ["fedcova", "rofl", "fednoro"])
+def test_a_lone_move_cannot_be_worked_out_from_the_common_ones():
+    given, probable = (torch.eye(4)[c] for c in ([0, 0, 0, 1, 0, 3], [1, 1, 1, 0, 2, 1]))
+    moves = common_moves(given, probable, 3)
+    assert moves[:4].equal((probable - given)[:4])
+    assert not moves[4:].any()
+
+
+@pytest.mark.parametrize("strategy", ["sift", "fedcova", "rofl", "fednoro"])
 def test_nothing_is_sent_for_a_class_of_two_rows(federation, blobs, saved, strategy):
     table = blobs(list("ab") * 12 + list("cc"))
     sites = {name: saved(table, f"{name}.csv")["data.path"] for name in "pqrs"}

@@ -24,6 +24,19 @@ def test_each_row_gets_what_a_fit_without_it_would_say(rows, width):
             np.testing.assert_allclose(fitted[row - 5], expected, atol=2e-4)
 
 
+def test_moving_the_targets_gives_the_regression_on_the_moved_ones():
+    rng = np.random.default_rng(0)
+    features, targets = rng.normal(2, 1, (40, 6)), np.eye(3)[rng.integers(3, size=40)]
+    scales, moves = np.append(rng.random(5), 0), rng.normal(size=(40, 3))
+    spectrum = Spectrum.fit(Sums.of(features, targets), scales)
+
+    moved = spectrum.moved(features.T @ moves, moves.sum(0))
+
+    slow = Ridge(2.0).fit(features * scales, targets + moves).predict(features * scales)
+    found = moved.left_out(features, 0 * targets, 1.0, [2.0])[0]
+    np.testing.assert_allclose(found + moves.mean(0), slow, atol=2e-4)
+
+
 def test_the_blocks_approach_their_kernels():
     rows = np.random.default_rng(0).normal(5, 3, (50, 8))
     expansion = Expansion(rows.mean(0), rows.var(0), 10**6, np.random.default_rng(1))

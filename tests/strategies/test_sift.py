@@ -7,6 +7,10 @@ from safetensors.numpy import load_file
 
 import fedsift
 from fedsift.client.site import Site
+from fedsift.config.parse import parse
+from fedsift.config.sources import gather
+from fedsift.sim.simulation import simulate
+from fedsift.strategies.judge import Judge
 
 SMALL = "strategy.name=sift", "model.hidden=32", "rounds=6"
 
@@ -29,6 +33,18 @@ def test_it_learns_and_mends_where_no_site_is_clean(run):
     sift, fedavg = (run(*noisy, f"strategy.name={name}") for name in ("sift", "fedavg"))
     assert sift["accuracy"] > fedavg["accuracy"] + 0.05
     assert sift["labels"]["wrong_after"] < sift["labels"]["wrong_before"] / 2
+
+
+def test_fitting_again_mends_more_of_the_targets(run, monkeypatch):
+    def right():
+        result = run(*SMALL, "rounds=1", "sites.count=4", "noise.sites=1", "noise.rate=0.7")
+        simulation = simulate(parse(gather(Path(result["out"], "config.toml"))))
+        truths = simulation.scorer.truths
+        return sum((believed(result, s).argmax(1) == truths[s].labels).sum() for s in truths)
+
+    refined = right()
+    monkeypatch.setattr(Judge, "refine", lambda judge: None)
+    assert refined > right()
 
 
 def test_mistakes_that_all_sites_share_are_found(audit, table):
