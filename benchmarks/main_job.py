@@ -18,7 +18,8 @@ def cases(suite: str, data: Path) -> dict[str, list[str]]:
 
     return {
         "demo": compared("")
-        | {"`solo`": ["strategy.name=solo"], "`fedcova` on Ray": ["engine=ray"]}
+        | {f"`{name}`": [f"strategy.name={name}"] for name in ("sift", "solo")}
+        | {"`fedcova` on Ray": ["engine=ray"]}
         | compared("clean labels, ", "noise.kind=none"),
         "ablations": {f"`{change}`": [f"strategy.{change}"] for change in ABLATIONS},
         "fashion": compared("symmetric, ", *FASHION, *SYMMETRIC, "engine=ray")

@@ -48,7 +48,7 @@ def as_scores(fitted: Array) -> Array:
 def first_accounts(shares: Array) -> list[Account]:
     """Start from the mix of labels. A class that has none is never the true one."""
     biases, shares = np.where(shares > 0, 0, -30.0), normalised(shares + 1e-9)
-    return [Account(float(beta), biases, shares, _even(0.2, shares)) for beta in SHARPNESSES]
+    return [Account(float(beta), biases, shares, _even(0.2 * _chance(shares), len(shares))) for beta in SHARPNESSES]
 
 
 def tally(accounts: list[Account], scores: Array, labels: Labels) -> Tally:
@@ -78,7 +78,7 @@ def improved(accounts: list[Account], summed: Tally) -> list[Account]:
         rates = _rates(account)
         rate, rows = softmax(likelihoods - _doubts(account)) @ rates, pairs.sum(1)
         mix = normalised(rows + 1)
-        confusion = normalised(pairs + _CONFUSION_ROWS * _even(min(rate / _chance(mix), 0.99), mix))
+        confusion = normalised(pairs + _CONFUSION_ROWS * _even(rate, len(mix)))
         found = 1 - confusion.diagonal() @ mix
         confusion = _with_odds(confusion, rate / (1 - rate) * (1 - found) / found)
         biases = account.biases + _OVERSHOOT * np.log((rows + 1) / (expected + 1))
@@ -132,9 +132,9 @@ def matching_temperature(scores: Array, probabilities: Array) -> float:
     return float(temperatures[np.argmin(losses)])
 
 
-def _even(share: float, mix: Array) -> Array:
-    """Return the confusion matrix in which this share of the labels is drawn from the mix."""
-    return np.asarray((1 - share) * np.eye(len(mix)) + share * mix)
+def _even(rate: float, classes: int) -> Array:
+    """Return the confusion matrix in which all mistakes are as likely, and add up to this rate."""
+    return np.where(np.eye(classes), 1 - rate, rate / max(classes - 1, 1))
 
 
 def _chance(mix: Array) -> float:

@@ -17,6 +17,7 @@ Labels = NDArray[np.int64]
 
 _SWEEPS = 6
 _MIX_ROWS = 10  # how strongly a site's mix of classes is drawn to the federation's
+_OWN_MIX = 3  # the gain in log likelihood that shows a site's mix to be missing from the scores
 _SHAPES = {"wrong": 1, "label": 5, "class": 10, "pair": 5}  # of the factors' gamma priors
 
 
@@ -51,6 +52,7 @@ def fit_site(shared: Account, scores: Array, labels: Labels) -> SiteAccount:
 
     A site may hold more of a class because it meets that class more often, or because its rows
     were picked by their label. The factors start from each in turn, and the likelier is kept.
+    But where the features tell of the site, the scores have its mix already, and neither is used.
     """
     prior, given = shared.prior(scores), np.eye(scores.shape[1])[labels]
     met: Array = np.ones(len(shared.mix))
@@ -62,7 +64,12 @@ def fit_site(shared: Account, scores: Array, labels: Labels) -> SiteAccount:
         """Of the rows as well as of their labels, which alone cannot tell the two apart."""
         return float(np.log((prior * pairs.T[labels]).sum(1) / (shared.mix @ pairs).sum()).sum())
 
-    starts = shared.confusion * met[:, None], shared.confusion * picked
+    def explained(pairs: Array) -> float:
+        return float(np.log((prior * pairs.T[labels]).sum(1) / (prior @ pairs.sum(1))).sum())
+
+    starts = [shared.confusion * met[:, None], shared.confusion * picked]
+    if max(map(explained, starts)) < explained(shared.confusion) + _OWN_MIX:
+        starts = [shared.confusion]
     fits = [_scaled(start, prior, given, ["wrong", "label", "class"]) for start in starts]
     return SiteAccount(shared, _scaled(max(fits, key=log_likelihood), prior, given, ["pair"]))
 

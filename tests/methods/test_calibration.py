@@ -88,6 +88,15 @@ def test_a_site_finds_its_own_rate_and_its_own_mistakes(rate):
     assert (posterior.argmax(1) == truth).mean() > (scores.argmax(1) == truth).mean() + 0.03
 
 
+def test_a_mix_that_the_scores_already_show_is_not_counted_twice():
+    rng = np.random.default_rng(0)
+    scores = rng.normal(0, 0.2, (400, 4)) + [0.6, 0, 0, 0]
+    prior = EVEN.prior(scores)
+    labels = ((prior @ EVEN.confusion).cumsum(1) < rng.random((400, 1))).sum(1)
+    unlabelled = fit_site(EVEN, scores, labels).posterior(scores, np.full(400, -1))
+    np.testing.assert_allclose(unlabelled.mean(0), prior.mean(0), atol=0.06)
+
+
 def test_the_matching_temperature_undoes_a_scale():
     logits = np.random.default_rng(0).normal(0, 2, (500, 3))
     found = calibration.matching_temperature(70 * logits, softmax(logits, axis=1))
