@@ -31,7 +31,8 @@ from fedsift.strategies.judge_role import (
 LEAST_LABELS = 10
 
 _AVERAGED, _NEAR_BEST = 5, 1.01  # how many regressions are averaged, and within which error
-_MANY_ROWS = 100_000  # past this, averaging over kernels gains too little for its time
+_REFINEMENTS = 2
+_MANY_ROWS = 100_000  # past this, more kernels or refinements gain too little for their time
 _UNEQUAL = 0.15  # the deviation of the sites' weights at which fitting again pays
 
 
@@ -40,7 +41,7 @@ class Unfit(Exception):
 
 
 class Judge:
-    """The server's side. It fits the judge in ten or twelve exchanges, and refines it in two."""
+    """The server's side. It fits the judge in ten or twelve exchanges, and refines it in four."""
 
     def __init__(self, config: Config, courier: Courier, card: ModelCard, round: int) -> None:
         """In ``round`` 0 it sees only the training rows, and after the last round all."""
@@ -80,10 +81,12 @@ class Judge:
         """
         spectra = spectra_in(self._spectra)
         width = len(next(iter(spectra.values())).used)
-        reply = self._ask("move", {"moments": [width, self._classes], "totals": [self._classes]})
-        self._options["moved"] = list(reply.figures)
-        sums = {name: tensor.numpy() for name, tensor in reply.sums.items()}
-        self._choose({name: spectrum.moved(**sums) for name, spectrum in spectra.items()})
+        expects = {"moments": [width, self._classes], "totals": [self._classes]}
+        for _ in range(_REFINEMENTS if self._options["rows"] <= _MANY_ROWS else 1):
+            reply = self._ask("move", expects)
+            self._options["moved"] = list(reply.figures)
+            sums = {name: tensor.numpy() for name, tensor in reply.sums.items()}
+            self._choose({name: spectra[name].moved(**sums) for name in self._options["chosen"]})
 
     def attached_to(self, request: Request) -> Request:
         arrays = request.arrays | under("judge", self._arrays | self._spectra)
