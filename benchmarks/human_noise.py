@@ -64,7 +64,7 @@ def compare(overrides: list[str]) -> None:
     print_row("", *(f"`{name}`" for name in shown), "best other", header=True)
     for case in PLAN["cases"]:
         best = means[case].drop(["sift", *REFERENCES]).idxmax()
-        *cells, last = (spread(list(percent[name, case]), 1) for name in [*shown, best])
+        *cells, last = (spread(list(percent[[(name, case)]]), 1) for name in [*shown, best])
         print_row(case, *cells, f"{last}, `{best}`")
     print()
     for name, mean in means.mean(axis=1).sort_values(ascending=False).items():

@@ -48,7 +48,10 @@ def as_scores(fitted: Array) -> Array:
 def first_accounts(shares: Array) -> list[Account]:
     """Start from the mix of labels. A class that has none is never the true one."""
     biases, shares = np.where(shares > 0, 0, -30.0), normalised(shares + 1e-9)
-    return [Account(float(beta), biases, shares, _even(0.2 * _chance(shares), len(shares))) for beta in SHARPNESSES]
+    return [
+        Account(float(beta), biases, shares, _even(0.2 * _chance(shares), len(shares)))
+        for beta in SHARPNESSES
+    ]
 
 
 def tally(accounts: list[Account], scores: Array, labels: Labels) -> Tally:

@@ -67,7 +67,7 @@ def fit_site(shared: Account, scores: Array, labels: Labels) -> SiteAccount:
     def explained(pairs: Array) -> float:
         return float(np.log((prior * pairs.T[labels]).sum(1) / (prior @ pairs.sum(1))).sum())
 
-    starts = [shared.confusion * met[:, None], shared.confusion * picked]
+    starts: list[Array] = [shared.confusion * met[:, None], shared.confusion * picked]
     if max(map(explained, starts)) < explained(shared.confusion) + _OWN_MIX:
         starts = [shared.confusion]
     fits = [_scaled(start, prior, given, ["wrong", "label", "class"]) for start in starts]
