@@ -90,7 +90,7 @@ def test_a_site_finds_its_own_rate_and_its_own_mistakes(rate):
 
 def test_a_mix_that_the_scores_already_show_is_not_counted_twice():
     rng = np.random.default_rng(0)
-    scores = rng.normal(0, 0.2, (400, 4)) + [0.6, 0, 0, 0]
+    scores = rng.normal([0.6, 0, 0, 0], 0.2, (400, 4))
     prior = EVEN.prior(scores)
     labels = ((prior @ EVEN.confusion).cumsum(1) < rng.random((400, 1))).sum(1)
     unlabelled = fit_site(EVEN, scores, labels).posterior(scores, np.full(400, -1))
