@@ -147,7 +147,7 @@ def ways(graph, blobs, saved):
     }
 
 
-class Federation:
+class FlowerApps:
     """The apps as Flower loads them, in this process, with every message serialised.
 
     ``sites`` has the data of each deployed site. Without any, three nodes simulate.
@@ -187,8 +187,10 @@ class Federation:
 
 
 @pytest.fixture
-def federation(tmp_path_factory):
-    return lambda sites=(): Federation(tmp_path_factory.mktemp("federation"), sites)
+def flower_apps(tmp_path_factory):
+    return lambda sites=(), folder=None: FlowerApps(
+        folder or tmp_path_factory.mktemp("apps"), sites
+    )
 
 
 @pytest.fixture

@@ -21,8 +21,8 @@ def test_flwr_run_completes_and_gives_the_local_result(run, ways, tmp_path_facto
 
 
 @pytest.mark.parametrize("way", ["ridge", "graph"])
-def test_serialised_messages_give_the_local_result_after_a_crash(run, ways, federation, way):
-    simulated = federation()
+def test_serialised_messages_give_the_local_result_after_a_crash(run, ways, flower_apps, way):
+    simulated = flower_apps()
 
     def crash(order, node):
         simulated.restart_nodes()  # as under Flower, where a node is built anew for each message
@@ -35,8 +35,8 @@ def test_serialised_messages_give_the_local_result_after_a_crash(run, ways, fede
     assert simulated.run("resume=true")["model_sha256"] == run(ways[way])["model_sha256"]
 
 
-def test_a_bad_setting_in_a_config_file_stops_the_server(federation, tmp_path):
+def test_a_bad_setting_in_a_config_file_stops_the_server(flower_apps, tmp_path):
     (tmp_path / "bad.toml").write_text("noise.rate = 2")
     with pytest.raises(InputError, match=r"noise\.rate"):
-        (simulated := federation()).run({"config": tmp_path / "bad.toml"})
+        (simulated := flower_apps()).run({"config": tmp_path / "bad.toml"})
     assert not simulated.out.exists()

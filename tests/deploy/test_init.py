@@ -97,12 +97,12 @@ def test_each_site_gets_a_whole_folder_with_no_key_but_its_own(made):
         assert (folder / "image/fedsift/cli.py").exists()
 
 
-def test_a_simulations_config_is_deployed_unchanged(run, federation, clinics, tmp_path):
+def test_a_simulations_config_is_deployed_unchanged(run, flower_apps, clinics, tmp_path):
     simulated = run(
         {"data.path": list(clinics.values())}, "data.label=label", "audit.judge=model", rounds=2
     )
     create([f"{simulated['out']}/config.toml"], None, [], "example.org:443", tmp_path / "out")
-    result = federation(clinics).run({"config": tmp_path / "out/server/run.toml"})
+    result = flower_apps(clinics).run({"config": tmp_path / "out/server/run.toml"})
     assert result["model_sha256"] == simulated["model_sha256"]
     assert read(tmp_path / "out")["gate"]["ports"] == ["443:9092"]
 

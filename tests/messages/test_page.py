@@ -39,7 +39,7 @@ def sent(heard):
 
 
 def test_the_page_lists_all_that_each_method_sends_and_nothing_else(
-    federation, clinics, stripes, graph, planted, tmp_path
+    flower_apps, clinics, stripes, graph, planted, tmp_path
 ):
     arrays = planted()
     arrays["edges"] = arrays["edges"][(arrays["edges"] >= 9).all(1)]
@@ -97,7 +97,7 @@ def test_the_page_lists_all_that_each_method_sends_and_nothing_else(
     for things, sites, settings in runs:
         things = things if "privacy" in things else [*things, "every run"]
         more = {"fedned": ["strategy.uncertainty=1"], "fedcorr": ["rounds=4"]}.get(things[0], [])
-        running = federation(sites)
+        running = flower_apps(sites)
         running.run(*[graph] * ("honoured edges" in things), *settings.split(), *more)
         allowed = set().union(*(page.get(thing, ()) for thing in things))
         assert sent(running.heard) - allowed == set(), settings
@@ -121,10 +121,10 @@ def test_a_lone_move_cannot_be_worked_out_from_the_common_ones():
 
 
 @pytest.mark.parametrize("strategy", ["sift", "fedcova", "rofl", "fednoro"])
-def test_nothing_is_sent_for_a_class_of_two_rows(federation, blobs, saved, strategy):
+def test_nothing_is_sent_for_a_class_of_two_rows(flower_apps, blobs, saved, strategy):
     table = blobs(list("ab") * 12 + list("cc"))
     sites = {name: saved(table, f"{name}.csv")["data.path"] for name in "pqrs"}
-    running = federation(sites)
+    running = flower_apps(sites)
     settings = f"{SHORT} strategy.name={strategy} audit.judge=kernel data.test-fraction=0"
     result = running.run(*settings.split(), "rounds=2")
 

@@ -53,8 +53,8 @@ def test_a_cohort_trains_as_its_sites_would_alone(run, metrics, trained, monkeyp
         assert ours["loss"] == pytest.approx(theirs["loss"], rel=1e-5)
 
 
-def test_the_number_of_nodes_changes_no_bit(run, federation, trained):
-    assert federation().run(SMALL)["model_sha256"] == run(SMALL)["model_sha256"]
+def test_the_number_of_nodes_changes_no_bit(run, flower_apps, trained):
+    assert flower_apps().run(SMALL)["model_sha256"] == run(SMALL)["model_sha256"]
     assert trained
 
 

@@ -23,7 +23,7 @@ SHORT = {"data.label": "label", "rounds": 4, "model.hidden": 16, "audit.judge": 
     ["audit.judge=kernel audit.all-rows=true", "noise.kind=symmetric", "data.test=", "images"],
 )
 def test_a_deployment_gives_its_simulations_model_scores_and_audits(
-    run, federation, clinics, stripes, tmp_path, change
+    run, flower_apps, clinics, stripes, tmp_path, change
 ):
     settings = [SHORT, *change.split()]
     if change == "data.test=":
@@ -34,7 +34,7 @@ def test_a_deployment_gives_its_simulations_model_scores_and_audits(
             (clinics["two"] / image.parent.name).mkdir(parents=True, exist_ok=True)
             image.rename(clinics["two"] / image.parent.name / image.name)
         settings = [SHORT, "trainer.name=clex", "rounds=2"]
-    deployed = federation(clinics)
+    deployed = flower_apps(clinics)
     result = deployed.run(*settings)
     simulated = run({"data.path": list(clinics.values())}, *settings)
 
@@ -53,7 +53,7 @@ def test_a_deployment_gives_its_simulations_model_scores_and_audits(
 
 @pytest.mark.parametrize("kind", ["npz", "mat", "edges"])
 def test_sites_may_hold_graphs_and_matrices_with_classes_of_their_own(
-    federation, planted, tmp_path, kind
+    flower_apps, planted, tmp_path, kind
 ):
     arrays, sites = planted(), {}
     arrays["features"] += np.eye(90, dtype=np.float32)[arrays["labels"]]
@@ -65,7 +65,7 @@ def test_sites_may_hold_graphs_and_matrices_with_classes_of_their_own(
             savemat(path, {"data": arrays["features"], "partial_target": np.eye(3)[labels].T})
         else:
             pd.DataFrame(arrays["features"][:, :3]).add_prefix("x").assign(y=labels).to_csv(path)
-    deployed = federation(sites)
+    deployed = flower_apps(sites)
     settings = {"data.path": f"sites:*.{kind}", "trainer.name": "pta"}
     if kind == "edges":
         settings = {"data.label": "y", "data.edges": "sites:edges.csv", "trainer.name": "pta"}
@@ -78,9 +78,9 @@ def test_sites_may_hold_graphs_and_matrices_with_classes_of_their_own(
     assert result["accuracy"] > 0.7
 
 
-def test_a_site_that_dies_rejoins_as_a_new_node_with_its_state(federation, clinics, metrics):
+def test_a_site_that_dies_rejoins_as_a_new_node_with_its_state(flower_apps, clinics, metrics):
     def outcome(dies):
-        deployed = federation(clinics)
+        deployed = flower_apps(clinics)
 
         def meddle(order, node):
             if (node["site"], order.request.round) == (
@@ -105,8 +105,8 @@ def test_a_site_that_dies_rejoins_as_a_new_node_with_its_state(federation, clini
     assert (deployed.folder / "south/runs/main/audit.csv").exists()
 
 
-def test_a_deployment_resumes_and_refuses_changed_data(federation, clinics):
-    straight, deployed = federation(clinics).run(SHORT), federation(clinics)
+def test_a_deployment_resumes_and_refuses_changed_data(flower_apps, clinics):
+    straight, deployed = flower_apps(clinics).run(SHORT), flower_apps(clinics)
     deployed.meddle = lambda order, node: (
         order.request.round > 1 and node["site"] != "north" and "x"
     )
@@ -124,8 +124,8 @@ def test_a_deployment_resumes_and_refuses_changed_data(federation, clinics):
     assert deployed.run("resume=true")["model_sha256"] == straight["model_sha256"]
 
 
-def test_a_later_run_of_the_same_name_leaves_the_sites_audits_whole(federation, clinics):
-    deployed = federation(clinics)
+def test_a_later_run_of_the_same_name_leaves_the_sites_audits_whole(flower_apps, clinics):
+    deployed = flower_apps(clinics)
     deployed.run(SHORT, "rounds=1")
     audit = pd.read_csv(path := deployed.folder / "north/runs/main/audit.csv")
     audit.assign(decision=["c"] + [""] * (len(audit) - 1)).to_csv(path, index=False)
@@ -139,9 +139,9 @@ def test_a_later_run_of_the_same_name_leaves_the_sites_audits_whole(federation, 
 
 
 def test_a_site_keeps_its_own_rules_and_its_rows_out_of_its_errors(
-    federation, clinics, caplog, monkeypatch
+    flower_apps, clinics, caplog, monkeypatch
 ):
-    deployed = federation(clinics)
+    deployed = flower_apps(clinics)
     with pytest.raises(InputError, match="north refuses: its own log"):
         deployed.run(SHORT, "data.label=x0")  # whose "classes" would be each row's value
     assert "does not look like classes" in caplog.text
@@ -171,7 +171,7 @@ def test_a_site_keeps_its_own_rules_and_its_rows_out_of_its_errors(
         *(f"data.decisions={path}" for path in ("/tmp", "sites:../x", "sites:/x", "sites:C:x")),
     ],
 )
-def test_what_only_a_simulation_can_do_is_refused(federation, clinics, setting):
+def test_what_only_a_simulation_can_do_is_refused(flower_apps, clinics, setting):
     with pytest.raises(InputError, match=setting.partition("=")[0]):
-        (deployed := federation(clinics)).run(SHORT, setting)
+        (deployed := flower_apps(clinics)).run(SHORT, setting)
     assert not deployed.heard

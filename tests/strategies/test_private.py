@@ -56,13 +56,13 @@ def test_denoising_recovers_a_covariance_and_gives_a_proper_one():
 
 @pytest.mark.parametrize("strategy", list(PRIVATE))
 def test_the_noise_in_a_run_is_what_its_clipped_messages_and_its_epsilon_need(
-    federation, clinics, monkeypatch, strategy
+    flower_apps, clinics, monkeypatch, strategy
 ):
     released, take = [], PRIVATE[strategy].take
     monkeypatch.setattr(PRIVATE[strategy], "take", lambda *a: released.append(a[1]) or take(*a))
     monkeypatch.setattr(privacy, "secret_noise", torch.ones_like)
     settings = {"epsilon": 2, "clip": 0.05, "public": clinics["north"]}
-    running = federation(clinics)
+    running = flower_apps(clinics)
     result = running.run(
         {"privacy": settings}, "data.label=label", "rounds=1", f"strategy.name={strategy}"
     )
@@ -81,7 +81,7 @@ def test_the_noise_in_a_run_is_what_its_clipped_messages_and_its_epsilon_need(
 
 
 def test_nothing_that_the_server_keeps_depends_on_the_sites_but_through_the_noisy_sums(
-    federation, clinics, tmp_path, monkeypatch
+    flower_apps, clinics, tmp_path, monkeypatch
 ):
     """With those sums fixed, a site may hold anything, even rows that make training fail."""
     monkeypatch.setattr(
@@ -94,7 +94,7 @@ def test_nothing_that_the_server_keeps_depends_on_the_sites_but_through_the_nois
     odd.to_csv(tmp_path / "odd.csv", index=False)
 
     def outcome(west):
-        running = federation(clinics | {"west": west})
+        running = flower_apps(clinics | {"west": west})
         public = {"privacy.public": clinics["north"], "privacy.epsilon": 8}
         result = running.run(public, "data.label=label", "rounds=2")
         assert (running.folder / "west/runs/main/audit.csv").exists()
@@ -105,11 +105,11 @@ def test_nothing_that_the_server_keeps_depends_on_the_sites_but_through_the_nois
     assert outcome(clinics["west"]) == outcome(tmp_path / "odd.csv")
 
 
-def test_a_site_that_is_unlike_the_public_rows_is_refused_before_the_run(federation, clinics):
+def test_a_site_that_is_unlike_the_public_rows_is_refused_before_the_run(flower_apps, clinics):
     pd.read_csv(clinics["west"]).drop(columns="label").to_csv(clinics["west"], index=False)
     public = {"privacy.public": clinics["north"], "privacy.epsilon": 8, "data.label": "label"}
     with pytest.raises(InputError, match="west refuses"):
-        (running := federation(clinics)).run(public)
+        (running := flower_apps(clinics)).run(public)
     assert not running.out.exists()
 
 
@@ -123,8 +123,8 @@ def test_a_private_run_learns_with_little_noise_and_never_repeats(run):
     assert len({result["model_sha256"] for result in results}) == 4
 
 
-def test_much_noise_leaves_the_model_finite_and_a_resumed_run_spends_no_more(federation):
-    running = federation()
+def test_much_noise_leaves_the_model_finite_and_a_resumed_run_spends_no_more(flower_apps):
+    running = flower_apps()
     running.meddle = lambda order, node: order.request.round == 2 and "it crashed"
     with pytest.raises(RunError):
         running.run(SMALL, "privacy.epsilon=0.1", "model.name=mlp")

@@ -1,0 +1,113 @@
+"""What earlier releases stored opens, predicts and resumes. releases/write.py wrote the folders."""
+
+import shutil
+import tomllib
+from pathlib import Path
+
+import pandas as pd
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import fedsift
+from fedsift.config import registry
+from fedsift.config.parse import parse
+from fedsift.config.sources import gather
+from fedsift.deploy.compose import compose_file
+from fedsift.deploy.manifest import Manifest
+from fedsift.sweeps.outputs import rebuild
+
+RELEASES = Path(__file__).parent / "releases"
+
+
+def stored(pattern):
+    paths = sorted(RELEASES.glob(f"*/{pattern}"))
+    assert paths
+    return pytest.mark.parametrize(
+        "folder", paths, indirect=True, ids=lambda path: path.relative_to(RELEASES).as_posix()
+    )
+
+
+@pytest.fixture
+def folder(request, tmp_path, monkeypatch):
+    """Copy one stored folder into `tmp_path`, beside the rows and the plug-in that it needs."""
+    release, *inside = request.param.relative_to(RELEASES).parts
+    shutil.copytree(RELEASES / release / "rows", tmp_path / "rows")
+    shutil.copytree(request.param, copy := tmp_path.joinpath(*inside))
+    for path in filter(Path.is_file, copy.rglob("*")):
+        if b"@ROOT@" in (content := path.read_bytes()):
+            path.write_text(content.decode().replace("@ROOT@", tmp_path.as_posix()))
+    monkeypatch.syspath_prepend(tmp_path / "rows")
+    registry._installed.cache_clear()
+    yield copy
+    registry._installed.cache_clear()
+
+
+def assert_same_model(out, expected):
+    """Another kind of processor rounds in its own way."""
+    found = load_file(Path(out, "model.safetensors"))
+    for state in (found, expected := load_file(expected)):
+        if "classifier.whiteners" in state:  # whose columns have no sign
+            state["classifier.whiteners"] @= state["classifier.whiteners"].mT.clone()
+    torch.testing.assert_close(found, expected, rtol=1e-3, atol=1e-4)
+
+
+@stored("finished/*")
+def test_a_finished_run_opens_predicts_and_reports(folder, tmp_path):
+    run = fedsift.load(folder)
+    predicted = run.predict(tmp_path / "rows/west.csv")
+    expected = pd.read_csv(folder / "expected.csv")
+    assert predicted["predicted"].tolist() == expected["predicted"].tolist()
+    assert predicted["confidence"].tolist() == pytest.approx(expected["confidence"], abs=1e-4)
+    assert len(run.audits()) == sum(site["rows"] for site in run.result["sites"])
+    assert f"{run.result['accuracy']:.1%}" in rebuild(str(folder)).read_text()
+    assert fedsift.run(out=folder, resume=True) == run.result | {"out": str(folder)}
+
+
+@stored("finished/*")
+def test_a_finished_runs_settings_repeat_it(folder, run):
+    assert_same_model(run(folder / "config.toml")["out"], folder / "model.safetensors")
+
+
+@stored("unfinished/*")
+def test_an_unfinished_run_ends_as_its_release_would_end_it(folder, metrics):
+    before = (folder / "metrics.jsonl").read_text().splitlines()[0]
+    result = fedsift.run(out=folder, resume=True)
+    assert (folder / "metrics.jsonl").read_text().startswith(before)  # with its seconds
+    assert [line["round"] for line in metrics(result)] == list(range(1, result["rounds"] + 1))
+    if "private" in folder.name:  # it has counted the rounds before the pause
+        assert result["privacy"]["epsilon"] == pytest.approx(1000)
+    else:
+        assert_same_model(folder, folder / "expected.safetensors")
+
+
+@stored("deployed")
+def test_an_unfinished_deployment_resumes(folder, tmp_path, flower_apps):
+    sites = {path.stem: path for path in sorted(tmp_path.glob("rows/*.csv"))}
+    result = flower_apps(sites, folder).run("resume=true")
+    assert_same_model(result["out"], folder / "expected.safetensors")
+    assert len(list(folder.glob("*/runs/main/audit.csv"))) == 3
+
+
+@stored("sweep")
+def test_a_sweep_is_reported_and_only_its_new_cells_run(folder, tmp_path):
+    before = pd.read_csv(folder / "results.csv")
+    assert "median" in rebuild(str(folder)).read_text()
+    base = {"engine": "local", "rounds": 4, "model.hidden": 8, "audit.judge": "model"}
+    base |= {"data.label": "label", "data.path": f"{tmp_path}/rows/*.csv"}
+    plan = {"base": base, "grid": {"strategy.name": ["fedavg", "median", "krum"]}, "seeds": 1}
+    listed = fedsift.sweep(plan, out=folder, dry_run=True)
+    assert listed["status"].tolist() == ["done", "done", "to run"]
+    runs = fedsift.sweep(plan, out=folder)
+    assert runs["model_sha256"].tolist()[:2] == before["model_sha256"].tolist()
+
+
+@stored("deployment")
+def test_a_deployments_manifests_still_give_its_services(folder):
+    for home in (folder, *folder.glob("sites/*")):
+        written = (home / "docker-compose.yml").read_text()
+        commands = [line for line in written.splitlines() if line.lstrip().startswith("- --")]
+        assert commands
+        assert set(commands) <= set(compose_file(Manifest.read(home)).splitlines())
+    settings = tomllib.loads((folder / "server/run.toml").read_text())
+    assert parse(gather(folder / "server/run.toml")).rounds == settings["rounds"]
