@@ -34,7 +34,7 @@ MIXED = "sites.trainers=site-0:dpcls,site-1:labelprop,site-2:pta,site-3:clex"
 
 
 def cases() -> list[str]:
-    found = [f"{DIGITS} strategy.name={n} {more}" for n in STRATEGIES.split() for more in ("", FAULTS)]  # fmt: skip
+    found = [f"{DIGITS} strategy.name={n} {m}" for n in STRATEGIES.split() for m in ("", FAULTS)]
     found += [f"{DIGITS} trainer.name={n}" for n in ("gce", "sce", "mixup", "coteaching", "clex")]
     for strategy in ("fedcova", "fedavg", "fedsgd", "solo", "median", "sift"):
         named = f"strategy.name={strategy}"

@@ -17,7 +17,7 @@ from sklearn.preprocessing import StandardScaler
 import fedsift
 from fedsift.config.parse import parse
 from fedsift.config.sources import gather
-from fedsift.data.evidence import NO_LABEL, single_labels
+from fedsift.core.evidence import NO_LABEL, single_labels
 from fedsift.sim.simulation import simulate
 from fedsift.store.run_folder import RunFolder
 

@@ -7,7 +7,7 @@ submodules are internal.
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from fedsift.errors import InputError, RunError
+from fedsift.core.errors import InputError, RunError
 
 __all__ = ["InputError", "Run", "RunError", "audit", "load", "run", "sweep"]
 

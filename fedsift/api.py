@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any
 from fedsift.config.pairs import for_audit
 from fedsift.config.parse import parse
 from fedsift.config.sources import Source, gather, is_setting
-from fedsift.errors import InputError
-from fedsift.inputs import Inputs
+from fedsift.core.errors import InputError
+from fedsift.data.inputs import Inputs
 from fedsift.store.claim import resumed, run_folder, wants_resume
 from fedsift.store.result_file import read_result
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from fedsift.predictor import Predictor
+    from fedsift.models.predictor import Predictor
 
 Folder = str | os.PathLike[str]
 
@@ -60,8 +60,8 @@ def run(
 
     # These load torch and Flower, which `import fedsift` and a refusal should not wait for.
     from fedsift.console.progress import show_progress
-    from fedsift.engines.launch import launch
     from fedsift.server.job import Watcher
+    from fedsift.sim.launch import launch
     from fedsift.sim.simulation import simulate
 
     with show_progress(config.rounds, folder) if progress else nullcontext(Watcher()) as watcher:
@@ -128,8 +128,8 @@ def sweep(
         InputError: A cell's setting or file is wrong. No cell has been started.
         RunError: The cluster could not be used.
     """
-    from fedsift.sweeps.plan import read_plan
-    from fedsift.sweeps.runner import list_cells, run_sweep
+    from fedsift.sim.sweeps.plan import read_plan
+    from fedsift.sim.sweeps.runner import list_cells, run_sweep
 
     planned = read_plan(plan, *overrides, settings, out=out)
     return (list_cells if dry_run else run_sweep)(planned, address, progress)
@@ -185,6 +185,6 @@ class Run:
 
     @cached_property
     def _predictor(self) -> Predictor:
-        from fedsift.predictor import Predictor
+        from fedsift.models.predictor import Predictor
 
         return Predictor(self._folder)

@@ -5,7 +5,7 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache, partial
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -16,49 +16,20 @@ from fedsift.client.app import create_client_app
 from fedsift.client.node import Node
 from fedsift.config.parse import parse
 from fedsift.config.sources import gather
-from fedsift.data.digests import data_digests
-from fedsift.errors import InputError, RunError, tagged
-from fedsift.messages.link import Link
-from fedsift.messages.records import Order, Reply
-from fedsift.models.pretrained import starting_weights
-from fedsift.remote.host import Host
-from fedsift.remote.opening import open_deployed
+from fedsift.core.errors import InputError, RunError, tagged
+from fedsift.deploy.host import serve_site
+from fedsift.deploy.server import open_deployed
+from fedsift.runtime.records import Call, Reply
+from fedsift.runtime.transport import Transport
 from fedsift.server.app import create_server_app
 from fedsift.server.job import Job, Watcher
-from fedsift.sim.faults import absentees
-from fedsift.sim.simulation import Simulation, simulate
-from fedsift.store.claim import Start, claimed, resumed, run_folder, wants_resume
+from fedsift.sim.simulation import simulate
+from fedsift.store.claim import resumed, run_folder, wants_resume
 from fedsift.store.run_folder import RunFolder
 from fedsift.store.summary import headline
+from fedsift.strategies.choice import served
 
 log = logging.getLogger("flwr")
-
-
-@contextmanager
-def open_job(
-    simulation: Simulation, out: Path, watcher: Watcher, started: float, resume: bool
-) -> Iterator[Job]:
-    """Hold the run folder, and hand the server all of a simulation but its sites."""
-    config, card, members = simulation.config, simulation.card, simulation.members
-    weights = starting_weights(card.architecture, config)  # the last thing that can be refused
-    start = Start(notes=simulation.notes, digests=data_digests(config.data, simulation.sites))
-    with claimed(out, config, start, resume) as start:
-        folder = RunFolder(out, list(members))
-        job = Job(
-            config=config,
-            card=card,
-            members=members,
-            weights=weights,
-            folder=folder,
-            scorer=simulation.scorer,
-            notes=start.notes,
-            watcher=watcher,
-            started=started,
-            checkpoint=folder.read_checkpoint(),
-            absentees=partial(absentees, config, members),
-        )
-        watcher.run_started(job)
-        yield job
 
 
 class _FlowerLog(Watcher):
@@ -71,7 +42,7 @@ class _FlowerLog(Watcher):
 
 
 @contextmanager
-def _prepare(grid: Grid, context: Context) -> Iterator[tuple[Job, Link]]:
+def _prepare(grid: Grid, context: Context) -> Iterator[tuple[Job, Transport]]:
     try:
         with _opened(grid, context) as opened:
             yield opened
@@ -80,7 +51,7 @@ def _prepare(grid: Grid, context: Context) -> Iterator[tuple[Job, Link]]:
 
 
 @contextmanager
-def _opened(grid: Grid, context: Context) -> Iterator[tuple[Job, Link]]:
+def _opened(grid: Grid, context: Context) -> Iterator[tuple[Job, Transport]]:
     started = time.monotonic()
     settings = gather(context.run_config)
     if "config" in settings:
@@ -93,28 +64,23 @@ def _opened(grid: Grid, context: Context) -> Iterator[tuple[Job, Link]]:
         with open_deployed(grid, config, out, _FlowerLog(), started, resume) as opened:
             yield opened
         return
-    with open_job(simulate(config), out, _FlowerLog(), started, resume) as job:
-        yield job, Link(grid, json.dumps({"settings": job.config.flat(), "out": str(out)}))
+    with simulate(config).job(out, _FlowerLog(), started, resume) as job:
+        yield job, Transport(grid, json.dumps({"settings": job.config.flat(), "out": str(out)}))
 
 
 @lru_cache(maxsize=1)
-def _simulated_node(brief: str) -> Node:
+def _simulated_node(run: str) -> Node:
     """Every node builds the same sites from the seed, so any node can serve any site."""
-    told = json.loads(brief)
-    simulation = simulate(parse(told["settings"]))
-    folder = RunFolder(Path(told["out"]), list(simulation.sites))
-    return Node(simulation.config, simulation.card, simulation.sites, folder.site)
+    given = json.loads(run)
+    simulation = simulate(parse(given["settings"]))
+    config, folder = simulation.config, RunFolder(Path(given["out"]), list(simulation.sites))
+    return Node(config, simulation.spec, simulation.sites, folder.site, *served(config))
 
 
-@lru_cache(maxsize=16)
-def _host(node_config: str) -> Host:
-    return Host(json.loads(node_config))
-
-
-def _serve(order: Order, context: Context) -> Reply:
+def _serve(call: Call, context: Context) -> Reply:
     if "site" in context.node_config:
-        return _host(json.dumps(context.node_config)).serve(order)
-    return _simulated_node(order.brief).serve(order)
+        return serve_site(call, context)
+    return _simulated_node(call.run).serve(call)
 
 
 server_app = create_server_app(_prepare)

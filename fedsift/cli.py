@@ -6,9 +6,9 @@ from typing import Annotated
 
 import typer
 
+from fedsift.core.errors import InputError, RunError
 from fedsift.deploy.commands import Resume
 from fedsift.deploy.commands import app as deploy
-from fedsift.errors import InputError, RunError
 
 app = typer.Typer(
     help="Train one model across sites with imperfect labels, and find the labels to fix.",
@@ -120,7 +120,7 @@ def report_command(
     folder: Annotated[str, typer.Argument(metavar="DIR", help="A sweep, or a finished run.")],
 ) -> None:
     """Rebuild a folder's report, and a sweep's tables and figures."""
-    from fedsift.sweeps.outputs import rebuild
+    from fedsift.sim.sweeps.outputs import rebuild
 
     print(rebuild(folder))
 

@@ -8,15 +8,19 @@ import pandas as pd
 import pytest
 from flwr.app import Context, Error, Message, RecordDict
 from flwr.common.serde import message_from_proto, message_to_proto
+from hypothesis import settings
 from PIL import Image
 
 import fedsift
 from fedsift import apps
 from fedsift.config.sources import gather
-from fedsift.engines.grid import WorkerGrid
-from fedsift.messages.records import Order, Reply
-from fedsift.server import report
+from fedsift.deploy import host
+from fedsift.runtime.grid import WorkerGrid
+from fedsift.runtime.records import Call, Reply
+from fedsift.store import report
 
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
+settings.load_profile("seeded")
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
@@ -155,7 +159,7 @@ class FlowerApps:
 
     def __init__(self, folder, sites=()):
         self.folder, self.out, self.heard = folder, folder / "server/main", []
-        self.meddle = lambda order, node: None  # is called before each message is served
+        self.meddle = lambda call, node: None  # is called before each message is served
         self.nodes = [
             {"site": name, "data": str(data), "folder": str(folder / name)}
             for name, data in dict(sites).items()
@@ -166,7 +170,7 @@ class FlowerApps:
 
     def restart_nodes(self):
         apps._simulated_node.cache_clear()
-        apps._host.cache_clear()
+        host.host_for.cache_clear()
 
     def run(self, *sources):
         self.restart_nodes()
@@ -178,11 +182,11 @@ class FlowerApps:
         def wire(message):
             return message_from_proto(message_to_proto(message))
 
-        self.message, order = message, Order.from_record(message.content)
-        if error := self.meddle(order, node):
+        self.message, call = message, Call.from_record(message.content)
+        if error := self.meddle(call, node):
             return lambda: Message(Error(0, error), reply_to=message)
         reply = wire(apps.client_app(wire(message), Context(1, 2, node, RecordDict(), {})))
-        self.heard.append((order, Reply.from_record(reply.content)))
+        self.heard.append((call, Reply.from_record(reply.content)))
         return lambda: reply
 
 

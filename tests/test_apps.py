@@ -8,13 +8,23 @@ from benchmarks.flower import private_flower
 from fedsift import InputError, RunError
 
 
-def test_flwr_run_completes_and_gives_the_local_result(run, ways, tmp_path_factory, tmp_path):
-    settings = ways["mixed"] | {"out": str(tmp_path / "out")}
-    with private_flower(tmp_path_factory.mktemp("home")) as flwr:
-        status, log = flwr(" ".join(f"{k}={json.dumps(value)}" for k, value in settings.items()))
+@pytest.fixture(scope="module")
+def flwr(tmp_path_factory):
+    with private_flower(tmp_path_factory.mktemp("home")) as run:
+        yield run
 
+
+def test_flwr_run_fails_on_a_bad_setting(flwr, tmp_path):
+    status, log = flwr(f'noise.rate=2 out="{tmp_path}/out"')
+    assert (status, "noise.rate" in log) == ("finished:failed", True)
+
+
+@pytest.mark.parametrize("way", ["mixed", "ridge", "graph"])
+def test_flwr_run_completes_and_gives_the_local_result(flwr, run, ways, tmp_path, way):
+    settings = ways[way] | {"out": str(tmp_path / "out")}
+    status, log = flwr(" ".join(f"{key}={json.dumps(value)}" for key, value in settings.items()))
     assert status == "finished:completed", log
-    result, local = json.loads((tmp_path / "out/result.json").read_text()), run(ways["mixed"])
+    result, local = json.loads((tmp_path / "out/result.json").read_text()), run(ways[way])
     assert result["accuracy"] == pytest.approx(local["accuracy"], abs=0.01)
     assert result["model_sha256"] == local["model_sha256"]
     assert len(list(tmp_path.glob("out/sites/*/audit.csv"))) == len(local["sites"])
@@ -24,14 +34,14 @@ def test_flwr_run_completes_and_gives_the_local_result(run, ways, tmp_path_facto
 def test_serialised_messages_give_the_local_result_after_a_crash(run, ways, flower_apps, way):
     simulated = flower_apps()
 
-    def crash(order, node):
+    def crash(call, node):
         simulated.restart_nodes()  # as under Flower, where a node is built anew for each message
-        return order.request.round == 2 and "it crashed"
+        return call.round == 2 and "it crashed"
 
     simulated.meddle = crash
     with pytest.raises(RunError, match="A node failed: it crashed"):
         simulated.run(ways[way])
-    simulated.meddle = lambda order, node: None
+    simulated.meddle = lambda call, node: None
     assert simulated.run("resume=true")["model_sha256"] == run(ways[way])["model_sha256"]
 
 

@@ -10,8 +10,9 @@ from safetensors.numpy import load_file
 from sklearn.metrics import roc_auc_score
 
 import fedsift
+from fedsift.auditing import judge
+from fedsift.auditing.site_judge import SiteJudge
 from fedsift.cli import main
-from fedsift.strategies.judge_role import JudgeRole
 
 
 @pytest.fixture
@@ -88,19 +89,21 @@ def test_no_label_sways_its_own_rows_scores(audit, blobs, monkeypatch):
     """At small sites with many columns, the network memorises. The judge must not."""
     rng = np.random.default_rng(0)
     table = blobs(["a", "b"] * 30).join(pd.DataFrame(rng.normal(size=(60, 80))).add_prefix("n"))
-    fitted, seen = JudgeRole._fitted, {}
+    fitted, seen = SiteJudge.fitted, {}
+    first = table.loc[0, "x0"]
 
-    def listen(role, site, rows):
-        scores = fitted(role, site, rows)
-        for score in scores[site.whole.rows[rows] == 0]:
+    def listen(local, rows):
+        scores = fitted(local, rows)
+        x0 = local.site.features[rows, 0] * table["x0"].std(ddof=0) + table["x0"].mean()
+        for score in scores[np.isclose(x0, first, atol=1e-4)]:
             seen[table.loc[0, "label"]] = score
         return scores
 
-    monkeypatch.setattr(JudgeRole, "_fitted", listen)
-    monkeypatch.setattr("fedsift.strategies.judge._UNEQUAL", np.inf)
-    for module in ("judge", "judge_role"):  # all labels together choose among the regressions
-        monkeypatch.setattr(f"fedsift.strategies.{module}.PENALTIES", [0.003])
-        monkeypatch.setattr(f"fedsift.strategies.{module}.KERNELS", {"all": (1, 1, 1, 1)})
+    monkeypatch.setattr(SiteJudge, "fitted", listen)
+    monkeypatch.setattr(judge, "_UNEQUAL", np.inf)
+    # All labels together choose among the regressions, so leave no choice.
+    monkeypatch.setattr(judge, "PENALTIES", [0.003] * len(judge.PENALTIES))
+    monkeypatch.setattr(judge, "KERNELS", {"all": (1, 1, 1, 1)})
     for label in "ab":
         table.loc[0, "label"] = label
         result = audit(

@@ -15,7 +15,7 @@ from fedsift.config.parse import parse
 from fedsift.config.sources import gather
 from fedsift.deploy.compose import compose_file
 from fedsift.deploy.manifest import Manifest
-from fedsift.sweeps.outputs import rebuild
+from fedsift.sim.sweeps.outputs import rebuild
 
 RELEASES = Path(__file__).parent / "releases"
 

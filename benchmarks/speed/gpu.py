@@ -17,15 +17,15 @@ from torch import Tensor
 
 sys.path.append(str(Path(__file__).resolve().parents[2]))
 
+from fedsift.core.exact_sum import ExactSum
+from fedsift.core.seeds import generator
 from fedsift.methods.averaging import apply_mean_change, weighted_change
 from fedsift.methods.coding_rate import CodingRateLoss
 from fedsift.methods.covariance import Moments, thinned
-from fedsift.methods.exact_sum import ExactSum
 from fedsift.models.device import has_bfloat16
 from fedsift.models.loop import batches, descend, start_training
 from fedsift.models.network import Architecture, Network, infer, state_of
 from fedsift.models.optimizers import Sgd
-from fedsift.seeds import generator
 
 CLASSES, DIM, BATCH, RATE = 10, 128, 625, 0.01
 Sites = list[tuple[Tensor, Tensor]]

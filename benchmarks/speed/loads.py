@@ -8,7 +8,7 @@ import numpy as np
 from fedsift.config.parse import parse
 from fedsift.models.pretrained import starting_weights
 from fedsift.sim.simulation import simulate
-from fedsift.strategies.base import drawn
+from fedsift.strategies.participants import sample
 
 PLAIN = {
     "strategy.name": "fedavg",
@@ -54,13 +54,13 @@ def export(settings: dict, folder: Path) -> str:
     }
     for name, array in arrays.items():
         np.save(folder / name, array)
-    first = starting_weights(simulation.card.architecture, simulation.config)
+    first = starting_weights(simulation.spec.architecture, simulation.config)
     np.savez(folder / "weights", *first.values())
     rounds = range(1, settings["rounds"] + 1)
     work = {
         "settings": settings | {"precision": simulation.config.precision},
         "starts": np.cumsum([0, *(len(site.rows) for site in sites)]).tolist(),
-        "participants": [drawn(simulation.config, len(sites), round) for round in rounds],
+        "participants": [sample(simulation.config, range(len(sites)), round) for round in rounds],
     }
     (folder / "work.json").write_text(json.dumps(work))
     return simulation.config.precision

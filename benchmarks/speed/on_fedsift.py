@@ -9,8 +9,8 @@ from pathlib import Path
 from work import open_work
 
 from fedsift.config.parse import parse
-from fedsift.engines.launch import launch
 from fedsift.server.job import Watcher
+from fedsift.sim.launch import launch
 from fedsift.sim.simulation import simulate
 
 

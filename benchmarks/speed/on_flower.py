@@ -14,14 +14,14 @@ from work import accuracy, open_work
 
 
 @cache
-def resident(folder: str) -> tuple:
+def cached(folder: str) -> tuple:
     torch.set_num_threads(1)
     work = open_work(folder)
     return work, work.model(), work.sites()
 
 
 def train(message: Message, context: Context) -> Message:
-    work, model, sites = resident(message.content["config"]["folder"])
+    work, model, sites = cached(message.content["config"]["folder"])
     images, labels = sites[context.node_config["partition-id"]]
     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
     work.train(model, images, labels)

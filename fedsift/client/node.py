@@ -1,113 +1,141 @@
-"""A node: a process that hosts sites, with their data and one network resident."""
-
-from __future__ import annotations
+"""A node: a process that hosts sites, with their data and one network in memory."""
 
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
+from functools import cache, partial
+from itertools import chain
 from typing import Any
 
-from fedsift.client.site import Site
-from fedsift.client.trainers.base import Trainer
+from fedsift.client.context import AuditContext, TaskContext
+from fedsift.client.trainers.choice import trainer_for
+from fedsift.client.training import ModelRequest, SharedModel
+from fedsift.config.pairs import possible_trainers
 from fedsift.config.registry import TRAINERS
 from fedsift.config.schema import Config
+from fedsift.core.codec import parse
+from fedsift.core.errors import Refusal, StoreError
+from fedsift.core.exact_sum import ExactSum
+from fedsift.core.fields import InvalidResult
+from fedsift.core.site import Site, SiteState
+from fedsift.core.task import Task, Values, check_tensors
+from fedsift.core.trainer import Trainer
 from fedsift.data.site_data import SiteData
-from fedsift.errors import StoreError
-from fedsift.messages.checks import Unsound, check_figures, check_sums
-from fedsift.messages.link import ROLL_CALL
-from fedsift.messages.records import Figures, Order, Reply, Request
-from fedsift.methods.exact_sum import ExactSum
-from fedsift.models.card import ModelCard
 from fedsift.models.device import repeatable
-from fedsift.models.network import Network, State, state_of
+from fedsift.models.network import Network, state_of
+from fedsift.models.spec import ModelSpec
+from fedsift.runtime.privacy import clipping
+from fedsift.runtime.records import ROLL_CALL, Call, Reply
 from fedsift.store.site_folder import SiteFolder
-from fedsift.strategies.choice import strategy_for, trainer_for
-from fedsift.strategies.cohorts import train_cohort
 
 log = logging.getLogger(__name__)
 
 
 class Node:
-    """``explain`` says what the server is told of a site's failure."""
+    """It runs only ``tasks``, and those of the run's trainers.
+
+    ``explain`` says what the server is told of a site's failure.
+    """
 
     def __init__(
         self,
         config: Config,
-        card: ModelCard,
+        spec: ModelSpec,
         sites: Mapping[str, SiteData],
         folder_of: Callable[[str], SiteFolder],
+        tasks: list[Task[Any, Any]],
+        model_type: type[SharedModel],
         explain: Callable[[Exception], str] = lambda error: f"{type(error).__name__}: {error}",
     ) -> None:
-        self.config = config
-        self.card = card
-        self._sites = sites
-        self.trainers = {name: trainer_for(config, data) for name, data in sites.items()}
-        self.resident: dict[str, dict[str, tuple[object, Any]]] = {}  # see `Site.resident`
-        self._folder_of = folder_of
-        self._explain = explain
-        self._network = Network(card.architecture, config.seed).placed(
-            config.device, config.precision
-        )
-        self.initial_weights = state_of(self._network)
-
-    def network_with(self, weights: State) -> Network:
-        """Return the resident network, holding these weights until the next call."""
-        self._network.load_state_dict(weights)
-        return self._network
+        self.config, self.spec, self._sites, self._folder_of = config, spec, sites, folder_of
+        self._tasks, self._model_type, self._explain = tasks, model_type, explain
+        self._trainers = {name: trainer_for(config, data) for name, data in sites.items()}
+        self._evidence = {name: data.training_evidence() for name, data in sites.items()}
+        self._caches: dict[tuple[str, str], dict[str, Any]] = {}  # see `Site.cached`
+        self._network = Network(spec.architecture, config.seed)
+        self._initial_weights = state_of(self._network.placed(config.device, config.precision))
 
     @repeatable()
-    def serve(self, order: Order) -> Reply:
-        """Have each site do the task, and sum the answers. One site's failure spares the rest."""
-        request = order.request
-        if request.task == ROLL_CALL:
-            return Reply({}, {name: {} for name in self._sites}, {})
-        role = strategy_for(self.config).role(self.config, request)
-        if request.task not in role.tasks:
-            raise ValueError(f"{self.config.strategy.name} has no task {request.task!r}")
-        visit, total, failures, saved = Visit(self, request), ExactSum(), {}, []
+    def serve(self, call: Call) -> Reply:
+        """Have each site run the task, and sum the arrays. One site's failure spares the rest."""
+        if call.task == ROLL_CALL:
+            return Reply(values={name: {} for name in self._sites})
+        task, classes = self._task(call.task), len(self.spec.classes)
+        request = parse(task.request_type, call.request(), model_type=self._model_type)
+        shapes = task.shapes(request, classes)
+        if self.config.privacy.epsilon:
+            task = clipping(task, self.config, shapes)
+        inputs = (
+            request if isinstance(request, ModelRequest) else ModelRequest(model=SharedModel({}))
+        )
+        trainers = cache(
+            lambda name: TRAINERS[name](
+                self.config, call.round, inputs.trainer, inputs.model.head_loss
+            )
+        )
+        total, values, failures, saved = ExactSum(), dict[str, Values](), {}, []
 
-        def open_site(name: str) -> Site:
-            return Site(self._sites[name], self._folder_of(name), visit, order.sites[name])
+        for cohort in call.cohorts:
+            # If it fails, its sites are served one by one, which shows whose failure it is.
+            with suppress(ArithmeticError, RuntimeError, InvalidResult):
+                assert task.run_cohort
+                contexts = [self._context(call, name, trainers)[0] for name in cohort]
+                tensors, _ = task.split((results := task.run_cohort(contexts, request))[0])
+                check_tensors(tensors, shapes, call.largest)
+                total.add(tensors)
+                values |= zip(cohort, map(task.values, results), strict=True)
 
-        figures: dict[str, Figures] = {}
-        for cohort in order.cohorts:
-            # If it fails, its sites train one by one, which shows whose failure it is.
-            with suppress(ArithmeticError, RuntimeError, Unsound):
-                sums, told = train_cohort([open_site(name) for name in cohort], role.weights)
-                check_sums(sums, request.expects, order.largest)
-                total.add(sums)
-                figures |= zip(cohort, told, strict=True)
-        for name in [name for name in order.sites if name not in figures]:
-            site = open_site(name)
+        for name in [name for name in call.sites if name not in values]:
+            data, folder = self._sites[name], self._folder_of(name)
+            training, state = self._context(call, name, trainers)
+            audit = task.context_type is AuditContext and self._with_all_rows(training, state)
             try:
-                answer = getattr(role, request.task)(site)
-                sums = {key: tensor.float() for key, tensor in answer.sums.items()}
-                check_sums(sums, request.expects, order.largest)
-                check_figures(answer.figures, request.tells, *site.whole.evidence.shape)
-                saved += [name] * site.save(order.exchange)
+                tensors, own = task.split(task.run(audit or training, request))
+                check_tensors(tensors, shapes, call.largest)
+                task.checked_values(own, len(data.evidence), classes)
+                if audit and audit.verdicts:
+                    folder.write_verdicts(data, self.spec.classes, audit.verdicts)
+                if state.changed:
+                    folder.save_state(state.tensors, call.exchange, call.sites[name])
+                    saved.append(name)
             except StoreError as error:
-                return Reply({}, {}, {name: str(error)}, disk_failed=True)
+                return Reply(failures={name: str(error)}, disk_failed=True)
             except Exception as error:
-                log.debug("Site %s failed at %s", name, request.task, exc_info=True)
+                log.debug("Site %s failed at %s", name, call.task, exc_info=True)
                 failures[name] = self._explain(error)
                 continue
-            figures[name] = answer.figures
-            if len(order.sites) == 1:  # floats are half the size of a partial sum
-                return Reply(sums, figures, {}, saved=saved)
-            total.add(sums)
-        return Reply(total.partial, figures, failures, saved=saved)
+            values[name] = own
+            if len(call.sites) == 1:  # floats are half the size of a partial sum
+                return Reply(tensors, values, saved=saved)
+            total.add(tensors)
+        return Reply(total.partial, values, failures, saved)
 
+    def _task(self, name: str) -> Task[Any, Any]:
+        of_trainers = (task for t in possible_trainers(self.config) for task in TRAINERS[t].tasks)
+        for task in chain(self._tasks, of_trainers):
+            if task.name == name:
+                return task
+        raise Refusal(f"{self.config.strategy.name} has no task {name!r}.")
 
-@dataclass
-class Visit:
-    """What a node's sites share while they serve one request."""
+    def _context(
+        self, call: Call, name: str, trainers: Callable[[str], Trainer]
+    ) -> tuple[TaskContext, SiteState]:
+        """Nothing in it may refer to the node or to `SiteData`, whose cells may hold the truth."""
+        data, evidence = self._sites[name], self._evidence[name]
+        state = SiteState(partial(self._folder_of(name).load_state, call.sites[name][0]))
+        fixed = None if data.fixed is None else data.fixed[: len(evidence)]
+        rows = data.features[: len(evidence)], evidence, fixed, data.graph
+        cached = self._caches.setdefault((name, "training"), {})
+        site = Site(name, *rows, self.config.seed, call.round, state, cached)
+        trainer = trainers(self._trainers[name])
+        stopping = None if data.stopping is None else (data.stopping, data.evidence[data.stopping])
+        context = TaskContext(
+            site, self.config, trainer, self._initial_weights, stopping, self._network
+        )
+        return context, state
 
-    node: Node
-    request: Request
-    _trainers: dict[str, Trainer] = field(default_factory=dict)
-
-    def trainer(self, site: str) -> Trainer:
-        if (name := self.node.trainers[site]) not in self._trainers:
-            self._trainers[name] = TRAINERS[name](self.node.config, self.request)
-        return self._trainers[name]
+    def _with_all_rows(self, training: TaskContext, state: SiteState) -> AuditContext:
+        site, data = training.site, self._sites[training.site.name]
+        rows = data.features, data.evidence, data.fixed, data.graph
+        cached = self._caches.setdefault((site.name, "all"), {})
+        return AuditContext(training, Site(site.name, *rows, site.seed, site.round, state, cached))

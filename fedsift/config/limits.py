@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from fedsift.config.schema import AT_SITES, Config, PrivacySettings
-from fedsift.errors import InputError
+from fedsift.core.errors import InputError
 
 PRIVATE_STRATEGIES = ("fedavg", "fedcova")
 

@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import create_model
 
 from fedsift.config.registry import STRATEGIES, TRAINERS
-from fedsift.config.schema import StrategySettings, TrainerSettings, key_of
-from fedsift.errors import InputError, nearest
+from fedsift.config.schema import Config, StrategySettings, TrainerSettings, key_of
+from fedsift.core.errors import InputError, nearest
 
 PICKED = ("pta", "dpcls", "labelprop")  # what auto may pick, beside the strategy's own
 
@@ -57,14 +57,20 @@ def _runs(strategy: str, trainer: str) -> bool:
 
 def trainer_settings(strategy: str, trainer: str, chosen: list[str]) -> type[TrainerSettings]:
     """Return the section that has the keys of every trainer which some site may use."""
-    names = {trainer, *chosen}
-    if "auto" in names:
-        names |= {
-            STRATEGIES.line(strategy).trainer,
-            *(name for name in PICKED if _runs(strategy, name)),
-        }
-    sections = [TRAINERS.line(name).settings for name in sorted(names - {"auto"})]
+    sections = [TRAINERS.line(name).settings for name in _usable(strategy, {trainer, *chosen})]
     return _joined(tuple(dict.fromkeys(sections)))
+
+
+def possible_trainers(config: Config) -> list[str]:
+    """Return every trainer that some site may use."""
+    named = {config.trainer.name, *(config.sites.trainers or {}).values()}
+    return _usable(config.strategy.name, named)
+
+
+def _usable(strategy: str, names: set[str]) -> list[str]:
+    if "auto" in names:
+        names |= {STRATEGIES.line(strategy).trainer, *(n for n in PICKED if _runs(strategy, n))}
+    return sorted(names - {"auto"})
 
 
 @cache

@@ -13,7 +13,7 @@ from fedsift.config.limits import check_deployment, check_privacy
 from fedsift.config.pairs import paired_strategy, trainer_settings
 from fedsift.config.registry import STRATEGIES
 from fedsift.config.schema import AT_SITES, IN_MEMORY, Config, Section, key_of, listed
-from fedsift.errors import InputError, nearest
+from fedsift.core.errors import InputError, nearest
 
 S = TypeVar("S", bound=Section)
 

@@ -10,16 +10,19 @@ from dataclasses import dataclass, replace
 from functools import cache
 from importlib.metadata import entry_points
 from pkgutil import resolve_name
-from typing import TYPE_CHECKING, Generic, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
 from fedsift.config import strategies, trainers
 from fedsift.config.kinds import Head
 from fedsift.config.schema import StrategySettings, TrainerSettings
-from fedsift.errors import InputError, nearest
+from fedsift.core.errors import InputError, nearest
 
 if TYPE_CHECKING:
-    from fedsift.client.trainers.base import Trainer
-    from fedsift.strategies.base import Strategy
+    from fedsift.core.trainer import Trainer
+
+
+OWN: Any = None
+"""Settings that stand in the method's own file. A refusal then has to wait for its imports."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +80,7 @@ class Registry(Generic[T, L]):
 
     def line(self, name: str) -> L:
         """Another package's method has its own ``Settings``, and else the line of its parent."""
-        if name in self.built_in:
+        if name in self.built_in and self.built_in[name].settings is not OWN:
             return self.built_in[name]
         lines = {self.target(known): line for known, line in self.built_in.items()}
         parents = (f"{parent.__module__}:{parent.__name__}" for parent in self[name].__mro__)
@@ -94,7 +97,8 @@ class Registry(Generic[T, L]):
 
 _resolved = cache(resolve_name)  # it is asked for each site in each round
 
-STRATEGIES: Registry[Strategy, StrategyLine] = Registry(
+# Each is a `Strategy`, or an `Aggregator`.
+STRATEGIES: Registry[Any, StrategyLine] = Registry(
     "strategy.name",
     "fedsift.strategies",
     "fedsift.strategies",

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsift.config.schema import key_of
-from fedsift.errors import InputError
+from fedsift.core.errors import InputError
 
 Source = str | os.PathLike[str] | Mapping[str, Any]
 

@@ -22,16 +22,16 @@ def show_listing() -> None:
     _show("Models (model.name)", [(name, model.summary) for name, model in BACKBONES.items()])
     _show("Frozen encoders (model.backbone)", SHORT_NAMES.items())
     _show("Data sets (data.name)", [(name, data.summary) for name, data in DATA_SETS.items()])
-    _show("Keys, with their defaults", _keys(general))
+    _show("Keys, with their defaults", describe_keys(general))
     for registry in (STRATEGIES, TRAINERS):
         for name in registry.names():
             found = fields(registry.line(name).settings, registry.key.removesuffix("name"))
             own = {key: field for key, field in found.items() if key not in general}
-            _show(f"Keys with {registry.key}={name}", _keys(own))
+            _show(f"Keys with {registry.key}={name}", describe_keys(own))
     for name in STRATEGIES.names():
         changed = [
             (model, " ".join(f"{key}={value}" for key, value in defaults.items()))
-            for model, defaults in vars(STRATEGIES[name]).get("defaults", {}).items()
+            for model, defaults in vars(STRATEGIES[name]).get("model_defaults", {}).items()
         ]
         _show(f"Defaults that strategy.name={name} changes, by model", changed)
 
@@ -40,7 +40,7 @@ def _summaries(registry: Registry[Any, Any]) -> list[tuple[str, str]]:
     return [(name, (registry[name].__doc__ or "").split("\n")[0]) for name in registry.names()]
 
 
-def _keys(found: Mapping[str, FieldInfo]) -> list[tuple[str, ...]]:
+def describe_keys(found: Mapping[str, FieldInfo]) -> list[tuple[str, ...]]:
     rows: list[tuple[str, ...]] = []
     for key, field in found.items():
         default = "" if field.default in (None, ()) else str(field.default).lower()

@@ -11,12 +11,12 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from fedsift.data.evidence import NO_LABEL, Evidence, Labels, from_labels
+from fedsift.core.errors import InputError, nearest, some
+from fedsift.core.evidence import NO_LABEL, Evidence, Labels, from_labels
 from fedsift.data.graph import Adjacency
 from fedsift.data.labels import MAX_CLASSES
 from fedsift.data.site_data import Features, allocate
 from fedsift.data.tables import Indices
-from fedsift.errors import InputError, nearest, some
 
 FEATURELESS = "The nodes have no features, so only the trainer labelprop can tell them apart."
 
@@ -39,6 +39,8 @@ class ArrayData:
 
     def among(self, classes: list[str]) -> ArrayData:
         """Return the same rows, with their classes numbered as in a list that has them all."""
+        if classes == self.classes:
+            return self
         places = np.array([*map(classes.index, self.classes), NO_LABEL])
         evidence = np.zeros((len(self.evidence), len(classes)), bool)
         evidence[:, places[:-1]] = self.evidence
@@ -187,10 +189,6 @@ def featureless(nodes: int, notes: list[str]) -> Features:
     """Return a constant feature for each node, so that a network can still be built."""
     notes.append(FEATURELESS)
     return np.ones((nodes, 1), np.float32)
-
-
-def is_featureless(features: Features) -> bool:
-    return features.shape[1:] == (1,) and bool((features == 1).all())
 
 
 def _dense(matrix: Any) -> NDArray[Any]:

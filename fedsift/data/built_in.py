@@ -13,10 +13,10 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
-from fedsift.data.evidence import Labels
+from fedsift.core.errors import InputError, nearest
+from fedsift.core.evidence import Labels
 from fedsift.data.paths import cache_folder
 from fedsift.data.site_data import Features
-from fedsift.errors import InputError, nearest
 
 Images = tuple[Features, Labels]
 

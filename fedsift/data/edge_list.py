@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from fedsift.core.errors import InputError
 from fedsift.data.cells import numbers, tidy
 from fedsift.data.delimited import read_cells
 from fedsift.data.graph import Adjacency, undirected
@@ -13,7 +14,6 @@ from fedsift.data.parquet_file import is_parquet, read_parquet
 from fedsift.data.sheet_layout import without_blank_rows
 from fedsift.data.tables import Table
 from fedsift.data.text_file import read_utf8
-from fedsift.errors import InputError
 
 _NODE_COLUMNS = ("id", "node", "node_id", "nodeid")
 _FIRST = ("source", "src", "from", "source_id", "u")

@@ -7,9 +7,9 @@ import pandas as pd
 from PIL import Image
 from scipy import sparse
 
+from fedsift.core.errors import InputError
 from fedsift.data.cells import first_value
 from fedsift.data.images import encoded, open_picture
-from fedsift.errors import InputError
 
 
 def as_frame(rows: Any) -> pd.DataFrame:

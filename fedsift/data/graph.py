@@ -2,35 +2,17 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from fedsift.errors import InputError
+from fedsift.core.errors import InputError
 
 Adjacency: TypeAlias = sparse.csr_array
 
 MAX_EDGES = 50_000_000
-
-
-@dataclass(frozen=True)
-class SiteGraph:
-    """A site's part of a graph.
-
-    The nodes with an edge to another site are numbered across the federation, from 0 to B. If
-    such edges are dropped, B is 0.
-    """
-
-    inner: Adjacency  # n × n, between the site's own nodes
-    outer: Adjacency  # n × B, to other sites' nodes
-    slots: Adjacency  # n × B, a 1 at the number of each own node on the boundary
-
-    def leak(self) -> NDArray[np.float64]:
-        """Return the weight of each node's edges to other sites."""
-        return np.asarray(self.outer.sum(1), np.float64)
 
 
 def undirected(

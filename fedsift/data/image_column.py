@@ -4,9 +4,9 @@ import hashlib
 
 import numpy as np
 
+from fedsift.core.errors import InputError, some
 from fedsift.data.images import Picture, describe
 from fedsift.data.tables import Indices, Table
-from fedsift.errors import InputError, some
 
 MAX_SIDE = 224
 _NAMED = 100

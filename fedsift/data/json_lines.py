@@ -9,8 +9,8 @@ from typing import Any
 
 import pandas as pd
 
+from fedsift.core.errors import InputError
 from fedsift.data.cells import BAR
-from fedsift.errors import InputError
 
 SUFFIXES = (".jsonl", ".ndjson", ".json")
 _BATCH_ROWS = 10_000

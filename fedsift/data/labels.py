@@ -7,11 +7,12 @@ from collections.abc import Iterable
 
 import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
+from fedsift.core.errors import InputError
+from fedsift.core.evidence import NO_LABEL, Evidence, Labels, is_ambiguous
 from fedsift.data.cells import BAR, folded, joined, names, numbers
-from fedsift.data.evidence import NO_LABEL, Evidence, Labels
 from fedsift.data.tables import Table
-from fedsift.errors import InputError
 
 MAX_CLASSES = 1000
 
@@ -45,10 +46,12 @@ def in_order(distinct: Iterable[str]) -> list[str]:
     return [ordered[index] for index in values.argsort(kind="stable")]
 
 
-def count_labels(labels: pd.Series) -> Counter[str]:
-    """Return how often each name occurs. This is all that a site tells of its labels."""
+def count_labels(labels: pd.Series, column: str) -> Counter[str]:
+    """Return how often each name occurs. If they are no classes, that would give the cells away."""
     labels = candidate_names(labels)
-    return Counter(labels[labels != ""].value_counts().to_dict())
+    counts = Counter(labels[labels != ""].value_counts().to_dict())
+    _check_class_count(len(set(map(_key, counts)) - {"-1"}), counts.total(), column)
+    return counts
 
 
 def find_classes(counts: Counter[str], column: str, notes: list[str]) -> list[str]:
@@ -68,11 +71,11 @@ def find_classes(counts: Counter[str], column: str, notes: list[str]) -> list[st
             notes.append(f"In {column!r}, -1 is read as a class. Leave a cell empty for no label.")
     if len(classes) < 2:
         raise InputError(f"data.label: {column!r} needs two or more classes; it has {classes}.")
-    check_class_count(len(classes), counts.total(), column)
+    _check_class_count(len(classes), counts.total(), column)
     return classes
 
 
-def check_class_count(values: int, rows: int, column: str) -> None:
+def _check_class_count(values: int, rows: int, column: str) -> None:
     if values > min(MAX_CLASSES, max(20, rows // 2)):
         raise InputError(
             f"data.label: {column!r} has {values:,} values in {rows:,} rows, so it "
@@ -117,3 +120,13 @@ def _numbered(labels: pd.Series, known: list[str]) -> Labels:
 def _key(name: str) -> str:
     """Remove what does not tell classes apart: case, letter width, and a closing full stop."""
     return folded(name).rstrip(".") or name
+
+
+def given_names(evidence: Evidence, classes: list[str]) -> NDArray[np.object_]:
+    """Return each row's label; for a candidate set, its names joined; for no label, nothing."""
+    names = np.array(classes, dtype=object)
+    given = np.where(evidence.sum(1) == 1, names[evidence.argmax(1)], "")
+    ambiguous = is_ambiguous(evidence)
+    sets, which = np.unique(evidence[ambiguous], axis=0, return_inverse=True)
+    given[ambiguous] = np.array([BAR.join(names[held]) for held in sets], object)[which.ravel()]
+    return given

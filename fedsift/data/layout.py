@@ -4,13 +4,15 @@ from collections.abc import Collection, Mapping
 
 from pydantic import BaseModel, Field
 
+from fedsift.core.errors import InputError, some
 from fedsift.data.cells import folded
-from fedsift.errors import InputError, some
 
 UNNAMED = "(unnamed "
 
 
 class Header(BaseModel):
+    """Its columns' names. A first row that is taken for a header is sent as one."""
+
     columns: list[str] = Field(min_length=1)
     named: bool  # if not, the columns only have numbers
 

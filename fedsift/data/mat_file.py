@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 
+from fedsift.core.errors import InputError
+from fedsift.core.evidence import NO_LABEL, Labels, single_labels
 from fedsift.data.arrays import ArrayData, Arrays
-from fedsift.data.evidence import NO_LABEL, Labels, single_labels
 from fedsift.data.site_data import Features
-from fedsift.errors import InputError
 
 _FEATURES = ("data", "features", "X", "fea")
 _CANDIDATES = ("partial_target", "p_target", "partial_labels", "candidate_labels", "candidates")

@@ -13,13 +13,13 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from fedsift.core.errors import InputError
+from fedsift.core.evidence import NO_LABEL, Evidence, Labels, single_labels
 from fedsift.data.arrays import ArrayData, Arrays, featureless
 from fedsift.data.cells import names
-from fedsift.data.evidence import NO_LABEL, Evidence, Labels, single_labels
 from fedsift.data.graph import Adjacency, undirected
 from fedsift.data.labels import count_labels, find_classes, read_evidence
 from fedsift.data.site_data import MAX_FEATURE_BYTES, Features
-from fedsift.errors import InputError
 
 _ADJACENCY = ("adj_matrix", "adj", "adjacency", "A")
 _EDGES = ("edge_index", "edges", "edge_list")
@@ -125,7 +125,7 @@ def _graph(file: Arrays, nodes: int) -> Adjacency:
 def _labels(file: Arrays, name: str, nodes: int, notes: list[str]) -> tuple[list[str], Evidence]:
     if (stored := file.read(name)).dtype.kind in "US" and stored.size == nodes:
         text = names(pd.Series(_text(stored), dtype=object))
-        classes = find_classes(count_labels(text), name, notes)
+        classes = find_classes(count_labels(text, name), name, notes)
         return classes, read_evidence(text, classes)
     numbers, evidence = file.labels(name, nodes)
     try:

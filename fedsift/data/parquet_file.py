@@ -6,8 +6,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet
 
+from fedsift.core.errors import InputError
 from fedsift.data.site_data import MAX_FEATURE_BYTES
-from fedsift.errors import InputError
 
 
 def is_parquet(path: Path) -> bool:

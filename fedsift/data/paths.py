@@ -5,8 +5,8 @@ import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from fedsift.core.errors import InputError
 from fedsift.data import json_lines, workbook
-from fedsift.errors import InputError
 
 MAX_BYTES = 2 * 2**30
 _TABLES = (

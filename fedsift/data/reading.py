@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from fedsift.config.schema import IN_MEMORY
+from fedsift.core.errors import InputError, some
 from fedsift.data import images, json_lines, workbook
 from fedsift.data.cells import folded, has_decimal_commas
 from fedsift.data.delimited import read_cells
@@ -18,7 +19,6 @@ from fedsift.data.paths import expand, relative_names
 from fedsift.data.sheet_layout import find_table
 from fedsift.data.tables import Part, Table
 from fedsift.data.text_file import read_utf8
-from fedsift.errors import InputError, some
 
 MAX_COLUMNS = 10_000
 

@@ -1,17 +1,18 @@
-"""What a site holds. True labels are not part of it."""
+"""All that a node holds of a site. Tasks and trainers get only a `Site`, which has less."""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsift.data.evidence import Evidence
-from fedsift.data.graph import SiteGraph
+from fedsift.core.errors import InputError
+from fedsift.core.evidence import Evidence, class_counts, is_informative
+from fedsift.core.site import SiteGraph
+from fedsift.core.stats import SiteStats
 from fedsift.data.sheet import Sheet
-from fedsift.errors import InputError
 
 Features = NDArray[Any]
 """n × features of scaled float32, or n × channels × height × width of bytes."""
@@ -30,18 +31,33 @@ class SiteData:
     stopping: NDArray[np.bool_] | None = None  # rows whose labels only decide when to stop
     fixed: NDArray[np.bool_] | None = None  # rows whose labels a person has decided
     held: int = 0  # this many last rows are audited, but not trained on
-    sheet: Sheet | None = None  # the user's own cells
-
-    def training(self) -> SiteData:
-        """Return the site without the rows that are only audited."""
-        if not self.held:
-            return self
-        by_row = ("features", "evidence", "rows", "files", "fixed")
-        cut = {n: array[: -self.held] for n in by_row if (array := getattr(self, n)) is not None}
-        return replace(self, held=0, sheet=None, **cut)
+    sheet: Sheet | None = None  # the user's own cells, which may include a column with the truth
 
     def training_evidence(self) -> Evidence:
-        return self.evidence if self.stopping is None else self.evidence | self.stopping[:, None]
+        """Return a copy for the rows that train. Those that decide on stopping have no label."""
+        evidence = self.evidence[: len(self.evidence) - self.held]
+        return evidence | (False if self.stopping is None else self.stopping[:, None])
+
+    def stats(self, trainer: str) -> SiteStats:
+        evidence = self.evidence[: len(self.evidence) - self.held]
+        labelled = int(is_informative(self.training_evidence()).sum())
+        table = self.features if self.features.ndim == 2 else np.zeros(1)
+        return SiteStats(
+            trainer=trainer,
+            rows=len(evidence),
+            held=self.held,
+            labelled=labelled,
+            stopping=int(is_informative(evidence).sum()) - labelled,
+            counts=class_counts(evidence).tolist(),
+            boundary=self.graph.slots.shape[1] if self.graph else 0,
+            nonzero=int(np.count_nonzero(table)),
+            negative=bool(table.min() < 0),
+            featureless=is_featureless(self.features),
+        )
+
+
+def is_featureless(features: Features) -> bool:
+    return features.shape[1:] == (1,) and bool((features == 1).all())
 
 
 def allocate(rows: int, shape: tuple[int, ...], dtype: type) -> Features:

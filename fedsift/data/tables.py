@@ -10,10 +10,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from fedsift.core.errors import InputError, nearest
 from fedsift.data import cells, images
 from fedsift.data.cells import Mask, Values, folded
 from fedsift.data.layout import Header, spelled_like
-from fedsift.errors import InputError, nearest
 
 Indices = NDArray[np.int64]
 
@@ -125,6 +125,8 @@ class Table:
 
     def laid_out(self, layout: list[str]) -> Table:
         """Return the table with these columns. One that it lacks is empty."""
+        if layout == self.columns:
+            return self
         frame = self.frame.set_axis(spelled_like(self.header, layout), axis=1)
         return replace(self, frame=frame.reindex(columns=layout), parsed={})
 

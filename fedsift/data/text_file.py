@@ -4,7 +4,7 @@ import codecs
 import re
 from pathlib import Path
 
-from fedsift.errors import InputError
+from fedsift.core.errors import InputError
 
 _MARKS = {
     codecs.BOM_UTF32_LE: "UTF-32",

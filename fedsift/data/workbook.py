@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from fedsift.core.errors import InputError
 from fedsift.data.cells import folded
-from fedsift.errors import InputError
 
 SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 MAX_UNPACKED_BYTES = 2**29

@@ -2,12 +2,13 @@
 
 import logging
 import sys
+from contextlib import closing
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from fedsift.errors import InputError
+from fedsift.core.errors import InputError
 
 app = typer.Typer(
     help="Run with each site in a process of its own, on its own machine if need be.",
@@ -112,11 +113,11 @@ def submit_command(
     insecure: Insecure = False,
 ) -> None:
     from fedsift.config.sources import merged
-    from fedsift.deploy.control import control_client
     from fedsift.deploy.submit import submit
+    from fedsift.runtime.internals.superlink import Control
     from fedsift.store.claim import named_run
 
-    with control_client(link, _keys(keys, insecure)) as control:
+    with closing(Control(link, _keys(keys, insecure))) as control:
         submit(control, merged(*words or []), named_run(Path(runs), run, resume), resume)
 
 

@@ -15,11 +15,11 @@ from fedsift.config.pairs import for_audit
 from fedsift.config.parse import parse
 from fedsift.config.schema import AT_SITES, Config, DataSettings, listed
 from fedsift.config.sources import FORMAT, gather, is_setting
+from fedsift.core.errors import InputError, some
 from fedsift.data.paths import expand, relative_names, site_names
 from fedsift.deploy.compose import compose_file, owner, write_image
 from fedsift.deploy.keys import write_server_keys, write_site_keys
 from fedsift.deploy.manifest import LOOPBACK, PORT, Manifest, ServerEntry, SiteEntry
-from fedsift.errors import InputError, some
 from fedsift.store.names import folder_names
 
 MAX_SITES = 500

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
+from fedsift.core.seeds import generator
 from fedsift.deploy.manifest import Manifest, ServerEntry, SiteEntry
-from fedsift.seeds import generator
 from fedsift.store.files import write_atomically
 
 SITES = ("site-0", "site-1", "site-2")

@@ -7,25 +7,19 @@ server, or give orders to the sites. The gate passes on the third, the fleet's, 
 import asyncio
 import ssl
 import time
+from contextlib import closing
 from pathlib import Path
 
 import httpx
 import uvicorn
-from flwr.proto.control_pb2 import ListNodesRequest, RegisterNodeRequest
-from flwr.proto.message_pb2 import PullObjectResponse
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from fedsift.deploy.control import control_client
 from fedsift.deploy.keys import registered_sites
+from fedsift.runtime.internals.superlink import FLEET_CALLS, FLEET_PATH, Control, is_empty_pull
 
-_CALLS = {
-    *("register-node", "activate-node", "deactivate-node", "unregister-node"),
-    *("send-node-heartbeat", "pull-messages", "push-messages", "confirm-message-received"),
-    *("get-run", "get-fab", "push-object", "pull-object"),
-}
 _OF_ONE_HOP = {"host", "connection", "content-length", "transfer-encoding", "date", "server"}
 _HOLD_SECONDS = 20  # a SuperNode gives a call 30
 _MOST_BYTES = 2**26  # of one call; Flower sends arrays in pieces of 5 MB
@@ -36,7 +30,7 @@ class Gate:
         self._link, self._keys = link, keys
         self._sites = registered_sites(keys) if keys else {}
         self._client = httpx.AsyncClient(
-            base_url=f"{'https' if keys else 'http'}://{link}/v1/fleet/",
+            base_url=f"{'https' if keys else 'http'}://{link}{FLEET_PATH}",
             verify=ssl.create_default_context(cafile=keys and keys / "ca.pem"),
             limits=httpx.Limits(max_connections=None),
             timeout=30,
@@ -44,10 +38,10 @@ class Gate:
         )
         self._registering = asyncio.Lock()
         self._waiting: dict[bytes, Request] = {}  # by its body, which names a node, the last pull
-        self.app = Starlette(routes=[Route("/v1/fleet/{call}", self._pass, methods=["POST"])])
+        self.app = Starlette(routes=[Route(FLEET_PATH + "{call}", self._pass, methods=["POST"])])
 
     async def _pass(self, request: Request) -> Response:
-        if (call := request.path_params["call"]) not in _CALLS:
+        if (call := request.path_params["call"]) not in FLEET_CALLS:
             return Response(status_code=404)
         if int(request.headers.get("content-length", _MOST_BYTES)) >= _MOST_BYTES:
             return Response(status_code=413)
@@ -81,17 +75,12 @@ class Gate:
 
     def _register(self) -> None:
         """See to it that the SuperLink knows each site's key. It forgets them when it restarts."""
-        with control_client(self._link, self._keys) as control:
-            known = {node.public_key for node in control.ListNodes(ListNodesRequest()).nodes_info}
-            for key in self._sites.keys() - known:
-                control.RegisterNode(RegisterNodeRequest(public_key=key, name=self._sites[key]))
+        with closing(Control(self._link, self._keys)) as control:
+            control.register(self._sites)
 
 
 def _is_early(call: str, answer: httpx.Response) -> bool:
-    if call == "pull-object" and answer.is_success:
-        piece = PullObjectResponse.FromString(answer.content)
-        return piece.object_found and not piece.object_available
-    return call == "pull-messages" and answer.is_success and not answer.content
+    return answer.is_success and is_empty_pull(call, answer.content)
 
 
 def serve_gate(host: str, port: int, link: str, keys: Path | None) -> None:

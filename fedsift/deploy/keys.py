@@ -11,8 +11,8 @@ from cryptography.hazmat.primitives import serialization as forms
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
+from fedsift.core.errors import InputError
 from fedsift.deploy.manifest import LOOPBACK
-from fedsift.errors import InputError
 
 VALID_DAYS = 5 * 365
 _AUTHORITY = "fedsift authority"

@@ -10,10 +10,10 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedsift.core.errors import InputError, RunError
 from fedsift.deploy import processes
 from fedsift.deploy.manifest import LOOPBACK, Manifest
 from fedsift.deploy.services import ENVIRONMENT, Mount, Service, services
-from fedsift.errors import InputError, RunError
 
 MOST_RESTARTS = 3  # of a service that never gets healthy
 

@@ -10,7 +10,7 @@ import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from fedsift.config.sources import read_toml
-from fedsift.errors import InputError
+from fedsift.core.errors import InputError
 from fedsift.store.files import write_atomically
 
 FILE = "deployment.toml"

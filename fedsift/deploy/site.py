@@ -11,26 +11,18 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import httpx
-from flwr.app import Error, Message
+from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
-from flwr.common.constant import ErrorCode, SubStatus
-from flwr.proto.fleet_pb2 import DeactivateNodeRequest
-from flwr.proto.runtime_pb2 import AcquireTaskRequest, SendTaskHeartbeatRequest
-from flwr.supercore.constant import TaskType
-from flwr.supercore.heartbeat import HeartbeatSender
-from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
-from flwr.supercore.runtime import RuntimeHttpClient
-from flwr.supernode.fleet_http_client import FleetHttpClient
-from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
-from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
+from fedsift.core.errors import StoreError
 from fedsift.deploy import processes
 from fedsift.deploy.keys import site_key
-from fedsift.errors import StoreError
-from fedsift.messages.waits import shorten_waits
+from fedsift.runtime.internals.flower import shorten_waits
+from fedsift.runtime.internals.supernode import error_reply, runtime_client, serve_one, sign_off
 from fedsift.store.files import write_atomically
 
 _POLL_SECONDS = 0.2
@@ -43,7 +35,7 @@ class SiteService:
     gate: str
     port: int  # of the SuperNode's runtime API, on loopback
     keys: Path | None
-    node_config: dict[str, str]  # see `remote.host.Host`
+    node_config: dict[str, str]  # see `deploy.host.Host`
 
     def serve(self) -> None:
         """Go on for ever. A SuperNode that ends, as one does that is refused, is started again."""
@@ -51,11 +43,11 @@ class SiteService:
         pause = 1.0
         while True:
             started = time.monotonic()
-            with self._supernode() as supernode, self._client() as client:
-                from fedsift.apps import client_app  # which takes as long as the SuperNode's start
+            with self._supernode() as supernode, runtime_client(self.port) as client:
+                from fedsift.deploy.host import site_app  # as slow as the SuperNode's start
 
                 while supernode.poll() is None:
-                    if not self._serve_task(client, client_app):
+                    if not serve_one(client, self.port, partial(self._answer, site_app)):
                         time.sleep(_POLL_SECONDS)
             pause = min(2 * pause, 30) if time.monotonic() - started < 20 else 1
             log.warning("The SuperNode has ended, and starts again in %.0f s.", pause)
@@ -66,7 +58,9 @@ class SiteService:
         command = ["flower-supernode", f"--superlink={self.gate}", f"--port={self.port}"]
         command += ["--isolation=process"]
         if self.keys:
-            self._sign_off(self.keys)
+            with suppress(OSError, ValueError, httpx.HTTPError):  # the node before it, if any
+                authority, node = (self.keys / "ca.pem").read_bytes(), self._id_file.read_text()
+                sign_off(self.gate, authority, site_key(self.keys), int(node))
             command += [f"--root-certificates={self.keys / 'ca.pem'}"]
             command += [f"--auth-supernode-private-key={self.keys / 'node.key'}"]
         supernode = processes.start(command if self.keys else [*command, "--insecure"])
@@ -79,42 +73,8 @@ class SiteService:
     def _id_file(self) -> Path:
         return Path(self.node_config["folder"], "runs", ".node")
 
-    def _sign_off(self, keys: Path) -> None:
-        """The SuperLink takes a killed node for alive, and would refuse its key, for a minute."""
-        key = site_key(keys)
-        signed = [NodeAuthHttpInterceptor(key, key.public_key())]
-        with (
-            suppress(OSError, ValueError, httpx.HTTPError),
-            FleetHttpClient.from_server_address(
-                self.gate, False, (keys / "ca.pem").read_bytes(), signed
-            ) as fleet,
-        ):
-            fleet.DeactivateNode(DeactivateNodeRequest(node_id=int(self._id_file.read_text())))
-
-    def _client(self, token: str = "") -> RuntimeHttpClient:
-        signed = [RuntimeTokenHttpInterceptor(token)] if token else []
-        return RuntimeHttpClient(f"http://127.0.0.1:{self.port}", interceptors=signed, verify=False)
-
-    def _serve_task(self, client: RuntimeHttpClient, app: ClientApp) -> bool:
-        """Say whether there was one."""
-        try:
-            task = client.AcquireTask(
-                AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP])
-            )
-        except httpx.HTTPError:  # the SuperNode is starting, or has ended
-            return False
-        if not task.token:
-            return False
-        with self._client(task.token) as own, _heartbeats(own):
-            try:
-                self._answer(own, app)
-            except (httpx.HTTPError, RuntimeError) as error:
-                log.warning("A message was lost: %s", error)
-        return True
-
-    def _answer(self, client: RuntimeHttpClient, app: ClientApp) -> None:
+    def _answer(self, app: ClientApp, message: Message, context: Context) -> Message:
         started = time.monotonic()
-        message, context, _, _ = pull_task_input(client)
         with suppress(StoreError):
             if not self._id_file.exists() or self._id_file.read_text() != str(context.node_id):
                 write_atomically(self._id_file, str(context.node_id))
@@ -122,29 +82,8 @@ class SiteService:
         try:
             reply = app(message, context)
         except Exception as error:
-            log.error("The message is not one of fedsift's.", exc_info=error)
-            reason = Error(
-                ErrorCode.CLIENT_APP_RAISED_EXCEPTION, "it serves only fedsift's messages"
-            )
-            reply = Message(reason, reply_to=message)
-        push_message(client, reply, context)
-        push_task_output(client, None, SubStatus.COMPLETED, "")
+            log.error("The message is not one of this fedsift's.", exc_info=error)
+            reply = error_reply(message, "it serves only messages of its own version of fedsift")
         kind, round = message.metadata.message_type, message.metadata.group_id
         log.info("Round %.9s: %.9s in %.2f s", round, kind, time.monotonic() - started)
-
-
-@contextmanager
-def _heartbeats(client: RuntimeHttpClient) -> Iterator[None]:
-    """Without them, the SuperNode gives a long task up."""
-
-    def beat() -> bool:
-        with suppress(httpx.HTTPError):
-            client.SendTaskHeartbeat(SendTaskHeartbeatRequest())
-        return True
-
-    sender = HeartbeatSender(beat)
-    sender.start()
-    try:
-        yield
-    finally:
-        sender.stop()
+        return reply

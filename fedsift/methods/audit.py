@@ -46,8 +46,7 @@ class Verdicts:
         totals = {"rows": len(self.action), "counts": self.counts.tolist(), **actions}
         if self.noise is not None:
             totals["estimated_noise"] = max(self.noise, 0.0)
-        padded = (self.confusions() + [(0, 0, 0)] * CONFUSIONS)[:CONFUSIONS]
-        return totals | {"confusions": [number for triple in padded for number in triple]}
+        return totals | {"confusions": self.confusions()}
 
 
 def unverifiable(labels: Tensor, counts: list[int] | None, held: int = 0) -> Tensor:

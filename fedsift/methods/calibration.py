@@ -1,8 +1,8 @@
 """How much of the disagreement between a judge and the labels is the labels' fault.
 
 A blurred judge (small β) and noisy labels can be told apart only where the judge is sure, and a
-small site has few such rows. So one `Account` is fitted to all sites' rows together, for each β of
-a grid, by expectation and maximisation over sums. It is blind to sites, so it holds however the
+small site has few such rows. So one noise model is fitted to all sites' rows together, for each β
+of a grid, by expectation and maximisation over sums. It is blind to sites, so it holds however the
 rows are shared among them.
 
 The scores must not have learned from their own row's label.
@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from fedsift.methods.mistakes import Account, Labels, counted, normalised
+from fedsift.methods.mistakes import Labels, NoiseParameters, counted, normalised
 from fedsift.methods.neighbours import Array
 
 SHARPNESSES = 2 ** (np.arange(15) / 4)  # β
@@ -31,8 +31,8 @@ _ENOUGH_ROWS = 2000
 _FLOOR = 0.25  # of an even share: where the logarithm of a fitted value starts to flatten
 
 
-class Tally(NamedTuple):
-    """Sums over rows, for each account."""
+class EStepStats(NamedTuple):
+    """Sums over rows, for each β of the grid."""
 
     likelihoods: Array  # ODDS; in logarithms
     pairs: Array  # C × C, the rows by true class and label
@@ -45,65 +45,65 @@ def as_scores(fitted: Array) -> Array:
     return np.asarray(np.arcsinh(fitted.shape[1] / (2 * _FLOOR) * fitted))
 
 
-def first_accounts(shares: Array) -> list[Account]:
+def initial_parameters(shares: Array) -> list[NoiseParameters]:
     """Start from the mix of labels. A class that has none is never the true one."""
     biases, shares = np.where(shares > 0, 0, -30.0), normalised(shares + 1e-9)
     return [
-        Account(float(beta), biases, shares, _even(0.2 * _chance(shares), len(shares)))
+        NoiseParameters(float(beta), biases, shares, _even(0.2 * _chance(shares), len(shares)))
         for beta in SHARPNESSES
     ]
 
 
-def tally(accounts: list[Account], scores: Array, labels: Labels) -> Tally:
+def e_step(grid: list[NoiseParameters], scores: Array, labels: Labels) -> EStepStats:
     given, tallies = np.eye(scores.shape[1])[labels], []
-    for account in accounts:
-        prior = account.prior(scores)
-        pairs, expected = counted(account.confusion, prior, given)
-        tried = [_with_odds(account.confusion, factor).T[labels] for factor in ODDS]
+    for parameters in grid:
+        prior = parameters.prior(scores)
+        pairs, expected = counted(parameters.confusion, prior, given)
+        tried = [_with_odds(parameters.confusion, factor).T[labels] for factor in ODDS]
         likelihoods = np.log(np.einsum("ny,tny->tn", prior, tried)).sum(1)
         tallies.append((likelihoods, pairs, expected.sum(1), (1 - prior.max(1)).sum()))
-    return Tally(*map(np.array, zip(*tallies, strict=True)))
+    return EStepStats(*map(np.array, zip(*tallies, strict=True)))
 
 
-def matched(accounts: list[Account], summed: Tally) -> list[Account]:
+def matched(grid: list[NoiseParameters], summed: EStepStats) -> list[NoiseParameters]:
     """Take the first step: move the biases so that each class is about as common as its label.
 
     Else a large β would explain a rare class away as noise, whatever the scores are worth.
     """
     steps = np.log((summed.pairs.sum(1) + 1e-4) / (summed.expected + 1e-4))
-    return [replace(a, biases=a.biases + step) for a, step in zip(accounts, steps, strict=True)]
+    return [replace(a, biases=a.biases + step) for a, step in zip(grid, steps, strict=True)]
 
 
-def improved(accounts: list[Account], summed: Tally) -> list[Account]:
+def improved(grid: list[NoiseParameters], summed: EStepStats) -> list[NoiseParameters]:
     """Take a later step. The noise's size, which moves slowest, comes from a search over `ODDS`."""
     better = []
-    for account, likelihoods, pairs, expected, _ in zip(accounts, *summed, strict=True):
-        rates = _rates(account)
-        rate, rows = softmax(likelihoods - _doubts(account)) @ rates, pairs.sum(1)
+    for parameters, likelihoods, pairs, expected, _ in zip(grid, *summed, strict=True):
+        rates = _rates(parameters)
+        rate, rows = softmax(likelihoods - _doubts(parameters)) @ rates, pairs.sum(1)
         mix = normalised(rows + 1)
         confusion = normalised(pairs + _CONFUSION_ROWS * _even(rate, len(mix)))
         found = 1 - confusion.diagonal() @ mix
         confusion = _with_odds(confusion, rate / (1 - rate) * (1 - found) / found)
-        biases = account.biases + _OVERSHOOT * np.log((rows + 1) / (expected + 1))
-        better.append(Account(account.sharpness, biases, mix, confusion))
+        biases = parameters.biases + _OVERSHOOT * np.log((rows + 1) / (expected + 1))
+        better.append(NoiseParameters(parameters.sharpness, biases, mix, confusion))
     return better
 
 
 STEPS = [matched] + 5 * [improved]
 
 
-def chosen(accounts: list[Account], summed: Tally) -> list[int]:
-    """Return the places of a blurred, a middling and a sharp account, among those that fit.
+def chosen(grid: list[NoiseParameters], summed: EStepStats) -> list[int]:
+    """Return the places of a blurred, a middling and a sharp model, among those that fit.
 
     Many rows make them one. But people also err on ambiguous rows, which no likelihood can tell
     from a blurred judge. So where the noise that can be seen rivals the judge's own doubt, that
     doubt is taken to be the labellers', and β is raised.
     """
     unusual = np.log(SHARPNESSES / _USUAL_SHARPNESS) / _SHARPNESS_SPREAD
-    doubts = np.array([_doubts(account) for account in accounts])
+    doubts = np.array([_doubts(parameters) for parameters in grid])
     chances = softmax(logsumexp(summed.likelihoods - doubts, axis=1) - unusual**2 / 2)
     places, rows = chances.cumsum().searchsorted(_QUANTILES), summed.pairs[0].sum()
-    wrong = rows * np.array([accounts[place].noise() for place in places])
+    wrong = rows * np.array([grid[place].noise() for place in places])
     human = np.interp(wrong / (summed.unsure[places] + 1), _RIVALRY, [0, 1])
     human *= min(rows / _ENOUGH_ROWS, 1) ** 2
     return [int(p) for p in places + (human * (_SHARP - places).clip(min=0)).round()]
@@ -145,15 +145,15 @@ def _chance(mix: Array) -> float:
     return max(float(1 - mix @ mix), 1e-6)
 
 
-def _doubts(account: Account) -> Array:
-    return _DOUBT * _rates(account) / _chance(account.mix)
+def _doubts(parameters: NoiseParameters) -> Array:
+    return _DOUBT * _rates(parameters) / _chance(parameters.mix)
 
 
 def _with_odds(confusion: Array, factor: float) -> Array:
     return normalised(confusion * np.where(np.eye(len(confusion)), 1, factor))
 
 
-def _rates(account: Account) -> Array:
+def _rates(parameters: NoiseParameters) -> Array:
     """Return the share of wrong labels for each of `ODDS`."""
-    right = account.confusion.diagonal()
-    return np.asarray(1 - right / (right + ODDS[:, None] * (1 - right)) @ account.mix)
+    right = parameters.confusion.diagonal()
+    return np.asarray(1 - right / (right + ODDS[:, None] * (1 - right)) @ parameters.mix)

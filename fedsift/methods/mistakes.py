@@ -1,4 +1,4 @@
-"""An account of how labels come about, given a judge's scores, and its fit to one site.
+"""A model of how labels come about, given a judge's scores, and its fit to one site.
 
 A row's true class y is drawn from softmax(β · scores + biases), and its label from row y of a
 confusion matrix. A site departs from that by a factor on each pair of true class and label.
@@ -22,7 +22,7 @@ _SHAPES = {"wrong": 1, "label": 5, "class": 10, "pair": 5}  # of the factors' ga
 
 
 @dataclass(frozen=True)
-class Account:
+class NoiseParameters:
     sharpness: float  # β
     biases: Array  # C
     mix: Array  # C, the shares of the true classes
@@ -37,8 +37,8 @@ class Account:
 
 
 @dataclass(frozen=True)
-class SiteAccount:
-    shared: Account
+class SiteNoise:
+    shared: NoiseParameters
     pairs: Array  # C × C, the shared confusion matrix times the site's factors
 
     def posterior(self, scores: Array, labels: Labels) -> Array:
@@ -47,7 +47,7 @@ class SiteAccount:
         return normalised(self.shared.prior(scores) * likelihoods[labels])
 
 
-def fit_site(shared: Account, scores: Array, labels: Labels) -> SiteAccount:
+def fit_site(shared: NoiseParameters, scores: Array, labels: Labels) -> SiteNoise:
     """Fit a site's factors to its labels.
 
     A site may hold more of a class because it meets that class more often, or because its rows
@@ -71,7 +71,7 @@ def fit_site(shared: Account, scores: Array, labels: Labels) -> SiteAccount:
     if max(map(explained, starts)) < explained(shared.confusion) + _OWN_MIX:
         starts = [shared.confusion]
     fits = [_scaled(start, prior, given, ["wrong", "label", "class"]) for start in starts]
-    return SiteAccount(shared, _scaled(max(fits, key=log_likelihood), prior, given, ["pair"]))
+    return SiteNoise(shared, _scaled(max(fits, key=log_likelihood), prior, given, ["pair"]))
 
 
 def counted(pairs: Array, prior: Array, given: Array) -> tuple[Array, Array]:

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsift.methods.exact_sum import SCALE
+from fedsift.core.exact_sum import SCALE
 
 
 def clipped(tensors: Mapping[str, Tensor], bound: float, fill: bool = False) -> dict[str, Tensor]:

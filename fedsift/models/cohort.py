@@ -16,9 +16,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
+from fedsift.core.tensors import Tensors
 from fedsift.methods.losses import row_losses
 from fedsift.models.heads import Dense
-from fedsift.models.network import Network, State
+from fedsift.models.network import Network
 
 
 class Cohort(nn.Module):
@@ -82,7 +83,7 @@ class Cohort(nn.Module):
         return torch.sum(losses.view(chosen.shape) * shares[:, 0], 1)
 
     @torch.no_grad()
-    def summed_change(self) -> State:
+    def summed_change(self) -> Tensors:
         """Return the sum over the sites of `averaging.weighted_change`, on the CPU."""
         sizes, start = self._sizes, self._start
         first = (self.mixture * sizes[:, None, None]).flatten(0, 1).T @ self._rows.flatten(0, 1)

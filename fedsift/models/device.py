@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from fedsift.errors import InputError
+from fedsift.core.errors import InputError
 
 
 def choose_device(wanted: str) -> Literal["cpu", "cuda"]:
@@ -17,14 +17,6 @@ def choose_device(wanted: str) -> Literal["cpu", "cuda"]:
     if wanted == "cuda" and not available:
         raise InputError("device=cuda, but PyTorch finds no CUDA device here. Use device=cpu.")
     return "cuda" if available else "cpu"
-
-
-def where_it_fits(rows: torch.Tensor, device: str) -> torch.Tensor:
-    """Move rows to a GPU, unless that would leave less than half of its memory for training."""
-    if device != "cuda":
-        return rows
-    free, whole = torch.cuda.mem_get_info()
-    return rows.to(device) if free - rows.nbytes > whole / 2 else rows
 
 
 def has_bfloat16(device: str) -> bool:

@@ -15,12 +15,13 @@ from PIL import Image, ImageOps
 from torch import Tensor
 
 from fedsift.config.schema import Config
+from fedsift.core.errors import InputError, nearest
+from fedsift.data.encoders import Encoder, ImageEncoder
 from fedsift.data.images import Picture, open_picture
 from fedsift.data.site_data import Features
-from fedsift.errors import InputError, nearest
-from fedsift.models.card import BackboneCard
 from fedsift.models.feature_cache import FeatureCache, Vector
 from fedsift.models.hub import WEIGHTS, fetch
+from fedsift.models.spec import BackboneSpec
 
 SHORT_NAMES = {
     "resnet18": "timm/resnet18.a1_in1k",
@@ -63,18 +64,28 @@ class Frozen:
             raise InputError(f"{_KEY}: {name} needs config.json and {WEIGHTS} ({error}).") from None
         self.for_images = "vocab_size" not in self._config
         self.resolution: int | None = None
-        self.report_to(lambda done, total: None, 0)
+        self.progress: Progress = lambda done, total: None
+        self.expect(0)
 
     @classmethod
-    def of(cls, config: Config, device: str) -> Frozen | None:
-        name = config.model.backbone
-        return cls(name, device, precision=config.precision) if name else None
+    def of(cls, config: Config, progress: Progress = lambda done, total: None) -> Frozen | None:
+        if not (name := config.model.backbone):
+            return None
+        frozen = cls(name, config.device, precision=config.precision)
+        frozen.progress = progress
+        return frozen
 
-    def report_to(self, progress: Progress, total: int) -> None:
-        self._progress, self._done, self._total = progress, 0, total
+    def expect(self, total: int) -> None:
+        """Report the progress on this many items."""
+        self._done, self._total = 0, total
 
-    def suit(self, side: int, wanted: int | None) -> None:
-        """Choose the resolution for images of this side. Small ones get less, which is faster."""
+    def suit_images(self, encoder: Encoder, wanted: int | None) -> None:
+        """Choose the resolution for an encoder's images. Small ones get less, which is faster."""
+        if not isinstance(encoder, ImageEncoder):
+            return
+        if not self.for_images:
+            raise InputError(f"{_KEY}={self.name} is for text, but the data is images.")
+        side = min(encoder.shape[1:])
         native = self._config.get("pretrained_cfg", {}).get("input_size", [224])[-1]
         patch = self._config.get("patch_size", 1)
         fixed = self._config.get("pretrained_cfg", {}).get("fixed_input_size")
@@ -83,8 +94,8 @@ class Frozen:
         self.resolution = max(1, (wanted or min(max(4 * side, 128), native)) // patch) * patch
 
     @property
-    def card(self) -> BackboneCard:
-        return BackboneCard(
+    def spec(self) -> BackboneSpec:
+        return BackboneSpec(
             name=self.name, revision=self._revision, sha256=self.sha256, resolution=self.resolution
         )
 
@@ -102,7 +113,7 @@ class Frozen:
         for start in range(0, len(items), _CHUNK):
             features[start : start + _CHUNK] = self._vectors(items[start : start + _CHUNK])
             self._done += min(_CHUNK, len(items) - start)
-            self._progress(self._done, self._total)
+            self.progress(self._done, self._total)
         return features
 
     def _vectors(self, items: Sequence[Item]) -> list[Features]:

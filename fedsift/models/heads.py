@@ -32,7 +32,7 @@ class Dense(nn.Sequential):
         return hidden
 
 
-class Pooled(nn.Module):
+class PooledHead(nn.Module):
     """A linear classifier on the mean of the feature maps, so each class has an activation map."""
 
     WIDTH = 128  # narrower maps get one more convolution

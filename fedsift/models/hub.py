@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from fedsift.errors import InputError
+from fedsift.core.errors import InputError
 
 WEIGHTS = "model.safetensors"  # other formats are pickles
 

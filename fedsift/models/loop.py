@@ -18,6 +18,11 @@ def steps_for(rows: int, batch_size: int) -> int:
     return max(1, min(math.ceil(rows / (batch_size or rows)), rows // 2))
 
 
+def epochs_of(round: int, epochs: int) -> range:
+    """Return the numbers of a round's epochs, which count from 0 across rounds."""
+    return range((round - 1) * epochs, round * epochs)
+
+
 def batches(
     rows: NDArray[np.int64], batch_size: int, epochs: range, rng: np.random.Generator
 ) -> Iterator[tuple[int, Tensor]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import cast
@@ -11,15 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from fedsift.config.kinds import Head, Scaling
+from fedsift.core.seeds import generator
+from fedsift.core.tensors import Tensors
 from fedsift.methods.covariance import CovarianceClassifier
 from fedsift.models import heads
 from fedsift.models.backbones import BACKBONES, SHALLOW
 from fedsift.models.device import one_thread, seeded
 from fedsift.models.sparse_matrix import SparseMatrix
-from fedsift.seeds import generator
-
-State = dict[str, Tensor]
-"""Named tensors, on the CPU."""
 
 # These bound the memory of a forward pass over many rows.
 _VALUES_PER_PASS = 2**19
@@ -53,7 +50,7 @@ class Network(nn.Module):
             self.backbone, channels, self._width = BACKBONES[a.name].build(a.shape, a.pretrained)
             # Beside features for a covariance classifier, the pooled head is a second output.
             self.head = None if a.pooled and a.head == "linear" else _head(a, self._width)
-            self.pooled = heads.Pooled(channels, a.classes) if a.pooled else None
+            self.pooled = heads.PooledHead(channels, a.classes) if a.pooled else None
             self.gate = nn.Linear(a.classes, 1) if a.name == "gated" else None
         self.twin = Network(replace(a, twin=False), seed, "twin") if a.twin else None
         self.mixed = False
@@ -151,20 +148,15 @@ class Model(nn.Module):
         return scores
 
 
-def state_of(module: nn.Module) -> State:
+def state_of(module: nn.Module) -> Tensors:
     """Return a copy of a module's parameters and buffers."""
     return {name: tensor.to("cpu", copy=True) for name, tensor in module.state_dict().items()}
 
 
-def under(prefix: str, state: Mapping[str, Tensor]) -> State:
-    """Return the tensors with their names moved under a prefix."""
-    return {f"{prefix}.{name}": tensor for name, tensor in state.items()}
-
-
-def part(prefix: str, state: Mapping[str, Tensor]) -> State:
-    """Return the tensors that lie under a prefix; the inverse of `under`."""
-    start = f"{prefix}."
-    return {name[len(start) :]: tensor for name, tensor in state.items() if name.startswith(start)}
+def without_statistics(state: Tensors) -> Tensors:
+    """Leave out BatchNorm's statistics, which would swamp a distance between networks."""
+    statistics = ("running_mean", "running_var", "num_batches_tracked")
+    return {name: tensor for name, tensor in state.items() if not name.endswith(statistics)}
 
 
 def infer(module: nn.Module, rows: Tensor, method: str = "forward", threads: int = 1) -> Tensor:

@@ -1,7 +1,7 @@
 """The optimiser and its step size, for whoever takes the steps: a site or the server.
 
 The steps are torch's own functions. Its ``Optimizer`` classes would import its compiler, which
-costs every process two seconds.
+costs every process 1.2 to 1.8 s, and would add a quarter to the training of a small site.
 """
 
 from __future__ import annotations
@@ -25,14 +25,14 @@ class Optimizer(ABC):
     ) -> None:
         self.rate, self._momentum, self._decay = rate, momentum, decay
         self._weights: list[Tensor] = list(network.parameters())
-        self.kept: list[dict[str, Tensor]] = [{} for _ in self._weights]
+        self.state: list[dict[str, Tensor]] = [{} for _ in self._weights]
 
     @torch.no_grad()
     def step(self) -> None:
         """Move the weights that have a gradient, and clear it."""
         moving = [
-            (weight, weight.grad, kept)
-            for weight, kept in zip(self._weights, self.kept, strict=True)
+            (weight, weight.grad, state)
+            for weight, state in zip(self._weights, self.state, strict=True)
             if weight.grad is not None
         ]
         if moving:
@@ -42,22 +42,22 @@ class Optimizer(ABC):
 
     @abstractmethod
     def _move(
-        self, weights: list[Tensor], gradients: list[Tensor], kept: list[dict[str, Tensor]]
+        self, weights: list[Tensor], gradients: list[Tensor], state: list[dict[str, Tensor]]
     ) -> None: ...
 
 
 class Sgd(Optimizer):
     def _move(
-        self, weights: list[Tensor], gradients: list[Tensor], kept: list[dict[str, Tensor]]
+        self, weights: list[Tensor], gradients: list[Tensor], state: list[dict[str, Tensor]]
     ) -> None:
         # The fused step refuses a mix of weights that have moved before and that have not.
-        for weight, each in zip(weights, kept, strict=True):
+        for weight, each in zip(weights, state, strict=True):
             if self._momentum and not each:
                 each["velocity"] = torch.zeros_like(weight)
         sgd(
             weights,
             gradients,
-            [each.get("velocity") for each in kept],
+            [each.get("velocity") for each in state],
             lr=self.rate,
             momentum=self._momentum,
             weight_decay=self._decay,
@@ -70,19 +70,19 @@ class Sgd(Optimizer):
 
 class Adam(Optimizer):
     def _move(
-        self, weights: list[Tensor], gradients: list[Tensor], kept: list[dict[str, Tensor]]
+        self, weights: list[Tensor], gradients: list[Tensor], state: list[dict[str, Tensor]]
     ) -> None:
-        for weight, each in zip(weights, kept, strict=True):
+        for weight, each in zip(weights, state, strict=True):
             if not each:
                 each["mean"], each["square"] = torch.zeros_like(weight), torch.zeros_like(weight)
                 each["steps"] = weight.new_zeros((), dtype=torch.float32)
         adam(
             weights,
             gradients,
-            exp_avgs=[each["mean"] for each in kept],
-            exp_avg_sqs=[each["square"] for each in kept],
+            exp_avgs=[each["mean"] for each in state],
+            exp_avg_sqs=[each["square"] for each in state],
             max_exp_avg_sqs=[],
-            state_steps=[each["steps"] for each in kept],
+            state_steps=[each["steps"] for each in state],
             lr=self.rate,
             beta1=self._momentum,
             beta2=0.999,

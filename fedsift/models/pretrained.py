@@ -6,14 +6,15 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from fedsift.config.schema import Config
-from fedsift.errors import InputError, some
+from fedsift.core.errors import InputError, some
+from fedsift.core.tensors import Tensors
 from fedsift.models.hub import WEIGHTS, fetch
-from fedsift.models.network import Architecture, Network, State, state_of
+from fedsift.models.network import Architecture, Network, state_of
 
 DEFAULT_WEIGHTS = "timm/resnet18.a1_in1k"
 
 
-def starting_weights(architecture: Architecture, config: Config) -> State:
+def starting_weights(architecture: Architecture, config: Config) -> Tensors:
     network = Network(architecture, config.seed)
     if config.model.pretrained:
         for each in filter(None, (network, network.twin)):

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from fedsift.config.schema import Config
-from fedsift.seeds import generator
+from fedsift.core.seeds import generator
 
 
 def absentees(config: Config, sites: Iterable[str], round: int) -> dict[str, str]:

@@ -1,10 +1,11 @@
-"""Spoil a graph's structure, and cut it into the parts that sites hold."""
+"""Add noise to a graph's structure, and cut it into the parts that sites hold."""
 
 import numpy as np
 from scipy import sparse
 
-from fedsift.data.evidence import Labels
-from fedsift.data.graph import Adjacency, SiteGraph, undirected
+from fedsift.core.evidence import Labels
+from fedsift.core.site import SiteGraph
+from fedsift.data.graph import Adjacency, undirected
 from fedsift.data.tables import Indices
 
 
@@ -29,10 +30,10 @@ def share_between(graph: Adjacency, groups: Indices) -> float:
     return float((groups[edges.row] != groups[edges.col]).sum() / max(1, edges.nnz))
 
 
-def site_graphs(graph: Adjacency, members: list[Indices], honour: bool) -> list[SiteGraph]:
-    """Return each site's part. ``members`` has each site's nodes, in its own order."""
+def site_graphs(graph: Adjacency, site_rows: list[Indices], honour: bool) -> list[SiteGraph]:
+    """Return each site's part. ``site_rows`` has each site's nodes, in its own order."""
     owners, places = np.zeros((2, graph.shape[0]), np.int32)
-    for site, nodes in enumerate(members):
+    for site, nodes in enumerate(site_rows):
         owners[nodes], places[nodes] = site, np.arange(len(nodes))
     on_boundary = np.zeros(len(owners), bool)
     if honour:
@@ -41,7 +42,7 @@ def site_graphs(graph: Adjacency, members: list[Indices], honour: bool) -> list[
     slots, boundary = on_boundary.cumsum(dtype=np.int32) - 1, int(on_boundary.sum())
 
     parts = []
-    for site, nodes in enumerate(members):
+    for site, nodes in enumerate(site_rows):
         edges, count = graph[nodes].tocoo(), len(nodes)
         inside = owners[edges.col] == site
         crossing, own = ~inside & honour, np.flatnonzero(on_boundary[nodes])

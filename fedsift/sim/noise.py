@@ -1,12 +1,13 @@
-"""Ways to spoil a site's labels."""
+"""Ways to add_label_noise a site's labels."""
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedsift.config.schema import NoiseSettings
-from fedsift.data.evidence import NO_LABEL, Evidence, Labels, from_labels, single_labels
+from fedsift.core.errors import InputError
+from fedsift.core.evidence import NO_LABEL, Evidence, Labels, from_labels, single_labels
+from fedsift.core.seeds import generator
 from fedsift.data.site_data import Features
-from fedsift.seeds import generator
 
 
 def site_rates(noise: NoiseSettings, sites: int, rng: np.random.Generator) -> NDArray[np.float64]:
@@ -20,7 +21,7 @@ def site_rates(noise: NoiseSettings, sites: int, rng: np.random.Generator) -> ND
     return rates
 
 
-def spoil(
+def add_label_noise(
     noise: NoiseSettings,
     rate: float,
     evidence: Evidence,
@@ -45,8 +46,10 @@ def spoil(
         replacements = rng.choice(held, len(labels))
     elif noise.kind == "asymmetric":
         replacements = held[(np.searchsorted(held, labels) + 1) % len(held)]
-    else:
+    elif noise.kind == "instance":
         chances, replacements = _by_instance(rate, labels, features, classes, seed, rng)
+    else:
+        raise InputError(f"noise.kind={noise.kind} cannot make labels wrong.")
     hit = labelled & (rng.random(len(labels)) < chances)
     return np.where(hit[:, None], from_labels(replacements, classes), evidence)
 

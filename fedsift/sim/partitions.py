@@ -7,7 +7,7 @@ import pymetis
 from numpy.typing import NDArray
 
 from fedsift.config.schema import SiteSettings
-from fedsift.data.evidence import Labels
+from fedsift.core.evidence import Labels
 from fedsift.data.graph import Adjacency
 
 Owners = NDArray[np.int64]

@@ -1,10 +1,12 @@
 """What the two reference lines are given, which no federated method may have."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
-from fedsift.data.evidence import NO_LABEL, Evidence, Labels, from_labels, is_informative
+from fedsift.core.errors import InputError
+from fedsift.core.evidence import NO_LABEL, Evidence, Labels, from_labels, is_informative
 from fedsift.data.tables import Indices
-from fedsift.errors import InputError
 
 
 def cleaned(given: Evidence, truth: Labels | None, notes: list[str]) -> Evidence:
@@ -20,7 +22,7 @@ def cleaned(given: Evidence, truth: Labels | None, notes: list[str]) -> Evidence
     return np.where(known[:, None], from_labels(truth, classes), given)
 
 
-def pooled(members: dict[str, Indices], notes: list[str]) -> dict[str, Indices]:
+def pooled(site_rows: Mapping[str, Indices], notes: list[str]) -> dict[str, Indices]:
     """Return one site that holds the rows of all."""
-    notes.append(f"As a reference, one site holds the rows and labels of all {len(members)}.")
-    return {"pooled": np.sort(np.concatenate(list(members.values())))}
+    notes.append(f"As a reference, one site holds the rows and labels of all {len(site_rows)}.")
+    return {"pooled": np.sort(np.concatenate(list(site_rows.values())))}

@@ -15,11 +15,11 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fedsift.data.evidence import NO_LABEL, Evidence, Labels, is_informative, single_labels
+from fedsift.core.evidence import NO_LABEL, Evidence, Labels, is_informative, single_labels
+from fedsift.core.tensors import Tensors, where_it_fits
 from fedsift.data.site_data import Features, SiteData
-from fedsift.models.card import ModelCard
-from fedsift.models.device import where_it_fits
-from fedsift.models.network import Model, State, infer
+from fedsift.models.network import Model, infer
+from fedsift.models.spec import ModelSpec
 from fedsift.store.audit_file import read_audit
 from fedsift.store.site_folder import SiteFolder
 
@@ -48,7 +48,7 @@ def _places(rows: Any, files: Any) -> pd.Index:
 class Scorer:
     def __init__(
         self,
-        card: ModelCard,
+        spec: ModelSpec,
         device: str,
         test_features: Features,
         test_labels: Labels,
@@ -61,7 +61,7 @@ class Scorer:
         ``precision`` is for each round's score. The final one is in full, as predictions are.
         """
         self._test_nodes = test_nodes
-        self._card = card
+        self._spec = spec
         self._device, self._precision = device, precision
         self.features = torch.tensor(test_features)
         self.labels = test_labels
@@ -70,23 +70,23 @@ class Scorer:
 
     @cached_property
     def _model(self) -> Model:
-        return Model(self._card.architecture).to(self._device)
+        return Model(self._spec.architecture).to(self._device)
 
     @cached_property
     def _placed(self) -> torch.Tensor:
         return where_it_fits(self.features, self._device)
 
-    def accuracy(self, state: State) -> dict[str, float | None]:
+    def accuracy(self, state: Tensors) -> dict[str, float | None]:
         """Return a model's accuracy, plain and as the mean over classes, on the test rows."""
         if not len(self.labels):
             return {"accuracy": None, "balanced_accuracy": None}
         return accuracies(self._predicted(state, self._precision), self.labels)
 
-    def final(self, state: State, folder_of: FolderOf) -> tuple[dict[str, Any], dict[str, Any]]:
+    def final(self, state: Tensors, folder_of: FolderOf) -> tuple[dict[str, Any], dict[str, Any]]:
         """Score the model and the audits, for all sites together and for each."""
         predicted, labels = self.predictions(state, folder_of)
         overall: dict[str, Any] = accuracies(predicted, labels)
-        counts = confusion(predicted, labels, len(self._card.classes))[:-1, :-1]
+        counts = confusion(predicted, labels, len(self._spec.classes))[:-1, :-1]
         overall["confusion"] = counts.tolist() if counts.any() else None
         if outcomes := {name: self.outcome(folder_of, name) for name in self.truths}:
             together = pd.concat(outcomes.values())
@@ -94,7 +94,7 @@ class Scorer:
             overall |= {"audit": _means(audit_figures(together))}
         return overall, {name: _means(label_figures(each)) for name, each in outcomes.items()}
 
-    def predictions(self, state: State, folder_of: FolderOf) -> tuple[Labels, Labels]:
+    def predictions(self, state: Tensors, folder_of: FolderOf) -> tuple[Labels, Labels]:
         """Return the predictions for the test rows, or for a graph's test nodes, and the labels."""
         if len(self.labels):
             return self._predicted(state, "full"), self.labels
@@ -106,7 +106,7 @@ class Scorer:
         predicted, labels = np.hstack(pairs)
         return predicted, labels
 
-    def _predicted(self, state: State, precision: str) -> Labels:
+    def _predicted(self, state: Tensors, precision: str) -> Labels:
         self._model.network.placed(self._device, precision)
         self._model.load_state_dict(state)
         return infer(self._model, self._placed, threads=self.threads).argmax(1).numpy()
@@ -120,7 +120,7 @@ class Scorer:
             audit = read_audit(path)
             audit = audit.set_index(_places(audit["row"], audit.get("file"))).loc[truth.places]
             changed = audit["action"].isin(["relabel", "fill"])
-            suggested = pd.Index(self._card.classes).get_indexer(audit["suggested"])
+            suggested = pd.Index(self._spec.classes).get_indexer(audit["suggested"])
             final, suspicion = np.where(changed, suggested, given), audit["suspicion"]
         return pd.DataFrame(
             {

@@ -4,24 +4,12 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 
-from fedsift.data.cells import BAR
-from fedsift.data.evidence import Evidence, is_ambiguous
+from fedsift.data.labels import given_names
 from fedsift.data.site_data import SiteData
 from fedsift.methods.audit import Verdicts
 from fedsift.store.csv_text import to_csv
 from fedsift.store.files import write_atomically
-
-
-def given_names(evidence: Evidence, classes: list[str]) -> NDArray[np.object_]:
-    """Return each row's label; for a candidate set, its names joined; for no label, nothing."""
-    names = np.array(classes, dtype=object)
-    given = np.where(evidence.sum(1) == 1, names[evidence.argmax(1)], "")
-    ambiguous = is_ambiguous(evidence)
-    sets, which = np.unique(evidence[ambiguous], axis=0, return_inverse=True)
-    given[ambiguous] = np.array([BAR.join(names[held]) for held in sets], object)[which.ravel()]
-    return given
 
 
 def write_audit(path: Path, site: SiteData, classes: list[str], verdicts: Verdicts) -> None:

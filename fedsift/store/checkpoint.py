@@ -1,58 +1,38 @@
-"""checkpoint.safetensors: the server's state after a round, as nested plain values and arrays."""
+"""checkpoint.safetensors: the server's state after a round.
+
+It holds ``state``, the fields of the strategy's `State`; ``ledger``, those of the federation's
+`Ledger`; and ``metrics``, the text of metrics.jsonl. A tensor is named by the fields that lead to
+it. To rename or remove a field, raise the format and add a migration.
+"""
 
 import json
-from dataclasses import is_dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-
-from fedsift.errors import InputError, StoreError
-from fedsift.models.network import State
+from fedsift.core.codec import pack, unpack
+from fedsift.core.errors import InputError, StoreError
+from fedsift.core.tensors import Tensors
+from fedsift.store.migrations import checkpoint_from_1
 from fedsift.store.tensor_file import load_tensors, save_tensors
 
-FORMAT = "1"
+FORMAT = "2"
 
 
-def save_checkpoint(path: Path, state: dict[str, Any]) -> None:
-    """A dataclass in it comes back as a dict of its fields."""
-    tensors: State = {}
-    text = json.dumps(_packed(state, tensors))
-    save_tensors(path, FORMAT, tensors, state=text)
+def save_checkpoint(path: Path, content: dict[str, Any]) -> None:
+    tensors: Tensors = {}
+    text = json.dumps(pack(content, tensors))
+    unshared = {name: tensor.clone() for name, tensor in tensors.items()}  # as safetensors demands
+    save_tensors(path, FORMAT, unshared, content=text)
 
 
 def load_checkpoint(path: Path) -> dict[str, Any] | None:
+    """A dataclass comes back as a dict of its fields."""
     if not path.exists():
         return None
     try:
-        tensors, texts = load_tensors(path, FORMAT)
-        return dict(_unpacked(json.loads(texts["state"]), tensors))
+        tensors, texts = load_tensors(path, "1", FORMAT)
+        if texts["format"] == "1":
+            return checkpoint_from_1(json.loads(texts["state"]), tensors)
+        return dict(unpack(json.loads(texts["content"]), tensors))
     except (KeyError, StoreError, ValueError) as error:
         raise InputError(f"Cannot resume from {path.name}: {error}") from None
-
-
-def _packed(value: Any, tensors: State) -> Any:
-    """Return JSON in which all but plain values are a pair: a kind, and its content."""
-    if isinstance(value, torch.Tensor | np.ndarray):
-        array = torch.as_tensor(value).detach()
-        tensors[name := str(len(tensors))] = array.cpu().contiguous().clone()
-        return ["array" if isinstance(value, np.ndarray) else "tensor", name]
-    if isinstance(value, dict) or is_dataclass(value):
-        items = (value if isinstance(value, dict) else vars(value)).items()
-        return ["dict", [[_packed(key, tensors), _packed(item, tensors)] for key, item in items]]
-    for kind in (list, tuple, set):
-        if isinstance(value, kind):
-            return [kind.__name__, [_packed(item, tensors) for item in value]]
-    return value.item() if isinstance(value, np.generic) else value
-
-
-def _unpacked(value: Any, tensors: State) -> Any:
-    if not isinstance(value, list):
-        return value
-    kind, content = value
-    if kind in ("tensor", "array"):
-        return tensors[content] if kind == "tensor" else tensors[content].numpy()
-    if kind == "dict":
-        return {_unpacked(key, tensors): _unpacked(item, tensors) for key, item in content}
-    return {"list": list, "tuple": tuple, "set": set}[kind](_unpacked(c, tensors) for c in content)

@@ -14,7 +14,7 @@ from pydantic import BaseModel, Field
 
 from fedsift.config.schema import Config
 from fedsift.config.sources import FORMAT, gather
-from fedsift.errors import InputError, StoreError, some
+from fedsift.core.errors import InputError, StoreError, some
 from fedsift.store.files import write_durably
 from fedsift.store.names import folder_names
 
@@ -37,7 +37,7 @@ class Start(BaseModel):
     id: str = Field(default_factory=lambda: secrets.token_hex(4), pattern="^[0-9a-f]{8}$")
     notes: list[str] = []
     digests: dict[str, str] = {}  # of the data, under the names that a message gives its parts
-    opening: dict[str, Any] = {}  # in a deployment: its terms, and what the sites told
+    opening: dict[str, Any] = {}  # in a deployment: its `RunSpec`, and the sites' totals
 
     def text(self) -> str:
         return self.model_dump_json(indent=2) + "\n"

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from fedsift.errors import StoreError
+from fedsift.core.errors import StoreError
 
 
 def write_atomically(path: Path, content: str | bytes | Iterable[str]) -> None:

@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pandas as pd
 
+from fedsift.core.errors import InputError
 from fedsift.data.paths import expand
-from fedsift.errors import InputError
 from fedsift.store.csv_text import to_csv
 from fedsift.store.files import write_atomically
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from fedsift.errors import InputError
+from fedsift.core.errors import InputError
 
 FORMAT = 1  # of result.json, which also stands for metrics.jsonl and the audit files
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import safetensors.torch
 
-from fedsift.models.card import ModelCard
-from fedsift.models.network import State
+from fedsift.core.tensors import Tensors
+from fedsift.models.spec import ModelSpec
 from fedsift.store.checkpoint import load_checkpoint, save_checkpoint
 from fedsift.store.files import remove_drafts, write_atomically
 from fedsift.store.names import folder_names
@@ -35,11 +35,11 @@ class RunFolder:
     def write_metrics(self, lines: str) -> None:
         write_atomically(self.path / "metrics.jsonl", lines)
 
-    def write_model(self, state: State, card: ModelCard) -> str:
-        """Write the model and its card. Return the SHA-256 of model.safetensors."""
+    def write_model(self, state: Tensors, spec: ModelSpec) -> str:
+        """Write the model and its spec. Return the SHA-256 of model.safetensors."""
         content = safetensors.torch.save({name: t.contiguous() for name, t in state.items()})
         write_atomically(self.path / "model.safetensors", content)
-        write_atomically(self.path / "model.json", card.model_dump_json(indent=2) + "\n")
+        write_atomically(self.path / "model.json", spec.model_dump_json(indent=2) + "\n")
         return hashlib.sha256(content).hexdigest()
 
     def write_result(self, result: dict[str, Any], report: str) -> None:

@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
+from fedsift.core.tensors import Tensors
 from fedsift.data.site_data import SiteData
 from fedsift.methods.audit import Verdicts
-from fedsift.models.network import State
 from fedsift.store.audit_file import write_audit
 from fedsift.store.corrected_file import write_corrected
 from fedsift.store.files import remove_drafts, write_atomically
@@ -40,12 +40,12 @@ class SiteFolder:
             suggested[~changed] = None
             write_corrected(self.path, site.sheet, suggested)
 
-    def load_state(self, version: int | None = None) -> State:
+    def load_state(self, version: int | None = None) -> Tensors:
         """Return what the site has stored, by default last. Version 0 is empty."""
         version = max(self._versions(), default=0) if version is None else version
         return load_tensors(self.state_path(version), FORMAT)[0] if version else {}
 
-    def save_state(self, state: State, version: int, needed: Collection[int]) -> None:
+    def save_state(self, state: Tensors, version: int, needed: Collection[int]) -> None:
         """Also remove the other versions that are not ``needed``."""
         save_tensors(self.state_path(version), FORMAT, state)
         self.keep_only({version, *needed})

@@ -5,11 +5,11 @@ import base64
 import numpy as np
 
 from fedsift.data.images import Picture, encoded, open_picture
+from fedsift.data.labels import given_names
 from fedsift.data.site_data import SiteData
 from fedsift.data.tables import Indices
 from fedsift.methods.audit import Verdicts
 from fedsift.store import html
-from fedsift.store.audit_file import given_names
 from fedsift.store.html import Markup, tag
 
 MOST_ROWS = 50

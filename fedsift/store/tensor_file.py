@@ -4,21 +4,23 @@ from pathlib import Path
 
 import safetensors.torch
 
-from fedsift.errors import StoreError
-from fedsift.models.network import State
+from fedsift.core.errors import StoreError
+from fedsift.core.tensors import Tensors
 from fedsift.store.files import write_durably
 
 
-def save_tensors(path: Path, format: str, tensors: State, **texts: str) -> None:
+def save_tensors(path: Path, format: str, tensors: Tensors, **texts: str) -> None:
     write_durably(path, safetensors.torch.save(tensors, {"format": format} | texts))
 
 
-def load_tensors(path: Path, format: str) -> tuple[State, dict[str, str]]:
+def load_tensors(path: Path, *formats: str) -> tuple[Tensors, dict[str, str]]:
     try:
         with safetensors.safe_open(path, "pt") as file:
             texts = file.metadata() or {}
-            if (found := texts.get("format")) != format:
-                raise StoreError(f"{path} has format {found}; this fedsift reads format {format}.")
+            if (found := texts.get("format")) not in formats:
+                raise StoreError(
+                    f"{path} has format {found}; this fedsift reads format {formats[-1]}."
+                )
             return {name: file.get_tensor(name) for name in file.keys()}, texts  # noqa: SIM118
     except (OSError, safetensors.SafetensorError) as error:
         raise StoreError(f"{path} is missing or damaged ({error}).") from None

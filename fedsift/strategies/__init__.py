@@ -1,1 +1,1 @@
-"""One Flower Strategy per file, each with the `Role` that sites play in it."""
+"""One file for each strategy: its state, its site tasks and its round."""

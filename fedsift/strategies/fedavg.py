@@ -1,117 +1,126 @@
-"""FedAvg (McMahan et al., AISTATS 2017): sites train, and the server averages by row count."""
+"""FedAvg (McMahan et al., AISTATS 2017, Algorithm 1): w ← w + Σ_k n_k (w_k − w) / Σ_k n_k.
 
-from __future__ import annotations
+Its variants replace `collect`, which has the sites train, or `aggregate`, the server's step.
+"""
 
 import math
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any, ClassVar
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, ClassVar, TypeVar
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
-from flwr.serverapp import Grid
-
+from fedsift.client.cohorts import form_cohorts, train_cohort
+from fedsift.client.context import TaskContext
+from fedsift.client.trainers.exchanges import init_trainers, propagate, with_totals
+from fedsift.client.training import ModelRequest, SharedModel, infer_labels, local_update
 from fedsift.config.schema import Config
-from fedsift.messages.courier import Courier
-from fedsift.messages.records import Answer, Figures, Reply, Request, shapes_of, to_arrays, to_state
-from fedsift.methods.averaging import apply_mean_change, weighted_change
-from fedsift.models.card import ModelCard
-from fedsift.models.network import State, part, under
-from fedsift.strategies.base import TRAINED, Role, Strategy, training_metrics
-from fedsift.strategies.candidate_sets import set_totals
-from fedsift.strategies.cohorts import form_cohorts
-from fedsift.strategies.relay import relay
-from fedsift.strategies.stopping import EarlyStopping
-
-if TYPE_CHECKING:
-    from fedsift.client.site import Site
-    from fedsift.client.trainers.base import Loss
+from fedsift.core.federation import Summed
+from fedsift.core.strategy import Metrics, Outcome, State, Strategy
+from fedsift.core.task import Task, task
+from fedsift.core.tensors import Tensors, add_prefix
+from fedsift.core.trainer import Loss, TrainerInputs
+from fedsift.methods.averaging import apply_mean_change
+from fedsift.models.spec import ModelSpec
+from fedsift.strategies.participants import able_sites, sample, training_metrics
+from fedsift.strategies.stopping import EarlyStopping, ScoredUpdate, stopping_scores
 
 
-class FedAvgRole(Role):
-    def train(self, site: Site) -> Answer:
-        site.infer_labels(self)
-        return self.trained(site, site.stopping_figures(self.weights))
-
-    def trained(self, site: Site, more_figures: Figures) -> Answer:
-        update, figures = self.update(site)
-        sums = under("network", update) | set_totals(site, self.config, self.request)
-        return Answer(sums, figures | more_figures)
-
-    def update(self, site: Site) -> tuple[State, Figures]:
-        """Return the site's term of the average, and its rows and loss."""
-        trained, figures = site.train(self.weights, self.loss_for(site))
-        return weighted_change(self.weights, trained, figures["rows"]), figures
-
-    def loss_for(self, site: Site) -> Loss:
-        """Return what the site minimises in this round."""
-        return site.trainer.loss
+@dataclass(frozen=True, kw_only=True)
+class FedAvgState(State):
+    trainer: TrainerInputs
+    stopping: EarlyStopping = field(default_factory=EarlyStopping)
+    labels_changed: bool = True  # since trainers last spread them across sites
 
 
-class FedAvg(Strategy):
+S = TypeVar("S", bound=FedAvgState)
+
+
+def scored_update(
+    context: TaskContext, request: ModelRequest, loss: Loss | None = None
+) -> ScoredUpdate:
+    infer_labels(context, request.model)
+    scores = stopping_scores(context, request.model.weights)
+    return ScoredUpdate(**vars(local_update(context, request, loss)), **scores)
+
+
+@task
+def train(context: TaskContext, request: ModelRequest) -> ScoredUpdate:
+    return scored_update(context, request)
+
+
+def _train_together(contexts: list[TaskContext], request: ModelRequest) -> list[ScoredUpdate]:
+    change, sites = train_cohort(contexts, request.model.weights)
+    return [ScoredUpdate(rows=rows, loss=loss, change=change) for rows, loss in sites]
+
+
+train.run_cohort = _train_together
+
+
+class FedAvg(Strategy[S]):
     """Average the sites' networks, weighted by their rows."""
 
-    role: ClassVar[type[FedAvgRole]] = FedAvgRole
-    memory: ClassVar[tuple[str, ...]] = ("stopping", "labels_changed")
-    defaults: ClassVar[dict[str, dict[str, Any]]] = {
+    config: Config
+    spec: ModelSpec
+    tasks: ClassVar[tuple[Task[Any, Any], ...]] = (train,)  # the first is that of each round
+    state_type: ClassVar[type[Any]] = FedAvgState
+    model_type: ClassVar[type[SharedModel]] = SharedModel
+    model_defaults: ClassVar[dict[str, dict[str, Any]]] = {
         "mlp": {"trainer.learning-rate": 0.3, "trainer.batch-size": 256},
         "cnn": {"trainer.epochs": 2},
     }
 
-    def __init__(self, config: Config, card: ModelCard, courier: Courier) -> None:
-        super().__init__(config, card, courier)
-        # With only some sites in each round, their scores could not be compared.
-        self.stopping = EarlyStopping(config.patience if config.sites.fraction == 1 else 0)
-        self.labels_changed = True  # since they were last relayed
+    def init(self, weights: Tensors) -> S:
+        trainer = init_trainers(self.federation, self.config)
+        state: S = self.state_type(weights=weights, trainer=trainer)
+        return state
 
-    def train_request(self, round: int, weights: State) -> Request:
-        network = under("network", weights)
-        options = {"rows": sum(member.rows for member in self.courier.members.values())}
-        expects = shapes_of(network) | self.sets.expects
-        arrays = network | self.sets.arrays
-        return Request("train", round, arrays, options, expects, self.apart, TRAINED)
+    def round(self, state: S, number: int) -> tuple[S, Metrics]:
+        if state.labels_changed:
+            propagate(self.federation)
+            state = replace(state, labels_changed=False)
+        update = self.collect(state, number, self.participants(state, number))
+        metrics = training_metrics(update)
+        if not (update and update.total.rows):
+            return state, metrics
+        total = update.total
+        state = replace(state, trainer=with_totals(state.trainer, total.statistics))
+        if number > 1 and total.stopping_rows:  # round 1 scores the untrained network
+            # With only some sites in each round, their scores could not be compared.
+            patience = self.config.patience if self.config.sites.fraction == 1 else 0
+            stopping = state.stopping.after(state.weights, total, patience)
+            state = replace(state, stopping=stopping, done=0 < patience <= stopping.waited)
+            metrics["stopping_accuracy"] = total.stopping_right / total.stopping_rows
+        return self.aggregate(state, number, update), metrics
 
-    def updated(self, round: int, summed: State, rows: int) -> State:
-        """Return the next weights, from the sum of the sites' updates."""
-        return apply_mean_change(self.sent, summed, rows)
+    def participants(self, state: S, number: int) -> list[str]:
+        return sample(self.config, self.able, number)
 
-    def kept(self, weights: State) -> State:
-        return self.stopping.weights if self.stopping.outdone else weights
+    def request(self, state: S) -> ModelRequest:
+        trainer = replace(state.trainer, rows=self._rows)
+        return ModelRequest(model=self.model_type(state.weights), trainer=trainer)
 
-    def absorb(self, reply: Reply) -> None:
-        """Take in whatever a round's reply holds beside the network. Here there is nothing."""
+    def collect(self, state: S, number: int, sites: list[str]) -> Summed[Any] | None:
+        """Return the sum of the sites' `ScoredUpdate`s."""
+        own, network, cohorts = self.tasks[0], self.spec.architecture, []
+        if own.run_cohort and not state.trainer.totals:
+            stats = {name: self.federation.sites[name] for name in sites}
+            cohorts = form_cohorts(self.config, stats, math.prod(network.shape) + network.hidden)
+        return self.federation.sum(own, self.request(state), sites, cohorts)
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        self.sent, classes = to_state(arrays), len(self.card.classes)
-        if server_round == 1:
-            self.sets.agree(self.config, self.courier, classes)
-        if self.labels_changed:
-            relay(self.courier, "labels", Request("relay", server_round), classes)
-            self.labels_changed = False
-        request = self.train_request(server_round, self.sent)
-        sites = self.participants(server_round)
-        return self.courier.ask(request, sites, cohorts=self.cohorts(sites))
+    def aggregate(self, state: S, number: int, update: Summed[Any]) -> S:
+        mean = apply_mean_change(state.weights, update.total.change, update.total.rows)
+        return replace(state, weights=mean)
 
-    def cohorts(self, sites: list[str]) -> list[list[str]]:
-        """A cohort stands in for `FedAvgRole.train` alone, and only its sum is known."""
-        plain = self.role is FedAvgRole and not (self.apart or self.sets.expects)
-        if not plain or self.courier.link.deployed:
-            return []
-        members = {name: self.courier.members[name] for name in sites}
-        network = self.card.architecture
-        return form_cohorts(self.config, members, math.prod(network.shape) + network.hidden)
+    def model(self, state: S) -> Tensors:
+        return add_prefix("network", state.weights)
 
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        reply = self.courier.collect(replies)
-        metrics = training_metrics(reply)
-        rows = sum(figures["rows"] for figures in reply.figures.values())
-        if not rows:
-            return None, metrics
-        self.absorb(reply)
-        self.sets.absorb(reply)
-        if server_round > 1:  # the first round's scores are those of the untrained network
-            metrics.update(self.stopping.watch(self.sent, list(reply.figures.values())))
-            self.finished = self.stopping.exhausted
-        return to_arrays(self.updated(server_round, part("network", reply.sums), rows)), metrics
+    def finish(self, state: S) -> Outcome:
+        weights = state.stopping.weights if state.stopping.outdone else state.weights
+        return Outcome(add_prefix("network", weights), self.model_type(weights))
+
+    @cached_property
+    def able(self) -> list[str]:
+        return able_sites(self.federation)
+
+    @cached_property
+    def _rows(self) -> int:
+        return sum(site.rows for site in self.federation.sites.values())

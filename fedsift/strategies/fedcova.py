@@ -1,167 +1,239 @@
 """FedCova (Zhong, Yuan and Zhang, arXiv 2603.04062): classes told apart by their covariances.
 
-An ordinary round is one exchange. Each site sums its class moments under the encoder that it
-has just received, and then trains that encoder. A correction round adds Flower's evaluate
-exchange: each site is judged by everybody else's moments and prepares new labels. The noisiest
-sites are told to adopt theirs with the next request that they get.
+With z a row's features, m_j the rows of class j, and t = e / d:
+
+    covariances   Σ_j = Σ_k Σ_{z of class j at site k} zzᵀ / m_j
+    loss          `CodingRateLoss`, anchored on G_j ← 0.7 G_j + 0.3 Σ_j
+    classifier    score_j(z) = −(zᵀ(Σ_j + tI)^(−α) z)^(1/α)
+    corrector     site k is judged by Σ_j^(−k) = (Σ_j − p Σ_j^k) / (1 − p), p its share of class j
+
+An ordinary round is one exchange: a site sums its covariances under the encoder that it has just
+received, and then trains that encoder. A correction adds one, in which each site proposes new
+labels. The noisiest sites are told to adopt theirs with the next request that they get.
 """
 
-from __future__ import annotations
-
 import math
-from collections.abc import Iterable
-from dataclasses import replace
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from typing import Annotated, Any, ClassVar
 
 import torch
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
-from flwr.serverapp import Grid
 from torch import Tensor
 
-from fedsift.config.registry import TRAINERS
+from fedsift.client.context import TaskContext
+from fedsift.client.trainers.exchanges import init_trainers, propagate, trainers_of, with_totals
+from fedsift.client.training import ModelRequest, SharedModel, Update, infer_labels, local_update
 from fedsift.config.schema import Config
 from fedsift.config.strategies import FedCovaSettings
-from fedsift.data.evidence import NO_LABEL
-from fedsift.data.traits import Traits
-from fedsift.errors import some
-from fedsift.messages.courier import Courier
-from fedsift.messages.records import Answer, Reply, Request, shapes_of
+from fedsift.core.errors import some
+from fedsift.core.evidence import NO_LABEL
+from fedsift.core.federation import Summed
+from fedsift.core.fields import ROUNDING, Check, Like, Number, Shapes, Share, indefinite
+from fedsift.core.stats import DatasetInfo, label_counts
+from fedsift.core.strategy import Metrics, Outcome, State, Strategy
+from fedsift.core.task import task
+from fedsift.core.tensors import Tensors, add_prefix
+from fedsift.core.trainer import Array, TrainerInputs
 from fedsift.methods.audit import unverifiable
+from fedsift.methods.averaging import apply_mean_change
+from fedsift.methods.coding_rate import CodingRateLoss
 from fedsift.methods.corrector import corrected, noisiest
 from fedsift.methods.covariance import EMPTY, CovarianceClassifier, Moments, thinned
-from fedsift.methods.neighbours import Array
 from fedsift.methods.noise_model import as_probabilities, fit_noise_model, is_proven
-from fedsift.methods.triangles import packed
+from fedsift.methods.triangles import packed, unpacked
 from fedsift.methods.withholding import without_rare
-from fedsift.models.card import ModelCard
-from fedsift.models.network import State, infer, part, state_of, under
-from fedsift.strategies.base import require_answers
-from fedsift.strategies.fedavg import FedAvg, FedAvgRole
-
-if TYPE_CHECKING:
-    from fedsift.client.site import Site
+from fedsift.models.network import infer, state_of
+from fedsift.models.spec import ModelSpec
+from fedsift.strategies.participants import able_sites, sample, training_metrics
 
 _LEAST_SAMPLE = 32  # rows of a class, at one site
 _MUCH_WITHHELD = 0.1  # the share of the labels at which a note says so
 
 
-def fitted(settings: FedCovaSettings, moments: Moments) -> CovarianceClassifier:
+def classifier_for(settings: FedCovaSettings, moments: Moments) -> CovarianceClassifier:
     ridge = settings.ridge(moments.scatters.shape[-1])
     return CovarianceClassifier.fit(moments, ridge, settings.classifier, settings.alpha)
 
 
-class FedCovaRole(FedAvgRole):
-    tasks: ClassVar[tuple[str, ...]] = (*FedAvgRole.tasks, "describe", "judge")
+def sent_memberships(context: TaskContext) -> Tensor:
+    """Return the site's n × C weights, without the classes that are too rare to send sums for."""
+    return without_rare(context.site.memberships, context.config.privacy.least_rows)
+
+
+@dataclass(frozen=True)
+class CovarianceModel(SharedModel):
+    """The encoder, with as much of the covariances as the task needs."""
+
+    settings: FedCovaSettings
+    anchors: Tensor | None = None  # the multiples of G_j in the loss, as triangles
+    moments: Tensors = field(default_factory=dict)  # the federation's, from `Moments.to_arrays`
+    included: frozenset[str] = frozenset()  # the sites whose rows are in them
     has_priors = False  # even the Gaussian rule's count for little beside its distances
 
-    @cached_property
-    def settings(self) -> FedCovaSettings:
-        return cast(FedCovaSettings, self.config.strategy)
+    def head_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return self._loss_on(outputs.device)(outputs, targets)
 
-    @cached_property
-    def moments(self) -> Moments:
-        """The federation's."""
-        return Moments.from_arrays(part("moments", self.request.arrays))
-
-    @cached_property
-    def classifier(self) -> CovarianceClassifier:
-        return fitted(self.settings, self.moments)
-
-    @cached_property
-    def included(self) -> frozenset[str]:
-        """The sites whose rows are in those moments."""
-        return frozenset(self.request.options.get("included", ()))
-
-    def describe(self, site: Site) -> Answer:
-        """Return the site's class moments, after adopting its new labels if it is told to."""
-        if site.name in self.request.options["adopt"]:
-            site.relabel(site.state["proposed"])
-        if self.request.task == "train":
-            site.infer_labels(self)
-        return Answer(under("moments", self._sampled_moments(site).to_arrays()))
-
-    def train(self, site: Site) -> Answer:
-        moments = self.describe(site).sums
-        trained = self.trained(site, {})
-        return Answer(trained.sums | moments, trained.figures)
-
-    def scores(self, site: Site) -> Tensor:
+    def scores(self, context: TaskContext) -> Tensor:
         """Score single labels with the external classifier, to which they added nothing.
 
         Other rows get the whole federation's. Every site has some weight on its false candidates,
         so without this site, a class that it alone truly holds would be described by those.
         """
-        features, moments = site.outputs(self.weights), self.moments
+        site, settings, features = context.site, self.settings, context.outputs(self.weights)
+        moments = self._moments
         if (moments.counts <= EMPTY).any():  # every site withholds some class, or lacks it
-            moments = moments.filled_from(
-                Moments.of(features, site.memberships, self.settings.means)
-            )
-        single = site.labels != NO_LABEL
-        scores = torch.empty(len(features), len(moments.counts))
+            moments = moments.filled_from(Moments.of(features, site.memberships, settings.means))
+        scores, sent = torch.empty(len(features), len(moments.counts)), sent_memberships(context)
         # A site that withholds all its classes has nothing to take out, and needs no refit.
-        external = single & (site.name in self.included and bool(self._told(site).any()))
+        external = (site.labels != NO_LABEL) & (site.name in self.included and bool(sent.any()))
         if external.any():
-            others = moments.without(self.told_moments(site, features))
-            scores[external] = fitted(self.settings, others)(features[external])
+            others = moments.without(Moments.of(features, sent, settings.means))
+            scores[external] = classifier_for(settings, others)(features[external])
         if not external.all():
-            whole = self.classifier if moments is self.moments else fitted(self.settings, moments)
+            whole = self._whole if moments is self._moments else classifier_for(settings, moments)
             scores[~external] = whole(features[~external])
         return scores
 
-    def classify(self, site: Site, rows: Tensor) -> Tensor:
-        scores: Tensor = self.classifier(super().classify(site, rows))
+    def probabilities(self, context: TaskContext) -> Array:
+        return as_probabilities(self.scores(context)).numpy()
+
+    def classify(self, context: TaskContext, rows: Tensor) -> Tensor:
+        scores: Tensor = self._whole(super().classify(context, rows))
         return scores
 
-    def opinion(self, site: Site) -> Array:
-        return as_probabilities(self.scores(site)).numpy()
+    @cached_property
+    def _moments(self) -> Moments:
+        return Moments.from_arrays(self.moments)
 
-    def judge(self, site: Site) -> Answer:
-        """Prepare new labels, and say how often everybody else disagrees with the current ones."""
-        settings, labels = self.settings, site.labels
-        judged = (labels != NO_LABEL) & ~unverifiable(site.given, self.request.options["counts"])
-        if not judged.any():
-            return Answer()
-        scores = self.scores(site)
-        # Fitted to the given labels: the corrected ones agree with the classifier by design.
-        noise = fit_noise_model(scores, site.given)
-        eligible = judged
-        if settings.guard:
-            trust = noise.posterior(scores, site.given)[torch.arange(len(labels)), site.given]
-            eligible = judged & ((trust < 0.5) | (labels != site.given))
-        if site.fixed is not None:
-            eligible = eligible & ~torch.tensor(site.fixed)
-        probabilities = (scores / (settings.temperature or noise.temperature)).softmax(1)
-        proposed = corrected(
-            labels, probabilities, eligible, settings.threshold, settings.correct_rows
-        )
-        site.remember({"proposed": proposed})
-        disagreement = (scores.argmax(1) != labels)[judged].double().mean()
-        return Answer(figures={"disagreement": float(disagreement), "agreement": noise.agreement})
+    @cached_property
+    def _whole(self) -> CovarianceClassifier:
+        return classifier_for(self.settings, self._moments)
 
-    def told_moments(self, site: Site, features: Tensor) -> Moments:
-        """Return the site's moments, as far as it tells them."""
-        return Moments.of(features, self._told(site), self.settings.means)
-
-    def _told(self, site: Site) -> Tensor:
-        return without_rare(site.memberships, self.config.privacy.least_rows)
-
-    def _sampled_moments(self, site: Site) -> Moments:
-        """Return `told_moments`, from a sample of each class if the request allows one."""
-        if most := self.request.options.get("sample"):
-            told = thinned(self._told(site), most, site.rng("sample"))
-            if (chosen := told.any(1)).any() and not chosen.all():
-                features = infer(site.network(self.weights), site.placed_rows[chosen])
-                return Moments.of(features, told[chosen], self.settings.means)
-        return self.told_moments(site, site.outputs(self.weights))
+    @cached_property
+    def _loss_on(self) -> Callable[[torch.device], CodingRateLoss]:
+        assert self.anchors is not None
+        anchors = unpacked(self.anchors)
+        ridge = self.settings.ridge(anchors.shape[-1])
+        return cache(lambda device: CodingRateLoss(anchors.to(device), ridge))
 
 
-class FedCova(FedAvg):
+# At each site
+
+
+@dataclass(frozen=True, kw_only=True)
+class MomentsRequest(ModelRequest):
+    shapes: Shapes
+    adopting: list[str]  # the sites that are to adopt their proposed labels first
+    sample: int | None = None  # the most rows of a class to sum over
+
+
+def _impossible(moments: Tensors, rows: float) -> str | None:
+    """Features have unit length, so a class's Σ zzᵀ has a trace of its count at most."""
+    counts, scatters = moments["counts"], unpacked(moments["triangles"])
+    slack = ROUNDING * (counts.sum() + 100)
+    if (counts < 0).any() or counts.sum() > rows + slack:
+        return "has a negative count, or more rows than the site"
+    if (scatters.diagonal(dim1=1, dim2=2).sum(1) > counts + slack).any():
+        return "is too large for its counts"
+    return indefinite(scatters, rows)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ClassMoments:
+    """For each class, its count and the lower triangle of Σ zzᵀ; with strategy.means, also Σ z."""
+
+    moments: Annotated[Tensors, Like("shapes"), Check(_impossible)]
+
+
+@dataclass(frozen=True, kw_only=True)
+class CovarianceUpdate(Update, ClassMoments):
+    """The change to the encoder times the rows that trained; the moments of `class_moments`."""
+
+
+def _moments(context: TaskContext, request: MomentsRequest) -> Tensors:
+    site, weights, sent = context.site, request.model.weights, sent_memberships(context)
+    if request.sample:
+        sampled = thinned(sent, request.sample, site.rng("sample"))
+        if (chosen := sampled.any(1)).any() and not chosen.all():
+            features = infer(context.network(weights), site.rows_on(context.config.device)[chosen])
+            return Moments.of(features, sampled[chosen], context.settings.means).to_arrays()
+    return Moments.of(context.outputs(weights), sent, context.settings.means).to_arrays()
+
+
+@task
+def train(context: TaskContext, request: MomentsRequest) -> CovarianceUpdate:
+    if context.site.name in request.adopting:
+        context.site.relabel(context.site.state["proposed"])
+    infer_labels(context, request.model)
+    moments = _moments(context, request)
+    return CovarianceUpdate(moments=moments, **vars(local_update(context, request)))
+
+
+@task
+def class_moments(context: TaskContext, request: MomentsRequest) -> ClassMoments:
+    if context.site.name in request.adopting:
+        context.site.relabel(context.site.state["proposed"])
+    return ClassMoments(moments=_moments(context, request))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorrectionRequest(ModelRequest):
+    counts: list[int]  # the federation's given labels, by class
+
+
+@dataclass(frozen=True)
+class Disagreement:
+    """How often the other sites dispute its labels, and how far it agrees where they are sure."""
+
+    rate: Share | None = None  # None if it has no label that they could check
+    agreement: Number = 0.0
+
+
+@task
+def propose_labels(context: TaskContext, request: CorrectionRequest) -> Disagreement:
+    site, labels = context.site, context.site.labels
+    settings: FedCovaSettings = context.settings
+    judged = eligible = (labels != NO_LABEL) & ~unverifiable(site.given, request.counts)
+    if not judged.any():
+        return Disagreement()
+    scores = request.model.scores(context)
+    # Fitted to the given labels: the corrected ones agree with the classifier by design.
+    noise = fit_noise_model(scores, site.given)
+    if settings.guard:
+        trust = noise.posterior(scores, site.given)[torch.arange(len(labels)), site.given]
+        eligible = judged & ((trust < 0.5) | (labels != site.given))
+    if site.fixed is not None:
+        eligible = eligible & ~torch.tensor(site.fixed)
+    chances = (scores / (settings.temperature or noise.temperature)).softmax(1)
+    proposed = corrected(labels, chances, eligible, settings.threshold, settings.correct_rows)
+    site.store({"proposed": proposed})
+    rate = float((scores.argmax(1) != labels)[judged].double().mean())
+    return Disagreement(rate, noise.agreement)
+
+
+# On the server
+
+
+@dataclass(frozen=True, kw_only=True)
+class FedCovaState(State):
+    trainer: TrainerInputs
+    moments: Moments  # under the encoder of the round before
+    anchors: Tensor  # G, C × d × d
+    included: list[str] = field(default_factory=list)  # the sites whose rows are in the moments
+    adopting: list[str] = field(default_factory=list)  # those yet to adopt their new labels
+    labels_changed: bool = True  # since trainers last spread them across sites
+
+
+class FedCova(Strategy[FedCovaState]):
     """Aggregate class covariances, and let everybody else correct each site's labels."""
 
-    role: ClassVar[type[FedAvgRole]] = FedCovaRole
-    memory: ClassVar[tuple[str, ...]] = ("moments", "included", "anchors", "adopting")
-    defaults: ClassVar[dict[str, dict[str, Any]]] = {
+    config: Config
+    spec: ModelSpec
+    settings: FedCovaSettings
+    tasks = (train, propose_labels, class_moments)
+    state_type, model_type = FedCovaState, CovarianceModel
+    model_defaults: ClassVar[dict[str, dict[str, Any]]] = {
         "mlp": {"trainer.batch-size": 256},
         # With SGD, or with crops, the small CNN learns little from this loss in 40 rounds.
         "cnn": {
@@ -174,113 +246,111 @@ class FedCova(FedAvg):
         "resnet18": {"trainer.batch-size": 625},  # as published
     }
 
-    def __init__(self, config: Config, card: ModelCard, courier: Courier) -> None:
-        super().__init__(config, card, courier)
-        self.settings = cast(FedCovaSettings, config.strategy)
-        classes, dim = card.architecture.classes, card.architecture.dim
-        self.moments = Moments.of(torch.zeros(0, dim), torch.zeros(0, classes), self.settings.means)
-        self.included: list[str] = []  # the sites whose rows are in those moments
-        self.anchors = torch.zeros(classes, dim, dim)  # G, their moving average
-        self.adopting: set[str] = set()  # sites that have yet to adopt their new labels
-
     @classmethod
-    def suit(cls, config: Config, traits: Traits) -> dict[str, Any]:
+    def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
         """The published rule ignores how common a class is, which real tables cannot afford."""
-        uneven = max(traits.counts) > 2 * min(traits.counts)
-        own = config.data.is_table() and not (traits.images or traits.graph)
+        uneven = max(info.counts) > 2 * min(info.counts)
+        own = config.data.is_table() and not (info.images or info.graph)
         return {"strategy.classifier": "gaussian"} if own and uneven else {}
 
-    def train_request(self, round: int, weights: State) -> Request:
-        plain = super().train_request(round, weights)
-        arrays = plain.arrays | self.anchor_arrays()
-        ridge = self.settings.ridge(self.card.architecture.dim)
-        options = {"adopt": sorted(self.adopting), "tolerance": ridge}
-        if self._labels_are_inferred:
-            arrays |= self.moment_arrays()
-        elif self.settings.sample and not self._corrects(round):  # they only anchor the loss
-            share = (
-                self.settings.sample * self.card.architecture.dim / len(self.participants(round))
-            )
-            options["sample"] = max(math.ceil(share), _LEAST_SAMPLE, self.config.privacy.least_rows)
-        expects = plain.expects | shapes_of(self.moment_arrays())
-        return replace(plain, arrays=arrays, options=options, expects=expects)
+    def init(self, weights: Tensors) -> FedCovaState:
+        trainer, none = init_trainers(self.federation, self.config), self._no_moments
+        return FedCovaState(weights=weights, trainer=trainer, moments=none, anchors=none.scatters)
 
-    def absorb(self, reply: Reply) -> None:
-        summed = Moments.from_arrays(part("moments", reply.sums))
+    def round(self, state: FedCovaState, number: int) -> tuple[FedCovaState, Metrics]:
+        federation, settings = self.federation, self.settings
+        sites = sample(self.config, able_sites(federation), number)
+        due = number in settings.correction_rounds(self.config.rounds) and len(federation.sites) > 1
+        if state.labels_changed:
+            propagate(federation)
+            state = replace(state, labels_changed=False)
+
+        model = CovarianceModel(state.weights, settings, packed(settings.anchor * state.anchors))
+        request = self._request(state, model)
+        if any(trainer.infers_labels for trainer in trainers_of(federation).values()):
+            request = self._request(state, replace(model, moments=state.moments.to_arrays()))
+        elif settings.sample and not due:  # then the covariances only anchor the loss
+            share = math.ceil(settings.sample * self.spec.architecture.dim / len(sites))
+            most = max(share, _LEAST_SAMPLE, self.config.privacy.least_rows)
+            request = replace(request, sample=most)
+        update = federation.sum(train, replace(request, trainer=state.trainer), sites)
+        metrics = training_metrics(update)
+        if not (update and update.total.rows):
+            return state, metrics
+        state = self._with_moments(state, update)
+
+        if due:  # before the new encoder is taken, as the moments belong to the old one
+            state = replace(state, adopting=self._noisiest(state))
+            metrics["correcting_sites"] = len(state.adopting)
+        total = update.total
+        weights = apply_mean_change(state.weights, total.change, total.rows)
+        trainer = with_totals(state.trainer, total.statistics)
+        return replace(state, weights=weights, trainer=trainer), metrics
+
+    def model(self, state: FedCovaState) -> Tensors:
+        return covariance_model(self.settings, state.weights, state.moments)
+
+    def finish(self, state: FedCovaState) -> Outcome:
+        """Refresh the moments, from all sites and under the final encoder."""
+        request = self._request(state, CovarianceModel(state.weights, self.settings))
+        summed = self.federation.sum(class_moments, request)
+        state = self._with_moments(state, summed or self.federation.fail("describe their classes"))
+        return Outcome(self.model(state), self._external(state), self._notes(state.moments))
+
+    def _request(self, state: FedCovaState, model: CovarianceModel) -> MomentsRequest:
+        shapes = {name: list(t.shape) for name, t in self._no_moments.to_arrays().items()}
+        return MomentsRequest(model=model, shapes=shapes, adopting=state.adopting)
+
+    def _with_moments(self, state: FedCovaState, summed: Summed[Any]) -> FedCovaState:
         # Under partial participation, a round may see no row of some class.
-        self.moments = summed.filled_from(self.moments)
-        self.included = list(reply.figures)
-        self.labels_changed = bool(self.adopting & reply.figures.keys())
-        self.adopting -= reply.figures.keys()
+        moments = Moments.from_arrays(summed.total.moments).filled_from(state.moments)
         keep = self.settings.anchor_momentum
-        self.anchors = keep * self.anchors + (1 - keep) * self.moments.covariances()
+        waiting = [site for site in state.adopting if site not in summed.sites]
+        return replace(
+            state,
+            moments=moments,
+            anchors=keep * state.anchors + (1 - keep) * moments.covariances(),
+            included=list(summed.sites),
+            adopting=waiting,
+            labels_changed=waiting != state.adopting,
+        )
 
-    def configure_evaluate(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        if not self._corrects(server_round):
+    def _noisiest(self, state: FedCovaState) -> list[str]:
+        """Have every site propose new labels. Return those that are to adopt them."""
+        counts = label_counts(self.federation.sites)
+        request = CorrectionRequest(model=self._external(state), counts=counts)
+        answers = self.federation.gather(propose_labels, request)
+        rates = {site: own.rate for site, own in answers.items() if own.rate is not None}
+        if self.settings.guard and not is_proven(answers[site].agreement for site in rates):
             return []
-        # The moments belong to the encoder that this round sent out, not to the new one.
-        request = self._external_request("judge", server_round, self.sent)
-        return self.courier.ask(request, list(self.courier.members), "evaluate")
+        return sorted(noisiest(rates, self.settings.correct_sites))
 
-    def aggregate_evaluate(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> MetricRecord | None:
-        if not self._corrects(server_round):
-            return None
-        answers = self.courier.collect(replies).figures.items()
-        judged = {site: f for site, f in answers if f.keys() >= {"agreement", "disagreement"}}
-        if self.settings.guard and not is_proven(f["agreement"] for f in judged.values()):
-            judged = {}
-        disagreement = {site: figures["disagreement"] for site, figures in judged.items()}
-        self.adopting = set(noisiest(disagreement, self.settings.correct_sites))
-        return MetricRecord({"correcting_sites": len(self.adopting)})
+    def _external(self, state: FedCovaState) -> CovarianceModel:
+        moments, included = state.moments.to_arrays(), frozenset(state.included)
+        return CovarianceModel(state.weights, self.settings, moments=moments, included=included)
 
-    def model(self, weights: State) -> State:
-        classifier = state_of(fitted(self.settings, self.moments))
-        return under("network", weights) | under("classifier", classifier)
-
-    def notes(self) -> list[str]:
-        least, totals, notes = self.config.privacy.least_rows, self.class_counts(), []
-        withheld = sum(n for m in self.courier.members.values() for n in m.counts if n < least)
+    def _notes(self, moments: Moments) -> list[str]:
+        least, sites, notes = self.config.privacy.least_rows, self.federation.sites, []
+        totals = label_counts(sites)
+        withheld = sum(n for site in sites.values() for n in site.counts if n < least)
         if withheld > _MUCH_WITHHELD * sum(totals):
             notes.append(
                 f"{withheld / sum(totals):.0%} of the labels are of classes with fewer than "
                 f"{least} rows at their site, whose covariances are withheld. "
                 "privacy.least-rows=1 may be more accurate, but gives those rows' features away."
             )
-        counts = zip(self.card.classes, totals, self.moments.counts, strict=True)
-        if unseen := [repr(name) for name, given, told in counts if given and told <= EMPTY]:
+        counts = zip(self.spec.classes, totals, moments.counts, strict=True)
+        if unseen := [repr(name) for name, given, sent in counts if given and sent <= EMPTY]:
             notes.append(f"Never predicted, as every site withholds them: {some(unseen)}.")
         return notes
 
-    def audit_request(self, weights: State) -> Request:
-        """Refresh the moments first, from all sites and under the final encoder."""
-        request = Request(
-            "describe",
-            self.config.rounds,
-            under("network", weights),
-            {"adopt": sorted(self.adopting)},
-            shapes_of(self.moment_arrays()),
-        )
-        self.absorb(require_answers(self.courier, request, "describe their classes"))
-        return self._external_request("audit", self.config.rounds, weights)
-
-    def _corrects(self, round: int) -> bool:
-        due = round in self.settings.correction_rounds(self.config.rounds)
-        return due and len(self.courier.members) > 1
-
-    def _external_request(self, task: str, round: int, weights: State) -> Request:
-        options = {"included": self.included, "counts": self.class_counts()}
-        return Request(task, round, under("network", weights) | self.moment_arrays(), options)
-
-    def moment_arrays(self) -> State:
-        return under("moments", self.moments.to_arrays())
-
-    def anchor_arrays(self) -> State:
-        return {"anchors": packed(self.settings.anchor * self.anchors)}
-
     @cached_property
-    def _labels_are_inferred(self) -> bool:
-        return any(TRAINERS[m.trainer].infers_labels for m in self.courier.members.values())
+    def _no_moments(self) -> Moments:
+        classes, dim = self.spec.architecture.classes, self.spec.architecture.dim
+        return Moments.of(torch.zeros(0, dim), torch.zeros(0, classes), self.settings.means)
+
+
+def covariance_model(settings: FedCovaSettings, weights: Tensors, moments: Moments) -> Tensors:
+    """Return the state of the `Model`: the encoder, and the classifier."""
+    classifier = state_of(classifier_for(settings, moments))
+    return add_prefix("network", weights) | add_prefix("classifier", classifier)

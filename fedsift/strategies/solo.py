@@ -1,74 +1,75 @@
 """No federation: each site trains and audits alone. The line that the others have to beat."""
 
-from __future__ import annotations
-
-from collections.abc import Iterable
-from typing import TYPE_CHECKING
+from dataclasses import dataclass
 
 import torch
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
-from flwr.serverapp import Grid
 from torch import Tensor
 
+from fedsift.client.context import TaskContext
+from fedsift.client.training import ModelRequest, SharedModel, Trained, infer_labels
 from fedsift.config.schema import Config
-from fedsift.data.traits import Traits
-from fedsift.errors import InputError
-from fedsift.messages.records import Answer, Request, to_state
-from fedsift.models.network import State, part, under
-from fedsift.strategies.base import TRAINED, Role, Strategy, training_metrics
-
-if TYPE_CHECKING:
-    from fedsift.client.site import Site
-
-
-class SoloRole(Role):
-    def train(self, site: Site) -> Answer:
-        site.infer_labels(self)
-        trained, figures = site.train(part("latest", site.state) or self.weights_for(site))
-        if not figures["rows"]:
-            return Answer(figures=figures)
-        if scored := site.stopping_figures(trained):  # it trains on, but keeps its best network
-            site.remember(under("latest", {name: t.clone() for name, t in trained.items()}))
-            if scored["stopping_right"] < site.state.get("best", 0):
-                return Answer(figures=figures)
-            site.remember({"best": torch.tensor(scored["stopping_right"])})
-        site.remember(under("network", trained))
-        return Answer(figures=figures)
-
-    def scores(self, site: Site) -> Tensor:
-        # A network that never trained has no opinion.
-        return super().scores(site) * bool(part("network", site.state))
-
-    def weights_for(self, site: Site) -> State:
-        return part("network", site.state) or self.weights or site.initial_weights
+from fedsift.core.errors import InputError
+from fedsift.core.stats import DatasetInfo
+from fedsift.core.strategy import Metrics, Outcome, State, Strategy
+from fedsift.core.task import task
+from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
+from fedsift.strategies.participants import able_sites, sample, training_metrics
+from fedsift.strategies.stopping import stopping_scores
 
 
-class Solo(Strategy):
+@dataclass(frozen=True)
+class OwnModel(SharedModel):
+    """The site's own network. ``weights`` are only those to start from, if any."""
+
+    def weights_at(self, context: TaskContext) -> Tensors:
+        return (
+            strip_prefix("network", context.site.state) or self.weights or context.initial_weights
+        )
+
+    def scores(self, context: TaskContext) -> Tensor:
+        """A network that never trained gives every class the same score."""
+        return super().scores(context) * bool(strip_prefix("network", context.site.state))
+
+
+@task
+def train(context: TaskContext, request: ModelRequest) -> Trained:
+    site = context.site
+    infer_labels(context, request.model)
+    start = strip_prefix("latest", site.state) or request.model.weights_at(context)
+    trained, rows, loss = context.train(start)
+    if is_best := bool(rows):
+        if scores := stopping_scores(context, trained):  # it trains on, but keeps its best network
+            site.store(add_prefix("latest", {name: t.clone() for name, t in trained.items()}))
+            if is_best := bool(scores["stopping_right"] >= site.state.get("best", 0)):
+                site.store({"best": torch.tensor(scores["stopping_right"])})
+        if is_best:
+            site.store(add_prefix("network", trained))
+    return Trained(rows=rows, loss=loss)
+
+
+class Solo(Strategy[State]):
     """No exchange: every site trains a model of its own."""
 
-    role = SoloRole
+    tasks, model_type = (train,), OwnModel
 
     @classmethod
-    def check(cls, config: Config, traits: Traits) -> None:
+    def check(cls, config: Config, info: DatasetInfo) -> None:
         if config.sites.crossing == "honour":
             raise InputError("sites.crossing=honour needs exchanges, and solo makes none.")
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
+    def init(self, weights: Tensors) -> State:
+        return State(weights=weights)
+
+    def round(self, state: State, number: int) -> tuple[State, Metrics]:
         # Random weights follow from the seed, but sites may have no way to fetch pretrained ones.
-        start = under("network", to_state(arrays)) if self.config.model.pretrained else {}
-        return self.courier.ask(
-            Request("train", server_round, start, tells=TRAINED), self.participants(server_round)
+        request = ModelRequest(
+            model=OwnModel(state.weights if self.config.model.pretrained else {})
         )
+        sites = sample(self.config, able_sites(self.federation), number)
+        return state, training_metrics(self.federation.sum(train, request, sites))
 
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        return None, training_metrics(self.courier.collect(replies))
-
-    def model(self, weights: State) -> None:
+    def model(self, state: State) -> None:
         return None
 
-    def audit_request(self, weights: State) -> Request:
-        return Request("audit", self.config.rounds)
+    def finish(self, state: State) -> Outcome:
+        return Outcome(None, OwnModel({}))

@@ -1,41 +1,64 @@
 """Early stopping, on the labels that sites set aside for it."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
-from fedsift.messages.records import Figures
-from fedsift.models.network import State
+import numpy as np
+
+from fedsift.client.context import TaskContext
+from fedsift.client.training import NEGLIGIBLE, Update
+from fedsift.core.evidence import is_informative
+from fedsift.core.fields import Number, RowCount
+from fedsift.core.tensors import Tensors
 
 
-@dataclass
+@dataclass(frozen=True, kw_only=True)
+class ScoredUpdate(Update):
+    """The change to the network times the rows that trained; scores on a graph's stopping nodes."""
+
+    stopping_rows: RowCount = 0
+    stopping_right: RowCount = 0
+    stopping_loss: Number = 0.0
+
+
+def stopping_scores(context: TaskContext, weights: Tensors) -> dict[str, Any]:
+    """Return the fields of `ScoredUpdate` for these weights."""
+    if not context.stopping:
+        return {}
+    rows, evidence = context.stopping
+    if not (labelled := is_informative(evidence)).any():
+        return {}
+    plain = context.outputs(weights).softmax(1).numpy()
+    predicted = context.trainer.predict(context.site, lambda: plain)
+    shares, allowed = (
+        (plain if predicted is None else predicted)[rows][labelled],
+        evidence[labelled],
+    )
+    return {
+        "stopping_rows": len(shares),
+        "stopping_right": int(allowed[np.arange(len(shares)), shares.argmax(1)].sum()),
+        "stopping_loss": float(-np.log((shares * allowed).sum(1) + NEGLIGIBLE).sum()),
+    }
+
+
+@dataclass(frozen=True)
 class EarlyStopping:
     """Keeps the most accurate weights, and waits while either accuracy or loss improves."""
 
-    patience: int
     best: tuple[float, float] = (-1.0, -math.inf)  # accuracy, then minus the loss
     least_loss: float = math.inf
     waited: int = 0
-    weights: State = field(default_factory=dict)  # the best
+    weights: Tensors = field(default_factory=dict)  # the best
     outdone: bool = False  # whether they beat the latest
 
-    @property
-    def exhausted(self) -> bool:
-        return 0 < self.patience <= self.waited
-
-    def watch(self, weights: State, figures: list[Figures]) -> dict[str, float]:
-        """Take the sites' scores for these weights. Return them for metrics.jsonl."""
-        rows, right, summed = (
-            sum(site.get(f"stopping_{key}", 0) for site in figures)
-            for key in ("rows", "right", "loss")
+    def after(self, weights: Tensors, total: ScoredUpdate, patience: int) -> "EarlyStopping":
+        """Take in the sites' scores for these weights."""
+        accuracy, loss = (
+            n / total.stopping_rows for n in (total.stopping_right, total.stopping_loss)
         )
-        if not rows:
-            return {}
-        accuracy, loss = right / rows, summed / rows
-        gained = accuracy > self.best[0] or loss < self.least_loss
-        self.waited = 0 if gained else self.waited + 1
-        self.least_loss = min(self.least_loss, loss)
+        waited = 0 if accuracy > self.best[0] or loss < self.least_loss else self.waited + 1
+        after = replace(self, waited=waited, least_loss=min(self.least_loss, loss))
         if (accuracy, -loss) > self.best:
-            self.best, self.weights, self.outdone = (accuracy, -loss), weights, False
-        elif self.patience:
-            self.outdone = True
-        return {"stopping_accuracy": accuracy}
+            return replace(after, best=(accuracy, -loss), weights=weights, outdone=False)
+        return replace(after, outdone=bool(patience))

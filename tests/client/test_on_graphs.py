@@ -1,6 +1,7 @@
 """PTA, its baselines and label propagation on a graph that sites share."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
@@ -87,16 +88,12 @@ def test_a_run_stops_early_with_its_best_model(run, metrics, graph):
 
 
 def test_a_falling_loss_renews_the_patience():
-    stopping, exhausted = EarlyStopping(2), []
+    stopping, waited = EarlyStopping(), []
     for step, (right, loss) in enumerate([(5, 9), (4, 9), (4, 8), (4, 8), (4, 8)]):
-        figures = {"stopping_rows": 9, "stopping_right": right, "stopping_loss": loss}
-        stopping.watch({"step": step}, [figures, {}])
-        exhausted.append(stopping.exhausted)
-    assert (exhausted, stopping.outdone, stopping.weights) == (
-        [False] * 4 + [True],
-        True,
-        {"step": 0},
-    )
+        scores = SimpleNamespace(stopping_rows=9, stopping_right=right, stopping_loss=loss)
+        stopping = stopping.after({"step": step}, scores, patience=2)
+        waited.append(stopping.waited)
+    assert (waited, stopping.outdone, stopping.weights) == ([0, 1, 0, 1, 2], True, {"step": 0})
 
 
 def test_a_node_table_without_features_is_labelled_by_walks(run, audits, saved, tmp_path):

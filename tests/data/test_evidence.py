@@ -1,6 +1,6 @@
 import numpy as np
 
-from fedsift.data import evidence
+from fedsift.core import evidence
 
 
 def test_empty_and_full_sets_both_count_as_unlabelled():

@@ -24,7 +24,7 @@ from fedsift.data.labels import class_numbers, count_labels, find_classes, read_
 )
 def test_classes_keep_the_users_names(cells, classes, numbers):
     labels = names(pd.Series(cells))
-    assert find_classes(count_labels(labels), "label", []) == classes
+    assert find_classes(count_labels(labels, "label"), "label", []) == classes
     assert class_numbers(labels, list(classes)).tolist() == numbers
 
 
@@ -34,14 +34,14 @@ def test_classes_keep_the_users_names(cells, classes, numbers):
 )
 def test_a_column_that_holds_no_classes_is_refused(cells, message):
     with pytest.raises(InputError, match=message):
-        find_classes(count_labels(names(pd.Series(cells))), "label", [])
+        find_classes(count_labels(names(pd.Series(cells)), "label"), "label", [])
 
 
 def test_bars_join_candidates():
     cells = names(
         pd.Series(["cat|dog", " Dog | eel ", "cat", "cat|ｃａｔ", "cat|?", "|", "eel|dog|cat"])
     )
-    classes = find_classes(count_labels(cells), "label", [])
+    classes = find_classes(count_labels(cells, "label"), "label", [])
     assert classes == ["cat", "dog", "eel"]
     sets = ["".join(map(str, row)) for row in read_evidence(cells, classes).astype(int)]
     assert sets == ["110", "011", "100", "100", "100", "111", "111"]

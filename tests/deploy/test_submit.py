@@ -1,38 +1,31 @@
 """How the run's status is read, from a SuperLink that says what it is told to."""
 
-import io
-import tomllib
-import zipfile
-from types import SimpleNamespace
-
 import httpx
 import pytest
 
 from fedsift import InputError, RunError
+from fedsift.core.errors import tagged
 from fedsift.deploy.submit import MOST_DEATHS, submit
-from fedsift.errors import tagged
 
 
 class SuperLink:
     def __init__(self, *endings):
         self.endings, self.submitted = list(endings), []
 
-    def ListNodes(self, request):
-        return SimpleNamespace(nodes_info=[])
+    def online_nodes(self):
+        return []
 
-    def StartRun(self, request):
-        bundle = zipfile.ZipFile(io.BytesIO(request.fab.content))
-        project = tomllib.loads(bundle.read("pyproject.toml").decode())
+    def stop_runs(self):
+        pass
+
+    def start_run(self, project):
         self.submitted.append(project["tool"]["flwr"]["app"]["config"]["resume"])
-        return SimpleNamespace(run_id=1)
+        return 1
 
-    def ListRuns(self, request):
-        if not request.run_id:
-            return SimpleNamespace(run_dict={})
+    def ending(self, run_id):
         if (details := self.endings.pop(0)) is None:
             raise httpx.ConnectError("refused")
-        status = SimpleNamespace(status="finished", sub_status="failed", details=details)
-        return SimpleNamespace(run_dict={1: SimpleNamespace(status=status)})
+        return "failed", details
 
 
 @pytest.mark.parametrize("kind", [InputError, RunError])

@@ -3,10 +3,10 @@ import pytest
 from scipy.special import softmax
 
 from fedsift.methods import calibration
-from fedsift.methods.mistakes import Account, SiteAccount, counted, fit_site
+from fedsift.methods.mistakes import NoiseParameters, SiteNoise, counted, fit_site
 
 RIGHT = np.eye(4)
-EVEN = Account(2.0, np.zeros(4), np.full(4, 0.25), 0.8 * RIGHT + 0.2 / 3 * (1 - RIGHT))
+EVEN = NoiseParameters(2.0, np.zeros(4), np.full(4, 0.25), 0.8 * RIGHT + 0.2 / 3 * (1 - RIGHT))
 
 
 def drawn(rate, sharpness=2.0, seed=0, rows=3000, shift=None):
@@ -20,16 +20,16 @@ def drawn(rate, sharpness=2.0, seed=0, rows=3000, shift=None):
 
 def fitted(scores, labels):
     """Return the blurred, the middling and the sharp account."""
-    accounts = calibration.first_accounts(np.bincount(labels) / len(labels))
+    accounts = calibration.initial_parameters(np.bincount(labels) / len(labels))
     for step in calibration.STEPS:
-        summed = calibration.tally(tried := accounts, scores, labels)
+        summed = calibration.e_step(tried := accounts, scores, labels)
         accounts = step(tried, summed)
     return [accounts[place] for place in calibration.chosen(tried, summed)]
 
 
 def test_the_posterior_is_bayes_rule():
-    shared = Account(0.5, np.zeros(2), np.full(2, 0.5), np.eye(2))
-    account = SiteAccount(shared, np.array([[0.9, 0.1], [0.3, 0.7]]))
+    shared = NoiseParameters(0.5, np.zeros(2), np.full(2, 0.5), np.eye(2))
+    account = SiteNoise(shared, np.array([[0.9, 0.1], [0.3, 0.7]]))
     found = account.posterior(2 * np.log([[0.8, 0.2]] * 2), np.array([1, -1]))
     np.testing.assert_allclose(found, [[0.08 / 0.22, 0.14 / 0.22], [0.8, 0.2]])
 
@@ -47,9 +47,9 @@ def test_the_counts_are_sums_of_each_rows_posterior():
 
 def test_tallies_add_up_however_the_rows_are_shared():
     scores, _, labels = drawn(0.3, rows=200)
-    accounts = calibration.first_accounts(np.full(4, 0.25))
-    parts = [calibration.tally(accounts, scores[m], labels[m]) for m in (labels < 1, labels >= 1)]
-    for whole, *each in zip(calibration.tally(accounts, scores, labels), *parts, strict=True):
+    accounts = calibration.initial_parameters(np.full(4, 0.25))
+    parts = [calibration.e_step(accounts, scores[m], labels[m]) for m in (labels < 1, labels >= 1)]
+    for whole, *each in zip(calibration.e_step(accounts, scores, labels), *parts, strict=True):
         np.testing.assert_allclose(whole, sum(each))
 
 

@@ -7,10 +7,9 @@ import pytest
 import torch
 from torch.nn.functional import cross_entropy, one_hot
 
-from fedsift.client.trainers.base import Batch
 from fedsift.config.parse import parse
 from fedsift.config.registry import TRAINERS
-from fedsift.messages.records import Request
+from fedsift.core.trainer import Batch, TrainerInputs
 from fedsift.methods.losses import mixup_loss, squared_distance
 from fedsift.methods.mixture import upper_component
 
@@ -23,9 +22,12 @@ P = LOGITS.softmax(1)[range(8), LABELS]
 def loss_of(name, network=lambda rows: rows, round=1, **keys):
     """The rows are the logits, unless a network says otherwise."""
     keys = {f"trainer.{key.replace('_', '-')}": value for key, value in keys.items()}
-    trainer = TRAINERS[name](parse({"trainer.name": name} | keys), Request("train", round))
-    site, rng = SimpleNamespace(placed_rows=LOGITS), np.random.default_rng(0)
-    return trainer.loss(network, Batch(site, torch.arange(8), TARGETS, 0, rng, "none"))
+    trainer = TRAINERS[name](parse({"trainer.name": name} | keys), round, TrainerInputs(), None)
+    site, rng = (
+        SimpleNamespace(rows_on=lambda device: LOGITS, round=round),
+        np.random.default_rng(0),
+    )
+    return trainer.loss(network, Batch(site, torch.arange(8), TARGETS, 0, rng, lambda rows: rows))
 
 
 def test_gce_lies_between_cross_entropy_and_the_absolute_error():

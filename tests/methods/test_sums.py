@@ -1,9 +1,13 @@
-import numpy as np
-import pytest
-import torch
+import math
 
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from hypothesis.extra.numpy import arrays
+
+from fedsift.core.exact_sum import ExactSum, largest_term
 from fedsift.methods.averaging import apply_mean_change, weighted_change
-from fedsift.methods.exact_sum import ExactSum, largest_term
 
 
 def summed(terms):
@@ -13,18 +17,21 @@ def summed(terms):
     return total
 
 
-@pytest.mark.parametrize("seed", range(5))
-def test_order_and_grouping_change_no_bit(seed):
-    rng = np.random.default_rng(seed)
-    values = rng.normal(size=(30, 50)) * 10.0 ** rng.integers(-4, 5, (30, 1))
-    terms = [{"x": row} for row in torch.tensor(values, dtype=torch.float32)]
-    groups = np.array_split(rng.permutation(30), rng.integers(2, 8))
+NUMBERS = st.floats(-(2.0**30), 2.0**30, width=32)
+
+
+@given(arrays(np.float32, st.tuples(st.integers(1, 20), st.just(3)), elements=NUMBERS), st.data())
+def test_order_and_grouping_change_no_bit(values, data):
+    terms = [{"x": row} for row in torch.tensor(values)]
+    order = data.draw(st.permutations(range(len(terms))))
+    groups = np.array_split(order, data.draw(st.integers(1, len(terms))))
 
     straight = summed(terms).total()["x"]
     grouped = summed(summed(terms[i] for i in group).partial for group in groups).total()["x"]
 
     assert torch.equal(straight, grouped)
-    np.testing.assert_allclose(straight, values.astype("f4").sum(0, dtype="f8"), atol=1e-6)
+    exact = [math.fsum(column) for column in values.T.tolist()]
+    np.testing.assert_allclose(straight, exact, rtol=1e-15, atol=len(terms) * 2.0**-25)
 
 
 def test_terms_of_the_largest_size_do_not_overflow():

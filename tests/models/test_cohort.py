@@ -5,11 +5,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from fedsift.client import node
-from fedsift.client.site import Site
+from fedsift.client import cohorts
 from fedsift.config.parse import parse
-from fedsift.data.traits import Member
-from fedsift.strategies import cohorts
+from fedsift.core.site import Site
+from fedsift.core.stats import SiteStats
+from fedsift.strategies import fedavg
 
 # Sites of many sizes, so that batches and rows are padded.
 SMALL = {"strategy.name": "fedavg", "sites.count": 40, "sites.partition": "dirichlet", "rounds": 2}
@@ -27,7 +27,7 @@ def trained(monkeypatch):
         sizes.append(len(sites))
         return result
 
-    monkeypatch.setattr(node, "train_cohort", counted)
+    monkeypatch.setattr(fedavg, "train_cohort", counted)
     return sizes
 
 
@@ -69,7 +69,7 @@ def test_a_site_that_diverges_spares_its_cohort(run, metrics, monkeypatch):
 
 def test_cohorts_are_even_and_leave_out_sites_that_cannot_join():
     def member(rows, trainer="ce"):
-        return Member(trainer=trainer, rows=rows, labelled=rows)
+        return SiteStats(trainer=trainer, rows=rows, labelled=rows)
 
     members = {f"s{n}": member(50) for n in range(100)}
     members |= {"large": member(5000), "one row": member(1), "other": member(50, "gce")}

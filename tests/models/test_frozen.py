@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import save_file
 
 import fedsift
+from fedsift.data.encoders import ImageEncoder
 from fedsift.data.images import open_picture
 from fedsift.models.frozen import Frozen
 
@@ -46,7 +47,7 @@ def test_timm_features_are_the_models_own(encoders):
     root, model = encoders
     image = np.random.default_rng(0).integers(256, size=(3, 32, 32), dtype=np.uint8)
     frozen = Frozen(str(root / "timm"), "cpu")
-    frozen.suit(32, 32)
+    frozen.suit_images(ImageEncoder(column="image", shape=(3, 32, 32)), 32)
     mean, deviation = (
         torch.tensor(model.pretrained_cfg[k])[:, None, None] for k in ("mean", "std")
     )

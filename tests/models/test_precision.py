@@ -11,7 +11,7 @@ import torch
 import fedsift
 from fedsift.methods.coding_rate import CodingRateLoss
 from fedsift.models.network import Architecture, Network
-from fedsift.sim import suiting
+from fedsift.server import defaults
 
 CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 DEVICES = ["cpu", pytest.param("cuda", marks=CUDA)]
@@ -56,8 +56,8 @@ def test_a_mixed_run_learns_and_is_not_the_full_one(run, device):
     ],
 )
 def test_auto_mixes_only_where_it_gains(monkeypatch, run, native, least, more, chosen):
-    monkeypatch.setattr(suiting, "has_bfloat16", lambda device: native)
-    monkeypatch.setattr(suiting, "_WORTH_MIXING", least)
+    monkeypatch.setattr(defaults, "has_bfloat16", lambda device: native)
+    monkeypatch.setattr(defaults, "_WORTH_MIXING", least)
     out = run("rounds=1", "sites.count=2", "data.limit=200", *more)["out"]
     assert tomllib.loads(Path(out, "config.toml").read_text())["precision"] == chosen
 

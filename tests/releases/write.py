@@ -103,7 +103,8 @@ def write(root, spare):
     files = {path.stem: path for path in sorted(rows.glob("*.csv"))}
 
     def run(words, out):
-        fedsift.run(f"data.path={rows}/*.csv", *f"{SMALL} {words}".format(rows=rows).split(), out=out)  # fmt: skip
+        words = f"data.path={{rows}}/*.csv {SMALL} {words}".split()
+        fedsift.run(*(word.format(rows=rows) for word in words), out=out)
 
     for name, words in FINISHED.items():
         run(words, out := root / "finished" / name)

@@ -13,6 +13,7 @@ from fedsift import InputError, RunError
 from fedsift.config.registry import STRATEGIES
 from fedsift.store import claim
 from fedsift.store.checkpoint import load_checkpoint, save_checkpoint
+from fedsift.store.tensor_file import load_tensors, save_tensors
 
 SMALL = {"engine": "local", "rounds": 6, "sites.count": 4, "data.limit": 200, "model.hidden": 16}
 
@@ -50,12 +51,7 @@ def outcome(result):
     return lines, result["notes"], {p.relative_to(out): p.read_bytes() for p in kept}
 
 
-LIKE_ANOTHER = {"clean", "pooled", "fedprox", "trimmed-mean", "krum"}  # and without any memory
-
-
-@pytest.mark.parametrize(
-    "strategy", [*sorted(STRATEGIES.built_in.keys() - LIKE_ANOTHER), "graph", "mixed", "faults"]
-)
+@pytest.mark.parametrize("strategy", [*STRATEGIES.built_in, "graph", "mixed", "faults"])
 def test_a_run_that_dies_in_every_round_ends_like_a_straight_one(
     run, stopped, ways, graph, tmp_path, strategy
 ):
@@ -149,3 +145,12 @@ def test_a_checkpoint_keeps_the_kinds_of_its_values(tmp_path):
     assert state["both"][0].equal(shared.T)
     assert state["both"][1].tolist() == shared.tolist()
     assert not torch.is_tensor(state["both"][1])
+
+
+def test_a_checkpoints_keys_are_the_states_fields_and_a_later_format_is_refused(stopped, tmp_path):
+    stopped(2, SMALL, out=tmp_path, only="checkpoint")
+    tensors, texts = load_tensors(path := tmp_path / "checkpoint.safetensors", "2")
+    assert {"state.anchors", "state.moments.scatters", "state.weights.head.0.weight"} < {*tensors}
+    save_tensors(path, "3", tensors, content=texts["content"])
+    with pytest.raises(InputError, match="has format 3; this fedsift reads format 2"):
+        fedsift.run(out=tmp_path, resume=True)

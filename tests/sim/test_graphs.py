@@ -3,9 +3,9 @@ import pytest
 
 from fedsift.config.schema import SiteSettings
 from fedsift.data.graph import undirected
+from fedsift.data.splits import benchmark_split
 from fedsift.sim.graphs import rewire, share_between
 from fedsift.sim.partitions import partition
-from fedsift.sim.splits import benchmark_split
 
 
 @pytest.fixture

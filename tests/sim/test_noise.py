@@ -2,15 +2,17 @@ import numpy as np
 import pytest
 
 from fedsift.config.schema import NoiseSettings
-from fedsift.data.evidence import from_labels, is_informative, single_labels
-from fedsift.sim.noise import site_rates, spoil
+from fedsift.core.evidence import from_labels, is_informative, single_labels
+from fedsift.sim.noise import add_label_noise, site_rates
 
 LABELS = np.array([1, 4, 5, 8] * 2500)
 FEATURES = np.random.default_rng(0).normal(size=(10_000, 5))
 
 
 def spoiled(kind, rate=0.4, labels=LABELS, features=FEATURES):
-    return spoil(NoiseSettings(kind=kind), rate, from_labels(labels, 10), features, 0, "a")
+    return add_label_noise(
+        NoiseSettings(kind=kind), rate, from_labels(labels, 10), features, 0, "a"
+    )
 
 
 @pytest.mark.parametrize(("rate", "low", "high"), [(0.2, 0, 0.4), (0.7, 0.4, 1)])
@@ -66,3 +68,9 @@ def test_missing_labels_are_all_ones():
 def test_unlabelled_rows_stay_unlabelled(kind):
     labels = np.where(np.arange(10_000) % 3, LABELS, -1)
     assert not is_informative(spoiled(kind, 1.0, labels))[labels == -1].any()
+
+
+def test_an_unknown_kind_of_noise_is_refused():
+    noise, evidence = NoiseSettings.model_construct(kind="matrix"), np.eye(3, dtype=bool)
+    with pytest.raises(ValueError, match=r"noise\.kind=matrix"):
+        add_label_noise(noise, 0.5, evidence, np.eye(3), 0, "a")

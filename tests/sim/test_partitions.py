@@ -1,10 +1,12 @@
 import numpy as np
 import pandas as pd
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from fedsift.config.schema import SiteSettings
+from fedsift.data.splits import hold_out
 from fedsift.sim.partitions import partition
-from fedsift.sim.splits import hold_out
 
 KINDS = ["iid", "dirichlet", "bernoulli-dirichlet", "shards", "quantity"]
 LABELS = np.arange(6000) % 10
@@ -16,14 +18,28 @@ def counts(kind, alpha=0.5, **settings):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_every_row_gets_one_site(kind):
-    for seed in range(30):
-        rng = np.random.default_rng(seed)
-        labels = rng.integers(-1, rng.integers(1, 12), rng.integers(1, 200))
-        count, alpha = int(rng.integers(1, 80)), 10.0 ** rng.integers(-6, 3)
-        owners = partition(labels, SiteSettings(count=count, partition=kind, alpha=alpha), rng)
-        assert owners.shape == labels.shape
-        assert set(owners) <= set(range(count))
+@given(
+    labels=st.lists(st.integers(-1, 11), min_size=1, max_size=200),
+    count=st.integers(1, 80),
+    alpha=st.floats(1e-6, 1e6),
+    seed=st.integers(0, 99),
+)
+def test_every_row_gets_one_site_and_the_seed_decides_which(kind, labels, count, alpha, seed):
+    sites = SiteSettings(count=count, partition=kind, alpha=alpha)
+    owners, again = (partition(np.array(labels), sites, np.random.default_rng(seed)) for _ in "ab")
+    assert len(owners) == len(labels)
+    assert set(owners) <= set(range(count))
+    assert owners.tolist() == again.tolist()
+
+
+@given(st.lists(st.integers(-1, 5), min_size=1, max_size=80), st.floats(0, 0.99))
+def test_holding_out_loses_no_row_and_leaves_every_class_one(labels, fraction):
+    labels = np.array(labels)
+    kept, held = hold_out(labels, fraction, np.random.default_rng(0))
+    assert sorted([*kept, *held]) == list(range(len(labels)))
+    assert set(labels[kept]) == set(labels)
+    assert -1 not in labels[held]
+    assert len(held) <= fraction * len(labels) + 1
 
 
 def test_iid_sites_are_equal_and_hold_every_class():

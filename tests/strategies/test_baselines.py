@@ -11,10 +11,10 @@ from scipy.stats import trim_mean
 from torch.nn.functional import cross_entropy, normalize, one_hot
 
 import fedsift
-from fedsift.client.site import Site
+from fedsift.client.context import TaskContext
+from fedsift.client.node import Node
 from fedsift.config.parse import parse
-from fedsift.messages.records import Request
-from fedsift.models.network import part
+from fedsift.core.tensors import strip_prefix
 from fedsift.sim.simulation import simulate
 from fedsift.strategies.baselines import fedcorr, fedned, fednoro, rofl
 
@@ -32,24 +32,22 @@ METHODS += [f"trainer.name={name}" for name in ("gce", "sce", "mixup", "coteachi
 @pytest.fixture
 def visits(monkeypatch):
     """Record every time that a site trains."""
-    seen, train = [], Site.train
+    seen, calls, train, serve = [], [], TaskContext.train, Node.serve
 
-    def recording(site, weights, loss=None):
-        after, figures = train(site, weights, loss)
-        request = site._visit.request
-        seen.append(
-            SimpleNamespace(
-                **vars(request), site=site.name, before=weights, after=after, rows=figures["rows"]
-            )
-        )
-        return after, figures
+    def recording(context, weights, loss=None):
+        after, rows, summed = train(context, weights, loss)
+        call, own = calls[-1], {"site": context.site.name, "before": weights, "after": after}
+        asked = {"task": call.task, "round": call.round, "request": call.request()}
+        seen.append(SimpleNamespace(**asked, **own, rows=rows, loss=loss))
+        return after, rows, summed
 
-    monkeypatch.setattr(Site, "train", recording)
+    monkeypatch.setattr(Node, "serve", lambda node, call: calls.append(call) or serve(node, call))
+    monkeypatch.setattr(TaskContext, "train", recording)
     return seen
 
 
 def weights_of(result):
-    return part("network", load_file(Path(result["out"], "model.safetensors")))
+    return strip_prefix("network", load_file(Path(result["out"], "model.safetensors")))
 
 
 def mean_of(visits, name=WEIGHT, weights=None):
@@ -124,10 +122,10 @@ def test_intrinsic_dimension_is_that_of_the_points_not_of_their_space(dimension)
 def test_fedcorr_passes_in_turn_then_trains_the_clean_sites_then_relabels_the_rest(run, visits):
     result = run(SPLIT, "strategy.name=fedcorr", rounds=9)
 
-    noisy, passes = noisy_in(result), [visit for visit in visits if visit.task == "visit"]
+    noisy, passes = noisy_in(result), [visit for visit in visits if visit.task == "train_in_turn"]
     assert [visit.round for visit in passes] == [1] * 5 + [2] * 5 + [3] * 5
     assert torch.allclose(passes[1].before[WEIGHT], passes[0].after[WEIGHT], atol=1e-6)
-    assert sorted(v.site for v in passes[10:] if v.options["noise"] > 0.1) == noisy
+    assert sorted(v.site for v in passes[10:] if v.request["noise"] > 0.1) == noisy
     assert [len(in_round(visits, round)) for round in range(4, 10)] == [3, 3, 3, 5, 5, 5]
     assert not {visit.site for visit in in_round(visits, 4)} & set(noisy)
     truth = simulate(parse(SPLIT | {"strategy.name": "fedcorr"})).scorer.truths[noisy[0]].labels
@@ -139,9 +137,10 @@ def test_fednoro_finds_the_noisy_sites_and_weighs_them_by_their_distance(run, vi
     result = run(SPLIT, "strategy.name=fednoro", "strategy.warm-up=0.5", rounds=6)
 
     last, noisy = in_round(visits, 6), noisy_in(result)
-    assert in_round(visits, 3)[0].options["noisy"] == []
-    assert in_round(visits, 4)[0].options == {"noisy": noisy, "share": 0.8 * np.exp(-5)}
-    assert last[0].options["share"] == 0.8
+    assert in_round(visits, 3)[0].request["noisy"] == []
+    first = in_round(visits, 4)[0].request
+    assert (first["noisy"], first["share"]) == (noisy, 0.8 * np.exp(-5))
+    assert last[0].request["share"] == 0.8
     clean = [flat(visit.after) for visit in last if visit.site not in noisy]
     distances = np.array([min((flat(v.after) - c).norm() for c in clean) for v in last])
     weights = [visit.rows for visit in last] * np.exp(-distances / distances.max())
@@ -152,15 +151,13 @@ def test_fednoro_adjusts_logits_by_the_prior_and_distils_at_noisy_sites():
     logits, shared = torch.randn(2, 4, 3, generator=torch.Generator().manual_seed(0))
     labels = torch.tensor([0, 0, 0, 1])
     targets = one_hot(labels, 3).float()
-    site = SimpleNamespace(name="a", memberships=targets, outputs=lambda weights: shared)
     batch = SimpleNamespace(rows=logits, targets=targets, indices=torch.arange(4))
     adjusted = logits[:, :2] + torch.tensor([0.75, 0.25]).log()
     hard, soft = cross_entropy(adjusted, labels), (shared / 0.8).softmax(1)[:, :2]
     divergence = (soft * (soft.log() - adjusted.log_softmax(1))).sum(1).mean()
 
-    for noisy, expected in (([], hard), (["a"], 0.7 * hard + 0.3 * divergence)):
-        request = Request("train", options={"noisy": noisy, "share": 0.3})
-        loss = fednoro.FedNoRoRole(parse({"device": "cpu"}), request).loss_for(site)
+    for teacher, expected in ((None, hard), (shared, 0.7 * hard + 0.3 * divergence)):
+        loss = fednoro.adjusted_loss(targets.sum(0), teacher, 0.3)
         assert torch.isclose(loss(lambda rows: rows, batch), expected)
 
 
@@ -181,16 +178,10 @@ def test_rofl_drops_large_losses_and_gives_pseudo_labels_where_the_centroid_disa
     assert torch.allclose(loss.centroids[1], torch.eye(2)[1].lerp(unit[1], likeness))
 
 
-def test_rofl_averages_the_sites_centroids_by_their_likeness_to_the_shared(
-    run, visits, monkeypatch
-):
-    losses, loss_for = [], rofl.RoFLRole.loss_for
-    monkeypatch.setattr(
-        rofl.RoFLRole, "loss_for", lambda *args: losses.append(loss_for(*args)) or losses[-1]
-    )
+def test_rofl_averages_the_sites_centroids_by_their_likeness_to_the_shared(run, visits):
     run(SMALL, "strategy.name=rofl", "privacy.least-rows=1", rounds=3)
-    own = torch.stack([loss.centroids for loss in losses[5:10]])
-    before, after = (in_round(visits, round)[0].arrays["centroids"] for round in (2, 3))
+    own = torch.stack([visit.loss.centroids for visit in visits[5:10]])
+    before, after = (in_round(visits, round)[0].request["centroids"] for round in (2, 3))
     likeness = torch.cosine_similarity(own, before, dim=2)[..., None]
     assert torch.allclose(after, (likeness * own).sum(0) / likeness.sum(0), atol=1e-5)
 
@@ -248,7 +239,7 @@ def test_the_clean_reference_needs_a_truth_and_keeps_a_graphs_test_nodes_blind(b
 
 @pytest.mark.parametrize("method", METHODS)
 def test_tiny_sites_open_labels_and_few_participants_harm_no_method(run, blobs, saved, method):
-    table = blobs(list("abc") * 40).assign(site=["one"] + ["blank"] * 9 + ["x", "y"] * 55)
+    table = blobs(list("abc") * 40).assign(site=["one"] + ["blank"] * 9 + list("vwxyz") * 22)
     table = table.assign(true=table["label"])
     table.loc[1:19, "label"], table.loc[20:24, "label"] = "", "a|b"
     settings = {"data.site": "site", "data.true-label": "true", "sites.fraction": 0.7, "rounds": 6}
@@ -256,7 +247,7 @@ def test_tiny_sites_open_labels_and_few_participants_harm_no_method(run, blobs, 
     result = run(saved(table), settings, method, "audit.judge=model", "model.hidden=32")
 
     assert not [note for note in result["notes"] if "left out" in note]
-    assert result["accuracy"] > 0.5 or "krum" in method  # which may keep the site of one row
+    assert result["accuracy"] > 0.5
 
 
 def test_methods_that_hold_every_network_refuse_too_many(run):

@@ -10,9 +10,12 @@ from safetensors.torch import load_file
 from scipy import stats
 
 from fedsift import InputError, RunError
+from fedsift.core.errors import Refusal
+from fedsift.core.exact_sum import ExactSum
 from fedsift.methods import privacy
-from fedsift.methods.exact_sum import ExactSum
-from fedsift.strategies.private import PRIVATE
+from fedsift.runtime.privacy import PrivateFederation, bounds_of
+from fedsift.strategies import fedavg
+from fedsift.strategies.private import PRIVATE, train
 
 SMALL = {"rounds": 2, "sites.count": 4, "data.limit": 200, "privacy.epsilon": 2, "model.hidden": 32}
 
@@ -58,8 +61,13 @@ def test_denoising_recovers_a_covariance_and_gives_a_proper_one():
 def test_the_noise_in_a_run_is_what_its_clipped_messages_and_its_epsilon_need(
     flower_apps, clinics, monkeypatch, strategy
 ):
-    released, take = [], PRIVATE[strategy].take
-    monkeypatch.setattr(PRIVATE[strategy], "take", lambda *a: released.append(a[1]) or take(*a))
+    released, exact = [], PrivateFederation.sum
+
+    def noisy_sum(federation, task, *rest):
+        released.append(task.tensors((summed := exact(federation, task, *rest)).total))
+        return summed
+
+    monkeypatch.setattr(PrivateFederation, "sum", noisy_sum)
     monkeypatch.setattr(privacy, "secret_noise", torch.ones_like)
     settings = {"epsilon": 2, "clip": 0.05, "public": clinics["north"]}
     running = flower_apps(clinics)
@@ -67,13 +75,13 @@ def test_the_noise_in_a_run_is_what_its_clipped_messages_and_its_epsilon_need(
         {"privacy": settings}, "data.label=label", "rounds=1", f"strategy.name={strategy}"
     )
 
-    terms = [reply.sums for order, reply in running.heard if order.request.task == "train"]
+    terms = [reply.tensors for call, reply in running.heard if call.task.startswith("train")]
     lengths, deviations = {}, {}
     for name, noisy in released[0].items():
         part, added = name.partition(".")[0], noisy - sum(term[name] for term in terms)
         deviations[part] = min(deviations.get(part, math.inf), float(added.min()))
         lengths[part] = lengths.get(part, 0) + torch.stack([t[name].square().sum() for t in terms])
-    bounds = {part: 0.05 if part == "network" else 1 for part in lengths}
+    bounds = {part: 0.05 if part == "change" else 1 for part in lengths}
     assert all(lengths[part].max() <= bound**2 for part, bound in bounds.items())
     together = sum((bound / deviations[part]) ** 2 for part, bound in bounds.items()) ** -0.5
     assert together == pytest.approx(privacy.noise_multiplier(2, 1e-5, 1), rel=1e-4)
@@ -99,7 +107,7 @@ def test_nothing_that_the_server_keeps_depends_on_the_sites_but_through_the_nois
         result = running.run(public, "data.label=label", "rounds=2")
         assert (running.folder / "west/runs/main/audit.csv").exists()
         files = [(running.out / name).read_text() for name in ("model.json", "config.toml")]
-        told = [(order.request.task, order.request.options) for order, _ in running.heard]
+        told = [(call.task, dict(call.records.get("config", {}))) for call, _ in running.heard]
         return files, told, {key: result[key] for key in result.keys() - {"seconds", "out"}}
 
     assert outcome(clinics["west"]) == outcome(tmp_path / "odd.csv")
@@ -125,10 +133,10 @@ def test_a_private_run_learns_with_little_noise_and_never_repeats(run):
 
 def test_much_noise_leaves_the_model_finite_and_a_resumed_run_spends_no_more(flower_apps):
     running = flower_apps()
-    running.meddle = lambda order, node: order.request.round == 2 and "it crashed"
+    running.meddle = lambda call, node: call.round == 2 and "it crashed"
     with pytest.raises(RunError):
         running.run(SMALL, "privacy.epsilon=0.1", "model.name=mlp")
-    running.meddle = lambda order, node: None
+    running.meddle = lambda call, node: None
     result = running.run("resume=true")
     assert result["privacy"]["epsilon"] == pytest.approx(0.1)
     assert all(
@@ -153,3 +161,18 @@ def test_much_noise_leaves_the_model_finite_and_a_resumed_run_spends_no_more(flo
 def test_what_the_guarantee_would_not_cover_is_refused(run, settings, named):
     with pytest.raises(InputError, match=named):
         run(SMALL, *settings.split())
+
+
+def test_the_federation_lets_out_only_clipped_arrays_and_only_as_often_as_was_paid_for(
+    run, monkeypatch
+):
+    assert set(bounds_of(train)) == {"change", "shares"}
+    with pytest.raises(Refusal, match="train"):
+        bounds_of(fedavg.train)
+    private = PRIVATE["fedavg"]
+    twice = lambda *a, once=private.round: once(*a) and once(*a)  # noqa: E731
+    gathering = lambda self, state, number: self.federation.gather(train, self.request(state))  # noqa: E731
+    for round, refusal in ((twice, "more sums than"), (gathering, "only be summed")):
+        monkeypatch.setattr(private, "round", round)
+        with pytest.raises(RunError, match=refusal):
+            run(SMALL, "strategy.name=fedavg")

@@ -7,11 +7,11 @@ from safetensors.torch import load_file
 from sklearn.linear_model import Ridge
 
 from fedsift.config.parse import parse
-from fedsift.engines.worker import Worker
-from fedsift.messages.records import Reply
+from fedsift.core.tensors import strip_prefix
 from fedsift.models.heads import Fourier
-from fedsift.models.network import part
+from fedsift.runtime.records import Reply
 from fedsift.sim.simulation import simulate
+from fedsift.sim.worker import Worker
 
 DIGITS = {"trainer.name": "dpcls", "noise.kind": "candidates", "noise.rate": 0.2, "rounds": 6}
 DIGITS |= {"sites.count": 4, "noise.sites": 1, "data.limit": 300, "model.hidden": 128}
@@ -29,7 +29,7 @@ def test_the_model_is_the_pooled_regression_on_the_sites_confidences(run, words)
     folders = [Path(result["out"], site["folder"]) for site in result["sites"]]
     soft = torch.cat([load_file(folder / "state.safetensors")["soft"] for folder in folders])
     known = soft.any(1).numpy()
-    head = part("network.head", load_file(Path(result["out"], "model.safetensors")))
+    head = strip_prefix("network.head", load_file(Path(result["out"], "model.safetensors")))
     features = rows
     if "sigma" in head:
         assert float(head["sigma"]) == pytest.approx(np.sqrt(2 * rows.var(0).sum()), rel=1e-5)
@@ -49,9 +49,9 @@ def test_a_set_that_two_rows_have_stays_at_its_site(run, blobs, saved, monkeypat
     run(saved(table), "data.site=site", "data.test-fraction=0", "strategy.name=ridge", rounds=1)
 
     replies = [Reply.from_record(reply.content) for reply in replies]
-    listed = next(reply.figures for reply in replies if "set_sizes" in reply.figures["p"])
-    assert (listed["p"]["set_rows"], listed["q"]["set_rows"]) == ([10, 8], [10, 7, 3])
-    totals = next(reply.sums["sets.totals"] for reply in replies if "sets.totals" in reply.sums)
+    listed = next(reply.values for reply in replies if "sets" in reply.values["p"])
+    assert [[rows for _, rows in listed[site]["sets"]] for site in "pq"] == [[10, 8], [10, 7, 3]]
+    totals = next(t for r in replies for name, t in r.tensors.items() if "dpcls.totals" in name)
     np.testing.assert_allclose(totals.sum(1) / 2**24, [20, 15, 3], rtol=1e-5)
 
 

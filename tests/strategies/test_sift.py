@@ -6,11 +6,11 @@ import pytest
 from safetensors.numpy import load_file
 
 import fedsift
-from fedsift.client.site import Site
+from fedsift.auditing.judge import JudgeFitter
+from fedsift.client.node import Node
 from fedsift.config.parse import parse
 from fedsift.config.sources import gather
 from fedsift.sim.simulation import simulate
-from fedsift.strategies.judge import Judge
 
 SMALL = "strategy.name=sift", "model.hidden=32", "rounds=6"
 
@@ -43,7 +43,7 @@ def test_fitting_again_mends_more_of_the_targets(run, monkeypatch):
         return sum((believed(result, s).argmax(1) == truths[s].labels).sum() for s in truths)
 
     refined = right()
-    monkeypatch.setattr(Judge, "refine", lambda judge: None)
+    monkeypatch.setattr(JudgeFitter, "refine", lambda fitter: fitter.judge)
     assert refined > right()
 
 
@@ -57,14 +57,16 @@ def test_mistakes_that_all_sites_share_are_found(audit, table):
 def test_the_labels_of_test_rows_are_audited_but_not_learned_from(audit, table, monkeypatch):
     settings = {"label": "label", "site": "site", "model": {"hidden": 32}}
     table = table.drop(columns="truth")
-    first, begin = audit(table, **settings), Site.__init__
+    first, begin = audit(table, **settings), Node.__init__
 
-    def with_other_test_labels(site, data, *rest, **more):
+    def rolled(data):
         held = np.arange(len(data.evidence))[:, None] >= len(data.evidence) - data.held
-        evidence = np.where(held, np.roll(data.evidence, 1, axis=1), data.evidence)
-        begin(site, replace(data, evidence=evidence), *rest, **more)
+        return replace(data, evidence=np.where(held, np.roll(data.evidence, 1, 1), data.evidence))
 
-    monkeypatch.setattr(Site, "__init__", with_other_test_labels)
+    def with_other_test_labels(node, config, spec, sites, *rest):
+        begin(node, config, spec, {name: rolled(data) for name, data in sites.items()}, *rest)
+
+    monkeypatch.setattr(Node, "__init__", with_other_test_labels)
     second = audit(table, **settings)
     assert first["model_sha256"] == second["model_sha256"]
     assert first["sites"][0]["estimated_noise"] != second["sites"][0]["estimated_noise"]

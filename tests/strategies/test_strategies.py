@@ -6,18 +6,22 @@ import torch
 from flwr.serverapp.strategy import Strategy as FlowerStrategy
 from safetensors.torch import load_file
 
-from fedsift.client.site import Site
+from fedsift.client.context import TaskContext
+from fedsift.client.node import Node
 from fedsift.config.parse import parse
-from fedsift.config.registry import STRATEGIES
 from fedsift.config.strategies import FedCovaSettings
-from fedsift.engines.grid import WorkerGrid
-from fedsift.engines.worker import Worker
-from fedsift.messages.courier import Courier
-from fedsift.messages.link import Link
-from fedsift.messages.records import to_arrays
+from fedsift.core.strategy import from_record, to_record
+from fedsift.core.tensors import strip_prefix
 from fedsift.methods.covariance import Moments
-from fedsift.models.network import Network, infer, part, state_of
+from fedsift.models.device import repeatable
+from fedsift.models.network import Network, infer, state_of
+from fedsift.runtime.federation import GridFederation
+from fedsift.runtime.grid import WorkerGrid
+from fedsift.runtime.transport import Transport
 from fedsift.sim.simulation import simulate
+from fedsift.sim.worker import Worker
+from fedsift.store.run_folder import RunFolder
+from fedsift.strategies.fedcova import FedCova
 
 SMALL = {"rounds": 4, "sites.count": 3, "data.limit": 300}
 
@@ -52,37 +56,61 @@ def test_a_model_that_has_not_learned_relabels_nothing(run, audits, metrics, blo
 
 
 def test_fedavg_is_the_row_weighted_mean_of_the_sites_networks(run, monkeypatch):
-    trained, train = [], Site.train
-    monkeypatch.setattr(Site, "train", lambda *args: trained.append(train(*args)) or trained[-1])
+    trained, train = [], TaskContext.train
+    monkeypatch.setattr(
+        TaskContext, "train", lambda *args: trained.append(train(*args)) or trained[-1]
+    )
 
     result = run(SMALL, "strategy.name=fedavg", rounds=1)
 
-    model = part("network", load_file(Path(result["out"], "model.safetensors")))
+    model = strip_prefix("network", load_file(Path(result["out"], "model.safetensors")))
     for name in ("head.0.weight", "head.1.running_var"):
-        mean = sum(state[name] * figures["rows"] for state, figures in trained) / 300
+        mean = sum(state[name] * rows for state, rows, _ in trained) / 300
         torch.testing.assert_close(model[name], mean)
     assert model["head.1.num_batches_tracked"].dtype == torch.int64
 
 
-def test_flowers_own_loop_runs_fedcova_and_gets_the_pooled_covariances(tmp_path):
-    simulation = simulate(parse(SMALL | {"strategy.corrector": False}))
-    config, card = simulation.config, simulation.card
-    worker = Worker(config.flat(), card, simulation.sites, tmp_path)
+def under_flowers_loop(settings, folder):
+    """Return the strategy after `Strategy.start`, Flower's result, and the simulation."""
+    simulation = simulate(parse(settings))
+    config, spec = simulation.config, simulation.spec
+    worker = Worker(config.flat(), spec, simulation.sites, folder)
     grid = WorkerGrid([lambda message: lambda: worker.handle(message)])
-    strategy = STRATEGIES["fedcova"](config, card, Courier(Link(grid), simulation.members))
-    network = Network(card.architecture)
-
+    strategy = FedCova(config, spec, GridFederation(Transport(grid), simulation.stats))
     assert isinstance(strategy, FlowerStrategy)
-    outcome = strategy.start(grid, to_arrays(state_of(network)), num_rounds=1)
+    with repeatable():
+        first = to_record(state_of(Network(spec.architecture)))
+        return strategy, strategy.start(grid, first, num_rounds=config.rounds), simulation
 
+
+def test_a_round_of_fedcova_gets_the_pooled_covariances(tmp_path):
+    strategy, outcome, simulation = under_flowers_loop(SMALL | {"rounds": 1}, tmp_path)
     assert outcome.train_metrics_clientapp[1]["rows"] == 300
     features, evidence = (
         torch.tensor(np.concatenate([getattr(site, name) for site in simulation.sites.values()]))
         for name in ("features", "evidence")
     )
-    pooled = Moments.of(infer(network, features), evidence.float())
-    torch.testing.assert_close(strategy.moments.covariances(), pooled.covariances())
-    torch.testing.assert_close(strategy.anchors, 0.3 * pooled.covariances())
+    pooled = Moments.of(infer(Network(simulation.spec.architecture), features), evidence.float())
+    torch.testing.assert_close(strategy.flower_state.moments.covariances(), pooled.covariances())
+    torch.testing.assert_close(strategy.flower_state.anchors, 0.3 * pooled.covariances())
+
+
+def test_flowers_own_loop_runs_fedcova_with_its_corrector_as_ours_does(run, tmp_path):
+    settings = {"rounds": 10, "sites.count": 5}
+    _, outcome, simulation = under_flowers_loop(settings, tmp_path)
+    lines = outcome.train_metrics_clientapp
+    assert [lines[round].get("correcting_sites") for round in (3, 4, 9)] == [None, 3, 3]
+    ours = strip_prefix("network", load_file(Path(run(settings)["out"], "model.safetensors")))
+    torch.testing.assert_close(from_record(outcome.arrays), ours, rtol=0, atol=0)
+
+    folder, before, after = RunFolder(tmp_path, list(simulation.sites)), 0, 0
+    for site, truth in simulation.scorer.truths.items():
+        given = truth.evidence.argmax(1)
+        before += (given != truth.labels).sum()
+        after += (
+            np.asarray(folder.site(site).load_state().get("labels", given)) != truth.labels
+        ).sum()
+    assert after < before / 2
 
 
 def test_the_schedule_scales_to_the_rounds():
@@ -164,12 +192,10 @@ def test_fedcova_samples_its_covariances_only_between_corrections(run, monkeypat
         described.setdefault(rounds[-1], []).append(len(features))
         return of(features, memberships, means)
 
-    rounds, ask = [None], Courier.ask
+    rounds, serve = [None], Node.serve
     monkeypatch.setattr(Moments, "of", counted)
-    monkeypatch.setattr(
-        Courier, "ask", lambda c, r, *a, **k: rounds.append((r.task, r.round)) or ask(c, r, *a, **k)
-    )
+    monkeypatch.setattr(Node, "serve", lambda n, c: rounds.append((c.task, c.round)) or serve(n, c))
     settings = "sites.count=2 sites.partition=iid noise.kind=none model.dim=10 strategy.sample=1"
     assert run(*settings.split(), "strategy.corrections=1", rounds=5)["accuracy"] > 0.9
     assert [described["train", r] for r in (1, 2, 3)] == [[320] * 2, [720] * 2, [320] * 2]
-    assert described["describe", 5] == [720] * 2
+    assert described["class_moments", 5] == [720] * 2

@@ -1,28 +1,29 @@
 """CLEX, for images with wrong labels. The maths is in `methods.clex`."""
 
-from functools import cached_property
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from fedsift.client.trainers.base import Batch
-from fedsift.client.trainers.cova import CovarianceTrainer
+from fedsift.client.trainers.cova import SoftLabelTrainer
 from fedsift.config.schema import Config
 from fedsift.config.trainers import ClexSettings
-from fedsift.data.traits import Traits
-from fedsift.errors import InputError
+from fedsift.core.errors import InputError
+from fedsift.core.stats import DatasetInfo
+from fedsift.core.trainer import Batch
 from fedsift.methods.clex import draw_others, exchange, inconsistency, suppression
 from fedsift.methods.losses import cross_entropy
 from fedsift.models.network import Network
 
 
-class Clex(CovarianceTrainer):
+class Clex(SoftLabelTrainer):
     """For images with wrong labels: push other classes down, alike in an image and its mirror."""
 
+    settings: ClexSettings
+
     @classmethod
-    def defaults(cls, config: Config, traits: Traits) -> dict[str, Any]:
-        if not traits.images:
+    def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
+        if not info.images:
             raise InputError("The trainer clex needs images, but the data is a table.")
         pretrained = config.model.pretrained
         return {
@@ -37,13 +38,9 @@ class Clex(CovarianceTrainer):
         }
 
     @classmethod
-    def check(cls, config: Config, traits: Traits) -> None:
+    def check(cls, config: Config, info: DatasetInfo) -> None:
         if not config.model.pooled:
             raise InputError("The trainer clex needs model.pooled=true.")
-
-    @cached_property
-    def settings(self) -> ClexSettings:
-        return cast(ClexSettings, self.config.trainer)
 
     def loss(self, network: Network, batch: Batch) -> Tensor:
         assert network.pooled
@@ -61,5 +58,5 @@ class Clex(CovarianceTrainer):
             loss = loss + settings.cross_entropy * cross_entropy(view, targets)
             loss = loss + settings.suppression * suppression(mixed, suppressed, settings.normalise)
         if network.architecture.head == "covariance":
-            loss = loss + self.covariance_loss(network.from_maps(both), targets.repeat(2, 1))
+            loss = loss + self._head_loss(network.from_maps(both), targets.repeat(2, 1))
         return loss

@@ -1,30 +1,27 @@
-"""FedCova's own trainer."""
+"""FedCova's own trainer, and the base of those that can run under any strategy."""
 
 from functools import cached_property
 
 from torch import Tensor
 
-from fedsift.client.trainers.base import Batch, Trainer
-from fedsift.methods.coding_rate import CodingRateLoss
-from fedsift.methods.triangles import unpacked
+from fedsift.config.registry import STRATEGIES
+from fedsift.config.schema import Config
+from fedsift.core.trainer import Batch, Trainer
 from fedsift.models.network import Network
 
 
-class CovarianceTrainer(Trainer):
-    """A trainer that can run with FedCova, whose requests bring the terms of its loss."""
+class SoftLabelTrainer(Trainer):
+    """Trains on the strategy's own loss, with the targets as soft labels."""
+
+    config: Config
 
     @cached_property
-    def covariance_loss(self) -> CodingRateLoss:
-        anchors = unpacked(self.request.arrays["anchors"]).to(self.device)
-        return CodingRateLoss(anchors, self.request.options["tolerance"])
+    def head(self) -> str:
+        return STRATEGIES.line(self.config.strategy.name).head
 
     def loss(self, network: Network, batch: Batch) -> Tensor:
-        """Return the loss that suits the network's head, with the targets as soft labels."""
-        outputs: Tensor = network(batch.rows)
-        if network.architecture.head == "covariance":
-            return self.covariance_loss(outputs, batch.targets)
-        return -(batch.targets * outputs.log_softmax(1)).sum() / batch.targets.sum()
+        return self._head_loss(network(batch.rows), batch.targets)
 
 
-class Cova(CovarianceTrainer):
+class Cova(SoftLabelTrainer):
     """The covariance loss: each class into few directions, and the classes apart."""

@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
-from fedsift.client.trainers.base import Batch, Trainer
-from fedsift.data.evidence import is_ambiguous
+from fedsift.core.evidence import is_ambiguous
+from fedsift.core.trainer import Batch, Trainer
 from fedsift.methods.losses import cross_entropy
 from fedsift.models.network import Network
 
@@ -13,6 +13,6 @@ class CrossEntropy(Trainer):
 
     def loss(self, network: Network, batch: Batch) -> Tensor:
         site, logits = batch.site, network(batch.rows)
-        if site.resident("has sets", lambda: is_ambiguous(site.evidence).any()):
+        if site.cached("has sets", lambda: is_ambiguous(site.evidence).any()):
             return cross_entropy(logits, batch.targets)
         return nn.functional.cross_entropy(logits, batch.targets.argmax(1))  # the same, but fused

@@ -1,28 +1,34 @@
-"""DPCLS, for candidate sets. The maths is in `methods.dpcls` and `methods.dpcls_sets`."""
+"""DPCLS, for candidate sets. The maths is in `methods.dpcls` and `methods.dpcls_sets`.
 
-from __future__ import annotations
+In the cross-site form, each site first lists its common candidate sets. In every round, it adds up
+its soft labels over the rows of each set that the server chose: the totals T.
+"""
 
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from collections import Counter
+from dataclasses import dataclass
+from typing import Annotated, Any, cast
 
 import numpy as np
 import torch
+from pydantic import Field
 
-from fedsift.client.trainers.cova import CovarianceTrainer
+from fedsift.client.context import TaskContext
+from fedsift.client.trainers.cova import SoftLabelTrainer
 from fedsift.client.trainers.nearest import check_size, nearest_graph
 from fedsift.config.schema import Config
 from fedsift.config.trainers import DpclsSettings
-from fedsift.data.evidence import is_ambiguous, is_informative
-from fedsift.data.traits import Traits
-from fedsift.errors import InputError
+from fedsift.core.errors import InputError
+from fedsift.core.evidence import is_ambiguous, is_informative
+from fedsift.core.federation import Federation
+from fedsift.core.fields import ClassIndex, RowCount
+from fedsift.core.site import Site
+from fedsift.core.stats import DatasetInfo, label_counts
+from fedsift.core.task import task
+from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
+from fedsift.core.trainer import ModelOutputs
 from fedsift.methods.dpcls import MAX_EXACT_ROWS, Candidates, KernelRidge, disambiguate
 from fedsift.methods.dpcls_sets import SetDissimilarity, common_sets, membership
 from fedsift.methods.neighbours import Array
-from fedsift.models.network import part, under
-
-if TYPE_CHECKING:
-    from fedsift.client.site import Site
-    from fedsift.strategies.base import Role
 
 _LEAST_EXACT_ROWS = 50
 _QUICK_EXACT_ROWS = 1500  # at one site, or as much work spread over several
@@ -30,17 +36,34 @@ _FEW_SITES, _FEW_ROWS = 10, 5000  # up to these, twice the features cost only se
 _PASSES = 100  # that the penalty's schedule is made for; they are spread over the rounds
 
 
-class Dpcls(CovarianceTrainer):
+@dataclass(frozen=True)
+class CommonSets:
+    """In the cross-site form, its commonest candidate sets, each with its number of rows."""
+
+    sets: list[tuple[Annotated[list[ClassIndex], Field(min_length=1)], RowCount]]
+
+
+@task
+def list_sets(context: TaskContext, request: None) -> CommonSets:
+    settings, evidence = cast(DpclsSettings, context.config.trainer), context.site.evidence
+    sets, rows = common_sets(evidence[is_informative(evidence)])
+    sent = min(settings.max_sets, int((rows >= context.config.privacy.least_rows).sum()))
+    return CommonSets([(np.flatnonzero(sets[n]).tolist(), int(rows[n])) for n in range(sent)])
+
+
+class Dpcls(SoftLabelTrainer):
     """For candidate sets: rows whose sets are disjoint keep their neighbours apart."""
 
+    settings: DpclsSettings
     infers_labels = True
+    tasks = (list_sets,)
 
     @classmethod
-    def defaults(cls, config: Config, traits: Traits) -> dict[str, Any]:
+    def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
         strategy, settings = config.strategy.name, cast(DpclsSettings, config.trainer)
         # A network can memorise its soft labels, so it guides them less well than a site's own
         # regression does, unless the site is tiny. A shared regression is better than either.
-        sizes = np.array(list(traits.labelled.values()), float)
+        sizes = np.array(list(info.labelled.values()), float)
         local = strategy == "solo" or (strategy != "ridge" and sizes.mean() >= _LEAST_EXACT_ROWS)
         quick = (sizes**3).sum() <= _QUICK_EXACT_ROWS**3
         exact = config.flat().get("trainer.exact", bool(quick and (local or len(sizes) == 1)))
@@ -49,7 +72,7 @@ class Dpcls(CovarianceTrainer):
             defaults |= {"rounds": _PASSES, "trainer.warm-up": 0}
             defaults["model.name"] = "linear" if settings.kernel == "linear" else "fourier"
             if exact:  # no Gram matrix is formed, so the features can be many
-                defaults["model.hidden"] = min(2**14, 2**25 // int(np.prod(traits.shape)))
+                defaults["model.hidden"] = min(2**14, 2**25 // int(np.prod(info.shape)))
             else:  # the paper's values suit the exact form
                 defaults |= {"trainer.alpha": 0.02, "trainer.ridge": 0.075}
                 if len(sizes) <= _FEW_SITES and sizes.sum() <= _FEW_ROWS:
@@ -57,9 +80,9 @@ class Dpcls(CovarianceTrainer):
         return defaults
 
     @classmethod
-    def check(cls, config: Config, traits: Traits) -> None:
-        check_size(traits.labelled)
-        site, rows = max(traits.labelled.items(), key=lambda item: item[1])
+    def check(cls, config: Config, info: DatasetInfo) -> None:
+        check_size(info.labelled)
+        site, rows = max(info.labelled.items(), key=lambda item: item[1])
         if cast(DpclsSettings, config.trainer).exact and rows > MAX_EXACT_ROWS:
             raise InputError(
                 f"trainer.exact: {site} has {rows:,} labelled rows, and the exact solver takes at "
@@ -67,11 +90,28 @@ class Dpcls(CovarianceTrainer):
                 "with strategy.name=ridge."
             )
 
-    @cached_property
-    def settings(self) -> DpclsSettings:
-        return cast(DpclsSettings, self.config.trainer)
+    @classmethod
+    def init(cls, federation: Federation, config: Config) -> tuple[Tensors, Tensors]:
+        if (settings := cast(DpclsSettings, config.trainer)).exact:
+            return {}, {}
+        rows: Counter[tuple[int, ...]] = Counter()
+        for site in federation.gather(list_sets, None).values():
+            rows.update({tuple(held): count for held, count in site.sets})
+        chosen, classes = rows.most_common(settings.max_sets), len(label_counts(federation.sites))
+        sets, totals = torch.zeros(2, len(chosen), classes)
+        for place, (held, count) in enumerate(chosen):
+            sets[place, list(held)], totals[place, list(held)] = 1, count / len(held)
+        return {"sets": sets}, {"totals": totals}
 
-    def soft_labels(self, site: Site, role: Role) -> Array | None:
+    @classmethod
+    def statistics(cls, site: Site, config: Config, constants: Tensors) -> Tensors:
+        inside = site.cached(
+            "sets", lambda: membership(site.evidence, constants["sets"].numpy() > 0)
+        )
+        enough = inside.sum(1) >= config.privacy.least_rows
+        return {"totals": torch.from_numpy(inside @ site.memberships.numpy() * enough[:, None])}
+
+    def soft_labels(self, site: Site, model: ModelOutputs) -> Array | None:
         if not is_ambiguous(site.evidence).any():
             return None
         known = is_informative(site.evidence)
@@ -79,8 +119,8 @@ class Dpcls(CovarianceTrainer):
             if "soft" in site.state:
                 return None
             confidences = self._solve(site, known)
-        elif self.request.round > self.settings.warm_up * self.config.rounds:
-            confidences = self._one_pass(site, known, role.opinion(site))
+        elif site.round > self.settings.warm_up * self.config.rounds:
+            confidences = self._one_pass(site, known, model.probabilities())
         else:
             return None
         soft = np.zeros(site.evidence.shape, np.float32)
@@ -99,12 +139,12 @@ class Dpcls(CovarianceTrainer):
         """The shared model stands for the regression, and has been fitted since the last pass."""
         settings, candidates = self.settings, site.evidence[known]
         sets, totals = self._sets(site, candidates, known)
-        if stored := part("dpcls", site.state):
+        if stored := strip_prefix("dpcls", site.state):
             variables = SetDissimilarity(**{name: t.numpy() for name, t in stored.items()})
         else:
             variables = SetDissimilarity.start(candidates, len(sets))
         variables = variables.step(
-            (self.request.round - 1) * _PASSES // self.config.rounds,
+            (site.round - 1) * _PASSES // self.config.rounds,
             fitted[known],
             candidates,
             nearest_graph(site, settings.neighbours, known),
@@ -114,12 +154,12 @@ class Dpcls(CovarianceTrainer):
             settings.beta,
         )
         arrays = {name: np.ascontiguousarray(a, np.float32) for name, a in vars(variables).items()}
-        site.remember(under("dpcls", {name: torch.from_numpy(a) for name, a in arrays.items()}))
+        site.store(add_prefix("dpcls", {name: torch.from_numpy(a) for name, a in arrays.items()}))
         return variables.confidences
 
     def _sets(self, site: Site, candidates: Candidates, known: Candidates) -> tuple[Any, Array]:
         """Return the federation's sets and their totals, or the site's own if it is alone."""
-        if shared := part("sets", self.request.arrays):
-            return shared["classes"].numpy() > 0, shared["totals"].numpy()
+        if (shared := self._inputs.constants.get("dpcls.sets")) is not None:
+            return shared.numpy() > 0, self._inputs.totals["dpcls.totals"].numpy()
         sets = common_sets(candidates)[0][: self.settings.max_sets]
         return sets, membership(candidates, sets) @ site.memberships.numpy()[known]

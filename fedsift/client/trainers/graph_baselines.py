@@ -3,53 +3,45 @@
 So they use only the edges within a site: any other would cost exchanges in every step.
 """
 
-from __future__ import annotations
-
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, ClassVar, cast
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from fedsift.client.trainers.base import Batch, Trainer
 from fedsift.client.trainers.on_graph import all_logits, first_layer_norm, recipe
 from fedsift.config.schema import Config
 from fedsift.config.trainers import DiffusionSettings
-from fedsift.data.traits import Traits
-from fedsift.errors import InputError
+from fedsift.core.errors import InputError
+from fedsift.core.site import Site
+from fedsift.core.stats import DatasetInfo
+from fedsift.core.trainer import Batch, Trainer
 from fedsift.methods.losses import cross_entropy
 from fedsift.methods.pta import Diffusion
 from fedsift.models.backbones import SHALLOW
 from fedsift.models.network import Network
 from fedsift.models.sparse_matrix import SparseMatrix
 
-if TYPE_CHECKING:
-    from fedsift.client.site import Site
-
 
 class Mlp(Trainer):
     """PTA's baseline that ignores the edges."""
 
+    settings: DiffusionSettings
     models: ClassVar[tuple[str, ...]] = SHALLOW
     rate: ClassVar[float] = 0.01
     changes: ClassVar[dict[str, Any]] = {"model.dropout": 0.5}
 
     @classmethod
-    def defaults(cls, config: Config, traits: Traits) -> dict[str, Any]:
-        defaults = recipe(config, traits, cls.rate) | {"model.name": cls.models[0]}
+    def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
+        defaults = recipe(config, info, cls.rate) | {"model.name": cls.models[0]}
         return defaults | cls.changes
 
     @classmethod
-    def check(cls, config: Config, traits: Traits) -> None:
+    def check(cls, config: Config, info: DatasetInfo) -> None:
         name = cls.__name__.lower()
-        if not traits.graph:
+        if not info.graph:
             raise InputError(f"The trainer {name} needs a graph: an .npz file, or data.edges.")
         if config.model.name not in cls.models:
             raise InputError(f"The trainer {name} needs model.name={cls.models[0]}.")
-
-    @cached_property
-    def settings(self) -> DiffusionSettings:
-        return cast(DiffusionSettings, self.config.trainer)
 
     def spread(self, network: Network, logits: Tensor, graph: SparseMatrix) -> Tensor:
         """Return the logits after propagation under Â."""
@@ -68,7 +60,7 @@ class Mlp(Trainer):
             assert site.graph
             return SparseMatrix.of(Diffusion(site.graph.inner).matrix, self.device)
 
-        graph = site.resident("normalised", normalised)
+        graph = site.cached("normalised", normalised)
         return self.spread(network, all_logits(network, site, self.device), graph)
 
 

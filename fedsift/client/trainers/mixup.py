@@ -1,11 +1,9 @@
 """mixup (Zhang et al., ICLR 2018)."""
 
-from typing import cast
-
 from torch import Tensor
 
-from fedsift.client.trainers.base import Batch, Trainer
 from fedsift.config.trainers import MixupSettings
+from fedsift.core.trainer import Batch, Trainer
 from fedsift.methods.losses import mixup_loss
 from fedsift.models.network import Network
 
@@ -13,6 +11,8 @@ from fedsift.models.network import Network
 class Mixup(Trainer):
     """Train on blends of two rows and of their labels."""
 
+    settings: MixupSettings
+
     def loss(self, network: Network, batch: Batch) -> Tensor:
-        alpha = cast(MixupSettings, self.config.trainer).mixup
+        alpha = self.settings.mixup
         return mixup_loss(network, batch.rows, batch.targets, alpha, batch.rng)

@@ -1,18 +1,12 @@
 """The graph of a site's nearest rows, for trainers that are given none."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING
-
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsift.core.errors import InputError
+from fedsift.core.site import Site
 from fedsift.data.graph import Adjacency
-from fedsift.errors import InputError
 from fedsift.methods.neighbours import neighbour_graph
-
-if TYPE_CHECKING:
-    from fedsift.client.site import Site
 
 MAX_ROWS = 200_000  # the search compares every pair
 
@@ -28,4 +22,4 @@ def check_size(rows: dict[str, int]) -> None:
 def nearest_graph(site: Site, neighbours: int, among: NDArray[np.bool_] | None = None) -> Adjacency:
     """Return the graph over the site's rows, or over some of them."""
     chosen = slice(None) if among is None else among
-    return site.resident("nearest", lambda: neighbour_graph(site.flat_rows()[chosen], neighbours))
+    return site.cached("nearest", lambda: neighbour_graph(site.flat_rows()[chosen], neighbours))

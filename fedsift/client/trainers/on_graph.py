@@ -1,40 +1,36 @@
 """What PTA and its baselines share: the published recipe, and a site's rows as one matrix."""
 
-from __future__ import annotations
-
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fedsift.config.schema import Config
-from fedsift.data.traits import Traits, is_sparse
+from fedsift.core.site import Site
+from fedsift.core.stats import SPARSE, DatasetInfo
 from fedsift.models.heads import Shallow, scaled
 from fedsift.models.network import Network
 from fedsift.models.sparse_matrix import SparseMatrix
 
-if TYPE_CHECKING:
-    from fedsift.client.site import Site
 
-
-def recipe(config: Config, traits: Traits, published_rate: float) -> dict[str, Any]:
+def recipe(config: Config, info: DatasetInfo, published_rate: float) -> dict[str, Any]:
     """Return the defaults for a shallow network that takes all of a site's rows in each step."""
     common = {"model.name": "shallow", "trainer.batch-size": 0, "trainer.weight-decay": 0}
-    if traits.stopping:
+    if info.stopping:
         common["trainer.schedule"] = "constant"
     if config.strategy.name == "fedsgd":
         return common | {
-            "rounds": 2000 if traits.stopping else 200,
+            "rounds": 2000 if info.stopping else 200,
             "patience": 100,
-            "model.scaling": "sum" if traits.sparse else "none",
-            "trainer.learning-rate": published_rate if traits.sparse else 0.01,
+            "model.scaling": "sum" if info.sparse else "none",
+            "trainer.learning-rate": published_rate if info.sparse else 0.01,
         }
     # Adam at those rates needs its state, and drifts far at a site that holds few classes.
     return common | {
-        "rounds": 200 if traits.stopping else 40,
-        "model.scaling": "length" if traits.sparse or not traits.images else "none",
+        "rounds": 200 if info.stopping else 40,
+        "model.scaling": "length" if info.sparse or not info.images else "none",
         "trainer.epochs": 10,
-        "trainer.learning-rate": 0.5 if traits.sparse else 0.1,
+        "trainer.learning-rate": 0.5 if info.sparse else 0.1,
     }
 
 
@@ -42,11 +38,12 @@ def all_logits(network: Network, site: Site, device: str) -> Tensor:
     """Return a shallow network's outputs for all rows, using their zeros if there are many."""
 
     def whole() -> Tensor | SparseMatrix:
-        if not is_sparse(site.rows.numpy()):
+        rows = site.features
+        if rows.ndim != 2 or (rows != 0).mean() >= SPARSE or rows.min() < 0:
             return site.rows.to(device)
         return SparseMatrix.of(scaled(site.rows, network.architecture.scaling).numpy(), device)
 
-    logits: Tensor = network(site.resident("whole", whole))
+    logits: Tensor = network(site.cached("whole", whole))
     return logits
 
 

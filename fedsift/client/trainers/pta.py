@@ -1,60 +1,49 @@
 """PTA, for graphs. The maths is in `methods.pta`."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from functools import cached_property
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedsift.client.trainers.base import Batch
-from fedsift.client.trainers.cova import CovarianceTrainer
 from fedsift.client.trainers.nearest import check_size, nearest_graph
 from fedsift.client.trainers.on_graph import all_logits, first_layer_norm, recipe
+from fedsift.client.trainers.relay import GraphTrainer, Step
 from fedsift.config.schema import Config
 from fedsift.config.trainers import PtaSettings
-from fedsift.data.traits import Traits
+from fedsift.core.site import Site
+from fedsift.core.stats import DatasetInfo
+from fedsift.core.trainer import Batch, ModelOutputs
 from fedsift.methods.neighbours import Array
 from fedsift.methods.propagation import as_shares
 from fedsift.methods.pta import Diffusion, adaptive_loss, exponent
 from fedsift.models.backbones import SHALLOW
 from fedsift.models.network import Network
 
-if TYPE_CHECKING:
-    from fedsift.client.site import Site
-    from fedsift.strategies.base import Role
-
 _LOSS_WEIGHT = {"adaptive": 0.05, "static": 0.05, "dynamic": 10.0}
 
 
-class Pta(CovarianceTrainer):
+class Pta(GraphTrainer):
     """For graphs: propagate the labels, then train on them as the model comes to believe them."""
 
-    infers_labels = True
+    settings: PtaSettings
     overweighs = True  # a node with many labelled neighbours
-    needs_labels = False
-    relays = ("labels", "scores")
+    stages = ("labels", "scores")
 
     @classmethod
-    def defaults(cls, config: Config, traits: Traits) -> dict[str, Any]:
+    def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
         if config.strategy.name == "fedcova" or config.model.name not in ("auto", *SHALLOW):
             return {}
         static = cast(PtaSettings, config.trainer).form == "static"
-        return recipe(config, traits, 0.01 if static else 0.1)
+        return recipe(config, info, 0.01 if static else 0.1)
 
     @classmethod
-    def check(cls, config: Config, traits: Traits) -> None:
-        if not traits.graph:
-            check_size(traits.rows)
+    def check(cls, config: Config, info: DatasetInfo) -> None:
+        if not info.graph:
+            check_size(info.rows)
 
-    @cached_property
-    def settings(self) -> PtaSettings:
-        return cast(PtaSettings, self.config.trainer)
-
-    def soft_labels(self, site: Site, role: Role) -> Array:
+    def soft_labels(self, site: Site, model: ModelOutputs) -> Array:
         def diffuse() -> Array:
             start = site.hard_memberships()
             return self._diffusion(site).run(start, self.settings.steps, clamp=True)
@@ -62,11 +51,11 @@ class Pta(CovarianceTrainer):
         if (relayed := site.state.get("relayed.labels")) is not None:
             soft = relayed.numpy()
         else:
-            soft = site.resident("diffused", diffuse, version=site.labels.numpy().tobytes())
+            soft = site.cached("diffused", diffuse, version=site.labels.numpy().tobytes())
         # The covariance loss has no probabilities of its own to weight the labels by.
-        if self.head == "covariance" and self.request.round > 1:
-            epoch = (self.request.round - 1) * self.settings.epochs
-            soft = soft * role.opinion(site) ** exponent(self.settings.form, epoch)
+        if self.head == "covariance" and site.round > 1:
+            epoch = (site.round - 1) * self.settings.epochs
+            soft = soft * model.probabilities() ** exponent(self.settings.form, epoch)
         return np.asarray(soft)
 
     def loss(self, network: Network, batch: Batch) -> Tensor:
@@ -80,36 +69,38 @@ class Pta(CovarianceTrainer):
         loss = adaptive_loss(logits, batch.targets, exponent(settings.form, batch.epoch))
         # The published loss is weight / C times a sum over all nodes. Dividing all of it by
         # that factor gives a mean, which sites can average.
-        nodes: int = self.request.options.get("rows", len(batch.site.evidence))
+        nodes = self._inputs.rows or len(batch.site.evidence)
         factor = _LOSS_WEIGHT[settings.form] / logits.shape[1] * nodes
         return loss + settings.penalty / factor * first_layer_norm(network)
 
-    def outputs(self, network: Network, site: Site) -> Tensor:
+    def outputs(self, network: Network, site: Site) -> Tensor | None:
         if not self._takes_whole(network):
-            return super().outputs(network, site)
+            return None
         with torch.no_grad():
             return all_logits(network.eval(), site, self.device).cpu()
 
-    def predict(self, site: Site, opinion: Callable[[], Array]) -> Array | None:
+    def predict(self, site: Site, probabilities: Callable[[], Array]) -> Array | None:
         if self.settings.fast:
             return None
         if (relayed := site.state.get("relayed.scores")) is not None:
             return as_shares(relayed.numpy())
-        return as_shares(self._diffusion(site).run(opinion(), self.settings.steps))
+        return as_shares(self._diffusion(site).run(probabilities(), self.settings.steps))
 
-    def relay(self, site: Site, role: Role, inflow: Array | None) -> tuple[Array, bool]:
+    def step(
+        self, site: Site, step: Step, inflow: Array | None, probabilities: Callable[[], Array]
+    ) -> tuple[Array, bool]:
         assert site.graph
-        stage, settings = self.request.options["stage"], self.settings
+        stage, settings = step.stage, self.settings
         diffusion = Diffusion(site.graph.inner, settings.teleport, site.graph.leak())
         if inflow is None:
-            start = values = site.hard_memberships() if stage == "labels" else role.opinion(site)
+            start = values = site.hard_memberships() if stage == "labels" else probabilities()
         else:
             start, values = (site.state[f"relayed.{key}"].numpy() for key in ("start", stage))
             values = diffusion.step(values, start, stage == "labels", inflow)
         kept = {"relayed.start": start, f"relayed.{stage}": values}
-        site.remember({key: torch.tensor(a, dtype=torch.float32) for key, a in kept.items()})
+        site.store({key: torch.tensor(a, dtype=torch.float32) for key, a in kept.items()})
         steps = 0 if stage == "scores" and settings.fast else settings.steps
-        return diffusion.scale * values, self.request.options["step"] >= steps
+        return diffusion.scale * values, step.number >= steps
 
     def _diffusion(self, site: Site) -> Diffusion:
         def build() -> Diffusion:
@@ -117,7 +108,7 @@ class Pta(CovarianceTrainer):
             weights = given.inner if given else nearest_graph(site, self.settings.neighbours)
             return Diffusion(weights, self.settings.teleport)
 
-        return site.resident("diffusion", build)
+        return site.cached("diffusion", build)
 
     def _takes_whole(self, network: Network) -> bool:
         plain = self.settings.augment == "none" and not self.settings.batch_size

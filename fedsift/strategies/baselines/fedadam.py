@@ -1,22 +1,16 @@
-"""FedAdam (Reddi et al., ICLR 2021), by Flower's own strategy."""
-
-from functools import cached_property
-from typing import cast
+"""FedAdam (Reddi et al., ICLR 2021): w ← w + η m / (√v + τ). The step is Flower's."""
 
 from flwr.serverapp import strategy as flower
 
 from fedsift.config.strategies import FedAdamSettings
-from fedsift.strategies.baselines.flower import ServerOptimiser
+from fedsift.strategies.from_flower import OptimizerState, ServerOptimizer
 
 
-class FedAdam(ServerOptimiser):
+class FedAdam(ServerOptimizer[OptimizerState]):
     """Adam on the server, with the sites' mean change in place of a gradient."""
 
-    memory = ("flower.m_t", "flower.v_t")
+    settings: FedAdamSettings
 
-    @cached_property
-    def flower(self) -> flower.FedAdam:
-        settings = cast(FedAdamSettings, self.config.strategy)
-        return flower.FedAdam(
-            eta=settings.server_rate, beta_1=settings.server_momentum, tau=settings.adaptivity
-        )
+    def optimizer(self) -> flower.FedAdam:
+        own = self.settings
+        return flower.FedAdam(eta=own.server_rate, beta_1=own.server_momentum, tau=own.adaptivity)

@@ -1,22 +1,16 @@
-"""FedAvgM (Hsu, Qi and Brown, 2019), by Flower's own strategy."""
-
-from functools import cached_property
-from typing import cast
+"""FedAvgM (Hsu, Qi and Brown, 2019): v ← βv + (w − mean), w ← w − ηv. The step is Flower's."""
 
 from flwr.serverapp import strategy as flower
 
 from fedsift.config.strategies import FedAvgMSettings
-from fedsift.strategies.baselines.flower import ServerOptimiser
+from fedsift.strategies.from_flower import S, ServerOptimizer
 
 
-class FedAvgM(ServerOptimiser):
+class FedAvgM(ServerOptimizer[S]):
     """FedAvg with momentum on the server."""
 
-    memory = ("flower.momentum_vector",)
+    settings: FedAvgMSettings
 
-    @cached_property
-    def flower(self) -> flower.FedAvgM:
-        settings = cast(FedAvgMSettings, self.config.strategy)
-        return flower.FedAvgM(
-            server_learning_rate=settings.server_rate, server_momentum=settings.server_momentum
-        )
+    def optimizer(self) -> flower.FedAvgM:
+        rate, momentum = self.settings.server_rate, self.settings.server_momentum
+        return flower.FedAvgM(server_learning_rate=rate, server_momentum=momentum)

@@ -1,36 +1,35 @@
 """FedCorr (Xu et al., CVPR 2022): find the noisy sites, relabel them, then train as usual.
 
-In the first stage, a round is one pass in which the sites train one after another.
+1. For T₁ rounds, the sites train one after another, with mixup and a pull β μ_k ‖w_k − w‖², μ_k
+   being a site's estimated noise. A mixture on their summed intrinsic dimensions marks the noisy
+   ones, which relabel their rows of largest loss.
+2. FedAvg on the sites with μ_k ≤ κ. Then the others relabel all rows that the model is sure of.
+3. FedAvg on all sites.
 """
 
-from __future__ import annotations
-
-from collections.abc import Iterable
-from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from dataclasses import dataclass, field, replace
+from typing import Annotated
 
 import torch
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord
-from flwr.serverapp import Grid
 from torch import Tensor
 
-from fedsift.config.schema import Config
+from fedsift.client.context import TaskContext
+from fedsift.client.training import ModelRequest, Trained
 from fedsift.config.strategies import FedCorrSettings
-from fedsift.data.evidence import NO_LABEL
-from fedsift.messages.courier import Courier
-from fedsift.messages.records import Answer, Figures, Reply, Request, to_arrays, to_state
+from fedsift.core.evidence import NO_LABEL
+from fedsift.core.federation import add_up
+from fedsift.core.fields import Like, Number, Share
+from fedsift.core.seeds import generator
+from fedsift.core.strategy import Metrics
+from fedsift.core.task import task
+from fedsift.core.tensors import Tensors
+from fedsift.core.trainer import Batch
 from fedsift.methods.averaging import apply_mean_change, weighted_change
 from fedsift.methods.losses import mixup_loss, row_losses, squared_distance
 from fedsift.methods.mixture import upper_component
-from fedsift.models.card import ModelCard
-from fedsift.models.network import Network, State, part, under
-from fedsift.seeds import generator
-from fedsift.strategies.base import training_metrics
-from fedsift.strategies.fedavg import FedAvg, FedAvgRole
-
-if TYPE_CHECKING:
-    from fedsift.client.site import Site
-    from fedsift.client.trainers.base import Batch
+from fedsift.models.network import Network
+from fedsift.strategies.fedavg import FedAvg, FedAvgState, train
+from fedsift.strategies.participants import sample, training_metrics
 
 _NEIGHBOURS = 20
 _MEASURED_ROWS = 4000  # distances are taken between all pairs of these
@@ -46,105 +45,111 @@ def intrinsic_dimension(points: Tensor) -> float:
     return float((-1 / logs.clamp(max=-1e-3)).mean())
 
 
-class FedCorrRole(FedAvgRole):
-    tasks = (*FedAvgRole.tasks, "visit", "estimate", "correct")
-
-    @property
-    def settings(self) -> FedCorrSettings:
-        return cast(FedCorrSettings, self.config.strategy)
-
-    def visit(self, site: Site) -> Answer:
-        """Train with mixup and the proximal term. Keep each row's loss, and report the LID."""
-        pull = self.settings.proximal * self.request.options["noise"]
-
-        def loss(network: Network, batch: Batch) -> Tensor:
-            mixed = mixup_loss(network, batch.rows, batch.targets, self.settings.mixup, batch.rng)
-            return mixed + pull * squared_distance(network, self.weights) if pull else mixed
-
-        trained, figures = site.train(self.weights, loss)
-        logits, targets = site.outputs(trained), site.memberships
-        site.remember({"losses": row_losses(logits, targets).where(targets.any(1), 0)})
-        change = under("network", weighted_change(self.weights, trained, 1))
-        return Answer(change, figures | {"dimension": intrinsic_dimension(logits.softmax(1))})
-
-    def estimate(self, site: Site) -> Answer:
-        """Estimate the noise from those losses, and relabel the rows with the largest."""
-        single = (site.labels != NO_LABEL).nonzero().flatten()
-        losses = site.state["losses"][single]
-        noisy = int(upper_component(losses.numpy()).sum())
-        worst = losses.argsort(descending=True, stable=True)
-        self._relabel(site, single[worst[: int(self.settings.correct_rows * noisy)]])
-        return Answer(figures={"noise": noisy / max(len(single), 1)})
-
-    def correct(self, site: Site) -> Answer:
-        self._relabel(site, (site.labels != NO_LABEL).nonzero().flatten())
-        return Answer()
-
-    def _relabel(self, site: Site, rows: Tensor) -> None:
-        confidence, predicted = self.scores(site).softmax(1).max(1)
-        chosen = torch.zeros(len(predicted), dtype=torch.bool).index_fill(0, rows, True)
-        chosen &= confidence > self.settings.threshold
-        if site.fixed is not None:
-            chosen &= ~torch.tensor(site.fixed)
-        site.relabel(predicted.where(chosen, site.labels))
+@dataclass(frozen=True, kw_only=True)
+class TurnRequest(ModelRequest):
+    noise: float  # μ_k
 
 
-class FedCorr(FedAvg):
+@dataclass(frozen=True, kw_only=True)
+class Turn(Trained):
+    """Its own network, which the next site gets, and the intrinsic dimension of its predictions."""
+
+    change: Annotated[Tensors, Like("model.weights")]
+    dimension: Number
+
+
+@task
+def train_in_turn(context: TaskContext, request: TurnRequest) -> Turn:
+    settings, weights = context.settings, request.model.weights
+    pull: float = settings.proximal * request.noise
+
+    def loss(network: Network, batch: Batch) -> Tensor:
+        mixed = mixup_loss(network, batch.rows, batch.targets, settings.mixup, batch.rng)
+        return mixed + pull * squared_distance(network, weights) if pull else mixed
+
+    trained, rows, summed = context.train(weights, loss)
+    logits, targets = context.outputs(trained), context.site.memberships
+    context.site.store({"losses": row_losses(logits, targets).where(targets.any(1), 0)})
+    change, dimension = weighted_change(weights, trained, 1), intrinsic_dimension(logits.softmax(1))
+    return Turn(rows=rows, loss=summed, change=change, dimension=dimension)
+
+
+@dataclass(frozen=True)
+class NoiseEstimate:
+    """The share of its rows whose loss is in the upper part of a mixture."""
+
+    noise: Share
+
+
+@task
+def estimate_noise(context: TaskContext, request: ModelRequest) -> NoiseEstimate:
+    """Also relabel the rows with the largest losses."""
+    single = (context.site.labels != NO_LABEL).nonzero().flatten()
+    losses = context.site.state["losses"][single]
+    noisy = int(upper_component(losses.numpy()).sum())
+    worst = losses.argsort(descending=True, stable=True)
+    _relabel(context, request, single[worst[: int(context.settings.correct_rows * noisy)]])
+    return NoiseEstimate(noisy / max(len(single), 1))
+
+
+@task
+def relabel(context: TaskContext, request: ModelRequest) -> None:
+    _relabel(context, request, (context.site.labels != NO_LABEL).nonzero().flatten())
+
+
+def _relabel(context: TaskContext, request: ModelRequest, rows: Tensor) -> None:
+    site, (confidence, predicted) = context.site, request.model.scores(context).softmax(1).max(1)
+    chosen = torch.zeros(len(predicted), dtype=torch.bool).index_fill(0, rows, True)
+    chosen &= confidence > context.settings.threshold
+    if site.fixed is not None:
+        chosen &= ~torch.tensor(site.fixed)
+    site.relabel(predicted.where(chosen, site.labels))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FedCorrState(FedAvgState):
+    dimensions: dict[str, float] = field(default_factory=dict)  # summed over the passes
+    noise: dict[str, float] = field(default_factory=dict)  # μ_k of the sites that are marked noisy
+
+
+class FedCorr(FedAvg[FedCorrState]):
     """Find noisy sites by the dimension of their predictions, and relabel them from clean ones."""
 
-    role = FedCorrRole
-    memory = ("dimensions", "noise")
+    settings: FedCorrSettings
+    tasks, state_type = (train, train_in_turn, estimate_noise, relabel), FedCorrState
 
-    def __init__(self, config: Config, card: ModelCard, courier: Courier) -> None:
-        super().__init__(config, card, courier)
-        self.settings = cast(FedCorrSettings, config.strategy)
-        self.passes = min(self.settings.passes, max(config.rounds // 3, 1))
-        self.last_clean_round = (config.rounds + self.passes + 1) // 2
-        self.dimensions: dict[str, float] = {}  # summed over the passes
-        self.noise: dict[str, float] = {}  # of the sites that are taken for noisy
-        self.round = 0
+    def round(self, state: FedCorrState, number: int) -> tuple[FedCorrState, Metrics]:
+        if number <= self._passes:
+            return self._pass(state, number)
+        if number == self._last_clean_round + 1 and state.noise:
+            self.federation.gather(relabel, self.request(state), list(state.noise))
+        return super().round(state, number)
 
-    def able(self) -> list[str]:
-        able = super().able()
-        clean = [site for site in able if self.noise.get(site, 0) <= self.settings.clean_below]
-        return (clean or able) if self.passes < self.round <= self.last_clean_round else able
+    def participants(self, state: FedCorrState, number: int) -> list[str]:
+        clean = [s for s in self.able if state.noise.get(s, 0) <= self.settings.clean_below]
+        able = (clean or self.able) if number <= self._last_clean_round else self.able
+        return sample(self.config, able, number)
 
-    def configure_train(
-        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
-    ) -> Iterable[Message]:
-        self.round, self.sent = server_round, to_state(arrays)
-        if server_round <= self.passes:
-            return []  # each site waits for the one before it, so `_pass` makes the exchanges
-        if server_round == self.last_clean_round + 1 and self.noise:
-            request = Request("correct", server_round, under("network", self.sent))
-            self.courier.exchange(request, list(self.noise))
-        return super().configure_train(server_round, arrays, config, grid)
+    def _pass(self, state: FedCorrState, number: int) -> tuple[FedCorrState, Metrics]:
+        dimensions, turns = dict(state.dimensions), dict[str, Turn]()
+        for place in generator(self.config.seed, "pass", round=number).permutation(len(self.able)):
+            noise = state.noise.get(site := self.able[place], 0)
+            request = TurnRequest(**vars(self.request(state)), noise=noise)
+            if summed := self.federation.sum(train_in_turn, request, [site]):
+                turn = summed.total
+                state = replace(state, weights=apply_mean_change(state.weights, turn.change, 1))
+                dimensions[site] = dimensions.get(site, 0) + turn.dimension
+                turns[site] = replace(turn, change={})
+        upper = upper_component(list(dimensions.values()))
+        noisy = [site for site, up in zip(dimensions, upper, strict=True) if up]
+        found = self.federation.gather(estimate_noise, self.request(state), noisy) if noisy else {}
+        state = replace(state, dimensions=dimensions, noise={s: f.noise for s, f in found.items()})
+        return state, training_metrics(add_up(train_in_turn, turns)) | {"noisy_sites": len(found)}
 
-    def aggregate_train(
-        self, server_round: int, replies: Iterable[Message]
-    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
-        if server_round > self.passes:
-            return super().aggregate_train(server_round, replies)
-        weights, visited = self._pass(server_round, self.sent)
-        for site, figures in visited.items():
-            self.dimensions[site] = self.dimensions.get(site, 0) + figures["dimension"]
-        upper = upper_component(list(self.dimensions.values()))
-        self.noise = {}
-        if noisy := [site for site, up in zip(self.dimensions, upper, strict=True) if up]:
-            request = Request("estimate", server_round, under("network", weights), tells=["noise"])
-            estimates = self.courier.exchange(request, noisy).figures
-            self.noise = {site: figures["noise"] for site, figures in estimates.items()}
-        metrics = training_metrics(Reply({}, visited, {}))
-        metrics["noisy_sites"] = len(self.noise)
-        return to_arrays(weights), metrics
+    @property
+    def _passes(self) -> int:
+        return min(self.settings.passes, max(self.config.rounds // 3, 1))
 
-    def _pass(self, round: int, weights: State) -> tuple[State, dict[str, Figures]]:
-        able, visited = self.able(), dict[str, Figures]()
-        for place in generator(self.config.seed, "pass", round=round).permutation(len(able)):
-            options = {"noise": self.noise.get(site := able[place], 0)}
-            request = replace(self.train_request(round, weights), task="visit", options=options)
-            request = replace(request, tells=[*request.tells, "dimension"])
-            if (reply := self.courier.exchange(request, [site])).figures:
-                weights = apply_mean_change(weights, part("network", reply.sums), 1)
-                visited |= reply.figures
-        return weights, visited
+    @property
+    def _last_clean_round(self) -> int:
+        return (self.config.rounds + self._passes + 1) // 2

@@ -1,37 +1,35 @@
 """FedNed (Lu et al., AAAI 2024): the networks of extremely noisy sites teach what not to predict.
 
-The server tries the sites' networks on 128 unlabelled public images, from another data set.
+The server tries the sites' networks on 128 unlabelled public images, from another data set. Those
+of high entropy are left out of the mean, which is then moved towards softmax(−their logits).
 """
 
-from __future__ import annotations
-
-from dataclasses import replace
-from typing import TYPE_CHECKING, cast
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.nn.functional import dropout, interpolate, one_hot
 
+from fedsift.client.context import TaskContext
+from fedsift.client.training import ModelRequest, Update, local_update
 from fedsift.config.schema import Config
 from fedsift.config.strategies import FedNedSettings
+from fedsift.core.errors import InputError
+from fedsift.core.seeds import generator
+from fedsift.core.stats import DatasetInfo
+from fedsift.core.task import task
+from fedsift.core.tensors import Tensors
+from fedsift.core.trainer import Batch
 from fedsift.data.built_in import load_built_in
-from fedsift.data.traits import Traits
-from fedsift.errors import InputError
-from fedsift.messages.courier import Courier
-from fedsift.messages.records import Answer
 from fedsift.methods.averaging import apply_mean_change, weighted_change
 from fedsift.methods.losses import row_losses
-from fedsift.models.card import ModelCard
 from fedsift.models.device import seeded
-from fedsift.models.network import Network, State, infer, state_of, under
+from fedsift.models.network import Network, infer, state_of
 from fedsift.models.optimizers import Adam
-from fedsift.seeds import generator
-from fedsift.strategies.aggregator import Aggregator, changes_in, weighted_mean
-from fedsift.strategies.fedavg import FedAvgRole
-
-if TYPE_CHECKING:
-    from fedsift.client.site import Site
-    from fedsift.client.trainers.base import Batch
+from fedsift.strategies.aggregator import PerSite, changes_in, weighted_mean
+from fedsift.strategies.fedavg import FedAvgState, train
 
 _PUBLIC_ROWS = 128
 _DROPOUT_PASSES = 10
@@ -67,67 +65,71 @@ def negative_distillation(logits: Tensor, teachers: Tensor) -> Tensor:
     return torch.kl_div(logits.log_softmax(1), (-teachers).softmax(2), 0).sum(2).mean()
 
 
-class FedNedRole(FedAvgRole):
-    tasks = (*FedAvgRole.tasks, "imitate")
+@task
+def imitate(context: TaskContext, request: ModelRequest) -> Update:
+    """Train a second network, on the shared model's confident predictions."""
+    scores = request.model.scores(context).to(context.config.device)
+    confidence, predicted = scores.softmax(1).max(1)
+    sure, labels = confidence > context.settings.threshold, one_hot(predicted, scores.shape[1])
 
-    def imitate(self, site: Site) -> Answer:
-        """Train a second network, on the shared model's confident predictions."""
-        scores = self.scores(site).to(self.config.device)
-        confidence, predicted = scores.softmax(1).max(1)
-        sure = confidence > cast(FedNedSettings, self.config.strategy).threshold
-        labels = one_hot(predicted, scores.shape[1])
+    def loss(network: Network, batch: Batch) -> Tensor:
+        losses = row_losses(network(batch.rows), labels[batch.indices])
+        return torch.mean(losses * sure[batch.indices])
 
-        def loss(network: Network, batch: Batch) -> Tensor:
-            losses = row_losses(network(batch.rows), labels[batch.indices])
-            return (losses * sure[batch.indices]).mean()
-
-        trained, figures = site.train(self.weights, loss)
-        change = weighted_change(self.weights, trained, figures["rows"])
-        return Answer(under("network", change), figures)
+    return local_update(context, request, loss)
 
 
-class FedNed(Aggregator):
+@dataclass(frozen=True, kw_only=True)
+class FedNedState(FedAvgState):
+    extreme: set[str] = field(default_factory=set)  # the sites that have been found extremely noisy
+
+
+class FedNed(PerSite[FedNedState]):
     """Leave the most uncertain networks out of the average, and steer away from what they say."""
 
-    role = FedNedRole
-    memory = ("extreme",)
-
-    def __init__(self, config: Config, card: ModelCard, courier: Courier) -> None:
-        super().__init__(config, card, courier)
-        self.settings = cast(FedNedSettings, config.strategy)
-        self.extreme: set[str] = set()  # the sites that have been found extremely noisy
-        self.public = public_rows(config, card.architecture.shape).to(config.device)
+    settings: FedNedSettings
+    tasks, state_type = (train, imitate), FedNedState
 
     @classmethod
-    def check(cls, config: Config, traits: Traits) -> None:
-        public_rows(config, traits.shape)
+    def check(cls, config: Config, info: DatasetInfo) -> None:
+        public_rows(config, info.shape)
 
-    def combined(self, round: int, changes: dict[str, State], rows: dict[str, int]) -> State:
-        if round <= self.settings.warm_up * self.config.rounds:
-            return weighted_mean(changes, rows)
-        bad = {site: change for site, change in changes.items() if site in self.extreme}
+    def aggregate(self, state: FedNedState, number: int, update: Any) -> FedNedState:
+        sent, (changes, rows) = state.weights, changes_in(update.updates)
+        if number <= self.settings.warm_up * self.config.rounds:
+            return replace(state, weights=apply_mean_change(sent, weighted_mean(changes, rows), 1))
+        bad = {site: change for site, change in changes.items() if site in state.extreme}
         if bad:
-            request = replace(self.train_request(round, self.sent), task="imitate")
-            changes = changes | changes_in(self.courier.exchange(request, list(bad)))[0]
-        with seeded(generator(self.config.seed, "uncertainty", round=round), self.config.device):
-            entropy = {s: uncertainty(self._moved(c), self.public) for s, c in changes.items()}
+            changes |= changes_in(self.federation.gather(imitate, self.request(state), [*bad]))[0]
+        with seeded(generator(self.config.seed, "uncertainty", round=number), self.config.device):
+            entropy = {
+                s: uncertainty(self._moved(sent, c), self._public) for s, c in changes.items()
+            }
         limit = self.settings.uncertainty * sum(entropy.values()) / len(entropy)
         extreme = {s: changes[s] for s in changes if entropy[s] > max(limit, min(entropy.values()))}
-        self.extreme |= extreme.keys()
-        mean = weighted_mean(changes, {s: rows[s] for s in changes if s not in extreme})
-        return self._distilled(mean, list((extreme | bad).values()))
+        change = weighted_mean(changes, {s: rows[s] for s in changes if s not in extreme})
+        if teachers := list((extreme | bad).values()):
+            change = self._distilled(sent, change, teachers)
+        weights = apply_mean_change(sent, change, 1)
+        return replace(state, weights=weights, extreme=state.extreme | extreme.keys())
 
-    def _distilled(self, change: State, bad: list[State]) -> State:
-        if not bad:
-            return change
-        teachers = torch.stack([infer(self._moved(each), self.public) for each in bad])
-        student = self._moved(change).eval()
+    def _distilled(self, sent: Tensors, change: Tensors, bad: list[Tensors]) -> Tensors:
+        teachers = torch.stack([infer(self._moved(sent, each), self._public) for each in bad])
+        student = self._moved(sent, change).eval()
         optimizer = Adam(student, self.settings.server_rate)
         for _ in range(self.settings.distil_steps):
-            negative_distillation(student(self.public), teachers.to(self.public)).backward()
+            negative_distillation(student(self._public), teachers.to(self._public)).backward()
             optimizer.step()
-        return weighted_change(self.sent, state_of(student), 1)
+        return weighted_change(sent, state_of(student), 1)
 
-    def _moved(self, change: State) -> Network:
-        self.network.load_state_dict(apply_mean_change(self.sent, change, 1))
-        return self.network
+    def _moved(self, sent: Tensors, change: Tensors) -> Network:
+        self._network.load_state_dict(apply_mean_change(sent, change, 1))
+        return self._network
+
+    @cached_property
+    def _network(self) -> Network:
+        return Network(self.spec.architecture).to(self.config.device)
+
+    @cached_property
+    def _public(self) -> Tensor:
+        return public_rows(self.config, self.spec.architecture.shape).to(self.config.device)

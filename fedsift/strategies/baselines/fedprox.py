@@ -1,39 +1,29 @@
-"""FedProx (Li et al., MLSys 2020). Flower's strategy sends μ, and leaves the term to the sites."""
+"""FedProx (Li et al., MLSys 2020): a site minimises F_k(w_k) + (μ / 2) ‖w_k − w‖²."""
 
-from __future__ import annotations
+from torch import Tensor
 
-from dataclasses import replace
-from typing import TYPE_CHECKING, cast
-
-from flwr.serverapp import strategy as flower
-
-from fedsift.config.strategies import FedProxSettings
-from fedsift.messages.records import Request
+from fedsift.client.context import TaskContext
+from fedsift.client.training import ModelRequest
+from fedsift.core.task import task
+from fedsift.core.trainer import Batch
 from fedsift.methods.losses import squared_distance
-from fedsift.models.network import State
-from fedsift.strategies.baselines.flower import announce
-from fedsift.strategies.fedavg import FedAvg, FedAvgRole
-
-if TYPE_CHECKING:
-    from fedsift.client.site import Site
-    from fedsift.client.trainers.base import Loss
+from fedsift.models.network import Network
+from fedsift.strategies.fedavg import FedAvg, FedAvgState, scored_update
+from fedsift.strategies.stopping import ScoredUpdate
 
 
-class FedProxRole(FedAvgRole):
-    def loss_for(self, site: Site) -> Loss:
-        mu = self.request.options["proximal-mu"]
-        return lambda network, batch: (
-            site.trainer.loss(network, batch) + mu / 2 * squared_distance(network, self.weights)
-        )
+@task
+def train(context: TaskContext, request: ModelRequest) -> ScoredUpdate:
+    mu: float = context.settings.proximal
+
+    def loss(network: Network, batch: Batch) -> Tensor:
+        own = context.trainer.loss(network, batch)
+        return own + mu / 2 * squared_distance(network, request.model.weights)
+
+    return scored_update(context, request, loss)
 
 
-class FedProx(FedAvg):
+class FedProx(FedAvg[FedAvgState]):
     """FedAvg, with each site held near the shared network."""
 
-    role = FedProxRole
-
-    def train_request(self, round: int, weights: State) -> Request:
-        mu = cast(FedProxSettings, self.config.strategy).proximal
-        options = announce(flower.FedProx(proximal_mu=mu), round, {})
-        plain = super().train_request(round, weights)
-        return replace(plain, options=plain.options | dict(options))
+    tasks = (train,)

@@ -1,21 +1,34 @@
-"""Krum and Multi-Krum (Blanchard et al., NeurIPS 2017), by Flower's own selection."""
+"""Krum and Multi-Krum (Blanchard et al., NeurIPS 2017), by Flower's own selection.
 
-from typing import cast
+A site's score is the sum of squared distances to its n − f − 2 nearest sites. The lowest m count.
+"""
 
-from flwr.serverapp.strategy.multikrum import select_multikrum
+from typing import Any
 
-from fedsift.config.strategies import KrumSettings
-from fedsift.models.network import State
-from fedsift.strategies.aggregator import Aggregator, weighted_mean
-from fedsift.strategies.baselines.flower import as_content
+from flwr.app import MetricRecord
+from flwr.serverapp.strategy import MultiKrum
+
+from fedsift.core.tensors import Tensors
+from fedsift.models.network import without_statistics
+from fedsift.strategies.aggregator import Aggregator, Changes, weighted_mean
+from fedsift.strategies.from_flower import aggregate
 
 
 class Krum(Aggregator):
     """Keep the one site's network that lies closest to its neighbours."""
 
-    def combined(self, round: int, changes: dict[str, State], rows: dict[str, int]) -> State:
-        settings = cast(KrumSettings, self.config.strategy)
-        contents = {site: as_content(self.parameters_in(c)) for site, c in changes.items()}
-        faulty = int(settings.faulty * len(changes))
-        kept = set(map(id, select_multikrum(list(contents.values()), faulty, settings.selected)))
-        return weighted_mean(changes, {s: rows[s] for s, c in contents.items() if id(c) in kept})
+    def combined(self, round: int, changes: Changes, rows: dict[str, int]) -> Tensors:
+        settings: Any = self.config.strategy
+        kept: set[int] = set()
+
+        def note_selected(replies: list[Any], key: str) -> MetricRecord:
+            kept.update(reply["metrics"]["place"] for reply in replies)
+            return MetricRecord()
+
+        krum = MultiKrum(
+            num_malicious_nodes=int(settings.faulty * len(changes)),
+            num_nodes_to_select=settings.selected,
+            train_metrics_aggr_fn=note_selected,
+        )
+        aggregate(krum, round, map(without_statistics, changes.values()))
+        return weighted_mean(changes, {s: rows[s] for n, s in enumerate(changes) if n in kept})

@@ -2,13 +2,13 @@
 
 from flwr.serverapp.strategy import FedMedian
 
-from fedsift.models.network import State
-from fedsift.strategies.aggregator import Aggregator
-from fedsift.strategies.baselines.flower import aggregate
+from fedsift.core.tensors import Tensors
+from fedsift.strategies.aggregator import Aggregator, Changes
+from fedsift.strategies.from_flower import aggregate
 
 
 class Median(Aggregator):
     """Take each weight's median over the sites."""
 
-    def combined(self, round: int, changes: dict[str, State], rows: dict[str, int]) -> State:
+    def combined(self, round: int, changes: Changes, rows: dict[str, int]) -> Tensors:
         return aggregate(FedMedian(), round, changes.values())

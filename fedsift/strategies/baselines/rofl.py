@@ -2,30 +2,29 @@
 
 A row with a small loss is confident if the centroid nearest to its features is its label's.
 Confident rows are drawn to that centroid. The others take the shared model's prediction as label.
+The server's centroid is c_j ← Σ_k s_k c_j^k / Σ_k s_k, where s_k = cos(c_j, c_j^k).
 """
 
-from __future__ import annotations
-
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, cast
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import cosine_similarity, normalize, one_hot
 
-from fedsift.config.schema import Config
+from fedsift.client.context import TaskContext
+from fedsift.client.training import ModelRequest
 from fedsift.config.strategies import RoFLSettings
-from fedsift.messages.courier import Courier
-from fedsift.messages.records import Answer, Figures, Reply, Request
+from fedsift.core.federation import Summed
+from fedsift.core.fields import NON_NEGATIVE, Like, Shape
+from fedsift.core.task import task
+from fedsift.core.tensors import Tensors
+from fedsift.core.trainer import Batch
 from fedsift.methods.losses import cross_entropy, ramp, small_losses
 from fedsift.methods.withholding import is_common
-from fedsift.models.card import ModelCard
-from fedsift.models.network import Network, State, infer
-from fedsift.strategies.fedavg import FedAvg, FedAvgRole
-
-if TYPE_CHECKING:
-    from fedsift.client.site import Site
-    from fedsift.client.trainers.base import Batch, Loss
+from fedsift.models.network import Network, infer
+from fedsift.strategies.fedavg import FedAvg, FedAvgState, scored_update
+from fedsift.strategies.stopping import ScoredUpdate
 
 
 def class_means(features: Tensor, targets: Tensor) -> Tensor:
@@ -63,48 +62,58 @@ class CentroidLoss:
         return loss.add(distance, alpha=self.progress * self.settings.centroid)
 
 
-class RoFLRole(FedAvgRole):
-    def loss_for(self, site: Site) -> Loss:
-        settings, device = cast(RoFLSettings, self.config.strategy), self.config.device
-        progress = ramp(self.request.round, settings.warm_up * self.config.rounds)
-        centroids, pseudo_labels = self.request.arrays["centroids"], None
-        if (unknown := ~centroids.any(1, keepdim=True)).any():
-            own = class_means(site.embeddings(self.weights), site.memberships)
-            centroids = own.where(unknown, centroids)
-        if progress == 1:
-            pseudo_labels = one_hot(self.scores(site).argmax(1), len(centroids)).float().to(device)
-        forget = progress * self.config.noise.assumed_share(settings.forget_rate)
-        self.loss = CentroidLoss(settings, centroids.to(device), pseudo_labels, forget, progress)
-        return self.loss
-
-    def trained(self, site: Site, more_figures: Figures) -> Answer:
-        """Add the site's centroids, each weighted by its likeness to the shared one."""
-        answer = super().trained(site, more_figures)
-        shared, own = self.request.arrays["centroids"], self.loss.centroids.cpu()
-        likeness = cosine_similarity(shared, own).clamp(min=0).where(shared.any(1), own.any(1))
-        likeness = likeness * is_common(site.memberships, self.config.privacy.least_rows)
-        sums = {"centroids": likeness[:, None] * own, "likeness": likeness}
-        return Answer(answer.sums | sums, answer.figures)
+@dataclass(frozen=True, kw_only=True)
+class CentroidRequest(ModelRequest):
+    centroids: Tensor  # C × d; zeros for a class that has none yet
 
 
-class RoFL(FedAvg):
+@dataclass(frozen=True, kw_only=True)
+class CentroidUpdate(ScoredUpdate):
+    """As under fedavg, and each class's centroid, weighted by its likeness to the shared one."""
+
+    centroids: Annotated[Tensor, Like("centroids")]
+    likeness: Annotated[Tensor, Shape("classes"), NON_NEGATIVE]
+
+
+@task
+def train(context: TaskContext, request: CentroidRequest) -> CentroidUpdate:
+    site, config, model, shared = context.site, context.config, request.model, request.centroids
+    progress = ramp(site.round, context.settings.warm_up * config.rounds)
+    start, pseudo = shared, None
+    if (unknown := ~shared.any(1, keepdim=True)).any():
+        start = class_means(context.embeddings(model.weights), site.memberships).where(
+            unknown, shared
+        )
+    if progress == 1:
+        pseudo = one_hot(model.scores(context).argmax(1), len(shared)).float().to(config.device)
+    forget = progress * config.noise.assumed_share(context.settings.forget_rate)
+    loss = CentroidLoss(context.settings, start.to(config.device), pseudo, forget, progress)
+    update = scored_update(context, request, loss)
+    own = loss.centroids.cpu()
+    likeness = cosine_similarity(shared, own).clamp(min=0).where(shared.any(1), own.any(1))
+    likeness = likeness * is_common(site.memberships, config.privacy.least_rows)
+    return CentroidUpdate(**vars(update), centroids=likeness[:, None] * own, likeness=likeness)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoFLState(FedAvgState):
+    centroids: Tensor = field(default_factory=lambda: torch.zeros(0))
+
+
+class RoFL(FedAvg[RoFLState]):
     """Learn from small-loss rows, and trust a label only where the shared centroids agree."""
 
-    role = RoFLRole
-    memory = ("centroids",)
+    tasks, state_type = (train,), RoFLState
 
-    def __init__(self, config: Config, card: ModelCard, courier: Courier) -> None:
-        super().__init__(config, card, courier)
-        a = card.architecture
+    def init(self, weights: Tensors) -> RoFLState:
+        a = self.spec.architecture
         width = infer(Network(a), torch.zeros(1, *a.shape), "features").shape[1]
-        self.centroids = torch.zeros(a.classes, width)
+        return replace(super().init(weights), centroids=torch.zeros(a.classes, width))
 
-    def train_request(self, round: int, weights: State) -> Request:
-        plain, shape = super().train_request(round, weights), list(self.centroids.shape)
-        expects = plain.expects | {"centroids": shape, "likeness": shape[:1]}
-        return replace(plain, arrays=plain.arrays | {"centroids": self.centroids}, expects=expects)
+    def request(self, state: RoFLState) -> CentroidRequest:
+        return CentroidRequest(**vars(super().request(state)), centroids=state.centroids)
 
-    def absorb(self, reply: Reply) -> None:
-        likeness = reply.sums["likeness"][:, None]
-        mean = (reply.sums["centroids"] / likeness).float()
-        self.centroids = mean.where(likeness > 0, self.centroids)
+    def aggregate(self, state: RoFLState, number: int, update: Summed[Any]) -> RoFLState:
+        likeness = update.total.likeness[:, None]
+        centroids = (update.total.centroids / likeness).float().where(likeness > 0, state.centroids)
+        return replace(super().aggregate(state, number, update), centroids=centroids)

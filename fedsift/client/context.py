@@ -1,0 +1,105 @@
+"""What a task is given at a site: the site, its trainer, and the node's network to train with."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fedsift.config.schema import Config
+from fedsift.core.evidence import Evidence
+from fedsift.core.site import Site
+from fedsift.core.tensors import Tensors
+from fedsift.core.trainer import Batch, Loss, Trainer
+from fedsift.methods.audit import Verdicts
+from fedsift.methods.augment import AUGMENTATIONS
+from fedsift.models.device import seeded
+from fedsift.models.loop import batches, descend, epochs_of, start_training, steps_for
+from fedsift.models.network import Network, infer, state_of
+from fedsift.models.optimizers import optimizer_for
+
+
+@dataclass(frozen=True)
+class TaskContext:
+    site: Site  # the rows that train
+    config: Config
+    trainer: Trainer
+    initial_weights: Tensors  # those that follow from the seed
+    stopping: (
+        tuple[NDArray[np.bool_], Evidence] | None
+    )  # the rows set aside for it, and their labels
+    _network: Network
+
+    @property
+    def settings(self) -> Any:
+        """The strategy's own keys."""
+        return self.config.strategy
+
+    def network(self, weights: Tensors) -> Network:
+        """Return the node's one network, holding these weights until the next call."""
+        self._network.load_state_dict(weights)
+        return self._network
+
+    def outputs(self, weights: Tensors) -> Tensor:
+        """Return a network's outputs for every row, on the CPU."""
+        outputs = self.trainer.outputs(network := self.network(weights), self.site)
+        return infer(network, self.site.rows_on(self.config.device)) if outputs is None else outputs
+
+    def embeddings(self, weights: Tensors) -> Tensor:
+        return infer(self.network(weights), self.site.rows_on(self.config.device), "embedding")
+
+    def train(self, weights: Tensors, loss: Loss | None = None) -> tuple[Tensors, int, float]:
+        """Train from these weights. Return the new ones, and what `fit` does."""
+        network = self.network(weights)
+        rows, summed = self.fit(network, loss)
+        return state_of(network), rows, summed
+
+    def fit(
+        self, network: Network, loss: Loss | None = None, step: bool = True
+    ) -> tuple[int, float]:
+        """Train in place on the labelled rows. Return their number, and their summed loss.
+
+        Without ``step``, one pass leaves the gradient of the mean loss in the network instead.
+        """
+        site, settings, device = self.site, self.config.trainer, self.config.device
+        targets, rng, loss_of = site.memberships, site.rng(), loss or self.trainer.loss
+        labelled = targets.any(1).nonzero().flatten().numpy()
+        network.zero_grad()
+        if not (rows := len(labelled)):
+            return 0, 0.0
+        targets, epochs = targets.to(device), epochs_of(site.round, settings.epochs)
+        augment = partial(_augmented, settings.augment or "none", rng)
+
+        def losses() -> Iterator[Tensor]:
+            for epoch, chosen in batches(labelled, settings.batch_size, epochs, rng):
+                own = targets.index_select(0, chosen.to(device))
+                mean = loss_of(network, Batch(site, chosen, own, epoch, rng, augment))
+                yield mean if step else mean * (len(chosen) / rows)
+
+        start_training(network, rows)
+        optimizer = optimizer_for(network, self.config, site.round) if step else None
+        with seeded(site.rng("dropout"), device):
+            mean = float(descend(losses(), optimizer))
+        return rows, (mean if step else mean * steps_for(rows, settings.batch_size)) * rows
+
+
+@dataclass
+class AuditContext:
+    """For a task that also needs the rows which are held out from training."""
+
+    training: TaskContext
+    site: Site  # all rows, the training rows first
+    verdicts: Verdicts | None = None  # if a task sets them, the node writes the site's audit
+
+    @property
+    def held(self) -> int:
+        return len(self.site.evidence) - len(self.training.site.evidence)
+
+
+def _augmented(names: str, rng: np.random.Generator, rows: Tensor) -> Tensor:
+    for name in names.split("-") if names != "none" else ():
+        rows = AUGMENTATIONS[name](rows, rng)
+    return rows

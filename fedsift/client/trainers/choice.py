@@ -1,0 +1,38 @@
+"""Which trainer a site uses."""
+
+from fedsift.config.registry import STRATEGIES
+from fedsift.config.schema import Config
+from fedsift.core.evidence import is_ambiguous, is_informative
+from fedsift.data.site_data import SiteData, is_featureless
+
+AMBIGUOUS_ABOVE = 0.1  # of the labelled rows
+UNLABELLED_ABOVE = 0.5
+
+REASONS = {"pta": "a graph", "dpcls": "candidate sets", "labelprop": "most labels missing"}
+
+
+def asked_for(config: Config, site: str) -> str:
+    """Return the trainer that the settings name for a site, which may be auto."""
+    return (config.sites.trainers or {}).get(site, config.trainer.name)
+
+
+def named_trainer(config: Config, site: str) -> str:
+    """The same, with the strategy's own trainer for auto."""
+    name = asked_for(config, site)
+    return STRATEGIES.line(config.strategy.name).trainer if name == "auto" else name
+
+
+def trainer_for(config: Config, site: SiteData) -> str:
+    """Return the site's trainer. For auto, it follows from the site's own evidence."""
+    if asked_for(config, site.name) != "auto" or config.privacy.epsilon:  # a pick tells of labels
+        return named_trainer(config, site.name)
+    strategy = STRATEGIES.line(config.strategy.name)
+    evidence = site.evidence[: len(site.evidence) - site.held]
+    labelled = is_informative(evidence)
+    suits = {
+        "pta": site.graph is not None and not is_featureless(site.features),
+        "labelprop": 1 - labelled.mean() > UNLABELLED_ABOVE or site.graph is not None,
+        "dpcls": is_ambiguous(evidence).sum() > AMBIGUOUS_ABOVE * labelled.sum(),
+    }
+    suited = (name for name, fits in suits.items() if fits and strategy.runs(name))
+    return next(suited, strategy.trainer)

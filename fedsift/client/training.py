@@ -1,0 +1,108 @@
+"""What the strategies' training tasks share: the model as it is sent, and a site's update."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Annotated, ClassVar
+
+import numpy as np
+import torch
+from pydantic import PlainValidator
+from torch import Tensor
+
+from fedsift.client.context import TaskContext
+from fedsift.config.registry import TRAINERS
+from fedsift.core.codec import parse
+from fedsift.core.fields import Like, Number, RowCount
+from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
+from fedsift.core.trainer import Array, Loss, ModelOutputs, TrainerInputs
+from fedsift.methods.averaging import weighted_change
+from fedsift.models.network import infer
+
+NEGLIGIBLE = 1e-12  # a weight whose square root and its gradient float32 can still hold
+
+
+@dataclass(frozen=True)
+class SharedModel:
+    """The model in a request. A strategy with more than a network subclasses it."""
+
+    weights: Tensors
+    has_priors: ClassVar[bool] = True  # whether `scores` favours the common classes
+
+    def weights_at(self, context: TaskContext) -> Tensors:
+        return self.weights
+
+    def scores(self, context: TaskContext) -> Tensor:
+        """Return the n × C class scores by which the site's labels are judged."""
+        return context.outputs(self.weights_at(context))
+
+    def probabilities(self, context: TaskContext) -> Array:
+        return self.scores(context).softmax(1).numpy()
+
+    def classify(self, context: TaskContext, rows: Tensor) -> Tensor:
+        """Return the class scores of rows that took no part in training."""
+        return infer(context.network(self.weights_at(context)), rows)
+
+    def head_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Return the loss on m × C soft labels."""
+        return -(targets * outputs.log_softmax(1)).sum() / targets.sum()
+
+    def outputs_at(self, context: TaskContext) -> ModelOutputs:
+        return ModelOutputs(
+            partial(self.probabilities, context),
+            lambda: context.embeddings(self.weights_at(context)),
+        )
+
+
+AnyModel = Annotated[
+    SharedModel, PlainValidator(lambda value, info: parse(info.context["model_type"], value))
+]
+"""In a request, the `Strategy.model_type` of the run."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelRequest:
+    model: AnyModel
+    trainer: TrainerInputs = field(default_factory=TrainerInputs)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trained:
+    """The rows that trained, and the sum of their losses."""
+
+    rows: RowCount
+    loss: Number
+
+
+@dataclass(frozen=True, kw_only=True)
+class Update(Trained):
+    """The change to the network times the rows that trained, and their summed loss."""
+
+    change: Annotated[Tensors, Like("model.weights")]
+    statistics: Annotated[Tensors, Like("trainer.totals")] = field(default_factory=dict)
+
+
+def infer_labels(context: TaskContext, model: SharedModel) -> None:
+    """Have the trainer bring the site's soft labels up to date."""
+    site = context.site
+    if (inferred := context.trainer.soft_labels(site, model.outputs_at(context))) is not None:
+        soft = torch.from_numpy(np.where(inferred > NEGLIGIBLE, inferred, 0)).float()
+        if "soft" not in site.state or not soft.equal(site.state["soft"]):
+            site.store({"soft": soft.contiguous()})
+
+
+def local_update(context: TaskContext, request: ModelRequest, loss: Loss | None = None) -> Update:
+    """Train the shared network, on the trainer's loss or another."""
+    trained, rows, summed = context.train(weights := request.model.weights, loss)
+    change, statistics = weighted_change(weights, trained, rows), statistics_at(context, request)
+    return Update(rows=rows, loss=summed, change=change, statistics=statistics)
+
+
+def statistics_at(context: TaskContext, request: ModelRequest) -> Tensors:
+    """Return the site's part of the totals that trainers keep, its own or other sites'."""
+    found: Tensors = {}
+    for name in {key.partition(".")[0] for key in request.trainer.totals}:
+        constants = strip_prefix(name, request.trainer.constants)
+        found |= add_prefix(
+            name, TRAINERS[name].statistics(context.site, context.config, constants)
+        )
+    return found

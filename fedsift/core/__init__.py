@@ -1,0 +1,1 @@
+"""What a method is written against. It imports nothing else of fedsift."""

@@ -1,0 +1,140 @@
+"""A task is a function that runs at a site. Its annotations say all that comes and goes.
+
+    @task
+    def mean_row(context: TaskContext, request: Width) -> RowSums: ...
+
+The request is a dataclass of arrays and plain values, or None. The result is a dataclass, a
+pydantic model or None. A result's fields with a `Shape` or a `Like` are its *arrays*, which are
+summed over the sites. The others are its *values*, which the server gets from each site.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import MISSING, fields, is_dataclass
+from functools import cached_property
+from typing import Any, Generic, TypeVar, get_type_hints
+
+import torch
+from pydantic import BaseModel, ConfigDict, ValidationError, create_model
+from torch import Tensor
+
+from fedsift.core.fields import Check, InvalidResult, Like, Shape, Shapes
+from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
+
+Q = TypeVar("Q")
+R = TypeVar("R")
+M = TypeVar("M")
+Values = dict[str, Any]
+_FAULTS = {"missing": "is missing", "extra_forbidden": "was not asked for"}
+
+
+class Task(Generic[Q, R]):
+    def __init__(self, run: Callable[[Any, Q], R]) -> None:
+        self.run, self.name = run, run.__name__
+        self.context_type, self.request_type, self.result_type = get_type_hints(run).values()
+        self.run_cohort: Callable[[list[Any], Q], list[R]] | None = None
+        """Serves many sites at once. Each of its results holds the sum of all their arrays."""
+
+    @cached_property
+    def _hints(self) -> dict[str, Any]:
+        result: Any = self.result_type
+        return get_type_hints(result, include_extras=True) if is_dataclass(result) else {}
+
+    def marks(self, kind: type[M] | tuple[type[M], ...]) -> dict[str, M]:
+        """Return the result's fields that are annotated with such a mark, and the marks."""
+        marks = {name: getattr(hint, "__metadata__", ()) for name, hint in self._hints.items()}
+        return {name: m for name, found in marks.items() for m in found if isinstance(m, kind)}
+
+    @cached_property
+    def arrays(self) -> dict[str, Any]:
+        """The array fields, each with its `Shape` or `Like`."""
+        return self.marks((Shape, Like))
+
+    @cached_property
+    def values_type(self) -> type[BaseModel]:
+        """The model of the result's other fields."""
+        if issubclass(result := self.result_type, BaseModel):
+            return result  # type: ignore[no-any-return]
+        declared: dict[str, Any] = {
+            field.name: (
+                self._hints[field.name],
+                ... if field.default is MISSING else field.default,
+            )
+            for field in (fields(result) if is_dataclass(result) else ())
+            if field.name not in self.arrays
+        }
+        settings = ConfigDict(extra="forbid", allow_inf_nan=False)
+        return create_model(self.name, __config__=settings, **declared)
+
+    def shapes(self, request: Q, classes: int) -> Shapes:
+        """Return the tensors that each site is to send for a request."""
+        found = (mark.shapes(field, request, classes) for field, mark in self.arrays.items())
+        return {name: shape for shapes in found for name, shape in shapes.items()}
+
+    def split(self, result: R) -> tuple[Tensors, Values]:
+        """Return a result's arrays as named float32 tensors, and its values."""
+        return {name: t.float() for name, t in self.tensors(result).items()}, self.values(result)
+
+    def values(self, result: R) -> Values:
+        if isinstance(result, BaseModel):
+            return result.model_dump(mode="json")
+        return {n: v for n, v in vars(result).items() if n not in self.arrays} if result else {}
+
+    def tensors(self, result: R) -> Tensors:
+        """Return its arrays, named ``field``, or ``field.name`` where a field has several."""
+        found: dict[str, Any] = {}
+        for field in self.arrays:
+            array = getattr(result, field)
+            found |= add_prefix(field, array) if isinstance(array, Mapping) else {field: array}
+        return {name: torch.as_tensor(array) for name, array in found.items()}
+
+    def join(self, tensors: Tensors, values: Values) -> R:
+        """Undo `split`."""
+        arrays = {field: _field(field, tensors) for field in self.arrays}
+        result: R = self.result_type(**arrays, **values)
+        return result
+
+    def checked_values(self, values: Values, rows: int, classes: int) -> Values:
+        """Return a site's values with their declared types, or raise `InvalidResult`."""
+        try:
+            bounds = {"rows": rows, "classes": classes}
+            return dict(self.values_type.model_validate(values, context=bounds))
+        except ValidationError as error:
+            first = error.errors()[0]
+            name, *inside = first["loc"] or ["the result"]
+            fault = _FAULTS.get("" if inside else first["type"], "is not a possible value")
+            raise InvalidResult(f"{str(name)[:80]} {fault}") from None
+
+    def check_contents(self, tensors: Tensors, rows: float, unit: float = 1) -> None:
+        """Apply the fields' `Check`s to a sum over this many rows, in which ``unit`` is 1."""
+        for field, check in self.marks(Check).items():
+            own = {name: tensor / unit for name, tensor in of_field(field, tensors).items()}
+            if own and (fault := check.fault(_field(field, own), rows)):
+                raise InvalidResult(f"{field} {fault}")
+
+
+def task(run: Callable[[Any, Q], R]) -> Task[Q, R]:
+    return Task(run)
+
+
+def of_field(field: str, tensors: Tensors) -> Tensors:
+    return {name: tensor for name, tensor in tensors.items() if name.partition(".")[0] == field}
+
+
+def _field(name: str, tensors: Tensors) -> Tensor | Tensors:
+    return tensors[name] if name in tensors else strip_prefix(name, tensors)
+
+
+def check_tensors(tensors: Tensors, shapes: Shapes, largest: float, partial: bool = False) -> None:
+    """Check names, shapes, types and sizes. A ``partial`` sum of several sites is in integers."""
+    if different := tensors.keys() ^ shapes.keys():
+        raise InvalidResult(f"{min(different)[:80]!r} is missing or was not asked for")
+    kind = torch.int64 if partial else torch.float32
+    for name, tensor in tensors.items():
+        if list(tensor.shape) != shapes[name]:
+            raise InvalidResult(f"{name} has shape {list(tensor.shape)}, not {shapes[name]}")
+        if tensor.dtype != kind:
+            raise InvalidResult(f"{name} has type {tensor.dtype}, not {kind}")
+        if not partial and tensor.numel():
+            least, most = tensor.aminmax()
+            if not -largest <= float(least) <= float(most) <= largest:
+                raise InvalidResult(f"{name} holds NaN, or a value too large to sum")

@@ -1,0 +1,116 @@
+"""The rows that one process has read, with any true labels. Methods cannot import this."""
+
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from pydantic import BaseModel, ConfigDict
+
+from fedsift.core.evidence import NO_LABEL, Evidence, Labels, single_labels
+from fedsift.data.encoders import Encoder
+from fedsift.data.graph import Adjacency
+from fedsift.data.labels import label_names
+from fedsift.data.sheet import Sheet
+from fedsift.data.site_data import Features
+from fedsift.data.tables import Indices, Table
+
+
+class DataSchema(BaseModel):
+    """How all sites have agreed to read their rows."""
+
+    model_config = ConfigDict(frozen=True)
+
+    layout: list[str] = []
+    unused: list[str] = []  # the label's column, and those of the truth and the site
+    classes: list[str] = []
+    encoder: Encoder | None = None
+
+
+@dataclass(frozen=True)
+class DatasetGraph:
+    """Every node goes to a site. A test node does so without its label."""
+
+    edges: Adjacency
+    stopping: NDArray[np.bool_]
+    test_labels: Labels  # ``NO_LABEL`` for every other node
+
+
+@dataclass(frozen=True)
+class TableSource:
+    """The user's own rows, from which a dataset's features are made once it has sites."""
+
+    table: Table
+    test: Table
+    columns: list[str]  # those that may be features
+    keep: list[str]
+    roles: dict[str, str]  # by key, the column
+    image: str | None
+    shapes: Indices | None  # of each row's image
+
+    @cached_property
+    def labels(self) -> pd.Series:
+        return label_names(self.table, self.roles["data.label"])
+
+    def sheet(self, rows: Indices) -> Sheet:
+        return Sheet.of(self.table.take(rows), self.roles["data.label"], self.image)
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """The sites' rows before they are shared among sites, and the test rows.
+
+    A true or test label of ``len(classes)`` or more is a class that no training row is given.
+    """
+
+    classes: list[str]
+    features: Features
+    evidence: Evidence
+    strata: Labels  # see `Labelling.strata`
+    truth: Labels | None
+    rows: Indices
+    trained: int  # this many first rows train; the rest are only audited
+    test_features: Features
+    test_labels: Labels
+    files: NDArray[np.object_] | None = None
+    sites: NDArray[np.object_] | None = None
+    fixed: NDArray[np.bool_] | None = None  # rows whose labels a person has decided
+    cells: TableSource | None = None
+    graph: DatasetGraph | None = None
+    settings: dict[str, Any] = field(default_factory=dict)  # the keys that the file decided
+
+
+@dataclass(frozen=True)
+class Labelling:
+    """A file's labels, in the forms that splits and scores need."""
+
+    evidence: Evidence
+    truth: Labels | None
+
+    @cached_property
+    def given(self) -> Labels:
+        return single_labels(self.evidence)
+
+    @property
+    def scoring(self) -> Labels:
+        """What test rows are scored on."""
+        return self.given if self.truth is None else self.truth
+
+    @property
+    def strata(self) -> Labels:
+        """What partitions go by: the single label, else the truth if it is known."""
+        return np.where(self.given == NO_LABEL, self.scoring, self.given)
+
+    @property
+    def groups(self) -> Labels:
+        """What test rows are drawn by. Of the truth, it shows only whether there is one."""
+        only_true = (self.given == NO_LABEL) & (self.scoring != NO_LABEL)
+        return np.where(only_true, self.evidence.shape[1], self.given)
+
+
+def scorable_rows(labels: Labels, notes: list[str]) -> Indices:
+    if unscored := int((labels == NO_LABEL).sum()):
+        notes.append(f"{unscored:,} test rows have no single label and are not scored.")
+    return np.flatnonzero(labels != NO_LABEL)

@@ -1,0 +1,121 @@
+"""Which rows train, and which are scored."""
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy.sparse.csgraph import connected_components
+
+from fedsift.config.schema import DataSettings
+from fedsift.core.errors import InputError
+from fedsift.core.evidence import NO_LABEL, Labels
+from fedsift.core.seeds import generator
+from fedsift.data.arrays import Split
+from fedsift.data.graph import Adjacency
+from fedsift.data.tables import Indices
+
+LABELS_PER_CLASS = 20
+KNOWN_NODES = 1500
+STOPPING_NODES = 500
+_ROWS_TO_DRAW = 20
+
+Names = NDArray[np.object_]
+
+
+def hold_out(labels: Labels, fraction: float, rng: np.random.Generator) -> tuple[Indices, Indices]:
+    """Split into kept and held-out rows. Each class gives its share, but never its last row."""
+    order = rng.permutation(len(labels))
+    order = order[labels[order].argsort(kind="stable")]
+    ordered = labels[order]
+    due = np.diff(np.floor(np.arange(len(order) + 1) * fraction + 0.5)) > 0
+    first_of_class = np.diff(ordered, prepend=NO_LABEL - 1) > 0
+    held = due & ~first_of_class & (ordered != NO_LABEL)
+    return np.sort(order[~held]), np.sort(order[held])
+
+
+def own_split(splits: list[Split], data: DataSettings) -> Split | None:
+    """Return the file's split that ``data.split`` asks for, if the file has any."""
+    if data.split is not None and data.split >= len(splits):
+        held = f"has splits 0 to {len(splits) - 1}" if splits else "has no splits of its own"
+        raise InputError(f"data.split={data.split}, but {data.path} {held}.")
+    return splits[data.split or 0] if splits else None
+
+
+def split_rows(
+    labels: Labels,
+    data: DataSettings,
+    seed: int,
+    own: Split | None = None,
+    sites: Names | None = None,
+) -> Split:
+    """Apply the ``data`` keys to the file's own split, or to a random one.
+
+    Under ``data.validation-fraction``, the rows to score on come from the training rows.
+    Where the rows come with their ``sites``, each draws its own, as it would when deployed. Tiny
+    sites draw together, or they would have no row to spare.
+    """
+    drawers = pd.Series(np.full(len(labels), "") if sites is None else sites)
+    drawers = drawers.where(drawers.map(drawers.value_counts()) >= _ROWS_TO_DRAW, "").to_numpy()
+
+    def held_out(
+        rows: Indices, fraction: float, seed: int, purpose: str
+    ) -> tuple[Indices, Indices]:
+        groups = pd.Series(rows).groupby(drawers[rows])
+        held = np.zeros(len(labels), bool)
+        for site, group in groups:
+            own = group.to_numpy()
+            held[own[hold_out(labels[own], fraction, generator(seed, purpose, site))[1]]] = True
+        return rows[~held[rows]], rows[held[rows]]
+
+    # A benchmark's test rows are the same for every seed, so tuning never meets them.
+    drawn = data.test_fraction, 0 if data.name else seed, "test"
+    split = own or Split(*held_out(np.arange(len(labels)), *drawn))
+    train, scored = split.train, split.test
+    if data.validation_fraction:
+        train, scored = held_out(train, data.validation_fraction, seed, "validate")
+    if data.limit and data.limit < len(train):
+        train = np.sort(generator(seed, "limit").choice(train, data.limit, replace=False))
+    return Split(train, scored, split.stopping)
+
+
+def with_every_site(split: Split, sites: Names) -> Split:
+    """Give a training row back to each site that has none left."""
+    numbers, _ = pd.factorize(sites)
+    firsts = np.unique(numbers, return_index=True)[1]
+    needed = np.delete(firsts, numbers[split.train])
+    return Split(np.union1d(split.train, needed), np.setdiff1d(split.test, needed))
+
+
+def audited(split: Split, rows: int, all_rows: bool) -> Indices:
+    """Return the training rows, and after them, with ``all_rows``, the others."""
+    return (
+        np.concatenate([split.train, np.delete(np.arange(rows), split.train)])
+        if all_rows
+        else split.train
+    )
+
+
+def everything(rows: int) -> Split:
+    """Return the split of a file whose test rows are elsewhere."""
+    return Split(np.arange(rows), np.arange(0))
+
+
+def main_component(graph: Adjacency) -> Indices:
+    """Return the nodes of the largest component, or all nodes if it has no more than half."""
+    components = connected_components(graph, directed=False)[1]
+    largest = np.flatnonzero(components == np.bincount(components).argmax())
+    return largest if 2 * len(largest) > len(components) else np.arange(len(components))
+
+
+def benchmark_split(labels: Labels, per_class: int, validating: bool, seed: int) -> Split:
+    """Split a graph's nodes as Gasteiger et al. (2019) do.
+
+    Of the known nodes, some of each class train, some stop early, and the rest validate.
+    All nodes that are not known are test nodes.
+    """
+    order = generator(seed, "test").permutation(np.flatnonzero(labels != NO_LABEL))
+    known, test = np.split(order, [min(KNOWN_NODES, 3 * len(order) // 4)])
+    trains = np.zeros(len(known), bool)
+    for label in np.unique(labels[known]):
+        trains[np.flatnonzero(labels[known] == label)[:per_class]] = True
+    stopping, validation = np.split(known[~trains], [min(STOPPING_NODES, len(known) // 3)])
+    return Split(known[trains], validation if validating else test, stopping)

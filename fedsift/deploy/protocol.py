@@ -1,0 +1,68 @@
+"""What only a deployment's server and sites say to each other."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from fedsift.core.fields import Count, Number
+from fedsift.core.task import task
+from fedsift.core.tensors import Tensors
+from fedsift.models.spec import ModelSpec
+from fedsift.sim.dataset import NoisyDataset
+from fedsift.sim.scoring import audit_figures, confusion, label_figures
+from fedsift.store.site_folder import SiteFolder
+
+REFUSED = "it refuses: "  # starts the reason of a site whose data or rules do not fit the run
+
+
+class RunSpec(BaseModel):
+    """Every call carries it, so a site may restart. Its aliases are its keys in start.json."""
+
+    model_config = ConfigDict(populate_by_name=True, serialize_by_alias=True)
+
+    name: str = Field(alias="run")  # of its folder, at the server and at each site
+    id: str
+    given: dict[str, Any]  # the settings by which sites read their data
+    # Once the run is open:
+    settings: dict[str, Any] = {}  # the same, with the defaults that suit the data
+    model: ModelSpec | None = Field(None, alias="card")
+
+
+@dataclass(frozen=True)
+class ScoringContext:
+    """A site that has joined the run. It may know true labels, so no method's task gets it."""
+
+    dataset: NoisyDataset
+    spec: ModelSpec
+    folder: SiteFolder
+
+
+@task
+def join(context: ScoringContext, request: None) -> None:
+    """To make the context is to check the site's rules, and to hold its folder for the run."""
+
+
+@dataclass(frozen=True)
+class EvalRequest:
+    model: Tensors
+
+
+@dataclass(frozen=True)
+class EvalResult:
+    """Its test rows by label and prediction; with true labels, those figures of result.json."""
+
+    confusion: list[list[Count]]
+    labels: dict[str, tuple[Number, Count]] = field(default_factory=dict)
+    audit: dict[str, tuple[Number, Count]] = field(default_factory=dict)
+
+
+@task
+def score(context: ScoringContext, request: EvalRequest) -> EvalResult:
+    scorer, folder = context.dataset.scorer(context.spec), context.folder
+    predictions = scorer.predictions(request.model, lambda site: folder)
+    counts = confusion(*predictions, len(context.spec.classes)).tolist()
+    if not scorer.truths:
+        return EvalResult(counts)
+    outcome = scorer.outcome(lambda site: folder, *scorer.truths)
+    return EvalResult(counts, label_figures(outcome), audit_figures(outcome))

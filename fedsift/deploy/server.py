@@ -1,0 +1,161 @@
+"""The server's side of a deployed run: opening it, and scoring it from the sites' counts."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, NoReturn
+
+import numpy as np
+from flwr.serverapp import Grid
+
+from fedsift.config.registry import TRAINERS
+from fedsift.config.schema import Config
+from fedsift.core.errors import InputError, RunError, some
+from fedsift.core.stats import SiteStats
+from fedsift.core.tensors import Tensors
+from fedsift.data.dataset import DataSchema, scorable_rows
+from fedsift.data.digests import data_digests
+from fedsift.data.encoders import MatrixEncoder
+from fedsift.data.from_tables import read_test
+from fedsift.data.labels import in_order
+from fedsift.deploy.protocol import REFUSED, EvalRequest, RunSpec, join, score
+from fedsift.models.device import choose_device
+from fedsift.models.frozen import Frozen
+from fedsift.models.spec import ModelSpec
+from fedsift.runtime.federation import GridFederation
+from fedsift.runtime.internals.flower import shorten_waits
+from fedsift.runtime.transport import Transport
+from fedsift.server.defaults import resolve_defaults
+from fedsift.server.job import Job, Watcher, open_job
+from fedsift.server.opening import Opening, ask_all
+from fedsift.sim.scoring import FolderOf, Measured, Scorer
+from fedsift.store.claim import Start, read_start
+
+_GRACE_SECONDS = 60  # for sites to come back, before a run resumes without them
+_LABELS = ("wrong_before", "wrong_after", "missing", "ambiguous", "filled_right")
+
+
+class _Sites(GridFederation):
+    """The sites before and after training. These exchanges are not counted in result.json."""
+
+    def __init__(self, transport: Transport, quorum: float) -> None:
+        super().__init__(
+            transport, dict.fromkeys(transport.deployed, SiteStats(trainer="")), quorum
+        )
+
+    def raise_refusals(self) -> None:
+        for _, _, site, reason in self.ledger.failures:
+            if reason.startswith(REFUSED):
+                raise InputError(f"{site} refuses: {reason.removeprefix(REFUSED)}")
+
+    def fail(self, purpose: str) -> NoReturn:
+        self.raise_refusals()
+        causes = some(f"{failure.site}: {failure.reason}" for failure in self.ledger.failures)
+        raise RunError(f"A run needs every site to {purpose}. {causes}.")
+
+
+@contextmanager
+def open_deployed(
+    grid: Grid, config: Config, out: Path, watcher: Watcher, started: float, resume: bool
+) -> Iterator[tuple[Job, Transport]]:
+    """start.json keeps the `RunSpec` and the sites' totals, so resuming needs only a quorum."""
+    shorten_waits()
+    names, device = in_order(config.sites.names or ()), choose_device(config.device)
+    transport = Transport(grid, deployed=names, timeout=config.sites.timeout)
+    frozen = Frozen.of(config.model_copy(update={"device": device}))
+    if not (start := (earlier := read_start(out))):
+        start = Start()
+        run = RunSpec(name=out.name, id=start.id, given=config.flat())
+        config, start.opening = _open(transport, config, run, frozen, start.notes)
+    run = RunSpec.model_validate(start.opening["terms"])
+    stats = {name: SiteStats.model_validate(own) for name, own in start.opening["members"].items()}
+    transport.run = run.model_dump_json()
+    assert run.model
+    own = _own_scorer(config, run.model, frozen, device, start.notes)
+    scorer = _DeployedScorer(_Sites(transport, quorum=0), config, len(run.model.classes), own)
+    start.digests = data_digests(config.data.model_copy(update={"path": None, "edges": None}), {})
+    with open_job(config, run.model, stats, scorer, start, out, watcher, started, resume) as job:
+        if earlier and not job.finished:
+            transport.hosts(names, len(names), _GRACE_SECONDS)
+            (sites := _Sites(transport, quorum=0)).gather(join, None)
+            sites.raise_refusals()
+        yield replace(job, config=config.model_copy(update={"device": device})), transport
+
+
+def _open(
+    transport: Transport, config: Config, run: RunSpec, frozen: Frozen | None, notes: list[str]
+) -> tuple[Config, dict[str, Any]]:
+    transport.run, sites = run.model_dump_json(), _Sites(transport, quorum=1)
+    schema, stats = Opening(config, lambda schema: sites, frozen, notes).agree()
+    for site, own in stats.items():
+        known = own.trainer in TRAINERS.names() and not own.boundary
+        if not (known and own.rows and len(own.counts) == len(schema.classes)):
+            raise RunError(f"{site}'s totals are invalid.")
+    if not any(own.labelled for own in stats.values()):
+        raise InputError("No training row has a label.")
+    config, run.model, stats = resolve_defaults(config, schema, stats, frozen, notes, {})
+    run.settings = config.flat()
+    transport.run = run.model_dump_json()
+    ask_all(sites, join, None)
+    stored = {site: own.model_dump() for site, own in stats.items()}
+    return config, {"terms": run.model_dump(mode="json"), "members": stored}
+
+
+def _own_scorer(
+    config: Config, spec: ModelSpec, frozen: Frozen | None, device: str, notes: list[str]
+) -> Scorer:
+    """Return one for the rows of ``data.test``, which are the server's. There may be none."""
+    if not config.data.test or config.data.validation_fraction:
+        return Scorer(spec, device, np.zeros(0), np.zeros(0, np.int64), {}, {})
+    encoder, schema = spec.encoder, DataSchema.model_validate(dict(spec))
+    assert not isinstance(encoder, MatrixEncoder)
+    if frozen:
+        frozen.suit_images(encoder, config.model.resolution)
+    image = getattr(encoder, "column", None)
+    table, labels = read_test(config.data, schema, image, list(spec.classes), None, notes)
+    rows = scorable_rows(labels, notes)
+    return Scorer(spec, device, encoder.encode(table.take(rows), frozen), labels[rows], {}, {})
+
+
+@dataclass(frozen=True)
+class _DeployedScorer:
+    sites: _Sites
+    config: Config
+    classes: int
+    own: Scorer
+
+    def accuracy(self, state: Tensors) -> dict[str, float | None]:
+        return self.own.accuracy(state)
+
+    def final(self, state: Tensors, folder_of: FolderOf) -> tuple[dict[str, Any], dict[str, Any]]:
+        overall, _ = self.own.final(state, folder_of)
+        if self.config.privacy.epsilon:
+            return overall, {}
+        self.sites.start_round(self.config.rounds)
+        answers, size = self.sites.gather(score, EvalRequest(state)), self.classes + 1
+        valid = {s: r for s, r in answers.items() if list(map(len, r.confusion)) == [size] * size}
+        counts = sum((np.array(r.confusion) for r in valid.values()), np.zeros((size, size), int))
+        if counts.any():
+            right, rows = np.append(counts.diagonal()[:-1], 0), counts.sum(1)
+            overall["accuracy"] = float(right.sum() / rows.sum())
+            overall["balanced_accuracy"] = float((right[rows > 0] / rows[rows > 0]).mean())
+            overall["confusion"] = counts[:-1, :-1].tolist()
+        if known := {site: result for site, result in valid.items() if result.labels}:
+            overall["labels"] = _weighted([r.labels for r in known.values()], _LABELS)
+            audits = [result.audit for result in known.values()]
+            overall["audit"] = _weighted(audits, ("auroc", "average_precision"))
+        if unscored := [site for site in self.sites.sites if site not in valid]:
+            overall["notes"] = [f"The scores lack {some(unscored)}, which sent none."]
+        return overall, {
+            site: _weighted([result.labels], _LABELS) for site, result in known.items()
+        }
+
+
+def _weighted(sites: list[dict[str, Measured]], names: Iterable[str]) -> dict[str, Any]:
+    """Average each figure over the sites, by the rows that it was measured on."""
+    means = {}
+    for name in names:
+        values, rows = np.array([figures.get(name, (0, 0)) for figures in sites]).T
+        means[name] = float(np.average(values.clip(0, 1), weights=rows)) if rows.any() else None
+    return means

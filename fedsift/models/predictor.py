@@ -1,0 +1,127 @@
+"""A stored model, applied to new rows."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import safetensors.torch
+import torch
+from pydantic import ValidationError
+
+from fedsift.core.errors import InputError
+from fedsift.data.arrays import Arrays
+from fedsift.data.cells import names
+from fedsift.data.dates import days
+from fedsift.data.encoders import ImageEncoder, MatrixEncoder, TableEncoder
+from fedsift.data.image_column import image_column, readable
+from fedsift.data.mat_file import mat_features
+from fedsift.data.npz_file import npz_features
+from fedsift.data.paths import one_file
+from fedsift.data.reading import Frames, read_table
+from fedsift.data.site_data import Features
+from fedsift.data.tables import Table
+from fedsift.models.device import choose_device, repeatable
+from fedsift.models.frozen import Frozen, Progress
+from fedsift.models.network import Model, infer
+from fedsift.models.spec import ModelSpec
+
+
+class Predictor:
+    def __init__(self, folder: Path) -> None:
+        self._device = choose_device("auto")
+        try:
+            self.spec = ModelSpec.model_validate_json((folder / "model.json").read_bytes())
+            self._model = Model(self.spec.architecture)
+            self._model.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
+        except ValidationError as error:
+            first = error.errors()[0]
+            newer = "a newer fedsift wrote it" if first["loc"] == ("format",) else first["msg"]
+            raise InputError(f"{folder / 'model.json'} cannot be read: {newer}.") from None
+        except (OSError, RuntimeError, safetensors.SafetensorError) as error:
+            raise InputError(f"The model in {folder} cannot be read: {error}") from None
+        self._model.to(self._device)
+        self._frozen = self._load_frozen()
+
+    def predict(
+        self, paths: list[str], frames: Frames, progress: Progress, notes: list[str]
+    ) -> pd.DataFrame:
+        """Return a line for every row. One whose image cannot be read has no prediction."""
+        spec, encoder = self.spec, self.spec.encoder
+        if spec.graph:
+            notes.append("The model was trained on a graph. Without edges it is less accurate.")
+        reader = {".mat": mat_features, ".npz": npz_features}.get(Path(paths[0]).suffix.lower())
+        if reader and isinstance(encoder, MatrixEncoder) and len(paths) == 1:
+            features = reader(one_file(paths[0], "FILE"), encoder.width)
+            return self._classified(features).reset_index(names="row")
+        known = spec.layout or [getattr(encoder, "column", "")]
+        table = read_table(paths, "FILE", known, notes, frames, for_model=True)
+        if self._frozen and not isinstance(encoder, MatrixEncoder):
+            self._frozen.progress = progress
+            self._frozen.expect(len(table) * encoder.passes())
+        result = pd.DataFrame({"row": table.rows})
+        if isinstance(encoder, ImageEncoder):
+            usable, features = self._from_images(table, encoder, notes)
+        elif isinstance(encoder, TableEncoder):
+            usable, features = table, self._from_columns(table, encoder, notes)
+        else:
+            usable, features = table, _from_matrix(table, encoder.width)
+        result = result.join(self._classified(features).set_axis(usable.picked))
+        if len(table.parts) > 1:
+            result["file"] = table.files
+        if table.parts[0].is_folder:
+            result["image"] = table.cells("image")
+        return result
+
+    def _load_frozen(self) -> Frozen | None:
+        if (spec := self.spec.backbone) is None:
+            return None
+        frozen = Frozen(spec.name, self._device, spec.revision)
+        if frozen.sha256 != spec.sha256:
+            raise InputError(
+                f"The weights of {spec.name} have changed since the model was trained."
+            )
+        frozen.resolution = spec.resolution
+        return frozen
+
+    def _from_images(
+        self, table: Table, encoder: ImageEncoder, notes: list[str]
+    ) -> tuple[Table, Features]:
+        named = [encoder.column] if encoder.column in table.columns else table.columns
+        if not (column := image_column(table, named, [])):
+            raise InputError(f"The model needs images, but {table.source} holds or names none.")
+        usable, _ = readable(table, column, notes)
+        return usable, encoder.model_copy(update={"column": column}).encode(usable, self._frozen)
+
+    def _from_columns(self, table: Table, encoder: TableEncoder, notes: list[str]) -> Features:
+        used = [column.name for column in encoder.columns]
+        table = table.named_like(self.spec.layout, self.spec.unused, used)
+        features = encoder.encode(table, self._frozen)
+        for column in encoder.columns:
+            name = table.named(column.name, "FILE")
+            unread = 0
+            if column.kind == "number":
+                unread = int(table.numbers(name)[1].sum())
+            elif column.kind == "date":
+                cells = table.cells(name)
+                unread = int((np.isnan(days(cells, column.day_first)) & (names(cells) != "")).sum())
+            if unread:
+                notes.append(
+                    f"In {name!r}, {unread:,} cell(s) are not {column.kind}s: read as missing."
+                )
+        return features
+
+    def _classified(self, features: Features) -> pd.DataFrame:
+        with repeatable():
+            scores = infer(self._model, torch.from_numpy(features))
+        confidence, predicted = (scores.double() / self.spec.temperature).softmax(1).max(1)
+        classes = np.array(self.spec.classes, object)[predicted.numpy()]
+        return pd.DataFrame({"predicted": classes, "confidence": confidence.numpy().round(6)})
+
+
+def _from_matrix(table: Table, width: int) -> Features:
+    if len(table.columns) != width:
+        raise InputError(
+            f"The model needs {width} columns; {table.source} has {len(table.columns)}."
+        )
+    matrix = np.column_stack([table.numbers(name)[0] for name in table.columns])
+    return Arrays(Path(table.source), ["rows"], lambda _: matrix).features("rows", len(table))

@@ -1,0 +1,31 @@
+"""What must be known, beside its tensors, to use a model."""
+
+from typing import Literal
+
+from pydantic import BaseModel
+
+from fedsift.data.encoders import Encoder
+from fedsift.models.network import Architecture
+
+
+class BackboneSpec(BaseModel):
+    """Which frozen encoder made the features."""
+
+    name: str  # on Hugging Face, or a folder
+    revision: str | None  # on Hugging Face
+    sha256: str  # of its weights
+    resolution: int | None  # None for text
+
+
+class ModelSpec(BaseModel):
+    """The content of model.json."""
+
+    format: Literal[1] = 1
+    architecture: Architecture
+    classes: list[str]
+    encoder: Encoder
+    backbone: BackboneSpec | None = None
+    layout: list[str] = []  # the training file's columns, by which a file without a header is read
+    unused: list[str] = []  # its label's and site's columns, which such a file may lack
+    graph: bool = False  # whether it was trained with edges
+    temperature: float = 1.0  # softmax(scores / temperature) gives probabilities

@@ -1,0 +1,93 @@
+"""Resident Ray actors that may be slow to start, and may die with their machine."""
+
+import logging
+import time
+from collections.abc import Callable
+from typing import Any
+
+import ray
+
+from fedsift.core.errors import RunError
+
+_TRIES = 4  # for one call, as it may be what kills the actors
+_GATHERING_SECONDS = 20  # from the first actor to the last; later ones join as they come
+
+_LOST = (
+    ray.exceptions.RayActorError,
+    ray.exceptions.OutOfMemoryError,
+    ray.exceptions.ObjectLostError,  # a reply that was still on the machine
+)
+
+log = logging.getLogger(__name__)
+
+
+class ActorPool:
+    """A number of places. An actor holds nothing that cannot be made again.
+
+    One that dies is replaced as soon as the cluster has room, and the others do its work.
+    """
+
+    def __init__(self, create: Callable[[], Any], count: int, timeout: float) -> None:
+        """``create`` makes an actor, with the methods ``start`` and ``handle``."""
+        self._create, self._timeout = create, timeout
+        self._actors = [create() for _ in range(count)]
+        self._starting = {actor.start.remote(): place for place, actor in enumerate(self._actors)}
+
+    def gather(self) -> None:
+        """Wait for the actors to start, so that the first round is not held up by it."""
+        self.present()
+        if starting := list(self._starting):
+            ray.wait(starting, num_returns=len(starting), timeout=_GATHERING_SECONDS)
+
+    def present(self) -> list[int]:
+        """Return the places whose actors are ready. Wait if there is none."""
+        deadline, patience = time.monotonic() + self._timeout, 0
+        failures = [0] * len(self._actors)  # one lost machine fails many places at once
+        while starting := list(self._starting):
+            for started in ray.wait(starting, num_returns=len(starting), timeout=patience)[0]:
+                place = self._starting.pop(started)
+                try:
+                    ray.get(started)
+                except ray.exceptions.RayError as error:
+                    failures[place] += 1
+                    if failures[place] >= _TRIES or isinstance(error, ray.exceptions.RayTaskError):
+                        raise RunError(f"A Ray worker cannot start: {error}") from error
+                    self._replace(place)
+            if len(self._starting) < len(self._actors):
+                break
+            if time.monotonic() > deadline:
+                raise RunError(f"Ray had no room for a worker within {self._timeout:g} seconds.")
+            patience = 1
+        return sorted(set(range(len(self._actors))) - set(self._starting.values()))
+
+    def call(self, place: int, *arguments: Any, tries: int = _TRIES) -> Callable[[], Any]:
+        """Start ``handle`` at a place, or at another if it is empty. Return what waits for it."""
+        if place in self._starting.values():
+            present = self.present()
+            place = present[place % len(present)]
+        actor = self._actors[place]
+        future = actor.handle.remote(*arguments)
+
+        def wait() -> Any:
+            try:
+                return ray.get(future)
+            except _LOST as error:
+                if tries == 1:
+                    raise RunError(f"Ray workers keep dying: {error}") from error
+            except ray.exceptions.RayError as error:
+                raise RunError(f"A Ray worker failed: {error}") from error
+            if self._actors[place] is actor:
+                log.warning("A Ray worker was lost. Its sites are served again.")
+                self._replace(place)
+            return self.call(place, *arguments, tries=tries - 1)()
+
+        return wait
+
+    def close(self) -> None:
+        for actor in self._actors:
+            ray.kill(actor)
+
+    def _replace(self, place: int) -> None:
+        ray.kill(self._actors[place])
+        self._actors[place] = self._create()
+        self._starting[self._actors[place].start.remote()] = place

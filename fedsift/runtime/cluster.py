@@ -1,0 +1,48 @@
+"""Which Ray to use, and how to share its GPUs."""
+
+import logging
+import math
+import socket
+import warnings
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from urllib.parse import urlsplit
+
+import ray
+
+from fedsift.core.errors import RunError
+from fedsift.runtime.internals.ray import quiet_ray
+
+_CONNECT_SECONDS = 10
+
+log = logging.getLogger(__name__)
+
+
+def open_ray(address: str | None, cpus: int, store_bytes: int) -> AbstractContextManager[None]:
+    """Use the Ray that the caller has started, or join a cluster, or start one of this size."""
+    return (
+        _joined(address) if address and not ray.is_initialized() else quiet_ray(cpus, store_bytes)
+    )
+
+
+def gpu_share(workers: int, gpus: float) -> float:
+    """Return the part of a GPU that each worker reserves: a whole one, unless there are too few."""
+    return math.floor(1000 / math.ceil(workers / gpus)) / 1000 if gpus else 0
+
+
+@contextmanager
+def _joined(address: str) -> Iterator[None]:
+    try:
+        # Ray would keep trying a wrong address for many minutes.
+        if (parts := urlsplit(address if "://" in address else f"//{address}")).port:
+            socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
+        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Ray's tips
+            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    except (OSError, RuntimeError, ValueError) as error:
+        raise RunError(f"Cannot join the Ray cluster at {address}: {error}") from None
+    try:
+        if not ray.cluster_resources().get("CPU"):
+            log.warning("The cluster has no core yet. The work waits until a node brings one.")
+        yield
+    finally:
+        ray.shutdown()

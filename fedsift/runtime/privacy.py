@@ -1,0 +1,102 @@
+"""Site-level differential privacy, around the federation (McMahan et al., ICLR 2018).
+
+A site sends only array fields that are marked `Clipped`, and no values. The server, which is
+trusted, adds noise to their sums before a strategy sees them. Nothing outside the server sees a
+noisy sum before it is in a checkpoint, so a round that is done again after a crash costs nothing.
+"""
+
+import copy
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from fedsift.config.schema import Config
+from fedsift.core.errors import Refusal, RunError, StoreError
+from fedsift.core.federation import Federation, Names, Summed
+from fedsift.core.fields import Clipped, Shapes
+from fedsift.core.task import Q, R, Task, of_field
+from fedsift.core.tensors import Tensors
+from fedsift.methods import privacy
+from fedsift.runtime.federation import GridFederation
+
+
+def bounds_of(task: Task[Any, Any]) -> dict[str, Clipped]:
+    """Return the bound on each field of a task's result. Refuse a task that lacks one."""
+    bounds = task.marks(Clipped)
+    unbounded = task.values_type.model_fields or bounds.keys() != task.arrays.keys()
+    if unbounded or sum(bound.budget for bound in bounds.values()) > 1 + 1e-9:
+        raise Refusal(f"under privacy.epsilon, it does not answer {task.name!r}.")
+    return bounds
+
+
+def clipping(task: Task[Q, R], config: Config, shapes: Shapes) -> Task[Q, R]:
+    """At a site: return the task with its result clipped, and with zeros in place of a failure."""
+    bounds = bounds_of(task)
+
+    def run(context: Any, request: Q) -> R:
+        try:
+            tensors = task.split(task.run(context, request))[0]
+        except StoreError:
+            raise
+        except Exception:  # a failure would tell of the rows too
+            logging.getLogger(__name__).warning("A site sends zeros.", exc_info=True)
+            tensors = {name: torch.zeros(shape) for name, shape in shapes.items()}
+        for field, bound in bounds.items():
+            length = bound.length or config.privacy.clip
+            tensors |= privacy.clipped(of_field(field, tensors), length, bound.fill)
+        return task.join(tensors, {})
+
+    wrapped = copy.copy(task)
+    wrapped.run, wrapped.run_cohort = run if bounds else task.run, None
+    return wrapped
+
+
+class PrivateFederation(Federation):
+    """Each sum of arrays is one release, and the run's ε pays for one in each round."""
+
+    def __init__(self, inner: GridFederation, config: Config) -> None:
+        self._inner, self._config, self.sites = inner, config, inner.sites
+        settings = config.privacy
+        assert settings.epsilon
+        self._multiplier = privacy.noise_multiplier(settings.epsilon, settings.delta, config.rounds)
+
+    def sum(
+        self,
+        task: Task[Q, R],
+        request: Q,
+        sites: Names | None = None,
+        cohorts: Sequence[Names] = (),
+    ) -> Summed[R] | None:
+        bounds, ledger = bounds_of(task), self._inner.ledger
+        if ledger.releases >= self._config.rounds:
+            raise RunError("The strategy asks for more sums than privacy.epsilon pays for.")
+        if not (exact := self._inner.sum(task, request, sites)):
+            return None
+        ledger.releases += 1
+        noisy, noise = Tensors(), {}
+        for field, bound in bounds.items():
+            length = bound.length or self._config.privacy.clip
+            noise[field] = deviation = self._multiplier * length / math.sqrt(bound.budget)
+            for name, tensor in of_field(field, task.tensors(exact.total)).items():
+                noisy[name] = tensor + deviation * privacy.secret_noise(tensor)
+        return Summed(task.join(noisy, {}), exact.sites, noise)
+
+    def gather(self, task: Task[Q, R], request: Q, sites: Names | None = None) -> dict[str, R]:
+        if bounds_of(task):
+            raise RunError(f"Under privacy.epsilon, {task.name!r} can only be summed.")
+        return self._inner.gather(task, request, sites)
+
+    def start_round(self, number: int) -> None:
+        self._inner.start_round(number)
+
+    def last_failure(self) -> str:
+        return self._inner.last_failure()
+
+    def guarantee(self) -> dict[str, float]:
+        """Return what result.json says under ``privacy``."""
+        delta = self._config.privacy.delta
+        spent = privacy.epsilon_spent(self._multiplier, delta, self._inner.ledger.releases)
+        return {"epsilon": spent, "delta": delta, "noise_multiplier": self._multiplier}

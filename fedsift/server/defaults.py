@@ -1,0 +1,206 @@
+"""Choose the settings that depend on the data, and refuse those that do not fit it."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from fedsift.client.trainers.choice import REASONS, asked_for
+from fedsift.config.parse import fields, parse
+from fedsift.config.registry import STRATEGIES, TRAINERS
+from fedsift.config.schema import Config
+from fedsift.core.errors import InputError, nearest, some
+from fedsift.core.stats import DatasetInfo, SiteStats
+from fedsift.data.built_in import DATA_SETS
+from fedsift.data.dataset import DataSchema
+from fedsift.data.encoders import row_shape
+from fedsift.models.backbones import BACKBONES, SHALLOW
+from fedsift.models.device import has_bfloat16
+from fedsift.models.frozen import Frozen
+from fedsift.models.network import Architecture, Network
+from fedsift.models.spec import ModelSpec
+from fedsift.strategies.choice import strategy_for
+
+MAX_COVARIANCE_VALUES = 2**25
+MAX_HELD_BYTES = 4 * 2**30  # of the sites' networks, where the server holds them all
+
+_ROW_PASSES = 2_000_000
+_WORTH_MIXING = 10_000_000  # values in the images of all sites
+_LEAST_MIXED_BATCH = 64  # with fewer rows, converting the MLP's weights costs what it saves
+
+
+def resolve_defaults(
+    config: Config,
+    schema: DataSchema,
+    sites: dict[str, SiteStats],
+    frozen: Frozen | None,
+    notes: list[str],
+    decided: dict[str, Any],
+) -> tuple[Config, ModelSpec, dict[str, SiteStats]]:
+    """Return the config with every default, the model, and what the server may know of the sites.
+
+    ``decided`` are the keys that the data's file has decided.
+    """
+    assert schema.encoder
+    mirrors = DATA_SETS[config.data.name].mirrors if config.data.name else True
+    info = DatasetInfo(row_shape(schema.encoder), config.data.is_graph(), mirrors, sites)
+    config = _with_defaults(config, info, decided, notes)
+    architecture = Architecture(
+        **config.model.model_dump(exclude={"weights", "backbone", "resolution"}),
+        shape=info.shape,
+        head=STRATEGIES.line(config.strategy.name).head,
+        classes=len(schema.classes),
+    )
+    _check_room(config, architecture, len(sites))
+    backbone = frozen.spec if frozen else None
+    spec = ModelSpec(architecture=architecture, backbone=backbone, graph=info.graph, **dict(schema))
+    if config.privacy.epsilon:  # no total
+        sites = {
+            n: SiteStats(trainer=s.trainer, counts=[0] * len(s.counts)) for n, s in sites.items()
+        }
+    return config, spec, sites
+
+
+def _with_defaults(
+    config: Config, info: DatasetInfo, decided: dict[str, Any], notes: list[str]
+) -> Config:
+    sites = info.sites
+    for name in config.sites.trainers or {}:
+        if name not in sites:
+            raise InputError(f"sites.trainers: no site is called {name!r}. {nearest(name, sites)}")
+    users: dict[str, list[str]] = {}
+    for name, site in sites.items():
+        users.setdefault(site.trainer, []).append(name)
+    _note_picks(config, users, notes)
+    config = parse(_settings(config, info, decided, list(users)))
+    _check_model(config, info, len(info.counts))
+    strategy_for(config).check(config, info)
+    for trainer, names in users.items():
+        TRAINERS[trainer].check(config, replace(info, sites={n: sites[n] for n in names}))
+    if config.sites.crossing == "honour" and (
+        len(users) > 1 or not TRAINERS[trainer].crosses_sites
+    ):
+        raise InputError(
+            f"sites.crossing=honour needs pta at every site, or labelprop, not {some(users)}."
+        )
+    return config
+
+
+def _check_room(config: Config, architecture: Architecture, sites: int) -> None:
+    """Refuse a strategy that would hold more of the sites' networks than fit the limit."""
+    if not strategy_for(config).per_site:
+        return
+    each = sum(tensor.nbytes for tensor in Network(architecture).state_dict().values())
+    if (size := each * sites * config.sites.fraction) > MAX_HELD_BYTES:
+        raise InputError(
+            f"strategy.name={config.strategy.name} holds every site's network, {size / 2**30:.1f} "
+            f"GiB in all; the limit is {MAX_HELD_BYTES // 2**30} GiB. Lower sites.fraction."
+        )
+
+
+def _note_picks(config: Config, users: dict[str, list[str]], notes: list[str]) -> None:
+    own = STRATEGIES.line(config.strategy.name).trainer
+    for trainer, sites in users.items() if set(users) != {own} else ():
+        if picked := [site for site in sites if asked_for(config, site) == "auto"]:
+            reason = REASONS.get(trainer, "single labels")
+            notes.append(f"trainer.name=auto picked {trainer}, for {reason}, at {some(picked)}.")
+            if (
+                len(users) == 1
+                and (best := TRAINERS.line(trainer).strategy) != config.strategy.name
+            ):
+                notes[-1] += f" It usually does best with strategy.name={best}."
+
+
+def _settings(
+    config: Config, info: DatasetInfo, decided: dict[str, Any], trainers: list[str]
+) -> dict[str, Any]:
+    given = config.flat()
+    preferred: dict[str, Any] = {}
+    for trainer in trainers:
+        preferred |= TRAINERS[trainer].defaults(config, info)
+    if len(trainers) > 1:  # they share the network, and the strategy's way of training it
+        preferred = {key: value for key, value in preferred.items() if key.startswith("model.")}
+    elif config.trainer.name == "auto" and not config.sites.trainers:
+        keys = fields(TRAINERS.line(trainers[0]).settings, "trainer.")
+        if all(key in keys for key in given if key.startswith("trainer.")):
+            given["trainer.name"] = trainers[0]
+
+    name = config.model.name
+    if name == "auto":
+        large = info.images and (info.shape[0] > 1 or max(info.shape[1:]) > 28)
+        # Under the noise of differential privacy, FedCova does better without BatchNorm.
+        private = config.privacy.epsilon and config.strategy.name == "fedcova"
+        plain = "shallow" if private else "mlp"
+        usual = "cnn" if large or config.model.pooled else plain
+        name = "resnet18" if config.model.pretrained else preferred.get("model.name", usual)
+    if name not in SHALLOW:
+        preferred = {
+            k: v for k, v in preferred.items() if k not in ("model.scaling", "model.dropout")
+        }
+    backbone = BACKBONES[name]
+    defaults: dict[str, Any] = {
+        "model.hidden": backbone.hidden,
+        "model.dim": max(backbone.dim, min(len(info.counts), 128)),  # a direction for each class
+        "trainer.augment": "crop-flip" if backbone.needs_images else "none",
+        **_for_own_rows(config, info),
+        **strategy_for(config).model_defaults.get(name, {}),
+        **strategy_for(config).defaults(config, info),
+        **preferred,
+    }
+    if not info.mirrors:
+        unflipped = defaults["trainer.augment"].removesuffix("flip").rstrip("-")
+        defaults["trainer.augment"] = unflipped or "none"
+    if config.audit.judge == "auto":
+        wanted = config.audit.all_rows or (config.data.is_table() and not info.graph)
+        wanted |= config.strategy.name == "sift"
+        able = config.strategy.name != "solo" and not (info.featureless or config.privacy.epsilon)
+        given["audit.judge"] = "kernel" if wanted and able else "model"
+    settings: dict[str, Any] = defaults | decided | given | {"model.name": name}
+    if config.precision == "auto":
+        batch = settings.get("trainer.batch-size", config.trainer.batch_size)
+        settings["precision"] = "mixed" if _gains_by_mixing(config, info, name, batch) else "full"
+    return settings
+
+
+def _gains_by_mixing(config: Config, info: DatasetInfo, model: str, batch: int) -> bool:
+    """The server of a deployment does not know its sites' hardware."""
+    rows = sum(info.rows.values())
+    large = info.images and rows * math.prod(info.shape) >= _WORTH_MIXING
+    batch = min(batch or rows, rows // len(info.sites))
+    suits = BACKBONES[model].needs_images or (model == "mlp" and batch >= _LEAST_MIXED_BATCH)
+    return large and suits and not config.data.is_deployed() and has_bfloat16(config.device)
+
+
+def _for_own_rows(config: Config, info: DatasetInfo) -> dict[str, Any]:
+    if not config.data.is_table() or info.images:
+        return {}
+    # A large table takes many steps in each round, and needs fewer of them.
+    return {"rounds": min(max(_ROW_PASSES // sum(info.rows.values()), 10), config.rounds)}
+
+
+def _check_model(config: Config, info: DatasetInfo, classes: int) -> None:
+    model, strategy = config.model, config.strategy.name
+    convolutional = BACKBONES[model.name].needs_images
+    if not info.images and convolutional:
+        data = "model.backbone gives vectors" if model.backbone else "the data is a table"
+        raise InputError(f"model.name={model.name} needs images, but {data}. Use mlp.")
+    if not info.images and config.trainer.augment != "none":
+        raise InputError("trainer.augment needs images, but the data is a table.")
+    needs = {
+        "model.pooled, which clex sets,": (model.pooled, ("cnn", "resnet18")),
+        "model.pretrained": (model.pretrained, ("resnet18",)),
+        "model.dropout": (model.dropout, SHALLOW),
+        "model.scaling": (model.scaling != "none", SHALLOW),
+    }
+    for key, (is_set, models) in needs.items():
+        if is_set and model.name not in models:
+            raise InputError(f"{key} needs model.name={' or '.join(models)}, not {model.name}.")
+    if model.name == "fourier" and strategy != "ridge":
+        raise InputError(f"model.name=fourier needs strategy.name=ridge, not {strategy}.")
+    if config.trainer.batch_size == 1:
+        raise InputError("trainer.batch-size must be 2 or more, or 0 for all of a site's rows.")
+    values = classes * (model.dim or 0) ** 2
+    if STRATEGIES.line(strategy).head == "covariance" and values > MAX_COVARIANCE_VALUES:
+        raise InputError(
+            f"model.dim: the class covariances would hold {values:,} values; "
+            f"the limit is {MAX_COVARIANCE_VALUES:,}."
+        )

@@ -1,0 +1,101 @@
+"""What a simulator does to a dataset: it shares the rows, adds noise, and keeps the truth."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+
+from fedsift.client.dataset import LocalDataset
+from fedsift.core.errors import InputError
+from fedsift.core.evidence import Evidence, Labels, single_labels
+from fedsift.core.seeds import generator
+from fedsift.data.dataset import Dataset, DatasetGraph
+from fedsift.data.labels import in_order
+from fedsift.data.site_data import SiteData
+from fedsift.data.tables import Indices
+from fedsift.models.spec import ModelSpec
+from fedsift.sim.graphs import rewire, share_between, site_graphs
+from fedsift.sim.noise import add_label_noise, site_rates
+from fedsift.sim.references import cleaned, pooled
+from fedsift.sim.scoring import Scorer, Truth
+from fedsift.sim.sharing import rows_by_site, with_sites
+from fedsift.strategies.choice import strategy_for
+
+MAX_BOUNDARY_VALUES = 2**25
+
+
+class NoisyDataset(LocalDataset):
+    """A deployed site has one too, as it may add noise to its own rows and be scored on them."""
+
+    @cached_property
+    def rows(self) -> Dataset:
+        rows, share = super().rows, self.config.noise.edges
+        if not (rows.graph and share):
+            return rows
+        edges = rewire(rows.graph.edges, rows.strata, share, generator(self.config.seed, "edges"))
+        before, after = (share_between(graph, rows.strata) for graph in (rows.graph.edges, edges))
+        self.notes.append(
+            f"Rewiring took the edges between classes from {before:.1%} to {after:.1%}."
+        )
+        return replace(rows, graph=replace(rows.graph, edges=edges))
+
+    @cached_property
+    def site_rows(self) -> Mapping[str, Indices]:
+        if self.site:
+            return super().site_rows
+        self.config = with_sites(self.config, self.rows, self.notes)
+        return rows_by_site(self.rows, self.config, self.notes)
+
+    @cached_property
+    def sites(self) -> dict[str, SiteData]:
+        evidence = self._noisy_evidence()
+        if strategy_for(self.config).reference == "clean":
+            evidence = cleaned(self.rows.evidence, self._truth, self.notes)
+        sites, graph = self.sites_with(self._final_rows, evidence), self.rows.graph
+        return self._with_graphs(sites, graph) if graph else sites
+
+    def scorer(self, spec: ModelSpec) -> Scorer:
+        dataset, truth, by_site = self.encoded, self._truth, self._final_rows.items()
+        truths = {n: Truth.of(self.sites[n], truth[own]) for n, own in by_site if truth is not None}
+        nodes = {name: dataset.graph.test_labels[own] for name, own in by_site if dataset.graph}
+        tested = dataset.test_features, dataset.test_labels
+        return Scorer(spec, self.config.device, *tested, truths, nodes, self.config.precision)
+
+    @cached_property
+    def _final_rows(self) -> Mapping[str, Indices]:
+        together = strategy_for(self.config).reference == "pooled"
+        return pooled(self.site_rows, self.notes) if together else self.site_rows
+
+    @cached_property
+    def _truth(self) -> Labels | None:
+        """Labels that get noise on purpose are scored against what they were before."""
+        noisy = self.rows.truth is None and self.config.noise.kind != "none"
+        return single_labels(self.rows.evidence) if noisy else self.rows.truth
+
+    def _noisy_evidence(self) -> Evidence:
+        """Return the evidence of all rows, after each site's noise. Decided labels are spared."""
+        dataset, noise, seed = self.encoded, self.config.noise, self.config.seed
+        everyone = in_order(self.config.sites.names or ()) or list(self.site_rows)
+        drawn = site_rates(noise, len(everyone), generator(seed, "noise rates"))
+        rates, evidence = dict(zip(everyone, drawn, strict=True)), dataset.evidence.copy()
+        for name, own in self.site_rows.items():
+            features = dataset.features[own]
+            evidence[own] = add_label_noise(noise, rates[name], evidence[own], features, seed, name)
+        if dataset.fixed is not None:
+            evidence[dataset.fixed] = dataset.evidence[dataset.fixed]
+        return evidence
+
+    def _with_graphs(self, sites: dict[str, SiteData], graph: DatasetGraph) -> dict[str, SiteData]:
+        honour, edges = self.config.sites.crossing == "honour", graph.edges.nnz // 2
+        parts = site_graphs(graph.edges, list(self._final_rows.values()), honour)
+        if crossing := edges - sum(part.inner.nnz for part in parts) // 2:
+            fate = "honoured" if honour else "dropped; sites.crossing=honour would use them"
+            self.notes.append(f"{crossing:,} of {edges:,} edges cross sites and are {fate}.")
+        if (values := parts[0].slots.shape[1] * len(self.rows.classes)) > MAX_BOUNDARY_VALUES:
+            raise InputError(
+                f"sites.crossing=honour: boundary nodes × classes is {values:,}; "
+                f"the limit is {MAX_BOUNDARY_VALUES:,}."
+            )
+        return {
+            name: replace(site, graph=part, stopping=graph.stopping[self._final_rows[name]])
+            for (name, site), part in zip(sites.items(), parts, strict=True)
+        }

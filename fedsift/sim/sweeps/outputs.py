@@ -1,0 +1,67 @@
+"""Write what follows from a sweep's runs: results.csv, the tables, the figures and the report."""
+
+import warnings
+from pathlib import Path
+
+from fedsift.sim.sweeps.folder import SweepFolder
+from fedsift.sim.sweeps.markup import as_latex, as_markdown
+from fedsift.sim.sweeps.page import figure_section, render_page
+from fedsift.sim.sweeps.results import Results
+from fedsift.sim.sweeps.tables import all_tables
+from fedsift.store.charts import as_pdf, as_svg
+from fedsift.store.csv_text import to_csv
+from fedsift.store.files import write_atomically
+from fedsift.store.html import Markup
+from fedsift.store.result_file import read_metrics, read_result
+
+_CHARTS = ("accuracy", "heat", "curves", "audit", "cost")
+
+
+def rebuild(named: str) -> Path:
+    """Rebuild the outputs of a sweep, or the report of a single run. Return the report's path."""
+    folder = SweepFolder(Path(named).expanduser().absolute())
+    if folder.manifest.exists():
+        write_outputs(Results(folder, folder.layout()), redraw=True)
+    else:
+        from fedsift.store.report import render_report
+
+        result = read_result(folder.path, named)
+        write_atomically(folder.report, render_report(result, read_metrics(folder.path)))
+    return folder.report
+
+
+def write_outputs(results: Results, redraw: bool) -> None:
+    """Figures take seconds, so without ``redraw`` those that are up to date are left."""
+    folder, tables = results.folder, all_tables(results)
+    path, runs = folder.path / "results.csv", to_csv(results.runs).encode()
+    if not path.exists() or path.read_bytes() != runs:
+        folder.report.unlink(missing_ok=True)
+        write_atomically(path, runs)
+    write_atomically(folder.path / "tables.md", "\n".join(map(as_markdown, tables)))
+    latex = ["% Needs \\usepackage{booktabs}.\n", *map(as_latex, tables)]
+    write_atomically(folder.path / "tables.tex", "\n".join(latex))
+    if redraw or not (folder.report.exists() and (folder.path / "figures").exists()):
+        write_atomically(folder.report, render_page(results, tables, _draw(results)))
+
+
+def _draw(results: Results) -> list[Markup]:
+    """Write each figure as SVG and PDF. Return their sections of the page."""
+    from matplotlib import rc_context  # slow to import
+
+    from fedsift.sim.sweeps.figures import MOST_METHODS, MOST_PANELS, STYLE, Charts
+
+    sections, figures = [], results.folder.path / "figures"
+    for name in _CHARTS:
+        for suffix in ("svg", "pdf"):
+            (figures / f"{name}.{suffix}").unlink(missing_ok=True)
+    with rc_context(STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser's fonts may have it
+        for chart in Charts(results):
+            write_atomically(figures / f"{chart.name}.pdf", as_pdf(chart.figure))
+            chart.figure.set_layout_engine("none")  # it is laid out now
+            write_atomically(figures / f"{chart.name}.svg", svg := as_svg(chart.figure))
+            caption = chart.caption
+            if len(results.methods) > MOST_METHODS or len(chart.figure.axes) == MOST_PANELS:
+                caption += f" At most {MOST_METHODS} methods and {MOST_PANELS} panels are drawn."
+            sections.append(figure_section(chart.name, chart.title, caption, svg))
+    return sections

@@ -1,0 +1,85 @@
+"""A sweep's runs as one table."""
+
+from statistics import fmean
+from typing import Any
+
+import pandas as pd
+
+from fedsift.config.sources import gather
+from fedsift.sim.sweeps.cells import Cell, Condition, Layout, label, shown
+from fedsift.sim.sweeps.folder import SweepFolder
+from fedsift.store.result_file import read_metrics
+
+_REFERENCES = ("clean", "pooled")
+_FIGURES = (
+    *("accuracy", "balanced_accuracy", "accuracy_last_five"),
+    *("labels.wrong_before", "labels.wrong_after", "labels.filled_right"),
+    *("audit.auroc", "audit.average_precision", "rounds_trained"),
+    *("seconds.total", "seconds.rounds", "bytes.up", "bytes.down"),
+)
+_FACTS = ("scored_on", "model_sha256")
+
+
+class Results:
+    """``runs`` is results.csv: a row for each cell that has finished or failed."""
+
+    def __init__(self, folder: SweepFolder, layout: Layout) -> None:
+        self.folder = folder
+        self.layout = layout
+        self.methods = list(dict.fromkeys(cell.method for cell in layout.cells))
+        self.conditions: dict[str, Condition] = {
+            label(cell.condition): cell.condition for cell in layout.cells
+        }
+        self.seeds = list(dict.fromkeys(cell.seed for cell in layout.cells))
+        self.references: set[str] = set()  # methods that are lines to compare with, not rivals
+        self.failures: list[tuple[Cell, str]] = []
+        self.curves: dict[tuple[str, str], list[list[float | None]]] = {}  # a list for each seed
+        rows = [row for cell in layout.cells if (row := self._row(cell))]
+        columns = ["method", "condition", *layout.varied, "seed", *_FIGURES, *_FACTS]
+        runs = pd.DataFrame(rows, columns=[*columns, "error", "folder"])
+        counts = dict.fromkeys(["rounds_trained", "bytes.up", "bytes.down"], "Int64")
+        self.runs = runs.astype(dict.fromkeys(_FIGURES, float)).astype(counts)
+
+    @property
+    def accuracy_name(self) -> str:
+        """As in "test accuracy", so that a sweep for tuning does not pass for a final one."""
+        return f"{' or '.join(sorted(set(self.runs['scored_on'].dropna())))} accuracy"
+
+    def by_seed(self, figure: str) -> pd.DataFrame:
+        """Return a figure with a row for each method and condition, and a column for each seed."""
+        rows = pd.MultiIndex.from_product([self.methods, list(self.conditions)])
+        values = self.runs.set_index(["method", "condition", "seed"])[figure].astype(float)
+        return values.unstack().reindex(index=rows, columns=self.seeds).astype(float)
+
+    def costs(self) -> pd.DataFrame:
+        """Return each method's mean ``seconds`` for a run, and its ``megabytes`` up and down."""
+        megabytes = (self.runs["bytes.up"] + self.runs["bytes.down"]).astype(float) / 1e6
+        costs = pd.DataFrame({"seconds": self.runs["seconds.total"], "megabytes": megabytes})
+        return costs.groupby(self.runs["method"]).mean().reindex(self.methods)
+
+    def _row(self, cell: Cell) -> dict[str, Any] | None:
+        path, varied = self.folder.cell(cell), self.layout.varied
+        where = {"folder": path.relative_to(self.folder.path).as_posix()}
+        if not (result := self.folder.result(cell)):
+            if not (error := self.folder.error(cell)):
+                return None
+            self.failures.append((cell, error))
+            return place_of(cell, varied, {}) | {"error": error} | where
+        if result["strategy"] in _REFERENCES:
+            self.references.add(cell.method)
+        curve = [line.get("accuracy") for line in read_metrics(path)]
+        self.curves.setdefault((cell.method, label(cell.condition)), []).append(curve)
+        last = [accuracy for accuracy in curve[-5:] if accuracy is not None]
+        figures = result | {"rounds_trained": result["rounds"]}
+        figures["accuracy_last_five"] = fmean(last) if last else None
+        for group in ("labels", "audit", "seconds", "bytes"):
+            figures |= {f"{group}.{name}": value for name, value in result.get(group, {}).items()}
+        kept = {name: figures.get(name) for name in (*_FIGURES, *_FACTS)}
+        return place_of(cell, varied, gather(path / "config.toml")) | kept | where
+
+
+def place_of(cell: Cell, varied: list[str], resolved: dict[str, Any]) -> dict[str, Any]:
+    """Return the columns that say which cell a row is. A key that it left open is ``resolved``."""
+    values = {key: cell.settings.get(key, resolved.get(key)) for key in varied}
+    keys = {k: shown(v) if v and isinstance(v, list | dict) else v for k, v in values.items()}
+    return {"method": cell.method, "condition": label(cell.condition), **keys, "seed": cell.seed}

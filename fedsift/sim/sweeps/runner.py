@@ -1,0 +1,119 @@
+"""Check a sweep's missing cells, run them, and bring its outputs up to date."""
+
+import json
+import shutil
+import uuid
+import warnings
+from contextlib import ExitStack
+from dataclasses import replace
+
+import pandas as pd
+
+from fedsift.core.errors import InputError
+from fedsift.sim.sweeps.board import log_to_board
+from fedsift.sim.sweeps.cells import Cell
+from fedsift.sim.sweeps.display import Display, show_sweep
+from fedsift.sim.sweeps.folder import SweepFolder
+from fedsift.sim.sweeps.outputs import write_outputs
+from fedsift.sim.sweeps.plan import Plan
+from fedsift.sim.sweeps.results import Results, place_of
+from fedsift.sim.sweeps.tables import accuracy_tables
+from fedsift.sim.sweeps.tasks import Outcome, check_cell, run_cell
+from fedsift.sim.sweeps.workers import Workers, open_workers
+from fedsift.store.files import write_atomically
+
+
+def list_cells(plan: Plan, address: str | None, progress: bool) -> pd.DataFrame:
+    """Check the missing cells, and return every cell with its status. Nothing is written."""
+    folder = SweepFolder(plan.out)
+    with show_sweep(progress) as display:
+        if missing := _missing(plan, folder):
+            with open_workers(replace(plan, engine="local"), address, len(missing)) as workers:
+                _check(missing, workers)
+        waiting, rows = {cell.id for cell in missing}, []
+        for cell in plan.layout.cells:
+            status = "to run" if cell.id in waiting else "done"
+            display.say(f"{status:8}{cell.name}")
+            rows.append(place_of(cell, plan.layout.varied, {}) | {"status": status})
+        display.say(f"{len(rows):,} cells, all valid; {len(missing):,} to run in {plan.out}")
+    return pd.DataFrame(rows)
+
+
+def run_sweep(plan: Plan, address: str | None, progress: bool) -> pd.DataFrame:
+    folder = SweepFolder(plan.out)
+    with show_sweep(progress) as display, ExitStack() as claim:
+        if missing := _missing(plan, folder):
+            with open_workers(plan, address, len(missing)) as workers:
+                _check(missing, workers)
+                claim.enter_context(folder.claimed(plan.layout))
+                _run(plan, folder, workers, display)
+        else:
+            claim.enter_context(folder.claimed(plan.layout))
+            display.say(f"All {len(plan.layout.cells):,} cells are done.")
+        results = Results(folder, plan.layout)
+        write_outputs(results, redraw=False)
+        if plan.tensorboard:
+            log_to_board(folder, plan.layout)
+        for table in accuracy_tables(results):
+            display.show(table)
+        for cell, error in results.failures:
+            display.say(f"Failed  {cell.name}: {error}", "red")
+        for name, file in (("Runs", "results.csv"), ("Tables", "tables.md")):
+            display.say(f"{name:8}{folder.path / file}")
+        display.say(f"Report  {folder.report}")
+    if results.failures and not progress:
+        warnings.warn(f"{len(results.failures)} cells failed; see the error column.", stacklevel=3)
+    results.runs.attrs["out"] = str(folder.path)
+    return results.runs
+
+
+def _missing(plan: Plan, folder: SweepFolder) -> list[Cell]:
+    """Return the cells to run. The first seed leads, so that an unfinished sweep fills a table."""
+    folder.check()
+    cells = {cell.id: cell for cell in plan.layout.cells}.values()
+    seeds = {seed: place for place, seed in enumerate(dict.fromkeys(cell.seed for cell in cells))}
+    return sorted((c for c in cells if not folder.result(c)), key=lambda cell: seeds[cell.seed])
+
+
+def _check(cells: list[Cell], workers: Workers) -> None:
+    """Cells that differ only in their seed are checked once."""
+    distinct = {json.dumps(cell.settings): (cell,) for cell in reversed(cells)}
+    for cell, outcome in workers.each(check_cell, reversed(distinct.values())):
+        if outcome.error:
+            raise InputError(f"{cell.name}: {outcome.error.splitlines()[0]}")
+
+
+def _run(plan: Plan, folder: SweepFolder, workers: Workers, display: Display) -> None:
+    missing = _missing(plan, folder)  # another sweep may have ended while this one was checked
+    results = ((cell, folder.result(cell)) for cell in plan.layout.cells)
+    earlier = [(cell, result["seconds"]["total"]) for cell, result in results if result]
+    display.start(missing, earlier, workers.count())
+    for stale in folder.path.glob(".running-*"):
+        stale.unlink()
+    (mark := folder.path / f".running-{uuid.uuid4().hex}").touch()
+    try:
+        for cell, outcome in workers.each(run_cell, ((c, folder.cell(c), mark) for c in missing)):
+            _store(folder, cell, outcome)
+            if result := folder.result(cell):
+                accuracy = result["accuracy"]
+                words = "done" if accuracy is None else f"accuracy {accuracy:.1%}"
+                display.cell_ended(cell, words, result["seconds"]["total"], workers.count())
+                if plan.tensorboard:
+                    log_to_board(folder, plan.layout, cell)
+            else:
+                display.cell_ended(cell, f"failed: {folder.error(cell)}", None, workers.count())
+    except KeyboardInterrupt:
+        display.say("Stopped. The finished cells are kept, and the same command goes on from them.")
+        raise
+    finally:
+        mark.unlink(missing_ok=True)
+
+
+def _store(folder: SweepFolder, cell: Cell, outcome: Outcome) -> None:
+    path = folder.cell(cell)
+    if outcome.files:
+        shutil.rmtree(path, ignore_errors=True)
+    for name in sorted(outcome.files, key=lambda name: name == "result.json"):  # it marks the end
+        write_atomically(path / name, outcome.files[name])
+    if outcome.error:
+        write_atomically(path / "error.txt", outcome.error)

@@ -1,0 +1,109 @@
+"""Where cells run: one after another in this process, or as Ray tasks of one core each."""
+
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from itertools import islice
+from typing import Any
+
+import joblib
+
+from fedsift.core.errors import RunError
+from fedsift.sim.sweeps.cells import Cell
+from fedsift.sim.sweeps.plan import Plan
+from fedsift.sim.sweeps.tasks import Outcome
+
+Task = Callable[..., Outcome]
+Call = tuple[Any, ...]
+"""A cell, and then a task's other arguments."""
+
+_STORE_BYTES = 2**28  # Ray spills past it
+
+
+class Workers:
+    """Runs tasks in this process."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    def count(self) -> int:
+        """Return how many cells can run at once."""
+        return 1
+
+    def each(self, task: Task, calls: Iterable[Call]) -> Iterator[tuple[Cell, Outcome]]:
+        """Yield the outcomes in the order in which they end."""
+        for call in calls:
+            yield call[0], task(self._plan.frames, *call)
+
+
+class _RayWorkers(Workers):
+    def __init__(self, plan: Plan) -> None:
+        import ray
+
+        super().__init__(plan)
+        self._ray: Any = ray
+        self._frames = ray.put(plan.frames)
+        self._running: dict[Any, Cell] = {}
+
+    def count(self) -> int:
+        cores = int(self._resources().get("CPU", 0)) or 1
+        return min(self._plan.workers or int(self._gpus()) or cores, cores)
+
+    def each(self, task: Task, calls: Iterable[Call]) -> Iterator[tuple[Cell, Outcome]]:
+        ray, waiting = self._ray, iter(calls)
+        # Without max_calls=0, Ray would import torch anew for each task that has a GPU.
+        remote = ray.remote(num_cpus=1, max_retries=1, max_calls=0)(task)
+        while True:
+            # Some tasks wait in Ray's queue, where they make a cluster that can grow do so.
+            room = (self._plan.workers or 2 * self.count()) - len(self._running)
+            for call in islice(waiting, max(room, 0)):
+                options = remote.options(num_gpus=self._gpu_share(call[0]))
+                self._running[options.remote(self._frames, *call)] = call[0]
+            if not self._running:
+                return
+            for ended in ray.wait(list(self._running), timeout=1)[0]:
+                yield self._running.pop(ended), self._outcome(ended)
+
+    def cancel(self) -> None:
+        for running in self._running:
+            with suppress(Exception):  # the cluster may be what has failed
+                self._ray.cancel(running, force=True)
+
+    def _outcome(self, ended: Any) -> Outcome:
+        try:
+            outcome: Outcome = self._ray.get(ended)
+        except self._ray.exceptions.RayTaskError as error:
+            raise RunError(f"A Ray worker failed: {error.cause!r}") from error
+        except self._ray.exceptions.RayError as error:
+            return Outcome(f"Its Ray worker died, perhaps for lack of memory.\n\n{error}")
+        return outcome
+
+    def _resources(self) -> dict[str, float]:
+        return dict(self._ray.cluster_resources())
+
+    def _gpus(self) -> float:
+        wanted = any(cell.settings.get("device") != "cpu" for cell in self._plan.layout.cells)
+        return self._resources().get("GPU", 0) if wanted else 0
+
+    def _gpu_share(self, cell: Cell) -> float:
+        from fedsift.runtime.cluster import gpu_share
+
+        return 0 if cell.settings.get("device") == "cpu" else gpu_share(self.count(), self._gpus())
+
+
+@contextmanager
+def open_workers(plan: Plan, address: str | None, cells: int) -> Iterator[Workers]:
+    """Choose where this many cells run. A Ray that the caller has started is used as it is."""
+    address = address or plan.address
+    cores = min(plan.workers or cells, cells, joblib.cpu_count())
+    joined = "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    if not address and {"local": True, "ray": False, "auto": cores < 2 and not joined}[plan.engine]:
+        yield Workers(plan)
+        return
+    from fedsift.runtime.cluster import open_ray
+
+    with ExitStack() as stack:
+        stack.enter_context(open_ray(address, cores, _STORE_BYTES))
+        workers = _RayWorkers(plan)
+        stack.callback(workers.cancel)
+        yield workers
