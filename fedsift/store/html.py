@@ -1,9 +1,30 @@
-"""The parts of a self-contained page. All text is escaped here, unless it is `Markup`."""
+"""The layout and macros of the self-contained pages, which may load nothing and run nothing.
 
-from collections.abc import Iterable, Sequence
-from html import escape
+Templates are strings in Python modules, because a Flower app bundle takes no .html files.
+"""
 
-_STYLE = """
+from functools import cache
+
+from jinja2 import DictLoader, Environment, StrictUndefined
+
+_LAYOUT = """\
+{% macro table(kind="", header=()) %}
+<div class="wide"><table class="{{ kind }}">
+{% if header %}<tr>{% for name in header %}<th>{{ name }}</th>{% endfor %}</tr>{% endif %}
+{{ caller() }}</table></div>
+{% endmacro %}
+{% macro bar(share) -%}
+<span class="bar"><span style="width: {{ share|percent }}"></span></span>{{ share|percent }}
+{%- endmacro %}
+{% macro svg(file) %}<div class="wide">{{ file[file.index("<svg"):]|safe }}</div>{% endmacro %}
+<!doctype html>
+<html lang="en">
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy"
+      content="default-src 'none'; style-src 'unsafe-inline'; img-src data:">
+<title>{{ title }}</title>
+<style>
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
        max-width: 64rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
 h2 { margin: 2.2rem 0 .3rem }
@@ -23,52 +44,20 @@ th { vertical-align: bottom }
 .long { display: block; width: 26rem; white-space: normal }
 img { display: block; width: 96px; height: 96px; object-fit: contain }
 svg { max-width: 100%; height: auto }
+</style>
+<h1>{{ title }}</h1>
+{% block content %}{% endblock %}
+</html>
 """
 
-
-class Markup(str):
-    """Text that is HTML already."""
-
-
-def _html(text: str) -> str:
-    return text if isinstance(text, Markup) else escape(text)
-
-
-def tag(name: str, *content: str, **attributes: str) -> Markup:
-    """A trailing underscore is dropped from an attribute's name, as in ``class_``."""
-    listed = "".join(f' {key.rstrip("_")}="{escape(value)}"' for key, value in attributes.items())
-    if name == "img":
-        return Markup(f"<img{listed}>")
-    return Markup(f"<{name}{listed}>{''.join(map(_html, content))}</{name}>")
+_ENVIRONMENT = Environment(
+    loader=DictLoader({"layout": _LAYOUT}), autoescape=True, undefined=StrictUndefined
+)
+_ENVIRONMENT.trim_blocks = _ENVIRONMENT.keep_trailing_newline = True
+_ENVIRONMENT.filters |= {"grouped": "{:,}".format, "percent": "{:.1%}".format}
+_compiled = cache(_ENVIRONMENT.from_string)  # a simulation may write thousands of sites' pages
 
 
-def table(header: Sequence[str], rows: Iterable[Sequence[str]], kind: str = "") -> Markup:
-    lines = [tag("tr", *(tag("th", cell) for cell in header))] if header else []
-    lines += [tag("tr", *(tag("td", cell) for cell in row)) for row in rows]
-    return tag("div", tag("table", Markup("\n".join(lines)), class_=kind), class_="wide")
-
-
-def section(name: str, title: str, caption: str, *content: str) -> Markup:
-    return tag("section", tag("h2", title), tag("p", caption), *content, id=name)
-
-
-def bar(share: float) -> Markup:
-    filled = tag("span", style=f"width: {share:.1%}")
-    return Markup(tag("span", filled, class_="bar") + f"{share:.1%}")
-
-
-def inline_svg(file: str) -> Markup:
-    return tag("div", Markup(file[file.index("<svg") :]), class_="wide")
-
-
-def page(title: str, *content: str) -> str:
-    """The page may load nothing and run nothing."""
-    policy = "default-src 'none'; style-src 'unsafe-inline'; img-src data:"
-    return (
-        '<!doctype html>\n<html lang="en">\n<meta charset="utf-8">\n'
-        '<meta name="viewport" content="width=device-width">\n'
-        f'<meta http-equiv="Content-Security-Policy" content="{policy}">\n'
-        f"{tag('title', title)}\n<style>{_STYLE}</style>\n{tag('h1', title)}\n"
-        + "\n".join(map(_html, content))
-        + "\n</html>\n"
-    )
+def render(template: str, title: str, **values: object) -> str:
+    """Return the page for a template that extends ``"layout"``. All values are escaped."""
+    return _compiled(template).render(values, title=title)

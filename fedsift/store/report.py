@@ -1,76 +1,70 @@
 """report.html: one self-contained page, made of totals only."""
 
 from typing import Any
-from urllib.parse import quote
 
 import numpy as np
 
-from fedsift.store import html
+from fedsift.store import summary
 from fedsift.store.charts import as_svg
-from fedsift.store.html import Markup, tag
-from fedsift.store.summary import confused, headline, noisiest_sites, site_table
+from fedsift.store.html import render
 
 MOST_SITES = 200
 MOST_CLASSES = 40
 
+_TEMPLATE = """{% extends "layout" %}{% block content %}
+{# Each count is shaded by its share of its row. #}
+{% macro heat(corner, rows) %}{% call table("heat", [corner] + classes) %}
+{% for name, counts in rows %}{% set total = counts|sum or 1 %}
+<tr><td>{{ name }}</td>{% for count in counts %}{% set shade = (count / total) ** 0.5 %}
+{% set ink = "#fff" if shade > 0.7 else "inherit" if count else "#99a" %}
+<td><span style="background: rgb(30 90 170 / {{ "%.2f" % shade }}); color: {{ ink }}">
+  {{- count|grouped }}</span></td>{% endfor %}</tr>
+{% endfor %}{% endcall %}{% endmacro %}
+{% set largest %}{% if result.classes|length > classes|length %}
+ The {{ classes|length }} largest classes are shown.{% endif %}{% endset %}
+{% call table() %}{% for name, value in summary.headline(result) %}
+<tr><td>{{ name }}</td><td>{{ value }}</td></tr>{% endfor %}{% endcall %}
+{% set header, rows = summary.site_table(sites) %}
+<section id="noise"><h2>Estimated noise by site</h2>
+<p>Noisiest first, with their commonest mistakes.
+{{ "Names link to their pages." if "folder" in sites[0] else "Their pages stay with them." }}
+{%- if result.sites|length > sites|length %} The first {{ sites|length }} are shown.{% endif %}</p>
+{% call table("rows", header + ["probably → labelled"]) %}{% for site in sites %}
+<tr>{% for text in rows[loop.index0] %}<td>
+  {%- if loop.first and "folder" in site -%}
+    <a href="{{ site.folder|urlencode }}/audit.html">{{ text }}</a>
+  {%- elif header[loop.index0] == "estimated noise" and "estimated_noise" in site -%}
+    {{ bar(site.estimated_noise) }}
+  {%- else %}{{ text }}{% endif %}</td>{% endfor %}
+<td><span class="wrapped">{{ summary.confused(site) }}</span></td></tr>
+{% endfor %}{% endcall %}</section>
+{% if counts %}<section id="classes"><h2>Sites and classes</h2><p>Labels as given.{{ largest }}</p>
+{{ heat("site", counts) }}</section>{% endif %}
+{% if confusion %}<section id="confusion"><h2>Confusion matrix</h2>
+<p>{{ result.scored_on|capitalize }} rows by their label, down, and the model's prediction,
+across.{{ largest }}</p>{{ heat("label", confusion) }}</section>{% endif %}
+<section id="curves"><h2>Training</h2><p>After each round.</p>
+{% if curves %}{{ svg(curves) }}{% else %}<p>Nothing was measured.</p>{% endif %}</section>
+{% if result.notes %}
+<section id="notes"><h2>Notes</h2><p>What was inferred, skipped or left out.</p>
+<ul>{% for note in result.notes %}<li>{{ note }}</li>{% endfor %}</ul></section>{% endif %}
+{% endblock %}"""
+
 
 def render_report(result: dict[str, Any], history: list[dict[str, Any]]) -> str:
-    sites, classes = noisiest_sites(result)[:MOST_SITES], result["classes"]
-    shown = f" The first {MOST_SITES} are shown." if len(result["sites"]) > MOST_SITES else ""
-    pages = "Names link to their pages" if "folder" in sites[0] else "Their pages stay with them"
-    caption = f"Noisiest first, with their commonest mistakes. {pages}.{shown}"
-    content = [
-        html.table([], headline(result)),
-        html.section("noise", "Estimated noise by site", caption, _sites(sites)),
-    ]
+    sites, classes = summary.noisiest_sites(result)[:MOST_SITES], result["classes"]
     counted = {site["name"]: site["counts"] for site in sites if "counts" in site}
     totals = np.sum([[0] * len(classes), *counted.values()], 0)
-    common = np.sort(np.argsort(-totals, kind="stable")[:MOST_CLASSES])
-    names = [classes[number] for number in common]
-    shown = f" The {MOST_CLASSES} largest classes are shown." if len(classes) > MOST_CLASSES else ""
-    if counted:
-        counts = _heat("site", list(counted), names, np.array(list(counted.values()))[:, common])
-        caption = f"Labels as given.{shown}"
-        content.append(html.section("classes", "Sites and classes", caption, counts))
-    if result["confusion"]:
-        matrix = _heat("label", names, names, np.array(result["confusion"])[np.ix_(common, common)])
-        rows = f"{result['scored_on'].capitalize()} rows"
-        caption = f"{rows} by their label, down, and the model's prediction, across.{shown}"
-        content.append(html.section("confusion", "Confusion matrix", caption, matrix))
-    curves = _curves(history, result["scored_on"])
-    content.append(html.section("curves", "Training", "After each round.", curves))
-    if notes := [tag("li", note) for note in result["notes"]]:
-        caption = "What was inferred, skipped or left out."
-        content.append(html.section("notes", "Notes", caption, tag("ul", *notes)))
-    return html.page("fedsift report", *content)
+    common = np.sort(np.argsort(-totals, kind="stable")[:MOST_CLASSES]).tolist()
+    counts = [(name, [own[n] for n in common]) for name, own in counted.items()]
+    matrix = result["confusion"]
+    confusion = matrix and [(classes[row], [matrix[row][n] for n in common]) for row in common]
+    heat = {"classes": [classes[n] for n in common], "counts": counts, "confusion": confusion}
+    values = {"result": result, "sites": sites, "curves": _curves(history, result["scored_on"])}
+    return render(_TEMPLATE, "fedsift report", summary=summary, **values, **heat)
 
 
-def _sites(sites: list[dict[str, Any]]) -> Markup:
-    header, rows = site_table(sites)
-    for site, row in zip(sites, rows, strict=True):
-        if "folder" in site:
-            row[0] = tag("a", row[0], href=quote(f"{site['folder']}/audit.html"))
-        if "estimated_noise" in site:
-            row[header.index("estimated noise")] = html.bar(site["estimated_noise"])
-        row.append(tag("span", confused(site, 2), class_="wrapped"))
-    return html.table([*header, "probably → labelled"], rows, "rows")
-
-
-def _heat(corner: str, rows: list[str], columns: list[str], counts: np.ndarray) -> Markup:
-    """Shade each count by its share of its row."""
-
-    def cell(count: int, share: float) -> Markup:
-        ink = "#fff" if share > 0.7 else "inherit" if count else "#99a"
-        return tag(
-            "span", f"{count:,}", style=f"background: rgb(30 90 170 / {share:.2f}); color: {ink}"
-        )
-
-    shares = np.sqrt(counts / counts.sum(1, keepdims=True).clip(min=1))
-    lines = [[name, *map(cell, *line)] for name, *line in zip(rows, counts, shares, strict=True)]
-    return html.table([corner, *columns], lines, "heat")
-
-
-def _curves(history: list[dict[str, Any]], scored_on: str) -> Markup:
+def _curves(history: list[dict[str, Any]], scored_on: str) -> str | None:
     from matplotlib.figure import Figure  # slow to import, and nodes have no use for it
 
     titles = {
@@ -84,7 +78,7 @@ def _curves(history: list[dict[str, Any]], scored_on: str) -> Markup:
         if (points := {line["round"]: line[key] for line in history if line.get(key) is not None})
     }
     if not curves:
-        return tag("p", "Nothing was measured.")
+        return None
     figure = Figure(figsize=(4.6 * len(curves), 3))
     # Margins that matplotlib works out by itself would double the time of drawing.
     figure.subplots_adjust(left=0.17 / len(curves), right=0.99, bottom=0.16, top=0.89)
@@ -93,4 +87,4 @@ def _curves(history: list[dict[str, Any]], scored_on: str) -> Markup:
         axes.plot(list(points), list(points.values()), marker=".")
         axes.locator_params("x", integer=True)
         axes.grid(alpha=0.3)
-    return html.inline_svg(as_svg(figure))
+    return as_svg(figure)

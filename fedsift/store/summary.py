@@ -31,7 +31,7 @@ def round_line(metrics: dict[str, Any], of: int | None = None) -> str:
 
 
 def headline(result: dict[str, Any]) -> list[list[str]]:
-    """Return a name and a value for each main figure that the run has."""
+    """Return a name and a value for each main metric that the run has."""
     sites, labels = result["sites"], result.get("labels", {})
     rows = sum(site["rows"] or 0 for site in sites)
     counts = {"sites": len(sites), "rows": rows, "rounds": result["rounds"]}
@@ -69,7 +69,7 @@ def site_table(sites: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]
     return [_SITE_COLUMNS[key] for key in keys], rows
 
 
-def confused(site: dict[str, Any], most: int) -> str:
-    """Name a site's commonest mistakes."""
-    pairs = site.get("confusions", [])[:most]
+def confused(site: dict[str, Any]) -> str:
+    """Name a site's two commonest mistakes."""
+    pairs = site.get("confusions", [])[:2]
     return ", ".join(f"{pair['probably']} → {pair['given']} ({pair['rows']:,})" for pair in pairs)

@@ -1,10 +1,9 @@
-"""Tables as Markdown, LaTeX and HTML. In each, users' text stays text."""
+"""Tables as Markdown and LaTeX. In each, users' text stays text."""
 
 import re
 from collections.abc import Callable
 
 from fedsift.sim.sweeps.tables import ResultTable
-from fedsift.store import html
 
 _LATEX = {
     **{mark: f"\\{mark}" for mark in "&%$#_{}"},
@@ -19,7 +18,7 @@ def as_markdown(table: ResultTable) -> str:
     def escape(text: str) -> str:
         return re.sub(r"[\\`*_\[\]<>|&$~]", r"\\\g<0>", " ".join(text.split()))
 
-    header, *rows = _cells(table, escape, "**{}**".format)
+    header, *rows = _cells(table, escape, "**{}**")
     rule = ["---", *["---:"] * (len(header) - 1)]
     lines = (f"| {' | '.join(row)} |\n" for row in [header, rule, *rows])
     return f"{escape(table.title)}\n\n{''.join(lines)}"
@@ -32,9 +31,7 @@ def as_latex(table: ResultTable) -> str:
         plain = " ".join(text.split()).translate(str.maketrans(_LATEX))
         return re.sub(r"^-(?=\d)", "$-$", plain)
 
-    header, *rows = (
-        " & ".join(row) + r" \\" for row in _cells(table, escape, r"\textbf{{{}}}".format)
-    )
+    header, *rows = (" & ".join(row) + r" \\" for row in _cells(table, escape, r"\textbf{{{}}}"))
     lines = [
         r"\begin{table}\centering\footnotesize\setlength{\tabcolsep}{3pt}",
         rf"\caption{{{escape(table.title)}}}",
@@ -45,16 +42,9 @@ def as_latex(table: ResultTable) -> str:
     return "\n".join(lines) + "\n"
 
 
-def as_html(table: ResultTable) -> html.Markup:
-    header, *rows = _cells(table, str, lambda text: html.tag("strong", text))
-    return html.tag("div", html.tag("p", table.title), html.table(header, rows, "rows"))
-
-
-def _cells(
-    table: ResultTable, escape: Callable[[str], str], bold: Callable[[str], str]
-) -> list[list[str]]:
-    """Return the header, and then the rows."""
+def _cells(table: ResultTable, escape: Callable[[str], str], bold: str) -> list[list[str]]:
+    """Return the header, and then the rows. ``bold`` is a format string."""
     return [
-        [bold(escape(t)) if (down, at) in table.best else escape(t) for at, t in enumerate(row)]
+        [(bold if (down, at) in table.best else "{}").format(escape(t)) for at, t in enumerate(row)]
         for down, row in enumerate([table.header, *table.rows], -1)
     ]

@@ -5,13 +5,12 @@ from pathlib import Path
 
 from fedsift.sim.sweeps.folder import SweepFolder
 from fedsift.sim.sweeps.markup import as_latex, as_markdown
-from fedsift.sim.sweeps.page import figure_section, render_page
+from fedsift.sim.sweeps.page import FigureSection, render_page
 from fedsift.sim.sweeps.results import Results
 from fedsift.sim.sweeps.tables import all_tables
 from fedsift.store.charts import as_pdf, as_svg
 from fedsift.store.csv_text import to_csv
 from fedsift.store.files import write_atomically
-from fedsift.store.html import Markup
 from fedsift.store.result_file import read_metrics, read_result
 
 _CHARTS = ("accuracy", "heat", "curves", "audit", "cost")
@@ -44,7 +43,7 @@ def write_outputs(results: Results, redraw: bool) -> None:
         write_atomically(folder.report, render_page(results, tables, _draw(results)))
 
 
-def _draw(results: Results) -> list[Markup]:
+def _draw(results: Results) -> list[FigureSection]:
     """Write each figure as SVG and PDF. Return their sections of the page."""
     from matplotlib import rc_context  # slow to import
 
@@ -63,5 +62,5 @@ def _draw(results: Results) -> list[Markup]:
             caption = chart.caption
             if len(results.methods) > MOST_METHODS or len(chart.figure.axes) == MOST_PANELS:
                 caption += f" At most {MOST_METHODS} methods and {MOST_PANELS} panels are drawn."
-            sections.append(figure_section(chart.name, chart.title, caption, svg))
+            sections.append((chart.name, chart.title, caption, svg))
     return sections

@@ -1,47 +1,43 @@
 """A sweep's report.html."""
 
-from fedsift.sim.sweeps.markup import as_html
 from fedsift.sim.sweeps.results import Results
 from fedsift.sim.sweeps.tables import ResultTable
-from fedsift.store import html
-from fedsift.store.html import Markup, tag
+from fedsift.store.html import render
+
+FigureSection = tuple[str, str, str, str]
+"""A figure's name, title, caption and SVG."""
+
+_TEMPLATE = """{% extends "layout" %}{% block content %}
+{% call table() %}
+<tr><td>Cells</td><td>{{ cells }}</td></tr>
+<tr><td>Seeds</td><td>{{ results.seeds|join(", ") }}</td></tr>
+<tr><td>Settings</td><td><span class="wrapped">{{ fixed|join(" ") }}</span></td></tr>
+<tr><td>Files</td><td><a href="results.csv">results.csv</a> · <a href="tables.md">tables.md</a> ·
+<a href="tables.tex">tables.tex</a></td></tr>{% endcall %}
+{% if results.failures %}<section id="failed"><h2>Failed cells</h2>
+<p>Each has a traceback in error.txt, in its folder.</p>
+{% call table("rows") %}{% for cell, error in results.failures %}
+<tr><td>{{ cell.name }}</td><td><span class="wrapped">{{ error }}</span></td></tr>
+{% endfor %}{% endcall %}</section>{% endif %}
+{% if tables %}<section id="tables"><h2>Tables</h2>
+<p>The best mean of each column is bold. Reference lines do not compete.</p>
+{% for each in tables %}<div><p>{{ each.title }}</p>
+{% call table("rows", each.header) %}{% for row in each.rows %}{% set down = loop.index0 %}
+<tr>{% for text in row %}<td>
+  {%- if (down, loop.index0) in each.best %}<strong>{{ text }}</strong>
+  {%- else %}{{ text }}{% endif %}</td>{% endfor %}</tr>
+{% endfor %}{% endcall %}</div>{% endfor %}</section>{% endif %}
+{% for name, heading, caption, file in figures %}
+<section id="{{ name }}"><h2>{{ heading }}</h2><p>{{ caption }}</p>{{ svg(file) }}
+<p><a href="figures/{{ name }}.svg">SVG</a> · <a href="figures/{{ name }}.pdf">PDF</a></p></section>
+{% endfor %}{% endblock %}"""
 
 
-def render_page(results: Results, tables: list[ResultTable], figures: list[Markup]) -> str:
-    content = [_summary(results)]
-    if results.failures:
-        rows = [[cell.name, _wrapped(error)] for cell, error in results.failures]
-        caption = "Each has a traceback in error.txt, in its folder."
-        content += [html.section("failed", "Failed cells", caption, html.table([], rows, "rows"))]
-    if tables:
-        caption = "The best mean of each column is bold. Reference lines do not compete."
-        content += [html.section("tables", "Tables", caption, *map(as_html, tables))]
-    return html.page("fedsift sweep", *content, *figures)
-
-
-def figure_section(name: str, title: str, caption: str, svg: str) -> Markup:
-    links = [tag("a", kind.upper(), href=f"figures/{name}.{kind}") for kind in ("svg", "pdf")]
-    return html.section(name, title, caption, html.inline_svg(svg), tag("p", _joined(links)))
-
-
-def _summary(results: Results) -> Markup:
+def render_page(results: Results, tables: list[ResultTable], figures: list[FigureSection]) -> str:
     layout, failed = results.layout, len(results.failures)
     counts = {"done": len(results.runs) - failed, "failed": failed}
     counts["not run yet"] = len(layout.cells) - len(results.runs)
-    files = [tag("a", name, href=name) for name in ("results.csv", "tables.md", "tables.tex")]
+    cells = ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)
     fixed = [f"{k}={v}" for k, v in layout.cells[0].settings.items() if k not in layout.varied]
-    lines = [
-        ["Cells", ", ".join(f"{count:,} {state}" for state, count in counts.items() if count)],
-        ["Seeds", ", ".join(map(str, results.seeds))],
-        ["Settings", _wrapped(" ".join(fixed))],
-        ["Files", _joined(files)],
-    ]
-    return html.table([], lines)
-
-
-def _joined(links: list[Markup]) -> Markup:
-    return Markup(" · ".join(links))
-
-
-def _wrapped(text: str) -> Markup:
-    return tag("span", text, class_="wrapped")
+    values = {"results": results, "tables": tables, "figures": figures}
+    return render(_TEMPLATE, "fedsift sweep", cells=cells, fixed=fixed, **values)
