@@ -1,7 +1,7 @@
 """FedCova rounds of ResNet-18 on made-up images, beside bare cross-entropy steps.
 
-It needs only PyTorch and NumPy, and this checkout. So it has fedsift's network, loss, loop and
-sums, but no messages: the sites take turns in one process.
+It needs only PyTorch, torchvision and NumPy, and this checkout. So it has fedsift's network, loss,
+loop and sums, but no messages: the sites take turns in one process.
 """
 
 import argparse
@@ -42,9 +42,9 @@ def fedcova(network: Network, sites: Sites, rounds: int) -> None:
                 torch.eye(CLASSES)[labels.cpu()],
             )
             network.load_state_dict(weights)
-            told = thinned(targets, max(16 * DIM // len(sites), 32), rng)
-            features = infer(network, images[told.any(1)])
-            moments.add(Moments.of(features, told[told.any(1)]).to_arrays())
+            sent = thinned(targets, max(16 * DIM // len(sites), 32), rng)
+            features = infer(network, images[sent.any(1)])
+            moments.add(Moments.of(features, sent[sent.any(1)]).to_arrays())
             start_training(network, len(labels))
             targets = targets.to(images.device)
             steps = batches(np.arange(len(labels)), BATCH, range(1), rng)

@@ -8,8 +8,6 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from fedsift.models.resnet import resnet18
-
 Shape = tuple[int, ...]
 
 _LEAST_SIDE = 64  # ImageNet's stem shrinks a smaller image to almost nothing
@@ -50,11 +48,26 @@ class _LikeImageNet(nn.Module):
 
 
 def _resnet18(shape: Shape, pretrained: bool) -> tuple[nn.Module, int, int]:
-    if pretrained:
-        layers = {"prepare": _LikeImageNet()} | resnet18(3, shrink=True)
+    """torchvision's, up to its last feature maps. Small images get a stem that keeps their size."""
+    from torchvision.models import resnet18  # slow to import
+
+    with torch.random.fork_rng(devices=[]):
+        layers = dict(resnet18().named_children())
+    del layers["avgpool"], layers["fc"]
+    channels = 3 if pretrained else shape[0]
+    if pretrained or max(shape[1:]) > _LEAST_SIDE:
+        layers["conv1"] = nn.Conv2d(channels, 64, 7, stride=2, padding=3, bias=False)
     else:
-        layers = resnet18(shape[0], shrink=max(shape[1:]) > _LEAST_SIDE)
-    return nn.Sequential(OrderedDict(layers)), 512, 512
+        layers["conv1"] = nn.Conv2d(channels, 64, 3, padding=1, bias=False)
+        del layers["maxpool"]
+    prepare = {"prepare": _LikeImageNet()} if pretrained else {}
+    backbone = nn.Sequential(OrderedDict(prepare | layers))
+    # Both draws, in this order, keep a seed's first weights the same from release to release.
+    for name, layer in backbone.named_modules():
+        if name.startswith("layer") and isinstance(layer, nn.Conv2d):
+            layer.reset_parameters()
+            nn.init.kaiming_normal_(layer.weight, mode="fan_out")
+    return backbone, 512, 512
 
 
 @dataclass(frozen=True)

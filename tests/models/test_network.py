@@ -92,3 +92,10 @@ def test_threads_change_no_bit_of_the_outputs():
     assert (torch.get_num_threads(), together.requires_grad) == (before, False)
     with one_thread():
         assert together.equal(infer(network, rows))
+
+
+def test_a_seed_gives_resnet_the_first_weights_that_it_had_in_the_first_release():
+    state = Network(Architecture("resnet18", (3, 32, 32), 8, 4, "linear", 3), seed=0).state_dict()
+    names = ["backbone.conv1.weight", "backbone.layer4.1.conv2.weight", "head.0.weight"]
+    firsts = [float(state[name].flatten()[0]) for name in names]
+    assert firsts == pytest.approx([-0.032509, -0.049867, 0.017462], abs=1e-6)
