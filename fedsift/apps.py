@@ -12,8 +12,7 @@ from typing import Any
 from flwr.app import Context
 from flwr.serverapp import Grid
 
-from fedsift.client.app import create_client_app
-from fedsift.client.node import Node
+from fedsift.client.node import Node, create_client_app
 from fedsift.config.parse import parse
 from fedsift.config.sources import gather
 from fedsift.core.errors import InputError, RunError, tagged
@@ -64,7 +63,7 @@ def _opened(grid: Grid, context: Context) -> Iterator[tuple[Job, Transport]]:
         with open_deployed(grid, config, out, _FlowerLog(), started, resume) as opened:
             yield opened
         return
-    with simulate(config).job(out, _FlowerLog(), started, resume) as job:
+    with simulate(config).job(out, _FlowerLog(), started).hold(resume) as job:
         yield job, Transport(grid, json.dumps({"settings": job.config.flat(), "out": str(out)}))
 
 

@@ -49,7 +49,7 @@ def export(settings: dict, folder: Path) -> str:
     arrays = {
         "train-images": np.concatenate([site.features for site in sites]),
         "train-labels": np.concatenate([site.evidence.argmax(1) for site in sites]),
-        "test-images": scorer.features.numpy(),
+        "test-images": scorer.features,
         "test-labels": scorer.labels,
     }
     for name, array in arrays.items():

@@ -22,6 +22,7 @@ from fedsift.methods import calibration
 from fedsift.methods.calibration import ODDS, SHARPNESSES, EStepStats, as_scores
 from fedsift.methods.leave_one_out import Spectrum, Sums
 from fedsift.methods.withholding import common_moves
+from fedsift.models.spec import ModelSpec
 
 KERNELS = {  # the weights of the blocks of `Expansion`
     "linear": (1, 0, 0, 0),
@@ -150,7 +151,7 @@ def judge_moves(context: AuditContext, judge: Judge) -> TargetMoves:
     moves = np.zeros(site.evidence.shape, np.float32)
     if len(rows):
         probable = local.probabilities()[0][rows] * judge.known_classes()
-        given = torch.eye(moves.shape[1])[labels[rows]]
+        given = torch.eye(len(judge.label_shares))[labels[rows]]
         moves[rows] = common_moves(given, probable, local.least_rows)
     site.store({"judge.moves": torch.from_numpy(moves)})
     moments = sum(features.T @ moved for features, moved in local.blocks(rows, moves))
@@ -168,11 +169,10 @@ class JudgeError(Exception):
 class JudgeFitter:
     """The server's side. It fits `judge` in ten or twelve exchanges, and refines it in four."""
 
-    def __init__(
-        self, federation: Federation, shape: tuple[int, ...], seed: int, all_rows: bool
-    ) -> None:
+    def __init__(self, federation: Federation, spec: ModelSpec, seed: int, all_rows: bool) -> None:
         self._federation, self._sites = federation, list(federation.sites)
-        self.judge = Judge(seed, all_rows, as_vectors(np.zeros([1, *shape], "u1"), seed).size)
+        blank = np.zeros([1, *spec.architecture.shape], np.uint8)
+        self.judge = Judge(seed, all_rows, as_vectors(blank, seed).size)
 
     def fit(self) -> Judge:
         if all(site.featureless for site in self._federation.sites.values()):
@@ -221,9 +221,8 @@ class JudgeFitter:
 
     def _choose(self, spectra: dict[str, Spectrum]) -> None:
         """Keep the regressions that best predict the rows left out."""
-        errors = self._sum(
-            judge_errors, replace(self.judge, spectra=spectra)
-        ).total.errors.flatten()
+        trial = self._sum(judge_errors, replace(self.judge, spectra=spectra))
+        errors = trial.total.errors.flatten()
         chosen: dict[str, list[float]] = {}
         for place in errors.argsort(stable=True)[:_AVERAGED].tolist():
             kernel, penalty = [*spectra][place // len(PENALTIES)], PENALTIES[place % len(PENALTIES)]
@@ -236,10 +235,8 @@ class JudgeFitter:
     def _reweigh(self, labelled: dict[str, int]) -> None:
         """Fit again, if some sites are far more reliable than others."""
         sites = self._sum(judge_weight, self.judge).sites
-        sizes, weights = (
-            [labelled[s] for s in sites],
-            np.array([v["weight"] for v in sites.values()]),
-        )
+        sizes = [labelled[site] for site in sites]
+        weights = np.array([own["weight"] for own in sites.values()])
         weights /= np.average(weights, weights=sizes)
         if np.average((weights - 1) ** 2, weights=sizes) > _UNEQUAL**2:
             self._regress(list(self.judge.spectra), dict(zip(sites, weights.tolist(), strict=True)))

@@ -23,6 +23,7 @@ from fedsift.core.task import task
 from fedsift.methods.audit import CONFUSIONS, believe, decide, too_doubtful, unverifiable
 from fedsift.methods.calibration import matching_temperature
 from fedsift.methods.noise_model import fit_noise_model, is_proven
+from fedsift.models.spec import ModelSpec
 
 _LEAST_SHARE = 1e-9  # keeps the logarithm of a propagated probability finite
 _MATCHED_ROWS = 2000
@@ -123,7 +124,7 @@ def _model_scores(context: AuditContext, model: SharedModel) -> tuple[Tensor, Te
 
 
 def audit_sites(
-    federation: Federation, config: Config, shape: tuple[int, ...], outcome: Outcome
+    federation: Federation, config: Config, spec: ModelSpec, outcome: Outcome
 ) -> tuple[dict[str, Any], list[str]]:
     """Have the sites write their audits. Return each one's `AuditTotals`, and any notes."""
     propagate(federation, outcome.shared)
@@ -137,7 +138,7 @@ def audit_sites(
         request = AuditRequest(outcome.shared, counts=None, proven=None)
     if config.audit.judge == "kernel":
         try:
-            judge = JudgeFitter(federation, shape, config.seed, all_rows=True).fit()
+            judge = JudgeFitter(federation, spec, config.seed, all_rows=True).fit()
             request = replace(request, judge=judge)
         except JudgeError as reason:
             notes.append(f"The model judged the labels, as the kernel judge cannot: {reason}.")
@@ -145,8 +146,7 @@ def audit_sites(
     proven = request.judge or is_proven(site.agreement or 0 for site in totals.values())
     if not proven and any(site.relabel for site in totals.values()):
         # This is rare, so asking again here is cheaper than asking twice in every run.
-        totals = federation.gather(audit, replace(request, proven=False)) or federation.fail(
-            "audit"
-        )
+        request = replace(request, proven=False)
+        totals = federation.gather(audit, request) or federation.fail("audit")
         notes.append(_UNPROVEN)
     return totals, notes

@@ -28,9 +28,7 @@ class TaskContext:
     config: Config
     trainer: Trainer
     initial_weights: Tensors  # those that follow from the seed
-    stopping: (
-        tuple[NDArray[np.bool_], Evidence] | None
-    )  # the rows set aside for it, and their labels
+    stopping: tuple[NDArray[np.bool_], Evidence] | None  # the rows set aside, and their labels
     _network: Network
 
     @property
@@ -47,9 +45,6 @@ class TaskContext:
         """Return a network's outputs for every row, on the CPU."""
         outputs = self.trainer.outputs(network := self.network(weights), self.site)
         return infer(network, self.site.rows_on(self.config.device)) if outputs is None else outputs
-
-    def embeddings(self, weights: Tensors) -> Tensor:
-        return infer(self.network(weights), self.site.rows_on(self.config.device), "embedding")
 
     def train(self, weights: Tensors, loss: Loss | None = None) -> tuple[Tensors, int, float]:
         """Train from these weights. Return the new ones, and what `fit` does."""

@@ -1,11 +1,15 @@
-"""A node: a process that hosts sites, with their data and one network in memory."""
+"""The ClientApp, and its node: a process that hosts sites, with their data and one network."""
 
 import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain
 from typing import Any
+
+from flwr.app import Context, Message
+from flwr.clientapp import ClientApp
 
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.trainers.choice import trainer_for
@@ -31,48 +35,38 @@ from fedsift.store.site_folder import SiteFolder
 log = logging.getLogger(__name__)
 
 
+@dataclass
 class Node:
-    """It runs only ``tasks``, and those of the run's trainers.
+    config: Config
+    spec: ModelSpec
+    sites: Mapping[str, SiteData]
+    folder_of: Callable[[str], SiteFolder]
+    tasks: list[Task[Any, Any]]  # it runs no others, but for those of the run's trainers
+    model_type: type[SharedModel]
+    # What the server is told of a site's failure.
+    explain: Callable[[Exception], str] = lambda error: f"{type(error).__name__}: {error}"
 
-    ``explain`` says what the server is told of a site's failure.
-    """
-
-    def __init__(
-        self,
-        config: Config,
-        spec: ModelSpec,
-        sites: Mapping[str, SiteData],
-        folder_of: Callable[[str], SiteFolder],
-        tasks: list[Task[Any, Any]],
-        model_type: type[SharedModel],
-        explain: Callable[[Exception], str] = lambda error: f"{type(error).__name__}: {error}",
-    ) -> None:
-        self.config, self.spec, self._sites, self._folder_of = config, spec, sites, folder_of
-        self._tasks, self._model_type, self._explain = tasks, model_type, explain
-        self._trainers = {name: trainer_for(config, data) for name, data in sites.items()}
-        self._evidence = {name: data.training_evidence() for name, data in sites.items()}
+    def __post_init__(self) -> None:
+        config, sites = self.config, self.sites.items()
+        self._trainers = {name: trainer_for(config, data) for name, data in sites}
+        self._evidence = {name: data.training_evidence() for name, data in sites}
         self._caches: dict[tuple[str, str], dict[str, Any]] = {}  # see `Site.cached`
-        self._network = Network(spec.architecture, config.seed)
-        self._initial_weights = state_of(self._network.placed(config.device, config.precision))
+        self._network = Network(self.spec.architecture, config.seed)
+        self._first = state_of(self._network.placed(config.device, config.precision))
 
     @repeatable()
     def serve(self, call: Call) -> Reply:
         """Have each site run the task, and sum the arrays. One site's failure spares the rest."""
         if call.task == ROLL_CALL:
-            return Reply(values={name: {} for name in self._sites})
+            return Reply(values={name: {} for name in self.sites})
         task, classes = self._task(call.task), len(self.spec.classes)
-        request = parse(task.request_type, call.request(), model_type=self._model_type)
+        request = parse(task.request_type, call.request(), model_type=self.model_type)
         shapes = task.shapes(request, classes)
         if self.config.privacy.epsilon:
             task = clipping(task, self.config, shapes)
-        inputs = (
-            request if isinstance(request, ModelRequest) else ModelRequest(model=SharedModel({}))
-        )
-        trainers = cache(
-            lambda name: TRAINERS[name](
-                self.config, call.round, inputs.trainer, inputs.model.head_loss
-            )
-        )
+        sent = request if isinstance(request, ModelRequest) else ModelRequest(model=SharedModel({}))
+        inputs = self.config, sent.trainer, sent.model.head_loss
+        trainers = cache(lambda name: TRAINERS[name](*inputs))
         total, values, failures, saved = ExactSum(), dict[str, Values](), {}, []
 
         for cohort in call.cohorts:
@@ -86,7 +80,7 @@ class Node:
                 values |= zip(cohort, map(task.values, results), strict=True)
 
         for name in [name for name in call.sites if name not in values]:
-            data, folder = self._sites[name], self._folder_of(name)
+            data, folder = self.sites[name], self.folder_of(name)
             training, state = self._context(call, name, trainers)
             audit = task.context_type is AuditContext and self._with_all_rows(training, state)
             try:
@@ -102,7 +96,7 @@ class Node:
                 return Reply(failures={name: str(error)}, disk_failed=True)
             except Exception as error:
                 log.debug("Site %s failed at %s", name, call.task, exc_info=True)
-                failures[name] = self._explain(error)
+                failures[name] = self.explain(error)
                 continue
             values[name] = own
             if len(call.sites) == 1:  # floats are half the size of a partial sum
@@ -112,7 +106,7 @@ class Node:
 
     def _task(self, name: str) -> Task[Any, Any]:
         of_trainers = (task for t in possible_trainers(self.config) for task in TRAINERS[t].tasks)
-        for task in chain(self._tasks, of_trainers):
+        for task in chain(self.tasks, of_trainers):
             if task.name == name:
                 return task
         raise Refusal(f"{self.config.strategy.name} has no task {name!r}.")
@@ -121,21 +115,30 @@ class Node:
         self, call: Call, name: str, trainers: Callable[[str], Trainer]
     ) -> tuple[TaskContext, SiteState]:
         """Nothing in it may refer to the node or to `SiteData`, whose cells may hold the truth."""
-        data, evidence = self._sites[name], self._evidence[name]
-        state = SiteState(partial(self._folder_of(name).load_state, call.sites[name][0]))
+        data, evidence = self.sites[name], self._evidence[name]
+        state = SiteState(partial(self.folder_of(name).load_state, call.sites[name][0]))
         fixed = None if data.fixed is None else data.fixed[: len(evidence)]
         rows = data.features[: len(evidence)], evidence, fixed, data.graph
         cached = self._caches.setdefault((name, "training"), {})
         site = Site(name, *rows, self.config.seed, call.round, state, cached)
         trainer = trainers(self._trainers[name])
         stopping = None if data.stopping is None else (data.stopping, data.evidence[data.stopping])
-        context = TaskContext(
-            site, self.config, trainer, self._initial_weights, stopping, self._network
-        )
-        return context, state
+        return TaskContext(site, self.config, trainer, self._first, stopping, self._network), state
 
     def _with_all_rows(self, training: TaskContext, state: SiteState) -> AuditContext:
-        site, data = training.site, self._sites[training.site.name]
+        site, data = training.site, self.sites[training.site.name]
         rows = data.features, data.evidence, data.fixed, data.graph
         cached = self._caches.setdefault((site.name, "all"), {})
         return AuditContext(training, Site(site.name, *rows, site.seed, site.round, state, cached))
+
+
+def create_client_app(serve: Callable[[Call, Context], Reply]) -> ClientApp:
+    app = ClientApp()
+
+    @app.train()
+    @app.query()
+    def handle(message: Message, context: Context) -> Message:
+        reply = serve(Call.from_record(message.content), context)
+        return Message(reply.to_record(), reply_to=message)
+
+    return app

@@ -38,6 +38,10 @@ class SharedModel:
     def probabilities(self, context: TaskContext) -> Array:
         return self.scores(context).softmax(1).numpy()
 
+    def embeddings(self, context: TaskContext) -> Tensor:
+        network = context.network(self.weights_at(context))
+        return infer(network, context.site.rows_on(context.config.device), "embedding")
+
     def classify(self, context: TaskContext, rows: Tensor) -> Tensor:
         """Return the class scores of rows that took no part in training."""
         return infer(context.network(self.weights_at(context)), rows)
@@ -47,10 +51,7 @@ class SharedModel:
         return -(targets * outputs.log_softmax(1)).sum() / targets.sum()
 
     def outputs_at(self, context: TaskContext) -> ModelOutputs:
-        return ModelOutputs(
-            partial(self.probabilities, context),
-            lambda: context.embeddings(self.weights_at(context)),
-        )
+        return ModelOutputs(partial(self.probabilities, context), partial(self.embeddings, context))
 
 
 AnyModel = Annotated[
@@ -102,7 +103,6 @@ def statistics_at(context: TaskContext, request: ModelRequest) -> Tensors:
     found: Tensors = {}
     for name in {key.partition(".")[0] for key in request.trainer.totals}:
         constants = strip_prefix(name, request.trainer.constants)
-        found |= add_prefix(
-            name, TRAINERS[name].statistics(context.site, context.config, constants)
-        )
+        own = TRAINERS[name].statistics(context.site, context.config, constants)
+        found |= add_prefix(name, own)
     return found

@@ -130,8 +130,8 @@ STRATEGIES: Registry[Any, StrategyLine] = Registry(
             "baselines.trimmed_mean:TrimmedMean", strategies.TrimmedMeanSettings
         ),
         "krum": StrategyLine("baselines.krum:Krum", strategies.KrumSettings),
-        "clean": StrategyLine("baselines.clean:Clean", deploys=False),
-        "pooled": StrategyLine("baselines.pooled:Pooled", deploys=False),
+        "clean": StrategyLine("baselines.references:Clean", deploys=False),
+        "pooled": StrategyLine("baselines.references:Pooled", deploys=False),
     },
 )
 
@@ -143,7 +143,7 @@ TRAINERS: Registry[Trainer, TrainerLine] = Registry(
     "fedsift.client.trainers",
     TrainerLine(""),
     {
-        "ce": TrainerLine("cross_entropy:CrossEntropy"),
+        "ce": TrainerLine("losses:CrossEntropy"),
         "cova": TrainerLine("cova:Cova", heads=("covariance",), strategy="fedcova"),
         "dpcls": TrainerLine("dpcls:Dpcls", trainers.DpclsSettings, _EITHER, "ridge"),
         "labelprop": TrainerLine(
@@ -157,9 +157,9 @@ TRAINERS: Registry[Trainer, TrainerLine] = Registry(
             )
             for name in ("mlp", "sgc", "appnp", "dagnn")
         },
-        "gce": TrainerLine("gce:Gce", trainers.GceSettings),
-        "sce": TrainerLine("sce:Sce", trainers.SceSettings),
-        "mixup": TrainerLine("mixup:Mixup", trainers.MixupSettings),
+        "gce": TrainerLine("losses:Gce", trainers.GceSettings),
+        "sce": TrainerLine("losses:Sce", trainers.SceSettings),
+        "mixup": TrainerLine("losses:Mixup", trainers.MixupSettings),
         "coteaching": TrainerLine("coteaching:CoTeaching", trainers.CoTeachingSettings),
     },
 )

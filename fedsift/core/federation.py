@@ -12,6 +12,7 @@ from fedsift.core.task import Q, R, Task, Values
 from fedsift.core.tensors import Tensors
 
 Names = Sequence[str]
+Cohorts = Sequence[Names]
 
 
 @dataclass(frozen=True)
@@ -45,11 +46,7 @@ class Federation(ABC):
         """Return each site's result, in the order of their names. Short of the quorum, none."""
 
     def sum(
-        self,
-        task: Task[Q, R],
-        request: Q,
-        sites: Names | None = None,
-        cohorts: Sequence[Names] = (),
+        self, task: Task[Q, R], request: Q, sites: Names | None = None, cohorts: Cohorts = ()
     ) -> Summed[R] | None:
         """Return the sum of the results, or None short of the quorum.
 

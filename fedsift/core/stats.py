@@ -1,9 +1,8 @@
 """What the server knows of each site, and what defaults may depend on."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
@@ -29,7 +28,7 @@ class SiteStats(BaseModel):
     featureless: bool = False
 
     @model_validator(mode="after")
-    def _adds_up(self) -> SiteStats:
+    def _adds_up(self) -> Self:
         if not sum(self.counts) <= self.labelled + self.stopping <= self.rows:
             raise ValueError("it counts more labels than rows")
         return self

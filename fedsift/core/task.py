@@ -54,14 +54,9 @@ class Task(Generic[Q, R]):
         """The model of the result's other fields."""
         if issubclass(result := self.result_type, BaseModel):
             return result  # type: ignore[no-any-return]
-        declared: dict[str, Any] = {
-            field.name: (
-                self._hints[field.name],
-                ... if field.default is MISSING else field.default,
-            )
-            for field in (fields(result) if is_dataclass(result) else ())
-            if field.name not in self.arrays
-        }
+        own = [f for f in fields(result) if f.name not in self.arrays] if self._hints else []
+        defaults = {f.name: ... if f.default is MISSING else f.default for f in own}
+        declared: dict[str, Any] = {name: (self._hints[name], d) for name, d in defaults.items()}
         settings = ConfigDict(extra="forbid", allow_inf_nan=False)
         return create_model(self.name, __config__=settings, **declared)
 

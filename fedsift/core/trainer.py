@@ -17,6 +17,7 @@ from fedsift.core.task import Task
 from fedsift.core.tensors import Tensors
 
 Array = NDArray[Any]
+HeadLoss = Callable[[Tensor, Tensor], Tensor]
 
 
 @dataclass
@@ -69,16 +70,10 @@ class Trainer(ABC):
     crosses_sites: ClassVar[bool] = False  # whether it can honour edges between sites
     tasks: ClassVar[tuple[Task[Any, Any], ...]] = ()  # those of its own exchanges
 
-    def __init__(
-        self,
-        config: Any,
-        round: int,
-        inputs: TrainerInputs,
-        head_loss: Callable[[Tensor, Tensor], Tensor],
-    ) -> None:
+    def __init__(self, config: Any, inputs: TrainerInputs, head_loss: HeadLoss) -> None:
         self.config, self.device = config, config.device
         # Private, so that they take no name from a subclass in another package.
-        self._round, self._inputs, self._head_loss = round, inputs, head_loss
+        self._inputs, self._head_loss = inputs, head_loss
 
     @cached_property
     def settings(self) -> Any:

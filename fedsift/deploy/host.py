@@ -10,9 +10,8 @@ from typing import Any
 
 from flwr.app import Context
 
-from fedsift.client.app import create_client_app
 from fedsift.client.dataset import DataContext
-from fedsift.client.node import Node
+from fedsift.client.node import Node, create_client_app
 from fedsift.config.parse import parse
 from fedsift.config.schema import AT_SITES, Config
 from fedsift.config.sources import gather
@@ -70,9 +69,8 @@ class Host:
                 log.info("Note: %s", notes.pop(0))
 
     def checked(self, settings: dict[str, Any]) -> Config:
-        if (config := parse(settings)).model_dump() != parse(
-            settings | self._required
-        ).model_dump():
+        config = parse(settings)
+        if config.model_dump() != parse(settings | self._required).model_dump():
             listed = ", ".join(f"{key}={value}" for key, value in self._required.items())
             raise Refusal(f"it takes part only with {listed}.")
         return config

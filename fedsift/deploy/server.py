@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -26,8 +26,7 @@ from fedsift.models.spec import ModelSpec
 from fedsift.runtime.federation import GridFederation
 from fedsift.runtime.internals.flower import shorten_waits
 from fedsift.runtime.transport import Transport
-from fedsift.server.defaults import resolve_defaults
-from fedsift.server.job import Job, Watcher, open_job
+from fedsift.server.job import Job, Watcher
 from fedsift.server.opening import Opening, ask_all
 from fedsift.sim.scoring import FolderOf, Measured, Scorer
 from fedsift.store.claim import Start, read_start
@@ -40,9 +39,8 @@ class _Sites(GridFederation):
     """The sites before and after training. These exchanges are not counted in result.json."""
 
     def __init__(self, transport: Transport, quorum: float) -> None:
-        super().__init__(
-            transport, dict.fromkeys(transport.deployed, SiteStats(trainer="")), quorum
-        )
+        unknown = dict.fromkeys(transport.deployed, SiteStats(trainer=""))
+        super().__init__(transport, unknown, quorum)
 
     def raise_refusals(self) -> None:
         for _, _, site, reason in self.ledger.failures:
@@ -63,7 +61,7 @@ def open_deployed(
     shorten_waits()
     names, device = in_order(config.sites.names or ()), choose_device(config.device)
     transport = Transport(grid, deployed=names, timeout=config.sites.timeout)
-    frozen = Frozen.of(config.model_copy(update={"device": device}))
+    frozen = Frozen.of(placed := config.model_copy(update={"device": device}))
     if not (start := (earlier := read_start(out))):
         start = Start()
         run = RunSpec(name=out.name, id=start.id, given=config.flat())
@@ -72,29 +70,31 @@ def open_deployed(
     stats = {name: SiteStats.model_validate(own) for name, own in start.opening["members"].items()}
     transport.run = run.model_dump_json()
     assert run.model
-    own = _own_scorer(config, run.model, frozen, device, start.notes)
+    own = _own_scorer(placed, run.model, frozen, start.notes)
     scorer = _DeployedScorer(_Sites(transport, quorum=0), config, len(run.model.classes), own)
     start.digests = data_digests(config.data.model_copy(update={"path": None, "edges": None}), {})
-    with open_job(config, run.model, stats, scorer, start, out, watcher, started, resume) as job:
+    job = Job(config, run.model, stats, scorer, start, out, watcher, started)
+    with job.hold(resume):
         if earlier and not job.finished:
             transport.hosts(names, len(names), _GRACE_SECONDS)
             (sites := _Sites(transport, quorum=0)).gather(join, None)
             sites.raise_refusals()
-        yield replace(job, config=config.model_copy(update={"device": device})), transport
+        job.config = config.model_copy(update={"device": device})  # config.toml keeps "auto"
+        yield job, transport
 
 
 def _open(
     transport: Transport, config: Config, run: RunSpec, frozen: Frozen | None, notes: list[str]
 ) -> tuple[Config, dict[str, Any]]:
     transport.run, sites = run.model_dump_json(), _Sites(transport, quorum=1)
-    schema, stats = Opening(config, lambda schema: sites, frozen, notes).agree()
+    schema, stats = (opening := Opening(config, lambda schema: sites, frozen, notes)).agree()
     for site, own in stats.items():
         known = own.trainer in TRAINERS.names() and not own.boundary
         if not (known and own.rows and len(own.counts) == len(schema.classes)):
             raise RunError(f"{site}'s totals are invalid.")
     if not any(own.labelled for own in stats.values()):
         raise InputError("No training row has a label.")
-    config, run.model, stats = resolve_defaults(config, schema, stats, frozen, notes, {})
+    config, run.model, stats = opening.resolve(schema, stats, {})
     run.settings = config.flat()
     transport.run = run.model_dump_json()
     ask_all(sites, join, None)
@@ -102,12 +102,10 @@ def _open(
     return config, {"terms": run.model_dump(mode="json"), "members": stored}
 
 
-def _own_scorer(
-    config: Config, spec: ModelSpec, frozen: Frozen | None, device: str, notes: list[str]
-) -> Scorer:
+def _own_scorer(config: Config, spec: ModelSpec, frozen: Frozen | None, notes: list[str]) -> Scorer:
     """Return one for the rows of ``data.test``, which are the server's. There may be none."""
     if not config.data.test or config.data.validation_fraction:
-        return Scorer(spec, device, np.zeros(0), np.zeros(0, np.int64), {}, {})
+        return Scorer(spec, config, np.zeros(0), np.zeros(0, np.int64))
     encoder, schema = spec.encoder, DataSchema.model_validate(dict(spec))
     assert not isinstance(encoder, MatrixEncoder)
     if frozen:
@@ -115,7 +113,7 @@ def _own_scorer(
     image = getattr(encoder, "column", None)
     table, labels = read_test(config.data, schema, image, list(spec.classes), None, notes)
     rows = scorable_rows(labels, notes)
-    return Scorer(spec, device, encoder.encode(table.take(rows), frozen), labels[rows], {}, {})
+    return Scorer(spec, config, encoder.encode(table.take(rows), frozen), labels[rows])
 
 
 @dataclass(frozen=True)
@@ -147,9 +145,7 @@ class _DeployedScorer:
             overall["audit"] = _weighted(audits, ("auroc", "average_precision"))
         if unscored := [site for site in self.sites.sites if site not in valid]:
             overall["notes"] = [f"The scores lack {some(unscored)}, which sent none."]
-        return overall, {
-            site: _weighted([result.labels], _LABELS) for site, result in known.items()
-        }
+        return overall, {site: _weighted([own.labels], _LABELS) for site, own in known.items()}
 
 
 def _weighted(sites: list[dict[str, Measured]], names: Iterable[str]) -> dict[str, Any]:

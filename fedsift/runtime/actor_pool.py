@@ -10,7 +10,7 @@ import ray
 from fedsift.core.errors import RunError
 
 _TRIES = 4  # for one call, as it may be what kills the actors
-_GATHERING_SECONDS = 20  # from the first actor to the last; later ones join as they come
+_START_SECONDS = 20  # from the first actor to the last; later ones join as they come
 
 _LOST = (
     ray.exceptions.RayActorError,
@@ -33,11 +33,11 @@ class ActorPool:
         self._actors = [create() for _ in range(count)]
         self._starting = {actor.start.remote(): place for place, actor in enumerate(self._actors)}
 
-    def gather(self) -> None:
+    def wait_for_start(self) -> None:
         """Wait for the actors to start, so that the first round is not held up by it."""
         self.present()
         if starting := list(self._starting):
-            ray.wait(starting, num_returns=len(starting), timeout=_GATHERING_SECONDS)
+            ray.wait(starting, num_returns=len(starting), timeout=_START_SECONDS)
 
     def present(self) -> list[int]:
         """Return the places whose actors are ready. Wait if there is none."""

@@ -20,9 +20,8 @@ log = logging.getLogger(__name__)
 
 def open_ray(address: str | None, cpus: int, store_bytes: int) -> AbstractContextManager[None]:
     """Use the Ray that the caller has started, or join a cluster, or start one of this size."""
-    return (
-        _joined(address) if address and not ray.is_initialized() else quiet_ray(cpus, store_bytes)
-    )
+    joins = address and not ray.is_initialized()
+    return _joined(str(address)) if joins else quiet_ray(cpus, store_bytes)
 
 
 def gpu_share(workers: int, gpus: float) -> float:

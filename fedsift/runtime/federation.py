@@ -1,19 +1,21 @@
 """The federation over a Flower grid: from sites to nodes, and from replies to checked results."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from fedsift.config.registry import TRAINERS
 from fedsift.core.errors import StoreError
 from fedsift.core.exact_sum import SCALE, ExactSum, largest_term
-from fedsift.core.federation import Federation, Names, Summed
+from fedsift.core.federation import Cohorts, Federation, Names, Summed
 from fedsift.core.fields import Check, InvalidResult, Shapes
 from fedsift.core.stats import SiteStats
 from fedsift.core.task import Q, R, Task, Values, check_tensors
 from fedsift.runtime.records import Call, Reply, request_records
 from fedsift.runtime.transport import Transport
+
+Take = Callable[[Reply], None]
 
 
 class Failure(NamedTuple):
@@ -58,11 +60,7 @@ class GridFederation(Federation):
         return " ".join([self.shortfall, *cause]).strip()
 
     def sum(
-        self,
-        task: Task[Q, R],
-        request: Q,
-        sites: Names | None = None,
-        cohorts: Sequence[Names] = (),
+        self, task: Task[Q, R], request: Q, sites: Names | None = None, cohorts: Cohorts = ()
     ) -> Summed[R] | None:
         total = ExactSum()
         cohorts = () if self.transport.deployed else cohorts
@@ -75,19 +73,16 @@ class GridFederation(Federation):
         def keep(reply: Reply) -> None:
             tensors.update(dict.fromkeys(reply.values, reply.tensors))
 
-        values = self._exchange(task, request, sites, keep, per_site=bool(task.arrays))
+        values = self._exchange(task, request, sites, keep, None if task.arrays else ())
         return {site: task.join(tensors[site], own) for site, own in values.items()}
 
     def _exchange(
-        self,
-        task: Task[Q, R],
-        request: Q,
-        sites: Names | None,
-        take: Callable[[Reply], None],
-        cohorts: Sequence[Names] = (),
-        per_site: bool = False,
+        self, task: Task[Q, R], request: Q, sites: Names | None, take: Take, cohorts: Cohorts | None
     ) -> dict[str, Values]:
-        """Hand each valid reply to ``take``. Return the sites' values, if they are a quorum."""
+        """Hand each valid reply to ``take``. Return the sites' values, if they are a quorum.
+
+        With ``cohorts`` None, each site gets a call of its own, so that no node sums its arrays.
+        """
         sites, ledger = list(self.sites) if sites is None else sites, self.ledger
         ledger.exchanges += 1
         least = max(1, math.ceil(self._quorum * len(sites) - 1e-9))
@@ -96,12 +91,10 @@ class GridFederation(Federation):
         failures = {s: self.absent.get(s, "it is not connected") for s in sites if s not in hosts}
 
         (records, size), shapes = request_records(request), task.shapes(request, self._classes)
-        largest, calls = largest_term(max(1, len(sites))), []
-        for node, served, together in self._balance(hosts, cohorts):
-            for group in [[site] for site in served] if per_site else [served]:
-                states = {
-                    s: (ledger.versions.get(s, 0), self.checkpointed.get(s, 0)) for s in group
-                }
+        largest, stored, calls = largest_term(max(1, len(sites))), self.checkpointed, []
+        for node, served, together in self._balance(hosts, cohorts or ()):
+            for group in [[site] for site in served] if cohorts is None else [served]:
+                states = {s: (ledger.versions.get(s, 0), stored.get(s, 0)) for s in group}
                 header = task.name, self._round, states, ledger.exchanges, largest, together
                 calls.append((node, Call(*header, records=records)))
 
@@ -150,7 +143,7 @@ class GridFederation(Federation):
         return Reply(tensors, values, reply.failures, reply.saved)
 
     def _balance(
-        self, hosts: dict[str, list[int]], cohorts: Iterable[Names]
+        self, hosts: dict[str, list[int]], cohorts: Cohorts
     ) -> Iterator[tuple[int, list[str], list[list[str]]]]:
         """Give each cohort or lone site, largest first, to the least loaded node that has it.
 

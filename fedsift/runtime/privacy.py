@@ -8,14 +8,13 @@ noisy sum before it is in a checkpoint, so a round that is done again after a cr
 import copy
 import logging
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from fedsift.config.schema import Config
 from fedsift.core.errors import Refusal, RunError, StoreError
-from fedsift.core.federation import Federation, Names, Summed
+from fedsift.core.federation import Cohorts, Federation, Names, Summed
 from fedsift.core.fields import Clipped, Shapes
 from fedsift.core.task import Q, R, Task, of_field
 from fedsift.core.tensors import Tensors
@@ -42,7 +41,7 @@ def clipping(task: Task[Q, R], config: Config, shapes: Shapes) -> Task[Q, R]:
         except StoreError:
             raise
         except Exception:  # a failure would tell of the rows too
-            logging.getLogger(__name__).warning("A site sends zeros.", exc_info=True)
+            logging.getLogger(__name__).warning("%s sends zeros.", context.site.name, exc_info=True)
             tensors = {name: torch.zeros(shape) for name, shape in shapes.items()}
         for field, bound in bounds.items():
             length = bound.length or config.privacy.clip
@@ -64,11 +63,7 @@ class PrivateFederation(Federation):
         self._multiplier = privacy.noise_multiplier(settings.epsilon, settings.delta, config.rounds)
 
     def sum(
-        self,
-        task: Task[Q, R],
-        request: Q,
-        sites: Names | None = None,
-        cohorts: Sequence[Names] = (),
+        self, task: Task[Q, R], request: Q, sites: Names | None = None, cohorts: Cohorts = ()
     ) -> Summed[R] | None:
         bounds, ledger = bounds_of(task), self._inner.ledger
         if ledger.releases >= self._config.rounds:

@@ -69,15 +69,11 @@ class Reply:
         rows = list(self.values.values())
         columns = {name: [row[name] for row in rows] for name in (rows[0] if rows else ())}
         numbers = {n: c for n, c in columns.items() if set(map(type, c)) in ({int}, {float})}
-        header = {"sites": list(self.values), "failures": self.failures, "saved": self.saved}
+        header: Values = {"sites": [*self.values], "failures": self.failures, "saved": self.saved}
         others = {name: column for name, column in columns.items() if name not in numbers}
-        return RecordDict(
-            {
-                "header": _config(header | {"disk_failed": self.disk_failed, "values": others}),
-                **({"metrics": MetricRecord(dict(numbers))} if numbers else {}),
-                **_arrays(self.tensors),
-            }
-        )
+        header |= {"disk_failed": self.disk_failed, "values": others}
+        metrics = {"metrics": MetricRecord(dict(numbers))} if numbers else {}
+        return RecordDict({"header": _config(header), **metrics, **_arrays(self.tensors)})
 
     @classmethod
     def from_record(cls, content: RecordDict) -> "Reply":
@@ -98,9 +94,8 @@ def one_line(text: str) -> str:
 def _config(values: Values) -> ConfigRecord:
     """Any value but a scalar goes as JSON, in bytes."""
     scalar = int | float | str
-    return ConfigRecord(
-        {n: v if isinstance(v, scalar) else json.dumps(v).encode() for n, v in values.items()}
-    )
+    items = ((n, v if isinstance(v, scalar) else json.dumps(v).encode()) for n, v in values.items())
+    return ConfigRecord(dict(items))
 
 
 def _values(record: Mapping[str, Any]) -> Values:

@@ -52,9 +52,8 @@ class Transport:
         messages = [self._message(node, call) for node, call in calls]
         replies = {m.metadata.reply_to_message_id: m for m in self._deliver(messages, meanwhile)}
         for message, (_, call) in zip(messages, calls, strict=True):
-            if isinstance(
-                reply := self._opened(replies.pop(message.metadata.message_id, None)), str
-            ):
+            reply = self._opened(replies.pop(message.metadata.message_id, None))
+            if isinstance(reply, str):
                 reply = Reply(failures=dict.fromkeys(call.sites, reply))
             yield reply
 
@@ -99,9 +98,8 @@ class Transport:
         # A node whose key was registered under a name is that site, and can speak for no other.
         self._hosted |= {node: [name] for node, name in names.items() if name and self.deployed}
         if new := sorted(names.keys() - self._hosted.keys()):
-            for node, reply in zip(
-                new, self.call([(n, Call(ROLL_CALL)) for n in new]), strict=True
-            ):
+            replies = self.call([(node, Call(ROLL_CALL)) for node in new])
+            for node, reply in zip(new, replies, strict=True):
                 claimed = set(reply.values)
                 self._hosted[node] = claimed - set(names.values()) if self.deployed else claimed
         return {node: sites for node, sites in self._hosted.items() if node in names}

@@ -33,7 +33,7 @@ def create_server_app(prepare: Prepare) -> ServerApp:
                     _run(job, transport)
             except StoreError as error:
                 raise RunError(f"{error} Once that is mended, --resume goes on.") from error
-            job.watcher.run_ended(read_result(job.folder.path, job.folder.path))
+            job.watcher.run_ended(read_result(job.out, job.out))
 
     return app
 
@@ -43,7 +43,7 @@ def _run(job: Job, transport: Transport) -> None:
     if not transport.hosts(job.sites, 1):  # the nodes start up here, and not in the first round
         raise RunError(f"No node connected within {transport.timeout:g} seconds.")
     wrapped = PrivateFederation(federation, config) if config.privacy.epsilon else federation
-    logs = job.folder.path / "tensorboard" if config.tensorboard else None
+    logs = job.out / "tensorboard" if config.tensorboard else None
     with repeatable(), open_board(logs) as board:
         strategy = strategy_for(config)(config, job.spec, wrapped)
         conclude(job, strategy, federation, *train(job, strategy, federation, board))

@@ -9,15 +9,10 @@ from fedsift.config.parse import fields, parse
 from fedsift.config.registry import STRATEGIES, TRAINERS
 from fedsift.config.schema import Config
 from fedsift.core.errors import InputError, nearest, some
-from fedsift.core.stats import DatasetInfo, SiteStats
-from fedsift.data.built_in import DATA_SETS
-from fedsift.data.dataset import DataSchema
-from fedsift.data.encoders import row_shape
+from fedsift.core.stats import DatasetInfo
 from fedsift.models.backbones import BACKBONES, SHALLOW
 from fedsift.models.device import has_bfloat16
-from fedsift.models.frozen import Frozen
 from fedsift.models.network import Architecture, Network
-from fedsift.models.spec import ModelSpec
 from fedsift.strategies.choice import strategy_for
 
 MAX_COVARIANCE_VALUES = 2**25
@@ -29,40 +24,9 @@ _LEAST_MIXED_BATCH = 64  # with fewer rows, converting the MLP's weights costs w
 
 
 def resolve_defaults(
-    config: Config,
-    schema: DataSchema,
-    sites: dict[str, SiteStats],
-    frozen: Frozen | None,
-    notes: list[str],
-    decided: dict[str, Any],
-) -> tuple[Config, ModelSpec, dict[str, SiteStats]]:
-    """Return the config with every default, the model, and what the server may know of the sites.
-
-    ``decided`` are the keys that the data's file has decided.
-    """
-    assert schema.encoder
-    mirrors = DATA_SETS[config.data.name].mirrors if config.data.name else True
-    info = DatasetInfo(row_shape(schema.encoder), config.data.is_graph(), mirrors, sites)
-    config = _with_defaults(config, info, decided, notes)
-    architecture = Architecture(
-        **config.model.model_dump(exclude={"weights", "backbone", "resolution"}),
-        shape=info.shape,
-        head=STRATEGIES.line(config.strategy.name).head,
-        classes=len(schema.classes),
-    )
-    _check_room(config, architecture, len(sites))
-    backbone = frozen.spec if frozen else None
-    spec = ModelSpec(architecture=architecture, backbone=backbone, graph=info.graph, **dict(schema))
-    if config.privacy.epsilon:  # no total
-        sites = {
-            n: SiteStats(trainer=s.trainer, counts=[0] * len(s.counts)) for n, s in sites.items()
-        }
-    return config, spec, sites
-
-
-def _with_defaults(
     config: Config, info: DatasetInfo, decided: dict[str, Any], notes: list[str]
 ) -> Config:
+    """Return the config with every default. ``decided`` are the keys that the file has decided."""
     sites = info.sites
     for name in config.sites.trainers or {}:
         if name not in sites:
@@ -72,29 +36,31 @@ def _with_defaults(
         users.setdefault(site.trainer, []).append(name)
     _note_picks(config, users, notes)
     config = parse(_settings(config, info, decided, list(users)))
-    _check_model(config, info, len(info.counts))
+    _check_model(config, info)
     strategy_for(config).check(config, info)
     for trainer, names in users.items():
         TRAINERS[trainer].check(config, replace(info, sites={n: sites[n] for n in names}))
-    if config.sites.crossing == "honour" and (
-        len(users) > 1 or not TRAINERS[trainer].crosses_sites
-    ):
+    able = len(users) == 1 and TRAINERS[trainer].crosses_sites
+    if config.sites.crossing == "honour" and not able:
         raise InputError(
             f"sites.crossing=honour needs pta at every site, or labelprop, not {some(users)}."
         )
     return config
 
 
-def _check_room(config: Config, architecture: Architecture, sites: int) -> None:
+def architecture_for(config: Config, info: DatasetInfo) -> Architecture:
     """Refuse a strategy that would hold more of the sites' networks than fit the limit."""
-    if not strategy_for(config).per_site:
-        return
-    each = sum(tensor.nbytes for tensor in Network(architecture).state_dict().values())
-    if (size := each * sites * config.sites.fraction) > MAX_HELD_BYTES:
+    own = config.model.model_dump(exclude={"weights", "backbone", "resolution"})
+    head = STRATEGIES.line(config.strategy.name).head
+    architecture = Architecture(**own, shape=info.shape, head=head, classes=len(info.counts))
+    held = Network(architecture).state_dict().values() if strategy_for(config).per_site else ()
+    size = sum(tensor.nbytes for tensor in held) * len(info.sites) * config.sites.fraction
+    if size > MAX_HELD_BYTES:
         raise InputError(
             f"strategy.name={config.strategy.name} holds every site's network, {size / 2**30:.1f} "
             f"GiB in all; the limit is {MAX_HELD_BYTES // 2**30} GiB. Lower sites.fraction."
         )
+    return architecture
 
 
 def _note_picks(config: Config, users: dict[str, list[str]], notes: list[str]) -> None:
@@ -103,10 +69,8 @@ def _note_picks(config: Config, users: dict[str, list[str]], notes: list[str]) -
         if picked := [site for site in sites if asked_for(config, site) == "auto"]:
             reason = REASONS.get(trainer, "single labels")
             notes.append(f"trainer.name=auto picked {trainer}, for {reason}, at {some(picked)}.")
-            if (
-                len(users) == 1
-                and (best := TRAINERS.line(trainer).strategy) != config.strategy.name
-            ):
+            best = TRAINERS.line(trainer).strategy
+            if len(users) == 1 and best != config.strategy.name:
                 notes[-1] += f" It usually does best with strategy.name={best}."
 
 
@@ -133,9 +97,8 @@ def _settings(
         usual = "cnn" if large or config.model.pooled else plain
         name = "resnet18" if config.model.pretrained else preferred.get("model.name", usual)
     if name not in SHALLOW:
-        preferred = {
-            k: v for k, v in preferred.items() if k not in ("model.scaling", "model.dropout")
-        }
+        preferred.pop("model.scaling", None)
+        preferred.pop("model.dropout", None)
     backbone = BACKBONES[name]
     defaults: dict[str, Any] = {
         "model.hidden": backbone.hidden,
@@ -177,7 +140,7 @@ def _for_own_rows(config: Config, info: DatasetInfo) -> dict[str, Any]:
     return {"rounds": min(max(_ROW_PASSES // sum(info.rows.values()), 10), config.rounds)}
 
 
-def _check_model(config: Config, info: DatasetInfo, classes: int) -> None:
+def _check_model(config: Config, info: DatasetInfo) -> None:
     model, strategy = config.model, config.strategy.name
     convolutional = BACKBONES[model.name].needs_images
     if not info.images and convolutional:
@@ -198,7 +161,7 @@ def _check_model(config: Config, info: DatasetInfo, classes: int) -> None:
         raise InputError(f"model.name=fourier needs strategy.name=ridge, not {strategy}.")
     if config.trainer.batch_size == 1:
         raise InputError("trainer.batch-size must be 2 or more, or 0 for all of a site's rows.")
-    values = classes * (model.dim or 0) ** 2
+    values = len(info.counts) * (model.dim or 0) ** 2
     if STRATEGIES.line(strategy).head == "covariance" and values > MAX_COVARIANCE_VALUES:
         raise InputError(
             f"model.dim: the class covariances would hold {values:,} values; "

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 from fedsift.config.schema import Config
 from fedsift.core.stats import SiteStats
@@ -44,47 +44,36 @@ class Watcher:
         """Take the content of result.json."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
+    """A run that has been opened. Use it inside `hold`."""
+
     config: Config
     spec: ModelSpec
     sites: dict[str, SiteStats]
-    weights: Tensors  # to start from
-    folder: RunFolder
     scorer: Scorer
-    notes: list[str]
+    start: Start
+    out: Path
     watcher: Watcher
     started: float  # by `time.monotonic`
-    checkpoint: dict[str, Any] | None  # to go on from
-    absentees: Callable[[int], dict[str, str]]  # a simulation's, and why
+    absentees: Callable[[int], dict[str, str]] = lambda round: {}  # a simulation's, and why
+
+    @contextmanager
+    def hold(self, resume: bool) -> Iterator[Self]:
+        """Hold the run folder. A resumed run takes its ``start`` and ``checkpoint`` from there."""
+        self.weights = starting_weights(self.spec.architecture, self.config)  # the last refusal
+        with claimed(self.out, self.config, self.start, resume) as self.start:
+            inside = [] if self.config.data.is_deployed() else list(self.sites)
+            self.folder = RunFolder(self.out, inside)
+            self.checkpoint, self.notes = self.folder.read_checkpoint(), self.start.notes
+            self.watcher.run_started(self)
+            yield self
 
     @property
     def rounds_done(self) -> int:
         """Before this process took the run up."""
-        return self.checkpoint["metrics"].count("\n") if self.checkpoint else 0
+        return int(self.checkpoint["metrics"].count("\n")) if self.checkpoint else 0
 
     @property
     def finished(self) -> bool:
-        return (self.folder.path / "result.json").exists()
-
-
-@contextmanager
-def open_job(
-    config: Config,
-    spec: ModelSpec,
-    sites: dict[str, SiteStats],
-    scorer: Scorer,
-    start: Start,
-    out: Path,
-    watcher: Watcher,
-    started: float,
-    resume: bool,
-    absentees: Callable[[int], dict[str, str]] = lambda round: {},
-) -> Iterator[Job]:
-    """Hold the run folder, for a run that has passed every other check."""
-    weights = starting_weights(spec.architecture, config)  # the last thing that can be refused
-    with claimed(out, config, start, resume) as start:
-        folder = RunFolder(out, [] if config.data.is_deployed() else list(sites))
-        own = weights, folder, scorer, start.notes, watcher, started, folder.read_checkpoint()
-        watcher.run_started(job := Job(config, spec, sites, *own, absentees))
-        yield job
+        return (self.out / "result.json").exists()

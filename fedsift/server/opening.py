@@ -19,21 +19,26 @@ from fedsift.core.errors import InputError, Refusal, RunError
 from fedsift.core.evidence import single_labels
 from fedsift.core.federation import Federation
 from fedsift.core.fields import Count
-from fedsift.core.stats import SiteStats
+from fedsift.core.stats import DatasetInfo, SiteStats
 from fedsift.core.task import Q, R, Task, task
 from fedsift.data.arrays import FEATURELESS
+from fedsift.data.built_in import DATA_SETS
 from fedsift.data.columns.agreement import agree
 from fedsift.data.columns.pictures import Sizes, common_shape
 from fedsift.data.columns.summaries import Question, Summary
 from fedsift.data.columns.survey import summarise
 from fedsift.data.dataset import DataSchema
-from fedsift.data.encoders import ImageEncoder, MatrixEncoder, TableEncoder
+from fedsift.data.encoders import ImageEncoder, MatrixEncoder, TableEncoder, row_shape
 from fedsift.data.labels import count_labels, find_classes, in_order
 from fedsift.data.layout import Header, common_layout
 from fedsift.models.frozen import Frozen
+from fedsift.models.spec import ModelSpec
 from fedsift.runtime.local import LocalFederation
+from fedsift.server.defaults import architecture_for, resolve_defaults
 
 Connect = Callable[[DataSchema], Federation]
+Stats = dict[str, SiteStats]
+Resolved = tuple[Config, ModelSpec, Stats]
 
 
 @task
@@ -120,21 +125,34 @@ class Opening:
     frozen: Frozen | None
     notes: list[str]
 
-    def agree(self) -> tuple[DataSchema, dict[str, SiteStats]]:
+    def agree(self) -> tuple[DataSchema, Stats]:
         """Return how every site reads its rows, and the totals by which defaults are chosen."""
         config = self.config
         if config.privacy.public:
             schema, typical = self._from_public_rows()
             trainers = {site: named_trainer(config, site) for site in self.connect(schema).sites}
-            return schema, {
-                s: typical.model_copy(update={"trainer": t}) for s, t in trainers.items()
-            }
+            stats = {s: typical.model_copy(update={"trainer": t}) for s, t in trainers.items()}
+            return schema, stats
         schema = self._on_tables() if config.data.is_table() else self._on_arrays()
         if self.frozen and isinstance(schema.encoder, ImageEncoder):  # it stands for the pixels
             self.frozen.suit_images(schema.encoder, config.model.resolution)
             encoder = schema.encoder.model_copy(update={"size": self.frozen.width})
             schema = schema.model_copy(update={"encoder": encoder})
         return schema, ask_all(self.connect(schema), site_stats, schema)
+
+    def resolve(self, schema: DataSchema, sites: Stats, decided: dict[str, Any]) -> Resolved:
+        """Return the config with every default, the model, and what the server may know."""
+        assert schema.encoder
+        data, frozen = self.config.data, self.frozen
+        mirrors = DATA_SETS[data.name].mirrors if data.name else True
+        info = DatasetInfo(row_shape(schema.encoder), data.is_graph(), mirrors, sites)
+        config = resolve_defaults(self.config, info, decided, self.notes)
+        network, backbone = architecture_for(config, info), frozen.spec if frozen else None
+        spec = ModelSpec(architecture=network, backbone=backbone, graph=info.graph, **dict(schema))
+        if config.privacy.epsilon:  # no total
+            zeros = [0] * len(schema.classes)
+            sites = {name: SiteStats(trainer=s.trainer, counts=zeros) for name, s in sites.items()}
+        return config, spec, sites
 
     def _on_arrays(self) -> DataSchema:
         layouts = ask_all(self.connect(DataSchema()), array_layout, None)

@@ -6,7 +6,7 @@ from typing import Any
 
 from fedsift.auditing.verdicts import audit_sites
 from fedsift.core.errors import some
-from fedsift.core.strategy import Metrics, State, Strategy
+from fedsift.core.strategy import Metrics, S, Strategy
 from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
 from fedsift.runtime.federation import Failure, GridFederation
 from fedsift.runtime.privacy import PrivateFederation
@@ -16,16 +16,12 @@ from fedsift.store.result_file import FORMAT
 
 
 def conclude(
-    job: Job,
-    strategy: Strategy[Any],
-    federation: GridFederation,
-    state: State,
-    history: list[Metrics],
+    job: Job, strategy: Strategy[S], federation: GridFederation, state: S, history: list[Metrics]
 ) -> None:
     federation.start_round(job.config.rounds)
     federation.wait_for(list(job.sites))  # else some would miss their audits
     outcome, wrapped, ledger = strategy.finish(state), strategy.federation, federation.ledger
-    totals, audit_notes = audit_sites(wrapped, job.config, job.spec.architecture.shape, outcome)
+    totals, audit_notes = audit_sites(wrapped, job.config, job.spec, outcome)
     audits = {s: {k: v for k, v in vars(t).items() if v is not None} for s, t in totals.items()}
     temperatures = [audit.pop("temperature") for audit in audits.values() if "temperature" in audit]
     for audit in audits.values():
@@ -33,16 +29,13 @@ def conclude(
             {"probably": job.spec.classes[true], "given": job.spec.classes[given], "rows": rows}
             for true, given, rows in audit["confusions"]
         ]
-    folders = {
-        name: {"folder": job.folder.site(name).path.relative_to(job.folder.path).as_posix()}
-        for name in job.folder.sites
-    }
-    sites = {
-        name: {"name": name, "rows": stats.rows or None, "trainer": stats.trainer}
-        | folders.get(name, {})
-        | audits.get(name, {})
-        for name, stats in job.sites.items()
-    }
+    sites: dict[str, dict[str, Any]] = {}
+    for name, stats in job.sites.items():
+        sites[name] = {"name": name, "rows": stats.rows or None, "trainer": stats.trainer}
+        if job.folder.sites:
+            sites[name]["folder"] = job.folder.site(name).path.relative_to(job.out).as_posix()
+        sites[name] |= audits.get(name, {})
+
     model, own_scores = outcome.model, dict[str, float]()
     if model is None:
         model, own_scores = _score_own_models(job, sites)

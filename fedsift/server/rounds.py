@@ -42,10 +42,8 @@ class Progress:
         self.state, self._waiting, ledger = state, True, self._federation.ledger
         self.history.append(line)
         if checkpoint:
-            metrics = self._shown + _text(line)
-            self._job.folder.write_checkpoint(
-                {"state": state, "ledger": ledger, "metrics": metrics}
-            )
+            content = {"state": state, "ledger": ledger, "metrics": self._shown + _text(line)}
+            self._job.folder.write_checkpoint(content)
             self._federation.checkpointed = dict(ledger.versions)
 
     def show(self) -> None:
@@ -68,11 +66,8 @@ def train(
 ) -> tuple[State, list[Metrics]]:
     """Run the rounds that remain. Return the last state, and the lines of metrics.jsonl."""
     progress, idle = Progress(job, strategy, federation, board), 0
-    federation.meanwhile, failures, state = (
-        progress.show,
-        federation.ledger.failures,
-        progress.state,
-    )
+    failures, state = federation.ledger.failures, progress.state
+    federation.meanwhile = progress.show
     for number in range(job.rounds_done + 1, job.config.rounds + 1):
         if state and state.done:
             break

@@ -15,9 +15,9 @@ from fedsift.data.tables import Indices
 from fedsift.models.spec import ModelSpec
 from fedsift.sim.graphs import rewire, share_between, site_graphs
 from fedsift.sim.noise import add_label_noise, site_rates
+from fedsift.sim.partitions import rows_by_site
 from fedsift.sim.references import cleaned, pooled
 from fedsift.sim.scoring import Scorer, Truth
-from fedsift.sim.sharing import rows_by_site, with_sites
 from fedsift.strategies.choice import strategy_for
 
 MAX_BOUNDARY_VALUES = 2**25
@@ -33,17 +33,13 @@ class NoisyDataset(LocalDataset):
             return rows
         edges = rewire(rows.graph.edges, rows.strata, share, generator(self.config.seed, "edges"))
         before, after = (share_between(graph, rows.strata) for graph in (rows.graph.edges, edges))
-        self.notes.append(
-            f"Rewiring took the edges between classes from {before:.1%} to {after:.1%}."
-        )
+        note = f"Rewiring took the edges between classes from {before:.1%} to {after:.1%}."
+        self.notes.append(note)
         return replace(rows, graph=replace(rows.graph, edges=edges))
 
     @cached_property
     def site_rows(self) -> Mapping[str, Indices]:
-        if self.site:
-            return super().site_rows
-        self.config = with_sites(self.config, self.rows, self.notes)
-        return rows_by_site(self.rows, self.config, self.notes)
+        return super().site_rows if self.site else rows_by_site(self.rows, self.config, self.notes)
 
     @cached_property
     def sites(self) -> dict[str, SiteData]:
@@ -57,8 +53,7 @@ class NoisyDataset(LocalDataset):
         dataset, truth, by_site = self.encoded, self._truth, self._final_rows.items()
         truths = {n: Truth.of(self.sites[n], truth[own]) for n, own in by_site if truth is not None}
         nodes = {name: dataset.graph.test_labels[own] for name, own in by_site if dataset.graph}
-        tested = dataset.test_features, dataset.test_labels
-        return Scorer(spec, self.config.device, *tested, truths, nodes, self.config.precision)
+        return Scorer(spec, self.config, dataset.test_features, dataset.test_labels, truths, nodes)
 
     @cached_property
     def _final_rows(self) -> Mapping[str, Indices]:

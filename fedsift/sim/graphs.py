@@ -49,11 +49,6 @@ def site_graphs(graph: Adjacency, site_rows: list[Indices], honour: bool) -> lis
         inner = edges.data[inside], (edges.row[inside], places[edges.col[inside]])
         outer = edges.data[crossing], (edges.row[crossing], slots[edges.col[crossing]])
         marks = np.ones(len(own), np.float32), (own, slots[nodes[own]])
-        parts.append(
-            SiteGraph(
-                Adjacency(inner, shape=(count, count)),
-                Adjacency(outer, shape=(count, boundary)),
-                Adjacency(marks, shape=(count, boundary)),
-            )
-        )
+        wide = (Adjacency(each, shape=(count, boundary)) for each in (outer, marks))
+        parts.append(SiteGraph(Adjacency(inner, shape=(count, count)), *wide))
     return parts

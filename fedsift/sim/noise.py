@@ -1,4 +1,4 @@
-"""Ways to add_label_noise a site's labels."""
+"""Ways to add noise to a site's labels."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,12 +22,7 @@ def site_rates(noise: NoiseSettings, sites: int, rng: np.random.Generator) -> ND
 
 
 def add_label_noise(
-    noise: NoiseSettings,
-    rate: float,
-    evidence: Evidence,
-    features: Features,
-    seed: int,
-    site: str,
+    noise: NoiseSettings, rate: float, evidence: Evidence, features: Features, seed: int, site: str
 ) -> Evidence:
     """Return the evidence that a site with this rate gets. Only single labels are made wrong."""
     labels, classes = single_labels(evidence), evidence.shape[1]
@@ -47,7 +42,7 @@ def add_label_noise(
     elif noise.kind == "asymmetric":
         replacements = held[(np.searchsorted(held, labels) + 1) % len(held)]
     elif noise.kind == "instance":
-        chances, replacements = _by_instance(rate, labels, features, classes, seed, rng)
+        chances, replacements = _by_instance(rate, evidence, features, seed, rng)
     else:
         raise InputError(f"noise.kind={noise.kind} cannot make labels wrong.")
     hit = labelled & (rng.random(len(labels)) < chances)
@@ -55,18 +50,14 @@ def add_label_noise(
 
 
 def _by_instance(
-    rate: float,
-    labels: Labels,
-    features: Features,
-    classes: int,
-    seed: int,
-    rng: np.random.Generator,
+    rate: float, evidence: Evidence, features: Features, seed: int, rng: np.random.Generator
 ) -> tuple[NDArray[np.float64], Labels]:
     """Let a row's features decide how likely it is to be mislabelled, and as what.
 
     Each class has a random linear map, the same at every site, that scores the other classes.
     The best-scoring one is the wrong label, and the chance of it rises with that score's rank.
     """
+    labels, classes = single_labels(evidence), evidence.shape[1]
     flat = features.reshape(len(labels), -1).astype(np.float64)
     flat -= flat.mean(0)
     scores = np.zeros((len(labels), classes))

@@ -14,9 +14,8 @@ from fedsift.runtime.actor_pool import ActorPool
 from fedsift.runtime.cluster import gpu_share, open_ray
 from fedsift.runtime.grid import Pending, WorkerGrid
 from fedsift.runtime.records import Call
-from fedsift.sim import site_files
 from fedsift.sim.simulation import Simulation
-from fedsift.sim.worker import Worker
+from fedsift.sim.worker import SiteFiles, Worker, outgoing, store
 from fedsift.store.run_folder import RunFolder
 
 _MESSAGE_BYTES = 2**28  # room in the object store for each worker; Ray spills past it
@@ -30,7 +29,7 @@ class WorkerActor:
     def start(self) -> None:
         self._worker = Worker(*ray.get(self._arguments))
 
-    def handle(self, message: Message, files: site_files.SiteFiles | None = None) -> Any:
+    def handle(self, message: Message, files: SiteFiles | None = None) -> Any:
         if files is None:
             return self._worker.handle(message)
         return self._worker.handle_remote(message, files)
@@ -41,12 +40,9 @@ def ray_grid(simulation: Simulation, out: Path) -> Iterator[WorkerGrid]:
     """Start the actors. The sites move out of ``simulation``, into the object store."""
     config, folder = simulation.config, RunFolder(out, list(simulation.sites))
     ours, cores = not (config.ray.cluster() or ray.is_initialized()), config.workers or 1
-    data_bytes = sum(
-        site.features.nbytes
-        + site.evidence.nbytes
-        + (site.sheet.packed.nbytes if site.sheet else 0)
-        for site in simulation.sites.values()
-    )
+    sites = simulation.sites.values()
+    data_bytes = sum(site.features.nbytes + site.evidence.nbytes for site in sites)
+    data_bytes += sum(site.sheet.packed.nbytes for site in sites if site.sheet)
     with open_ray(config.ray.cluster(), cores, 2 * data_bytes + cores * _MESSAGE_BYTES):
         count, share = _room(config, len(simulation.sites), ray.cluster_resources())
         arguments = ray.put((config.flat(), simulation.spec, simulation.sites, out))
@@ -55,7 +51,7 @@ def ray_grid(simulation: Simulation, out: Path) -> Iterator[WorkerGrid]:
         pool = ActorPool(partial(remote.remote, [arguments]), count, config.sites.timeout)
         send = pool.call if ours else partial(_send_remote, pool, folder)
         try:
-            pool.gather()
+            pool.wait_for_start()
             yield WorkerGrid([partial(send, place) for place in range(count)], pool.present)
         finally:
             pool.close()
@@ -70,11 +66,11 @@ def _room(config: Config, sites: int, resources: dict[str, float]) -> tuple[int,
 
 def _send_remote(pool: ActorPool, folder: RunFolder, place: int, message: Message) -> Pending:
     call = Call.from_record(message.content)
-    pending = pool.call(place, message, site_files.outgoing(folder, call))
+    pending = pool.call(place, message, outgoing(folder, call))
 
     def wait() -> Message:
         reply, files = pending()
-        site_files.store(folder, call, files)
+        store(folder, call, files)
         return cast(Message, reply)
 
     return wait

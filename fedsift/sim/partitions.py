@@ -1,20 +1,61 @@
-"""Ways to share rows among sites. Each gives every row exactly one site; a site may get none."""
+"""Decide which rows each site holds. Every row gets exactly one site; a site may get none."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
+import pandas as pd
 import pymetis
 from numpy.typing import NDArray
 
-from fedsift.config.schema import SiteSettings
+from fedsift.config.parse import parse
+from fedsift.config.schema import Config, SiteSettings
 from fedsift.core.evidence import Labels
+from fedsift.core.seeds import generator
+from fedsift.data.dataset import Dataset
 from fedsift.data.graph import Adjacency
+from fedsift.data.labels import in_order
+from fedsift.data.tables import Indices
 
 Owners = NDArray[np.int64]
+Rng = np.random.Generator
+_ROWS_A_SITE = 200  # of a file that is split at random; fewer would make most categories rare
+
+
+def site_settings(config: Config, dataset: Dataset, notes: list[str]) -> dict[str, Any]:
+    """Return the keys for how the user's own rows are shared, if none says so."""
+    if config.sites.partition or config.data.site:
+        return {}
+    if dataset.sites is not None:
+        return {"sites.partition": "files"}
+    count = min(max(len(dataset.rows) // _ROWS_A_SITE, 2), 10)
+    notes.append(f"No column names the sites, so the rows are shared at random among {count}.")
+    return {"sites.partition": "iid", "sites.count": count}
+
+
+def rows_by_site(dataset: Dataset, config: Config, notes: list[str]) -> dict[str, Indices]:
+    """Return the rows of each site that has any. Its training rows come first."""
+    if chosen := site_settings(config, dataset, notes):
+        config = parse(config.flat() | chosen)
+    if dataset.sites is None:
+        assert config.sites.count
+        digits = len(str(config.sites.count - 1))
+        names = [f"site-{number:0{digits}}" for number in range(config.sites.count)]
+        rng, edges = generator(config.seed, "partition"), dataset.graph and dataset.graph.edges
+        owners = partition(dataset.strata[: dataset.trained], config.sites, rng, edges)
+        owners = np.concatenate([owners, rng.choice(owners, len(dataset.rows) - dataset.trained)])
+    else:
+        names = in_order(set(dataset.sites))
+        owners = pd.Index(names).get_indexer(dataset.sites)
+    ends = np.bincount(owners, minlength=len(names)).cumsum()
+    site_rows = dict(zip(names, np.split(owners.argsort(kind="stable"), ends[:-1]), strict=True))
+    if empty := [name for name, rows in site_rows.items() if not len(rows)]:
+        notes.append(f"Skipped, as they hold no rows: {', '.join(empty)}.")
+    return {name: rows for name, rows in site_rows.items() if len(rows)}
 
 
 def partition(
-    labels: Labels, sites: SiteSettings, rng: np.random.Generator, graph: Adjacency | None = None
+    labels: Labels, sites: SiteSettings, rng: Rng, graph: Adjacency | None = None
 ) -> Owners:
     """Return the number of each row's site."""
     assert sites.count  # `parse` fills in both
@@ -25,7 +66,7 @@ def partition(
     return _PARTITIONS[sites.partition](labels, sites.count, sites, rng)
 
 
-def _communities(graph: Adjacency, count: int, rng: np.random.Generator) -> Owners:
+def _communities(graph: Adjacency, count: int, rng: Rng) -> Owners:
     """Cut the graph into parts of about equal size with few edges between them, by METIS."""
     nodes = graph.shape[0]
     if count == 1 or 2 * count > nodes or not graph.nnz:  # METIS has nothing to choose
@@ -35,29 +76,25 @@ def _communities(graph: Adjacency, count: int, rng: np.random.Generator) -> Owne
     return np.asarray(pymetis.part_graph(count, adjacency, options=options).vertex_part, np.int64)
 
 
-def _deal(rows: int, shares: NDArray[np.float64], rng: np.random.Generator) -> Owners:
+def _deal(rows: int, shares: NDArray[np.float64], rng: Rng) -> Owners:
     """Give each site its share of the rows. The random offset rounds in no site's favour."""
     positions = (rng.permutation(rows) + rng.random()) / rows
     return np.searchsorted(np.cumsum(shares)[:-1], positions, side="right")
 
 
-def _dirichlet_shares(
-    count: int, sites: SiteSettings, rng: np.random.Generator
-) -> NDArray[np.float64]:
+def _dirichlet_shares(count: int, sites: SiteSettings, rng: Rng) -> NDArray[np.float64]:
     return rng.dirichlet(np.full(count, sites.alpha))
 
 
-def _iid(labels: Labels, count: int, _: SiteSettings, rng: np.random.Generator) -> Owners:
+def _iid(labels: Labels, count: int, _: SiteSettings, rng: Rng) -> Owners:
     return rng.permutation(len(labels)) % count
 
 
-def _quantity(labels: Labels, count: int, sites: SiteSettings, rng: np.random.Generator) -> Owners:
+def _quantity(labels: Labels, count: int, sites: SiteSettings, rng: Rng) -> Owners:
     return _deal(len(labels), _dirichlet_shares(count, sites, rng), rng)
 
 
-def _by_class(
-    labels: Labels, holds: NDArray[np.bool_], sites: SiteSettings, rng: np.random.Generator
-) -> Owners:
+def _by_class(labels: Labels, holds: NDArray[np.bool_], sites: SiteSettings, rng: Rng) -> Owners:
     """Share each class among its holders. ``holds`` is classes × sites."""
     owners = np.empty_like(labels)
     for label, holding in zip(np.unique(labels), holds, strict=True):
@@ -66,13 +103,11 @@ def _by_class(
     return owners
 
 
-def _dirichlet(labels: Labels, count: int, sites: SiteSettings, rng: np.random.Generator) -> Owners:
+def _dirichlet(labels: Labels, count: int, sites: SiteSettings, rng: Rng) -> Owners:
     return _by_class(labels, np.ones((len(np.unique(labels)), count), bool), sites, rng)
 
 
-def _bernoulli_dirichlet(
-    labels: Labels, count: int, sites: SiteSettings, rng: np.random.Generator
-) -> Owners:
+def _bernoulli_dirichlet(labels: Labels, count: int, sites: SiteSettings, rng: Rng) -> Owners:
     classes = len(np.unique(labels))
     holds = rng.random((classes, count)) < sites.presence
     # A site that drew no class gets one, and so does a class that drew no site.
@@ -83,13 +118,13 @@ def _bernoulli_dirichlet(
     return _by_class(labels, holds, sites, rng)
 
 
-def _shards(labels: Labels, count: int, sites: SiteSettings, rng: np.random.Generator) -> Owners:
+def _shards(labels: Labels, count: int, sites: SiteSettings, rng: Rng) -> Owners:
     shards = count * sites.shards
     places = np.lexsort((rng.random(len(labels)), labels)).argsort()
     return np.asarray(rng.permutation(shards)[places * shards // len(labels)] % count)
 
 
-_PARTITIONS: dict[str, Callable[[Labels, int, SiteSettings, np.random.Generator], Owners]] = {
+_PARTITIONS: dict[str, Callable[[Labels, int, SiteSettings, Rng], Owners]] = {
     "iid": _iid,
     "dirichlet": _dirichlet,
     "bernoulli-dirichlet": _bernoulli_dirichlet,

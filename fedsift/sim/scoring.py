@@ -4,10 +4,8 @@ The scorer stands outside the federation. It reads what the sites wrote into the
 nothing that it sees affects training. In a deployment, each site has one for its own rows.
 """
 
-from __future__ import annotations
-
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +13,7 @@ import numpy as np
 import pandas as pd
 import torch
 
+from fedsift.config.schema import Config
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, is_informative, single_labels
 from fedsift.core.tensors import Tensors, where_it_fits
 from fedsift.data.site_data import Features, SiteData
@@ -37,7 +36,7 @@ class Truth:
     places: pd.Index  # of the rows in their source, as in audit.csv
 
     @classmethod
-    def of(cls, site: SiteData, labels: Labels) -> Truth:
+    def of(cls, site: SiteData, labels: Labels) -> "Truth":
         return cls(labels, site.evidence, _places(site.rows, site.files))
 
 
@@ -45,48 +44,35 @@ def _places(rows: Any, files: Any) -> pd.Index:
     return pd.Index(rows) if files is None else pd.MultiIndex.from_arrays([files, rows])
 
 
+@dataclass
 class Scorer:
-    def __init__(
-        self,
-        spec: ModelSpec,
-        device: str,
-        test_features: Features,
-        test_labels: Labels,
-        truths: dict[str, Truth],
-        test_nodes: dict[str, Labels],
-        precision: str = "full",
-    ) -> None:
-        """``test_nodes`` has a label for each row of each site; ``NO_LABEL`` but for test nodes.
-
-        ``precision`` is for each round's score. The final one is in full, as predictions are.
-        """
-        self._test_nodes = test_nodes
-        self._spec = spec
-        self._device, self._precision = device, precision
-        self.features = torch.tensor(test_features)
-        self.labels = test_labels
-        self.truths = truths
-        self.threads = 1
+    spec: ModelSpec
+    config: Config
+    features: Features  # of the test rows
+    labels: Labels
+    truths: dict[str, Truth] = field(default_factory=dict)
+    test_nodes: dict[str, Labels] = field(default_factory=dict)  # ``NO_LABEL`` for any other node
+    threads: int = 1
 
     @cached_property
     def _model(self) -> Model:
-        return Model(self._spec.architecture).to(self._device)
+        return Model(self.spec.architecture).to(self.config.device)
 
     @cached_property
     def _placed(self) -> torch.Tensor:
-        return where_it_fits(self.features, self._device)
+        return where_it_fits(torch.tensor(self.features), self.config.device)
 
     def accuracy(self, state: Tensors) -> dict[str, float | None]:
         """Return a model's accuracy, plain and as the mean over classes, on the test rows."""
         if not len(self.labels):
             return {"accuracy": None, "balanced_accuracy": None}
-        return accuracies(self._predicted(state, self._precision), self.labels)
+        return accuracies(self._predicted(state, self.config.precision), self.labels)
 
     def final(self, state: Tensors, folder_of: FolderOf) -> tuple[dict[str, Any], dict[str, Any]]:
         """Score the model and the audits, for all sites together and for each."""
         predicted, labels = self.predictions(state, folder_of)
         overall: dict[str, Any] = accuracies(predicted, labels)
-        counts = confusion(predicted, labels, len(self._spec.classes))[:-1, :-1]
+        counts = confusion(predicted, labels, len(self.spec.classes))[:-1, :-1]
         overall["confusion"] = counts.tolist() if counts.any() else None
         if outcomes := {name: self.outcome(folder_of, name) for name in self.truths}:
             together = pd.concat(outcomes.values())
@@ -96,10 +82,10 @@ class Scorer:
 
     def predictions(self, state: Tensors, folder_of: FolderOf) -> tuple[Labels, Labels]:
         """Return the predictions for the test rows, or for a graph's test nodes, and the labels."""
-        if len(self.labels):
+        if len(self.labels):  # in full precision, as `fedsift predict` is
             return self._predicted(state, "full"), self.labels
         pairs = [np.zeros((2, 0), np.int64)]
-        for name, labels in self._test_nodes.items():
+        for name, labels in self.test_nodes.items():
             failed = torch.full(labels.shape, NO_LABEL)
             predicted = folder_of(name).load_state().get("predicted", failed).numpy()
             pairs.append(np.stack([predicted, labels])[:, labels != NO_LABEL])
@@ -107,7 +93,7 @@ class Scorer:
         return predicted, labels
 
     def _predicted(self, state: Tensors, precision: str) -> Labels:
-        self._model.network.placed(self._device, precision)
+        self._model.network.placed(self.config.device, precision)
         self._model.load_state_dict(state)
         return infer(self._model, self._placed, threads=self.threads).argmax(1).numpy()
 
@@ -120,24 +106,17 @@ class Scorer:
             audit = read_audit(path)
             audit = audit.set_index(_places(audit["row"], audit.get("file"))).loc[truth.places]
             changed = audit["action"].isin(["relabel", "fill"])
-            suggested = pd.Index(self._spec.classes).get_indexer(audit["suggested"])
+            suggested = pd.Index(self.spec.classes).get_indexer(audit["suggested"])
             final, suspicion = np.where(changed, suggested, given), audit["suspicion"]
-        return pd.DataFrame(
-            {
-                "true": truth.labels,
-                "given": given,
-                "final": final,
-                "suspicion": np.asarray(suspicion),
-                "candidates": truth.evidence.sum(1) * is_informative(truth.evidence),
-            }
-        )
+        outcome = pd.DataFrame({"true": truth.labels, "given": given, "final": final})
+        candidates = truth.evidence.sum(1) * is_informative(truth.evidence)
+        return outcome.assign(suspicion=np.asarray(suspicion), candidates=candidates)
 
 
 def accuracies(predicted: Labels, labels: Labels) -> dict[str, float | None]:
     right = pd.Series(predicted == labels)
-    return _means(
-        {"accuracy": _share(right), "balanced_accuracy": _share(right.groupby(labels).mean())}
-    )
+    by_class = right.groupby(labels).mean()
+    return _means({"accuracy": _share(right), "balanced_accuracy": _share(by_class)})
 
 
 def confusion(predicted: Labels, labels: Labels, classes: int) -> Labels:

@@ -1,7 +1,6 @@
 """Build the simulated sites from a config, and open their run."""
 
 from collections.abc import Iterable
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,11 +20,11 @@ from fedsift.models.device import choose_device
 from fedsift.models.frozen import Frozen, Progress
 from fedsift.models.spec import ModelSpec
 from fedsift.runtime.local import LocalFederation
-from fedsift.server.defaults import resolve_defaults
-from fedsift.server.job import Job, Watcher, open_job
+from fedsift.server.job import Job, Watcher
 from fedsift.server.opening import Opening
 from fedsift.sim.dataset import NoisyDataset
 from fedsift.sim.faults import absentees
+from fedsift.sim.partitions import site_settings
 from fedsift.sim.scoring import Scorer
 from fedsift.store.claim import Start
 
@@ -39,14 +38,12 @@ class Simulation:
     scorer: Scorer  # alone in holding true labels
     notes: list[str]
 
-    def job(
-        self, out: Path, watcher: Watcher, started: float, resume: bool
-    ) -> AbstractContextManager[Job]:
+    def job(self, out: Path, watcher: Watcher, started: float) -> Job:
         """Hand the server all of it but the sites."""
         config, stats = self.config, self.stats
         start = Start(notes=self.notes, digests=data_digests(config.data, self.sites))
-        run = config, self.spec, stats, self.scorer, start
-        return open_job(*run, out, watcher, started, resume, partial(absentees, config, stats))
+        away = partial(absentees, config, stats)
+        return Job(config, self.spec, stats, self.scorer, start, out, watcher, started, away)
 
 
 def simulate(
@@ -65,12 +62,10 @@ def simulate(
             names = dataset.sites if schema.encoder else dataset.site_rows
         return LocalFederation({name: DataContext(dataset, name) for name in names})
 
-    schema, stats = Opening(config, connect, dataset.frozen, notes).agree()
+    schema, stats = (opening := Opening(config, connect, dataset.frozen, notes)).agree()
     _check_labels(dataset.sites.values(), dataset.rows, notes)
-    resolved = resolve_defaults(
-        dataset.config, schema, stats, dataset.frozen, notes, dataset.rows.settings
-    )
-    dataset.config, spec, stats = resolved
+    decided = dataset.rows.settings | site_settings(config, dataset.rows, [])
+    dataset.config, spec, stats = opening.resolve(schema, stats, decided)
     return Simulation(dataset.config, spec, stats, dataset.sites, dataset.scorer(spec), notes)
 
 

@@ -1,4 +1,8 @@
-"""A worker: the ClientApp, with its node resident."""
+"""A worker: the ClientApp with its node in memory, and the files that it needs on a cluster.
+
+A cluster's worker may not see the run folder, so the sites' files travel with each message. The
+run folder stays their only home, and a worker can be lost at any moment.
+"""
 
 import tempfile
 from pathlib import Path
@@ -6,15 +10,54 @@ from typing import Any
 
 from flwr.app import Context, Message, RecordDict
 
-from fedsift.client.app import create_client_app
-from fedsift.client.node import Node
+from fedsift.client.node import Node, create_client_app
 from fedsift.config.parse import parse
+from fedsift.core.errors import StoreError
 from fedsift.data.site_data import SiteData
 from fedsift.models.spec import ModelSpec
 from fedsift.runtime.records import Call
-from fedsift.sim import site_files
+from fedsift.store.files import write_durably
 from fedsift.store.run_folder import RunFolder
 from fedsift.strategies.choice import served
+
+SiteFiles = dict[str, dict[str, bytes]]
+"""By site, its files by name."""
+
+
+def outgoing(folder: RunFolder, call: Call) -> SiteFiles:
+    """Return the state that each site is to go on from."""
+    paths = {s: folder.site(s).state_path(v[0]) for s, v in call.sites.items() if v[0]}
+    return {site: {path.name: _read(path)} for site, path in paths.items()}
+
+
+def unpack(folder: RunFolder, by_site: SiteFiles) -> None:
+    for site, files in by_site.items():
+        for name, content in files.items():
+            write_durably(folder.site(site).path / name, content)
+
+
+def returning(folder: RunFolder, call: Call, received: SiteFiles) -> SiteFiles:
+    """Return what the sites have written into a worker's scratch folder."""
+    written: SiteFiles = {}
+    for site in call.sites:
+        for path in folder.site(site).path.glob("*"):
+            if path.name not in received.get(site, ()):
+                written.setdefault(site, {})[path.name] = _read(path)
+    return written
+
+
+def store(folder: RunFolder, call: Call, by_site: SiteFiles) -> None:
+    """Leave the run folder as the sites would have, had they written there."""
+    unpack(folder, by_site)
+    for site in by_site:
+        folder.site(site).keep_only({call.exchange, *call.sites[site]})
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise StoreError(f"{path} is missing or damaged ({error.strerror}).") from None
 
 
 class Worker:
@@ -31,12 +74,10 @@ class Worker:
         context = Context(address.run_id, address.dst_node_id, {}, RecordDict(), {})
         return self._app(message, context)
 
-    def handle_remote(
-        self, message: Message, files: site_files.SiteFiles
-    ) -> tuple[Message, site_files.SiteFiles]:
+    def handle_remote(self, message: Message, files: SiteFiles) -> tuple[Message, SiteFiles]:
         """Do the same with a scratch folder in the run folder's place, and return what is new."""
         with tempfile.TemporaryDirectory(prefix="fedsift-sites-") as scratch:
             self._folder.path = Path(scratch)
-            site_files.unpack(self._folder, files)
+            unpack(self._folder, files)
             reply, call = self.handle(message), Call.from_record(message.content)
-            return reply, site_files.returning(self._folder, call, files)
+            return reply, returning(self._folder, call, files)

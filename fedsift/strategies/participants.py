@@ -28,6 +28,5 @@ def training_metrics(summed: Summed[Any] | None) -> Metrics:
     if not summed:
         return {"sites": 0, "rows": 0}
     rows = summed.total.rows
-    return {"sites": len(summed.sites), "rows": rows} | (
-        {"loss": summed.total.loss / rows} if rows else {}
-    )
+    loss = {"loss": summed.total.loss / rows} if rows else {}
+    return {"sites": len(summed.sites), "rows": rows, **loss}

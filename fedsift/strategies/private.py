@@ -43,9 +43,7 @@ class ClippedUpdate:
 def train(context: TaskContext, request: ModelRequest) -> ClippedUpdate:
     infer_labels(context, request.model)
     trained, _, _ = context.train(weights := request.model.weights)
-    change = {
-        name: (trained[name] - old) * old.is_floating_point() for name, old in weights.items()
-    }
+    change = {n: (trained[n] - old) * old.is_floating_point() for n, old in weights.items()}
     counts = context.site.memberships.sum(0)
     return ClippedUpdate(change, counts / counts.sum().clamp(min=1))
 
@@ -120,11 +118,8 @@ class PrivateFedAvg(Strategy[PrivateState]):
 class PrivateFedCova(PrivateFedAvg):
     """Without the corrector, which would rank the sites."""
 
-    tasks, model_type, model_defaults = (
-        (train_covariances,),
-        CovarianceModel,
-        FedCova.model_defaults,
-    )
+    tasks, model_type = (train_covariances,), CovarianceModel
+    model_defaults = FedCova.model_defaults
 
     @classmethod
     def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:

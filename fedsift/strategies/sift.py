@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from fedsift.auditing.judge import JUDGE_TASKS, JudgeError, JudgeFitter, judge_moves
 from fedsift.auditing.site_judge import Judge, SiteJudge
 from fedsift.client.context import AuditContext, TaskContext
-from fedsift.client.trainers.cross_entropy import CrossEntropy
+from fedsift.client.trainers.losses import CrossEntropy
 from fedsift.client.training import ModelRequest
 from fedsift.core.evidence import NO_LABEL, is_informative
 from fedsift.core.stats import label_counts
@@ -49,10 +49,8 @@ def sift(context: AuditContext, request: SiftRequest) -> None:
     kept &= given != NO_LABEL
     believed[kept] = torch.tensor(site.evidence).float()[kept]
     if isinstance(context.training.trainer, CrossEntropy):
-        own, mix = (
-            believed[torch.from_numpy(is_informative(site.evidence))].sum(0),
-            judge.class_shares(),
-        )
+        own = believed[torch.from_numpy(is_informative(site.evidence))].sum(0)
+        mix = judge.class_shares()
         tilt = ((own + _MIX_ROWS * mix) / (own.sum() + _MIX_ROWS) / mix).log().float()
         site.store({"believed": believed, "tilt": tilt})
     else:
@@ -85,9 +83,7 @@ class Sift(FedAvgM[SiftState]):
 
     def init(self, weights: Tensors) -> SiftState:
         federation, error = self.federation, ""
-        fitter = JudgeFitter(
-            federation, self.spec.architecture.shape, self.config.seed, all_rows=False
-        )
+        fitter = JudgeFitter(federation, self.spec, self.config.seed, all_rows=False)
         try:
             fitter.fit()
             request = SiftRequest(fitter.refine(), label_counts(federation.sites))

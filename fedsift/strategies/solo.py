@@ -22,9 +22,8 @@ class OwnModel(SharedModel):
     """The site's own network. ``weights`` are only those to start from, if any."""
 
     def weights_at(self, context: TaskContext) -> Tensors:
-        return (
-            strip_prefix("network", context.site.state) or self.weights or context.initial_weights
-        )
+        own = strip_prefix("network", context.site.state)
+        return own or self.weights or context.initial_weights
 
     def scores(self, context: TaskContext) -> Tensor:
         """A network that never trained gives every class the same score."""
@@ -37,13 +36,13 @@ def train(context: TaskContext, request: ModelRequest) -> Trained:
     infer_labels(context, request.model)
     start = strip_prefix("latest", site.state) or request.model.weights_at(context)
     trained, rows, loss = context.train(start)
-    if is_best := bool(rows):
-        if scores := stopping_scores(context, trained):  # it trains on, but keeps its best network
-            site.store(add_prefix("latest", {name: t.clone() for name, t in trained.items()}))
-            if is_best := bool(scores["stopping_right"] >= site.state.get("best", 0)):
-                site.store({"best": torch.tensor(scores["stopping_right"])})
-        if is_best:
-            site.store(add_prefix("network", trained))
+    keep = bool(rows)
+    if rows and (scores := stopping_scores(context, trained)):  # it trains on, but keeps its best
+        site.store(add_prefix("latest", {name: t.clone() for name, t in trained.items()}))
+        if keep := bool(scores["stopping_right"] >= site.state.get("best", 0)):
+            site.store({"best": torch.tensor(scores["stopping_right"])})
+    if keep:
+        site.store(add_prefix("network", trained))
     return Trained(rows=rows, loss=loss)
 
 
@@ -62,11 +61,10 @@ class Solo(Strategy[State]):
 
     def round(self, state: State, number: int) -> tuple[State, Metrics]:
         # Random weights follow from the seed, but sites may have no way to fetch pretrained ones.
-        request = ModelRequest(
-            model=OwnModel(state.weights if self.config.model.pretrained else {})
-        )
+        start = state.weights if self.config.model.pretrained else {}
         sites = sample(self.config, able_sites(self.federation), number)
-        return state, training_metrics(self.federation.sum(train, request, sites))
+        update = self.federation.sum(train, ModelRequest(model=OwnModel(start)), sites)
+        return state, training_metrics(update)
 
     def model(self, state: State) -> None:
         return None

@@ -31,10 +31,8 @@ def stopping_scores(context: TaskContext, weights: Tensors) -> dict[str, Any]:
         return {}
     plain = context.outputs(weights).softmax(1).numpy()
     predicted = context.trainer.predict(context.site, lambda: plain)
-    shares, allowed = (
-        (plain if predicted is None else predicted)[rows][labelled],
-        evidence[labelled],
-    )
+    shares = (plain if predicted is None else predicted)[rows][labelled]
+    allowed = evidence[labelled]
     return {
         "stopping_rows": len(shares),
         "stopping_right": int(allowed[np.arange(len(shares)), shares.argmax(1)].sum()),
@@ -54,9 +52,8 @@ class EarlyStopping:
 
     def after(self, weights: Tensors, total: ScoredUpdate, patience: int) -> "EarlyStopping":
         """Take in the sites' scores for these weights."""
-        accuracy, loss = (
-            n / total.stopping_rows for n in (total.stopping_right, total.stopping_loss)
-        )
+        accuracy = total.stopping_right / total.stopping_rows
+        loss = total.stopping_loss / total.stopping_rows
         waited = 0 if accuracy > self.best[0] or loss < self.least_loss else self.waited + 1
         after = replace(self, waited=waited, least_loss=min(self.least_loss, loss))
         if (accuracy, -loss) > self.best:

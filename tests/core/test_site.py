@@ -37,7 +37,8 @@ def reachable(*roots):
 def leaks(objects, truth):
     """Return what holds the truth: by its type, or as labels that begin like it."""
     found = [type(each).__name__ for each in objects if isinstance(each, HOLDERS)]
-    for array in (np.asarray(o) for o in objects if isinstance(o, np.ndarray | torch.Tensor)):
+    tensors = [each.detach().numpy() for each in objects if torch.is_tensor(each)]
+    for array in [*tensors, *(each for each in objects if type(each) is np.ndarray)]:
         labels = array.argmax(1) if array.ndim == 2 and array.dtype == bool else array
         if labels.ndim == 1 and len(labels) > 20 and np.array_equal(labels, truth[: len(labels)]):
             found.append("labels")

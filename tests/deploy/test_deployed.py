@@ -14,8 +14,8 @@ from scipy.io import savemat
 import fedsift
 from fedsift import InputError, RunError
 from fedsift.config.parse import parse
-from fedsift.deploy import server as opening
 from fedsift.runtime.records import Reply
+from fedsift.server import opening
 from fedsift.server.defaults import resolve_defaults
 
 SHORT = {"data.label": "label", "rounds": 4, "model.hidden": 16, "audit.judge": "model"}
@@ -151,8 +151,7 @@ def test_a_site_keeps_its_own_rules_and_its_rows_out_of_its_errors(
         deployed.run(SHORT, "privacy.least-rows=1")
 
     def loosened(*arguments):  # a server that asks with one set of keys and trains with another
-        config, *rest = resolve_defaults(*arguments)
-        return parse(config.flat() | {"privacy.least-rows": 1}), *rest
+        return parse(resolve_defaults(*arguments).flat() | {"privacy.least-rows": 1})
 
     with monkeypatch.context() as patch:
         patch.setattr(opening, "resolve_defaults", loosened)

@@ -22,7 +22,7 @@ P = LOGITS.softmax(1)[range(8), LABELS]
 def loss_of(name, network=lambda rows: rows, round=1, **keys):
     """The rows are the logits, unless a network says otherwise."""
     keys = {f"trainer.{key.replace('_', '-')}": value for key, value in keys.items()}
-    trainer = TRAINERS[name](parse({"trainer.name": name} | keys), round, TrainerInputs(), None)
+    trainer = TRAINERS[name](parse({"trainer.name": name} | keys), TrainerInputs(), None)
     site, rng = (
         SimpleNamespace(rows_on=lambda device: LOGITS, round=round),
         np.random.default_rng(0),

@@ -1,1 +1,1 @@
-"""What a site does with its rows. One trainer per file."""
+"""What a site does with its rows."""

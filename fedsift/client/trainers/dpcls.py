@@ -14,7 +14,7 @@ from pydantic import Field
 
 from fedsift.client.context import TaskContext
 from fedsift.client.trainers.cova import SoftLabelTrainer
-from fedsift.client.trainers.nearest import check_size, nearest_graph
+from fedsift.client.trainers.on_graph import check_size, nearest_graph
 from fedsift.config.schema import Config
 from fedsift.config.trainers import DpclsSettings
 from fedsift.core.errors import InputError
@@ -105,9 +105,8 @@ class Dpcls(SoftLabelTrainer):
 
     @classmethod
     def statistics(cls, site: Site, config: Config, constants: Tensors) -> Tensors:
-        inside = site.cached(
-            "sets", lambda: membership(site.evidence, constants["sets"].numpy() > 0)
-        )
+        sets = constants["sets"].numpy() > 0
+        inside = site.cached("sets", lambda: membership(site.evidence, sets))
         enough = inside.sum(1) >= config.privacy.least_rows
         return {"totals": torch.from_numpy(inside @ site.memberships.numpy() * enough[:, None])}
 
@@ -137,21 +136,16 @@ class Dpcls(SoftLabelTrainer):
 
     def _one_pass(self, site: Site, known: Candidates, fitted: Array) -> Array:
         """The shared model stands for the regression, and has been fitted since the last pass."""
-        settings, candidates = self.settings, site.evidence[known]
+        own, candidates = self.settings, site.evidence[known]
         sets, totals = self._sets(site, candidates, known)
         if stored := strip_prefix("dpcls", site.state):
             variables = SetDissimilarity(**{name: t.numpy() for name, t in stored.items()})
         else:
             variables = SetDissimilarity.start(candidates, len(sets))
+        passes = (site.round - 1) * _PASSES // self.config.rounds
+        graph, alpha, beta = nearest_graph(site, own.neighbours, known), own.alpha, own.beta
         variables = variables.step(
-            (site.round - 1) * _PASSES // self.config.rounds,
-            fitted[known],
-            candidates,
-            nearest_graph(site, settings.neighbours, known),
-            sets,
-            totals,
-            settings.alpha,
-            settings.beta,
+            passes, fitted[known], candidates, graph, sets, totals, alpha, beta
         )
         arrays = {name: np.ascontiguousarray(a, np.float32) for name, a in vars(variables).items()}
         site.store(add_prefix("dpcls", {name: torch.from_numpy(a) for name, a in arrays.items()}))

@@ -7,7 +7,7 @@ from typing import Any, cast
 import numpy as np
 import torch
 
-from fedsift.client.trainers.nearest import check_size, nearest_graph
+from fedsift.client.trainers.on_graph import check_size, nearest_graph
 from fedsift.client.trainers.relay import GraphTrainer, Step
 from fedsift.config.schema import Config
 from fedsift.config.trainers import LabelPropSettings
@@ -73,12 +73,10 @@ class LabelProp(GraphTrainer):
         around = as_shares(site.graph.inner @ shares)
         return np.where((site.labels.numpy() != NO_LABEL)[:, None], around, shares)
 
-    def step(
-        self, site: Site, step: Step, inflow: Array | None, probabilities: Callable[[], Array]
-    ) -> tuple[Array, bool]:
+    def step(self, site: Site, step: Step, model: ModelOutputs | None) -> tuple[Array, bool]:
         """Solve for the site's own nodes, with its neighbours' latest scores held fixed."""
         assert site.graph
-        before = site.state.get("relayed.labels")
+        before, inflow = site.state.get("relayed.labels"), step.inflow(site.graph)
         scores = propagate(
             site.graph.inner, _clamped(site), self.settings.solver, site.graph.leak(), inflow
         ).astype(np.float32)
@@ -118,10 +116,10 @@ class LabelProp(GraphTrainer):
             weights = neighbour_graph(embeddings, settings.neighbours)
         else:
             weights = nearest_graph(site, settings.neighbours)
-        opinion = model.probabilities()
+        believed = model.probabilities()
         leak = weights.sum(1) * settings.model_share / (1 - settings.model_share)
-        scores = propagate(weights, _clamped(site), settings.solver, leak, leak[:, None] * opinion)
-        return np.where(scores.any(1, keepdims=True), scores, opinion)
+        scores = propagate(weights, _clamped(site), settings.solver, leak, leak[:, None] * believed)
+        return np.where(scores.any(1, keepdims=True), scores, believed)
 
 
 def _clamped(site: Site) -> Array:

@@ -1,16 +1,37 @@
-"""What PTA and its baselines share: the published recipe, and a site's rows as one matrix."""
+"""What trainers on graphs share: nearest neighbours where there is no graph, and PTA's recipe."""
 
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsift.config.schema import Config
+from fedsift.core.errors import InputError
 from fedsift.core.site import Site
 from fedsift.core.stats import SPARSE, DatasetInfo
+from fedsift.data.graph import Adjacency
+from fedsift.methods.neighbours import neighbour_graph
 from fedsift.models.heads import Shallow, scaled
 from fedsift.models.network import Network
 from fedsift.models.sparse_matrix import SparseMatrix
+
+MAX_ROWS = 200_000  # the search compares every pair
+
+
+def check_size(rows: dict[str, int]) -> None:
+    if (most := max(rows.values())) > MAX_ROWS:
+        raise InputError(
+            f"{max(rows, key=rows.__getitem__)} has {most:,} rows; nearest neighbours are sought "
+            f"among at most {MAX_ROWS:,}. Set data.limit, or trainer.name=ce."
+        )
+
+
+def nearest_graph(site: Site, neighbours: int, among: NDArray[np.bool_] | None = None) -> Adjacency:
+    """Return the graph over the site's rows, or over some of them."""
+    chosen = slice(None) if among is None else among
+    return site.cached("nearest", lambda: neighbour_graph(site.flat_rows()[chosen], neighbours))
 
 
 def recipe(config: Config, info: DatasetInfo, published_rate: float) -> dict[str, Any]:

@@ -7,8 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsift.client.trainers.nearest import check_size, nearest_graph
-from fedsift.client.trainers.on_graph import all_logits, first_layer_norm, recipe
+from fedsift.client.trainers.on_graph import (
+    all_logits,
+    check_size,
+    first_layer_norm,
+    nearest_graph,
+    recipe,
+)
 from fedsift.client.trainers.relay import GraphTrainer, Step
 from fedsift.config.schema import Config
 from fedsift.config.trainers import PtaSettings
@@ -86,14 +91,12 @@ class Pta(GraphTrainer):
             return as_shares(relayed.numpy())
         return as_shares(self._diffusion(site).run(probabilities(), self.settings.steps))
 
-    def step(
-        self, site: Site, step: Step, inflow: Array | None, probabilities: Callable[[], Array]
-    ) -> tuple[Array, bool]:
+    def step(self, site: Site, step: Step, model: ModelOutputs | None) -> tuple[Array, bool]:
         assert site.graph
         stage, settings = step.stage, self.settings
         diffusion = Diffusion(site.graph.inner, settings.teleport, site.graph.leak())
-        if inflow is None:
-            start = values = site.hard_memberships() if stage == "labels" else probabilities()
+        if (inflow := step.inflow(site.graph)) is None:
+            start = values = model.probabilities() if model else site.hard_memberships()
         else:
             start, values = (site.state[f"relayed.{key}"].numpy() for key in ("start", stage))
             values = diffusion.step(values, start, stage == "labels", inflow)

@@ -6,7 +6,6 @@ server returns the totals, from which each site reads the inflow to its own node
 """
 
 from abc import abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Annotated, ClassVar, Literal
 
@@ -19,9 +18,9 @@ from fedsift.client.trainers.cova import SoftLabelTrainer
 from fedsift.client.training import AnyModel, SharedModel
 from fedsift.core.federation import Federation
 from fedsift.core.fields import Shape
-from fedsift.core.site import Site
+from fedsift.core.site import Site, SiteGraph
 from fedsift.core.task import task
-from fedsift.core.trainer import Array
+from fedsift.core.trainer import Array, ModelOutputs
 
 Stage = Literal["labels", "scores"]  # before training, and when the final model predicts
 
@@ -33,6 +32,10 @@ class Step:
     number: int = 0
     model: AnyModel | None = None  # in the first step on scores
     totals: Tensor | None = None  # of the step before
+
+    def inflow(self, graph: SiteGraph) -> Array | None:
+        """Return what each of a site's nodes gets from its neighbours elsewhere."""
+        return None if self.totals is None else graph.slots @ self.totals.numpy()
 
 
 @dataclass(frozen=True)
@@ -48,13 +51,8 @@ def relay(context: TaskContext, step: Step) -> Outflow:
     trainer, graph = context.trainer, context.site.graph
     assert isinstance(trainer, GraphTrainer)
     assert graph
-
-    def probabilities() -> Array:
-        assert step.model
-        return step.model.probabilities(context)
-
-    inflow = None if step.totals is None else graph.slots @ step.totals.numpy()
-    offered, ended = trainer.step(context.site, step, inflow, probabilities)
+    model = step.model.outputs_at(context) if step.model else None
+    offered, ended = trainer.step(context.site, step, model)
     return Outflow(torch.from_numpy(graph.outer.T @ offered), not ended)
 
 
@@ -65,9 +63,7 @@ class GraphTrainer(SoftLabelTrainer):
     stages: ClassVar[tuple[Stage, ...]]
 
     @abstractmethod
-    def step(
-        self, site: Site, step: Step, inflow: Array | None, probabilities: Callable[[], Array]
-    ) -> tuple[Array, bool]:
+    def step(self, site: Site, step: Step, model: ModelOutputs | None) -> tuple[Array, bool]:
         """Return the n × C values for the neighbours at other sites, and whether it has ended."""
 
     @classmethod

@@ -95,16 +95,14 @@ class FedNed(PerSite[FedNedState]):
         public_rows(config, info.shape)
 
     def aggregate(self, state: FedNedState, number: int, update: Any) -> FedNedState:
-        sent, (changes, rows) = state.weights, changes_in(update.updates)
+        sent, public, (changes, rows) = state.weights, self._public, changes_in(update.updates)
         if number <= self.settings.warm_up * self.config.rounds:
             return replace(state, weights=apply_mean_change(sent, weighted_mean(changes, rows), 1))
         bad = {site: change for site, change in changes.items() if site in state.extreme}
         if bad:
             changes |= changes_in(self.federation.gather(imitate, self.request(state), [*bad]))[0]
         with seeded(generator(self.config.seed, "uncertainty", round=number), self.config.device):
-            entropy = {
-                s: uncertainty(self._moved(sent, c), self._public) for s, c in changes.items()
-            }
+            entropy = {s: uncertainty(self._moved(sent, changes[s]), public) for s in changes}
         limit = self.settings.uncertainty * sum(entropy.values()) / len(entropy)
         extreme = {s: changes[s] for s in changes if entropy[s] > max(limit, min(entropy.values()))}
         change = weighted_mean(changes, {s: rows[s] for s in changes if s not in extreme})

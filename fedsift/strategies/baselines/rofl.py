@@ -81,9 +81,7 @@ def train(context: TaskContext, request: CentroidRequest) -> CentroidUpdate:
     progress = ramp(site.round, context.settings.warm_up * config.rounds)
     start, pseudo = shared, None
     if (unknown := ~shared.any(1, keepdim=True)).any():
-        start = class_means(context.embeddings(model.weights), site.memberships).where(
-            unknown, shared
-        )
+        start = class_means(model.embeddings(context), site.memberships).where(unknown, shared)
     if progress == 1:
         pseudo = one_hot(model.scores(context).argmax(1), len(shared)).float().to(config.device)
     forget = progress * config.noise.assumed_share(context.settings.forget_rate)
