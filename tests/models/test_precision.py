@@ -1,4 +1,4 @@
-"""Mixed precision, and training where only PyTorch is installed."""
+"""Mixed precision, and training where only PyTorch and torchvision are installed."""
 
 import subprocess
 import sys
@@ -63,11 +63,11 @@ def test_auto_mixes_only_where_it_gains(monkeypatch, run, native, least, more, c
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_resnet_trains_where_only_pytorch_and_numpy_are_installed(device):
+def test_resnet_trains_where_only_pytorch_torchvision_and_numpy_are_installed(device):
     script = Path(fedsift.__file__).parents[1] / "benchmarks/speed/gpu.py"
     arguments = f"--device {device} --sites 2 --rows 8 --side 8 --rounds 1 --repeats 1".split()
     code = f"""
-import runpy, sys, numpy, torch
+import runpy, sys, numpy, torch, torchvision
 
 class Bare:
     def find_spec(name, path=None, target=None):
