@@ -1,18 +1,17 @@
 """What .mat and .npz files have in common: named arrays of features, labels and splits."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
 from fedsift.core.errors import InputError, nearest, some
-from fedsift.core.evidence import NO_LABEL, Evidence, Labels, from_labels
+from fedsift.core.evidence import NO_LABEL, Evidence, Labels, from_labels, single_labels
 from fedsift.data.graph import Adjacency
 from fedsift.data.labels import MAX_CLASSES
 from fedsift.data.site_data import Features, allocate
@@ -30,6 +29,8 @@ class Split:
 
 @dataclass(frozen=True)
 class ArrayData:
+    """All of a file's rows, with their labels in the forms that splits and scores need."""
+
     features: Features
     classes: list[str]
     evidence: Evidence
@@ -37,7 +38,27 @@ class ArrayData:
     splits: list[Split]
     graph: Adjacency | None = None
 
-    def among(self, classes: list[str]) -> ArrayData:
+    @cached_property
+    def given(self) -> Labels:
+        return single_labels(self.evidence)
+
+    @property
+    def scoring(self) -> Labels:
+        """What test rows are scored on."""
+        return self.given if self.truth is None else self.truth
+
+    @property
+    def strata(self) -> Labels:
+        """What partitions go by: the single label, else the truth if it is known."""
+        return np.where(self.given == NO_LABEL, self.scoring, self.given)
+
+    @property
+    def groups(self) -> Labels:
+        """What test rows are drawn by. Of the truth, it shows only whether there is one."""
+        only_true = (self.given == NO_LABEL) & (self.scoring != NO_LABEL)
+        return np.where(only_true, self.evidence.shape[1], self.given)
+
+    def among(self, classes: list[str]) -> Self:
         """Return the same rows, with their classes numbered as in a list that has them all."""
         if classes == self.classes:
             return self
@@ -85,7 +106,7 @@ class Arrays:
         return values[:, None] if values.ndim == 1 else values
 
     def by_row(self, name: str, rows: int) -> Any:
-        """Return a matrix, turned if need be so that it has this many rows."""
+        """Return a matrix, transposed if need be so that it has this many rows."""
         matrix = self.matrix(name)
         if rows not in matrix.shape:
             raise self.fault(name, f"has shape {matrix.shape}, but there are {rows:,} rows")
@@ -109,7 +130,7 @@ class Arrays:
             raise self.fault(name, f"has shape {shape}, but the model takes {width} features")
         return self.features(name, shape[0] if shape[1] == width else shape[1])
 
-    def marks(self, name: str, rows: int) -> Evidence:
+    def indicators(self, name: str, rows: int) -> Evidence:
         """Return a rows × classes matrix of 0 and 1, or of −1 and 1, as evidence."""
         matrix = self.by_row(name, rows)
         self.check_classes(name, matrix.shape[1])
@@ -131,7 +152,7 @@ class Arrays:
     def labels(self, name: str, rows: int) -> tuple[list[int], Evidence]:
         """Return the class numbers and the evidence in a vector or a matrix of labels."""
         if self.by_row(name, rows).shape[1] > 1:
-            evidence = self.marks(name, rows)
+            evidence = self.indicators(name, rows)
             return list(range(evidence.shape[1])), evidence
         numbers = self.numbers(name, rows)
         classes = np.unique(numbers[numbers != NO_LABEL])
@@ -183,12 +204,6 @@ class Arrays:
 
     def fault(self, name: str, problem: str) -> InputError:
         return InputError(f"{self.path}: {name!r} {problem}.")
-
-
-def featureless(nodes: int, notes: list[str]) -> Features:
-    """Return a constant feature for each node, so that a network can still be built."""
-    notes.append(FEATURELESS)
-    return np.ones((nodes, 1), np.float32)
 
 
 def _dense(matrix: Any) -> NDArray[Any]:

@@ -1,7 +1,5 @@
 """The built-in data sets: scikit-learn's digits, and torchvision's sets from their own files."""
 
-from __future__ import annotations
-
 import gzip
 import pickletools
 import zlib
@@ -57,14 +55,11 @@ def _idx(path: Path) -> Features:
 
 
 def _mnist(classes: tuple[str, ...], folder: Path) -> Loaded:
-    train, test = (
-        (
-            _idx(folder / f"{split}-images-idx3-ubyte")[:, None],
-            _idx(folder / f"{split}-labels-idx1-ubyte").astype(np.int64),
-        )
-        for split in ("train", "t10k")
-    )
-    return Loaded(list(classes), train, test)
+    def read(split: str) -> Images:
+        images = _idx(folder / f"{split}-images-idx3-ubyte")[:, None]
+        return images, _idx(folder / f"{split}-labels-idx1-ubyte").astype(np.int64)
+
+    return Loaded(list(classes), read("train"), read("t10k"))
 
 
 def _literals(path: Path) -> list[str | bytes | int]:
@@ -115,6 +110,8 @@ _CLOTHES = (
 )
 _HIRAGANA = ("o", "ki", "su", "tsu", "na", "ha", "ma", "ya", "re", "wo")
 _CIFAR10_FILES = [*(f"data_batch_{n}" for n in range(1, 6)), "test_batch", "batches.meta"]
+_cifar10 = partial(_cifar, "", 10, _CIFAR10_FILES)
+_cifar100 = partial(_cifar, "fine_", 100, ["train", "test", "meta"])
 
 DATA_SETS = {
     "digits": BuiltIn("1,797 handwritten digits of 8 × 8. Needs no download.", _digits),
@@ -124,18 +121,10 @@ DATA_SETS = {
     ),
     "kmnist": BuiltIn("Hiragana, 28 × 28.", partial(_mnist, _HIRAGANA), "KMNIST", "KMNIST/raw"),
     "cifar10": BuiltIn(
-        "Photographs, 32 × 32, in 10 classes.",
-        partial(_cifar, "", 10, _CIFAR10_FILES),
-        "CIFAR10",
-        "cifar-10-batches-py",
-        True,
+        "Photographs, 32 × 32, in 10 classes.", _cifar10, "CIFAR10", "cifar-10-batches-py", True
     ),
     "cifar100": BuiltIn(
-        "Photographs, 32 × 32, in 100 classes.",
-        partial(_cifar, "fine_", 100, ["train", "test", "meta"]),
-        "CIFAR100",
-        "cifar-100-python",
-        True,
+        "Photographs, 32 × 32, in 100 classes.", _cifar100, "CIFAR100", "cifar-100-python", True
     ),
     "svhn": BuiltIn("House numbers, 32 × 32.", _svhn, "SVHN"),
 }

@@ -16,9 +16,8 @@ _NO_NUMBER = (*MISSING, ".", "--", "–", "—", "none", "#div/0!", "#value!", "
 
 _PLAIN = r"(?i)[+-]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?|inf|infinity)"
 _SPACES = "[ '’\u00a0\u202f]"
-_DECIMAL_POINT = (
-    rf"[+-]?[1-9]\d{{0,2}}(?:(?:,|{_SPACES})\d{{2,3}})*(?:,|{_SPACES})\d{{3}}(?:\.\d*)?"
-)
+_GROUPING = f"(?:,|{_SPACES})"
+_DECIMAL_POINT = rf"[+-]?[1-9]\d{{0,2}}(?:{_GROUPING}\d{{2,3}})*{_GROUPING}\d{{3}}(?:\.\d*)?"
 _DECIMAL_COMMA = rf"[+-]?(?:[1-9]\d{{0,2}}(?:(?:\.|{_SPACES})\d{{3}})+|\d*)(?:,\d*)?(?:[eE].+)?"
 _UNIT = r"^[-+\d., ]*\d ?([A-Za-zµ°][A-Za-zµ°/²³]*)$"
 _NARROW = {wide: wide - 0xFEE0 for wide in range(0xFF01, 0xFF5F)}
@@ -60,9 +59,8 @@ def first_value(cells: pd.Series) -> object:
 
 def is_nested(cells: pd.Series) -> bool:
     """Say whether the cells hold lists, records or bytes, rather than text or numbers."""
-    return cells.dtype == object and isinstance(
-        first_value(cells), bytes | dict | list | np.ndarray
-    )
+    nested = bytes, dict, list, np.ndarray
+    return cells.dtype == object and isinstance(first_value(cells), nested)
 
 
 def joined(cells: pd.Series) -> pd.Series:

@@ -9,7 +9,7 @@ import pandas as pd
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
-from fedsift.core.evidence import NO_LABEL, Evidence, Labels, single_labels
+from fedsift.core.evidence import NO_LABEL, Evidence, Labels
 from fedsift.data.encoders import Encoder
 from fedsift.data.graph import Adjacency
 from fedsift.data.labels import label_names
@@ -68,7 +68,7 @@ class Dataset:
     classes: list[str]
     features: Features
     evidence: Evidence
-    strata: Labels  # see `Labelling.strata`
+    strata: Labels  # see `ArrayData.strata`
     truth: Labels | None
     rows: Indices
     trained: int  # this many first rows train; the rest are only audited
@@ -80,34 +80,6 @@ class Dataset:
     cells: TableSource | None = None
     graph: DatasetGraph | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # the keys that the file decided
-
-
-@dataclass(frozen=True)
-class Labelling:
-    """A file's labels, in the forms that splits and scores need."""
-
-    evidence: Evidence
-    truth: Labels | None
-
-    @cached_property
-    def given(self) -> Labels:
-        return single_labels(self.evidence)
-
-    @property
-    def scoring(self) -> Labels:
-        """What test rows are scored on."""
-        return self.given if self.truth is None else self.truth
-
-    @property
-    def strata(self) -> Labels:
-        """What partitions go by: the single label, else the truth if it is known."""
-        return np.where(self.given == NO_LABEL, self.scoring, self.given)
-
-    @property
-    def groups(self) -> Labels:
-        """What test rows are drawn by. Of the truth, it shows only whether there is one."""
-        only_true = (self.given == NO_LABEL) & (self.scoring != NO_LABEL)
-        return np.where(only_true, self.evidence.shape[1], self.given)
 
 
 def scorable_rows(labels: Labels, notes: list[str]) -> Indices:

@@ -19,9 +19,8 @@ def day_order(cells: pd.Series) -> int:
     """Return how many more dates must have the day first than must have the month first."""
     text = tidy(cells)
     text = text[text.str.fullmatch(_YEAR_LAST)]
-    first, second = (
-        text.str.replace(_YEAR_LAST, n, regex=True).astype(int) for n in ("\\1", "\\2")
-    )
+    first = text.str.replace(_YEAR_LAST, r"\1", regex=True).astype(int)
+    second = text.str.replace(_YEAR_LAST, r"\2", regex=True).astype(int)
     dotted = text.str.match(r"\d\d?\.")  # nobody puts the month first with dots
     return int(((first > 12) | dotted).sum() - (second > 12).sum())
 

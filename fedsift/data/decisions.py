@@ -7,8 +7,10 @@ import numpy as np
 import pandas as pd
 
 from fedsift.core.errors import InputError, nearest
-from fedsift.core.evidence import NO_LABEL, Evidence, Labels
+from fedsift.core.evidence import NO_LABEL, Labels
+from fedsift.data.arrays import ArrayData
 from fedsift.data.cells import categories, folded, names
+from fedsift.data.dataset import TableSource
 from fedsift.data.labels import given_names
 from fedsift.data.paths import expand
 from fedsift.data.reading import read_table
@@ -18,25 +20,17 @@ _KEY = "data.decisions"
 _MEANINGS = {"keep": "given", "accept": "suggested", "relabel": "suggested", "fill": "suggested"}
 
 
-def read_decisions(
-    source: str,
-    table: Table,
-    image: str | None,
-    evidence: Evidence,
-    classes: list[str],
-    required: bool,
-) -> Labels:
+def read_decisions(source: str, cells: TableSource, file: ArrayData, required: bool) -> Labels:
     """Return the class that was decided for each row of the table, or ``NO_LABEL``."""
-    folder = Path(source)
-    if folder.is_dir():
+    if (folder := Path(source)).is_dir():
         inner = "sites/*/audit.csv" if (folder / "sites").is_dir() else "audit.csv"
         source = f"{glob.escape(source)}/{inner}"
-    numbers = {folded(name): number for number, name in enumerate(classes)}
-    decided, count = np.full(len(table), NO_LABEL), 0
+    numbers = {folded(name): number for number, name in enumerate(file.classes)}
+    decided, count = np.full(len(cells.table), NO_LABEL), 0
     for path in expand([source], _KEY):
         rows = _decided_rows(path)
-        places = _places(rows, path, table, image)
-        current = categories(pd.Series(given_names(evidence[places], classes)))
+        places = _places(rows, path, cells.table, cells.image)
+        current = categories(pd.Series(given_names(file.evidence[places], file.classes)))
         for row, place, label in zip(rows.to_dict("records"), places, current, strict=True):
             where, word = f"{path}, for row {row['row']}", folded(row["decision"])
             if word not in numbers and word in _MEANINGS:
@@ -45,7 +39,7 @@ def read_decisions(
             elif word not in numbers:
                 raise InputError(
                     f"{where}: the decision {row['decision']!r} is no class, nor keep or accept. "
-                    + nearest(row["decision"], [*classes, "keep", "accept"])
+                    + nearest(row["decision"], [*file.classes, "keep", "accept"])
                 )
             if folded(row["given"]) not in (label, folded(row["decision"])) and word != label:
                 raise InputError(

@@ -1,7 +1,5 @@
 """Turn a table's columns into features, by a recipe that is stored with the model."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import Annotated, Literal
 
@@ -144,7 +142,7 @@ class TableEncoder(BaseModel):
         features[:, 0] = 1
         for column in self.columns:
             name, end = table.named(column.name, "A feature is missing"), start + column.width()
-            # Which way round a site writes its dates is told from all of them together.
+            # Which way round a site writes its dates is inferred from all of them together.
             step = max(1, len(table)) if column.kind == "date" else _BLOCK_ROWS
             for first in range(0, len(table), step):
                 block = table.take(np.arange(first, min(first + step, len(table))))

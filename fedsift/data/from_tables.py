@@ -1,41 +1,25 @@
 """Make the dataset from the user's tables and images. Its features are made once it has sites."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedsift.config.schema import Config, DataSettings, listed
 from fedsift.core.errors import InputError, some
-from fedsift.core.evidence import NO_LABEL, Labels, from_labels, is_informative
+from fedsift.core.evidence import NO_LABEL, Evidence, Labels, from_labels, is_informative
 from fedsift.data import splits
-from fedsift.data.arrays import ArrayData
-from fedsift.data.dataset import DataSchema, Dataset, Labelling, TableSource, scorable_rows
+from fedsift.data.arrays import ArrayData, Split
+from fedsift.data.dataset import DataSchema, Dataset, TableSource, scorable_rows
 from fedsift.data.decisions import read_decisions
 from fedsift.data.edge_list import node_column, read_edges
-from fedsift.data.from_arrays import graph_dataset
 from fedsift.data.image_column import image_column, readable
-from fedsift.data.labels import (
-    class_numbers,
-    label_names,
-    read_evidence,
-)
+from fedsift.data.labels import class_numbers, label_names, read_evidence
 from fedsift.data.layout import Header, common_layout
+from fedsift.data.loading import array_dataset, split_dataset
 from fedsift.data.paths import one_file, site_names
 from fedsift.data.reading import Frames, read_table
 from fedsift.data.tables import Table
-
-
-@dataclass(frozen=True)
-class _Source:
-    cells: TableSource  # of all rows
-    classes: list[str]
-    known: list[str]  # the classes, then any other names that the truth has
-    labels: Labelling
-    groups: Labels  # `Labelling.groups` before any decision, so that the test rows stay the same
-    sites: NDArray[np.object_] | None
-    fixed: NDArray[np.bool_] | None
 
 
 def read_rows(data: DataSettings, frames: Frames | None, notes: list[str]) -> Table:
@@ -58,33 +42,46 @@ def table_dataset(
     site: str | None,
 ) -> Dataset:
     """With ``site``, all rows are that one's, and ``data.test`` is somebody else's to read."""
-    data = config.data
-    source = _labelled(cells, config, notes, classes, site)
-    cells, table, labels = source.cells, source.cells.table, source.labels
+    data, table = config.data, cells.table
+    sites = np.full(len(table), site, object) if site else _site_names(table, cells.roles, config)
+    known, truth = list(classes), None  # the classes, then any other names that the truth has
+    if data.true_label:
+        truth = class_numbers(label_names(table, cells.roles["data.true-label"]), known)
+    blank = np.zeros((len(table), 0))
+    file = ArrayData(blank, classes, read_evidence(cells.labels, classes), truth, [])
+    groups, fixed = file.groups, None  # before any decision, so that the test rows stay the same
+    if data.decisions:
+        decided = read_decisions(data.decisions, cells, file, required=not site)
+        file, fixed = _with_decisions(file, decided, notes), decided != NO_LABEL
+
     if data.edges:
         edges = read_edges(one_file(data.edges, "data.edges"), table, node_column(table, data.node))
-        blank = np.zeros((len(table), 0))
-        nodes = ArrayData(blank, source.classes, labels.evidence, labels.truth, [], edges)
-        dataset = graph_dataset(nodes, data, config.seed, notes)
+        dataset = array_dataset(replace(file, graph=edges), config, notes)
     else:
-        dataset = _as_rows(source, config, frames, notes, site)
+        split = _split(groups, config, sites)
+        test, labels = table.take(split.test), file.scoring[split.test]
+        if data.test and not data.validation_fraction and not site:
+            agreed = DataSchema(layout=table.columns, unused=list(cells.roles.values()))
+            test, labels = read_test(data, agreed, cells.image, known, frames, notes)
+        scorable = scorable_rows(labels, notes)
+        cells, labels = replace(cells, test=test.take(scorable)), labels[scorable]
+        _note_unseen(file.evidence[split.train], labels, known, notes)
+        dataset = split_dataset(file, split, config)
+        dataset = replace(dataset, test_features=np.zeros((len(labels), 0)), test_labels=labels)
 
     def kept(by_row: Any) -> Any:
         return None if by_row is None else by_row[dataset.rows]
 
     table = table.take(dataset.rows)
+    cells = replace(cells, table=table, shapes=kept(cells.shapes))
+    files = table.files if len(table.parts) > 1 else None
     return replace(
-        dataset,
-        cells=replace(dataset.cells or cells, table=table, shapes=kept(cells.shapes)),
-        rows=table.rows,
-        files=table.files if len(table.parts) > 1 else None,
-        sites=kept(source.sites),
-        fixed=kept(source.fixed),
+        dataset, cells=cells, rows=table.rows, files=files, sites=kept(sites), fixed=kept(fixed)
     )
 
 
 def table_source(table: Table, data: DataSettings, notes: list[str]) -> TableSource:
-    """Give each column its part, and skip the rows whose image cannot be read."""
+    """Give each column its role, and skip the rows whose image cannot be read."""
     ids = node_column(table, data.node) if data.edges else None
     roles = _roles(table, data)
     reserved = {ids, *roles.values(), *(table.column(name, "data.drop") for name in data.drop)}
@@ -96,31 +93,12 @@ def table_source(table: Table, data: DataSettings, notes: list[str]) -> TableSou
     return TableSource(table, table.take(table.picked[:0]), columns, keep, roles, image, shapes)
 
 
-def _labelled(
-    cells: TableSource,
-    config: Config,
-    notes: list[str],
-    classes: list[str],
-    site: str | None,
-) -> _Source:
-    """Read the labels and any decisions."""
-    data, table = config.data, cells.table
-    sites = np.full(len(table), site, object) if site else _site_names(table, cells.roles, config)
-    known, truth = list(classes), None
-    if data.true_label:
-        truth = class_numbers(label_names(table, cells.roles["data.true-label"]), known)
-    labels = Labelling(read_evidence(cells.labels, classes), truth)
-    groups, fixed = labels.groups, None
-    if data.decisions:
-        decided = read_decisions(
-            data.decisions, table, cells.image, labels.evidence, classes, required=not site
-        )
-        fixed = decided != NO_LABEL
-        changed = int((decided != labels.given)[fixed].sum())
-        notes.append(f"Decisions fix {fixed.sum():,} labels, and change {changed:,} of them.")
-        evidence = np.where(fixed[:, None], from_labels(decided, len(classes)), labels.evidence)
-        labels = Labelling(evidence, truth)
-    return _Source(cells, classes, known, labels, groups, sites, fixed)
+def _with_decisions(file: ArrayData, decided: Labels, notes: list[str]) -> ArrayData:
+    fixed = decided != NO_LABEL
+    changed = int((decided != file.given)[fixed].sum())
+    notes.append(f"Decisions fix {fixed.sum():,} labels, and change {changed:,} of them.")
+    evidence = np.where(fixed[:, None], from_labels(decided, len(file.classes)), file.evidence)
+    return replace(file, evidence=evidence)
 
 
 def _roles(table: Table, data: DataSettings) -> dict[str, str]:
@@ -139,37 +117,17 @@ def _roles(table: Table, data: DataSettings) -> dict[str, str]:
     return roles
 
 
-def _as_rows(
-    source: _Source, config: Config, frames: Frames | None, notes: list[str], site: str | None
-) -> Dataset:
-    data, cells, known, labels = config.data, source.cells, source.known, source.labels
-    own = splits.everything(len(cells.table)) if data.test else None
-    split = splits.split_rows(source.groups, data, config.seed, own, source.sites)
-    if source.sites is not None:
-        split = splits.with_every_site(split, source.sites)
-    test, test_labels = cells.table.take(split.test), labels.scoring[split.test]
-    if data.test and not data.validation_fraction and not site:
-        agreed = DataSchema(layout=cells.table.columns, unused=list(cells.roles.values()))
-        test, test_labels = read_test(data, agreed, cells.image, known, frames, notes)
-    scorable, evidence = scorable_rows(test_labels, notes), labels.evidence[split.train]
-    trained = np.flatnonzero(evidence[is_informative(evidence)].any(0))
-    if unseen := np.setdiff1d(test_labels[scorable], trained).tolist():
+def _split(groups: Labels, config: Config, sites: splits.Names | None) -> Split:
+    own = splits.everything(len(groups)) if config.data.test else None
+    split = splits.split_rows(groups, config, own, sites)
+    return split if sites is None else splits.with_every_site(split, sites)
+
+
+def _note_unseen(training: Evidence, test: Labels, known: list[str], notes: list[str]) -> None:
+    trained = np.flatnonzero(training[is_informative(training)].any(0))
+    if unseen := np.setdiff1d(test, trained).tolist():
         names = some(repr(known[number]) for number in unseen)
         notes.append(f"In the test rows but in no training row, so never predicted: {names}.")
-
-    rows = splits.audited(split, len(cells.table), config.audit.all_rows)
-    return Dataset(
-        classes=source.classes,
-        features=np.zeros((len(rows), 0)),
-        evidence=labels.evidence[rows],
-        strata=labels.strata[rows],
-        truth=None if labels.truth is None else labels.truth[rows],
-        rows=rows,
-        trained=len(split.train),
-        test_features=np.zeros((len(scorable), 0)),
-        test_labels=test_labels[scorable],
-        cells=replace(cells, test=test.take(scorable)),
-    )
 
 
 def read_test(
@@ -190,17 +148,15 @@ def read_test(
     return test, class_numbers(label_names(test, test.named(column, key)), known)
 
 
-def _site_names(table: Table, roles: dict[str, str], config: Config) -> NDArray[np.object_] | None:
+def _site_names(table: Table, roles: dict[str, str], config: Config) -> splits.Names | None:
     """Return each row's site, if a column or its file names one."""
     if column := roles.get("data.site"):
         # Unlike a label, a site cannot be missing, so "NA" is a name here.
         tidy = label_names(table, column)
         raw = table.cells(column).astype("string").fillna("").str.strip()
-        sites: NDArray[np.object_] = tidy.where(tidy != "", raw).to_numpy(object)
-        if (sites == "").any():
-            raise InputError(
-                f"{table.place(int((sites == '').argmax()))}: {column!r} names no site."
-            )
+        sites: splits.Names = tidy.where(tidy != "", raw).to_numpy(object)
+        if (unnamed := sites == "").any():
+            raise InputError(f"{table.place(int(unnamed.argmax()))}: {column!r} names no site.")
         return sites
     if config.sites.partition != "files" and (config.sites.partition or len(table.parts) == 1):
         return None

@@ -1,7 +1,5 @@
 """Graphs over rows: undirected, weighted and sparse."""
 
-from __future__ import annotations
-
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,9 +24,8 @@ def undirected(
         raise InputError(f"{source}: edge {place} has weight {weights[place]}, not 0 or more.")
     kept = np.flatnonzero((first != second) & (weights > 0))
     kept = kept[np.argsort(-weights[kept].astype(np.float32), kind="stable")]
-    low, high = (
-        end(first[kept], second[kept]).astype(np.int32) for end in (np.minimum, np.maximum)
-    )
+    low = np.minimum(first[kept], second[kept]).astype(np.int32)
+    high = np.maximum(first[kept], second[kept]).astype(np.int32)
     _, heaviest = np.unique(low.astype(np.int64) * nodes + high, return_index=True)
     edges = weights[kept[heaviest]].astype(np.float32), (low[heaviest], high[heaviest])
     upper = Adjacency(edges, shape=(nodes, nodes))

@@ -31,12 +31,8 @@ def readable(table: Table, column: str, notes: list[str]) -> tuple[Table, Indice
     good = np.array([shape is not None for shape in shapes])
     if not good.all():
         cells, bad = table.cells(column), np.flatnonzero(~good).tolist()
-        named = [
-            f"{cells[row]} ({table.place(row)})"
-            if isinstance(cells[row], str)
-            else table.place(row)
-            for row in bad[:_NAMED]
-        ]
+        at = {row: table.place(row) for row in bad[:_NAMED]}
+        named = [f"{cells[n]} ({at[n]})" if isinstance(cells[n], str) else at[n] for n in at]
         message = f"{len(bad):,} image(s) cannot be read"
         if not good.any():
             raise InputError(f"{table.source}: all {message}, such as {named[0]}.")

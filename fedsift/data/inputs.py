@@ -1,7 +1,5 @@
 """Data frames and arrays among the settings. Each is kept aside, and a name stands for it."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from numbers import Integral

@@ -1,7 +1,5 @@
 """Turn a column of labels into class numbers, keeping the user's names."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable
 

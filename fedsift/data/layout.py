@@ -25,10 +25,9 @@ def common_layout(
     model = headers[first].columns
     layout, renamed = list(model), {}
     for name, header in headers.items():
-        if not header.named and len(header.columns) != len(model):
+        if not header.named and (count := len(header.columns)) != len(model):
             raise InputError(
-                f"{name} has no header and {len(header.columns)} columns, but {first} has "
-                f"{len(model)}."
+                f"{name} has no header and {count} columns, but {first} has {len(model)}."
             )
         renamed[name] = columns = spelled_like(header, layout)
         if 2 * len(set(columns) & set(model)) <= min(len(columns), len(model)):

@@ -1,12 +1,16 @@
-"""Load a built-in set or a file of arrays, and set the test rows aside."""
+"""Make a dataset from arrays: a built-in set, a matrix of rows, or the nodes of a graph."""
+
+from dataclasses import replace
+
+import numpy as np
 
 from fedsift.config.schema import Config, DataSettings
-from fedsift.core.evidence import from_labels
+from fedsift.core.errors import InputError
+from fedsift.core.evidence import NO_LABEL, from_labels
 from fedsift.data import splits
-from fedsift.data.arrays import ArrayData
+from fedsift.data.arrays import ArrayData, Split
 from fedsift.data.built_in import load_built_in
-from fedsift.data.dataset import Dataset
-from fedsift.data.from_arrays import graph_dataset, matrix_dataset
+from fedsift.data.dataset import Dataset, DatasetGraph, scorable_rows
 from fedsift.data.mat_file import read_mat
 from fedsift.data.npz_file import read_npz
 from fedsift.data.paths import one_file
@@ -20,29 +24,79 @@ def read_arrays(data: DataSettings, notes: list[str]) -> ArrayData:
 
 
 def array_dataset(file: ArrayData, config: Config, notes: list[str]) -> Dataset:
-    if file.graph is None:
-        return matrix_dataset(file, config, notes)
-    return graph_dataset(file, config.data, config.seed, notes)
+    if file.graph is not None:
+        return _graph_dataset(file, config, notes)
+    split = splits.split_rows(file.groups, config, splits.own_split(file.splits, config.data))
+    split = replace(split, test=split.test[scorable_rows(file.scoring[split.test], notes)])
+    if not len(split.train):
+        number = config.data.split or 0
+        raise InputError(f"{config.data.path}: split {number} has no training rows.")
+    settings = {"data.split": 0} if file.splits else {}
+    return replace(split_dataset(file, split, config), settings=settings)
 
 
 def built_in_dataset(name: str, config: Config) -> Dataset:
-    data = config.data
-    loaded = load_built_in(name, str(data.path or ""), data.download)
+    loaded = load_built_in(name, str(config.data.path or ""), config.data.download)
     images, labels = loaded.train
-    own = loaded.test and splits.everything(len(labels))
-    split = splits.split_rows(labels, data, config.seed, own)
-    test = images[split.test], labels[split.test]
-    test = loaded.test if loaded.test and not data.validation_fraction else test
-    rows = splits.audited(split, len(labels), config.audit.all_rows)
-    labels = labels[rows]
+    file = ArrayData(images, loaded.classes, from_labels(labels, len(loaded.classes)), labels, [])
+    split = splits.split_rows(labels, config, loaded.test and splits.everything(len(labels)))
+    dataset = split_dataset(file, split, config)
+    if loaded.test and not config.data.validation_fraction:
+        return replace(dataset, test_features=loaded.test[0], test_labels=loaded.test[1])
+    return dataset
+
+
+def split_dataset(file: ArrayData, split: Split, config: Config) -> Dataset:
+    """The training rows come first. Under ``audit.all-rows``, all the others follow them."""
+    rows = split.train
+    if config.audit.all_rows:
+        rows = np.concatenate([rows, np.delete(np.arange(len(file.evidence)), rows)])
     return Dataset(
-        classes=loaded.classes,
-        features=images[rows],
-        evidence=from_labels(labels, len(loaded.classes)),
-        strata=labels,
-        truth=labels,
+        classes=file.classes,
+        features=file.features[rows],
+        evidence=file.evidence[rows],
+        strata=file.strata[rows],
+        truth=None if file.truth is None else file.truth[rows],
         rows=rows,
         trained=len(split.train),
-        test_features=test[0],
-        test_labels=test[1],
+        test_features=file.features[split.test],
+        test_labels=file.scoring[split.test],
+    )
+
+
+def _graph_dataset(file: ArrayData, config: Config, notes: list[str]) -> Dataset:
+    assert file.graph is not None
+    data, count = config.data, len(file.evidence)
+    own, per_class = splits.own_split(file.splits, data), data.labels_per_class
+    if per_class is None:
+        plain = own or data.edges or "test_fraction" in data.model_fields_set
+        complete = (file.given != NO_LABEL).all()
+        per_class = splits.LABELS_PER_CLASS if complete and not plain else 0
+    nodes = splits.main_component(file.graph) if per_class else np.arange(count)
+    if per_class:
+        validating = data.validation_fraction > 0
+        split = splits.benchmark_split(file.given[nodes], per_class, validating, config.seed)
+        notes.append(
+            f"The benchmark split keeps {len(nodes):,} of {count:,} nodes: "
+            f"{len(split.train):,} labels train, {len(split.stopping):,} stop early and "
+            f"{len(split.test):,} are scored. data.labels-per-class=0 keeps every node and label."
+        )
+    else:
+        split = splits.split_rows(file.groups, config, own)
+    stopping, trains, tested = np.zeros((3, len(nodes)), bool)
+    stopping[split.stopping] = trains[split.train] = tested[split.test] = True
+    truth = file.scoring if per_class or own else file.truth  # hidden labels are the truth
+    edges = file.graph if len(nodes) == count else file.graph[nodes][:, nodes]
+    return Dataset(
+        classes=file.classes,
+        features=file.features if len(nodes) == count else file.features[nodes],
+        evidence=file.evidence[nodes] | ~(trains | stopping)[:, None],
+        strata=file.strata[nodes],
+        truth=None if truth is None else truth[nodes],
+        rows=nodes,
+        trained=len(nodes),
+        test_features=file.features[:0].copy(),
+        test_labels=file.scoring[:0],
+        graph=DatasetGraph(edges, stopping, np.where(tested, file.scoring[nodes], NO_LABEL)),
+        settings={"data.labels-per-class": per_class},
     )

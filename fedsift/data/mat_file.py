@@ -25,19 +25,16 @@ def read_mat(path: Path, label: str | None, true_label: str | None) -> ArrayData
     given = given or file.require(_CANDIDATES + _TRUTH, "candidate sets")
     true = file.named(true_label, "data.true-label") if true_label else file.find(_TRUTH)
     shapes = file.matrix(features).shape, file.matrix(given).shape
-    # Either may be stored turned, so the rows are the longest side that both have.
+    # Either may be stored transposed, so the rows are the longest side that both have.
     rows = max(set(shapes[0]) & set(shapes[1]), default=0)
     if not rows:
         raise file.fault(given, f"has shape {shapes[1]}, but {features!r} has {shapes[0]}")
     classes, evidence = file.labels(given, rows)
     by_column = file.by_row(given, rows).shape[1] > 1
-    return ArrayData(
-        file.features(features, rows),
-        [str(number) for number in classes],
-        evidence,
-        _truth(file, true, rows, classes, by_column) if true and true != given else None,
-        file.splits([file.find(_TRAIN), file.find(_TEST)], rows, first=1),
-    )
+    matrix = file.features(features, rows)
+    truth = _truth(file, true, rows, classes, by_column) if true and true != given else None
+    splits = file.splits([file.find(_TRAIN), file.find(_TEST)], rows, first=1)
+    return ArrayData(matrix, [str(number) for number in classes], evidence, truth, splits)
 
 
 def mat_features(path: Path, width: int) -> Features:
@@ -64,7 +61,7 @@ def _truth(file: Arrays, name: str, rows: int, classes: list[int], by_column: bo
     if (width := file.by_row(name, rows).shape[1]) > 1:
         if width != len(classes):
             raise file.fault(name, f"has {width} classes, but the labels have {len(classes)}")
-        return single_labels(file.marks(name, rows))
+        return single_labels(file.indicators(name, rows))
     numbers = file.numbers(name, rows)
     known = numbers != NO_LABEL
     if by_column and not (numbers == 0).any():  # MATLAB counts from 1

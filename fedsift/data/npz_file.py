@@ -15,7 +15,7 @@ from scipy import sparse
 
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, single_labels
-from fedsift.data.arrays import ArrayData, Arrays, featureless
+from fedsift.data.arrays import FEATURELESS, ArrayData, Arrays
 from fedsift.data.cells import names
 from fedsift.data.graph import Adjacency, undirected
 from fedsift.data.labels import count_labels, find_classes, read_evidence
@@ -37,7 +37,18 @@ _DAMAGED = (OSError, EOFError, RuntimeError, TokenError, TypeError, zipfile.BadZ
 def read_npz(path: Path, label: str | None, true_label: str | None, notes: list[str]) -> ArrayData:
     """``label`` and ``true_label`` name arrays, where the usual names will not do."""
     with _open(path) as file:
-        return _read(file, label, true_label, notes)
+        given = file.named(label, "data.label") if label else file.require(_LABELS, "labels")
+        nodes = max(file.read(given).shape, default=0)
+        graph = _graph(file, nodes)
+        classes, evidence = _labels(file, given, nodes, notes)
+        truth = _truth(file, true_label, nodes, classes) if true_label else None
+        if described := file.find(_FEATURES):
+            features = file.features(described, nodes)
+        else:  # a constant feature, so that a network can still be built
+            features = np.ones((nodes, 1), np.float32)
+            notes.append(FEATURELESS)
+        splits = file.splits(list(map(file.find, _SPLITS)), nodes, first=0)
+    return ArrayData(features, classes, evidence, truth, splits, graph)
 
 
 def npz_features(path: Path, width: int) -> Features:
@@ -86,22 +97,6 @@ def _arrays(path: Path, archive: zipfile.ZipFile) -> Arrays:
     return Arrays(path, [*stems, *(name for name in stored if name not in parts)], cache(read))
 
 
-def _read(file: Arrays, label: str | None, true_label: str | None, notes: list[str]) -> ArrayData:
-    given = file.named(label, "data.label") if label else file.require(_LABELS, "labels")
-    nodes = max(file.read(given).shape, default=0)
-    graph = _graph(file, nodes)
-    classes, evidence = _labels(file, given, nodes, notes)
-    truth = None
-    if true_label:
-        truth = _truth(
-            *_labels(file, file.named(true_label, "data.true-label"), nodes, []), classes
-        )
-    described = file.find(_FEATURES)
-    features = file.features(described, nodes) if described else featureless(nodes, notes)
-    splits = file.splits(list(map(file.find, _SPLITS)), nodes, first=0)
-    return ArrayData(features, classes, evidence, truth, splits, graph)
-
-
 def _graph(file: Arrays, nodes: int) -> Adjacency:
     name = file.require(_ADJACENCY + _EDGES, "edges")
     join = partial(undirected, nodes=nodes, source=str(file.path))
@@ -111,8 +106,8 @@ def _graph(file: Arrays, nodes: int) -> Adjacency:
             raise file.fault(name, f"has shape {matrix.shape}, but {nodes:,} nodes have labels")
         edges = sparse.coo_array(matrix, dtype=np.float32)
         return join(edges.row, edges.col, edges.data)
-    turned = matrix.shape[1] == 2 and (len(matrix) != 2 or name != "edge_index")
-    ends = matrix.T if turned else matrix
+    transposed = matrix.shape[1] == 2 and (len(matrix) != 2 or name != "edge_index")
+    ends = matrix.T if transposed else matrix
     if sparse.issparse(ends) or len(ends) != 2 or (ends != ends.round()).any():
         raise file.fault(name, "should hold two node numbers for each edge")
     if not 0 <= ends.min() <= ends.max() < nodes:
@@ -142,7 +137,8 @@ def _text(stored: Any) -> list[str]:
     return [(c.decode(errors="replace") if isinstance(c, bytes) else str(c)).strip() for c in cells]
 
 
-def _truth(named: list[str], evidence: Evidence, classes: list[str]) -> Labels:
+def _truth(file: Arrays, name: str, nodes: int, classes: list[str]) -> Labels:
     """Number the true labels by their place in ``classes``, and any other name after them."""
+    named, evidence = _labels(file, file.named(name, "data.true-label"), nodes, [])
     places = pd.Index(list(dict.fromkeys(classes + named))).get_indexer(named)
     return np.asarray(np.append(places, NO_LABEL)[single_labels(evidence)], np.int64)

@@ -9,6 +9,8 @@ import pyarrow.parquet
 from fedsift.core.errors import InputError
 from fedsift.data.site_data import MAX_FEATURE_BYTES
 
+MAX_CELLS = MAX_FEATURE_BYTES // 8
+
 
 def is_parquet(path: Path) -> bool:
     with path.open("rb") as file:
@@ -19,10 +21,8 @@ def read_parquet(path: Path) -> pd.DataFrame:
     """A struct with a field ``bytes``, which is how Hugging Face stores an image, becomes that."""
     try:
         file = pa.parquet.ParquetFile(path)
-        if (cells := file.metadata.num_rows * file.metadata.num_columns) > MAX_FEATURE_BYTES // 8:
-            raise InputError(
-                f"{path} has {cells:,} cells; the limit is {MAX_FEATURE_BYTES // 8:,}."
-            )
+        if (cells := file.metadata.num_rows * file.metadata.num_columns) > MAX_CELLS:
+            raise InputError(f"{path} has {cells:,} cells; the limit is {MAX_CELLS:,}.")
         table = file.read()
     except pa.ArrowException as error:
         raise InputError(f"{path}: not readable as Parquet ({error}).") from None

@@ -6,18 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fedsift.core.errors import InputError
-from fedsift.data import json_lines, workbook
+from fedsift.data import workbook
 
 MAX_BYTES = 2 * 2**30
-_TABLES = (
-    ".csv",
-    ".tsv",
-    ".tab",
-    ".data",
-    ".parquet",
-    *json_lines.SUFFIXES[:2],
-    *workbook.SUFFIXES,
-)
+_TABLES = (".csv", ".tsv", ".tab", ".data", ".parquet", ".jsonl", ".ndjson", *workbook.SUFFIXES)
 
 
 def cache_folder() -> Path:
@@ -59,15 +51,10 @@ def site_names(is_file: Mapping[str, bool]) -> list[str]:
 
 
 def _tables_in(folder: Path) -> list[Path]:
-    return sorted(
-        file
-        for file in folder.iterdir()
-        if file.suffix.lower() in _TABLES and not file.name.startswith((".", "~$"))
-    )
+    visible = (file for file in folder.iterdir() if not file.name.startswith((".", "~$")))
+    return sorted(file for file in visible if file.suffix.lower() in _TABLES)
 
 
 def _check_size(paths: list[Path], source: str) -> None:
-    if (size := sum(file.stat().st_size for file in paths)) > MAX_BYTES:
-        raise InputError(
-            f"{source} is {size / 2**30:.1f} GiB; the limit is {MAX_BYTES // 2**30} GiB."
-        )
+    if (gib := sum(file.stat().st_size for file in paths) / 2**30) > MAX_BYTES / 2**30:
+        raise InputError(f"{source} is {gib:.1f} GiB; the limit is {MAX_BYTES // 2**30} GiB.")

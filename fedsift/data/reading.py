@@ -57,10 +57,7 @@ def read_table(
         names = [pattern.removeprefix(IN_MEMORY) for pattern in patterns]
         if not frames or not frames.keys() >= set(patterns):
             raise InputError(f"{key} was a table in Python, not a file. Give it again.")
-        files = [
-            _File(Path.cwd() / pattern.replace("/", "")[:99], frames[pattern])
-            for pattern in patterns
-        ]
+        files = [_File(Path.cwd() / name.replace("/", "")[:99], frames[name]) for name in patterns]
         source = some(names)
     else:
         try:
@@ -134,8 +131,6 @@ def _joined(
         return files[0].frame
     headers = [Header(columns=list(file.frame), named=file.has_header) for file in files]
     layout = common_layout(dict(zip(names, headers, strict=True)), known, notes)
-    frames = [
-        file.frame.set_axis(spelled_like(header, layout), axis=1)
-        for file, header in zip(files, headers, strict=True)
-    ]
+    pairs = zip(files, headers, strict=True)
+    frames = [file.frame.set_axis(spelled_like(header, layout), axis=1) for file, header in pairs]
     return pd.concat(frames, ignore_index=True)[layout]

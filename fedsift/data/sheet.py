@@ -1,10 +1,9 @@
 """A site's rows as they came, kept compressed until its page and corrected copy are written."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -28,7 +27,7 @@ class Sheet:
     paths: list[Picture | None] | None  # their files, if it names files
 
     @classmethod
-    def of(cls, table: Table, label: str, image: str | None) -> Sheet:
+    def of(cls, table: Table, label: str, image: str | None) -> Self:
         order = table.picked.argsort()
         cells = table.frame.take(table.picked[order])
         given = tidy(cells[label]) if cells[label].dtype.kind == "f" else joined(cells[label])
@@ -37,11 +36,9 @@ class Sheet:
         sink, options = pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(compression="zstd")
         with pa.ipc.new_file(sink, rows.schema, options=options) as writer:
             writer.write_table(rows, max(1, _BATCH_CELLS // rows.num_columns))
-        has_header = any(part.has_header for part in table.parts)
+        packed = np.frombuffer(sink.getvalue(), np.uint8).copy()
         paths = table.pictures(image) if image and table.names_images(image) else None
-        return cls(
-            np.frombuffer(sink.getvalue(), np.uint8).copy(), order, label, has_header, image, paths
-        )
+        return cls(packed, order, label, table.has_header, image, paths)
 
     def batches(self) -> Iterator[tuple[Indices, pa.RecordBatch]]:
         """Yield the rows in the order of the source, after their places at the site."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from fedsift.data.cells import Mask, folded, names, tidy
 
-TableSource = NDArray[np.object_]
+Grid = NDArray[np.object_]
 
 _SAMPLE_ROWS = 50
 _NUMBER = r"[-+−($€£¥ ]*[.,]?\d[\d.,' ]*(?:[eE][-+]?\d+)?[$€£¥%) ]*"
@@ -53,7 +53,7 @@ def without_blank_rows(grid: pd.DataFrame) -> pd.DataFrame:
     return _without(grid, _equal_rows(grid, [""] * grid.shape[1]))
 
 
-def _first_row(top: TableSource, known: Collection[str]) -> tuple[int, bool]:
+def _first_row(top: Grid, known: Collection[str]) -> tuple[int, bool]:
     """Return the place of the table's first row, and whether it is a header."""
     filled = (top != "").sum(1)
     # A title fills few of its cells, even when it is padded to the table's width.
@@ -68,7 +68,7 @@ def _first_row(top: TableSource, known: Collection[str]) -> tuple[int, bool]:
     return int(min([full[0], *sparse_rows[:1]])), False
 
 
-def _kinds(rows: TableSource) -> tuple[Mask, Mask]:
+def _kinds(rows: Grid) -> tuple[Mask, Mask]:
     """Mark the cells that look like numbers, and those that hold text."""
     cells = names(pd.Series(rows.ravel())).astype("string")
     is_number = cells.str.fullmatch(_NUMBER).to_numpy(bool)
@@ -76,7 +76,7 @@ def _kinds(rows: TableSource) -> tuple[Mask, Mask]:
     return is_number.reshape(rows.shape), is_text.reshape(rows.shape)
 
 
-def _first_against_rest(rows: TableSource) -> tuple[Mask, Mask, bool]:
+def _first_against_rest(rows: Grid) -> tuple[Mask, Mask, bool]:
     """Mark the first row's numbers and text above numbers, and say if a cell recurs below."""
     is_number, is_text = _kinds(rows)
     numeric = is_number[1:].sum(0) > 9 * is_text[1:].sum(0)
@@ -86,7 +86,7 @@ def _first_against_rest(rows: TableSource) -> tuple[Mask, Mask, bool]:
     return is_number[0, numeric], is_text[0, numeric], recurs
 
 
-def _is_header(rows: TableSource) -> bool:
+def _is_header(rows: Grid) -> bool:
     counted = max(3, rows.shape[1] - 1)  # pandas numbers columns so, and a label may follow
     if rows[0, :counted].tolist() == list(map(str, range(counted))):
         return True
@@ -96,7 +96,7 @@ def _is_header(rows: TableSource) -> bool:
     return bool(is_text.sum() > is_number.sum() or (is_text.any() and not recurs))
 
 
-def _is_units(rows: TableSource) -> bool:
+def _is_units(rows: Grid) -> bool:
     is_number, is_text, recurs = _first_against_rest(rows)
     return bool(is_text.any() and not is_number.any() and not recurs)
 

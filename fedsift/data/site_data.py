@@ -1,7 +1,5 @@
 """All that a node holds of a site. Tasks and trainers get only a `Site`, which has less."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from typing import Any
 

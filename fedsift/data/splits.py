@@ -1,11 +1,13 @@
 """Which rows train, and which are scored."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 from scipy.sparse.csgraph import connected_components
 
-from fedsift.config.schema import DataSettings
+from fedsift.config.schema import Config, DataSettings
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL, Labels
 from fedsift.core.seeds import generator
@@ -41,11 +43,7 @@ def own_split(splits: list[Split], data: DataSettings) -> Split | None:
 
 
 def split_rows(
-    labels: Labels,
-    data: DataSettings,
-    seed: int,
-    own: Split | None = None,
-    sites: Names | None = None,
+    labels: Labels, config: Config, own: Split | None, sites: Names | None = None
 ) -> Split:
     """Apply the ``data`` keys to the file's own split, or to a random one.
 
@@ -53,28 +51,26 @@ def split_rows(
     Where the rows come with their ``sites``, each draws its own, as it would when deployed. Tiny
     sites draw together, or they would have no row to spare.
     """
-    drawers = pd.Series(np.full(len(labels), "") if sites is None else sites)
-    drawers = drawers.where(drawers.map(drawers.value_counts()) >= _ROWS_TO_DRAW, "").to_numpy()
+    data, seed = config.data, config.seed
+    owners = pd.Series(np.full(len(labels), "") if sites is None else sites)
+    owners = owners.where(owners.map(owners.value_counts()) >= _ROWS_TO_DRAW, "").to_numpy()
 
-    def held_out(
-        rows: Indices, fraction: float, seed: int, purpose: str
-    ) -> tuple[Indices, Indices]:
-        groups = pd.Series(rows).groupby(drawers[rows])
+    def drawn(rows: Indices, fraction: float, seed: int, purpose: str) -> Split:
         held = np.zeros(len(labels), bool)
-        for site, group in groups:
+        for site, group in pd.Series(rows).groupby(owners[rows]):
             own = group.to_numpy()
             held[own[hold_out(labels[own], fraction, generator(seed, purpose, site))[1]]] = True
-        return rows[~held[rows]], rows[held[rows]]
+        return Split(rows[~held[rows]], rows[held[rows]])
 
     # A benchmark's test rows are the same for every seed, so tuning never meets them.
-    drawn = data.test_fraction, 0 if data.name else seed, "test"
-    split = own or Split(*held_out(np.arange(len(labels)), *drawn))
-    train, scored = split.train, split.test
-    if data.validation_fraction:
-        train, scored = held_out(train, data.validation_fraction, seed, "validate")
-    if data.limit and data.limit < len(train):
-        train = np.sort(generator(seed, "limit").choice(train, data.limit, replace=False))
-    return Split(train, scored, split.stopping)
+    test_seed = 0 if data.name else seed
+    split = own or drawn(np.arange(len(labels)), data.test_fraction, test_seed, "test")
+    if fraction := data.validation_fraction:
+        split = replace(drawn(split.train, fraction, seed, "validate"), stopping=split.stopping)
+    if data.limit and data.limit < len(split.train):
+        sample = generator(seed, "limit").choice(split.train, data.limit, replace=False)
+        split = replace(split, train=np.sort(sample))
+    return split
 
 
 def with_every_site(split: Split, sites: Names) -> Split:
@@ -83,15 +79,6 @@ def with_every_site(split: Split, sites: Names) -> Split:
     firsts = np.unique(numbers, return_index=True)[1]
     needed = np.delete(firsts, numbers[split.train])
     return Split(np.union1d(split.train, needed), np.setdiff1d(split.test, needed))
-
-
-def audited(split: Split, rows: int, all_rows: bool) -> Indices:
-    """Return the training rows, and after them, with ``all_rows``, the others."""
-    return (
-        np.concatenate([split.train, np.delete(np.arange(rows), split.train)])
-        if all_rows
-        else split.train
-    )
 
 
 def everything(rows: int) -> Split:

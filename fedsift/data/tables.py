@@ -1,10 +1,9 @@
 """Rows of cells, each of which knows the file that it came from."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import pandas as pd
@@ -67,7 +66,7 @@ class Table:
     def _starts(self) -> Indices:
         return np.cumsum([0, *(part.size for part in self.parts)])
 
-    def take(self, indices: Indices | Mask) -> Table:
+    def take(self, indices: Indices | Mask) -> Self:
         return replace(self, picked=self.picked[indices])
 
     def cells(self, column: str) -> pd.Series:
@@ -88,18 +87,14 @@ class Table:
 
     def pictures(self, column: str) -> list[images.Picture | None]:
         """Return a column of encoded images, or the files that it names."""
-        return [
-            _file(cell, self.parts[part].folder)
-            if isinstance(cell, str)
-            else (cell if isinstance(cell, bytes) else None)
-            for cell, part in zip(self.cells(column), self.part_numbers, strict=True)
-        ]
+        pairs = zip(self.cells(column), self.part_numbers, strict=True)
+        return [_picture(cell, self.parts[part].folder) for cell, part in pairs]
 
     def names_images(self, column: str) -> bool:
         """Say whether a column holds the names of image files, wherever they may be."""
-        if cells.is_nested(sample := self._sample().cells(column)) or not (
-            sample.dtype == object or pd.api.types.is_string_dtype(sample)
-        ):
+        sample = self._sample().cells(column)
+        textual = sample.dtype == object or pd.api.types.is_string_dtype(sample)
+        if not textual or cells.is_nested(sample):
             return False
         named = sample.astype("string").str.strip().str.lower().str.endswith(images.SUFFIXES)
         return bool(2 * named.sum() > len(sample))
@@ -111,7 +106,7 @@ class Table:
         whole = self.frame[column]
         return whole.dtype == object and isinstance(cells.first_value(whole), bytes)
 
-    def _sample(self) -> Table:
+    def _sample(self) -> Self:
         return replace(self, picked=self.picked[:: 1 + len(self) // _SAMPLE_ROWS])
 
     def place(self, index: int) -> str:
@@ -120,17 +115,21 @@ class Table:
         return f"{row.files[0]}, row {row.rows[0]}"
 
     @property
-    def header(self) -> Header:
-        return Header(columns=self.columns, named=any(part.has_header for part in self.parts))
+    def has_header(self) -> bool:
+        return any(part.has_header for part in self.parts)
 
-    def laid_out(self, layout: list[str]) -> Table:
+    @property
+    def header(self) -> Header:
+        return Header(columns=self.columns, named=self.has_header)
+
+    def laid_out(self, layout: list[str]) -> Self:
         """Return the table with these columns. One that it lacks is empty."""
         if layout == self.columns:
             return self
         frame = self.frame.set_axis(spelled_like(self.header, layout), axis=1)
         return replace(self, frame=frame.reindex(columns=layout), parsed={})
 
-    def named_like(self, layout: list[str], unused: list[str], *others: list[str]) -> Table:
+    def named_like(self, layout: list[str], unused: list[str], *others: list[str]) -> Self:
         """Give columns without names those of a training file, by their order.
 
         They may lack that file's first ``unused`` columns, or be one of the ``others``.
@@ -138,11 +137,9 @@ class Table:
         count = len(self.columns)
         defaults = [[f"x{n + 1}" for n in range(count)], [str(n) for n in range(count)]]
         by_default = self.columns in defaults and self.columns[0] not in layout
-        if not by_default and any(part.has_header for part in self.parts):
+        if not by_default and self.has_header:
             return self
-        fewer = [
-            [name for name in layout if name not in unused[:n]] for n in range(len(unused) + 1)
-        ]
+        fewer = [[c for c in layout if c not in unused[:n]] for n in range(len(unused) + 1)]
         for names in [*fewer, *others]:
             if len(names) == count:
                 return replace(self, frame=self.frame.set_axis(names, axis=1), parsed={})
@@ -152,13 +149,9 @@ class Table:
 
     def column(self, wanted: str, key: str) -> str:
         """Return the name of the column that a key means, by its name or its number from 1."""
-        if (
-            wanted.isdecimal()
-            and wanted not in self.frame
-            and 1 <= int(wanted) <= len(self.columns)
-        ):
-            return self.columns[int(wanted) - 1]
-        return self.named(wanted, key)
+        number = int(wanted) if wanted.isdecimal() and wanted not in self.frame else 0
+        in_range = 1 <= number <= len(self.columns)
+        return self.columns[number - 1] if in_range else self.named(wanted, key)
 
     def named(self, wanted: str, key: str) -> str:
         """Return the name of the column that is called so, whatever its case and spacing."""
@@ -175,8 +168,10 @@ class Table:
         )
 
 
-def _file(name: str, folder: Path) -> Path:
+def _picture(cell: object, folder: Path) -> images.Picture | None:
     """Look beside the table, then from the working directory, then with Windows' slashes turned."""
-    names = name, name.strip(), name.strip().replace("\\", "/")
+    if not isinstance(cell, str):
+        return cell if isinstance(cell, bytes) else None
+    names = cell, cell.strip(), cell.strip().replace("\\", "/")
     tried = [start / spelling for spelling in names for start in (folder, Path.cwd())]
     return next(filter(os.path.isfile, tried), tried[0])

@@ -2,11 +2,13 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
+from typing import Any
 
 import numpy as np
 
 from fedsift.core.errors import InputError, some
+from fedsift.data import encoders
 from fedsift.data.columns.leakage import gives_label_away, is_counter, is_named_identifier
 from fedsift.data.columns.summaries import (
     COMMON_ROWS,
@@ -17,15 +19,6 @@ from fedsift.data.columns.summaries import (
     MeanVariance,
     Question,
     Summary,
-)
-from fedsift.data.encoders import (
-    AnyColumn,
-    CategoryColumn,
-    DateColumn,
-    EmbeddedColumn,
-    NumberColumn,
-    TableEncoder,
-    WordsColumn,
 )
 from fedsift.data.layout import UNNAMED
 from fedsift.data.words import BUCKETS
@@ -44,39 +37,33 @@ _SHOWN = 30
 
 def agree(
     ask: Ask, columns: list[str], keep: Collection[str], embedded: int | None, notes: list[str]
-) -> TableEncoder:
+) -> encoders.TableEncoder:
     """Return the encoder, after two exchanges. What is left out, and why, goes into ``notes``.
 
     ``keep`` are used even if they look like identifiers or leaks. ``embedded`` is the width of
     a frozen text encoder.
     """
     first = ask(Question(look=columns))
-    looks = {name: [summary.looks[name] for summary in first] for name in columns}
+    by_site = {name: [summary.looks[name] for summary in first] for name in columns}
+    totals = {name: CellCounts.total(by_site[name]) for name in columns}
     rows, labelled = sum(s.rows for s in first), sum(s.labelled for s in first)
-    left: dict[str, str] = {}
-    kinds: dict[str, Kind] = {}
-    for name in columns:
-        if reason := _unusable(name, looks[name], name in keep):
-            left[name] = reason
-        else:
-            kinds[name] = _kind(CellCounts.total(looks[name]))
-    day_first = [
-        n for n, k in kinds.items() if k == "date" and CellCounts.total(looks[n]).day_order > 0
-    ]
+    reasons = {name: _unusable(name, totals[name], by_site[name], name in keep) for name in columns}
+    left = {name: reason for name, reason in reasons.items() if reason}
+    kinds = {name: _kind(totals[name]) for name in columns if name not in left}
+    day_first = [name for name in kinds if kinds[name] == "date" and totals[name].day_order > 0]
 
     second = ask(Question(measure=kinds, day_first=day_first))
-    measures = {name: [summary.measures[name] for summary in second] for name in kinds}
-    fitted: dict[str, AnyColumn] = {}
+    stats = {name: [summary.measures[name] for summary in second] for name in kinds}
+    fitted: dict[str, encoders.AnyColumn] = {}
     for name, kind in kinds.items():
-        column = _fit(name, kind, looks[name], measures[name], rows, embedded)
-        if kind == "number" and name not in keep and is_counter(looks[name], measures[name]):
+        column = _fit(name, totals[name], stats[name], rows, embedded)
+        if kind == "number" and name not in keep and is_counter(by_site[name], stats[name]):
             left[name] = _IDENTIFIER
         elif isinstance(column, str):
             left[name] = column
         else:
             fitted[name] = column
-    associations = {name: [measure.association for measure in measures[name]] for name in fitted}
-    leaks = [n for n in fitted if n not in keep and gives_label_away(associations[n], labelled)]
+    leaks = [n for n in fitted if n not in keep and gives_label_away(stats[n], labelled)]
     if 2 * len(leaks) <= len(fitted) or len(leaks) < min(3, len(fitted)):
         left |= dict.fromkeys(leaks, _LEAK)
     else:  # the classes are simply far apart
@@ -86,55 +73,46 @@ def agree(
     remarks = _left_out(left, columns)
     if not used:
         raise InputError(" ".join(["No column is left to learn from.", *remarks]))
-    notes += _inferred(used, looks) + remarks
-    return TableEncoder(columns=[fitted[name] for name in used])
+    notes += _inferred(used, totals) + remarks
+    return encoders.TableEncoder(columns=[fitted[name] for name in used])
 
 
-def _kind(look: CellCounts) -> Kind:
-    common = look.common / look.filled
-    if look.numbers >= (look.numbers + look.text) * (0.9 if common > 0.8 else 0.5):
+def _kind(total: CellCounts) -> Kind:
+    common = total.common / total.filled
+    if total.numbers >= (total.numbers + total.text) * (0.9 if common > 0.8 else 0.5):
         return "number"
-    if look.dates >= 0.8 * look.filled:
+    if total.dates >= 0.8 * total.filled:
         return "date"
-    wordy = look.words >= look.filled * (5 if common >= 0.5 else 2.5)
-    return "text" if wordy or look.repeated < 0.3 * look.filled else "category"
+    wordy = total.words >= total.filled * (5 if common >= 0.5 else 2.5)
+    return "text" if wordy or total.repeated < 0.3 * total.filled else "category"
 
 
-def _unusable(name: str, looks: Sequence[CellCounts], keep: bool) -> str | None:
-    look = CellCounts.total(looks)
-    if not look.filled:
+def _unusable(name: str, total: CellCounts, by_site: list[CellCounts], keep: bool) -> str | None:
+    if not total.filled:
         return _BLANK
     if keep:
         return None
-    if look.image_names:
+    if total.image_names:
         return _LOST_IMAGES
-    short = _kind(look) == "text" and look.words < 2.5 * look.filled
-    return _IDENTIFIER if short or is_named_identifier(name, looks) else None
+    short = _kind(total) == "text" and total.words < 2.5 * total.filled
+    return _IDENTIFIER if short or is_named_identifier(name, total, by_site) else None
 
 
 def _fit(
-    name: str,
-    kind: Kind,
-    looks: Sequence[CellCounts],
-    measures: Sequence[ColumnStats],
-    rows: int,
-    embedded: int | None,
-) -> AnyColumn | str:
+    name: str, total: CellCounts, stats: list[ColumnStats], rows: int, embedded: int | None
+) -> encoders.AnyColumn | str:
     """Return how to encode a column, or why it cannot be."""
-    look, counts = (
-        CellCounts.total(looks),
-        sum((Counter(m.counts) for m in measures), Counter[str]()),
-    )
-    if kind == "text":
+    counts = sum((Counter(site.counts) for site in stats), Counter[str]())
+    if (kind := _kind(total)) == "text":
         if embedded:
-            return EmbeddedColumn(name=name, size=embedded)
-        return WordsColumn(name=name, weights=_rarities(counts, look.filled, rows))
+            return encoders.EmbeddedColumn(name=name, size=embedded)
+        return encoders.WordsColumn(name=name, weights=_rarities(counts, total.filled, rows))
     if kind == "category":
         if not counts or (len(counts) == 1 and counts.total() == rows):
             return _BLANK if counts else _RARE
         common = sorted(counts, key=lambda value: (-counts[value], value))[:MAX_CATEGORIES]
-        return CategoryColumn(name=name, values=sorted(common))
-    moments = MeanVariance.total([measure.moments for measure in measures])
+        return encoders.CategoryColumn(name=name, values=sorted(common))
+    moments = MeanVariance.total([site.moments for site in stats])
     if not 0 <= moments.variance < math.inf:
         raise InputError(f"The numbers in {name!r} are too large to scale.")
     incomplete = moments.count < rows
@@ -142,14 +120,14 @@ def _fit(
         return _BLANK
     # A long tail, as of incomes, would leave most rows with nearly the same score.
     skewed = kind == "number" and moments.variance > moments.mean**2 and moments.variance > 100
-    if logarithmic := skewed and not any(measure.negative for measure in measures):
-        moments = MeanVariance.total([measure.log_moments for measure in measures])
+    if logarithmic := skewed and not any(site.negative for site in stats):
+        moments = MeanVariance.total([site.log_moments for site in stats])
     scale = math.sqrt(moments.variance) or 1.0
-    score = {"name": name, "mean": moments.mean, "scale": scale, "marks_missing": incomplete}
+    score: Any = {"name": name, "mean": moments.mean, "scale": scale, "marks_missing": incomplete}
     if kind == "number":
-        return NumberColumn.model_validate(score | {"logarithmic": logarithmic})
-    periods = [365.2425, 7.0] + ([] if all(measure.whole for measure in measures) else [1.0])
-    return DateColumn.model_validate(score | {"day_first": look.day_order > 0, "periods": periods})
+        return encoders.NumberColumn(**score, logarithmic=logarithmic)
+    periods = [365.2425, 7.0] + ([] if all(site.whole for site in stats) else [1.0])
+    return encoders.DateColumn(**score, day_first=total.day_order > 0, periods=periods)
 
 
 def _rarities(counts: Counter[str], filled: int, rows: int) -> list[float]:
@@ -173,16 +151,16 @@ def _left_out(left: dict[str, str], columns: list[str]) -> list[str]:
     return remarks
 
 
-def _inferred(used: dict[str, Kind], looks: dict[str, list[CellCounts]]) -> list[str]:
+def _inferred(used: dict[str, Kind], totals: dict[str, CellCounts]) -> list[str]:
     titles = {"number": "numbers", "category": "categories", "date": "dates", "text": "free text"}
     groups = {title: [n for n in used if used[n] == kind] for kind, title in titles.items()}
     read = "; ".join(f"{title}: {some(names, 6)}" for title, names in groups.items() if names)
     notes = [f"Read as {read}."]
     for name, kind in used.items():
-        look = CellCounts.total(looks[name])
-        if other := {"number": look.text, "date": look.filled - look.dates}.get(kind):
+        total = totals[name]
+        if other := {"number": total.text, "date": total.filled - total.dates}.get(kind):
             notes.append(f"In {name!r}, {other:,} cell(s) are not {titles[kind]}: read as missing.")
-        if kind == "date" and look.open_order:
-            first = "day" if look.day_order > 0 else "month"
+        if kind == "date" and total.open_order:
+            first = "day" if total.day_order > 0 else "month"
             notes.append(f"In {name!r}, dates that could be either have the {first} first.")
     return notes

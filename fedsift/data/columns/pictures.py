@@ -1,10 +1,8 @@
 """How sites agree on the size of their images."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable
-from typing import Literal
+from typing import Literal, Self
 
 from pydantic import BaseModel, Field
 
@@ -21,7 +19,7 @@ class Sizes(BaseModel):
     count: int = Field(ge=1)
 
     @classmethod
-    def of(cls, shapes: Indices) -> Sizes:
+    def of(cls, shapes: Indices) -> Self:
         (height, width), count = Counter(map(tuple, shapes[:, 1:].tolist())).most_common(1)[0]
         channels: Literal[1, 3] = 3 if shapes[:, 0].max() > 1 else 1
         return cls(channels=channels, height=height, width=width, count=count)

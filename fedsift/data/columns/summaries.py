@@ -1,9 +1,7 @@
-"""The questions that the server asks about columns, and all that a site answers."""
-
-from __future__ import annotations
+"""The server's requests about columns, and all that a site sends back."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 from pydantic import BaseModel
@@ -41,11 +39,9 @@ class CellCounts(BaseModel):
     image_names: bool = False
 
     @classmethod
-    def total(cls, looks: Sequence[CellCounts]) -> CellCounts:
+    def total(cls, parts: Sequence[Self]) -> "CellCounts":
         """Return the sites' counts added up. A flag is set if any site's is."""
-        sums: dict[str, Any] = {
-            n: sum(getattr(look, n) for look in looks) for n in cls.model_fields
-        }
+        sums: dict[str, Any] = {n: sum(getattr(p, n) for p in parts) for n in cls.model_fields}
         return cls.model_construct(**sums)
 
 
@@ -55,8 +51,8 @@ class MeanVariance(BaseModel):
     variance: float = 0
 
     @classmethod
-    def of(cls, values: Values) -> MeanVariance:
-        """A few values would give themselves away, so only their power of two is told."""
+    def of(cls, values: Values) -> Self:
+        """A few values would give themselves away, so only their power of two is sent."""
         if not len(values):
             return cls()
         with np.errstate(over="ignore", invalid="ignore", divide="ignore"):
@@ -68,12 +64,11 @@ class MeanVariance(BaseModel):
         return cls(count=len(values), mean=mean if sound else 0, variance=variance if sound else -1)
 
     @classmethod
-    def total(cls, parts: Sequence[MeanVariance]) -> MeanVariance:
+    def total(cls, parts: Sequence[Self]) -> Self:
         """Return the moments of the sites' values together, by the exact ones if there are any."""
         exact = [part for part in parts if part.count >= COMMON_ROWS]
-        counts, means, variances = np.array(
-            [(part.count, part.mean, part.variance) for part in exact or parts]
-        ).T
+        moments = [(part.count, part.mean, part.variance) for part in exact or parts]
+        counts, means, variances = np.array(moments).T
         if not counts.any():
             return cls()
         mean = np.average(means, weights=counts)
@@ -84,7 +79,7 @@ class MeanVariance(BaseModel):
 
 
 class LabelAssociation(BaseModel):
-    """How closely a column follows the label. Each figure has its value by chance beside it."""
+    """How closely a column follows the label. Each measure has its value by chance beside it."""
 
     grouped: int = 0  # labelled rows that share their value with another
     mixed: tuple[float, float] = (0, 0)  # how many of them differ in label from such another

@@ -1,6 +1,7 @@
 """A site's side: summarise its own columns."""
 
 import re
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -31,23 +32,21 @@ _MOST_CODES = 20  # distinct numbers that may still be codes, rather than quanti
 
 
 def summarise(table: Table, labels: Labels, classes: list[str], question: Question) -> Summary:
-    """Answer for one site's rows and their single labels."""
-    return Summary(
-        rows=len(table),
-        labelled=int((labels != NO_LABEL).sum()),
-        looks={name: _look(table, name) for name in question.look},
-        measures={
-            name: _measure(table, name, kind, name in question.day_first, labels, classes)
-            for name, kind in question.measure.items()
-        },
-    )
+    """Summarise one site's rows, given their single labels."""
+    counts = {name: _count_cells(table, name) for name in question.look}
+    stats = {
+        name: _measure(table, name, kind, name in question.day_first, labels, classes)
+        for name, kind in question.measure.items()
+    }
+    labelled = int((labels != NO_LABEL).sum())
+    return Summary(rows=len(table), labelled=labelled, looks=counts, measures=stats)
 
 
-def _look(table: Table, name: str) -> CellCounts:
+def _count_cells(table: Table, name: str) -> CellCounts:
     if is_nested(table.frame[name]):
         return CellCounts()
     values, is_text = table.numbers(name)
-    numbers, more = int(np.isfinite(values).sum()), {}
+    more: dict[str, Any] = {}
     if is_text.any():
         cells = table.cells(name)
         text = categories(cells)
@@ -59,16 +58,14 @@ def _look(table: Table, name: str) -> CellCounts:
             more |= {"open_order": is_order_open(cells)}
     else:
         counts = np.unique(values[np.isfinite(values)], return_counts=True)[1]
-    return CellCounts.model_validate(
-        {
-            "filled": int(counts.sum()),
-            "distinct": len(counts),
-            "repeated": int(counts[counts > 1].sum()),
-            "common": int(counts[counts >= COMMON_ROWS].sum()),
-            "numbers": numbers,
-            "fractions": int((values % 1 > 0).sum()),
-        }
-        | more
+    return CellCounts(
+        filled=int(counts.sum()),
+        distinct=len(counts),
+        repeated=int(counts[counts > 1].sum()),
+        common=int(counts[counts >= COMMON_ROWS].sum()),
+        numbers=int(np.isfinite(values).sum()),
+        fractions=int((values % 1 > 0).sum()),
+        **more,
     )
 
 
@@ -83,10 +80,9 @@ def _measure(
         text = categories(table.cells(name))
         counts = text[text != ""].value_counts().sort_index()
         association = _by_value(pd.factorize(text[labelled])[0], labels[labelled])
-        return ColumnStats(
-            counts=counts[counts >= COMMON_ROWS].nlargest(MAX_CATEGORIES).to_dict(),
-            association=_by_spelling(association, text[labelled], labels[labelled], classes),
-        )
+        association = _by_spelling(association, text[labelled], labels[labelled], classes)
+        common = counts[counts >= COMMON_ROWS].nlargest(MAX_CATEGORIES)
+        return ColumnStats(counts=common.to_dict(), association=association)
     values = days(table.cells(name), day_first) if kind == "date" else table.numbers(name)[0]
     known = values[np.isfinite(values)]
     digits = np.log10(np.abs(known).clip(min=1)).astype(int) + 1
@@ -114,9 +110,8 @@ def _by_value(groups: Indices, labels: Labels) -> LabelAssociation:
     if not shared.any():
         return LabelAssociation()
     groups, labels = groups[shared], labels[shared]
-    return LabelAssociation(
-        grouped=len(groups), mixed=(_mixed(groups, labels), _mixed(groups * 0, labels))
-    )
+    mixed = _mixed(groups, labels), _mixed(groups * 0, labels)
+    return LabelAssociation(grouped=len(groups), mixed=mixed)
 
 
 def _by_number(values: Values, labels: Labels, classes: int) -> LabelAssociation:
