@@ -14,8 +14,8 @@ RELABEL_ABOVE = 0.75  # confidence in another class
 RELABEL_MEAN = 0.95  # and its mean over a site's relabelled rows, under the kernel judge
 REVIEW_ABOVE = 0.5  # suspicion
 FILL_ABOVE = 0.5  # confidence, for a row without a single label
-LEAST_WITNESSES = 5  # rows of a class at other sites, for their word on it to count
-CONFUSIONS = 5  # how many pairs of classes a site tells of
+LEAST_WITNESSES = 5  # rows of a class at other sites, for their evidence on it to count
+CONFUSIONS = 5  # how many pairs of classes a site reports
 
 
 @dataclass(frozen=True)
@@ -36,9 +36,8 @@ class Verdicts:
         """Return the commonest mistakes: the true class, the label, and about how many rows."""
         wrong = self.joint * ~np.eye(len(self.joint), dtype=bool)
         places = (-wrong).ravel().argsort(kind="stable")[:CONFUSIONS].tolist()
-        return [
-            (*divmod(p, len(wrong)), round(wrong.flat[p])) for p in places if wrong.flat[p] > 1.5
-        ]
+        pairs = (divmod(place, len(wrong)) for place in places)
+        return [(*pair, round(wrong[pair])) for pair in pairs if wrong[pair] > 1.5]
 
     def totals(self) -> dict[str, Any]:
         """Return what may leave the site."""
@@ -91,24 +90,14 @@ def decide(posterior: Tensor, evidence: Tensor, kept: Tensor) -> Verdicts:
     confidence, suggested = posterior.max(1)
     suspicion = (posterior * ~evidence).sum(1).clamp(max=1) * single
     disputed = ~evidence[torch.arange(len(evidence)), suggested]
-    action = np.select(
-        [
-            (single & ~kept & disputed & (confidence > RELABEL_ABOVE)).numpy(),
-            (~single & ~kept & (confidence > FILL_ABOVE)).numpy(),
-            (~single | (suspicion > REVIEW_ABOVE)).numpy(),
-        ],
-        ["relabel", "fill", "review"],
-        "keep",
-    )
+    relabel = single & ~kept & disputed & (confidence > RELABEL_ABOVE)
+    fill = ~single & ~kept & (confidence > FILL_ABOVE)
+    review = ~single | (suspicion > REVIEW_ABOVE)
+    masks = [mask.numpy() for mask in (relabel, fill, review)]
+    action = np.select(masks, ["relabel", "fill", "review"], "keep")
     labels = evidence[single].int().argmax(1)
     classes = evidence.shape[1]
     joint = posterior.new_zeros(classes, classes).index_add_(0, labels, posterior[single]).T
     counts = labels.bincount(minlength=classes)
-    return Verdicts(
-        suggested.numpy(),
-        confidence.numpy(),
-        suspicion.numpy(),
-        action,
-        counts.numpy(),
-        joint.numpy(),
-    )
+    by_row = suggested.numpy(), confidence.numpy(), suspicion.numpy(), action
+    return Verdicts(*by_row, counts.numpy(), joint.numpy())

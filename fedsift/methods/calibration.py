@@ -55,14 +55,14 @@ def initial_parameters(shares: Array) -> list[NoiseParameters]:
 
 
 def e_step(grid: list[NoiseParameters], scores: Array, labels: Labels) -> EStepStats:
-    given, tallies = np.eye(scores.shape[1])[labels], []
+    given, stats = np.eye(scores.shape[1])[labels], []
     for parameters in grid:
         prior = parameters.prior(scores)
         pairs, expected = counted(parameters.confusion, prior, given)
         tried = [_with_odds(parameters.confusion, factor).T[labels] for factor in ODDS]
         likelihoods = np.log(np.einsum("ny,tny->tn", prior, tried)).sum(1)
-        tallies.append((likelihoods, pairs, expected.sum(1), (1 - prior.max(1)).sum()))
-    return EStepStats(*map(np.array, zip(*tallies, strict=True)))
+        stats.append((likelihoods, pairs, expected.sum(1), (1 - prior.max(1)).sum()))
+    return EStepStats(*map(np.array, zip(*stats, strict=True)))
 
 
 def matched(grid: list[NoiseParameters], summed: EStepStats) -> list[NoiseParameters]:
@@ -71,7 +71,7 @@ def matched(grid: list[NoiseParameters], summed: EStepStats) -> list[NoiseParame
     Else a large β would explain a rare class away as noise, whatever the scores are worth.
     """
     steps = np.log((summed.pairs.sum(1) + 1e-4) / (summed.expected + 1e-4))
-    return [replace(a, biases=a.biases + step) for a, step in zip(grid, steps, strict=True)]
+    return [replace(p, biases=p.biases + step) for p, step in zip(grid, steps, strict=True)]
 
 
 def improved(grid: list[NoiseParameters], summed: EStepStats) -> list[NoiseParameters]:
@@ -117,9 +117,8 @@ def reliability(fitted: Array, labels: Labels, shares: Array) -> float:
     """
     targets, seen = np.eye(len(shares))[labels], fitted.clip(min=1e-9)
     seen /= seen.sum(1, keepdims=True)
-    slope = (((fitted - shares) * (targets - shares)).sum() + 1) / (
-        np.square(fitted - shares).sum() + 1
-    )
+    centred = fitted - shares
+    slope = ((centred * (targets - shares)).sum() + 1) / (np.square(centred).sum() + 1)
     scatter = (np.square(targets - seen).sum() + 5) / ((seen * (1 - seen)).sum() + 5)
     return float(np.clip(slope / scatter, 0.03, 4))
 
@@ -127,9 +126,8 @@ def reliability(fitted: Array, labels: Labels, shares: Array) -> float:
 def matching_temperature(scores: Array, probabilities: Array) -> float:
     """Return the temperature at which another model's scores best match these probabilities."""
     gaps = (scores - scores.max(1, keepdims=True)).astype(np.float64)
-    temperatures = max(float(np.median(-np.sort(gaps)[:, -2])), 1e-6) * 2 ** (
-        np.arange(-20, 21) / 4
-    )
+    margin = max(float(np.median(-np.sort(gaps)[:, -2])), 1e-6)
+    temperatures = margin * 2 ** (np.arange(-20, 21) / 4)
     logits = (gaps / temperature for temperature in temperatures)
     losses = [-(probabilities * np.log(softmax(z, axis=1) + 1e-4)).sum() for z in logits]
     return float(temperatures[np.argmin(losses)])

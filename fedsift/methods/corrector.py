@@ -22,9 +22,8 @@ def corrected(
     above the threshold, is held at this site and is not its label.
     """
     confidence, predicted = probabilities.max(1)
-    disputed = (
-        eligible & (predicted != labels) & (confidence > threshold) & torch.isin(predicted, labels)
-    )
+    held = torch.isin(predicted, labels)
+    disputed = eligible & (predicted != labels) & (confidence > threshold) & held
     ranked = confidence.where(disputed, -1).argsort(descending=True, stable=True)
     chosen = ranked[: math.ceil(share * int(disputed.sum()))]
     return labels.index_put((chosen,), predicted[chosen])

@@ -1,10 +1,8 @@
 """Class covariances of features, and the classifiers built from them (arXiv 2603.04062)."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, Self
 
 import numpy as np
 import torch
@@ -27,7 +25,7 @@ class Moments:
     scatters: Tensor  # C × d × d, Σ zzᵀ
 
     @classmethod
-    def of(cls, features: Tensor, memberships: Tensor, means: bool = False) -> Moments:
+    def of(cls, features: Tensor, memberships: Tensor, means: bool = False) -> Self:
         """``features`` is n × d. ``memberships`` is n × C; a row of zeros is left out."""
         classes, dim = memberships.shape[1], features.shape[1]
         scatters = features.new_zeros(classes, dim, dim)
@@ -42,7 +40,7 @@ class Moments:
         return {"counts": self.counts, "sums": self.sums, "triangles": packed(self.scatters)}
 
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, Tensor]) -> Moments:
+    def from_arrays(cls, arrays: Mapping[str, Tensor]) -> Self:
         counts, sums, triangles = (arrays[n].float() for n in ("counts", "sums", "triangles"))
         return cls(counts, sums, unpacked(triangles))
 
@@ -50,7 +48,7 @@ class Moments:
         """Return the uncentred covariance Σ_j of each class; zero for a class with no rows."""
         return self.scatters / self.counts.clamp(min=EMPTY)[:, None, None]
 
-    def without(self, own: Moments) -> Moments:
+    def without(self, own: Self) -> "Moments":
         """Return everybody else's moments, whose covariance is (Σ_j − pΣ_j^k) / (1 − p).
 
         Nothing would remain of a class that this site alone holds (p = 1), so it stays in.
@@ -62,7 +60,7 @@ class Moments:
             self.scatters - own.scatters * shared[:, None, None],
         )
 
-    def filled_from(self, older: Moments) -> Moments:
+    def filled_from(self, older: Self) -> "Moments":
         """Return these moments, with the older ones for the classes that have no rows here."""
         held = self.counts > EMPTY
         return Moments(
@@ -105,7 +103,7 @@ class CovarianceClassifier(nn.Module):
     @classmethod
     def fit(
         cls, moments: Moments, tolerance: float, rule: Rule = "subspace", alpha: float = 2.0
-    ) -> CovarianceClassifier:
+    ) -> Self:
         """Build the classifier. Classes are centred on their means if ``moments`` has sums."""
         classifier = cls(*moments.scatters.shape[:2])
         counts = moments.counts.double().clamp(min=EMPTY)

@@ -5,9 +5,8 @@ own rows and the federation's distinct sets. For each set, the sites share the n
 the sum T of their confidences. The other symbols are those of `dpcls`.
 """
 
-from __future__ import annotations
-
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,7 +46,7 @@ class SetDissimilarity:
     multipliers: Array  # Φ, n × sets
 
     @classmethod
-    def start(cls, candidates: Candidates, sets: int) -> SetDissimilarity:
+    def start(cls, candidates: Candidates, sets: int) -> Self:
         bounded, multipliers = (np.zeros((len(candidates), sets), np.float32) for _ in range(2))
         return cls(as_shares(candidates.astype(np.float32)), bounded, multipliers)
 
@@ -61,14 +60,14 @@ class SetDissimilarity:
         totals: Array,
         alpha: float = 0.01,
         beta: float = 0.001,
-    ) -> SetDissimilarity:
+    ) -> "SetDissimilarity":
         """Make one pass. ``fitted`` is P, ``weights`` the neighbour graph and ``totals`` T."""
         mu = penalty(passes)
         push = self.bounded @ totals * (_ROWS / max(_ROWS, float(totals.sum())))
         target = project(fitted - alpha * push, candidates)
         confidences = (1 - _STEP) * self.confidences + _STEP * target
         if not (alpha and len(sets)):
-            return SetDissimilarity(confidences, self.bounded, self.multipliers)
+            return replace(self, confidences=confidences)
         system = 2 * beta / mu * laplacian(weights) + sparse.eye_array(len(candidates))
         right = self.bounded - self.multipliers / mu
         smooth = conjugate_gradients(system.astype(np.float32), right, _TOLERANCE, self.bounded)

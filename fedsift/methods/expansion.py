@@ -67,12 +67,10 @@ def texture(images: Tensor, rng: np.random.Generator) -> Array:
 
     This is the single-layer network of Coates, Ng and Lee (2011), with no training.
     """
-    channels = images.shape[1]
     if min(images.shape[2:]) < _SIDE // 2:
         return (images.flatten(1) / 255).numpy()
-    filters = torch.from_numpy(
-        rng.standard_normal((_FILTERS, channels, _PATCH, _PATCH), np.float32)
-    )
+    shape = _FILTERS, images.shape[1], _PATCH, _PATCH
+    filters = torch.from_numpy(rng.standard_normal(shape, np.float32))
     filters = functional.normalize((filters - filters.mean((1, 2, 3), keepdim=True)).flatten(1))
     described, size = [], (min(images.shape[2], _SIDE), min(images.shape[3], _SIDE))
     for batch in images.split(64):

@@ -4,9 +4,8 @@ With fixed features, leaving row i out has a closed form: (fᵢ − hᵢyᵢ) / 
 fitted value and hᵢ the row's leverage. Nothing is refitted, and no yᵢ enters its own result.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from scipy.linalg import eigh
@@ -25,7 +24,7 @@ class Sums:
     counts: Array  # C, Σ y
 
     @classmethod
-    def of(cls, features: Array, targets: Array) -> Sums:
+    def of(cls, features: Array, targets: Array) -> Self:
         """Each row of ``targets`` must be one-hot."""
         return cls(features.T @ features, features.T @ targets, targets.sum(0))
 
@@ -42,27 +41,21 @@ class Spectrum:
     counts: Array  # C
 
     @classmethod
-    def fit(cls, sums: Sums, scales: Array) -> Spectrum:
+    def fit(cls, sums: Sums, scales: Array) -> Self:
         """Each feature is first multiplied by its scale. The intercept is not penalised."""
         used, total = scales > 0, sums.counts.sum()
         scales = scales[used]
         moments = sums.moments[used] * scales[:, None]
         mean = moments.sum(1) / total
-        gram = sums.gram[np.ix_(used, used)] * np.outer(scales, scales) - total * np.outer(
-            mean, mean
-        )
+        gram = sums.gram[np.ix_(used, used)] * np.outer(scales, scales)
+        gram = gram - total * np.outer(mean, mean)
         eigenvalues, vectors = eigh(gram, driver="evd", check_finite=False)
-        fields = [
-            used,
-            vectors * scales[:, None],
-            mean @ vectors,
-            eigenvalues.clip(min=0),
-            vectors.T @ (moments - np.outer(mean, sums.counts)),
-            sums.counts,
-        ]
+        basis, centre = vectors * scales[:, None], mean @ vectors
+        rotated = vectors.T @ (moments - np.outer(mean, sums.counts))
+        fields = used, basis, centre, eigenvalues.clip(min=0), rotated, sums.counts
         return cls(*(np.ascontiguousarray(field, np.float32) for field in fields))
 
-    def moved(self, moments: Array, totals: Array) -> Spectrum:
+    def moved(self, moments: Array, totals: Array) -> Self:
         """Return the regression for targets that have moved by δ, from Σ φδᵀ and Σ δ.
 
         The intercept stays as it is.

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Mapping
 
-import numpy as np
 import torch
+from numpy.random import Generator
 from torch import Tensor, nn
 
 
@@ -24,11 +24,7 @@ def small_losses(logits: Tensor, targets: Tensor, forget: float) -> Tensor:
 
 
 def mixup_loss(
-    network: Callable[[Tensor], Tensor],
-    rows: Tensor,
-    targets: Tensor,
-    alpha: float,
-    rng: np.random.Generator,
+    network: Callable[[Tensor], Tensor], rows: Tensor, targets: Tensor, alpha: float, rng: Generator
 ) -> Tensor:
     """Blend each row with another of the batch, by λ ~ Beta(α, α), and their losses alike."""
     share = float(rng.beta(alpha, alpha))

@@ -52,7 +52,7 @@ def fit_site(shared: NoiseParameters, scores: Array, labels: Labels) -> SiteNois
 
     A site may hold more of a class because it meets that class more often, or because its rows
     were picked by their label. The factors start from each in turn, and the likelier is kept.
-    But where the features tell of the site, the scores have its mix already, and neither is used.
+    But where the features reveal the site, the scores have its mix already, and neither is used.
     """
     prior, given = shared.prior(scores), np.eye(scores.shape[1])[labels]
     met: Array = np.ones(len(shared.mix))

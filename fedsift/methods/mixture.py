@@ -1,7 +1,7 @@
 """Tell noisy from clean by a mixture of two Gaussians, as FedCorr and FedNoRo do."""
 
-import warnings
 from collections import Counter
+from warnings import catch_warnings
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -21,8 +21,7 @@ def upper_component(points: ArrayLike, fits: int = 1) -> NDArray[np.bool_]:
     if len(np.unique(values, axis=0)) < 2:
         return np.zeros(len(values), bool)
     votes: Counter[bytes] = Counter()
-    with warnings.catch_warnings(), threadpool_limits(1):
-        warnings.simplefilter("ignore", ConvergenceWarning)
+    with catch_warnings(action="ignore", category=ConvergenceWarning), threadpool_limits(1):
         for start in range(fits):
             mixture = GaussianMixture(2, random_state=start)
             upper = mixture.fit_predict(values) == mixture.means_.sum(1).argmax()

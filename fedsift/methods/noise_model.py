@@ -56,7 +56,7 @@ def fit_noise_model(scores: Tensor, labels: Tensor, priors: Tensor | None = None
     tilted = scores / usual + biases
     predicted = tilted.argmax(1)
     sure = _surest(_margins(tilted), predicted)
-    confusion = _confusion(predicted[sure], labels[sure], mix)
+    confusion, kappa = _confusion_and_kappa(predicted[sure], labels[sure], mix)
 
     # The posterior mean of log temperature, on a grid of four standard deviations each way.
     deviations = torch.linspace(-4, 4, 17, dtype=torch.float64)
@@ -67,7 +67,7 @@ def fit_noise_model(scores: Tensor, labels: Tensor, priors: Tensor | None = None
         agreement = (prior * labelled_as_predicted).sum(1)
         log_odds[place] += agreement.where(predicted == labels, 1 - agreement).log().sum()
     temperature = usual * math.exp(MARGIN_SPREAD * float(log_odds.softmax(0) @ deviations))
-    return NoiseModel(temperature, biases, confusion, _kappa(predicted[sure], labels[sure], mix))
+    return NoiseModel(temperature, biases, confusion, kappa)
 
 
 def as_probabilities(scores: Tensor) -> Tensor:
@@ -85,13 +85,6 @@ def is_proven(agreements: Iterable[float]) -> bool:
     If none does, bad labels everywhere look just like a classifier that has not learned.
     """
     return max(agreements, default=0) >= PROVEN_AGREEMENT
-
-
-def _kappa(predicted: Tensor, labels: Tensor, mix: Tensor) -> float:
-    chance = float(mix[predicted].mean())
-    rows = len(labels) + 4  # four rows at chance, so that a handful proves nothing
-    agreed = (int((predicted == labels).sum()) + 4 * chance) / rows
-    return (agreed - math.sqrt(agreed * (1 - agreed) / rows) - chance) / (1 - chance)
 
 
 def _shares(counts: Tensor) -> Tensor:
@@ -113,13 +106,20 @@ def _surest(margins: Tensor, predicted: Tensor) -> Tensor:
     return sure & (margins >= margins.quantile(1 - share))
 
 
-def _confusion(predicted: Tensor, labels: Tensor, mix: Tensor) -> Tensor:
+def _confusion_and_kappa(predicted: Tensor, labels: Tensor, mix: Tensor) -> tuple[Tensor, float]:
     """Count labels against sure predictions, smoothed towards redrawing labels from ``mix``."""
-    classes = len(mix)
+    classes, rows, chance = len(mix), len(labels), float(mix[predicted].mean())
     counts = (predicted * classes + labels).bincount(minlength=classes**2).view(classes, classes)
-    disputed = float((predicted != labels).double().mean())
-    # One standard error less, so that a few disputes at a small site do not make it noisy.
-    disputed -= math.sqrt(disputed * (1 - disputed) / len(labels))
-    redrawn = min(max(disputed / float(1 - mix[predicted].mean()), LEAST_NOISE), 0.99)
+    agreed = int(counts.trace())
+    # A low estimate, so that a few disputes at a small site do not make it noisy.
+    redrawn = min(max(_low_share(rows - agreed, rows) / (1 - chance), LEAST_NOISE), 0.99)
     smoothed = counts + PRIOR_ROWS * ((1 - redrawn) * torch.eye(classes) + redrawn * mix)
-    return smoothed / smoothed.sum(1, keepdim=True)
+    # Four more rows agree by chance, so that a handful proves nothing.
+    kappa = (_low_share(agreed + 4 * chance, rows + 4) - chance) / (1 - chance)
+    return smoothed / smoothed.sum(1, keepdim=True), kappa
+
+
+def _low_share(count: float, rows: int) -> float:
+    """Return a share of the rows, less one standard error."""
+    share = count / rows
+    return share - math.sqrt(share * (1 - share) / rows)

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 Shape = tuple[int, ...]
 
+IMAGENET = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225]}  # of its colour channels
 _LEAST_SIDE = 64  # ImageNet's stem shrinks a smaller image to almost nothing
 
 
@@ -43,8 +44,8 @@ class _LikeImageNet(nn.Module):
     def forward(self, images: Tensor) -> Tensor:
         if (factor := _LEAST_SIDE / min(images.shape[2:])) > 1:
             images = nn.functional.interpolate(images, scale_factor=factor, mode="bilinear")
-        colours = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]]).to(images)
-        return (images - colours[0, :, None, None]) / colours[1, :, None, None]
+        mean, deviation = torch.tensor([*IMAGENET.values()]).to(images)[:, :, None, None]
+        return images.sub(mean).div(deviation)
 
 
 def _resnet18(shape: Shape, pretrained: bool) -> tuple[nn.Module, int, int]:

@@ -93,10 +93,7 @@ class Cohort(nn.Module):
         }
         copies = {"1.weight": self.scale, "1.bias": self.shift, "3.weight": self.last}
         copies |= {"3.bias": self.bias}
-        for name, each in (
-            *copies.items(),
-            ("1.running_mean", self._mean),
-            ("1.running_var", self._variance),
-        ):
+        statistics = {"1.running_mean": self._mean, "1.running_var": self._variance}
+        for name, each in (copies | statistics).items():
             change[name] = torch.tensordot(sizes, each - start[name], 1)
         return {f"head.{name}": tensor.cpu() for name, tensor in change.items()}

@@ -1,13 +1,11 @@
 """Frozen pretrained encoders, which turn images or texts into vectors once."""
 
-from __future__ import annotations
-
 import hashlib
 import json
 from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -19,6 +17,7 @@ from fedsift.core.errors import InputError, nearest
 from fedsift.data.encoders import Encoder, ImageEncoder
 from fedsift.data.images import Picture, open_picture
 from fedsift.data.site_data import Features
+from fedsift.models.backbones import IMAGENET
 from fedsift.models.feature_cache import FeatureCache, Vector
 from fedsift.models.hub import WEIGHTS, fetch
 from fedsift.models.spec import BackboneSpec
@@ -33,11 +32,10 @@ MAX_TOKENS = 256
 _KEY = "model.backbone"
 _CHUNK = 128  # items between two writes to the cache
 _BATCH = 16
-_IMAGENET = [0.485, 0.456, 0.406], [0.229, 0.224, 0.225]
 
 Item = str | Picture
 Progress = Callable[[int, int], None]
-"""Is told how many items are done, and of how many."""
+"""Takes the number of items that are done, and their total."""
 
 
 class Frozen:
@@ -68,7 +66,7 @@ class Frozen:
         self.expect(0)
 
     @classmethod
-    def of(cls, config: Config, progress: Progress = lambda done, total: None) -> Frozen | None:
+    def of(cls, config: Config, progress: Progress = lambda done, total: None) -> Self | None:
         if not (name := config.model.backbone):
             return None
         frozen = cls(name, config.device, precision=config.precision)
@@ -86,9 +84,10 @@ class Frozen:
         if not self.for_images:
             raise InputError(f"{_KEY}={self.name} is for text, but the data is images.")
         side = min(encoder.shape[1:])
-        native = self._config.get("pretrained_cfg", {}).get("input_size", [224])[-1]
+        trained_with = self._config.get("pretrained_cfg", {})
+        native = trained_with.get("input_size", [224])[-1]
         patch = self._config.get("patch_size", 1)
-        fixed = self._config.get("pretrained_cfg", {}).get("fixed_input_size")
+        fixed = trained_with.get("fixed_input_size")
         if fixed or self._config.get("model_type") not in (None, "dinov2", "resnet", "convnext"):
             wanted = wanted or self._config.get("image_size", native)
         self.resolution = max(1, (wanted or min(max(4 * side, 128), native)) // patch) * patch
@@ -145,10 +144,8 @@ class Frozen:
             states, mask = self._model(**tokens).last_hidden_state, tokens["attention_mask"]
             return torch.einsum("ntd,nt->nd", states, mask.to(states))
         size = (self.resolution or 224,) * 2
-        fitted = [
-            ImageOps.fit(open_picture(item, size[0]).convert("RGB"), size, Image.Resampling.BICUBIC)
-            for item in items
-        ]
+        images = (open_picture(item, size[0]).convert("RGB") for item in items)
+        fitted = [ImageOps.fit(image, size, Image.Resampling.BICUBIC) for image in images]
         mean, deviation = self._colours
         scaled = (torch.from_numpy(np.array(fitted)) / 255 - mean) / deviation
         outputs = self._model(scaled.permute(0, 3, 1, 2).to(self._device))
@@ -163,10 +160,8 @@ class Frozen:
         settings = self._config.get("pretrained_cfg", {})
         if (path := self._folder / "preprocessor_config.json").exists():
             stored = json.loads(path.read_bytes())
-            settings = {name: stored.get(f"image_{name}") for name in ("mean", "std")}
-        return torch.tensor(
-            [settings.get("mean") or _IMAGENET[0], settings.get("std") or _IMAGENET[1]]
-        )
+            settings = {name: stored.get(f"image_{name}") for name in IMAGENET}
+        return torch.tensor([settings.get(name) or usual for name, usual in IMAGENET.items()])
 
     @cached_property
     def _model(self) -> Any:

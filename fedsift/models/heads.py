@@ -1,6 +1,7 @@
 """The part of a network that turns a backbone's output into class scores or features."""
 
 import math
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
@@ -69,7 +70,7 @@ class Shallow(nn.Module):
     def forward(self, rows: Tensor | SparseMatrix) -> Tensor:
         """A `SparseMatrix` is taken to be `scaled` already."""
         if isinstance(rows, SparseMatrix):
-            rows = rows.with_values(dropout(rows.values, self.rate, self.training))
+            rows = replace(rows, values=dropout(rows.values, self.rate, self.training))
         else:
             rows = dropout(scaled(rows, self.scaling), self.rate, self.training)
         outputs = rows @ self.first.weight.T + self.first.bias

@@ -13,9 +13,8 @@ def fetch(model: str, key: str, revision: str | None = None) -> Path:
     from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
     try:
-        cached = [
-            try_to_load_from_cache(model, n, revision=revision) for n in (WEIGHTS, "config.json")
-        ]
+        needed = WEIGHTS, "config.json"
+        cached = [try_to_load_from_cache(model, name, revision=revision) for name in needed]
         if all(isinstance(path, str) for path in cached):
             return Path(str(cached[0])).parent
         # The weights come last, so that their presence shows that the rest is there.

@@ -1,10 +1,8 @@
 """The network that sites train, and the whole model that predicts."""
 
-from __future__ import annotations
-
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import cast
+from typing import Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -55,13 +53,14 @@ class Network(nn.Module):
         self.twin = Network(replace(a, twin=False), seed, "twin") if a.twin else None
         self.mixed = False
 
-    def placed(self, device: str, precision: str) -> Network:
+    def placed(self, device: str, precision: str) -> Self:
         """Under ``mixed``, the backbone and a wide first layer multiply in bfloat16.
 
         The weights stay in float32, and so do the last layer and all that follows it.
         """
-        for each in filter(None, (self, self.twin)):
-            each.mixed = precision == "mixed"
+        self.mixed = precision == "mixed"
+        if self.twin:
+            self.twin.mixed = self.mixed
         return self.to(device)
 
     def forward(self, rows: Tensor | SparseMatrix) -> Tensor:
@@ -98,8 +97,7 @@ class Network(nn.Module):
         if self.architecture.head == "linear" and isinstance(self.head, heads.Dense):
             return self.head.hidden(self._flat(maps), self.mixed)
         if self.architecture.head == "linear" and self.pooled:
-            pooled: Tensor = self.pooled(maps)[1].mean((2, 3))
-            return pooled
+            return cast(Tensor, self.pooled(maps)[1].mean((2, 3)))
         return self.from_maps(maps)
 
     @property
@@ -137,15 +135,12 @@ class Model(nn.Module):
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
         self.network = Network(architecture)
-        self.classifier: nn.Module = (
-            CovarianceClassifier(architecture.classes, architecture.dim)
-            if architecture.head == "covariance"
-            else nn.Identity()
-        )
+        self.classifier: nn.Module = nn.Identity()
+        if architecture.head == "covariance":
+            self.classifier = CovarianceClassifier(architecture.classes, architecture.dim)
 
     def forward(self, rows: Tensor) -> Tensor:
-        scores: Tensor = self.classifier(self.network(rows))
-        return scores
+        return cast(Tensor, self.classifier(self.network(rows)))
 
 
 def state_of(module: nn.Module) -> Tensors:

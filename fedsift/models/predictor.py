@@ -98,16 +98,14 @@ class Predictor:
         features = encoder.encode(table, self._frozen)
         for column in encoder.columns:
             name = table.named(column.name, "FILE")
-            unread = 0
+            unread, kind = 0, column.kind
             if column.kind == "number":
                 unread = int(table.numbers(name)[1].sum())
             elif column.kind == "date":
                 cells = table.cells(name)
                 unread = int((np.isnan(days(cells, column.day_first)) & (names(cells) != "")).sum())
             if unread:
-                notes.append(
-                    f"In {name!r}, {unread:,} cell(s) are not {column.kind}s: read as missing."
-                )
+                notes.append(f"In {name!r}, {unread:,} cell(s) are not {kind}s: read as missing.")
         return features
 
     def _classified(self, features: Features) -> pd.DataFrame:
@@ -119,9 +117,7 @@ class Predictor:
 
 
 def _from_matrix(table: Table, width: int) -> Features:
-    if len(table.columns) != width:
-        raise InputError(
-            f"The model needs {width} columns; {table.source} has {len(table.columns)}."
-        )
+    if (found := len(table.columns)) != width:
+        raise InputError(f"The model needs {width} columns; {table.source} has {found}.")
     matrix = np.column_stack([table.numbers(name)[0] for name in table.columns])
     return Arrays(Path(table.source), ["rows"], lambda _: matrix).features("rows", len(table))

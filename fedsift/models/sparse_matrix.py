@@ -1,9 +1,7 @@
 """A fixed sparse matrix that multiplies dense ones, on any device and with a gradient."""
 
-from __future__ import annotations
-
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -23,7 +21,7 @@ class SparseMatrix:
     column_starts: Tensor
 
     @classmethod
-    def of(cls, matrix: Any, device: str) -> SparseMatrix:
+    def of(cls, matrix: Any, device: str) -> Self:
         from scipy import sparse  # the networks import this module, and need only PyTorch
 
         by_row = sparse.csr_array(matrix, dtype=np.float32)
@@ -34,9 +32,6 @@ class SparseMatrix:
             torch.tensor(by_row.data, device=device),
             *(torch.tensor(index, dtype=torch.int64, device=device) for index in indices),
         )
-
-    def with_values(self, values: Tensor) -> SparseMatrix:
-        return replace(self, values=values)
 
     def __matmul__(self, dense: Tensor) -> Tensor:
         product: Tensor = _Product.apply(self, dense)

@@ -10,7 +10,7 @@ EVEN = NoiseParameters(2.0, np.zeros(4), np.full(4, 0.25), 0.8 * RIGHT + 0.2 / 3
 
 
 def drawn(rate, sharpness=2.0, seed=0, rows=3000, shift=None):
-    """Return scores, true classes and labels, drawn as an account has it."""
+    """Return scores, true classes and labels, drawn as the noise model assumes."""
     rng = np.random.default_rng(seed)
     scores = rng.normal(0, 2, (rows, 4))
     truth = (sharpness * scores + rng.gumbel(size=scores.shape)).argmax(1)
@@ -19,18 +19,18 @@ def drawn(rate, sharpness=2.0, seed=0, rows=3000, shift=None):
 
 
 def fitted(scores, labels):
-    """Return the blurred, the middling and the sharp account."""
-    accounts = calibration.initial_parameters(np.bincount(labels) / len(labels))
+    """Return the blurred, the middling and the sharp model."""
+    models = calibration.initial_parameters(np.bincount(labels) / len(labels))
     for step in calibration.STEPS:
-        summed = calibration.e_step(tried := accounts, scores, labels)
-        accounts = step(tried, summed)
-    return [accounts[place] for place in calibration.chosen(tried, summed)]
+        summed = calibration.e_step(tried := models, scores, labels)
+        models = step(tried, summed)
+    return [models[place] for place in calibration.chosen(tried, summed)]
 
 
 def test_the_posterior_is_bayes_rule():
     shared = NoiseParameters(0.5, np.zeros(2), np.full(2, 0.5), np.eye(2))
-    account = SiteNoise(shared, np.array([[0.9, 0.1], [0.3, 0.7]]))
-    found = account.posterior(2 * np.log([[0.8, 0.2]] * 2), np.array([1, -1]))
+    model = SiteNoise(shared, np.array([[0.9, 0.1], [0.3, 0.7]]))
+    found = model.posterior(2 * np.log([[0.8, 0.2]] * 2), np.array([1, -1]))
     np.testing.assert_allclose(found, [[0.08 / 0.22, 0.14 / 0.22], [0.8, 0.2]])
 
 
@@ -47,9 +47,9 @@ def test_the_counts_are_sums_of_each_rows_posterior():
 
 def test_tallies_add_up_however_the_rows_are_shared():
     scores, _, labels = drawn(0.3, rows=200)
-    accounts = calibration.initial_parameters(np.full(4, 0.25))
-    parts = [calibration.e_step(accounts, scores[m], labels[m]) for m in (labels < 1, labels >= 1)]
-    for whole, *each in zip(calibration.e_step(accounts, scores, labels), *parts, strict=True):
+    models = calibration.initial_parameters(np.full(4, 0.25))
+    parts = [calibration.e_step(models, scores[m], labels[m]) for m in (labels < 1, labels >= 1)]
+    for whole, *each in zip(calibration.e_step(models, scores, labels), *parts, strict=True):
         np.testing.assert_allclose(whole, sum(each))
 
 
@@ -57,16 +57,16 @@ def test_tallies_add_up_however_the_rows_are_shared():
 @pytest.mark.parametrize("rate", [0.1, 0.4])
 def test_the_confusion_is_recovered_when_no_row_is_known_to_be_clean(rate, shift):
     scores, _, labels = drawn(rate, sharpness=4, shift=shift)
-    account = fitted(scores, labels)[1]
+    model = fitted(scores, labels)[1]
     mistakes = np.roll(RIGHT, 1, axis=1) if shift else (1 - RIGHT) / 3
-    np.testing.assert_allclose(account.confusion, (1 - rate) * RIGHT + rate * mistakes, atol=0.06)
+    np.testing.assert_allclose(model.confusion, (1 - rate) * RIGHT + rate * mistakes, atol=0.06)
 
 
 def test_a_blurred_judge_does_not_blame_clean_labels():
     scores, truth, labels = drawn(0, sharpness=1)
     assert (scores.argmax(1) != truth).mean() > 0.2
-    for account in fitted(scores, labels):
-        posterior = fit_site(account, scores, labels).posterior(scores, labels)
+    for model in fitted(scores, labels):
+        posterior = fit_site(model, scores, labels).posterior(scores, labels)
         assert (posterior.argmax(1) != truth).mean() < 0.01
 
 
@@ -75,8 +75,8 @@ def test_scores_that_say_nothing_do_not_explain_a_rare_class_away(rows):
     rng, shares = np.random.default_rng(0), np.array([0.85, 0.15])
     scores = calibration.as_scores(shares + rng.normal(0, 0.003, (rows, 1)) * [1, -1])
     labels = rng.choice(2, rows, p=shares)
-    for account in fitted(scores, labels):
-        posterior = fit_site(account, scores, labels).posterior(scores, labels)
+    for model in fitted(scores, labels):
+        posterior = fit_site(model, scores, labels).posterior(scores, labels)
         assert posterior[labels == 1, 1].min() > 0.5
 
 
