@@ -1,10 +1,7 @@
 """``fedsift.run``, ``fedsift.audit``, ``fedsift.sweep`` and ``fedsift.load``."""
 
-from __future__ import annotations
-
 import os
 import time
-from contextlib import nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -60,11 +57,10 @@ def run(
 
     # These load torch and Flower, which `import fedsift` and a refusal should not wait for.
     from fedsift.console.progress import show_progress
-    from fedsift.server.job import Watcher
     from fedsift.sim.launch import launch
     from fedsift.sim.simulation import simulate
 
-    with show_progress(config.rounds, folder) if progress else nullcontext(Watcher()) as watcher:
+    with show_progress(folder, progress) as watcher:
         simulation = simulate(config, inputs.frames, watcher.features_made)
         launch(simulation, folder, watcher, started, resume)
     return load(folder).result | {"out": str(folder)}
@@ -108,7 +104,7 @@ def sweep(
     dry_run: bool = False,
     progress: bool = False,
     **settings: Any,
-) -> pd.DataFrame:
+) -> "pd.DataFrame":
     """Run the cells of a sweep that its folder lacks, and write its tables, figures and report.
 
     Args:
@@ -135,7 +131,7 @@ def sweep(
     return (list_cells if dry_run else run_sweep)(planned, address, progress)
 
 
-def load(folder: Folder) -> Run:
+def load(folder: Folder) -> "Run":
     """Open a finished run.
 
     Raises:
@@ -152,21 +148,21 @@ class Run:
         self._folder = folder
         self.result = result
 
-    def predict(self, rows: Any, *, progress: bool = False) -> pd.DataFrame:
+    def predict(self, rows: Any, *, progress: bool = False) -> "pd.DataFrame":
         """Return ``row``, ``predicted`` and ``confidence`` for a path, data frame or array.
 
         ``attrs["notes"]`` of the result says what was inferred or skipped.
         """
-        from fedsift.console.progress import show_features
+        from fedsift.console.progress import show_progress
 
         inputs, notes = Inputs(), list[str]()
         paths = inputs.paths_for(rows)
-        with show_features(progress) as watcher:
+        with show_progress(self._folder, progress) as watcher:
             table = self._predictor.predict(paths, inputs.frames, watcher.features_made, notes)
         table.attrs["notes"] = notes
         return table
 
-    def audits(self) -> pd.DataFrame:
+    def audits(self) -> "pd.DataFrame":
         """Return the sites' audit files as one table with a ``site`` column, most suspect first."""
         import pandas as pd
 
@@ -174,17 +170,14 @@ class Run:
 
         inside = [site for site in self.result["sites"] if "folder" in site]  # unless deployed
         paths = {site["name"]: self._folder / site["folder"] / "audit.csv" for site in inside}
-        tables = [
-            read_audit(path).assign(site=name) for name, path in paths.items() if path.exists()
-        ]
+        tables = [read_audit(p).assign(site=name) for name, p in paths.items() if p.exists()]
         if not tables:
             raise InputError(f"{self._folder} holds no audit files.")
-        return pd.concat(tables).sort_values(
-            "suspicion", ascending=False, ignore_index=True, kind="stable"
-        )
+        table = pd.concat(tables)
+        return table.sort_values("suspicion", ascending=False, ignore_index=True, kind="stable")
 
     @cached_property
-    def _predictor(self) -> Predictor:
+    def _predictor(self) -> "Predictor":
         from fedsift.models.predictor import Predictor
 
         return Predictor(self._folder)

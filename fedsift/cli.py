@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from fedsift.core.errors import InputError, RunError
-from fedsift.deploy.commands import Resume
+from fedsift.deploy.commands import Label, Resume
 from fedsift.deploy.commands import app as deploy
 
 app = typer.Typer(
@@ -51,10 +51,7 @@ def audit_command(
             help="Tables or folders of images. Each is a site; a single one is split at random.",
         ),
     ],
-    label: Annotated[
-        str | None,
-        typer.Option(metavar="COLUMN", help="The column to train on: a name, or a number from 1."),
-    ] = None,
+    label: Label = None,
     site: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="The column that names each row's site.")
     ] = None,

@@ -38,9 +38,8 @@ def check_deployment(config: Config) -> None:
     for key, path in own.items():
         inside = str(path).removeprefix(AT_SITES).replace("\\", "/")
         if path and (inside == path or ":" in inside or {"", ".."} & set(inside.split("/"))):
-            raise InputError(
-                f"{key}: in a deployment, give {AT_SITES}PATH, inside a site's folder."
-            )
+            reason = f"in a deployment, give {AT_SITES}PATH, inside a site's folder"
+            raise InputError(f"{key}: {reason}.")
 
 
 def check_privacy(config: Config) -> None:

@@ -35,15 +35,13 @@ def paired_strategy(named: object, trainer: str, chosen: list[str]) -> str:
     partner = StrategySettings().name
     if trainer != "auto":
         partner = TRAINERS.line(trainer).strategy
-        if not all(name == "auto" or STRATEGIES.line(partner).runs(name) for name in chosen):
+        if not all(name == "auto" or _runs(partner, name) for name in chosen):
             partner = "fedavg"
     strategy = str(named or partner)
     for name in [trainer, *chosen]:
-        if name != "auto" and not STRATEGIES.line(strategy).runs(name):
+        if name != "auto" and not _runs(strategy, name):
             pairs = [f"{other} + {name}" for other in STRATEGIES.names() if _runs(other, name)]
-            pairs += [
-                f"{strategy} + {other}" for other in TRAINERS.names() if _runs(strategy, other)
-            ]
+            pairs += [f"{strategy} + {own}" for own in TRAINERS.names() if _runs(strategy, own)]
             raise InputError(
                 f"strategy.name={strategy} cannot run the trainer {name}. "
                 f"These pairs work: {', '.join(pairs)}."

@@ -31,9 +31,7 @@ def fields(section: type[Section], prefix: str = "") -> dict[str, FieldInfo]:
 
 def parse_general(given: Mapping[str, Any]) -> Config:
     """Check all but the methods' own keys. Looking those up may import a plugin, which is slow."""
-    general = {
-        key: value for key, value in given.items() if not key.startswith(("strategy.", "trainer."))
-    }
+    general = {k: v for k, v in given.items() if not k.startswith(("strategy.", "trainer."))}
     config = _validate(Config, general)
     _refuse_conflicts(config, given)
     check_deployment(config)
@@ -94,14 +92,12 @@ def _refuse_conflicts(config: Config, given: Mapping[str, Any]) -> None:
     data = config.data
     if data.name and isinstance(data.path, tuple):
         raise InputError("data.path must be one folder when data.name is set.")
+    tables = ["data.site", "data.drop", "data.edges", "data.keep", "data.decisions"]
     if data.name or not data.path:
-        columns = ["data.test", "data.label", "data.true-label", "data.site", "data.drop"]
-        columns += ["data.edges", "data.keep", "data.decisions"]
+        columns = ["data.test", "data.label", "data.true-label", *tables]
         refuse(columns, "is for your own files: set data.path, without data.name")
     elif data.suffix() in (".mat", ".npz"):
-        columns = ["data.test", "data.site", "data.drop", "data.edges", "data.keep"]
-        columns += ["data.decisions"]
-        refuse(columns, f"is for tables, not for a {data.suffix()} file")
+        refuse(["data.test", *tables], f"is for tables, not for a {data.suffix()} file")
     elif not data.label and not all(map(_may_be_folder, listed(data.path))):
         raise InputError("data.label is missing: name the column to train on.")
     if data.suffix() not in (".mat", ".npz"):

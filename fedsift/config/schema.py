@@ -1,7 +1,5 @@
 """Every key, with its type, range and meaning. ``None`` means: chosen to suit the run."""
 
-from __future__ import annotations
-
 import os
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
@@ -154,11 +152,12 @@ class SiteSettings(Section):
     """The mean of a straggler's delay, in simulated seconds."""
 
 
+NoiseKind = Literal["none", "symmetric", "asymmetric", "instance", "candidates", "missing"]
+
+
 class NoiseSettings(Section):
-    kind: Literal["none", "symmetric", "asymmetric", "instance", "candidates", "missing"] | None = (
-        None
-    )
-    """How labels are spoiled; symmetric, but none with data.path."""
+    kind: NoiseKind | None = None
+    """The label noise that is added; symmetric, but none with data.path."""
     sites: float = Field(0.8, ge=0, le=1)
     """The share of sites affected (ρ)."""
     rate: float = Field(0.7, ge=0, le=1)
@@ -168,10 +167,10 @@ class NoiseSettings(Section):
     edges: float = Field(0.0, ge=0, le=1)
     """Structure noise: the share of a graph's edges that is rewired across classes."""
 
-    def assumed_share(self, told: float | None) -> float:
-        """Return the share of wrong labels that a method takes as known: as told, ρτ or a fifth."""
-        if told is not None:
-            return told
+    def assumed_share(self, rate: float | None) -> float:
+        """Return the share of wrong labels that a method assumes: ``rate``, else ρτ or a fifth."""
+        if rate is not None:
+            return rate
         simulated = self.kind in ("symmetric", "asymmetric", "instance")
         return min(self.sites * self.rate, 0.9) if simulated else 0.2
 
@@ -283,7 +282,7 @@ class Config(Section):
     precision: Literal["auto", "full", "mixed"] = "auto"
     """mixed multiplies in bfloat16; auto is mixed for images, where the hardware gains by it."""
     tensorboard: bool = False
-    """Also log each round's figures for TensorBoard, under tensorboard/ in the folder."""
+    """Also log each round's metrics for TensorBoard, under tensorboard/ in the folder."""
 
     def flat(self) -> dict[str, Any]:
         """Return the settings that were given or filled in, under dotted keys."""

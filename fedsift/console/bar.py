@@ -4,7 +4,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, ProgressColumn, TextColumn
 
 
-def bar(time_left: ProgressColumn, wanted: bool = True) -> Progress:
+def bar(time_left: ProgressColumn, wanted: bool) -> Progress:
     # Names are text, not markup.
     console = Console(markup=False, emoji=False, highlight=False, quiet=not wanted)
     columns = TextColumn("{task.description}"), BarColumn(), time_left

@@ -16,12 +16,14 @@ from fedsift.store.summary import headline, noisiest_sites, round_line, site_tab
 SITES_SHOWN = 5
 
 
-class _Reading(Watcher):
-    def __init__(self, progress: Progress) -> None:
+class _Display(Watcher):
+    def __init__(self, progress: Progress, folder: Path) -> None:
+        self._folder = folder
         self._progress = progress
         self._console = progress.console
         self._task = progress.add_task("Reading the data", total=None)
-        self._tenths = 0
+        self._tenths = self._rounds = 0
+        self._shown: list[str] = []
 
     def features_made(self, done: int, total: int) -> None:
         line = f"Encoding {done:,}/{total:,}"
@@ -30,25 +32,13 @@ class _Reading(Watcher):
             self._tenths = tenths
             self._console.print(line)
 
-
-class _Display(_Reading):
-    def __init__(self, progress: Progress, rounds: int, folder: Path) -> None:
-        super().__init__(progress)
-        self._rounds = rounds
-        self._folder = folder
-        self._shown: list[str] = []
-
     def run_started(self, job: Job) -> None:
         self._show_notes(job.notes)
         self._rounds = job.config.rounds  # whose default depends on the data
-        self._progress.reset(
-            self._task,
-            total=self._rounds,
-            completed=job.rounds_done,
-            description="Starting the sites",
-        )
-        if job.rounds_done and not job.finished:
-            self._console.print(f"Resuming after round {job.rounds_done}.")
+        done, line = job.rounds_done, "Starting the sites"
+        self._progress.reset(self._task, total=self._rounds, completed=done, description=line)
+        if done and not job.finished:
+            self._console.print(f"Resuming after round {done}.")
 
     def round_ended(self, metrics: dict[str, Any]) -> None:
         round, line = metrics["round"], round_line(metrics, self._rounds)
@@ -61,22 +51,19 @@ class _Display(_Reading):
     def run_ended(self, result: dict[str, Any]) -> None:
         self._progress.stop()
         self._show_notes(result["notes"])
-        figures = Table.grid(padding=(0, 2))
+        summary = Table.grid(padding=(0, 2))
         for name, value in headline(result):
-            figures.add_row(name, value)
+            summary.add_row(name, value)
         header, rows = site_table(noisiest_sites(result)[:SITES_SHOWN])
         sites = Table(title="Noisiest sites", title_justify="left", box=box.SIMPLE_HEAD)
         for place, name in enumerate(header):
             sites.add_column(name, justify="right" if place else "left")
         for row in rows:
             sites.add_row(*row)
-        self._console.print(figures, "", sites)
-        for name, path in [
-            ("Audits", "sites/*/audit.csv"),
-            ("Pages", "sites/*/audit.html"),
-            ("Model", "model.safetensors"),
-            ("Report", "report.html"),
-        ]:
+        self._console.print(summary, "", sites)
+        outputs = {"Audits": "sites/*/audit.csv", "Pages": "sites/*/audit.html"}
+        outputs |= {"Model": "model.safetensors", "Report": "report.html"}
+        for name, path in outputs.items():
             self._console.print(f"{name:8}{self._folder / path}", soft_wrap=True)
 
     def _show_notes(self, notes: list[str]) -> None:
@@ -87,12 +74,6 @@ class _Display(_Reading):
 
 
 @contextmanager
-def show_progress(rounds: int, folder: Path) -> Iterator[Watcher]:
-    with bar(TimeRemainingColumn()) as progress:
-        yield _Display(progress, rounds, folder)
-
-
-@contextmanager
-def show_features(wanted: bool) -> Iterator[Watcher]:
+def show_progress(folder: Path, wanted: bool) -> Iterator[Watcher]:
     with bar(TimeRemainingColumn(), wanted) as progress:
-        yield _Reading(progress)
+        yield _Display(progress, folder) if wanted else Watcher()

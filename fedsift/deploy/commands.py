@@ -19,6 +19,10 @@ app = typer.Typer(
 Words = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE ...]")]
 Run = Annotated[str, typer.Option(metavar="NAME", help="The run's folder, under each runs/.")]
 Resume = Annotated[bool, typer.Option("--resume", help="Go on from the run's last checkpoint.")]
+Label = Annotated[
+    str | None,
+    typer.Option(metavar="COLUMN", help="The column to train on: a name, or a number from 1."),
+]
 Text = Annotated[str, typer.Option()]
 Port = Annotated[int, typer.Option()]
 Keys = Annotated[Path | None, typer.Option()]
@@ -35,10 +39,7 @@ def init_command(
             help="A table or a folder of images for each site on this machine, and any settings.",
         ),
     ] = None,
-    label: Annotated[
-        str | None,
-        typer.Option(metavar="COLUMN", help="The column to train on: a name, or a number from 1."),
-    ] = None,
+    label: Label = None,
     remote: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="A site that keeps its data elsewhere. May be repeated."),

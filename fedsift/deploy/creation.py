@@ -44,7 +44,7 @@ def create(
     _check_names(names)
     config = parse(given | {"sites.names": names})
     if not remote:
-        _rehearse(config, list(local.values()))
+        _check_files(config, list(local.values()))
 
     settings = config.flat()
     server = ServerEntry(folder="server", files=_servers_files(settings))
@@ -55,15 +55,13 @@ def create(
         draft = Path(scratch, "deployment")
         manifest = Manifest(host=host, port=port, server=server)
         authority = write_server_keys(draft / "server/keys", host)
-        (draft / "server/run.toml").write_text(
-            tomli_w.dumps({"format": FORMAT} | settings), "utf-8"
-        )
+        config_text = tomli_w.dumps({"format": FORMAT} | settings)
+        (draft / "server/run.toml").write_text(config_text, "utf-8")
         _hand_over(draft / "server")
         for name, folder in folder_names(names).items():
             home, data = draft / "sites" / folder, str(local.get(name, "data"))
-            write_site_keys(
-                home / "keys", authority, name, draft / f"server/keys/sites/{folder}.pub"
-            )
+            registered = draft / f"server/keys/sites/{folder}.pub"
+            write_site_keys(home / "keys", authority, name, registered)
             site = SiteEntry(name=name, folder=".", data=data, require=required)
             if name in local:
                 manifest.sites.append(site.model_copy(update={"folder": f"sites/{folder}"}))
@@ -115,7 +113,7 @@ def _check_names(names: list[str]) -> None:
             raise InputError(f"{name!r} cannot be the name of a site.")
 
 
-def _rehearse(config: Config, paths: list[Path]) -> None:
+def _check_files(config: Config, paths: list[Path]) -> None:
     """Read the files as a simulation would, so that bad input is refused now, and in full."""
     data = config.data
     if data.is_table() and not (data.edges or data.decisions or config.model.backbone):

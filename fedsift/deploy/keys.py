@@ -17,6 +17,8 @@ from fedsift.deploy.manifest import LOOPBACK
 VALID_DAYS = 5 * 365
 _AUTHORITY = "fedsift authority"
 
+Key = ec.EllipticCurvePrivateKey
+
 
 def write_server_keys(keys: Path, host: str) -> bytes:
     """Return the certificate of an authority that signs this one server. Its key is not kept."""
@@ -56,23 +58,18 @@ def registered_sites(keys: Path) -> dict[bytes, str]:
     return sites
 
 
-def site_key(keys: Path) -> ec.EllipticCurvePrivateKey:
+def site_key(keys: Path) -> Key:
     try:
         (keys / "ca.pem").read_bytes()
         key = forms.load_ssh_private_key((keys / "node.key").read_bytes(), None)
     except (OSError, TypeError, ValueError) as error:
         raise InputError(f"{keys} needs a readable ca.pem and node.key ({error}).") from None
-    if not isinstance(key, ec.EllipticCurvePrivateKey):
+    if not isinstance(key, Key):
         raise InputError(f"{keys / 'node.key'} must be an ECDSA key.")
     return key
 
 
-def _certificate(
-    name: str,
-    key: ec.EllipticCurvePrivateKey,
-    signer: ec.EllipticCurvePrivateKey,
-    *extensions: x509.ExtensionType,
-) -> bytes:
+def _certificate(name: str, key: Key, signer: Key, *extensions: x509.ExtensionType) -> bytes:
     def named(text: str) -> x509.Name:
         return x509.Name([x509.NameAttribute(NameOID.COMMON_NAME, text)])
 
@@ -103,7 +100,7 @@ def _general_name(host: str) -> x509.GeneralName:
         return x509.DNSName(host)
 
 
-def _write_secret(path: Path, key: ec.EllipticCurvePrivateKey, form: forms.PrivateFormat) -> None:
+def _write_secret(path: Path, key: Key, form: forms.PrivateFormat) -> None:
     path.parent.mkdir(parents=True)
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:  # noqa: PTH123
         file.write(key.private_bytes(forms.Encoding.PEM, form, forms.NoEncryption()))

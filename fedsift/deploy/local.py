@@ -18,7 +18,7 @@ from fedsift.deploy.services import ENVIRONMENT, Mount, Service, services
 MOST_RESTARTS = 3  # of a service that never gets healthy
 
 
-class _Here:
+class _LocalPlace:
     def __init__(self, manifest: Manifest, folder: Path, held: ExitStack) -> None:
         """Ports are ``held`` until all have been drawn, so that none is drawn twice."""
         self._folder, self._held = folder, held
@@ -43,9 +43,8 @@ class _Here:
         try:
             listener = socket.create_server((self.interface(service), port))
         except OSError as error:
-            raise InputError(
-                f"Cannot listen on port {port}: {os.strerror(error.errno or 0)}."
-            ) from None
+            reason = os.strerror(error.errno or 0)
+            raise InputError(f"Cannot listen on port {port}: {reason}.") from None
         return int(self._held.enter_context(listener).getsockname()[1])
 
 
@@ -73,7 +72,7 @@ class _Running:
 def up(manifest: Manifest, folder: Path, words: Sequence[str]) -> int:
     """Run until the run has ended, and return its status. A site alone runs until it is stopped."""
     with ExitStack() as held:
-        place = _Here(manifest, folder, held)
+        place = _LocalPlace(manifest, folder, held)
         listed = services(manifest, place, words)
     for mount in (mount for service in listed for mount in service.mounts):
         if mount.writable:
@@ -90,7 +89,7 @@ def up(manifest: Manifest, folder: Path, words: Sequence[str]) -> int:
             processes.stop([each.process for each in running.values() if each.process], 3)
 
 
-def _log_of(service: Service, place: _Here) -> Path | None:
+def _log_of(service: Service, place: _LocalPlace) -> Path | None:
     """A site's log may quote its rows, so it stays in the site's folder."""
     if not service.port:
         return None

@@ -1,10 +1,8 @@
 """deployment.toml: which services a folder starts, and where their files are."""
 
-from __future__ import annotations
-
 import os
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import tomli_w
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
@@ -49,7 +47,7 @@ class Manifest(_Entry):
         write_atomically(folder / FILE, tomli_w.dumps(content))
 
     @classmethod
-    def read(cls, folder: Path) -> Manifest:
+    def read(cls, folder: Path) -> Self:
         if not os.path.isfile(folder / FILE):  # noqa: PTH113
             raise InputError(f"{folder} has no {FILE}. `fedsift deploy init` writes one.")
         try:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import PurePath
 from typing import Protocol
 
@@ -29,9 +29,9 @@ class Service:
     name: str
     command: list[str]
     networks: list[str]
-    mounts: list[Mount] = field(default_factory=list)
+    mounts: list[Mount]
     port: int | None = None  # it is healthy once this is open; the one without a port ends
-    after: list[str] = field(default_factory=list)  # the services that must be healthy first
+    after: Sequence[str] = ()  # the services that must be healthy first
 
 
 class Place(Protocol):
@@ -80,30 +80,15 @@ def _server(
         settings += [f"{key}={place.path(mount)}" for key, mount in files.items()]
     link = [f"--link={place.host('superlink')}:{port}", *security]
     listen = [f"--host={place.interface('superlink')}", f"--port={port}"]
-    gate = [f"--host={place.interface('gate')}", f"--port={place.port('gate')}"]
+    superlink = ["flower-superlink", *listen, *tls, "--disable-runtime-dependency-installation"]
+    public = [f"--host={place.interface('gate')}", f"--port={place.port('gate')}"]
+    gate = ["fedsift", "deploy", "gate", *public, *link]
+    submit = ["fedsift", "deploy", "submit", *link, f"--runs={place.path(runs)}", *settings, *words]
+    read_only_runs = Mount(runs.source, runs.target)
     return (
-        Service(
-            "superlink",
-            ["flower-superlink", *listen, *tls, "--disable-runtime-dependency-installation"],
-            networks=["control"],
-            mounts=[runs, *secrets, *read],
-            port=port,
-        ),
-        Service(
-            "gate",
-            ["fedsift", "deploy", "gate", *gate, *link],
-            networks=["control", "sites"],
-            mounts=secrets,
-            port=place.port("gate"),
-            after=["superlink"],
-        ),
-        Service(
-            "submit",
-            ["fedsift", "deploy", "submit", *link, f"--runs={place.path(runs)}", *settings, *words],
-            networks=["control"],
-            mounts=[Mount(runs.source, runs.target), *secrets],
-            after=["superlink"],
-        ),
+        Service("superlink", superlink, ["control"], [runs, *secrets, *read], port),
+        Service("gate", gate, ["control", "sites"], secrets, place.port("gate"), ["superlink"]),
+        Service("submit", submit, ["control"], [read_only_runs, *secrets], after=["superlink"]),
     )
 
 

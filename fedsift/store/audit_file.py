@@ -14,23 +14,19 @@ from fedsift.store.files import write_atomically
 
 def write_audit(path: Path, site: SiteData, classes: list[str], verdicts: Verdicts) -> None:
     given = given_names(site.evidence, classes)
-    table = pd.DataFrame(
-        {
-            "row": site.rows,
-            "given": given,
-            "suggested": np.array(classes, dtype=object)[verdicts.suggested],
-            "confidence": np.char.mod("%.6g", verdicts.confidence),
-            "suspicion": np.char.mod("%.6g", verdicts.suspicion),
-            "action": verdicts.action,
-        }
-    )
+    columns: dict[str, object] = {"row": site.rows, "given": given}
+    columns["suggested"] = np.array(classes, dtype=object)[verdicts.suggested]
+    columns["confidence"] = np.char.mod("%.6g", verdicts.confidence)
+    columns["suspicion"] = np.char.mod("%.6g", verdicts.suspicion)
+    columns["action"] = verdicts.action
     if site.sheet:
-        table["decision"] = "" if site.fixed is None else np.where(site.fixed, given, "")
+        columns["decision"] = "" if site.fixed is None else np.where(site.fixed, given, "")
     if site.files is not None:
-        table["file"] = site.files
+        columns["file"] = site.files
     if site.sheet and site.sheet.paths:
-        table["image"] = site.sheet.take(np.arange(len(table)))[site.sheet.image].to_pylist()
-    write_atomically(path, to_csv(table.iloc[np.argsort(-verdicts.suspicion, kind="stable")]))
+        columns["image"] = site.sheet.take(np.arange(len(given)))[site.sheet.image].to_pylist()
+    order = np.argsort(-verdicts.suspicion, kind="stable")
+    write_atomically(path, to_csv(pd.DataFrame(columns).iloc[order]))
 
 
 def read_audit(path: Path) -> pd.DataFrame:

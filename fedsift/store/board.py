@@ -1,7 +1,7 @@
 """Log the lines of metrics.jsonl for TensorBoard."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +18,10 @@ def open_board(folder: Path | None) -> Iterator[Board]:
     from tensorboardX import FileWriter
     from tensorboardX.summary import scalar
 
-    writer = FileWriter(str(folder), flush_secs=5)
-
     def log(line: dict[str, Any]) -> None:
         for name, value in line.items():
             if name != "round" and isinstance(value, int | float):
                 writer.add_summary(scalar(name, value), line["round"])
 
-    try:
+    with closing(FileWriter(str(folder), flush_secs=5)) as writer:
         yield log
-    finally:
-        writer.close()

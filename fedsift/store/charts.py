@@ -1,7 +1,5 @@
 """Matplotlib's figures as files, the same each time."""
 
-from __future__ import annotations
-
 import io
 from typing import TYPE_CHECKING
 
@@ -9,17 +7,17 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
-def as_svg(figure: Figure) -> str:
+def as_svg(figure: "Figure") -> str:
     from matplotlib import rc_context  # slow to import, and nodes have no use for it
 
     file = io.StringIO()
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "fedsift"}):
-        unsaid = dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        figure.savefig(file, format="svg", metadata=unsaid)
+        omitted = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        figure.savefig(file, format="svg", metadata=omitted)
     return file.getvalue()
 
 
-def as_pdf(figure: Figure) -> bytes:
+def as_pdf(figure: "Figure") -> bytes:
     from matplotlib import rc_context
 
     file = io.BytesIO()

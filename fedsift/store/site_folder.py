@@ -56,11 +56,9 @@ class SiteFolder:
 
     def settle(self, version: int) -> None:
         """Keep only this version, as state.safetensors."""
-        for found in self._versions():
-            if found == version:
-                self.state_path(found).replace(self.path / "state.safetensors")
-            else:
-                self.state_path(found).unlink()
+        self.keep_only({version})
+        if self.state_path(version).exists():
+            self.state_path(version).replace(self.path / "state.safetensors")
         remove_drafts(self.path)
 
     def state_path(self, version: int) -> Path:

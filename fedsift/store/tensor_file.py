@@ -18,9 +18,8 @@ def load_tensors(path: Path, *formats: str) -> tuple[Tensors, dict[str, str]]:
         with safetensors.safe_open(path, "pt") as file:
             texts = file.metadata() or {}
             if (found := texts.get("format")) not in formats:
-                raise StoreError(
-                    f"{path} has format {found}; this fedsift reads format {formats[-1]}."
-                )
+                latest = formats[-1]
+                raise StoreError(f"{path} has format {found}; this fedsift reads format {latest}.")
             return {name: file.get_tensor(name) for name in file.keys()}, texts  # noqa: SIM118
     except (OSError, safetensors.SafetensorError) as error:
         raise StoreError(f"{path} is missing or damaged ({error}).") from None

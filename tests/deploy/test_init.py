@@ -54,7 +54,9 @@ def test_docker_compose_accepts_every_file(made):
 def test_containers_run_what_local_processes_do_and_see_only_their_own(made):
     containers, manifest = read(made), Manifest.read(made)
     with ExitStack() as held:
-        here = services(manifest, local._Here(manifest, made, held), ["--run=main", "--resume"])
+        here = services(
+            manifest, local._LocalPlace(manifest, made, held), ["--run=main", "--resume"]
+        )
     for service in here:
         container = containers.pop(service.name)
         assert [word.split("=")[0] for word in service.command] == [

@@ -11,10 +11,10 @@ from fedsift.store.result_file import read_metrics
 
 def log_to_board(folder: SweepFolder, layout: Layout, only: Cell | None = None) -> None:
     """Log the finished cells under tensorboard/METHOD/CONDITION/, and drop those that changed."""
-    names = {name for cell in layout.cells for name in (cell.method, _words(cell))}
+    names = {name for cell in layout.cells for name in (cell.method, _slug(cell))}
     safe, root = folder_names(sorted(names)), folder.path / "tensorboard"
     cells = {
-        root / safe[c.method] / safe[_words(c)] / f"seed-{c.seed}-{c.id}": c for c in layout.cells
+        root / safe[c.method] / safe[_slug(c)] / f"seed-{c.seed}-{c.id}": c for c in layout.cells
     }
     for stale in () if only else set(root.glob("*/*/seed-*")) - cells.keys():
         shutil.rmtree(stale)
@@ -25,5 +25,5 @@ def log_to_board(folder: SweepFolder, layout: Layout, only: Cell | None = None) 
                     board(line)
 
 
-def _words(cell: Cell) -> str:
+def _slug(cell: Cell) -> str:
     return label(cell.condition).replace("=", "-").replace(",", "") or "all"

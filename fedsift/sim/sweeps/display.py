@@ -2,8 +2,6 @@
 
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
 from datetime import timedelta
 from statistics import fmean
 
@@ -79,10 +77,3 @@ class Display(ProgressColumn):
         line = f"{ended:,}/{self._total:,} cells" if ended < self._total else "Writing the report"
         self.progress.update(self._task, completed=ended, total=self._total, description=line)
         return ended
-
-
-@contextmanager
-def show_sweep(wanted: bool) -> Iterator[Display]:
-    display = Display(wanted)
-    with display.progress:
-        yield display

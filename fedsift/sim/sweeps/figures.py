@@ -62,15 +62,14 @@ class Charts:
             yield Chart("curves", "Learning curves", _SPREAD, self._curves(f"{name}, %"))
         if self._has("audit.auroc"):
             caption = "How well each method's suspicions rank the wrong labels first; 50 is chance."
-            yield Chart(
-                "audit", "Audit quality", caption, self._compared("audit.auroc", "AUROC, %")
-            )
+            figure = self._compared("audit.auroc", "AUROC, %")
+            yield Chart("audit", "Audit quality", caption, figure)
         if self._has("seconds.total"):
             caption = "The mean for one run on one core. Bytes are up and down, for all sites."
             yield Chart("cost", "Time and bytes", caption, self._cost())
 
-    def _has(self, figure: str) -> bool:
-        return bool(self._results.runs[figure].notna().any())
+    def _has(self, metric: str) -> bool:
+        return bool(self._results.runs[metric].notna().any())
 
     def _numeric_key(self) -> str | None:
         """Choose the x axis: noise, if the grid varies it, else any key that has numbers."""
@@ -89,8 +88,8 @@ class Charts:
             groups.setdefault(label(rest), []).append(name)
         return groups
 
-    def _compared(self, figure: str, axis: str) -> Figure:
-        values = 100 * self._results.by_seed(figure)
+    def _compared(self, metric: str, axis: str) -> Figure:
+        values = 100 * self._results.by_seed(metric)
         return self._lines(values, axis, self._x) if self._x else self._dots(values, axis)
 
     def _lines(self, values: pd.DataFrame, axis: str, key: str) -> Figure:
@@ -152,9 +151,8 @@ class Charts:
         colours = [self._style(method)["color"] for method in self._methods]
         for axes, name in zip(panels, costs, strict=True):
             bars = axes.barh(range(len(costs)), costs[name].fillna(0), color=colours)
-            axes.bar_label(
-                bars, ["" if np.isnan(c) else f"{c:,.1f}" for c in costs[name]], padding=3
-            )
+            labels = ["" if np.isnan(cost) else f"{cost:,.1f}" for cost in costs[name]]
+            axes.bar_label(bars, labels, padding=3)
             axes.margins(x=0.2)
             axes.grid(False)
         self._name_rows(panels[0])

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -21,18 +21,12 @@ FORMAT = 1  # of sweep.json, which also stands for the cells' ids
 _OUTPUTS = ("cells", "figures", "tensorboard", "results.csv", "tables.md", "tables.tex")
 
 
-@dataclass(frozen=True)
 class SweepFolder:
-    path: Path
-
-    @property
-    def manifest(self) -> Path:
-        return self.path / "sweep.json"
-
-    @property
-    def report(self) -> Path:
-        """It is removed when sweep.json or results.csv changes, and written after the figures."""
-        return self.path / "report.html"
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = path / "sweep.json"
+        # It is removed when sweep.json or results.csv changes, and written after the figures.
+        self.report = path / "report.html"
 
     def cell(self, cell: Cell) -> Path:
         return self.path / "cells" / cell.id
@@ -49,21 +43,18 @@ class SweepFolder:
     @contextmanager
     def claimed(self, layout: Layout) -> Iterator[None]:
         """Hold the folder against other sweeps, and make this the one that it describes."""
-        lock = FileLock(self.path / ".lock")
         try:
-            lock.acquire(blocking=False)
+            lock = FileLock(self.path / ".lock").acquire(blocking=False)
         except Timeout:
             raise InputError(f"Another sweep is running in {self.path}.") from None
         except OSError as error:
             raise InputError(f"Cannot start a sweep in {self.path}: {error.strerror}.") from None
-        try:
+        with lock:
             text = json.dumps({"format": FORMAT} | asdict(layout), indent=1) + "\n"
             if not self.manifest.exists() or self.manifest.read_bytes() != text.encode():
                 self.report.unlink(missing_ok=True)
                 write_atomically(self.manifest, text)
             yield
-        finally:
-            lock.release()
 
     def layout(self) -> Layout:
         try:

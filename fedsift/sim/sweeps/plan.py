@@ -26,6 +26,8 @@ _OF_THE_SWEEP = ("engine", "workers", "ray.address", "tensorboard")  # and of no
 _OF_A_METHOD = ("strategy.", "trainer.", "model.")
 
 Settings = dict[str, Any]
+Grid = dict[str, list[Any]]
+Named = dict[str, Settings]  # the variants, or the cases
 
 
 @dataclass(frozen=True)
@@ -63,7 +65,7 @@ def read_plan(source: Source, *overrides: Source, out: str | os.PathLike[str] | 
     seeds = _seeds(parts.get("seeds"), grid.pop("seed", None), base.pop("seed", 0), "seed" in fixed)
     variants, cases = (_named(parts.get(part, {}), part, fixed) for part in ("variants", "cases"))
     varied = _varied({"grid": [grid], "variants": variants.values(), "cases": cases.values()})
-    _refuse_hollow(variants, base)
+    _refuse_empty(variants, base)
     count = math.prod(map(len, [variants, cases, seeds, *grid.values()]))
     if count > MAX_CELLS:
         raise InputError(f"The sweep has {count:,} cells; the limit is {MAX_CELLS:,}.")
@@ -75,12 +77,7 @@ def read_plan(source: Source, *overrides: Source, out: str | os.PathLike[str] | 
 
 
 def _cells(
-    base: Settings,
-    grid: dict[str, list[Any]],
-    variants: dict[str, Settings],
-    cases: dict[str, Settings],
-    seeds: list[int],
-    identity: Identity,
+    base: Settings, grid: Grid, variants: Named, cases: Named, seeds: list[int], identity: Identity
 ) -> list[Cell]:
     cells = []
     for case, variant, *values in itertools.product(cases, variants, *grid.values()):
@@ -167,7 +164,7 @@ def _seeds(seeds: Any, in_grid: list[Any] | None, single: Any, pinned: bool) -> 
     return _values([parse_general({"seed": s}).seed for s in _values(chosen, "seeds")], "seeds")
 
 
-def _named(tables: Any, part: str, fixed: Settings) -> dict[str, Settings]:
+def _named(tables: Any, part: str, fixed: Settings) -> Named:
     """Return the variants or the cases; one without a name, if there are none."""
     if not isinstance(tables, Mapping):
         raise InputError(f"{part} must be named tables, as in [{part}.NAME].")
@@ -186,8 +183,8 @@ def _varied(parts: dict[str, Iterable[Settings]]) -> list[str]:
     return list(owners)
 
 
-def _refuse_hollow(variants: dict[str, Settings], base: Settings) -> None:
-    """An empty ``[variants.fedavg]`` would print another method's figures under that name."""
+def _refuse_empty(variants: Named, base: Settings) -> None:
+    """An empty ``[variants.fedavg]`` would print another method's results under that name."""
     for name, settings in variants.items():
         if name in STRATEGIES.names() and not settings and name not in _method_in(base).split(", "):
             raise InputError(f'variants.{name} sets nothing. Give it strategy.name = "{name}".')

@@ -6,12 +6,12 @@ from typing import Any
 import pandas as pd
 
 from fedsift.config.sources import gather
-from fedsift.sim.sweeps.cells import Cell, Condition, Layout, label, shown
+from fedsift.sim.sweeps.cells import Cell, Layout, label, shown
 from fedsift.sim.sweeps.folder import SweepFolder
 from fedsift.store.result_file import read_metrics
 
-_REFERENCES = ("clean", "pooled")
-_FIGURES = (
+_REFERENCES = ("clean", "pooled")  # by name, as `Strategy.reference` would load torch
+_METRICS = (
     *("accuracy", "balanced_accuracy", "accuracy_last_five"),
     *("labels.wrong_before", "labels.wrong_after", "labels.filled_right"),
     *("audit.auroc", "audit.average_precision", "rounds_trained"),
@@ -27,28 +27,26 @@ class Results:
         self.folder = folder
         self.layout = layout
         self.methods = list(dict.fromkeys(cell.method for cell in layout.cells))
-        self.conditions: dict[str, Condition] = {
-            label(cell.condition): cell.condition for cell in layout.cells
-        }
+        self.conditions = {label(cell.condition): cell.condition for cell in layout.cells}
         self.seeds = list(dict.fromkeys(cell.seed for cell in layout.cells))
         self.references: set[str] = set()  # methods that are lines to compare with, not rivals
         self.failures: list[tuple[Cell, str]] = []
         self.curves: dict[tuple[str, str], list[list[float | None]]] = {}  # a list for each seed
         rows = [row for cell in layout.cells if (row := self._row(cell))]
-        columns = ["method", "condition", *layout.varied, "seed", *_FIGURES, *_FACTS]
+        columns = ["method", "condition", *layout.varied, "seed", *_METRICS, *_FACTS]
         runs = pd.DataFrame(rows, columns=[*columns, "error", "folder"])
         counts = dict.fromkeys(["rounds_trained", "bytes.up", "bytes.down"], "Int64")
-        self.runs = runs.astype(dict.fromkeys(_FIGURES, float)).astype(counts)
+        self.runs = runs.astype(dict.fromkeys(_METRICS, float)).astype(counts)
 
     @property
     def accuracy_name(self) -> str:
         """As in "test accuracy", so that a sweep for tuning does not pass for a final one."""
         return f"{' or '.join(sorted(set(self.runs['scored_on'].dropna())))} accuracy"
 
-    def by_seed(self, figure: str) -> pd.DataFrame:
-        """Return a figure with a row for each method and condition, and a column for each seed."""
+    def by_seed(self, metric: str) -> pd.DataFrame:
+        """Return a metric with a row for each method and condition, and a column for each seed."""
         rows = pd.MultiIndex.from_product([self.methods, list(self.conditions)])
-        values = self.runs.set_index(["method", "condition", "seed"])[figure].astype(float)
+        values = self.runs.set_index(["method", "condition", "seed"])[metric].astype(float)
         return values.unstack().reindex(index=rows, columns=self.seeds).astype(float)
 
     def costs(self) -> pd.DataFrame:
@@ -70,11 +68,11 @@ class Results:
         curve = [line.get("accuracy") for line in read_metrics(path)]
         self.curves.setdefault((cell.method, label(cell.condition)), []).append(curve)
         last = [accuracy for accuracy in curve[-5:] if accuracy is not None]
-        figures = result | {"rounds_trained": result["rounds"]}
-        figures["accuracy_last_five"] = fmean(last) if last else None
+        metrics = result | {"rounds_trained": result["rounds"]}
+        metrics["accuracy_last_five"] = fmean(last) if last else None
         for group in ("labels", "audit", "seconds", "bytes"):
-            figures |= {f"{group}.{name}": value for name, value in result.get(group, {}).items()}
-        kept = {name: figures.get(name) for name in (*_FIGURES, *_FACTS)}
+            metrics |= {f"{group}.{name}": value for name, value in result.get(group, {}).items()}
+        kept = {name: metrics.get(name) for name in (*_METRICS, *_FACTS)}
         return place_of(cell, varied, gather(path / "config.toml")) | kept | where
 
 

@@ -12,7 +12,7 @@ import pandas as pd
 from fedsift.core.errors import InputError
 from fedsift.sim.sweeps.board import log_to_board
 from fedsift.sim.sweeps.cells import Cell
-from fedsift.sim.sweeps.display import Display, show_sweep
+from fedsift.sim.sweeps.display import Display
 from fedsift.sim.sweeps.folder import SweepFolder
 from fedsift.sim.sweeps.outputs import write_outputs
 from fedsift.sim.sweeps.plan import Plan
@@ -25,8 +25,8 @@ from fedsift.store.files import write_atomically
 
 def list_cells(plan: Plan, address: str | None, progress: bool) -> pd.DataFrame:
     """Check the missing cells, and return every cell with its status. Nothing is written."""
-    folder = SweepFolder(plan.out)
-    with show_sweep(progress) as display:
+    folder, display = SweepFolder(plan.out), Display(progress)
+    with display.progress:
         if missing := _missing(plan, folder):
             with open_workers(replace(plan, engine="local"), address, len(missing)) as workers:
                 _check(missing, workers)
@@ -40,8 +40,8 @@ def list_cells(plan: Plan, address: str | None, progress: bool) -> pd.DataFrame:
 
 
 def run_sweep(plan: Plan, address: str | None, progress: bool) -> pd.DataFrame:
-    folder = SweepFolder(plan.out)
-    with show_sweep(progress) as display, ExitStack() as claim:
+    folder, display = SweepFolder(plan.out), Display(progress)
+    with display.progress, ExitStack() as claim:
         if missing := _missing(plan, folder):
             with open_workers(plan, address, len(missing)) as workers:
                 _check(missing, workers)

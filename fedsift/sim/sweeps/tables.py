@@ -1,6 +1,6 @@
 """The tables of a sweep: methods down, conditions across, and mean ± deviation over the seeds."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import pandas as pd
 
@@ -16,7 +16,7 @@ class ResultTable:
     title: str
     header: list[str]
     rows: list[list[str]]
-    best: set[tuple[int, int]] = field(default_factory=set)  # by row and column
+    best: set[tuple[int, int]]  # by row and column
 
 
 def all_tables(results: Results) -> list[ResultTable]:
@@ -49,7 +49,7 @@ def accuracy_tables(results: Results) -> list[ResultTable]:
 def _tables(
     results: Results, title: str, shares: pd.DataFrame, sign: str = ""
 ) -> list[ResultTable]:
-    """Return one table for each group of conditions, or none if no run has the figure."""
+    """Return one table for each group of conditions, or none if no run has the metric."""
     if not shares.notna().any(axis=None):
         return []
     methods, seeds = list(shares.index.unique(0)), len(results.seeds)
@@ -66,10 +66,8 @@ def _tables(
             if len(rivals) > 1 and not sign
             if means[method, condition] == means[:, condition][rivals].max()
         }
-        where = f" ({shared})" if shared else ""
-        tables.append(
-            ResultTable(f"{title}{where}: {over}.", ["method", *columns.values()], rows, best)
-        )
+        heading = f"{title} ({shared}): {over}." if shared else f"{title}: {over}."
+        tables.append(ResultTable(heading, ["method", *columns.values()], rows, best))
     return tables
 
 

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from itertools import islice
 from typing import Any
 
@@ -46,7 +46,7 @@ class _RayWorkers(Workers):
         self._running: dict[Any, Cell] = {}
 
     def count(self) -> int:
-        cores = int(self._resources().get("CPU", 0)) or 1
+        cores = int(self._ray.cluster_resources().get("CPU", 0)) or 1
         return min(self._plan.workers or int(self._gpus()) or cores, cores)
 
     def each(self, task: Task, calls: Iterable[Call]) -> Iterator[tuple[Cell, Outcome]]:
@@ -64,7 +64,7 @@ class _RayWorkers(Workers):
             for ended in ray.wait(list(self._running), timeout=1)[0]:
                 yield self._running.pop(ended), self._outcome(ended)
 
-    def cancel(self) -> None:
+    def close(self) -> None:
         for running in self._running:
             with suppress(Exception):  # the cluster may be what has failed
                 self._ray.cancel(running, force=True)
@@ -78,12 +78,9 @@ class _RayWorkers(Workers):
             return Outcome(f"Its Ray worker died, perhaps for lack of memory.\n\n{error}")
         return outcome
 
-    def _resources(self) -> dict[str, float]:
-        return dict(self._ray.cluster_resources())
-
     def _gpus(self) -> float:
         wanted = any(cell.settings.get("device") != "cpu" for cell in self._plan.layout.cells)
-        return self._resources().get("GPU", 0) if wanted else 0
+        return float(self._ray.cluster_resources().get("GPU", 0)) if wanted else 0
 
     def _gpu_share(self, cell: Cell) -> float:
         from fedsift.runtime.cluster import gpu_share
@@ -102,8 +99,5 @@ def open_workers(plan: Plan, address: str | None, cells: int) -> Iterator[Worker
         return
     from fedsift.runtime.cluster import open_ray
 
-    with ExitStack() as stack:
-        stack.enter_context(open_ray(address, cores, _STORE_BYTES))
-        workers = _RayWorkers(plan)
-        stack.callback(workers.cancel)
+    with open_ray(address, cores, _STORE_BYTES), closing(_RayWorkers(plan)) as workers:
         yield workers
