@@ -79,7 +79,8 @@ def pooled_cleanlab(settings: dict) -> list[float]:
     from cleanlab.rank import get_label_quality_scores
 
     simulation = simulate(parse(settings))
-    sites = [site.training() for site in simulation.sites.values()]
+    sites = simulation.sites.values()
+    assert not any(site.held for site in sites)  # test rows would be trained on
     rows = np.concatenate([site.features.reshape(len(site.features), -1) for site in sites])
     rows = StandardScaler().fit_transform(rows.astype(np.float32))
     labels = np.concatenate([single_labels(site.evidence) for site in sites])

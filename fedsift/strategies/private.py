@@ -143,6 +143,10 @@ class PrivateFedCova(PrivateFedAvg):
     def model(self, state: PrivateState) -> Tensors:
         return covariance_model(self.settings, state.weights, self._covariances(state)[1])
 
+    def finish(self, state: PrivateState) -> Outcome:
+        outcome = super().finish(state)
+        return replace(outcome, shared=replace(outcome.shared, anchors=None))
+
     def _covariances(self, state: PrivateState) -> tuple[Tensor, Moments]:
         classes, dim = len(state.shares), self.spec.architecture.dim
         counts, covariances = state.shares, torch.zeros(classes, dim, dim)
