@@ -41,30 +41,23 @@ class _FlowerLog(Watcher):
 
 
 @contextmanager
-def _prepare(grid: Grid, context: Context) -> Iterator[tuple[Job, Transport]]:
+def _opened(grid: Grid, context: Context) -> Iterator[tuple[Job, Transport]]:
+    started, settings, watcher = time.monotonic(), gather(context.run_config), _FlowerLog()
     try:
-        with _opened(grid, context) as opened:
-            yield opened
+        if "config" in settings:
+            settings = gather(Path(str(settings.pop("config"))), settings)
+        resume = wants_resume(settings)
+        out = run_folder(str(settings.pop("out", "")), resume)
+        log.info("The run folder is %s", out)
+        if (config := parse(resumed(out, settings))).data.is_deployed():
+            with open_deployed(grid, config, out, watcher, started, resume) as opened:
+                yield opened
+        else:
+            with simulate(config).job(out, watcher, started).hold(resume) as job:
+                run = json.dumps({"settings": job.config.flat(), "out": str(out)})
+                yield job, Transport(grid, run)
     except (InputError, RunError) as error:
         raise type(error)(tagged(error)) from None
-
-
-@contextmanager
-def _opened(grid: Grid, context: Context) -> Iterator[tuple[Job, Transport]]:
-    started = time.monotonic()
-    settings = gather(context.run_config)
-    if "config" in settings:
-        settings = gather(Path(str(settings.pop("config"))), settings)
-    resume = wants_resume(settings)
-    out = run_folder(str(settings.pop("out", "")), resume)
-    log.info("The run folder is %s", out)
-    config = parse(resumed(out, settings))
-    if config.data.is_deployed():
-        with open_deployed(grid, config, out, _FlowerLog(), started, resume) as opened:
-            yield opened
-        return
-    with simulate(config).job(out, _FlowerLog(), started).hold(resume) as job:
-        yield job, Transport(grid, json.dumps({"settings": job.config.flat(), "out": str(out)}))
 
 
 @lru_cache(maxsize=1)
@@ -82,5 +75,5 @@ def _serve(call: Call, context: Context) -> Reply:
     return _simulated_node(call.run).serve(call)
 
 
-server_app = create_server_app(_prepare)
+server_app = create_server_app(_opened)
 client_app = create_client_app(_serve)

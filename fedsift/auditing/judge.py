@@ -16,8 +16,7 @@ from fedsift.auditing.site_judge import Judge, SiteJudge, as_vectors
 from fedsift.client.context import AuditContext
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.federation import Federation, Summed
-from fedsift.core.fields import NON_NEGATIVE, SEMIDEFINITE, Number, RowCount, Shape
-from fedsift.core.task import R, Task, task
+from fedsift.core.task import NON_NEGATIVE, SEMIDEFINITE, Number, R, RowCount, Shape, Task, task
 from fedsift.methods import calibration
 from fedsift.methods.calibration import ODDS, SHARPNESSES, EStepStats, as_scores
 from fedsift.methods.leave_one_out import Spectrum, Sums
@@ -183,13 +182,9 @@ class JudgeFitter:
             raise JudgeError(f"fewer than {LEAST_LABELS} rows have a single label")
         labelled = {site: own["labelled"] for site, own in summed.sites.items() if own["labelled"]}
         self._sites, mean = list(labelled), total.sums / total.rows
-        self.judge = replace(
-            self.judge,
-            rows=total.rows,
-            labelled=total.labelled,
-            mean=mean.float().numpy(),
-            variances=(total.squares / total.rows - mean**2).clamp(min=0).float().numpy(),
-        )
+        variances = (total.squares / total.rows - mean**2).clamp(min=0).float().numpy()
+        self.judge = replace(self.judge, rows=total.rows, labelled=total.labelled)
+        self.judge = replace(self.judge, mean=mean.float().numpy(), variances=variances)
         self._regress(list(KERNELS), dict.fromkeys(labelled, 1.0))
         self._reweigh(labelled)
         self._calibrate()

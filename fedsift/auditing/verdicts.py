@@ -16,10 +16,9 @@ from fedsift.client.training import AnyModel, SharedModel
 from fedsift.config.schema import Config
 from fedsift.core.evidence import NO_LABEL, class_counts
 from fedsift.core.federation import Federation
-from fedsift.core.fields import BY_CLASS, WITHIN_ROWS, ClassIndex, Count, Number, RowCount, Share
 from fedsift.core.stats import label_counts
 from fedsift.core.strategy import Outcome
-from fedsift.core.task import task
+from fedsift.core.task import ClassCounts, ClassIndex, Count, Number, RowCount, Share, task
 from fedsift.methods.audit import CONFUSIONS, believe, decide, too_doubtful, unverifiable
 from fedsift.methods.calibration import matching_temperature
 from fedsift.methods.noise_model import fit_noise_model, is_proven
@@ -39,6 +38,7 @@ class AuditRequest:
     counts: list[int] | None  # the federation's given labels by class; None for a site alone
     proven: bool | None = True  # whether some site vouches for the model; None if only this can
     judge: Judge | None = None
+    shares: list[float] | None = None  # under privacy, the noisy sum of the sites' class shares
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,7 +46,7 @@ class AuditTotals:
     """Its figures in result.json, and the softmax temperature that suits its rows."""
 
     rows: RowCount
-    counts: Annotated[list[Count], BY_CLASS, WITHIN_ROWS]
+    counts: ClassCounts
     relabel: RowCount
     review: RowCount
     fill: RowCount
@@ -92,14 +92,8 @@ def audit(context: AuditContext, request: AuditRequest) -> AuditTotals:
     return AuditTotals(**figures, no_evidence=int(blind.sum()) or None)
 
 
-@dataclass(frozen=True)
-class PrivateAuditRequest:
-    model: AnyModel
-    shares: list[float]  # the noisy sum over the sites of each class's share of their rows
-
-
 @task
-def audit_privately(context: AuditContext, request: PrivateAuditRequest) -> None:
+def audit_privately(context: AuditContext, request: AuditRequest) -> None:
     """Estimate the counts from the shares, as if every site were as large as this one."""
     own = torch.from_numpy(class_counts(context.training.site.evidence))
     counts = (torch.tensor(request.shares) * own.sum()).round().long().maximum(own).tolist()
@@ -129,7 +123,7 @@ def audit_sites(
     """Have the sites write their audits. Return each one's `AuditTotals`, and any notes."""
     propagate(federation, outcome.shared)
     if outcome.class_shares is not None:
-        private = PrivateAuditRequest(outcome.shared, outcome.class_shares)
+        private = AuditRequest(outcome.shared, counts=None, shares=outcome.class_shares)
         if not federation.gather(audit_privately, private):
             federation.fail("audit")
         return {}, []

@@ -8,7 +8,6 @@ from typing import Self
 import numpy as np
 
 from fedsift.config.schema import Config
-from fedsift.core.evidence import Evidence
 from fedsift.data.arrays import ArrayData
 from fedsift.data.dataset import DataSchema, Dataset, TableSource
 from fedsift.data.encoders import ImageEncoder, MatrixEncoder
@@ -96,23 +95,7 @@ class LocalDataset:
 
     @cached_property
     def sites(self) -> dict[str, SiteData]:
-        return self.sites_with(self.site_rows, self.encoded.evidence)
-
-    def sites_with(self, rows: Mapping[str, Indices], evidence: Evidence) -> dict[str, SiteData]:
-        dataset = self.encoded
-        return {
-            name: SiteData(
-                name,
-                dataset.features[own],
-                evidence[own],
-                dataset.rows[own],
-                files=None if dataset.files is None else dataset.files[own],
-                fixed=None if dataset.fixed is None else dataset.fixed[own],
-                held=int((own >= dataset.trained).sum()),
-                sheet=dataset.cells.sheet(own) if dataset.cells else None,
-            )
-            for name, own in rows.items()
-        }
+        return {name: self.encoded.site(name, own) for name, own in self.site_rows.items()}
 
 
 @dataclass(frozen=True)

@@ -20,9 +20,8 @@ from fedsift.config.schema import Config
 from fedsift.core.codec import parse
 from fedsift.core.errors import Refusal, StoreError
 from fedsift.core.exact_sum import ExactSum
-from fedsift.core.fields import InvalidResult
 from fedsift.core.site import Site, SiteState
-from fedsift.core.task import Task, Values, check_tensors
+from fedsift.core.task import InvalidResult, Task, Values, check_tensors
 from fedsift.core.trainer import Trainer
 from fedsift.data.site_data import SiteData
 from fedsift.models.device import repeatable

@@ -12,7 +12,7 @@ from torch import Tensor
 from fedsift.client.context import TaskContext
 from fedsift.config.registry import TRAINERS
 from fedsift.core.codec import parse
-from fedsift.core.fields import Like, Number, RowCount
+from fedsift.core.task import Like, Number, RowCount
 from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
 from fedsift.core.trainer import Array, Loss, ModelOutputs, TrainerInputs
 from fedsift.methods.averaging import weighted_change

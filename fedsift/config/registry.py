@@ -12,7 +12,8 @@ from importlib.metadata import entry_points
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
-from fedsift.config import strategies, trainers
+from fedsift.config import strategies as s
+from fedsift.config import trainers as t
 from fedsift.config.kinds import Head
 from fedsift.config.schema import StrategySettings, TrainerSettings
 from fedsift.core.errors import InputError, nearest
@@ -33,6 +34,7 @@ class StrategyLine:
     trainer: str = "ce"  # what trainer.name=auto picks for single labels
     exclusive: bool = False  # if so, it runs with no trainer but that
     deploys: bool = True
+    reference: bool = False  # whether the simulator gives it what no federated method may have
 
     def runs(self, trainer: str) -> bool:
         if self.exclusive:
@@ -97,69 +99,46 @@ class Registry(Generic[T, L]):
 
 _resolved = cache(resolve_name)  # it is asked for each site in each round
 
-# Each is a `Strategy`, or an `Aggregator`.
-STRATEGIES: Registry[Any, StrategyLine] = Registry(
-    "strategy.name",
-    "fedsift.strategies",
-    "fedsift.strategies",
-    StrategyLine(""),
-    {
-        "fedcova": StrategyLine(
-            "fedcova:FedCova", strategies.FedCovaSettings, "covariance", "cova"
-        ),
-        "sift": StrategyLine("sift:Sift", strategies.FedAvgMSettings),
-        "fedavg": StrategyLine("fedavg:FedAvg"),
-        "fedsgd": StrategyLine("fedsgd:FedSgd"),
-        "ridge": StrategyLine("ridge:Ridge", trainer="dpcls", exclusive=True),
-        "solo": StrategyLine("solo:Solo", deploys=False),
-        "fedcorr": StrategyLine(
-            "baselines.fedcorr:FedCorr", strategies.FedCorrSettings, exclusive=True
-        ),
-        "fednoro": StrategyLine(
-            "baselines.fednoro:FedNoRo", strategies.FedNoRoSettings, exclusive=True
-        ),
-        "rofl": StrategyLine("baselines.rofl:RoFL", strategies.RoFLSettings, exclusive=True),
-        "fedned": StrategyLine(
-            "baselines.fedned:FedNed", strategies.FedNedSettings, exclusive=True
-        ),
-        "fedprox": StrategyLine("baselines.fedprox:FedProx", strategies.FedProxSettings),
-        "fedavgm": StrategyLine("baselines.fedavgm:FedAvgM", strategies.FedAvgMSettings),
-        "fedadam": StrategyLine("baselines.fedadam:FedAdam", strategies.FedAdamSettings),
-        "median": StrategyLine("baselines.median:Median"),
-        "trimmed-mean": StrategyLine(
-            "baselines.trimmed_mean:TrimmedMean", strategies.TrimmedMeanSettings
-        ),
-        "krum": StrategyLine("baselines.krum:Krum", strategies.KrumSettings),
-        "clean": StrategyLine("baselines.references:Clean", deploys=False),
-        "pooled": StrategyLine("baselines.references:Pooled", deploys=False),
-    },
-)
-
+_STRATEGIES = {  # each is a `Strategy`, or an `Aggregator`
+    "fedcova": StrategyLine("fedcova:FedCova", s.FedCovaSettings, "covariance", "cova"),
+    "sift": StrategyLine("sift:Sift", s.FedAvgMSettings),
+    "fedavg": StrategyLine("fedavg:FedAvg"),
+    "fedsgd": StrategyLine("fedsgd:FedSgd"),
+    "ridge": StrategyLine("ridge:Ridge", trainer="dpcls", exclusive=True),
+    "solo": StrategyLine("solo:Solo", deploys=False),
+    "fedcorr": StrategyLine("baselines.fedcorr:FedCorr", s.FedCorrSettings, exclusive=True),
+    "fednoro": StrategyLine("baselines.fednoro:FedNoRo", s.FedNoRoSettings, exclusive=True),
+    "rofl": StrategyLine("baselines.rofl:RoFL", s.RoFLSettings, exclusive=True),
+    "fedned": StrategyLine("baselines.fedned:FedNed", s.FedNedSettings, exclusive=True),
+    "fedprox": StrategyLine("baselines.fedprox:FedProx", s.FedProxSettings),
+    "fedavgm": StrategyLine("baselines.fedavgm:FedAvgM", s.FedAvgMSettings),
+    "fedadam": StrategyLine("baselines.fedadam:FedAdam", s.FedAdamSettings),
+    "median": StrategyLine("baselines.coordinatewise:Median"),
+    "trimmed-mean": StrategyLine("baselines.coordinatewise:TrimmedMean", s.TrimmedMeanSettings),
+    "krum": StrategyLine("baselines.krum:Krum", s.KrumSettings),
+    "clean": StrategyLine("baselines.references:Clean", deploys=False, reference=True),
+    "pooled": StrategyLine("baselines.references:Pooled", deploys=False, reference=True),
+}
 _EITHER: tuple[Head, ...] = ("linear", "covariance")
-
+_TRAINERS = {
+    "ce": TrainerLine("losses:CrossEntropy"),
+    "cova": TrainerLine("losses:Cova", heads=("covariance",), strategy="fedcova"),
+    "dpcls": TrainerLine("dpcls:Dpcls", t.DpclsSettings, _EITHER, "ridge"),
+    "labelprop": TrainerLine("labelprop:LabelProp", t.LabelPropSettings, _EITHER, "fedcova"),
+    "pta": TrainerLine("pta:Pta", t.PtaSettings, _EITHER, "fedsgd"),
+    "clex": TrainerLine("clex:Clex", t.ClexSettings, _EITHER),
+    "mlp": TrainerLine("graph_baselines:Mlp", t.DiffusionSettings, strategy="fedsgd"),
+    "sgc": TrainerLine("graph_baselines:Sgc", t.DiffusionSettings, strategy="fedsgd"),
+    "appnp": TrainerLine("graph_baselines:Appnp", t.DiffusionSettings, strategy="fedsgd"),
+    "dagnn": TrainerLine("graph_baselines:Dagnn", t.DiffusionSettings, strategy="fedsgd"),
+    "gce": TrainerLine("losses:Gce", t.GceSettings),
+    "sce": TrainerLine("losses:Sce", t.SceSettings),
+    "mixup": TrainerLine("losses:Mixup", t.MixupSettings),
+    "coteaching": TrainerLine("coteaching:CoTeaching", t.CoTeachingSettings),
+}
+STRATEGIES: Registry[Any, StrategyLine] = Registry(
+    "strategy.name", "fedsift.strategies", "fedsift.strategies", StrategyLine(""), _STRATEGIES
+)
 TRAINERS: Registry[Trainer, TrainerLine] = Registry(
-    "trainer.name",
-    "fedsift.trainers",
-    "fedsift.client.trainers",
-    TrainerLine(""),
-    {
-        "ce": TrainerLine("losses:CrossEntropy"),
-        "cova": TrainerLine("cova:Cova", heads=("covariance",), strategy="fedcova"),
-        "dpcls": TrainerLine("dpcls:Dpcls", trainers.DpclsSettings, _EITHER, "ridge"),
-        "labelprop": TrainerLine(
-            "labelprop:LabelProp", trainers.LabelPropSettings, _EITHER, "fedcova"
-        ),
-        "pta": TrainerLine("pta:Pta", trainers.PtaSettings, _EITHER, "fedsgd"),
-        "clex": TrainerLine("clex:Clex", trainers.ClexSettings, _EITHER),
-        **{
-            name: TrainerLine(
-                f"graph_baselines:{name.title()}", trainers.DiffusionSettings, strategy="fedsgd"
-            )
-            for name in ("mlp", "sgc", "appnp", "dagnn")
-        },
-        "gce": TrainerLine("losses:Gce", trainers.GceSettings),
-        "sce": TrainerLine("losses:Sce", trainers.SceSettings),
-        "mixup": TrainerLine("losses:Mixup", trainers.MixupSettings),
-        "coteaching": TrainerLine("coteaching:CoTeaching", trainers.CoTeachingSettings),
-    },
+    "trainer.name", "fedsift.trainers", "fedsift.client.trainers", TrainerLine(""), _TRAINERS
 )

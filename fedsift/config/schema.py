@@ -284,6 +284,9 @@ class Config(Section):
     tensorboard: bool = False
     """Also log each round's metrics for TensorBoard, under tensorboard/ in the folder."""
 
+    def trainer_at(self, site: str) -> str:
+        return (self.sites.trainers or {}).get(site, self.trainer.name)
+
     def flat(self) -> dict[str, Any]:
         """Return the settings that were given or filled in, under dotted keys."""
         flat = {}

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Generic, NoReturn
+from typing import Any, Generic, NoReturn
 
 from fedsift.core.errors import RunError
 from fedsift.core.exact_sum import ExactSum
@@ -67,3 +67,17 @@ class Federation(ABC):
     def fail(self, purpose: str) -> NoReturn:
         """End the run, for want of an exchange that it cannot do without."""
         raise RunError(f"The sites could not {purpose}. {self.last_failure()}")
+
+
+class LocalFederation(Federation):
+    """A simulation opens its run through one, so bad input ends it before any worker starts."""
+
+    def __init__(self, contexts: Mapping[str, Any]) -> None:
+        self._contexts, self.sites = contexts, dict.fromkeys(contexts, SiteStats(trainer=""))
+
+    def gather(self, task: Task[Q, R], request: Q, sites: Names | None = None) -> dict[str, R]:
+        results = {}
+        for site in sorted(self.sites if sites is None else sites):
+            tensors, values = task.split(task.run(self._contexts[site], request))
+            results[site] = task.join(tensors, task.checked_values(values, rows=0, classes=0))
+        return results

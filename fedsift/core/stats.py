@@ -6,7 +6,7 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
-from fedsift.core.fields import Count
+from fedsift.core.task import Count
 
 SPARSE = 0.1  # the share of values up to which rows count as mostly zero
 

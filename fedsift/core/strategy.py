@@ -4,7 +4,7 @@ import logging
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar, Generic, Literal, TypeVar
+from typing import Any, ClassVar, Generic, TypeVar
 
 import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
@@ -49,7 +49,6 @@ class Strategy(FlowerStrategy, Generic[S]):
     model_type: ClassVar[type[Any]]  # the `SharedModel` in its requests
     model_defaults: ClassVar[dict[str, dict[str, Any]]] = {}  # by model: keys whose defaults differ
     per_site: ClassVar[bool] = False  # whether the server holds each site's network, not their sum
-    reference: ClassVar[Literal["clean", "pooled"] | None] = None  # see `sim.references`
 
     def __init__(self, config: Any, spec: Any, federation: Federation) -> None:
         self.config, self.spec, self.federation = config, spec, federation

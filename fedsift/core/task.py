@@ -9,16 +9,104 @@ summed over the sites. The others are its *values*, which the server gets from e
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import MISSING, fields, is_dataclass
+from dataclasses import MISSING, dataclass, fields, is_dataclass
 from functools import cached_property
-from typing import Any, Generic, TypeVar, get_type_hints
+from operator import attrgetter
+from typing import Annotated, Any, Generic, TypeVar, get_type_hints
 
+import pydantic
 import torch
-from pydantic import BaseModel, ConfigDict, ValidationError, create_model
+from pydantic import BaseModel, Field
 from torch import Tensor
 
-from fedsift.core.fields import Check, InvalidResult, Like, Shape, Shapes
 from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
+
+Shapes = dict[str, list[int]]
+ROUNDING = 1e-4  # of a sum's size, and well above what float32 loses
+
+
+class InvalidResult(ValueError):
+    """A result is not what its type declares. The message holds none of its values."""
+
+
+class Shape:
+    """A tensor of these sizes. Each is a number, "classes", or an attribute of the request."""
+
+    def __init__(self, *sizes: int | str) -> None:
+        self.sizes = sizes
+
+    def shapes(self, field: str, request: Any, classes: int) -> Shapes:
+        sizes = [classes if size == "classes" else size for size in self.sizes]
+        return {field: [attrgetter(s)(request) if isinstance(s, str) else s for s in sizes]}
+
+
+@dataclass(frozen=True)
+class Like:
+    """The names and shapes of an attribute of the request: a tensor, or named tensors or shapes."""
+
+    attribute: str
+
+    def shapes(self, field: str, request: Any, classes: int) -> Shapes:
+        like: Any = attrgetter(self.attribute)(request)
+        if not isinstance(like, Mapping):
+            return {field: list(like.shape)}
+        return {f"{field}.{n}": [*(t.shape if torch.is_tensor(t) else t)] for n, t in like.items()}
+
+
+@dataclass(frozen=True)
+class Check:
+    """Says what is wrong with an array field, if anything, given its value and its sites' rows."""
+
+    fault: Callable[[Any, float], str | None]
+
+
+@dataclass(frozen=True)
+class Clipped:
+    """Under differential privacy, only array fields with this mark leave a site."""
+
+    budget: float  # its share of 1 / σ²; the shares of one result add up to 1 at most
+    length: float | None = 1  # the most that it may have; None is ``privacy.clip``
+    fill: bool = False  # whether a shorter vector is lengthened to that
+
+
+def negative(tensor: Tensor, rows: float) -> str | None:
+    return "is negative" if (tensor < 0).any() else None
+
+
+def indefinite(matrices: Tensor, rows: float) -> str | None:
+    """Sums of outer products are symmetric and positive semi-definite."""
+    matrices = matrices.to(torch.float64, copy=True)
+    diagonals = matrices.diagonal(dim1=-2, dim2=-1)
+    slack = ROUNDING * (diagonals.sum(-1, keepdim=True).abs() + 10)
+    if ((matrices - matrices.mT).abs_().amax(-1) > slack).any():
+        return "is not symmetric"
+    diagonals.add_(slack)
+    definite = not torch.linalg.cholesky_ex(matrices).info.any()
+    return None if definite else "is not positive semi-definite"
+
+
+def _holds(rule: Callable[[Any, Any], bool], bound: str) -> pydantic.AfterValidator:
+    """``bound`` is "rows", those of the site, or "classes"."""
+
+    def validate(value: Any, info: pydantic.ValidationInfo) -> Any:
+        assert info.context
+        if not rule(value, info.context[bound]):
+            raise ValueError
+        return value
+
+    return pydantic.AfterValidator(validate)
+
+
+NON_NEGATIVE, SEMIDEFINITE = Check(negative), Check(indefinite)
+BY_CLASS = _holds(lambda values, classes: len(values) == classes, "classes")
+
+Count = Annotated[int, Field(strict=True, ge=0, le=2**40)]
+RowCount = Annotated[Count, _holds(lambda count, rows: count <= rows, "rows")]
+ClassIndex = Annotated[Count, _holds(lambda index, classes: index < classes, "classes")]
+ClassCounts = Annotated[list[Count], BY_CLASS, _holds(lambda n, rows: sum(n) <= rows, "rows")]
+Number = Annotated[float, Field(strict=True, ge=-1e40, le=1e40)]
+Share = Annotated[float, Field(strict=True, ge=0, le=1)]
+
 
 Q = TypeVar("Q")
 R = TypeVar("R")
@@ -57,8 +145,8 @@ class Task(Generic[Q, R]):
         own = [f for f in fields(result) if f.name not in self.arrays] if self._hints else []
         defaults = {f.name: ... if f.default is MISSING else f.default for f in own}
         declared: dict[str, Any] = {name: (self._hints[name], d) for name, d in defaults.items()}
-        settings = ConfigDict(extra="forbid", allow_inf_nan=False)
-        return create_model(self.name, __config__=settings, **declared)
+        settings = pydantic.ConfigDict(extra="forbid", allow_inf_nan=False)
+        return pydantic.create_model(self.name, __config__=settings, **declared)
 
     def shapes(self, request: Q, classes: int) -> Shapes:
         """Return the tensors that each site is to send for a request."""
@@ -93,7 +181,7 @@ class Task(Generic[Q, R]):
         try:
             bounds = {"rows": rows, "classes": classes}
             return dict(self.values_type.model_validate(values, context=bounds))
-        except ValidationError as error:
+        except pydantic.ValidationError as error:
             first = error.errors()[0]
             name, *inside = first["loc"] or ["the result"]
             fault = _FAULTS.get("" if inside else first["type"], "is not a possible value")
@@ -107,8 +195,7 @@ class Task(Generic[Q, R]):
                 raise InvalidResult(f"{field} {fault}")
 
 
-def task(run: Callable[[Any, Q], R]) -> Task[Q, R]:
-    return Task(run)
+task = Task  # as a decorator
 
 
 def of_field(field: str, tensors: Tensors) -> Tensors:

@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -55,6 +55,9 @@ class TrainerInputs:
     rows: int | None = None  # at all sites together
     constants: Tensors = field(default_factory=dict)  # from `Trainer.init`
     totals: Tensors = field(default_factory=dict)  # the last round's sum of `Trainer.statistics`
+
+    def after(self, statistics: Tensors) -> Self:
+        return replace(self, totals={name: total.float() for name, total in statistics.items()})
 
 
 class Trainer(ABC):

@@ -14,7 +14,7 @@ from fedsift.data.encoders import Encoder
 from fedsift.data.graph import Adjacency
 from fedsift.data.labels import label_names
 from fedsift.data.sheet import Sheet
-from fedsift.data.site_data import Features
+from fedsift.data.site_data import Features, SiteData
 from fedsift.data.tables import Indices, Table
 
 
@@ -80,6 +80,15 @@ class Dataset:
     cells: TableSource | None = None
     graph: DatasetGraph | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # the keys that the file decided
+
+    def site(self, name: str, own: Indices) -> SiteData:
+        """Return a copy of these rows, without their true labels."""
+        files = None if self.files is None else self.files[own]
+        fixed = None if self.fixed is None else self.fixed[own]
+        held = int((own >= self.trained).sum())
+        sheet = self.cells.sheet(own) if self.cells else None
+        rows = self.features[own], self.evidence[own], self.rows[own]
+        return SiteData(name, *rows, files=files, fixed=fixed, held=held, sheet=sheet)
 
 
 def scorable_rows(labels: Labels, notes: list[str]) -> Indices:

@@ -20,7 +20,7 @@ from fedsift.data.paths import expand, relative_names, site_names
 from fedsift.deploy.compose import compose_file, owner, write_image
 from fedsift.deploy.keys import write_server_keys, write_site_keys
 from fedsift.deploy.manifest import LOOPBACK, PORT, Manifest, ServerEntry, SiteEntry
-from fedsift.store.names import folder_names
+from fedsift.store.files import folder_names
 
 MAX_SITES = 500
 

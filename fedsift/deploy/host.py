@@ -17,8 +17,7 @@ from fedsift.config.schema import AT_SITES, Config
 from fedsift.config.sources import gather
 from fedsift.core import codec
 from fedsift.core.errors import InputError, Refusal, StoreError
-from fedsift.core.fields import InvalidResult
-from fedsift.core.task import Task
+from fedsift.core.task import InvalidResult, Task
 from fedsift.data.dataset import DataSchema
 from fedsift.data.digests import data_digests
 from fedsift.deploy.protocol import REFUSED, RunSpec, ScoringContext, join, score
@@ -29,7 +28,7 @@ from fedsift.runtime.records import ROLL_CALL, Call, Reply
 from fedsift.server.opening import OPENING_TASKS
 from fedsift.sim.dataset import NoisyDataset
 from fedsift.store.claim import join_run
-from fedsift.store.names import folder_names
+from fedsift.store.files import folder_names
 from fedsift.store.site_folder import SiteFolder
 from fedsift.strategies.choice import served
 
@@ -119,11 +118,8 @@ def _localised(config: Config, data: str, folder: Path) -> Config:
     wanted = config.data
     if not wanted.is_deployed():
         raise InputError("The server asks for data of its own choice.")
-    own = {
-        key: str(folder / path.removeprefix(AT_SITES))
-        for key in ("edges", "decisions")
-        if (path := getattr(wanted, key))
-    }
+    paths = {"edges": wanted.edges, "decisions": wanted.decisions}.items()
+    own = {key: str(folder / path.removeprefix(AT_SITES)) for key, path in paths if path}
     if not wanted.is_table() and os.path.isdir(data):  # noqa: PTH112
         data = str(next(iter(sorted(Path(data).glob(f"*{wanted.suffix()}"))), data))
     settings = wanted.model_copy(update=own | {"path": data})

@@ -5,8 +5,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from fedsift.core.fields import Count, Number
-from fedsift.core.task import task
+from fedsift.core.task import Count, Number, task
 from fedsift.core.tensors import Tensors
 from fedsift.models.spec import ModelSpec
 from fedsift.sim.dataset import NoisyDataset

@@ -93,9 +93,9 @@ class _Follower:
             print(shown)
         self._nodes, lines = shown, self._lines()
         for line in lines[self.rounds :]:
-            print(
-                round_line(line), *(f"\n  {s}: {why}" for s, why in line.get("failed", {}).items())
-            )
+            print(round_line(line))
+            for site, reason in line.get("failed", {}).items():
+                print(f"  {site}: {reason}")
         self.rounds = len(lines)
 
     def _lines(self) -> list[dict[str, Any]]:

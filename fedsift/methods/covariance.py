@@ -1,5 +1,6 @@
 """Class covariances of features, and the classifiers built from them (arXiv 2603.04062)."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Literal, Self
@@ -7,8 +8,6 @@ from typing import Literal, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-
-from fedsift.methods.triangles import packed, unpacked
 
 Rule = Literal["subspace", "gaussian"]
 
@@ -130,3 +129,18 @@ class CovarianceClassifier(nn.Module):
             for centre, whitener in zip(self.centres, self.whiteners, strict=True)
         ]
         return self.offsets - torch.stack(distances, dim=1) ** self.power
+
+
+def packed(matrices: Tensor) -> Tensor:
+    """Return C symmetric d × d matrices as their lower triangles, which halves what is sent."""
+    side = matrices.shape[-1]
+    rows, columns = torch.tril_indices(side, side)
+    return matrices.flatten(1).index_select(1, rows * side + columns)
+
+
+def unpacked(triangles: Tensor) -> Tensor:
+    side = math.isqrt(2 * triangles.shape[1])
+    steps = torch.arange(side)
+    rows, columns = steps.maximum(steps[:, None]), steps.minimum(steps[:, None])
+    places = rows * (rows + 1) // 2 + columns
+    return triangles.index_select(1, places.flatten()).view(-1, side, side)

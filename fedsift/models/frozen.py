@@ -19,7 +19,7 @@ from fedsift.data.images import Picture, open_picture
 from fedsift.data.site_data import Features
 from fedsift.models.backbones import IMAGENET
 from fedsift.models.feature_cache import FeatureCache, Vector
-from fedsift.models.hub import WEIGHTS, fetch
+from fedsift.models.pretrained import WEIGHTS, fetch
 from fedsift.models.spec import BackboneSpec
 
 SHORT_NAMES = {

@@ -1,6 +1,7 @@
-"""The first weights: random, or a pretrained ResNet-18's from a file or from Hugging Face."""
+"""Pretrained weights, from a file or from Hugging Face, and a run's first weights."""
 
 from functools import lru_cache
+from pathlib import Path
 
 import safetensors.torch
 from torch import Tensor, nn
@@ -8,7 +9,6 @@ from torch import Tensor, nn
 from fedsift.config.schema import Config
 from fedsift.core.errors import InputError, some
 from fedsift.core.tensors import Tensors
-from fedsift.models.hub import WEIGHTS, fetch
 from fedsift.models.network import Architecture, Network, state_of
 
 DEFAULT_WEIGHTS = "timm/resnet18.a1_in1k"
@@ -41,3 +41,32 @@ def _read(source: str) -> dict[str, Tensor]:
         return safetensors.torch.load_file(path)
     except (OSError, safetensors.SafetensorError) as error:
         raise InputError(f"model.weights: cannot read {source} ({error}).") from None
+
+
+WEIGHTS = "model.safetensors"  # other formats are pickles
+
+
+def fetch(model: str, key: str, revision: str | None = None) -> Path:
+    """Return the folder of a model's weights and settings. The network is used only once."""
+    from huggingface_hub import snapshot_download, try_to_load_from_cache
+    from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+
+    try:
+        needed = WEIGHTS, "config.json"
+        cached = [try_to_load_from_cache(model, name, revision=revision) for name in needed]
+        if all(isinstance(path, str) for path in cached):
+            return Path(str(cached[0])).parent
+        # The weights come last, so that their presence shows that the rest is there.
+        for files in (["*.json", "*.txt", "*.model"], [WEIGHTS]):
+            folder = Path(snapshot_download(model, revision=revision, allow_patterns=files))
+    except Exception as error:  # the hub's errors share no base class
+        cause = "it is not in the cache, and Hugging Face cannot be reached"
+        if any(isinstance(e, HfHubHTTPError | HFValidationError) for e in (error, error.__cause__)):
+            cause = "it is no folder, and Hugging Face serves no model of that name"
+        raise InputError(
+            f"{key}: could not fetch {model}: {cause}. Run once with a network, or download "
+            f"it elsewhere and set {key} to its path."
+        ) from None
+    if not (folder / WEIGHTS).exists():
+        raise InputError(f"{key}: {model} has no {WEIGHTS}, and pickled weights are never loaded.")
+    return folder

@@ -9,9 +9,8 @@ from fedsift.config.registry import TRAINERS
 from fedsift.core.errors import StoreError
 from fedsift.core.exact_sum import SCALE, ExactSum, largest_term
 from fedsift.core.federation import Cohorts, Federation, Names, Summed
-from fedsift.core.fields import Check, InvalidResult, Shapes
 from fedsift.core.stats import SiteStats
-from fedsift.core.task import Q, R, Task, Values, check_tensors
+from fedsift.core.task import Check, InvalidResult, Q, R, Shapes, Task, Values, check_tensors
 from fedsift.runtime.records import Call, Reply, request_records
 from fedsift.runtime.transport import Transport
 

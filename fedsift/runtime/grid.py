@@ -13,15 +13,14 @@ Pending = Callable[[], Message]
 
 Send = Callable[[Message], Pending]
 """Hands a message to one worker."""
+Present = Callable[[], Iterable[int]]
+"""Gives the places of the workers that can take a message now."""
 
 
 class WorkerGrid(Grid):
     """Each worker is a node. Replies are always waited for, as a worker cannot be unreachable."""
 
-    def __init__(
-        self, workers: Sequence[Send], present: Callable[[], Iterable[int]] | None = None
-    ) -> None:
-        """``present`` gives the places of the workers that can take a message now."""
+    def __init__(self, workers: Sequence[Send], present: Present | None = None) -> None:
         self._present = present
         self._workers = dict(enumerate(workers, SERVER_NODE + 1))
         self._pending: dict[str, Pending] = {}

@@ -15,8 +15,7 @@ import torch
 from fedsift.config.schema import Config
 from fedsift.core.errors import Refusal, RunError, StoreError
 from fedsift.core.federation import Cohorts, Federation, Names, Summed
-from fedsift.core.fields import Clipped, Shapes
-from fedsift.core.task import Q, R, Task, of_field
+from fedsift.core.task import Clipped, Q, R, Shapes, Task, of_field
 from fedsift.core.tensors import Tensors
 from fedsift.methods import privacy
 from fedsift.runtime.federation import GridFederation

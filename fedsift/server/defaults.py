@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 from typing import Any
 
-from fedsift.client.trainers.choice import REASONS, asked_for
+from fedsift.client.trainers.choice import REASONS
 from fedsift.config.parse import fields, parse
 from fedsift.config.registry import STRATEGIES, TRAINERS
 from fedsift.config.schema import Config
@@ -66,7 +66,7 @@ def architecture_for(config: Config, info: DatasetInfo) -> Architecture:
 def _note_picks(config: Config, users: dict[str, list[str]], notes: list[str]) -> None:
     own = STRATEGIES.line(config.strategy.name).trainer
     for trainer, sites in users.items() if set(users) != {own} else ():
-        if picked := [site for site in sites if asked_for(config, site) == "auto"]:
+        if picked := [site for site in sites if config.trainer_at(site) == "auto"]:
             reason = REASONS.get(trainer, "single labels")
             notes.append(f"trainer.name=auto picked {trainer}, for {reason}, at {some(picked)}.")
             best = TRAINERS.line(trainer).strategy

@@ -1,7 +1,5 @@
 """What the server needs for a run, and the two outsiders that it talks to."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -34,7 +32,7 @@ class Watcher:
     def features_made(self, done: int, total: int) -> None:
         """Take how far a frozen encoder has come."""
 
-    def run_started(self, job: Job) -> None:
+    def run_started(self, job: "Job") -> None:
         """Take a job that has passed every check."""
 
     def round_ended(self, metrics: dict[str, Any]) -> None:

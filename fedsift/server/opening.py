@@ -17,15 +17,13 @@ from fedsift.client.trainers.choice import named_trainer, trainer_for
 from fedsift.config.schema import Config
 from fedsift.core.errors import InputError, Refusal, RunError
 from fedsift.core.evidence import single_labels
-from fedsift.core.federation import Federation
-from fedsift.core.fields import Count
+from fedsift.core.federation import Federation, LocalFederation
 from fedsift.core.stats import DatasetInfo, SiteStats
-from fedsift.core.task import Q, R, Task, task
+from fedsift.core.task import Count, Q, R, Task, task
 from fedsift.data.arrays import FEATURELESS
 from fedsift.data.built_in import DATA_SETS
 from fedsift.data.columns.agreement import agree
-from fedsift.data.columns.pictures import Sizes, common_shape
-from fedsift.data.columns.summaries import Question, Summary
+from fedsift.data.columns.summaries import Question, Sizes, Summary, common_shape
 from fedsift.data.columns.survey import summarise
 from fedsift.data.dataset import DataSchema
 from fedsift.data.encoders import ImageEncoder, MatrixEncoder, TableEncoder, row_shape
@@ -33,7 +31,6 @@ from fedsift.data.labels import count_labels, find_classes, in_order
 from fedsift.data.layout import Header, common_layout
 from fedsift.models.frozen import Frozen
 from fedsift.models.spec import ModelSpec
-from fedsift.runtime.local import LocalFederation
 from fedsift.server.defaults import architecture_for, resolve_defaults
 
 Connect = Callable[[DataSchema], Federation]

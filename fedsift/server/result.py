@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from fedsift.auditing.verdicts import audit_sites
@@ -58,7 +59,7 @@ def conclude(
         "exchanges": ledger.exchanges,
         "bytes": {"up": ledger.bytes_up, "down": ledger.bytes_down},
         **({"privacy": wrapped.guarantee()} if isinstance(wrapped, PrivateFederation) else {}),
-        "notes": notes + _failure_notes(ledger.failures),
+        "notes": [*notes, *_failure_notes(ledger.failures)],
         "sites": [site | by_site.get(name, {}) for name, site in sites.items()],
     }
     job.folder.write_result(result, render_report(result, history))
@@ -80,12 +81,10 @@ def _score_own_models(
     return largest, {key: statistics.fmean(values) for key, values in known.items() if values}
 
 
-def _failure_notes(failures: list[Failure]) -> list[str]:
+def _failure_notes(failures: list[Failure]) -> Iterator[str]:
     grouped: dict[tuple[str, str], list[Failure]] = {}
     for failure in failures:
         grouped.setdefault((failure.site, failure.task), []).append(failure)
-    return [
-        f"{site} was left out of {task!r} in round {some(str(f.round) for f in group)}: "
-        + group[-1].reason
-        for (site, task), group in grouped.items()
-    ]
+    for (site, task), group in grouped.items():
+        rounds = some(str(failure.round) for failure in group)
+        yield f"{site} was left out of {task!r} in round {rounds}: {group[-1].reason}"

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 
+import numpy as np
+
 from fedsift.client.dataset import LocalDataset
 from fedsift.core.errors import InputError
-from fedsift.core.evidence import Evidence, Labels, single_labels
+from fedsift.core.evidence import NO_LABEL, Evidence, Labels, from_labels, single_labels
 from fedsift.core.seeds import generator
 from fedsift.data.dataset import Dataset, DatasetGraph
 from fedsift.data.labels import in_order
@@ -16,9 +18,7 @@ from fedsift.models.spec import ModelSpec
 from fedsift.sim.graphs import rewire, share_between, site_graphs
 from fedsift.sim.noise import add_label_noise, site_rates
 from fedsift.sim.partitions import rows_by_site
-from fedsift.sim.references import cleaned, pooled
 from fedsift.sim.scoring import Scorer, Truth
-from fedsift.strategies.choice import strategy_for
 
 MAX_BOUNDARY_VALUES = 2**25
 
@@ -44,10 +44,11 @@ class NoisyDataset(LocalDataset):
     @cached_property
     def sites(self) -> dict[str, SiteData]:
         evidence = self._noisy_evidence()
-        if strategy_for(self.config).reference == "clean":
+        if self.config.strategy.name == "clean":
             evidence = cleaned(self.rows.evidence, self._truth, self.notes)
-        sites, graph = self.sites_with(self._final_rows, evidence), self.rows.graph
-        return self._with_graphs(sites, graph) if graph else sites
+        noisy = replace(self.encoded, evidence=evidence)
+        sites = {name: noisy.site(name, own) for name, own in self._final_rows.items()}
+        return self._with_graphs(sites, noisy.graph) if noisy.graph else sites
 
     def scorer(self, spec: ModelSpec) -> Scorer:
         dataset, truth, by_site = self.encoded, self._truth, self._final_rows.items()
@@ -57,7 +58,7 @@ class NoisyDataset(LocalDataset):
 
     @cached_property
     def _final_rows(self) -> Mapping[str, Indices]:
-        together = strategy_for(self.config).reference == "pooled"
+        together = self.config.strategy.name == "pooled"
         return pooled(self.site_rows, self.notes) if together else self.site_rows
 
     @cached_property
@@ -94,3 +95,22 @@ class NoisyDataset(LocalDataset):
             name: replace(site, graph=part, stopping=graph.stopping[self._final_rows[name]])
             for (name, site), part in zip(sites.items(), parts, strict=True)
         }
+
+
+def cleaned(given: Evidence, truth: Labels | None, notes: list[str]) -> Evidence:
+    """Return the source's evidence, with the true label for each labelled row that has one."""
+    if truth is None:
+        raise InputError(
+            "strategy.name=clean trains on the true labels, and this data has none. "
+            "Set data.true-label or noise.kind."
+        )
+    notes.append("As a reference, the sites train on the true labels.")
+    classes = given.shape[1]
+    known = ~given.all(1) & (truth != NO_LABEL) & (truth < classes)
+    return np.where(known[:, None], from_labels(truth, classes), given)
+
+
+def pooled(site_rows: Mapping[str, Indices], notes: list[str]) -> dict[str, Indices]:
+    """Return one site that holds the rows of all."""
+    notes.append(f"As a reference, one site holds the rows and labels of all {len(site_rows)}.")
+    return {"pooled": np.sort(np.concatenate(list(site_rows.values())))}

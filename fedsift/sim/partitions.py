@@ -1,6 +1,5 @@
 """Decide which rows each site holds. Every row gets exactly one site; a site may get none."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -86,7 +85,7 @@ def _dirichlet_shares(count: int, sites: SiteSettings, rng: Rng) -> NDArray[np.f
     return rng.dirichlet(np.full(count, sites.alpha))
 
 
-def _iid(labels: Labels, count: int, _: SiteSettings, rng: Rng) -> Owners:
+def _iid(labels: Labels, count: int, sites: SiteSettings, rng: Rng) -> Owners:
     return rng.permutation(len(labels)) % count
 
 
@@ -124,10 +123,5 @@ def _shards(labels: Labels, count: int, sites: SiteSettings, rng: Rng) -> Owners
     return np.asarray(rng.permutation(shards)[places * shards // len(labels)] % count)
 
 
-_PARTITIONS: dict[str, Callable[[Labels, int, SiteSettings, Rng], Owners]] = {
-    "iid": _iid,
-    "dirichlet": _dirichlet,
-    "bernoulli-dirichlet": _bernoulli_dirichlet,
-    "shards": _shards,
-    "quantity": _quantity,
-}
+_PARTITIONS = {"iid": _iid, "quantity": _quantity, "shards": _shards, "dirichlet": _dirichlet}
+_PARTITIONS["bernoulli-dirichlet"] = _bernoulli_dirichlet

@@ -11,6 +11,8 @@ from fedsift.client.dataset import DataContext
 from fedsift.config.schema import Config
 from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import NO_LABEL, is_informative
+from fedsift.core.federation import LocalFederation
+from fedsift.core.seeds import generator
 from fedsift.core.stats import SiteStats
 from fedsift.data.dataset import DataSchema, Dataset
 from fedsift.data.digests import data_digests
@@ -19,11 +21,9 @@ from fedsift.data.site_data import SiteData
 from fedsift.models.device import choose_device
 from fedsift.models.frozen import Frozen, Progress
 from fedsift.models.spec import ModelSpec
-from fedsift.runtime.local import LocalFederation
 from fedsift.server.job import Job, Watcher
 from fedsift.server.opening import Opening
 from fedsift.sim.dataset import NoisyDataset
-from fedsift.sim.faults import absentees
 from fedsift.sim.partitions import site_settings
 from fedsift.sim.scoring import Scorer
 from fedsift.store.claim import Start
@@ -83,3 +83,16 @@ def _check_labels(sites: Iterable[SiteData], dataset: Dataset, notes: list[str])
     tested = dataset.graph.test_labels if dataset.graph else dataset.test_labels
     if (tested == NO_LABEL).all():
         notes.append("There are no test rows, so accuracy is not measured.")
+
+
+def absentees(config: Config, sites: Iterable[str], round: int) -> dict[str, str]:
+    """Return the sites from which no answer comes in time, and why. Nobody waits for a delay."""
+    settings, absent = config.sites, {}
+    for site in sites if settings.dropout or settings.stragglers else ():
+        rng = generator(config.seed, "faults", site, round)
+        away, slow = rng.random(2) < (settings.dropout, settings.stragglers)
+        if away:
+            absent[site] = "it dropped out (simulated)"
+        elif slow and (delay := rng.exponential(settings.delay)) > settings.timeout:
+            absent[site] = f"it took {delay:.3g} s, and has {settings.timeout:g} (simulated)"
+    return absent

@@ -15,8 +15,7 @@ from pydantic import BaseModel, Field
 from fedsift.config.schema import Config
 from fedsift.config.sources import FORMAT, gather
 from fedsift.core.errors import InputError, StoreError, some
-from fedsift.store.files import write_durably
-from fedsift.store.names import folder_names
+from fedsift.store.files import folder_names, write_durably
 
 _STARTED = ("start.json", "sites")  # what a run leaves that is killed before its config.toml
 _RUN_FILES = (

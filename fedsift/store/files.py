@@ -1,6 +1,8 @@
-"""Writing files whole or not at all."""
+"""Write files whole or not at all, and give users' text safe names as folders."""
 
+import hashlib
 import os
+import re
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -41,3 +43,16 @@ def remove_drafts(folder: Path) -> None:
     """Remove what killed writers have left in a folder."""
     for draft in folder.glob(".*.*.[0-9]*"):
         draft.unlink(missing_ok=True)
+
+
+def folder_names(names: Iterable[str]) -> dict[str, str]:
+    """Give each name a folder that is safe and distinct, even where case is ignored."""
+    folders: dict[str, str] = {}
+    taken: set[str] = set()
+    for name in names:
+        folder = re.sub(r"[^\w .-]", "_", name)[:48].strip(". -")
+        if folder != name or folder.casefold() in taken:
+            folder = f"{folder or 'site'}~{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+        folders[name] = folder
+        taken.add(folder.casefold())
+    return folders

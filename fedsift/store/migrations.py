@@ -20,11 +20,8 @@ def checkpoint_from_1(packed: Any, tensors: Tensors) -> dict[str, Any]:
     state |= {"weights": old["weights"], "trainer": {}}
     state["memory"] = {path: memory[path] for path in memory if path not in _OF_EVERY_AGGREGATOR}
     if sets := memory["sets"]["arrays"]:
-        constants, totals = (
-            {"dpcls.sets": sets["sets.classes"]},
-            {"dpcls.totals": sets["sets.totals"]},
-        )
-        state["trainer"] = {"constants": constants, "totals": totals}
+        state["trainer"]["constants"] = {"dpcls.sets": sets["sets.classes"]}
+        state["trainer"]["totals"] = {"dpcls.totals": sets["sets.totals"]}
     if flower := [path for path in memory if path.startswith("flower.")]:
         state["optimizer"] = {path.removeprefix("flower."): memory[path] for path in flower}
     return {"state": state, "ledger": ledger, "metrics": old["metrics"]}

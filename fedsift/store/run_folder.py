@@ -11,8 +11,7 @@ import safetensors.torch
 from fedsift.core.tensors import Tensors
 from fedsift.models.spec import ModelSpec
 from fedsift.store.checkpoint import load_checkpoint, save_checkpoint
-from fedsift.store.files import remove_drafts, write_atomically
-from fedsift.store.names import folder_names
+from fedsift.store.files import folder_names, remove_drafts, write_atomically
 from fedsift.store.site_folder import SiteFolder
 
 

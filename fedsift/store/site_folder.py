@@ -13,8 +13,7 @@ import numpy as np
 from fedsift.core.tensors import Tensors
 from fedsift.data.site_data import SiteData
 from fedsift.methods.audit import Verdicts
-from fedsift.store.audit_file import write_audit
-from fedsift.store.corrected_file import write_corrected
+from fedsift.store.audit_file import write_audit, write_corrected
 from fedsift.store.files import remove_drafts, write_atomically
 from fedsift.store.site_page import render_site_page
 from fedsift.store.tensor_file import load_tensors, save_tensors

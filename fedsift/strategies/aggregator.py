@@ -8,7 +8,6 @@ from typing import Any, ClassVar
 
 from fedsift.client.training import ModelRequest, Update
 from fedsift.config.registry import STRATEGIES
-from fedsift.config.schema import Config
 from fedsift.core.federation import Summed, add_up
 from fedsift.core.tensors import Tensors
 from fedsift.methods.averaging import apply_mean_change
@@ -22,8 +21,8 @@ class Aggregator:
 
     memory: ClassVar[tuple[str, ...]] = ()  # its attributes that last from round to round
 
-    def __init__(self, config: Config) -> None:
-        self.config = config
+    def __init__(self, config: Any) -> None:
+        self.config = config  # a `Config`
 
     def combined(self, round: int, changes: Changes, rows: dict[str, int]) -> Tensors:
         """Return the change to the shared network, from each site's change and rows."""

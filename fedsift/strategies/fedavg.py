@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 
 from fedsift.client.cohorts import form_cohorts, train_cohort
 from fedsift.client.context import TaskContext
-from fedsift.client.trainers.exchanges import init_trainers, propagate, with_totals
+from fedsift.client.trainers.exchanges import init_trainers, propagate
 from fedsift.client.training import ModelRequest, SharedModel, infer_labels, local_update
 from fedsift.config.schema import Config
 from fedsift.core.federation import Summed
@@ -82,7 +82,7 @@ class FedAvg(Strategy[S]):
         if not (update and update.total.rows):
             return state, metrics
         total = update.total
-        state = replace(state, trainer=with_totals(state.trainer, total.statistics))
+        state = replace(state, trainer=state.trainer.after(total.statistics))
         if number > 1 and total.stopping_rows:  # round 1 scores the untrained network
             # With only some sites in each round, their scores could not be compared.
             patience = self.config.patience if self.config.sites.fraction == 1 else 0

@@ -22,26 +22,25 @@ import torch
 from torch import Tensor
 
 from fedsift.client.context import TaskContext
-from fedsift.client.trainers.exchanges import init_trainers, propagate, trainers_of, with_totals
+from fedsift.client.trainers.exchanges import init_trainers, propagate, trainers_of
 from fedsift.client.training import ModelRequest, SharedModel, Update, infer_labels, local_update
 from fedsift.config.schema import Config
 from fedsift.config.strategies import FedCovaSettings
 from fedsift.core.errors import some
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.federation import Summed
-from fedsift.core.fields import ROUNDING, Check, Like, Number, Shapes, Share, indefinite
 from fedsift.core.stats import DatasetInfo, label_counts
 from fedsift.core.strategy import Metrics, Outcome, State, Strategy
-from fedsift.core.task import task
+from fedsift.core.task import ROUNDING, Check, Like, Number, Shapes, Share, indefinite, task
 from fedsift.core.tensors import Tensors, add_prefix
 from fedsift.core.trainer import Array, TrainerInputs
+from fedsift.methods import covariance
 from fedsift.methods.audit import unverifiable
 from fedsift.methods.averaging import apply_mean_change
 from fedsift.methods.coding_rate import CodingRateLoss
 from fedsift.methods.corrector import corrected, noisiest
-from fedsift.methods.covariance import EMPTY, CovarianceClassifier, Moments, thinned
+from fedsift.methods.covariance import EMPTY, CovarianceClassifier, Moments, packed, unpacked
 from fedsift.methods.noise_model import as_probabilities, fit_noise_model, is_proven
-from fedsift.methods.triangles import packed, unpacked
 from fedsift.methods.withholding import without_rare
 from fedsift.models.network import infer, state_of
 from fedsift.models.spec import ModelSpec
@@ -154,7 +153,7 @@ class CovarianceUpdate(Update, ClassMoments):
 def _moments(context: TaskContext, request: MomentsRequest) -> Tensors:
     site, weights, sent = context.site, request.model.weights, sent_memberships(context)
     if request.sample:
-        sampled = thinned(sent, request.sample, site.rng("sample"))
+        sampled = covariance.thinned(sent, request.sample, site.rng("sample"))
         if (chosen := sampled.any(1)).any() and not chosen.all():
             features = infer(context.network(weights), site.rows_on(context.config.device)[chosen])
             return Moments.of(features, sampled[chosen], context.settings.means).to_arrays()
@@ -284,7 +283,7 @@ class FedCova(Strategy[FedCovaState]):
             metrics["correcting_sites"] = len(state.adopting)
         total = update.total
         weights = apply_mean_change(state.weights, total.change, total.rows)
-        trainer = with_totals(state.trainer, total.statistics)
+        trainer = state.trainer.after(total.statistics)
         return replace(state, weights=weights, trainer=trainer), metrics
 
     def model(self, state: FedCovaState) -> Tensors:
@@ -306,14 +305,9 @@ class FedCova(Strategy[FedCovaState]):
         moments = Moments.from_arrays(summed.total.moments).filled_from(state.moments)
         keep = self.settings.anchor_momentum
         waiting = [site for site in state.adopting if site not in summed.sites]
-        return replace(
-            state,
-            moments=moments,
-            anchors=keep * state.anchors + (1 - keep) * moments.covariances(),
-            included=list(summed.sites),
-            adopting=waiting,
-            labels_changed=waiting != state.adopting,
-        )
+        anchors = keep * state.anchors + (1 - keep) * moments.covariances()
+        state = replace(state, moments=moments, anchors=anchors, included=list(summed.sites))
+        return replace(state, adopting=waiting, labels_changed=waiting != state.adopting)
 
     def _noisiest(self, state: FedCovaState) -> list[str]:
         """Have every site propose new labels. Return those that are to adopt them."""

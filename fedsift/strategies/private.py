@@ -15,15 +15,13 @@ from fedsift.client.context import TaskContext
 from fedsift.client.training import ModelRequest, SharedModel, infer_labels
 from fedsift.config.schema import Config
 from fedsift.core.federation import Summed
-from fedsift.core.fields import Clipped, Like, Shape
 from fedsift.core.stats import DatasetInfo
 from fedsift.core.strategy import Metrics, Outcome, State, Strategy
-from fedsift.core.task import Task, task
+from fedsift.core.task import Clipped, Like, Shape, Task, task
 from fedsift.core.tensors import Tensors, add_prefix
 from fedsift.methods.averaging import apply_mean_change
-from fedsift.methods.covariance import Moments
+from fedsift.methods.covariance import Moments, packed
 from fedsift.methods.privacy import denoised_covariances
-from fedsift.methods.triangles import packed
 from fedsift.strategies.fedavg import FedAvg
 from fedsift.strategies.fedcova import CovarianceModel, FedCova, covariance_model, sent_memberships
 from fedsift.strategies.participants import sample
@@ -112,7 +110,8 @@ class PrivateFedAvg(Strategy[PrivateState]):
         return add_prefix("network", state.weights)
 
     def finish(self, state: PrivateState) -> Outcome:
-        return Outcome(self.model(state), self.request(state).model, [], state.shares.tolist())
+        shared = self.request(replace(state, done=True)).model
+        return Outcome(self.model(state), shared, [], state.shares.tolist())
 
 
 class PrivateFedCova(PrivateFedAvg):
@@ -129,7 +128,7 @@ class PrivateFedCova(PrivateFedAvg):
 
     def request(self, state: PrivateState) -> ModelRequest:
         covariances, moments = self._covariances(state)
-        anchors = packed(self.settings.anchor * covariances)
+        anchors = None if state.done else packed(self.settings.anchor * covariances)
         model = CovarianceModel(state.weights, self.settings, anchors, moments.to_arrays())
         return ScattersRequest(model=model, dim=self.spec.architecture.dim)
 
@@ -142,10 +141,6 @@ class PrivateFedCova(PrivateFedAvg):
 
     def model(self, state: PrivateState) -> Tensors:
         return covariance_model(self.settings, state.weights, self._covariances(state)[1])
-
-    def finish(self, state: PrivateState) -> Outcome:
-        outcome = super().finish(state)
-        return replace(outcome, shared=replace(outcome.shared, anchors=None))
 
     def _covariances(self, state: PrivateState) -> tuple[Tensor, Moments]:
         classes, dim = len(state.shares), self.spec.architecture.dim

@@ -15,17 +15,16 @@ from pydantic import Field
 from torch import Tensor
 
 from fedsift.client.context import TaskContext
-from fedsift.client.trainers.exchanges import init_trainers, with_totals
+from fedsift.client.trainers.exchanges import init_trainers
 from fedsift.client.training import ModelRequest, SharedModel, Trained, infer_labels, statistics_at
 from fedsift.config.schema import Config
 from fedsift.config.trainers import DpclsSettings
 from fedsift.core.errors import InputError, RunError
 from fedsift.core.evidence import is_informative
 from fedsift.core.federation import Summed
-from fedsift.core.fields import SEMIDEFINITE, Like, Number, RowCount, Shape
 from fedsift.core.stats import DatasetInfo
 from fedsift.core.strategy import Metrics, Outcome, State, Strategy
-from fedsift.core.task import task
+from fedsift.core.task import SEMIDEFINITE, Like, Number, RowCount, Shape, task
 from fedsift.core.tensors import Tensors, add_prefix
 from fedsift.core.trainer import Array, TrainerInputs
 from fedsift.methods.ridge import RidgeSolver, solve_wide, with_intercept
@@ -188,7 +187,7 @@ class Ridge(Strategy[RidgeState]):
             state = replace(state, weights=_with(state.weights, update.total.moments), done=True)
         elif update and state.moments is not None:
             state = self._fitted(state, state.moments + update.total.moments)
-            state = replace(state, trainer=with_totals(state.trainer, update.total.statistics))
+            state = replace(state, trainer=state.trainer.after(update.total.statistics))
         return state, training_metrics(update)
 
     def model(self, state: RidgeState) -> Tensors:

@@ -13,8 +13,7 @@ from hypothesis import strategies as st
 
 from fedsift.core.codec import pack, parse, unpack
 from fedsift.core.federation import add_up
-from fedsift.core.fields import InvalidResult, Like, RowCount, Shape
-from fedsift.core.task import task
+from fedsift.core.task import InvalidResult, Like, RowCount, Shape, task
 from fedsift.runtime.records import Call, Reply, request_records
 
 KEYS = st.text(max_size=3) | st.sampled_from(["$tensor", "$set", "a.b", "a"]) | st.integers()

@@ -4,8 +4,7 @@ import torch
 from scipy.linalg import fractional_matrix_power
 from scipy.stats import multivariate_normal
 
-from fedsift.methods.covariance import CovarianceClassifier, Moments, thinned
-from fedsift.methods.triangles import packed, unpacked
+from fedsift.methods.covariance import CovarianceClassifier, Moments, packed, thinned, unpacked
 
 
 @pytest.fixture

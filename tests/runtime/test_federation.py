@@ -12,9 +12,8 @@ from flwr.proto.node_pb2 import NodeInfo
 import fedsift
 from fedsift.auditing.verdicts import audit
 from fedsift.client.trainers.dpcls import list_sets
-from fedsift.core.fields import SEMIDEFINITE, InvalidResult, Number, RowCount, Shape
 from fedsift.core.stats import SiteStats
-from fedsift.core.task import task
+from fedsift.core.task import SEMIDEFINITE, InvalidResult, Number, RowCount, Shape, task
 from fedsift.runtime.federation import GridFederation
 from fedsift.runtime.grid import WorkerGrid
 from fedsift.runtime.records import ROLL_CALL, Call, Reply

@@ -11,20 +11,15 @@ UNLABELLED_ABOVE = 0.5
 REASONS = {"pta": "a graph", "dpcls": "candidate sets", "labelprop": "most labels missing"}
 
 
-def asked_for(config: Config, site: str) -> str:
-    """Return the trainer that the settings name for a site, which may be auto."""
-    return (config.sites.trainers or {}).get(site, config.trainer.name)
-
-
 def named_trainer(config: Config, site: str) -> str:
-    """The same, with the strategy's own trainer for auto."""
-    name = asked_for(config, site)
+    """Return the trainer that the settings name, with the strategy's own for auto."""
+    name = config.trainer_at(site)
     return STRATEGIES.line(config.strategy.name).trainer if name == "auto" else name
 
 
 def trainer_for(config: Config, site: SiteData) -> str:
     """Return the site's trainer. For auto, it follows from the site's own evidence."""
-    if asked_for(config, site.name) != "auto" or config.privacy.epsilon:  # a pick tells of labels
+    if config.trainer_at(site.name) != "auto" or config.privacy.epsilon:  # a pick tells of labels
         return named_trainer(config, site.name)
     strategy = STRATEGIES.line(config.strategy.name)
     evidence = site.evidence[: len(site.evidence) - site.held]

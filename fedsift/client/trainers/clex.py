@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedsift.client.trainers.cova import SoftLabelTrainer
+from fedsift.client.trainers.losses import SoftLabelTrainer
 from fedsift.config.schema import Config
 from fedsift.config.trainers import ClexSettings
 from fedsift.core.errors import InputError

@@ -13,17 +13,16 @@ import torch
 from pydantic import Field
 
 from fedsift.client.context import TaskContext
-from fedsift.client.trainers.cova import SoftLabelTrainer
+from fedsift.client.trainers.losses import SoftLabelTrainer
 from fedsift.client.trainers.on_graph import check_size, nearest_graph
 from fedsift.config.schema import Config
 from fedsift.config.trainers import DpclsSettings
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import is_ambiguous, is_informative
 from fedsift.core.federation import Federation
-from fedsift.core.fields import ClassIndex, RowCount
 from fedsift.core.site import Site
 from fedsift.core.stats import DatasetInfo, label_counts
-from fedsift.core.task import task
+from fedsift.core.task import ClassIndex, RowCount, task
 from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
 from fedsift.core.trainer import ModelOutputs
 from fedsift.methods.dpcls import MAX_EXACT_ROWS, Candidates, KernelRidge, disambiguate

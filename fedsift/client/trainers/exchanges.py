@@ -21,11 +21,6 @@ def init_trainers(federation: Federation, config: Config) -> TrainerInputs:
     return TrainerInputs(constants=constants, totals=totals)
 
 
-def with_totals(inputs: TrainerInputs, statistics: Tensors) -> TrainerInputs:
-    totals = {name: tensor.float() for name, tensor in statistics.items()}
-    return TrainerInputs(constants=inputs.constants, totals=totals)
-
-
 def propagate(federation: Federation, model: SharedModel | None = None) -> None:
     """Have trainers spread the labels across sites, or with ``model`` its scores."""
     for trainer in trainers_of(federation).values():

@@ -4,13 +4,35 @@ Generalised cross-entropy is by Zhang and Sabuncu (NeurIPS 2018), symmetric cros
 et al. (ICCV 2019), and mixup by Zhang et al. (ICLR 2018).
 """
 
+from functools import cached_property
+
 from torch import Tensor, nn
 
+from fedsift.config.registry import STRATEGIES
+from fedsift.config.schema import Config
 from fedsift.config.trainers import GceSettings, MixupSettings, SceSettings
 from fedsift.core.evidence import is_ambiguous
 from fedsift.core.trainer import Batch, Trainer
 from fedsift.methods.losses import cross_entropy, mixup_loss, row_losses
 from fedsift.models.network import Network
+
+
+class SoftLabelTrainer(Trainer):
+    """The base of those that run under any strategy: on its own loss, with soft labels."""
+
+    config: Config
+
+    @cached_property
+    def head(self) -> str:
+        return STRATEGIES.line(self.config.strategy.name).head
+
+    def loss(self, network: Network, batch: Batch) -> Tensor:
+        return self._head_loss(network(batch.rows), batch.targets)
+
+
+class Cova(SoftLabelTrainer):
+    """The covariance loss: each class into few directions, and the classes apart."""
+
 
 LOG_ZERO = -4  # A, in symmetric cross-entropy
 

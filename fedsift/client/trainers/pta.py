@@ -7,13 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsift.client.trainers.on_graph import (
-    all_logits,
-    check_size,
-    first_layer_norm,
-    nearest_graph,
-    recipe,
-)
+from fedsift.client.trainers import on_graph
 from fedsift.client.trainers.relay import GraphTrainer, Step
 from fedsift.config.schema import Config
 from fedsift.config.trainers import PtaSettings
@@ -41,12 +35,12 @@ class Pta(GraphTrainer):
         if config.strategy.name == "fedcova" or config.model.name not in ("auto", *SHALLOW):
             return {}
         static = cast(PtaSettings, config.trainer).form == "static"
-        return recipe(config, info, 0.01 if static else 0.1)
+        return on_graph.recipe(config, info, 0.01 if static else 0.1)
 
     @classmethod
     def check(cls, config: Config, info: DatasetInfo) -> None:
         if not info.graph:
-            check_size(info.rows)
+            on_graph.check_size(info.rows)
 
     def soft_labels(self, site: Site, model: ModelOutputs) -> Array:
         def diffuse() -> Array:
@@ -67,7 +61,7 @@ class Pta(GraphTrainer):
         if network.architecture.head == "covariance":
             return super().loss(network, batch)
         if self._takes_whole(network):
-            logits = all_logits(network, batch.site, self.device)[batch.indices]
+            logits = on_graph.all_logits(network, batch.site, self.device)[batch.indices]
         else:
             logits = network(batch.rows)
         settings = self.settings
@@ -76,13 +70,13 @@ class Pta(GraphTrainer):
         # that factor gives a mean, which sites can average.
         nodes = self._inputs.rows or len(batch.site.evidence)
         factor = _LOSS_WEIGHT[settings.form] / logits.shape[1] * nodes
-        return loss + settings.penalty / factor * first_layer_norm(network)
+        return loss + settings.penalty / factor * on_graph.first_layer_norm(network)
 
     def outputs(self, network: Network, site: Site) -> Tensor | None:
         if not self._takes_whole(network):
             return None
         with torch.no_grad():
-            return all_logits(network.eval(), site, self.device).cpu()
+            return on_graph.all_logits(network.eval(), site, self.device).cpu()
 
     def predict(self, site: Site, probabilities: Callable[[], Array]) -> Array | None:
         if self.settings.fast:
@@ -108,7 +102,9 @@ class Pta(GraphTrainer):
     def _diffusion(self, site: Site) -> Diffusion:
         def build() -> Diffusion:
             given = site.graph
-            weights = given.inner if given else nearest_graph(site, self.settings.neighbours)
+            weights = (
+                given.inner if given else on_graph.nearest_graph(site, self.settings.neighbours)
+            )
             return Diffusion(weights, self.settings.teleport)
 
         return site.cached("diffusion", build)

@@ -14,12 +14,11 @@ from pydantic import StrictBool
 from torch import Tensor
 
 from fedsift.client.context import TaskContext
-from fedsift.client.trainers.cova import SoftLabelTrainer
+from fedsift.client.trainers.losses import SoftLabelTrainer
 from fedsift.client.training import AnyModel, SharedModel
 from fedsift.core.federation import Federation
-from fedsift.core.fields import Shape
 from fedsift.core.site import Site, SiteGraph
-from fedsift.core.task import task
+from fedsift.core.task import Shape, task
 from fedsift.core.trainer import Array, ModelOutputs
 
 Stage = Literal["labels", "scores"]  # before training, and when the final model predicts

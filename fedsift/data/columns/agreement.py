@@ -9,17 +9,9 @@ import numpy as np
 
 from fedsift.core.errors import InputError, some
 from fedsift.data import encoders
+from fedsift.data.columns import summaries
 from fedsift.data.columns.leakage import gives_label_away, is_counter, is_named_identifier
-from fedsift.data.columns.summaries import (
-    COMMON_ROWS,
-    MAX_CATEGORIES,
-    CellCounts,
-    ColumnStats,
-    Kind,
-    MeanVariance,
-    Question,
-    Summary,
-)
+from fedsift.data.columns.summaries import CellCounts, ColumnStats, Kind, Question, Summary
 from fedsift.data.layout import UNNAMED
 from fedsift.data.words import BUCKETS
 
@@ -29,7 +21,7 @@ Ask = Callable[[Question], list[Summary]]
 _IDENTIFIER = "identifiers"
 _LEAK = "they give the label away"
 _BLANK = "empty, constant or nested"
-_RARE = f"no value has {COMMON_ROWS} rows at any site"
+_RARE = f"no value has {summaries.COMMON_ROWS} rows at any site"
 _LOST_IMAGES = "they name images that are neither beside the table nor in the working directory"
 _WORD_VALUES = 2**26  # bounds rows × buckets
 _SHOWN = 30
@@ -110,9 +102,11 @@ def _fit(
     if kind == "category":
         if not counts or (len(counts) == 1 and counts.total() == rows):
             return _BLANK if counts else _RARE
-        common = sorted(counts, key=lambda value: (-counts[value], value))[:MAX_CATEGORIES]
+        common = sorted(counts, key=lambda value: (-counts[value], value))[
+            : summaries.MAX_CATEGORIES
+        ]
         return encoders.CategoryColumn(name=name, values=sorted(common))
-    moments = MeanVariance.total([site.moments for site in stats])
+    moments = summaries.MeanVariance.total([site.moments for site in stats])
     if not 0 <= moments.variance < math.inf:
         raise InputError(f"The numbers in {name!r} are too large to scale.")
     incomplete = moments.count < rows
@@ -121,7 +115,7 @@ def _fit(
     # A long tail, as of incomes, would leave most rows with nearly the same score.
     skewed = kind == "number" and moments.variance > moments.mean**2 and moments.variance > 100
     if logarithmic := skewed and not any(site.negative for site in stats):
-        moments = MeanVariance.total([site.log_moments for site in stats])
+        moments = summaries.MeanVariance.total([site.log_moments for site in stats])
     scale = math.sqrt(moments.variance) or 1.0
     score: Any = {"name": name, "mean": moments.mean, "scale": scale, "marks_missing": incomplete}
     if kind == "number":
@@ -135,7 +129,7 @@ def _rarities(counts: Counter[str], filled: int, rows: int) -> list[float]:
     suited = max(32, min(2 * filled, _WORD_VALUES // rows, BUCKETS))
     frequencies = np.array([counts[str(bucket)] for bucket in range(BUCKETS)])
     folded = frequencies.reshape(-1, 2 ** int(math.log2(suited))).sum(0)
-    weights: list[float] = np.log1p(filled / (folded + COMMON_ROWS)).round(3).tolist()
+    weights: list[float] = np.log1p(filled / (folded + summaries.COMMON_ROWS)).round(3).tolist()
     return weights
 
 

@@ -1,12 +1,15 @@
-"""The server's requests about columns, and all that a site sends back."""
+"""The questions that the server asks about columns and images, and all that a site answers."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from fedsift.data.cells import Values
+from fedsift.data.image_column import MAX_SIDE
+from fedsift.data.tables import Indices
 
 COMMON_ROWS = 5  # a value, or a bucket of words, with fewer rows at a site is not sent
 MAX_CATEGORIES = 100
@@ -106,3 +109,27 @@ class Summary(BaseModel):
     labelled: int
     looks: dict[str, CellCounts] = {}
     measures: dict[str, ColumnStats] = {}
+
+
+class Sizes(BaseModel):
+    """A site's commonest size, and whether it has any image in colour."""
+
+    channels: Literal[1, 3]
+    height: int = Field(ge=1, le=MAX_SIDE)
+    width: int = Field(ge=1, le=MAX_SIDE)
+    count: int = Field(ge=1)
+
+    @classmethod
+    def of(cls, shapes: Indices) -> Self:
+        (height, width), count = Counter(map(tuple, shapes[:, 1:].tolist())).most_common(1)[0]
+        channels: Literal[1, 3] = 3 if shapes[:, 0].max() > 1 else 1
+        return cls(channels=channels, height=height, width=width, count=count)
+
+
+def common_shape(sites: Iterable[Sizes]) -> tuple[int, int, int]:
+    votes: Counter[tuple[int, int]] = Counter()
+    channels = 1
+    for sizes in sites:
+        votes[sizes.height, sizes.width] += sizes.count
+        channels = max(channels, sizes.channels)
+    return channels, *votes.most_common(1)[0][0]

@@ -8,17 +8,8 @@ import pandas as pd
 
 from fedsift.core.evidence import NO_LABEL, Labels
 from fedsift.data.cells import Values, categories, folded, is_nested
-from fedsift.data.columns.summaries import (
-    COMMON_ROWS,
-    MAX_CATEGORIES,
-    CellCounts,
-    ColumnStats,
-    Kind,
-    LabelAssociation,
-    MeanVariance,
-    Question,
-    Summary,
-)
+from fedsift.data.columns import summaries
+from fedsift.data.columns.summaries import COMMON_ROWS, CellCounts, ColumnStats, LabelAssociation
 from fedsift.data.dates import day_order, days, is_order_open
 from fedsift.data.tables import Indices, Table
 from fedsift.data.words import count_words, hashed_words
@@ -31,7 +22,9 @@ _PLAIN_WORDS = {
 _MOST_CODES = 20  # distinct numbers that may still be codes, rather than quantities
 
 
-def summarise(table: Table, labels: Labels, classes: list[str], question: Question) -> Summary:
+def summarise(
+    table: Table, labels: Labels, classes: list[str], question: summaries.Question
+) -> summaries.Summary:
     """Summarise one site's rows, given their single labels."""
     counts = {name: _count_cells(table, name) for name in question.look}
     stats = {
@@ -39,7 +32,7 @@ def summarise(table: Table, labels: Labels, classes: list[str], question: Questi
         for name, kind in question.measure.items()
     }
     labelled = int((labels != NO_LABEL).sum())
-    return Summary(rows=len(table), labelled=labelled, looks=counts, measures=stats)
+    return summaries.Summary(rows=len(table), labelled=labelled, looks=counts, measures=stats)
 
 
 def _count_cells(table: Table, name: str) -> CellCounts:
@@ -70,7 +63,12 @@ def _count_cells(table: Table, name: str) -> CellCounts:
 
 
 def _measure(
-    table: Table, name: str, kind: Kind, day_first: bool, labels: Labels, classes: list[str]
+    table: Table,
+    name: str,
+    kind: summaries.Kind,
+    day_first: bool,
+    labels: Labels,
+    classes: list[str],
 ) -> ColumnStats:
     if kind == "text":
         buckets = hashed_words(table.cells(name)).sum(0).astype(int).tolist()
@@ -81,14 +79,14 @@ def _measure(
         counts = text[text != ""].value_counts().sort_index()
         association = _by_value(pd.factorize(text[labelled])[0], labels[labelled])
         association = _by_spelling(association, text[labelled], labels[labelled], classes)
-        common = counts[counts >= COMMON_ROWS].nlargest(MAX_CATEGORIES)
+        common = counts[counts >= COMMON_ROWS].nlargest(summaries.MAX_CATEGORIES)
         return ColumnStats(counts=common.to_dict(), association=association)
     values = days(table.cells(name), day_first) if kind == "date" else table.numbers(name)[0]
     known = values[np.isfinite(values)]
     digits = np.log10(np.abs(known).clip(min=1)).astype(int) + 1
     return ColumnStats(
-        moments=MeanVariance.of(known),
-        log_moments=MeanVariance.of(np.arcsinh(known)),
+        moments=summaries.MeanVariance.of(known),
+        log_moments=summaries.MeanVariance.of(np.arcsinh(known)),
         negative=bool((known < 0).any()),
         whole=bool((known == known.round()).all()),
         rising=bool((known[1:] > known[:-1]).all()),

@@ -5,7 +5,7 @@ import shutil
 from fedsift.sim.sweeps.cells import Cell, Layout, label
 from fedsift.sim.sweeps.folder import SweepFolder
 from fedsift.store.board import open_board
-from fedsift.store.names import folder_names
+from fedsift.store.files import folder_names
 from fedsift.store.result_file import read_metrics
 
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import pandas as pd
 
+from fedsift.config.registry import STRATEGIES
 from fedsift.config.sources import gather
 from fedsift.sim.sweeps.cells import Cell, Layout, label, shown
 from fedsift.sim.sweeps.folder import SweepFolder
 from fedsift.store.result_file import read_metrics
 
-_REFERENCES = ("clean", "pooled")  # by name, as `Strategy.reference` would load torch
 _METRICS = (
     *("accuracy", "balanced_accuracy", "accuracy_last_five"),
     *("labels.wrong_before", "labels.wrong_after", "labels.filled_right"),
@@ -63,7 +63,7 @@ class Results:
                 return None
             self.failures.append((cell, error))
             return place_of(cell, varied, {}) | {"error": error} | where
-        if result["strategy"] in _REFERENCES:
+        if (line := STRATEGIES.built_in.get(result["strategy"])) and line.reference:
             self.references.add(cell.method)
         curve = [line.get("accuracy") for line in read_metrics(path)]
         self.curves.setdefault((cell.method, label(cell.condition)), []).append(curve)

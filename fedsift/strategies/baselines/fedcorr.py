@@ -18,10 +18,9 @@ from fedsift.client.training import ModelRequest, Trained
 from fedsift.config.strategies import FedCorrSettings
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.federation import add_up
-from fedsift.core.fields import Like, Number, Share
 from fedsift.core.seeds import generator
 from fedsift.core.strategy import Metrics
-from fedsift.core.task import task
+from fedsift.core.task import Like, Number, Share, task
 from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Batch
 from fedsift.methods.averaging import apply_mean_change, weighted_change

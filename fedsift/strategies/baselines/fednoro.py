@@ -17,9 +17,8 @@ from torch import Tensor
 from fedsift.client.context import TaskContext
 from fedsift.client.training import ModelRequest, SharedModel
 from fedsift.config.strategies import FedNoRoSettings
-from fedsift.core.fields import BY_CLASS, Number
 from fedsift.core.strategy import Metrics
-from fedsift.core.task import task
+from fedsift.core.task import BY_CLASS, Number, task
 from fedsift.core.trainer import Batch, Loss
 from fedsift.methods.averaging import apply_mean_change
 from fedsift.methods.losses import cross_entropy, ramp

@@ -18,8 +18,7 @@ class Krum(Aggregator):
     """Keep the one site's network that lies closest to its neighbours."""
 
     def combined(self, round: int, changes: Changes, rows: dict[str, int]) -> Tensors:
-        settings: Any = self.config.strategy
-        kept: set[int] = set()
+        settings, kept = self.config.strategy, set[int]()
 
         def note_selected(replies: list[Any], key: str) -> MetricRecord:
             kept.update(reply["metrics"]["place"] for reply in replies)

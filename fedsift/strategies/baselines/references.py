@@ -6,10 +6,6 @@ from fedsift.strategies.fedavg import FedAvg, FedAvgState
 class Clean(FedAvg[FedAvgState]):
     """Reference: FedAvg on the true labels, which the simulator hands to the sites."""
 
-    reference = "clean"
-
 
 class Pooled(FedAvg[FedAvgState]):
     """Reference: all rows at one site, with the labels that their sites gave them."""
-
-    reference = "pooled"
