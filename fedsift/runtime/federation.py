@@ -11,7 +11,7 @@ from fedsift.core.exact_sum import SCALE, ExactSum, largest_term
 from fedsift.core.federation import Cohorts, Federation, Names, Summed
 from fedsift.core.stats import SiteStats
 from fedsift.core.task import Check, InvalidResult, Q, R, Shapes, Task, Values, check_tensors
-from fedsift.runtime.records import Call, Reply, request_records
+from fedsift.runtime.records import Call, Reply, pack_request
 from fedsift.runtime.transport import Transport
 
 Take = Callable[[Reply], None]
@@ -89,13 +89,13 @@ class GridFederation(Federation):
         hosts = {site: nodes for site, nodes in hosts.items() if site not in self.absent}
         failures = {s: self.absent.get(s, "it is not connected") for s in sites if s not in hosts}
 
-        (records, size), shapes = request_records(request), task.shapes(request, self._classes)
+        (fields, arrays, size), shapes = pack_request(request), task.shapes(request, self._classes)
         largest, stored, calls = largest_term(max(1, len(sites))), self.checkpointed, []
         for node, served, together in self._balance(hosts, cohorts or ()):
             for group in [[site] for site in served] if cohorts is None else [served]:
                 states = {s: (ledger.versions.get(s, 0), stored.get(s, 0)) for s in group}
                 header = task.name, self._round, states, ledger.exchanges, largest, together
-                calls.append((node, Call(*header, records=records)))
+                calls.append((node, Call(*header, fields=fields, arrays=arrays)))
 
         values, saved = dict[str, Values](), list[str]()
         for (_, call), reply in zip(calls, self.transport.call(calls, self.meanwhile), strict=True):

@@ -1,4 +1,8 @@
-"""Calls and replies as Flower's records, with a key for each field of a request or result."""
+"""Calls and replies as Flower's records: a key for each field, and one array of named tensors.
+
+A SuperLink makes HTTP calls for every record and every array. With an array for each field and a
+`MetricRecord` beside the `ConfigRecord`, a deployed round took a quarter longer.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -7,7 +11,7 @@ from typing import Any
 
 import safetensors.numpy
 import torch
-from flwr.app import Array, ArrayRecord, ConfigRecord, MetricRecord, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
 from fedsift.core.codec import pack, unpack
 from fedsift.core.task import Values
@@ -30,28 +34,27 @@ class Call:
     largest: float = 0.0  # the bound on every number in a site's arrays
     cohorts: Sequence[Sequence[str]] = ()  # those of the sites that are served together
     run: str = ""  # all that a node needs to set itself up, as JSON
-    records: RecordDict = field(default_factory=RecordDict)  # from `request_records`
+    fields: Values = field(default_factory=dict)  # of the request, from `pack_request`
+    arrays: ArrayRecord | None = None
 
     def to_record(self) -> RecordDict:
-        header = {name: value for name, value in vars(self).items() if name != "records"}
-        return RecordDict({**self.records, "header": _config(header)})
+        header = {name: value for name, value in vars(self).items() if name != "arrays"}
+        return _records(header, self.arrays)
 
     @classmethod
     def from_record(cls, content: RecordDict) -> "Call":
-        return cls(**_values(content["header"]), records=content)
+        return cls(**_header(content), arrays=content.array_records.get("arrays"))
 
     def request(self) -> Any:
         """Return the request's fields, for `codec.parse`."""
-        if "config" not in self.records:
-            return None
-        return unpack(_values(self.records["config"]), _tensors(self.records))
+        return unpack(self.fields, _tensors(self.arrays)) if self.fields else None
 
 
-def request_records(request: Any) -> tuple[RecordDict, int]:
-    """Return a request's records, and the bytes of its arrays."""
+def pack_request(request: Any) -> tuple[Values, ArrayRecord | None, int]:
+    """Return a request's fields and arrays for a `Call`, and the bytes of those arrays."""
     tensors: Tensors = {}
-    records = {"config": _config(pack(request, tensors))} if request else {}
-    return RecordDict({**records, **_arrays(tensors)}), sum(t.nbytes for t in tensors.values())
+    fields = pack(request, tensors) or {}
+    return fields, _arrays(tensors), sum(tensor.nbytes for tensor in tensors.values())
 
 
 @dataclass(frozen=True)
@@ -65,25 +68,22 @@ class Reply:
     disk_failed: bool = False  # if so, that is the one failure, and no site has answered
 
     def to_record(self) -> RecordDict:
-        """Each field of the values is a list over the sites; one of numbers is a metric."""
+        """Each field of the values is a list over the sites."""
         rows = list(self.values.values())
         columns = {name: [row[name] for row in rows] for name in (rows[0] if rows else ())}
-        numbers = {n: c for n, c in columns.items() if set(map(type, c)) in ({int}, {float})}
-        header: Values = {"sites": [*self.values], "failures": self.failures, "saved": self.saved}
-        others = {name: column for name, column in columns.items() if name not in numbers}
-        header |= {"disk_failed": self.disk_failed, "values": others}
-        metrics = {"metrics": MetricRecord(dict(numbers))} if numbers else {}
-        return RecordDict({"header": _config(header), **metrics, **_arrays(self.tensors)})
+        header = {"sites": [*self.values], "failures": self.failures, "saved": self.saved}
+        own = {"disk_failed": self.disk_failed, "fields": columns}
+        return _records({**header, **own}, _arrays(self.tensors))
 
     @classmethod
     def from_record(cls, content: RecordDict) -> "Reply":
-        header = _values(content["header"])
-        columns = {**header["values"], **content.get("metrics", {})}
+        columns = (header := _header(content))["fields"]
         sites = enumerate(map(str, header["sites"]))
         values = {site: {name: c[place] for name, c in columns.items()} for place, site in sites}
         failures = {site: one_line(str(reason)) for site, reason in header["failures"].items()}
         saved = [site for site in header["saved"] if site in values]
-        return cls(_tensors(content), values, failures, saved, bool(header["disk_failed"]))
+        tensors = _tensors(content.array_records.get("arrays"))
+        return cls(tensors, values, failures, saved, bool(header["disk_failed"]))
 
 
 def one_line(text: str) -> str:
@@ -91,27 +91,29 @@ def one_line(text: str) -> str:
     return "".join(filter(str.isprintable, " ".join(text.split())))[:_MOST_LETTERS]
 
 
-def _config(values: Values) -> ConfigRecord:
-    """Any value but a scalar goes as JSON, in bytes."""
-    scalar = int | float | str
-    items = ((n, v if isinstance(v, scalar) else json.dumps(v).encode()) for n, v in values.items())
-    return ConfigRecord(dict(items))
+def _records(header: Values, arrays: ArrayRecord | None) -> RecordDict:
+    """Each of the ``fields`` gets a key of its own. Any value but a scalar is JSON, in bytes."""
+    flat = {f"fields.{name}": value for name, value in header.pop("fields").items()} | header
+    config = ConfigRecord()
+    for key, value in flat.items():
+        config[key] = value if isinstance(value, int | float | str) else json.dumps(value).encode()
+    return RecordDict({"config": config, **({"arrays": arrays} if arrays else {})})
 
 
-def _values(record: Mapping[str, Any]) -> Values:
-    return {name: json.loads(v) if isinstance(v, bytes) else v for name, v in record.items()}
+def _header(content: RecordDict) -> Values:
+    header: Values = {"fields": {}}
+    for key, value in content.config_records["config"].items():
+        own = header["fields"] if key.startswith("fields.") else header
+        own[key.removeprefix("fields.")] = json.loads(value) if isinstance(value, bytes) else value
+    return header
 
 
-def _arrays(tensors: Tensors) -> dict[str, ArrayRecord]:
-    """A field's tensors share one array, as a SuperLink makes several HTTP calls for each."""
-    by_field: dict[str, dict[str, Any]] = {}
-    for name, tensor in tensors.items():
-        by_field.setdefault(name.partition(".")[0], {})[name] = tensor.contiguous().numpy()
-    files = {name: safetensors.numpy.save(group) for name, group in by_field.items()}
-    arrays = {name: Array("uint8", (len(f),), "safetensors", f) for name, f in files.items()}
-    return {"arrays": ArrayRecord(arrays)} if arrays else {}
+def _arrays(tensors: Tensors) -> ArrayRecord | None:
+    file = safetensors.numpy.save({name: t.contiguous().numpy() for name, t in tensors.items()})
+    array = Array("uint8", (len(file),), "safetensors", file)
+    return ArrayRecord({"all": array}) if tensors else None
 
 
-def _tensors(content: RecordDict) -> Tensors:
-    files = (array.data for array in content.array_records.get("arrays", {}).values())
-    return {n: torch.from_numpy(a) for f in files for n, a in safetensors.numpy.load(f).items()}
+def _tensors(arrays: ArrayRecord | None) -> Tensors:
+    found = safetensors.numpy.load(arrays["all"].data) if arrays else {}
+    return {name: torch.from_numpy(array) for name, array in found.items()}

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from fedsift.core.codec import pack, parse, unpack
 from fedsift.core.federation import add_up
 from fedsift.core.task import InvalidResult, Like, RowCount, Shape, task
-from fedsift.runtime.records import Call, Reply, request_records
+from fedsift.runtime.records import Call, Reply, pack_request
 
 KEYS = st.text(max_size=3) | st.sampled_from(["$tensor", "$set", "a.b", "a"]) | st.integers()
 PLAIN = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
@@ -68,18 +68,18 @@ def wire(records):
 
 def test_the_types_give_the_shapes_and_the_records():
     assert example.shapes(REQUEST, 3) == {"change.z": [2], "change.a.b": [], "table": [3, 4, 2]}
-    sent = wire(Call("example", records=request_records(REQUEST)[0]).to_record())
-    assert (list(sent["arrays"]), sent["config"]["width"]) == (["weights"], 4)
+    fields, arrays, size = pack_request(REQUEST)
+    sent = wire(Call("example", fields=fields, arrays=arrays).to_record())
+    assert (size, sent["config"]["fields.width"]) == (12, 4)
     request = parse(Request, Call.from_record(sent).request())
     assert (list(request.weights), request.sites) == (["z", "a.b"], ["x"])
 
     tensors, values = example.split(example.run(2, request))
     back = wire(Reply(tensors, {"x": values}).to_record())
-    assert (set(back["arrays"]), dict(back["metrics"])) == (
-        {"change", "table"},
-        {"rows": [2], "drift": [0.25]},
-    )
+    # Each further record or array would cost a deployment HTTP calls, in every exchange.
+    assert (len(sent), len(back), len(sent["arrays"]), len(back["arrays"])) == (2, 2, 1, 1)
     reply = Reply.from_record(back)
+    assert reply.values == {"x": {"rows": 2, "drift": 0.25}}
     assert example.join(reply.tensors, reply.values["x"]).change["z"].tolist() == [2, 2]
 
 

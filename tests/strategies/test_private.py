@@ -107,7 +107,7 @@ def test_nothing_that_the_server_keeps_depends_on_the_sites_but_through_the_nois
         result = running.run(public, "data.label=label", "rounds=2")
         assert (running.folder / "west/runs/main/audit.csv").exists()
         files = [(running.out / name).read_text() for name in ("model.json", "config.toml")]
-        told = [(call.task, dict(call.records.get("config", {}))) for call, _ in running.heard]
+        told = [(call.task, call.fields) for call, _ in running.heard]
         return files, told, {key: result[key] for key in result.keys() - {"seconds", "out"}}
 
     assert outcome(clinics["west"]) == outcome(tmp_path / "odd.csv")
