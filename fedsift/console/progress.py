@@ -33,7 +33,7 @@ class _Display(Watcher):
             self._console.print(line)
 
     def run_started(self, job: Job) -> None:
-        self._show_notes(job.notes)
+        self._show_notes(job.start.notes)
         self._rounds = job.config.rounds  # whose default depends on the data
         done, line = job.rounds_done, "Starting the sites"
         self._progress.reset(self._task, total=self._rounds, completed=done, description=line)

@@ -14,7 +14,7 @@ from flwr.serverapp.strategy import Strategy as FlowerStrategy
 from fedsift.core.federation import Federation
 from fedsift.core.stats import DatasetInfo
 from fedsift.core.task import Task
-from fedsift.core.tensors import Tensors
+from fedsift.core.tensors import Tensors, add_prefix
 
 Metrics = dict[str, Any]
 """Numbers for a round's line in metrics.jsonl. Without any ``sites``, the round does not count."""
@@ -75,12 +75,12 @@ class Strategy(FlowerStrategy, Generic[S]):
     def round(self, state: S, number: int) -> tuple[S, Metrics]:
         """Play round ``number``, from 1. Leave ``state`` as it is, and return the next one."""
 
-    @abstractmethod
     def model(self, state: S) -> Tensors | None:
         """Return the model that is scored after a round, as in `Outcome`."""
+        return add_prefix("network", state.weights)
 
-    @abstractmethod
-    def finish(self, state: S) -> Outcome: ...
+    def finish(self, state: S) -> Outcome:
+        return Outcome(self.model(state), self.model_type(state.weights))
 
     # Flower's loop, `start(grid, ...)`, makes two exchanges in a round and a method any number.
     # So the whole round is played in `aggregate_train`, over a federation on the same grid.

@@ -31,13 +31,15 @@ class SiteData:
     held: int = 0  # this many last rows are audited, but not trained on
     sheet: Sheet | None = None  # the user's own cells, which may include a column with the truth
 
+    def without_held(self) -> Evidence:
+        return self.evidence[: len(self.evidence) - self.held]
+
     def training_evidence(self) -> Evidence:
         """Return a copy for the rows that train. Those that decide on stopping have no label."""
-        evidence = self.evidence[: len(self.evidence) - self.held]
-        return evidence | (False if self.stopping is None else self.stopping[:, None])
+        return self.without_held() | (False if self.stopping is None else self.stopping[:, None])
 
     def stats(self, trainer: str) -> SiteStats:
-        evidence = self.evidence[: len(self.evidence) - self.held]
+        evidence = self.without_held()
         labelled = int(is_informative(self.training_evidence()).sum())
         table = self.features if self.features.ndim == 2 else np.zeros(1)
         return SiteStats(

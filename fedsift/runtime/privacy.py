@@ -30,6 +30,11 @@ def bounds_of(task: Task[Any, Any]) -> dict[str, Clipped]:
     return bounds
 
 
+def _length(bound: Clipped, config: Config) -> float:
+    """Sites clip to this length, and the server scales its noise by the same."""
+    return bound.length or config.privacy.clip
+
+
 def clipping(task: Task[Q, R], config: Config, shapes: Shapes) -> Task[Q, R]:
     """At a site: return the task with its result clipped, and with zeros in place of a failure."""
     bounds = bounds_of(task)
@@ -43,8 +48,7 @@ def clipping(task: Task[Q, R], config: Config, shapes: Shapes) -> Task[Q, R]:
             logging.getLogger(__name__).warning("%s sends zeros.", context.site.name, exc_info=True)
             tensors = {name: torch.zeros(shape) for name, shape in shapes.items()}
         for field, bound in bounds.items():
-            length = bound.length or config.privacy.clip
-            tensors |= privacy.clipped(of_field(field, tensors), length, bound.fill)
+            tensors |= privacy.clipped(of_field(field, tensors), _length(bound, config), bound.fill)
         return task.join(tensors, {})
 
     wrapped = copy.copy(task)
@@ -70,11 +74,11 @@ class PrivateFederation(Federation):
         if not (exact := self._inner.sum(task, request, sites)):
             return None
         ledger.releases += 1
-        noisy, noise = Tensors(), {}
+        sums, noisy, noise = task.tensors(exact.total), Tensors(), {}
         for field, bound in bounds.items():
-            length = bound.length or self._config.privacy.clip
+            length = _length(bound, self._config)
             noise[field] = deviation = self._multiplier * length / math.sqrt(bound.budget)
-            for name, tensor in of_field(field, task.tensors(exact.total)).items():
+            for name, tensor in of_field(field, sums).items():
                 noisy[name] = tensor + deviation * privacy.secret_noise(tensor)
         return Summed(task.join(noisy, {}), exact.sites, noise)
 

@@ -109,9 +109,10 @@ def _header(content: RecordDict) -> Values:
 
 
 def _arrays(tensors: Tensors) -> ArrayRecord | None:
+    if not tensors:
+        return None
     file = safetensors.numpy.save({name: t.contiguous().numpy() for name, t in tensors.items()})
-    array = Array("uint8", (len(file),), "safetensors", file)
-    return ArrayRecord({"all": array}) if tensors else None
+    return ArrayRecord({"all": Array("uint8", (len(file),), "safetensors", file)})
 
 
 def _tensors(arrays: ArrayRecord | None) -> Tensors:

@@ -63,7 +63,7 @@ class Job:
         with claimed(self.out, self.config, self.start, resume) as self.start:
             inside = [] if self.config.data.is_deployed() else list(self.sites)
             self.folder = RunFolder(self.out, inside)
-            self.checkpoint, self.notes = self.folder.read_checkpoint(), self.start.notes
+            self.checkpoint = self.folder.read_checkpoint()
             self.watcher.run_started(self)
             yield self
 

@@ -42,7 +42,7 @@ def conclude(
         model, own_scores = _score_own_models(job, sites)
     scores, by_site = job.scorer.final(model, job.folder.site)
     spec = job.spec.model_copy(update={"temperature": statistics.median(temperatures or [1.0])})
-    notes = job.notes + outcome.notes + audit_notes + scores.pop("notes", [])
+    notes = job.start.notes + outcome.notes + audit_notes + scores.pop("notes", [])
     earlier = sum(line["seconds"] for line in history[: job.rounds_done])
     result = {
         "format": FORMAT,

@@ -8,7 +8,14 @@ import numpy as np
 
 from fedsift.client.dataset import LocalDataset
 from fedsift.core.errors import InputError
-from fedsift.core.evidence import NO_LABEL, Evidence, Labels, from_labels, single_labels
+from fedsift.core.evidence import (
+    NO_LABEL,
+    Evidence,
+    Labels,
+    from_labels,
+    is_informative,
+    single_labels,
+)
 from fedsift.core.seeds import generator
 from fedsift.data.dataset import Dataset, DatasetGraph
 from fedsift.data.labels import in_order
@@ -106,7 +113,7 @@ def cleaned(given: Evidence, truth: Labels | None, notes: list[str]) -> Evidence
         )
     notes.append("As a reference, the sites train on the true labels.")
     classes = given.shape[1]
-    known = ~given.all(1) & (truth != NO_LABEL) & (truth < classes)
+    known = is_informative(given) & (truth != NO_LABEL) & (truth < classes)
     return np.where(known[:, None], from_labels(truth, classes), given)
 
 

@@ -16,7 +16,7 @@ from fedsift.config.schema import Config
 from fedsift.core.federation import Summed
 from fedsift.core.strategy import Metrics, Outcome, State, Strategy
 from fedsift.core.task import Task, task
-from fedsift.core.tensors import Tensors, add_prefix
+from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Loss, TrainerInputs
 from fedsift.methods.averaging import apply_mean_change
 from fedsift.models.spec import ModelSpec
@@ -110,12 +110,9 @@ class FedAvg(Strategy[S]):
         mean = apply_mean_change(state.weights, update.total.change, update.total.rows)
         return replace(state, weights=mean)
 
-    def model(self, state: S) -> Tensors:
-        return add_prefix("network", state.weights)
-
     def finish(self, state: S) -> Outcome:
         weights = state.stopping.weights if state.stopping.outdone else state.weights
-        return Outcome(add_prefix("network", weights), self.model_type(weights))
+        return super().finish(replace(state, weights=weights))
 
     @cached_property
     def able(self) -> list[str]:

@@ -150,6 +150,11 @@ class CovarianceUpdate(Update, ClassMoments):
     """The change to the encoder times the rows that trained; the moments of `class_moments`."""
 
 
+def _adopt_if_told(context: TaskContext, request: MomentsRequest) -> None:
+    if context.site.name in request.adopting:
+        context.site.relabel(context.site.state["proposed"])
+
+
 def _moments(context: TaskContext, request: MomentsRequest) -> Tensors:
     site, weights, sent = context.site, request.model.weights, sent_memberships(context)
     if request.sample:
@@ -162,8 +167,7 @@ def _moments(context: TaskContext, request: MomentsRequest) -> Tensors:
 
 @task
 def train(context: TaskContext, request: MomentsRequest) -> CovarianceUpdate:
-    if context.site.name in request.adopting:
-        context.site.relabel(context.site.state["proposed"])
+    _adopt_if_told(context, request)
     infer_labels(context, request.model)
     moments = _moments(context, request)
     return CovarianceUpdate(moments=moments, **vars(local_update(context, request)))
@@ -171,8 +175,7 @@ def train(context: TaskContext, request: MomentsRequest) -> CovarianceUpdate:
 
 @task
 def class_moments(context: TaskContext, request: MomentsRequest) -> ClassMoments:
-    if context.site.name in request.adopting:
-        context.site.relabel(context.site.state["proposed"])
+    _adopt_if_told(context, request)
     return ClassMoments(moments=_moments(context, request))
 
 
@@ -267,7 +270,7 @@ class FedCova(Strategy[FedCovaState]):
         model = CovarianceModel(state.weights, settings, packed(settings.anchor * state.anchors))
         request = self._request(state, model)
         if any(trainer.infers_labels for trainer in trainers_of(federation).values()):
-            request = self._request(state, replace(model, moments=state.moments.to_arrays()))
+            request = replace(request, model=replace(model, moments=state.moments.to_arrays()))
         elif settings.sample and not due:  # then the covariances only anchor the loss
             share = math.ceil(settings.sample * self.spec.architecture.dim / len(sites))
             most = max(share, _LEAST_SAMPLE, self.config.privacy.least_rows)

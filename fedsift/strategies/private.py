@@ -18,7 +18,7 @@ from fedsift.core.federation import Summed
 from fedsift.core.stats import DatasetInfo
 from fedsift.core.strategy import Metrics, Outcome, State, Strategy
 from fedsift.core.task import Clipped, Like, Shape, Task, task
-from fedsift.core.tensors import Tensors, add_prefix
+from fedsift.core.tensors import Tensors
 from fedsift.methods.averaging import apply_mean_change
 from fedsift.methods.covariance import Moments, packed
 from fedsift.methods.privacy import denoised_covariances
@@ -105,9 +105,6 @@ class PrivateFedAvg(Strategy[PrivateState]):
         """Take in the noisy sums beside the network's."""
         shares = state.shares.lerp(noisy.total.shares.float(), 1 / (state.releases + 1))
         return replace(state, shares=shares, releases=state.releases + 1)
-
-    def model(self, state: PrivateState) -> Tensors:
-        return add_prefix("network", state.weights)
 
     def finish(self, state: PrivateState) -> Outcome:
         shared = self.request(replace(state, done=True)).model

@@ -23,9 +23,9 @@ from fedsift.core.errors import InputError, RunError
 from fedsift.core.evidence import is_informative
 from fedsift.core.federation import Summed
 from fedsift.core.stats import DatasetInfo
-from fedsift.core.strategy import Metrics, Outcome, State, Strategy
+from fedsift.core.strategy import Metrics, State, Strategy
 from fedsift.core.task import SEMIDEFINITE, Like, Number, RowCount, Shape, task
-from fedsift.core.tensors import Tensors, add_prefix
+from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Array, TrainerInputs
 from fedsift.methods.ridge import RidgeSolver, solve_wide, with_intercept
 from fedsift.models.heads import Fourier
@@ -189,12 +189,6 @@ class Ridge(Strategy[RidgeState]):
             state = self._fitted(state, state.moments + update.total.moments)
             state = replace(state, trainer=state.trainer.after(update.total.statistics))
         return state, training_metrics(update)
-
-    def model(self, state: RidgeState) -> Tensors:
-        return add_prefix("network", state.weights)
-
-    def finish(self, state: RidgeState) -> Outcome:
-        return Outcome(self.model(state), RidgeModel(state.weights))
 
     def _sigma(self) -> Tensor:
         """Return the root mean square distance between rows, which follows from sums."""

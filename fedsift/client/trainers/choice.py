@@ -22,7 +22,7 @@ def trainer_for(config: Config, site: SiteData) -> str:
     if config.trainer_at(site.name) != "auto" or config.privacy.epsilon:  # a pick tells of labels
         return named_trainer(config, site.name)
     strategy = STRATEGIES.line(config.strategy.name)
-    evidence = site.evidence[: len(site.evidence) - site.held]
+    evidence = site.without_held()
     labelled = is_informative(evidence)
     suits = {
         "pta": site.graph is not None and not is_featureless(site.features),
