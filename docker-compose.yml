@@ -201,6 +201,7 @@ services:
     - data.label=digit
     - noise.kind=symmetric
     - audit.judge=model
+    - privacy.level=auto
     - --run=${FEDSIFT_RUN:-main}
     - --resume
     environment:

@@ -18,6 +18,7 @@ from fedsift.config.sources import gather
 from fedsift.core.errors import InputError, RunError, tagged
 from fedsift.deploy.host import serve_site
 from fedsift.deploy.server import open_deployed
+from fedsift.runtime.masks import serve_simulated
 from fedsift.runtime.records import Call, Reply
 from fedsift.runtime.transport import Transport
 from fedsift.server.app import create_server_app
@@ -72,7 +73,8 @@ def _simulated_node(run: str) -> Node:
 def _serve(call: Call, context: Context) -> Reply:
     if "site" in context.node_config:
         return serve_site(call, context)
-    return _simulated_node(call.run).serve(call)
+    node = _simulated_node(call.run)
+    return serve_simulated(node.config.seed, node.serve, call)
 
 
 server_app = create_server_app(_opened)

@@ -29,6 +29,7 @@ from fedsift.models.network import Network, state_of
 from fedsift.models.spec import ModelSpec
 from fedsift.runtime.privacy import clipping
 from fedsift.runtime.records import ROLL_CALL, Call, Reply
+from fedsift.store.guarantee import what_left
 from fedsift.store.site_folder import SiteFolder
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ class Node:
     model_type: type[SharedModel]
     # What the server is told of a site's failure.
     explain: Callable[[Exception], str] = lambda error: f"{type(error).__name__}: {error}"
+    keys_checked: bool = True  # against a roster
 
     def __post_init__(self) -> None:
         config, sites = self.config, self.sites.items()
@@ -87,7 +89,8 @@ class Node:
                 check_tensors(tensors, shapes, call.largest)
                 task.checked_values(own, len(data.evidence), classes)
                 if audit and audit.verdicts:
-                    folder.write_verdicts(data, self.spec.classes, audit.verdicts)
+                    left = what_left(self.config, self.keys_checked)
+                    folder.write_verdicts(data, self.spec.classes, audit.verdicts, left)
                 if state.changed:
                     folder.save_state(state.tensors, call.exchange, call.sites[name])
                     saved.append(name)
@@ -129,6 +132,12 @@ class Node:
         rows = data.features, data.evidence, data.fixed, data.graph
         cached = self._caches.setdefault((site.name, "all"), {})
         return AuditContext(training, Site(site.name, *rows, site.seed, site.round, state, cached))
+
+
+def answer(task: Task[Any, Any], context: object, call: Call) -> Reply:
+    """Serve one site with a task that needs no node, as those of the opening do."""
+    tensors, values = task.split(task.run(context, parse(task.request_type, call.request())))
+    return Reply(tensors, dict.fromkeys(call.sites, values))
 
 
 def create_client_app(serve: Callable[[Call, Context], Reply]) -> ClientApp:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from fedsift.config.schema import AT_SITES, Config, PrivacySettings
+from fedsift.config.schema import AT_SITES, Config, PrivacySettings, key_of
 from fedsift.core.errors import InputError
 
 PRIVATE_STRATEGIES = ("fedavg", "fedcova")
@@ -19,10 +19,13 @@ def check_deployment(config: Config) -> None:
     own = {"data.edges": data.edges, "data.decisions": data.decisions}
     if not data.is_deployed():
         found = {key: str(path).startswith(AT_SITES) for key, path in own.items()}
+        found["privacy.total-epsilon"] = bool(config.privacy.total_epsilon)
         _refuse({"sites.names": sites.names, **found}, "is for a deployment: see fedsift deploy")
         return
     if not sites.names or len(set(sites.names)) < len(sites.names):
         raise InputError("sites.names must name each deployed site once.")
+    if (least := config.privacy.least_sites) > max(len(sites.names), 2):
+        raise InputError(f"privacy.least-sites={least}, but there are {len(sites.names)} sites.")
     simulated = {
         "data.name": data.name,
         "data.site": data.site,
@@ -46,8 +49,8 @@ def check_privacy(config: Config) -> None:
     privacy, data, flat = config.privacy, config.data, config.flat()
     if not privacy.epsilon:
         usual = vars(PrivacySettings())
-        keys = ("delta", "clip", "public")
-        changed = {f"privacy.{key}": getattr(privacy, key) != usual[key] for key in keys}
+        keys = ("delta", "clip", "public", "unit", "total_epsilon")
+        changed = {f"privacy.{key_of(key)}": getattr(privacy, key) != usual[key] for key in keys}
         _refuse(changed, "does nothing without privacy.epsilon")
         return
     trainers = {config.trainer.name, *(config.sites.trainers or {}).values()}

@@ -85,6 +85,8 @@ class DataSettings(Section):
     """Columns to ignore, separated by commas."""
     keep: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
     """Columns to use even if they look like identifiers, or give the label away."""
+    words: Literal["common", "all"] = "common"
+    """Which words of free text count. A rare word's sums can single out its row."""
     decisions: str | None = None
     """A run folder, file or glob of audit files whose decision column is to be obeyed."""
     edges: str | None = None
@@ -237,16 +239,35 @@ class AuditSettings(Section):
 
 
 class PrivacySettings(Section):
+    level: Literal["auto", "masked", "open"] = "open"
+    """masked: the server sees only totals. auto, as under audit and deploy: if the method can."""
+    least_sites: int = Field(2, ge=2)
+    """A masked sum is over this many sites or more."""
     least_rows: int = Field(3, ge=1)
     """A site sends no sums for a class or a candidate set of which it has fewer rows."""
     epsilon: float | None = Field(None, ge=0.01, le=1000)
-    """Turns on site-level differential privacy, with this ε for the whole run."""
+    """Turns on differential privacy, with this ε for the whole run."""
+    unit: Literal["site", "row"] = "site"
+    """What ε protects: a whole site, from all but the server, or each row, from the server too."""
+    total_epsilon: float | None = Field(None, ge=0.01, le=1000)
+    """For fedsift deploy init: the ε that each site allows over all its runs."""
     delta: float = Field(1e-5, ge=1e-15, le=0.1)
-    """Its δ, which should be well below one over the number of sites."""
+    """Its δ, which should be well below one over the number of sites, or of rows."""
     clip: float = Field(1.0, gt=0, le=1e6)
     """The greatest length of a site's change to the network; 0.3 under fedcova."""
     public: str | None = None
     """Rows like the sites' that are no secret. The classes and the columns' scales are theirs."""
+    transcript: bool = False
+    """Write every message into its site's folder, under sent/ and received/."""
+
+    @property
+    def per_site(self) -> bool:
+        """Whether differential privacy protects whole sites."""
+        return bool(self.epsilon) and self.unit == "site"
+
+    @property
+    def per_row(self) -> bool:
+        return bool(self.epsilon) and self.unit == "row"
 
 
 class RaySettings(Section):

@@ -75,6 +75,15 @@ class LocalFederation(Federation):
     def __init__(self, contexts: Mapping[str, Any]) -> None:
         self._contexts, self.sites = contexts, dict.fromkeys(contexts, SiteStats(trainer=""))
 
+    def sum(
+        self, task: Task[Q, R], request: Q, sites: Names | None = None, cohorts: Cohorts = ()
+    ) -> Summed[R] | None:
+        total, values = ExactSum(), {}
+        for site in sorted(self.sites if sites is None else sites):  # one result at a time
+            tensors, values[site] = task.split(task.run(self._contexts[site], request))
+            total.add(tensors)
+        return Summed.of(task, total.total(), values)
+
     def gather(self, task: Task[Q, R], request: Q, sites: Names | None = None) -> dict[str, R]:
         results = {}
         for site in sorted(self.sites if sites is None else sites):

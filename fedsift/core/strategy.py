@@ -61,6 +61,11 @@ class Strategy(FlowerStrategy, Generic[S]):
         return {}
 
     @classmethod
+    def why_open(cls, config: Any, info: DatasetInfo | None) -> str:
+        """Say why masked totals would not do for it. Without ``info``, why they might not."""
+        return "compares the sites' networks" if cls.per_site else ""
+
+    @classmethod
     def check(cls, config: Any, info: DatasetInfo) -> None:
         """Raise `InputError` if it cannot run with these settings, on such data."""
 

@@ -1,7 +1,7 @@
 """Turn a table's columns into features, by a recipe that is stored with the model."""
 
 from collections.abc import Callable, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ from fedsift.data.dates import days
 from fedsift.data.images import Picture, pixels
 from fedsift.data.site_data import Features, allocate
 from fedsift.data.tables import Table
-from fedsift.data.words import hashed_words
+from fedsift.data.words import FINE_BUCKETS, hashed_words
 
 CLIP = 10  # standard deviations; one mistyped value must not swamp a batch
 TEXT_LENGTH = 3.0  # of a text's features, where a standard score has about 1
@@ -90,20 +90,36 @@ class CategoryColumn(Column):
         return np.asarray(places[:, None] == np.arange(self.width()))
 
 
-class WordsColumn(Column):
+class _Words(Column):
     """Hashed words, weighted by how rare each bucket is."""
 
-    kind: Literal["words"] = "words"
     weights: list[float]
 
     def width(self) -> int:
         return len(self.weights)
 
     def encode(self, table: Table, column: str, embed: Embed | None) -> Features:
-        marks = hashed_words(table.cells(column), self.width()).astype(np.float32).toarray()
+        marks = self._marks(table.cells(column)).astype(np.float32).toarray()
         weighted = marks * np.array(self.weights, np.float32)
         lengths = np.linalg.norm(weighted, axis=1, keepdims=True)
         return np.asarray(weighted * (TEXT_LENGTH / lengths.clip(min=1e-9)))
+
+    def _marks(self, cells: pd.Series) -> Any:
+        return hashed_words(cells, self.width())
+
+
+class WordsColumn(_Words):
+    kind: Literal["words"] = "words"
+
+
+class CommonWordsColumn(_Words):
+    """Only the buckets that several rows have. A rare word's sums would single out its row."""
+
+    kind: Literal["common words"] = "common words"
+    buckets: list[Annotated[int, Field(ge=0, lt=FINE_BUCKETS)]]
+
+    def _marks(self, cells: pd.Series) -> Any:
+        return hashed_words(cells, FINE_BUCKETS)[:, self.buckets]
 
 
 class EmbeddedColumn(Column):
@@ -121,7 +137,9 @@ class EmbeddedColumn(Column):
         return np.where((texts != "").to_numpy()[:, None], TEXT_LENGTH * embed(texts.tolist()), 0)
 
 
-AnyColumn = NumberColumn | DateColumn | CategoryColumn | WordsColumn | EmbeddedColumn
+AnyColumn = (
+    NumberColumn | DateColumn | CategoryColumn | WordsColumn | CommonWordsColumn | EmbeddedColumn
+)
 
 
 class TableEncoder(BaseModel):

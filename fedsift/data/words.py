@@ -6,6 +6,7 @@ from scipy import sparse
 from fedsift.data.cells import categories
 
 BUCKETS = 2048
+FINE_BUCKETS = 2**14  # of which only the common ones are kept
 
 _UNSPACED = "[\u0e00-\u0e7f\u3040-\u9fff]"  # scripts in which each character counts as a word
 
@@ -16,7 +17,7 @@ def count_words(text: pd.Series) -> int:
     return len(text) + int(text.str.count(" ").sum() + text.str.count(_UNSPACED).sum() // 2)
 
 
-def hashed_words(cells: pd.Series, buckets: int = BUCKETS) -> sparse.csr_array:
+def hashed_words(cells: pd.Series, buckets: int) -> sparse.csr_array:
     """Mark the buckets that each cell's words fall into. Fewer buckets fold the same ones."""
     from sklearn.feature_extraction.text import HashingVectorizer  # slow to import
 

@@ -18,14 +18,17 @@ from fedsift.config.sources import FORMAT, gather, is_setting
 from fedsift.core.errors import InputError, some
 from fedsift.data.paths import expand, relative_names, site_names
 from fedsift.deploy.compose import compose_file, owner, write_image
-from fedsift.deploy.keys import write_server_keys, write_site_keys
+from fedsift.deploy.keys import write_rosters, write_server_keys, write_site_keys
 from fedsift.deploy.manifest import LOOPBACK, PORT, Manifest, ServerEntry, SiteEntry
 from fedsift.store.files import folder_names
 
 MAX_SITES = 500
 
 _SERVERS_FILES = ("data.test", "privacy.public", "model.weights")
-_REQUIRED = ("data.label", "data.true-label", "data.drop", "privacy.epsilon", "privacy.delta")
+_REQUIRED = (
+    *("data.label", "data.true-label", "data.drop", "privacy.level", "privacy.transcript"),
+    *("privacy.epsilon", "privacy.delta", "privacy.unit", "privacy.total-epsilon"),
+)
 
 
 def create(
@@ -37,7 +40,7 @@ def create(
     host, port = _address(address)
     files = [word for word in words if not is_setting(word)]
     given = gather(*filter(is_setting, words))
-    given = for_audit(given) if files or not words else given
+    given = for_audit(given) if files or not words else {"privacy.level": "auto"} | given
     given = gather(given, {"data.label": label or given.get("data.label")})
     local = _local_sites(files, given)
     names = [*local, *remote]
@@ -50,6 +53,10 @@ def create(
     server = ServerEntry(folder="server", files=_servers_files(settings))
     required = {key: settings[key] for key in _REQUIRED if settings.get(key)}
     required["privacy.least-rows"] = config.privacy.least_rows
+    required["privacy.least-sites"] = config.privacy.least_sites
+    if settings.pop("privacy.total-epsilon", None):  # it is the sites', and bounds each run's ε
+        required = required | {"privacy.unit": config.privacy.unit}
+        del required["privacy.epsilon"]
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".fedsift-") as scratch:
         draft = Path(scratch, "deployment")
@@ -68,6 +75,9 @@ def create(
             else:
                 (home / "data").mkdir()
             _write(home, Manifest(host=host, port=port, sites=[site]))
+        homes = list(draft.glob("sites/*"))
+        write_rosters(draft / "server/keys", [home / "keys" for home in homes])
+        for home in homes:
             _hand_over(home)
         _write(draft, manifest)
         with suppress(FileNotFoundError):
@@ -120,6 +130,7 @@ def _check_files(config: Config, paths: list[Path]) -> None:
         from fedsift.sim.simulation import simulate
 
         own = {"data.path": [str(path) for path in paths], "sites.names": None}
+        own["privacy.total-epsilon"] = None
         simulate(parse(gather(config.flat(), own)))
 
 

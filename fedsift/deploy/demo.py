@@ -9,7 +9,7 @@ from fedsift.store.files import write_atomically
 SITES = ("site-0", "site-1", "site-2")
 SETTINGS = (
     *("data.path=sites:*", f"sites.names={','.join(SITES)}", "data.label=digit"),
-    *("noise.kind=symmetric", "audit.judge=model"),
+    *("noise.kind=symmetric", "audit.judge=model", "privacy.level=auto"),
 )
 MANIFEST = Manifest(
     server=ServerEntry(folder="server"),

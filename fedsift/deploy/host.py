@@ -10,26 +10,29 @@ from typing import Any
 
 from flwr.app import Context
 
+from fedsift.client import transcript
 from fedsift.client.dataset import DataContext
-from fedsift.client.node import Node, create_client_app
-from fedsift.config.parse import parse
+from fedsift.client.node import Node, answer, create_client_app
 from fedsift.config.schema import AT_SITES, Config
 from fedsift.config.sources import gather
-from fedsift.core import codec
 from fedsift.core.errors import InputError, Refusal, StoreError
 from fedsift.core.task import InvalidResult, Task
 from fedsift.data.dataset import DataSchema
 from fedsift.data.digests import data_digests
+from fedsift.deploy.keys import masking_keys
 from fedsift.deploy.protocol import REFUSED, RunSpec, ScoringContext, join, score
+from fedsift.deploy.rules import Rules
 from fedsift.models.device import choose_device
 from fedsift.models.frozen import Frozen
+from fedsift.runtime.masks import PUBLIC_KEY, SiteMasks
 from fedsift.runtime.privacy import bounds_of
 from fedsift.runtime.records import ROLL_CALL, Call, Reply
 from fedsift.server.opening import OPENING_TASKS
 from fedsift.sim.dataset import NoisyDataset
-from fedsift.store.claim import join_run
+from fedsift.store.claim import join_run, joined_id
 from fedsift.store.files import folder_names
 from fedsift.store.site_folder import SiteFolder
+from fedsift.store.site_ledger import SiteLedger
 from fedsift.strategies.choice import served
 
 OWN_TASKS: dict[str, Task[Any, Any]] = {task.name: task for task in (*OPENING_TASKS, join, score)}
@@ -45,9 +48,11 @@ class Host:
     def __init__(self, node_config: Mapping[str, Any]) -> None:
         self.name, self.data = str(node_config["site"]), str(node_config["data"])
         self.folder = Path(node_config["folder"])
-        self._required = gather(
-            {k.removeprefix("require."): v for k, v in node_config.items() if "require." in k}
-        )
+        required = {
+            k.removeprefix("require."): v for k, v in node_config.items() if "require." in k
+        }
+        self.ledger = SiteLedger(self.folder / "privacy.sqlite")
+        self.rules = Rules(gather(required), self.ledger)
         self._run: _Run | None = None
 
     def serve(self, call: Call) -> Reply:
@@ -55,24 +60,41 @@ class Host:
             return Reply(values={self.name: {}})
         try:
             spec = RunSpec.model_validate_json(call.run)
+            reply = self._answer(call, spec)
+            if self.rules.wants_transcript(spec.given):  # no reply leaves that is not on record
+                transcript.record(self.run_folder(spec, joined=self._has_joined(spec)), call, reply)
+        except Exception as error:
+            return Reply(failures={self.name: _explain(error)})
+        return reply
+
+    def run_folder(self, spec: RunSpec, joined: bool = True) -> Path:
+        """Until the site joins a run, an earlier run may have the folder of that name."""
+        name = folder_names([spec.name])[spec.name]
+        return self.folder / "runs" / (name if joined else f"{name}~{spec.id}")
+
+    @cached_property
+    def masks(self) -> SiteMasks:
+        return SiteMasks(self.name, *masking_keys(self.folder), self.ledger)
+
+    def _answer(self, call: Call, spec: RunSpec) -> Reply:
+        try:
             if not self._run or self._run.spec.id != spec.id:
                 self._run = _Run(self, spec)
             self._run.spec = spec
+            if call.masks or call.task == PUBLIC_KEY:
+                return self.masks.serve(call, self._run.serve)
             return self._run.serve(call)
         except Exception as error:
             self._run = None  # so that a mended file is read again
+            vars(self).pop("masks", None)
             return Reply(failures={self.name: _explain(error)})
         finally:
             notes = self._run.dataset.notes if self._run else []
             while notes:
                 log.info("Note: %s", notes.pop(0))
 
-    def checked(self, settings: dict[str, Any]) -> Config:
-        config = parse(settings)
-        if config.model_dump() != parse(settings | self._required).model_dump():
-            listed = ", ".join(f"{key}={value}" for key, value in self._required.items())
-            raise Refusal(f"it takes part only with {listed}.")
-        return config
+    def _has_joined(self, spec: RunSpec) -> bool:
+        return joined_id(self.run_folder(spec)) == spec.id
 
 
 class _Run:
@@ -80,37 +102,51 @@ class _Run:
 
     def __init__(self, host: Host, spec: RunSpec) -> None:
         self._host, self.spec = host, spec
-        self._folder = SiteFolder(host.folder / "runs" / folder_names([spec.name])[spec.name])
-        config = _localised(host.checked(spec.given), host.data, host.folder)
+        self._folder = SiteFolder(host.run_folder(spec))
+        config = _localised(host.rules.checked(spec.given, spec.given), host.data, host.folder)
+        self._given = spec.given
         self.dataset = NoisyDataset(config, Frozen.of(config), [], host.name)
 
     def serve(self, call: Call) -> Reply:
-        if not (task := OWN_TASKS.get(call.task)):
-            return self._node.serve(call)
+        """No arrays leave without the masks that the run's settings promise."""
+        if call.cohorts or [*call.sites] != [self._host.name]:
+            raise Refusal("it answers only for itself.")
+        task = OWN_TASKS.get(call.task)
+        config = self.dataset.config if task else self._node.config
+        reply = self._own_task(task, call) if task else self._node.serve(call)
+        privacy, alone = config.privacy, len(config.sites.names or ()) == 1
+        promised = privacy.level == "masked" or (privacy.level == "auto" and not alone)
+        if reply.tensors and promised and not (call.masks and call.least >= privacy.least_sites):
+            raise Refusal(f"it sends sums only masked, among {privacy.least_sites} sites or more.")
+        return reply
+
+    def _own_task(self, task: Task[Any, Any], call: Call) -> Reply:
         if self.dataset.config.privacy.epsilon:
             bounds_of(task)
         context: object = DataContext(self.dataset, self._host.name)
         if task.context_type is ScoringContext:
             context = ScoringContext(self.dataset, self._node.spec, self._folder)
-        result = task.run(context, codec.parse(task.request_type, call.request()))
-        return Reply(values={self._host.name: task.values(result)})
+        return answer(task, context, call)
 
     @cached_property
     def _node(self) -> Node:
-        dataset, model = self.dataset, self.spec.model
+        host, dataset, model = self._host, self.dataset, self.spec.model
         assert model
-        config = self._host.checked(self.spec.settings)
+        config = host.rules.checked(self.spec.settings, self._given)
         ours, theirs = (each and each.sha256 for each in (dataset.frozen, model.backbone))
         if ours != theirs:
             raise Refusal("its copy of model.backbone is not the server's.")
+        unchecked = config.privacy.level == "masked" and host.masks.roster is None
         sites = dataset.given(DataSchema.model_validate(dict(model))).sites
         digests = data_digests(dataset.config.data.model_copy(update={"test": None}), sites)
+        host.rules.reserve(self.spec.id, config.privacy)
         try:
             join_run(self._folder.path, self.spec.id, digests)
         except InputError as error:
             raise Refusal(error) from None
         config = config.model_copy(update={"device": dataset.config.device})
-        return Node(config, model, sites, lambda name: self._folder, *served(config), _explain)
+        own = lambda name: self._folder  # noqa: E731
+        return Node(config, model, sites, own, *served(config), _explain, not unchecked)
 
 
 def _localised(config: Config, data: str, folder: Path) -> Config:

@@ -2,8 +2,10 @@
 
 import ipaddress
 import os
+from collections.abc import Iterable
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import Any
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes
@@ -11,10 +13,11 @@ from cryptography.hazmat.primitives import serialization as forms
 from cryptography.hazmat.primitives.asymmetric import ec
 from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 
-from fedsift.core.errors import InputError
+from fedsift.core.errors import InputError, Refusal
 from fedsift.deploy.manifest import LOOPBACK
 
 VALID_DAYS = 5 * 365
+ROSTER = "roster"  # in a site's keys/: every site's public key and name, a line each
 _AUTHORITY = "fedsift authority"
 
 Key = ec.EllipticCurvePrivateKey
@@ -45,27 +48,56 @@ def write_site_keys(keys: Path, authority: bytes, site: str, registered: Path) -
     registered.write_bytes(public + f" {site}\n".encode())
 
 
+def write_rosters(server: Path, sites: Iterable[Path]) -> None:
+    """Give each site's keys the public ones of all."""
+    roster = b"".join(path.read_bytes() for path in sorted(server.glob("sites/*.pub")))
+    for keys in sites:
+        (keys / ROSTER).write_bytes(roster)
+
+
 def registered_sites(keys: Path) -> dict[bytes, str]:
     """Return the sites' names by their public keys, in the form that Flower compares."""
-    sites = {}
-    for path in sorted(keys.glob("sites/*.pub")):
-        try:
-            line = path.read_text("utf-8-sig").strip()
-            key, name = forms.load_ssh_public_key(line.encode()), line.split(" ", 2)[2]
-        except (IndexError, ValueError):
-            raise InputError(f"{path} is not an OpenSSH public key and a site's name.") from None
-        sites[key.public_bytes(forms.Encoding.PEM, forms.PublicFormat.SubjectPublicKeyInfo)] = name
-    return sites
+    form = forms.Encoding.PEM, forms.PublicFormat.SubjectPublicKeyInfo
+    listed = (_public_keys(path) for path in sorted(keys.glob("sites/*.pub")))
+    return {key.public_bytes(*form): name for own in listed for name, key in own.items()}
+
+
+def masking_keys(folder: Path) -> tuple[Key, dict[str, ec.EllipticCurvePublicKey] | None]:
+    """Return a site's key and its roster. A site without keys/ makes a key, and has no roster."""
+    if not (folder / "keys").exists():
+        if not (own := folder / "mask.key").exists():
+            _write_secret(own, ec.generate_private_key(ec.SECP256R1()), forms.PrivateFormat.OpenSSH)
+        return _private_key(own), None
+    if not (folder / "keys" / ROSTER).exists():
+        raise Refusal(f"masked sums need its keys/{ROSTER}: the server's keys/sites/*.pub, joined.")
+    key = site_key(folder / "keys")
+    if not isinstance(key.curve, ec.SECP256R1):
+        raise Refusal("masked sums need a keys/node.key of 256 bits.")
+    return key, _public_keys(folder / "keys" / ROSTER)
+
+
+def _public_keys(path: Path) -> dict[str, Any]:
+    try:
+        lines = [line.strip() for line in path.read_text("utf-8-sig").split("\n") if line.strip()]
+        pairs = [(line.split(" ", 2)[2], line.encode()) for line in lines or [""]]
+        return {name: forms.load_ssh_public_key(line) for name, line in pairs}
+    except (IndexError, ValueError):
+        raise InputError(f"{path} is not an OpenSSH public key and a site's name.") from None
 
 
 def site_key(keys: Path) -> Key:
+    if not os.access(keys / "ca.pem", os.R_OK):
+        raise InputError(f"{keys} needs a readable ca.pem and node.key.")
+    return _private_key(keys / "node.key")
+
+
+def _private_key(path: Path) -> Key:
     try:
-        (keys / "ca.pem").read_bytes()
-        key = forms.load_ssh_private_key((keys / "node.key").read_bytes(), None)
+        key = forms.load_ssh_private_key(path.read_bytes(), None)
     except (OSError, TypeError, ValueError) as error:
-        raise InputError(f"{keys} needs a readable ca.pem and node.key ({error}).") from None
+        raise InputError(f"{path.parent} needs a readable {path.name} ({error}).") from None
     if not isinstance(key, Key):
-        raise InputError(f"{keys / 'node.key'} must be an ECDSA key.")
+        raise InputError(f"{path} must be an ECDSA key.")
     return key
 
 
@@ -101,6 +133,6 @@ def _general_name(host: str) -> x509.GeneralName:
 
 
 def _write_secret(path: Path, key: Key, form: forms.PrivateFormat) -> None:
-    path.parent.mkdir(parents=True)
+    path.parent.mkdir(parents=True, exist_ok=True)
     with open(os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:  # noqa: PTH123
         file.write(key.private_bytes(forms.Encoding.PEM, form, forms.NoEncryption()))

@@ -21,7 +21,7 @@ class RunSpec(BaseModel):
     model_config = ConfigDict(populate_by_name=True, serialize_by_alias=True)
 
     name: str = Field(alias="run")  # of its folder, at the server and at each site
-    id: str
+    id: str = Field(pattern="^[0-9a-f]{8}$")
     given: dict[str, Any]  # the settings by which sites read their data
     # Once the run is open:
     settings: dict[str, Any] = {}  # the same, with the defaults that suit the data

@@ -38,10 +38,6 @@ _LABELS = ("wrong_before", "wrong_after", "missing", "ambiguous", "filled_right"
 class _Sites(GridFederation):
     """The sites before and after training. These exchanges are not counted in result.json."""
 
-    def __init__(self, transport: Transport, quorum: float) -> None:
-        unknown = dict.fromkeys(transport.deployed, SiteStats(trainer=""))
-        super().__init__(transport, unknown, quorum)
-
     def raise_refusals(self) -> None:
         for _, _, site, reason in self.ledger.failures:
             if reason.startswith(REFUSED):
@@ -71,13 +67,14 @@ def open_deployed(
     transport.run = run.model_dump_json()
     assert run.model
     own = _own_scorer(placed, run.model, frozen, start.notes)
-    scorer = _DeployedScorer(_Sites(transport, quorum=0), config, len(run.model.classes), own)
+    sites = _Sites.before_stats(transport, names, 0, config.privacy)
+    scorer = _DeployedScorer(sites, config, len(run.model.classes), own)
     start.digests = data_digests(config.data.model_copy(update={"path": None, "edges": None}), {})
     job = Job(config, run.model, stats, scorer, start, out, watcher, started)
     with job.hold(resume):
         if earlier and not job.finished:
             transport.hosts(names, len(names), _GRACE_SECONDS)
-            (sites := _Sites(transport, quorum=0)).gather(join, None)
+            sites.gather(join, None)
             sites.raise_refusals()
         job.config = config.model_copy(update={"device": device})  # config.toml keeps "auto"
         yield job, transport
@@ -86,7 +83,8 @@ def open_deployed(
 def _open(
     transport: Transport, config: Config, run: RunSpec, frozen: Frozen | None, notes: list[str]
 ) -> tuple[Config, dict[str, Any]]:
-    transport.run, sites = run.model_dump_json(), _Sites(transport, quorum=1)
+    transport.run = run.model_dump_json()
+    sites = _Sites.before_stats(transport, transport.deployed, 1, config.privacy)
     schema, stats = (opening := Opening(config, lambda schema: sites, frozen, notes)).agree()
     for site, own in stats.items():
         known = own.trainer in TRAINERS.names() and not own.boundary

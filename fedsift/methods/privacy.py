@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Mapping
+from functools import cache
 
 import numpy as np
 import torch
@@ -32,17 +33,21 @@ def secret_noise(like: Tensor) -> Tensor:
     return noise.reshape(like.shape)
 
 
-def noise_multiplier(epsilon: float, delta: float, releases: int) -> float:
-    """Return σ over the sensitivity. T such releases are exactly one with σ / √T."""
+@cache
+def cost_of(epsilon: float, delta: float) -> float:
+    """Return the (sensitivity / σ)² of one Gaussian release with this guarantee.
+
+    The costs of several releases add up, exactly (Dong, Roth and Su, 2022).
+    """
     from dp_accounting import get_sigma_gaussian  # slow to import
 
-    return float(get_sigma_gaussian(epsilon, delta)) * math.sqrt(releases)
+    return float(get_sigma_gaussian(epsilon, delta)) ** -2
 
 
-def epsilon_spent(multiplier: float, delta: float, releases: int) -> float:
+def epsilon_of(cost: float, delta: float) -> float:
     from dp_accounting import get_epsilon_gaussian
 
-    return float(get_epsilon_gaussian(multiplier / math.sqrt(releases), delta)) if releases else 0.0
+    return float(get_epsilon_gaussian(cost**-0.5, delta)) if cost else 0.0
 
 
 def denoised_covariances(noisy: Tensor, deviation: float) -> Tensor:

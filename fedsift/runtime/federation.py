@@ -1,20 +1,22 @@
 """The federation over a Flower grid: from sites to nodes, and from replies to checked results."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import re
+import secrets
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Self
 
 from fedsift.config.registry import TRAINERS
-from fedsift.core.errors import StoreError
+from fedsift.config.schema import PrivacySettings
+from fedsift.core.errors import RunError, StoreError
 from fedsift.core.exact_sum import SCALE, ExactSum, largest_term
 from fedsift.core.federation import Cohorts, Federation, Names, Summed
 from fedsift.core.stats import SiteStats
 from fedsift.core.task import Check, InvalidResult, Q, R, Shapes, Task, Values, check_tensors
+from fedsift.runtime.masks import CHECK, PUBLIC_KEY, UNMASK, MaskSpec, Secrets, unmask
 from fedsift.runtime.records import Call, Reply, pack_request
 from fedsift.runtime.transport import Transport
-
-Take = Callable[[Reply], None]
 
 
 class Failure(NamedTuple):
@@ -36,17 +38,50 @@ class Ledger:
     failures: list[Failure] = field(default_factory=list)
 
 
+@dataclass
+class _Exchange:
+    """One call of a task, from choosing its sites to accepting their answers."""
+
+    task: Task[Any, Any]
+    shapes: Shapes
+    call: Call  # without its sites
+    size: int  # of its arrays, in bytes
+    hosts: dict[str, list[int]]
+    failures: dict[str, str]
+    values: dict[str, Values] = field(default_factory=dict)
+    saved: list[str] = field(default_factory=list)
+    fault: str = ""  # why it does not count, though enough sites answered
+
+
 class GridFederation(Federation):
+    """A simulation that keeps no transcript leaves the masks out, as they would only cancel."""
+
     def __init__(
-        self, transport: Transport, sites: Mapping[str, SiteStats], quorum: float = 0
+        self,
+        transport: Transport,
+        sites: Mapping[str, SiteStats],
+        quorum: float = 0,
+        privacy: PrivacySettings = PrivacySettings(),  # noqa: B008  (it is frozen)
     ) -> None:
         self.transport, self.sites, self.ledger = transport, sites, Ledger()
         self.absent: dict[str, str] = {}  # sites that a simulation keeps from the round, and why
         self.meanwhile: Callable[[], None] = lambda: None  # is called while the sites work
         self.checkpointed: dict[str, int] = {}  # `Ledger.versions` at the last checkpoint
         self.shortfall = ""  # why the last exchange did not count, if some sites did answer
-        self._quorum, self._round = quorum, 0
+        self._quorum, self._privacy, self._round = quorum, privacy, 0
+        self._one_by_one = bool(transport.deployed) or privacy.transcript
         self._classes = max(len(site.counts) for site in sites.values())
+        self._keys: Secrets = {}
+
+    @classmethod
+    def before_stats(
+        cls, transport: Transport, sites: Iterable[str], quorum: float, privacy: PrivacySettings
+    ) -> Self:
+        """Return one for a run that is not open yet. Sums are masked unless they are to be open."""
+        unknown = dict.fromkeys(sites, SiteStats(trainer=""))
+        masked = privacy.level != "open" and len(unknown) >= privacy.least_sites
+        level = {"level": "masked" if masked else "open"}
+        return cls(transport, unknown, quorum, privacy.model_copy(update=level))
 
     def start_round(self, number: int) -> None:
         self._round = number
@@ -61,85 +96,149 @@ class GridFederation(Federation):
     def sum(
         self, task: Task[Q, R], request: Q, sites: Names | None = None, cohorts: Cohorts = ()
     ) -> Summed[R] | None:
-        total = ExactSum()
-        cohorts = () if self.transport.deployed else cohorts
-        values = self._exchange(task, request, sites, lambda r: total.add(r.tensors), cohorts)
+        exchange, total = self._begin(task, request, sites), ExactSum()
+        if self._masks(task) and self._one_by_one:
+            self._add_masked(exchange, total)
+        else:
+            for reply in self._replies(exchange, None if self._one_by_one else cohorts):
+                total.add(reply.tensors)
+        values = self._end(exchange)
         return Summed.of(task, total.total(), values) if values else None
 
     def gather(self, task: Task[Q, R], request: Q, sites: Names | None = None) -> dict[str, R]:
-        tensors: dict[str, Any] = {}
+        if self._masks(task):
+            raise RunError(f"Under privacy.level=masked, {task.name!r} can only be summed.")
+        exchange, tensors = self._begin(task, request, sites), dict[str, Any]()
+        for reply in self._replies(exchange, None if task.arrays or self._one_by_one else ()):
+            tensors |= dict.fromkeys(reply.values, reply.tensors)
+        return {site: task.join(tensors[site], own) for site, own in self._end(exchange).items()}
 
-        def keep(reply: Reply) -> None:
-            tensors.update(dict.fromkeys(reply.values, reply.tensors))
+    def _masks(self, task: Task[Any, Any]) -> bool:
+        return self._privacy.level == "masked" and bool(task.arrays)
 
-        values = self._exchange(task, request, sites, keep, None if task.arrays else ())
-        return {site: task.join(tensors[site], own) for site, own in values.items()}
-
-    def _exchange(
-        self, task: Task[Q, R], request: Q, sites: Names | None, take: Take, cohorts: Cohorts | None
-    ) -> dict[str, Values]:
-        """Hand each valid reply to ``take``. Return the sites' values, if they are a quorum.
-
-        With ``cohorts`` None, each site gets a call of its own, so that no node sums its arrays.
-        """
-        sites, ledger = list(self.sites) if sites is None else sites, self.ledger
-        ledger.exchanges += 1
+    def _begin(self, task: Task[Q, R], request: Q, sites: Names | None) -> _Exchange:
+        sites = list(self.sites) if sites is None else sites
+        self.ledger.exchanges += 1
         least = max(1, math.ceil(self._quorum * len(sites) - 1e-9))
+        least = max(least, self._privacy.least_sites) if self._masks(task) else least
         hosts = self.transport.hosts(sites, min(least, len(sites)))
         hosts = {site: nodes for site, nodes in hosts.items() if site not in self.absent}
         failures = {s: self.absent.get(s, "it is not connected") for s in sites if s not in hosts}
+        fields, arrays, size = pack_request(request)
+        numbers = self.ledger.exchanges, largest_term(max(1, len(sites)))
+        call = Call(task.name, self._round, {}, *numbers, least=least, fields=fields, arrays=arrays)
+        return _Exchange(task, task.shapes(request, self._classes), call, size, hosts, failures)
 
-        (fields, arrays, size), shapes = pack_request(request), task.shapes(request, self._classes)
-        largest, stored, calls = largest_term(max(1, len(sites))), self.checkpointed, []
-        for node, served, together in self._balance(hosts, cohorts or ()):
+    def _replies(self, exchange: _Exchange, cohorts: Cohorts | None) -> Iterator[Reply]:
+        """Call the sites, and yield the valid replies.
+
+        With ``cohorts`` None, each site gets a call of its own, so that no node sums its arrays.
+        """
+        versions, stored, calls = self.ledger.versions, self.checkpointed, []
+        for node, served, together in self._balance(exchange.hosts, cohorts or ()):
             for group in [[site] for site in served] if cohorts is None else [served]:
-                states = {s: (ledger.versions.get(s, 0), stored.get(s, 0)) for s in group}
-                header = task.name, self._round, states, ledger.exchanges, largest, together
-                calls.append((node, Call(*header, fields=fields, arrays=arrays)))
-
-        values, saved = dict[str, Values](), list[str]()
+                states = {s: (versions.get(s, 0), stored.get(s, 0)) for s in group}
+                calls.append((node, replace(exchange.call, sites=states, cohorts=together)))
         for (_, call), reply in zip(calls, self.transport.call(calls, self.meanwhile), strict=True):
-            reply = self._checked(task, shapes, call, reply)
-            take(reply)
-            values |= reply.values
-            saved += reply.saved
-            missing = (site for site in call.sites if site not in reply.values)
-            failures |= {site: reply.failures.get(site, "it gave no answer") for site in missing}
+            reply = self._checked(exchange, call, reply)
+            exchange.values |= reply.values
+            exchange.saved += reply.saved
+            for site in call.sites.keys() - reply.values.keys():
+                exchange.failures[site] = reply.failures.get(site, "it gave no answer")
+            if reply.values:
+                yield reply
 
-        ledger.failures += [Failure(self._round, task.name, *f) for f in sorted(failures.items())]
-        ledger.bytes_down += len(hosts) * size
-        ledger.bytes_up += len(values) * 4 * sum(map(math.prod, shapes.values()))
-        self.shortfall = ""
-        if 0 < len(values) < least:
-            self.shortfall = (
-                f"Only {len(values)} of {len(values) + len(failures)} sites answered, and "
-                f"sites.quorum asks for {least}."
-            )
+    def _end(self, exchange: _Exchange) -> dict[str, Values]:
+        """Return the sites' values, if the exchange counts."""
+        ledger, values, least = self.ledger, exchange.values, exchange.call.least
+        failures = sorted(exchange.failures.items())
+        ledger.failures += [Failure(self._round, exchange.task.name, *f) for f in failures]
+        ledger.bytes_down += len(exchange.hosts) * exchange.size
+        each = 8 if self._masks(exchange.task) else 4
+        ledger.bytes_up += len(values) * each * sum(map(math.prod, exchange.shapes.values()))
+        self.shortfall = exchange.fault
+        asked = len(exchange.hosts.keys() | exchange.failures.keys())
+        if 0 < (able := len(values) or asked - len(failures)) < least:
+            key = "sites.quorum" if least < self._quorum * asked + 1 else "privacy.least-sites"
+            self.shortfall = f"Only {able} of {asked} sites answered, and {key} asks for {least}."
+        if self.shortfall:
             return {}
-        ledger.versions |= dict.fromkeys(saved, ledger.exchanges)
+        ledger.versions |= dict.fromkeys(exchange.saved, ledger.exchanges)
         return dict(sorted(values.items()))
 
-    def _checked(self, task: Task[Q, R], shapes: Shapes, call: Call, reply: Reply) -> Reply:
+    def _add_masked(self, exchange: _Exchange, total: ExactSum) -> None:
+        """Play both steps of `runtime.masks`. Only the total can be checked, and no site's part."""
+        hosts, call = exchange.hosts, exchange.call
+        new = self._secrets(exchange, Call(PUBLIC_KEY), hosts.keys() - self._keys.keys())
+        self._keys |= {site: own[site] for site, own in new.items()}
+        keys = {site: self._keys[site] for site in sorted(hosts) if site in self._keys}
+        exchange.hosts = {site: hosts[site] for site in keys}
+        if len(keys) < call.least:
+            return
+        asked = replace(call, run=self.transport.run).digest()
+        spec = MaskSpec(nonce=secrets.token_hex(16), question=asked, keys=keys, least=call.least)
+        exchange.call, shares = replace(call, masks=spec.model_dump_json()), dict[str, Secrets]()
+        for reply in self._replies(exchange, None):
+            total.add(reply.tensors)
+            shares |= dict.fromkeys(reply.values, reply.secrets)
+        if len(shares) < call.least:
+            return
+        second = Call(
+            UNMASK, self._round, masks=exchange.call.masks, fields={"answered": [*shares]}
+        )
+        revealed = self._secrets(exchange, second, () if spec.needs_all else shares)
+        try:
+            unmask(total.partial, spec, shares, revealed)
+            self._check_contents(exchange.task, total.partial, shares, SCALE)
+        except InvalidResult as error:
+            exchange.fault = f"The masked sum is invalid: {error}."
+            return
+        for site in shares:  # one that has died since it answered is in the total
+            exchange.failures.pop(site, None)
+
+    def _secrets(self, exchange: _Exchange, call: Call, sites: Iterable[str]) -> dict[str, Secrets]:
+        """Make one of the masks' own calls, and return the valid answers."""
+        sites, found = sorted(sites), {}
+        calls = [(exchange.hosts[site][0], replace(call, sites={site: ()})) for site in sites]
+        for site, reply in zip(sites, self.transport.call(calls), strict=True):
+            if _are_secrets(reply.secrets, exchange.hosts if call.masks else [site], call.task):
+                found[site] = reply.secrets
+            else:
+                exchange.failures[site] = reply.failures.get(site, "its keys are invalid")
+        return found
+
+    def _checked(self, exchange: _Exchange, call: Call, reply: Reply) -> Reply:
         """Return a node's reply if it is valid, and else one in which all its sites have failed."""
         if reply.disk_failed and not self.transport.deployed:  # the disk is the run's own
             raise StoreError(*reply.failures.values())
-        partial = len(call.sites) > 1
+        task, partial = exchange.task, len(call.sites) > 1 or bool(call.masks)
+        shapes = exchange.shapes | ({CHECK: [1]} if call.masks else {}) if reply.values else {}
         try:
             if not reply.values.keys() <= call.sites.keys():
                 raise InvalidResult("it answers for a site that it was not asked about")
-            check_tensors(reply.tensors, shapes if reply.values else {}, call.largest, partial)
+            check_tensors(reply.tensors, shapes, call.largest, partial)
             stats = [self.sites[site] for site in reply.values]
             values = {
                 site: task.checked_values(own, s.rows + s.held, self._classes)
                 for (site, own), s in zip(reply.values.items(), stats, strict=True)
             }
-            if task.marks(Check):
-                rows = sum(math.inf if TRAINERS[s.trainer].overweighs else s.rows for s in stats)
-                task.check_contents(reply.tensors, rows, SCALE if partial else 1)
+            if not call.masks:
+                self._check_contents(task, reply.tensors, values, SCALE if partial else 1)
+            shared = call.masks and values and call.least < len(exchange.hosts)
+            if shared and not _are_secrets(reply.secrets, exchange.hosts, call.task):
+                raise InvalidResult("it lacks the shares of its mask")
         except InvalidResult as error:
             return Reply(failures=dict.fromkeys(call.sites, f"its reply is invalid: {error}"))
-        tensors = {name: reply.tensors[name] for name in shapes if values}  # in the declared order
-        return Reply(tensors, values, reply.failures, reply.saved)
+        tensors = {name: reply.tensors[name] for name in shapes}  # in the declared order
+        return replace(reply, tensors=tensors, values=values)
+
+    def _check_contents(
+        self, task: Task[Any, Any], tensors: Any, sites: Iterable[str], unit: float
+    ) -> None:
+        if task.marks(Check):
+            stats = [self.sites[site] for site in sites]
+            heavy = any(s.trainer and TRAINERS[s.trainer].overweighs for s in stats)
+            task.check_contents(tensors, math.inf if heavy else sum(s.rows for s in stats), unit)
 
     def _balance(
         self, hosts: dict[str, list[int]], cohorts: Cohorts
@@ -160,3 +259,8 @@ class GridFederation(Federation):
             work[node] = work.get(node, 0) + size
         for node, own in served.items():
             yield node, [s for load in own for s in load], [load for load in own if len(load) > 1]
+
+
+def _are_secrets(found: Secrets, sites: Iterable[str], task: str) -> bool:
+    form = "0[23][0-9a-f]{64}" if task == PUBLIC_KEY else "[0-9a-f]{1,64}"
+    return found.keys() == set(sites) and all(re.fullmatch(form, s) for s in found.values())

@@ -63,7 +63,9 @@ class PrivateFederation(Federation):
         self._inner, self._config, self.sites = inner, config, inner.sites
         settings = config.privacy
         assert settings.epsilon
-        self._multiplier = privacy.noise_multiplier(settings.epsilon, settings.delta, config.rounds)
+        self._multiplier = math.sqrt(
+            config.rounds / privacy.cost_of(settings.epsilon, settings.delta)
+        )
 
     def sum(
         self, task: Task[Q, R], request: Q, sites: Names | None = None, cohorts: Cohorts = ()
@@ -96,5 +98,5 @@ class PrivateFederation(Federation):
     def guarantee(self) -> dict[str, float]:
         """Return what result.json says under ``privacy``."""
         delta = self._config.privacy.delta
-        spent = privacy.epsilon_spent(self._multiplier, delta, self._inner.ledger.releases)
+        spent = privacy.epsilon_of(self._inner.ledger.releases / self._multiplier**2, delta)
         return {"epsilon": spent, "delta": delta, "noise_multiplier": self._multiplier}

@@ -4,6 +4,7 @@ A SuperLink makes HTTP calls for every record and every array. With an array for
 `MetricRecord` beside the `ConfigRecord`, a deployed round took a quarter longer.
 """
 
+import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -33,6 +34,8 @@ class Call:
     exchange: int = 0
     largest: float = 0.0  # the bound on every number in a site's arrays
     cohorts: Sequence[Sequence[str]] = ()  # those of the sites that are served together
+    least: int = 1  # the sites whose answers a sum needs
+    masks: str = ""  # of a masked sum, its `MaskSpec` as JSON
     run: str = ""  # all that a node needs to set itself up, as JSON
     fields: Values = field(default_factory=dict)  # of the request, from `pack_request`
     arrays: ArrayRecord | None = None
@@ -47,7 +50,17 @@ class Call:
 
     def request(self) -> Any:
         """Return the request's fields, for `codec.parse`."""
-        return unpack(self.fields, _tensors(self.arrays)) if self.fields else None
+        return unpack(self.fields, self.tensors()) if self.fields else None
+
+    def tensors(self) -> Tensors:
+        return _tensors(self.arrays)
+
+    def digest(self) -> str:
+        """Hash what is asked, which is the same for every site."""
+        asked = json.dumps([self.task, self.round, self.run, self.fields], sort_keys=True)
+        digest = hashlib.sha256(asked.encode())
+        digest.update(self.arrays["all"].data if self.arrays else b"")
+        return digest.hexdigest()
 
 
 def pack_request(request: Any) -> tuple[Values, ArrayRecord | None, int]:
@@ -66,13 +79,14 @@ class Reply:
     failures: dict[str, str] = field(default_factory=dict)  # by site, the reason
     saved: list[str] = field(default_factory=list)  # the sites that stored a new state
     disk_failed: bool = False  # if so, that is the one failure, and no site has answered
+    secrets: dict[str, str] = field(default_factory=dict)  # by site: see `runtime.masks`
 
     def to_record(self) -> RecordDict:
         """Each field of the values is a list over the sites."""
         rows = list(self.values.values())
         columns = {name: [row[name] for row in rows] for name in (rows[0] if rows else ())}
         header = {"sites": [*self.values], "failures": self.failures, "saved": self.saved}
-        own = {"disk_failed": self.disk_failed, "fields": columns}
+        own = {"disk_failed": self.disk_failed, "secrets": self.secrets, "fields": columns}
         return _records({**header, **own}, _arrays(self.tensors))
 
     @classmethod
@@ -83,7 +97,8 @@ class Reply:
         failures = {site: one_line(str(reason)) for site, reason in header["failures"].items()}
         saved = [site for site in header["saved"] if site in values]
         tensors = _tensors(content.array_records.get("arrays"))
-        return cls(tensors, values, failures, saved, bool(header["disk_failed"]))
+        secrets = {site: str(secret) for site, secret in header["secrets"].items()}
+        return cls(tensors, values, failures, saved, bool(header["disk_failed"]), secrets)
 
 
 def one_line(text: str) -> str:

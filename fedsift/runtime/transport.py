@@ -27,6 +27,7 @@ class Transport:
         self.run = run  # see `Call.run`
         self.deployed = deployed
         self.timeout = timeout
+        self.listener: Callable[[Call, Reply], None] = lambda call, reply: None
         self._grid = grid
         self._hosted: dict[int, Collection[str]] = {}  # by node, the newest last
 
@@ -55,6 +56,7 @@ class Transport:
             reply = self._opened(replies.pop(message.metadata.message_id, None))
             if isinstance(reply, str):
                 reply = Reply(failures=dict.fromkeys(call.sites, reply))
+            self.listener(replace(call, run=self.run), reply)
             yield reply
 
     def _message(self, node: int, call: Call) -> Message:

@@ -39,10 +39,15 @@ def create_server_app(prepare: Prepare) -> ServerApp:
 
 
 def _run(job: Job, transport: Transport) -> None:
-    config, federation = job.config, GridFederation(transport, job.sites, job.config.sites.quorum)
+    config = job.config
+    federation = GridFederation(transport, job.sites, config.sites.quorum, config.privacy)
+    if config.privacy.transcript and not transport.deployed:  # where each site keeps its own
+        transport.listener = job.record
+        for message in job.opening:
+            job.record(*message)
     if not transport.hosts(job.sites, 1):  # the nodes start up here, and not in the first round
         raise RunError(f"No node connected within {transport.timeout:g} seconds.")
-    wrapped = PrivateFederation(federation, config) if config.privacy.epsilon else federation
+    wrapped = PrivateFederation(federation, config) if config.privacy.per_site else federation
     logs = job.out / "tensorboard" if config.tensorboard else None
     with repeatable(), open_board(logs) as board:
         strategy = strategy_for(config)(config, job.spec, wrapped)

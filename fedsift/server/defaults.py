@@ -13,7 +13,7 @@ from fedsift.core.stats import DatasetInfo
 from fedsift.models.backbones import BACKBONES, SHALLOW
 from fedsift.models.device import has_bfloat16
 from fedsift.models.network import Architecture, Network
-from fedsift.strategies.choice import strategy_for
+from fedsift.strategies.choice import sites_in_a_round, strategy_for, why_open
 
 MAX_COVARIANCE_VALUES = 2**25
 MAX_HELD_BYTES = 4 * 2**30  # of the sites' networks, where the server holds them all
@@ -35,6 +35,7 @@ def resolve_defaults(
     for name, site in sites.items():
         users.setdefault(site.trainer, []).append(name)
     _note_picks(config, users, notes)
+    config = parse(config.flat() | {"privacy.level": _level(config, info, notes)})
     config = parse(_settings(config, info, decided, list(users)))
     _check_model(config, info)
     strategy_for(config).check(config, info)
@@ -61,6 +62,22 @@ def architecture_for(config: Config, info: DatasetInfo) -> Architecture:
             f"GiB in all; the limit is {MAX_HELD_BYTES // 2**30} GiB. Lower sites.fraction."
         )
     return architecture
+
+
+def _level(config: Config, info: DatasetInfo, notes: list[str]) -> str:
+    privacy = config.privacy
+    if privacy.level == "open":
+        return "open"
+    if reason := why_open(config, info):
+        if privacy.level == "masked" or privacy.per_row or privacy.least_sites > 2:
+            raise InputError(f"The sums cannot be masked, as {reason}.")
+        notes.append(f"privacy.level=open, as {reason}. The server sees each site's sums.")
+        return "open"
+    if (sites := sites_in_a_round(config, info)) < privacy.least_sites:
+        raise InputError(
+            f"privacy.least-sites={privacy.least_sites}, but a round has {sites} sites."
+        )
+    return "masked"
 
 
 def _note_picks(config: Config, users: dict[str, list[str]], notes: list[str]) -> None:

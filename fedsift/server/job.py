@@ -1,16 +1,18 @@
 """What the server needs for a run, and the two outsiders that it talks to."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol, Self
 
+from fedsift.client import transcript
 from fedsift.config.schema import Config
 from fedsift.core.stats import SiteStats
 from fedsift.core.tensors import Tensors
 from fedsift.models.pretrained import starting_weights
 from fedsift.models.spec import ModelSpec
+from fedsift.runtime.records import Call, Reply
 from fedsift.store.claim import Start, claimed
 from fedsift.store.run_folder import RunFolder
 from fedsift.store.site_folder import SiteFolder
@@ -55,6 +57,7 @@ class Job:
     watcher: Watcher
     started: float  # by `time.monotonic`
     absentees: Callable[[int], dict[str, str]] = lambda round: {}  # a simulation's, and why
+    opening: Sequence[tuple[Call, Reply]] = ()  # a simulation's messages so far, for its transcript
 
     @contextmanager
     def hold(self, resume: bool) -> Iterator[Self]:
@@ -66,6 +69,11 @@ class Job:
             self.checkpoint = self.folder.read_checkpoint()
             self.watcher.run_started(self)
             yield self
+
+    def record(self, call: Call, reply: Reply) -> None:
+        """Add a message to a simulated site's transcript."""
+        for site in call.sites:
+            transcript.record(self.folder.site(site).path, call, reply)
 
     @property
     def rounds_done(self) -> int:

@@ -15,20 +15,21 @@ from pydantic import Field
 from fedsift.client.dataset import DataContext, LocalDataset
 from fedsift.client.trainers.choice import named_trainer, trainer_for
 from fedsift.config.schema import Config
-from fedsift.core.errors import InputError, Refusal, RunError
+from fedsift.core.errors import InputError, Refusal
 from fedsift.core.evidence import single_labels
 from fedsift.core.federation import Federation, LocalFederation
 from fedsift.core.stats import DatasetInfo, SiteStats
 from fedsift.core.task import Count, Q, R, Task, task
 from fedsift.data.arrays import FEATURELESS
 from fedsift.data.built_in import DATA_SETS
-from fedsift.data.columns.agreement import agree
-from fedsift.data.columns.summaries import Question, Sizes, Summary, common_shape
-from fedsift.data.columns.survey import summarise
-from fedsift.data.dataset import DataSchema
+from fedsift.data.columns.agreement import Choices, agree
+from fedsift.data.columns.summaries import Categories, Question, Sizes, Summary, common_shape
+from fedsift.data.columns.survey import common_categories, summarise
+from fedsift.data.dataset import DataSchema, Dataset
 from fedsift.data.encoders import ImageEncoder, MatrixEncoder, TableEncoder, row_shape
 from fedsift.data.labels import count_labels, find_classes, in_order
 from fedsift.data.layout import Header, common_layout
+from fedsift.data.tables import Indices, Table
 from fedsift.models.frozen import Frozen
 from fedsift.models.spec import ModelSpec
 from fedsift.server.defaults import architecture_for, resolve_defaults
@@ -81,14 +82,23 @@ class Survey:
     agreed: DataSchema
     question: Question
 
+    def cells_at(self, context: DataContext) -> tuple[Dataset, Table, Indices]:
+        """Return the site's rows, the cells of those that train, and their places."""
+        rows, cells, own = context.training_rows(self.agreed)
+        if not {*self.question.look, *self.question.measure} <= set(cells.columns):
+            raise Refusal("it is asked about a column that is no feature.")
+        return rows, cells.table.take(own), own
+
 
 @task
 def summary(context: DataContext, survey: Survey) -> Summary:
-    (rows, cells, own), question = context.training_rows(survey.agreed), survey.question
-    if not {*question.look, *question.measure} <= set(cells.columns):
-        raise Refusal("it is asked about a column that is no feature.")
-    labels = single_labels(rows.evidence[own])
-    return summarise(cells.table.take(own), labels, rows.classes, question)
+    rows, table, own = survey.cells_at(context)
+    return summarise(table, single_labels(rows.evidence[own]), rows.classes, survey.question)
+
+
+@task
+def categories(context: DataContext, survey: Survey) -> Categories:
+    return common_categories(survey.cells_at(context)[1], survey.question.look)
 
 
 @task
@@ -104,7 +114,7 @@ def site_stats(context: DataContext, schema: DataSchema) -> SiteStats:
     return site.stats(trainer_for(context.dataset.config, site))
 
 
-OPENING_TASKS = (header, columns, array_layout, summary, image_sizes, site_stats)
+OPENING_TASKS = (header, columns, array_layout, summary, categories, image_sizes, site_stats)
 
 
 def ask_all(federation: Federation, asked: Task[Q, R], request: Q) -> dict[str, R]:
@@ -113,6 +123,21 @@ def ask_all(federation: Federation, asked: Task[Q, R], request: Q) -> dict[str, 
     if len(results) < len(federation.sites):
         federation.fail("start")
     return {site: results[site] for site in federation.sites}
+
+
+@dataclass(frozen=True)
+class _Surveyed:
+    federation: Federation
+    schema: DataSchema
+
+    def summary(self, question: Question) -> Summary:
+        summed = self.federation.sum(summary, Survey(self.schema, question))
+        return (summed or self.federation.fail("start")).total
+
+    def categories(self, columns: list[str]) -> dict[str, list[str]]:
+        sites = ask_all(self.federation, categories, Survey(self.schema, Question(look=columns)))
+        found = [own.common for own in sites.values()]
+        return {name: sorted({v for own in found for v in own.get(name, ())}) for name in columns}
 
 
 @dataclass(frozen=True)
@@ -186,14 +211,9 @@ class Opening:
             self.notes.append(FEATURELESS)
             return TableEncoder(columns=[])
 
-        def ask(question: Question) -> list[Summary]:
-            summaries = ask_all(federation, summary, Survey(schema, question))
-            for site, own in summaries.items():
-                if [*own.looks] != question.look or [*own.measures] != [*question.measure]:
-                    raise RunError(f"{site} describes other columns than it was asked about.")
-            return list(summaries.values())
-
-        encoder = agree(ask, features, keep, frozen.width if frozen else None, self.notes)
+        all_words, least = self.config.data.words == "all", self.config.privacy.least_rows
+        choices = Choices(keep, frozen.width if frozen else None, all_words, least)
+        encoder = agree(_Surveyed(federation, schema), features, choices, self.notes)
         if frozen and not encoder.passes():
             raise InputError(
                 f"model.backbone={frozen.name} is for text, but no column holds free text."
@@ -203,7 +223,8 @@ class Opening:
     def _from_public_rows(self) -> tuple[DataSchema, SiteStats]:
         """Under differential privacy no site is asked. Public rows answer in their place."""
         whole = {"test_fraction": 0, "validation_fraction": 0, "limit": None, "decisions": None}
-        data = self.config.data.model_copy(update=whole | {"path": self.config.privacy.public})
+        public_rows = {"path": self.config.privacy.public, "words": "all"}  # the sites' may differ
+        data = self.config.data.model_copy(update=whole | public_rows)
         privacy = self.config.privacy.model_copy(update={"public": None})
         config = self.config.model_copy(update={"data": data, "privacy": privacy})
         dataset = LocalDataset(config, self.frozen, self.notes, site="public")

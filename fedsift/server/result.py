@@ -61,6 +61,7 @@ def conclude(
         **({"privacy": wrapped.guarantee()} if isinstance(wrapped, PrivateFederation) else {}),
         "notes": [*notes, *_failure_notes(ledger.failures)],
         "sites": [site | by_site.get(name, {}) for name, site in sites.items()],
+        "privacy_level": job.config.privacy.level,
     }
     job.folder.write_result(result, render_report(result, history))
 

@@ -11,7 +11,7 @@ from fedsift.client.dataset import DataContext
 from fedsift.config.schema import Config
 from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import NO_LABEL, is_informative
-from fedsift.core.federation import LocalFederation
+from fedsift.core.federation import Federation, LocalFederation
 from fedsift.core.seeds import generator
 from fedsift.core.stats import SiteStats
 from fedsift.data.dataset import DataSchema, Dataset
@@ -25,6 +25,7 @@ from fedsift.server.job import Job, Watcher
 from fedsift.server.opening import Opening
 from fedsift.sim.dataset import NoisyDataset
 from fedsift.sim.partitions import site_settings
+from fedsift.sim.recorded_opening import Messages, recorded
 from fedsift.sim.scoring import Scorer
 from fedsift.store.claim import Start
 
@@ -37,13 +38,15 @@ class Simulation:
     sites: dict[str, SiteData]  # those that hold rows
     scorer: Scorer  # alone in holding true labels
     notes: list[str]
+    opening: Messages  # under privacy.transcript
 
     def job(self, out: Path, watcher: Watcher, started: float) -> Job:
         """Hand the server all of it but the sites."""
         config, stats = self.config, self.stats
         start = Start(notes=self.notes, digests=data_digests(config.data, self.sites))
         away = partial(absentees, config, stats)
-        return Job(config, self.spec, stats, self.scorer, start, out, watcher, started, away)
+        known = config, self.spec, stats, self.scorer, start
+        return Job(*known, out, watcher, started, away, self.opening)
 
 
 def simulate(
@@ -53,20 +56,24 @@ def simulate(
     if config.data.is_deployed():
         raise InputError("These settings are a deployment's, whose data is at its sites.")
     config = config.model_copy(update={"device": choose_device(config.device)})
-    notes: list[str] = []
+    notes, messages = list[str](), Messages()
     dataset = NoisyDataset(config, Frozen.of(config, progress), notes, frames=frames)
 
-    def connect(schema: DataSchema) -> LocalFederation:
+    def connect(schema: DataSchema) -> Federation:
         names: Iterable[str] = ["all files"]
         if dataset.given(schema).schema.classes:
             names = dataset.sites if schema.encoder else dataset.site_rows
-        return LocalFederation({name: DataContext(dataset, name) for name in names})
+        contexts = {name: DataContext(dataset, name) for name in names}
+        if config.privacy.transcript and schema.classes:
+            return recorded(contexts, config, messages)
+        return LocalFederation(contexts)
 
     schema, stats = (opening := Opening(config, connect, dataset.frozen, notes)).agree()
     _check_labels(dataset.sites.values(), dataset.rows, notes)
     decided = dataset.rows.settings | site_settings(config, dataset.rows, [])
     dataset.config, spec, stats = opening.resolve(schema, stats, decided)
-    return Simulation(dataset.config, spec, stats, dataset.sites, dataset.scorer(spec), notes)
+    scorer = dataset.scorer(spec)
+    return Simulation(dataset.config, spec, stats, dataset.sites, scorer, notes, messages)
 
 
 def _check_labels(sites: Iterable[SiteData], dataset: Dataset, notes: list[str]) -> None:

@@ -15,6 +15,7 @@ from fedsift.config.parse import parse
 from fedsift.core.errors import StoreError
 from fedsift.data.site_data import SiteData
 from fedsift.models.spec import ModelSpec
+from fedsift.runtime.masks import serve_simulated
 from fedsift.runtime.records import Call
 from fedsift.store.files import write_durably
 from fedsift.store.run_folder import RunFolder
@@ -67,7 +68,9 @@ class Worker:
         self._folder = RunFolder(out, list(sites))
         config = parse(settings)
         node = Node(config, spec, sites, self._folder.site, *served(config))
-        self._app = create_client_app(lambda call, context: node.serve(call))
+        self._app = create_client_app(
+            lambda call, _: serve_simulated(config.seed, node.serve, call)
+        )
 
     def handle(self, message: Message) -> Message:
         address = message.metadata

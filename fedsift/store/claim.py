@@ -15,6 +15,7 @@ from pydantic import BaseModel, Field
 from fedsift.config.schema import Config
 from fedsift.config.sources import FORMAT, gather
 from fedsift.core.errors import InputError, StoreError, some
+from fedsift.store.added_keys import ADDED_KEYS
 from fedsift.store.files import folder_names, write_durably
 
 _STARTED = ("start.json", "sites")  # what a run leaves that is killed before its config.toml
@@ -84,7 +85,7 @@ def resumed(path: Path, given: dict[str, Any]) -> dict[str, Any]:
     """Return the settings of the run in a folder, if it has one, with the given ones on top."""
     if not read_start(path):
         return given
-    stored = gather(path / "config.toml")
+    stored = ADDED_KEYS | gather(path / "config.toml")
     chosen = {key: value for key, value in given.items() if value != "auto" or key in _MAY_CHANGE}
     # With another method or data set, the stored keys would be refused for a less clear reason.
     names = [key for key in chosen if key.endswith(".name")]
@@ -102,8 +103,11 @@ def claimed(path: Path, config: Config, start: Start, resume: bool) -> Iterator[
             path.mkdir(parents=True, exist_ok=True)
             lock.acquire(_LOCK_SECONDS * resume)
             if earlier := read_start(run_folder(path, resume)):
-                _refuse_changes(path, gather(path / "config.toml"), gather(settings))
-                _refuse_changed_data(earlier.digests, start.digests)
+                _refuse_changes(path, stored := gather(path / "config.toml"), gather(settings))
+                digests = [earlier.digests, start.digests]
+                if "data.words" not in stored:  # that release rounded the columns' scales otherwise
+                    digests = [_of_files(each) or each for each in digests]
+                _refuse_changed_data(*digests)
             else:
                 write_durably(path / "start.json", start.text())
                 write_durably(path / "config.toml", tomli_w.dumps({"format": FORMAT} | settings))
@@ -128,7 +132,14 @@ def join_run(path: Path, id: str, digests: dict[str, str]) -> None:
             _refuse_changed_data(earlier.digests, digests)
             return
         path.rename(path.with_name(f"{path.name}~{earlier.id}"))
+    if (early := path.with_name(f"{path.name}~{id}")).exists() and not path.exists():
+        early.rename(path)  # with its transcript so far
     write_durably(path / "start.json", Start(id=id, digests=digests).text())
+
+
+def joined_id(path: Path) -> str | None:
+    """Return the id of the run that holds a deployed site's folder."""
+    return _parsed_start(path).id if (path / "start.json").exists() else None
 
 
 def _parsed_start(path: Path) -> Start:
@@ -136,6 +147,10 @@ def _parsed_start(path: Path) -> Start:
         return Start.model_validate_json((path / "start.json").read_bytes())
     except (OSError, ValueError):
         raise InputError(f"{path / 'start.json'} is damaged, or of a later format.") from None
+
+
+def _of_files(digests: Mapping[str, str]) -> dict[str, str]:
+    return {name: digest for name, digest in digests.items() if Path(name).is_absolute()}
 
 
 def _refuse_changed_data(before: Mapping[str, str], now: Mapping[str, str]) -> None:
@@ -146,6 +161,7 @@ def _refuse_changed_data(before: Mapping[str, str], now: Mapping[str, str]) -> N
 
 
 def _refuse_changes(path: Path, stored: dict[str, Any], now: dict[str, Any]) -> None:
+    stored, now = (ADDED_KEYS | settings for settings in (stored, now))
     changes = [
         f"{key} was {stored.get(key, 'unset')} and is now {now.get(key, 'unset')}"
         for key in stored | now

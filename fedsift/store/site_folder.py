@@ -29,9 +29,12 @@ class SiteFolder:
     def audit_path(self) -> Path:
         return self.path / "audit.csv"
 
-    def write_verdicts(self, site: SiteData, classes: list[str], verdicts: Verdicts) -> None:
+    def write_verdicts(
+        self, site: SiteData, classes: list[str], verdicts: Verdicts, left: list[str]
+    ) -> None:
+        """``left`` are the paragraphs of `guarantee.what_left`."""
         write_audit(self.audit_path, site, classes, verdicts)
-        write_atomically(self.path / "audit.html", render_site_page(site, classes, verdicts))
+        write_atomically(self.path / "audit.html", render_site_page(site, classes, verdicts, left))
         if site.sheet:
             changed = np.isin(verdicts.action, ["relabel", "fill"])
             changed |= False if site.fixed is None else site.fixed

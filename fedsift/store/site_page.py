@@ -44,12 +44,17 @@ the next run as data.decisions.{% endif %}</p>
   {%- if text|length > 50 %}<span class="long">{{ text }}</span>
   {%- else %}{{ text }}{% endif %}</td>{% endfor %}</tr>
 {% endfor %}{% endcall %}</section>
+<section id="privacy"><h2>What left this site</h2>
+{% for paragraph in left %}<p>{{ paragraph }}</p>
+{% endfor %}</section>
 {% endblock %}"""
 
 
-def render_site_page(site: SiteData, classes: list[str], verdicts: Verdicts) -> str:
+def render_site_page(
+    site: SiteData, classes: list[str], verdicts: Verdicts, left: list[str]
+) -> str:
     shares = verdicts.joint / verdicts.joint.sum(1, keepdims=True).clip(min=1)
-    summary = {"totals": verdicts.totals(), "classes": classes, "shares": shares}
+    summary = {"totals": verdicts.totals(), "classes": classes, "shares": shares, "left": left}
     suspects = _suspects(site, classes, verdicts) | {"has_sheet": bool(site.sheet)}
     return render(_TEMPLATE, f"Label audit: {site.name}", **summary, **suspects)
 

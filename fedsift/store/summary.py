@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from fedsift.store.guarantee import in_a_line
+
 _SITE_COLUMNS = {
     "name": "site",
     "rows": "rows",
@@ -50,8 +52,8 @@ def headline(result: dict[str, Any]) -> list[list[str]]:
         f"{sum(site.get(action, 0) for site in sites):,} to {action}"
         for action in ("relabel", "review", "fill")
     ]
-    if privacy := result.get("privacy"):
-        lines.append(["Privacy", f"ε = {privacy['epsilon']:.3g} at δ = {privacy['delta']:g}"])
+    lines.append(["Privacy", in_a_line(result.get("privacy_level", "open"), result.get("privacy"))])
+    if "privacy" in result:
         actions = ["the totals stay at the sites"]
     auroc = result.get("audit", {}).get("auroc")
     lines.append(["Audit", ", ".join(actions) + ("" if auroc is None else f"; AUROC {auroc:.3f}")])

@@ -6,9 +6,11 @@ from fedsift.auditing.judge import JUDGE_TASKS
 from fedsift.auditing.verdicts import audit, audit_privately
 from fedsift.config.registry import STRATEGIES
 from fedsift.config.schema import Config
+from fedsift.core.stats import DatasetInfo
 from fedsift.core.strategy import Strategy
 from fedsift.core.task import Task
 from fedsift.strategies.aggregator import Aggregator, WithAggregator
+from fedsift.strategies.participants import able_among, sample
 from fedsift.strategies.private import PRIVATE
 
 
@@ -16,6 +18,21 @@ def strategy_for(config: Config) -> type[Strategy[Any]]:
     name = config.strategy.name
     named: type[Strategy[Any]] = PRIVATE[name] if config.privacy.epsilon else STRATEGIES[name]
     return WithAggregator if issubclass(named, Aggregator) else named
+
+
+def why_open(config: Config, info: DatasetInfo | None = None) -> str:
+    """Say why a run cannot be masked. Without ``info``, say it as far as the settings show."""
+    if reason := strategy_for(config).why_open(config, info):
+        return f"strategy.name={config.strategy.name} {reason}"
+    if config.sites.crossing == "honour":
+        return "sites.crossing=honour sends values for single nodes"
+    return "only one site trains in a round" if sites_in_a_round(config, info) == 1 else ""
+
+
+def sites_in_a_round(config: Config, info: DatasetInfo | None) -> int:
+    """Return 0 if it is not known yet."""
+    names = able_among(info.sites) if info else config.sites.names or ()
+    return len(sample(config, names, 0))
 
 
 def served(config: Config) -> tuple[list[Task[Any, Any]], type[Any]]:

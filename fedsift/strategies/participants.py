@@ -1,19 +1,23 @@
 """Which sites train in a round, and what metrics.jsonl says of them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fedsift.client.trainers.exchanges import trainers_of
+from fedsift.config.registry import TRAINERS
 from fedsift.config.schema import Config
 from fedsift.core.federation import Federation, Summed
 from fedsift.core.seeds import generator
+from fedsift.core.stats import SiteStats
 from fedsift.core.strategy import Metrics
 
 
 def able_sites(federation: Federation) -> list[str]:
+    return able_among(federation.sites)
+
+
+def able_among(sites: Mapping[str, SiteStats]) -> list[str]:
     """Return the sites that have something to learn from."""
-    trainers, sites = trainers_of(federation), federation.sites.items()
-    return sorted(name for name, s in sites if s.labelled or not trainers[s.trainer].needs_labels)
+    return sorted(n for n, s in sites.items() if s.labelled or not TRAINERS[s.trainer].needs_labels)
 
 
 def sample(config: Config, sites: Sequence[Any], round: int) -> list[Any]:

@@ -3,9 +3,11 @@ import pandas as pd
 import pytest
 
 from fedsift import InputError
-from fedsift.data.columns.agreement import agree
-from fedsift.data.columns.survey import summarise
+from fedsift.core.federation import add_up
+from fedsift.data.columns.agreement import Choices, agree
+from fedsift.data.columns.survey import common_categories, summarise
 from fedsift.data.reading import read_table
+from fedsift.server.opening import summary
 
 ROWS = 300
 CLASSES = ["cat", "dog", "eel"]
@@ -18,17 +20,26 @@ def table_of(columns):
     return read_table(["memory:t"], "data.path", [], [], {"memory:t": pd.DataFrame(columns)})
 
 
-def agreed(columns, sites=3, keep=()):
-    """Return the encoder, the notes, and everything that the sites sent."""
-    table, notes, sent = table_of(columns), [], []
+class Sites:
+    def __init__(self, table, count):
+        self.members, self.table = np.array_split(np.arange(len(table)), count), table
+        self.named, self.totals = [], []
 
-    def ask(question):
-        members = np.array_split(np.arange(len(table)), sites)
-        answers = [summarise(table.take(m), LABELS[m], CLASSES, question) for m in members]
-        sent.extend(answer.model_dump_json() for answer in answers)
-        return answers
+    def summary(self, question):
+        parts = (summarise(self.table.take(m), LABELS[m], CLASSES, question) for m in self.members)
+        self.totals.append(add_up(summary, dict(enumerate(parts))).total)
+        return self.totals[-1]
 
-    return agree(ask, table.columns, keep, None, notes), " ".join(notes), " ".join(sent)
+    def categories(self, columns):
+        named = [common_categories(self.table.take(m), columns).common for m in self.members]
+        self.named += named
+        return {name: sorted({v for own in named for v in own[name]}) for name in columns}
+
+
+def agreed(columns, sites=3, **choices):
+    """Return the encoder, the notes, and the sites with all that they sent."""
+    sites, notes = Sites(table := table_of(columns), sites), []
+    return agree(sites, table.columns, Choices(**choices), notes), " ".join(notes), sites
 
 
 @pytest.mark.parametrize("sites", [1, 3, 20])
@@ -54,10 +65,29 @@ def test_what_is_rare_at_a_site_is_not_sent():
     colour[200:205] = "green"
     income = np.where(np.arange(ROWS) == 7, 81234.5, np.nan)
     remark = [f"the patient named confidential{n} is well" for n in range(ROWS)]
-    encoder, _, sent = agreed({"colour": colour, "income": income, "remark": remark})
+    encoder, _, sites = agreed({"colour": colour, "income": income, "remark": remark})
     assert encoder.columns[0].values == ["blue", "green", "red"]
-    for secret in ("secret", "8123", "patient", "confidential"):
-        assert secret not in sent
+    assert "secret" not in str(sites.named)
+    assert sites.totals[1].number_sums()[0][:3] == (0, 0, 2**17 * 3 / 4)
+
+
+def test_a_word_counts_only_if_no_site_can_single_out_a_row_by_it():
+    remark = np.array([f"the patient number {n} is well" for n in range(ROWS)], object)
+    words = {"spread": [0, 100, 200], "local": [1, 2, 3], "lopsided": [4, 5, 104], "rare": [6, 7]}
+    for word, rows in words.items():
+        remark[rows] += f" {word}"
+    encoder = agreed({"remark": remark})[0]
+    counted = encoder.encode(table_of({"remark": [*words]})).any(1)
+    assert counted.tolist() == [True, True, False, False]
+    encoder = agreed({"remark": remark}, all_words=True)[0]
+    assert encoder.encode(table_of({"remark": [*words]})).any(1).all()
+
+
+@pytest.mark.parametrize("size", [1e-20, 1, 1e100])
+def test_numbers_of_any_size_are_summed_exactly(size):
+    values = size * np.random.default_rng(0).normal(-7, 1, ROWS)
+    (column,) = agreed({"x": values, "same": size / 3})[0].columns
+    assert (column.mean, column.scale) == pytest.approx((values.mean(), values.std()), 1e-12, 0)
 
 
 def test_sites_of_two_rows_still_get_a_scale():
@@ -114,7 +144,7 @@ def test_honest_columns_are_kept():
         "remark": [f"a {name} was seen on day {n}" for n, name in enumerate(NAMES)],
     }
     kinds = [column.kind for column in agreed(columns)[0].columns]
-    assert kinds == ["number"] * 4 + ["category"] * 3 + ["date", "words"]
+    assert kinds == ["number"] * 4 + ["category"] * 3 + ["date", "common words"]
 
 
 def test_classes_that_are_merely_far_apart_lose_no_column():

@@ -94,6 +94,8 @@ def test_each_site_gets_a_whole_folder_with_no_key_but_its_own(made):
             "data.label": "label",
             "data.drop": ["x1", "x2"],
             "privacy.least-rows": 3,
+            "privacy.least-sites": 2,
+            "privacy.level": "auto",
         }
         assert (folder / site.data).exists()
         assert (folder / "image/fedsift/cli.py").exists()

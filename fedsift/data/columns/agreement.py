@@ -1,22 +1,19 @@
 """The server's side: from the sites' summaries to one encoder."""
 
 import math
-from collections import Counter
-from collections.abc import Callable, Collection
-from typing import Any
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Any, Protocol
 
 import numpy as np
 
 from fedsift.core.errors import InputError, some
 from fedsift.data import encoders
+from fedsift.data.cells import Values
 from fedsift.data.columns import summaries
 from fedsift.data.columns.leakage import gives_label_away, is_counter, is_named_identifier
-from fedsift.data.columns.summaries import CellCounts, ColumnStats, Kind, Question, Summary
+from fedsift.data.columns.summaries import CellCounts, ColumnStats, Kind, NumberSums, Question
 from fedsift.data.layout import UNNAMED
-from fedsift.data.words import BUCKETS
-
-Ask = Callable[[Question], list[Summary]]
-"""One exchange with every site."""
 
 _IDENTIFIER = "identifiers"
 _LEAK = "they give the label away"
@@ -24,38 +21,74 @@ _BLANK = "empty, constant or nested"
 _RARE = f"no value has {summaries.COMMON_ROWS} rows at any site"
 _LOST_IMAGES = "they name images that are neither beside the table nor in the working directory"
 _WORD_VALUES = 2**26  # bounds rows × buckets
+_LEAST_BUCKETS, _MOST_BUCKETS = 32, 4096
 _SHOWN = 30
 
 
-def agree(
-    ask: Ask, columns: list[str], keep: Collection[str], embedded: int | None, notes: list[str]
-) -> encoders.TableEncoder:
-    """Return the encoder, after two exchanges. What is left out, and why, goes into ``notes``.
+class Sites(Protocol):
+    """Each method is one exchange with every site."""
 
-    ``keep`` are used even if they look like identifiers or leaks. ``embedded`` is the width of
-    a frozen text encoder.
-    """
-    first = ask(Question(look=columns))
-    by_site = {name: [summary.looks[name] for summary in first] for name in columns}
-    totals = {name: CellCounts.total(by_site[name]) for name in columns}
-    rows, labelled = sum(s.rows for s in first), sum(s.labelled for s in first)
-    reasons = {name: _unusable(name, totals[name], by_site[name], name in keep) for name in columns}
-    left = {name: reason for name, reason in reasons.items() if reason}
+    def summary(self, question: Question) -> summaries.Summary:
+        """Return the total."""
+
+    def categories(self, columns: list[str]) -> dict[str, list[str]]:
+        """Return those that are common at some site."""
+
+
+@dataclass(frozen=True)
+class Choices:
+    keep: Collection[str] = ()  # the columns to use even if they look like identifiers or leaks
+    embedded: int | None = None  # the width of a frozen text encoder
+    all_words: bool = False  # see ``data.words``
+    least_rows: int = 3  # of a bucket of words
+
+
+def agree(
+    sites: Sites, columns: list[str], choices: Choices, notes: list[str]
+) -> encoders.TableEncoder:
+    """Return the encoder. What is left out, and why, goes into ``notes``."""
+    first, keep = sites.summary(Question(look=columns)), choices.keep
+    totals = dict(zip(columns, map(CellCounts._make, first.cells.long().tolist()), strict=True))
+    rows, labelled = first.rows.long().tolist()
+    left = {n: reason for n in columns if (reason := _unusable(n, totals[n], n in keep))}
     kinds = {name: _kind(totals[name]) for name in columns if name not in left}
     day_first = [name for name in kinds if kinds[name] == "date" and totals[name].day_order > 0]
+    question = Question(measure=kinds, day_first=day_first, all_words=choices.all_words)
+    if categorical := question.of_kind("category"):
+        question.values = sites.categories(categorical)
+    if choices.embedded:  # no word need be counted
+        question.measure = {name: kind for name, kind in kinds.items() if kind != "text"}
 
-    second = ask(Question(measure=kinds, day_first=day_first))
-    stats = {name: [summary.measures[name] for summary in second] for name in kinds}
+    second = sites.summary(question)
+    stats = dict(zip(question.measure, map(ColumnStats._make, second.stats.tolist()), strict=True))
+    sums = dict(zip(question.of_kind("number", "date"), second.number_sums(), strict=True))
+    words = dict(zip(question.of_kind("text"), second.words.numpy(), strict=True))
+    counts = iter(second.values.long().tolist())
     fitted: dict[str, encoders.AnyColumn] = {}
     for name, kind in kinds.items():
-        column = _fit(name, totals[name], stats[name], rows, embedded)
-        if kind == "number" and name not in keep and is_counter(by_site[name], stats[name]):
+        column: encoders.AnyColumn | str
+        if kind == "category":
+            column = _categories(
+                name, {value: next(counts) for value in question.values[name]}, rows
+            )
+        elif kind == "text" and choices.embedded:
+            column = encoders.EmbeddedColumn(name=name, size=choices.embedded)
+        elif kind == "text":
+            column = _words(name, words[name], totals[name].filled, rows, choices)
+        else:
+            column = _numbers(name, totals[name], stats[name], sums[name], rows)
+        if (
+            kind == "number"
+            and name not in keep
+            and is_counter(totals[name], stats[name], sums[name])
+        ):
             left[name] = _IDENTIFIER
         elif isinstance(column, str):
             left[name] = column
         else:
             fitted[name] = column
-    leaks = [n for n in fitted if n not in keep and gives_label_away(stats[n], labelled)]
+    unsure = [name for name in fitted if name in stats and name not in keep]
+    leaks = [name for name in unsure if gives_label_away(stats[name], sums.get(name), labelled)]
     if 2 * len(leaks) <= len(fitted) or len(leaks) < min(3, len(fitted)):
         left |= dict.fromkeys(leaks, _LEAK)
     else:  # the classes are simply far apart
@@ -79,7 +112,7 @@ def _kind(total: CellCounts) -> Kind:
     return "text" if wordy or total.repeated < 0.3 * total.filled else "category"
 
 
-def _unusable(name: str, total: CellCounts, by_site: list[CellCounts], keep: bool) -> str | None:
+def _unusable(name: str, total: CellCounts, keep: bool) -> str | None:
     if not total.filled:
         return _BLANK
     if keep:
@@ -87,50 +120,57 @@ def _unusable(name: str, total: CellCounts, by_site: list[CellCounts], keep: boo
     if total.image_names:
         return _LOST_IMAGES
     short = _kind(total) == "text" and total.words < 2.5 * total.filled
-    return _IDENTIFIER if short or is_named_identifier(name, total, by_site) else None
+    return _IDENTIFIER if short or is_named_identifier(name, total) else None
 
 
-def _fit(
-    name: str, total: CellCounts, stats: list[ColumnStats], rows: int, embedded: int | None
+# Each of these returns how to encode a column, or why it cannot be.
+
+
+def _categories(name: str, counts: dict[str, int], rows: int) -> encoders.AnyColumn | str:
+    if not counts or [*counts.values()] == [rows]:
+        return _BLANK if counts else _RARE
+    common = sorted(counts, key=lambda value: (-counts[value], value))[: summaries.MAX_CATEGORIES]
+    return encoders.CategoryColumn(name=name, values=sorted(common))
+
+
+def _numbers(
+    name: str, total: CellCounts, stats: ColumnStats, sums: NumberSums, rows: int
 ) -> encoders.AnyColumn | str:
-    """Return how to encode a column, or why it cannot be."""
-    counts = sum((Counter(site.counts) for site in stats), Counter[str]())
-    if (kind := _kind(total)) == "text":
-        if embedded:
-            return encoders.EmbeddedColumn(name=name, size=embedded)
-        return encoders.WordsColumn(name=name, weights=_rarities(counts, total.filled, rows))
-    if kind == "category":
-        if not counts or (len(counts) == 1 and counts.total() == rows):
-            return _BLANK if counts else _RARE
-        common = sorted(counts, key=lambda value: (-counts[value], value))[
-            : summaries.MAX_CATEGORIES
-        ]
-        return encoders.CategoryColumn(name=name, values=sorted(common))
-    moments = summaries.MeanVariance.total([site.moments for site in stats])
-    if not 0 <= moments.variance < math.inf:
+    if stats.too_large:
         raise InputError(f"The numbers in {name!r} are too large to scale.")
-    incomplete = moments.count < rows
-    if not moments.variance and not incomplete:
+    (mean, variance), incomplete = sums.moments(stats), stats.exact + stats.rounded < rows
+    if not variance and not incomplete:
         return _BLANK
     # A long tail, as of incomes, would leave most rows with nearly the same score.
-    skewed = kind == "number" and moments.variance > moments.mean**2 and moments.variance > 100
-    if logarithmic := skewed and not any(site.negative for site in stats):
-        moments = summaries.MeanVariance.total([site.log_moments for site in stats])
-    scale = math.sqrt(moments.variance) or 1.0
-    score: Any = {"name": name, "mean": moments.mean, "scale": scale, "marks_missing": incomplete}
+    skewed = (kind := _kind(total)) == "number" and variance > mean**2 and variance > 100
+    if logarithmic := skewed and not stats.negative:
+        mean, variance = sums.moments(stats, logarithmic)
+    scale = math.sqrt(variance) or 1.0
+    score: Any = {"name": name, "mean": mean, "scale": scale, "marks_missing": incomplete}
     if kind == "number":
         return encoders.NumberColumn(**score, logarithmic=logarithmic)
-    periods = [365.2425, 7.0] + ([] if all(site.whole for site in stats) else [1.0])
+    periods = [365.2425, 7.0] + ([1.0] if stats.fractional else [])
     return encoders.DateColumn(**score, day_first=total.day_order > 0, periods=periods)
 
 
-def _rarities(counts: Counter[str], filled: int, rows: int) -> list[float]:
-    """Return each bucket's inverse document frequency, for as many as suit the rows."""
-    suited = max(32, min(2 * filled, _WORD_VALUES // rows, BUCKETS))
-    frequencies = np.array([counts[str(bucket)] for bucket in range(BUCKETS)])
-    folded = frequencies.reshape(-1, 2 ** int(math.log2(suited))).sum(0)
-    weights: list[float] = np.log1p(filled / (folded + summaries.COMMON_ROWS)).round(3).tolist()
-    return weights
+def _words(
+    name: str, totals: Values, filled: int, rows: int, choices: Choices
+) -> encoders.AnyColumn:
+    """Weigh each bucket by its inverse document frequency, and keep as many as suit the rows."""
+
+    def rarities(counts: Values) -> Any:
+        return np.log1p(filled / (counts + summaries.COMMON_ROWS)).round(3).tolist()
+
+    (counts, sites, with_one), most = totals, max(_LEAST_BUCKETS, _WORD_VALUES // rows)
+    # Of two sites, one could take its own rows from a bucket's sums, and be left with a single row.
+    common = np.flatnonzero((counts >= choices.least_rows) & ((sites > 2) | (with_one == 0)))
+    if len(common) and not choices.all_words:
+        kept = np.sort(common[(-counts[common]).argsort(kind="stable")[: min(most, _MOST_BUCKETS)]])
+        weights = rarities(counts[kept])
+        return encoders.CommonWordsColumn(name=name, weights=weights, buckets=kept.tolist())
+    suited = min(2 * filled, most, len(counts)) if choices.all_words else 0
+    width = 2 ** int(math.log2(max(_LEAST_BUCKETS, suited)))  # so few are shared by many rows
+    return encoders.WordsColumn(name=name, weights=rarities(counts.reshape(-1, width).sum(0)))
 
 
 def _left_out(left: dict[str, str], columns: list[str]) -> list[str]:

@@ -1,15 +1,18 @@
 """A site's side: summarise its own columns."""
 
 import re
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from fedsift.core.evidence import NO_LABEL, Labels
+from fedsift.core.wide_sum import DIGITS, to_digits
 from fedsift.data.cells import Values, categories, folded, is_nested
 from fedsift.data.columns import summaries
-from fedsift.data.columns.summaries import COMMON_ROWS, CellCounts, ColumnStats, LabelAssociation
+from fedsift.data.columns.summaries import COMMON_ROWS, CellCounts, ColumnStats, NumberSums, powers
 from fedsift.data.dates import day_order, days, is_order_open
 from fedsift.data.tables import Indices, Table
 from fedsift.data.words import count_words, hashed_words
@@ -19,20 +22,61 @@ _PLAIN_WORDS = {
     *("yes", "true", "false", "none", "other", "low", "medium", "high", "good", "bad", "normal"),
     *("positive", "negative", "neutral", "small", "large", "mild", "moderate", "severe"),
 }
-_MOST_CODES = 20  # distinct numbers that may still be codes, rather than quantities
 
 
 def summarise(
     table: Table, labels: Labels, classes: list[str], question: summaries.Question
 ) -> summaries.Summary:
     """Summarise one site's rows, given their single labels."""
-    counts = {name: _count_cells(table, name) for name in question.look}
-    stats = {
-        name: _measure(table, name, kind, name in question.day_first, labels, classes)
-        for name, kind in question.measure.items()
-    }
-    labelled = int((labels != NO_LABEL).sum())
-    return summaries.Summary(rows=len(table), labelled=labelled, looks=counts, measures=stats)
+    stats, sums, values, words = list[ColumnStats](), [], list[int](), []
+    labelled, sizes = labels != NO_LABEL, question.sizes
+    for name, kind in question.measure.items():
+        found = ColumnStats()
+        if kind == "text":
+            words.append(_count_words(table.cells(name), sizes.buckets, question.all_words))
+        elif kind == "category":
+            text = categories(table.cells(name))
+            values += _common(text).reindex(question.values[name], fill_value=0).tolist()
+            found = _by_value(pd.factorize(text[labelled])[0], labels[labelled])
+            found = _by_spelling(found, text[labelled], labels[labelled], classes)
+        else:
+            day_first = name in question.day_first
+            numbers = (
+                days(table.cells(name), day_first) if kind == "date" else table.numbers(name)[0]
+            )
+            found, wide = _measure(numbers, labels, len(classes))
+            sums.append(to_digits(wide))
+        stats.append(found)
+
+    def stacked(rows: list[Any], *shape: int) -> torch.Tensor:
+        return torch.from_numpy(np.array(rows, np.float32).reshape(len(rows), *shape))
+
+    return summaries.Summary(
+        rows=stacked([len(table), labelled.sum()]),
+        cells=stacked([_count_cells(table, n) for n in question.look], len(CellCounts._fields)),
+        stats=stacked(stats, len(ColumnStats._fields)),
+        sums=stacked(sums, len(NumberSums._fields), DIGITS),
+        values=stacked(values),
+        words=stacked(words, 3, sizes.buckets),
+    )
+
+
+def common_categories(table: Table, columns: list[str]) -> summaries.Categories:
+    """They are in the alphabet's order, which says nothing of their counts."""
+    return summaries.Categories(
+        {n: sorted(_common(categories(table.cells(n))).index) for n in columns}
+    )
+
+
+def _common(text: pd.Series) -> pd.Series:
+    counts = text[text != ""].value_counts().sort_index()
+    return counts[counts >= COMMON_ROWS].nlargest(summaries.MAX_CATEGORIES)
+
+
+def _count_words(cells: pd.Series, buckets: int, all_words: bool) -> list[Values]:
+    rows = hashed_words(cells, buckets).sum(0)
+    rows = rows * (rows >= COMMON_ROWS) if all_words else rows
+    return [rows, rows > 0, rows == 1]
 
 
 def _count_cells(table: Table, name: str) -> CellCounts:
@@ -52,6 +96,7 @@ def _count_cells(table: Table, name: str) -> CellCounts:
     else:
         counts = np.unique(values[np.isfinite(values)], return_counts=True)[1]
     return CellCounts(
+        varied=len(counts) > summaries.FEW_VALUES,
         filled=int(counts.sum()),
         distinct=len(counts),
         repeated=int(counts[counts > 1].sum()),
@@ -62,37 +107,22 @@ def _count_cells(table: Table, name: str) -> CellCounts:
     )
 
 
-def _measure(
-    table: Table,
-    name: str,
-    kind: summaries.Kind,
-    day_first: bool,
-    labels: Labels,
-    classes: list[str],
-) -> ColumnStats:
-    if kind == "text":
-        buckets = hashed_words(table.cells(name)).sum(0).astype(int).tolist()
-        return ColumnStats(counts={str(b): n for b, n in enumerate(buckets) if n >= COMMON_ROWS})
-    labelled = labels != NO_LABEL
-    if kind == "category":
-        text = categories(table.cells(name))
-        counts = text[text != ""].value_counts().sort_index()
-        association = _by_value(pd.factorize(text[labelled])[0], labels[labelled])
-        association = _by_spelling(association, text[labelled], labels[labelled], classes)
-        common = counts[counts >= COMMON_ROWS].nlargest(summaries.MAX_CATEGORIES)
-        return ColumnStats(counts=common.to_dict(), association=association)
-    values = days(table.cells(name), day_first) if kind == "date" else table.numbers(name)[0]
-    known = values[np.isfinite(values)]
+def _measure(values: Values, labels: Labels, classes: int) -> tuple[ColumnStats, NumberSums]:
+    known, labelled = values[np.isfinite(values)], labels != NO_LABEL
+    if (np.abs(known) > summaries.LARGEST_VALUE).any():
+        return ColumnStats(too_large=1), NumberSums._make([Fraction()] * len(NumberSums._fields))
     digits = np.log10(np.abs(known).clip(min=1)).astype(int) + 1
-    return ColumnStats(
-        moments=summaries.MeanVariance.of(known),
-        log_moments=summaries.MeanVariance.of(np.arcsinh(known)),
+    stats = _by_code(values[labelled], labels[labelled], classes)._replace(
         negative=bool((known < 0).any()),
-        whole=bool((known == known.round()).all()),
-        rising=bool((known[1:] > known[:-1]).all()),
-        long=bool((digits >= 7).all() and (digits == digits[:1]).all()),
-        association=_by_number(values[labelled], labels[labelled], len(classes)),
+        fractional=(known != known.round()).any(),
+        unordered=bool((known[1:] <= known[:-1]).any()),
+        uneven=(digits < 7).any() or (digits != digits[:1]).any(),
+        exact=len(known) * (len(known) >= COMMON_ROWS),
+        rounded=len(known) * (len(known) < COMMON_ROWS),
     )
+    both = labelled & np.isfinite(values)
+    rest = len(known) * (len(known) - 1) // 2, *_spread(values[both], labels[both])
+    return stats, NumberSums(*powers(known), *powers(np.arcsinh(known)), *map(Fraction, rest))
 
 
 def _mixed(groups: Indices, labels: Labels) -> float:
@@ -103,41 +133,40 @@ def _mixed(groups: Indices, labels: Labels) -> float:
     return float((counts * (sizes - counts) / (sizes - 1)).sum())
 
 
-def _by_value(groups: Indices, labels: Labels) -> LabelAssociation:
+def _by_value(groups: Indices, labels: Labels) -> ColumnStats:
     shared = np.bincount(groups)[groups] > 1
     if not shared.any():
-        return LabelAssociation()
+        return ColumnStats()
     groups, labels = groups[shared], labels[shared]
-    mixed = _mixed(groups, labels), _mixed(groups * 0, labels)
-    return LabelAssociation(grouped=len(groups), mixed=mixed)
+    return ColumnStats(len(groups), _mixed(groups, labels), _mixed(groups * 0, labels))
 
 
-def _by_number(values: Values, labels: Labels, classes: int) -> LabelAssociation:
+def _by_code(values: Values, labels: Labels, classes: int) -> ColumnStats:
     """Few distinct numbers are compared as codes. Of many, only their being there is."""
     groups, distinct = pd.factorize(values, use_na_sentinel=False)
-    known = np.isfinite(values)
-    few = len(distinct) <= max(_MOST_CODES, 3 * classes)
-    association = _by_value(groups if few else known.astype(np.int64), labels)
-    values, labels = values[known], labels[known]
+    few = len(distinct) <= max(summaries.FEW_VALUES, 3 * classes)
+    return _by_value(groups if few else np.isfinite(values).astype(np.int64), labels)
+
+
+def _spread(values: Values, labels: Labels) -> tuple[float, float]:
+    """Return the sum of squares within classes, and its value by chance."""
     counts = np.bincount(labels)
-    free = len(values) - np.count_nonzero(counts)
-    if free < COMMON_ROWS or np.abs(values).max() > 1e99:
-        return association
+    if (free := len(values) - np.count_nonzero(counts)) < COMMON_ROWS:
+        return 0, 0
     means = np.bincount(labels, values) / counts.clip(min=1)
-    within = float(np.square(values - means[labels]).sum())
-    return association.model_copy(update={"spread": (within, free * float(values.var(ddof=1)))})
+    return float(np.square(values - means[labels]).sum()), float(free * values.var(ddof=1))
 
 
 def _by_spelling(
-    association: LabelAssociation, text: pd.Series, labels: Labels, classes: list[str]
-) -> LabelAssociation:
+    stats: ColumnStats, text: pd.Series, labels: Labels, classes: list[str]
+) -> ColumnStats:
     places = {
         word: place
         for place, word in enumerate(map(folded, classes))
         if len(word) > 2 and not word.isdecimal() and word not in _PLAIN_WORDS
     }
     if not places or not len(text):
-        return association
+        return stats
     words = "|".join(map(re.escape, sorted(places, key=len, reverse=True)))
     pattern = re.compile(rf"(?<![^\W\d_])(?:{words})(?![^\W\d_])")
     codes, distinct = pd.factorize(text)
@@ -147,4 +176,4 @@ def _by_spelling(
     by_name, by_label = (np.bincount(part, minlength=len(classes)) for part in (spelled, labels))
     chance = len(labels) - float(by_name @ by_label) / max(1, len(labels))
     wrong = float((spelled != labels).sum())
-    return association.model_copy(update={"spelling": len(labels), "misspelled": (wrong, chance)})
+    return stats._replace(spelling=len(labels), misspelled=wrong, misspelled_by_chance=chance)

@@ -8,7 +8,7 @@
 """
 
 from dataclasses import dataclass, field, replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 from torch import Tensor
@@ -19,6 +19,7 @@ from fedsift.config.strategies import FedCorrSettings
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.federation import add_up
 from fedsift.core.seeds import generator
+from fedsift.core.stats import DatasetInfo
 from fedsift.core.strategy import Metrics
 from fedsift.core.task import Like, Number, Share, task
 from fedsift.core.tensors import Tensors
@@ -116,6 +117,10 @@ class FedCorr(FedAvg[FedCorrState]):
 
     settings: FedCorrSettings
     tasks, state_type = (train, train_in_turn, estimate_noise, relabel), FedCorrState
+
+    @classmethod
+    def why_open(cls, config: Any, info: DatasetInfo | None) -> str:
+        return "passes each site's network on to the next"
 
     def round(self, state: FedCorrState, number: int) -> tuple[FedCorrState, Metrics]:
         if number <= self._passes:

@@ -1,0 +1,9 @@
+"""The keys that an earlier release's config.toml lacks, each with the value that it ran with."""
+
+ADDED_KEYS: dict[str, object] = {
+    "data.words": "all",
+    "privacy.level": "open",
+    "privacy.least-sites": 2,
+    "privacy.unit": "site",
+    "privacy.transcript": False,
+}

@@ -1,0 +1,161 @@
+"""Masked deployments: their models, their transcripts, and what their sites insist on."""
+
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from flwr.app import Message
+from safetensors import safe_open
+
+from fedsift import InputError
+from fedsift.deploy.keys import ROSTER, write_rosters, write_site_keys
+from fedsift.runtime.records import Reply
+
+SHORT = {"data.label": "label", "rounds": 3, "model.hidden": 8, "strategy.name": "fedavg"}
+SHORT |= {"audit.judge": "model"}
+MASKED = SHORT | {"privacy.level": "masked"}
+
+
+def requiring(deployed, **required):
+    deployed.nodes[0] |= {f"require.privacy.{k.replace('_', '-')}": v for k, v in required.items()}
+    return deployed
+
+
+def messages(folder):
+    for path in sorted(Path(folder).glob("*.safetensors")):
+        with safe_open(path, "pt") as file:
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+            yield path.stem.partition("-")[2], json.loads(file.metadata()["message"]), tensors
+
+
+@pytest.mark.parametrize("strategy", ["fedavg", "sift", "fedcova", "rofl"])
+def test_masks_leave_the_model_as_it_is(run, flower_apps, clinics, strategy):
+    settings, files = MASKED | {"strategy.name": strategy}, {"data.path": list(clinics.values())}
+    results = [
+        (deployed := flower_apps(clinics)).run(settings),
+        run(files, settings),
+        run(files, settings, "privacy.transcript=true"),
+        *[run(files, settings, "privacy.level=open")] * (strategy != "fedcova"),
+    ]
+    assert len({result["model_sha256"] for result in results}) == 1
+    kinds = {t.dtype for _, reply in deployed.heard for t in reply.tensors.values()}
+    assert kinds == {torch.int64}
+
+
+def test_a_transcript_has_every_message_as_it_travelled(run, flower_apps, clinics):
+    deployed = requiring(flower_apps(clinics), transcript=True)
+    deployed.run(MASKED, "privacy.transcript=true")
+    heard = [pair for pair in deployed.heard if "north" in pair[0].sites]
+    folder = deployed.folder / "north/runs/main"
+    sent, received = (list(messages(folder / way)) for way in ("sent", "received"))
+    assert [task for task, _, _ in sent] == [call.task for call, _ in heard]
+    for (call, reply), (_, said, out), (_, asked, arrays) in zip(
+        heard, sent, received, strict=True
+    ):
+        assert (said["values"], said["secrets"]) == (reply.values, reply.secrets)
+        assert (asked["fields"], asked["masks"]) == (call.fields, call.masks)
+        torch.testing.assert_close((out, arrays), (reply.tensors, call.tensors()), rtol=0, atol=0)
+    assert "sent/ and received/" in (folder / "audit.html").read_text()
+
+    simulated = run({"data.path": list(clinics.values())}, MASKED, "privacy.transcript=true")
+    tasks = {task for task, _, _ in messages(Path(simulated["out"], "sites/north/sent"))}
+    assert tasks == {task for task, _, _ in sent} - {"header", "columns", "join", "score"}
+
+
+@pytest.mark.parametrize("step", ["train", "unmask"])
+def test_a_masked_round_survives_a_site_that_dies_in_it(flower_apps, clinics, metrics, step):
+    def outcome(level):
+        deployed = flower_apps(clinics)
+        deployed.meddle = lambda c, node: (
+            (node["site"], c.round, c.task) == ("west", 2, step) and "x"
+        )
+        return deployed.run(SHORT, {"privacy.level": level})
+
+    masked = outcome("masked")
+    assert [line["sites"] for line in metrics(masked)] == [3, 2 if step == "train" else 3, 3]
+    assert masked["model_sha256"] == outcome("open")["model_sha256"]
+
+
+@pytest.mark.parametrize("strategy", ["krum", "median", "fedcorr", "fednoro", "fedned"])
+def test_a_method_that_needs_each_network_is_open_with_a_note(audit, clinics, strategy):
+    settings = *clinics.values(), f"strategy.name={strategy}", "model.hidden=8"
+    result = audit(*settings, label="label")
+    assert result["privacy_level"] == "open"
+    assert f"privacy.level=open, as strategy.name={strategy}" in " ".join(result["notes"])
+    assert "without masks" in Path(result["out"], "sites/west/audit.html").read_text()
+    with pytest.raises(InputError, match="cannot be masked, as strategy"):
+        audit(*settings, "privacy.level=masked", label="label")
+
+
+@pytest.mark.parametrize(
+    ("required", "settings", "refusal"),
+    [
+        ({"level": "auto"}, "privacy.level=open", "only with privacy.level=masked"),
+        ({"level": "auto"}, "privacy.level=auto strategy.name=median", None),
+        ({"level": "masked"}, "privacy.level=auto strategy.name=median", "compares the sites"),
+        ({"level": "masked"}, "privacy.level=auto", None),
+        ({"level": "open"}, "privacy.level=masked", None),
+        ({"least_sites": 3}, "privacy.level=masked", "privacy.least-sites=3 or more"),
+        ({"least_sites": 3}, "privacy.level=open privacy.least-sites=3", "needs masked sums"),
+        ({"least_sites": 2}, "privacy.level=masked privacy.least-sites=3", None),
+        ({"total_epsilon": 9}, "privacy.level=masked", "needs privacy.epsilon"),
+    ],
+)
+def test_a_site_refuses_a_run_that_breaks_its_rules(
+    flower_apps, clinics, required, settings, refusal
+):
+    deployed = requiring(flower_apps(clinics), **required)
+    if refusal:
+        with pytest.raises(InputError, match=f"north refuses: .*{refusal}"):
+            deployed.run(SHORT, *settings.split())
+        assert not [reply for _, reply in deployed.heard if reply.values.get("north")]
+    else:
+        assert deployed.run(SHORT, *settings.split())["rounds"] == 3
+
+
+@pytest.mark.parametrize("task", ["summary", "train"])
+def test_a_site_sends_no_sums_without_masks_and_uses_none_twice(flower_apps, clinics, task):
+    (deployed := flower_apps(clinics)).run(MASKED)
+    call = next(c for c, _ in deployed.heard if c.task == task and "north" in c.sites)
+    deployed.restart_nodes()
+    for asked, cause in [(replace(call, masks=""), "only masked"), (call, "masks before")]:
+        answer = deployed.send(deployed.nodes[0], Message(asked.to_record(), 2, "query"))()
+        reply = Reply.from_record(answer.content)
+        assert (reply.tensors, cause in reply.failures["north"]) == ({}, True)
+
+
+def test_a_site_checks_the_others_keys_against_its_roster(flower_apps, clinics):
+    deployed = flower_apps(clinics)
+    keys = {name: deployed.folder / name / "keys" for name in clinics}
+    for name, own in keys.items():
+        write_site_keys(own, b"", name, deployed.folder / f"sites/{name}.pub")
+    with pytest.raises(InputError, match="north refuses: masked sums need its keys/roster"):
+        deployed.run(MASKED)
+
+    write_rosters(deployed.folder, keys.values())
+    roster = (keys["north"] / ROSTER).read_bytes()
+    (keys["west"] / "node.key").rename(real := deployed.folder / "real.key")
+    write_site_keys(
+        keys["west"], b"", "west", deployed.folder / "sites/west.pub"
+    )  # the server's own
+    with pytest.raises(InputError, match="north refuses: the key given for west"):
+        deployed.run(MASKED)
+
+    real.replace(keys["west"] / "node.key")
+    deployed.run(MASKED)
+    assert roster.count(b"\n") == 3
+    assert "no roster" not in (deployed.folder / "north/runs/main/audit.html").read_text()
+    (keyless := flower_apps(clinics)).run(MASKED)
+    assert "no roster" in (keyless.folder / "north/runs/main/audit.html").read_text()
+
+
+def test_a_sites_total_epsilon_holds_across_runs_and_restarts(flower_apps, clinics):
+    deployed = requiring(flower_apps(clinics), total_epsilon=3)
+    private = MASKED | {"privacy.epsilon": 2, "privacy.public": clinics["north"]}
+    for name in ("main", "second"):  # as Gaussian mechanisms, they come to 2.95
+        deployed.out = deployed.folder / "server" / name
+        deployed.run(private, {"out": str(deployed.out)})
+    with pytest.raises(InputError, match=r"north refuses: .* to 3\.72, past its privacy\.total"):
+        deployed.run(private, {"out": str(deployed.folder / "server/third")})
