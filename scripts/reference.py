@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from fedsift.auditing.judge import JUDGE_TASKS
+from fedsift.auditing.judge_tasks import JUDGE_TASKS
 from fedsift.auditing.verdicts import audit, audit_privately
 from fedsift.config.parse import fields
 from fedsift.config.registry import STRATEGIES, TRAINERS

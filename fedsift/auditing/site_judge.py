@@ -1,6 +1,5 @@
 """The kernel judge as it is sent to the sites, and what each computes with it."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -12,56 +11,39 @@ from torch import Tensor
 from fedsift.client.context import AuditContext
 from fedsift.core.evidence import NO_LABEL, Labels, class_counts
 from fedsift.core.seeds import generator
+from fedsift.core.site import Site
 from fedsift.data.site_data import Features
 from fedsift.data.tables import Indices
+from fedsift.methods import calibration, hiding
 from fedsift.methods.audit import narrowed
-from fedsift.methods.calibration import as_scores
-from fedsift.methods.expansion import Expansion, texture
-from fedsift.methods.leave_one_out import Spectrum
+from fedsift.methods.expansion import FEW_COLUMNS, Expansion, texture
+from fedsift.methods.leave_one_out import blend, left_out, products, solve
 from fedsift.methods.mistakes import NoiseParameters, fit_site
 from fedsift.methods.neighbours import Array
 from fedsift.methods.pta import Diffusion
 
+# In a site's state:
+FITTED = "judge.fitted"  # n × C, the judge's output for each row, without that row's label
+LEVERAGES = "judge.leverages"  # n, in the shared regression
+TARGETS = "judge.targets"  # n × C, those last sent, less the shares of the labels
+OWN_PART = "judge.own"  # n × C, what leaving each row out changes in the site's own regression
+PARTS = "judge.parts"  # 2 × n × C, the outputs of the shared and of the averaged regression
+WORKING = (LEVERAGES, TARGETS, OWN_PART, PARTS)
+
+MOST_COLUMNS = 8192
+_MOST_WAVES = 1536  # half as many for rows of more than `FEW_COLUMNS`
+_OWN_PENALTY = 1.2  # small, as averaging takes out what scatters
+_OWN_ROWS = 8192  # on which a site's own regression is fitted
 _SITE_ROWS = 5000  # on which a site's own noise is fitted
 _BLOCK_ROWS = 2048
 
 
 @dataclass(frozen=True)
 class Judge:
-    """It is filled in as `JudgeFitter` goes. D is the width of its features Φ."""
+    """What turns a site's fitted values into probabilities."""
 
-    seed: int
-    all_rows: bool  # or only those that train, so that training owes nothing to the test rows
-    inputs: int  # the width of a row, as `as_vectors` gives it
-    rows: int = 0
-    labelled: int = 0
-    mean: Array | None = None  # of each input
-    variances: Array | None = None
-    weights: dict[str, float] = field(default_factory=dict)  # by site, of its rows in the sums
-    spectra: dict[str, Spectrum] = field(default_factory=dict)  # by kernel, its regression
-    penalties: dict[str, list[float]] = field(default_factory=dict)  # by kernel, those averaged
-    noise: list[NoiseParameters] = field(default_factory=list)
-    noise_shares: list[float] = field(default_factory=list)  # their weights in a verdict
-    moved: list[str] = field(default_factory=list)  # the sites whose targets have been refined
-
-    @cached_property
-    def expansion(self) -> Expansion:
-        assert self.mean is not None
-        assert self.variances is not None
-        return Expansion(self.mean, self.variances, self.rows, generator(self.seed, "expansion"))
-
-    @property
-    def width(self) -> int:
-        return sum(self.expansion.widths)
-
-    @property
-    def kernels(self) -> int:
-        return len(self.spectra)
-
-    @cached_property
-    def label_shares(self) -> Array:
-        counts = next(iter(self.spectra.values())).counts
-        return np.asarray(counts / counts.sum())
+    label_shares: Array
+    noise: list[NoiseParameters] = field(default_factory=list)  # if none, each site fits its own
 
     def known_classes(self) -> Tensor:
         """Mark the classes that some site has sent sums for."""
@@ -71,82 +53,216 @@ class Judge:
         """Return the probable shares of the true classes, over all sites."""
         return torch.from_numpy(np.mean([noise.mix for noise in self.noise], axis=0))
 
+    def judged_labels(self, site: Site) -> Labels:
+        """Return the labels by which the site's noise is estimated, rare ones too."""
+        return np.where(self.label_shares[site.given] > 0, site.given.numpy(), NO_LABEL)
 
-class SiteJudge:
-    def __init__(self, judge: Judge, context: AuditContext) -> None:
-        self._judge, self._all_rows = judge, context.site
-        self.site = context.site if judge.all_rows else context.training.site
-        self.least_rows = context.training.config.privacy.least_rows
-        self.labels: Labels = self.site.given.numpy()
-        self.weight = float(judge.weights.get(self.site.name, 0))  # 0 if it is not in the sums
-
-    def probabilities(self) -> tuple[Tensor, Tensor]:
+    def probabilities(self, site: Site, fitted: Array) -> tuple[Tensor, Tensor]:
         """Return each row's n × C class probabilities: given its evidence, and without it."""
-        evidence, labels = torch.tensor(self.site.evidence), self.judged_labels()
-        scores = as_scores(self.fitted(np.arange(len(evidence)))).astype(np.float64)
-        sample = self.sample(labels, _SITE_ROWS)
+        evidence, labels = torch.tensor(site.evidence), self.judged_labels(site)
+        scores = calibration.as_scores(fitted).astype(np.float64)
+        rows = sample(site, labels, _SITE_ROWS)
         allowed, single = (each.numpy() for each in narrowed(torch.from_numpy(scores), evidence))
-        both = np.zeros((2, *scores.shape))
-        for shared, share in zip(self._judge.noise, self._judge.noise_shares, strict=True):
-            noise = fit_site(shared, scores[sample], labels[sample])
+        both, known = np.zeros((2, *scores.shape)), (scores[rows], labels[rows])
+        models = self.noise or calibration.fit(
+            self.label_shares, lambda grid: calibration.e_step(grid, *known)
+        )
+        sharpnesses = [model.sharpness for model in models]
+        for sharpness, shared in dict(zip(sharpnesses, models, strict=True)).items():
+            noise, share = fit_site(shared, *known), sharpnesses.count(sharpness) / len(models)
             both[0] += share * noise.posterior(allowed, single)
             both[1] += share * noise.posterior(scores, np.full_like(single, NO_LABEL))
         return torch.from_numpy(both[0]), torch.from_numpy(both[1])
 
-    def fitted(self, rows: Indices) -> Array:
-        """Return the regressions' mean output for each of these rows, with that row left out."""
-        judge, blocks = self._judge, []
-        for features, targets in self.blocks(rows):
-            fits = [
-                spectrum.left_out(features, targets, self.weight, judge.penalties[kernel])
-                for kernel, spectrum in judge.spectra.items()
-            ]
-            blocks.append(np.vstack(fits).mean(0))
-        return np.vstack(blocks)
 
-    def regression_labels(self) -> Labels:
-        """Return the labels that enter the sums: none of a class that is too rare here."""
+@dataclass(frozen=True)
+class FeatureSpec:
+    """Which rows the regressions take, and their two sets of features."""
 
-        def without_rare() -> Labels:
-            common = class_counts(self.site.evidence) >= self.least_rows
-            return np.where(common[self.labels], self.labels, NO_LABEL)
+    seed: int
+    all_rows: bool  # or only those that train, so that training owes nothing to the test rows
+    inputs: int  # the width of a row, as `as_vectors` gives it
+    # Once the sites have described their inputs:
+    mean: Array = field(default_factory=lambda: np.zeros(0))
+    variances: Array = field(default_factory=lambda: np.zeros(0))
+    value: float = 1  # the usual size of one that is not zero
+    label_shares: Array = field(default_factory=lambda: np.zeros(0))
+    hidden: float = 0  # the rows that hide each other
+    largest: str = ""  # the site that has most of the labels, if one does
+    narrow_size: tuple[int, int] = (0, 0)  # the shared regression's columns and waves
+    wide_size: tuple[int, int] = (0, 0)  # the averaged one's
 
-        return self.site.cached("regression labels", without_rare)
+    @cached_property
+    def narrow(self) -> Expansion:
+        return self.expansion(*self.narrow_size, "narrow")
 
-    def judged_labels(self) -> Labels:
-        """Return the labels by which the site's noise is estimated, rare ones too."""
-        return np.where(self._judge.label_shares[self.labels] > 0, self.labels, NO_LABEL)
+    @cached_property
+    def wide(self) -> Expansion:
+        return self.expansion(*self.wide_size, "wide")
 
-    def quota(self, total: int) -> int:
-        """Return the site's part of a sample of so many labelled rows, over all sites."""
-        return math.ceil(total / self._judge.labelled * int((self.labels != NO_LABEL).sum()))
+    @property
+    def most_waves(self) -> int:
+        return _MOST_WAVES // (1 if self.inputs <= FEW_COLUMNS else 2)
 
-    def sample(self, labels: Labels, most: int | None = None) -> Indices:
-        rng = generator(self.site.seed, "judged", self.site.name)
-        return np.sort(rng.permutation(np.flatnonzero(labels != NO_LABEL))[:most])
+    @property
+    def triangle(self) -> int:
+        return self.narrow.width * (self.narrow.width + 1) // 2
 
-    def blocks(self, rows: Indices, targets: Array | None = None) -> Iterator[tuple[Array, Array]]:
-        """Yield Φ and ``targets``, by default the regression's: zeros for a row without a label."""
-        if targets is None:
-            classes = np.arange(self.site.evidence.shape[1])
-            targets = (self.regression_labels()[:, None] == classes).astype(np.float32)
-            if self.site.name in self._judge.moved:
-                targets += self.site.state["judge.moves"].numpy()
-        for block in np.array_split(rows, len(rows) // _BLOCK_ROWS + 1):
-            yield self._judge.expansion(self.inputs()[block]), targets[block]
+    def expansion(self, columns: int, waves: int, purpose: str) -> Expansion:
+        return Expansion(self.mean, self.variances, columns, waves, generator(self.seed, purpose))
 
+    @property
+    def jitter(self) -> np.float32:
+        return np.float32(hiding.jitter(self.narrow.width, self.inputs, self.hidden))
+
+
+@dataclass(frozen=True)
+class Weights:
+    shared: Array  # D × C
+    averaged: Array  # W × C
+
+
+@dataclass(frozen=True)
+class Refit:
+    features: FeatureSpec
+    judge: Judge
+    blend: Array  # the weights of the two regressions
+    weights: Weights | None = None  # None if no site has refitted yet
+
+
+class SiteJudge:
+    """Arrays by row cover all of a site's rows, also those that take no part in the sums."""
+
+    def __init__(self, spec: FeatureSpec, context: AuditContext) -> None:
+        self.spec, self._all_rows = spec, context.site
+        self.site = context.site if spec.all_rows else context.training.site
+        self.least_rows = context.training.config.privacy.least_rows
+
+    @cached_property
     def inputs(self) -> Array:
-        """Return the rows as the judge sees them. A node is blended with its neighbours here."""
+        """The rows as the judge sees them. A node is blended with its neighbours here."""
         site = self._all_rows
 
         def make() -> Array:
             rows = as_vectors(site.features, site.seed)
             if not site.graph:
                 return rows
-            blend = Diffusion(site.graph.inner).matrix.astype(np.float32)
-            return np.asarray(blend @ (blend @ rows))
+            blended = Diffusion(site.graph.inner).matrix.astype(np.float32)
+            return np.asarray(blended @ (blended @ rows))
 
-        return site.cached("judge's inputs", make)[: len(self.labels)]
+        return site.cached("judge's inputs", make)
+
+    @cached_property
+    def rows(self) -> Indices:
+        """Those that enter the sums: none of a class that is too rare here."""
+        labels, common = (
+            self.site.given.numpy(),
+            class_counts(self.site.evidence) >= self.least_rows,
+        )
+        return np.flatnonzero(common[labels] & (labels != NO_LABEL))
+
+    def stored(self, name: str) -> Array:
+        return self.site.state[name].numpy()
+
+    def store(self, name: str, array: Array) -> None:
+        self.site.store({name: torch.from_numpy(np.ascontiguousarray(array, np.float32))})
+
+    def given_targets(self) -> Array:
+        return np.asarray(self._all_rows.evidence - self.spec.label_shares, np.float32)
+
+    def blocks(
+        self, expansion: Expansion, rows: Indices | None = None
+    ) -> Iterator[tuple[Array, Indices]]:
+        """Yield Φ for some rows at a time, and their places."""
+        rows = np.arange(len(self.inputs)) if rows is None else rows
+        for block in np.array_split(rows, len(rows) // _BLOCK_ROWS + 1):
+            yield expansion(self.inputs[block]), block
+
+    def rng(self, purpose: str) -> np.random.Generator:
+        """Nobody else can repeat its draws, and the same rows always do."""
+        own = self.inputs[self.rows], self.site.given.numpy()
+        return hiding.private_generator(f"{self.spec.seed} {self.site.name} {purpose}", *own)
+
+    def gram(self) -> Array:
+        spec, rng = self.spec, self.rng("gram")
+        sizes = spec.jitter * spec.narrow.sizes(spec.value)
+        gram = np.zeros((len(sizes), len(sizes)))
+        for features, _ in self.blocks(spec.narrow, self.rows):
+            features += sizes * rng.standard_normal(features.shape, np.float32)
+            gram += features.T @ features
+        return gram
+
+    def moments(self, targets: Array, purpose: str) -> tuple[Array, Array]:
+        """Return Σ φyᵀ of the shared regression, and the weights of the site's own."""
+        spec, moments = self.spec, np.zeros((self.spec.narrow.width, targets.shape[1]))
+        targets = targets + spec.jitter * self.rng(purpose).standard_normal(
+            targets.shape, np.float32
+        )
+        for features, block in self.blocks(spec.narrow, self.rows):
+            moments += features.T @ targets[block]
+        weights, own_part = self._own_regression(spec.wide, targets, _OWN_PENALTY)
+        self.store(TARGETS, targets)
+        self.store(OWN_PART, own_part)
+        return moments, weights
+
+    def parts(self, weights: Weights) -> Array:
+        """Return the 2 × n × C outputs of the two regressions, each without the row itself."""
+        shared = self.outputs(self.spec.narrow, weights.shared)
+        shared = left_out(shared, self.stored(TARGETS), self.stored(LEVERAGES))
+        averaged = self.outputs(self.spec.wide, weights.averaged) + self.stored(OWN_PART)
+        return np.stack([shared, averaged])
+
+    def blended(self, parts: Array, weights: Array) -> Array:
+        """Return the judge's n × C fitted values.
+
+        Little can be sent where one site has most of the rows, so that site also fits its own.
+        """
+        fitted = np.tensordot(weights, parts, 1)
+        if self.site.name == self.spec.largest:
+            fitted = self.with_own(fitted, self.stored(TARGETS))
+        return np.asarray(fitted + self.spec.label_shares, np.float32)
+
+    def with_own(self, fitted: Array, targets: Array) -> Array:
+        """Blend in the site's own regressions, which nothing need keep narrow."""
+        spec, rows, found = self.spec, self.rows, [fitted]
+        for waves in (0, spec.most_waves):
+            expansion = spec.expansion(MOST_COLUMNS, waves, "own")
+            for penalty in (_OWN_PENALTY, 10 * _OWN_PENALTY):
+                weights, own_part = self._own_regression(expansion, targets, penalty)
+                found.append(self.outputs(expansion, weights) + own_part)
+        inner = products((each[rows] for each in found), self.given_targets()[rows])
+        return np.tensordot(blend(inner), found, 1)
+
+    def believed(self, refit: Refit) -> Tensor:
+        """Return the probable classes of the rows that train."""
+        fitted = (
+            self.blended(self.parts(refit.weights), refit.blend)
+            if refit.weights
+            else self.stored(FITTED)
+        )
+        return refit.judge.probabilities(self.site, fitted[: len(self.site.evidence)])[0]
+
+    def outputs(self, expansion: Expansion, weights: Array) -> Array:
+        return np.vstack([features @ weights for features, _ in self.blocks(expansion)])
+
+    def _own_regression(
+        self, expansion: Expansion, targets: Array, penalty: float
+    ) -> tuple[Array, Array]:
+        """Return its weights, and what leaving each row out changes in that row's output."""
+        rows, own_part = self.rows, np.zeros_like(targets)
+        if not len(rows) or expansion.width == 1:
+            return np.zeros((expansion.width, targets.shape[1])), own_part
+        rows = generator(self.spec.seed, "own", self.site.name).permutation(rows)[:_OWN_ROWS]
+        features, targets = expansion(self.inputs[rows]), targets[rows]
+        weights, leverages = solve(features, targets, penalty)
+        fitted = features @ weights
+        own_part[rows] = left_out(fitted, targets, leverages) - fitted
+        return weights, own_part
+
+
+def sample(site: Site, labels: Labels, most: int) -> Indices:
+    rng = generator(site.seed, "judged", site.name)
+    return np.sort(rng.permutation(np.flatnonzero(labels != NO_LABEL))[:most])
 
 
 def as_vectors(features: Features, seed: int) -> Array:

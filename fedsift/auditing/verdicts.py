@@ -9,7 +9,7 @@ from pydantic import Field
 from torch import Tensor
 
 from fedsift.auditing.judge import JudgeError, JudgeFitter
-from fedsift.auditing.site_judge import Judge, SiteJudge
+from fedsift.auditing.site_judge import FITTED, Judge
 from fedsift.client.context import AuditContext
 from fedsift.client.trainers.exchanges import propagate
 from fedsift.client.training import AnyModel, SharedModel
@@ -60,6 +60,9 @@ class AuditTotals:
 @task
 def audit(context: AuditContext, request: AuditRequest) -> AuditTotals:
     site, model, judge, counts = context.site, request.model, request.judge, request.counts
+    proven = request.proven
+    if judge and FITTED not in site.state:  # it has missed a step of the judge
+        judge, proven = None, None
     evidence, labels = torch.tensor(site.evidence), site.given
     single = labels != NO_LABEL
     scores, blind = _model_scores(context, model)
@@ -68,10 +71,10 @@ def audit(context: AuditContext, request: AuditRequest) -> AuditTotals:
     totals = class_counts(site.evidence) if counts is None else counts
     noise = fit_noise_model(scores, labels, torch.tensor(totals) if model.has_priors else None)
     posterior, temperature = believe(noise, scores, evidence), noise.temperature
-    proven = is_proven([noise.agreement]) if request.proven is None else request.proven
+    proven = is_proven([noise.agreement]) if proven is None else proven
 
     if judge:
-        believed, unlabelled = SiteJudge(judge, context).probabilities()
+        believed, unlabelled = judge.probabilities(site, site.state[FITTED].numpy())
         # A trainer that infers labels knows more of the rows that have no single one.
         inferred = context.training.trainer.infers_labels
         by_judge = judge.known_classes()[labels].where(single, not inferred)
@@ -97,7 +100,7 @@ def audit_privately(context: AuditContext, request: AuditRequest) -> None:
     """Estimate the counts from the shares, as if every site were as large as this one."""
     own = torch.from_numpy(class_counts(context.training.site.evidence))
     counts = (torch.tensor(request.shares) * own.sum()).round().long().maximum(own).tolist()
-    audit.run(context, AuditRequest(request.model, counts, proven=None))
+    audit.run(context, AuditRequest(request.model, counts, proven=None, judge=request.judge))
 
 
 def _model_scores(context: AuditContext, model: SharedModel) -> tuple[Tensor, Tensor]:
@@ -123,7 +126,8 @@ def audit_sites(
     """Have the sites write their audits. Return each one's `AuditTotals`, and any notes."""
     propagate(federation, outcome.shared)
     if outcome.class_shares is not None:
-        private = AuditRequest(outcome.shared, counts=None, shares=outcome.class_shares)
+        judge = outcome.judge if config.audit.judge == "kernel" else None
+        private = AuditRequest(outcome.shared, None, judge=judge, shares=outcome.class_shares)
         if not federation.gather(audit_privately, private):
             federation.fail("audit")
         return {}, []
@@ -132,7 +136,7 @@ def audit_sites(
         request = AuditRequest(outcome.shared, counts=None, proven=None)
     if config.audit.judge == "kernel":
         try:
-            judge = JudgeFitter(federation, spec, config.seed, all_rows=True).fit()
+            judge = outcome.judge or JudgeFitter(federation, spec, config.seed, all_rows=True).fit()
             request = replace(request, judge=judge)
         except JudgeError as reason:
             notes.append(f"The model judged the labels, as the kernel judge cannot: {reason}.")

@@ -73,6 +73,11 @@ class Site:
         self.state.update(tensors)
         self._state.changed = True
 
+    def forget(self, *names: str) -> None:
+        for name in names:
+            self.state.pop(name, None)
+        self._state.changed = True
+
     def cached(self, key: str, make: Callable[[], T], version: object = None) -> T:
         """Return a value that follows from the data alone, or from it and ``version``.
 

@@ -36,6 +36,7 @@ class Outcome:
     shared: Any  # the `SharedModel` by which sites audit their labels
     notes: list[str] = field(default_factory=list)
     class_shares: list[float] | None = None  # under privacy, in place of the counts of labels
+    judge: Any = None  # the kernel `Judge`, if the strategy has fitted it
 
 
 S = TypeVar("S", bound=State)

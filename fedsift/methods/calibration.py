@@ -8,6 +8,7 @@ rows are shared among them.
 The scores must not have learned from their own row's label.
 """
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -89,7 +90,15 @@ def improved(grid: list[NoiseParameters], summed: EStepStats) -> list[NoiseParam
     return better
 
 
-STEPS = [matched] + 5 * [improved]
+def fit(
+    shares: Array, summed: Callable[[list[NoiseParameters]], EStepStats]
+) -> list[NoiseParameters]:
+    """Return the models `chosen` after six steps. ``summed`` gives the `e_step` of all rows."""
+    grid = initial_parameters(shares)
+    grid = matched(grid, summed(grid))
+    for _ in range(5):
+        grid = improved(tried := grid, stats := summed(grid))
+    return [grid[place] for place in chosen(tried, stats)]
 
 
 def chosen(grid: list[NoiseParameters], summed: EStepStats) -> list[int]:
@@ -107,20 +116,6 @@ def chosen(grid: list[NoiseParameters], summed: EStepStats) -> list[int]:
     human = np.interp(wrong / (summed.unsure[places] + 1), _RIVALRY, [0, 1])
     human *= min(rows / _ENOUGH_ROWS, 1) ** 2
     return [int(p) for p in places + (human * (_SHARP - places).clip(min=0)).round()]
-
-
-def reliability(fitted: Array, labels: Labels, shares: Array) -> float:
-    """Return a weight for a site's rows, as weighted least squares would: 1 for a usual site.
-
-    It is how strongly the labels follow the regression, over how far they scatter around it.
-    Both are drawn to 1, so that a few rows prove little.
-    """
-    targets, seen = np.eye(len(shares))[labels], fitted.clip(min=1e-9)
-    seen /= seen.sum(1, keepdims=True)
-    centred = fitted - shares
-    slope = ((centred * (targets - shares)).sum() + 1) / (np.square(centred).sum() + 1)
-    scatter = (np.square(targets - seen).sum() + 5) / ((seen * (1 - seen)).sum() + 5)
-    return float(np.clip(slope / scatter, 0.03, 4))
 
 
 def matching_temperature(scores: Array, probabilities: Array) -> float:

@@ -9,56 +9,83 @@ from torch.nn import functional
 
 from fedsift.methods.neighbours import Array
 
-MAX_LINEAR = 2048  # wider rows are projected down to this
-_LEAST_RANDOM, _MOST_RANDOM = 384, 1536
-_MOST_COLUMNS = 256  # past this, single columns and pairs are too many to try
+KERNELS = {  # the weights of an `Expansion`'s blocks
+    "linear": (1, 0, 0, 0),
+    "additive": (1, 1, 0, 0),
+    "pairwise": (1, 1, 4, 0),
+    "radial": (1, 0, 0, 10),
+    "mild": (4, 1, 1, 1),
+    "all": (1, 1, 1, 1),
+}
+FEW_COLUMNS = 256  # past this, single columns and pairs are too many to try
 
 _SIDE, _PATCH, _FILTERS, _CELLS = 32, 5, 128, 2
 
 
 class Expansion:
-    """Φ, in four blocks of about unit length.
+    """Φ: a constant, and then four blocks of about unit length.
 
-    They are the row itself, and Fourier features of single columns, of pairs of columns and of
-    the whole row. Their inner products approach a linear, an additive, a pairwise and an RBF
-    kernel.
+    They are the ``columns`` that vary most, and ``waves`` Fourier features: of single columns, of
+    pairs of columns and of the whole row. Their inner products approach a linear, an additive, a
+    pairwise and an RBF kernel.
     """
 
-    def __init__(self, mean: Array, variances: Array, rows: int, rng: np.random.Generator) -> None:
-        width, count = len(mean), min(max(2 * rows, _LEAST_RANDOM), _MOST_RANDOM)
-        self._mean, self._length = mean, math.sqrt(variances.sum()) or 1.0
-        self._projection = None
-        if width > MAX_LINEAR:
-            projection = rng.standard_normal((width, MAX_LINEAR), np.float32)
-            self._projection = projection / math.sqrt(MAX_LINEAR)
-        narrow = width <= _MOST_COLUMNS
+    def __init__(
+        self, mean: Array, variances: Array, columns: int, waves: int, rng: np.random.Generator
+    ) -> None:
+        width, self._mean = len(mean), mean
+        self.length = math.sqrt(variances.sum()) or 1.0  # of a centred row
+        self.columns = np.sort((-variances.round(4)).argsort(kind="stable")[:columns])
+        curved = np.flatnonzero(np.abs(variances - mean * (1 - mean)) > 1e-5)  # not just 0 or 1
+        single = min(max(waves // 4, 2 * len(curved)), waves // 2) * bool(len(curved))
+        single, pairs = (single, (waves - single) // 2) if width <= FEW_COLUMNS else (0, 0)
         # A rare category's deviation is small, and must not be blown up.
         deviations = np.sqrt(np.maximum(variances, variances.mean() / 4)).clip(min=1e-9)[:, None]
+        self._phases = rng.uniform(0, 2 * math.pi, waves).astype(np.float32)
+        turns = np.arange(single) // max(len(curved), 1)
+        # Few waves must not be wasted: a column's first two are like a square and like a cube.
+        speeds = np.where(turns < 2, 1 + 0.6 * turns, 1.3 * rng.standard_normal(single))
+        self._phases[:single][turns < 2] = turns[turns < 2] * math.pi / 2
         blocks = [
-            1.3 * _sparse(width, 1, count // 6 * narrow, rng) / deviations,
-            _sparse(width, 2, count // 3 * narrow, rng) / deviations,
-            rng.standard_normal((width, count // 2)) * math.sqrt(2) / self._length,
+            _frequencies(width, np.resize(curved, (single, 1)), speeds[:, None]) / deviations,
+            _pairs(width, pairs, rng) / deviations,
+            rng.standard_normal((width, waves - single - pairs)) * math.sqrt(2) / self.length,
         ]
         counts = [block.shape[1] for block in blocks]
-        self.widths = [min(width, MAX_LINEAR), *counts]
+        self.widths = [len(self.columns), *counts]
+        self.width = 1 + sum(self.widths)
         self._frequencies = np.hstack(blocks).astype(np.float32)
-        self._phases = rng.uniform(0, 2 * math.pi, sum(counts)).astype(np.float32)
         self._heights = np.sqrt(2 / np.repeat(counts, counts), dtype=np.float32)
 
     def __call__(self, rows: Array) -> Array:
         centred = np.asarray(rows - self._mean, np.float32)
         waves = np.cos(centred @ self._frequencies + self._phases) * self._heights
-        linear = centred if self._projection is None else centred @ self._projection
-        return np.hstack([linear / np.float32(self._length), waves])
+        linear = centred[:, self.columns] / np.float32(self.length)
+        return np.hstack([np.ones((len(rows), 1), np.float32), linear, waves])
+
+    def sizes(self, value: float) -> Array:
+        """Return each feature's usual size, given that of a row's values which are not zero."""
+        linear = np.full(len(self.columns), value / self.length)
+        return np.concatenate([[1], linear, self._heights / math.sqrt(2)], dtype=np.float32)
+
+    def kernels(self) -> list[Array]:
+        """Return the blocks' scales, feature by feature, under each of the `KERNELS`."""
+        weights = np.array([*KERNELS.values()]) * np.array(self.widths).astype(bool)
+        distinct = np.unique(weights / weights.sum(1, keepdims=True).clip(min=1), axis=0)
+        return [np.repeat(np.sqrt(own), self.widths) for own in distinct]
 
 
-def _sparse(width: int, columns: int, count: int, rng: np.random.Generator) -> Array:
-    """Return width × count frequencies, each of which involves only so many columns."""
-    frequencies = np.zeros((width, count))
-    turns = [rng.permutation(width) for _ in range(columns * count // width + 1)]
-    chosen = np.concatenate(turns)[: columns * count].reshape(count, columns)
-    frequencies[chosen, np.arange(count)[:, None]] = rng.standard_normal((count, columns))
-    return frequencies / math.sqrt(columns)
+def _pairs(width: int, count: int, rng: np.random.Generator) -> Array:
+    turns = [rng.permutation(width) for _ in range(2 * count // width + 1)]
+    chosen = np.concatenate(turns)[: 2 * count].reshape(count, 2)
+    return _frequencies(width, chosen, rng.standard_normal((count, 2)) / math.sqrt(2))
+
+
+def _frequencies(width: int, columns: Array, speeds: Array) -> Array:
+    """Return width × count frequencies, each of which involves only its own few columns."""
+    frequencies = np.zeros((width, len(columns)))
+    frequencies[columns, np.arange(len(columns))[:, None]] = speeds
+    return frequencies
 
 
 @torch.no_grad()

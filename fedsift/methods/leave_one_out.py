@@ -1,81 +1,107 @@
-"""Ridge regression from sums over rows, and what it would say of each row had it never seen it.
+"""Ridge regression, and what it would say of each row had it never seen it.
 
 With fixed features, leaving row i out has a closed form: (fᵢ − hᵢyᵢ) / (1 − hᵢ), where fᵢ is the
 fitted value and hᵢ the row's leverage. Nothing is refitted, and no yᵢ enters its own result.
 """
 
-from dataclasses import dataclass, replace
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 from scipy.linalg import eigh
+from scipy.optimize import nnls
 
 from fedsift.methods.neighbours import Array
 
+PENALTIES = 10 ** np.arange(-2.5, 3.6, 0.5)
 _ROUNDING = 1e-6  # of the trace: a smaller penalty would not outweigh float32's error
 
 
 @dataclass(frozen=True)
 class Sums:
-    """Weighted sums over rows. Sites' sums add up to those of the pooled rows."""
+    """Sums over rows, whose first feature is 1. Sites' sums add up to those of the pooled rows."""
 
     gram: Array  # D × D, Σ φφᵀ
     moments: Array  # D × C, Σ φyᵀ
-    counts: Array  # C, Σ y
-
-    @classmethod
-    def of(cls, features: Array, targets: Array) -> Self:
-        """Each row of ``targets`` must be one-hot."""
-        return cls(features.T @ features, features.T @ targets, targets.sum(0))
+    squares: float  # Σ ‖y‖²
+    noise: float = 0  # the variance of any that has been added to each of the moments
 
 
 @dataclass(frozen=True)
-class Spectrum:
-    """The regression in the eigenbasis of its Gram matrix, where any penalty costs a division."""
-
-    used: Array  # D; 1 for the features that take part
-    basis: Array  # used × k
-    centre: Array  # k, the mean row
-    eigenvalues: Array  # k
-    moments: Array  # k × C
-    counts: Array  # C
+class Regression:
+    root: Array  # D × k, whose square RRᵀ is the inverse of the penalised Gram matrix
 
     @classmethod
-    def fit(cls, sums: Sums, scales: Array) -> Self:
-        """Each feature is first multiplied by its scale. The intercept is not penalised."""
-        used, total = scales > 0, sums.counts.sum()
-        scales = scales[used]
-        moments = sums.moments[used] * scales[:, None]
-        mean = moments.sum(1) / total
-        gram = sums.gram[np.ix_(used, used)] * np.outer(scales, scales)
-        gram = gram - total * np.outer(mean, mean)
-        eigenvalues, vectors = eigh(gram, driver="evd", check_finite=False)
-        basis, centre = vectors * scales[:, None], mean @ vectors
-        rotated = vectors.T @ (moments - np.outer(mean, sums.counts))
-        fields = used, basis, centre, eigenvalues.clip(min=0), rotated, sums.counts
-        return cls(*(np.ascontiguousarray(field, np.float32) for field in fields))
+    def best(cls, sums: Sums, rows: float, kernels: Iterable[Array]) -> Self:
+        """Choose the features' scales and the penalty, by generalised cross-validation."""
+        # The first feature is taken out beforehand, as its scale would swamp the eigenvalues.
+        total, centre = sums.gram[0, 0], sums.gram[0, 1:] / sums.gram[0, 0]
+        gram = sums.gram[1:, 1:] - total * np.outer(centre, centre)
+        moments = sums.moments[1:] - np.outer(centre, sums.moments[0])
+        least, root = np.inf, np.zeros((len(gram), 0))
+        for scales in kernels:
+            used = np.flatnonzero(scales)
+            scaled = gram[np.ix_(used, used)] * np.outer(scales[used], scales[used])
+            values, vectors = eigh(scaled.astype(np.float32), driver="evd", check_finite=False)
+            values, basis = values.clip(min=0), np.zeros((len(gram), len(used)))
+            basis[used] = vectors * scales[used, None]
+            signal = np.square(basis.T @ moments).sum(1)
+            spurious = moments.shape[1] * sums.noise * np.square(basis).sum(0)
+            inverses = 1 / (values + PENALTIES.clip(min=_ROUNDING * values.sum())[:, None])
+            residuals = sums.squares - 2 * inverses @ (signal - spurious)
+            residuals += np.square(inverses) @ (values * signal)
+            errors = residuals / np.square(1 - (inverses @ values / rows).clip(max=0.99))
+            if errors.min() < least:
+                least, root = errors.min(), basis * np.sqrt(inverses[errors.argmin()])
+        intercept = np.append(total**-0.5, -centre @ root)
+        return cls(np.vstack([intercept, np.pad(root, [(0, 0), (1, 0)])]).astype(np.float32))
 
-    def moved(self, moments: Array, totals: Array) -> Self:
-        """Return the regression for targets that have moved by δ, from Σ φδᵀ and Σ δ.
+    def weights(self, moments: Array) -> Array:
+        return np.asarray(self.root @ (self.root.T @ moments), np.float32)
 
-        The intercept stays as it is.
-        """
-        step = self.basis.T @ moments[self.used > 0] - np.outer(self.centre, totals)
-        return replace(self, moments=(self.moments + step).astype(np.float32))
+    def leverages(self, features: Array) -> Array:
+        return np.asarray(np.square(features @ self.root).sum(1))
 
-    def left_out(
-        self, features: Array, targets: Array, weight: float, penalties: list[float]
-    ) -> Array:
-        """Return penalties × n × C fitted values, each without its own row.
 
-        The rows entered the sums with ``weight``. One whose target is all zeros did not enter.
-        """
-        total = self.counts.sum()
-        used = features if self.used.all() else features.compress(self.used > 0, axis=1)
-        rotated = used @ self.basis - self.centre
-        least = _ROUNDING * self.eigenvalues.sum()
-        inverses = 1 / (self.eigenvalues + np.array(penalties, np.float32).clip(min=least)[:, None])
-        fitted = rotated @ (inverses[:, :, None] * self.moments) + self.counts / total
-        leverages = weight * (inverses @ np.square(rotated).T + 1 / total) * targets.any(1)
-        leverages = leverages.clip(max=0.9999)[:, :, None]
-        return np.asarray((fitted - leverages * targets) / (1 - leverages))
+def symmetric(lower: Array) -> Array:
+    """Return the matrix that has this lower triangle, row by row."""
+    matrix = np.zeros((math.isqrt(2 * len(lower)),) * 2)
+    matrix[np.tril_indices_from(matrix)] = lower
+    return matrix + np.tril(matrix, -1).T
+
+
+def left_out(fitted: Array, targets: Array, leverages: Array) -> Array:
+    """Return n × C fitted values, each without its own row. One left out has leverage 0."""
+    leverages = leverages.clip(max=0.999)[:, None]
+    return np.asarray((fitted - leverages * targets) / (1 - leverages))
+
+
+def solve(features: Array, targets: Array, penalty: float) -> tuple[Array, Array]:
+    """Return the weights and the leverages, from the rows themselves and without an intercept."""
+    rows, width = features.shape
+    if rows < width:
+        inverse = np.linalg.inv(features @ features.T + penalty * np.eye(rows))
+        weights = features.T @ (inverse @ targets).astype(np.float32)
+        return weights, 1 - penalty * inverse.diagonal()
+    inverse = np.linalg.inv(features.T @ features + penalty * np.eye(width))
+    spread = features @ inverse.astype(np.float32)
+    return spread.T @ targets, (spread * features).sum(1)
+
+
+def products(predictions: Iterable[Array], targets: Array) -> Array:
+    """Return the inner products of some n × C predictions, and last of their targets."""
+    flat = np.stack([each.ravel() for each in (*predictions, targets)]).astype(np.float64)
+    return np.asarray(flat @ flat.T)
+
+
+def blend(inner: Array) -> Array:
+    """Return the predictions' best weights that are not negative, from `products`.
+
+    This is Breiman's stacking (1996). Negative weights would let two predictions that leave a row
+    out in different ways cancel each other, and leave its own label.
+    """
+    values, vectors = eigh(inner)
+    root = (vectors * np.sqrt(values.clip(min=0))).T
+    return np.asarray(nnls(root[:, :-1], root[:, -1])[0])

@@ -17,16 +17,3 @@ def is_common(memberships: Tensor, least: int) -> Tensor:
 
 def without_rare(memberships: Tensor, least: int) -> Tensor:
     return memberships * is_common(memberships, least)
-
-
-def common_moves(given: Tensor, probabilities: Tensor, least: int) -> Tensor:
-    """Return n × C moves from one-hot labels to probabilities, among the classes that many make.
-
-    A row's moves add up to nothing, or the other classes' sums would give a withheld one's away.
-    """
-    flows = probabilities * (1 - given)
-    while True:
-        moves = flows - given * flows.sum(1, keepdim=True)
-        if (common := is_common(moves.abs(), least)).all():
-            return moves
-        flows = flows * common * (given * common).sum(1, keepdim=True)

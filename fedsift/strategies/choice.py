@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedsift.auditing.judge import JUDGE_TASKS
+from fedsift.auditing.judge_tasks import JUDGE_TASKS
 from fedsift.auditing.verdicts import audit, audit_privately
 from fedsift.config.registry import STRATEGIES
 from fedsift.config.schema import Config

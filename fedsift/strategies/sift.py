@@ -11,8 +11,9 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from fedsift.auditing.judge import JUDGE_TASKS, JudgeError, JudgeFitter, judge_moves
-from fedsift.auditing.site_judge import Judge, SiteJudge
+from fedsift.auditing.judge import JudgeError, JudgeFitter
+from fedsift.auditing.judge_tasks import JUDGE_TASKS, judge_refit
+from fedsift.auditing.site_judge import WORKING, Judge, Refit, SiteJudge
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.trainers.losses import CrossEntropy
 from fedsift.client.training import ModelRequest
@@ -34,15 +35,16 @@ _MIX_ROWS = 10  # how strongly π_site is drawn to π
 
 @dataclass(frozen=True)
 class SiftRequest:
-    judge: Judge
+    refit: Refit
     counts: list[int]  # the federation's given labels, by class
 
 
 @task
 def sift(context: AuditContext, request: SiftRequest) -> None:
     """Store q for cross-entropy. Any other loss gets new single labels."""
-    site, judge, given = context.training.site, request.judge, context.training.site.given
-    believed = SiteJudge(judge, context).probabilities()[0].float()
+    site, judge, given = context.training.site, request.refit.judge, context.training.site.given
+    believed = SiteJudge(request.refit.features, context).believed(request.refit).float()
+    site.forget(*WORKING)
     kept = unverifiable(given, request.counts) | ~judge.known_classes()[given]
     if site.fixed is not None:
         kept |= torch.tensor(site.fixed)
@@ -73,25 +75,27 @@ def train(context: TaskContext, request: ModelRequest) -> ScoredUpdate:
 
 @dataclass(frozen=True, kw_only=True)
 class SiftState(OptimizerState):
+    judge: Judge | None = None  # which also audits, so that its sums are asked for only once
     judge_error: str = ""  # why the labels were not judged
 
 
 class Sift(FedAvgM[SiftState]):
     """Judge all labels first, and train on the probable classes. Needs no clean site."""
 
-    tasks, state_type = (train, sift, judge_moves, *JUDGE_TASKS), SiftState
+    tasks, state_type = (train, sift, judge_refit, *JUDGE_TASKS), SiftState
 
     def init(self, weights: Tensors) -> SiftState:
-        federation, error = self.federation, ""
+        federation, judge, error = self.federation, None, ""
         fitter = JudgeFitter(federation, self.spec, self.config.seed, all_rows=False)
         try:
-            fitter.fit()
+            judge = fitter.fit()
             request = SiftRequest(fitter.refine(), label_counts(federation.sites))
-            federation.gather(sift, request, self.able)
+            federation.gather(sift, request, [site for site in fitter.sites if site in self.able])
         except JudgeError as reason:
             error = str(reason)
-        return replace(super().init(weights), judge_error=error)
+        return replace(super().init(weights), judge=judge, judge_error=error)
 
     def finish(self, state: SiftState) -> Outcome:
         note = f"sift trained on the labels as given: {state.judge_error}."
-        return replace(super().finish(state), notes=[note] if state.judge_error else [])
+        notes = [note] if state.judge_error else []
+        return replace(super().finish(state), notes=notes, judge=state.judge)

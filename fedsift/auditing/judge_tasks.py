@@ -1,0 +1,151 @@
+"""What the kernel judge asks of the sites, in the order in which it asks."""
+
+import math
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsift.auditing.site_judge import (
+    FITTED,
+    LEVERAGES,
+    PARTS,
+    FeatureSpec,
+    Judge,
+    Refit,
+    SiteJudge,
+    Weights,
+    sample,
+)
+from fedsift.client.context import AuditContext
+from fedsift.core.evidence import NO_LABEL
+from fedsift.core.task import NON_NEGATIVE, SEMIDEFINITE, RowCount, Shape, task
+from fedsift.methods import calibration, hiding
+from fedsift.methods.calibration import ODDS, SHARPNESSES
+from fedsift.methods.leave_one_out import Regression, products
+from fedsift.methods.neighbours import Array
+
+
+@dataclass(frozen=True)
+class Asked:
+    features: FeatureSpec
+
+
+@dataclass(frozen=True)
+class InputSums:
+    """Sums of each input and its square, counts of labels and values, and a sketch of the rows."""
+
+    sums: Annotated[Tensor, Shape("features.inputs")]
+    squares: Annotated[Tensor, Shape("features.inputs"), NON_NEGATIVE]
+    counts: Annotated[Tensor, Shape("classes"), NON_NEGATIVE]
+    nonzero: Annotated[Tensor, Shape(1), NON_NEGATIVE]
+    sketch: Annotated[Tensor, Shape(1 + hiding.SKETCH)]
+    rows: RowCount
+
+
+@task
+def judge_inputs(context: AuditContext, request: Asked) -> InputSums:
+    local = SiteJudge(request.features, context)
+    rows, counts = local.inputs[local.rows], local.site.evidence[local.rows].sum(0)
+    sums = rows.sum(0, dtype=np.float64), np.einsum("ij,ij->j", rows, rows, dtype=np.float64)
+    arrays = *sums, counts, [np.count_nonzero(rows)], hiding.sketch(rows)
+    return InputSums(*(torch.tensor(array) for array in arrays), rows=len(rows))  # type: ignore[misc]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Moments:
+    """Σ φyᵀ and its own regression's weights again, for the probable classes."""
+
+    moments: Annotated[Tensor, Shape("features.narrow.width", "classes")]
+    weights: Annotated[Tensor, Shape("features.wide.width", "classes")]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GramSums(Moments):
+    """Σ φφᵀ and Σ φyᵀ of narrow features, and its own regression's weights."""
+
+    gram: Annotated[Tensor, Shape("features.triangle")]
+
+
+@task
+def judge_gram(context: AuditContext, request: Asked) -> GramSums:
+    gram = (local := SiteJudge(request.features, context)).gram()
+    gram = torch.from_numpy(gram[np.tril_indices_from(gram)])
+    moments, weights = map(torch.from_numpy, local.moments(local.given_targets(), "given"))
+    return GramSums(gram=gram, moments=moments, weights=weights)
+
+
+@dataclass(frozen=True)
+class Trial(Asked):
+    regression: Regression
+    weights: Weights
+
+
+@dataclass(frozen=True)
+class Products:
+    """The inner products of the two regressions' outputs and the labels."""
+
+    products: Annotated[Tensor, Shape(3, 3), SEMIDEFINITE]
+
+
+@task
+def judge_errors(context: AuditContext, request: Trial) -> Products:
+    local = SiteJudge(request.features, context)
+    leverages = np.zeros(len(local.inputs))
+    for features, block in local.blocks(request.features.narrow, local.rows):
+        leverages[block] = request.regression.leverages(features)
+    local.store(LEVERAGES, leverages)
+    local.store(PARTS, parts := local.parts(request.weights))
+    inner = products(parts[:, local.rows], local.given_targets()[local.rows])
+    return Products(torch.from_numpy(inner))
+
+
+@dataclass(frozen=True)
+class NoiseStep:
+    judge: Judge  # with the noise models to try
+    share: float  # of the labels to try them on
+    all_rows: bool
+    first: tuple[FeatureSpec, Array] | None = None  # in the first step, with the blend
+
+
+@dataclass(frozen=True)
+class NoiseSums:
+    """For each of 15 noise models, sums of probabilities: see `calibration.EStepStats`."""
+
+    likelihoods: Annotated[Tensor, Shape(len(SHARPNESSES), len(ODDS))]
+    pairs: Annotated[Tensor, Shape(len(SHARPNESSES), "classes", "classes"), NON_NEGATIVE]
+    expected: Annotated[Tensor, Shape(len(SHARPNESSES), "classes"), NON_NEGATIVE]
+    unsure: Annotated[Tensor, Shape(len(SHARPNESSES)), NON_NEGATIVE]
+
+
+@task
+def judge_noise(context: AuditContext, step: NoiseStep) -> NoiseSums:
+    """Run one E-step of the noise model. The first call also stores the fitted values."""
+    site = context.site if step.all_rows else context.training.site
+    if step.first:
+        local = SiteJudge(step.first[0], context)
+        local.store(FITTED, local.blended(local.stored(PARTS), step.first[1]))
+        site.forget(PARTS)
+    labels = step.judge.judged_labels(site)
+    rows = sample(site, labels, math.ceil(step.share * (labels != NO_LABEL).sum()))
+    scores = calibration.as_scores(site.state[FITTED].numpy()[rows])
+    return NoiseSums(
+        *map(torch.from_numpy, calibration.e_step(step.judge.noise, scores, labels[rows]))
+    )
+
+
+@task
+def judge_refit(context: AuditContext, refit: Refit) -> Moments:
+    """Move each row's target from its label to its probable classes, unless it is decided."""
+    local = SiteJudge(refit.features, context)
+    targets, rows, fixed = local.given_targets(), local.rows, local.site.fixed
+    rows = rows if fixed is None else rows[~fixed[rows]]
+    targets[rows] = local.believed(refit).numpy()[rows] - refit.features.label_shares
+    purpose = "again" if refit.weights else "probable"
+    moments, weights = map(torch.from_numpy, local.moments(targets, purpose))
+    return Moments(moments=moments, weights=weights)
+
+
+JUDGE_TASKS = (judge_inputs, judge_gram, judge_errors, judge_noise)
