@@ -16,6 +16,7 @@ from fedsift.core.federation import Federation, Summed
 from fedsift.core.task import Q, R, Task
 from fedsift.methods import calibration, hiding
 from fedsift.methods.calibration import EStepStats
+from fedsift.methods.expansion import by_variance
 from fedsift.methods.leave_one_out import Regression, Sums, blend, symmetric
 from fedsift.methods.mistakes import NoiseParameters
 from fedsift.methods.neighbours import Array
@@ -96,20 +97,24 @@ class JudgeFitter:
 def _described(spec: FeatureSpec, inputs: Summed[tasks.InputSums]) -> FeatureSpec:
     """Fill in the inputs' scales, and as many features as the rows can hide."""
     total, by_site = inputs.total, {site: own["rows"] for site, own in inputs.sites.items()}
-    mean, nonzero = total.sums / total.rows, max(float(total.nonzero), 1)
-    variances = (total.squares / total.rows - mean**2).clamp(min=0)
+    mean, width = total.sums / total.rows, spec.inputs
+    variances = (total.squares / total.rows - mean**2).clamp(min=0).float().numpy()
     hidden = hiding.hidden_rows([*by_site.values()]) / hiding.copies(total.sketch.numpy())
-    values, classes, width = nonzero / total.rows, len(total.counts), spec.inputs
+    # A usual row's values that are not zero, among the first so many columns.
+    among = total.nonzero.numpy()[by_variance(variances)].cumsum() / total.rows
+    values, classes = max(among[-1], 1e-9), len(total.counts)
 
     narrow = hiding.gram_width(hidden, values)
-    columns = min(width, narrow, _MOST_SHARED)
+    allowed = [hiding.gram_width(hidden, own) for own in among[:_MOST_SHARED]]
+    columns = max((k for k, most in enumerate(allowed, 1) if k <= most), default=0)
+    narrow = narrow if columns == len(allowed) else columns
     waves = min(narrow - columns, spec.most_waves)
     more = min(max(hiding.moments_width(hidden, values, classes) - width, 0), spec.most_waves)
     gains = narrow and (columns < width or more > 2 * waves)
     return replace(
         spec,
         mean=mean.float().numpy(),
-        variances=variances.float().numpy(),
+        variances=variances,
         value=math.sqrt(variances.sum() / values),
         label_shares=(total.counts / total.rows).numpy(),
         hidden=hidden,

@@ -35,12 +35,12 @@ class Asked:
 
 @dataclass(frozen=True)
 class InputSums:
-    """Sums of each input and its square, counts of labels and values, and a sketch of the rows."""
+    """For each input, its sum, squares and values; the labels by class; a sketch of the rows."""
 
     sums: Annotated[Tensor, Shape("features.inputs")]
     squares: Annotated[Tensor, Shape("features.inputs"), NON_NEGATIVE]
     counts: Annotated[Tensor, Shape("classes"), NON_NEGATIVE]
-    nonzero: Annotated[Tensor, Shape(1), NON_NEGATIVE]
+    nonzero: Annotated[Tensor, Shape("features.inputs"), NON_NEGATIVE]
     sketch: Annotated[Tensor, Shape(1 + hiding.SKETCH)]
     rows: RowCount
 
@@ -50,7 +50,7 @@ def judge_inputs(context: AuditContext, request: Asked) -> InputSums:
     local = SiteJudge(request.features, context)
     rows, counts = local.inputs[local.rows], local.site.evidence[local.rows].sum(0)
     sums = rows.sum(0, dtype=np.float64), np.einsum("ij,ij->j", rows, rows, dtype=np.float64)
-    arrays = *sums, counts, [np.count_nonzero(rows)], hiding.sketch(rows)
+    arrays = *sums, counts, np.count_nonzero(rows, 0), hiding.sketch(rows)
     return InputSums(*(torch.tensor(array) for array in arrays), rows=len(rows))  # type: ignore[misc]
 
 

@@ -32,7 +32,7 @@ WORKING = (LEVERAGES, TARGETS, OWN_PART, PARTS)
 
 MOST_COLUMNS = 8192
 _MOST_WAVES = 1536  # half as many for rows of more than `FEW_COLUMNS`
-_OWN_PENALTY = 1.2  # small, as averaging takes out what scatters
+_OWN_PENALTY = 1.0  # small, as averaging takes out what scatters
 _OWN_ROWS = 8192  # on which a site's own regression is fitted
 _SITE_ROWS = 5000  # on which a site's own noise is fitted
 _BLOCK_ROWS = 2048

@@ -40,6 +40,7 @@ class DatasetInfo:
     graph: bool  # the user gave one
     mirrors: bool  # a mirror image has the same class
     sites: Mapping[str, SiteStats]
+    words: bool = False  # the features are words of free text, and perhaps categories
 
     @property
     def images(self) -> bool:

@@ -12,7 +12,7 @@ from fedsift.data.dates import days
 from fedsift.data.images import Picture, pixels
 from fedsift.data.site_data import Features, allocate
 from fedsift.data.tables import Table
-from fedsift.data.words import FINE_BUCKETS, hashed_words
+from fedsift.data.words import FINE_BUCKETS, hashed_pieces, hashed_words
 
 CLIP = 10  # standard deviations; one mistyped value must not swamp a batch
 TEXT_LENGTH = 3.0  # of a text's features, where a standard score has about 1
@@ -113,13 +113,13 @@ class WordsColumn(_Words):
 
 
 class CommonWordsColumn(_Words):
-    """Only the buckets that several rows have. A rare word's sums would single out its row."""
+    """Only the words and pieces that several rows have. A rare one would single out its row."""
 
     kind: Literal["common words"] = "common words"
     buckets: list[Annotated[int, Field(ge=0, lt=FINE_BUCKETS)]]
 
     def _marks(self, cells: pd.Series) -> Any:
-        return hashed_words(cells, FINE_BUCKETS)[:, self.buckets]
+        return hashed_pieces(cells)[:, self.buckets]
 
 
 class EmbeddedColumn(Column):
@@ -149,6 +149,10 @@ class TableEncoder(BaseModel):
     def passes(self) -> int:
         """Return how often a frozen encoder sees each row."""
         return sum(column.kind == "embedded" for column in self.columns)
+
+    def is_words(self) -> bool:
+        others = [column for column in self.columns if column.kind != "category"]
+        return bool(others) and all(isinstance(column, _Words) for column in others)
 
     def allocate(self, rows: int) -> Features:
         width = sum(column.width() for column in self.columns)

@@ -35,7 +35,7 @@ class Expansion:
     ) -> None:
         width, self._mean = len(mean), mean
         self.length = math.sqrt(variances.sum()) or 1.0  # of a centred row
-        self.columns = np.sort((-variances.round(4)).argsort(kind="stable")[:columns])
+        self.columns = np.sort(by_variance(variances)[:columns])
         curved = np.flatnonzero(np.abs(variances - mean * (1 - mean)) > 1e-5)  # not just 0 or 1
         single = min(max(waves // 4, 2 * len(curved)), waves // 2) * bool(len(curved))
         single, pairs = (single, (waves - single) // 2) if width <= FEW_COLUMNS else (0, 0)
@@ -73,6 +73,11 @@ class Expansion:
         weights = np.array([*KERNELS.values()]) * np.array(self.widths).astype(bool)
         distinct = np.unique(weights / weights.sum(1, keepdims=True).clip(min=1), axis=0)
         return [np.repeat(np.sqrt(own), self.widths) for own in distinct]
+
+
+def by_variance(variances: Array) -> Array:
+    """Return the columns, those that vary most first. Standard scores stay in their order."""
+    return (-variances.round(4)).argsort(kind="stable")
 
 
 def _pairs(width: int, count: int, rng: np.random.Generator) -> Array:

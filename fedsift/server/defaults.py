@@ -105,13 +105,14 @@ def _settings(
         if all(key in keys for key in given if key.startswith("trainer.")):
             given["trainer.name"] = trainers[0]
 
-    name = config.model.name
+    name, of_strategy = config.model.name, strategy_for(config).defaults(config, info)
     if name == "auto":
         large = info.images and (info.shape[0] > 1 or max(info.shape[1:]) > 28)
         # Under the noise of differential privacy, FedCova does better without BatchNorm.
         private = config.privacy.epsilon and config.strategy.name == "fedcova"
         plain = "shallow" if private else "mlp"
         usual = "cnn" if large or config.model.pooled else plain
+        usual = usual if config.model.pooled else of_strategy.get("model.name", usual)
         name = "resnet18" if config.model.pretrained else preferred.get("model.name", usual)
     if name not in SHALLOW:
         preferred.pop("model.scaling", None)
@@ -123,7 +124,7 @@ def _settings(
         "trainer.augment": "crop-flip" if backbone.needs_images else "none",
         **_for_own_rows(config, info),
         **strategy_for(config).model_defaults.get(name, {}),
-        **strategy_for(config).defaults(config, info),
+        **of_strategy,
         **preferred,
     }
     if not info.mirrors:

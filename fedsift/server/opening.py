@@ -167,7 +167,8 @@ class Opening:
         assert schema.encoder
         data, frozen = self.config.data, self.frozen
         mirrors = DATA_SETS[data.name].mirrors if data.name else True
-        info = DatasetInfo(row_shape(schema.encoder), data.is_graph(), mirrors, sites)
+        words = isinstance(schema.encoder, TableEncoder) and schema.encoder.is_words()
+        info = DatasetInfo(row_shape(schema.encoder), data.is_graph(), mirrors, sites, words)
         config = resolve_defaults(self.config, info, decided, self.notes)
         network, backbone = architecture_for(config, info), frozen.spec if frozen else None
         spec = ModelSpec(architecture=network, backbone=backbone, graph=info.graph, **dict(schema))

@@ -6,7 +6,9 @@ the cross-entropy of softmax(logits + log(π_site / π)) against q, where π are
 classes: the logit adjustment of Menon et al. (ICLR 2021). The server's step is FedAvgM's.
 """
 
+import math
 from dataclasses import dataclass, replace
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -17,8 +19,9 @@ from fedsift.auditing.site_judge import WORKING, Judge, Refit, SiteJudge
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.trainers.losses import CrossEntropy
 from fedsift.client.training import ModelRequest
+from fedsift.config.schema import Config
 from fedsift.core.evidence import NO_LABEL, is_informative
-from fedsift.core.stats import label_counts
+from fedsift.core.stats import DatasetInfo, label_counts
 from fedsift.core.strategy import Outcome
 from fedsift.core.task import task
 from fedsift.core.tensors import Tensors
@@ -30,6 +33,7 @@ from fedsift.strategies.fedavg import scored_update
 from fedsift.strategies.from_flower import OptimizerState
 from fedsift.strategies.stopping import ScoredUpdate
 
+_LEAST_HIDDEN, _MOST_HIDDEN = 64, 256
 _MIX_ROWS = 10  # how strongly π_site is drawn to π
 
 
@@ -83,6 +87,19 @@ class Sift(FedAvgM[SiftState]):
     """Judge all labels first, and train on the probable classes. Needs no clean site."""
 
     tasks, state_type = (train, sift, judge_refit, *JUDGE_TASKS), SiftState
+
+    model_defaults: ClassVar[dict[str, dict[str, Any]]] = FedAvgM.model_defaults | {
+        "linear": {"trainer.learning-rate": 2.0, "trainer.batch-size": 256}
+    }
+
+    @classmethod
+    def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
+        """A network's changes are sums over rows too, so it is no wider than the rows call for."""
+        if info.images or info.graph or config.model.name not in ("auto", "mlp"):
+            return {}
+        hidden = 2 ** math.ceil(math.log2(2 * math.sqrt(max(sum(info.rows.values()), 1))))
+        own = {"model.hidden": min(max(hidden, _LEAST_HIDDEN), _MOST_HIDDEN)}
+        return own | ({"model.name": "linear"} if info.words else {})
 
     def init(self, weights: Tensors) -> SiftState:
         federation, judge, error = self.federation, None, ""

@@ -162,15 +162,17 @@ def _words(
         return np.log1p(filled / (counts + summaries.COMMON_ROWS)).round(3).tolist()
 
     (counts, sites, with_one), most = totals, max(_LEAST_BUCKETS, _WORD_VALUES // rows)
+    if choices.all_words:
+        width = 2 ** int(math.log2(max(_LEAST_BUCKETS, min(2 * filled, most, len(counts)))))
+        return encoders.WordsColumn(name=name, weights=rarities(counts.reshape(-1, width).sum(0)))
     # Of two sites, one could take its own rows from a bucket's sums, and be left with a single row.
     common = np.flatnonzero((counts >= choices.least_rows) & ((sites > 2) | (with_one == 0)))
-    if len(common) and not choices.all_words:
-        kept = np.sort(common[(-counts[common]).argsort(kind="stable")[: min(most, _MOST_BUCKETS)]])
-        weights = rarities(counts[kept])
-        return encoders.CommonWordsColumn(name=name, weights=weights, buckets=kept.tolist())
-    suited = min(2 * filled, most, len(counts)) if choices.all_words else 0
-    width = 2 ** int(math.log2(max(_LEAST_BUCKETS, suited)))  # so few are shared by many rows
-    return encoders.WordsColumn(name=name, weights=rarities(counts.reshape(-1, width).sum(0)))
+    if not len(common):  # so few buckets are each shared by many rows
+        return encoders.WordsColumn(name=name, weights=[1] * _LEAST_BUCKETS)
+    words_first = np.lexsort((-counts[common], common >= len(counts) // 2))
+    kept = np.sort(common[words_first[: min(most, _MOST_BUCKETS)]])
+    weights = rarities(counts[kept])
+    return encoders.CommonWordsColumn(name=name, weights=weights, buckets=kept.tolist())
 
 
 def _left_out(left: dict[str, str], columns: list[str]) -> list[str]:

@@ -15,7 +15,7 @@ from fedsift.data.columns import summaries
 from fedsift.data.columns.summaries import COMMON_ROWS, CellCounts, ColumnStats, NumberSums, powers
 from fedsift.data.dates import day_order, days, is_order_open
 from fedsift.data.tables import Indices, Table
-from fedsift.data.words import count_words, hashed_words
+from fedsift.data.words import BUCKETS, count_words, hashed_pieces, hashed_words
 
 # Features take these values too, without being copies of the label.
 _PLAIN_WORDS = {
@@ -33,7 +33,7 @@ def summarise(
     for name, kind in question.measure.items():
         found = ColumnStats()
         if kind == "text":
-            words.append(_count_words(table.cells(name), sizes.buckets, question.all_words))
+            words.append(_count_words(table.cells(name), question.all_words))
         elif kind == "category":
             text = categories(table.cells(name))
             values += _common(text).reindex(question.values[name], fill_value=0).tolist()
@@ -73,8 +73,8 @@ def _common(text: pd.Series) -> pd.Series:
     return counts[counts >= COMMON_ROWS].nlargest(summaries.MAX_CATEGORIES)
 
 
-def _count_words(cells: pd.Series, buckets: int, all_words: bool) -> list[Values]:
-    rows = hashed_words(cells, buckets).sum(0)
+def _count_words(cells: pd.Series, all_words: bool) -> list[Values]:
+    rows = (hashed_words(cells, BUCKETS) if all_words else hashed_pieces(cells)).sum(0)
     rows = rows * (rows >= COMMON_ROWS) if all_words else rows
     return [rows, rows > 0, rows == 1]
 
