@@ -78,7 +78,7 @@ def images(name: str, label: str, truth: str, split: str, data: Path, seed: int)
         "data.test": f"{data}/{name}/test.parquet",
     }
     columns = {"data.label": label, "data.true-label": truth}
-    frozen = {"model.backbone": "dinov2-small", "precision": "mixed"}
+    frozen = {"model.backbone": "dinov2-small", "precision": "full"}
     return files | columns | frozen | SAMPLED | SPLITS[split]
 
 

@@ -51,7 +51,8 @@ def judge_inputs(context: AuditContext, request: Asked) -> InputSums:
     rows, counts = local.inputs[local.rows], local.site.evidence[local.rows].sum(0)
     sums = rows.sum(0, dtype=np.float64), np.einsum("ij,ij->j", rows, rows, dtype=np.float64)
     arrays = *sums, counts, np.count_nonzero(rows, 0), hiding.sketch(rows)
-    return InputSums(*(torch.tensor(array) for array in arrays), rows=len(rows))  # type: ignore[misc]
+    total, squares, labels, nonzero, sketch = map(torch.tensor, arrays)
+    return InputSums(total, squares, labels, nonzero, sketch, len(rows))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,9 +73,9 @@ class GramSums(Moments):
 @task
 def judge_gram(context: AuditContext, request: Asked) -> GramSums:
     gram = (local := SiteJudge(request.features, context)).gram()
-    gram = torch.from_numpy(gram[np.tril_indices_from(gram)])
+    lower = torch.from_numpy(gram[np.tril_indices_from(gram)])
     moments, weights = map(torch.from_numpy, local.moments(local.given_targets(), "given"))
-    return GramSums(gram=gram, moments=moments, weights=weights)
+    return GramSums(gram=lower, moments=moments, weights=weights)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """The kernel judge as it is sent to the sites, and what each computes with it."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -33,7 +33,8 @@ WORKING = (LEVERAGES, TARGETS, OWN_PART, PARTS)
 MOST_COLUMNS = 8192
 _MOST_WAVES = 1536  # half as many for rows of more than `FEW_COLUMNS`
 _OWN_PENALTY = 1.0  # small, as averaging takes out what scatters
-_OWN_ROWS = 8192  # on which a site's own regression is fitted
+_LEAST_OWN_ROWS, _OWN_ROWS = 10, 8192  # on which a site's own regression is fitted
+_RENAMING = 3  # see `SiteJudge.with_own`
 _SITE_ROWS = 5000  # on which a site's own noise is fitted
 _BLOCK_ROWS = 2048
 
@@ -223,15 +224,38 @@ class SiteJudge:
         return np.asarray(fitted + self.spec.label_shares, np.float32)
 
     def with_own(self, fitted: Array, targets: Array) -> Array:
-        """Blend in the site's own regressions, which nothing need keep narrow."""
-        spec, rows, found = self.spec, self.rows, [fitted]
+        """Blend in the site's own regressions, which nothing need keep narrow.
+
+        They would also learn mistakes that the site makes time and again, such as calling one class
+        by another's name. So they must gain far more than such renaming explains.
+        """
+        spec, rows, own = self.spec, self.rows, []
+        if len(rows) < _LEAST_OWN_ROWS:
+            return fitted
         for waves in (0, spec.most_waves):
             expansion = spec.expansion(MOST_COLUMNS, waves, "own")
             for penalty in (_OWN_PENALTY, 10 * _OWN_PENALTY):
                 weights, own_part = self._own_regression(expansion, targets, penalty)
-                found.append(self.outputs(expansion, weights) + own_part)
-        inner = products((each[rows] for each in found), self.given_targets()[rows])
-        return np.tensordot(blend(inner), found, 1)
+                own.append(self.outputs(expansion, weights) + own_part)
+        given, shared = self.given_targets()[rows], fitted[rows]
+        weights, leverages = solve(shared - shared.mean(0), given, _OWN_PENALTY)
+        renamed = left_out((shared - shared.mean(0)) @ weights, given - given.mean(0), leverages)
+
+        def error(*more: Array) -> float:
+            inner = products([each - each.mean(0) for each in (shared, *more)], given)
+            return float(inner[-1, -1] - blend(inner) @ inner[-1, :-1])
+
+        if error() - error(*(each[rows] for each in own)) < _RENAMING * (error() - error(renamed)):
+            return fitted
+        inner = products([shared, *(each[rows] for each in own)], given)
+        return np.tensordot(blend(inner), [fitted, *own], 1)
+
+    def own_spec(self, label_shares: Array) -> FeatureSpec:
+        """Return one with the scales of this site's rows."""
+        mean, variances = self.inputs.mean(0), self.inputs.var(0)
+        return replace(
+            self.spec, inputs=len(mean), mean=mean, variances=variances, label_shares=label_shares
+        )
 
     def believed(self, refit: Refit) -> Tensor:
         """Return the probable classes of the rows that train."""

@@ -29,6 +29,7 @@ from fedsift.models.network import Network, state_of
 from fedsift.models.spec import ModelSpec
 from fedsift.runtime.privacy import clipping
 from fedsift.runtime.records import ROLL_CALL, Call, Reply
+from fedsift.runtime.row_privacy import with_noise
 from fedsift.store.guarantee import what_left
 from fedsift.store.site_folder import SiteFolder
 
@@ -60,11 +61,13 @@ class Node:
         """Have each site run the task, and sum the arrays. One site's failure spares the rest."""
         if call.task == ROLL_CALL:
             return Reply(values={name: {} for name in self.sites})
-        task, classes = self._task(call.task), len(self.spec.classes)
+        task, classes = self.task(call.task), len(self.spec.classes)
         request = parse(task.request_type, call.request(), model_type=self.model_type)
         shapes = task.shapes(request, classes)
-        if self.config.privacy.epsilon:
+        if self.config.privacy.per_site:
             task = clipping(task, self.config, shapes)
+        elif self.config.privacy.per_row:
+            task = with_noise(task, self.config.privacy, shapes, call.least)
         sent = request if isinstance(request, ModelRequest) else ModelRequest(model=SharedModel({}))
         inputs = self.config, sent.trainer, sent.model.head_loss
         trainers = cache(lambda name: TRAINERS[name](*inputs))
@@ -106,7 +109,7 @@ class Node:
             total.add(tensors)
         return Reply(total.partial, values, failures, saved)
 
-    def _task(self, name: str) -> Task[Any, Any]:
+    def task(self, name: str) -> Task[Any, Any]:
         of_trainers = (task for t in possible_trainers(self.config) for task in TRAINERS[t].tasks)
         for task in chain(self.tasks, of_trainers):
             if task.name == name:

@@ -55,9 +55,21 @@ def check_privacy(config: Config) -> None:
         return
     trainers = {config.trainer.name, *(config.sites.trainers or {}).values()}
     name = config.strategy.name
+    if privacy.per_row:
+        unfit = {
+            f"strategy.name={name}, unlike sift,": name != "sift",
+            "A trainer other than ce": trainers - {"auto", "ce"},
+            "privacy.level=open": privacy.level == "open",
+            "privacy.clip": privacy.clip != PrivacySettings().clip,
+            "sites.fraction": config.sites.fraction < 1,
+        }
+        _refuse(unfit, "does not go with privacy.unit=row")
+    elif name == "sift":
+        raise InputError("privacy.epsilon with strategy.name=sift needs privacy.unit=row.")
     outside = {
-        f"strategy.name={name}, unlike fedavg and fedcova,": name not in PRIVATE_STRATEGIES,
-        "audit.judge=kernel": config.audit.judge == "kernel",
+        f"strategy.name={name}, unlike fedavg and fedcova,": privacy.per_site
+        and name not in PRIVATE_STRATEGIES,
+        "audit.judge=kernel": privacy.per_site and config.audit.judge == "kernel",
         "strategy.corrector, which ranks the sites,": flat.get("strategy.corrector"),
         "strategy.means": flat.get("strategy.means"),
         "dpcls without trainer.exact=true": "dpcls" in trainers and not flat.get("trainer.exact"),

@@ -43,7 +43,8 @@ def parse(given: Mapping[str, Any]) -> Config:
     config = parse_general(given)
     trainer = str(given.get("trainer.name", "auto"))
     chosen = list((config.sites.trainers or {}).values())
-    strategy = paired_strategy(given.get("strategy.name"), trainer, chosen)
+    named = given.get("strategy.name", "sift" if config.privacy.per_row else None)
+    strategy = paired_strategy(named, trainer, chosen)
     settings = dict(given) | {"strategy.name": strategy, "trainer.name": trainer}
     trainers = trainer_settings(strategy, trainer, chosen)
     methods = {
@@ -150,6 +151,8 @@ def _implied(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
         implied["sites.alpha"] = 5.0 if partition == "bernoulli-dirichlet" else 0.5
     if config.audit.all_rows and config.data.is_graph():  # a test node's site lacks its label
         implied["data.test-fraction"] = 0.0
+    if config.privacy.per_row:  # the fewer sites may answer, the more noise each must add
+        implied |= {"privacy.level": "masked", "sites.quorum": 1.0}
     files = ["data.path", "data.test", "data.edges", "data.decisions", "privacy.public"]
     if os.path.isdir(config.model.backbone or ""):  # noqa: PTH112
         files += ["model.backbone"]

@@ -64,6 +64,10 @@ class Federation(ABC):
         """Say why the last exchange did not count."""
         return ""
 
+    def guarantee(self) -> dict[str, Any]:
+        """Return what result.json says under ``privacy``, if there is differential privacy."""
+        return {}
+
     def fail(self, purpose: str) -> NoReturn:
         """End the run, for want of an exchange that it cannot do without."""
         raise RunError(f"The sites could not {purpose}. {self.last_failure()}")

@@ -62,11 +62,18 @@ class Check:
 
 @dataclass(frozen=True)
 class Clipped:
-    """Under differential privacy, only array fields with this mark leave a site."""
+    """Under differential privacy for sites, only array fields with this mark leave a site."""
 
     budget: float  # its share of 1 / σ²; the shares of one result add up to 1 at most
     length: float | None = 1  # the most that it may have; None is ``privacy.clip``
     fill: bool = False  # whether a shorter vector is lengthened to that
+
+
+@dataclass(frozen=True)
+class PerRow:
+    """The same for rows. The task must see to it that no row moves the field by more than 1."""
+
+    budget: float  # its share of 1 / σ²; the shares of a run's results add up to 1 at most
 
 
 def negative(tensor: Tensor, rows: float) -> str | None:

@@ -1,5 +1,6 @@
 """Turn a table's columns into features, by a recipe that is stored with the model."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
@@ -214,3 +215,13 @@ Encoder = TableEncoder | ImageEncoder | MatrixEncoder
 
 def row_shape(encoder: Encoder) -> tuple[int, ...]:
     return (encoder.width,) if isinstance(encoder, MatrixEncoder) else encoder.allocate(0).shape[1:]
+
+
+def usual_length(encoder: Encoder) -> float:
+    """Return about how long an encoded row is, without looking at any."""
+    if isinstance(encoder, TableEncoder):
+        texts = sum(isinstance(c, _Words | EmbeddedColumn) for c in encoder.columns)
+        circles = sum(len(c.periods) for c in encoder.columns if isinstance(c, DateColumn))
+        return math.sqrt(len(encoder.columns) + circles + (TEXT_LENGTH**2 - 1) * texts)
+    shape = row_shape(encoder)
+    return math.sqrt(math.prod(shape)) / (2 if len(shape) == 3 else 1)  # pixels go from 0 to 1

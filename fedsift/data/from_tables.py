@@ -58,7 +58,7 @@ def table_dataset(
         edges = read_edges(one_file(data.edges, "data.edges"), table, node_column(table, data.node))
         dataset = array_dataset(replace(file, graph=edges), config, notes)
     else:
-        split = _split(groups, config, sites)
+        split = _split(table, groups, config, sites)
         test, labels = table.take(split.test), file.scoring[split.test]
         if data.test and not data.validation_fraction and not site:
             agreed = DataSchema(layout=table.columns, unused=list(cells.roles.values()))
@@ -117,7 +117,9 @@ def _roles(table: Table, data: DataSettings) -> dict[str, str]:
     return roles
 
 
-def _split(groups: Labels, config: Config, sites: splits.Names | None) -> Split:
+def _split(table: Table, groups: Labels, config: Config, sites: splits.Names | None) -> Split:
+    if config.privacy.per_row:
+        return splits.split_by_content(table, config, sites)
     own = splits.everything(len(groups)) if config.data.test else None
     split = splits.split_rows(groups, config, own, sites)
     return split if sites is None else splits.with_every_site(split, sites)

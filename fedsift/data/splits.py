@@ -13,7 +13,7 @@ from fedsift.core.evidence import NO_LABEL, Labels
 from fedsift.core.seeds import generator
 from fedsift.data.arrays import Split
 from fedsift.data.graph import Adjacency
-from fedsift.data.tables import Indices
+from fedsift.data.tables import Indices, Table
 
 LABELS_PER_CLASS = 20
 KNOWN_NODES = 1500
@@ -71,6 +71,23 @@ def split_rows(
         sample = generator(seed, "limit").choice(split.train, data.limit, replace=False)
         split = replace(split, train=np.sort(sample))
     return split
+
+
+def split_by_content(table: Table, config: Config, sites: Names | None) -> Split:
+    """Split so that no row's side depends on another row, as row-level privacy needs."""
+    data, cells = config.data, table.frame.take(table.picked).astype(str)
+    hashes = pd.util.hash_pandas_object(cells, index=False, hash_key=f"{config.seed:016x}")
+    copies = hashes.groupby([hashes.to_numpy(), np.zeros(len(cells)) if sites is None else sites])
+    hashes = pd.util.hash_pandas_object(hashes + copies.cumcount().astype(np.uint64), index=False)
+    first, second = np.array(divmod(hashes.to_numpy(), np.uint64(2**32))) / 2**32
+    tested = first < (0 if data.test else data.test_fraction)
+    validated = ~tested & (second < data.validation_fraction)
+    train = np.flatnonzero(~tested & ~validated)
+    if data.limit:
+        train = np.sort(train[first[train].argsort(kind="stable")[: data.limit]])
+    if not len(train) or (sites is not None and set(sites) - set(sites[train])):
+        raise InputError("A site has no row left to train on. Lower data.test-fraction.")
+    return Split(train, np.flatnonzero(validated if data.validation_fraction else tested))
 
 
 def with_every_site(split: Split, sites: Names) -> Split:

@@ -27,6 +27,7 @@ from fedsift.models.frozen import Frozen
 from fedsift.runtime.masks import PUBLIC_KEY, SiteMasks
 from fedsift.runtime.privacy import bounds_of
 from fedsift.runtime.records import ROLL_CALL, Call, Reply
+from fedsift.runtime.row_privacy import budgets_of
 from fedsift.server.opening import OPENING_TASKS
 from fedsift.sim.dataset import NoisyDataset
 from fedsift.store.claim import join_run, joined_id
@@ -118,6 +119,9 @@ class _Run:
         promised = privacy.level == "masked" or (privacy.level == "auto" and not alone)
         if reply.tensors and promised and not (call.masks and call.least >= privacy.least_sites):
             raise Refusal(f"it sends sums only masked, among {privacy.least_sites} sites or more.")
+        if reply.tensors and privacy.epsilon:
+            shares = budgets_of(self._node.task(call.task)).values() if privacy.per_row else ()
+            self._host.rules.spend(self.spec.id, privacy, sum(shares))
         return reply
 
     def _own_task(self, task: Task[Any, Any], call: Call) -> Reply:
@@ -139,7 +143,7 @@ class _Run:
         unchecked = config.privacy.level == "masked" and host.masks.roster is None
         sites = dataset.given(DataSchema.model_validate(dict(model))).sites
         digests = data_digests(dataset.config.data.model_copy(update={"test": None}), sites)
-        host.rules.reserve(self.spec.id, config.privacy)
+        host.rules.check_budget(self.spec.id, config.privacy)
         try:
             join_run(self._folder.path, self.spec.id, digests)
         except InputError as error:

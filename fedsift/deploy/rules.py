@@ -45,19 +45,23 @@ class Rules:
         """It also records a run that it refuses, if it requires a transcript."""
         return any(self._own(["privacy.transcript"], s).transcript for s in (given, self.required))
 
-    def reserve(self, run: str, privacy: PrivacySettings) -> None:
-        """Book a run's ε. Runs add up as Gaussian mechanisms do, to less than their ε's sum."""
-        if not privacy.epsilon:
-            return
+    def check_budget(self, run: str, privacy: PrivacySettings) -> None:
+        """Runs add up as Gaussian mechanisms do, to less than the sum of their ε."""
         own = self._own([*_BOUNDS, "privacy.delta"])
-        most = cost_of(own.total_epsilon, own.delta) if own.total_epsilon else float("inf")
-        cost = cost_of(privacy.epsilon, privacy.delta)
-        if not self.ledger.reserve(run, cost, most * (1 + 1e-9)):
-            total = epsilon_of(self.ledger.booked() + cost, own.delta)
-            raise Refusal(
-                f"this run would take its ε to {total:.3g}, past its "
-                f"privacy.total-epsilon={own.total_epsilon}."
-            )
+        if own.total_epsilon and privacy.epsilon:
+            cost = self.ledger.booked(but=run) + cost_of(privacy.epsilon, privacy.delta)
+            if (total := epsilon_of(cost, own.delta)) > own.total_epsilon * (1 + 1e-6):
+                raise Refusal(
+                    f"this run would take its ε to {total:.3g}, past its "
+                    f"privacy.total-epsilon={own.total_epsilon:g}."
+                )
+
+    def spend(self, run: str, privacy: PrivacySettings, share: float) -> None:
+        """A run's whole ε is booked with its first sum. Each sum then takes its share of that."""
+        assert privacy.epsilon
+        self.check_budget(run, privacy)
+        if not self.ledger.spend(run, cost_of(privacy.epsilon, privacy.delta), share):
+            raise Refusal("it has spent this run's privacy.epsilon. Only a new run can ask again.")
 
     def _own(
         self, keys: Iterable[str], settings: Mapping[str, Any] | None = None

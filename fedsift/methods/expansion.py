@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -75,7 +76,7 @@ class Expansion:
         return [np.repeat(np.sqrt(own), self.widths) for own in distinct]
 
 
-def by_variance(variances: Array) -> Array:
+def by_variance(variances: Array) -> NDArray[np.intp]:
     """Return the columns, those that vary most first. Standard scores stay in their order."""
     return (-variances.round(4)).argsort(kind="stable")
 
@@ -86,7 +87,7 @@ def _pairs(width: int, count: int, rng: np.random.Generator) -> Array:
     return _frequencies(width, chosen, rng.standard_normal((count, 2)) / math.sqrt(2))
 
 
-def _frequencies(width: int, columns: Array, speeds: Array) -> Array:
+def _frequencies(width: int, columns: NDArray[np.intp], speeds: Array) -> Array:
     """Return width × count frequencies, each of which involves only its own few columns."""
     frequencies = np.zeros((width, len(columns)))
     frequencies[columns, np.arange(len(columns))[:, None]] = speeds

@@ -34,6 +34,7 @@ class Ledger:
     bytes_up: int = 0  # of arrays, as if each site were a node of its own
     bytes_down: int = 0
     releases: int = 0  # the sums that have spent privacy
+    spent: float = 0  # the share of the budget that has, where rows are protected
     versions: dict[str, int] = field(default_factory=dict)  # of each site's accepted state
     failures: list[Failure] = field(default_factory=list)
 
@@ -113,14 +114,17 @@ class GridFederation(Federation):
             tensors |= dict.fromkeys(reply.values, reply.tensors)
         return {site: task.join(tensors[site], own) for site, own in self._end(exchange).items()}
 
+    def least_answers(self, task: Task[Any, Any], asked: int) -> int:
+        least = self._privacy.least_sites if self._masks(task) else 1
+        return max(least, math.ceil(self._quorum * asked - 1e-9))
+
     def _masks(self, task: Task[Any, Any]) -> bool:
         return self._privacy.level == "masked" and bool(task.arrays)
 
     def _begin(self, task: Task[Q, R], request: Q, sites: Names | None) -> _Exchange:
         sites = list(self.sites) if sites is None else sites
         self.ledger.exchanges += 1
-        least = max(1, math.ceil(self._quorum * len(sites) - 1e-9))
-        least = max(least, self._privacy.least_sites) if self._masks(task) else least
+        least = self.least_answers(task, len(sites))
         hosts = self.transport.hosts(sites, min(least, len(sites)))
         hosts = {site: nodes for site, nodes in hosts.items() if site not in self.absent}
         failures = {s: self.absent.get(s, "it is not connected") for s in sites if s not in hosts}

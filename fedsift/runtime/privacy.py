@@ -95,8 +95,12 @@ class PrivateFederation(Federation):
     def last_failure(self) -> str:
         return self._inner.last_failure()
 
-    def guarantee(self) -> dict[str, float]:
-        """Return what result.json says under ``privacy``."""
+    def guarantee(self) -> dict[str, Any]:
         delta = self._config.privacy.delta
         spent = privacy.epsilon_of(self._inner.ledger.releases / self._multiplier**2, delta)
-        return {"epsilon": spent, "delta": delta, "noise_multiplier": self._multiplier}
+        return {
+            "epsilon": spent,
+            "delta": delta,
+            "noise_multiplier": self._multiplier,
+            "unit": "site",
+        }

@@ -7,9 +7,11 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedsift.core.errors import RunError, StoreError
+from fedsift.core.federation import Federation
 from fedsift.models.device import repeatable
 from fedsift.runtime.federation import GridFederation
 from fedsift.runtime.privacy import PrivateFederation
+from fedsift.runtime.row_privacy import RowPrivateFederation
 from fedsift.runtime.transport import Transport
 from fedsift.server.job import Job
 from fedsift.server.result import conclude
@@ -47,7 +49,11 @@ def _run(job: Job, transport: Transport) -> None:
             job.record(*message)
     if not transport.hosts(job.sites, 1):  # the nodes start up here, and not in the first round
         raise RunError(f"No node connected within {transport.timeout:g} seconds.")
-    wrapped = PrivateFederation(federation, config) if config.privacy.per_site else federation
+    wrapped: Federation = federation
+    if config.privacy.per_site:
+        wrapped = PrivateFederation(federation, config)
+    elif config.privacy.per_row:
+        wrapped = RowPrivateFederation(federation, config.privacy)
     logs = job.out / "tensorboard" if config.tensorboard else None
     with repeatable(), open_board(logs) as board:
         strategy = strategy_for(config)(config, job.spec, wrapped)

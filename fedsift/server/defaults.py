@@ -133,7 +133,7 @@ def _settings(
     if config.audit.judge == "auto":
         wanted = config.audit.all_rows or (config.data.is_table() and not info.graph)
         wanted |= config.strategy.name == "sift"
-        able = config.strategy.name != "solo" and not (info.featureless or config.privacy.epsilon)
+        able = config.strategy.name != "solo" and not (info.featureless or config.privacy.per_site)
         given["audit.judge"] = "kernel" if wanted and able else "model"
     settings: dict[str, Any] = defaults | decided | given | {"model.name": name}
     if config.precision == "auto":

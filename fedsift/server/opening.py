@@ -226,7 +226,7 @@ class Opening:
         whole = {"test_fraction": 0, "validation_fraction": 0, "limit": None, "decisions": None}
         public_rows = {"path": self.config.privacy.public, "words": "all"}  # the sites' may differ
         data = self.config.data.model_copy(update=whole | public_rows)
-        privacy = self.config.privacy.model_copy(update={"public": None})
+        privacy = self.config.privacy.model_copy(update={"public": None, "epsilon": None})
         config = self.config.model_copy(update={"data": data, "privacy": privacy})
         dataset = LocalDataset(config, self.frozen, self.notes, site="public")
         public = LocalFederation({"public": DataContext(dataset, "public")})

@@ -10,7 +10,6 @@ from fedsift.core.errors import some
 from fedsift.core.strategy import Metrics, S, Strategy
 from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
 from fedsift.runtime.federation import Failure, GridFederation
-from fedsift.runtime.privacy import PrivateFederation
 from fedsift.server.job import Job
 from fedsift.store.report import render_report
 from fedsift.store.result_file import FORMAT
@@ -58,7 +57,7 @@ def conclude(
         },
         "exchanges": ledger.exchanges,
         "bytes": {"up": ledger.bytes_up, "down": ledger.bytes_down},
-        **({"privacy": wrapped.guarantee()} if isinstance(wrapped, PrivateFederation) else {}),
+        **({"privacy": proved} if (proved := wrapped.guarantee()) else {}),
         "notes": [*notes, *_failure_notes(ledger.failures)],
         "sites": [site | by_site.get(name, {}) for name, site in sites.items()],
         "privacy_level": job.config.privacy.level,

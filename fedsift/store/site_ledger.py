@@ -33,21 +33,17 @@ class SiteLedger:
         if not self._changes(update, names := json.dumps(answered), digest, names, names):
             raise Refusal("it has no part in that sum, or was told of other sites' answers.")
 
-    def reserve(self, run: str, cost: float, most: float) -> bool:
-        """Book a run's whole cost, once. Say whether all runs' costs then stay within ``most``."""
-        insert = "INSERT OR IGNORE INTO runs (id, cost) SELECT ?, ? FROM"
-        within = "(SELECT total(cost) AS booked FROM runs) WHERE booked + ? <= ?"
-        self._changes(f"{insert} {within}", run, cost, cost, most)
-        return self._changes("UPDATE runs SET id = id WHERE id = ? AND cost = ?", run, cost)
+    def spend(self, run: str, cost: float, share: float) -> bool:
+        """Book a run's cost if it is new, and use a share of it. Say whether that much was left."""
+        self._changes("INSERT OR IGNORE INTO runs (id, cost) VALUES (?, ?)", run, cost)
+        update = "UPDATE runs SET spent = spent + ? WHERE id = ? AND cost = ? AND spent + ? <= ?"
+        return self._changes(update, share, run, cost, share, 1 + 1e-9)
 
-    def spend(self, run: str, share: float) -> bool:
-        """Use a share of what a run has booked. Say whether that much was left."""
-        update = "UPDATE runs SET spent = spent + ? WHERE id = ? AND spent + ? <= 1 + 1e-9"
-        return self._changes(update, share, run, share)
-
-    def booked(self) -> float:
+    def booked(self, but: str) -> float:
+        """Return the cost of all runs but one."""
         with self._opened() as database:
-            return float(database.execute("SELECT total(cost) FROM runs").fetchone()[0])
+            query = database.execute("SELECT total(cost) FROM runs WHERE id != ?", [but])
+            return float(query.fetchone()[0])
 
     def _changes(self, statement: str, *values: object) -> bool:
         with self._opened() as database:

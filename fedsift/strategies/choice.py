@@ -12,10 +12,13 @@ from fedsift.core.task import Task
 from fedsift.strategies.aggregator import Aggregator, WithAggregator
 from fedsift.strategies.participants import able_among, sample
 from fedsift.strategies.private import PRIVATE
+from fedsift.strategies.private_sift import PrivateSift
 
 
 def strategy_for(config: Config) -> type[Strategy[Any]]:
     name = config.strategy.name
+    if config.privacy.per_row:
+        return PrivateSift
     named: type[Strategy[Any]] = PRIVATE[name] if config.privacy.epsilon else STRATEGIES[name]
     return WithAggregator if issubclass(named, Aggregator) else named
 

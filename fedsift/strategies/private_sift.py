@@ -1,0 +1,215 @@
+"""sift under row-level differential privacy: one ridge regression, from two noisy sums.
+
+This is sufficient statistics perturbation (Dwork et al., STOC 2014; Wang, UAI 2018). The first sum
+gives the mean row and the shares of the labels. The second gives Σ φφᵀ and Σ φyᵀ, where φ is a
+centred row of length 1. The penalty, the model and the judge's shared part all follow from those.
+
+A row's terms depend on that row and on earlier totals alone. So no label is corrected, and no
+class withheld, before it is summed: that would let one row change the terms of others. Each site
+then audits with its own rows too, and sends nothing more.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Annotated, Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsift.auditing.site_judge import FITTED, FeatureSpec, Judge, SiteJudge
+from fedsift.client.context import AuditContext, TaskContext
+from fedsift.client.training import SharedModel
+from fedsift.config.schema import Config
+from fedsift.core.errors import InputError
+from fedsift.core.evidence import NO_LABEL
+from fedsift.core.federation import Summed
+from fedsift.core.stats import DatasetInfo
+from fedsift.core.strategy import Metrics, Outcome, State, Strategy
+from fedsift.core.task import PerRow, Q, R, Shape, Task, task
+from fedsift.core.tensors import Tensors
+from fedsift.data.encoders import usual_length
+from fedsift.methods.leave_one_out import Regression, Sums, left_out, symmetric
+from fedsift.methods.neighbours import Array
+
+MAX_INPUTS = 4096  # their Gram matrix is 64 MiB under masks
+_CONSTANT = 0.25  # the first feature, beside a usual row of length 1
+_BLOCK_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Scale:
+    mean: Array
+    length: float  # of a usual row, as far as the encoder tells
+    shares: Array  # of the labels
+
+    @property
+    def inputs(self) -> int:
+        return len(self.mean)
+
+    @property
+    def width(self) -> int:
+        return 1 + self.inputs
+
+    @property
+    def triangle(self) -> int:
+        return self.width * (self.width + 1) // 2
+
+    @property
+    def longest_target(self) -> float:
+        return float(np.linalg.norm(np.eye(len(self.shares)) - self.shares, axis=1).max())
+
+    def features(self, rows: Array) -> Array:
+        """Return n × width, each row of length 1."""
+        centred = np.nan_to_num((rows.astype(np.float64) - self.mean) / self.length)
+        features = np.hstack([np.full((len(rows), 1), _CONSTANT), centred])
+        return np.asarray(features / np.linalg.norm(features, axis=1, keepdims=True))
+
+
+def _labelled(context: TaskContext) -> Iterator[tuple[Array, Array]]:
+    """Yield the training rows that have a single label, some at a time, and those one-hot."""
+    site = context.site
+    rows, places = site.flat_rows(), np.flatnonzero(site.given != NO_LABEL)
+    for block in np.array_split(places, len(places) // _BLOCK_ROWS + 1):
+        yield rows[block], site.evidence[block].astype(np.float64)
+
+
+@dataclass(frozen=True)
+class RowMeans:
+    """The sum of its rows, each shortened to length 1 at most, and its labels by class."""
+
+    sums: Annotated[Tensor, Shape("inputs"), PerRow(0.03)]
+    counts: Annotated[Tensor, Shape("classes"), PerRow(0.02)]
+
+
+@task
+def private_means(context: TaskContext, scale: Scale) -> RowMeans:
+    sums, counts = np.zeros(scale.inputs), np.zeros(len(scale.shares))
+    for rows, labels in _labelled(context):
+        rows = np.nan_to_num(rows.astype(np.float64) / scale.length)
+        sums += (rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(min=1)).sum(0)
+        counts += labels.sum(0)
+    return RowMeans(torch.from_numpy(sums), torch.from_numpy(counts))
+
+
+@dataclass(frozen=True)
+class RowGram:
+    """Σ φφᵀ and Σ φyᵀ, with φ and y of length 1 at most."""
+
+    gram: Annotated[Tensor, Shape("triangle"), PerRow(0.25)]
+    moments: Annotated[Tensor, Shape("width", "classes"), PerRow(0.7)]
+
+
+@task
+def private_gram(context: TaskContext, scale: Scale) -> RowGram:
+    gram, moments = np.zeros((scale.width,) * 2), np.zeros((scale.width, len(scale.shares)))
+    for rows, labels in _labelled(context):
+        gram += (features := scale.features(rows)).T @ features
+        moments += features.T @ (labels - scale.shares) / scale.longest_target
+    lower = (gram * _twice(scale.width))[np.tril_indices_from(gram)]
+    return RowGram(torch.from_numpy(lower), torch.from_numpy(moments))
+
+
+def _twice(width: int) -> Array:
+    """An entry off the diagonal stands for two. With this factor, a row's triangle has length 1."""
+    return np.where(np.eye(width), 1, math.sqrt(2))
+
+
+@dataclass(frozen=True)
+class Fit:
+    scale: Scale
+    regression: Regression
+    weights: Array  # width × C
+
+
+@task
+def judge_privately(context: AuditContext, fit: Fit) -> None:
+    site, trained = context.site, len(context.training.site.evidence)
+    targets, rows, fitted = site.evidence - fit.scale.shares, site.flat_rows(), []
+    took_part = (np.arange(len(rows)) < trained) & (site.given.numpy() != NO_LABEL)
+    for block in np.array_split(np.arange(len(rows)), len(rows) // _BLOCK_ROWS + 1):
+        features = fit.scale.features(rows[block])
+        leverages = fit.regression.leverages(features) * took_part[block]
+        fitted.append(left_out(features @ fit.weights, targets[block], leverages))
+    local = SiteJudge(FeatureSpec(site.seed, all_rows=True, inputs=0), context)
+    local = SiteJudge(local.own_spec(fit.scale.shares), context)
+    local.store(FITTED, fit.scale.shares + local.with_own(np.vstack(fitted), local.given_targets()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class PrivateSiftState(State):
+    fit: Fit
+    sites: int  # that answered
+
+
+class PrivateSift(Strategy[PrivateSiftState]):
+    config: Config
+    tasks = (private_means, private_gram, judge_privately)
+    state_type, model_type = PrivateSiftState, SharedModel
+
+    @classmethod
+    def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
+        return {"model.name": "linear", "rounds": 1}
+
+    @classmethod
+    def check(cls, config: Config, info: DatasetInfo) -> None:
+        if config.model.name != "linear" or config.model.scaling != "none":
+            raise InputError("privacy.unit=row fits model.name=linear, without model.scaling.")
+        if (inputs := math.prod(info.shape)) > MAX_INPUTS:
+            raise InputError(
+                f"privacy.unit=row takes {MAX_INPUTS:,} features, not {inputs:,}. "
+                "Set model.backbone or data.drop."
+            )
+
+    def init(self, weights: Tensors) -> PrivateSiftState:
+        self.federation.wait_for(list(self.federation.sites))  # no sum can be asked for twice
+        scale, rows = self._scale()
+        noisy = self._sum(private_gram, scale)
+        gram = symmetric(noisy.total.gram.numpy()) / _twice(scale.width)
+        # The noise's own eigenvalues reach this far below zero.
+        gram += noisy.noise["gram"] * math.sqrt(2 * scale.width) * np.eye(scale.width)
+        gram[0, 0] = max(gram[0, 0], noisy.noise["gram"])
+        moments, size = scale.longest_target * noisy.total.moments.numpy(), scale.longest_target
+        squares = rows * float(1 - scale.shares @ scale.shares)
+        sums = Sums(gram, moments, squares, (size * noisy.noise["moments"]) ** 2)
+        regression = Regression.best(sums, rows, [np.ones(scale.inputs)])
+        fit = Fit(scale, regression, regression.weights(moments))
+        # A linear model cannot divide by each row's own length, so it takes the usual one.
+        usual = math.sqrt(gram[0, 0] / rows) / _CONSTANT
+        return PrivateSiftState(weights=_linear(fit, usual), fit=fit, sites=len(noisy.sites))
+
+    def round(self, state: PrivateSiftState, number: int) -> tuple[PrivateSiftState, Metrics]:
+        return replace(state, done=True), {"sites": state.sites}
+
+    def finish(self, state: PrivateSiftState) -> Outcome:
+        shares, judged = state.fit.scale.shares, self.config.audit.judge == "kernel"
+        if judged:
+            self.federation.gather(judge_privately, state.fit)
+        outcome = replace(super().finish(state), judge=Judge(shares) if judged else None)
+        return replace(outcome, class_shares=(state.sites * shares).tolist())
+
+    def _scale(self) -> tuple[Scale, float]:
+        """Also return the number of labelled rows, as far as the noise lets it show."""
+        inputs, classes = math.prod(self.spec.architecture.shape), len(self.spec.classes)
+        scale = Scale(np.zeros(inputs), usual_length(self.spec.encoder), np.zeros(classes))
+        noisy = self._sum(private_means, scale)
+        counts = noisy.total.counts.numpy().clip(min=noisy.noise["counts"] / classes)
+        sums, rows = noisy.total.sums.numpy(), float(counts.sum())
+        believed = max(1 - inputs * noisy.noise["sums"] ** 2 / (sums @ sums), 0)  # James and Stein
+        return Scale(believed * scale.length * sums / rows, scale.length, counts / rows), rows
+
+    def _sum(self, step: Task[Q, R], request: Q) -> Summed[R]:
+        return self.federation.sum(step, request) or self.federation.fail("add up their noisy sums")
+
+
+def _linear(fit: Fit, usual: float) -> Tensors:
+    """Return the network's weights. Near even odds, softmax(C f) is about f."""
+    scale, weights = fit.scale, usual * fit.weights
+    slopes = weights[1:] / scale.length
+    bias = scale.shares + _CONSTANT * weights[0] - scale.mean @ slopes
+    arrays = {"head.first.weight": slopes.T, "head.first.bias": bias}
+    return {
+        name: torch.tensor(len(bias) * a, dtype=torch.float32).contiguous()
+        for name, a in arrays.items()
+    }
