@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Self
 
 import numpy as np
 import torch
@@ -44,7 +45,8 @@ class Judge:
     """What turns a site's fitted values into probabilities."""
 
     label_shares: Array
-    noise: list[NoiseParameters] = field(default_factory=list)  # if none, each site fits its own
+    noise: list[NoiseParameters] = field(default_factory=list)
+    rate: tuple[float, float] | None = None  # in their place: a prior, for each site to fit its own
 
     def known_classes(self) -> Tensor:
         """Mark the classes that some site has sent sums for."""
@@ -65,9 +67,12 @@ class Judge:
         rows = sample(site, labels, _SITE_ROWS)
         allowed, single = (each.numpy() for each in narrowed(torch.from_numpy(scores), evidence))
         both, known = np.zeros((2, *scores.shape)), (scores[rows], labels[rows])
-        models = self.noise or calibration.fit(
-            self.label_shares, lambda grid: calibration.e_step(grid, *known)
-        )
+
+        def e_step(grid: list[NoiseParameters]) -> calibration.EStepStats:
+            assert self.rate
+            return calibration.with_prior(grid, calibration.e_step(grid, *known), *self.rate)
+
+        models = self.noise or calibration.fit(self.label_shares, e_step)
         sharpnesses = [model.sharpness for model in models]
         for sharpness, shared in dict(zip(sharpnesses, models, strict=True)).items():
             noise, share = fit_site(shared, *known), sharpnesses.count(sharpness) / len(models)
@@ -138,6 +143,13 @@ class SiteJudge:
         self.spec, self._all_rows = spec, context.site
         self.site = context.site if spec.all_rows else context.training.site
         self.least_rows = context.training.config.privacy.least_rows
+
+    @classmethod
+    def alone(cls, context: AuditContext, label_shares: Array) -> Self:
+        """Return one for `with_own`, with the scales of this site's rows."""
+        rows = cls(spec := FeatureSpec(context.site.seed, True, 0), context).inputs
+        own = {"mean": rows.mean(0), "variances": rows.var(0), "label_shares": label_shares}
+        return cls(replace(spec, inputs=rows.shape[1], **own), context)
 
     @cached_property
     def inputs(self) -> Array:
@@ -223,11 +235,12 @@ class SiteJudge:
             fitted = self.with_own(fitted, self.stored(TARGETS))
         return np.asarray(fitted + self.spec.label_shares, np.float32)
 
-    def with_own(self, fitted: Array, targets: Array) -> Array:
+    def with_own(self, fitted: Array, targets: Array, trust: float = 1) -> Array:
         """Blend in the site's own regressions, which nothing need keep narrow.
 
         They would also learn mistakes that the site makes time and again, such as calling one class
-        by another's name. So they must gain far more than such renaming explains.
+        by another's name. So they must gain far more than such renaming explains, the more so the
+        more ``fitted`` can be trusted.
         """
         spec, rows, own = self.spec, self.rows, []
         if len(rows) < _LEAST_OWN_ROWS:
@@ -245,17 +258,11 @@ class SiteJudge:
             inner = products([each - each.mean(0) for each in (shared, *more)], given)
             return float(inner[-1, -1] - blend(inner) @ inner[-1, :-1])
 
-        if error() - error(*(each[rows] for each in own)) < _RENAMING * (error() - error(renamed)):
+        gain, by_renaming = error() - error(*(o[rows] for o in own)), error() - error(renamed)
+        if gain < trust * _RENAMING * by_renaming:
             return fitted
         inner = products([shared, *(each[rows] for each in own)], given)
         return np.tensordot(blend(inner), [fitted, *own], 1)
-
-    def own_spec(self, label_shares: Array) -> FeatureSpec:
-        """Return one with the scales of this site's rows."""
-        mean, variances = self.inputs.mean(0), self.inputs.var(0)
-        return replace(
-            self.spec, inputs=len(mean), mean=mean, variances=variances, label_shares=label_shares
-        )
 
     def believed(self, refit: Refit) -> Tensor:
         """Return the probable classes of the rows that train."""

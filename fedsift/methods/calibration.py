@@ -118,6 +118,14 @@ def chosen(grid: list[NoiseParameters], summed: EStepStats) -> list[int]:
     return [int(p) for p in places + (human * (_SHARP - places).clip(min=0)).round()]
 
 
+def with_prior(
+    grid: list[NoiseParameters], stats: EStepStats, rate: float, deviation: float
+) -> EStepStats:
+    """Add a normal prior on the share of wrong labels to the likelihoods."""
+    gaps = np.array([_rates(parameters) for parameters in grid]) - rate
+    return stats._replace(likelihoods=stats.likelihoods - np.square(gaps / deviation) / 2)
+
+
 def matching_temperature(scores: Array, probabilities: Array) -> float:
     """Return the temperature at which another model's scores best match these probabilities."""
     gaps = (scores - scores.max(1, keepdims=True)).astype(np.float64)

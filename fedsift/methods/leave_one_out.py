@@ -27,6 +27,7 @@ class Sums:
     moments: Array  # D × C, Σ φyᵀ
     squares: float  # Σ ‖y‖²
     noise: float = 0  # the variance of any that has been added to each of the moments
+    ridge: float = 0  # what has been added to the diagonal, to outweigh the noise in the matrix
 
 
 @dataclass(frozen=True)
@@ -51,8 +52,9 @@ class Regression:
             spurious = moments.shape[1] * sums.noise * np.square(basis).sum(0)
             inverses = 1 / (values + PENALTIES.clip(min=_ROUNDING * values.sum())[:, None])
             residuals = sums.squares - 2 * inverses @ (signal - spurious)
-            residuals += np.square(inverses) @ (values * signal)
-            errors = residuals / np.square(1 - (inverses @ values / rows).clip(max=0.99))
+            values = values - sums.ridge
+            residuals += np.square(inverses) @ (values.clip(min=0) * signal)
+            errors = residuals / np.square(1 - (inverses @ values / rows).clip(0, 0.99))
             if errors.min() < least:
                 least, root = errors.min(), basis * np.sqrt(inverses[errors.argmin()])
         intercept = np.append(total**-0.5, -centre @ root)

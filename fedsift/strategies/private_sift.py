@@ -1,8 +1,9 @@
-"""sift under row-level differential privacy: one ridge regression, from two noisy sums.
+"""sift under row-level differential privacy: one ridge regression, from three noisy sums.
 
 This is sufficient statistics perturbation (Dwork et al., STOC 2014; Wang, UAI 2018). The first sum
 gives the mean row and the shares of the labels. The second gives Σ φφᵀ and Σ φyᵀ, where φ is a
 centred row of length 1. The penalty, the model and the judge's shared part all follow from those.
+The third shows how many labels are wrong where the regression is sure.
 
 A row's terms depend on that row and on earlier totals alone. So no label is corrected, and no
 class withheld, before it is summed: that would let one row change the terms of others. Each site
@@ -18,13 +19,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsift.auditing.site_judge import FITTED, FeatureSpec, Judge, SiteJudge
+from fedsift.auditing.site_judge import FITTED, Judge, SiteJudge
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.training import SharedModel
 from fedsift.config.schema import Config
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.federation import Summed
+from fedsift.core.site import Site
 from fedsift.core.stats import DatasetInfo
 from fedsift.core.strategy import Metrics, Outcome, State, Strategy
 from fedsift.core.task import PerRow, Q, R, Shape, Task, task
@@ -35,6 +37,7 @@ from fedsift.methods.neighbours import Array
 
 MAX_INPUTS = 4096  # their Gram matrix is 64 MiB under masks
 _CONSTANT = 0.25  # the first feature, beside a usual row of length 1
+_BINS, _SUREST = 12, 0.25  # of the regression's confidence; the share of rows that shows the noise
 _BLOCK_ROWS = 4096
 
 
@@ -98,7 +101,7 @@ class RowGram:
     """Σ φφᵀ and Σ φyᵀ, with φ and y of length 1 at most."""
 
     gram: Annotated[Tensor, Shape("triangle"), PerRow(0.25)]
-    moments: Annotated[Tensor, Shape("width", "classes"), PerRow(0.7)]
+    moments: Annotated[Tensor, Shape("width", "classes"), PerRow(0.65)]
 
 
 @task
@@ -121,31 +124,53 @@ class Fit:
     scale: Scale
     regression: Regression
     weights: Array  # width × C
+    trust: float  # from 1 down to 0, where half of the outputs' variance is the noise's
+
+    def outputs(self, site: Site, trained: int) -> Array:
+        """Return n × C fitted values less the shares, each without its own row."""
+        targets, rows, fitted = site.evidence - self.scale.shares, site.flat_rows(), []
+        took_part = (np.arange(len(rows)) < trained) & (site.given.numpy() != NO_LABEL)
+        for block in np.array_split(np.arange(len(rows)), len(rows) // _BLOCK_ROWS + 1):
+            features = self.scale.features(rows[block])
+            leverages = self.regression.leverages(features) * took_part[block]
+            fitted.append(left_out(features @ self.weights, targets[block], leverages))
+        return np.vstack(fitted)
+
+
+@dataclass(frozen=True)
+class Disputes:
+    """Its rows, counted by how sure the regression is and by whether their labels agree."""
+
+    counts: Annotated[Tensor, Shape(_BINS, 2), PerRow(0.05)]
+
+
+@task
+def private_disputes(context: TaskContext, fit: Fit) -> Disputes:
+    labels, counts = context.site.given.numpy(), np.zeros((_BINS, 2))
+    fitted = (fit.scale.shares + fit.outputs(context.site, len(labels)))[labels != NO_LABEL]
+    bins = np.geomspace(1 / fitted.shape[1], 1, _BINS + 1)[1:-1].searchsorted(fitted.max(1))
+    np.add.at(counts, (bins, (fitted.argmax(1) != labels[labels != NO_LABEL]).astype(int)), 1)
+    return Disputes(torch.from_numpy(counts))
 
 
 @task
 def judge_privately(context: AuditContext, fit: Fit) -> None:
-    site, trained = context.site, len(context.training.site.evidence)
-    targets, rows, fitted = site.evidence - fit.scale.shares, site.flat_rows(), []
-    took_part = (np.arange(len(rows)) < trained) & (site.given.numpy() != NO_LABEL)
-    for block in np.array_split(np.arange(len(rows)), len(rows) // _BLOCK_ROWS + 1):
-        features = fit.scale.features(rows[block])
-        leverages = fit.regression.leverages(features) * took_part[block]
-        fitted.append(left_out(features @ fit.weights, targets[block], leverages))
-    local = SiteJudge(FeatureSpec(site.seed, all_rows=True, inputs=0), context)
-    local = SiteJudge(local.own_spec(fit.scale.shares), context)
-    local.store(FITTED, fit.scale.shares + local.with_own(np.vstack(fitted), local.given_targets()))
+    site, shares = context.site, fit.scale.shares
+    shared = fit.outputs(site, len(context.training.site.evidence))
+    local = SiteJudge.alone(context, shares)
+    local.store(FITTED, shares + local.with_own(shared, local.given_targets(), fit.trust))
 
 
 @dataclass(frozen=True, kw_only=True)
 class PrivateSiftState(State):
     fit: Fit
+    judge: Judge
     sites: int  # that answered
 
 
 class PrivateSift(Strategy[PrivateSiftState]):
     config: Config
-    tasks = (private_means, private_gram, judge_privately)
+    tasks = (private_means, private_gram, private_disputes, judge_privately)
     state_type, model_type = PrivateSiftState, SharedModel
 
     @classmethod
@@ -166,18 +191,10 @@ class PrivateSift(Strategy[PrivateSiftState]):
         self.federation.wait_for(list(self.federation.sites))  # no sum can be asked for twice
         scale, rows = self._scale()
         noisy = self._sum(private_gram, scale)
-        gram = symmetric(noisy.total.gram.numpy()) / _twice(scale.width)
-        # The noise's own eigenvalues reach this far below zero.
-        gram += noisy.noise["gram"] * math.sqrt(2 * scale.width) * np.eye(scale.width)
-        gram[0, 0] = max(gram[0, 0], noisy.noise["gram"])
-        moments, size = scale.longest_target * noisy.total.moments.numpy(), scale.longest_target
-        squares = rows * float(1 - scale.shares @ scale.shares)
-        sums = Sums(gram, moments, squares, (size * noisy.noise["moments"]) ** 2)
-        regression = Regression.best(sums, rows, [np.ones(scale.inputs)])
-        fit = Fit(scale, regression, regression.weights(moments))
-        # A linear model cannot divide by each row's own length, so it takes the usual one.
-        usual = math.sqrt(gram[0, 0] / rows) / _CONSTANT
-        return PrivateSiftState(weights=_linear(fit, usual), fit=fit, sites=len(noisy.sites))
+        fit, usual = _fitted(scale, rows, noisy)
+        judge = Judge(scale.shares, rate=_noise_rate(self._sum(private_disputes, fit), rows))
+        weights, sites = _linear(fit, usual), len(noisy.sites)
+        return PrivateSiftState(weights=weights, fit=fit, judge=judge, sites=sites)
 
     def round(self, state: PrivateSiftState, number: int) -> tuple[PrivateSiftState, Metrics]:
         return replace(state, done=True), {"sites": state.sites}
@@ -186,7 +203,7 @@ class PrivateSift(Strategy[PrivateSiftState]):
         shares, judged = state.fit.scale.shares, self.config.audit.judge == "kernel"
         if judged:
             self.federation.gather(judge_privately, state.fit)
-        outcome = replace(super().finish(state), judge=Judge(shares) if judged else None)
+        outcome = replace(super().finish(state), judge=state.judge if judged else None)
         return replace(outcome, class_shares=(state.sites * shares).tolist())
 
     def _scale(self) -> tuple[Scale, float]:
@@ -203,8 +220,38 @@ class PrivateSift(Strategy[PrivateSiftState]):
         return self.federation.sum(step, request) or self.federation.fail("add up their noisy sums")
 
 
+def _fitted(scale: Scale, rows: float, noisy: Summed[RowGram]) -> tuple[Fit, float]:
+    """Also return the usual factor by which `Scale.features` shortens a row."""
+    gram = symmetric(noisy.total.gram.numpy()) / _twice(scale.width)
+    usual = math.sqrt(max(gram[0, 0], noisy.noise["gram"]) / rows) / _CONSTANT
+    ridge = noisy.noise["gram"] * math.sqrt(2 * scale.width)  # the noise's largest eigenvalue
+    gram[np.diag_indices_from(gram)] = gram.diagonal().clip(min=0) + ridge
+    moments = scale.longest_target * noisy.total.moments.numpy()
+    noise = (scale.longest_target * noisy.noise["moments"]) ** 2
+    sums = Sums(gram, moments, rows * float(1 - scale.shares @ scale.shares), noise, ridge)
+    regression = Regression.best(sums, rows, [np.ones(scale.inputs)])
+    whitened = regression.root.T @ moments
+    spurious = noise * len(scale.shares) * np.square(regression.root).sum()
+    trust = max(1 - 2 * float(spurious / np.square(whitened).sum()), 0)
+    return Fit(scale, regression, regression.weights(moments), trust), usual
+
+
+def _noise_rate(noisy: Summed[Disputes], rows: float) -> tuple[float, float]:
+    """Return the share of disputed labels among the surest rows, and its deviation."""
+    counts = noisy.total.counts.numpy()[::-1].cumsum(0)
+    bins = min(int((counts.sum(1) < _SUREST * rows).sum()) + 1, _BINS)
+    surest = max(float(counts[bins - 1].sum()), 1)
+    rate = float(np.clip(counts[bins - 1, 1] / surest, 0.01, 0.9))
+    return rate, math.sqrt(
+        rate * (1 - rate) / surest + bins * (noisy.noise["counts"] / surest) ** 2
+    )
+
+
 def _linear(fit: Fit, usual: float) -> Tensors:
-    """Return the network's weights. Near even odds, softmax(C f) is about f."""
+    """Return the network's weights. Near even odds, softmax(C f) is about f.
+
+    A linear model cannot divide by each row's own length, so it takes the usual one.
+    """
     scale, weights = fit.scale, usual * fit.weights
     slopes = weights[1:] / scale.length
     bias = scale.shares + _CONSTANT * weights[0] - scale.mean @ slopes
