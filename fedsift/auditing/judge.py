@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from fedsift.auditing import judge_tasks as tasks
-from fedsift.auditing.site_judge import MOST_COLUMNS, FeatureSpec, Judge, Refit, Weights, as_vectors
+from fedsift.auditing.site_judge import MOST_COLUMNS, FeatureSpec, Judge, Weights, as_vectors
 from fedsift.core.federation import Federation, Summed
 from fedsift.core.task import Q, R, Task
 from fedsift.methods import calibration, hiding
@@ -19,14 +19,12 @@ from fedsift.methods.calibration import EStepStats
 from fedsift.methods.expansion import by_variance
 from fedsift.methods.leave_one_out import Regression, Sums, blend, symmetric
 from fedsift.methods.mistakes import NoiseParameters
-from fedsift.methods.neighbours import Array
 from fedsift.models.spec import ModelSpec
 
 LEAST_LABELS = 10
 _MOST_SHARED = 2048  # columns in the shared regression
 _E_STEP_ROWS, _E_STEP_VALUES = 20_000, 1_000_000  # over all sites; the values are rows × classes
-_REFINEMENTS = 2
-_MANY_ROWS = 100_000  # past this, a second refinement gains too little for its time
+_UNEQUAL = 0.15  # the deviation of the sites' weights at which they are used
 
 
 class JudgeError(Exception):
@@ -34,7 +32,7 @@ class JudgeError(Exception):
 
 
 class JudgeFitter:
-    """The server's side. It fits the judge in nine exchanges, and refines it in two."""
+    """The server's side. It fits the judge in ten or eleven exchanges."""
 
     def __init__(self, federation: Federation, spec: ModelSpec, seed: int, all_rows: bool) -> None:
         self._federation, self.sites = federation, list(federation.sites)
@@ -47,36 +45,30 @@ class JudgeFitter:
         inputs = self._sum(tasks.judge_inputs, tasks.Asked(self._features))
         if (rows := inputs.total.rows) < LEAST_LABELS:
             raise JudgeError(f"fewer than {LEAST_LABELS} rows have a single label")
-        self._rows, self._features = rows, _described(self._features, inputs)
-        spec = self._features
+        spec = self._features = _described(self._features, inputs)
         total = self._sum(tasks.judge_gram, tasks.Asked(spec)).total
         squares = rows * float(1 - spec.label_shares @ spec.label_shares)
         sums = Sums(symmetric(total.gram.numpy()), total.moments.numpy(), squares)
-        self._regression = Regression.best(sums, rows, spec.narrow.kernels())
-        trial = tasks.Trial(spec, self._regression, self._weights(total))
-        weights = blend(self._sum(tasks.judge_errors, trial).total.products.numpy())
-        self._refit = Refit(spec, self._calibrated(weights), weights)
-        return self._refit.judge
+        regression = Regression.best(sums, rows, spec.narrow.kernels())
+        blended = self._blend(regression, total, first=True)
 
-    def refine(self) -> Refit:
-        """Fit the regressions again, to the probable classes, which scatter less than the labels.
+        weighted = self._sum(tasks.judge_weights, blended).total
+        mean, square = (weighted.powers / rows).tolist()
+        if square > (1 + _UNEQUAL**2) * mean**2:  # some sites are far more reliable than others
+            blended = self._blend(regression, weighted, first=False)
+        return self._calibrated(blended, rows)
 
-        They owe a little to each other's labels, so the result is for training, not for an audit.
-        """
-        refit = self._refit
-        for _ in range(_REFINEMENTS if self._rows <= _MANY_ROWS else 1):
-            refit = replace(refit, weights=self._weights(self._sum(tasks.judge_refit, refit).total))
-        return refit
+    def _blend(self, regression: Regression, total: tasks.Moments, first: bool) -> tasks.Blend:
+        """Have the sites score their rows, and weigh the two regressions by how well they do."""
+        weights = Weights(regression.weights(total.moments.numpy()), total.weights.float().numpy())
+        trial = tasks.Trial(self._features, weights, regression if first else None)
+        inner = self._sum(tasks.judge_errors, trial).total.products
+        return tasks.Blend(self._features, blend(inner.numpy()))
 
-    def _weights(self, total: tasks.Moments) -> Weights:
-        shared = self._regression.weights(total.moments.numpy())
-        return Weights(shared, total.weights.float().numpy())
-
-    def _calibrated(self, weights: Array) -> Judge:
+    def _calibrated(self, blended: tasks.Blend, rows: int) -> Judge:
         """Fit the noise model by expectation, at the sites, and maximisation, here."""
-        spec, shares = self._features, self._features.label_shares
-        share = min(_E_STEP_ROWS, _E_STEP_VALUES // len(shares)) / self._rows
-        firsts = [(spec, weights)]
+        spec, shares, firsts = self._features, self._features.label_shares, [blended]
+        share = min(_E_STEP_ROWS, _E_STEP_VALUES // len(shares)) / rows
 
         def e_step(grid: list[NoiseParameters]) -> EStepStats:
             first = firsts.pop() if firsts else None

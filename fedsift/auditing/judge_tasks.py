@@ -12,9 +12,9 @@ from fedsift.auditing.site_judge import (
     FITTED,
     LEVERAGES,
     PARTS,
+    WORKING,
     FeatureSpec,
     Judge,
-    Refit,
     SiteJudge,
     Weights,
     sample,
@@ -26,6 +26,9 @@ from fedsift.methods import calibration, hiding
 from fedsift.methods.calibration import ODDS, SHARPNESSES
 from fedsift.methods.leave_one_out import Regression, products
 from fedsift.methods.neighbours import Array
+
+_WEIGHED_ROWS = 1000
+_HEAVIEST = 2  # residuals with more weight would overshoot
 
 
 @dataclass(frozen=True)
@@ -55,17 +58,15 @@ def judge_inputs(context: AuditContext, request: Asked) -> InputSums:
     return InputSums(total, squares, labels, nonzero, sketch, len(rows))
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Moments:
-    """Σ φyᵀ and its own regression's weights again, for the probable classes."""
-
     moments: Annotated[Tensor, Shape("features.narrow.width", "classes")]
     weights: Annotated[Tensor, Shape("features.wide.width", "classes")]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class GramSums(Moments):
-    """Σ φφᵀ and Σ φyᵀ of narrow features, and its own regression's weights."""
+    """Σ φφᵀ and Σ φyᵀ of narrow features, and its own regression's weights, all with jitter."""
 
     gram: Annotated[Tensor, Shape("features.triangle")]
 
@@ -73,15 +74,13 @@ class GramSums(Moments):
 @task
 def judge_gram(context: AuditContext, request: Asked) -> GramSums:
     gram = (local := SiteJudge(request.features, context)).gram()
-    lower = torch.from_numpy(gram[np.tril_indices_from(gram)])
-    moments, weights = map(torch.from_numpy, local.moments(local.given_targets(), "given"))
-    return GramSums(gram=lower, moments=moments, weights=weights)
+    return GramSums(*map(torch.from_numpy, (*local.moments(), gram[np.tril_indices_from(gram)])))
 
 
 @dataclass(frozen=True)
 class Trial(Asked):
-    regression: Regression
     weights: Weights
+    regression: Regression | None = None  # the first time
 
 
 @dataclass(frozen=True)
@@ -94,13 +93,36 @@ class Products:
 @task
 def judge_errors(context: AuditContext, request: Trial) -> Products:
     local = SiteJudge(request.features, context)
-    leverages = np.zeros(len(local.inputs))
-    for features, block in local.blocks(request.features.narrow, local.rows):
-        leverages[block] = request.regression.leverages(features)
-    local.store(LEVERAGES, leverages)
+    if request.regression:
+        leverages = np.zeros(len(local.inputs))
+        for features, block in local.blocks(request.features.narrow, local.rows):
+            leverages[block] = request.regression.leverages(features)
+        local.store(LEVERAGES, leverages)
     local.store(PARTS, parts := local.parts(request.weights))
     inner = products(parts[:, local.rows], local.given_targets()[local.rows])
     return Products(torch.from_numpy(inner))
+
+
+@dataclass(frozen=True)
+class Blend(Asked):
+    weights: Array  # of the two regressions
+
+
+@dataclass(frozen=True)
+class Weighted(Moments):
+    """Σ φyᵀ and its own weights again, times its reliability w; its rows times w and times w²."""
+
+    powers: Annotated[Tensor, Shape(2), NON_NEGATIVE]
+
+
+@task
+def judge_weights(context: AuditContext, request: Blend) -> Weighted:
+    local, shares = SiteJudge(request.features, context), request.features.label_shares
+    rows = sample(local.site, labels := Judge(shares).judged_labels(local.site), _WEIGHED_ROWS)
+    fitted = shares + local.blended(request.weights)[rows]
+    weight = min(calibration.reliability(fitted, labels[rows], shares), _HEAVIEST)
+    powers = len(local.rows) * np.array([weight, weight**2])
+    return Weighted(*map(torch.from_numpy, (*local.moments(weight), powers)))
 
 
 @dataclass(frozen=True)
@@ -108,7 +130,7 @@ class NoiseStep:
     judge: Judge  # with the noise models to try
     share: float  # of the labels to try them on
     all_rows: bool
-    first: tuple[FeatureSpec, Array] | None = None  # in the first step, with the blend
+    blend: Blend | None = None  # in the first step
 
 
 @dataclass(frozen=True)
@@ -125,10 +147,13 @@ class NoiseSums:
 def judge_noise(context: AuditContext, step: NoiseStep) -> NoiseSums:
     """Run one E-step of the noise model. The first call also stores the fitted values."""
     site = context.site if step.all_rows else context.training.site
-    if step.first:
-        local = SiteJudge(step.first[0], context)
-        local.store(FITTED, local.blended(local.stored(PARTS), step.first[1]))
-        site.forget(PARTS)
+    if step.blend:
+        local = SiteJudge(spec := step.blend.features, context)
+        fitted = local.blended(step.blend.weights)
+        if site.name == spec.largest:  # the others' few rows let little be sent
+            fitted = local.with_own(fitted)
+        local.store(FITTED, spec.label_shares + fitted)
+        site.forget(*WORKING)
     labels = step.judge.judged_labels(site)
     rows = sample(site, labels, math.ceil(step.share * (labels != NO_LABEL).sum()))
     scores = calibration.as_scores(site.state[FITTED].numpy()[rows])
@@ -137,16 +162,4 @@ def judge_noise(context: AuditContext, step: NoiseStep) -> NoiseSums:
     )
 
 
-@task
-def judge_refit(context: AuditContext, refit: Refit) -> Moments:
-    """Move each row's target from its label to its probable classes, unless it is decided."""
-    local = SiteJudge(refit.features, context)
-    targets, rows, fixed = local.given_targets(), local.rows, local.site.fixed
-    rows = rows if fixed is None else rows[~fixed[rows]]
-    targets[rows] = local.believed(refit).numpy()[rows] - refit.features.label_shares
-    purpose = "again" if refit.weights else "probable"
-    moments, weights = map(torch.from_numpy, local.moments(targets, purpose))
-    return Moments(moments=moments, weights=weights)
-
-
-JUDGE_TASKS = (judge_inputs, judge_gram, judge_errors, judge_noise)
+JUDGE_TASKS = (judge_inputs, judge_gram, judge_errors, judge_weights, judge_noise)

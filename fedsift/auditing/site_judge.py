@@ -128,14 +128,6 @@ class Weights:
     averaged: Array  # W × C
 
 
-@dataclass(frozen=True)
-class Refit:
-    features: FeatureSpec
-    judge: Judge
-    blend: Array  # the weights of the two regressions
-    weights: Weights | None = None  # None if no site has refitted yet
-
-
 class SiteJudge:
     """Arrays by row cover all of a site's rows, also those that take no part in the sums."""
 
@@ -205,15 +197,22 @@ class SiteJudge:
             gram += features.T @ features
         return gram
 
-    def moments(self, targets: Array, purpose: str) -> tuple[Array, Array]:
-        """Return Σ φyᵀ of the shared regression, and the weights of the site's own."""
-        spec, moments = self.spec, np.zeros((self.spec.narrow.width, targets.shape[1]))
-        targets = targets + spec.jitter * self.rng(purpose).standard_normal(
-            targets.shape, np.float32
-        )
+    def moments(self, weight: float | None = None) -> tuple[Array, Array]:
+        """Return Σ φyᵀ of the shared regression, and the weights of the site's own.
+
+        To give the site's rows a ``weight`` exactly would take a second Σ φφᵀ, whose difference
+        from the first would show single sites'. Weighting their residuals comes close.
+        """
+        spec, rng = self.spec, self.rng("labels" if weight is None else "weighted")
+        given = self.given_targets()
+        targets = given = given + spec.jitter * rng.standard_normal(given.shape, np.float32)
+        if weight is not None:
+            fitted = self.stored(PARTS)[0]
+            targets, given = fitted + weight * (given - fitted), weight * given
+        moments = np.zeros((spec.narrow.width, targets.shape[1]))
         for features, block in self.blocks(spec.narrow, self.rows):
             moments += features.T @ targets[block]
-        weights, own_part = self._own_regression(spec.wide, targets, _OWN_PENALTY)
+        weights, own_part = self._own_regression(spec.wide, given, _OWN_PENALTY)
         self.store(TARGETS, targets)
         self.store(OWN_PART, own_part)
         return moments, weights
@@ -225,24 +224,17 @@ class SiteJudge:
         averaged = self.outputs(self.spec.wide, weights.averaged) + self.stored(OWN_PART)
         return np.stack([shared, averaged])
 
-    def blended(self, parts: Array, weights: Array) -> Array:
-        """Return the judge's n × C fitted values.
+    def blended(self, weights: Array) -> Array:
+        return np.tensordot(weights, self.stored(PARTS), 1)
 
-        Little can be sent where one site has most of the rows, so that site also fits its own.
-        """
-        fitted = np.tensordot(weights, parts, 1)
-        if self.site.name == self.spec.largest:
-            fitted = self.with_own(fitted, self.stored(TARGETS))
-        return np.asarray(fitted + self.spec.label_shares, np.float32)
-
-    def with_own(self, fitted: Array, targets: Array, trust: float = 1) -> Array:
+    def with_own(self, fitted: Array, trust: float = 1) -> Array:
         """Blend in the site's own regressions, which nothing need keep narrow.
 
         They would also learn mistakes that the site makes time and again, such as calling one class
         by another's name. So they must gain far more than such renaming explains, the more so the
         more ``fitted`` can be trusted.
         """
-        spec, rows, own = self.spec, self.rows, []
+        spec, rows, targets, own = self.spec, self.rows, self.given_targets(), []
         if len(rows) < _LEAST_OWN_ROWS:
             return fitted
         for waves in (0, spec.most_waves):
@@ -250,7 +242,7 @@ class SiteJudge:
             for penalty in (_OWN_PENALTY, 10 * _OWN_PENALTY):
                 weights, own_part = self._own_regression(expansion, targets, penalty)
                 own.append(self.outputs(expansion, weights) + own_part)
-        given, shared = self.given_targets()[rows], fitted[rows]
+        given, shared = targets[rows], fitted[rows]
         weights, leverages = solve(shared - shared.mean(0), given, _OWN_PENALTY)
         renamed = left_out((shared - shared.mean(0)) @ weights, given - given.mean(0), leverages)
 
@@ -263,15 +255,6 @@ class SiteJudge:
             return fitted
         inner = products([shared, *(each[rows] for each in own)], given)
         return np.tensordot(blend(inner), [fitted, *own], 1)
-
-    def believed(self, refit: Refit) -> Tensor:
-        """Return the probable classes of the rows that train."""
-        fitted = (
-            self.blended(self.parts(refit.weights), refit.blend)
-            if refit.weights
-            else self.stored(FITTED)
-        )
-        return refit.judge.probabilities(self.site, fitted[: len(self.site.evidence)])[0]
 
     def outputs(self, expansion: Expansion, weights: Array) -> Array:
         return np.vstack([features @ weights for features, _ in self.blocks(expansion)])

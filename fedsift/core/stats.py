@@ -27,6 +27,11 @@ class SiteStats(BaseModel):
     negative: bool = False  # whether any of them is
     featureless: bool = False
 
+    @property
+    def ambiguous(self) -> int:
+        """The rows with a candidate set."""
+        return self.labelled + self.stopping - sum(self.counts)
+
     @model_validator(mode="after")
     def _adds_up(self) -> Self:
         if not sum(self.counts) <= self.labelled + self.stopping <= self.rows:

@@ -118,6 +118,20 @@ def chosen(grid: list[NoiseParameters], summed: EStepStats) -> list[int]:
     return [int(p) for p in places + (human * (_SHARP - places).clip(min=0)).round()]
 
 
+def reliability(fitted: Array, labels: Labels, shares: Array) -> float:
+    """Return a weight for a site's rows, as weighted least squares would: 1 for a usual site.
+
+    It is how strongly the labels follow the regression, over how far they scatter around it.
+    Both are drawn to 1, so that a few rows prove little.
+    """
+    targets, seen = np.eye(len(shares))[labels], fitted.clip(min=1e-9)
+    seen /= seen.sum(1, keepdims=True)
+    centred = fitted - shares
+    slope = ((centred * (targets - shares)).sum() + 1) / (np.square(centred).sum() + 1)
+    scatter = (np.square(targets - seen).sum() + 5) / ((seen * (1 - seen)).sum() + 5)
+    return float(np.clip(slope / scatter, 0.03, 4))
+
+
 def with_prior(
     grid: list[NoiseParameters], stats: EStepStats, rate: float, deviation: float
 ) -> EStepStats:

@@ -35,6 +35,23 @@ class Moments:
         sums = memberships.T @ (features if means else features[:, :0])
         return cls(memberships.sum(0), sums, scatters)
 
+    @classmethod
+    def coarsely(
+        cls, features: Tensor, memberships: Tensor, means: bool, coarse: list[int]
+    ) -> Self:
+        """Do the same, but give the ``coarse`` classes only their mean and an even spread about it.
+
+        The features must have unit length. Σ zzᵀ over fewer rows than features gives their span.
+        """
+        moments, dim = cls.of(features, memberships, means), features.shape[1]
+        for j in coarse:
+            total, count = memberships[:, j] @ features, moments.counts[j]
+            along = total.outer(total) / count.clamp(min=EMPTY)
+            moments.scatters[j] = along + (count - along.trace()).clamp(min=0) / dim * torch.eye(
+                dim
+            )
+        return moments
+
     def to_arrays(self) -> dict[str, Tensor]:
         return {"counts": self.counts, "sums": self.sums, "triangles": packed(self.scatters)}
 

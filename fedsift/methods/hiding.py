@@ -6,8 +6,11 @@ These are rules of thumb, which tests attack. Only differential privacy gives a 
 import hashlib
 import math
 import zlib
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedsift.methods.neighbours import Array
 
@@ -16,9 +19,9 @@ _SKETCHED_ROWS = 20_000  # at a site; so many hide each other, whoever else has 
 _SHARED = 1.5  # sites to a row, from which the estimate is believed
 
 
-def hidden_rows(rows: list[int]) -> int:
-    """Return the fewest rows that are left when one site takes its own from a total."""
-    return sum(rows) - max(rows, default=0)
+def hidden_rows(rows: Sequence[float]) -> float:
+    """Return the fewest rows, other than none, left when a site takes its own from a total."""
+    return sum(rows) - max(rows, default=0) or sum(rows)
 
 
 def gram_width(rows: float, values: float) -> int:
@@ -45,7 +48,7 @@ def jitter(features: int, inputs: int, rows: float) -> float:
     return math.sqrt(max(features / inputs / 4, 1) / rows) if features > 1 else 0
 
 
-def private_generator(purpose: str, *arrays: Array) -> np.random.Generator:
+def private_generator(purpose: str, *arrays: NDArray[Any]) -> np.random.Generator:
     """Return a generator that only their holder can make, and that repeats when they do."""
     digest = hashlib.sha256(purpose.encode())
     for array in arrays:

@@ -13,7 +13,7 @@ labels. The noisiest sites are told to adopt theirs with the next request that t
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import Annotated, Any, ClassVar
@@ -29,7 +29,7 @@ from fedsift.config.strategies import FedCovaSettings
 from fedsift.core.errors import some
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.federation import Summed
-from fedsift.core.stats import DatasetInfo, label_counts
+from fedsift.core.stats import DatasetInfo, SiteStats, label_counts
 from fedsift.core.strategy import Metrics, Outcome, State, Strategy
 from fedsift.core.task import ROUNDING, Check, Like, Number, Shapes, Share, indefinite, task
 from fedsift.core.tensors import Tensors, add_prefix
@@ -40,13 +40,16 @@ from fedsift.methods.averaging import apply_mean_change
 from fedsift.methods.coding_rate import CodingRateLoss
 from fedsift.methods.corrector import corrected, noisiest
 from fedsift.methods.covariance import EMPTY, CovarianceClassifier, Moments, packed, unpacked
+from fedsift.methods.hiding import hidden_rows
 from fedsift.methods.noise_model import as_probabilities, fit_noise_model, is_proven
 from fedsift.methods.withholding import without_rare
+from fedsift.models.backbones import BACKBONES
 from fedsift.models.network import infer, state_of
 from fedsift.models.spec import ModelSpec
 from fedsift.strategies.participants import able_sites, sample, training_metrics
 
 _LEAST_SAMPLE = 32  # rows of a class, at one site
+_LEAST_DIM = 8  # to which masks narrow the features
 _MUCH_WITHHELD = 0.1  # the share of the labels at which a note says so
 
 
@@ -68,6 +71,7 @@ class CovarianceModel(SharedModel):
     anchors: Tensor | None = None  # the multiples of G_j in the loss, as triangles
     moments: Tensors = field(default_factory=dict)  # the federation's, from `Moments.to_arrays`
     included: frozenset[str] = frozenset()  # the sites whose rows are in them
+    coarse: list[int] = field(default_factory=list)  # see `Moments.coarsely`
     has_priors = False  # even the Gaussian rule's count for little beside its distances
 
     def head_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -87,12 +91,15 @@ class CovarianceModel(SharedModel):
         # A site that withholds all its classes has nothing to take out, and needs no refit.
         external = (site.labels != NO_LABEL) & (site.name in self.included and bool(sent.any()))
         if external.any():
-            others = moments.without(Moments.of(features, sent, settings.means))
+            others = moments.without(self.sent(features, sent))
             scores[external] = classifier_for(settings, others)(features[external])
         if not external.all():
             whole = self._whole if moments is self._moments else classifier_for(settings, moments)
             scores[~external] = whole(features[~external])
         return scores
+
+    def sent(self, features: Tensor, memberships: Tensor) -> Moments:
+        return Moments.coarsely(features, memberships, self.settings.means, self.coarse)
 
     def probabilities(self, context: TaskContext) -> Array:
         return as_probabilities(self.scores(context)).numpy()
@@ -156,13 +163,15 @@ def _adopt_if_told(context: TaskContext, request: MomentsRequest) -> None:
 
 
 def _moments(context: TaskContext, request: MomentsRequest) -> Tensors:
-    site, weights, sent = context.site, request.model.weights, sent_memberships(context)
+    site, model, sent = context.site, request.model, sent_memberships(context)
+    assert isinstance(model, CovarianceModel)
+    weights = model.weights
     if request.sample:
         sampled = covariance.thinned(sent, request.sample, site.rng("sample"))
         if (chosen := sampled.any(1)).any() and not chosen.all():
             features = infer(context.network(weights), site.rows_on(context.config.device)[chosen])
-            return Moments.of(features, sampled[chosen], context.settings.means).to_arrays()
-    return Moments.of(context.outputs(weights), sent, context.settings.means).to_arrays()
+            return model.sent(features, sampled[chosen]).to_arrays()
+    return model.sent(context.outputs(weights), sent).to_arrays()
 
 
 @task
@@ -251,9 +260,16 @@ class FedCova(Strategy[FedCovaState]):
     @classmethod
     def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
         """The published rule ignores how common a class is, which real tables cannot afford."""
-        uneven = max(info.counts) > 2 * min(info.counts)
-        own = config.data.is_table() and not (info.images or info.graph)
-        return {"strategy.classifier": "gaussian"} if own and uneven else {}
+        uneven, defaults = max(info.counts) > 2 * min(info.counts), dict[str, Any]()
+        if uneven and config.data.is_table() and not (info.images or info.graph):
+            defaults["strategy.classifier"] = "gaussian"
+        if config.privacy.level == "masked":  # fewer features cost less than coarse classes
+            hidden = _hidden_by_class(config, info.sites)
+            enough = min((rows for rows in hidden if rows > _LEAST_DIM), default=0)
+            dim = max(math.ceil(enough) - 1, _LEAST_DIM, len(hidden))
+            if dim < BACKBONES["cnn" if info.images else "mlp"].dim:
+                defaults["model.dim"] = dim
+        return defaults
 
     def init(self, weights: Tensors) -> FedCovaState:
         trainer, none = init_trainers(self.federation, self.config), self._no_moments
@@ -270,7 +286,7 @@ class FedCova(Strategy[FedCovaState]):
         model = CovarianceModel(state.weights, settings, packed(settings.anchor * state.anchors))
         request = self._request(state, model)
         if any(trainer.infers_labels for trainer in trainers_of(federation).values()):
-            request = replace(request, model=replace(model, moments=state.moments.to_arrays()))
+            request = self._request(state, replace(model, moments=state.moments.to_arrays()))
         elif settings.sample and not due:  # then the covariances only anchor the loss
             share = math.ceil(settings.sample * self.spec.architecture.dim / len(sites))
             most = max(share, _LEAST_SAMPLE, self.config.privacy.least_rows)
@@ -301,7 +317,9 @@ class FedCova(Strategy[FedCovaState]):
 
     def _request(self, state: FedCovaState, model: CovarianceModel) -> MomentsRequest:
         shapes = {name: list(t.shape) for name, t in self._no_moments.to_arrays().items()}
-        return MomentsRequest(model=model, shapes=shapes, adopting=state.adopting)
+        return MomentsRequest(
+            model=replace(model, coarse=self._coarse), shapes=shapes, adopting=state.adopting
+        )
 
     def _with_moments(self, state: FedCovaState, summed: Summed[Any]) -> FedCovaState:
         # Under partial participation, a round may see no row of some class.
@@ -324,7 +342,7 @@ class FedCova(Strategy[FedCovaState]):
 
     def _external(self, state: FedCovaState) -> CovarianceModel:
         moments, included = state.moments.to_arrays(), frozenset(state.included)
-        return CovarianceModel(state.weights, self.settings, moments=moments, included=included)
+        return CovarianceModel(state.weights, self.settings, None, moments, included, self._coarse)
 
     def _notes(self, moments: Moments) -> list[str]:
         least, sites, notes = self.config.privacy.least_rows, self.federation.sites, []
@@ -339,12 +357,34 @@ class FedCova(Strategy[FedCovaState]):
         counts = zip(self.spec.classes, totals, moments.counts, strict=True)
         if unseen := [repr(name) for name, given, sent in counts if given and sent <= EMPTY]:
             notes.append(f"Never predicted, as every site withholds them: {some(unseen)}.")
+        if coarse := [repr(self.spec.classes[j]) for j in self._coarse]:
+            notes.append(
+                "Too few rows hide each other for a covariance, so privacy.level=masked describes "
+                f"these classes by their means: {some(coarse)}."
+            )
         return notes
+
+    @cached_property
+    def _coarse(self) -> list[int]:
+        """Under masks, the classes that have no more rows to hide in than there are features."""
+        if self.config.privacy.level != "masked":
+            return []
+        hidden = _hidden_by_class(self.config, self.federation.sites)
+        return [j for j, rows in enumerate(hidden) if rows <= self.spec.architecture.dim]
 
     @cached_property
     def _no_moments(self) -> Moments:
         classes, dim = self.spec.architecture.classes, self.spec.architecture.dim
         return Moments.of(torch.zeros(0, dim), torch.zeros(0, classes), self.settings.means)
+
+
+def _hidden_by_class(config: Config, sites: Mapping[str, SiteStats]) -> list[float]:
+    """Return about how many rows hide each other in each class's sums, in a round."""
+    spread = [[n + s.ambiguous / len(s.counts) for n in s.counts] for s in sites.values()]
+    sent = (
+        [n for n in rows if n >= config.privacy.least_rows] for rows in zip(*spread, strict=True)
+    )
+    return [config.sites.fraction * hidden_rows(rows) for rows in sent]
 
 
 def covariance_model(settings: FedCovaSettings, weights: Tensors, moments: Moments) -> Tensors:

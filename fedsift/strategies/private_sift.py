@@ -158,7 +158,7 @@ def judge_privately(context: AuditContext, fit: Fit) -> None:
     site, shares = context.site, fit.scale.shares
     shared = fit.outputs(site, len(context.training.site.evidence))
     local = SiteJudge.alone(context, shares)
-    local.store(FITTED, shares + local.with_own(shared, local.given_targets(), fit.trust))
+    local.store(FITTED, shares + local.with_own(shared, fit.trust))
 
 
 @dataclass(frozen=True, kw_only=True)

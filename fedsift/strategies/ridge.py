@@ -3,11 +3,13 @@
 Sites send ΦᵀΦ once. In each round they improve their confidences F and send the change in ΦᵀF,
 so a site that sits out leaves its last part in place. A lone site that runs the exact solver
 fits the regression itself, in one round.
+
+Under masks, Φ is no wider than the rows can hide, and the first sums have jitter.
 """
 
 import math
 from dataclasses import dataclass, replace
-from typing import Annotated, cast
+from typing import Annotated, Any, cast
 
 import numpy as np
 import torch
@@ -23,15 +25,18 @@ from fedsift.core.errors import InputError, RunError
 from fedsift.core.evidence import is_informative
 from fedsift.core.federation import Summed
 from fedsift.core.stats import DatasetInfo
-from fedsift.core.strategy import Metrics, State, Strategy
+from fedsift.core.strategy import Metrics, Outcome, State, Strategy
 from fedsift.core.task import SEMIDEFINITE, Like, Number, RowCount, Shape, task
 from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Array, TrainerInputs
+from fedsift.methods import hiding
 from fedsift.methods.ridge import RidgeSolver, solve_wide, with_intercept
+from fedsift.models.backbones import BACKBONES
 from fedsift.models.heads import Fourier
 from fedsift.strategies.participants import able_sites, sample, training_metrics
 
 MAX_FEATURES = 8192  # their Gram matrix is 256 MiB
+_LEAST_FEATURES, _USUAL_FEATURES = 32, BACKBONES["fourier"].hidden
 _WEIGHT, _BIAS, _SIGMA = "head.first.weight", "head.first.bias", "head.sigma"
 
 
@@ -75,6 +80,7 @@ def _targets(context: TaskContext) -> Array:
 @dataclass(frozen=True, kw_only=True)
 class RidgeRequest(ModelRequest):
     width: int  # of Φ, or for `row_sums` of a row
+    jitter: float = 0  # see `hiding.jitter`
 
 
 @dataclass(frozen=True)
@@ -96,7 +102,7 @@ def row_sums(context: TaskContext, request: RidgeRequest) -> RowSums:
 
 @dataclass(frozen=True)
 class Gram:
-    """ΦᵀΦ and ΦᵀF. **These can give the rows away.**"""
+    """ΦᵀΦ and ΦᵀF. **Under `open`, these can give the rows away.**"""
 
     gram: Annotated[Tensor, Shape("width", "width"), SEMIDEFINITE]
     moments: Annotated[Tensor, Shape("width", "classes")]
@@ -104,8 +110,13 @@ class Gram:
 
 @task
 def gram(context: TaskContext, request: RidgeRequest) -> Gram:
-    features = _features(context, request.model)
-    sums = features.T @ features, features.T @ _targets(context)
+    features, targets = _features(context, request.model), _targets(context)
+    if request.jitter and len(features):
+        rng = hiding.private_generator("ridge", context.site.features, context.site.evidence)
+        sizes = request.jitter * np.sqrt(np.square(features[:, :-1]).mean())
+        targets = targets + request.jitter * rng.standard_normal(targets.shape)
+        features = features + sizes * rng.standard_normal(features.shape)
+    sums = features.T @ features, features.T @ targets
     return Gram(*map(torch.from_numpy, sums))
 
 
@@ -145,6 +156,20 @@ class Ridge(Strategy[RidgeState]):
 
     config: Config
     tasks, state_type, model_type = (train, row_sums, gram), RidgeState, RidgeModel
+
+    @classmethod
+    def why_open(cls, config: Config, info: DatasetInfo | None) -> str:
+        if not info:
+            return "may need more features than the rows can hide"
+        linear = cast(DpclsSettings, config.trainer).kernel == "linear"
+        needed = math.prod(info.shape) if linear else config.model.hidden or _LEAST_FEATURES
+        most = _hidden_features(info)
+        return f"needs {needed:,} features, and the rows can hide {most:,}" if needed > most else ""
+
+    @classmethod
+    def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
+        masked = config.privacy.level == "masked"
+        return {"model.hidden": min(_hidden_features(info), _USUAL_FEATURES)} if masked else {}
 
     @classmethod
     def check(cls, config: Config, info: DatasetInfo) -> None:
@@ -190,6 +215,17 @@ class Ridge(Strategy[RidgeState]):
             state = replace(state, trainer=state.trainer.after(update.total.statistics))
         return state, training_metrics(update)
 
+    def finish(self, state: RidgeState) -> Outcome:
+        network, notes = self.spec.architecture, []
+        narrow = network.name == "fourier" and network.hidden < _USUAL_FEATURES
+        if narrow and self.config.privacy.level == "masked":
+            notes.append(
+                f"ridge has {network.hidden:,} features, so that the rows hide each other. With "
+                "privacy.level=open it has more, which is more accurate but gives rows away. "
+                "trainer.kernel=linear may do better too."
+            )
+        return replace(super().finish(state), notes=notes)
+
     def _sigma(self) -> Tensor:
         """Return the root mean square distance between rows, which follows from sums."""
         request = RidgeRequest(model=RidgeModel({}), width=math.prod(self.spec.architecture.shape))
@@ -201,7 +237,12 @@ class Ridge(Strategy[RidgeState]):
     def _factor(self, state: RidgeState) -> Summed[Gram]:
         """Sum and factor ΦᵀΦ. It is too large for checkpoints, so a resumed run asks again."""
         self.federation.wait_for(state.included)
-        summed = self.federation.sum(gram, _request(state.weights, _SIGMA), state.included)
+        request = _request(state.weights, _SIGMA)
+        if self.config.privacy.level == "masked":
+            hidden = hiding.hidden_rows([site.labelled for site in self.federation.sites.values()])
+            inputs = math.prod(self.spec.architecture.shape)
+            request = replace(request, jitter=hiding.jitter(request.width, inputs, hidden))
+        summed = self.federation.sum(gram, request, state.included)
         summed = summed or self.federation.fail("sum their features")
         penalty = cast(DpclsSettings, self.config.trainer).ridge
         self._solver = RidgeSolver(summed.total.gram.numpy(), penalty)
@@ -210,6 +251,14 @@ class Ridge(Strategy[RidgeState]):
     def _fitted(self, state: RidgeState, moments: Tensor) -> RidgeState:
         solution = torch.from_numpy(self._solver.solve(moments.numpy()))
         return replace(state, moments=moments, weights=_with(state.weights, solution))
+
+
+def _hidden_features(info: DatasetInfo) -> int:
+    """The changes in ΦᵀF are sums over the rows with a candidate set alone, if there are any."""
+    sites = info.sites.values()
+    hidden = [hiding.hidden_rows([getattr(s, n) for s in sites]) for n in ("ambiguous", "labelled")]
+    values = sum(s.nonzero for s in sites) / sum(s.rows + s.held for s in sites)
+    return hiding.gram_width(min(filter(None, hidden), default=0), values or math.prod(info.shape))
 
 
 def _request(weights: Tensors, *names: str) -> RidgeRequest:

@@ -74,7 +74,8 @@ class Dpcls(SoftLabelTrainer):
                 defaults["model.hidden"] = min(2**14, 2**25 // int(np.prod(info.shape)))
             else:  # the paper's values suit the exact form
                 defaults |= {"trainer.alpha": 0.02, "trainer.ridge": 0.075}
-                if len(sizes) <= _FEW_SITES and sizes.sum() <= _FEW_ROWS:
+                few = len(sizes) <= _FEW_SITES and sizes.sum() <= _FEW_ROWS
+                if few and config.privacy.level == "open":
                     defaults["model.hidden"] = 4096
         return defaults
 
