@@ -32,7 +32,7 @@ class JudgeError(Exception):
 
 
 class JudgeFitter:
-    """The server's side. It fits the judge in ten or eleven exchanges."""
+    """The server's side. It fits the judge in ten exchanges, and refines it in one."""
 
     def __init__(self, federation: Federation, spec: ModelSpec, seed: int, all_rows: bool) -> None:
         self._federation, self.sites = federation, list(federation.sites)
@@ -48,22 +48,30 @@ class JudgeFitter:
         spec = self._features = _described(self._features, inputs)
         total = self._sum(tasks.judge_gram, tasks.Asked(spec)).total
         squares = rows * float(1 - spec.label_shares @ spec.label_shares)
-        sums = Sums(symmetric(total.gram.numpy()), total.moments.numpy(), squares)
-        regression = Regression.best(sums, rows, spec.narrow.kernels())
-        blended = self._blend(regression, total, first=True)
+        self._sums = Sums(symmetric(total.gram.numpy()), total.moments.numpy(), squares)
+        regression = Regression.best(self._sums, rows, spec.narrow.kernels())
+        trial = tasks.Trial(spec, regression, _weights(regression, total))
+        inner = self._sum(tasks.judge_errors, trial).total.products
+        blended = tasks.Blend(spec, blend(inner.numpy()))
 
         weighted = self._sum(tasks.judge_weights, blended).total
         mean, square = (weighted.powers / rows).tolist()
         if square > (1 + _UNEQUAL**2) * mean**2:  # some sites are far more reliable than others
-            blended = self._blend(regression, weighted, first=False)
+            blended = replace(blended, weights=_weights(regression, weighted))
         return self._calibrated(blended, rows)
 
-    def _blend(self, regression: Regression, total: tasks.Moments, first: bool) -> tasks.Blend:
-        """Have the sites score their rows, and weigh the two regressions by how well they do."""
-        weights = Weights(regression.weights(total.moments.numpy()), total.weights.float().numpy())
-        trial = tasks.Trial(self._features, weights, regression if first else None)
-        inner = self._sum(tasks.judge_errors, trial).total.products
-        return tasks.Blend(self._features, blend(inner.numpy()))
+    def refine(self, judge: Judge) -> tasks.Trial | None:
+        """Fit the shared regression again, to the probable classes, which scatter less than labels.
+
+        They owe a little to each other's labels, so the result is for training, not for an audit.
+        A regression that is short of features would only repeat its errors, and is left as it is.
+        """
+        if (spec := self._features).wide_size != (0, 0) or spec.largest:
+            return None
+        total = self._sum(tasks.judge_refit, tasks.Refit(spec, judge)).total
+        sums = replace(self._sums, moments=total.moments.numpy(), squares=float(total.squares))
+        regression = Regression.best(sums, sums.gram[0, 0], spec.narrow.kernels())
+        return tasks.Trial(spec, regression, Weights(regression.weights(sums.moments)))
 
     def _calibrated(self, blended: tasks.Blend, rows: int) -> Judge:
         """Fit the noise model by expectation, at the sites, and maximisation, here."""
@@ -84,6 +92,10 @@ class JudgeFitter:
             raise JudgeError(self._federation.last_failure().rstrip("."))
         self.sites = list(summed.sites)
         return summed
+
+
+def _weights(regression: Regression, total: tasks.Moments) -> Weights:
+    return Weights(regression.weights(total.moments.numpy()), total.weights.float().numpy())
 
 
 def _described(spec: FeatureSpec, inputs: Summed[tasks.InputSums]) -> FeatureSpec:

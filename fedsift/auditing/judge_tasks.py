@@ -10,7 +10,6 @@ from torch import Tensor
 
 from fedsift.auditing.site_judge import (
     FITTED,
-    LEVERAGES,
     PARTS,
     WORKING,
     FeatureSpec,
@@ -74,13 +73,15 @@ class GramSums(Moments):
 @task
 def judge_gram(context: AuditContext, request: Asked) -> GramSums:
     gram = (local := SiteJudge(request.features, context)).gram()
-    return GramSums(*map(torch.from_numpy, (*local.moments(), gram[np.tril_indices_from(gram)])))
+    targets = local.jittered(local.given_targets(), "labels")
+    sums = local.moments(targets), local.own_weights(targets), gram[np.tril_indices_from(gram)]
+    return GramSums(*map(torch.from_numpy, sums))
 
 
 @dataclass(frozen=True)
 class Trial(Asked):
+    regression: Regression
     weights: Weights
-    regression: Regression | None = None  # the first time
 
 
 @dataclass(frozen=True)
@@ -93,19 +94,16 @@ class Products:
 @task
 def judge_errors(context: AuditContext, request: Trial) -> Products:
     local = SiteJudge(request.features, context)
-    if request.regression:
-        leverages = np.zeros(len(local.inputs))
-        for features, block in local.blocks(request.features.narrow, local.rows):
-            leverages[block] = request.regression.leverages(features)
-        local.store(LEVERAGES, leverages)
-    local.store(PARTS, parts := local.parts(request.weights))
-    inner = products(parts[:, local.rows], local.given_targets()[local.rows])
+    local.store_leverages(request.regression)
+    local.store_parts(request.weights)
+    inner = products(local.stored(PARTS)[:, local.rows], local.given_targets()[local.rows])
     return Products(torch.from_numpy(inner))
 
 
 @dataclass(frozen=True)
 class Blend(Asked):
-    weights: Array  # of the two regressions
+    shares: Array  # of the two regressions
+    weights: Weights | None = None  # new ones, with the sites' reliability
 
 
 @dataclass(frozen=True)
@@ -117,12 +115,18 @@ class Weighted(Moments):
 
 @task
 def judge_weights(context: AuditContext, request: Blend) -> Weighted:
+    """To weigh the rows exactly would take a second Σ φφᵀ, and the two would show single sites'.
+
+    Weighing their residuals comes close: it is one Newton step towards that regression.
+    """
     local, shares = SiteJudge(request.features, context), request.features.label_shares
     rows = sample(local.site, labels := Judge(shares).judged_labels(local.site), _WEIGHED_ROWS)
-    fitted = shares + local.blended(request.weights)[rows]
+    fitted = shares + local.blended(request.shares)[rows]
     weight = min(calibration.reliability(fitted, labels[rows], shares), _HEAVIEST)
     powers = len(local.rows) * np.array([weight, weight**2])
-    return Weighted(*map(torch.from_numpy, (*local.moments(weight), powers)))
+    targets, shared = local.jittered(local.given_targets(), "weights"), local.stored(PARTS)[0]
+    moments = local.moments(shared + weight * (targets - shared))
+    return Weighted(*map(torch.from_numpy, (moments, local.own_weights(weight * targets), powers)))
 
 
 @dataclass(frozen=True)
@@ -149,7 +153,9 @@ def judge_noise(context: AuditContext, step: NoiseStep) -> NoiseSums:
     site = context.site if step.all_rows else context.training.site
     if step.blend:
         local = SiteJudge(spec := step.blend.features, context)
-        fitted = local.blended(step.blend.weights)
+        if step.blend.weights:
+            local.store_parts(step.blend.weights)
+        fitted = local.blended(step.blend.shares)
         if site.name == spec.largest:  # the others' few rows let little be sent
             fitted = local.with_own(fitted)
         local.store(FITTED, spec.label_shares + fitted)
@@ -160,6 +166,32 @@ def judge_noise(context: AuditContext, step: NoiseStep) -> NoiseSums:
     return NoiseSums(
         *map(torch.from_numpy, calibration.e_step(step.judge.noise, scores, labels[rows]))
     )
+
+
+@dataclass(frozen=True)
+class Refit(Asked):
+    judge: Judge
+
+
+@dataclass(frozen=True)
+class ProbableSums:
+    """Σ φyᵀ and Σ ‖y‖², with jitter, where y is now a row's probable classes."""
+
+    moments: Annotated[Tensor, Shape("features.narrow.width", "classes")]
+    squares: Annotated[Tensor, Shape(1), NON_NEGATIVE]
+
+
+@task
+def judge_refit(context: AuditContext, request: Refit) -> ProbableSums:
+    """Move each row's target from its label to its probable classes, unless it is decided."""
+    local = SiteJudge(request.features, context)
+    targets, site = local.given_targets(), local.site
+    rows = local.rows if site.fixed is None else local.rows[~site.fixed[local.rows]]
+    probable = request.judge.probabilities(site, local.stored(FITTED))[0].numpy()
+    targets[rows] = probable[rows] - request.features.label_shares
+    targets = local.jittered(targets, "probable")
+    squares = np.square(targets[local.rows]).sum(dtype=np.float64)
+    return ProbableSums(torch.from_numpy(local.moments(targets)), torch.tensor([squares]))
 
 
 JUDGE_TASKS = (judge_inputs, judge_gram, judge_errors, judge_weights, judge_noise)

@@ -18,7 +18,7 @@ from fedsift.data.tables import Indices
 from fedsift.methods import calibration, hiding
 from fedsift.methods.audit import narrowed
 from fedsift.methods.expansion import FEW_COLUMNS, Expansion, texture
-from fedsift.methods.leave_one_out import blend, left_out, products, solve
+from fedsift.methods.leave_one_out import Regression, blend, left_out, products, solve
 from fedsift.methods.mistakes import NoiseParameters, fit_site
 from fedsift.methods.neighbours import Array
 from fedsift.methods.pta import Diffusion
@@ -63,7 +63,7 @@ class Judge:
     def probabilities(self, site: Site, fitted: Array) -> tuple[Tensor, Tensor]:
         """Return each row's n × C class probabilities: given its evidence, and without it."""
         evidence, labels = torch.tensor(site.evidence), self.judged_labels(site)
-        scores = calibration.as_scores(fitted).astype(np.float64)
+        scores = calibration.as_scores(fitted[: len(labels)]).astype(np.float64)
         rows = sample(site, labels, _SITE_ROWS)
         allowed, single = (each.numpy() for each in narrowed(torch.from_numpy(scores), evidence))
         both, known = np.zeros((2, *scores.shape)), (scores[rows], labels[rows])
@@ -125,7 +125,7 @@ class FeatureSpec:
 @dataclass(frozen=True)
 class Weights:
     shared: Array  # D × C
-    averaged: Array  # W × C
+    averaged: Array = field(default_factory=lambda: np.zeros(0))  # W × C
 
 
 class SiteJudge:
@@ -197,32 +197,36 @@ class SiteJudge:
             gram += features.T @ features
         return gram
 
-    def moments(self, weight: float | None = None) -> tuple[Array, Array]:
-        """Return Σ φyᵀ of the shared regression, and the weights of the site's own.
+    def jittered(self, targets: Array, purpose: str) -> Array:
+        noise = self.rng(purpose).standard_normal(targets.shape, np.float32)
+        return np.asarray(targets + self.spec.jitter * noise)
 
-        To give the site's rows a ``weight`` exactly would take a second Σ φφᵀ, whose difference
-        from the first would show single sites'. Weighting their residuals comes close.
-        """
-        spec, rng = self.spec, self.rng("labels" if weight is None else "weighted")
-        given = self.given_targets()
-        targets = given = given + spec.jitter * rng.standard_normal(given.shape, np.float32)
-        if weight is not None:
-            fitted = self.stored(PARTS)[0]
-            targets, given = fitted + weight * (given - fitted), weight * given
-        moments = np.zeros((spec.narrow.width, targets.shape[1]))
-        for features, block in self.blocks(spec.narrow, self.rows):
-            moments += features.T @ targets[block]
-        weights, own_part = self._own_regression(spec.wide, given, _OWN_PENALTY)
+    def moments(self, targets: Array) -> Array:
+        """Return the shared regression's Σ φyᵀ, and keep the targets to leave them out later."""
         self.store(TARGETS, targets)
-        self.store(OWN_PART, own_part)
-        return moments, weights
+        blocks = self.blocks(self.spec.narrow, self.rows)
+        return np.sum([features.T @ targets[block] for features, block in blocks], 0, np.float64)
 
-    def parts(self, weights: Weights) -> Array:
-        """Return the 2 × n × C outputs of the two regressions, each without the row itself."""
-        shared = self.outputs(self.spec.narrow, weights.shared)
-        shared = left_out(shared, self.stored(TARGETS), self.stored(LEVERAGES))
+    def own_weights(self, targets: Array) -> Array:
+        """Return its part of the averaged regression."""
+        weights, own_part = self._own_regression(self.spec.wide, targets, _OWN_PENALTY)
+        self.store(OWN_PART, own_part)
+        return weights
+
+    def store_leverages(self, regression: Regression) -> None:
+        leverages = np.zeros(len(self.inputs))
+        for features, block in self.blocks(self.spec.narrow, self.rows):
+            leverages[block] = regression.leverages(features)
+        self.store(LEVERAGES, leverages)
+
+    def shared(self, weights: Array) -> Array:
+        """Return the shared regression's n × C outputs, each without the row itself."""
+        outputs = self.outputs(self.spec.narrow, weights)
+        return left_out(outputs, self.stored(TARGETS), self.stored(LEVERAGES))
+
+    def store_parts(self, weights: Weights) -> None:
         averaged = self.outputs(self.spec.wide, weights.averaged) + self.stored(OWN_PART)
-        return np.stack([shared, averaged])
+        self.store(PARTS, np.stack([self.shared(weights.shared), averaged]))
 
     def blended(self, weights: Array) -> Array:
         return np.tensordot(weights, self.stored(PARTS), 1)

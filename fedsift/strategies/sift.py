@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from fedsift.auditing.judge import JudgeError, JudgeFitter
-from fedsift.auditing.judge_tasks import JUDGE_TASKS
-from fedsift.auditing.site_judge import FITTED, Judge
+from fedsift.auditing.judge_tasks import JUDGE_TASKS, Trial, judge_refit
+from fedsift.auditing.site_judge import FITTED, WORKING, Judge, SiteJudge
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.trainers.losses import CrossEntropy
 from fedsift.client.training import ModelRequest
@@ -40,6 +40,7 @@ _MIX_ROWS = 10  # how strongly π_site is drawn to π
 @dataclass(frozen=True)
 class SiftRequest:
     judge: Judge
+    refit: Trial | None
     counts: list[int]  # the federation's given labels, by class
 
 
@@ -47,7 +48,12 @@ class SiftRequest:
 def sift(context: AuditContext, request: SiftRequest) -> None:
     """Store q for cross-entropy. Any other loss gets new single labels."""
     site, judge, given = context.training.site, request.judge, context.training.site.given
-    believed = judge.probabilities(site, site.state[FITTED].numpy()[: len(given)])[0].float()
+    fitted = site.state[FITTED].numpy()
+    if refit := request.refit:
+        (local := SiteJudge(refit.features, context)).store_leverages(refit.regression)
+        fitted = judge.label_shares + local.shared(refit.weights.shared)
+        site.forget(*WORKING)
+    believed = judge.probabilities(site, fitted)[0].float()
     kept = unverifiable(given, request.counts) | ~judge.known_classes()[given]
     if site.fixed is not None:
         kept |= torch.tensor(site.fixed)
@@ -85,7 +91,7 @@ class SiftState(OptimizerState):
 class Sift(FedAvgM[SiftState]):
     """Judge all labels first, and train on the probable classes. Needs no clean site."""
 
-    tasks, state_type = (train, sift, *JUDGE_TASKS), SiftState
+    tasks, state_type = (train, sift, judge_refit, *JUDGE_TASKS), SiftState
 
     model_defaults: ClassVar[dict[str, dict[str, Any]]] = FedAvgM.model_defaults | {
         "linear": {"trainer.learning-rate": 2.0, "trainer.batch-size": 256}
@@ -105,7 +111,7 @@ class Sift(FedAvgM[SiftState]):
         fitter = JudgeFitter(federation, self.spec, self.config.seed, all_rows=False)
         try:
             judge = fitter.fit()
-            request = SiftRequest(judge, label_counts(federation.sites))
+            request = SiftRequest(judge, fitter.refine(judge), label_counts(federation.sites))
             federation.gather(sift, request, [site for site in fitter.sites if site in self.able])
         except JudgeError as reason:
             error = str(reason)
