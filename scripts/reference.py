@@ -17,6 +17,7 @@ from fedsift.core.task import Task
 from fedsift.deploy.host import OWN_TASKS
 from fedsift.strategies.aggregator import WithAggregator
 from fedsift.strategies.private import PRIVATE
+from fedsift.strategies.private_sift import PrivateSift
 
 DOCS = Path(__file__).parents[1] / "docs"
 
@@ -49,7 +50,8 @@ def tasks_by_user() -> dict[Task, list[str]]:
         own = getattr(STRATEGIES[name], "tasks", WithAggregator.tasks)
         groups[name] = [task for task in own if task not in JUDGE_TASKS]
     groups |= {name: TRAINERS[name].tasks for name in TRAINERS.built_in}
-    groups |= {f"private {name}": [*own.tasks, audit_privately] for name, own in PRIVATE.items()}
+    private = PRIVATE | {"sift": PrivateSift}
+    groups |= {f"private {name}": [*own.tasks, audit_privately] for name, own in private.items()}
     users: dict[Task, list[str]] = {}
     for user, tasks in groups.items():
         for task in tasks:

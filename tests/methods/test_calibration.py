@@ -20,11 +20,8 @@ def drawn(rate, sharpness=2.0, seed=0, rows=3000, shift=None):
 
 def fitted(scores, labels):
     """Return the blurred, the middling and the sharp model."""
-    models = calibration.initial_parameters(np.bincount(labels) / len(labels))
-    for step in calibration.STEPS:
-        summed = calibration.e_step(tried := models, scores, labels)
-        models = step(tried, summed)
-    return [models[place] for place in calibration.chosen(tried, summed)]
+    shares = np.bincount(labels) / len(labels)
+    return calibration.fit(shares, lambda grid: calibration.e_step(grid, scores, labels))
 
 
 def test_the_posterior_is_bayes_rule():

@@ -2,45 +2,64 @@ import numpy as np
 import pytest
 from sklearn.linear_model import Ridge
 
+from fedsift.methods import hiding, leave_one_out
 from fedsift.methods.expansion import Expansion
-from fedsift.methods.leave_one_out import Spectrum, Sums
+from fedsift.methods.leave_one_out import Regression, Sums, blend, left_out, products, solve
+
+
+def regression_data(rows, width):
+    rng = np.random.default_rng(rows)
+    return rng.normal(size=(rows, width)), np.eye(3)[rng.integers(3, size=rows)]
+
+
+def without_each_row(ridge, features, targets):
+    others = ~np.eye(len(features), dtype=bool)
+    return np.vstack([ridge.fit(features[o], targets[o]).predict(features[~o]) for o in others])
 
 
 @pytest.mark.parametrize(("rows", "width"), [(40, 6), (15, 30)])
-def test_each_row_gets_what_a_fit_without_it_would_say(rows, width):
-    rng = np.random.default_rng(rows)
-    features, targets = rng.normal(size=(rows, width)), np.eye(3)[rng.integers(3, size=rows)]
-    scales, weights = np.append(rng.random(width - 1), 0), np.repeat([0.3, 2.0], [5, rows - 5])
-    sites = [vars(Sums.of(features[part], targets[part])) for part in (np.s_[:5], np.s_[5:])]
-    sums = Sums(**{name: 0.3 * sites[0][name] + 2 * sites[1][name] for name in sites[0]})
+def test_each_row_gets_what_a_fit_without_it_would_say(rows, width, monkeypatch):
+    features, targets = regression_data(rows, width)
+    scales, whole = np.linspace(0, 1, width), np.hstack([np.ones((rows, 1)), features])
+    monkeypatch.setattr(leave_one_out, "PENALTIES", np.array([0.5]))
+    sums = Sums(whole.T @ whole, whole.T @ targets, rows)
+    shared = Regression.best(sums, rows, [scales])
+    found = left_out(whole @ shared.weights(sums.moments), targets, shared.leverages(whole))
+    slow = without_each_row(Ridge(0.5), features * scales, targets)
+    np.testing.assert_allclose(found, slow, atol=5e-4)
 
-    found = Spectrum.fit(sums, scales).left_out(features[5:], targets[5:], 2.0, [0.5, 4.0])
-
-    for fitted, penalty in zip(found, (0.5, 4.0), strict=True):
-        for row in range(5, rows):
-            rest = np.arange(rows) != row
-            slow = Ridge(penalty).fit((features * scales)[rest], targets[rest], weights[rest])
-            expected = slow.predict(features[[row]] * scales)[0]
-            np.testing.assert_allclose(fitted[row - 5], expected, atol=2e-4)
+    weights, leverages = solve(features, targets, 0.5)
+    slow = without_each_row(Ridge(0.5, fit_intercept=False), features, targets)
+    np.testing.assert_allclose(left_out(features @ weights, targets, leverages), slow, atol=5e-4)
 
 
-def test_moving_the_targets_gives_the_regression_on_the_moved_ones():
-    rng = np.random.default_rng(0)
-    features, targets = rng.normal(2, 1, (40, 6)), np.eye(3)[rng.integers(3, size=40)]
-    scales, moves = np.append(rng.random(5), 0), rng.normal(size=(40, 3))
-    spectrum = Spectrum.fit(Sums.of(features, targets), scales)
+def test_cross_validation_finds_the_features_that_matter():
+    features, noise = regression_data(200, 40)
+    whole, targets = np.hstack([np.ones((200, 1)), features]), features[:, :3] + noise
+    sums = Sums(whole.T @ whole, whole.T @ targets, np.square(targets).sum())
+    kernels = [np.ones(40), 1.0 * (np.arange(40) < 3), 1.0 * (np.arange(40) > 2)]
+    weights = Regression.best(sums, 200, kernels).weights(sums.moments)
+    np.testing.assert_allclose(weights[1:], np.eye(40, 3), atol=0.12)
+    assert not weights[4:].any()
 
-    moved = spectrum.moved(features.T @ moves, moves.sum(0))
 
-    slow = Ridge(2.0).fit(features * scales, targets + moves).predict(features * scales)
-    found = moved.left_out(features, 0 * targets, 1.0, [2.0])[0]
-    np.testing.assert_allclose(found + moves.mean(0), slow, atol=2e-4)
+def test_a_blend_is_least_squares_without_negative_weights():
+    first, second = np.random.default_rng(0).normal(size=(2, 50, 3))
+    assert blend(products([first, second], 2 * first + second)) == pytest.approx([2, 1])
+    assert blend(products([first, second], first - 9 * second))[1] == 0
+
+
+@pytest.mark.parametrize("holders", [1, 5])
+def test_the_sketch_counts_how_many_sites_hold_a_row(holders):
+    rows = np.random.default_rng(0).normal(size=(5, 400, 3))[np.arange(5) // holders]
+    total = sum(hiding.sketch(np.vstack([own, own[:99]])) for own in rows)
+    assert hiding.copies(total) == pytest.approx(holders, rel=0.25)
 
 
 def test_the_blocks_approach_their_kernels():
     rows = np.random.default_rng(0).normal(5, 3, (50, 8))
-    expansion = Expansion(rows.mean(0), rows.var(0), 10**6, np.random.default_rng(1))
-    linear, *_, radial = np.split(expansion(rows), np.cumsum(expansion.widths)[:-1], axis=1)
+    expansion = Expansion(rows.mean(0), rows.var(0), 8, 1536, np.random.default_rng(1))
+    linear, *_, radial = np.split(expansion(rows)[:, 1:], np.cumsum(expansion.widths)[:-1], axis=1)
     unit = (rows - rows.mean(0)) / np.sqrt(rows.var(0).sum())
     np.testing.assert_allclose(linear, unit, atol=1e-5)
     kernel = np.exp(-np.square(unit[:, None] - unit).sum(2))

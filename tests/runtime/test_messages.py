@@ -8,7 +8,7 @@ import torch
 from scipy.io import savemat
 
 from fedsift.config.registry import STRATEGIES
-from fedsift.methods.withholding import common_moves, is_common
+from fedsift.methods.withholding import is_common
 from scripts import reference
 
 SHORT = "rounds=3 model.hidden=8 audit.judge=model data.label=label"
@@ -30,7 +30,7 @@ def sent(heard):
         (call.task, name.partition(".")[0])
         for call, reply in heard
         for name in ["", *reply.tensors, *(name for own in reply.values.values() for name in own)]
-        if call.task != "roll_call"
+        if call.task not in ("roll_call", "public_key", "unmask") and name != "$check"
     }
 
 
@@ -73,6 +73,12 @@ def test_the_page_lists_all_that_each_method_sends_and_nothing_else(
         ),
         (["private fedavg"], clinics, f"{SHORT} {private} strategy.name=fedavg"),
         (["private fedcova"], clinics, f"{SHORT} {private}"),
+        (["private sift"], clinics, f"data.label=label {private} privacy.unit=row"),
+        (
+            ["sift", "the kernel judge"],
+            {},
+            "strategy.name=sift rounds=1 data.limit=12 sites.count=2",
+        ),
     ]
     page, seen = listed(), {}
     for users, sites, settings in runs:
@@ -98,13 +104,6 @@ def test_faint_rows_do_not_hide_a_strong_one():
     assert is_common(weights, 3).tolist() == [False, True, True]
 
 
-def test_a_lone_move_cannot_be_worked_out_from_the_common_ones():
-    given, probable = (torch.eye(4)[c] for c in ([0, 0, 0, 1, 0, 3], [1, 1, 1, 0, 2, 1]))
-    moves = common_moves(given, probable, 3)
-    assert moves[:4].equal((probable - given)[:4])
-    assert not moves[4:].any()
-
-
 @pytest.mark.parametrize("strategy", ["sift", "fedcova", "rofl", "fednoro"])
 def test_nothing_is_sent_for_a_class_of_two_rows(flower_apps, blobs, saved, strategy):
     table = blobs(list("ab") * 12 + list("cc"))
@@ -117,9 +116,8 @@ def test_nothing_is_sent_for_a_class_of_two_rows(flower_apps, blobs, saved, stra
     for _, reply in running.heard:
         names = ("moments.counts", "moments.triangles", "centroids", "likeness", "counts")
         by_class += [reply.tensors[name] for name in names if name in reply.tensors]
-        by_class += [reply.tensors["moments"].T] if "moments" in reply.tensors else []
         by_class += [torch.tensor(f["losses"]) for f in reply.values.values() if "losses" in f]
-    assert len(by_class) > 8
+    assert len(by_class) >= 4
     assert {(bool(sums[0].any()), bool(sums[2].any())) for sums in by_class} == {(True, False)}
     assert [site["relabel"] for site in result["sites"]] == [0] * 4
     assert ("Never predicted" in " ".join(result["notes"])) == (strategy == "fedcova")

@@ -20,13 +20,12 @@ from fedsift.strategies.private import PRIVATE, train
 SMALL = {"rounds": 2, "sites.count": 4, "data.limit": 200, "privacy.epsilon": 2, "model.hidden": 32}
 
 
-@pytest.mark.parametrize(("epsilon", "rounds"), [(0.5, 1), (2, 20), (8, 500)])
-def test_the_noise_meets_the_closed_form_of_the_gaussian_mechanism(epsilon, rounds):
-    multiplier = privacy.noise_multiplier(epsilon, 1e-5, rounds)
-    mu = math.sqrt(rounds) / multiplier  # Balle and Wang (2018), Theorem 8
+@pytest.mark.parametrize("epsilon", [0.5, 2, 8])
+def test_the_noise_meets_the_closed_form_of_the_gaussian_mechanism(epsilon):
+    mu = math.sqrt(privacy.cost_of(epsilon, 1e-5))  # Balle and Wang (2018), Theorem 8
     below, above = stats.norm.cdf([mu / 2 - epsilon / mu, -mu / 2 - epsilon / mu])
     assert below - math.exp(epsilon) * above == pytest.approx(1e-5, rel=1e-4)
-    assert privacy.epsilon_spent(multiplier, 1e-5, rounds) == pytest.approx(epsilon)
+    assert privacy.epsilon_of(mu**2, 1e-5) == pytest.approx(epsilon)
 
 
 @pytest.mark.parametrize("size", [1e-3, 0.5, 1e12, math.inf, math.nan])
@@ -84,7 +83,7 @@ def test_the_noise_in_a_run_is_what_its_clipped_messages_and_its_epsilon_need(
     bounds = {part: 0.05 if part == "change" else 1 for part in lengths}
     assert all(lengths[part].max() <= bound**2 for part, bound in bounds.items())
     together = sum((bound / deviations[part]) ** 2 for part, bound in bounds.items()) ** -0.5
-    assert together == pytest.approx(privacy.noise_multiplier(2, 1e-5, 1), rel=1e-4)
+    assert together == pytest.approx(privacy.cost_of(2, 1e-5) ** -0.5, rel=1e-4)
     assert result["privacy"]["epsilon"] == pytest.approx(2)
 
 

@@ -10,6 +10,7 @@ from fedsift.auditing.judge import JudgeFitter
 from fedsift.client.node import Node
 from fedsift.config.parse import parse
 from fedsift.config.sources import gather
+from fedsift.methods import hiding
 from fedsift.sim.simulation import simulate
 
 SMALL = "strategy.name=sift", "model.hidden=32", "rounds=6"
@@ -42,8 +43,9 @@ def test_fitting_again_mends_more_of_the_targets(run, monkeypatch):
         truths = simulation.scorer.truths
         return sum((believed(result, s).argmax(1) == truths[s].labels).sum() for s in truths)
 
+    monkeypatch.setattr(hiding, "gram_width", lambda *_: 2000)  # as with many rows
     refined = right()
-    monkeypatch.setattr(JudgeFitter, "refine", lambda fitter: fitter.judge)
+    monkeypatch.setattr(JudgeFitter, "refine", lambda fitter, judge: None)
     assert refined > right()
 
 

@@ -1,0 +1,149 @@
+"""Attacks on transcripts. Each must succeed against a leaky setting, or it would show nothing."""
+
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy import stats
+
+from benchmarks import attacks
+from benchmarks.attacks import Transcripts, leaky
+from fedsift.config.parse import parse
+from fedsift.config.sources import gather
+from fedsift.methods.covariance import unpacked
+from fedsift.methods.leave_one_out import symmetric
+from fedsift.methods.privacy import cost_of
+from fedsift.sim.simulation import simulate
+
+RECORDED = "privacy.transcript=true", "data.test-fraction=0", "rounds=1"
+
+
+def patients(sizes, columns=5, seed=0):
+    rng, rows = np.random.default_rng(seed), sum(sizes)
+    table = pd.DataFrame(rng.normal(size=(rows, columns)).round(3)).add_prefix("x")
+    label = np.where(table["x0"] + rng.normal(size=rows) > 0, "ill", "well")
+    return table.assign(label=label, site=np.repeat(list("abcde")[: len(sizes)], sizes))
+
+
+@pytest.fixture
+def recorded(audit, tmp_path):
+    """Audit a table. Return its transcripts, and each site's encoded rows."""
+
+    def recorded(table, *settings):
+        table.to_csv(tmp_path / "rows.csv", index=False)
+        out = audit(tmp_path / "rows.csv", *RECORDED, *settings, label="label", site="site")["out"]
+        sites = simulate(parse(gather(Path(out, "config.toml"), "privacy.transcript="))).sites
+        return Transcripts(out), {name: site.features for name, site in sites.items()}
+
+    return recorded
+
+
+def others_sums(recorded, table, task="judge_gram", *settings):
+    """Return what site a is left with when it takes its own part from the total."""
+    run, rows = recorded(table, *settings)
+    own = recorded(table, *settings, "privacy.level=open")[0].part(task, "a")
+    return run, {name: t - own[name] for name, t in run.total(task).items()}, rows
+
+
+@pytest.mark.parametrize("attack", [attacks.span_search, attacks.match_moments])
+@pytest.mark.parametrize("sizes", [(90, 30), (40, 15, 15)])
+def test_no_row_is_rebuilt_from_a_gram_matrix(recorded, attack, sizes):
+    def rebuilt():
+        run, others, rows = others_sums(recorded, patients(sizes))
+        theirs = np.vstack([rows[site] for site in rows if site != "a"])
+        views = run.total("judge_gram"), others  # the server's, and a's
+        return [attacks.hits(attack(v["gram"], run.features.narrow), theirs, 1) for v in views]
+
+    assert rebuilt() == [0, 0]
+    with leaky(width=500):
+        assert max(rebuilt()) >= 10
+
+
+def test_a_sites_own_part_shows_only_without_masks(recorded):
+    table = patients((30, 30, 30))
+    with leaky(width=500):
+        for level, shows in {"open": True, "masked": False}.items():
+            run, rows = recorded(table, f"privacy.level={level}")
+            seen, features = run.part("judge_gram", "b")["gram"], run.features.narrow(rows["b"])
+            true = (features.T @ features)[np.tril_indices(features.shape[1])]
+            assert (abs(np.corrcoef(seen, true)[0, 1]) > 0.02) == shows
+
+
+@pytest.mark.parametrize("leaks", [True, False])
+def test_the_one_row_whose_label_has_changed_does_not_show(recorded, leaks):
+    table = patients((60, 60, 60))
+    mended = table.copy()
+    mended.loc[70, "label"] = {"ill": "well", "well": "ill"}[table["label"][70]]
+    with leaky() if leaks else nullcontext():
+        (first, rows), (second, _) = recorded(table), recorded(mended)
+    shares = second.features.label_shares - first.features.label_shares
+    sums = first.total("judge_gram"), second.total("judge_gram")
+    miss = np.abs(attacks.from_difference(*sums, shares, first.features.narrow) - rows["b"][10])
+    assert miss.max() < attacks.TOLERANCE if leaks else miss.max() > 0.5
+
+
+@pytest.mark.parametrize("leaks", [True, False])
+def test_a_site_cannot_pick_out_the_others_one_row_of_a_category(recorded, leaks):
+    table = patients((120, 120)).assign(ward="usual")
+    table.loc[[*range(20), 130], "ward"] = "rare"
+    with leaky() if leaks else nullcontext():
+        run, others, rows = others_sums(recorded, table)
+    miss = np.abs(attacks.from_category(others["gram"], 5, run.features.narrow) - rows["b"][10])
+    assert miss.max() < attacks.TOLERANCE if leaks else miss.max() > 0.5
+
+
+@pytest.mark.parametrize("level", ["open", "masked"])
+def test_fedcovas_small_class_does_not_show_its_span(recorded, level):
+    table = patients((80, 80))
+    table.loc[:3, "label"] = "rare"
+    run, _ = recorded(table, "strategy.name=fedcova", "audit.judge=model", f"privacy.level={level}")
+    scatters = unpacked(torch.tensor(run.total("class_moments")["moments.triangles"]))
+    values = torch.linalg.eigvalsh(scatters[1])
+    # Four rows have four directions. A mean has one, and the rest are then all alike.
+    assert int((values > values.min() + 1e-5).sum()) == (4 if level == "open" else 1)
+
+
+@pytest.mark.parametrize("level", ["open", "masked"])
+def test_ridge_has_fewer_features_than_rows_to_hide_them(recorded, level):
+    table = patients((150, 150), columns=10)
+    table.loc[::6, "label"] = "other"
+    table["label"] = table["label"].mask(table.index % 6 > 0, table["label"] + "|other")
+    settings = "trainer.name=dpcls", "audit.judge=model", f"privacy.level={level}"
+    gram = recorded(table, *settings, *["model.hidden=400"] * (level == "open"))[0].total("gram")
+    assert (len(gram["gram"]) > 300) == (level == "open")
+    assert (len(gram["gram"]) < 125 / 2) == (level == "masked")
+
+
+def test_membership_shows_less_at_each_level_and_within_the_bound_for_rows(recorded, tmp_path):
+    table = patients((120,) * 5, columns=100).assign(label=["ill", "well"] * 300)
+    inside = np.random.default_rng(1).random(len(table)) < 0.5
+    patients((60,), columns=100, seed=1).to_csv(tmp_path / "public.csv", index=False)
+
+    def advantage(*settings, by_site=False):
+        run, rows = recorded(table[inside], *settings)
+        raw = table.filter(like="x").to_numpy()  # the columns' scales are no secret
+        scale = np.vstack([*rows.values()]).std(0) / raw[inside].std(0)
+        candidates = (raw - raw[inside].mean(0)) * scale + np.vstack([*rows.values()]).mean(0)
+        labels, scores = np.arange(len(table)) % 2, []
+        for site, own in table.groupby("site").indices.items():
+            part = site if by_site else None
+            scores.append(attacks.membership_scores(run, candidates[own], labels[own], part))
+        return attacks.advantage(np.hstack(scores), inside)
+
+    private = "privacy.unit=row", f"privacy.public={tmp_path / 'public.csv'}"
+    assert advantage("privacy.level=open", by_site=True) > 0.9
+    assert 0.2 < advantage() < 0.9
+    assert advantage(*private, "privacy.epsilon=1000") > 0.35
+    proved = 2 * stats.norm.cdf(cost_of(0.5, 1e-5) ** 0.5 / 2) - 1
+    assert advantage(*private, "privacy.epsilon=0.5") < proved + 5 / len(table) ** 0.5
+
+
+def test_a_total_from_the_transcripts_is_the_servers(recorded):
+    run, rows = recorded(patients((40, 40)))
+    assert symmetric(run.total("judge_gram")["gram"])[0, 0] == pytest.approx(80, rel=0.1)
+    assert run.total("judge_inputs")["squares"] == pytest.approx(
+        np.square(np.vstack([*rows.values()])).sum(0)
+    )
