@@ -29,9 +29,9 @@ TOLERANCE = 0.05  # in deviations, in every column
 def leaky(width: int | None = None) -> Iterator[None]:
     """Take the jitter away, and with ``width`` also the bound on the judge's features."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(hiding, "jitter", lambda *_: 0))
+        stack.enter_context(mock.patch.object(hiding, "jitter", return_value=0))
         if width:
-            stack.enter_context(mock.patch.object(hiding, "gram_width", lambda *_: width))
+            stack.enter_context(mock.patch.object(hiding, "gram_width", return_value=width))
         yield
 
 
@@ -141,7 +141,7 @@ def read_off(features: np.ndarray, expansion: Expansion) -> np.ndarray:
 
 
 def from_difference(first: dict, second: dict, shares: np.ndarray, expansion: Expansion):
-    """Rebuild the one row whose label differs between two sums. ``shares`` is the change in theirs."""
+    """Rebuild the one row whose label differs in two sums. ``shares`` is the labels' change."""
     change = second["moments"] - first["moments"] + np.outer(symmetric(first["gram"])[0], shares)
     return read_off(np.linalg.svd(change, full_matrices=False).U[:, 0], expansion)
 

@@ -11,8 +11,9 @@ from sklearn.metrics import roc_auc_score
 
 import fedsift
 from fedsift.auditing import judge
-from fedsift.auditing.site_judge import SiteJudge
+from fedsift.auditing.site_judge import FITTED
 from fedsift.cli import main
+from fedsift.methods import hiding, leave_one_out
 
 
 @pytest.fixture
@@ -87,30 +88,33 @@ def test_the_corrected_copy_differs_only_in_the_labels_that_were_changed(audit, 
 
 def test_no_label_sways_its_own_rows_scores(audit, blobs, monkeypatch):
     """At small sites with many columns, the network memorises. The judge must not."""
-    rng = np.random.default_rng(0)
+    rng, seen = np.random.default_rng(0), {}
     table = blobs(["a", "b"] * 30).join(pd.DataFrame(rng.normal(size=(60, 80))).add_prefix("n"))
-    fitted, seen = SiteJudge.fitted, {}
-    first = table.loc[0, "x0"]
-
-    def listen(local, rows):
-        scores = fitted(local, rows)
-        x0 = local.site.features[rows, 0] * table["x0"].std(ddof=0) + table["x0"].mean()
-        for score in scores[np.isclose(x0, first, atol=1e-4)]:
-            seen[table.loc[0, "label"]] = score
-        return scores
-
-    monkeypatch.setattr(SiteJudge, "fitted", listen)
-    monkeypatch.setattr(judge, "_UNEQUAL", np.inf)
+    table["site"] = np.repeat(["p", "q"], 30)
     # All labels together choose among the regressions, so leave no choice.
-    monkeypatch.setattr(judge, "PENALTIES", [0.003] * len(judge.PENALTIES))
-    monkeypatch.setattr(judge, "KERNELS", {"all": (1, 1, 1, 1)})
+    monkeypatch.setattr(judge, "_UNEQUAL", np.inf)
+    monkeypatch.setattr(judge, "blend", lambda inner: np.array([0.5, 0.5]))
+    monkeypatch.setattr(leave_one_out, "PENALTIES", np.array([0.003]))
+    monkeypatch.setattr(hiding, "jitter", lambda *_: 0)
     for label in "ab":
         table.loc[0, "label"] = label
-        result = audit(
-            table, "data.test-fraction=0", "strategy.name=fedcova", label="label", rounds=40
-        )
+        settings = "data.test-fraction=0", "strategy.name=fedcova", "model.dim=8"
+        result = audit(table, *settings, label="label", site="site", rounds=40)
         assert fedsift.load(result["out"]).predict(table[:1])["predicted"][0] == label
-    np.testing.assert_allclose(seen["a"], seen["b"], atol=0.01)
+        seen[label] = load_file(Path(result["out"], "sites/p/state.safetensors"))[FITTED][0]
+    np.testing.assert_allclose(seen["a"], seen["b"], atol=1 / 60)  # its part in the labels' shares
+
+
+@pytest.mark.parametrize("sizes", [(600,), (580, 20), (120,) * 5])
+def test_curves_are_found_however_the_rows_are_shared(audit, sizes):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rows := rng.normal(size=(600, 3))).add_prefix("x")
+    table["truth"] = rows[:, 0] * rows[:, 1] > 0
+    table["label"] = table["truth"] ^ (rng.random(600) < 0.15)
+    table["site"] = np.repeat(np.arange(len(sizes)), sizes)
+    result = audit(table, "data.true-label=truth", label="label", site="site", rounds=1)
+    assert result["audit"]["auroc"] > 0.93
+    assert result["exchanges"] <= 12 + 2  # and the round, and the audit
 
 
 def test_labels_without_any_signal_raise_no_alarm(audit):

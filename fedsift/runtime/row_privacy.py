@@ -53,7 +53,10 @@ def with_noise(
         except Exception:  # a failure would tell of the rows too
             logging.getLogger(__name__).warning("%s sends noise.", context.site.name, exc_info=True)
             sums = {name: torch.zeros(shape) for name, shape in shapes.items()}
-        noisy = {n: t.double() + deviations[n] * privacy.secret_noise(t) for n, t in sums.items()}
+        noisy = {
+            n: t.double().nan_to_num(0, 0, 0) + deviations[n] * privacy.secret_noise(t)
+            for n, t in sums.items()
+        }
         return task.join(noisy, {})
 
     wrapped = copy.copy(task)

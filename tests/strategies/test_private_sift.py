@@ -77,9 +77,9 @@ def test_the_noise_of_the_fewest_sites_but_one_meets_epsilon(
     result = flower_apps(clinics).run(private, {"sites.quorum": quorum})
     cost = sum(1 / ((least - 1) * deviation**2) for deviation in noises)
     assert privacy.epsilon_of(cost, 1e-5) == pytest.approx(4, rel=1e-4)
-    assert result["privacy"] == pytest.approx(
-        {"epsilon": 4, "delta": 1e-5, "unit": "row", "noise_multiplier": 1 / math.sqrt(cost)}, 1e-4
-    )
+    assert result["privacy"].pop("unit") == "row"
+    told = {"epsilon": 4, "delta": 1e-5, "noise_multiplier": 1 / math.sqrt(cost)}
+    assert result["privacy"] == pytest.approx(told, 1e-4)
 
 
 def test_it_audits_and_learns_at_two_sites_and_never_repeats(audit, blobs, saved):
