@@ -15,6 +15,9 @@ from harness import print_row, run_here, spread
 from PIL import Image
 from sklearn.datasets import load_digits
 
+from fedsift.config.pairs import for_audit
+from fedsift.config.sources import gather
+
 HEART = ["data.label=14", "strategy.name=fedcova"]
 SERVICES = {
     "flower-superlink": "SuperLink",
@@ -30,7 +33,7 @@ def init(folder: Path, files: list[Path], settings: list[str]) -> tuple[Path, di
     address = f"--address=127.0.0.1:{free_port()}"
     command = [*FEDSIFT, "deploy", "init", *map(str, files), *settings, address]
     subprocess.run([*command, f"--out={folder / 'out'}"], check=True, stdout=subprocess.DEVNULL)
-    return folder / "out", run_here({"data.path": files}, "audit.all-rows=true", *settings)
+    return folder / "out", run_here(for_audit(gather({"data.path": files}, *settings)))
 
 
 def compared(title: str, running: Up, simulated: dict) -> None:
@@ -41,7 +44,7 @@ def compared(title: str, running: Up, simulated: dict) -> None:
     accuracies = (f"{each['accuracy']:.3f}" for each in (result, simulated))
     ordinary = [line["seconds"] for line in running.rounds() if "correcting_sites" not in line]
     counts = (str(result[key]) for key in ("rounds", "exchanges"))
-    seconds = spread(ordinary[1:], 1), f"{time.time() - running.process.create_time():.0f}"
+    seconds = spread(ordinary[1:], 2), f"{time.time() - running.process.create_time():.0f}"
     print_row(title, *accuracies, "yes" if same else "no", *counts, *seconds)
 
 
@@ -65,6 +68,25 @@ def heart(folder: Path, data: Path) -> None:
     print("CPU seconds a round:", ", ".join(f"{n} {s / 14:.2f}" for n, s in used.most_common()))
     work = simulated["seconds"]["rounds"] / simulated["rounds"]
     print(f"A simulated round takes {work:.2f} s.")
+
+
+def masks(folder: Path, data: Path) -> None:
+    """Rounds of sift on the heart files, open and masked; then a site dies in a masked round."""
+    files, settings = sorted(data.glob("tables/heart/*.data")), ["data.label=14", "rounds=12"]
+    out, simulated = init(folder, files, [*settings, "privacy.level=open"])
+    for title, words in {
+        "open": [],
+        "masked": ["privacy.level=masked"],
+        "masked, all needed": ["privacy.level=masked", "sites.quorum=1"],
+    }.items():
+        with up(out, *words, run=re.sub(r"\W", "", title)) as running:
+            compared(f"heart, {title}", running, simulated)
+    with up(out, "privacy.level=masked", "sites.timeout=30", run="killed") as running:
+        running.until(lambda: len(running.rounds()) >= 3, 400)
+        time.sleep(0.5)
+        running.service("site-1").kill()
+        compared("heart, masked, a site killed", running, simulated)
+    print("Sites in each round:", [line["sites"] for line in running.rounds()])
 
 
 def faults(folder: Path, data: Path) -> None:
@@ -111,7 +133,7 @@ def trainers(folder: Path, data: Path) -> None:
 
 
 def main() -> None:
-    suites = {suite.__name__: suite for suite in (heart, faults, trainers)}
+    suites = {suite.__name__: suite for suite in (heart, masks, faults, trainers)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("suites", nargs="+", choices=suites)
     parser.add_argument("--data", type=Path, default=Path(), help="the folder of the data sets")
