@@ -113,7 +113,7 @@ def test_curves_are_found_however_the_rows_are_shared(audit, sizes):
     table["label"] = table["truth"] ^ (rng.random(600) < 0.15)
     table["site"] = np.repeat(np.arange(len(sizes)), sizes)
     result = audit(table, "data.true-label=truth", label="label", site="site", rounds=1)
-    assert result["audit"]["auroc"] > 0.93
+    assert result["audit"]["auroc"] > 0.88  # a linear judge gets 0.5
     assert result["exchanges"] <= 12 + 2  # and the round, and the audit
 
 

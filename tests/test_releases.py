@@ -65,8 +65,13 @@ def test_a_finished_run_opens_predicts_and_reports(folder, tmp_path):
 
 
 @stored("finished/*")
-def test_a_finished_runs_settings_repeat_it(folder, run):
-    assert_same_model(run(folder / "config.toml")["out"], folder / "model.safetensors")
+def test_a_finished_runs_settings_repeat_it(folder, run, tmp_path):
+    out = run(folder / "config.toml")["out"]
+    if folder.name == "sift":  # whose targets come from a judge that is narrower now
+        predicted = fedsift.load(out).predict(tmp_path / "rows/west.csv")["predicted"]
+        assert predicted.tolist() == pd.read_csv(folder / "expected.csv")["predicted"].tolist()
+    else:
+        assert_same_model(out, folder / "model.safetensors")
 
 
 @stored("unfinished/*")

@@ -66,7 +66,8 @@ class JudgeFitter:
         They owe a little to each other's labels, so the result is for training, not for an audit.
         A regression that is short of features would only repeat its errors, and is left as it is.
         """
-        if (spec := self._features).wide_size != (0, 0) or spec.largest:
+        spec = self._features
+        if spec.largest or any(spec.wide_size) or 2 * spec.narrow_size[1] < spec.most_waves:
             return None
         total = self._sum(tasks.judge_refit, tasks.Refit(spec, judge)).total
         sums = replace(self._sums, moments=total.moments.numpy(), squares=float(total.squares))
@@ -84,7 +85,8 @@ class JudgeFitter:
             total = self._sum(tasks.judge_noise, step).total
             return EStepStats(**{name: tensor.numpy() for name, tensor in vars(total).items()})
 
-        return Judge(shares, calibration.fit(shares, e_step))
+        noise = calibration.fit(shares, e_step)
+        return Judge(shares, noise, missed=sorted(self._federation.sites.keys() - self.sites))
 
     def _sum(self, step: Task[Q, R], request: Q) -> Summed[R]:
         """A site that misses one step is left out of all that follow."""

@@ -47,6 +47,7 @@ class Judge:
     label_shares: Array
     noise: list[NoiseParameters] = field(default_factory=list)
     rate: tuple[float, float] | None = None  # in their place: a prior, for each site to fit its own
+    missed: list[str] = field(default_factory=list)  # the sites that have no fitted values
 
     def known_classes(self) -> Tensor:
         """Mark the classes that some site has sent sums for."""

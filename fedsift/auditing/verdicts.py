@@ -14,6 +14,7 @@ from fedsift.client.context import AuditContext
 from fedsift.client.trainers.exchanges import propagate
 from fedsift.client.training import AnyModel, SharedModel
 from fedsift.config.schema import Config
+from fedsift.core.errors import some
 from fedsift.core.evidence import NO_LABEL, class_counts
 from fedsift.core.federation import Federation
 from fedsift.core.stats import label_counts
@@ -61,7 +62,7 @@ class AuditTotals:
 def audit(context: AuditContext, request: AuditRequest) -> AuditTotals:
     site, model, judge, counts = context.site, request.model, request.judge, request.counts
     proven = request.proven
-    if judge and FITTED not in site.state:  # it has missed a step of the judge
+    if judge and (site.name in judge.missed or FITTED not in site.state):
         judge, proven = None, None
     evidence, labels = torch.tensor(site.evidence), site.given
     single = labels != NO_LABEL
@@ -140,6 +141,10 @@ def audit_sites(
             request = replace(request, judge=judge)
         except JudgeError as reason:
             notes.append(f"The model judged the labels, as the kernel judge cannot: {reason}.")
+    if request.judge and (missed := request.judge.missed):
+        notes.append(
+            f"The model judged the labels at {some(missed)}, for missing the kernel judge."
+        )
     totals = federation.gather(audit, request) or federation.fail("audit")
     proven = request.judge or is_proven(site.agreement or 0 for site in totals.values())
     if not proven and any(site.relabel for site in totals.values()):

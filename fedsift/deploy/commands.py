@@ -58,6 +58,8 @@ def init_command(
     folder = Path(out).expanduser().absolute()
     manifest = create(words or [], label, remote or [], address, folder)
     print(f"Wrote {folder}. Start it with `fedsift deploy up {out}`, or with docker compose there.")
+    print("Each site's deployment.toml says what it requires. Unless that is privacy.level=masked,")
+    print("the server can name a method that shows it the site's own sums, such as krum.")
     if remote:
         print(f"Move each remote site's folder from {folder / 'sites'} to its machine. It puts its")
         print("files into data/ there, and starts the folder in the same way.")

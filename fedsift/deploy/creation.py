@@ -27,7 +27,7 @@ MAX_SITES = 500
 _SERVERS_FILES = ("data.test", "privacy.public", "model.weights")
 _REQUIRED = (
     *("data.label", "data.true-label", "data.drop", "privacy.level", "privacy.transcript"),
-    *("privacy.epsilon", "privacy.delta", "privacy.unit", "privacy.total-epsilon"),
+    *("privacy.epsilon", "privacy.delta", "privacy.total-epsilon"),
 )
 
 
@@ -54,8 +54,9 @@ def create(
     required = {key: settings[key] for key in _REQUIRED if settings.get(key)}
     required["privacy.least-rows"] = config.privacy.least_rows
     required["privacy.least-sites"] = config.privacy.least_sites
+    if config.privacy.epsilon:
+        required["privacy.unit"] = config.privacy.unit
     if settings.pop("privacy.total-epsilon", None):  # it is the sites', and bounds each run's ε
-        required = required | {"privacy.unit": config.privacy.unit}
         del required["privacy.epsilon"]
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".fedsift-") as scratch:

@@ -10,7 +10,8 @@ from flwr.app import Message
 from safetensors import safe_open
 
 from fedsift import InputError
-from fedsift.deploy.keys import ROSTER, write_rosters, write_site_keys
+from fedsift.deploy.creation import create
+from fedsift.deploy.keys import ROSTER, masking_keys, write_rosters, write_site_keys
 from fedsift.runtime.records import Reply
 
 SHORT = {"data.label": "label", "rounds": 3, "model.hidden": 8, "strategy.name": "fedavg"}
@@ -159,3 +160,22 @@ def test_a_sites_total_epsilon_holds_across_runs_and_restarts(flower_apps, clini
         deployed.run(private, {"out": str(deployed.out)})
     with pytest.raises(InputError, match=r"north refuses: .* to 3\.72, past its privacy\.total"):
         deployed.run(private, {"out": str(deployed.folder / "server/third")})
+
+
+def test_a_site_that_misses_the_judge_is_audited_by_the_model_with_a_note(flower_apps, clinics):
+    deployed = flower_apps(clinics)
+    deployed.meddle = lambda c, node: (node["site"], c.task) == ("west", "judge_gram") and "x"
+    result = deployed.run(MASKED, "strategy.name=sift", "audit.judge=kernel")
+    assert "The model judged the labels at west" in " ".join(result["notes"])
+    assert all("relabel" in site for site in result["sites"])
+
+
+def test_init_gives_each_site_a_roster_and_its_budget(clinics, tmp_path):
+    words = "privacy.epsilon=2 privacy.unit=row privacy.total-epsilon=5 privacy.least-sites=3"
+    words = [*map(str, clinics.values()), *words.split(), f"privacy.public={clinics['north']}"]
+    manifest = create(words, "label", [], None, tmp_path / "made")
+    assert "total-epsilon" not in (tmp_path / "made/server/run.toml").read_text()
+    for site in manifest.sites:
+        own = {k.removeprefix("privacy."): v for k, v in site.require.items() if "privacy" in k}
+        assert own.items() >= {"total-epsilon": 5, "unit": "row", "least-sites": 3}.items()
+        assert list(masking_keys(tmp_path / "made" / site.folder)[1]) == list(clinics)

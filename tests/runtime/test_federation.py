@@ -14,6 +14,7 @@ from fedsift.auditing.verdicts import audit
 from fedsift.client.trainers.dpcls import list_sets
 from fedsift.core.stats import SiteStats
 from fedsift.core.task import SEMIDEFINITE, InvalidResult, Number, RowCount, Shape, task
+from fedsift.methods import hiding
 from fedsift.runtime.federation import GridFederation
 from fedsift.runtime.grid import WorkerGrid
 from fedsift.runtime.records import ROLL_CALL, Call, Reply
@@ -249,6 +250,8 @@ def test_nothing_that_reaches_the_server_grows_with_the_rows(run, monkeypatch, s
         return answer
 
     monkeypatch.setattr(Worker, "handle", listen)
+    for bound in ("gram_width", "moments_width"):  # which follow the rows, up to a limit
+        monkeypatch.setattr(hiding, bound, lambda *_: 40)
     for rows in (200, 400):
         seen.append(set())
         run(SMALL, *settings.split(), f"data.limit={rows}")

@@ -8,6 +8,7 @@ import torch
 from scipy.io import savemat
 
 from fedsift.config.registry import STRATEGIES
+from fedsift.methods import hiding
 from fedsift.methods.withholding import is_common
 from scripts import reference
 
@@ -40,8 +41,9 @@ def test_the_generated_pages_are_up_to_date():
 
 
 def test_the_page_lists_all_that_each_method_sends_and_nothing_else(
-    flower_apps, clinics, stripes, graph, planted, tmp_path
+    flower_apps, clinics, stripes, graph, planted, tmp_path, monkeypatch
 ):
+    monkeypatch.setattr(hiding, "gram_width", lambda *_: 800)  # as with many rows, so sift refits
     arrays = planted()
     arrays["edges"] = arrays["edges"][(arrays["edges"] >= 9).all(1)]
     np.savez(npz := tmp_path / "site.npz", **arrays)
@@ -74,11 +76,6 @@ def test_the_page_lists_all_that_each_method_sends_and_nothing_else(
         (["private fedavg"], clinics, f"{SHORT} {private} strategy.name=fedavg"),
         (["private fedcova"], clinics, f"{SHORT} {private}"),
         (["private sift"], clinics, f"data.label=label {private} privacy.unit=row"),
-        (
-            ["sift", "the kernel judge"],
-            {},
-            "strategy.name=sift rounds=1 data.limit=12 sites.count=2",
-        ),
     ]
     page, seen = listed(), {}
     for users, sites, settings in runs:

@@ -91,9 +91,9 @@ def test_nothing_that_the_server_keeps_depends_on_the_sites_but_through_the_nois
     flower_apps, clinics, tmp_path, monkeypatch
 ):
     """With those sums fixed, a site may hold anything, even rows that make training fail."""
-    monkeypatch.setattr(
-        ExactSum, "total", lambda self: {n: t.double() * 0 for n, t in self.partial.items()}
-    )
+    total = ExactSum.total  # the public rows' summary stays
+    blank = lambda self: {n: t * ("cells" in self.partial) for n, t in total(self).items()}  # noqa: E731
+    monkeypatch.setattr(ExactSum, "total", blank)
     monkeypatch.setattr(
         privacy, "secret_noise", lambda t: torch.arange(t.numel()).reshape(t.shape).sin()
     )

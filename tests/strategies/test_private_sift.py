@@ -176,3 +176,12 @@ def test_no_row_changes_whether_another_is_held_out(audit, blobs, saved):
 def test_what_the_guarantee_would_not_cover_is_refused(run, settings, named):
     with pytest.raises(InputError, match=named):
         run("privacy.epsilon=4", "privacy.unit=row", *settings.split())
+
+
+@pytest.mark.parametrize("labels", [[""], ["new"], ["a"], ["a|b", "", "c"]])
+def test_no_odd_site_shows_by_failing(flower_apps, clinics, private, labels):
+    odd = pd.read_csv(clinics["north"])[: 12 * len(labels)].assign(label=labels * 12, x0=1e9)
+    odd.to_csv(clinics["west"], index=False)
+    (deployed := flower_apps(clinics)).run(private)
+    assert not [reply.failures for _, reply in deployed.heard if reply.failures]
+    assert (deployed.folder / "west/runs/main/audit.csv").exists()
