@@ -117,6 +117,16 @@ def test_curves_are_found_however_the_rows_are_shared(audit, sizes):
     assert result["exchanges"] <= 12 + 2  # and the round, and the audit
 
 
+def test_rows_that_are_like_no_other_do_not_spoil_the_judge(audit, blobs):
+    table = blobs(list("abc") * 100).join(pd.DataFrame(np.eye(300, 12)).add_prefix("lone"))
+    table["truth"] = table["label"]
+    table.loc[20::5, "label"] = table["label"].shift(1)
+    result = audit(table, "data.true-label=truth", "sites.count=5", label="label", rounds=1)
+    assert result["audit"]["auroc"] > 0.99
+    for path in Path(result["out"]).glob("sites/*/state.safetensors"):
+        assert np.abs(load_file(path)[FITTED]).max() < 3
+
+
 def test_labels_without_any_signal_raise_no_alarm(audit):
     rng = np.random.default_rng(0)
     result = audit(rng.normal(size=(400, 10)), label=rng.random(400) < 0.15)

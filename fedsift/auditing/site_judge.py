@@ -35,6 +35,7 @@ MOST_COLUMNS = 8192
 _MOST_WAVES = 1536  # half as many for rows of more than `FEW_COLUMNS`
 _OWN_PENALTY = 1.0  # small, as averaging takes out what scatters
 _LEAST_OWN_ROWS, _OWN_ROWS = 10, 8192  # on which a site's own regression is fitted
+_LONE = 0.9  # the leverage of a row that is like no other
 _RENAMING = 3  # see `SiteJudge.with_own`
 _SITE_ROWS = 5000  # on which a site's own noise is fitted
 _BLOCK_ROWS = 2048
@@ -221,9 +222,13 @@ class SiteJudge:
         self.store(LEVERAGES, leverages)
 
     def shared(self, weights: Array) -> Array:
-        """Return the shared regression's n × C outputs, each without the row itself."""
-        outputs = self.outputs(self.spec.narrow, weights)
-        return left_out(outputs, self.stored(TARGETS), self.stored(LEVERAGES))
+        """Return the shared regression's n × C outputs, each without the row itself.
+
+        It has nothing to say of a row that is like no other, where the jitter would be blown up.
+        """
+        outputs, leverages = self.outputs(self.spec.narrow, weights), self.stored(LEVERAGES)
+        outputs = left_out(outputs, self.stored(TARGETS), leverages)
+        return np.where(leverages[:, None] < _LONE, outputs, 0)
 
     def store_parts(self, weights: Weights) -> None:
         averaged = self.outputs(self.spec.wide, weights.averaged) + self.stored(OWN_PART)
