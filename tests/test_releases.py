@@ -16,6 +16,7 @@ from fedsift.config.sources import gather
 from fedsift.deploy.compose import compose_file
 from fedsift.deploy.manifest import Manifest
 from fedsift.sim.sweeps.outputs import rebuild
+from fedsift.store.added_keys import ADDED_KEYS
 
 RELEASES = Path(__file__).parent / "releases"
 
@@ -116,3 +117,20 @@ def test_a_deployments_manifests_still_give_its_services(folder):
         assert set(commands) <= set(compose_file(Manifest.read(home)).splitlines())
     settings = tomllib.loads((folder / "server/run.toml").read_text())
     assert parse(gather(folder / "server/run.toml")).rounds == settings["rounds"]
+
+
+def test_a_run_on_text_from_before_the_privacy_keys_resumes_as_it_began(flower_apps, saved):
+    """Such a run has hashed all words, and sent its sums without masks."""
+    texts = [f"a {name} was seen on day {n % 50}" for n in range(60) for name in ("cat", "dog")]
+    settings = saved(pd.DataFrame({"text": texts, "label": ["x", "y"] * 60}))
+    settings |= {"data.words": "all", "rounds": 3, "strategy.name": "fedavg", "model.hidden": 8}
+    straight, paused = flower_apps().run(settings), flower_apps()
+    paused.meddle = lambda call, node: call.round == 2 and "it crashed"
+    with pytest.raises(fedsift.RunError):
+        paused.run(settings)
+    lines = (path := paused.out / "config.toml").read_text().splitlines()
+    added = {key.partition(".")[2] for key in ADDED_KEYS}
+    path.write_text("\n".join(line for line in lines if line.partition(" ")[0] not in added))
+    paused.meddle = lambda call, node: None
+    resumed = paused.run("resume=true", "privacy.level=auto")
+    assert (resumed["model_sha256"], resumed["privacy_level"]) == (straight["model_sha256"], "open")

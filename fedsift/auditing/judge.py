@@ -11,7 +11,9 @@ from dataclasses import replace
 import numpy as np
 
 from fedsift.auditing import judge_tasks as tasks
-from fedsift.auditing.site_judge import MOST_COLUMNS, FeatureSpec, Judge, Weights, as_vectors
+from fedsift.auditing.features import MOST_COLUMNS, FeatureSpec, as_vectors
+from fedsift.auditing.probabilities import Judge
+from fedsift.auditing.site_judge import Weights
 from fedsift.core.federation import Federation, Summed
 from fedsift.core.task import Q, R, Task
 from fedsift.methods import calibration, hiding

@@ -8,16 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsift.auditing.site_judge import (
-    FITTED,
-    PARTS,
-    WORKING,
-    FeatureSpec,
-    Judge,
-    SiteJudge,
-    Weights,
-    sample,
-)
+from fedsift.auditing.features import FeatureSpec
+from fedsift.auditing.probabilities import Judge, sample
+from fedsift.auditing.site_judge import FITTED, PARTS, WORKING, SiteJudge, Weights
 from fedsift.client.context import AuditContext
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.task import NON_NEGATIVE, SEMIDEFINITE, RowCount, Shape, task

@@ -1,4 +1,4 @@
-"""The kernel judge as it is sent to the sites, and what each computes with it."""
+"""A site's part in the judge's regressions: its sums, and its rows' outputs without themselves."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -7,19 +7,15 @@ from typing import Self
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from fedsift.auditing.features import MOST_COLUMNS, FeatureSpec, as_vectors
 from fedsift.client.context import AuditContext
-from fedsift.core.evidence import NO_LABEL, Labels, class_counts
+from fedsift.core.evidence import NO_LABEL, class_counts
 from fedsift.core.seeds import generator
-from fedsift.core.site import Site
-from fedsift.data.site_data import Features
 from fedsift.data.tables import Indices
-from fedsift.methods import calibration, hiding
-from fedsift.methods.audit import narrowed
-from fedsift.methods.expansion import FEW_COLUMNS, Expansion, texture
+from fedsift.methods import hiding
+from fedsift.methods.expansion import Expansion
 from fedsift.methods.leave_one_out import Regression, blend, left_out, products, solve
-from fedsift.methods.mistakes import NoiseParameters, fit_site
 from fedsift.methods.neighbours import Array
 from fedsift.methods.pta import Diffusion
 
@@ -31,97 +27,11 @@ OWN_PART = "judge.own"  # n × C, what leaving each row out changes in the site'
 PARTS = "judge.parts"  # 2 × n × C, the outputs of the shared and of the averaged regression
 WORKING = (LEVERAGES, TARGETS, OWN_PART, PARTS)
 
-MOST_COLUMNS = 8192
-_MOST_WAVES = 1536  # half as many for rows of more than `FEW_COLUMNS`
 _OWN_PENALTY = 1.0  # small, as averaging takes out what scatters
 _LEAST_OWN_ROWS, _OWN_ROWS = 10, 8192  # on which a site's own regression is fitted
 _LONE = 0.9  # the leverage of a row that is like no other
 _RENAMING = 3  # see `SiteJudge.with_own`
-_SITE_ROWS = 5000  # on which a site's own noise is fitted
 _BLOCK_ROWS = 2048
-
-
-@dataclass(frozen=True)
-class Judge:
-    """What turns a site's fitted values into probabilities."""
-
-    label_shares: Array
-    noise: list[NoiseParameters] = field(default_factory=list)
-    rate: tuple[float, float] | None = None  # in their place: a prior, for each site to fit its own
-    missed: list[str] = field(default_factory=list)  # the sites that have no fitted values
-
-    def known_classes(self) -> Tensor:
-        """Mark the classes that some site has sent sums for."""
-        return torch.from_numpy(self.label_shares > 0)
-
-    def class_shares(self) -> Tensor:
-        """Return the probable shares of the true classes, over all sites."""
-        return torch.from_numpy(np.mean([noise.mix for noise in self.noise], axis=0))
-
-    def judged_labels(self, site: Site) -> Labels:
-        """Return the labels by which the site's noise is estimated, rare ones too."""
-        return np.where(self.label_shares[site.given] > 0, site.given.numpy(), NO_LABEL)
-
-    def probabilities(self, site: Site, fitted: Array) -> tuple[Tensor, Tensor]:
-        """Return each row's n × C class probabilities: given its evidence, and without it."""
-        evidence, labels = torch.tensor(site.evidence), self.judged_labels(site)
-        scores = calibration.as_scores(fitted[: len(labels)]).astype(np.float64)
-        rows = sample(site, labels, _SITE_ROWS)
-        allowed, single = (each.numpy() for each in narrowed(torch.from_numpy(scores), evidence))
-        both, known = np.zeros((2, *scores.shape)), (scores[rows], labels[rows])
-
-        def e_step(grid: list[NoiseParameters]) -> calibration.EStepStats:
-            assert self.rate
-            return calibration.with_prior(grid, calibration.e_step(grid, *known), *self.rate)
-
-        models = self.noise or calibration.fit(self.label_shares, e_step)
-        sharpnesses = [model.sharpness for model in models]
-        for sharpness, shared in dict(zip(sharpnesses, models, strict=True)).items():
-            noise, share = fit_site(shared, *known), sharpnesses.count(sharpness) / len(models)
-            both[0] += share * noise.posterior(allowed, single)
-            both[1] += share * noise.posterior(scores, np.full_like(single, NO_LABEL))
-        return torch.from_numpy(both[0]), torch.from_numpy(both[1])
-
-
-@dataclass(frozen=True)
-class FeatureSpec:
-    """Which rows the regressions take, and their two sets of features."""
-
-    seed: int
-    all_rows: bool  # or only those that train, so that training owes nothing to the test rows
-    inputs: int  # the width of a row, as `as_vectors` gives it
-    # Once the sites have described their inputs:
-    mean: Array = field(default_factory=lambda: np.zeros(0))
-    variances: Array = field(default_factory=lambda: np.zeros(0))
-    value: float = 1  # the usual size of one that is not zero
-    label_shares: Array = field(default_factory=lambda: np.zeros(0))
-    hidden: float = 0  # the rows that hide each other
-    largest: str = ""  # the site that has most of the labels, if one does
-    narrow_size: tuple[int, int] = (0, 0)  # the shared regression's columns and waves
-    wide_size: tuple[int, int] = (0, 0)  # the averaged one's
-
-    @cached_property
-    def narrow(self) -> Expansion:
-        return self.expansion(*self.narrow_size, "narrow")
-
-    @cached_property
-    def wide(self) -> Expansion:
-        return self.expansion(*self.wide_size, "wide")
-
-    @property
-    def most_waves(self) -> int:
-        return _MOST_WAVES // (1 if self.inputs <= FEW_COLUMNS else 2)
-
-    @property
-    def triangle(self) -> int:
-        return self.narrow.width * (self.narrow.width + 1) // 2
-
-    def expansion(self, columns: int, waves: int, purpose: str) -> Expansion:
-        return Expansion(self.mean, self.variances, columns, waves, generator(self.seed, purpose))
-
-    @property
-    def jitter(self) -> np.float32:
-        return np.float32(hiding.jitter(self.narrow.width, self.inputs, self.hidden))
 
 
 @dataclass(frozen=True)
@@ -207,7 +117,7 @@ class SiteJudge:
         """Return the shared regression's Σ φyᵀ, and keep the targets to leave them out later."""
         self.store(TARGETS, targets)
         blocks = self.blocks(self.spec.narrow, self.rows)
-        return np.sum([features.T @ targets[block] for features, block in blocks], 0, np.float64)
+        return np.asarray(sum((phi.T @ targets[block]).astype(float) for phi, block in blocks))
 
     def own_weights(self, targets: Array) -> Array:
         """Return its part of the averaged regression."""
@@ -282,15 +192,3 @@ class SiteJudge:
         fitted = features @ weights
         own_part[rows] = left_out(fitted, targets, leverages) - fitted
         return weights, own_part
-
-
-def sample(site: Site, labels: Labels, most: int) -> Indices:
-    rng = generator(site.seed, "judged", site.name)
-    return np.sort(rng.permutation(np.flatnonzero(labels != NO_LABEL))[:most])
-
-
-def as_vectors(features: Features, seed: int) -> Array:
-    """Return a table's rows as they are, and images as fixed random features of their patches."""
-    if features.ndim == 2:
-        return features
-    return texture(torch.tensor(features), generator(seed, "texture"))

@@ -9,7 +9,8 @@ from pydantic import Field
 from torch import Tensor
 
 from fedsift.auditing.judge import JudgeError, JudgeFitter
-from fedsift.auditing.site_judge import FITTED, Judge
+from fedsift.auditing.probabilities import Judge
+from fedsift.auditing.site_judge import FITTED
 from fedsift.client.context import AuditContext
 from fedsift.client.trainers.exchanges import propagate
 from fedsift.client.training import AnyModel, SharedModel

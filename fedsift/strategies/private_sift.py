@@ -19,7 +19,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsift.auditing.site_judge import FITTED, Judge, SiteJudge
+from fedsift.auditing.probabilities import Judge
+from fedsift.auditing.site_judge import FITTED, SiteJudge
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.training import SharedModel
 from fedsift.config.schema import Config

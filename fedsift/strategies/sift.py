@@ -15,7 +15,8 @@ from torch import Tensor, nn
 
 from fedsift.auditing.judge import JudgeError, JudgeFitter
 from fedsift.auditing.judge_tasks import JUDGE_TASKS, Trial, judge_refit
-from fedsift.auditing.site_judge import FITTED, WORKING, Judge, SiteJudge
+from fedsift.auditing.probabilities import Judge
+from fedsift.auditing.site_judge import FITTED, WORKING, SiteJudge
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.trainers.losses import CrossEntropy
 from fedsift.client.training import ModelRequest
