@@ -75,10 +75,12 @@ def split_rows(
 
 def split_by_content(table: Table, config: Config, sites: Names | None) -> Split:
     """Split so that no row's side depends on another row, as row-level privacy needs."""
-    data, cells = config.data, table.frame.take(table.picked).astype(str)
-    hashes = pd.util.hash_pandas_object(cells, index=False, hash_key=f"{config.seed:016x}")
+    data, cells = config.data, table.frame.take(table.picked)
+    cells = cells.apply(lambda column: column.map(repr) if column.dtype == object else column)
+    hashes = pd.util.hash_pandas_object(cells, index=False)
     copies = hashes.groupby([hashes.to_numpy(), np.zeros(len(cells)) if sites is None else sites])
-    hashes = pd.util.hash_pandas_object(hashes + copies.cumcount().astype(np.uint64), index=False)
+    keys = pd.DataFrame({"row": hashes, "copy": copies.cumcount(), "seed": config.seed})
+    hashes = pd.util.hash_pandas_object(keys, index=False)
     first, second = np.array(divmod(hashes.to_numpy(), np.uint64(2**32))) / 2**32
     tested = first < (0 if data.test else data.test_fraction)
     validated = ~tested & (second < data.validation_fraction)

@@ -185,3 +185,17 @@ def test_no_odd_site_shows_by_failing(flower_apps, clinics, private, labels):
     (deployed := flower_apps(clinics)).run(private)
     assert not [reply.failures for _, reply in deployed.heard if reply.failures]
     assert (deployed.folder / "west/runs/main/audit.csv").exists()
+
+
+@pytest.mark.parametrize("kind", ["folder", "bytes", "lists"])
+def test_cells_of_any_kind_can_be_split(audit, stripes, blobs, tmp_path, kind):
+    paths = sorted(stripes.glob("*/*"))
+    table = pd.DataFrame(
+        {"image": map(Path.read_bytes, paths), "label": [p.parent.name for p in paths]}
+    )
+    if kind == "lists":
+        table = blobs(list("ab") * 30).assign(tags=[[n, 1] for n in range(60)])
+    table.to_parquet(path := tmp_path / "rows.parquet")
+    path = stripes if kind == "folder" else path
+    settings = {"epsilon": 99, "unit": "row", "public": path}
+    assert 35 < np.sum(audit(path, label="label", privacy=settings)["confusion"]) * 5 < 100
