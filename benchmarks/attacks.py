@@ -17,8 +17,8 @@ from fedsift.auditing.judge_tasks import Asked
 from fedsift.core.codec import parse, unpack
 from fedsift.core.exact_sum import ExactSum
 from fedsift.methods import hiding
+from fedsift.methods.covariance import unpacked
 from fedsift.methods.expansion import Expansion
-from fedsift.methods.leave_one_out import symmetric
 from fedsift.runtime.masks import MaskSpec, unmask
 from fedsift.strategies.private_sift import Scale
 
@@ -33,6 +33,10 @@ def leaky(width: int | None = None) -> Iterator[None]:
         if width:
             stack.enter_context(mock.patch.object(hiding, "gram_width", return_value=width))
         yield
+
+
+def symmetric(lower: np.ndarray) -> np.ndarray:
+    return unpacked(torch.tensor(lower)).numpy()
 
 
 def read(path: Path) -> tuple[dict, dict]:

@@ -10,11 +10,10 @@ import torch
 from scipy import stats
 
 from benchmarks import attacks
-from benchmarks.attacks import Transcripts, leaky
+from benchmarks.attacks import Transcripts, leaky, symmetric
 from fedsift.config.parse import parse
 from fedsift.config.sources import gather
 from fedsift.methods.covariance import unpacked
-from fedsift.methods.leave_one_out import symmetric
 from fedsift.methods.privacy import cost_of
 from fedsift.sim.simulation import simulate
 

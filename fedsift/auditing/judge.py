@@ -18,8 +18,9 @@ from fedsift.core.federation import Federation, Summed
 from fedsift.core.task import Q, R, Task
 from fedsift.methods import calibration, hiding
 from fedsift.methods.calibration import EStepStats
+from fedsift.methods.covariance import unpacked
 from fedsift.methods.expansion import by_variance
-from fedsift.methods.leave_one_out import Regression, Sums, blend, symmetric
+from fedsift.methods.leave_one_out import Regression, Sums, blend
 from fedsift.methods.mistakes import NoiseParameters
 from fedsift.models.spec import ModelSpec
 
@@ -50,7 +51,7 @@ class JudgeFitter:
         spec = self._features = _described(self._features, inputs)
         total = self._sum(tasks.judge_gram, tasks.Asked(spec)).total
         squares = rows * float(1 - spec.label_shares @ spec.label_shares)
-        self._sums = Sums(symmetric(total.gram.numpy()), total.moments.numpy(), squares)
+        self._sums = Sums(unpacked(total.gram).numpy(), total.moments.numpy(), squares)
         regression = Regression.best(self._sums, rows, spec.narrow.kernels())
         trial = tasks.Trial(spec, regression, _weights(regression, total))
         inner = self._sum(tasks.judge_errors, trial).total.products

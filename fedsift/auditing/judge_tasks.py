@@ -16,6 +16,7 @@ from fedsift.core.evidence import NO_LABEL
 from fedsift.core.task import NON_NEGATIVE, SEMIDEFINITE, RowCount, Shape, task
 from fedsift.methods import calibration, hiding
 from fedsift.methods.calibration import ODDS, SHARPNESSES
+from fedsift.methods.covariance import packed
 from fedsift.methods.leave_one_out import Regression, products
 from fedsift.methods.neighbours import Array
 
@@ -67,8 +68,8 @@ class GramSums(Moments):
 def judge_gram(context: AuditContext, request: Asked) -> GramSums:
     gram = (local := SiteJudge(request.features, context)).gram()
     targets = local.jittered(local.given_targets(), "labels")
-    sums = local.moments(targets), local.own_weights(targets), gram[np.tril_indices_from(gram)]
-    return GramSums(*map(torch.from_numpy, sums))
+    moments, weights = map(torch.from_numpy, (local.moments(targets), local.own_weights(targets)))
+    return GramSums(moments, weights, packed(torch.from_numpy(gram)))
 
 
 @dataclass(frozen=True)

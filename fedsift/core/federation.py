@@ -1,7 +1,7 @@
 """The only way from the server to the sites."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NoReturn
 
@@ -29,8 +29,12 @@ class Summed(Generic[R]):
 
 def add_up(task: Task[Q, R], results: Mapping[str, R]) -> Summed[R] | None:
     """Return what `Federation.sum` would have, from the results of `Federation.gather`."""
+    return _add_up(task, results.items())
+
+
+def _add_up(task: Task[Q, R], results: Iterable[tuple[str, R]]) -> Summed[R] | None:
     total, sites = ExactSum(), {}
-    for site, result in results.items():
+    for site, result in results:
         tensors, sites[site] = task.split(result)
         total.add(tensors)
     return Summed.of(task, total.total(), sites) if sites else None
@@ -82,11 +86,8 @@ class LocalFederation(Federation):
     def sum(
         self, task: Task[Q, R], request: Q, sites: Names | None = None, cohorts: Cohorts = ()
     ) -> Summed[R] | None:
-        total, values = ExactSum(), {}
-        for site in sorted(self.sites if sites is None else sites):  # one result at a time
-            tensors, values[site] = task.split(task.run(self._contexts[site], request))
-            total.add(tensors)
-        return Summed.of(task, total.total(), values)
+        names = sorted(self.sites if sites is None else sites)  # one result is held at a time
+        return _add_up(task, ((site, task.run(self._contexts[site], request)) for site in names))
 
     def gather(self, task: Task[Q, R], request: Q, sites: Names | None = None) -> dict[str, R]:
         results = {}

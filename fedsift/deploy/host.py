@@ -24,7 +24,7 @@ from fedsift.deploy.protocol import REFUSED, RunSpec, ScoringContext, join, scor
 from fedsift.deploy.rules import Rules
 from fedsift.models.device import choose_device
 from fedsift.models.frozen import Frozen
-from fedsift.runtime.masks import PUBLIC_KEY, SiteMasks
+from fedsift.runtime.masks import SiteMasks, involves_masks
 from fedsift.runtime.privacy import bounds_of
 from fedsift.runtime.records import ROLL_CALL, Call, Reply
 from fedsift.runtime.row_privacy import budgets_of
@@ -82,7 +82,7 @@ class Host:
             if not self._run or self._run.spec.id != spec.id:
                 self._run = _Run(self, spec)
             self._run.spec = spec
-            if call.masks or call.task == PUBLIC_KEY:
+            if involves_masks(call):
                 return self.masks.serve(call, self._run.serve)
             return self._run.serve(call)
         except Exception as error:

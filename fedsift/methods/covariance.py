@@ -149,15 +149,15 @@ class CovarianceClassifier(nn.Module):
 
 
 def packed(matrices: Tensor) -> Tensor:
-    """Return C symmetric d × d matrices as their lower triangles, which halves what is sent."""
+    """Return symmetric d × d matrices as their lower triangles, which halves what is sent."""
     side = matrices.shape[-1]
     rows, columns = torch.tril_indices(side, side)
-    return matrices.flatten(1).index_select(1, rows * side + columns)
+    return matrices.flatten(-2).index_select(-1, rows * side + columns)
 
 
 def unpacked(triangles: Tensor) -> Tensor:
-    side = math.isqrt(2 * triangles.shape[1])
+    side = math.isqrt(2 * triangles.shape[-1])
     steps = torch.arange(side)
     rows, columns = steps.maximum(steps[:, None]), steps.minimum(steps[:, None])
     places = rows * (rows + 1) // 2 + columns
-    return triangles.index_select(1, places.flatten()).view(-1, side, side)
+    return triangles.index_select(-1, places.flatten()).view(*triangles.shape[:-1], side, side)

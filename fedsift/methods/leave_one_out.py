@@ -4,7 +4,6 @@ With fixed features, leaving row i out has a closed form: (fᵢ − hᵢyᵢ) / 
 fitted value and hᵢ the row's leverage. Nothing is refitted, and no yᵢ enters its own result.
 """
 
-import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Self
@@ -65,13 +64,6 @@ class Regression:
 
     def leverages(self, features: Array) -> Array:
         return np.asarray(np.square(features @ self.root).sum(1))
-
-
-def symmetric(lower: Array) -> Array:
-    """Return the matrix that has this lower triangle, row by row."""
-    matrix = np.zeros((math.isqrt(2 * len(lower)),) * 2)
-    matrix[np.tril_indices_from(matrix)] = lower
-    return matrix + np.tril(matrix, -1).T
 
 
 def left_out(fitted: Array, targets: Array, leverages: Array) -> Array:

@@ -80,11 +80,9 @@ class SiteMasks:
     log: MaskLog | None = None  # a simulation has none
 
     def serve(self, call: Call, serve: Serve) -> Reply:
-        """Answer the protocol's own calls, and mask what ``serve`` answers to a sum."""
+        """Answer a call that `involves_masks`. In a sum, mask what ``serve`` answers."""
         if call.task == PUBLIC_KEY:
             return self._reply({self.name: _text(self.key.public_key())})
-        if not call.masks:
-            return serve(call)
         spec = self._checked(MaskSpec.model_validate_json(call.masks))
         if call.task == UNMASK:
             return self._reply(self._revealed(spec, call.fields["answered"]))
@@ -135,6 +133,10 @@ class SiteMasks:
         return Reply(values={self.name: {}}, secrets=found)
 
 
+def involves_masks(call: Call) -> bool:
+    return bool(call.masks) or call.task == PUBLIC_KEY
+
+
 def unmask(
     total: Tensors, spec: MaskSpec, shares: Mapping[str, Secrets], revealed: Mapping[str, Secrets]
 ) -> None:
@@ -166,7 +168,7 @@ def _text(key: ec.EllipticCurvePublicKey) -> str:
 
 def serve_simulated(seed: int, serve: Serve, call: Call) -> Reply:
     """Any worker may serve a simulated site, so its key follows from the seed."""
-    if not (call.masks or call.task == PUBLIC_KEY):
+    if not involves_masks(call):
         return serve(call)
     (site,) = call.sites
     return SiteMasks(site, _simulated_key(seed, site)).serve(call, serve)

@@ -5,29 +5,22 @@ trusted, adds noise to their sums before a strategy sees them. Nothing outside t
 noisy sum before it is in a checkpoint, so a round that is done again after a crash costs nothing.
 """
 
-import copy
-import logging
 import math
 from typing import Any
 
-import torch
-
 from fedsift.config.schema import Config
-from fedsift.core.errors import Refusal, RunError, StoreError
+from fedsift.core.errors import RunError
 from fedsift.core.federation import Cohorts, Federation, Names, Summed
 from fedsift.core.task import Clipped, Q, R, Shapes, Task, of_field
 from fedsift.core.tensors import Tensors
 from fedsift.methods import privacy
 from fedsift.runtime.federation import GridFederation
+from fedsift.runtime.protected import marks_of, protected
 
 
 def bounds_of(task: Task[Any, Any]) -> dict[str, Clipped]:
     """Return the bound on each field of a task's result. Refuse a task that lacks one."""
-    bounds = task.marks(Clipped)
-    unbounded = task.values_type.model_fields or bounds.keys() != task.arrays.keys()
-    if unbounded or sum(bound.budget for bound in bounds.values()) > 1 + 1e-9:
-        raise Refusal(f"under privacy.epsilon, it does not answer {task.name!r}.")
-    return bounds
+    return marks_of(task, Clipped)
 
 
 def _length(bound: Clipped, config: Config) -> float:
@@ -39,21 +32,13 @@ def clipping(task: Task[Q, R], config: Config, shapes: Shapes) -> Task[Q, R]:
     """At a site: return the task with its result clipped, and with zeros in place of a failure."""
     bounds = bounds_of(task)
 
-    def run(context: Any, request: Q) -> R:
-        try:
-            tensors = task.split(task.run(context, request))[0]
-        except StoreError:
-            raise
-        except Exception:  # a failure would tell of the rows too
-            logging.getLogger(__name__).warning("%s sends zeros.", context.site.name, exc_info=True)
-            tensors = {name: torch.zeros(shape) for name, shape in shapes.items()}
+    def clip(arrays: Tensors) -> Tensors:
+        tensors = {name: tensor.float() for name, tensor in arrays.items()}  # as they are sent
         for field, bound in bounds.items():
             tensors |= privacy.clipped(of_field(field, tensors), _length(bound, config), bound.fill)
-        return task.join(tensors, {})
+        return tensors
 
-    wrapped = copy.copy(task)
-    wrapped.run, wrapped.run_cohort = run if bounds else task.run, None
-    return wrapped
+    return protected(task, shapes, clip, "zeros")
 
 
 class PrivateFederation(Federation):

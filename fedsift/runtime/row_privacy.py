@@ -5,27 +5,22 @@ Gaussian noise before the masks. A total over t sites or more then has all the n
 one site's share, which that site knows.
 """
 
-import copy
-import logging
 import math
 from typing import Any
 
-import torch
-
 from fedsift.config.schema import PrivacySettings
-from fedsift.core.errors import Refusal, RunError, StoreError
+from fedsift.core.errors import Refusal, RunError
 from fedsift.core.federation import Cohorts, Federation, Names, Summed
 from fedsift.core.task import PerRow, Q, R, Shapes, Task
+from fedsift.core.tensors import Tensors
 from fedsift.methods import privacy
 from fedsift.runtime.federation import GridFederation
+from fedsift.runtime.protected import marks_of, protected
 
 
 def budgets_of(task: Task[Any, Any]) -> dict[str, float]:
     """Return each field's share of the run's budget. Refuse a task with a field that has none."""
-    marks = task.marks(PerRow)
-    if task.values_type.model_fields or marks.keys() != task.arrays.keys():
-        raise Refusal(f"under privacy.epsilon, it does not answer {task.name!r}.")
-    return {field: mark.budget for field, mark in marks.items()}
+    return {field: mark.budget for field, mark in marks_of(task, PerRow).items()}
 
 
 def _deviations(task: Task[Any, Any], settings: PrivacySettings, least: int) -> dict[str, float]:
@@ -45,23 +40,13 @@ def with_noise(
         raise Refusal(f"it adds noise only for sums of {settings.least_sites} sites or more.")
     deviations = _deviations(task, settings, least)
 
-    def run(context: Any, request: Q) -> R:
-        try:
-            sums = task.tensors(task.run(context, request))
-        except StoreError:
-            raise
-        except Exception:  # a failure would tell of the rows too
-            logging.getLogger(__name__).warning("%s sends noise.", context.site.name, exc_info=True)
-            sums = {name: torch.zeros(shape) for name, shape in shapes.items()}
-        noisy = {
+    def add_noise(sums: Tensors) -> Tensors:
+        return {
             n: t.double().nan_to_num(0, 0, 0) + deviations[n] * privacy.secret_noise(t)
             for n, t in sums.items()
         }
-        return task.join(noisy, {})
 
-    wrapped = copy.copy(task)
-    wrapped.run = run
-    return wrapped
+    return protected(task, shapes, add_noise, "noise")
 
 
 class RowPrivateFederation(Federation):

@@ -33,7 +33,8 @@ from fedsift.core.strategy import Metrics, Outcome, State, Strategy
 from fedsift.core.task import PerRow, Q, R, Shape, Task, task
 from fedsift.core.tensors import Tensors
 from fedsift.data.encoders import usual_length
-from fedsift.methods.leave_one_out import Regression, Sums, left_out, symmetric
+from fedsift.methods.covariance import packed, unpacked
+from fedsift.methods.leave_one_out import Regression, Sums, left_out
 from fedsift.methods.neighbours import Array
 
 MAX_INPUTS = 4096  # their Gram matrix is 64 MiB under masks
@@ -111,8 +112,8 @@ def private_gram(context: TaskContext, scale: Scale) -> RowGram:
     for rows, labels in _labelled(context):
         gram += (features := scale.features(rows)).T @ features
         moments += features.T @ (labels - scale.shares) / scale.longest_target
-    lower = (gram * _twice(scale.width))[np.tril_indices_from(gram)]
-    return RowGram(torch.from_numpy(lower), torch.from_numpy(moments))
+    lower = packed(torch.from_numpy(gram * _twice(scale.width)))
+    return RowGram(lower, torch.from_numpy(moments))
 
 
 def _twice(width: int) -> Array:
@@ -201,11 +202,10 @@ class PrivateSift(Strategy[PrivateSiftState]):
         return replace(state, done=True), {"sites": state.sites}
 
     def finish(self, state: PrivateSiftState) -> Outcome:
-        shares, judged = state.fit.scale.shares, self.config.audit.judge == "kernel"
-        if judged:
+        if self.config.audit.judge == "kernel":
             self.federation.gather(judge_privately, state.fit)
-        outcome = replace(super().finish(state), judge=state.judge if judged else None)
-        return replace(outcome, class_shares=(state.sites * shares).tolist())
+        shares = (state.sites * state.fit.scale.shares).tolist()
+        return replace(super().finish(state), judge=state.judge, class_shares=shares)
 
     def _scale(self) -> tuple[Scale, float]:
         """Also return the number of labelled rows, as far as the noise lets it show."""
@@ -223,7 +223,7 @@ class PrivateSift(Strategy[PrivateSiftState]):
 
 def _fitted(scale: Scale, rows: float, noisy: Summed[RowGram]) -> tuple[Fit, float]:
     """Also return the usual factor by which `Scale.features` shortens a row."""
-    gram = symmetric(noisy.total.gram.numpy()) / _twice(scale.width)
+    gram = unpacked(noisy.total.gram).numpy() / _twice(scale.width)
     usual = math.sqrt(max(gram[0, 0], noisy.noise["gram"]) / rows) / _CONSTANT
     ridge = noisy.noise["gram"] * math.sqrt(2 * scale.width)  # the noise's largest eigenvalue
     gram[np.diag_indices_from(gram)] = gram.diagonal().clip(min=0) + ridge

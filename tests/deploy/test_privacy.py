@@ -1,14 +1,13 @@
 """Masked deployments: their models, their transcripts, and what their sites insist on."""
 
-import json
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 import torch
 from flwr.app import Message
-from safetensors import safe_open
 
+from benchmarks.attacks import read
 from fedsift import InputError
 from fedsift.deploy.creation import create
 from fedsift.deploy.keys import ROSTER, masking_keys, write_rosters, write_site_keys
@@ -26,9 +25,7 @@ def requiring(deployed, **required):
 
 def messages(folder):
     for path in sorted(Path(folder).glob("*.safetensors")):
-        with safe_open(path, "pt") as file:
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-            yield path.stem.partition("-")[2], json.loads(file.metadata()["message"]), tensors
+        yield path.stem.partition("-")[2], *read(path)
 
 
 @pytest.mark.parametrize("strategy", ["fedavg", "sift", "fedcova", "rofl"])
