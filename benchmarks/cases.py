@@ -19,11 +19,11 @@ Case = Callable[[Path, int], dict]
 """Takes the folder of the data and a seed."""
 
 
-def flipped(table: pd.DataFrame, label: str, seed: int) -> pd.DataFrame:
-    """Return the table with the columns `truth` and `label`, which differ in a fifth of it."""
+def flipped(table: pd.DataFrame, label: str, seed: int, share: float = FLIPPED) -> pd.DataFrame:
+    """Return the table with the columns `truth` and `label`, which differ in that share of it."""
     truth, classes = pd.factorize(table[label].astype(str), sort=True)
     rng = np.random.default_rng(seed)
-    wrong = rng.permutation(len(table)) < FLIPPED * len(table)
+    wrong = rng.permutation(len(table)) < share * len(table)
     given = (truth + rng.integers(1, len(classes), len(table)) * wrong) % len(classes)
     return table.drop(columns=label).assign(label=classes[given], truth=classes[truth])
 
@@ -46,8 +46,8 @@ def penguins(data: Path, seed: int) -> dict:
     return _of(table, site="Island")
 
 
-def table(name: str, label: str, data: Path, seed: int) -> dict:
-    return _of(flipped(pd.read_csv(data / f"tables/{name}.csv"), label, seed)) | FIVE
+def table(name: str, label: str, data: Path, seed: int, share: float = FLIPPED) -> dict:
+    return _of(flipped(pd.read_csv(data / f"tables/{name}.csv"), label, seed, share)) | FIVE
 
 
 def music(data: Path, seed: int) -> dict:

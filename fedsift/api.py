@@ -174,6 +174,8 @@ class Run:
         if not tables:
             raise InputError(f"{self._folder} holds no audit files.")
         table = pd.concat(tables)
+        if "id" in table:  # which came later than ``site``
+            table.insert(table.columns.get_loc("id"), "site", table.pop("site"))
         return table.sort_values("suspicion", ascending=False, ignore_index=True, kind="stable")
 
     @cached_property

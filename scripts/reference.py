@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from fedsift.auditing.judge_tasks import JUDGE_TASKS
+from fedsift.auditing.teacher import TEACHING_TASKS
 from fedsift.auditing.verdicts import audit, audit_privately
 from fedsift.config.parse import fields
 from fedsift.config.registry import STRATEGIES, TRAINERS
@@ -46,9 +47,10 @@ def keys() -> str:
 def tasks_by_user() -> dict[Task, list[str]]:
     """Return every task that a site may run, and what it comes with."""
     groups = {"every run": [*OWN_TASKS.values(), audit], "the kernel judge": JUDGE_TASKS}
+    groups["decisions"] = TEACHING_TASKS
     for name in STRATEGIES.built_in:
         own = getattr(STRATEGIES[name], "tasks", WithAggregator.tasks)
-        groups[name] = [task for task in own if task not in JUDGE_TASKS]
+        groups[name] = [task for task in own if task not in (*JUDGE_TASKS, *TEACHING_TASKS)]
     groups |= {name: TRAINERS[name].tasks for name in TRAINERS.built_in}
     private = PRIVATE | {"sift": PrivateSift}
     groups |= {f"private {name}": [*own.tasks, audit_privately] for name, own in private.items()}

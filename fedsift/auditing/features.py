@@ -28,6 +28,7 @@ class FeatureSpec:
     variances: Array = field(default_factory=lambda: np.zeros(0))
     value: float = 1  # the usual size of one that is not zero
     label_shares: Array = field(default_factory=lambda: np.zeros(0))
+    rows: int = 0  # in the sums of all sites
     hidden: float = 0  # the rows that hide each other
     largest: str = ""  # the site that has most of the labels, if one does
     narrow_size: tuple[int, int] = (0, 0)  # the shared regression's columns and waves

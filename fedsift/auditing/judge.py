@@ -27,6 +27,10 @@ from fedsift.models.spec import ModelSpec
 LEAST_LABELS = 10
 _MOST_SHARED = 2048  # columns in the shared regression
 _E_STEP_ROWS, _E_STEP_VALUES = 20_000, 1_000_000  # over all sites; the values are rows × classes
+_ALIKE_ROWS = 4  # of a group, at most
+_BY_CHANCE = (
+    9  # what the regressions may explain of random labels, in units of one value's variance
+)
 _UNEQUAL = 0.15  # the deviation of the sites' weights at which they are used
 
 
@@ -52,7 +56,9 @@ class JudgeFitter:
         total = self._sum(tasks.judge_gram, tasks.Asked(spec)).total
         squares = rows * float(1 - spec.label_shares @ spec.label_shares)
         self._sums = Sums(unpacked(total.gram).numpy(), total.moments.numpy(), squares)
-        regression = Regression.best(self._sums, rows, spec.narrow.kernels())
+        # A group's rows predict each other, which would pass for a good fit.
+        distinct = max(float(inputs.total.groups), rows / _ALIKE_ROWS)
+        regression = Regression.best(self._sums, distinct, spec.narrow.kernels())
         trial = tasks.Trial(spec, regression, _weights(regression, total))
         inner = self._sum(tasks.judge_errors, trial).total.products
         blended = tasks.Blend(spec, blend(inner.numpy()))
@@ -61,7 +67,10 @@ class JudgeFitter:
         mean, square = (weighted.powers / rows).tolist()
         if square > (1 + _UNEQUAL**2) * mean**2:  # some sites are far more reliable than others
             blended = replace(blended, weights=_weights(regression, weighted))
-        return self._calibrated(blended, rows)
+        explained = float(blended.shares @ inner[-1, :-1].numpy() / inner[-1, -1].clamp(min=1e-9))
+        free = int(np.count_nonzero(spec.label_shares)) - 1
+        judge = self._calibrated(blended, rows)
+        return replace(judge, features=spec, learned=explained * distinct * free > _BY_CHANCE)
 
     def refine(self, judge: Judge) -> tasks.Trial | None:
         """Fit the shared regression again, to the probable classes, which scatter less than labels.
@@ -88,8 +97,9 @@ class JudgeFitter:
             total = self._sum(tasks.judge_noise, step).total
             return EStepStats(**{name: tensor.numpy() for name, tensor in vars(total).items()})
 
-        noise = calibration.fit(shares, e_step)
-        return Judge(shares, noise, missed=sorted(self._federation.sites.keys() - self.sites))
+        noise, blurred = calibration.fit(shares, e_step)
+        missed = sorted(self._federation.sites.keys() - self.sites)
+        return Judge(shares, noise, missed=missed, blurred=blurred)
 
     def _sum(self, step: Task[Q, R], request: Q) -> Summed[R]:
         """A site that misses one step is left out of all that follow."""
@@ -126,6 +136,7 @@ def _described(spec: FeatureSpec, inputs: Summed[tasks.InputSums]) -> FeatureSpe
         variances=variances,
         value=math.sqrt(variances.sum() / values),
         label_shares=(total.counts / total.rows).numpy(),
+        rows=total.rows,
         hidden=hidden,
         largest=next((site for site, rows in by_site.items() if 2 * rows > total.rows), ""),
         narrow_size=(columns, waves),

@@ -31,13 +31,14 @@ class Asked:
 
 @dataclass(frozen=True)
 class InputSums:
-    """For each input, its sum, squares and values; the labels by class; a sketch of the rows."""
+    """For each input, its sum, squares and values; the labels by class; a sketch; the groups."""
 
     sums: Annotated[Tensor, Shape("features.inputs")]
     squares: Annotated[Tensor, Shape("features.inputs"), NON_NEGATIVE]
     counts: Annotated[Tensor, Shape("classes"), NON_NEGATIVE]
     nonzero: Annotated[Tensor, Shape("features.inputs"), NON_NEGATIVE]
     sketch: Annotated[Tensor, Shape(1 + hiding.SKETCH)]
+    groups: Annotated[Tensor, Shape(1), NON_NEGATIVE]
     rows: RowCount
 
 
@@ -48,7 +49,8 @@ def judge_inputs(context: AuditContext, request: Asked) -> InputSums:
     sums = rows.sum(0, dtype=np.float64), np.einsum("ij,ij->j", rows, rows, dtype=np.float64)
     arrays = *sums, counts, np.count_nonzero(rows, 0), hiding.sketch(rows)
     total, squares, labels, nonzero, sketch = map(torch.tensor, arrays)
-    return InputSums(total, squares, labels, nonzero, sketch, len(rows))
+    groups = torch.tensor([len(np.unique(local.groups(local.rows)))])
+    return InputSums(total, squares, labels, nonzero, sketch, groups, len(rows))
 
 
 @dataclass(frozen=True)
@@ -144,7 +146,7 @@ class NoiseSums:
 @task
 def judge_noise(context: AuditContext, step: NoiseStep) -> NoiseSums:
     """Run one E-step of the noise model. The first call also stores the fitted values."""
-    site = context.site if step.all_rows else context.training.site
+    site = (context.site if step.all_rows else context.training.site).unreviewed()
     if step.blend:
         local = SiteJudge(spec := step.blend.features, context)
         if step.blend.weights:
@@ -152,7 +154,7 @@ def judge_noise(context: AuditContext, step: NoiseStep) -> NoiseSums:
         fitted = local.blended(step.blend.shares)
         if site.name == spec.largest:  # the others' few rows let little be sent
             fitted = local.with_own(fitted)
-        local.store(FITTED, spec.label_shares + fitted)
+        local.store_fitted(fitted)
         site.forget(*WORKING)
     labels = step.judge.judged_labels(site)
     rows = sample(site, labels, math.ceil(step.share * (labels != NO_LABEL).sum()))
@@ -177,11 +179,10 @@ class ProbableSums:
 
 @task
 def judge_refit(context: AuditContext, request: Refit) -> ProbableSums:
-    """Move each row's target from its label to its probable classes, unless it is decided."""
+    """Move each row's target from its label to its probable classes."""
     local = SiteJudge(request.features, context)
-    targets, site = local.given_targets(), local.site
-    rows = local.rows if site.fixed is None else local.rows[~site.fixed[local.rows]]
-    probable = request.judge.probabilities(site, local.stored(FITTED))[0].numpy()
+    targets, rows = local.given_targets(), local.rows
+    probable = request.judge.probabilities(local.site, local.stored(FITTED)).believed
     targets[rows] = probable[rows] - request.features.label_shares
     targets = local.jittered(targets, "probable")
     squares = np.square(targets[local.rows]).sum(dtype=np.float64)

@@ -10,18 +10,28 @@ import torch
 
 from fedsift.auditing.features import MOST_COLUMNS, FeatureSpec, as_vectors
 from fedsift.client.context import AuditContext
-from fedsift.core.evidence import NO_LABEL, class_counts
+from fedsift.core.evidence import NO_LABEL, Labels
 from fedsift.core.seeds import generator
+from fedsift.core.site import Site
 from fedsift.data.tables import Indices
 from fedsift.methods import hiding
 from fedsift.methods.expansion import Expansion
-from fedsift.methods.leave_one_out import Regression, blend, left_out, products, solve
+from fedsift.methods.leave_one_out import (
+    Blocks,
+    Regression,
+    blend,
+    blocks_of,
+    left_out,
+    products,
+    solve,
+    with_blocks,
+)
 from fedsift.methods.neighbours import Array
 from fedsift.methods.pta import Diffusion
 
 # In a site's state:
 FITTED = "judge.fitted"  # n × C, the judge's output for each row, without that row's label
-LEVERAGES = "judge.leverages"  # n, in the shared regression
+LEVERAGES = "judge.leverages"  # in the shared regression: see `with_blocks`
 TARGETS = "judge.targets"  # n × C, those last sent, less the shares of the labels
 OWN_PART = "judge.own"  # n × C, what leaving each row out changes in the site's own regression
 PARTS = "judge.parts"  # 2 × n × C, the outputs of the shared and of the averaged regression
@@ -40,12 +50,36 @@ class Weights:
     averaged: Array = field(default_factory=lambda: np.zeros(0))  # W × C
 
 
+def judged_inputs(site: Site) -> Array:
+    """Return the rows as the judge sees them. A node is blended with its neighbours here."""
+
+    def make() -> Array:
+        rows = as_vectors(site.features, site.seed)
+        if not site.graph:
+            return rows
+        blended = Diffusion(site.graph.inner).matrix.astype(np.float32)
+        return np.asarray(blended @ (blended @ rows))
+
+    return site.cached("judge's inputs", make)
+
+
+def without_copies(site: Site) -> Labels:
+    """Return the given labels, with none for a row that is a copy of another."""
+    labels = site.given.numpy()
+    return (
+        np.where(site.groups.leading, labels, NO_LABEL)
+        if site.groups and site.groups.copies
+        else labels
+    )
+
+
 class SiteJudge:
     """Arrays by row cover all of a site's rows, also those that take no part in the sums."""
 
     def __init__(self, spec: FeatureSpec, context: AuditContext) -> None:
-        self.spec, self._all_rows = spec, context.site
-        self.site = context.site if spec.all_rows else context.training.site
+        self.spec, self._all_rows = spec, context.site.unreviewed()
+        self.site = self._all_rows if spec.all_rows else context.training.site.unreviewed()
+        self.inputs = judged_inputs(self._all_rows)
         self.least_rows = context.training.config.privacy.least_rows
 
     @classmethod
@@ -56,27 +90,26 @@ class SiteJudge:
         return cls(replace(spec, inputs=rows.shape[1], **own), context)
 
     @cached_property
-    def inputs(self) -> Array:
-        """The rows as the judge sees them. A node is blended with its neighbours here."""
-        site = self._all_rows
+    def rows(self) -> Indices:
+        """Those that enter the sums: no copy, and none of a class that is too rare here."""
+        labels = without_copies(self.site)
+        counts = np.bincount(labels[labels != NO_LABEL], minlength=self.site.evidence.shape[1])
+        return np.flatnonzero((counts >= self.least_rows)[labels] & (labels != NO_LABEL))
 
-        def make() -> Array:
-            rows = as_vectors(site.features, site.seed)
-            if not site.graph:
-                return rows
-            blended = Diffusion(site.graph.inner).matrix.astype(np.float32)
-            return np.asarray(blended @ (blended @ rows))
-
-        return site.cached("judge's inputs", make)
+    def groups(self, rows: Indices) -> Indices:
+        return self.site.groups.firsts[rows] if self.site.groups else rows
 
     @cached_property
-    def rows(self) -> Indices:
-        """Those that enter the sums: none of a class that is too rare here."""
-        labels, common = (
-            self.site.given.numpy(),
-            class_counts(self.site.evidence) >= self.least_rows,
-        )
-        return np.flatnonzero(common[labels] & (labels != NO_LABEL))
+    def _groups_left_out(self) -> Blocks:
+        return [self.rows[places] for places in blocks_of(self.groups(self.rows))]
+
+    def store_fitted(self, outputs: Array) -> None:
+        self.store(FITTED, self.spec.label_shares + self.for_copies(outputs))
+
+    def for_copies(self, outputs: Array) -> Array:
+        """Give each copy the outputs of its first row, which alone has been left out."""
+        groups = self._all_rows.groups
+        return outputs[groups.firsts] if groups and groups.copies else outputs
 
     def stored(self, name: str) -> Array:
         return self.site.state[name].numpy()
@@ -129,7 +162,13 @@ class SiteJudge:
         leverages = np.zeros(len(self.inputs))
         for features, block in self.blocks(self.spec.narrow, self.rows):
             leverages[block] = regression.leverages(features)
-        self.store(LEVERAGES, leverages)
+
+        def hat(places: Indices) -> Array:
+            roots = self.spec.narrow(self.inputs[places.ravel()]) @ regression.root
+            roots = roots.reshape(*places.shape, len(roots.T))
+            return np.asarray(roots @ roots.mT)
+
+        self.store(LEVERAGES, with_blocks(leverages, self._groups_left_out, hat))
 
     def shared(self, weights: Array) -> Array:
         """Return the shared regression's n × C outputs, each without the row itself.
@@ -137,8 +176,8 @@ class SiteJudge:
         It has nothing to say of a row that is like no other, where the jitter would be blown up.
         """
         outputs, leverages = self.outputs(self.spec.narrow, weights), self.stored(LEVERAGES)
-        outputs = left_out(outputs, self.stored(TARGETS), leverages)
-        return np.where(leverages[:, None] < _LONE, outputs, 0)
+        outputs = left_out(outputs, self.stored(TARGETS), leverages, self._groups_left_out)
+        return np.where(leverages[: len(outputs), None] < _LONE, outputs, 0)
 
     def store_parts(self, weights: Weights) -> None:
         averaged = self.outputs(self.spec.wide, weights.averaged) + self.stored(OWN_PART)
@@ -188,7 +227,9 @@ class SiteJudge:
             return np.zeros((expansion.width, targets.shape[1])), own_part
         rows = generator(self.spec.seed, "own", self.site.name).permutation(rows)[:_OWN_ROWS]
         features, targets = expansion(self.inputs[rows]), targets[rows]
-        weights, leverages = solve(features, targets, penalty)
+        weights, leverages = solve(
+            features, targets, penalty, blocks := blocks_of(self.groups(rows))
+        )
         fitted = features @ weights
-        own_part[rows] = left_out(fitted, targets, leverages) - fitted
+        own_part[rows] = left_out(fitted, targets, leverages, blocks) - fitted
         return weights, own_part

@@ -1,37 +1,52 @@
-"""The audit: whose word counts for which row, which labels are exempt, and the sites' totals."""
+"""The audit: each site gives its verdicts, and sends their totals."""
 
-from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from collections.abc import Iterator
+from dataclasses import astuple, dataclass, replace
+from typing import Annotated
 
 import numpy as np
 import torch
 from pydantic import Field
-from torch import Tensor
 
+from fedsift.auditing.beliefs import of_judge, of_model, with_unverifiable
 from fedsift.auditing.judge import JudgeError, JudgeFitter
 from fedsift.auditing.probabilities import Judge
 from fedsift.auditing.site_judge import FITTED
+from fedsift.auditing.teacher import judged_rows, taught
 from fedsift.client.context import AuditContext
 from fedsift.client.trainers.exchanges import propagate
-from fedsift.client.training import AnyModel, SharedModel
+from fedsift.client.training import AnyModel
 from fedsift.config.schema import Config
+from fedsift.core.decisions import Decisions
 from fedsift.core.errors import some
-from fedsift.core.evidence import NO_LABEL, class_counts
+from fedsift.core.evidence import NO_LABEL, Labels, class_counts, single_labels
 from fedsift.core.federation import Federation
 from fedsift.core.stats import label_counts
 from fedsift.core.strategy import Outcome
-from fedsift.core.task import ClassCounts, ClassIndex, Count, Number, RowCount, Share, task
-from fedsift.methods.audit import CONFUSIONS, believe, decide, too_doubtful, unverifiable
-from fedsift.methods.calibration import matching_temperature
-from fedsift.methods.noise_model import fit_noise_model, is_proven
+from fedsift.core.task import ClassCounts, ClassIndex, Count, Number, RowCount, task
+from fedsift.methods.audit import CONFUSIONS, Grounds, decide
+from fedsift.methods.neighbours import Array
+from fedsift.methods.noise_model import is_proven
+from fedsift.methods.sampling import Estimate
+from fedsift.methods.teaching import LEAST_DECISIONS
 from fedsift.models.spec import ModelSpec
 
-_LEAST_SHARE = 1e-9  # keeps the logarithm of a propagated probability finite
-_MATCHED_ROWS = 2000
 _UNPROVEN = (
-    "No site agrees well with the model, so its suggestions are marked review, not relabel, "
-    "and the noise is probably overestimated. More rounds or another model may help."
+    "No site agrees well with the model, so it may not have learned. It ranks the labels, but "
+    "none is flagged and no noise is estimated. More rounds or another model may help."
 )
+_UNLEARNED = (
+    "The columns predict nothing about the label that could be told from chance. So no label is "
+    "changed or filled, and no noise is estimated."
+)
+_UNSHARED = (
+    "Under privacy.epsilon, decisions replace their labels in the noisy sums. Beyond that, each "
+    "site's teach only its own audit."
+)
+
+Amount = Annotated[Number, Field(ge=0)]
+EstimateSums = tuple[Amount, Amount, Amount, Number, Amount, Amount, Amount, Amount]
+"""The fields of an `Estimate`."""
 
 
 @dataclass(frozen=True)
@@ -45,56 +60,56 @@ class AuditRequest:
 
 @dataclass(frozen=True, kw_only=True)
 class AuditTotals:
-    """Its figures in result.json, and the softmax temperature that suits its rows."""
+    """Its figures in result.json, the sums behind their intervals, and a softmax temperature."""
 
     rows: RowCount
     counts: ClassCounts
     relabel: RowCount
     review: RowCount
     fill: RowCount
-    estimated_noise: Share | None = None
     confusions: Annotated[list[tuple[ClassIndex, ClassIndex, Count]], Field(max_length=CONFUSIONS)]
+    next_finds: Amount | None = None
     no_evidence: RowCount | None = None
     agreement: Number | None = None
     temperature: Annotated[Number, Field(gt=0)] | None = None
+    learned: bool
+    wrong: EstimateSums  # of its single labels
+    right: EstimateSums | None = None  # of the predictions for its test rows, given decisions
 
 
 @task
 def audit(context: AuditContext, request: AuditRequest) -> AuditTotals:
-    site, model, judge, counts = context.site, request.model, request.judge, request.counts
-    proven = request.proven
+    site, judge, proven = context.site, request.judge, request.proven
     if judge and (site.name in judge.missed or FITTED not in site.state):
         judge, proven = None, None
-    evidence, labels = torch.tensor(site.evidence), site.given
-    single = labels != NO_LABEL
-    scores, blind = _model_scores(context, model)
+    opinion = of_model(context, request.model, request.counts, proven)
+    predicted = opinion.scores.argmax(1)
     if site.graph:  # a node's class depends on its neighbours, so only its site can predict it
-        site.store({"predicted": scores.argmax(1)})
-    totals = class_counts(site.evidence) if counts is None else counts
-    noise = fit_noise_model(scores, labels, torch.tensor(totals) if model.has_priors else None)
-    posterior, temperature = believe(noise, scores, evidence), noise.temperature
-    proven = is_proven([noise.agreement]) if proven is None else proven
+        site.store({"predicted": predicted})
+    opinion = of_judge(context, judge, opinion) if judge else opinion
+    beliefs = with_unverifiable(context, opinion.beliefs, request.counts)
 
-    if judge:
-        believed, unlabelled = judge.probabilities(site, site.state[FITTED].numpy())
-        # A trainer that infers labels knows more of the rows that have no single one.
-        inferred = context.training.trainer.infers_labels
-        by_judge = judge.known_classes()[labels].where(single, not inferred)
-        posterior = torch.where(by_judge[:, None], believed, posterior)
-        blind &= ~by_judge
-        step = 1 + len(labels) // _MATCHED_ROWS
-        temperature = matching_temperature(scores[::step].numpy(), unlabelled[::step].numpy())
-    if site.fixed is not None:
-        posterior = evidence.double().where(torch.tensor(site.fixed)[:, None], posterior)
-    kept = unverifiable(labels, counts, context.held) | blind | (single & (not proven))
-    if judge:
-        kept |= too_doubtful(posterior, labels.where(~kept, NO_LABEL))
-
-    context.verdicts = decide(posterior, evidence, kept)
+    context.verdicts = decide(beliefs, site.evidence, site.decisions, site.seed, site.name)
+    if context.reviewable:
+        rows = judged_rows(site, judge, opinion.fitted, beliefs.posterior)
+        context.grounds = Grounds(beliefs, rows, opinion.seen)
     figures = context.verdicts.totals()
-    if single.any():
-        figures |= {"agreement": noise.agreement, "temperature": temperature}
-    return AuditTotals(**figures, no_evidence=int(blind.sum()) or None)
+    if (site.given != NO_LABEL).any():
+        figures |= {"agreement": opinion.agreement, "temperature": opinion.temperature}
+    if site.decisions and context.held:
+        held = slice(-context.held, None)
+        rows_held = predicted.numpy()[held], beliefs.posterior[held], site.decisions[held]
+        figures["right"] = astuple(_accuracy(*rows_held))
+    return AuditTotals(**figures, no_evidence=int(opinion.beliefs.kept.sum()) or None)
+
+
+def _accuracy(predicted: Labels, posterior: Array, decisions: Decisions) -> Estimate:
+    """Estimate how many of these predictions are the true class, whatever their labels say."""
+    scored = (single_labels(decisions.before) != NO_LABEL) & ~decisions.dropped
+    right = np.where(decisions.fixed, decisions.answers == predicted, np.nan)[scored]
+    expected = posterior[np.arange(len(predicted)), predicted][scored]
+    estimate = Estimate.of(expected, right, np.isnan(right), decisions.weights[scored])
+    return replace(estimate, expected=estimate.expected + float(np.nansum(right)))
 
 
 @task
@@ -105,26 +120,9 @@ def audit_privately(context: AuditContext, request: AuditRequest) -> None:
     audit.run(context, AuditRequest(request.model, counts, proven=None, judge=request.judge))
 
 
-def _model_scores(context: AuditContext, model: SharedModel) -> tuple[Tensor, Tensor]:
-    """Return the model's scores for all rows, and mark those that rest on no evidence."""
-    training, blind = context.training, torch.zeros(len(context.site.evidence), dtype=torch.bool)
-    shares = training.trainer.predict(training.site, model.outputs_at(training).probabilities)
-    if shares is None:
-        scores = model.scores(training)
-    else:
-        blind[: len(shares)] = torch.tensor(unreached := shares.sum(1) == 0)
-        if unreached.any():
-            shares = np.where(unreached[:, None], model.probabilities(training), shares)
-        scores = torch.tensor(shares + _LEAST_SHARE).log()
-    if context.held:
-        held = torch.tensor(context.site.features[-context.held :])
-        scores = torch.cat([scores, model.classify(training, held)])
-    return scores, blind
-
-
 def audit_sites(
     federation: Federation, config: Config, spec: ModelSpec, outcome: Outcome
-) -> tuple[dict[str, Any], list[str]]:
+) -> tuple[dict[str, AuditTotals], list[str]]:
     """Have the sites write their audits. Return each one's `AuditTotals`, and any notes."""
     propagate(federation, outcome.shared)
     if outcome.class_shares is not None:
@@ -132,25 +130,39 @@ def audit_sites(
         private = AuditRequest(outcome.shared, None, judge=judge, shares=outcome.class_shares)
         if not federation.gather(audit_privately, private):
             federation.fail("audit")
-        return {}, []
+        return {}, [_UNSHARED] * bool(config.data.decisions and judge)
     request, notes = AuditRequest(outcome.shared, label_counts(federation.sites)), []
     if outcome.model is None:  # each site has a model of its own
         request = AuditRequest(outcome.shared, counts=None, proven=None)
     if config.audit.judge == "kernel":
         try:
-            judge = outcome.judge or JudgeFitter(federation, spec, config.seed, all_rows=True).fit()
+            if not (judge := outcome.judge):
+                judge = JudgeFitter(federation, spec, config.seed, all_rows=True).fit()
+                judge = taught(federation, judge) if config.data.decisions else judge
             request = replace(request, judge=judge)
         except JudgeError as reason:
             notes.append(f"The model judged the labels, as the kernel judge cannot: {reason}.")
-    if request.judge and (missed := request.judge.missed):
-        notes.append(
-            f"The model judged the labels at {some(missed)}, for missing the kernel judge."
-        )
+    notes += _judge_notes(request.judge, config)
     totals = federation.gather(audit, request) or federation.fail("audit")
     proven = request.judge or is_proven(site.agreement or 0 for site in totals.values())
-    if not proven and any(site.relabel for site in totals.values()):
+    if not proven and outcome.model is not None:
         # This is rare, so asking again here is cheaper than asking twice in every run.
         request = replace(request, proven=False)
         totals = federation.gather(audit, request) or federation.fail("audit")
         notes.append(_UNPROVEN)
     return totals, notes
+
+
+def _judge_notes(judge: Judge | None, config: Config) -> Iterator[str]:
+    if judge and judge.missed:
+        yield f"The model judged the labels at {some(judge.missed)}, for missing the kernel judge."
+    if judge and not judge.learned:
+        yield _UNLEARNED
+    if judge and (rows := judge.correction.rows):
+        yield f"{rows:,} decisions taught the judge, and so the audit at every site."
+    elif config.data.decisions:
+        yield (
+            "The decisions fixed only their own rows. To teach the kernel judge takes "
+            f"{LEAST_DECISIONS} on labelled training rows, from sites that each have "
+            f"{config.privacy.least_rows}."
+        )

@@ -14,7 +14,7 @@ from fedsift.core.evidence import Evidence
 from fedsift.core.site import Site
 from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Batch, Loss, Trainer
-from fedsift.methods.audit import Verdicts
+from fedsift.methods.audit import Grounds, Verdicts
 from fedsift.methods.augment import AUGMENTATIONS
 from fedsift.models.device import seeded
 from fedsift.models.loop import batches, descend, epochs_of, start_training, steps_for
@@ -87,7 +87,9 @@ class AuditContext:
 
     training: TaskContext
     site: Site  # all rows, the training rows first
+    reviewable: bool = False  # whether the rows are the user's own
     verdicts: Verdicts | None = None  # if a task sets them, the node writes the site's audit
+    grounds: Grounds | None = None  # and for reviewable rows, what `fedsift review` needs
 
     @property
     def held(self) -> int:

@@ -24,6 +24,7 @@ from fedsift.core.site import Site, SiteState
 from fedsift.core.task import InvalidResult, Task, Values, check_tensors
 from fedsift.core.trainer import Trainer
 from fedsift.data.site_data import SiteData
+from fedsift.methods.audit import Grounds, Verdicts
 from fedsift.models.device import repeatable
 from fedsift.models.network import Network, state_of
 from fedsift.models.spec import ModelSpec
@@ -31,6 +32,7 @@ from fedsift.runtime.privacy import clipping
 from fedsift.runtime.records import ROLL_CALL, Call, Reply
 from fedsift.runtime.row_privacy import with_noise
 from fedsift.store.guarantee import what_left
+from fedsift.store.review_file import Review, save_review
 from fedsift.store.site_folder import SiteFolder
 
 log = logging.getLogger(__name__)
@@ -92,8 +94,7 @@ class Node:
                 check_tensors(tensors, shapes, call.largest)
                 task.checked_values(own, len(data.evidence), classes)
                 if audit and audit.verdicts:
-                    left = what_left(self.config, self.keys_checked)
-                    folder.write_verdicts(data, self.spec.classes, audit.verdicts, left)
+                    self._write_audit(data, audit.verdicts, audit.grounds)
                 if state.changed:
                     folder.save_state(state.tensors, call.exchange, call.sites[name])
                     saved.append(name)
@@ -116,25 +117,45 @@ class Node:
                 return task
         raise Refusal(f"{self.config.strategy.name} has no task {name!r}.")
 
+    def _write_audit(self, data: SiteData, verdicts: Verdicts, grounds: Grounds | None) -> None:
+        folder, classes = self.folder_of(data.name), self.spec.classes
+        folder.write_verdicts(
+            data, classes, verdicts, left := what_left(self.config, self.keys_checked)
+        )
+        if grounds:
+            columns = [column.name for column in getattr(self.spec.encoder, "columns", ())]
+            review = Review(data, classes, columns, grounds, self.config.seed, left)
+            save_review(folder.review_path, review)
+
     def _context(
         self, call: Call, name: str, trainers: Callable[[str], Trainer]
     ) -> tuple[TaskContext, SiteState]:
         """Nothing in it may refer to the node or to `SiteData`, whose cells may hold the truth."""
         data, evidence = self.sites[name], self._evidence[name]
         state = SiteState(partial(self.folder_of(name).load_state, call.sites[name][0]))
-        fixed = None if data.fixed is None else data.fixed[: len(evidence)]
-        rows = data.features[: len(evidence)], evidence, fixed, data.graph
+        own = slice(len(evidence))
+        rows = data.features[own], evidence, data.decisions and data.decisions[own], data.graph
         cached = self._caches.setdefault((name, "training"), {})
-        site = Site(name, *rows, self.config.seed, call.round, state, cached)
+        site = Site(
+            name,
+            *rows,
+            self.config.seed,
+            call.round,
+            state,
+            cached,
+            data.groups and data.groups[own],
+        )
         trainer = trainers(self._trainers[name])
         stopping = None if data.stopping is None else (data.stopping, data.evidence[data.stopping])
         return TaskContext(site, self.config, trainer, self._first, stopping, self._network), state
 
     def _with_all_rows(self, training: TaskContext, state: SiteState) -> AuditContext:
         site, data = training.site, self.sites[training.site.name]
-        rows = data.features, data.evidence, data.fixed, data.graph
+        rows = data.features, data.evidence, data.decisions, data.graph, site.seed, site.round
         cached = self._caches.setdefault((site.name, "all"), {})
-        return AuditContext(training, Site(site.name, *rows, site.seed, site.round, state, cached))
+        return AuditContext(
+            training, Site(site.name, *rows, state, cached, data.groups), bool(data.sheet)
+        )
 
 
 def answer(task: Task[Any, Any], context: object, call: Call) -> Reply:

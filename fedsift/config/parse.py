@@ -94,6 +94,7 @@ def _refuse_conflicts(config: Config, given: Mapping[str, Any]) -> None:
     if data.name and isinstance(data.path, tuple):
         raise InputError("data.path must be one folder when data.name is set.")
     tables = ["data.site", "data.drop", "data.edges", "data.keep", "data.decisions"]
+    tables += ["data.id", "data.group"]
     if data.name or not data.path:
         columns = ["data.test", "data.label", "data.true-label", *tables]
         refuse(columns, "is for your own files: set data.path, without data.name")
@@ -106,7 +107,8 @@ def _refuse_conflicts(config: Config, given: Mapping[str, Any]) -> None:
     if not data.edges:
         refuse(["data.node"], "needs data.edges")
     if data.is_graph():
-        refuse(["data.test", "data.limit"], "cannot be set for a graph, whose nodes stay together")
+        together = "cannot be set for a graph, whose nodes stay together"
+        refuse(["data.test", "data.limit", "data.group"], together)
     else:
         unfit = {
             "sites.partition=community": config.sites.partition == "community",

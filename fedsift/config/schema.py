@@ -81,6 +81,12 @@ class DataSettings(Section):
     """A column with the truth, used for scoring only."""
     site: str | None = None
     """The column that names each row's site."""
+    id: str | None = None
+    """The column that names each row, by which decisions find it; else its cells do."""
+    group: str | None = None
+    """The column whose rows belong together, such as a patient's visits."""
+    copies: Literal["once", "each"] = "once"
+    """Whether a row's exact copies count once, in the audit and the split, or each by itself."""
     drop: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
     """Columns to ignore, separated by commas."""
     keep: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
@@ -109,7 +115,9 @@ class DataSettings(Section):
         return not self.name and self.suffix() not in (".mat", ".npz")
 
     def named_columns(self) -> list[str]:
-        return [name for name in (self.label, self.true_label, self.site) if name]
+        return [
+            name for name in (self.label, self.true_label, self.site, self.id, self.group) if name
+        ]
 
     def is_deployed(self) -> bool:
         return isinstance(self.path, str) and self.path.startswith(AT_SITES)

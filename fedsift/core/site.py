@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsift.core import evidence
+from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL, Evidence
 from fedsift.core.seeds import generator
 from fedsift.core.tensors import Tensors, where_it_fits
@@ -36,6 +37,23 @@ class SiteGraph:
         return np.asarray(self.outer.sum(1), np.float64)
 
 
+@dataclass(frozen=True)
+class Groups:
+    """The rows that belong together, and so must not vouch for each other."""
+
+    firsts: NDArray[np.int64]  # for each row, the place of its group's first row
+    copies: bool  # whether a group's rows are all the same, and count once
+
+    def __getitem__(self, rows: Any) -> "Groups":
+        _, firsts, groups = np.unique(self.firsts[rows], return_index=True, return_inverse=True)
+        return Groups(firsts[groups], self.copies)
+
+    @property
+    def leading(self) -> NDArray[np.bool_]:
+        """Mark each group's first row."""
+        return np.asarray(self.firsts == np.arange(len(self.firsts)))
+
+
 @dataclass
 class SiteState:
     """What a site keeps between tasks. It is stored, as the next may reach another worker."""
@@ -53,12 +71,29 @@ class Site:
     name: str
     features: NDArray[Any]  # n × d scaled numbers, or n × channels × height × width bytes
     evidence: Evidence
-    fixed: NDArray[np.bool_] | None  # the rows whose labels a person has decided
+    decisions: Decisions | None  # ``evidence`` has them already
     graph: SiteGraph | None
     seed: int
     round: int
     _state: SiteState
     _cache: dict[str, tuple[object, Any]]
+    groups: Groups | None = None
+
+    @property
+    def fixed(self) -> NDArray[np.bool_] | None:
+        """The rows whose labels a person has decided."""
+        return self.decisions.fixed if self.decisions else None
+
+    def unreviewed(self) -> "Site":
+        """Return the site with the single labels that decisions have replaced.
+
+        A review takes out the wrong labels that are easy to see. A judge of what is left would
+        conclude that there are none.
+        """
+        if not (decisions := self.decisions):
+            return self
+        before = np.where(decisions.checked[:, None], decisions.before, self.evidence)
+        return replace(self, evidence=before, decisions=None, _cache=self.cached("before", dict))
 
     def rng(self, purpose: str = "train") -> np.random.Generator:
         """Return the site's generator for this round, from its start."""

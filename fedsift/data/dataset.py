@@ -9,7 +9,9 @@ import pandas as pd
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
+from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels
+from fedsift.core.site import Groups
 from fedsift.data.encoders import Encoder
 from fedsift.data.graph import Adjacency
 from fedsift.data.labels import label_names
@@ -24,7 +26,7 @@ class DataSchema(BaseModel):
     model_config = ConfigDict(frozen=True)
 
     layout: list[str] = []
-    unused: list[str] = []  # the label's column, and those of the truth and the site
+    unused: list[str] = []  # the label's column, and those of the truth, site, id and group
     classes: list[str] = []
     encoder: Encoder | None = None
 
@@ -54,6 +56,11 @@ class TableSource:
     def labels(self) -> pd.Series:
         return label_names(self.table, self.roles["data.label"])
 
+    @property
+    def site_in_id(self) -> bool:
+        """Whether it takes a row's site to tell it from others with its id."""
+        return {"data.id", "data.site"} <= self.roles.keys()
+
     def sheet(self, rows: Indices) -> Sheet:
         return Sheet.of(self.table.take(rows), self.roles["data.label"], self.image)
 
@@ -76,19 +83,24 @@ class Dataset:
     test_labels: Labels
     files: NDArray[np.object_] | None = None
     sites: NDArray[np.object_] | None = None
-    fixed: NDArray[np.bool_] | None = None  # rows whose labels a person has decided
+    decisions: Decisions | None = None  # ``evidence`` has them already
+    ids: NDArray[np.object_] | None = None
+    groups: Groups | None = None
     cells: TableSource | None = None
     graph: DatasetGraph | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # the keys that the file decided
 
     def site(self, name: str, own: Indices) -> SiteData:
         """Return a copy of these rows, without their true labels."""
-        files = None if self.files is None else self.files[own]
-        fixed = None if self.fixed is None else self.fixed[own]
-        held = int((own >= self.trained).sum())
-        sheet = self.cells.sheet(own) if self.cells else None
-        rows = self.features[own], self.evidence[own], self.rows[own]
-        return SiteData(name, *rows, files=files, fixed=fixed, held=held, sheet=sheet)
+        by_row = ("features", "evidence", "rows", "files", "decisions", "ids", "groups")
+        parts = {key: getattr(self, key) for key in by_row}
+        return SiteData(
+            name,
+            **{key: part[own] for key, part in parts.items() if part is not None},
+            held=int((own >= self.trained).sum()),
+            sheet=self.cells.sheet(own) if self.cells else None,
+            site_in_id=bool(self.cells and self.cells.site_in_id),
+        )
 
 
 def scorable_rows(labels: Labels, notes: list[str]) -> Indices:

@@ -26,7 +26,7 @@ def _of_file(path: Path) -> str:
 
 def _of_site(site: SiteData) -> str:
     digest = hashlib.sha256()
-    for array in (site.features, site.evidence, site.rows, site.fixed):
+    for array in (site.features, site.evidence, site.rows, site.decisions and site.decisions.fixed):
         if array is not None:
             digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()

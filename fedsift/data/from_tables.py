@@ -7,18 +7,20 @@ import numpy as np
 
 from fedsift.config.schema import Config, DataSettings, listed
 from fedsift.core.errors import InputError, some
-from fedsift.core.evidence import NO_LABEL, Evidence, Labels, from_labels, is_informative
+from fedsift.core.evidence import Evidence, Labels, is_informative
 from fedsift.data import splits
-from fedsift.data.arrays import ArrayData, Split
+from fedsift.data.arrays import ArrayData
 from fedsift.data.dataset import DataSchema, Dataset, TableSource, scorable_rows
-from fedsift.data.decisions import read_decisions
+from fedsift.data.decisions import table_decisions
 from fedsift.data.edge_list import node_column, read_edges
+from fedsift.data.identity import row_ids
 from fedsift.data.image_column import image_column, readable
 from fedsift.data.labels import class_numbers, label_names, read_evidence
 from fedsift.data.layout import Header, common_layout
 from fedsift.data.loading import array_dataset, split_dataset
 from fedsift.data.paths import one_file, site_names
 from fedsift.data.reading import Frames, read_table
+from fedsift.data.table_split import TableSplitter
 from fedsift.data.tables import Table
 
 
@@ -49,16 +51,19 @@ def table_dataset(
         truth = class_numbers(label_names(table, cells.roles["data.true-label"]), known)
     blank = np.zeros((len(table), 0))
     file = ArrayData(blank, classes, read_evidence(cells.labels, classes), truth, [])
-    groups, fixed = file.groups, None  # before any decision, so that the test rows stay the same
+    strata, given = file.groups, file.given  # before any decision, so the test rows stay the same
+    ids, decisions, groups = row_ids(cells, sites), None, None
     if data.decisions:
-        decided = read_decisions(data.decisions, cells, file, required=not site)
-        file, fixed = _with_decisions(file, decided, notes), decided != NO_LABEL
+        decisions = table_decisions(cells, ids, sites, file, config, notes, required=not site)
+        file = replace(file, evidence=decisions.applied(file.evidence))
 
     if data.edges:
         edges = read_edges(one_file(data.edges, "data.edges"), table, node_column(table, data.node))
         dataset = array_dataset(replace(file, graph=edges), config, notes)
     else:
-        split = _split(table, groups, config, sites)
+        dropped = decisions.dropped if decisions else np.zeros(len(table), bool)
+        groups = (splitter := TableSplitter(cells, ids, sites, config)).groups(given, notes)
+        split = splitter.split(strata, groups, dropped)
         test, labels = table.take(split.test), file.scoring[split.test]
         if data.test and not data.validation_fraction and not site:
             agreed = DataSchema(layout=table.columns, unused=list(cells.roles.values()))
@@ -66,18 +71,17 @@ def table_dataset(
         scorable = scorable_rows(labels, notes)
         cells, labels = replace(cells, test=test.take(scorable)), labels[scorable]
         _note_unseen(file.evidence[split.train], labels, known, notes)
-        dataset = split_dataset(file, split, config)
+        splitter.note_repeated(cells.test, split.train, notes)
+        dataset = split_dataset(file, split, config, listed=dropped)
         dataset = replace(dataset, test_features=np.zeros((len(labels), 0)), test_labels=labels)
 
-    def kept(by_row: Any) -> Any:
-        return None if by_row is None else by_row[dataset.rows]
-
     table = table.take(dataset.rows)
-    cells = replace(cells, table=table, shapes=kept(cells.shapes))
+    by_row = {"sites": sites, "decisions": decisions, "ids": ids, "groups": groups}
+    kept: Any = {key: each[dataset.rows] for key, each in by_row.items() if each is not None}
+    shapes = None if cells.shapes is None else cells.shapes[dataset.rows]
+    cells = replace(cells, table=table, shapes=shapes)
     files = table.files if len(table.parts) > 1 else None
-    return replace(
-        dataset, cells=cells, rows=table.rows, files=files, sites=kept(sites), fixed=kept(fixed)
-    )
+    return replace(dataset, cells=cells, rows=table.rows, files=files, **kept)
 
 
 def table_source(table: Table, data: DataSettings, notes: list[str]) -> TableSource:
@@ -93,16 +97,9 @@ def table_source(table: Table, data: DataSettings, notes: list[str]) -> TableSou
     return TableSource(table, table.take(table.picked[:0]), columns, keep, roles, image, shapes)
 
 
-def _with_decisions(file: ArrayData, decided: Labels, notes: list[str]) -> ArrayData:
-    fixed = decided != NO_LABEL
-    changed = int((decided != file.given)[fixed].sum())
-    notes.append(f"Decisions fix {fixed.sum():,} labels, and change {changed:,} of them.")
-    evidence = np.where(fixed[:, None], from_labels(decided, len(file.classes)), file.evidence)
-    return replace(file, evidence=evidence)
-
-
 def _roles(table: Table, data: DataSettings) -> dict[str, str]:
     keys = {"data.label": data.label, "data.true-label": data.true_label, "data.site": data.site}
+    keys |= {"data.id": data.id, "data.group": data.group}
     if all(part.is_folder for part in table.parts):  # whatever the user calls its levels
         if data.site and "site" not in table.columns:
             raise InputError(
@@ -112,17 +109,10 @@ def _roles(table: Table, data: DataSettings) -> dict[str, str]:
     elif not data.label:
         raise InputError("data.label is missing: name the column to train on.")
     roles = {key: table.column(wanted, key) for key, wanted in keys.items() if wanted}
-    if roles.get("data.site") == roles["data.label"]:
-        raise InputError("data.site and data.label name the same column.")
+    for key in ("data.site", "data.id", "data.group"):
+        if roles.get(key) == roles["data.label"]:
+            raise InputError(f"{key} and data.label name the same column.")
     return roles
-
-
-def _split(table: Table, groups: Labels, config: Config, sites: splits.Names | None) -> Split:
-    if config.privacy.per_row:
-        return splits.split_by_content(table, config, sites)
-    own = splits.everything(len(groups)) if config.data.test else None
-    split = splits.split_rows(groups, config, own, sites)
-    return split if sites is None else splits.with_every_site(split, sites)
 
 
 def _note_unseen(training: Evidence, test: Labels, known: list[str], notes: list[str]) -> None:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _COLUMNS = {"data.label": "label", "data.site": "site", "data.true-label": "true label"}
+_COLUMNS |= {"data.id": "id", "data.group": "group"}
 
 
 def is_rows(value: Any) -> bool:

@@ -10,6 +10,7 @@ from fedsift.core.evidence import NO_LABEL, from_labels
 from fedsift.data import splits
 from fedsift.data.arrays import ArrayData, Split
 from fedsift.data.built_in import load_built_in
+from fedsift.data.cells import Mask
 from fedsift.data.dataset import Dataset, DatasetGraph, scorable_rows
 from fedsift.data.mat_file import read_mat
 from fedsift.data.npz_file import read_npz
@@ -46,11 +47,13 @@ def built_in_dataset(name: str, config: Config) -> Dataset:
     return dataset
 
 
-def split_dataset(file: ArrayData, split: Split, config: Config) -> Dataset:
-    """The training rows come first. Under ``audit.all-rows``, all the others follow them."""
-    rows = split.train
-    if config.audit.all_rows:
-        rows = np.concatenate([rows, np.delete(np.arange(len(file.evidence)), rows)])
+def split_dataset(
+    file: ArrayData, split: Split, config: Config, listed: Mask | bool = False
+) -> Dataset:
+    """The training rows come first. The ``listed`` others follow; under ``audit.all-rows``, all."""
+    others = np.full(len(file.evidence), config.audit.all_rows) | listed
+    others[split.train] = False
+    rows = np.concatenate([split.train, np.flatnonzero(others)])
     return Dataset(
         classes=file.classes,
         features=file.features[rows],

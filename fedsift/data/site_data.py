@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsift.core.decisions import Decisions
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import Evidence, class_counts, is_informative
-from fedsift.core.site import SiteGraph
+from fedsift.core.site import Groups, SiteGraph
 from fedsift.core.stats import SiteStats
 from fedsift.data.sheet import Sheet
 
@@ -27,9 +28,12 @@ class SiteData:
     files: NDArray[np.object_] | None = None  # each row's source file, when there are several
     graph: SiteGraph | None = None  # the user's, whose nodes are the rows
     stopping: NDArray[np.bool_] | None = None  # rows whose labels only decide when to stop
-    fixed: NDArray[np.bool_] | None = None  # rows whose labels a person has decided
+    decisions: Decisions | None = None  # ``evidence`` has them already
     held: int = 0  # this many last rows are audited, but not trained on
     sheet: Sheet | None = None  # the user's own cells, which may include a column with the truth
+    ids: NDArray[np.object_] | None = None  # with a sheet: see `data.identity`
+    site_in_id: bool = False  # whether another site's row in the same file may have the same id
+    groups: Groups | None = None
 
     def without_held(self) -> Evidence:
         return self.evidence[: len(self.evidence) - self.held]

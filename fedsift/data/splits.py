@@ -75,19 +75,29 @@ def split_rows(
 
 def split_by_content(table: Table, config: Config, sites: Names | None) -> Split:
     """Split so that no row's side depends on another row, as row-level privacy needs."""
-    data, cells = config.data, table.frame.take(table.picked)
+    cells = table.frame.take(table.picked)
     cells = cells.apply(lambda column: column.map(repr) if column.dtype == object else column)
     hashes = pd.util.hash_pandas_object(cells, index=False)
     copies = hashes.groupby([hashes.to_numpy(), np.zeros(len(cells)) if sites is None else sites])
     keys = pd.DataFrame({"row": hashes, "copy": copies.cumcount(), "seed": config.seed})
-    hashes = pd.util.hash_pandas_object(keys, index=False)
+    return _split_by_keys(keys, config, sites)
+
+
+def split_by_group(groups: Names, config: Config, sites: Names | None) -> Split:
+    """A group's name decides its side, so that sites which share it agree without a word."""
+    return _split_by_keys(pd.DataFrame({"group": groups, "seed": config.seed}), config, sites)
+
+
+def _split_by_keys(keys: pd.DataFrame, config: Config, sites: Names | None) -> Split:
+    data, hashes = config.data, pd.util.hash_pandas_object(keys, index=False)
     first, second = np.array(divmod(hashes.to_numpy(), np.uint64(2**32))) / 2**32
     tested = first < (0 if data.test else data.test_fraction)
     validated = ~tested & (second < data.validation_fraction)
     train = np.flatnonzero(~tested & ~validated)
     if data.limit:
         train = np.sort(train[first[train].argsort(kind="stable")[: data.limit]])
-    if not len(train) or (sites is not None and set(sites) - set(sites[train])):
+    bare = config.privacy.per_row and sites is not None and set(sites) - set(sites[train])
+    if bare or not len(train):
         raise InputError("A site has no row left to train on. Lower data.test-fraction.")
     return Split(train, np.flatnonzero(validated if data.validation_fraction else tested))
 

@@ -1,21 +1,65 @@
 """From class probabilities and a site's evidence to a verdict on each row."""
 
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import astuple, dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedsift.core.decisions import Decisions
+from fedsift.core.evidence import NO_LABEL, Evidence, Labels, class_counts, single_labels
+from fedsift.core.seeds import generator
+from fedsift.methods.neighbours import Array
 from fedsift.methods.noise_model import NoiseModel
+from fedsift.methods.sampling import NEXT_DECISIONS, Estimate, Mask, draw_queue
+from fedsift.methods.teaching import Correction, JudgedRows
 
 RELABEL_ABOVE = 0.75  # confidence in another class
-RELABEL_MEAN = 0.95  # and its mean over a site's relabelled rows, under the kernel judge
-REVIEW_ABOVE = 0.5  # suspicion
+RELABEL_MEAN = 0.95  # and its mean, over a site's relabels from one class to another
+REVIEW_ABOVE = 1 / 3  # suspicion
 FILL_ABOVE = 0.5  # confidence, for a row without a single label
 LEAST_WITNESSES = 5  # rows of a class at other sites, for their evidence on it to count
 CONFUSIONS = 5  # how many pairs of classes a site reports
+
+_TAUGHT_ENOUGH = 100  # decisions, from which only the corrected probabilities decide on relabels
+_TAUGHT_RIGHT = 0.98  # how far those are believed
+
+
+@dataclass(frozen=True)
+class Beliefs:
+    """What is believed of each row, as if nobody had decided on that row."""
+
+    posterior: Array  # n × C, the probabilities of the true class
+    assured: Array  # n × C, lower ones, on which labels are changed
+    kept: Mask  # the rows that are never relabelled or filled
+    learned: bool = True  # if not, the posterior is no measure of the noise
+
+    def taught(self, rows: JudgedRows, correction: Correction) -> Self:
+        """``rows`` has this posterior."""
+        posterior, trust = rows.corrected(correction), min(correction.rows / _TAUGHT_ENOUGH, 1)
+        assured = trust * _TAUGHT_RIGHT * posterior + (1 - trust) * self.assured
+        return replace(self, posterior=posterior, assured=assured)
+
+    def noise(self, evidence: Evidence, decisions: Decisions) -> Estimate:
+        """Estimate how many of the single labels are still wrong, given that decided evidence."""
+        before = single_labels(decisions.undone(evidence))
+        expected = 1 - self.posterior[np.arange(len(before)), before].clip(max=1)
+        found = np.where(decisions.fixed, decisions.answers != before, np.nan)
+        single = single_labels(evidence) != NO_LABEL
+        weights = decisions.weights * (before != NO_LABEL)
+        estimate = Estimate.of(expected, found, single & ~decisions.fixed, weights)
+        return replace(estimate, rows=float(single.sum()))
+
+
+@dataclass(frozen=True)
+class Grounds:
+    """What a site's verdicts rest on, from which a review gives new ones without a run."""
+
+    beliefs: Beliefs
+    rows: JudgedRows  # with that posterior
+    seen: Mask  # the decided rows that cannot teach, as the judge was fitted to their decisions
 
 
 @dataclass(frozen=True)
@@ -24,13 +68,12 @@ class Verdicts:
     confidence: NDArray[np.float64]  # that the suggested class is the true one
     suspicion: NDArray[np.float64]  # that the true class lies outside the evidence
     action: NDArray[np.str_]
+    places: NDArray[np.int64]  # in the review queue, from 1; 0 for a row that has been answered
+    chances: Array  # of being its first
     counts: NDArray[np.int64]  # C, the single labels
     joint: NDArray[np.float64]  # C × C, their expected numbers by true class, then label
-
-    @property
-    def noise(self) -> float | None:
-        """The expected share of the single labels that is wrong."""
-        return float(1 - self.joint.trace() / self.joint.sum()) if self.counts.any() else None
+    noise: Estimate  # of the wrong ones among them
+    learned: bool
 
     def confusions(self) -> list[tuple[int, int, int]]:
         """Return the commonest mistakes: the true class, the label, and about how many rows."""
@@ -43,9 +86,13 @@ class Verdicts:
         """Return what may leave the site."""
         actions = {name: int((self.action == name).sum()) for name in ("relabel", "review", "fill")}
         totals = {"rows": len(self.action), "counts": self.counts.tolist(), **actions}
-        if self.noise is not None:
-            totals["estimated_noise"] = max(self.noise, 0.0)
-        return totals | {"confusions": self.confusions()}
+        soon = (self.places > 0) & (self.places <= NEXT_DECISIONS)
+        return totals | {
+            "confusions": self.confusions() if self.learned else [],
+            "next_finds": float(self.suspicion[soon].sum()) if self.learned else None,
+            "learned": self.learned,
+            "wrong": astuple(self.noise),
+        }
 
 
 def unverifiable(labels: Tensor, counts: list[int] | None, held: int = 0) -> Tensor:
@@ -75,29 +122,36 @@ def narrowed(scores: Tensor, evidence: Tensor) -> tuple[Tensor, Tensor]:
     return scores.masked_fill(~allowed, -torch.inf), evidence.int().argmax(1).where(single, -1)
 
 
-def too_doubtful(posterior: Tensor, labels: Tensor) -> Tensor:
-    """Mark the least sure disputes: those that would take the mean confidence below its bound."""
-    confidence, suggested = posterior.max(1)
-    disputes = ((labels >= 0) & (suggested != labels)).nonzero().flatten()
-    ranked, order = confidence[disputes].sort(descending=True, stable=True)
-    beyond = ranked.cumsum(0) < RELABEL_MEAN * torch.arange(1, len(ranked) + 1)
-    return torch.zeros_like(labels, dtype=torch.bool).index_fill(0, disputes[order[beyond]], True)
+def sure_enough(confidence: Array, pairs: Labels) -> Mask:
+    """Mark, among the rows of each pair, the surest ones, while their mean is `RELABEL_MEAN`."""
+    order = np.lexsort((-confidence, pairs))
+    surplus = np.append(0, (confidence[order] - RELABEL_MEAN).cumsum())
+    sure = np.zeros(len(order), bool)
+    sure[order] = surplus[1:] >= surplus[pairs[order].searchsorted(pairs[order])]
+    return sure
 
 
-def decide(posterior: Tensor, evidence: Tensor, kept: Tensor) -> Verdicts:
-    """Give each row an action. The rows marked ``kept`` are never relabelled or filled."""
-    single = evidence.sum(1) == 1
-    confidence, suggested = posterior.max(1)
-    suspicion = (posterior * ~evidence).sum(1).clamp(max=1) * single
-    disputed = ~evidence[torch.arange(len(evidence)), suggested]
-    relabel = single & ~kept & disputed & (confidence > RELABEL_ABOVE)
-    fill = ~single & ~kept & (confidence > FILL_ABOVE)
-    review = ~single | (suspicion > REVIEW_ABOVE)
-    masks = [mask.numpy() for mask in (relabel, fill, review)]
-    action = np.select(masks, ["relabel", "fill", "review"], "keep")
-    labels = evidence[single].int().argmax(1)
-    classes = evidence.shape[1]
-    joint = posterior.new_zeros(classes, classes).index_add_(0, labels, posterior[single]).T
-    counts = labels.bincount(minlength=classes)
-    by_row = suggested.numpy(), confidence.numpy(), suspicion.numpy(), action
-    return Verdicts(*by_row, counts.numpy(), joint.numpy())
+def decide(
+    beliefs: Beliefs, evidence: Evidence, decisions: Decisions | None, seed: int, site: str
+) -> Verdicts:
+    """Give each row an action, and a place in the queue. ``evidence`` has the decisions."""
+    decisions, classes = decisions or Decisions.none(evidence), evidence.shape[1]
+    posterior = np.where(decisions.fixed[:, None], evidence, beliefs.posterior).astype(np.float64)
+    labels, suggested, confidence = single_labels(evidence), posterior.argmax(1), posterior.max(1)
+    single, assured = labels != NO_LABEL, beliefs.assured[np.arange(len(labels)), suggested]
+    suspicion = (posterior * ~evidence).sum(1).clip(max=1) * single
+    free = ~beliefs.kept & (decisions.answers == NO_LABEL)
+    relabel = free & single & (suggested != labels) & (assured > RELABEL_ABOVE)
+    relabel[relabel] = sure_enough(assured[relabel], (labels * classes + suggested)[relabel])
+    fill, review = free & ~single & (confidence > FILL_ABOVE), ~single | (suspicion > REVIEW_ABOVE)
+    actions = {"drop": decisions.dropped, "relabel": relabel, "fill": fill, "review": review}
+    action = np.select([*actions.values()], [*actions], "keep")
+    unmended = np.where(relabel | ~single, 1 - confidence, suspicion)
+    waiting = decisions.answers == NO_LABEL
+    places, chances = draw_queue(
+        posterior, unmended, waiting, generator(seed, "queue", site, int(waiting.sum()))
+    )
+    joint = np.zeros((classes, classes))
+    np.add.at(joint, labels[single], posterior[single])
+    totals = class_counts(evidence), joint.T, beliefs.noise(evidence, decisions), beliefs.learned
+    return Verdicts(suggested, confidence, suspicion, action, places, chances, *totals)

@@ -28,6 +28,8 @@ _OVERSHOOT = 1.5  # of each step in the biases, which would converge slowly
 _QUANTILES = [0.1, 0.5, 0.9]  # of β, over which verdicts are averaged
 _SHARP = 10  # the place in the grid up to which human noise raises β
 _RIVALRY = [0.6, 1.4]  # wrong rows over unsure ones: where the raise starts, and where it is full
+_SLACK, _SLACK_A_ROW = 2, 1e-3  # in log likelihood: what the form of the model alone may cost
+_MISSED = 0.7  # the most that a judge may miss of the rows outside the commonest class
 _ENOUGH_ROWS = 2000
 _FLOOR = 0.25  # of an even share: where the logarithm of a fitted value starts to flatten
 
@@ -92,28 +94,39 @@ def improved(grid: list[NoiseParameters], summed: EStepStats) -> list[NoiseParam
 
 def fit(
     shares: Array, summed: Callable[[list[NoiseParameters]], EStepStats]
-) -> list[NoiseParameters]:
-    """Return the models `chosen` after six steps. ``summed`` gives the `e_step` of all rows."""
+) -> tuple[list[NoiseParameters], NoiseParameters]:
+    """Return the models that are believed after six steps, and the most blurred one that fits.
+
+    ``summed`` gives the `e_step` of all rows.
+    """
     grid = initial_parameters(shares)
     grid = matched(grid, summed(grid))
     for _ in range(5):
         grid = improved(tried := grid, stats := summed(grid))
-    return [grid[place] for place in chosen(tried, stats)]
+    places = plausible(tried, stats)
+    return [grid[place] for place in raised(places, tried, stats)], grid[places[0]]
 
 
-def chosen(grid: list[NoiseParameters], summed: EStepStats) -> list[int]:
-    """Return the places of a blurred, a middling and a sharp model, among those that fit.
-
-    Many rows make them one. But people also err on ambiguous rows, which no likelihood can tell
-    from a blurred judge. So where the noise that can be seen rivals the judge's own doubt, that
-    doubt is taken to be the labellers', and β is raised.
-    """
+def plausible(grid: list[NoiseParameters], summed: EStepStats) -> Labels:
+    """Return the places of a blurred, a middling and a sharp model. Many rows make them one."""
     unusual = np.log(SHARPNESSES / _USUAL_SHARPNESS) / _SHARPNESS_SPREAD
     doubts = np.array([_doubts(parameters) for parameters in grid])
     chances = softmax(logsumexp(summed.likelihoods - doubts, axis=1) - unusual**2 / 2)
-    places, rows = chances.cumsum().searchsorted(_QUANTILES), summed.pairs[0].sum()
-    wrong = rows * np.array([grid[place].noise() for place in places])
-    human = np.interp(wrong / (summed.unsure[places] + 1), _RIVALRY, [0, 1])
+    return np.asarray(chances.cumsum().searchsorted(_QUANTILES))
+
+
+def raised(places: Labels, grid: list[NoiseParameters], summed: EStepStats) -> list[int]:
+    """Raise β where the noise that can be seen rivals the judge's own doubt.
+
+    People also err on ambiguous rows, which no likelihood can tell from a blurred judge. Nor can it
+    tell noise on a rare class, which looks like an even chance of that class everywhere. So a
+    sharper model counts too, at half, if it fits about as well and still finds the rarer classes.
+    """
+    rows, fits = summed.pairs[0].sum(), summed.likelihoods.max(1)
+    rivalry = rows * np.array([parameters.noise() for parameters in grid]) / (summed.unsure + 1)
+    finds = summed.unsure < _MISSED * (rows - summed.expected.max(1))
+    sharper = rivalry[finds & (fits > fits.max() - _SLACK - _SLACK_A_ROW * rows)].max(initial=0)
+    human = np.interp(np.maximum(rivalry[places], sharper / 2), _RIVALRY, [0, 1])
     human *= min(rows / _ENOUGH_ROWS, 1) ** 2
     return [int(p) for p in places + (human * (_SHARP - places).clip(min=0)).round()]
 

@@ -2,13 +2,15 @@
 
 With fixed features, leaving row i out has a closed form: (fᵢ − hᵢyᵢ) / (1 − hᵢ), where fᵢ is the
 fitted value and hᵢ the row's leverage. Nothing is refitted, and no yᵢ enters its own result.
+A group of rows is left out likewise, with its block of the hat matrix in the place of hᵢ.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.linalg import eigh
 from scipy.optimize import nnls
 
@@ -16,6 +18,11 @@ from fedsift.methods.neighbours import Array
 
 PENALTIES = 10 ** np.arange(-2.5, 3.6, 0.5)
 _ROUNDING = 1e-6  # of the trace: a smaller penalty would not outweigh float32's error
+_HAT_VALUES, _LARGEST_GROUP = 2**24, (16, 1024)  # bounds on rows × the size of a block
+
+Places = NDArray[np.int64]
+Blocks = Sequence[Places]
+"""For each size of group above 1, the groups × that size places of their rows."""
 
 
 @dataclass(frozen=True)
@@ -66,22 +73,52 @@ class Regression:
         return np.asarray(np.square(features @ self.root).sum(1))
 
 
-def left_out(fitted: Array, targets: Array, leverages: Array) -> Array:
-    """Return n × C fitted values, each without its own row. One left out has leverage 0."""
-    leverages = leverages.clip(max=0.999)[:, None]
-    return np.asarray((fitted - leverages * targets) / (1 - leverages))
+def blocks_of(groups: Places) -> Blocks:
+    """Return the `Blocks` for each row's group. A very large one is left out in parts."""
+    order, largest = groups.argsort(kind="stable"), _HAT_VALUES // max(len(groups), 1)
+    inside = np.arange(len(order)) - groups[order].searchsorted(groups[order])
+    starts = np.flatnonzero(inside % np.clip(largest, *_LARGEST_GROUP) == 0)
+    sizes = np.diff(starts, append=len(order))
+    return [order[starts[sizes == s, None] + np.arange(s)] for s in np.unique(sizes[sizes > 1])]
 
 
-def solve(features: Array, targets: Array, penalty: float) -> tuple[Array, Array]:
+def with_blocks(leverages: Array, blocks: Blocks, hat: Callable[[Places], Array]) -> Array:
+    """Append the blocks' entries. ``hat`` gives g × s × s of them, for the places of g groups."""
+    few = (part for each in blocks for part in np.array_split(each, 1 + each.size // 2048))
+    return np.concatenate([leverages, *(hat(part).ravel() for part in few)])
+
+
+def left_out(fitted: Array, targets: Array, leverages: Array, blocks: Blocks = ()) -> Array:
+    """Return n × C fitted values, each without its own row. One left out has leverage 0.
+
+    Given ``blocks``, and leverages `with_blocks`, each is without its whole group.
+    """
+    own, rest = np.split(leverages, [len(fitted)])
+    own = own.clip(max=0.999)[:, None]
+    outputs = np.asarray((fitted - own * targets) / (1 - own))
+    for places in blocks:
+        hats, rest = np.split(rest, [places.size * (size := places.shape[1])])
+        others = 1.001 * np.eye(size) - hats.reshape(-1, size, size)
+        outputs[places] = targets[places] - np.linalg.solve(others, (targets - fitted)[places])
+    return outputs
+
+
+def solve(
+    features: Array, targets: Array, penalty: float, blocks: Blocks = ()
+) -> tuple[Array, Array]:
     """Return the weights and the leverages, from the rows themselves and without an intercept."""
     rows, width = features.shape
     if rows < width:
         inverse = np.linalg.inv(features @ features.T + penalty * np.eye(rows))
-        weights = features.T @ (inverse @ targets).astype(np.float32)
-        return weights, 1 - penalty * inverse.diagonal()
+        weights, hat = features.T @ (inverse @ targets).astype(np.float32), -penalty * inverse
+        hat[np.diag_indices(rows)] += 1
+        return weights, with_blocks(hat.diagonal(), blocks, lambda p: hat[p[..., None], p[:, None]])
     inverse = np.linalg.inv(features.T @ features + penalty * np.eye(width))
     spread = features @ inverse.astype(np.float32)
-    return spread.T @ targets, (spread * features).sum(1)
+    leverages = with_blocks(
+        (spread * features).sum(1), blocks, lambda p: spread[p] @ features[p].mT
+    )
+    return spread.T @ targets, leverages
 
 
 def products(predictions: Iterable[Array], targets: Array) -> Array:

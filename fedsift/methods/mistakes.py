@@ -16,6 +16,7 @@ from fedsift.methods.neighbours import Array
 Labels = NDArray[np.int64]
 
 _SWEEPS = 6
+_OUTLIERS = 0.005
 _MIX_ROWS = 10  # how strongly a site's mix of classes is drawn to the federation's
 _OWN_MIX = 3  # the gain in log likelihood that shows a site's mix to be missing from the scores
 _SHAPES = {"wrong": 1, "label": 5, "class": 10, "pair": 5}  # of the factors' gamma priors
@@ -41,10 +42,26 @@ class SiteNoise:
     shared: NoiseParameters
     pairs: Array  # C × C, the shared confusion matrix times the site's factors
 
-    def posterior(self, scores: Array, labels: Labels) -> Array:
-        """Return n × C probabilities of the true class, given each label that is not -1."""
+    def posterior(self, scores: Array, labels: Labels, outliers: float = 0) -> Array:
+        """Return n × C probabilities of the true class, given each label that is not -1.
+
+        ``outliers`` is the share of rows whose scores say nothing.
+        """
         likelihoods = np.vstack([self.pairs.T, self.pairs.sum(1)])
-        return normalised(self.shared.prior(scores) * likelihoods[labels])
+        prior = (1 - outliers) * self.shared.prior(scores) + outliers / len(self.pairs)
+        return normalised(prior * likelihoods[labels])
+
+    def assured(self, scores: Array, labels: Labels) -> Array:
+        """Return lower probabilities, on which a label may be changed without a person's look.
+
+        They are 0 where the judge expects to err more often than the labels do. Its disputes are
+        then mostly with unusual rows, or come from mistakes that it has learned.
+        """
+        posterior, own = self.posterior(scores, labels, _OUTLIERS), labels >= 0
+        wrong = 1 - posterior[own, labels[own]]
+        return np.asarray(
+            posterior * (wrong.sum() > (1 - self.shared.prior(scores[own]).max(1)).sum())
+        )
 
 
 def fit_site(shared: NoiseParameters, scores: Array, labels: Labels) -> SiteNoise:

@@ -213,7 +213,8 @@ class Opening:
             return TableEncoder(columns=[])
 
         all_words, least = self.config.data.words == "all", self.config.privacy.least_rows
-        choices = Choices(keep, frozen.width if frozen else None, all_words, least)
+        grouped = bool(self.config.data.group)
+        choices = Choices(keep, frozen.width if frozen else None, all_words, least, grouped)
         encoder = agree(_Surveyed(federation, schema), features, choices, self.notes)
         if frozen and not encoder.passes():
             raise InputError(

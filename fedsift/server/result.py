@@ -5,14 +5,18 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from fedsift.auditing.verdicts import audit_sites
+from fedsift.auditing.verdicts import AuditTotals, audit_sites
+from fedsift.config.schema import DataSettings
 from fedsift.core.errors import some
 from fedsift.core.strategy import Metrics, S, Strategy
 from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
+from fedsift.methods.sampling import Estimate
 from fedsift.runtime.federation import Failure, GridFederation
 from fedsift.server.job import Job
 from fedsift.store.report import render_report
 from fedsift.store.result_file import FORMAT
+
+_DECIDED_TEST_ROWS = 20  # from which they correct the accuracy
 
 
 def conclude(
@@ -22,13 +26,8 @@ def conclude(
     federation.wait_for(list(job.sites))  # else some would miss their audits
     outcome, wrapped, ledger = strategy.finish(state), strategy.federation, federation.ledger
     totals, audit_notes = audit_sites(wrapped, job.config, job.spec, outcome)
-    audits = {s: {k: v for k, v in vars(t).items() if v is not None} for s, t in totals.items()}
-    temperatures = [audit.pop("temperature") for audit in audits.values() if "temperature" in audit]
-    for audit in audits.values():
-        audit["confusions"] = [
-            {"probably": job.spec.classes[true], "given": job.spec.classes[given], "rows": rows}
-            for true, given, rows in audit["confusions"]
-        ]
+    audits = {name: _site_figures(own, job.spec.classes) for name, own in totals.items()}
+    temperatures = [own.temperature for own in totals.values() if own.temperature]
     sites: dict[str, dict[str, Any]] = {}
     for name, stats in job.sites.items():
         sites[name] = {"name": name, "rows": stats.rows or None, "trainer": stats.trainer}
@@ -61,8 +60,38 @@ def conclude(
         "notes": [*notes, *_failure_notes(ledger.failures)],
         "sites": [site | by_site.get(name, {}) for name, site in sites.items()],
         "privacy_level": job.config.privacy.level,
+        **_estimates(list(totals.values()), job.config.data, "labels" in scores),
     }
     job.folder.write_result(result, render_report(result, history))
+
+
+def _site_figures(totals: AuditTotals, classes: list[str]) -> dict[str, Any]:
+    noise = Estimate(*totals.wrong).share(totals.learned)
+    figures = {
+        name: getattr(totals, name) for name in ("rows", "counts", "relabel", "review", "fill")
+    }
+    figures["estimated_noise"] = noise["estimate"]
+    figures["confusions"] = [
+        {"probably": classes[true], "given": classes[given], "rows": rows}
+        for true, given, rows in totals.confusions
+    ]
+    figures |= {"no_evidence": totals.no_evidence, "agreement": totals.agreement}
+    figures |= {"noise": noise, "next_finds": totals.next_finds}
+    return {name: value for name, value in figures.items() if value is not None}
+
+
+def _estimates(sites: list[AuditTotals], data: DataSettings, has_truth: bool) -> dict[str, Any]:
+    """Return the noise over all sites, what the test labels are worth, and any better score."""
+    noise = Estimate.total(Estimate(*site.wrong) for site in sites)
+    true = has_truth or data.name or data.true_label
+    figures: dict[str, Any] = {"noise": noise.share(all(site.learned for site in sites))}
+    figures["test_labels"] = "true" if true else "given"
+    right = Estimate.total(Estimate(*site.right) for site in sites if site.right)
+    held_are_scored = not (data.test or data.limit or data.validation_fraction)
+    if held_are_scored and not true and right.sampled >= _DECIDED_TEST_ROWS:
+        interval = {name: right.share()[name] for name in ("estimate", "low", "high")}
+        figures["accuracy_reviewed"] = interval | {"rows": int(right.sampled)}
+    return figures
 
 
 def _score_own_models(

@@ -83,9 +83,7 @@ class NoisyDataset(LocalDataset):
         for name, own in self.site_rows.items():
             features = dataset.features[own]
             evidence[own] = add_label_noise(noise, rates[name], evidence[own], features, seed, name)
-        if dataset.fixed is not None:
-            evidence[dataset.fixed] = dataset.evidence[dataset.fixed]
-        return evidence
+        return dataset.decisions.applied(evidence) if dataset.decisions else evidence
 
     def _with_graphs(self, sites: dict[str, SiteData], graph: DatasetGraph) -> dict[str, SiteData]:
         honour, edges = self.config.sites.crossing == "honour", graph.edges.nnz // 2

@@ -41,8 +41,13 @@ def rows_by_site(dataset: Dataset, config: Config, notes: list[str]) -> dict[str
         digits = len(str(config.sites.count - 1))
         names = [f"site-{number:0{digits}}" for number in range(config.sites.count)]
         rng, edges = generator(config.seed, "partition"), dataset.graph and dataset.graph.edges
-        owners = partition(dataset.strata[: dataset.trained], config.sites, rng, edges)
-        owners = np.concatenate([owners, rng.choice(owners, len(dataset.rows) - dataset.trained)])
+        # A group goes where its first row does.
+        firsts = dataset.groups.firsts if dataset.groups else np.arange(len(dataset.rows))
+        leaders, groups = np.unique(firsts, return_inverse=True)
+        owners = partition(
+            dataset.strata[leaders[leaders < dataset.trained]], config.sites, rng, edges
+        )
+        owners = np.concatenate([owners, rng.choice(owners, len(leaders) - len(owners))])[groups]
     else:
         names = in_order(set(dataset.sites))
         owners = pd.Index(names).get_indexer(dataset.sites)

@@ -1,65 +1,80 @@
 """A site's tables: audit.csv, with its rows most suspect first, and its corrected copy."""
 
-from collections.abc import Iterator
-from itertools import chain
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.parquet
 from numpy.typing import NDArray
 
+from fedsift.core.decisions import DROPPED, UNSURE, Decisions
+from fedsift.core.evidence import Labels
+from fedsift.data.cells import folded
+from fedsift.data.decisions import NO_CLASS
 from fedsift.data.labels import given_names
-from fedsift.data.layout import UNNAMED
-from fedsift.data.sheet import Sheet
 from fedsift.data.site_data import SiteData
 from fedsift.methods.audit import Verdicts
-from fedsift.store.csv_text import header_line, lines, to_csv
-from fedsift.store.files import write_atomically
+from fedsift.methods.neighbours import Array
+from fedsift.store.csv_text import to_csv
+from fedsift.store.files import write_durably
+
+_TEXTS = ("given", "suggested", "action", "decision", "file", "image", "id", "original", "site")
+COLUMNS = (*_TEXTS, "row", "confidence", "suspicion", "ask", "chance", "weight")
 
 
-def write_audit(path: Path, site: SiteData, classes: list[str], verdicts: Verdicts) -> None:
-    given = given_names(site.evidence, classes)
-    columns: dict[str, object] = {"row": site.rows, "given": given}
-    columns["suggested"] = np.array(classes, dtype=object)[verdicts.suggested]
-    columns["confidence"] = np.char.mod("%.6g", verdicts.confidence)
-    columns["suspicion"] = np.char.mod("%.6g", verdicts.suspicion)
-    columns["action"] = verdicts.action
-    if site.sheet:
-        columns["decision"] = "" if site.fixed is None else np.where(site.fixed, given, "")
+def row_keys(site: SiteData) -> pd.DataFrame:
+    """Return the columns by which a decision finds its row."""
+    keys = pd.DataFrame({"row": site.rows})
     if site.files is not None:
-        columns["file"] = site.files
+        keys["file"] = site.files
     if site.sheet and site.sheet.paths:
-        columns["image"] = site.sheet.take(np.arange(len(given)))[site.sheet.image].to_pylist()
-    order = np.argsort(-verdicts.suspicion, kind="stable")
-    write_atomically(path, to_csv(pd.DataFrame(columns).iloc[order]))
+        keys["image"] = site.sheet.take(np.arange(len(keys)))[site.sheet.image].to_pylist()
+    keys["id"] = site.rows if site.ids is None else site.ids
+    return keys.assign(site=site.name) if site.site_in_id else keys
+
+
+def decision_words(answers: Labels, classes: list[str]) -> NDArray[np.object_]:
+    """Spell each answer. A class's name wins over a word, which then needs brackets."""
+    taken = set(map(folded, classes))
+    words = {answer: f"({word})" if word in taken else word for word, answer in NO_CLASS.items()}
+    return np.array([*classes, words[DROPPED], words[UNSURE], ""], object)[answers]
+
+
+def audit_table(
+    site: SiteData, classes: list[str], verdicts: Verdicts, added: pd.DataFrame | None = None
+) -> pd.DataFrame:
+    """Return audit.csv's cells, most suspect first. The index is each row's place at the site."""
+    decisions, keys = site.decisions or Decisions.none(site.evidence), row_keys(site)
+    original = given_names(decisions.undone(site.evidence), classes)
+    table = keys[["row"]].assign(
+        given=np.where(decisions.dropped, original, given_names(site.evidence, classes)),
+        suggested=np.array(classes, dtype=object)[verdicts.suggested],
+        confidence=_written(verdicts.confidence),
+        suspicion=_written(verdicts.suspicion),
+        action=verdicts.action,
+    )
+    if site.sheet:
+        table["decision"] = decision_words(decisions.answers, classes)
+    table = table.join(keys.drop(columns=["row", "site"], errors="ignore"))
+    table["ask"] = np.where(asked := verdicts.places > 0, verdicts.places.astype(str), "")
+    if site.sheet:
+        table["chance"] = np.where(asked, _written(verdicts.chances), "")
+        table["weight"] = np.where(decisions.weights > 0, _written(decisions.weights), "")
+        table["original"] = original
+    table = pd.concat([table, keys.filter(["site"]), added], axis=1)
+    return table.iloc[np.argsort(-verdicts.suspicion, kind="stable")]
+
+
+def _written(numbers: Array) -> NDArray[np.str_]:
+    return np.char.mod("%.6g", numbers)
+
+
+def write_audit(path: Path, table: pd.DataFrame) -> None:
+    write_durably(path, to_csv(table))
 
 
 def read_audit(path: Path) -> pd.DataFrame:
     """Read the file back, with names as the user wrote them."""
-    text = dict.fromkeys(["given", "suggested", "action", "decision", "file", "image"], str)
-    table = pd.read_csv(path, dtype=text, keep_default_na=False)
-    return table.assign(**{n: table[n].str.removeprefix("'") for n in text if n in table})
-
-
-def write_corrected(folder: Path, sheet: Sheet, labels: NDArray[np.object_]) -> None:
-    """``labels`` has a new name for each row of the site, or None where its cell stays."""
-    batches = _relabelled(sheet, labels)
-    first = next(batches)
-    if any(pa.types.is_nested(kind) or kind == pa.binary() for kind in first.schema.types):
-        sink = pa.BufferOutputStream()  # CSV cannot hold these
-        pa.parquet.write_table(pa.Table.from_batches([first, *batches]), sink)
-        write_atomically(folder / "corrected.parquet", sink.getvalue().to_pybytes())
-        return
-    names = ["" if name.startswith(UNNAMED) else name for name in first.schema.names]
-    body = (lines(batch.columns) for batch in chain([first], batches))
-    write_atomically(folder / "corrected.csv", chain([header_line(names) * sheet.has_header], body))
-
-
-def _relabelled(sheet: Sheet, labels: NDArray[np.object_]) -> Iterator[pa.RecordBatch]:
-    for places, batch in sheet.batches():
-        old = batch[sheet.label]
-        new = pc.coalesce(pa.array(labels[places], old.type), old)
-        yield batch.set_column(batch.schema.get_field_index(sheet.label), sheet.label, new)
+    blanks = {name: [""] for name in ("ask", "chance", "weight")}
+    types = dict.fromkeys(_TEXTS, str) | {"ask": "Int64"}
+    table = pd.read_csv(path, dtype=types, keep_default_na=False, na_values=blanks)
+    return table.assign(**{n: table[n].str.removeprefix("'") for n in _TEXTS if n in table})

@@ -13,8 +13,9 @@ _LAYOUT = """\
 {% if header %}<tr>{% for name in header %}<th>{{ name }}</th>{% endfor %}</tr>{% endif %}
 {{ caller() }}</table></div>
 {% endmacro %}
-{% macro bar(share) -%}
-<span class="bar"><span style="width: {{ share|percent }}"></span></span>{{ share|percent }}
+{% macro bar(share, text="") -%}
+<span class="bar"><span style="width: {{ share|percent }}"></span></span>
+{{- text or share|percent }}
 {%- endmacro %}
 {% macro svg(file) %}<div class="wide">{{ file[file.index("<svg"):]|safe }}</div>{% endmacro %}
 <!doctype html>

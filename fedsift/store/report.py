@@ -25,16 +25,17 @@ _TEMPLATE = """{% extends "layout" %}{% block content %}
 {% call table() %}{% for name, value in summary.headline(result) %}
 <tr><td>{{ name }}</td><td>{{ value }}</td></tr>{% endfor %}{% endcall %}
 {% set header, rows = summary.site_table(sites) %}
-<section id="noise"><h2>Estimated noise by site</h2>
-<p>Noisiest first, with their commonest mistakes.
+<section id="noise"><h2>Noise by site</h2>
+<p>Noisiest first, with their commonest mistakes. ≥ marks the noise that is visible without a
+review; after one, there is a 95% interval.
 {{ "Names link to their pages." if "folder" in sites[0] else "Their pages stay with them." }}
 {%- if result.sites|length > sites|length %} The first {{ sites|length }} are shown.{% endif %}</p>
 {% call table("rows", header + ["probably → labelled"]) %}{% for site in sites %}
 <tr>{% for text in rows[loop.index0] %}<td>
   {%- if loop.first and "folder" in site -%}
     <a href="{{ site.folder|urlencode }}/audit.html">{{ text }}</a>
-  {%- elif header[loop.index0] == "estimated noise" and "estimated_noise" in site -%}
-    {{ bar(site.estimated_noise) }}
+  {%- elif header[loop.index0] == "noise" and "estimated_noise" in site -%}
+    {{ bar(site.estimated_noise, text) }}
   {%- else %}{{ text }}{% endif %}</td>{% endfor %}
 <td><span class="wrapped">{{ summary.confused(site) }}</span></td></tr>
 {% endfor %}{% endcall %}</section>

@@ -8,12 +8,13 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
+import pandas as pd
 
 from fedsift.core.tensors import Tensors
 from fedsift.data.site_data import SiteData
 from fedsift.methods.audit import Verdicts
-from fedsift.store.audit_file import write_audit, write_corrected
+from fedsift.store.audit_file import audit_table, write_audit
+from fedsift.store.corrected_file import as_file, corrected_rows
 from fedsift.store.files import remove_drafts, write_atomically
 from fedsift.store.site_page import render_site_page
 from fedsift.store.tensor_file import load_tensors, save_tensors
@@ -29,18 +30,25 @@ class SiteFolder:
     def audit_path(self) -> Path:
         return self.path / "audit.csv"
 
+    @property
+    def review_path(self) -> Path:
+        return self.path / "review.safetensors"
+
     def write_verdicts(
-        self, site: SiteData, classes: list[str], verdicts: Verdicts, left: list[str]
+        self,
+        site: SiteData,
+        classes: list[str],
+        verdicts: Verdicts,
+        left: list[str],
+        added: pd.DataFrame | None = None,
     ) -> None:
-        """``left`` are the paragraphs of `guarantee.what_left`."""
-        write_audit(self.audit_path, site, classes, verdicts)
+        """``left`` is from `guarantee.what_left`. ``added`` are a reviewer's own columns."""
+        write_audit(self.audit_path, audit_table(site, classes, verdicts, added))
         write_atomically(self.path / "audit.html", render_site_page(site, classes, verdicts, left))
         if site.sheet:
-            changed = np.isin(verdicts.action, ["relabel", "fill"])
-            changed |= False if site.fixed is None else site.fixed
-            suggested = np.array(classes, object)[verdicts.suggested]
-            suggested[~changed] = None
-            write_corrected(self.path, site.sheet, suggested)
+            rows = corrected_rows(site, classes, verdicts.suggested, verdicts.action)
+            name, content = as_file(rows, site.sheet.has_header)
+            write_atomically(self.path / name, content)
 
     def load_state(self, version: int | None = None) -> Tensors:
         """Return what the site has stored, by default last. Version 0 is empty."""

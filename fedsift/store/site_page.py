@@ -9,6 +9,7 @@ from fedsift.data.labels import given_names
 from fedsift.data.site_data import SiteData
 from fedsift.methods.audit import Verdicts
 from fedsift.store.html import render
+from fedsift.store.summary import noise_words
 
 MOST_ROWS = 50
 MOST_COLUMNS = 30
@@ -18,9 +19,7 @@ _MOST_LETTERS = 400
 _TEMPLATE = """{% extends "layout" %}{% block content %}
 {% call table() %}
 <tr><td>Rows</td><td>{{ totals["rows"]|grouped }}</td></tr>
-{% if "estimated_noise" in totals %}
-<tr><td>Estimated share of wrong labels</td><td>{{ bar(totals["estimated_noise"]) }}</td></tr>
-{% endif %}
+<tr><td>{{ noise[0] }}</td><td>{{ noise[1] }}</td></tr>
 {% for action in ["relabel", "review", "fill"] %}
 <tr><td>To {{ action }}</td><td>{{ totals[action]|grouped }}</td></tr>
 {% endfor %}{% endcall %}
@@ -33,8 +32,9 @@ _TEMPLATE = """{% extends "layout" %}{% block content %}
 {% endfor %}{% endcall %}</section>{% endif %}
 <section id="suspects"><h2>Suspects</h2>
 <p>The most suspect labels first. audit.csv has every row.
-{%- if has_sheet %} Write keep, accept or a class into its decision column, and give the file to
-the next run as data.decisions.{% endif %}</p>
+{%- if has_sheet %} To decide on them, use fedsift review, or sort that file by its ask column and
+write keep, accept or a class under decision. The next run takes it as data.decisions.
+{%- endif %}</p>
 {% call table("rows", header) %}{% for cells, extras in rows %}
 <tr>{% for name, cell in cells %}<td>
   {%- if name == "suspicion" %}{{ bar(cell) }}
@@ -55,6 +55,7 @@ def render_site_page(
 ) -> str:
     shares = verdicts.joint / verdicts.joint.sum(1, keepdims=True).clip(min=1)
     summary = {"totals": verdicts.totals(), "classes": classes, "shares": shares, "left": left}
+    summary["noise"] = noise_words(verdicts.noise.share(verdicts.learned))
     suspects = _suspects(site, classes, verdicts) | {"has_sheet": bool(site.sheet)}
     return render(_TEMPLATE, f"Label audit: {site.name}", **summary, **suspects)
 

@@ -7,11 +7,12 @@ from fedsift.store.guarantee import in_a_line
 _SITE_COLUMNS = {
     "name": "site",
     "rows": "rows",
-    "estimated_noise": "estimated noise",
+    "estimated_noise": "noise",
     "wrong_before": "wrong before",
     "wrong_after": "wrong after",
     "relabel": "relabel",
     "review": "review",
+    "next_finds": "wrong in next 50",
 }
 
 
@@ -21,6 +22,24 @@ def _show(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.1%}"
     return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def noise_words(noise: dict[str, Any]) -> tuple[str, str]:
+    """Return a name and a value for the ``noise`` of result.json."""
+    if noise["basis"] == "reviewed":
+        interval = f"95% interval {_show(noise['low'])} to {_show(noise['high'])}"
+        return "Reviewed noise", f"{_show(noise['estimate'])} of labels still wrong ({interval})"
+    if noise["estimate"] is None:
+        return "Noise", "unknown until some labels are reviewed"
+    hidden = "mistakes that follow the features stay hidden until a review"
+    return "Visible noise", f"{_show(noise['estimate'])}, a lower bound: {hidden}"
+
+
+def _noise_cell(site: dict[str, Any]) -> str:
+    noise = site.get("noise", {"basis": "visible", "estimate": site.get("estimated_noise")})
+    if noise["basis"] == "reviewed":
+        return f"{_show(noise['estimate'])} ({noise['low']:.0%} to {noise['high']:.0%})"
+    return "–" if noise["estimate"] is None else f"≥ {_show(noise['estimate'])}"
 
 
 def round_line(metrics: dict[str, Any], of: int | None = None) -> str:
@@ -41,7 +60,15 @@ def headline(result: dict[str, Any]) -> list[list[str]]:
     lines = [["Run", f"{result['strategy']}: {size}, {result['seconds']['total']:.0f} s"]]
     if result["accuracy"] is not None:
         scores = f"{_show(result['accuracy'])} (balanced {_show(result['balanced_accuracy'])})"
+        if result.get("test_labels") == "given":
+            scores += " against the given labels, wrong ones included"
         lines.append([f"{result['scored_on'].capitalize()} accuracy", scores])
+    if own := result.get("accuracy_reviewed"):
+        interval = f"95% interval {_show(own['low'])} to {_show(own['high'])}"
+        rows_used = f"by {own['rows']:,} decided test rows"
+        lines.append(["Reviewed accuracy", f"{_show(own['estimate'])} ({interval}), {rows_used}"])
+    if "noise" in result and "privacy" not in result:
+        lines.append([*noise_words(result["noise"])])
     if labels.get("wrong_before") is not None:
         before, after = _show(labels["wrong_before"]), _show(labels["wrong_after"])
         lines.append(["Wrong labels", f"{before} before, {after} after"])
@@ -67,7 +94,9 @@ def noisiest_sites(result: dict[str, Any]) -> list[dict[str, Any]]:
 def site_table(sites: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
     """Return a header and a row for each site."""
     keys = [key for key in _SITE_COLUMNS if any(key in site for site in sites)]
-    rows = [[_show(site.get(key)) for key in keys] for site in sites]
+    finds = [{"next_finds": round(s["next_finds"])} if "next_finds" in s else {} for s in sites]
+    shown = [s | {"estimated_noise": _noise_cell(s)} | f for s, f in zip(sites, finds, strict=True)]
+    rows = [[_show(site.get(key)) for key in keys] for site in shown]
     return [_SITE_COLUMNS[key] for key in keys], rows
 
 

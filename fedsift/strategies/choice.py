@@ -3,6 +3,7 @@
 from typing import Any
 
 from fedsift.auditing.judge_tasks import JUDGE_TASKS
+from fedsift.auditing.teacher import TEACHING_TASKS
 from fedsift.auditing.verdicts import audit, audit_privately
 from fedsift.config.registry import STRATEGIES
 from fedsift.config.schema import Config
@@ -41,5 +42,9 @@ def sites_in_a_round(config: Config, info: DatasetInfo | None) -> int:
 def served(config: Config) -> tuple[list[Task[Any, Any]], type[Any]]:
     """Return the tasks and the type of model for a `Node`."""
     strategy, judged = strategy_for(config), config.audit.judge == "kernel"
-    audits = [audit_privately] if config.privacy.epsilon else [audit, *JUDGE_TASKS * judged]
+    audits = (
+        [audit_privately]
+        if config.privacy.epsilon
+        else [audit, *(*JUDGE_TASKS, *TEACHING_TASKS) * judged]
+    )
     return [*strategy.tasks, *audits], strategy.model_type

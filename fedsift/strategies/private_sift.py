@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from fedsift.auditing.probabilities import Judge
-from fedsift.auditing.site_judge import FITTED, SiteJudge
+from fedsift.auditing.site_judge import SiteJudge
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.training import SharedModel
 from fedsift.config.schema import Config
@@ -148,7 +148,7 @@ class Disputes:
 
 @task
 def private_disputes(context: TaskContext, fit: Fit) -> Disputes:
-    labels, counts = context.site.given.numpy(), np.zeros((_BINS, 2))
+    labels, counts = context.site.unreviewed().given.numpy(), np.zeros((_BINS, 2))
     fitted = (fit.scale.shares + fit.outputs(context.site, len(labels)))[labels != NO_LABEL]
     bins = np.geomspace(1 / fitted.shape[1], 1, _BINS + 1)[1:-1].searchsorted(fitted.max(1))
     np.add.at(counts, (bins, (fitted.argmax(1) != labels[labels != NO_LABEL]).astype(int)), 1)
@@ -160,7 +160,7 @@ def judge_privately(context: AuditContext, fit: Fit) -> None:
     site, shares = context.site, fit.scale.shares
     shared = fit.outputs(site, len(context.training.site.evidence))
     local = SiteJudge.alone(context, shares)
-    local.store(FITTED, shares + local.with_own(shared, fit.trust))
+    local.store_fitted(local.with_own(shared, fit.trust))
 
 
 @dataclass(frozen=True, kw_only=True)

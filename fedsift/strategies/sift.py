@@ -10,6 +10,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,6 +18,7 @@ from fedsift.auditing.judge import JudgeError, JudgeFitter
 from fedsift.auditing.judge_tasks import JUDGE_TASKS, Trial, judge_refit
 from fedsift.auditing.probabilities import Judge
 from fedsift.auditing.site_judge import FITTED, WORKING, SiteJudge
+from fedsift.auditing.teacher import TEACHING_TASKS, class_shares, lesson_rows, taught
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.trainers.losses import CrossEntropy
 from fedsift.client.training import ModelRequest
@@ -35,6 +37,7 @@ from fedsift.strategies.from_flower import OptimizerState
 from fedsift.strategies.stopping import ScoredUpdate
 
 _LEAST_HIDDEN, _MOST_HIDDEN = 64, 256
+_DECIDED = 4  # the weight of a row whose class a person has decided
 _MIX_ROWS = 10  # how strongly π_site is drawn to π
 
 
@@ -43,6 +46,7 @@ class SiftRequest:
     judge: Judge
     refit: Trial | None
     counts: list[int]  # the federation's given labels, by class
+    mix: Tensor  # π
 
 
 @task
@@ -52,9 +56,11 @@ def sift(context: AuditContext, request: SiftRequest) -> None:
     fitted = site.state[FITTED].numpy()
     if refit := request.refit:
         (local := SiteJudge(refit.features, context)).store_leverages(refit.regression)
-        fitted = judge.label_shares + local.shared(refit.weights.shared)
+        fitted = judge.label_shares + local.for_copies(local.shared(refit.weights.shared))
         site.forget(*WORKING)
-    believed = judge.probabilities(site, fitted)[0].float()
+    believed = torch.from_numpy(
+        lesson_rows(context, judge, fitted).corrected(judge.correction)
+    ).float()
     kept = unverifiable(given, request.counts) | ~judge.known_classes()[given]
     if site.fixed is not None:
         kept |= torch.tensor(site.fixed)
@@ -62,7 +68,7 @@ def sift(context: AuditContext, request: SiftRequest) -> None:
     believed[kept] = torch.tensor(site.evidence).float()[kept]
     if isinstance(context.training.trainer, CrossEntropy):
         own = believed[torch.from_numpy(is_informative(site.evidence))].sum(0)
-        mix = judge.class_shares()
+        mix = request.mix
         tilt = ((own + _MIX_ROWS * mix) / (own.sum() + _MIX_ROWS) / mix).log().float()
         site.store({"believed": believed, "tilt": tilt})
     else:
@@ -75,6 +81,8 @@ def train(context: TaskContext, request: ModelRequest) -> ScoredUpdate:
     if "believed" not in (state := context.site.state):
         return scored_update(context, request)
     believed, tilt = state["believed"], state["tilt"].to(context.config.device)
+    if (fixed := context.site.fixed) is not None:
+        believed = believed * torch.tensor(np.where(fixed, _DECIDED, 1))[:, None]
 
     def loss(network: Network, batch: Batch) -> Tensor:
         targets = believed[batch.indices].to(tilt.device)
@@ -92,7 +100,7 @@ class SiftState(OptimizerState):
 class Sift(FedAvgM[SiftState]):
     """Judge all labels first, and train on the probable classes. Needs no clean site."""
 
-    tasks, state_type = (train, sift, judge_refit, *JUDGE_TASKS), SiftState
+    tasks, state_type = (train, sift, judge_refit, *JUDGE_TASKS, *TEACHING_TASKS), SiftState
 
     model_defaults: ClassVar[dict[str, dict[str, Any]]] = FedAvgM.model_defaults | {
         "linear": {"trainer.learning-rate": 2.0, "trainer.batch-size": 256}
@@ -112,7 +120,10 @@ class Sift(FedAvgM[SiftState]):
         fitter = JudgeFitter(federation, self.spec, self.config.seed, all_rows=False)
         try:
             judge = fitter.fit()
-            request = SiftRequest(judge, fitter.refine(judge), label_counts(federation.sites))
+            refit = fitter.refine(judge)
+            judge = taught(federation, judge) if self.config.data.decisions else judge
+            mix = class_shares(federation, judge)
+            request = SiftRequest(judge, refit, label_counts(federation.sites), mix)
             federation.gather(sift, request, [site for site in fitter.sites if site in self.able])
         except JudgeError as reason:
             error = str(reason)

@@ -41,6 +41,7 @@ class Choices:
     embedded: int | None = None  # the width of a frozen text encoder
     all_words: bool = False  # see ``data.words``
     least_rows: int = 3  # of a bucket of words
+    grouped: bool = False  # whether ``data.group`` is set
 
 
 def agree(
@@ -99,6 +100,12 @@ def agree(
     if not used:
         raise InputError(" ".join(["No column is left to learn from.", *remarks]))
     notes += _inferred(used, totals) + remarks
+    identifiers = [name for name in left if left[name] == _IDENTIFIER and not choices.grouped]
+    for name in [name for name in identifiers if 2 * totals[name].repeated > totals[name].filled]:
+        notes.append(
+            f"The identifier {name!r} repeats. If its rows belong together, set data.group={name}, "
+            "or they will vouch for each other's labels and flatter the test accuracy."
+        )
     return encoders.TableEncoder(columns=[fitted[name] for name in used])
 
 

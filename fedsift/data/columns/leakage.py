@@ -12,17 +12,26 @@ _LIKELY_NAMES = {"number", "no", "nr", "num", "key", "#"}
 _WHOLE_NAMES = {"index", "idx", "row", "serial", "unnamed 0", "level 0"}
 
 
+def _words(name: str) -> list[str]:
+    return re.findall(r"[^\W_]+|#", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()) or [""]
+
+
+def is_called_identifier(name: str) -> bool:
+    words = _words(name)
+    sure = bool(_SURE_NAMES & {words[0], words[-1]}) or " ".join(words) in _WHOLE_NAMES
+    return sure or name.startswith(UNNAMED)
+
+
 def is_named_identifier(name: str, total: CellCounts) -> bool:
     """Say whether a column is called like an identifier, and has enough values to be one."""
-    words = re.findall(r"[^\W_]+|#", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()) or [""]
     if 2 * total.fractions > total.filled:
         return False
     many = bool(total.varied)
-    if _SURE_NAMES & {words[0], words[-1]} or " ".join(words) in _WHOLE_NAMES:
-        return many or 2 * total.repeated < total.filled
-    if name.startswith(UNNAMED):
+    if name.startswith(UNNAMED) and " ".join(_words(name)) not in _WHOLE_NAMES:
         return not total.repeated
-    return words[-1] in _LIKELY_NAMES and many and 2 * total.distinct > total.filled
+    if is_called_identifier(name):
+        return many or 2 * total.repeated < total.filled
+    return _words(name)[-1] in _LIKELY_NAMES and many and 2 * total.distinct > total.filled
 
 
 def is_counter(total: CellCounts, stats: ColumnStats, sums: NumberSums) -> bool:

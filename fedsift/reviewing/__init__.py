@@ -1,0 +1,1 @@
+"""Working with a finished run's audit: the review page, and checking new rows."""

@@ -1,0 +1,117 @@
+"""A review of one or more sites: their queue, their noise, and learning from their decisions."""
+
+from collections.abc import Iterable
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from fedsift.core.errors import InputError, nearest, some
+from fedsift.methods.sampling import Estimate
+from fedsift.methods.teaching import fit_together
+from fedsift.reviewing.site_review import SiteReview
+from fedsift.store.corrected_file import as_file, corrected_rows
+from fedsift.store.site_folder import SiteFolder
+
+
+class Session:
+    def __init__(self, folder: Path, site: str | None = None) -> None:
+        """``folder`` is a run's, a deployment's or a site's."""
+        self.sites = [SiteReview(SiteFolder(path)) for path in _site_folders(folder)]
+        names = [each.name for each in self.sites]
+        if site is not None and site not in names:
+            raise InputError(f"--site: {folder} has no site {site!r}. {nearest(site, names)}")
+        if site is None and len(names) > 1 and (folder / "deployment.toml").exists():
+            raise InputError(f"Each deployed site reviews its own rows. Add --site: {some(names)}.")
+        self.sites = [each for each in self.sites if site in (None, each.name)]
+        self.classes = self.sites[0].classes
+        self.refresh()
+        self._fit()  # for the estimate; the files keep their verdicts until `learn`
+
+    def refresh(self) -> None:
+        for site in self.sites:
+            site.refresh()
+
+    def rows(self) -> pd.DataFrame:
+        """Return all rows in the order in which they are asked, with ``at`` and ``place``.
+
+        The sites take turns by their sizes, so that each row is about as likely to be sampled.
+        """
+        tables = []
+        for at, site in enumerate(self.sites):
+            asks, shown = site.numbers["ask"], ["original", "suggested", "action", "decision"]
+            turns = np.where(asks > 0, (asks - 1) / max(asks.max(), 1), np.inf)
+            own = {"at": at, "suspicion": site.numbers["suspicion"], "turn": turns}
+            tables.append(site.table[shown].assign(**own).reset_index(names="place"))
+        return pd.concat(tables, ignore_index=True).sort_values("turn", kind="stable")
+
+    def noise(self, sites: Iterable[SiteReview] = ()) -> dict[str, Any]:
+        """Return it as result.json does, for these sites or all."""
+        sites = list(sites) or self.sites
+        learned = all(site.beliefs.learned for site in sites)
+        return Estimate.total(site.noise() for site in sites).share(learned)
+
+    def learn(self) -> int:
+        """Give new verdicts and a new queue. Return how many decisions taught them."""
+        with ExitStack() as stack:
+            for site in self.sites:
+                stack.enter_context(site.held())
+            taught = self._fit()
+            for site in self.sites:
+                site.write_verdicts()
+        return taught
+
+    def corrected(self, sites: Iterable[SiteReview] = ()) -> tuple[str, bytes]:
+        """Return the name and content of one table for these sites, in the order of the source."""
+        batches, keys = [], []
+        for review in list(sites) or self.sites:
+            site, table = review.site, review.table
+            assert site.sheet
+            suggested = pd.Index(self.classes).get_indexer(table["suggested"])
+            batches += corrected_rows(site, self.classes, suggested, table["action"].to_numpy())
+            order, header = site.sheet.order, site.sheet.has_header
+            keys.append(table.filter(["file", "row"]).iloc[order[~review.decisions.dropped[order]]])
+        places = pd.concat(keys, ignore_index=True)
+        tables = [pa.Table.from_batches([batch]) for batch in batches]
+        whole = pa.concat_tables(tables, promote_options="permissive")
+        whole = whole.take(places.sort_values(list(places)).index.to_numpy())
+        name, content = as_file(iter(whole.to_batches() or batches), header)
+        return name, content if isinstance(content, bytes) else "".join(content).encode()
+
+    def _fit(self) -> int:
+        total = sum(len(site.table) for site in self.sites)
+        lessons = [site.lesson(len(site.table) / total) for site in self.sites]
+        correction = fit_together(lessons)
+        for site, lesson in zip(self.sites, lessons, strict=True):
+            site.believe(lesson, correction)
+        return correction.rows
+
+
+def _site_folders(folder: Path) -> list[Path]:
+    """Of a deployed site's runs, the latest is reviewed."""
+    found = []
+    for home in [folder, *sorted(folder.glob("sites/*"))]:
+        runs = [
+            path.parent for path in home.glob("runs/*/start.json") if "~" not in path.parent.name
+        ]
+        runs = [
+            run for run in runs if (run / "audit.csv").exists() and not (run / "sites").exists()
+        ]
+        if (home / "audit.csv").exists():
+            found.append(home)
+        elif runs:
+            found.append(max(runs, key=lambda run: (run / "start.json").stat().st_mtime_ns))
+    if not found:
+        raise InputError(
+            f"{folder} holds no audit: name a finished run, or a deployed site's folder."
+        )
+    if not all(SiteFolder(path).review_path.exists() for path in found):
+        raise InputError(
+            f"{folder} has no review.safetensors, which an audit of your own tables or images "
+            "leaves. If it was one, by an earlier fedsift, run it again; data.decisions takes along "
+            "what was decided."
+        )
+    return found

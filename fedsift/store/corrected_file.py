@@ -1,0 +1,44 @@
+"""A site's own table, with its labels corrected."""
+
+from collections.abc import Iterable, Iterator
+from itertools import chain
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet
+from numpy.typing import NDArray
+
+from fedsift.core.decisions import Decisions
+from fedsift.core.evidence import NO_LABEL, Labels
+from fedsift.data.layout import UNNAMED
+from fedsift.data.site_data import SiteData
+from fedsift.store.csv_text import header_line, lines
+
+
+def corrected_rows(
+    site: SiteData, classes: list[str], suggested: Labels, actions: NDArray[np.str_]
+) -> Iterator[pa.RecordBatch]:
+    """Yield them in the source's order, with the decisions and each other relabel and fill."""
+    sheet = site.sheet
+    assert sheet
+    decisions = site.decisions or Decisions.none(site.evidence)
+    changed = np.isin(actions, ["relabel", "fill"]) & (decisions.answers == NO_LABEL)
+    labels = np.where(changed, suggested, decisions.answers.clip(min=NO_LABEL))
+    names, kept = np.array([*classes, None], object)[labels], ~decisions.dropped
+    for places, batch in sheet.batches():
+        old, column = batch[sheet.label], batch.schema.get_field_index(sheet.label)
+        new = pc.coalesce(pa.array(names[places], old.type), old)
+        yield batch.set_column(column, sheet.label, new).filter(kept[places])
+
+
+def as_file(batches: Iterator[pa.RecordBatch], header: bool) -> tuple[str, bytes | Iterable[str]]:
+    """Return the file's name and content."""
+    first = next(batches)
+    if any(pa.types.is_nested(kind) or kind == pa.binary() for kind in first.schema.types):
+        sink = pa.BufferOutputStream()  # CSV cannot hold these
+        pa.parquet.write_table(pa.Table.from_batches([first, *batches]), sink)
+        return "corrected.parquet", sink.getvalue().to_pybytes()
+    names = ["" if name.startswith(UNNAMED) else name for name in first.schema.names]
+    body = (lines(batch.columns) for batch in chain([first], batches))
+    return "corrected.csv", chain([header_line(names) * header], body)

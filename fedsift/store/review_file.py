@@ -1,0 +1,85 @@
+"""review.safetensors: a site's rows and the grounds of its verdicts, for `fedsift review`.
+
+It lets a review do without the source files, which a deployed site's reviewer may not have.
+"""
+
+import json
+import warnings
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from fedsift.core.codec import pack, parse, unpack
+from fedsift.core.decisions import Decisions
+from fedsift.core.errors import InputError, StoreError
+from fedsift.core.tensors import Tensors
+from fedsift.data.sheet import Sheet
+from fedsift.data.site_data import SiteData
+from fedsift.methods.audit import Grounds
+from fedsift.store.tensor_file import load_tensors, save_tensors
+
+FORMAT = "1"
+
+
+@dataclass(frozen=True)
+class Review:
+    site: SiteData
+    classes: list[str]
+    columns: list[str]  # those that are features
+    grounds: Grounds
+    seed: int
+    left: list[str]  # see `guarantee.what_left`
+
+
+def save_review(path: Path, review: Review) -> None:
+    """The features, which take most of the room, are stored once, rounded and compressed."""
+    site, grounds, tensors = review.site, review.grounds, Tensors()
+    assert site.sheet
+    rows = grounds.rows
+    inputs = pa.compress(((rows.inputs / rows.length).astype(np.float16)).tobytes(), "zstd")
+    content = {
+        "site": {name: getattr(site, name) for name in ("name", "evidence", "rows", "site_in_id")},
+        "names": {"files": _joined(site.files), "ids": _joined(site.ids)},
+        "decisions": site.decisions,
+        "sheet": vars(site.sheet) | {"paths": _joined(site.sheet.paths)},
+        "inputs": np.frombuffer(inputs, np.uint8),
+        "grounds": replace(grounds, rows=replace(rows, inputs=np.zeros(0), believed=np.zeros(0))),
+        "rest": {name: getattr(review, name) for name in ("classes", "columns", "seed", "left")},
+    }
+    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that Ray's are read-only
+        text = json.dumps(pack(content, tensors))
+    tensors = {name: tensor.clone() for name, tensor in tensors.items()}  # none may share memory
+    tensors["content"] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
+    save_tensors(path, FORMAT, tensors)
+
+
+def load_review(path: Path) -> Review:
+    try:
+        tensors, _ = load_tensors(path, FORMAT)
+        content = unpack(json.loads(tensors["content"].numpy().tobytes()), tensors)
+        grounds, sheet = parse(Grounds, content["grounds"]), content["sheet"]
+        shape = len(grounds.seen), len(grounds.rows.centre)
+        raw = pa.decompress(content["inputs"], 2 * shape[0] * shape[1], "zstd")
+    except (StoreError, KeyError, ValueError, OSError) as error:
+        raise InputError(f"{path} cannot be read: {error}") from None
+    inputs = np.frombuffer(raw, np.float16).reshape(shape) * np.float32(grounds.rows.length)
+    rows = replace(grounds.rows, inputs=inputs, believed=grounds.beliefs.posterior)
+    names = {key: np.array(json.loads(own), object) for key, own in content["names"].items() if own}
+    site = SiteData(
+        **content["site"] | names,
+        features=inputs,
+        decisions=content["decisions"] and parse(Decisions, content["decisions"]),
+        sheet=Sheet(
+            **sheet | {"paths": sheet["paths"] and list(map(Path, json.loads(sheet["paths"])))}
+        ),
+    )
+    return Review(site, grounds=replace(grounds, rows=rows), **content["rest"])
+
+
+def _joined(names: Any) -> str | None:
+    """As one text, since `pack` would visit a list's items one by one."""
+    return None if names is None else json.dumps(list(map(str, names)))
