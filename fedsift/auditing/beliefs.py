@@ -23,6 +23,7 @@ from fedsift.methods.teaching import fit_together
 _LEAST_SHARE = 1e-9  # keeps the logarithm of a propagated probability finite
 _MATCHED_ROWS = 2000
 _UNPROVEN_WEIGHT = 0.1  # of a model that no site vouches for: it ranks labels, and flags none
+_MOST_UNJUDGED = 0.2  # of the labels, left to such a model, for the noise to be estimated
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,8 @@ def of_model(
     totals = class_counts(context.site.evidence) if counts is None else counts
     noise = fit_noise_model(scores, site.given, torch.tensor(totals) if model.has_priors else None)
     posterior = believe(noise, scores, torch.tensor(site.evidence)).numpy()
-    if proven is False:
+    if proven is False or noise.is_guessing:
+        proven = False
         single = (site.given != NO_LABEL).numpy()
         posterior[single] += (1 - _UNPROVEN_WEIGHT) * (site.evidence - posterior)[single]
     proven = is_proven([noise.agreement]) if proven is None else proven
@@ -64,7 +66,8 @@ def of_judge(context: AuditContext, judge: Judge, by_model: Opinion) -> Opinion:
     blind = np.where(judged, not judge.learned and ~single, model.kept) | (~single & unlike)
     pairs = (believed, model.posterior), (assured, model.assured)
     posterior, assured = (np.where(judged[:, None], *pair) for pair in pairs)
-    beliefs = Beliefs(posterior, assured, blind, judge.learned)
+    by_guess = not model.learned and (single & ~judged).sum() > _MOST_UNJUDGED * single.sum()
+    beliefs = Beliefs(posterior, assured, blind, judge.learned and not by_guess)
 
     decisions = context.site.decisions or Decisions.none(site.evidence)
     rows, correction = judged_rows(context.site, judge, fitted, posterior), judge.correction

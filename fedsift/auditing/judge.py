@@ -39,7 +39,7 @@ class JudgeError(Exception):
 
 
 class JudgeFitter:
-    """The server's side. It fits the judge in ten exchanges, and refines it in one."""
+    """The server's side. It fits the judge in ten exchanges."""
 
     def __init__(self, federation: Federation, spec: ModelSpec, seed: int, all_rows: bool) -> None:
         self._federation, self.sites = federation, list(federation.sites)
@@ -49,42 +49,29 @@ class JudgeFitter:
     def fit(self) -> Judge:
         if all(site.featureless for site in self._federation.sites.values()):
             raise JudgeError("the rows have no features")
-        inputs = self._sum(tasks.judge_inputs, tasks.Asked(self._features))
+        inputs = self.sum(tasks.judge_inputs, tasks.Asked(self._features))
         if (rows := inputs.total.rows) < LEAST_LABELS:
             raise JudgeError(f"fewer than {LEAST_LABELS} rows have a single label")
         spec = self._features = _described(self._features, inputs)
-        total = self._sum(tasks.judge_gram, tasks.Asked(spec)).total
+        total = self.sum(tasks.judge_gram, tasks.Asked(spec)).total
         squares = rows * float(1 - spec.label_shares @ spec.label_shares)
-        self._sums = Sums(unpacked(total.gram).numpy(), total.moments.numpy(), squares)
+        self.sums = Sums(unpacked(total.gram).numpy(), total.moments.numpy(), squares)
         # A group's rows predict each other, which would pass for a good fit.
         distinct = max(float(inputs.total.groups), rows / _ALIKE_ROWS)
-        regression = Regression.best(self._sums, distinct, spec.narrow.kernels())
+        regression = Regression.best(self.sums, distinct, spec.narrow.kernels())
         trial = tasks.Trial(spec, regression, _weights(regression, total))
-        inner = self._sum(tasks.judge_errors, trial).total.products
+        inner = self.sum(tasks.judge_errors, trial).total.products
         blended = tasks.Blend(spec, blend(inner.numpy()))
 
-        weighted = self._sum(tasks.judge_weights, blended).total
+        weighted = self.sum(tasks.judge_weights, blended).total
         mean, square = (weighted.powers / rows).tolist()
-        if square > (1 + _UNEQUAL**2) * mean**2:  # some sites are far more reliable than others
+        self.inequality = math.sqrt(max(square / mean**2 - 1, 0))  # of the sites' reliabilities
+        if self.inequality > _UNEQUAL:
             blended = replace(blended, weights=_weights(regression, weighted))
         explained = float(blended.shares @ inner[-1, :-1].numpy() / inner[-1, -1].clamp(min=1e-9))
         free = int(np.count_nonzero(spec.label_shares)) - 1
         judge = self._calibrated(blended, rows)
         return replace(judge, features=spec, learned=explained * distinct * free > _BY_CHANCE)
-
-    def refine(self, judge: Judge) -> tasks.Trial | None:
-        """Fit the shared regression again, to the probable classes, which scatter less than labels.
-
-        They owe a little to each other's labels, so the result is for training, not for an audit.
-        A regression that is short of features would only repeat its errors, and is left as it is.
-        """
-        spec = self._features
-        if spec.largest or any(spec.wide_size) or 2 * spec.narrow_size[1] < spec.most_waves:
-            return None
-        total = self._sum(tasks.judge_refit, tasks.Refit(spec, judge)).total
-        sums = replace(self._sums, moments=total.moments.numpy(), squares=float(total.squares))
-        regression = Regression.best(sums, sums.gram[0, 0], spec.narrow.kernels())
-        return tasks.Trial(spec, regression, Weights(regression.weights(sums.moments)))
 
     def _calibrated(self, blended: tasks.Blend, rows: int) -> Judge:
         """Fit the noise model by expectation, at the sites, and maximisation, here."""
@@ -94,14 +81,14 @@ class JudgeFitter:
         def e_step(grid: list[NoiseParameters]) -> EStepStats:
             first = firsts.pop() if firsts else None
             step = tasks.NoiseStep(Judge(shares, grid), share, spec.all_rows, first)
-            total = self._sum(tasks.judge_noise, step).total
+            total = self.sum(tasks.judge_noise, step).total
             return EStepStats(**{name: tensor.numpy() for name, tensor in vars(total).items()})
 
-        noise, blurred = calibration.fit(shares, e_step)
+        noise, cautious = calibration.fit(shares, e_step)
         missed = sorted(self._federation.sites.keys() - self.sites)
-        return Judge(shares, noise, missed=missed, blurred=blurred)
+        return Judge(shares, noise, missed=missed, cautious=cautious)
 
-    def _sum(self, step: Task[Q, R], request: Q) -> Summed[R]:
+    def sum(self, step: Task[Q, R], request: Q) -> Summed[R]:
         """A site that misses one step is left out of all that follow."""
         if not (summed := self._federation.sum(step, request, self.sites)):
             raise JudgeError(self._federation.last_failure().rstrip("."))

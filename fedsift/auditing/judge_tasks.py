@@ -164,29 +164,4 @@ def judge_noise(context: AuditContext, step: NoiseStep) -> NoiseSums:
     )
 
 
-@dataclass(frozen=True)
-class Refit(Asked):
-    judge: Judge
-
-
-@dataclass(frozen=True)
-class ProbableSums:
-    """Σ φyᵀ and Σ ‖y‖², with jitter, where y is now a row's probable classes."""
-
-    moments: Annotated[Tensor, Shape("features.narrow.width", "classes")]
-    squares: Annotated[Tensor, Shape(1), NON_NEGATIVE]
-
-
-@task
-def judge_refit(context: AuditContext, request: Refit) -> ProbableSums:
-    """Move each row's target from its label to its probable classes."""
-    local = SiteJudge(request.features, context)
-    targets, rows = local.given_targets(), local.rows
-    probable = request.judge.probabilities(local.site, local.stored(FITTED)).believed
-    targets[rows] = probable[rows] - request.features.label_shares
-    targets = local.jittered(targets, "probable")
-    squares = np.square(targets[local.rows]).sum(dtype=np.float64)
-    return ProbableSums(torch.from_numpy(local.moments(targets)), torch.tensor([squares]))
-
-
 JUDGE_TASKS = (judge_inputs, judge_gram, judge_errors, judge_weights, judge_noise)

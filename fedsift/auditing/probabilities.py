@@ -21,6 +21,7 @@ from fedsift.methods.sampling import Mask
 from fedsift.methods.teaching import Correction
 
 _SITE_ROWS = 5000  # on which a site's own noise is fitted
+_MOST = 0.95
 _FOREIGN = 6  # a row's mean squared standard score, among the labelled rows
 _LEAST_VARIANCE = 0.05  # of an input's usual one
 
@@ -41,7 +42,7 @@ class Judge:
     noise: list[NoiseParameters] = field(default_factory=list)
     rate: tuple[float, float] | None = None  # in their place: a prior, for each site to fit its own
     missed: list[str] = field(default_factory=list)  # the sites that have no fitted values
-    blurred: NoiseParameters | None = None  # the most blurred noise model that fits
+    cautious: NoiseParameters | None = None  # the noise model that the likelihood alone favours
     features: FeatureSpec | None = None
     learned: bool = True  # whether it predicts the labels better than chance would
     correction: Correction = field(default_factory=Correction)  # what decisions have taught it
@@ -49,6 +50,10 @@ class Judge:
     def known_classes(self) -> Tensor:
         """Mark the classes that some site has sent sums for."""
         return torch.from_numpy(self.label_shares > 0)
+
+    def knows_most(self, counts: list[int] | None) -> bool:
+        """Say whether nearly all labels are of such classes. The model judges the others."""
+        return not counts or np.dot(counts, self.label_shares > 0) >= _MOST * sum(counts)
 
     def class_shares(self) -> Tensor:
         """Return the probable shares of the true classes, over all sites."""
@@ -72,17 +77,17 @@ class Judge:
             assert self.rate
             return calibration.with_prior(grid, calibration.e_step(grid, *known), *self.rate)
 
-        models, blurred = self.noise, self.blurred
+        models, cautious = self.noise, self.cautious
         if not models:
-            models, blurred = calibration.fit(self.label_shares, e_step)
-        blurred, sharpnesses = blurred or models[0], [model.sharpness for model in models]
-        distinct = {model.sharpness: model for model in (blurred, *models)}
+            models, cautious = calibration.fit(self.label_shares, e_step)
+        cautious, sharpnesses = cautious or models[0], [model.sharpness for model in models]
+        distinct = {model.sharpness: model for model in (cautious, *models)}
         fits = {sharpness: fit_site(model, *known) for sharpness, model in distinct.items()}
         for sharpness, noise in fits.items():
             if share := sharpnesses.count(sharpness) / len(models):
                 both[0] += share * noise.posterior(allowed, single)
                 both[1] += share * noise.posterior(scores, np.full_like(single, NO_LABEL))
-        assured = fits[blurred.sharpness].assured(allowed, single) * self.learned
+        assured = fits[cautious.sharpness].assured(allowed, single) * self.learned
         return Probabilities(both[0], both[1], assured)
 
     def foreign(self, inputs: Array) -> Mask:

@@ -142,9 +142,9 @@ class SiteJudge:
             gram += features.T @ features
         return gram
 
-    def jittered(self, targets: Array, purpose: str) -> Array:
+    def jittered(self, targets: Array, purpose: str, times: float = 1) -> Array:
         noise = self.rng(purpose).standard_normal(targets.shape, np.float32)
-        return np.asarray(targets + self.spec.jitter * noise)
+        return np.asarray(targets + times * self.spec.jitter * noise)
 
     def moments(self, targets: Array) -> Array:
         """Return the shared regression's Σ φyᵀ, and keep the targets to leave them out later."""

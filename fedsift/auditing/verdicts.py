@@ -144,12 +144,20 @@ def audit_sites(
             notes.append(f"The model judged the labels, as the kernel judge cannot: {reason}.")
     notes += _judge_notes(request.judge, config)
     totals = federation.gather(audit, request) or federation.fail("audit")
-    proven = request.judge or is_proven(site.agreement or 0 for site in totals.values())
+    judged = request.judge and request.judge.knows_most(request.counts)
+    proven = judged or is_proven(site.agreement or 0 for site in totals.values())
     if not proven and outcome.model is not None:
         # This is rare, so asking again here is cheaper than asking twice in every run.
         request = replace(request, proven=False)
         totals = federation.gather(audit, request) or federation.fail("audit")
         notes.append(_UNPROVEN)
+        return totals, notes
+    unlearned = [name for name, site in totals.items() if any(site.counts) and not site.learned]
+    if unlearned and (not request.judge or request.judge.learned):
+        notes.append(
+            f"No noise is estimated at {some(unlearned)}, where the model agrees too little with "
+            "the labels to have learned. More rounds or another model may help."
+        )
     return totals, notes
 
 

@@ -95,7 +95,7 @@ def improved(grid: list[NoiseParameters], summed: EStepStats) -> list[NoiseParam
 def fit(
     shares: Array, summed: Callable[[list[NoiseParameters]], EStepStats]
 ) -> tuple[list[NoiseParameters], NoiseParameters]:
-    """Return the models that are believed after six steps, and the most blurred one that fits.
+    """Return the models that are believed after six steps, and the middling one before `raised`.
 
     ``summed`` gives the `e_step` of all rows.
     """
@@ -104,7 +104,7 @@ def fit(
     for _ in range(5):
         grid = improved(tried := grid, stats := summed(grid))
     places = plausible(tried, stats)
-    return [grid[place] for place in raised(places, tried, stats)], grid[places[0]]
+    return [grid[place] for place in raised(places, tried, stats)], grid[places[1]]
 
 
 def plausible(grid: list[NoiseParameters], summed: EStepStats) -> Labels:

@@ -24,6 +24,7 @@ LEAST_NOISE = 0.002
 USUAL_MARGIN = 6.0  # in log odds, for the median row: where the search for a temperature starts
 MARGIN_SPREAD = 0.5  # and the standard deviation of its logarithm
 PROVEN_AGREEMENT = 0.45
+MOST_FALL = 0.25
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,12 @@ class NoiseModel:
     biases: Tensor  # C
     confusion: Tensor  # C × C; true class, then label
     agreement: float = 0.0  # on the sure rows, beyond chance: a low estimate of Cohen's κ
+    falling: float = 0.0  # how much less often all rows' labels agree than the sure rows'
+
+    @property
+    def is_guessing(self) -> bool:
+        """Wrong labels are about as common where a classifier is sure. Its own errors are not."""
+        return self.falling > MOST_FALL
 
     def posterior(self, scores: Tensor, labels: Tensor) -> Tensor:
         """Return n × C class probabilities, given the scores and each label that is not -1."""
@@ -67,7 +74,10 @@ def fit_noise_model(scores: Tensor, labels: Tensor, priors: Tensor | None = None
         agreement = (prior * labelled_as_predicted).sum(1)
         log_odds[place] += agreement.where(predicted == labels, 1 - agreement).log().sum()
     temperature = usual * math.exp(MARGIN_SPREAD * float(log_odds.softmax(0) @ deviations))
-    return NoiseModel(temperature, biases, confusion, kappa)
+    agree = (predicted == labels).double()
+    return NoiseModel(
+        temperature, biases, confusion, kappa, float(agree[sure].mean() - agree.mean())
+    )
 
 
 def as_probabilities(scores: Tensor) -> Tensor:

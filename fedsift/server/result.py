@@ -84,7 +84,9 @@ def _estimates(sites: list[AuditTotals], data: DataSettings, has_truth: bool) ->
     """Return the noise over all sites, what the test labels are worth, and any better score."""
     noise = Estimate.total(Estimate(*site.wrong) for site in sites)
     true = has_truth or data.name or data.true_label
-    figures: dict[str, Any] = {"noise": noise.share(all(site.learned for site in sites))}
+    figures: dict[str, Any] = {
+        "noise": noise.share(all(site.learned or not any(site.counts) for site in sites))
+    }
     figures["test_labels"] = "true" if true else "given"
     right = Estimate.total(Estimate(*site.right) for site in sites if site.right)
     held_are_scored = not (data.test or data.limit or data.validation_fraction)

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from fedsift.auditing.judge import JudgeError, JudgeFitter
-from fedsift.auditing.judge_tasks import JUDGE_TASKS, Trial, judge_refit
+from fedsift.auditing.judge_tasks import JUDGE_TASKS
 from fedsift.auditing.probabilities import Judge
-from fedsift.auditing.site_judge import FITTED, WORKING, SiteJudge
+from fedsift.auditing.refit import Refit, forget_refits, judge_refit, refine, refitted
 from fedsift.auditing.teacher import TEACHING_TASKS, class_shares, lesson_rows, taught
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.trainers.losses import CrossEntropy
@@ -43,8 +43,7 @@ _MIX_ROWS = 10  # how strongly π_site is drawn to π
 
 @dataclass(frozen=True)
 class SiftRequest:
-    judge: Judge
-    refit: Trial | None
+    refit: Refit  # with the judge
     counts: list[int]  # the federation's given labels, by class
     mix: Tensor  # π
 
@@ -52,12 +51,9 @@ class SiftRequest:
 @task
 def sift(context: AuditContext, request: SiftRequest) -> None:
     """Store q for cross-entropy. Any other loss gets new single labels."""
-    site, judge, given = context.training.site, request.judge, context.training.site.given
-    fitted = site.state[FITTED].numpy()
-    if refit := request.refit:
-        (local := SiteJudge(refit.features, context)).store_leverages(refit.regression)
-        fitted = judge.label_shares + local.for_copies(local.shared(refit.weights.shared))
-        site.forget(*WORKING)
+    site, judge, given = context.training.site, request.refit.judge, context.training.site.given
+    fitted = refitted(context, request.refit)
+    forget_refits(context)
     believed = torch.from_numpy(
         lesson_rows(context, judge, fitted).corrected(judge.correction)
     ).float()
@@ -120,10 +116,10 @@ class Sift(FedAvgM[SiftState]):
         fitter = JudgeFitter(federation, self.spec, self.config.seed, all_rows=False)
         try:
             judge = fitter.fit()
-            refit = fitter.refine(judge)
+            refit = refine(fitter, judge)
             judge = taught(federation, judge) if self.config.data.decisions else judge
             mix = class_shares(federation, judge)
-            request = SiftRequest(judge, refit, label_counts(federation.sites), mix)
+            request = SiftRequest(replace(refit, judge=judge), label_counts(federation.sites), mix)
             federation.gather(sift, request, [site for site in fitter.sites if site in self.able])
         except JudgeError as reason:
             error = str(reason)
