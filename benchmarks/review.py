@@ -20,7 +20,7 @@ from harness import print_row, spread
 
 import fedsift
 from fedsift.core.decisions import UNSURE
-from fedsift.reviewing.session import Session
+from fedsift.reviewing.review import Review
 
 BATCH = 50  # decisions between two presses of the button that learns
 STOPS = {"faces": (100, 250, 1000)}
@@ -41,10 +41,8 @@ def first_images(name: str, label: str, truth: str, data: Path, seed: int) -> di
         for files in ("train-*", "test*")
     )
     rows = rows[:10_000].assign(label=rows[label], truth=rows[truth])
-    rows, test = (
-        rows[["image", "label", "truth"]],
-        test.assign(truth=test[truth])[["image", "truth"]],
-    )
+    test = test[:3000].assign(truth=test[truth])
+    rows, test = rows[["image", "label", "truth"]], test[["image", "truth"]]
     rows, test = (t.assign(image=[cell["bytes"] for cell in t["image"]]) for t in (rows, test))
     columns = {
         "data.path": rows,
@@ -77,44 +75,44 @@ class Reviewer:
     """Where the truth is unknown, or is no class, the answer is unsure."""
 
     def __init__(self, folder: Path) -> None:
-        self.session = Session(folder)
-        classes = pd.Index(self.session.classes)
-        truths = (site.cells["truth"].to_pandas().astype(str) for site in self.session.sites)
+        self.review = Review(folder)
+        classes = pd.Index(self.review.classes)
+        truths = (site.cells["truth"].to_pandas().astype(str) for site in self.review.sites)
         self.truths = [classes.get_indexer(truth) for truth in truths]
 
     def answer(self, rows: pd.DataFrame) -> None:
         for at, places in rows.groupby("at")["place"]:
             truth = self.truths[at][places]
             answers = np.where(truth < 0, UNSURE, truth)
-            self.session.sites[at].decide(dict(zip(places, answers, strict=True)))
+            self.review.sites[at].decide(dict(zip(places, answers, strict=True)))
 
     def waiting(self) -> pd.DataFrame:
-        return self.session.rows().query("decision == ''")
+        return self.review.rows().query("decision == ''")
 
     def still_wrong(self) -> float:
-        pairs = zip(self.session.sites, self.truths, strict=True)
+        pairs = zip(self.review.sites, self.truths, strict=True)
         wrong = [(site.site.evidence.argmax(1) != truth)[truth >= 0] for site, truth in pairs]
         return float(np.concatenate(wrong).mean())
 
     def cleanlab_order(self) -> pd.DataFrame:
-        """cleanlab ranks all sites' rows pooled, by the best of four five-fold logistic regressions."""
+        """cleanlab ranks the pooled rows, by the best of four five-fold logistic regressions."""
         from cleanlab.rank import get_label_quality_scores
         from sklearn.linear_model import LogisticRegression
         from sklearn.metrics import log_loss
         from sklearn.model_selection import KFold, cross_val_predict
 
-        judged = [site.stored.grounds.rows for site in self.session.sites]
+        judged = [site.stored.grounds.rows for site in self.review.sites]
         rows = np.vstack([(each.inputs - each.centre) / each.length for each in judged])
         labels, folds = (
             np.concatenate([each.labels for each in judged]),
             KFold(5, shuffle=True, random_state=0),
         )
-        learners = (LogisticRegression(C=penalty) for penalty in (0.3, 1, 3, 10))
+        learners = (LogisticRegression(C=penalty, max_iter=500) for penalty in (0.3, 1, 3, 10))
         tried = [
             cross_val_predict(m, rows, labels, cv=folds, method="predict_proba") for m in learners
         ]
         chances = min(tried, key=lambda each: log_loss(labels, each))
-        listed = self.session.rows().sort_index()
+        listed = self.review.rows().sort_index()
         return listed.iloc[get_label_quality_scores(labels, chances).argsort(kind="stable")]
 
 
@@ -122,7 +120,7 @@ def audited(settings: dict, seed: int, out: Path, decisions: Path | None = None)
     more = {"data.decisions": decisions} if decisions else {}
     result = fedsift.audit(**settings | more, seed=seed, engine="local", out=out)
     reviewer, rows = Reviewer(out), fedsift.load(out).audits()
-    listed = reviewer.session.rows().sort_index()
+    listed = reviewer.review.rows().sort_index()
     truth = np.array([*result["classes"], ""])[np.concatenate(reviewer.truths)]
     listed = listed.assign(truth=truth).query("truth != '' and decision == ''")
     wrong, flagged = listed["original"] != listed["truth"], listed["action"] != "keep"
@@ -154,7 +152,7 @@ def curves(name: str, data: Path, seed: int) -> list[dict]:
             folder = shutil.copytree(Path(scratch, "first"), Path(scratch, order))
             reviewer, done = Reviewer(folder), 0
             lines.append({"order": order, "decisions": 0, **first})
-            fixed = reviewer.session.rows().sample(frac=1, random_state=seed)
+            fixed = reviewer.review.rows().sample(frac=1, random_state=seed)
             fixed = reviewer.cleanlab_order() if order == "cleanlab" else fixed
             for stop in STOPS.get(name, (100, 250)):
                 for done in range(done, stop, BATCH):  # noqa: B020
@@ -162,7 +160,7 @@ def curves(name: str, data: Path, seed: int) -> list[dict]:
                         (reviewer.waiting() if order == "ask" else fixed[done:])[:BATCH]
                     )
                     if order == "ask":
-                        reviewer.session.learn()
+                        reviewer.review.learn()
                 done = stop
                 figures = audited(settings, seed, Path(scratch, f"{order}-{stop}"), folder)
                 lines.append({"order": order, "decisions": stop, **figures})
@@ -177,20 +175,20 @@ def intervals(name: str, data: Path, seed: int, trials: int) -> list[dict]:
     make, lines = SETS.get(name, partial(table, name, 0.1)), []
     with tempfile.TemporaryDirectory() as scratch:
         fedsift.audit(**make(data, seed) | {"rounds": 1}, seed=seed, engine="local", out=scratch)
-        session = (reviewer := Reviewer(Path(scratch))).session
+        review = (reviewer := Reviewer(Path(scratch))).review
         files = {
-            site.folder.audit_path: site.folder.audit_path.read_bytes() for site in session.sites
+            site.folder.audit_path: site.folder.audit_path.read_bytes() for site in review.sites
         }
         for trial in range(trials):
-            for site, (path, content) in zip(session.sites, files.items(), strict=True):
+            for site, (path, content) in zip(review.sites, files.items(), strict=True):
                 path.write_bytes(content)
                 site.stored = replace(site.stored, seed=1000 * seed + trial)
-            session.learn()
+            review.learn()
             for _ in range(250 // (batch := (BATCH, 250)[trial % 2])):
                 reviewer.answer(reviewer.waiting()[:batch])
-                session.learn()
+                review.learn()
             lines.append(
-                {"set": name, "batch": batch, "truth": reviewer.still_wrong(), **session.noise()}
+                {"set": name, "batch": batch, "truth": reviewer.still_wrong(), **review.noise()}
             )
     return lines
 

@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING
 
 from fedsift.core.errors import InputError, RunError
 
-__all__ = ["InputError", "Run", "RunError", "audit", "load", "run", "sweep"]
+__all__ = ["InputError", "Run", "RunError", "audit", "load", "review", "run", "sweep"]
 
 if TYPE_CHECKING:
-    from fedsift.api import Run, audit, load, run, sweep
+    from fedsift.api import Run, audit, load, review, run, sweep
 else:  # loaded on first use, so that the models can be imported where only PyTorch is installed
 
     def __getattr__(name: str) -> object:

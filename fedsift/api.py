@@ -1,4 +1,4 @@
-"""``fedsift.run``, ``fedsift.audit``, ``fedsift.sweep`` and ``fedsift.load``."""
+"""The functions that ``import fedsift`` offers, and `Run`."""
 
 import os
 import time
@@ -129,6 +129,23 @@ def sweep(
 
     planned = read_plan(plan, *overrides, settings, out=out)
     return (list_cells if dry_run else run_sweep)(planned, address, progress)
+
+
+def review(folder: Folder, site: str | None = None, *, port: int = 0) -> None:
+    """Print the address of a run's review page, and serve it on this machine until interrupted.
+
+    Args:
+        folder: A finished run, or a deployed site's folder.
+        site: Only this site's rows.
+        port: By default, any free one.
+
+    Raises:
+        InputError: The folder holds no audit of tables or images, or the port is taken.
+    """
+    from fedsift.reviewing.review import Review
+    from fedsift.reviewing.server import serve
+
+    serve(Review(Path(folder).expanduser(), site), port)
 
 
 def load(folder: Folder) -> "Run":

@@ -64,6 +64,20 @@ def audit_command(
     audit(*words, label=label, site=site, out=out, resume=resume, progress=True)
 
 
+@app.command("review")
+def review_command(
+    folder: Annotated[
+        str, typer.Argument(metavar="DIR", help="A finished run, or a deployed site's folder.")
+    ],
+    site: Annotated[str | None, typer.Option(metavar="NAME", help="Only this site's rows.")] = None,
+    port: Annotated[int, typer.Option(metavar="NUMBER", help="By default, any free one.")] = 0,
+) -> None:
+    """Decide on suspect labels in a browser, and let the audit learn from that."""
+    from fedsift.api import review
+
+    review(folder, site, port=port)
+
+
 @app.command("predict")
 def predict_command(
     folder: Annotated[str, typer.Argument(metavar="DIR", help="A finished run.")],

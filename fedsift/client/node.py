@@ -32,7 +32,7 @@ from fedsift.runtime.privacy import clipping
 from fedsift.runtime.records import ROLL_CALL, Call, Reply
 from fedsift.runtime.row_privacy import with_noise
 from fedsift.store.guarantee import what_left
-from fedsift.store.review_file import Review, save_review
+from fedsift.store.review_file import StoredReview, save_review
 from fedsift.store.site_folder import SiteFolder
 
 log = logging.getLogger(__name__)
@@ -123,8 +123,8 @@ class Node:
             data, classes, verdicts, left := what_left(self.config, self.keys_checked)
         )
         if grounds:
-            columns = [column.name for column in getattr(self.spec.encoder, "columns", ())]
-            review = Review(data, classes, columns, grounds, self.config.seed, left)
+            columns = {each.name: each.kind for each in getattr(self.spec.encoder, "columns", ())}
+            review = StoredReview(data, classes, columns, grounds, self.config.seed, left)
             save_review(folder.review_path, review)
 
     def _context(

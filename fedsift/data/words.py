@@ -9,6 +9,7 @@ BUCKETS = 2048
 FINE_BUCKETS = 2**16  # of `hashed_pieces`, of which only the common ones are kept
 
 _UNSPACED = "[\u0e00-\u0e7f\u3040-\u9fff]"  # scripts in which each character counts as a word
+WORD = rf"{_UNSPACED}|\w+"
 
 
 def count_words(text: pd.Series) -> int:
@@ -19,7 +20,7 @@ def count_words(text: pd.Series) -> int:
 
 def hashed_words(cells: pd.Series, buckets: int) -> sparse.csr_array:
     """Mark the buckets that each cell's words fall into. Fewer buckets fold the same ones."""
-    return _hashed(cells, buckets, token_pattern=rf"{_UNSPACED}|\w+")
+    return _hashed(cells, buckets, token_pattern=WORD)
 
 
 def hashed_pieces(cells: pd.Series) -> sparse.csr_array:

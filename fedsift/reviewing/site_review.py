@@ -13,13 +13,14 @@ from filelock import FileLock, Timeout
 from fedsift.core.decisions import Decisions
 from fedsift.core.errors import InputError, StoreError
 from fedsift.core.evidence import NO_LABEL
-from fedsift.data.cells import Values
+from fedsift.data.cells import Values, folded
 from fedsift.data.decisions import DecisionReader, numbers_in, read_listed
 from fedsift.data.images import Picture
 from fedsift.data.site_data import SiteData
 from fedsift.methods.audit import decide
 from fedsift.methods.sampling import Estimate, sample_weights
 from fedsift.methods.teaching import Correction, JudgedRows
+from fedsift.reviewing.reasons import Signs
 from fedsift.store.audit_file import COLUMNS, audit_table, decision_words, row_keys, write_audit
 from fedsift.store.review_file import load_review
 from fedsift.store.site_folder import SiteFolder
@@ -29,11 +30,11 @@ _LOCK_SECONDS = 30
 
 
 class Conflict(Exception):
-    """Somebody else has decided on the row meanwhile."""
+    """A row's decision is no longer the one that the reviewer saw."""
 
 
 class SiteReview:
-    """``table`` has audit.csv's cells, and ``numbers`` its numeric columns, by place at the site."""
+    """``table`` has audit.csv's cells by place at the site, and ``numbers`` the numeric ones."""
 
     def __init__(self, folder: SiteFolder) -> None:
         self.folder, self.stored = folder, load_review(folder.review_path)
@@ -78,7 +79,7 @@ class SiteReview:
         answered, numbers = self._answers != NO_LABEL, self.numbers
         earlier = numbers["weight"] * answered
         weights = sample_weights(earlier, numbers["ask"], numbers["chance"], answered)
-        return Decisions(self._answers, self._before, weights)
+        return Decisions(self._answers, self._before, weights.astype(np.float64))
 
     @property
     def site(self) -> SiteData:
@@ -92,7 +93,7 @@ class SiteReview:
         """Store answers by place, which are on disk on return. ``was`` is what the person saw."""
         with self.held():
             if any(self._answers[place] != answer for place, answer in (was or {}).items()):
-                raise Conflict
+                raise Conflict("Somebody else has just changed the decision on this row.")
             table, places, new = self.table.copy(), list(answers), np.array([*answers.values()])
             table.loc[places, "decision"] = decision_words(new, self.classes)
             # Those of an earlier run stand in the file as given, and may now be taken back.
@@ -100,6 +101,20 @@ class SiteReview:
             order = np.argsort(-self.numbers["suspicion"], kind="stable")
             write_audit(self.folder.audit_path, table.iloc[order])
             self.table, self._answers[places], self._version = table, new, self._version_on_disk()
+
+    def opinions(self) -> pd.DataFrame:
+        """Return each row's verdict. Where that only repeats a decision, the belief without it."""
+        table, posterior = self.table, self.beliefs.posterior
+        asked, single = self.numbers["ask"] > 0, self._before.sum(1) == 1
+        own = {
+            "suggested": np.array(self.classes, object)[posterior.argmax(1)],
+            "confidence": posterior.max(1),
+            "suspicion": (posterior * ~self._before).sum(1) * single,
+        }
+        listed = {"suggested": table["suggested"], **self.numbers}
+        columns = {name: np.where(asked, listed[name], each) for name, each in own.items()}
+        shown = table[["row", "original", "action", "decision"]]
+        return shown.assign(**columns, answer=self._answers)
 
     def lesson(self, part: float) -> JudgedRows:
         """Return the rows with their decisions. ``part`` is their share of all under review."""
@@ -126,14 +141,28 @@ class SiteReview:
         assert self.stored.site.sheet
         return self.stored.site.sheet.take(np.arange(len(self._before)))
 
+    @cached_property
+    def signs(self) -> Signs:
+        return Signs(self.cells, self.stored.columns)
+
+    @property
+    def has_images(self) -> bool:
+        return bool(self.stored.site.sheet and self.stored.site.sheet.image)
+
+    def shown(self, place: int, most: int | None = None) -> dict[str, object]:
+        """Return a row's cells but for its label and picture; with ``most``, so many features."""
+        sheet, features = self.stored.site.sheet, set(map(folded, self.stored.columns))
+        assert sheet
+        hidden = sheet.label, None if sheet.paths else sheet.image
+        names = [name for name in self.cells.column_names if name not in hidden]
+        names = [name for name in names if folded(name) in features][:most] if most else names
+        return {name: self.cells[name][place].as_py() for name in names}
+
     def picture(self, place: int) -> Picture | None:
         sheet = self.stored.site.sheet
         if not (sheet and sheet.image):
             return None
-        picture: Picture = (
-            sheet.paths[place] if sheet.paths else self.cells[sheet.image][place].as_py()
-        )
-        return picture
+        return sheet.paths[place] if sheet.paths else self.cells[sheet.image][place].as_py()
 
     @cached_property
     def _as_audited(self) -> pd.DataFrame:

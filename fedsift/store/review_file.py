@@ -26,16 +26,16 @@ FORMAT = "1"
 
 
 @dataclass(frozen=True)
-class Review:
+class StoredReview:
     site: SiteData
     classes: list[str]
-    columns: list[str]  # those that are features
+    columns: dict[str, str]  # those that are features, each with its encoder's kind
     grounds: Grounds
     seed: int
     left: list[str]  # see `guarantee.what_left`
 
 
-def save_review(path: Path, review: Review) -> None:
+def save_review(path: Path, review: StoredReview) -> None:
     """The features, which take most of the room, are stored once, rounded and compressed."""
     site, grounds, tensors = review.site, review.grounds, Tensors()
     assert site.sheet
@@ -57,7 +57,7 @@ def save_review(path: Path, review: Review) -> None:
     save_tensors(path, FORMAT, tensors)
 
 
-def load_review(path: Path) -> Review:
+def load_review(path: Path) -> StoredReview:
     try:
         tensors, _ = load_tensors(path, FORMAT)
         content = unpack(json.loads(tensors["content"].numpy().tobytes()), tensors)
@@ -77,7 +77,7 @@ def load_review(path: Path) -> Review:
             **sheet | {"paths": sheet["paths"] and list(map(Path, json.loads(sheet["paths"])))}
         ),
     )
-    return Review(site, grounds=replace(grounds, rows=rows), **content["rest"])
+    return StoredReview(site, grounds=replace(grounds, rows=rows), **content["rest"])
 
 
 def _joined(names: Any) -> str | None:

@@ -81,17 +81,18 @@ def _suspects(site: SiteData, classes: list[str], verdicts: Verdicts) -> dict[st
     columns["action"] = verdicts.action[shown].tolist()
     others = [name for name in cells if sheet and name != sheet.label][:MOST_COLUMNS]
     rows = [
-        (zip(columns, values, strict=True), [_text(cells[name][place]) for name in others])
+        (zip(columns, values, strict=True), [cell_text(cells[name][place]) for name in others])
         for place, values in enumerate(zip(*columns.values(), strict=True))
     ]
     return {"header": [*columns, *others], "rows": rows}
 
 
-def _text(cell: object) -> str:
+def cell_text(cell: object, most: int = _MOST_LETTERS) -> str:
     if cell is None:
         return ""
-    text = f"{cell:.6g}" if isinstance(cell, float) and not cell.is_integer() else str(cell)
-    return text if len(text) <= _MOST_LETTERS else f"{text[:_MOST_LETTERS]}…"
+    rounded = isinstance(cell, float) and not cell.is_integer()
+    text = f"{cell:.6g}" if rounded else str(cell).removesuffix(".0" * isinstance(cell, float))
+    return text if len(text) <= most else f"{text[:most]}…"
 
 
 def _thumbnail(picture: Picture | None) -> str:

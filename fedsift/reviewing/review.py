@@ -1,6 +1,5 @@
 """A review of one or more sites: their queue, their noise, and learning from their decisions."""
 
-from collections.abc import Iterable
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from fedsift.store.corrected_file import as_file, corrected_rows
 from fedsift.store.site_folder import SiteFolder
 
 
-class Session:
+class Review:
     def __init__(self, folder: Path, site: str | None = None) -> None:
         """``folder`` is a run's, a deployment's or a site's."""
         self.sites = [SiteReview(SiteFolder(path)) for path in _site_folders(folder)]
@@ -27,7 +26,7 @@ class Session:
         if site is None and len(names) > 1 and (folder / "deployment.toml").exists():
             raise InputError(f"Each deployed site reviews its own rows. Add --site: {some(names)}.")
         self.sites = [each for each in self.sites if site in (None, each.name)]
-        self.classes = self.sites[0].classes
+        self.names, self.classes = [each.name for each in self.sites], self.sites[0].classes
         self.refresh()
         self._fit()  # for the estimate; the files keep their verdicts until `learn`
 
@@ -42,17 +41,18 @@ class Session:
         """
         tables = []
         for at, site in enumerate(self.sites):
-            asks, shown = site.numbers["ask"], ["original", "suggested", "action", "decision"]
+            asks = site.numbers["ask"]
             turns = np.where(asks > 0, (asks - 1) / max(asks.max(), 1), np.inf)
-            own = {"at": at, "suspicion": site.numbers["suspicion"], "turn": turns}
-            tables.append(site.table[shown].assign(**own).reset_index(names="place"))
+            tables.append(site.opinions().assign(at=at, turn=turns).reset_index(names="place"))
         return pd.concat(tables, ignore_index=True).sort_values("turn", kind="stable")
 
-    def noise(self, sites: Iterable[SiteReview] = ()) -> dict[str, Any]:
-        """Return it as result.json does, for these sites or all."""
-        sites = list(sites) or self.sites
-        learned = all(site.beliefs.learned for site in sites)
-        return Estimate.total(site.noise() for site in sites).share(learned)
+    @property
+    def learned(self) -> bool:
+        return all(site.beliefs.learned for site in self.sites)
+
+    def noise(self) -> dict[str, Any]:
+        """Return it as result.json does."""
+        return Estimate.total(site.noise() for site in self.sites).share(self.learned)
 
     def learn(self) -> int:
         """Give new verdicts and a new queue. Return how many decisions taught them."""
@@ -64,10 +64,10 @@ class Session:
                 site.write_verdicts()
         return taught
 
-    def corrected(self, sites: Iterable[SiteReview] = ()) -> tuple[str, bytes]:
-        """Return the name and content of one table for these sites, in the order of the source."""
-        batches, keys = [], []
-        for review in list(sites) or self.sites:
+    def corrected(self) -> tuple[str, bytes]:
+        """Return the name and content of one table for all sites, in the order of the source."""
+        batches, keys = list[pa.RecordBatch](), []
+        for review in self.sites:
             site, table = review.site, review.table
             assert site.sheet
             suggested = pd.Index(self.classes).get_indexer(table["suggested"])
@@ -111,7 +111,7 @@ def _site_folders(folder: Path) -> list[Path]:
     if not all(SiteFolder(path).review_path.exists() for path in found):
         raise InputError(
             f"{folder} has no review.safetensors, which an audit of your own tables or images "
-            "leaves. If it was one, by an earlier fedsift, run it again; data.decisions takes along "
-            "what was decided."
+            "leaves. If it was one, by an earlier fedsift, run it again; data.decisions takes "
+            "along what was decided."
         )
     return found
