@@ -179,6 +179,25 @@ class Run:
         table.attrs["notes"] = notes
         return table
 
+    def check(self, rows: Any, label: Any = None, *, progress: bool = False) -> "pd.DataFrame":
+        """Audit new labelled rows without training. Return audit.csv's columns, most suspect first.
+
+        ``rows`` and ``label`` are as `audit` takes them; the label's column is by default the
+        run's. The result has ``attrs["notes"]``, and ``attrs["noise"]`` as in result.json.
+        """
+        from fedsift.console.progress import show_progress
+        from fedsift.reviewing.check import check
+        from fedsift.store.audit_file import with_numbers
+
+        inputs, notes, predictor = Inputs(), list[str](), self._predictor
+        given = inputs.taken_from({"data.path": rows, "data.label": label})
+        read = predictor.read(given["data.path"], inputs.frames, notes), given["data.label"]
+        with show_progress(self._folder, progress) as watcher:
+            run = self._folder, self.result, predictor
+            cells, noise = check(*run, *read, watcher.features_made, notes)
+        (table := with_numbers(cells)).attrs.update(notes=notes, noise=noise)
+        return table
+
     def audits(self) -> "pd.DataFrame":
         """Return the sites' audit files as one table with a ``site`` column, most suspect first."""
         import pandas as pd

@@ -19,6 +19,7 @@ app = typer.Typer(
 )
 app.add_typer(deploy, name="deploy")
 
+Finished = Annotated[str, typer.Argument(metavar="DIR", help="A finished run.")]
 Out = Annotated[
     str | None,
     typer.Option(metavar="DIR", help="The run folder; by default a new one under runs/."),
@@ -80,7 +81,7 @@ def review_command(
 
 @app.command("predict")
 def predict_command(
-    folder: Annotated[str, typer.Argument(metavar="DIR", help="A finished run.")],
+    folder: Finished,
     file: Annotated[
         str, typer.Argument(metavar="FILE", help="A table, an image, or a folder of images.")
     ],
@@ -91,14 +92,37 @@ def predict_command(
 ) -> None:
     """Give each row a class and a confidence."""
     from fedsift.api import load
-    from fedsift.store.predictions import check_target, write_predictions
+    from fedsift.store.out_file import PREDICTIONS, check_target, write_table
 
     finished = load(folder)
-    target = check_target(out, file) if out else None
+    target = check_target(out, file, PREDICTIONS) if out else None
     predictions = finished.predict(file, progress=bool(out))
     for note in predictions.attrs["notes"]:
         print(f"Note: {note}", file=sys.stderr)
-    write_predictions(target, predictions)
+    write_table(target, predictions)
+
+
+@app.command("check")
+def check_command(
+    folder: Finished,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="A table, or folders of images.")],
+    label: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="By default, the run's.")
+    ] = None,
+    out: Annotated[
+        str | None,
+        typer.Option(metavar="AUDIT.csv", help="Where to write; by default, to the screen."),
+    ] = None,
+) -> None:
+    """Audit new labelled rows against a finished run, without training."""
+    from fedsift.api import load
+    from fedsift.store.out_file import AUDIT, check_target, write_table
+    from fedsift.store.summary import check_lines
+
+    finished = load(folder)
+    target = check_target(out, file, AUDIT) if out else None
+    write_table(target, checked := finished.check(file, label, progress=bool(out)))
+    print(*check_lines(checked["action"].tolist(), **checked.attrs), sep="\n", file=sys.stderr)
 
 
 @app.command("sweep")

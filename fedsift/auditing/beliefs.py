@@ -13,7 +13,7 @@ from fedsift.client.context import AuditContext
 from fedsift.client.training import SharedModel
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL, class_counts, single_labels
-from fedsift.methods.audit import Beliefs, believe, unverifiable
+from fedsift.methods.audit import Beliefs, believe, only_ranking, unverifiable
 from fedsift.methods.calibration import matching_temperature
 from fedsift.methods.neighbours import Array
 from fedsift.methods.noise_model import fit_noise_model, is_proven
@@ -22,8 +22,7 @@ from fedsift.methods.teaching import fit_together
 
 _LEAST_SHARE = 1e-9  # keeps the logarithm of a propagated probability finite
 _MATCHED_ROWS = 2000
-_UNPROVEN_WEIGHT = 0.1  # of a model that no site vouches for: it ranks labels, and flags none
-_MOST_UNJUDGED = 0.2  # of the labels, left to such a model, for the noise to be estimated
+_MOST_UNJUDGED = 0.2  # of the labels, left to an unproven model, for the noise to be estimated
 
 
 @dataclass(frozen=True)
@@ -46,9 +45,7 @@ def of_model(
     noise = fit_noise_model(scores, site.given, torch.tensor(totals) if model.has_priors else None)
     posterior = believe(noise, scores, torch.tensor(site.evidence)).numpy()
     if proven is False or noise.is_guessing:
-        proven = False
-        single = (site.given != NO_LABEL).numpy()
-        posterior[single] += (1 - _UNPROVEN_WEIGHT) * (site.evidence - posterior)[single]
+        proven, posterior = False, only_ranking(posterior, site.evidence)
     proven = is_proven([noise.agreement]) if proven is None else proven
     decisions = context.site.decisions or Decisions.none(site.evidence)
     beliefs = Beliefs(_forgetting(posterior, decisions), posterior * proven, blind, proven)

@@ -1,5 +1,6 @@
 """The live progress display and the closing summary."""
 
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -65,6 +66,9 @@ class _Display(Watcher):
         outputs |= {"Model": "model.safetensors", "Report": "report.html"}
         for name, path in outputs.items():
             self._console.print(f"{name:8}{self._folder / path}", soft_wrap=True)
+        if any(self._folder.glob("sites/*/review.safetensors")):
+            command = f"fedsift review {shlex.quote(str(self._folder))}"
+            self._console.print(f"{'Next':8}{command}", soft_wrap=True)
 
     def _show_notes(self, notes: list[str]) -> None:
         for note in notes[len(self._shown) :]:

@@ -140,16 +140,20 @@ def read_test(
     return test, class_numbers(label_names(test, test.named(column, key)), known)
 
 
+def site_names_in(table: Table, column: str) -> splits.Names:
+    """Unlike a label, a site cannot be missing, so "NA" is a name here."""
+    tidy = label_names(table, column)
+    raw = table.cells(column).astype("string").fillna("").str.strip()
+    sites: splits.Names = tidy.where(tidy != "", raw).to_numpy(object)
+    if (unnamed := sites == "").any():
+        raise InputError(f"{table.place(int(unnamed.argmax()))}: {column!r} names no site.")
+    return sites
+
+
 def _site_names(table: Table, roles: dict[str, str], config: Config) -> splits.Names | None:
     """Return each row's site, if a column or its file names one."""
     if column := roles.get("data.site"):
-        # Unlike a label, a site cannot be missing, so "NA" is a name here.
-        tidy = label_names(table, column)
-        raw = table.cells(column).astype("string").fillna("").str.strip()
-        sites: splits.Names = tidy.where(tidy != "", raw).to_numpy(object)
-        if (unnamed := sites == "").any():
-            raise InputError(f"{table.place(int(unnamed.argmax()))}: {column!r} names no site.")
-        return sites
+        return site_names_in(table, column)
     if config.sites.partition != "files" and (config.sites.partition or len(table.parts) == 1):
         return None
     names = site_names({part.name: part.is_file for part in table.parts})

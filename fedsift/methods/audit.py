@@ -23,6 +23,7 @@ FILL_ABOVE = 0.5  # confidence, for a row without a single label
 LEAST_WITNESSES = 5  # rows of a class at other sites, for their evidence on it to count
 CONFUSIONS = 5  # how many pairs of classes a site reports
 
+_UNPROVEN_WEIGHT = 0.1  # of a model that nothing vouches for
 _TAUGHT_ENOUGH = 100  # decisions, from which only the corrected probabilities decide on relabels
 _TAUGHT_RIGHT = 0.98  # how far those are believed
 
@@ -120,6 +121,12 @@ def narrowed(scores: Tensor, evidence: Tensor) -> tuple[Tensor, Tensor]:
     # A candidate set is taken at its word, and an empty one allows every class.
     allowed = evidence | single[:, None] | ~evidence.any(1, keepdim=True)
     return scores.masked_fill(~allowed, -torch.inf), evidence.int().argmax(1).where(single, -1)
+
+
+def only_ranking(posterior: Array, evidence: Evidence) -> Array:
+    """Draw the probabilities so close to each single label that none is flagged."""
+    drawn = evidence + _UNPROVEN_WEIGHT * (posterior - evidence)
+    return np.where(evidence.sum(1, keepdims=True) == 1, drawn, posterior)
 
 
 def sure_enough(confidence: Array, pairs: Labels) -> Mask:

@@ -52,7 +52,9 @@ def initial_parameters(shares: Array) -> list[NoiseParameters]:
     """Start from the mix of labels. A class that has none is never the true one."""
     biases, shares = np.where(shares > 0, 0, -30.0), normalised(shares + 1e-9)
     return [
-        NoiseParameters(float(beta), biases, shares, _even(0.2 * _chance(shares), len(shares)))
+        NoiseParameters(
+            float(beta), biases, shares, even_confusion(0.2 * _chance(shares), len(shares))
+        )
         for beta in SHARPNESSES
     ]
 
@@ -84,7 +86,7 @@ def improved(grid: list[NoiseParameters], summed: EStepStats) -> list[NoiseParam
         rates = _rates(parameters)
         rate, rows = softmax(likelihoods - _doubts(parameters)) @ rates, pairs.sum(1)
         mix = normalised(rows + 1)
-        confusion = normalised(pairs + _CONFUSION_ROWS * _even(rate, len(mix)))
+        confusion = normalised(pairs + _CONFUSION_ROWS * even_confusion(rate, len(mix)))
         found = 1 - confusion.diagonal() @ mix
         confusion = _with_odds(confusion, rate / (1 - rate) * (1 - found) / found)
         biases = parameters.biases + _OVERSHOOT * np.log((rows + 1) / (expected + 1))
@@ -163,7 +165,7 @@ def matching_temperature(scores: Array, probabilities: Array) -> float:
     return float(temperatures[np.argmin(losses)])
 
 
-def _even(rate: float, classes: int) -> Array:
+def even_confusion(rate: float, classes: int) -> Array:
     """Return the confusion matrix in which all mistakes are as likely, and add up to this rate."""
     return np.where(np.eye(classes), 1 - rate, rate / max(classes - 1, 1))
 

@@ -1,5 +1,6 @@
 """A stored model, applied to new rows."""
 
+from collections.abc import Collection
 from pathlib import Path
 
 import numpy as np
@@ -7,6 +8,7 @@ import pandas as pd
 import safetensors.torch
 import torch
 from pydantic import ValidationError
+from torch import Tensor
 
 from fedsift.core.errors import InputError
 from fedsift.data.arrays import Arrays
@@ -46,31 +48,42 @@ class Predictor:
         self, paths: list[str], frames: Frames, progress: Progress, notes: list[str]
     ) -> pd.DataFrame:
         """Return a line for every row. One whose image cannot be read has no prediction."""
-        spec, encoder = self.spec, self.spec.encoder
-        if spec.graph:
-            notes.append("The model was trained on a graph. Without edges it is less accurate.")
+        encoder = self.spec.encoder
         reader = {".mat": mat_features, ".npz": npz_features}.get(Path(paths[0]).suffix.lower())
         if reader and isinstance(encoder, MatrixEncoder) and len(paths) == 1:
             features = reader(one_file(paths[0], "FILE"), encoder.width)
-            return self._classified(features).reset_index(names="row")
-        known = spec.layout or [getattr(encoder, "column", "")]
-        table = read_table(paths, "FILE", known, notes, frames, for_model=True)
-        if self._frozen and not isinstance(encoder, MatrixEncoder):
-            self._frozen.progress = progress
-            self._frozen.expect(len(table) * encoder.passes())
+            return self._classified(self._scored(features, notes)).reset_index(names="row")
+        usable, scores = self.scores(table := self.read(paths, frames, notes), progress, notes)
         result = pd.DataFrame({"row": table.rows})
-        if isinstance(encoder, ImageEncoder):
-            usable, features = self._from_images(table, encoder, notes)
-        elif isinstance(encoder, TableEncoder):
-            usable, features = table, self._from_columns(table, encoder, notes)
-        else:
-            usable, features = table, _from_matrix(table, encoder.width)
-        result = result.join(self._classified(features).set_axis(usable.picked))
+        result = result.join(self._classified(scores).set_axis(usable.picked))
         if len(table.parts) > 1:
             result["file"] = table.files
         if table.parts[0].is_folder:
             result["image"] = table.cells("image")
         return result
+
+    def read(self, paths: list[str], frames: Frames, notes: list[str]) -> Table:
+        known = self.spec.layout or [getattr(self.spec.encoder, "column", "")]
+        return read_table(paths, "FILE", known, notes, frames, for_model=True)
+
+    def scores(
+        self, table: Table, progress: Progress, notes: list[str], unused: Collection[str] = ()
+    ) -> tuple[Table, Tensor]:
+        """Return the rows that can be read, and their n × C logits at the model's temperature.
+
+        A model of a plain matrix takes all columns but the ``unused``.
+        """
+        encoder = self.spec.encoder
+        if self._frozen and not isinstance(encoder, MatrixEncoder):
+            self._frozen.progress = progress
+            self._frozen.expect(len(table) * encoder.passes())
+        if isinstance(encoder, ImageEncoder):
+            usable, features = self._from_images(table, encoder, notes)
+        elif isinstance(encoder, TableEncoder):
+            usable, features = table, self._from_columns(table, encoder, notes)
+        else:
+            usable, features = table, _from_matrix(table, encoder.width, unused)
+        return usable, self._scored(features, notes)
 
     def _load_frozen(self) -> Frozen | None:
         if (spec := self.spec.backbone) is None:
@@ -108,16 +121,21 @@ class Predictor:
                 notes.append(f"In {name!r}, {unread:,} cell(s) are not {kind}s: read as missing.")
         return features
 
-    def _classified(self, features: Features) -> pd.DataFrame:
+    def _scored(self, features: Features, notes: list[str]) -> Tensor:
+        if self.spec.graph:
+            notes.append("The model was trained on a graph. Without edges it is less accurate.")
         with repeatable():
-            scores = infer(self._model, torch.from_numpy(features))
-        confidence, predicted = (scores.double() / self.spec.temperature).softmax(1).max(1)
+            return infer(self._model, torch.from_numpy(features)).double() / self.spec.temperature
+
+    def _classified(self, scores: Tensor) -> pd.DataFrame:
+        confidence, predicted = scores.softmax(1).max(1)
         classes = np.array(self.spec.classes, object)[predicted.numpy()]
         return pd.DataFrame({"predicted": classes, "confidence": confidence.numpy().round(6)})
 
 
-def _from_matrix(table: Table, width: int) -> Features:
-    if (found := len(table.columns)) != width:
+def _from_matrix(table: Table, width: int, unused: Collection[str]) -> Features:
+    columns = [name for name in table.columns if name not in unused]
+    if (found := len(columns)) != width:
         raise InputError(f"The model needs {width} columns; {table.source} has {found}.")
-    matrix = np.column_stack([table.numbers(name)[0] for name in table.columns])
+    matrix = np.column_stack([table.numbers(name)[0] for name in columns])
     return Arrays(Path(table.source), ["rows"], lambda _: matrix).features("rows", len(table))

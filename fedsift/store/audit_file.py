@@ -68,6 +68,12 @@ def _written(numbers: Array) -> NDArray[np.str_]:
     return np.char.mod("%.6g", numbers)
 
 
+def with_numbers(table: pd.DataFrame) -> pd.DataFrame:
+    """Return an `audit_table` with the types that `read_audit` gives."""
+    numbers = table.drop(columns=list(_TEXTS), errors="ignore").replace("", np.nan)
+    return table.assign(**numbers.apply(pd.to_numeric).astype({"ask": "Int64"}))
+
+
 def write_audit(path: Path, table: pd.DataFrame) -> None:
     write_durably(path, to_csv(table))
 

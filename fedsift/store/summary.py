@@ -4,6 +4,7 @@ from typing import Any
 
 from fedsift.store.guarantee import in_a_line
 
+_ACTIONS = "relabel", "review", "fill"
 _SITE_COLUMNS = {
     "name": "site",
     "rows": "rows",
@@ -75,16 +76,20 @@ def headline(result: dict[str, Any]) -> list[list[str]]:
     if labels.get("missing") or labels.get("ambiguous"):
         shares = f"{_show(labels['missing'])} missing, {_show(labels['ambiguous'])} ambiguous"
         lines.append(["Open labels", f"{shares}; {_show(labels['filled_right'])} of fills right"])
-    actions = [
-        f"{sum(site.get(action, 0) for site in sites):,} to {action}"
-        for action in ("relabel", "review", "fill")
-    ]
+    actions = [f"{sum(site.get(action, 0) for site in sites):,} to {action}" for action in _ACTIONS]
     lines.append(["Privacy", in_a_line(result.get("privacy_level", "open"), result.get("privacy"))])
     if "privacy" in result:
         actions = ["the totals stay at the sites"]
     auroc = result.get("audit", {}).get("auroc")
     lines.append(["Audit", ", ".join(actions) + ("" if auroc is None else f"; AUROC {auroc:.3f}")])
     return lines
+
+
+def check_lines(actions: list[str], notes: list[str], noise: dict[str, Any]) -> list[str]:
+    """Return what ``fedsift check`` says of the rows that have these actions."""
+    counts = ", ".join(f"{actions.count(action):,} to {action}" for action in _ACTIONS)
+    figures = [": ".join(noise_words(noise)), f"Audit: {len(actions):,} rows; {counts}"]
+    return [f"Note: {note}" for note in notes] + figures
 
 
 def noisiest_sites(result: dict[str, Any]) -> list[dict[str, Any]]:

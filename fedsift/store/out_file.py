@@ -1,0 +1,42 @@
+"""Where ``fedsift predict`` and ``fedsift check`` write."""
+
+import sys
+from pathlib import Path
+
+import pandas as pd
+
+from fedsift.core.errors import InputError
+from fedsift.data.decisions import read_listed
+from fedsift.data.paths import expand
+from fedsift.store.csv_text import to_csv
+from fedsift.store.files import write_atomically
+
+PREDICTIONS, AUDIT = "earlier predictions", "an earlier check"
+
+_HEADERS = {PREDICTIONS: b"row,predicted,confidence", AUDIT: b"row,given,suggested,confidence"}
+
+
+def check_target(out: str, source: str, kind: str) -> Path:
+    """Return the path to write to. Only a file of that kind is replaced, and no decision."""
+    path = Path(out).expanduser()
+    if path.is_dir():
+        raise InputError(f"--out: {out} is a folder. Name a file.")
+    if path.is_file() and path.stat().st_size:
+        with path.open("rb") as file:
+            replaceable = file.read(len(_HEADERS[kind])) == _HEADERS[kind]
+        of_a_run = kind == AUDIT and path.name == "audit.csv" and path.with_suffix(".html").exists()
+        if not replaceable or of_a_run or any(map(path.samefile, expand([source], "FILE"))):
+            raise InputError(f"--out: {out} exists, and is not {kind}. Name another.")
+        if kind == AUDIT and (read_listed(path)["decision"] != "").any():
+            raise InputError(f"--out: {out} holds decisions. Name another.")
+    return path
+
+
+def write_table(path: Path | None, table: pd.DataFrame) -> None:
+    text = to_csv(table)
+    if path is None:
+        sys.stdout.write(text)
+    elif path.exists() and not path.is_file():  # a pipe or a device must not be replaced
+        path.write_text(text, "utf-8")
+    else:
+        write_atomically(path, text)
