@@ -57,6 +57,9 @@ def of_judge(context: AuditContext, judge: Judge, by_model: Opinion) -> Opinion:
     """The model keeps the rows of which the kernel judge knows nothing, or less."""
     site, model = context.site.unreviewed(), by_model.beliefs
     believed, matched, assured = judge.probabilities(site, fitted := site.state[FITTED].numpy())
+    if model.learned and not is_proven([by_model.agreement]):  # no other site can vouch for it
+        ranking = only_ranking(model.posterior, site.evidence)
+        model = Beliefs(ranking, 0 * ranking, model.kept, learned=False)
     single, inferred = (site.given != NO_LABEL).numpy(), context.training.trainer.infers_labels
     judged = np.where(single, judge.known_classes()[site.given], not inferred)
     unlike = False if site.graph else judge.foreign(judged_inputs(site))
@@ -64,7 +67,7 @@ def of_judge(context: AuditContext, judge: Judge, by_model: Opinion) -> Opinion:
     pairs = (believed, model.posterior), (assured, model.assured)
     posterior, assured = (np.where(judged[:, None], *pair) for pair in pairs)
     by_guess = not model.learned and (single & ~judged).sum() > _MOST_UNJUDGED * single.sum()
-    beliefs = Beliefs(posterior, assured, blind, judge.learned and not by_guess)
+    beliefs = Beliefs(posterior, assured, blind, judge.measures and not by_guess)
 
     decisions = context.site.decisions or Decisions.none(site.evidence)
     rows, correction = judged_rows(context.site, judge, fitted, posterior), judge.correction

@@ -84,9 +84,9 @@ class JudgeFitter:
             total = self.sum(tasks.judge_noise, step).total
             return EStepStats(**{name: tensor.numpy() for name, tensor in vars(total).items()})
 
-        noise, cautious = calibration.fit(shares, e_step)
+        noise, cautious, unsure = calibration.fit(shares, e_step)
         missed = sorted(self._federation.sites.keys() - self.sites)
-        return Judge(shares, noise, missed=missed, cautious=cautious)
+        return Judge(shares, noise, missed=missed, cautious=cautious, unsure=unsure)
 
     def sum(self, step: Task[Q, R], request: Q) -> Summed[R]:
         """A site that misses one step is left out of all that follow."""

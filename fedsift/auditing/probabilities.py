@@ -45,7 +45,13 @@ class Judge:
     cautious: NoiseParameters | None = None  # the noise model that the likelihood alone favours
     features: FeatureSpec | None = None
     learned: bool = True  # whether it predicts the labels better than chance would
+    unsure: bool = False  # see `Calibration`
     correction: Correction = field(default_factory=Correction)  # what decisions have taught it
+
+    @property
+    def measures(self) -> bool:
+        """Whether it can estimate the noise, and have labels changed."""
+        return self.learned and not self.unsure
 
     def known_classes(self) -> Tensor:
         """Mark the classes that some site has sent sums for."""
@@ -79,7 +85,7 @@ class Judge:
 
         models, cautious = self.noise, self.cautious
         if not models:
-            models, cautious = calibration.fit(self.label_shares, e_step)
+            models, cautious, _ = calibration.fit(self.label_shares, e_step)
         cautious, sharpnesses = cautious or models[0], [model.sharpness for model in models]
         distinct = {model.sharpness: model for model in (cautious, *models)}
         fits = {sharpness: fit_site(model, *known) for sharpness, model in distinct.items()}
@@ -87,7 +93,7 @@ class Judge:
             if share := sharpnesses.count(sharpness) / len(models):
                 both[0] += share * noise.posterior(allowed, single)
                 both[1] += share * noise.posterior(scores, np.full_like(single, NO_LABEL))
-        assured = fits[cautious.sharpness].assured(allowed, single) * self.learned
+        assured = fits[cautious.sharpness].assured(allowed, single) * self.measures
         return Probabilities(both[0], both[1], assured)
 
     def foreign(self, inputs: Array) -> Mask:

@@ -39,6 +39,10 @@ _UNLEARNED = (
     "The columns predict nothing about the label that could be told from chance. So no label is "
     "changed or filled, and no noise is estimated."
 )
+_UNSURE = (
+    "The judge expects to get over a third of the rows wrong, so its own errors would pass for "
+    "wrong labels. No label is changed and no noise is estimated, until a review measures it."
+)
 _UNSHARED = (
     "Under privacy.epsilon, decisions replace their labels in the noisy sums. Beyond that, each "
     "site's teach only its own audit."
@@ -153,7 +157,7 @@ def audit_sites(
         notes.append(_UNPROVEN)
         return totals, notes
     unlearned = [name for name, site in totals.items() if any(site.counts) and not site.learned]
-    if unlearned and (not request.judge or request.judge.learned):
+    if unlearned and (not request.judge or request.judge.measures):
         notes.append(
             f"No noise is estimated at {some(unlearned)}, where the model agrees too little with "
             "the labels to have learned. More rounds or another model may help."
@@ -166,6 +170,8 @@ def _judge_notes(judge: Judge | None, config: Config) -> Iterator[str]:
         yield f"The model judged the labels at {some(judge.missed)}, for missing the kernel judge."
     if judge and not judge.learned:
         yield _UNLEARNED
+    elif judge and judge.unsure and not judge.correction.rows:
+        yield _UNSURE
     if judge and (rows := judge.correction.rows):
         yield f"{rows:,} decisions taught the judge, and so the audit at every site."
     elif config.data.decisions:

@@ -41,7 +41,9 @@ class Beliefs:
         """``rows`` has this posterior."""
         posterior, trust = rows.corrected(correction), min(correction.rows / _TAUGHT_ENOUGH, 1)
         assured = trust * _TAUGHT_RIGHT * posterior + (1 - trust) * self.assured
-        return replace(self, posterior=posterior, assured=assured)
+        return replace(
+            self, posterior=posterior, assured=assured, learned=self.learned or trust == 1
+        )
 
     def noise(self, evidence: Evidence, decisions: Decisions) -> Estimate:
         """Estimate how many of the single labels are still wrong, given that decided evidence."""

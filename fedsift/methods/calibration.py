@@ -31,6 +31,7 @@ _RIVALRY = [0.6, 1.4]  # wrong rows over unsure ones: where the raise starts, an
 _SLACK, _SLACK_A_ROW = 2, 1e-3  # in log likelihood: what the form of the model alone may cost
 _MISSED = 0.7  # the most that a judge may miss of the rows outside the commonest class
 _ENOUGH_ROWS = 2000
+_MOST_UNSURE = 1 / 3  # of the rows, for a judge to measure less noise than that
 _FLOOR = 0.25  # of an even share: where the logarithm of a fitted value starts to flatten
 
 
@@ -43,6 +44,12 @@ class EStepStats(NamedTuple):
     unsure: Array  # the rows that the judge expects to get wrong
 
 
+class Calibration(NamedTuple):
+    models: list[NoiseParameters]  # over which verdicts are averaged
+    cautious: NoiseParameters  # the middling one before `raised`, on which labels are changed
+    unsure: bool  # whether the judge errs so often that its errors would pass for noise
+
+
 def as_scores(fitted: Array) -> Array:
     """Take the logarithm of n × C regression outputs, in a form that allows negative ones."""
     return np.asarray(np.arcsinh(fitted.shape[1] / (2 * _FLOOR) * fitted))
@@ -51,12 +58,8 @@ def as_scores(fitted: Array) -> Array:
 def initial_parameters(shares: Array) -> list[NoiseParameters]:
     """Start from the mix of labels. A class that has none is never the true one."""
     biases, shares = np.where(shares > 0, 0, -30.0), normalised(shares + 1e-9)
-    return [
-        NoiseParameters(
-            float(beta), biases, shares, even_confusion(0.2 * _chance(shares), len(shares))
-        )
-        for beta in SHARPNESSES
-    ]
+    confusion = even_confusion(0.2 * _chance(shares), len(shares))
+    return [NoiseParameters(float(beta), biases, shares, confusion) for beta in SHARPNESSES]
 
 
 def e_step(grid: list[NoiseParameters], scores: Array, labels: Labels) -> EStepStats:
@@ -94,19 +97,17 @@ def improved(grid: list[NoiseParameters], summed: EStepStats) -> list[NoiseParam
     return better
 
 
-def fit(
-    shares: Array, summed: Callable[[list[NoiseParameters]], EStepStats]
-) -> tuple[list[NoiseParameters], NoiseParameters]:
-    """Return the models that are believed after six steps, and the middling one before `raised`.
-
-    ``summed`` gives the `e_step` of all rows.
-    """
+def fit(shares: Array, summed: Callable[[list[NoiseParameters]], EStepStats]) -> Calibration:
+    """Take six steps. ``summed`` gives the `e_step` of all rows."""
     grid = initial_parameters(shares)
     grid = matched(grid, summed(grid))
     for _ in range(5):
         grid = improved(tried := grid, stats := summed(grid))
     places = plausible(tried, stats)
-    return [grid[place] for place in raised(places, tried, stats)], grid[places[1]]
+    sharper = raised(places, tried, stats)
+    most = stats.pairs[0].sum() * max(grid[sharper[1]].noise(), _MOST_UNSURE)
+    unsure = bool(stats.unsure[sharper[1]] > most)
+    return Calibration([grid[place] for place in sharper], grid[places[1]], unsure)
 
 
 def plausible(grid: list[NoiseParameters], summed: EStepStats) -> Labels:

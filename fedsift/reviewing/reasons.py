@@ -27,14 +27,14 @@ def similar_rows(inputs: Array, place: int) -> Indices:
     """Return the places of the nearest other rows, nearest first."""
     distances = np.einsum("nd,nd->n", inputs, inputs) - 2 * inputs @ inputs[place]
     distances[place] = np.inf
-    return distances.argsort(kind="stable")[: min(SHOWN, len(inputs) - 1)]
+    return np.asarray(distances.argsort(kind="stable")[: min(SHOWN, len(inputs) - 1)])
 
 
 @dataclass(frozen=True)
 class Sign:
     column: str
     value: str
-    shares: tuple[float, float]  # of the two classes' other rows that have it
+    shares: list[float]  # of the two classes' other rows that have it
 
 
 class Signs:
@@ -60,7 +60,7 @@ class Signs:
         errors = np.sqrt(pooled * (1 - pooled) * (1 / totals).sum())
         gaps = np.abs(shares[:, 0] - shares[:, 1]) / errors
         best = [at for at in (-gaps).argsort(kind="stable")[:SHOWN] if gaps[at] > _CLEAR]
-        return [Sign(*self._names[own[at]], tuple(shares[at].tolist())) for at in best]
+        return [Sign(*self._names[own[at]], shares=shares[at].tolist()) for at in best]
 
 
 def _values(cells: pa.Table, kinds: dict[str, str]) -> Iterator[tuple[str, pd.Series]]:

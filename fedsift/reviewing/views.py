@@ -70,7 +70,7 @@ def _filtered(rows: pd.DataFrame, filters: Filters) -> pd.DataFrame:
 
 def row_view(site: SiteReview, place: int) -> dict[str, Any]:
     """Return a row's verdict, its cells, and the reasons for and against its label."""
-    (row,) = site.opinions().iloc[[place]].to_dict("records")
+    row: dict[str, Any] = site.opinions().iloc[[place]].to_dict("records")[0]
     decided, posterior = site.site, site.beliefs.posterior
     suggested = pd.Index(site.classes).get_indexer([row["suggested"]])[0]
     ranked = [suggested, *np.flatnonzero(np.array(site.classes) == row["original"])]

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 import torch
 
-from fedsift.methods.audit import believe, decide, too_doubtful, unverifiable
+from fedsift.methods.audit import Beliefs, believe, decide, sure_enough, unverifiable
 from fedsift.methods.noise_model import NoiseModel, fit_noise_model
 
 
@@ -22,8 +22,9 @@ def one_hot(labels):
 
 def audit(scores, evidence):
     labels = evidence.int().argmax(1).where(evidence.sum(1) == 1, -1)
-    posterior = believe(fit_noise_model(scores, labels), scores, evidence)
-    return decide(posterior, evidence, kept=torch.zeros(len(labels), dtype=torch.bool))
+    posterior = believe(fit_noise_model(scores, labels), scores, evidence).numpy()
+    beliefs = Beliefs(posterior, posterior, kept=np.zeros(len(labels), bool))
+    return decide(beliefs, evidence.numpy(), None, 0, "site")
 
 
 def test_the_posterior_is_bayes_rule():
@@ -49,7 +50,7 @@ def test_wrong_labels_are_found_and_counted(noise):
     relabelled = verdicts.action == "relabel"
     assert (verdicts.suggested == truth.numpy())[relabelled].mean() > 0.93
     assert relabelled.mean() > 0.6 * noise
-    assert verdicts.totals()["estimated_noise"] == pytest.approx(noise, abs=0.04)
+    assert verdicts.noise.share()["estimate"] == pytest.approx(noise, abs=0.04)
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -76,7 +77,6 @@ def test_labels_that_nobody_else_can_check_are_marked():
 
 
 def test_the_least_sure_disputes_are_held_back_until_the_rest_average_95_percent():
-    sure = torch.tensor([0.8, 1, 0.88, 0.99, 0.1, 0.8])  # of class 1
-    labels = torch.tensor([0, 0, 0, 0, 0, -1])
-    held = too_doubtful(torch.stack([1 - sure, sure], 1), labels)
-    assert held.tolist() == [True, False, False, False, False, False]
+    confidence = np.array([0.8, 1, 0.88, 0.99, 0.9, 0.96])
+    pairs = np.array([0, 0, 0, 0, 1, 2])  # one pair's sure rows vouch for no other pair's
+    assert sure_enough(confidence, pairs).tolist() == [False, True, True, True, False, True]
