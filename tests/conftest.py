@@ -1,5 +1,6 @@
 import io
 import json
+import shutil
 from functools import partial
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.common.serde import message_from_proto, message_to_proto
 from hypothesis import settings
 from PIL import Image
+from playwright.sync_api import sync_playwright
 
 import fedsift
 from fedsift import apps
@@ -22,6 +24,7 @@ from fedsift.store import report
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
+QUIET = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
 
 
 def pytest_make_parametrize_id(val, argname):
@@ -74,6 +77,11 @@ def audits():
 
 
 @pytest.fixture
+def by_row():
+    return lambda result: fedsift.load(result["out"]).audits().set_index("row").sort_index()
+
+
+@pytest.fixture
 def metrics():
     def metrics(result):
         text = Path(result["out"], "metrics.jsonl").read_text()
@@ -95,6 +103,23 @@ def blobs():
         )
 
     return blobs
+
+
+@pytest.fixture
+def flipped(blobs):
+    """Three sites. The last labels every `cat` as `dog` in its first 60 rows."""
+    table = blobs(["cat", "dog", "eel"] * 120).assign(site=np.repeat(["a", "b", "c"], 120))
+    wrong = (table["label"] == "cat") & (table.index >= 240) & (table.index < 300)
+    return table.assign(label=table["label"].mask(wrong, "dog")), wrong.to_numpy()
+
+
+@pytest.fixture
+def habitual(blobs):
+    """Three sites with one habit: an `a` with a large x3 is called `b`. A judge learns that."""
+    table = blobs(list("abc") * 300).assign(site=np.repeat(list("pqr"), 300))
+    wrong = (table["label"] == "a") & (np.arange(900) % 9 < 6)
+    table["x3"] += 6 * wrong
+    return table.assign(truth=table["label"], label=table["label"].mask(wrong, "b"))
 
 
 @pytest.fixture
@@ -233,6 +258,15 @@ def stripes(tmp_path):
         image = Image.fromarray(pixels.astype(np.uint8)).convert(rng.choice(["L", "RGB", "RGBA"]))
         image.save(folder / f"{number}.png")
     return tmp_path / "stripes"
+
+
+@pytest.fixture(scope="module")
+def browser():
+    found = filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"]))
+    if not (path := next(found, None)):
+        pytest.skip("needs Chromium on the path")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=QUIET)
 
 
 @pytest.fixture

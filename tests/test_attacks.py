@@ -11,6 +11,7 @@ from scipy import stats
 
 from benchmarks import attacks
 from benchmarks.attacks import Transcripts, leaky, symmetric
+from fedsift.auditing import teacher
 from fedsift.config.parse import parse
 from fedsift.config.sources import gather
 from fedsift.methods.covariance import unpacked
@@ -92,6 +93,25 @@ def test_a_site_cannot_pick_out_the_others_one_row_of_a_category(recorded, leaks
         run, others, rows = others_sums(recorded, table)
     miss = np.abs(attacks.from_category(others["gram"], 5, run.features.narrow) - rows["b"][10])
     assert miss.max() < attacks.TOLERANCE if leaks else miss.max() > 0.5
+
+
+@pytest.mark.parametrize("leaks", [True, False])
+def test_a_sites_few_decided_rows_are_not_solved_for(recorded, tmp_path, monkeypatch, leaks):
+    """Of a's ten rows, one stands alone under its label. The sums then have its residual."""
+    table = patients((100, 100), columns=20)
+    decided = [
+        *np.flatnonzero(table["label"][:100] == "well")[:9],
+        table["label"].eq("ill").idxmax(),
+    ]
+    answers = table["label"][decided].to_frame("given").assign(suggested="well", decision="well")
+    answers.to_csv(tmp_path / "audit.csv", index_label="row")
+    monkeypatch.setattr(teacher, "_JITTER", 0 if leaks else teacher._JITTER)
+    run, rows = recorded(table, f"data.decisions={tmp_path}/audit.csv")
+
+    moments, spec = run.total("teach_moments")["moments"][:, 0], run.features
+    rebuilt = spec.mean + moments[4:] / moments[0] * spec.variances.sum() ** 0.5
+    miss = (rebuilt - rows["a"][decided[-1]]).std()
+    assert miss < 0.25 if leaks else miss > 0.5
 
 
 @pytest.mark.parametrize("level", ["open", "masked"])

@@ -16,22 +16,6 @@ from fedsift.cli import main
 from fedsift.methods import hiding, leave_one_out
 
 
-@pytest.fixture
-def flipped(blobs):
-    """Three sites. The last labels every `cat` as `dog` in its first 60 rows."""
-    table = blobs(["cat", "dog", "eel"] * 120).assign(site=np.repeat(["a", "b", "c"], 120))
-    wrong = (table["label"] == "cat") & (table.index >= 240) & (table.index < 300)
-    return table.assign(label=table["label"].mask(wrong, "dog")), wrong.to_numpy()
-
-
-def by_row(result):
-    return fedsift.load(result["out"]).audits().set_index("row").sort_index()
-
-
-def site_file(result, site, name):
-    return Path(result["out"], "sites", site, name)
-
-
 def test_each_file_is_a_site_and_every_row_is_listed(tmp_path, flipped, monkeypatch, capsys):
     table, wrong = flipped
     parts = {name: rows.drop(columns="site") for name, rows in table.groupby("site")}
@@ -65,7 +49,9 @@ def test_each_file_is_a_site_and_every_row_is_listed(tmp_path, flipped, monkeypa
     assert again["model_sha256"] == run.result["model_sha256"]
 
 
-def test_the_corrected_copy_differs_only_in_the_labels_that_were_changed(audit, flipped, saved):
+def test_the_corrected_copy_differs_only_in_the_labels_that_were_changed(
+    audit, flipped, saved, by_row
+):
     table, _ = flipped
     table = table.assign(ref=[f"{n:05}" for n in range(360)], note='=1+1, "so"\nthere')
     table.loc[241, "label"] = ""
@@ -80,7 +66,7 @@ def test_the_corrected_copy_differs_only_in_the_labels_that_were_changed(audit, 
         rows["action"].isin(["relabel", "fill"]), rows["given"]
     )
     expected["note"] = "'" + expected["note"]
-    corrected = pd.read_csv(site_file(result, "c", "corrected.csv"), dtype=str)
+    corrected = pd.read_csv(Path(result["out"], "sites/c/corrected.csv"), dtype=str)
     assert corrected.to_dict("list") == expected.to_dict("list")
     assert corrected["label"][:2].tolist() == ["cat", "dog"]
     assert source.read_bytes() == before
@@ -127,13 +113,13 @@ def test_rows_that_are_like_no_other_do_not_spoil_the_judge(audit, blobs):
         assert np.abs(load_file(path)[FITTED]).max() < 3
 
 
-def test_labels_without_any_signal_raise_no_alarm(audit):
+def test_labels_without_any_signal_raise_no_alarm(audit, by_row):
     rng = np.random.default_rng(0)
     result = audit(rng.normal(size=(400, 10)), label=rng.random(400) < 0.15)
     assert (by_row(result)["action"] == "keep").mean() > 0.98
 
 
-def test_clean_classes_that_overlap_raise_few_alarms(audit):
+def test_clean_classes_that_overlap_raise_few_alarms(audit, by_row):
     marked = []
     for seed in range(3):
         labels = np.arange(200) % 2
@@ -142,63 +128,11 @@ def test_clean_classes_that_overlap_raise_few_alarms(audit):
     assert np.mean(marked) < 0.01
 
 
-def test_a_graphs_labels_are_judged_with_its_edges(audit, planted, tmp_path):
+def test_a_graphs_labels_are_judged_with_its_edges(audit, planted, tmp_path, by_row):
     graph, wrong = planted(), np.arange(300) < 45
     np.savez(tmp_path / "graph.npz", **graph | {"labels": (graph["labels"] + wrong) % 3})
     result = audit(tmp_path / "graph.npz", "sites.count=1", rounds=1)
     assert roc_auc_score(wrong, by_row(result)["suspicion"]) > 0.95
-
-
-def test_decisions_are_fixed_and_carried_on(audit, flipped, saved):
-    source = saved(flipped[0])["data.path"]
-    first = audit(source, label="label", site="site")
-    path = site_file(first, "c", "audit.csv")
-    rows = pd.read_csv(path, dtype=str).set_index("row")
-    assert rows.loc[["240", "246"], "action"].tolist() == ["relabel", "relabel"]
-    rows.loc[["240", "246", "359"], "decision"] = ["Keep", "accept", " CAT"]
-    rows.sample(frac=1, random_state=0).to_csv(path, sep=";", encoding="utf-8-sig")
-
-    second = audit(source, f"data.decisions={first['out']}", label="label", site="site", rounds=12)
-    third = audit(source, f"data.decisions={second['out']}", label="label", site="site")
-
-    for result in (second, third):
-        decided = by_row(result).query("decision != ''")
-        assert decided["suggested"].to_dict() == {240: "dog", 246: "cat", 359: "cat"}
-        assert (
-            decided[["action", "confidence", "suspicion"]].to_numpy().tolist()
-            == [["keep", 1, 0]] * 3
-        )
-        corrected = pd.read_csv(site_file(result, "c", "corrected.csv"))
-        assert corrected["label"][[0, 6, 119]].tolist() == ["dog", "cat", "cat"]
-
-
-def test_the_corrector_leaves_decided_labels_alone(audit, flipped, tmp_path):
-    table, wrong = flipped
-    lines = "".join(f"{row},dog,cat,keep\n" for row in np.flatnonzero(wrong))
-    (tmp_path / "audit.csv").write_text("row,given,suggested,decision\n" + lines)
-    kept = []
-    for decisions in ("", tmp_path):
-        settings = f"data.decisions={decisions}", "data.test-fraction=0", "strategy.guard=false"
-        result = audit(table, *settings, label="label", site="site", rounds=12)
-        state = load_file(site_file(result, "c", "state.safetensors"))
-        kept.append((state["labels"][wrong[240:]] == 1).mean())
-    assert kept[0] < 0.5
-    assert kept[1] == 1
-
-
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ("0,cat,dog,dgo", "no class.*Did you mean 'dog'"),
-        ("0,eel,dog,accept", "the label was 'eel', but the data now has 'cat'"),
-        ("999,cat,dog,keep", "the data has no row 999"),
-        ("0,cat,dog,", "holds no decision"),
-    ],
-)
-def test_unfit_decisions_are_refused(audit, flipped, tmp_path, line, message):
-    (tmp_path / "audit.csv").write_text(f"row,given,suggested,decision\n{line}\n")
-    with pytest.raises(fedsift.InputError, match=message):
-        audit(flipped[0], f"data.decisions={tmp_path}/audit.csv", label="label")
 
 
 def test_frames_arrays_and_files_give_the_same_model(audit, flipped, saved):
@@ -219,7 +153,7 @@ def test_frames_arrays_and_files_give_the_same_model(audit, flipped, saved):
         audit(rows, label=[1, 2, 3])
 
 
-def test_a_site_of_one_row_and_a_class_of_one_site_keep_their_labels(audit, blobs):
+def test_a_site_of_one_row_and_a_class_of_one_site_keep_their_labels(audit, blobs, by_row):
     table = blobs(["a", "b"] * 50 + ["c"] * 20)
     table["site"] = [f"tiny-{n}" for n in range(10)] + ["x"] * 45 + ["y"] * 65
     table.loc[119, "x0":"x5"] = table.loc[0, "x0":"x5"]
@@ -229,7 +163,7 @@ def test_a_site_of_one_row_and_a_class_of_one_site_keep_their_labels(audit, blob
     assert rows["suspicion"].idxmax() == 119
 
 
-def test_free_text_alone_is_learned_from(audit):
+def test_free_text_alone_is_learned_from(audit, by_row):
     rng = np.random.default_rng(0)
     topics = [["goal", "match", "team", "coach"], ["oven", "flour", "bake", "dough"]]
     truth, wrong = np.arange(200) % 2, np.arange(200) < 20
@@ -277,7 +211,7 @@ def test_folders_can_name_the_sites(audit, tmp_path):
         ("tables/penguins_raw.csv", "Species", "Island", "Sample Number, Individual ID"),
     ],
 )
-def test_real_tables_raise_few_alarms(audit, shared_data, files, label, site, left_out):
+def test_real_tables_raise_few_alarms(audit, shared_data, files, label, site, left_out, by_row):
     result = audit(shared_data / files, label=label, site=site)
     assert (by_row(result)["action"] == "relabel").mean() <= 0.02
     assert (f"identifiers: {left_out}" in json.dumps(result["notes"])) == bool(left_out)

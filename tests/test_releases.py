@@ -65,6 +65,20 @@ def test_a_finished_run_opens_predicts_and_reports(folder, tmp_path):
     assert fedsift.run(out=folder, resume=True) == run.result | {"out": str(folder)}
 
 
+@stored("finished/sift")
+def test_a_finished_run_checks_new_rows_and_its_audit_files_feed_back(folder, run, tmp_path):
+    assert len(fedsift.load(folder).check(tmp_path / "rows/west.csv")) == 40
+    rows = pd.read_csv(path := folder / "sites/west/audit.csv", dtype=str)
+    rows.assign(decision=["accept", *[""] * 39]).to_csv(path, index=False)
+    again = folder / "config.toml", f"data.decisions={folder}"
+    decided = fedsift.load(run(*again)["out"]).audits().query("decision != ''")
+    expected = [["west", int(rows["row"][0]), rows["suggested"][0]]]
+    assert decided[["site", "row", "given"]].to_numpy().tolist() == expected
+    pd.read_csv(west := tmp_path / "rows/west.csv")[1:].to_csv(west, index=False)
+    with pytest.raises(fedsift.InputError, match=r"have moved since|the data now has"):
+        run(*again)
+
+
 @stored("finished/*")
 def test_a_finished_runs_settings_repeat_it(folder, run, tmp_path):
     out = run(folder / "config.toml")["out"]

@@ -33,6 +33,20 @@ def test_each_row_gets_what_a_fit_without_it_would_say(rows, width, monkeypatch)
     np.testing.assert_allclose(left_out(features @ weights, targets, leverages), slow, atol=5e-4)
 
 
+@pytest.mark.parametrize(("rows", "width"), [(40, 6), (15, 30)])
+def test_each_row_gets_what_a_fit_without_its_group_would_say(rows, width):
+    features, targets = regression_data(rows, width)
+    groups = np.random.default_rng(0).integers(rows // 2, size=rows)
+    weights, leverages = solve(features, targets, 5.0, blocks := leave_one_out.blocks_of(groups))
+    ridge = Ridge(5.0, fit_intercept=False)
+    slow = [
+        ridge.fit(features[groups != group], targets[groups != group]).predict(row[None])[0]
+        for row, group in zip(features, groups, strict=True)
+    ]
+    found = left_out(features @ weights, targets, leverages, blocks)
+    np.testing.assert_allclose(found, slow, atol=0.02)
+
+
 def test_cross_validation_finds_the_features_that_matter():
     features, noise = regression_data(200, 40)
     whole, targets = np.hstack([np.ones((200, 1)), features]), features[:, :3] + noise

@@ -10,6 +10,7 @@ from scipy.io import savemat
 from fedsift.config.registry import STRATEGIES
 from fedsift.methods import hiding
 from fedsift.methods.withholding import is_common
+from fedsift.store.files import write_atomically
 from scripts import reference
 
 SHORT = "rounds=3 model.hidden=8 audit.judge=model data.label=label"
@@ -51,6 +52,9 @@ def test_the_page_lists_all_that_each_method_sends_and_nothing_else(
         mat := tmp_path / "site.mat",
         {"data": np.eye(9), "partial_target": np.eye(3)[:, [0, 1, 2] * 3]},
     )
+    decided = f"{SHORT} strategy.name=sift data.decisions=sites:audit.csv"
+    answers = dict.fromkeys(clinics, "0,b,b,\n")
+    answers["north"] = "".join(f"{3 * n},a,a,keep\n" for n in range(10, 23))
     private = f"privacy.epsilon=1 privacy.public={clinics['north']}"
     sets = "trainer.name=dpcls noise.kind=candidates noise.rate=0.2"
     others = set(STRATEGIES.built_in) - {"fedcova", "sift", "ridge", "solo", "clean", "pooled"}
@@ -58,6 +62,7 @@ def test_the_page_lists_all_that_each_method_sends_and_nothing_else(
     runs = [  # what the page calls it, its sites, and its settings
         *(([name], clinics, f"{SHORT} strategy.name={name}") for name in others),
         (["sift", "the kernel judge"], clinics, f"{SHORT} strategy.name=sift"),
+        (["sift", "the kernel judge", "decisions"], clinics, decided),
         (["fedcova", "the kernel judge"], clinics, f"{SHORT} audit.judge=kernel"),
         *(
             (["fedavg"], clinics, f"{SHORT} strategy.name=fedavg trainer.name={name}")
@@ -81,6 +86,10 @@ def test_the_page_lists_all_that_each_method_sends_and_nothing_else(
     for users, sites, settings in runs:
         more = {"fedned": ["strategy.uncertainty=1"], "fedcorr": ["rounds=4"]}.get(users[0], [])
         running = flower_apps(sites)
+        for site, lines in answers.items():
+            write_atomically(
+                running.folder / site / "audit.csv", ["row,given,suggested,decision\n", lines]
+            )
         running.run(*[graph] * ("honour" in settings), *settings.split(), *more)
         users = users if "private" in users[0] else [*users, "every run"]
         allowed = {("join", "")}.union(*(page[user] for user in users))
