@@ -51,7 +51,9 @@ def first_images(name: str, label: str, truth: str, data: Path, seed: int) -> di
         "data.true-label": "truth",
     }
     return (
-        columns | cases.FIVE | {"model.backbone": "dinov2-small", "precision": "full", "rounds": 30}
+        columns
+        | cases.FIVE
+        | {"model.backbone": "dinov2-small", "precision": "mixed", "rounds": 30}
     )
 
 

@@ -10,6 +10,7 @@ from safetensors.numpy import load_file
 from sklearn.metrics import roc_auc_score
 
 import fedsift
+from fedsift.auditing.refit import STEPS
 from fedsift.auditing import judge
 from fedsift.auditing.site_judge import FITTED
 from fedsift.cli import main
@@ -100,7 +101,7 @@ def test_curves_are_found_however_the_rows_are_shared(audit, sizes):
     table["site"] = np.repeat(np.arange(len(sizes)), sizes)
     result = audit(table, "data.true-label=truth", label="label", site="site", rounds=1)
     assert result["audit"]["auroc"] > 0.88  # a linear judge gets 0.5
-    assert result["exchanges"] <= 12 + 2  # and the round, and the audit
+    assert result["exchanges"] <= 11 + STEPS + 2  # the judge, its refits, the round and the audit
 
 
 def test_rows_that_are_like_no_other_do_not_spoil_the_judge(audit, blobs):

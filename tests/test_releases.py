@@ -138,6 +138,7 @@ def test_a_run_on_text_from_before_the_privacy_keys_resumes_as_it_began(flower_a
     texts = [f"a {name} was seen on day {n % 50}" for n in range(60) for name in ("cat", "dog")]
     settings = saved(pd.DataFrame({"text": texts, "label": ["x", "y"] * 60}))
     settings |= {"data.words": "all", "rounds": 3, "strategy.name": "fedavg", "model.hidden": 8}
+    settings |= {"data.copies": "each"}
     straight, paused = flower_apps().run(settings), flower_apps()
     paused.meddle = lambda call, node: call.round == 2 and "it crashed"
     with pytest.raises(fedsift.RunError):

@@ -92,6 +92,7 @@ class Estimate:
         errors, chances = (found - expected)[checked], expected[checked]
         # A few errors may all be small by luck, so their variance is at least that foretold.
         squares = max((own**2 + own) @ errors**2, (own**2 + own) @ (chances * (1 - chances)))
+        squares += (unknown**2 + unknown) @ np.maximum(expected, 1 - expected) ** 2  # unsure rows
         sums = len(own), own @ errors, squares, own @ own, unknown @ expected
         return cls(len(expected), total, *map(float, (*sums, unknown @ (1 - expected))))
 

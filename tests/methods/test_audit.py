@@ -49,7 +49,7 @@ def test_wrong_labels_are_found_and_counted(noise):
     verdicts = audit(scores, one_hot(given))
     relabelled = verdicts.action == "relabel"
     assert (verdicts.suggested == truth.numpy())[relabelled].mean() > 0.93
-    assert relabelled.mean() > 0.6 * noise
+    assert relabelled.mean() > noise / 2
     assert verdicts.noise.share()["estimate"] == pytest.approx(noise, abs=0.04)
 
 

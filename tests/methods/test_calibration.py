@@ -21,7 +21,7 @@ def drawn(rate, sharpness=2.0, seed=0, rows=3000, shift=None):
 def fitted(scores, labels):
     """Return the blurred, the middling and the sharp model."""
     shares = np.bincount(labels) / len(labels)
-    return calibration.fit(shares, lambda grid: calibration.e_step(grid, scores, labels))
+    return calibration.fit(shares, lambda grid: calibration.e_step(grid, scores, labels)).models
 
 
 def test_the_posterior_is_bayes_rule():

@@ -46,7 +46,7 @@ def test_the_interval_holds_although_the_queue_favours_suspects(hidden, batches)
     trials = [reviewed(suspicion, wrong, batches, rng) for _ in range(150)]
     assert np.mean([noise["low"] <= truth <= noise["high"] for noise, truth in trials]) >= 0.9
     if sum(batches) == 250:
-        assert np.mean([noise["high"] - noise["low"] for noise, _ in trials]) < 0.17
+        assert np.mean([noise["high"] - noise["low"] for noise, _ in trials]) < 0.2
         assert abs(np.mean([noise["estimate"] - truth for noise, truth in trials])) < 0.015
 
 

@@ -50,7 +50,7 @@ def test_a_model_that_has_not_learned_relabels_nothing(run, audits, metrics, blo
 
     result = run(saved(table), "sites.count=5", "audit.judge=model", rounds=4)
 
-    assert set(audits(result)["action"]) == {"keep", "review"}
+    assert set(audits(result)["action"]) == {"keep"}
     assert "No site agrees well" in result["notes"][-1]
     assert [line["correcting_sites"] for line in metrics(result)[1:3]] == [0, 0]
 
