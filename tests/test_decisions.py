@@ -156,7 +156,12 @@ def test_an_id_must_name_one_row(audit, blobs, ids, message):
 def test_fingerprints_stay_as_users_files_have_them(audit, by_row):
     table = pd.read_csv(io.StringIO("size,ward,label\n1.5,east,a\n2,,b\n2,,a\n7,west,b\n"))
     rows = by_row(audit(table, "data.test-fraction=0", "sites.count=1", label="label"))
-    assert rows["id"].tolist() == ["PIN"]
+    assert rows["id"].tolist() == [
+        "r7b029cbb8de953ad",
+        "ra699501ca973c750-1of2",
+        "ra699501ca973c750-2of2",
+        "r48ced31489c8cb3e",
+    ]
 
 
 def test_decisions_are_fixed_and_carried_on(audit, flipped, saved, by_row):

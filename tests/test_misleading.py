@@ -33,20 +33,21 @@ def test_matched_controls_flip_no_label(audit, by_row):
 
 
 def test_copies_of_rows_change_no_verdict(audit, by_row):
-    table = noisy()
+    table = noisy(600)
     once, twice = audit(table, **TRUTH), audit(pd.concat([table, table]), **TRUTH)
     assert twice["noise"]["estimate"] == pytest.approx(once["noise"]["estimate"], abs=0.02)
     flagged = [(by_row(result)["action"] != "keep").to_numpy() for result in (once, twice)]
-    assert flagged[0].sum() > 25
+    assert flagged[0].sum() > 60
     assert (np.tile(flagged[0], 2) == flagged[1]).mean() > 0.98
-    assert "240 rows repeat another" in notes(twice)
+    assert "600 rows repeat another" in notes(twice)
 
 
 def test_different_peoples_answers_on_an_item_are_evidence(audit):
     rng = np.random.default_rng(0)
     items = pd.DataFrame(rng.normal(size=(30, 40)).round(2)).add_prefix("x")
     table = items.assign(truth=np.arange(30) % 2).iloc[np.arange(300) % 30]
-    table = table.assign(label=table["truth"] ^ (rng.random(300) < 0.2), site=np.arange(300) // 60)
+    labels = table["truth"].to_numpy() ^ (rng.random(300) < 0.2)
+    table = table.assign(label=labels, site=np.arange(300) // 60)
     assert audit(table, **TRUTH)["audit"]["auroc"] > 0.9
 
 
@@ -57,7 +58,7 @@ def test_a_patients_visits_vouch_for_each_other_unless_they_are_a_group(audit):
     visits = pd.concat([table, again])
     loose, grouped = audit(visits, **TRUTH), audit(visits, "data.group=patient_id", **TRUTH)
     assert "set data.group=patient_id" in notes(loose)
-    assert grouped["audit"]["auroc"] > max(0.9, loose["audit"]["auroc"])
+    assert grouped["audit"]["auroc"] > loose["audit"]["auroc"] + 0.1
 
 
 @pytest.mark.parametrize("copies", ["once", "each"])
