@@ -10,8 +10,8 @@ from safetensors.numpy import load_file
 from sklearn.metrics import roc_auc_score
 
 import fedsift
-from fedsift.auditing.refit import STEPS
 from fedsift.auditing import judge
+from fedsift.auditing.refit import STEPS
 from fedsift.auditing.site_judge import FITTED
 from fedsift.cli import main
 from fedsift.methods import hiding, leave_one_out
