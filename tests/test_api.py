@@ -30,7 +30,7 @@ def test_the_run_folder_keeps_the_contract(run, audits, metrics, strategy):
     assert not list(out.rglob(".*"))
 
     rows = audits(result)
-    assert list(rows) == ["row", "given", "suggested", "confidence", "suspicion", "action", "site"]
+    assert " ".join(rows) == "row given suggested confidence suspicion action id ask site"
     assert rows["site"].value_counts().to_dict() == {s["name"]: s["rows"] for s in result["sites"]}
     assert rows.groupby("site")["suspicion"].is_monotonic_decreasing.all()
     truth = load_digits().target[rows["row"]].astype(str)

@@ -31,7 +31,6 @@ _HEAVIEST = 2  # residuals with more weight would overshoot
 @dataclass(frozen=True)
 class Refit:
     judge: Judge
-    steps: int  # that may be asked for in all
     step: int = 0
     weights: Array | None = None  # of the regression, from the last step's sums
     regression: Regression | None = None  # sent once, after the first step
@@ -76,9 +75,10 @@ def judge_refit(context: AuditContext, request: Refit) -> ProbableSums:
     reliability = (probable[np.arange(len(rows)), labels].sum() / max(len(rows), 1)) ** _POWER
     weight = min(reliability / request.usual, _HEAVIEST) if request.step else 1
     targets[rows] = fitted[rows] + weight * (probable - fitted[rows]) - judge.label_shares
-    # Each step has its own jitter, which would average out over the steps if it were no larger.
-    targets = local.jittered(targets, f"probable{request.step or ''}", math.sqrt(request.steps))
-    last = refitted(context, Refit(judge, request.steps, max(request.step - 1, 0)))
+    # Jitter averages out, so the later steps have more: together, they tell as much as the first.
+    times = math.sqrt(STEPS - 1) if request.step else 1
+    targets = local.jittered(targets, f"probable{request.step or ''}", times)
+    last = refitted(context, Refit(judge, max(request.step - 1, 0)))
     agreeing = [(values[rows].argmax(1) == labels).sum() for values in (fitted, last)]
     sums = (
         [np.square(targets[rows]).sum(dtype=np.float64)],
@@ -98,19 +98,19 @@ def refine(fitter: JudgeFitter, judge: Judge) -> Refit:
     assert spec
     short = any(spec.wide_size) or 2 * spec.narrow_size[1] < spec.most_waves
     unequal = fitter.inequality > _UNEQUAL
-    request = Refit(judge, STEPS if unequal else 1)
+    request = Refit(judge)
     if spec.largest or not judge.learned or (short and not unequal):
         return request
     of_best = 1.0
-    for step in range(request.steps):
+    for step in range(STEPS if unequal else 1):
         total = fitter.sum(judge_refit, request).total
         rows, agreeing, before = total.reliable.tolist()
         of_best = min(of_best * agreeing / max(before, 1e-9), 1)
         if step and of_best < (1 if step == 1 and short else _WORSE):
-            return Refit(judge, request.steps, step - 1)
+            return Refit(judge, step - 1)
         sums = replace(fitter.sums, moments=total.moments.numpy(), squares=float(total.squares))
         if not step:
             regression = Regression.best(sums, spec.rows, spec.narrow.kernels())
         fit = regression.weights(sums.moments), None if step else regression
-        request = Refit(judge, request.steps, step + 1, *fit, max(rows / spec.rows, 1e-6))
+        request = Refit(judge, step + 1, *fit, max(rows / spec.rows, 1e-6))
     return request

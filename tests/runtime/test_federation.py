@@ -164,6 +164,7 @@ def test_the_server_checks_each_nodes_reply(answer, cause):
 
 
 AUDITED = {"rows": 3, "counts": [3, 0], "relabel": 0, "review": 0, "fill": 0, "confusions": []}
+AUDITED |= {"learned": True, "wrong": [3, 0.5, 0, 0, 0, 0, 0.5, 2.5]}
 
 
 @pytest.mark.parametrize(
@@ -171,7 +172,7 @@ AUDITED = {"rows": 3, "counts": [3, 0], "relabel": 0, "review": 0, "fill": 0, "c
     [
         *((audit, AUDITED, {"counts": counts}) for counts in ([3, 1], [3], [-1, 1])),
         *((audit, AUDITED, {"confusions": c}) for c in ([[0, 2, 1]], [[0, 1]], [[0, 1, 1]] * 6)),
-        *((audit, AUDITED, wrong) for wrong in ({"estimated_noise": 1.5}, {"temperature": 0.0})),
+        *((audit, AUDITED, wrong) for wrong in ({"next_finds": -1.5}, {"temperature": 0.0})),
         *(
             (list_sets, {"sets": [[[0, 1], 3]]}, {"sets": [s]})
             for s in ([[2], 1], [[], 1], [[0], 4])

@@ -45,7 +45,7 @@ def test_fitting_again_mends_more_of_the_targets(run, monkeypatch):
 
     monkeypatch.setattr(hiding, "gram_width", lambda *_: 2000)  # as with many rows
     refined = right()
-    monkeypatch.setattr("fedsift.strategies.sift.refine", lambda fitter, judge: Refit(judge, 1))
+    monkeypatch.setattr("fedsift.strategies.sift.refine", lambda fitter, judge: Refit(judge))
     assert refined > right()
 
 
