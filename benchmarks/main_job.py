@@ -5,6 +5,7 @@ from pathlib import Path
 
 from harness import ASYMMETRIC, FASHION, SYMMETRIC, cifar10n, measure, print_row, spread
 
+INSTANCE = ["noise.kind=instance", "noise.sites=1.0", "noise.rate=0.45"]
 ABLATIONS = [
     *("corrector=false", "tolerance=0", "anchor=0", "means=true", "alpha=1"),
     *("classifier=gaussian", "guard=false", "temperature=10"),
@@ -21,6 +22,7 @@ def cases(suite: str, data: Path) -> dict[str, list[str]]:
         | {f"`{name}`": [f"strategy.name={name}"] for name in ("sift", "solo")}
         | {"`fedcova` on Ray": ["engine=ray"]}
         | compared("clean labels, ", "noise.kind=none"),
+        "instance": {f"`{n}`": [*INSTANCE, f"strategy.name={n}"] for n in ("fedcova", "sift")},
         "ablations": {f"`{change}`": [f"strategy.{change}"] for change in ABLATIONS},
         "fashion": compared("symmetric, ", *FASHION, *SYMMETRIC, "engine=ray")
         | compared("asymmetric, ", *FASHION, *ASYMMETRIC, "engine=ray"),
@@ -31,9 +33,8 @@ def cases(suite: str, data: Path) -> dict[str, list[str]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "suite", choices=["demo", "ablations", "fashion", "fashion-clean", "cifar10n"]
-    )
+    suites = ["demo", "instance", "ablations", "fashion", "fashion-clean", "cifar10n"]
+    parser.add_argument("suite", choices=suites)
     parser.add_argument("--data", type=Path, default=Path(), help="the folder that has cifar10n/")
     parser.add_argument("--seeds", type=int, default=3, help="run seeds 0 to this, exclusive")
     arguments = parser.parse_args()

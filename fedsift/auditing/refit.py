@@ -19,7 +19,7 @@ from fedsift.core.task import NON_NEGATIVE, Shape, task
 from fedsift.methods.leave_one_out import Regression
 from fedsift.methods.neighbours import Array
 
-STEPS = 12
+STEPS = 8
 
 _REFITTED = "judge.refitted"  # in a site's state: its fitted values after each step
 _UNEQUAL = 0.25  # the deviation of the sites' weights from which there are several steps
@@ -60,6 +60,16 @@ def refitted(context: AuditContext, request: Refit) -> Array:
     return local.stored(name if request.step else FITTED)
 
 
+def rescaled(context: AuditContext, judge: Judge, fitted: Array) -> Array:
+    """Give refitted values the spread of the first ones, for which the noise model was fitted.
+
+    Else each step would be surer of itself, until a hard class is lost to its neighbour.
+    """
+    shares = judge.label_shares
+    first, now = (np.linalg.norm(f - shares) for f in (refitted(context, Refit(judge)), fitted))
+    return np.asarray(fitted + (fitted - shares) * (first - now) / max(now, 1e-9), fitted.dtype)
+
+
 def forget_refits(context: AuditContext) -> None:
     context.site.forget(*WORKING, *(f"{_REFITTED}.{step}" for step in range(STEPS + 1)))
 
@@ -71,7 +81,7 @@ def judge_refit(context: AuditContext, request: Refit) -> ProbableSums:
     assert judge.features
     local = SiteJudge(judge.features, context)
     rows, targets, labels = local.rows, local.given_targets(), local.site.given.numpy()[local.rows]
-    probable = judge.probabilities(local.site, fitted).believed[rows]
+    probable = judge.probabilities(local.site, rescaled(context, judge, fitted)).believed[rows]
     reliability = (probable[np.arange(len(rows)), labels].sum() / max(len(rows), 1)) ** _POWER
     weight = min(reliability / request.usual, _HEAVIEST) if request.step else 1
     targets[rows] = fitted[rows] + weight * (probable - fitted[rows]) - judge.label_shares

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from fedsift.auditing.judge import JudgeError, JudgeFitter
 from fedsift.auditing.judge_tasks import JUDGE_TASKS
 from fedsift.auditing.probabilities import Judge
-from fedsift.auditing.refit import Refit, forget_refits, judge_refit, refine, refitted
+from fedsift.auditing.refit import Refit, forget_refits, judge_refit, refine, refitted, rescaled
 from fedsift.auditing.teacher import TEACHING_TASKS, class_shares, lesson_rows, taught
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.trainers.losses import CrossEntropy
@@ -52,7 +52,7 @@ class SiftRequest:
 def sift(context: AuditContext, request: SiftRequest) -> None:
     """Store q for cross-entropy. Any other loss gets new single labels."""
     site, judge, given = context.training.site, request.refit.judge, context.training.site.given
-    fitted = refitted(context, request.refit)
+    fitted = rescaled(context, judge, refitted(context, request.refit))
     forget_refits(context)
     believed = torch.from_numpy(
         lesson_rows(context, judge, fitted).corrected(judge.correction)

@@ -7,8 +7,8 @@ import pytest
 import torch
 from scipy.io import savemat
 
+from fedsift.auditing import refit
 from fedsift.config.registry import STRATEGIES
-from fedsift.methods import hiding
 from fedsift.methods.withholding import is_common
 from fedsift.store.files import write_atomically
 from scripts import reference
@@ -44,7 +44,7 @@ def test_the_generated_pages_are_up_to_date():
 def test_the_page_lists_all_that_each_method_sends_and_nothing_else(
     flower_apps, clinics, stripes, graph, planted, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(hiding, "gram_width", lambda *_: 800)  # as with many rows, so sift refits
+    monkeypatch.setattr(refit, "_UNEQUAL", -1)  # so that sift refits
     arrays = planted()
     arrays["edges"] = arrays["edges"][(arrays["edges"] >= 9).all(1)]
     np.savez(npz := tmp_path / "site.npz", **arrays)

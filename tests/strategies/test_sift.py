@@ -10,7 +10,6 @@ from fedsift.auditing.refit import Refit
 from fedsift.client.node import Node
 from fedsift.config.parse import parse
 from fedsift.config.sources import gather
-from fedsift.methods import hiding
 from fedsift.sim.simulation import simulate
 
 SMALL = "strategy.name=sift", "model.hidden=32", "rounds=6"
@@ -38,12 +37,11 @@ def test_it_learns_and_mends_where_no_site_is_clean(run):
 
 def test_fitting_again_mends_more_of_the_targets(run, monkeypatch):
     def right():
-        result = run(*SMALL, "rounds=1", "sites.count=4", "noise.sites=1", "noise.rate=0.7")
+        result = run(*SMALL, "rounds=1", "noise.kind=instance", "noise.sites=1", "noise.rate=0.45")
         simulation = simulate(parse(gather(Path(result["out"], "config.toml"))))
         truths = simulation.scorer.truths
         return sum((believed(result, s).argmax(1) == truths[s].labels).sum() for s in truths)
 
-    monkeypatch.setattr(hiding, "gram_width", lambda *_: 2000)  # as with many rows
     refined = right()
     monkeypatch.setattr("fedsift.strategies.sift.refine", lambda fitter, judge: Refit(judge))
     assert refined > right()
