@@ -50,11 +50,7 @@ def first_images(name: str, label: str, truth: str, data: Path, seed: int) -> di
         "data.label": "label",
         "data.true-label": "truth",
     }
-    return (
-        columns
-        | cases.FIVE
-        | {"model.backbone": "dinov2-small", "precision": "mixed", "rounds": 30}
-    )
+    return columns | cases.FIVE | {"model.backbone": "dinov2-small", "rounds": 30}
 
 
 SETS = {
