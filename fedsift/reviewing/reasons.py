@@ -60,7 +60,7 @@ class Signs:
         errors = np.sqrt(pooled * (1 - pooled) * (1 / totals).sum())
         gaps = np.abs(shares[:, 0] - shares[:, 1]) / errors
         best = [at for at in (-gaps).argsort(kind="stable")[:SHOWN] if gaps[at] > _CLEAR]
-        return [Sign(*self._names[own[at]], shares=shares[at].tolist()) for at in best]
+        return [Sign(*self._names[int(own[at])], shares[at].tolist()) for at in best]
 
 
 def _values(cells: pa.Table, kinds: dict[str, str]) -> Iterator[tuple[str, pd.Series]]:
