@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.datasets import load_breast_cancer
 
 import fedsift
 
@@ -40,6 +41,15 @@ def test_copies_of_rows_change_no_verdict(audit, by_row):
     assert flagged[0].sum() > 60
     assert (np.tile(flagged[0], 2) == flagged[1]).mean() > 0.98
     assert "600 rows repeat another" in notes(twice)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_largest_sites_own_fit_hides_none_of_its_noise(audit, by_row, seed):
+    rows, truth = load_breast_cancer(return_X_y=True, as_frame=True)
+    order = np.random.default_rng(0).permutation(len(rows))
+    large, wrong = order < 300, (order < 300) & (order % 5 == 0)
+    result = audit(rows.assign(label=truth ^ wrong, truth=truth, site=large), **TRUTH, seed=seed)
+    assert (by_row(result)["action"] == "relabel")[wrong].mean() > 0.7
 
 
 def test_different_peoples_answers_on_an_item_are_evidence(audit):

@@ -153,7 +153,7 @@ def judge_noise(context: AuditContext, step: NoiseStep) -> NoiseSums:
             local.store_parts(step.blend.weights)
         fitted = local.blended(step.blend.shares)
         if site.name == spec.largest:  # the others' few rows let little be sent
-            fitted = local.with_own(fitted)
+            fitted = local.as_steep(local.with_own(fitted), fitted)
         local.store_fitted(fitted)
         site.forget(*WORKING)
     labels = step.judge.judged_labels(site)

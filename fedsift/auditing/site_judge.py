@@ -41,6 +41,7 @@ _OWN_PENALTY = 1.0  # small, as averaging takes out what scatters
 _LEAST_OWN_ROWS, _OWN_ROWS = 10, 8192  # on which a site's own regression is fitted
 _LONE = 0.9  # the leverage of a row that is like no other
 _RENAMING = 3  # see `SiteJudge.with_own`
+_SLOPES = 0.5, 1  # of the labels against the outputs, as far as noise may explain it
 _BLOCK_ROWS = 2048
 
 
@@ -214,6 +215,16 @@ class SiteJudge:
             return fitted
         inner = products([shared, *(each[rows] for each in own)], given)
         return np.tensordot(blend(inner), [fitted, *own], 1)
+
+    def as_steep(self, own: Array, shared: Array) -> Array:
+        """Scale ``own`` outputs so that the labels follow them as closely as they do ``shared``.
+
+        A fit to a noisy site is flatter than the other sites' outputs. The one noise model would
+        take that for doubt about its rows, and miss its wrong labels.
+        """
+        inner = products([own[self.rows], shared[self.rows]], self.given_targets()[self.rows])
+        slopes = ((inner[-1] + 1e-9) / (inner.diagonal() + 1e-9)).clip(*_SLOPES)
+        return own * float(slopes[0] / slopes[1])
 
     def outputs(self, expansion: Expansion, weights: Array) -> Array:
         return np.vstack([features @ weights for features, _ in self.blocks(expansion)])
