@@ -127,6 +127,15 @@ def test_a_decision_follows_its_row(patients, change, settings):
     assert patients(CHANGES[change], *settings)[0] == ["005"]
 
 
+def test_an_audit_files_header_may_be_in_any_case(audit, blobs, by_row):
+    table = blobs(["a", "b"] * 40)
+    first = audit(table, label="label")
+    decided = decide(first, lambda rows: rows["row"] == 5, lambda rows: ["a"] * len(rows))
+    for path in Path(first["out"]).glob("sites/*/audit.csv"):
+        pd.read_csv(path, dtype=str).rename(columns=str.upper).to_csv(path, index=False)
+    assert by_row(audit(table[2:], decided, label="label"))["decision"].iloc[3] == "a"
+
+
 def test_a_changed_cell_is_followed_only_by_an_id(patients):
     def edited(table):
         table.loc[5, "x2"] += 1

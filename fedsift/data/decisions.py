@@ -20,6 +20,9 @@ from fedsift.data.paths import expand
 from fedsift.data.reading import read_table
 from fedsift.methods.sampling import sample_weights
 
+TEXT_COLUMNS = "given", "suggested", "action", "decision", "file", "image", "id", "original", "site"
+COLUMNS = (*TEXT_COLUMNS, "row", "confidence", "suspicion", "ask", "chance", "weight")
+
 _KEY = "data.decisions"
 _MEANINGS = {"keep": "given", "accept": "suggested", "relabel": "suggested", "fill": "suggested"}
 NO_CLASS = {"unsure": UNSURE, "drop": DROPPED}
@@ -80,8 +83,9 @@ def _audit_paths(source: str) -> list[Path]:
 def read_listed(path: Path) -> pd.DataFrame:
     """Return an audit file's cells as tidy text, however a spreadsheet has saved it."""
     audit = read_table([str(path)], _KEY, ["decision"], [])
-    needed = {audit.named(name, _KEY): name for name in ("row", "given", "suggested", "decision")}
-    return pd.DataFrame({needed.get(c, c): names(audit.cells(c)) for c in audit.columns})
+    present = {folded(column) for column in audit.columns} & {*COLUMNS}
+    own = {audit.named(c, _KEY): c for c in ("row", "given", "suggested", "decision", *present)}
+    return pd.DataFrame({own.get(c, c): names(audit.cells(c)) for c in audit.columns})
 
 
 class DecisionReader:

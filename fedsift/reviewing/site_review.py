@@ -14,14 +14,14 @@ from fedsift.core.decisions import Decisions
 from fedsift.core.errors import InputError, StoreError
 from fedsift.core.evidence import NO_LABEL
 from fedsift.data.cells import Values, folded
-from fedsift.data.decisions import DecisionReader, numbers_in, read_listed
+from fedsift.data.decisions import COLUMNS, DecisionReader, numbers_in, read_listed
 from fedsift.data.images import Picture
 from fedsift.data.site_data import SiteData
 from fedsift.methods.audit import decide
 from fedsift.methods.sampling import Estimate, sample_weights
 from fedsift.methods.teaching import Correction, JudgedRows
 from fedsift.reviewing.reasons import Signs
-from fedsift.store.audit_file import COLUMNS, audit_table, decision_words, row_keys, write_audit
+from fedsift.store.audit_file import audit_table, decision_words, row_keys, write_audit
 from fedsift.store.review_file import load_review
 from fedsift.store.site_folder import SiteFolder
 

@@ -9,16 +9,13 @@ from numpy.typing import NDArray
 from fedsift.core.decisions import DROPPED, UNSURE, Decisions
 from fedsift.core.evidence import Labels
 from fedsift.data.cells import folded
-from fedsift.data.decisions import NO_CLASS
+from fedsift.data.decisions import NO_CLASS, TEXT_COLUMNS
 from fedsift.data.labels import given_names
 from fedsift.data.site_data import SiteData
 from fedsift.methods.audit import Verdicts
 from fedsift.methods.neighbours import Array
 from fedsift.store.csv_text import to_csv
 from fedsift.store.files import write_durably
-
-_TEXTS = ("given", "suggested", "action", "decision", "file", "image", "id", "original", "site")
-COLUMNS = (*_TEXTS, "row", "confidence", "suspicion", "ask", "chance", "weight")
 
 
 def row_keys(site: SiteData) -> pd.DataFrame:
@@ -70,7 +67,7 @@ def _written(numbers: Array) -> NDArray[np.str_]:
 
 def with_numbers(table: pd.DataFrame) -> pd.DataFrame:
     """Return an `audit_table` with the types that `read_audit` gives."""
-    numbers = table.drop(columns=list(_TEXTS), errors="ignore").replace("", np.nan)
+    numbers = table.drop(columns=list(TEXT_COLUMNS), errors="ignore").replace("", np.nan)
     return table.assign(**numbers.apply(pd.to_numeric).astype({"ask": "Int64"}))
 
 
@@ -81,6 +78,6 @@ def write_audit(path: Path, table: pd.DataFrame) -> None:
 def read_audit(path: Path) -> pd.DataFrame:
     """Read the file back, with names as the user wrote them."""
     blanks = {name: [""] for name in ("ask", "chance", "weight")}
-    types = dict.fromkeys(_TEXTS, str) | {"ask": "Int64"}
+    types = dict.fromkeys(TEXT_COLUMNS, str) | {"ask": "Int64"}
     table = pd.read_csv(path, dtype=types, keep_default_na=False, na_values=blanks)
-    return table.assign(**{n: table[n].str.removeprefix("'") for n in _TEXTS if n in table})
+    return table.assign(**{n: table[n].str.removeprefix("'") for n in TEXT_COLUMNS if n in table})
