@@ -27,7 +27,7 @@ _LAYOUT = """\
 <title>{{ title }}</title>
 <style>
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
-       max-width: 64rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
+       max-width: 72rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
 h2 { margin: 2.2rem 0 .3rem }
 h2 + p { margin-top: 0; color: #556 }
 .wide { overflow-x: auto }
