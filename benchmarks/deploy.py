@@ -21,7 +21,7 @@ from fedsift.config.sources import gather
 HEART = ["data.label=14", "strategy.name=fedcova"]
 SERVICES = {
     "flower-superlink": "SuperLink",
-    "flower-supernode": "SuperNodes",
+    "flower_supernode": "SuperNodes",
     "deploy site": "ClientApps",
     "deploy gate": "gate",
     "flwr-serverapp": "ServerApp",

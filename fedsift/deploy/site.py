@@ -22,7 +22,13 @@ from fedsift.core.errors import StoreError
 from fedsift.deploy import processes
 from fedsift.deploy.keys import site_key
 from fedsift.runtime.internals.flower import shorten_waits
-from fedsift.runtime.internals.supernode import error_reply, runtime_client, serve_one, sign_off
+from fedsift.runtime.internals.supernode import (
+    SUPERNODE,
+    error_reply,
+    runtime_client,
+    serve_one,
+    sign_off,
+)
 from fedsift.store.files import write_atomically
 
 _POLL_SECONDS = 0.2
@@ -55,7 +61,7 @@ class SiteService:
 
     @contextmanager
     def _supernode(self) -> Iterator["subprocess.Popen[bytes]"]:
-        command = ["flower-supernode", f"--superlink={self.gate}", f"--port={self.port}"]
+        command = [*SUPERNODE, f"--superlink={self.gate}", f"--port={self.port}"]
         command += ["--isolation=process"]
         if self.keys:
             with suppress(OSError, ValueError, httpx.HTTPError):  # the node before it, if any

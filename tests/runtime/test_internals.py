@@ -6,6 +6,7 @@ checks that Ray stays quiet.
 
 import ast
 import inspect
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,7 @@ from flwr.supernode import fleet_http_client
 
 import fedsift
 from fedsift.core.strategy import to_record
-from fedsift.runtime.internals import flower, superlink
+from fedsift.runtime.internals import flower, superlink, supernode
 from fedsift.strategies.from_flower import aggregate
 
 PUBLIC = {"flwr.app", "flwr.clientapp", "flwr.serverapp", "flwr.serverapp.strategy", "ray"}
@@ -95,3 +96,10 @@ def test_ray_still_has_the_switches_that_keep_it_quiet():
     assert '"_temp_dir"' in inspect.getsource(ray.init)
     usage = Path(ray.__file__).parent / "dashboard/modules/usage_stats/usage_stats_head.py"
     assert "ray_bootstrap_config.yaml" in usage.read_text("utf-8")
+
+
+def test_a_supernode_ends_although_a_thread_is_left():
+    *python, main = supernode.SUPERNODE
+    stuck = "import threading; threading.Thread(target=threading.Event().wait).start()"
+    ended = subprocess.run([*python, stuck + main, "--help"], capture_output=True, timeout=120)
+    assert b"--superlink" in ended.stdout

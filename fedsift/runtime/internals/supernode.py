@@ -5,6 +5,7 @@ sends. A site must do neither.
 """
 
 import logging
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 
@@ -21,6 +22,21 @@ from flwr.supercore.runtime import RuntimeHttpClient
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
+
+# A SuperNode that is refused in two threads at once interrupts its own exit. Its other threads
+# would then keep it alive, and nothing would start it again.
+_MAIN = """
+import os, traceback
+from flwr.supernode.cli import flower_supernode
+try:
+    flower_supernode()
+except Exception:
+    traceback.print_exc()
+finally:
+    os._exit(1)
+"""
+SUPERNODE = (sys.executable, "-P", "-u", "-c", _MAIN)
+"""The command ``flower-supernode``, which here ends with its main thread."""
 
 
 def error_reply(message: Message, reason: str) -> Message:
