@@ -13,16 +13,16 @@ ABLATIONS = [
 
 
 def cases(suite: str, data: Path) -> dict[str, list[str]]:
-    def compared(title: str, *settings: str) -> dict[str, list[str]]:
-        names = ["fedcova", "fedavg"]
+    def compared(
+        title: str, *settings: str, names: tuple[str, ...] = ("fedcova", "fedavg")
+    ) -> dict[str, list[str]]:
         return {f"{title}`{name}`": [*settings, f"strategy.name={name}"] for name in names}
 
     return {
-        "demo": compared("")
-        | {f"`{name}`": [f"strategy.name={name}"] for name in ("sift", "solo")}
+        "demo": compared("", names=("fedcova", "fedavg", "sift", "solo"))
         | {"`fedcova` on Ray": ["engine=ray"]}
         | compared("clean labels, ", "noise.kind=none"),
-        "instance": {f"`{n}`": [*INSTANCE, f"strategy.name={n}"] for n in ("fedcova", "sift")},
+        "instance": compared("", *INSTANCE, names=("fedcova", "sift")),
         "ablations": {f"`{change}`": [f"strategy.{change}"] for change in ABLATIONS},
         "fashion": compared("symmetric, ", *FASHION, *SYMMETRIC, "engine=ray")
         | compared("asymmetric, ", *FASHION, *ASYMMETRIC, "engine=ray"),
