@@ -9,8 +9,9 @@ import numpy as np
 
 from fedsift.config.schema import Config
 from fedsift.data.arrays import ArrayData
+from fedsift.data.columns.comparison import new_row_notes
 from fedsift.data.dataset import DataSchema, Dataset, TableSource
-from fedsift.data.encoders import ImageEncoder, MatrixEncoder
+from fedsift.data.encoders import ImageEncoder, MatrixEncoder, TableEncoder
 from fedsift.data.from_tables import like_public, read_rows, table_dataset, table_source
 from fedsift.data.loading import array_dataset, built_in_dataset, read_arrays
 from fedsift.data.reading import Frames
@@ -75,7 +76,10 @@ class LocalDataset:
     def encoded(self) -> Dataset:
         """`rows`, with the agreed encoder's features. Each site encodes its own."""
         rows, frozen, encoder = self.rows, self.frozen, self.schema.encoder
-        if not encoder or isinstance(encoder, MatrixEncoder) or not (rows.cells or frozen):
+        if isinstance(encoder, MatrixEncoder):
+            features, test = map(encoder.scaled, (rows.features, rows.test_features))
+            return replace(rows, features=features, test_features=test)
+        if not encoder or not (rows.cells or frozen):
             return rows
         if frozen:
             frozen.suit_images(encoder, self.config.model.resolution)
@@ -85,6 +89,8 @@ class LocalDataset:
             for own in self.site_rows.values():
                 features[own] = encoder.encode(cells.table.take(own), frozen)
             test = encoder.encode(cells.test, frozen)
+            if self.config.data.test and len(cells.test) and isinstance(encoder, TableEncoder):
+                self.notes += new_row_notes(cells.test, encoder)
             cells.table.parsed.clear()
         else:
             assert isinstance(encoder, ImageEncoder)
@@ -105,8 +111,7 @@ class DataContext:
     dataset: LocalDataset
     site: str
 
-    def training_rows(self, schema: DataSchema) -> tuple[Dataset, TableSource, Indices]:
+    def training_rows(self, schema: DataSchema) -> tuple[Dataset, Indices]:
         dataset = self.dataset.given(schema)
         rows, own = dataset.rows, dataset.site_rows[self.site]
-        assert rows.cells
-        return rows, rows.cells, own[own < rows.trained]
+        return rows, own[own < rows.trained]

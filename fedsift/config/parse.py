@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 from pydantic import ValidationError
 from pydantic.fields import FieldInfo
 
+from fedsift.config.graph_file import table_keys
 from fedsift.config.limits import check_deployment, check_privacy
 from fedsift.config.pairs import paired_strategy, trainer_settings
 from fedsift.config.registry import STRATEGIES
@@ -33,6 +34,8 @@ def parse_general(given: Mapping[str, Any]) -> Config:
     """Check all but the methods' own keys. Looking those up may import a plugin, which is slow."""
     general = {k: v for k, v in given.items() if not k.startswith(("strategy.", "trainer."))}
     config = _validate(Config, general)
+    if config.data.path and (keys := table_keys(listed(config.data.path)[0])):
+        config = _validate(Config, general := keys | general)
     _refuse_conflicts(config, given)
     check_deployment(config)
     return _validate(Config, general | _implied(config, general))

@@ -4,7 +4,7 @@ import os
 from pathlib import PurePath
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, SerializeAsAny
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SerializeAsAny
 
 from fedsift.config.kinds import Scaling
 
@@ -38,6 +38,14 @@ def _one_or_more(value: Any) -> Any:
     if not value or not all(isinstance(item, str | os.PathLike) for item in value):
         raise ValueError("expected one or more paths")
     return os.fspath(value[0]) if len(value) == 1 else tuple(map(os.fspath, value))
+
+
+def _codec(name: str | None) -> str | None:
+    try:
+        "a".encode(name or "utf-8")
+    except LookupError:
+        raise ValueError("expected an encoding such as cp1250 or shift-jis") from None
+    return name
 
 
 Paths = Annotated[str | tuple[str, ...], BeforeValidator(_one_or_more)]
@@ -76,7 +84,7 @@ class DataSettings(Section):
     split: int | None = Field(None, ge=0)
     """Which of a file's own train/test splits to use, from 0; the first, if it has any."""
     label: str | None = None
-    """The column to train on: a name, or a number from 1."""
+    """The column to train on: a name, or a number from 1. For images, top is the top folder."""
     true_label: str | None = None
     """A column with the truth, used for scoring only."""
     site: str | None = None
@@ -85,6 +93,22 @@ class DataSettings(Section):
     """The column that names each row, by which decisions find it; else its cells do."""
     group: str | None = None
     """The column whose rows belong together, such as a patient's visits."""
+    missing: Annotated[tuple[str, ...] | None, BeforeValidator(_listed)] = None
+    """The labels that mean no label, separated by commas, or []; by default NA, ? and the like."""
+    candidates: str | None = None
+    """What stands between the classes of a candidate set, beside |."""
+    encoding: Annotated[str | None, AfterValidator(_codec)] = None
+    """That of the files which are not in Unicode, such as cp1250; by default, a guess."""
+    decimal: Literal["point", "comma"] | None = None
+    """How to read 1,234 in a file whose other numbers leave it open; by default, as point."""
+    dates: Literal["day-first", "month-first"] | None = None
+    """How to read 01/02/2024 where the other dates leave it open; by default, month first."""
+    sheet: str | None = None
+    """The sheet of a workbook; by default, the largest visible one with the label."""
+    scale: Literal["auto", "columns", "common", "none"] = "auto"
+    """For matrices and vectors: by column, if their sizes differ; none also ignores vectors."""
+    graph: bool = True
+    """Whether an .npz file is a graph. One without edges is a table."""
     copies: Literal["once", "each"] = "once"
     """Whether a row's exact copies count once, in the audit and the split, or each by itself."""
     drop: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
@@ -108,7 +132,8 @@ class DataSettings(Section):
 
     def suffix(self) -> str:
         single = isinstance(self.path, str) and not self.path.startswith(IN_MEMORY)
-        return PurePath(str(self.path)).suffix.lower() if single and not self.name else ""
+        suffix = PurePath(str(self.path)).suffix.lower() if single and not self.name else ""
+        return "" if suffix == ".npz" and not self.graph else suffix
 
     def is_table(self) -> bool:
         """Say whether these are the user's own tables or images."""

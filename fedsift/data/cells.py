@@ -12,7 +12,11 @@ Mask = NDArray[np.bool_]
 
 BAR = "|"  # between the items of a list in a cell, such as a set of candidates
 MISSING = ("", "?", "-", "na", "n/a", "n.a.", "#n/a", "nan", "null", "<na>", "\\n")
-_NO_NUMBER = (*MISSING, ".", "--", "–", "—", "none", "#div/0!", "#value!", "#ref!", "#num!")
+ERRORS = ("#div/0!", "#value!", "#ref!", "#num!", "#null!", "#name?")  # a spreadsheet's
+YES_NO = dict.fromkeys(["yes", "y", "true", "1"], "yes") | dict.fromkeys(
+    ["no", "n", "false", "0"], "no"
+)
+_NO_NUMBER = (*MISSING, *ERRORS, ".", "--", "–", "—", "none")
 
 _PLAIN = r"(?i)[+-]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:e[+-]?[0-9]+)?|inf|infinity)"
 _SPACES = "[ '’\u00a0\u202f]"
@@ -30,17 +34,32 @@ def folded(name: str) -> str:
 
 def tidy(cells: pd.Series) -> pd.Series:
     """Return the cells as text without stray spaces, and with ``1`` for ``1.0``."""
+    return _trimmed(cells).str.replace(r"^([+-]?\d+)[.,]0+$", r"\1", regex=True)
+
+
+def _trimmed(cells: pd.Series) -> pd.Series:
     text = cells.astype("string").fillna("").str.normalize("NFC")
     text = text.str.replace("[\u200b\ufeff]", "", regex=True)
-    text = text.str.replace("[\\s\u00a0\u202f\u3000]+", " ", regex=True).str.strip()
-    return text.str.replace(r"^([+-]?\d+)[.,]0+$", r"\1", regex=True)
+    return text.str.replace("[\\s\u00a0\u202f\u3000]+", " ", regex=True).str.strip()
+
+
+def _unguarded(text: pd.Series) -> pd.Series:
+    """Remove the apostrophe that keeps a spreadsheet from running a name as a formula."""
+    return text.str.replace(r"^'([-=+@'])", r"\1", regex=True)
+
+
+def spelled(cells: pd.Series) -> pd.Series:
+    """Return text as it was written, but for stray spaces, and numbers as `tidy` text."""
+    codes, distinct = pd.factorize(cells)
+    written, values = np.array([isinstance(v, str) for v in distinct], bool), pd.Series(distinct)
+    text = _unguarded(_trimmed(values).where(written, tidy(values)))
+    return pd.Series(np.append(text.to_numpy(object), "")[codes], cells.index, object)
 
 
 def names(cells: pd.Series) -> pd.Series:
     """Return the cells as `tidy` text, with ``""`` for a missing one."""
     codes, distinct = pd.factorize(cells)
-    # The apostrophe is the one that keeps a spreadsheet from running a name as a formula.
-    text = tidy(pd.Series(distinct)).str.replace(r"^'([-=+@'])", r"\1", regex=True)
+    text = _unguarded(tidy(pd.Series(distinct)))
     # "-" can be a name, as in "+" and "-"; only among numbers does it mean a missing value.
     text = text.mask(text.str.lower().isin(MISSING) & (text != "-"), "")
     return pd.Series(np.append(text.to_numpy(object), "")[codes], cells.index, object)
@@ -95,14 +114,26 @@ def numbers(cells: pd.Series, comma: bool = False) -> tuple[Values, Mask]:
     return _finite(values)[codes], (filled & np.isnan(values))[codes]
 
 
-def has_decimal_commas(cells: pd.Series) -> bool:
-    """Say whether more of the cells can only have a decimal comma than only a decimal point."""
+def has_decimal_commas(cells: pd.Series) -> bool | None:
+    """Say whether more of the cells can only have a decimal comma than only a decimal point.
+
+    None means that no cell shows either.
+    """
     text = cells.astype("string").fillna("").str.strip()
     comma, point = (
         text.str.fullmatch(rf"[+-]?(?:0{mark}\d+|\d+{mark}(?:\d\d?|\d{{4,}}))").sum()
         for mark in (",", r"\.")
     )
-    return bool(comma > point)
+    return bool(comma > point) if comma or point else None
+
+
+def unit_of(cells: pd.Series) -> str:
+    """Return the unit or currency that most of the cells have, if any."""
+    text = names(cells)
+    text = text[text != ""]
+    units = text.str.extract(r"^[-+(]*([$€£¥])|\d ?([A-Za-zµ°%$€£¥][A-Za-zµ°/²³]{0,7})$")
+    counts = units[0].fillna(units[1]).value_counts()
+    return str(counts.index[0]) if len(counts) and 2 * counts.iloc[0] > len(text) else ""
 
 
 def _readings(text: pd.Series) -> tuple[Values, Values]:

@@ -1,7 +1,7 @@
 """The rows that one process has read, with any true labels. Methods cannot import this."""
 
+from collections import Counter
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,9 +12,9 @@ from pydantic import BaseModel, ConfigDict
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels
 from fedsift.core.site import Groups
+from fedsift.data.cells import Values
 from fedsift.data.encoders import Encoder
 from fedsift.data.graph import Adjacency
-from fedsift.data.labels import label_names
 from fedsift.data.sheet import Sheet
 from fedsift.data.site_data import Features, SiteData
 from fedsift.data.tables import Indices, Table
@@ -50,11 +50,10 @@ class TableSource:
     keep: list[str]
     roles: dict[str, str]  # by key, the column
     image: str | None
-    shapes: Indices | None  # of each row's image
-
-    @cached_property
-    def labels(self) -> pd.Series:
-        return label_names(self.table, self.roles["data.label"])
+    shapes: Values | None  # of each row's image
+    labels: pd.Series
+    marks: Counter[str]  # the spellings that were taken for no label
+    vectors: dict[str, int]  # the columns that hold vectors, and their lengths
 
     @property
     def site_in_id(self) -> bool:
@@ -62,7 +61,8 @@ class TableSource:
         return {"data.id", "data.site"} <= self.roles.keys()
 
     def sheet(self, rows: Indices) -> Sheet:
-        return Sheet.of(self.table.take(rows), self.roles["data.label"], self.image)
+        label = self.roles["data.label"]
+        return Sheet.of(self.table.take(rows), label, self.image, self.labels.take(rows))
 
 
 @dataclass(frozen=True)

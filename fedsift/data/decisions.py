@@ -1,21 +1,21 @@
 """Read the decisions that a person wrote into audit files, and find each one's row."""
 
 import glob
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from fedsift.config.schema import Config
+from fedsift.config.schema import Config, DataSettings
 from fedsift.core.decisions import DROPPED, UNSURE, Decisions
 from fedsift.core.errors import InputError, nearest
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels
 from fedsift.data.arrays import ArrayData
-from fedsift.data.cells import Mask, Values, categories, folded, names, numbers
+from fedsift.data.cells import Mask, Values, folded, names, numbers, spelled
 from fedsift.data.dataset import TableSource
 from fedsift.data.identity import Names
-from fedsift.data.labels import given_names, read_evidence
+from fedsift.data.labels import given_names, label_key, read_evidence
 from fedsift.data.paths import expand
 from fedsift.data.reading import read_table
 from fedsift.methods.sampling import sample_weights
@@ -50,7 +50,8 @@ def table_decisions(
         keys["image"] = table.cells(cells.image)
     reader = DecisionReader(keys, file.evidence, file.classes)
     for path in _audit_paths(source):
-        reader.add(read_listed(path), path, labels_as_listed=config.noise.kind == "none")
+        listed = read_listed(path, file.classes, config.data.encoding)
+        reader.add(listed, path, labels_as_listed=config.noise.kind == "none")
     found = reader.decisions
     if required and (found.answers == NO_LABEL).all():
         raise InputError(
@@ -80,12 +81,20 @@ def _audit_paths(source: str) -> list[Path]:
     return expand([source], _KEY)
 
 
-def read_listed(path: Path) -> pd.DataFrame:
+def read_listed(
+    path: Path, classes: Sequence[str] = (), encoding: str | None = None
+) -> pd.DataFrame:
     """Return an audit file's cells as tidy text, however a spreadsheet has saved it."""
-    audit = read_table([str(path)], _KEY, ["decision"], [])
+    audit = read_table([str(path)], _KEY, ["decision"], [], data=DataSettings(encoding=encoding))
     present = {folded(column) for column in audit.columns} & {*COLUMNS}
     own = {audit.named(c, _KEY): c for c in ("row", "given", "suggested", "decision", *present)}
-    return pd.DataFrame({own.get(c, c): names(audit.cells(c)) for c in audit.columns})
+    rows = pd.DataFrame({own.get(c, c): names(audit.cells(c)) for c in audit.columns})
+    spellings = {label_key(name): name for name in classes}  # such as NA or 250.00
+    for column, name in own.items():
+        if name in ("given", "suggested", "decision", "original"):
+            known = spelled(audit.cells(column)).map(label_key).map(spellings)
+            rows[name] = known.astype(object).where(known.notna(), rows[name])
+    return rows
 
 
 class DecisionReader:
@@ -97,8 +106,8 @@ class DecisionReader:
 
     def __init__(self, keys: pd.DataFrame, evidence: Evidence, classes: list[str]) -> None:
         self._keys, self._classes = keys.astype(str).apply(names), classes
-        self._numbers = {folded(name): number for number, name in enumerate(classes)}
-        self._labels = categories(pd.Series(given_names(evidence, classes))).to_numpy()
+        self._numbers = {label_key(name): number for number, name in enumerate(classes)}
+        self._labels = pd.Series(given_names(evidence, classes)).map(label_key).to_numpy()
         self.decisions = Decisions.none(evidence.copy())
         self.listed: Mask = np.zeros(len(keys), bool)  # the rows that some file has
 
@@ -106,7 +115,7 @@ class DecisionReader:
         """Without ``labels_as_listed``, a simulation has changed the labels that the file shows."""
         places, answered = self.places(rows, path), (rows["decision"] != "").to_numpy()
         self.listed[places[places >= 0]] = True
-        words = categories(rows["decision"])
+        words = rows["decision"].map(label_key)
         needless = words.str.strip("()").isin(NO_CLASS) & ~words.isin(self._numbers)
         answered = answered & ~(needless.to_numpy() & (places < 0))
         if (lost := answered & (places < 0)).any():
@@ -142,9 +151,9 @@ class DecisionReader:
         return np.asarray(index.get_indexer(pd.MultiIndex.from_frame(rows[by])))
 
     def _answer(self, row: Mapping[Hashable, str], label: str, where: str) -> int:
-        word = folded(row["decision"])
+        word = label_key(row["decision"])
         if word not in self._numbers and word in _MEANINGS:
-            if (word := folded(row[_MEANINGS[word]])) not in self._numbers:
+            if (word := label_key(row[_MEANINGS[word]])) not in self._numbers:
                 raise InputError(f"{where}: there is no single label to {row['decision']}.")
         elif word not in self._numbers and word.strip("()") not in NO_CLASS:
             known = [*self._classes, "keep", "accept", *NO_CLASS]
@@ -152,9 +161,9 @@ class DecisionReader:
                 f"{where}: the decision {row['decision']!r} is no class, nor keep, accept, unsure "
                 f"or drop. {nearest(row['decision'], known)}"
             )
-        given, was = folded(row["given"]), row.get("original", row["given"])
-        carried = "original" not in row and given == folded(row["decision"])  # by an older release
-        if label not in (folded(was), given, word) and not carried:
+        given, was = label_key(row["given"]), row.get("original", row["given"])
+        carried = "original" not in row and given == label_key(row["decision"])  # by a release
+        if label not in (label_key(was), given, word) and not carried:
             raise InputError(
                 f"{where}: the label was {was!r}, but the data now has {label!r}. "
                 "Clear that decision, or audit the data again."
@@ -164,7 +173,7 @@ class DecisionReader:
     def _refuse_moved(self, rows: pd.DataFrame, places: Labels, path: Path) -> None:
         """Only the undecided rows' labels can show that row numbers no longer hold."""
         now = self._labels[places]
-        same = (now == categories(rows["given"])) | (now == categories(rows["suggested"]))
+        same = (now == rows["given"].map(label_key)) | (now == rows["suggested"].map(label_key))
         if (places < 0).any() or (~same).sum() > _MOVED * len(rows):
             raise InputError(
                 f"{path} names its rows only by number, and the data's rows have moved since. "

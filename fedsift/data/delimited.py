@@ -1,96 +1,96 @@
-"""Split CSV and its kin into cells of text, whatever the separator."""
+"""Split CSV and its kin into cells of text, and account for every line."""
 
 import csv
 import io
+import re
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
+import clevercsv
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.csv
 
 from fedsift.core.errors import InputError
+from fedsift.data.paths import check_width
 
 SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
 _SAMPLE_ROWS = 50
-_SAMPLE_BYTES = 2**22
+_SAMPLE_BYTES, _SNIFFED = 2**22, 2**15
 _BATCH_ROWS = 10_000
+
+csv.field_size_limit(2**31 - 1)  # a cell may hold a whole document
 
 
 @dataclass(frozen=True)
 class _Layout:
     separator: str
     width: int
-    start: int  # the line at which the table starts, from 0
-    agreeing: int  # how many lines of the sample have that width
-    trailing: bool  # whether they all end in a separator
+    start: int = 0  # the line at which the table starts, from 0
+    trailing: bool = False  # whether its lines end in a separator
+    quotes: bool = True  # if not, quotation marks are plain text
 
 
 def read_cells(path: Path, text: bytes, inferred: list[str], single: bool = False) -> pd.DataFrame:
     """Split UTF-8 text, which may be known to be a ``single`` column. Any header stays a row."""
     lines = io.StringIO(text[:_SAMPLE_BYTES].decode(errors="ignore"), newline="").readlines()
-    try:
-        layout = _Layout(",", 1, 0, 0, False) if single else _layout(lines)
-        if layout is None:
-            raise InputError(f"{path}: found no table of two or more columns.")
-        if layout.separator != "," and layout.width > 1:
-            inferred.append(f"{SEPARATORS[layout.separator]} between cells")
-        if titles := sum(bool(line.strip()) for line in lines[: layout.start]):
-            inferred.append(f"{titles} line(s) of title")
-        padded = any(f'{layout.separator} "' in line for line in lines[:1000])
-        table = None
-        if layout.separator != " " and not padded:
-            skipped = len("".join(lines[: layout.start]).encode())
-            table = _split_even(pa.py_buffer(text)[skipped:], layout)
-        if table is None:
-            table = _split_untidy(path, text, layout, inferred)
-    except csv.Error as error:
-        raise InputError(f"{path}: not readable as a table ({error}). Is a quote open?") from None
+    if not (layout := _Layout(",", 1) if single else _layout(lines)):
+        raise InputError(f"{path}: found no table of two or more columns.")
+    check_width(layout.width, path)
+    if layout.separator != ",":
+        inferred.append(f"{SEPARATORS[layout.separator]} between cells")
+    if titles := sum(bool(line.strip()) for line in lines[: layout.start]):
+        inferred.append(f"{titles} line(s) of title")
+    padded = any(f'{layout.separator} "' in line for line in lines[:1000])
+    table = None
+    if layout.separator != " " and not padded:
+        skipped = len("".join(lines[: layout.start]).encode())
+        table = _split_even(pa.py_buffer(text)[skipped:], layout)
+    if b'"' in text and (table is None or _has_line_breaks(table)):
+        layout = _with_checked_quotes(path, text, layout, inferred)
+    if table is None or not layout.quotes:
+        table = _split_untidy(path, text, layout, inferred)
     return table.to_pandas(types_mapper=lambda _: pd.StringDtype("pyarrow"))
 
 
-def _rows(lines: Iterator[str], separator: str) -> Iterator[tuple[int, list[str]]]:
-    """Yield each row that is not blank, after the number of its first line."""
-    if separator == " ":
+def count_lines(text: bytes) -> int:
+    """Return how many lines hold more than spaces and separators."""
+    return len(re.findall(rb"([^\s,;|])[^\r\n]*", text))
+
+
+def _lines(text: bytes) -> Iterator[str]:
+    return io.TextIOWrapper(io.BytesIO(text), "utf-8", newline="")
+
+
+def _rows(lines: Iterable[str], layout: _Layout) -> Iterator[tuple[int, int, list[str]]]:
+    """Yield each row that is not blank, after the number of its first line and of its lines."""
+    if layout.separator == " ":
         lines = (line.replace("\t", " ").strip() for line in lines)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True)
+    quoting: Any = csv.QUOTE_MINIMAL if layout.quotes else csv.QUOTE_NONE
+    reader = csv.reader(lines, delimiter=layout.separator, skipinitialspace=True, quoting=quoting)
     line = 0
     for row in reader:
         if any(map(str.strip, row)):
-            yield line, row
+            yield line, reader.line_num - line, row
         line = reader.line_num
 
 
 def _layout(lines: list[str]) -> _Layout | None:
-    layouts = {}
-    for separator in SEPARATORS:
-        try:
-            rows = list(islice(_rows(iter(lines), separator), _SAMPLE_ROWS))
-        except csv.Error:  # quotes pair up differently under a wrong separator
-            if separator == ",":
-                raise
-            continue
-        if widths := Counter(len(row) for _, row in rows if len(row) > 1):
-            width, agreeing = max(widths.items(), key=lambda item: item[::-1])
-            trailing = not any(row[-1].strip() for _, row in rows if len(row) == width)
-            stray = sum(cell.endswith((",", ";", "|")) for _, row in rows for cell in row)
-            if separator not in " \t" or 2 * stray < len(rows):
-                layouts[separator] = _Layout(
-                    separator, width, _start(rows, width), agreeing, trailing
-                )
-    spaces = layouts.pop(" ", None)
-    # Decimal commas and the bars in candidate sets can split rows evenly too.
-    best = max(
-        layouts.values(),
-        key=lambda it: (it.agreeing, it.separator in ";\t", it.width, it.separator != ","),
-        default=None,
-    )
-    if not (spaces and best):
-        return spaces or best
-    return spaces if spaces.agreeing > best.agreeing and spaces.width >= best.width else best
+    """The table is as wide as most of its first rows."""
+    sample = "\n".join(line.strip("\r\n ") for line in lines[:_SAMPLE_ROWS])[:_SNIFFED]
+    dialect = clevercsv.Sniffer().sniff(sample, [*SEPARATORS]) if sample.strip() else None
+    layout = _Layout((dialect and dialect.delimiter) or ",", 0)
+    rows = [(line, row) for line, _, row in islice(_rows(lines, layout), _SAMPLE_ROWS)]
+    if not (widths := Counter(len(row) for _, row in rows if len(row) > 1)):
+        return None
+    width = max(widths, key=lambda width: (widths[width], width))
+    trailing = not any(row[-1].strip() for _, row in rows if len(row) == width)
+    return _Layout(layout.separator, width, _start(rows, width), trailing)
 
 
 def _start(rows: list[tuple[int, list[str]]], width: int) -> int:
@@ -103,6 +103,45 @@ def _start(rows: list[tuple[int, list[str]]], width: int) -> int:
     named = sum(bool(cell.strip()) for cell in above)
     has_digits = any(cell.strip()[:1].isdecimal() for cell in rows[first][1])
     return line if has_digits and max(2, width - 1) <= named <= width else rows[first][0]
+
+
+def _has_line_breaks(table: pa.Table) -> bool:
+    return any(pc.any(pc.match_substring_regex(c, "[\r\n]")).as_py() for c in table.columns)
+
+
+def _with_checked_quotes(path: Path, text: bytes, layout: _Layout, inferred: list[str]) -> _Layout:
+    """A quotation mark that opens a cell by accident swallows all lines up to the next one."""
+    spans = {line: count for line, count, _ in _rows(_lines(text), layout) if count > 1}
+    if not spans:
+        return layout
+    lines, plain = list(_lines(text)), replace(layout, quotes=False)
+    broken = [n for n, count in spans.items() if not _closes(lines[n : n + count], layout)]
+    longest = max(spans, key=spans.__getitem__)
+    even = all(len(row) == layout.width for _, _, row in _rows(lines[layout.start :], plain))
+    if even and (broken or spans[longest] > 2):
+        inferred.append(
+            f"a quotation mark in line {[*broken, longest][0] + 1:,} that is plain text"
+        )
+        return plain
+    if broken:
+        raise InputError(
+            f"{path}, line {broken[0] + 1:,}: a quotation mark opens a cell that swallows "
+            f"{spans[broken[0]] - 1:,} more line(s). Remove it, or put the whole cell in quotes."
+        )
+    inferred.append(
+        f"{len(spans):,} row(s) of several lines, the longest of {spans[longest]:,} from line "
+        f"{longest + 1:,}"
+    )
+    return layout
+
+
+def _closes(lines: list[str], layout: _Layout) -> bool:
+    """Say whether each quoted cell of a row ends where its quotes do."""
+    try:
+        list(csv.reader(lines, delimiter=layout.separator, skipinitialspace=True, strict=True))
+    except csv.Error:
+        return False
+    return True
 
 
 def _columns(layout: _Layout) -> list[str]:
@@ -135,13 +174,13 @@ def _split_untidy(path: Path, text: bytes, layout: _Layout, inferred: list[str])
 
 def _evened(path: Path, text: bytes, layout: _Layout, inferred: list[str]) -> Iterator[list[str]]:
     """Yield rows of the table's width. Refuse a row whose cells could belong to other columns."""
-    width = layout.width
+    width, comments = layout.width, 0
     footer: list[tuple[int, list[str]]] = []
-    lines = io.TextIOWrapper(io.BytesIO(text), "utf-8", newline="")
-    for line, row in _rows(lines, layout.separator):
+    for line, _, row in _rows(_lines(text), layout):
         while len(row) > width and not row[-1].strip():
             row.pop()
         if line < layout.start or (len(row) != width and row[0].startswith("#")):
+            comments += line >= layout.start
             continue
         if line == layout.start and len(row) == width - 1:
             row = [*row, ""] if layout.trailing else ["", *row]
@@ -155,5 +194,5 @@ def _evened(path: Path, text: bytes, layout: _Layout, inferred: list[str]) -> It
             )
         else:
             yield row
-    if footer:
-        inferred.append(f"{len(footer)} line(s) of notes at the end")
+    skipped = {"of comment": comments, "of notes at the end": len(footer)}
+    inferred += [f"{count:,} line(s) {kind}" for kind, count in skipped.items() if count]

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Annotated, Any, Literal
+from functools import cached_property
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -10,9 +11,10 @@ from pydantic import BaseModel, Field
 
 from fedsift.data.cells import Values, categories, names
 from fedsift.data.dates import days
-from fedsift.data.images import Picture, pixels
+from fedsift.data.images import Depth, Picture, in_bytes, pixels
 from fedsift.data.site_data import Features, allocate
 from fedsift.data.tables import Table
+from fedsift.data.vectors import parts, with_parts
 from fedsift.data.words import FINE_BUCKETS, hashed_pieces, hashed_words
 
 CLIP = 10  # standard deviations; one mistyped value must not swamp a batch
@@ -21,7 +23,7 @@ TEXT_LENGTH = 3.0  # of a text's features, where a standard score has about 1
 Embed = Callable[[Sequence[str | Picture]], Features]
 """A frozen encoder: texts or images to vectors of unit length."""
 
-_BLOCK_ROWS = 2**14
+_BLOCK_ROWS, _BLOCK_IMAGES = 2**14, 128
 
 
 class Column(BaseModel):
@@ -43,9 +45,12 @@ class _Scored(Column):
     def width(self) -> int:
         return 1 + self.marks_missing
 
-    def _scores(self, values: Values) -> Features:
+    def standardised(self, values: Values) -> Values:
         with np.errstate(over="ignore"):
-            scores = np.nan_to_num((values - self.mean) / self.scale).clip(-CLIP, CLIP)
+            return (values - self.mean) / self.scale
+
+    def scores(self, values: Values) -> Features:
+        scores = np.nan_to_num(self.standardised(values)).clip(-CLIP, CLIP)
         return np.column_stack([scores, np.isnan(values)])[:, : 1 + self.marks_missing]
 
 
@@ -55,9 +60,11 @@ class NumberColumn(_Scored):
     kind: Literal["number"] = "number"
     logarithmic: bool = False
 
+    def standardised(self, values: Values) -> Values:
+        return super().standardised(np.arcsinh(values) if self.logarithmic else values)
+
     def encode(self, table: Table, column: str, embed: Embed | None) -> Features:
-        values, _ = table.numbers(column)
-        return self._scores(np.arcsinh(values) if self.logarithmic else values)
+        return self.scores(table.numbers(column)[0])
 
 
 class DateColumn(_Scored):
@@ -74,7 +81,7 @@ class DateColumn(_Scored):
         values = days(table.cells(column), self.day_first)
         angles = 2 * np.pi * values[:, None] / self.periods
         circles = np.nan_to_num(np.hstack([np.cos(angles), np.sin(angles)]))
-        return np.hstack([self._scores(values), circles])
+        return np.hstack([self.scores(values), circles])
 
 
 class CategoryColumn(Column):
@@ -82,12 +89,15 @@ class CategoryColumn(Column):
 
     kind: Literal["category"] = "category"
     values: list[str]
+    counts: list[int] = []  # their rows in training, at the sites where they are common
+    merged: dict[str, str] = {}  # other words for them
 
     def width(self) -> int:
         return len(self.values)
 
     def encode(self, table: Table, column: str, embed: Embed | None) -> Features:
-        places = pd.Index(self.values).get_indexer(categories(table.cells(column)))
+        cells = categories(table.cells(column))
+        places = pd.Index(self.values).get_indexer(cells.replace(self.merged))
         return np.asarray(places[:, None] == np.arange(self.width()))
 
 
@@ -143,9 +153,34 @@ AnyColumn = (
 )
 
 
+class Profile(NamedTuple):
+    """What some rows are compared by. The last four are of log |x|, for numbers other than 0."""
+
+    rows: float
+    filled: float
+    numbers: float
+    sized: float
+    logs: float
+    log_squares: float
+    log_spread: float  # the squares around each site's own mean
+
+
 class TableEncoder(BaseModel):
     kind: Literal["table"] = "table"
     columns: list[Annotated[AnyColumn, Field(discriminator="kind")]]
+    vectors: dict[str, int] = {}  # the file's columns that hold vectors, and their lengths
+    profiles: dict[str, Profile] = {}  # of all sites' training rows
+    units: dict[str, str] = {}
+
+    @cached_property
+    def vector_parts(self) -> set[str]:
+        return {part for name, length in self.vectors.items() for part in parts(name, length)}
+
+    def numbers(self) -> list[int]:
+        """Return the places of the features that are a number or a date, but no vector's."""
+        starts = np.cumsum([0, *(column.width() for column in self.columns)]).tolist()
+        scored = {c.name for c in self.columns if isinstance(c, _Scored)} - self.vector_parts
+        return [n for n, column in zip(starts, self.columns, strict=False) if column.name in scored]
 
     def passes(self) -> int:
         """Return how often a frozen encoder sees each row."""
@@ -162,7 +197,7 @@ class TableEncoder(BaseModel):
     def encode(self, table: Table, embed: Embed | None = None) -> Features:
         """With no columns, as in a graph's table of bare nodes, the one feature is 1."""
         features, start = self.allocate(len(table)), 0
-        features[:, 0] = 1
+        features[:, 0], table = 1, with_parts(table, self.vectors)
         for column in self.columns:
             name, end = table.named(column.name, "A feature is missing"), start + column.width()
             # Which way round a site writes its dates is inferred from all of them together.
@@ -179,6 +214,7 @@ class ImageEncoder(BaseModel):
     column: str
     shape: tuple[int, int, int]  # channels, height, width
     size: int | None = None  # of a frozen encoder's vectors, which then stand for the pixels
+    depth: Depth | None = None  # without it, each image of over 8 bits has a scale of its own
 
     def passes(self) -> int:
         return 1 if self.size else 0
@@ -196,18 +232,28 @@ class ImageEncoder(BaseModel):
     def encode_pictures(self, pictures: Sequence[Picture], embed: Embed | None) -> Features:
         features = self.allocate(len(pictures))
         if embed:
-            features[:] = np.sqrt(features.shape[1]) * embed(pictures)
+            for start in range(0, len(pictures), _BLOCK_IMAGES):
+                block = pictures[start : start + _BLOCK_IMAGES]
+                block = [in_bytes(p, self.depth) for p in block] if self.depth else block
+                features[start : start + len(block)] = np.sqrt(features.shape[1]) * embed(block)
         else:
             for index, picture in enumerate(pictures):
-                features[index] = pixels(picture, self.shape)
+                features[index] = pixels(picture, self.shape, self.depth)
         return features
 
 
 class MatrixEncoder(BaseModel):
-    """The rows of a .mat or .npz file, which are used as they come."""
+    """The rows of a .mat file or of a graph. Without ``columns``, they are used as they come."""
 
     kind: Literal["matrix"] = "matrix"
     width: int
+    columns: list[NumberColumn] = []
+
+    def scaled(self, matrix: Features) -> Features:
+        if not self.columns:
+            return matrix
+        pairs = zip(self.columns, matrix.T, strict=True)
+        return np.hstack([c.scores(values.astype(float)) for c, values in pairs], dtype=np.float32)
 
 
 Encoder = TableEncoder | ImageEncoder | MatrixEncoder

@@ -4,12 +4,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from PIL import Image
+from PIL import Image, ImageOps
 from scipy import sparse
 
 from fedsift.core.errors import InputError
 from fedsift.data.cells import first_value
 from fedsift.data.images import encoded, open_picture
+from fedsift.data.layout import matrix_columns
+from fedsift.data.paths import check_cells
+
+NOTES = "fedsift notes"  # in a frame's ``attrs``
 
 
 def as_frame(rows: Any) -> pd.DataFrame:
@@ -17,20 +21,22 @@ def as_frame(rows: Any) -> pd.DataFrame:
 
     An array's columns are called x1, x2 and so on, and its images are in the column ``image``.
     """
-    if hasattr(rows, "to_pandas"):  # Arrow and Polars
-        rows = rows.to_pandas()
+    if hasattr(rows, "to_pandas"):  # Arrow, Polars and Hugging Face
+        rows = _converted(rows)
     if isinstance(rows, pd.DataFrame):
         plain = rows.copy(deep=False)
         for place, kind in enumerate(rows.dtypes):
             if kind.kind in "mO":
                 plain.isetitem(place, _plain(rows.iloc[:, place]).array)
         return plain
+    if len(shape := getattr(rows, "shape", ())) == 2:
+        check_cells(shape[0], shape[1], "The array")
     try:
         array = rows.toarray() if sparse.issparse(rows) else np.asarray(rows)
     except ValueError:
         raise InputError("The rows of an array must all have the same length.") from None
     if array.ndim == 2:
-        return pd.DataFrame(array, columns=[f"x{n + 1}" for n in range(array.shape[1])])
+        return pd.DataFrame(array, columns=matrix_columns(array.shape[1]))
     if array.ndim not in (3, 4) or array.dtype.kind not in "biuf" or not array.size:
         raise InputError(
             f"Expected a data frame, rows × columns or images, not the shape {array.shape}. "
@@ -39,15 +45,27 @@ def as_frame(rows: Any) -> pd.DataFrame:
     return pd.DataFrame({"image": [encoded(open_picture(image)) for image in _images(array)]})
 
 
+def _converted(rows: Any) -> pd.DataFrame:
+    """A Hugging Face data set stores its classes by number, and -1 for none."""
+    frame: pd.DataFrame = rows.to_pandas()
+    features = getattr(rows, "features", None)
+    for column, feature in features.items() if isinstance(features, dict) else ():
+        if names := getattr(feature, "names", None):
+            frame[column] = frame[column].map(dict(enumerate(names)))
+    return frame
+
+
 def _plain(cells: pd.Series) -> pd.Series:
     """Give durations as seconds, and Pillow's and Hugging Face's images as their bytes."""
     first = first_value(cells)
     if cells.dtype.kind == "m":
         return cells.dt.total_seconds()
     if isinstance(first, Image.Image):
-        return cells.map(lambda image: encoded(image, "TIFF"), na_action="ignore")
+        return cells.map(
+            lambda image: encoded(ImageOps.exif_transpose(image), "TIFF"), na_action="ignore"
+        )
     if isinstance(first, dict) and "bytes" in first:
-        return cells.map(lambda cell: cell.get("bytes"), na_action="ignore")
+        return cells.map(lambda cell: cell.get("bytes") or cell.get("path"), na_action="ignore")
     return cells
 
 

@@ -10,22 +10,24 @@ from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import Evidence, Labels, is_informative
 from fedsift.data import splits
 from fedsift.data.arrays import ArrayData
+from fedsift.data.cells import folded, tidy
 from fedsift.data.dataset import DataSchema, Dataset, TableSource, scorable_rows
 from fedsift.data.decisions import table_decisions
 from fedsift.data.edge_list import node_column, read_edges
 from fedsift.data.identity import row_ids
 from fedsift.data.image_column import image_column, readable
-from fedsift.data.labels import class_numbers, label_names, read_evidence
+from fedsift.data.labels import class_numbers, name_cells, read_evidence, read_labels
 from fedsift.data.layout import Header, common_layout
 from fedsift.data.loading import array_dataset, split_dataset
 from fedsift.data.paths import one_file, site_names
 from fedsift.data.reading import Frames, read_table
 from fedsift.data.table_split import TableSplitter
 from fedsift.data.tables import Table
+from fedsift.data.vectors import find_vectors, parts, with_parts
 
 
 def read_rows(data: DataSettings, frames: Frames | None, notes: list[str]) -> Table:
-    return read_table(listed(data.path), "data.path", data.named_columns(), notes, frames)
+    return read_table(listed(data.path), "data.path", data.named_columns(), notes, frames, data)
 
 
 def like_public(table: Table, layout: list[str], data: DataSettings, notes: list[str]) -> Table:
@@ -45,10 +47,10 @@ def table_dataset(
 ) -> Dataset:
     """With ``site``, all rows are that one's, and ``data.test`` is somebody else's to read."""
     data, table = config.data, cells.table
-    sites = np.full(len(table), site, object) if site else _site_names(table, cells.roles, config)
+    sites = np.full(len(table), site, object) if site else _site_names(cells, config, notes)
     known, truth = list(classes), None  # the classes, then any other names that the truth has
     if data.true_label:
-        truth = class_numbers(label_names(table, cells.roles["data.true-label"]), known)
+        truth = _label_numbers(table, cells.roles["data.true-label"], data, known)
     blank = np.zeros((len(table), 0))
     file = ArrayData(blank, classes, read_evidence(cells.labels, classes), truth, [])
     strata, given = file.groups, file.given  # before any decision, so the test rows stay the same
@@ -58,7 +60,8 @@ def table_dataset(
         file = replace(file, evidence=decisions.applied(file.evidence))
 
     if data.edges:
-        edges = read_edges(one_file(data.edges, "data.edges"), table, node_column(table, data.node))
+        path, nodes = one_file(data.edges, "data.edges"), node_column(table, data.node)
+        edges = read_edges(path, table, nodes, data.encoding, notes)
         dataset = array_dataset(replace(file, graph=edges), config, notes)
     else:
         dropped = decisions.dropped if decisions else np.zeros(len(table), bool)
@@ -79,7 +82,7 @@ def table_dataset(
     by_row = {"sites": sites, "decisions": decisions, "ids": ids, "groups": groups}
     kept: Any = {key: each[dataset.rows] for key, each in by_row.items() if each is not None}
     shapes = None if cells.shapes is None else cells.shapes[dataset.rows]
-    cells = replace(cells, table=table, shapes=shapes)
+    cells = replace(cells, table=table, shapes=shapes, labels=cells.labels.take(dataset.rows))
     files = table.files if len(table.parts) > 1 else None
     return replace(dataset, cells=cells, rows=table.rows, files=files, **kept)
 
@@ -94,7 +97,16 @@ def table_source(table: Table, data: DataSettings, notes: list[str]) -> TableSou
     shapes = None
     if image := image_column(table, columns, notes):
         table, shapes = readable(table, image, notes)
-    return TableSource(table, table.take(table.picked[:0]), columns, keep, roles, image, shapes)
+    vectors = {} if image or data.scale == "none" else find_vectors(table, columns)
+    table = with_parts(table, vectors)
+    columns = [n for c in columns for n in (parts(c, vectors[c]) if c in vectors else [c])]
+    labels = read_labels(name_cells(table, roles["data.label"]), data)
+    test = table.take(table.picked[:0])
+    return TableSource(table, test, columns, keep, roles, image, shapes, *labels, vectors)
+
+
+def _label_numbers(table: Table, column: str, data: DataSettings, known: list[str]) -> Labels:
+    return class_numbers(read_labels(name_cells(table, column), data)[0], known)
 
 
 def _roles(table: Table, data: DataSettings) -> dict[str, str]:
@@ -133,28 +145,33 @@ def read_test(
     """Return the rows of ``data.test`` and their labels. New names are added to ``known``."""
     key = "data.true-label" if data.true_label else "data.label"
     column = agreed.unused[bool(data.true_label)]
-    test = read_table(listed(data.test), "data.test", [column], notes, frames)
+    test = read_table(listed(data.test), "data.test", [column], notes, frames, data)
     test = test.named_like(agreed.layout, agreed.unused)
     if image:
         test, _ = readable(test, test.named(image, "data.test"), notes)
-    return test, class_numbers(label_names(test, test.named(column, key)), known)
+    return test, _label_numbers(test, test.named(column, key), data, known)
 
 
-def site_names_in(table: Table, column: str) -> splits.Names:
+def site_names_in(table: Table, column: str, notes: list[str]) -> splits.Names:
     """Unlike a label, a site cannot be missing, so "NA" is a name here."""
-    tidy = label_names(table, column)
-    raw = table.cells(column).astype("string").fillna("").str.strip()
-    sites: splits.Names = tidy.where(tidy != "", raw).to_numpy(object)
+    written, usual = tidy(name_cells(table, column)), dict[str, str]()
+    names = {name: usual.setdefault(folded(name), name) for name in written.value_counts().index}
+    if merged := [f"{name!r} as {other!r}" for name, other in names.items() if name != other]:
+        notes.append(f"These sites are read as others: {some(merged)}.")
+    sites: splits.Names = written.map(names).to_numpy(object)
     if (unnamed := sites == "").any():
         raise InputError(f"{table.place(int(unnamed.argmax()))}: {column!r} names no site.")
     return sites
 
 
-def _site_names(table: Table, roles: dict[str, str], config: Config) -> splits.Names | None:
+def _site_names(cells: TableSource, config: Config, notes: list[str]) -> splits.Names | None:
     """Return each row's site, if a column or its file names one."""
-    if column := roles.get("data.site"):
-        return site_names_in(table, column)
+    table = cells.table
+    if column := cells.roles.get("data.site"):
+        return site_names_in(table, column, notes)
     if config.sites.partition != "files" and (config.sites.partition or len(table.parts) == 1):
         return None
     names = site_names({part.name: part.is_file for part in table.parts})
+    if splits_by_name := [name for name in names if folded(name) in ("test", "val", "validation")]:
+        notes.append(f"{some(splits_by_name)} trains, as a site. To score on it, use data.test.")
     return np.array(names, object)[table.part_numbers]

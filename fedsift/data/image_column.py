@@ -5,14 +5,15 @@ import hashlib
 import numpy as np
 
 from fedsift.core.errors import InputError, some
+from fedsift.data.cells import Values
 from fedsift.data.images import Picture, describe
-from fedsift.data.tables import Indices, Table
+from fedsift.data.tables import Table
 
 MAX_SIDE = 224
 _NAMED = 100
 _REMEMBERED = 200_000
 
-_shapes: dict[bytes, tuple[int, int, int] | None] = {}  # by digest
+_shapes: dict[bytes, tuple[float, ...] | None] = {}  # by digest
 
 
 def image_column(table: Table, columns: list[str], notes: list[str]) -> str | None:
@@ -25,8 +26,8 @@ def image_column(table: Table, columns: list[str], notes: list[str]) -> str | No
     return found[0] if found else None
 
 
-def readable(table: Table, column: str, notes: list[str]) -> tuple[Table, Indices]:
-    """Return the rows whose image can be read, and the channels, height and width of each."""
+def readable(table: Table, column: str, notes: list[str]) -> tuple[Table, Values]:
+    """Return the rows whose image can be read, and what `describe` says of each."""
     shapes = [_shape(picture) for picture in table.pictures(column)]
     good = np.array([shape is not None for shape in shapes])
     if not good.all():
@@ -40,7 +41,7 @@ def readable(table: Table, column: str, notes: list[str]) -> tuple[Table, Indice
     return table.take(good), np.array([shape for shape in shapes if shape])
 
 
-def _shape(picture: Picture | None) -> tuple[int, int, int] | None:
+def _shape(picture: Picture | None) -> tuple[float, ...] | None:
     """A sweep reads the same table for each cell, and decoding would take most of its time."""
     if not isinstance(picture, bytes) or len(_shapes) >= _REMEMBERED:
         return describe(picture, MAX_SIDE)

@@ -1,8 +1,10 @@
 """Find and decode images, whatever their size, mode and rotation."""
 
 import io
+import math
 import os
 import re
+import statistics
 import warnings
 from pathlib import Path
 from typing import Any
@@ -16,16 +18,20 @@ from fedsift.core.errors import InputError
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # others may run programs
+_LARGE = 1024  # pixels a side; no encoder takes more
 _UNREADABLE = (OSError, SyntaxError, TypeError, ValueError, Image.DecompressionBombError)
 
 Picture = bytes | Path | NDArray[np.uint8]
 """An encoded image, its file, or its channels × height × width pixels."""
+Depth = tuple[float, float]
+"""The values that become black and white, in images of over 8 bits."""
 
 
-def list_images(folder: Path) -> pd.DataFrame:
+def list_images(folder: Path, top: bool = False) -> pd.DataFrame:
     """List the images under a folder. Each one's label is its own folder, and its site the next.
 
-    An image that lies in ``folder`` itself has no label.
+    An image that lies in ``folder`` itself has no label. One that lies deeper than most, inside a
+    class's folder, is of that class. With ``top``, the outermost folders are the classes.
     """
     found = []
     for parent, folders, files in os.walk(folder, followlinks=True):
@@ -42,23 +48,43 @@ def list_images(folder: Path) -> pd.DataFrame:
     for path in found:
         if re.search("[\ud800-\udfff]", str(path)):
             raise InputError(f"{folder}: the name {os.fsencode(path)!r} is not UTF-8. Rename it.")
-    rows = [(path.as_posix(), path.parent.name, path.parent.parent.name) for path in sorted(found)]
+    levels = [path.parent.parts for path in sorted(found)]
+    usual = 1 if top else statistics.mode([len(own) for own in levels if own] or [1])
+    classes = {own[-1] for own in levels if len(own) == usual}
+    levels = [own[:usual] if top or classes & {*own[usual - 1 : usual]} else own for own in levels]
+    names = [("", "", *own)[:-3:-1] for own in levels]
+    rows = [(path.as_posix(), *own) for path, own in zip(sorted(found), names, strict=True)]
     return pd.DataFrame(rows, columns=["image", "label", "site"], dtype=object)
 
 
-def open_picture(picture: Picture, side: int | None = None) -> Image.Image:
+def open_picture(
+    picture: Picture, side: int | None = None, depth: Depth | None = None
+) -> Image.Image:
     """Return the image upright, in grey or RGB. With ``side``, it may be reduced towards that."""
+    return _flattened(_upright(picture, side), depth)
+
+
+def _upright(picture: Picture, side: int | None) -> Image.Image:
     if isinstance(picture, np.ndarray):
         return Image.fromarray(picture[0] if len(picture) == 1 else picture.transpose(1, 2, 0))
     source: Any = io.BytesIO(picture) if isinstance(picture, bytes) else picture
     with warnings.catch_warnings(action="ignore"), Image.open(source, formats=_FORMATS) as stored:
         if side:
             stored.draft(None, (side, side))  # JPEG decodes faster so
-        image = ImageOps.exif_transpose(stored)
-    if image.mode == "F" or image.mode.startswith("I"):  # converting would clip it to white
-        deep = np.nan_to_num(np.asarray(image, np.float32))
+        return ImageOps.exif_transpose(stored)
+
+
+def _deep(image: Image.Image) -> NDArray[np.float32] | None:
+    """Return the pixels of an image that has over 8 bits for each."""
+    is_deep = image.mode == "F" or image.mode.startswith("I")
+    return np.nan_to_num(np.asarray(image, np.float32), posinf=0, neginf=0) if is_deep else None
+
+
+def _flattened(image: Image.Image, depth: Depth | None) -> Image.Image:
+    if (deep := _deep(image)) is not None:  # converting would clip it to white
         full = 65_536 if image.mode.startswith("I;16") and deep.max() > 4095 else deep.max()
-        return Image.fromarray((deep * 256 / (full or 1)).clip(0, 255).astype(np.uint8))
+        low, high = depth or (0, full or 1)
+        return Image.fromarray(((deep - low) * 256 / (high - low)).clip(0, 255).astype(np.uint8))
     mode = "L" if Image.getmodebase(image.mode) == "L" else "RGB"
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
@@ -66,23 +92,38 @@ def open_picture(picture: Picture, side: int | None = None) -> Image.Image:
     return image.convert(mode)
 
 
-def describe(picture: Picture | None, side: int) -> tuple[int, int, int] | None:
-    """Return the channels, height and width within ``side`` pixels; None if it is unreadable."""
+def describe(picture: Picture | None, side: int) -> tuple[float, ...] | None:
+    """Return the channels, the height and width within ``side``, and the `Depth`, or two zeros.
+
+    The depth ends at powers of two, and ignores a few stray pixels. None means unreadable.
+    """
     if picture is None or (isinstance(picture, Path) and not os.path.isfile(picture)):  # noqa: PTH113
         return None
     try:
-        image = open_picture(picture, side)
+        image = _flattened(stored := _upright(picture, side), None)
     except _UNREADABLE:
         return None
     width, height = (max(1, round(n * min(1, side / max(image.size)))) for n in image.size)
-    return len(image.getbands()), height, width
+    low, high = (0, 0) if (deep := _deep(stored)) is None else np.quantile(deep, [1e-4, 1 - 1e-4])
+    below, above = (2.0 ** math.ceil(math.log2(end)) if end > 0 else 0 for end in (-low, high))
+    return len(image.getbands()), height, width, -below, above
 
 
-def pixels(picture: Picture, shape: tuple[int, int, int]) -> NDArray[np.uint8]:
+def pixels(
+    picture: Picture, shape: tuple[int, int, int], depth: Depth | None = None
+) -> NDArray[np.uint8]:
     """Return the image as channels × height × width bytes."""
     channels, height, width = shape
-    image = open_picture(picture, max(height, width)).convert("L" if channels == 1 else "RGB")
-    return np.atleast_3d(np.asarray(image.resize((width, height)))).transpose(2, 0, 1)
+    image = open_picture(picture, max(height, width), depth).convert("RGB" if channels > 1 else "L")
+    return _channels_first(image.resize((width, height)))
+
+
+def in_bytes(picture: Picture, depth: Depth) -> NDArray[np.uint8]:
+    return _channels_first(open_picture(picture, _LARGE, depth))
+
+
+def _channels_first(image: Image.Image) -> NDArray[np.uint8]:
+    return np.atleast_3d(np.asarray(image)).transpose(2, 0, 1)
 
 
 def encoded(image: Image.Image, format: str = "PNG") -> bytes:

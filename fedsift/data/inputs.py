@@ -3,10 +3,11 @@
 import os
 from collections.abc import Mapping
 from numbers import Integral
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from fedsift.config.schema import IN_MEMORY
-from fedsift.core.errors import InputError
+from fedsift.core.errors import InputError, some
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -25,6 +26,7 @@ class Inputs:
 
     def taken_from(self, given: dict[str, Any]) -> dict[str, Any]:
         """Return the settings with names in place of tables, and of columns given as values."""
+        given, unused = _with_splits(_with_arrays(given))
         plain = dict(given)
         for key, stem in (("data.path", "table"), ("data.test", "test")):
             if key in given:
@@ -34,6 +36,11 @@ class Inputs:
                 plain[key] = self._add_column(plain.get("data.path", []), key, name, values)
             elif isinstance(values, Integral) and not isinstance(values, bool):  # NumPy's too
                 plain[key] = int(values)
+        if unused:
+            from fedsift.data.frames import NOTES
+
+            note = f"These splits were not used: {some(unused)}."
+            self.frames[plain["data.path"][0]].attrs[NOTES] = [note]
         return plain
 
     def paths_for(self, tables: Any, stem: str = "table") -> list[str]:
@@ -68,9 +75,10 @@ class Inputs:
         if len(paths) > 1 and len(values) == len(paths) and all(map(is_rows, values)):
             values = np.concatenate([np.asarray(part, object) for part in values])
         if is_rows(values) and len(values.shape) > 1:
-            if values.shape[1:] != (1,):
+            marks = key == "data.label" and len(values.shape) == 2 and np.isin(values, (0, 1)).all()
+            if values.shape[1:] != (1,) and not marks:
                 raise InputError(f"{key}: expected one value for each row, not {values.shape}.")
-            values = np.ravel(values)
+            values = np.ravel(values) if values.shape[1] == 1 else list(np.asarray(values, int))
         if len(values) != sum(sizes):
             raise InputError(f"{key} has {len(values):,} values, for {sum(sizes):,} rows.")
         while any(name in self.frames[path] for path in paths):
@@ -79,6 +87,40 @@ class Inputs:
         for path, part in zip(paths, np.split(column, np.cumsum(sizes)[:-1]), strict=True):
             self.frames[path] = self.frames[path].assign(**{name: part})
         return name
+
+
+def _with_arrays(given: dict[str, Any]) -> dict[str, Any]:
+    """Join an .npy file of rows with its labels, from another such file or from Python."""
+
+    def is_npy(value: Any) -> bool:
+        return isinstance(value, str | os.PathLike) and Path(value).suffix.lower() == ".npy"
+
+    label = given.get("data.label")
+    if not (is_npy(given.get("data.path")) and (is_npy(label) or is_rows(label))):
+        return given
+    from fedsift.data.array_table import read_npy
+
+    files = [key for key in ("data.path", *_COLUMNS) if is_npy(given.get(key))]
+    return given | {key: read_npy(Path(given[key]).expanduser()) for key in files}
+
+
+def _with_splits(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
+    """Take a Hugging Face DatasetDict's training and test rows. Also return its other splits."""
+    splits = given.get("data.path")
+    if not (isinstance(splits, Mapping) and hasattr(splits, "num_rows") and "train" in splits):
+        return given, []
+
+    def has_labels(name: str) -> bool:  # a benchmark may withhold them
+        label = given.get("data.label")
+        named = isinstance(label, str) and label in splits[name].column_names
+        return not named or bool(set(splits[name][label][:1000]) - {-1, None})
+
+    tests = [name for name in ("test", "validation") if name in splits and has_labels(name)]
+    used = {"data.path": "train"} | ({"data.test": tests[0]} if tests else {})
+    if "data.test" in given or is_rows(given.get("data.label")):
+        used.pop("data.test", None)
+    unused = [str(name) for name in splits if name not in used.values()]
+    return given | {key: splits[name] for key, name in used.items()}, unused
 
 
 def _is_matrix(items: Any) -> bool:

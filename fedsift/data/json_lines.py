@@ -11,9 +11,11 @@ import pandas as pd
 
 from fedsift.core.errors import InputError
 from fedsift.data.cells import BAR
+from fedsift.data.paths import check_cells
 
 SUFFIXES = (".jsonl", ".ndjson", ".json")
 _BATCH_ROWS = 10_000
+_MOST_EMPTY = 2**24  # cells that no record has; they take room that the file's size does not show
 
 _decode = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str).decode
 
@@ -21,8 +23,11 @@ _decode = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str).d
 def read_json_lines(path: Path, text: bytes) -> pd.DataFrame:
     """A nested record gives columns such as ``patient.age``."""
     records = map(_flat, _records(path, text))
-    batches = [pd.DataFrame()]
+    batches, keys, rows, filled = [pd.DataFrame()], set[str](), 0, 0
     while batch := list(islice(records, _BATCH_ROWS)):
+        rows, filled = rows + len(batch), filled + sum(map(len, batch))
+        keys.update(*batch)
+        check_cells(rows, len(keys), path, most=20 * filled + _MOST_EMPTY)
         batches.append(pd.DataFrame(batch, dtype="string"))
     return pd.concat(batches, ignore_index=True).fillna("")
 

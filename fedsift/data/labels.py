@@ -1,22 +1,30 @@
 """Turn a column of labels into class numbers, keeping the user's names."""
 
+import re
+import string
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from functools import lru_cache
 
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fedsift.core.errors import InputError
+from fedsift.config.schema import DataSettings
+from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, is_ambiguous
-from fedsift.data.cells import BAR, folded, joined, names, numbers
+from fedsift.data.cells import BAR, ERRORS, MISSING, YES_NO, folded, joined, numbers, spelled
 from fedsift.data.tables import Table
 
 MAX_CLASSES = 1000
 
+_STATA = [f".{letter}" for letter in ("", *string.ascii_lowercase)]
+_NO_LABEL = {*MISSING, *ERRORS, *_STATA} - {"-"}  # "-" can be a class, beside "+"
+_JOINERS = "#;,/+&"
 
-def label_names(table: Table, column: str) -> pd.Series:
-    """Return a column of labels or sites as tidy text."""
+
+def name_cells(table: Table, column: str) -> pd.Series:
+    """Return a column of labels or sites as text."""
     cells = joined(table.cells(column))
     if cells.dtype == object and any(isinstance(cell, bytes | dict) for cell in cells):
         raise InputError(f"{table.source}: column {column!r} holds neither names nor numbers.")
@@ -24,7 +32,36 @@ def label_names(table: Table, column: str) -> pd.Series:
     if broken.any():
         place = table.place(int(broken.argmax()))
         raise InputError(f"{place}: {column!r} runs over several lines. Is a quote open?")
-    return names(cells)
+    return spelled(cells)
+
+
+def read_labels(cells: pd.Series, data: DataSettings) -> tuple[pd.Series, Counter[str]]:
+    """Return `spelled` cells as labels, and count each spelling that was taken for no label.
+
+    Candidates are joined by bars. If all cells are lists of 0 and 1, the ones name classes.
+    """
+    codes, distinct = pd.factorize(cells)
+    missing = _NO_LABEL if data.missing is None else set(map(folded, data.missing))
+    sets = [cell.replace(data.candidates or BAR, BAR).split(BAR) for cell in distinct]
+    marks, rows = Counter[str](), np.bincount(codes)
+    for place, names in enumerate(sets):
+        names = [name.strip() for name in names if name.strip()]
+        marks.update({name: int(rows[place]) for name in names if folded(name) in missing})
+        sets[place] = [name for name in names if name not in marks]
+    widths = {len(names) for names in sets if names}
+    if len(widths) == 1 < min(widths) and {label_key(n) for s in sets for n in s} == {"0", "1"}:
+        sets = [[str(j) for j, name in enumerate(s) if label_key(name) == "1"] for s in sets]
+    return pd.Series(np.array([*map(BAR.join, sets)], object)[codes], dtype=object), marks
+
+
+def marks_note(marks: Mapping[str, int], column: str) -> list[str]:
+    if not marks:
+        return []
+    counted = some((f"{name!r} ({count:,} rows)" for name, count in sorted(marks.items())), 30)
+    return [
+        f"In {column!r}, these are read as no label: {counted}. If one is a class, list the "
+        "others in data.missing, or set data.missing=[]."
+    ]
 
 
 def candidate_names(labels: pd.Series) -> pd.Series:
@@ -32,7 +69,7 @@ def candidate_names(labels: pd.Series) -> pd.Series:
     labels = labels.reset_index(drop=True)
     if not any(BAR in name for name in labels.unique()):
         return labels
-    return names(labels.str.split(BAR).explode())
+    return labels.str.split(BAR).explode().str.strip()
 
 
 def in_order(distinct: Iterable[str]) -> list[str]:
@@ -48,29 +85,58 @@ def count_labels(labels: pd.Series, column: str) -> Counter[str]:
     """Return how often each name occurs. If they are no classes, that would give the cells away."""
     labels = candidate_names(labels)
     counts = Counter(labels[labels != ""].value_counts().to_dict())
-    _check_class_count(len(set(map(_key, counts)) - {"-1"}), counts.total(), column)
+    _check_class_count(len(set(map(label_key, counts)) - {"-1"}), counts.total(), column)
     return counts
 
 
-def find_classes(counts: Counter[str], column: str, notes: list[str]) -> list[str]:
+def find_classes(
+    counts: Counter[str], column: str, notes: list[str], data: DataSettings
+) -> list[str]:
     """Return the classes among the sites' summed counts, each in its most common spelling."""
+    keys = {name: label_key(name) for name in sorted(counts, key=lambda n: (-counts[n], n))}
+    if set(keys.values()) <= YES_NO.keys():
+        keys = {name: YES_NO[key] for name, key in keys.items()}
+    # Whole numbers get a .0 from programs that store them beside missing values.
+    whole = all(re.fullmatch(r"[+-]?\d+(\.0)?", name) for name in keys)
     spellings: dict[str, str] = {}
-    for name in sorted(counts, key=lambda name: (-counts[name], name)):
-        if spellings.setdefault(_key(name), name) != name:
-            notes.append(f"The label {name!r} is read as {spellings[_key(name)]!r}.")
+    for name, key in keys.items():
+        spellings.setdefault(key, name.removesuffix(".0") if whole else name)
+    if merged := [
+        f"{name!r} as {spellings[key]!r} ({counts[name]:,} rows)"
+        for name, key in keys.items()
+        if spellings[key] != name
+    ]:
+        notes.append(f"These labels are read as others: {some(merged, 30)}.")
     classes = in_order(spellings.values())
-    if "-1" in classes:
-        values, _ = numbers(pd.Series([name for name in classes if name != "-1"], dtype=object))
+    if "-1" in spellings and data.missing is None:
+        name = spellings["-1"]
+        values, _ = numbers(pd.Series([other for other in classes if other != name], dtype=object))
         # -1 is a class on a scale around zero, such as -1 and 1, or -2 to 2.
         if np.isnan(values).any() or (len(values) > 1 and values.min() >= 0 and values.max() > 1):
-            classes.remove("-1")
-            notes.append(f"In {column!r}, -1 is read as no label.")
+            classes.remove(name)
+            notes += marks_note({name: sum(counts[n] for n in keys if keys[n] == "-1")}, column)
         elif len(classes) > 2:
-            notes.append(f"In {column!r}, -1 is read as a class. Leave a cell empty for no label.")
+            notes.append(f"In {column!r}, -1 is read as a class. data.missing=-1 makes it none.")
     if len(classes) < 2:
-        raise InputError(f"data.label: {column!r} needs two or more classes; it has {classes}.")
+        raise InputError(
+            " ".join(
+                [f"data.label: {column!r} needs two or more classes; it has {classes}.", *notes]
+            )
+        )
     _check_class_count(len(classes), counts.total(), column)
+    notes += _joined_notes(classes)
     return classes
+
+
+def _joined_notes(classes: list[str]) -> Iterable[str]:
+    known = set(map(label_key, classes))
+    for mark in _JOINERS:
+        pieces = {name: set(map(label_key, name.split(mark))) for name in classes if mark in name}
+        if names := [repr(name) for name, found in pieces.items() if found <= known]:
+            yield (
+                f"These are read as classes of their own: {some(names)}. If each lists the "
+                f"classes that a row may have, set data.candidates='{mark}'."
+            )
 
 
 def _check_class_count(values: int, rows: int, column: str) -> None:
@@ -104,20 +170,23 @@ def class_numbers(labels: pd.Series, known: list[str]) -> Labels:
 
 
 def _numbered(labels: pd.Series, known: list[str]) -> Labels:
-    places = {_key(name): place for place, name in enumerate(known)}
+    places = {label_key(name): place for place, name in enumerate(known)}
+    if len(known) == 2 and {*(meanings := [*map(YES_NO.get, places)])} == {"yes", "no"}:
+        places = {word: meanings.index(meaning) for word, meaning in YES_NO.items()}
     places[""] = NO_LABEL
     places.setdefault("-1", NO_LABEL)
     codes, distinct = pd.factorize(labels)
     for name in distinct:
-        if _key(name) not in places:
-            places[_key(name)] = len(known)
+        if label_key(name) not in places:
+            places[label_key(name)] = len(known)
             known.append(name)
-    return np.asarray(np.array([places[_key(name)] for name in distinct], np.int64)[codes])
+    return np.asarray(np.array([places[label_key(name)] for name in distinct], np.int64)[codes])
 
 
-def _key(name: str) -> str:
-    """Remove what does not tell classes apart: case, letter width, and a closing full stop."""
-    return folded(name).rstrip(".") or name
+@lru_cache(maxsize=4 * MAX_CLASSES)
+def label_key(name: str) -> str:
+    """Remove what does not tell classes apart: case, width, a closing full stop or ``.00``."""
+    return re.sub(r"(?<![^|])([+-]?\d+)[.,]0+(?![^|])", r"\1", folded(name)).rstrip(".") or name
 
 
 def given_names(evidence: Evidence, classes: list[str]) -> NDArray[np.object_]:

@@ -8,6 +8,7 @@ from fedsift.core.errors import InputError, some
 from fedsift.data.cells import folded
 
 UNNAMED = "(unnamed "
+REPEATED = " (repeated "  # follows a name that an earlier column has
 
 
 class Header(BaseModel):
@@ -15,6 +16,10 @@ class Header(BaseModel):
 
     columns: list[str] = Field(min_length=1)
     named: bool  # if not, the columns only have numbers
+
+
+def matrix_columns(count: int) -> list[str]:
+    return [f"x{number + 1}" for number in range(count)]
 
 
 def common_layout(

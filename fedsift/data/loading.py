@@ -21,7 +21,7 @@ def read_arrays(data: DataSettings, notes: list[str]) -> ArrayData:
     path = one_file(str(data.path), "data.path")
     if data.suffix() == ".mat":
         return read_mat(path, data.label, data.true_label)
-    return read_npz(path, data.label, data.true_label, notes)
+    return read_npz(path, data, notes)
 
 
 def array_dataset(file: ArrayData, config: Config, notes: list[str]) -> Dataset:

@@ -13,19 +13,18 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from fedsift.config.graph_file import ADJACENCY, EDGES, LABELS
+from fedsift.config.schema import DataSettings
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, single_labels
 from fedsift.data.arrays import FEATURELESS, ArrayData, Arrays
-from fedsift.data.cells import names
+from fedsift.data.cells import spelled
 from fedsift.data.graph import Adjacency, undirected
-from fedsift.data.labels import count_labels, find_classes, read_evidence
+from fedsift.data.labels import count_labels, find_classes, marks_note, read_evidence, read_labels
 from fedsift.data.site_data import MAX_FEATURE_BYTES, Features
 
-_ADJACENCY = ("adj_matrix", "adj", "adjacency", "A")
-_EDGES = ("edge_index", "edges", "edge_list")
 _WEIGHTS = ("edge_weight", "edge_weights")
 _FEATURES = ("attr_matrix", "attr", "features", "node_features", "node_feat", "feat", "x")
-_LABELS = ("labels", "label", "node_labels", "node_label", "y")
 _SPLITS = [
     [f"{part}_mask", f"{part}_masks", f"idx_{part}", f"{part}_idx", f"{part}_index"]
     for part in ("train", "test", "val")
@@ -34,14 +33,15 @@ _CSR_PARTS = ("data", "indices", "indptr", "shape")
 _DAMAGED = (OSError, EOFError, RuntimeError, TokenError, TypeError, zipfile.BadZipFile, zlib.error)
 
 
-def read_npz(path: Path, label: str | None, true_label: str | None, notes: list[str]) -> ArrayData:
-    """``label`` and ``true_label`` name arrays, where the usual names will not do."""
-    with _open(path) as file:
-        given = file.named(label, "data.label") if label else file.require(_LABELS, "labels")
+def read_npz(path: Path, data: DataSettings, notes: list[str]) -> ArrayData:
+    """``data.label`` and ``data.true-label`` name arrays, where the usual names will not do."""
+    with open_npz(path) as file:
+        label = data.label
+        given = file.named(label, "data.label") if label else file.require(LABELS, "labels")
         nodes = max(file.read(given).shape, default=0)
         graph = _graph(file, nodes)
-        classes, evidence = _labels(file, given, nodes, notes)
-        truth = _truth(file, true_label, nodes, classes) if true_label else None
+        classes, evidence = _labels(file, given, nodes, data, notes)
+        truth = _truth(file, data, nodes, classes) if data.true_label else None
         if described := file.find(_FEATURES):
             features = file.features(described, nodes)
         else:  # a constant feature, so that a network can still be built
@@ -52,12 +52,12 @@ def read_npz(path: Path, label: str | None, true_label: str | None, notes: list[
 
 
 def npz_features(path: Path, width: int) -> Features:
-    with _open(path) as file:
+    with open_npz(path) as file:
         return file.of_width(file.require(_FEATURES, "features"), width)
 
 
 @contextmanager
-def _open(path: Path) -> Iterator[Arrays]:
+def open_npz(path: Path) -> Iterator[Arrays]:
     try:
         with zipfile.ZipFile(path) as archive:
             yield _arrays(path, archive)
@@ -98,10 +98,10 @@ def _arrays(path: Path, archive: zipfile.ZipFile) -> Arrays:
 
 
 def _graph(file: Arrays, nodes: int) -> Adjacency:
-    name = file.require(_ADJACENCY + _EDGES, "edges")
+    name = file.require(ADJACENCY + EDGES, "edges")
     join = partial(undirected, nodes=nodes, source=str(file.path))
     matrix = file.matrix(name)
-    if name == file.find(_ADJACENCY):
+    if name == file.find(ADJACENCY):
         if matrix.shape != (nodes, nodes):
             raise file.fault(name, f"has shape {matrix.shape}, but {nodes:,} nodes have labels")
         edges = sparse.coo_array(matrix, dtype=np.float32)
@@ -117,10 +117,13 @@ def _graph(file: Arrays, nodes: int) -> Adjacency:
     return join(ends[0], ends[1], weights)
 
 
-def _labels(file: Arrays, name: str, nodes: int, notes: list[str]) -> tuple[list[str], Evidence]:
+def _labels(
+    file: Arrays, name: str, nodes: int, data: DataSettings, notes: list[str]
+) -> tuple[list[str], Evidence]:
     if (stored := file.read(name)).dtype.kind in "US" and stored.size == nodes:
-        text = names(pd.Series(_text(stored), dtype=object))
-        classes = find_classes(count_labels(text, name), name, notes)
+        text, marks = read_labels(spelled(pd.Series(_text(stored), dtype=object)), data)
+        notes += marks_note(marks, name)
+        classes = find_classes(count_labels(text, name), name, notes, data)
         return classes, read_evidence(text, classes)
     numbers, evidence = file.labels(name, nodes)
     try:
@@ -137,8 +140,10 @@ def _text(stored: Any) -> list[str]:
     return [(c.decode(errors="replace") if isinstance(c, bytes) else str(c)).strip() for c in cells]
 
 
-def _truth(file: Arrays, name: str, nodes: int, classes: list[str]) -> Labels:
+def _truth(file: Arrays, data: DataSettings, nodes: int, classes: list[str]) -> Labels:
     """Number the true labels by their place in ``classes``, and any other name after them."""
-    named, evidence = _labels(file, file.named(name, "data.true-label"), nodes, [])
+    named, evidence = _labels(
+        file, file.named(str(data.true_label), "data.true-label"), nodes, data, []
+    )
     places = pd.Index(list(dict.fromkeys(classes + named))).get_indexer(named)
     return np.asarray(np.append(places, NO_LABEL)[single_labels(evidence)], np.int64)

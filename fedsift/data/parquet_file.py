@@ -7,9 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet
 
 from fedsift.core.errors import InputError
-from fedsift.data.site_data import MAX_FEATURE_BYTES
-
-MAX_CELLS = MAX_FEATURE_BYTES // 8
+from fedsift.data.paths import MAX_CELLS, check_cells
 
 
 def is_parquet(path: Path) -> bool:
@@ -21,8 +19,11 @@ def read_parquet(path: Path) -> pd.DataFrame:
     """A struct with a field ``bytes``, which is how Hugging Face stores an image, becomes that."""
     try:
         file = pa.parquet.ParquetFile(path)
-        if (cells := file.metadata.num_rows * file.metadata.num_columns) > MAX_CELLS:
-            raise InputError(f"{path} has {cells:,} cells; the limit is {MAX_CELLS:,}.")
+        check_cells((about := file.metadata).num_rows, about.num_columns, path)
+        groups = map(about.row_group, range(about.num_row_groups))
+        values = sum(g.column(n).num_values for g in groups for n in range(about.num_columns))
+        if values > MAX_CELLS:  # which counts those in lists too
+            raise InputError(f"{path} has {values:,} values; the limit is {MAX_CELLS:,}.")
         table = file.read()
     except pa.ArrowException as error:
         raise InputError(f"{path}: not readable as Parquet ({error}).") from None

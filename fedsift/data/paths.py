@@ -6,14 +6,37 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fedsift.core.errors import InputError
-from fedsift.data import workbook
 
 MAX_BYTES = 2 * 2**30
-_TABLES = (".csv", ".tsv", ".tab", ".data", ".parquet", ".jsonl", ".ndjson", *workbook.SUFFIXES)
+MAX_COLUMNS = 10_000
+MAX_CELLS = 2**29
+
+WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+STATS = {f".{kind}": kind for kind in ("dta", "sav", "por", "sas7bdat")}  # and pyreadstat's names
+STATS |= {".zsav": "sav", ".xpt": "xport"}
+_COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
+_TABLES = (".csv", ".tsv", ".tab", ".data", ".parquet", ".jsonl", ".ndjson", *WORKBOOKS)
 
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedsift"
+
+
+def unpacked_name(path: Path) -> Path:
+    return path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
+
+
+def check_width(columns: int, source: object) -> None:
+    if columns > MAX_COLUMNS:
+        raise InputError(f"{source} has {columns:,} columns; the limit is {MAX_COLUMNS:,}.")
+
+
+def check_cells(rows: int, columns: int, source: object, most: int = MAX_CELLS) -> None:
+    check_width(columns, source)
+    if rows * columns > most:
+        raise InputError(
+            f"{source} has {rows:,} rows of {columns:,} columns; the limit is {most:,} cells."
+        )
 
 
 def one_file(name: str, key: str) -> Path:
@@ -46,13 +69,20 @@ def relative_names(paths: Sequence[Path]) -> list[str]:
 
 def site_names(is_file: Mapping[str, bool]) -> list[str]:
     """Name a site after each of these files or folders."""
-    stems = [Path(name).stem if file else name for name, file in is_file.items()]
+    stems = [unpacked_name(Path(name)).stem if file else name for name, file in is_file.items()]
     return stems if len(set(stems)) == len(stems) else list(is_file)
 
 
 def _tables_in(folder: Path) -> list[Path]:
-    visible = (file for file in folder.iterdir() if not file.name.startswith((".", "~$")))
-    return sorted(file for file in visible if file.suffix.lower() in _TABLES)
+    """Beside a plain table, a compressed or other file of the same name is taken for its copy."""
+    visible = [file for file in folder.iterdir() if not file.name.startswith((".", "~$"))]
+    plain = [file for file in visible if file.suffix.lower() in _TABLES]
+    stems, kinds = {file.stem for file in plain}, {*_TABLES, *STATS, *[".npz"] * (not plain)}
+    inner = {file: unpacked_name(file) for file in visible}
+    others = [
+        f for f, name in inner.items() if name.suffix.lower() in kinds and name.stem not in stems
+    ]
+    return sorted(plain + others)
 
 
 def _check_size(paths: list[Path], source: str) -> None:

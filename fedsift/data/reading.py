@@ -8,19 +8,21 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fedsift.config.schema import IN_MEMORY
+from fedsift.config.schema import IN_MEMORY, DataSettings
 from fedsift.core.errors import InputError, some
-from fedsift.data import images, json_lines, workbook
+from fedsift.data import images, json_lines
+from fedsift.data.array_table import read_npy, read_npz_table
 from fedsift.data.cells import folded, has_decimal_commas
-from fedsift.data.delimited import read_cells
-from fedsift.data.layout import UNNAMED, Header, common_layout, spelled_like
+from fedsift.data.delimited import count_lines, read_cells
+from fedsift.data.frames import NOTES, as_frame
+from fedsift.data.layout import REPEATED, UNNAMED, Header, common_layout, spelled_like
 from fedsift.data.parquet_file import is_parquet, read_parquet
-from fedsift.data.paths import expand, relative_names
+from fedsift.data.paths import STATS, WORKBOOKS, check_width, expand, relative_names, unpacked_name
 from fedsift.data.sheet_layout import find_table
+from fedsift.data.stats_file import read_stats
 from fedsift.data.tables import Part, Table
 from fedsift.data.text_file import read_utf8
-
-MAX_COLUMNS = 10_000
+from fedsift.data.workbook import read_workbook
 
 Frames = Mapping[str, pd.DataFrame]
 """Tables from Python, under the names that stand for them in the settings."""
@@ -46,6 +48,7 @@ def read_table(
     known: Collection[str],
     notes: list[str],
     frames: Frames | None = None,
+    data: DataSettings = DataSettings(),  # noqa: B008  (it is frozen)
     for_model: bool = False,
 ) -> Table:
     """Read files, folders and globs. Columns are matched by name across them.
@@ -58,49 +61,75 @@ def read_table(
         if not frames or not frames.keys() >= set(patterns):
             raise InputError(f"{key} was a table in Python, not a file. Give it again.")
         files = [_File(Path.cwd() / name.replace("/", "")[:99], frames[name]) for name in patterns]
+        notes += [note for name in patterns for note in frames[name].attrs.get(NOTES, ())]
         source = some(names)
     else:
         try:
-            files = [_read(path, known, for_model) for path in expand(patterns, key)]
+            files = [_read(path, known, data, for_model) for path in expand(patterns, key)]
         except OSError as error:
             raise InputError(f"{error.filename}: {error.strerror or error}.") from None
         names = relative_names([file.path for file in files])
         source = some(patterns, 2)
-    _note_inferred(files, names, notes)
     for file, name in zip(files, names, strict=True):
-        file.frame = _checked(file.frame, name)
+        file.frame = _checked(file, name, () if for_model else known)
+    _note_inferred(files, names, notes)
     parts = [file.part(name) for file, name in zip(files, names, strict=True)]
     frame = _joined(files, names, () if for_model else known, notes)
     return Table(source, frame, parts, np.arange(len(frame)))
 
 
-def _read(path: Path, known: Collection[str], for_model: bool) -> _File:
+def _read(path: Path, known: Collection[str], data: DataSettings, for_model: bool) -> _File:
+    suffix, inferred = path.suffix.lower(), list[str]()
     if path.is_dir():
-        return _image_folder(path)
-    if for_model and path.suffix.lower() in images.SUFFIXES:
+        return _File(path, _image_folder(path, data, inferred), inferred=inferred)
+    if for_model and suffix in images.SUFFIXES:
         return _File(path, pd.DataFrame({"image": [path.name]}, dtype=object))
+    if suffix in STATS:
+        return _File(path, read_stats(path, data.encoding))
+    if suffix == ".npy":
+        return _File(path, as_frame(read_npy(path)))
+    if suffix == ".npz":
+        return _File(path, read_npz_table(path, inferred), inferred=inferred)
     if is_parquet(path):
         return _File(path, read_parquet(path))
-    inferred: list[str] = []
-    if path.suffix.lower() in workbook.SUFFIXES:
-        grid = workbook.read_workbook(path, known, inferred)
+    if suffix in WORKBOOKS:
+        grid = read_workbook(path, data.sheet, known, inferred)
         return _File(path, *find_table(grid, known, inferred), inferred=inferred)
-    text = read_utf8(path, inferred)
-    if path.suffix.lower() in json_lines.SUFFIXES or text[:1024].lstrip().startswith(b'{"'):
+    text, suffix = read_utf8(path, data.encoding, inferred), unpacked_name(path).suffix.lower()
+    if suffix in json_lines.SUFFIXES or text[:1024].lstrip().startswith(b'{"'):
         return _File(path, json_lines.read_json_lines(path, text), inferred=inferred)
     first = folded(b"".join(text[:1024].strip().splitlines()[:1]).decode(errors="ignore"))
     single = for_model and first.strip('"') in map(folded, known)
     frame, has_header = find_table(read_cells(path, text, inferred, single), known, inferred)
-    sample = frame.iloc[:: 1 + frame.size // 20_000].to_numpy(object)
-    if comma := has_decimal_commas(pd.Series(sample.ravel())):
+    used = len(frame) + has_header
+    if text.strip().count(b"\n") + 1 != used and (lines := count_lines(text)) > used:
+        inferred.append(f"in all {len(frame):,} rows of data in {lines:,} lines")
+    return _File(path, frame, has_header, _has_commas(frame, data, inferred), inferred)
+
+
+def _has_commas(frame: pd.DataFrame, data: DataSettings, inferred: list[str]) -> bool:
+    """Say whether a file's numbers have decimal commas."""
+    sample = pd.Series(frame.iloc[:: 1 + frame.size // 20_000].to_numpy(object).ravel(), dtype=str)
+    if comma := has_decimal_commas(sample):
         inferred.append("decimal commas")
-    return _File(path, frame, has_header, comma, inferred)
+    if comma is not None or data.decimal:
+        return data.decimal == "comma" if comma is None else comma
+    for cell in sample[sample.str.fullmatch(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*")][:1]:
+        inferred.append(f"{cell.strip()} read as thousands (data.decimal=comma reads a fraction)")
+    return False
 
 
-def _image_folder(path: Path) -> _File:
-    if (frame := images.list_images(path)).empty:
+def _image_folder(path: Path, data: DataSettings, inferred: list[str]) -> pd.DataFrame:
+    if (frame := images.list_images(path, top=data.label == "top")).empty:
         raise InputError(f"{path} holds neither tables nor images.")
-    return _File(path, frame if frame["site"].any() else frame.drop(columns="site"))
+    if not frame["site"].any():
+        return frame.drop(columns="site")
+    if not data.site:
+        inferred.append(
+            f"nested folders, of which the inner ones, such as {frame['label'].iloc[-1]!r}, "
+            "are the classes (data.label=top takes the outer ones, and --site makes them sites)"
+        )
+    return frame
 
 
 def _note_inferred(files: list[_File], names: list[str], notes: list[str]) -> None:
@@ -111,15 +140,24 @@ def _note_inferred(files: list[_File], names: list[str], notes: list[str]) -> No
     notes += [f"Found in {some(group)}: {inferred}." for inferred, group in alike.items()]
 
 
-def _checked(frame: pd.DataFrame, name: str) -> pd.DataFrame:
-    if frame.empty:
+def _checked(file: _File, name: str, known: Collection[str]) -> pd.DataFrame:
+    """Give each column a name of its own. One of the ``known`` must not be in doubt."""
+    if (frame := file.frame).empty:
         raise InputError(f"{name} has no rows.")
-    if frame.shape[1] > MAX_COLUMNS:
-        raise InputError(f"{name} has {frame.shape[1]:,} columns; the limit is {MAX_COLUMNS:,}.")
+    check_width(frame.shape[1], name)
     # A column without a name is a saved index, or what a trailing separator leaves.
     columns = [" ".join(str(c).split()) or f"{UNNAMED}{n})" for n, c in enumerate(frame, 1)]
-    if repeated := [column for column, count in Counter(columns).items() if count > 1]:
-        raise InputError(f"{name}: more than one column is called {repeated[0]!r}.")
+    seen, wanted = Counter[str](), set(map(folded, known))
+    for place, column in enumerate(columns):
+        seen[column] += 1
+        if seen[column] > 1 and folded(column) in wanted:
+            raise InputError(
+                f"{name}: more than one column is called {column!r}. Give its number instead."
+            )
+        if seen[column] > 1:
+            columns[place] = f"{column}{REPEATED}{seen[column]})"
+    if again := [repr(column) for column in columns if REPEATED in column]:
+        file.inferred.append(f"columns with the name of another, read as {some(again, 3)}")
     return frame.set_axis(columns, axis=1).reset_index(drop=True)
 
 

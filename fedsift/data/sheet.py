@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Self
 
 import numpy as np
@@ -25,11 +25,13 @@ class Sheet:
     has_header: bool
     image: str | None  # the column of images
     paths: list[Picture | None] | None  # their files, if it names files
+    spellings: dict[str, str] = field(default_factory=dict)  # each label's cell, commonest first
 
     @classmethod
-    def of(cls, table: Table, label: str, image: str | None) -> Self:
+    def of(cls, table: Table, label: str, image: str | None, labels: pd.Series) -> Self:
+        """``labels`` are the cells of the column ``label``, as they were read."""
         order = table.picked.argsort()
-        cells = table.frame.take(table.picked[order])
+        cells = table.frame[table.columns].take(table.picked[order])
         given = tidy(cells[label]) if cells[label].dtype.kind == "f" else joined(cells[label])
         cells[label] = given.astype("string")
         rows = pa.table({name: _array(column) for name, column in cells.items()})
@@ -38,7 +40,9 @@ class Sheet:
             writer.write_table(rows, max(1, _BATCH_CELLS // rows.num_columns))
         packed = np.frombuffer(sink.getvalue(), np.uint8).copy()
         paths = table.pictures(image) if image and table.names_images(image) else None
-        return cls(packed, order, label, table.has_header, image, paths)
+        pairs = pd.DataFrame({"read": labels.to_numpy()[order], "cell": cells[label].to_numpy()})
+        spellings = pairs.value_counts().index.to_frame(index=False).drop_duplicates("read")
+        return cls(packed, order, label, table.has_header, image, paths, dict(spellings.to_numpy()))
 
     def batches(self) -> Iterator[tuple[Indices, pa.RecordBatch]]:
         """Yield the rows in the order of the source, after their places at the site."""

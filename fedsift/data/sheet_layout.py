@@ -1,6 +1,7 @@
 """Find the table in a grid of text: its header, and the rows around it that are not data."""
 
 import re
+from collections import Counter
 from collections.abc import Collection
 
 import numpy as np
@@ -12,6 +13,7 @@ from fedsift.data.cells import Mask, folded, names, tidy
 Grid = NDArray[np.object_]
 
 _SAMPLE_ROWS = 50
+_MOST_UNITS = 3  # rows between the header and the data
 _NUMBER = r"[-+−($€£¥ ]*[.,]?\d[\d.,' ]*(?:[eE][-+]?\d+)?[$€£¥%) ]*"
 _TOTAL = re.compile(r"((grand |sub-?)?totals?|summe|gesamt):?", re.I)
 _MAYBE_TOTAL = re.compile(r"(sum|mean|average):?", re.I)  # these can be categories too
@@ -36,15 +38,17 @@ def find_table(
     grid, top = grid.iloc[start + has_header :], top[start + has_header :]
     if not has_header:
         inferred.append("no header")
-    elif len(top) > 3 and _is_units(top):
-        inferred.append("a row of units under the header")
-        grid = grid.iloc[1:]
+    units = 0
+    while has_header and units < _MOST_UNITS and len(top) > 3 + units and _is_units(top[units:]):
+        units += 1
+    grid, skipped = grid.iloc[units:], Counter({"of units or questions under the header": units})
     if has_header and (repeated := _equal_rows(grid, header)).any():
-        inferred.append("the header repeated among the rows")
+        skipped["that repeat the header"] = int(repeated.sum())
         grid = _without(grid, repeated)
     while len(grid) > 3 and (kind := _footer(grid.tail(_SAMPLE_ROWS))):
-        inferred.append(kind)
+        skipped[kind] += 1
         grid = grid.iloc[:-1]
+    inferred += [f"{count:,} row(s) {kind}" for kind, count in skipped.items() if count]
     grid = grid.reset_index(drop=True)
     return (grid.set_axis(header, axis=1) if has_header else grid), has_header
 
@@ -60,8 +64,10 @@ def _first_row(top: Grid, known: Collection[str]) -> tuple[int, bool]:
     full = np.flatnonzero(2 * filled > filled.max())
     wanted = {folded(name) for name in known if not name.strip().isdecimal()}
     for place in full[:10]:
-        if wanted & set(map(folded, top[place])):
-            return int(place), True
+        if found := wanted & set(map(folded, top[place])):
+            # A name that is merged over two rows stands beside the other names in the lower one.
+            below = top[place + 1 : place + 2].ravel()
+            return int(place) + (found <= set(map(folded, below)) and "" in top[place]), True
     if _is_header(top[full[0] :]):
         return int(full[0]), True
     sparse_rows = np.flatnonzero(_kinds(top)[0].any(1))  # with a number, they are data
@@ -108,9 +114,9 @@ def _footer(tail: pd.DataFrame) -> str | None:
     if (tail.iloc[:-1, place].str.strip() == last[place]).any():
         return None
     if _TOTAL.fullmatch(last[place]) or ("" in last and _MAYBE_TOTAL.fullmatch(last[place])):
-        return "a row of totals"
+        return "of totals"
     alone = len(last) > 2 and not any(last[1:])
-    return "a note at the end" if alone and " " in last[0] else None
+    return "of notes at the end" if alone and " " in last[0] else None
 
 
 def _equal_rows(grid: pd.DataFrame, cells: list[str]) -> Mask:

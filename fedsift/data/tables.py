@@ -3,7 +3,7 @@
 import os
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from fedsift.core.errors import InputError, nearest
 from fedsift.data import cells, images
 from fedsift.data.cells import Mask, Values, folded
-from fedsift.data.layout import Header, spelled_like
+from fedsift.data.layout import Header, matrix_columns, spelled_like
 
 Indices = NDArray[np.int64]
 
@@ -41,13 +41,14 @@ class Table:
     parts: list[Part]
     picked: Indices
     parsed: dict[str, tuple[Values, Mask]] = field(default_factory=dict)  # by column, for `frame`
+    parts_of_vectors: frozenset[str] = frozenset()  # columns of `frame` that the files lack
 
     def __len__(self) -> int:
         return len(self.picked)
 
     @property
     def columns(self) -> list[str]:
-        return list(self.frame.columns)
+        return [name for name in self.frame.columns if name not in self.parts_of_vectors]
 
     @property
     def part_numbers(self) -> Indices:
@@ -65,6 +66,12 @@ class Table:
     @property
     def _starts(self) -> Indices:
         return np.cumsum([0, *(part.size for part in self.parts)])
+
+    @classmethod
+    def of_matrix(cls, matrix: NDArray[Any], source: str = "") -> Self:
+        """Its columns are called x1, x2 and so on."""
+        frame = pd.DataFrame(matrix, columns=matrix_columns(matrix.shape[1]), copy=False)
+        return cls(source, frame, [Part(source, len(frame), Path())], np.arange(len(frame)))
 
     def take(self, indices: Indices | Mask) -> Self:
         return replace(self, picked=self.picked[indices])
@@ -92,7 +99,7 @@ class Table:
 
     def names_images(self, column: str) -> bool:
         """Say whether a column holds the names of image files, wherever they may be."""
-        sample = self._sample().cells(column)
+        sample = self.sample().cells(column)
         textual = sample.dtype == object or pd.api.types.is_string_dtype(sample)
         if not textual or cells.is_nested(sample):
             return False
@@ -101,12 +108,12 @@ class Table:
 
     def holds_images(self, column: str) -> bool:
         if self.names_images(column):
-            found = self._sample().pictures(column)
+            found = self.sample().pictures(column)
             return any(isinstance(path, Path) and os.path.isfile(path) for path in found)  # noqa: PTH113
         whole = self.frame[column]
         return whole.dtype == object and isinstance(cells.first_value(whole), bytes)
 
-    def _sample(self) -> Self:
+    def sample(self) -> Self:
         return replace(self, picked=self.picked[:: 1 + len(self) // _SAMPLE_ROWS])
 
     def place(self, index: int) -> str:
@@ -135,7 +142,7 @@ class Table:
         They may lack that file's first ``unused`` columns, or be one of the ``others``.
         """
         count = len(self.columns)
-        defaults = [[f"x{n + 1}" for n in range(count)], [str(n) for n in range(count)]]
+        defaults = [matrix_columns(count), [str(n) for n in range(count)]]
         by_default = self.columns in defaults and self.columns[0] not in layout
         if not by_default and self.has_header:
             return self
@@ -163,15 +170,23 @@ class Table:
         advice = nearest(wanted, self.columns)
         if not self.parts[0].has_header:
             advice = "It seems to have no header, so its columns go by their numbers, from 1."
+        if "annotations" in self.frame:
+            advice += " If this is Label Studio's JSON, export it as JSON-MIN or CSV instead."
         raise InputError(
             f"{key}: {self.source} has no column {wanted!r} among its {len(self.columns)}. {advice}"
         )
 
 
 def _picture(cell: object, folder: Path) -> images.Picture | None:
-    """Look beside the table, then from the working directory, then with Windows' slashes turned."""
+    """Look beside the table, then from the working directory, then with Windows' slashes turned.
+
+    A path from another machine's root is also tried without its first folders.
+    """
     if not isinstance(cell, str):
         return cell if isinstance(cell, bytes) else None
-    names = cell, cell.strip(), cell.strip().replace("\\", "/")
-    tried = [start / spelling for spelling in names for start in (folder, Path.cwd())]
-    return next(filter(os.path.isfile, tried), tried[0])
+    steps = (turned := cell.strip().replace("\\", "/")).split("/")
+    rooted = not steps[0] or steps[0].endswith(":")
+    tails = ["/".join(steps[n:]) for n in range(1, len(steps) - 1) if rooted and steps[n]]
+    names = cell, cell.strip(), turned, *tails
+    tried = (start / spelling for spelling in names for start in (folder, Path.cwd()))
+    return next(filter(os.path.isfile, tried), folder / cell)

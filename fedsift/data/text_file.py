@@ -1,64 +1,70 @@
-"""Read a text file, whatever its encoding."""
+"""Read a text file, which may be compressed, as UTF-8."""
 
 import codecs
+import lzma
 import re
+import zipfile
+import zlib
 from pathlib import Path
+from typing import IO
 
-from fedsift.core.errors import InputError
+import chardet
+from xopen import xopen
 
-_MARKS = {
-    codecs.BOM_UTF32_LE: "UTF-32",
-    codecs.BOM_UTF32_BE: "UTF-32",
-    codecs.BOM_UTF16_LE: "UTF-16",
-    codecs.BOM_UTF16_BE: "UTF-16",
-}
-_ARCHIVES = (b"\x1f\x8b", b"PK\x03\x04", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd")
-_SAMPLE = 2**20
+from fedsift.core.errors import InputError, some
+from fedsift.data.paths import MAX_BYTES
 
-
-def read_utf8(path: Path, inferred: list[str]) -> bytes:
-    """Return the file's text as UTF-8. Any other encoding is named in ``inferred``."""
-    raw = path.read_bytes()
-    if raw.startswith(_ARCHIVES):
-        raise InputError(f"{path} is compressed. Unpack it first.")
-    refusal = f"{path}: neither text, a workbook nor Parquet, as it"
-    if (encoding := _encoding(raw)) != "UTF-8":
-        try:
-            raw = raw.decode(encoding).encode()
-        except UnicodeError:
-            raise InputError(f"{refusal} is not in {encoding}. Save it as UTF-8.") from None
-        inferred.append(f"the encoding {encoding}")
-    if b"\0" in raw:
-        raise InputError(f"{refusal} holds a zero byte. Save it as CSV in UTF-8.")
-    return raw.removeprefix(codecs.BOM_UTF8).removesuffix(b"\x1a")
+_USUAL = "Windows-1252"
+_SURE = 0.07  # a guess from a few accents is less confident, and is mostly wrong
+_DAMAGED = (EOFError, RuntimeError, lzma.LZMAError, zipfile.BadZipFile, zlib.error, OSError)
 
 
-def _encoding(raw: bytes) -> str:
-    for mark, encoding in _MARKS.items():
-        if raw.startswith(mark):
-            return encoding
-    even, odd = (raw[start:_SAMPLE:2].count(0) for start in (0, 1))
-    if 8 * max(even, odd) > min(len(raw), _SAMPLE):
-        return "UTF-16LE" if odd > even else "UTF-16BE"
-    if _is_utf8(raw):
-        return "UTF-8"
-    # Western text has its accents one or two at a time, and guessing does badly on so few.
-    sample = raw[: 16 * _SAMPLE]
-    if 2 * sum(map(len, re.findall(rb"[\x80-\xff]{3,}", sample))) > len(
-        re.findall(rb"[\x80-\xff]", sample)
-    ):
-        from charset_normalizer import from_bytes
-
-        if best := from_bytes(sample).best():
-            return best.encoding
-    return "Windows-1252"
-
-
-def _is_utf8(raw: bytes) -> bool:
-    pieces = (raw[start : start + _SAMPLE] for start in range(0, len(raw), _SAMPLE))
+def read_utf8(path: Path, named: str | None, inferred: list[str]) -> bytes:
+    """``named`` is ``data.encoding``, which holds for a file that is not in Unicode."""
+    raw = _unpacked(path)
+    guess = chardet.detect(raw, max_bytes=max(len(raw), 1), compat_names=False)
+    encoding = guess["encoding"] or _USUAL
+    if guessed := not encoding.startswith(("utf", "ascii")):
+        encoding = named or (encoding if guess["confidence"] > _SURE else _USUAL)
     try:
-        for _ in codecs.iterdecode(pieces, "utf-8"):
-            pass
-    except UnicodeDecodeError:
-        return False
-    return True
+        text = raw.decode(encoding).encode()
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{path}: neither text in {encoding}, a workbook nor Parquet, by its line {line:,}. "
+            "Set data.encoding, or save it as UTF-8."
+        ) from None
+    if b"\0" in text:
+        raise InputError(f"{path}: neither text, a workbook nor Parquet, as it holds a zero byte.")
+    if guessed and not named and (found := re.search(rb"[\x80-\xff]+[A-Za-z\x80-\xff]*", text)):
+        before = re.findall(rb"[A-Za-z]*\Z", text[max(found.start() - 20, 0) : found.start()])[0]
+        inferred.append(
+            f"the encoding {encoding}, a guess that gives {(before + found[0]).decode()[:30]!r} "
+            "(if that is wrong, set data.encoding or save it as UTF-8)"
+        )
+    return text.removeprefix(codecs.BOM_UTF8).removesuffix(b"\x1a")
+
+
+def _unpacked(path: Path) -> bytes:
+    """A file is measured first, so that one which is too large is never held."""
+    try:
+        with _open(path) as file:
+            size = 0
+            while size <= MAX_BYTES and (block := file.read(2**24)):
+                size += len(block)
+        if size > MAX_BYTES:
+            raise InputError(f"{path} unpacks to over {MAX_BYTES // 2**30} GiB, the limit.")
+        with _open(path) as file:
+            return file.read()
+    except _DAMAGED as error:
+        raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}.") from None
+
+
+def _open(path: Path) -> IO[bytes]:
+    if not zipfile.is_zipfile(path):
+        return xopen(path, "rb", threads=0)
+    with zipfile.ZipFile(path) as archive:
+        names = [n for n in archive.namelist() if not n.endswith("/") and "__MACOSX/" not in n]
+        if len(names) != 1:
+            raise InputError(f"{path} holds {some(names, 3) or 'nothing'}. Unpack it first.")
+        return archive.open(names[0])

@@ -6,16 +6,18 @@ from pathlib import Path
 
 import pandas as pd
 
-from fedsift.core.errors import InputError
+from fedsift.core.errors import InputError, nearest
 from fedsift.data.cells import folded
+from fedsift.data.paths import check_cells
 
-SUFFIXES = (".xlsx", ".xlsm", ".xls", ".ods")
 MAX_UNPACKED_BYTES = 2**29
 
 
-def read_workbook(path: Path, known: Collection[str], inferred: list[str]) -> pd.DataFrame:
-    """Read the largest sheet that has one of the ``known`` column names, or else the largest."""
-    from python_calamine import CalamineError, CalamineWorkbook
+def read_workbook(
+    path: Path, named: str | None, known: Collection[str], inferred: list[str]
+) -> pd.DataFrame:
+    """Read the ``named`` sheet, or else the largest visible one, best one with a ``known`` name."""
+    from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
     try:
         if zipfile.is_zipfile(path):
@@ -26,7 +28,11 @@ def read_workbook(path: Path, known: Collection[str], inferred: list[str]) -> pd
                         "limit for a workbook. Save it as CSV."
                     )
         with CalamineWorkbook.from_path(path) as book:
-            sheets = {name: book.get_sheet_by_name(name) for name in book.sheet_names}
+            names, visible = book.sheet_names, SheetVisibleEnum.Visible
+            if named and named not in names and len(names) > 1:
+                raise InputError(f"data.sheet: {path} has no {named!r}. {nearest(named, names)}")
+            shown = [about.name for about in book.sheets_metadata if about.visible == visible]
+            sheets = {n: book.get_sheet_by_name(n) for n in ([named] if named in names else shown)}
     except (CalamineError, zipfile.BadZipFile) as error:
         raise InputError(f"{path}: not readable as a workbook ({error}).") from None
     if not (sheets := {name: sheet for name, sheet in sheets.items() if sheet.width}):
@@ -39,9 +45,15 @@ def read_workbook(path: Path, known: Collection[str], inferred: list[str]) -> pd
         return bool(named), sheets[name].height * sheets[name].width
 
     chosen = max(sheets, key=rank)
-    if len(sheets) > 1:
-        inferred.append(f"the table on its sheet {chosen!r}, the only sheet that was read")
-    rows = [[_text(cell) for cell in row] for row in sheets[chosen].to_python()]
+    if len(names) > 1 and not named:
+        inferred.append(f"{len(names)} sheets, of which only {chosen!r} was read (see data.sheet)")
+    check_cells((sheet := sheets[chosen]).height, sheet.width, path)
+    rows = [[_text(cell) for cell in row] for row in sheet.to_python()]
+    top, left = sheet.start or (0, 0)
+    for (first, column), (last, _) in sheet.merged_cell_ranges or ():  # a value holds for its rows
+        if 0 <= first - top < len(rows) and 0 <= column - left < sheet.width:
+            for row in rows[first - top + 1 : last - top + 1]:
+                row[column - left] = rows[first - top][column - left]
     return pd.DataFrame(rows, dtype="string").rename(columns=lambda place: str(place + 1))
 
 

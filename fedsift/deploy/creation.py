@@ -11,6 +11,7 @@ from typing import Any
 
 import tomli_w
 
+from fedsift.config.graph_file import table_keys
 from fedsift.config.pairs import for_audit
 from fedsift.config.parse import parse
 from fedsift.config.schema import AT_SITES, Config, DataSettings, listed
@@ -100,11 +101,13 @@ def _local_sites(files: list[str], given: dict[str, Any]) -> dict[str, Path]:
     if named.is_deployed():
         return {}
     paths = expand([str(Path(p).expanduser()) for p in listed(named.path)], "data.path")
-    kinds = {DataSettings(path=str(path)).suffix() for path in paths}
+    kinds = {DataSettings(path=str(p), graph=not table_keys(str(p))).suffix() for p in paths}
     arrays = kinds & {".mat", ".npz"}
     if arrays and len(kinds) > 1:
         raise InputError(f"The sites' files are of different kinds: {some(sorted(kinds))}.")
     given["data.path"] = f"{AT_SITES}*{''.join(arrays)}"
+    for path in paths:
+        given |= table_keys(str(path)) | given
     if not paths:
         return {}
     is_file = dict(zip(relative_names(paths), map(Path.is_file, paths), strict=True))

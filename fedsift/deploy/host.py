@@ -28,7 +28,7 @@ from fedsift.runtime.masks import SiteMasks, involves_masks
 from fedsift.runtime.privacy import bounds_of
 from fedsift.runtime.records import ROLL_CALL, Call, Reply
 from fedsift.runtime.row_privacy import budgets_of
-from fedsift.server.opening import OPENING_TASKS
+from fedsift.server.opening_tasks import OPENING_TASKS
 from fedsift.sim.dataset import NoisyDataset
 from fedsift.store.claim import join_run, joined_id
 from fedsift.store.files import folder_names

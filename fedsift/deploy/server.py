@@ -14,9 +14,10 @@ from fedsift.config.schema import Config
 from fedsift.core.errors import InputError, RunError, some
 from fedsift.core.stats import SiteStats
 from fedsift.core.tensors import Tensors
+from fedsift.data.columns.comparison import new_row_notes
 from fedsift.data.dataset import DataSchema, scorable_rows
 from fedsift.data.digests import data_digests
-from fedsift.data.encoders import MatrixEncoder
+from fedsift.data.encoders import MatrixEncoder, TableEncoder
 from fedsift.data.from_tables import read_test
 from fedsift.data.labels import in_order
 from fedsift.deploy.protocol import REFUSED, EvalRequest, RunSpec, join, score
@@ -111,6 +112,7 @@ def _own_scorer(config: Config, spec: ModelSpec, frozen: Frozen | None, notes: l
     image = getattr(encoder, "column", None)
     table, labels = read_test(config.data, schema, image, list(spec.classes), None, notes)
     rows = scorable_rows(labels, notes)
+    notes += new_row_notes(table, encoder) if isinstance(encoder, TableEncoder) else []
     return Scorer(spec, config, encoder.encode(table.take(rows), frozen), labels[rows])
 
 

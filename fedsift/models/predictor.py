@@ -1,6 +1,7 @@
 """A stored model, applied to new rows."""
 
 from collections.abc import Collection
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,18 +11,21 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
-from fedsift.core.errors import InputError
+from fedsift.core.errors import InputError, some
 from fedsift.data.arrays import Arrays
 from fedsift.data.cells import names
+from fedsift.data.columns.comparison import new_row_notes
 from fedsift.data.dates import days
-from fedsift.data.encoders import ImageEncoder, MatrixEncoder, TableEncoder
+from fedsift.data.encoders import CLIP, ImageEncoder, MatrixEncoder, TableEncoder
 from fedsift.data.image_column import image_column, readable
+from fedsift.data.layout import matrix_columns
 from fedsift.data.mat_file import mat_features
 from fedsift.data.npz_file import npz_features
 from fedsift.data.paths import one_file
 from fedsift.data.reading import Frames, read_table
 from fedsift.data.site_data import Features
 from fedsift.data.tables import Table
+from fedsift.data.vectors import parts, with_parts
 from fedsift.models.device import choose_device, repeatable
 from fedsift.models.frozen import Frozen, Progress
 from fedsift.models.network import Model, infer
@@ -51,7 +55,7 @@ class Predictor:
         encoder = self.spec.encoder
         reader = {".mat": mat_features, ".npz": npz_features}.get(Path(paths[0]).suffix.lower())
         if reader and isinstance(encoder, MatrixEncoder) and len(paths) == 1:
-            features = reader(one_file(paths[0], "FILE"), encoder.width)
+            features = _scaled(reader(one_file(paths[0], "FILE"), encoder.width), encoder, notes)
             return self._classified(self._scored(features, notes)).reset_index(names="row")
         usable, scores = self.scores(table := self.read(paths, frames, notes), progress, notes)
         result = pd.DataFrame({"row": table.rows})
@@ -64,7 +68,7 @@ class Predictor:
 
     def read(self, paths: list[str], frames: Frames, notes: list[str]) -> Table:
         known = self.spec.layout or [getattr(self.spec.encoder, "column", "")]
-        return read_table(paths, "FILE", known, notes, frames, for_model=True)
+        return read_table(paths, "FILE", known, notes, frames, self.spec.reading, for_model=True)
 
     def scores(
         self, table: Table, progress: Progress, notes: list[str], unused: Collection[str] = ()
@@ -82,7 +86,10 @@ class Predictor:
         elif isinstance(encoder, TableEncoder):
             usable, features = table, self._from_columns(table, encoder, notes)
         else:
-            usable, features = table, _from_matrix(table, encoder.width, unused)
+            usable, features = (
+                table,
+                _scaled(_from_matrix(table, encoder.width, unused), encoder, notes),
+            )
         return usable, self._scored(features, notes)
 
     def _load_frozen(self) -> Frozen | None:
@@ -107,7 +114,14 @@ class Predictor:
 
     def _from_columns(self, table: Table, encoder: TableEncoder, notes: list[str]) -> Features:
         used = [column.name for column in encoder.columns]
-        table = table.named_like(self.spec.layout, self.spec.unused, used)
+        if len(encoder.vectors) == 1 and table.columns == matrix_columns(*encoder.vectors.values()):
+            own = parts(*next(iter(encoder.vectors.items())))  # an array stands for the vectors
+            frame = table.frame.set_axis(own, axis=1)
+            table = replace(table, frame=frame, parts_of_vectors=frozenset(own))
+        else:
+            table = table.named_like(self.spec.layout, self.spec.unused, used)
+        table = with_parts(table, encoder.vectors)
+        notes += new_row_notes(table, encoder)
         features = encoder.encode(table, self._frozen)
         for column in encoder.columns:
             name = table.named(column.name, "FILE")
@@ -131,6 +145,15 @@ class Predictor:
         confidence, predicted = scores.softmax(1).max(1)
         classes = np.array(self.spec.classes, object)[predicted.numpy()]
         return pd.DataFrame({"predicted": classes, "confidence": confidence.numpy().round(6)})
+
+
+def _scaled(matrix: Features, encoder: MatrixEncoder, notes: list[str]) -> Features:
+    features = encoder.scaled(matrix)
+    if encoder.columns and (far := np.flatnonzero((np.abs(features) >= CLIP).mean(0) > 0.5)).size:
+        notes.append(
+            f"Check {some(encoder.columns[n].name for n in far)}: far from the training rows."
+        )
+    return features
 
 
 def _from_matrix(table: Table, width: int, unused: Collection[str]) -> Features:

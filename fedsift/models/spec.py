@@ -4,8 +4,11 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from fedsift.config.schema import DataSettings
 from fedsift.data.encoders import Encoder
 from fedsift.models.network import Architecture
+
+CONVENTIONS = {"encoding", "decimal", "label"}  # keys under ``data``
 
 
 class BackboneSpec(BaseModel):
@@ -29,3 +32,9 @@ class ModelSpec(BaseModel):
     unused: list[str] = []  # its label's and site's columns, which such a file may lack
     graph: bool = False  # whether it was trained with edges
     temperature: float = 1.0  # softmax(scores / temperature) gives probabilities
+    conventions: dict[str, str] = {}  # those of `CONVENTIONS` that were set
+
+    @property
+    def reading(self) -> DataSettings:
+        """The keys by which new files are read."""
+        return DataSettings.model_validate(self.conventions)

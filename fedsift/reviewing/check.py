@@ -17,7 +17,7 @@ from fedsift.data.cells import folded
 from fedsift.data.dataset import TableSource
 from fedsift.data.from_tables import site_names_in, table_source
 from fedsift.data.identity import row_ids
-from fedsift.data.labels import class_numbers, read_evidence
+from fedsift.data.labels import class_numbers, marks_note, read_evidence
 from fedsift.data.site_data import SiteData
 from fedsift.data.tables import Table
 from fedsift.methods.audit import Beliefs, decide, narrowed, only_ranking
@@ -67,7 +67,7 @@ def check(
     beliefs = replace(beliefs, kept=beliefs.kept | strange)
     verdicts = decide(beliefs, evidence, None, int(stored["seed"]), "check")
 
-    sites = site_names_in(table, cells.roles["data.site"]) if cells.site_in_id else None
+    sites = site_names_in(table, cells.roles["data.site"], notes) if cells.site_in_id else None
     files = table.files if len(table.parts) > 1 else None
     named: Any = {"ids": row_ids(cells, sites), "sheet": cells.sheet(np.arange(len(table)))}
     site = SiteData("", scores.numpy(), evidence, table.rows, files, **named)
@@ -116,4 +116,8 @@ def _with_roles(
     if not table.parts[0].is_folder:
         roles["label"] = table.column(str(label or stored.get("data.label", "label")), "--label")
     dropped = [name for name in stored.get("data.drop", ()) if has(name)]
-    return table_source(table, DataSettings.model_validate(roles | {"drop": dropped}), notes)
+    labels = {key: stored.get(f"data.{key}") for key in ("missing", "candidates")}
+    data = DataSettings.model_validate(roles | labels | {"drop": dropped})
+    cells = table_source(table, data, notes)
+    notes += marks_note(cells.marks, cells.roles["data.label"])
+    return cells

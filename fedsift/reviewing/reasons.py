@@ -70,7 +70,7 @@ def _values(cells: pa.Table, kinds: dict[str, str]) -> Iterator[tuple[str, pd.Se
             continue
         column = cells[name].to_pandas()
         if kind == "number":
-            yield name, _bands(pd.Series(numbers(column, has_decimal_commas(column))[0]))
+            yield name, _bands(pd.Series(numbers(column, bool(has_decimal_commas(column)))[0]))
         elif kind == "category":
             yield name, categories(column).replace("", "empty")
         else:

@@ -60,7 +60,7 @@ class SiteReview:
             raise InputError(f"{self.folder.path} holds another run now. Start the review again.")
         if (version := self._version_on_disk()) == self._version:
             return
-        rows = read_listed(path := self.folder.audit_path)
+        rows = read_listed(path := self.folder.audit_path, self.classes)
         (reader := DecisionReader(row_keys(self.stored.site), self._before, self.classes)).add(
             rows, path
         )

@@ -8,113 +8,33 @@ the rows by their labels, so at first all its files answer as one site.
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any
-
-from pydantic import Field
+from typing import Any
 
 from fedsift.client.dataset import DataContext, LocalDataset
-from fedsift.client.trainers.choice import named_trainer, trainer_for
+from fedsift.client.trainers.choice import named_trainer
 from fedsift.config.schema import Config
-from fedsift.core.errors import InputError, Refusal
-from fedsift.core.evidence import single_labels
+from fedsift.core.errors import InputError
 from fedsift.core.federation import Federation, LocalFederation
 from fedsift.core.stats import DatasetInfo, SiteStats
-from fedsift.core.task import Count, Q, R, Task, task
+from fedsift.core.task import Q, R, Task
 from fedsift.data.arrays import FEATURELESS
 from fedsift.data.built_in import DATA_SETS
-from fedsift.data.columns.agreement import Choices, agree
-from fedsift.data.columns.summaries import Categories, Question, Sizes, Summary, common_shape
-from fedsift.data.columns.survey import common_categories, summarise
-from fedsift.data.dataset import DataSchema, Dataset
+from fedsift.data.columns.agreement import Choices, agree, number_columns
+from fedsift.data.columns.comparison import label_notes, site_notes
+from fedsift.data.columns.matrices import sizes_differ
+from fedsift.data.columns.summaries import Question, Summary, common_shape
+from fedsift.data.dataset import DataSchema
 from fedsift.data.encoders import ImageEncoder, MatrixEncoder, TableEncoder, row_shape
-from fedsift.data.labels import count_labels, find_classes, in_order
-from fedsift.data.layout import Header, common_layout
-from fedsift.data.tables import Indices, Table
+from fedsift.data.labels import find_classes, in_order, marks_note
+from fedsift.data.layout import common_layout, matrix_columns
 from fedsift.models.frozen import Frozen
-from fedsift.models.spec import ModelSpec
+from fedsift.models.spec import CONVENTIONS, ModelSpec
+from fedsift.server import opening_tasks as tasks
 from fedsift.server.defaults import architecture_for, resolve_defaults
 
 Connect = Callable[[DataSchema], Federation]
 Stats = dict[str, SiteStats]
 Resolved = tuple[Config, ModelSpec, Stats]
-
-
-@task
-def header(context: DataContext, request: None) -> Header:
-    return context.dataset.table.header
-
-
-@dataclass(frozen=True)
-class Columns:
-    """The part that each column plays, and each label's count unless they look unlike classes."""
-
-    features: list[str]
-    keep: list[str]
-    unused: Annotated[list[str], Field(min_length=1)]
-    image: str | None
-    labels: dict[str, Count]
-
-
-@task
-def columns(context: DataContext, schema: DataSchema) -> Columns:
-    source = context.dataset.given(schema).source
-    labels = count_labels(source.labels, source.roles["data.label"])
-    return Columns(source.columns, source.keep, list(source.roles.values()), source.image, labels)
-
-
-@dataclass(frozen=True)
-class ArrayLayout:
-    """The shape of a row in its .mat or .npz file, and the names of its classes."""
-
-    shape: Annotated[list[Annotated[Count, Field(ge=1)]], Field(min_length=1, max_length=3)]
-    classes: Annotated[list[str], Field(min_length=2)]
-
-
-@task
-def array_layout(context: DataContext, request: None) -> ArrayLayout:
-    dataset = context.dataset
-    arrays = dataset.rows if dataset.config.data.name else dataset.arrays
-    return ArrayLayout(list(arrays.features.shape[1:]), arrays.classes)
-
-
-@dataclass(frozen=True)
-class Survey:
-    agreed: DataSchema
-    question: Question
-
-    def cells_at(self, context: DataContext) -> tuple[Dataset, Table, Indices]:
-        """Return the site's rows, the cells of those that train, and their places."""
-        rows, cells, own = context.training_rows(self.agreed)
-        if not {*self.question.look, *self.question.measure} <= set(cells.columns):
-            raise Refusal("it is asked about a column that is no feature.")
-        return rows, cells.table.take(own), own
-
-
-@task
-def summary(context: DataContext, survey: Survey) -> Summary:
-    rows, table, own = survey.cells_at(context)
-    return summarise(table, single_labels(rows.evidence[own]), rows.classes, survey.question)
-
-
-@task
-def categories(context: DataContext, survey: Survey) -> Categories:
-    return common_categories(survey.cells_at(context)[1], survey.question.look)
-
-
-@task
-def image_sizes(context: DataContext, schema: DataSchema) -> Sizes:
-    _, cells, own = context.training_rows(schema)
-    assert cells.shapes is not None
-    return Sizes.of(cells.shapes[own])
-
-
-@task
-def site_stats(context: DataContext, schema: DataSchema) -> SiteStats:
-    site = context.dataset.given(schema).sites[context.site]
-    return site.stats(trainer_for(context.dataset.config, site))
-
-
-OPENING_TASKS = (header, columns, array_layout, summary, categories, image_sizes, site_stats)
 
 
 def ask_all(federation: Federation, asked: Task[Q, R], request: Q) -> dict[str, R]:
@@ -131,11 +51,12 @@ class _Surveyed:
     schema: DataSchema
 
     def summary(self, question: Question) -> Summary:
-        summed = self.federation.sum(summary, Survey(self.schema, question))
+        summed = self.federation.sum(tasks.summary, tasks.Survey(self.schema, question))
         return (summed or self.federation.fail("start")).total
 
     def categories(self, columns: list[str]) -> dict[str, list[str]]:
-        sites = ask_all(self.federation, categories, Survey(self.schema, Question(look=columns)))
+        survey = tasks.Survey(self.schema, Question(look=columns))
+        sites = ask_all(self.federation, tasks.categories, survey)
         found = [own.common for own in sites.values()]
         return {name: sorted({v for own in found for v in own.get(name, ())}) for name in columns}
 
@@ -160,7 +81,13 @@ class Opening:
             self.frozen.suit_images(schema.encoder, config.model.resolution)
             encoder = schema.encoder.model_copy(update={"size": self.frozen.width})
             schema = schema.model_copy(update={"encoder": encoder})
-        return schema, ask_all(self.connect(schema), site_stats, schema)
+        stats = ask_all(self.connect(schema), tasks.site_stats, schema)
+        if config.data.is_table() and config.sites.partition in (None, "files"):
+            sound = {
+                site: s.counts for site, s in stats.items() if len(s.counts) == len(schema.classes)
+            }
+            self.notes.extend(label_notes(sound, schema.classes))
+        return schema, stats
 
     def resolve(self, schema: DataSchema, sites: Stats, decided: dict[str, Any]) -> Resolved:
         """Return the config with every default, the model, and what the server may know."""
@@ -172,37 +99,65 @@ class Opening:
         config = resolve_defaults(self.config, info, decided, self.notes)
         network, backbone = architecture_for(config, info), frozen.spec if frozen else None
         spec = ModelSpec(architecture=network, backbone=backbone, graph=info.graph, **dict(schema))
+        spec.conventions = data.model_dump(include=CONVENTIONS, exclude_none=True)
         if config.privacy.epsilon:  # no total
             zeros = [0] * len(schema.classes)
             sites = {name: SiteStats(trainer=s.trainer, counts=zeros) for name, s in sites.items()}
         return config, spec, sites
 
     def _on_arrays(self) -> DataSchema:
-        layouts = ask_all(self.connect(DataSchema()), array_layout, None)
+        layouts = ask_all(self.connect(DataSchema()), tasks.array_layout, None)
         shape = _common({site: own.shape for site, own in layouts.items()}, "features")
         first, *others = (own.classes for own in layouts.values())
         classes = first if all(o == first for o in others) else in_order(set(first).union(*others))
         if self.config.data.name:
             return DataSchema(classes=classes, encoder=ImageEncoder(column="image", shape=shape))
-        return DataSchema(classes=classes, encoder=MatrixEncoder(width=shape[0]))
+        return DataSchema(
+            classes=classes, encoder=self._on_matrix(DataSchema(classes=classes), shape[0])
+        )
+
+    def _on_matrix(self, schema: DataSchema, width: int) -> MatrixEncoder:
+        scale, sites = self.config.data.scale, self.connect(schema)
+        if scale == "auto":
+            summed = sites.sum(tasks.column_sizes, tasks.Matrix(schema, width)) or sites.fail(
+                "start"
+            )
+            if sizes_differ(*summed.total.sums.numpy()):
+                scale = "columns"
+                self.notes.append(
+                    "The columns differ widely in size, so each is scaled as a table's would be. "
+                    "data.scale=common keeps their sizes."
+                )
+        if scale != "columns":
+            return MatrixEncoder(width=width)
+        columns = number_columns(_Surveyed(sites, schema), matrix_columns(width))
+        return MatrixEncoder(width=width, columns=columns)
 
     def _on_tables(self) -> DataSchema:
-        headers = ask_all(sites := self.connect(DataSchema()), header, None)
+        headers = ask_all(sites := self.connect(DataSchema()), tasks.header, None)
         layout = common_layout(headers, self.config.data.named_columns(), self.notes)
-        found = ask_all(sites, columns, DataSchema(layout=layout))
-        parts = {site: (c.features, c.keep, c.unused, c.image) for site, c in found.items()}
-        features, keep, unused, image = _common(parts, "features, label or images")
+        found = ask_all(sites, tasks.columns, DataSchema(layout=layout))
+        parts = {
+            site: (c.features, c.keep, c.unused, c.image, c.vectors) for site, c in found.items()
+        }
+        features, keep, unused, image, vectors = _common(parts, "features, label or images")
         labels = sum((Counter(own.labels) for own in found.values()), Counter[str]())
-        classes = find_classes(labels, unused[0], self.notes)
+        marks = sum((Counter(own.marks) for own in found.values()), Counter[str]())
+        self.notes.extend(marks_note(marks, unused[0]))
+        classes = find_classes(labels, unused[0], self.notes, self.config.data)
         schema = DataSchema(layout=layout, unused=unused, classes=classes)
         if image:
-            sizes = ask_all(self.connect(schema), image_sizes, schema).values()
-            encoder: Any = ImageEncoder(column=image, shape=common_shape(sizes))
+            sizes = ask_all(self.connect(schema), tasks.image_sizes, schema).values()
+            low, high = min(own.low for own in sizes), max(own.high for own in sizes)
+            depth = (low, high) if low < high and self.config.data.scale != "none" else None
+            encoder: Any = ImageEncoder(column=image, shape=common_shape(sizes), depth=depth)
         else:
-            encoder = self._on_columns(schema, features, keep)
+            encoder = self._on_columns(schema, features, keep, vectors)
         return schema.model_copy(update={"encoder": encoder})
 
-    def _on_columns(self, schema: DataSchema, features: list[str], keep: list[str]) -> TableEncoder:
+    def _on_columns(
+        self, schema: DataSchema, features: list[str], keep: list[str], vectors: dict[str, int]
+    ) -> TableEncoder:
         federation, frozen = self.connect(schema), self.frozen
         if frozen and frozen.for_images:
             raise InputError(
@@ -212,15 +167,18 @@ class Opening:
             self.notes.append(FEATURELESS)
             return TableEncoder(columns=[])
 
-        all_words, least = self.config.data.words == "all", self.config.privacy.least_rows
-        grouped = bool(self.config.data.group)
-        choices = Choices(keep, frozen.width if frozen else None, all_words, least, grouped)
+        data, least = self.config.data, self.config.privacy.least_rows
+        words = frozen.width if frozen else None, data.words == "all", least
+        choices = Choices(keep, *words, bool(data.group), vectors, data.scale, data.dates)
         encoder = agree(_Surveyed(federation, schema), features, choices, self.notes)
         if frozen and not encoder.passes():
             raise InputError(
                 f"model.backbone={frozen.name} is for text, but no column holds free text."
             )
-        return encoder
+        agreed = schema.model_copy(update={"encoder": encoder})
+        notes, units = site_notes(ask_all(federation, tasks.oddities, agreed))
+        self.notes.extend(notes)
+        return encoder.model_copy(update={"units": units})
 
     def _from_public_rows(self) -> tuple[DataSchema, SiteStats]:
         """Under differential privacy no site is asked. Public rows answer in their place."""

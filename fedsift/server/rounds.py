@@ -32,6 +32,15 @@ class Progress:
                 federation.ledger = parse(Ledger, stored["ledger"])
             except (KeyError, ValueError):
                 raise InputError("Cannot resume: the checkpoint is not this strategy's.") from None
+            if any(
+                job.weights[n].shape != t.shape
+                for n, t in self.state.weights.items()
+                if n in job.weights
+            ):
+                raise InputError(
+                    "Cannot resume: the run had misread its files, which now give other classes or "
+                    "features. Start it again."
+                )
             federation.checkpointed = dict(federation.ledger.versions)
             self.history = list(map(json.loads, stored["metrics"].split("\n")[:-1]))
             self._shown = "".join(map(_text, self.history[:-1]))

@@ -11,7 +11,7 @@ from fedsift.runtime.federation import GridFederation
 from fedsift.runtime.masks import serve_simulated
 from fedsift.runtime.records import Call, Reply
 from fedsift.runtime.transport import Transport
-from fedsift.server.opening import OPENING_TASKS
+from fedsift.server.opening_tasks import OPENING_TASKS
 
 Messages = list[tuple[Call, Reply]]
 

@@ -2,6 +2,8 @@
 
 ADDED_KEYS: dict[str, object] = {
     "data.copies": "each",
+    "data.graph": True,
+    "data.scale": "none",
     "data.words": "all",
     "privacy.level": "open",
     "privacy.least-sites": 2,

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet
@@ -11,7 +12,8 @@ from numpy.typing import NDArray
 
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL, Labels
-from fedsift.data.layout import UNNAMED
+from fedsift.data.labels import class_numbers
+from fedsift.data.layout import REPEATED, UNNAMED
 from fedsift.data.site_data import SiteData
 from fedsift.store.csv_text import header_line, lines
 
@@ -19,13 +21,19 @@ from fedsift.store.csv_text import header_line, lines
 def corrected_rows(
     site: SiteData, classes: list[str], suggested: Labels, actions: NDArray[np.str_]
 ) -> Iterator[pa.RecordBatch]:
-    """Yield them in the source's order, with the decisions and each other relabel and fill."""
+    """Yield them in the source's order, with the decisions and each other relabel and fill.
+
+    A new label is spelled as the site itself spells it.
+    """
     sheet = site.sheet
     assert sheet
     decisions = site.decisions or Decisions.none(site.evidence)
     changed = np.isin(actions, ["relabel", "fill"]) & (decisions.answers == NO_LABEL)
     labels = np.where(changed, suggested, decisions.answers.clip(min=NO_LABEL))
-    names, kept = np.array([*classes, None], object)[labels], ~decisions.dropped
+    numbers = class_numbers(pd.Series([*sheet.spellings], dtype=object), list(classes))
+    own = dict(reversed([*zip(numbers, sheet.spellings.values(), strict=True)]))
+    spelled = [own.get(number, name) for number, name in enumerate(classes)]
+    names, kept = np.array([*spelled, None], object)[labels], ~decisions.dropped
     for places, batch in sheet.batches():
         old, column = batch[sheet.label], batch.schema.get_field_index(sheet.label)
         new = pc.coalesce(pa.array(names[places], old.type), old)
@@ -40,5 +48,6 @@ def as_file(batches: Iterator[pa.RecordBatch], header: bool) -> tuple[str, bytes
         pa.parquet.write_table(pa.Table.from_batches([first, *batches]), sink)
         return "corrected.parquet", sink.getvalue().to_pybytes()
     names = ["" if name.startswith(UNNAMED) else name for name in first.schema.names]
+    names = [name.partition(REPEATED)[0] for name in names]
     body = (lines(batch.columns) for batch in chain([first], batches))
     return "corrected.csv", chain([header_line(names) * header], body)

@@ -7,7 +7,7 @@ from fedsift.core.federation import add_up
 from fedsift.data.columns.agreement import Choices, agree
 from fedsift.data.columns.survey import common_categories, summarise
 from fedsift.data.reading import read_table
-from fedsift.server.opening import summary
+from fedsift.server.opening_tasks import summary
 
 ROWS = 300
 CLASSES = ["cat", "dog", "eel"]

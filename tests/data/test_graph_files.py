@@ -4,6 +4,7 @@ import pytest
 from scipy import sparse
 
 from fedsift import InputError
+from fedsift.config.schema import DataSettings
 from fedsift.data.edge_list import node_column, read_edges
 from fedsift.data.npz_file import read_npz
 from fedsift.data.reading import read_table
@@ -30,7 +31,7 @@ def parts(stem, matrix):
 def read(tmp_path):
     def read(arrays):
         np.savez(tmp_path / "g.npz", **arrays)
-        return read_npz(tmp_path / "g.npz", None, None, [])
+        return read_npz(tmp_path / "g.npz", DataSettings(), [])
 
     return read
 
@@ -90,7 +91,7 @@ def edges(tmp_path):
         else:
             content.to_parquet(tmp_path / "edges")
         table = read_table([str(tmp_path / "nodes.csv")], "data.path", ["y"], [])
-        return read_edges(tmp_path / "edges", table, node_column(table, None)).toarray()
+        return read_edges(tmp_path / "edges", table, node_column(table, None), None, []).toarray()
 
     return edges
 
@@ -104,6 +105,8 @@ def edges(tmp_path):
         (",p,q\n0,0,1\n1,1,2\n2,3,1\n", ""),
         ("# Nodes: 5, edges: 3\n0 1\n1  2 \n3 1\n", ""),
         ("a,b\u00a0b\nb  b,c\nd,b b\n", ["a", "b b", *"cde"]),
+        ("0,1,3,1\n1,2,1,0\n", ""),
+        ("1.0e+01 2.000e+01\n2e+01 3.0e+01\n4.0e+01 2.0e+01\n", [10, 20, 30, 40, 50]),
         ("5.0\t6\n6\t7\n8\t6\n", "56789"),
         (pd.DataFrame(EDGES, columns=["p", "q"]), ""),
     ],
@@ -123,6 +126,7 @@ def test_edges_may_have_weights(edges, header):
         ("a,b\nb,z\n", "abcde", "row 1: the node 'z' is not in column 'ID'"),
         ("a,z\nb,a\n", "abcde", "row 0: the node 'z'"),
         ("u,v,weight\na,b,1\nb,c,NA\n", "abcde", "row 1: the weight 'NA'"),
+        ("1,2\n2,1.2e+02\n", [1, 2, 3, 4, 120], "the node '1.2e"),
         ("1,5\n", "", "not in the row numbers"),
         ("a,b\n", "abcda", "row 4: the node 'a' is listed twice"),
         ("source,target\n", "abcde", "has no edges"),

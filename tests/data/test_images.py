@@ -22,14 +22,14 @@ def test_an_image_is_turned_as_its_exif_says():
     exif, stored = Image.Exif(), io.BytesIO()
     exif[0x0112] = 6
     Image.fromarray(np.rot90(upright)).save(stored, "PNG", exif=exif)
-    assert describe(stored.getvalue(), 224) == (1, 4, 6)
+    assert describe(stored.getvalue(), 224) == (1, 4, 6, 0, 0)
     np.testing.assert_array_equal(pixels(stored.getvalue(), (1, 4, 6))[0], upright)
 
 
 @pytest.mark.parametrize("damage", [lambda _: None, lambda _: b"text", lambda good: good[:60]])
 def test_a_damaged_image_has_no_shape(png, damage):
     good = png(np.random.default_rng(0).integers(256, size=(8, 8), dtype=np.uint8))
-    assert (describe(good, 4), describe(damage(good), 4)) == ((1, 4, 4), None)
+    assert (describe(good, 4), describe(damage(good), 4)) == ((1, 4, 4, 0, 0), None)
 
 
 def test_a_folder_is_listed_without_hidden_files_or_loops(tmp_path):

@@ -2,8 +2,22 @@ import pandas as pd
 import pytest
 
 from fedsift import InputError
-from fedsift.data.cells import names
-from fedsift.data.labels import class_numbers, count_labels, find_classes, read_evidence
+from fedsift.config.schema import DataSettings
+from fedsift.data.cells import joined, spelled
+from fedsift.data.labels import (
+    class_numbers,
+    count_labels,
+    find_classes,
+    read_evidence,
+    read_labels,
+)
+
+
+def read(cells, **keys):
+    """Return the labels, the classes and the notes."""
+    data, notes = DataSettings(**keys), []
+    labels, _ = read_labels(spelled(joined(pd.Series(cells))), data)
+    return labels, find_classes(count_labels(labels, "label"), "label", notes, data), notes
 
 
 @pytest.mark.parametrize(
@@ -20,11 +34,16 @@ from fedsift.data.labels import class_numbers, count_labels, find_classes, read_
         ([">50K", ">50K.", ">50K", "<=50K"], ["<=50K", ">50K"], [1, 1, 1, 0]),
         (["+", "-"], ["+", "-"], [0, 1]),
         (["007", "08"], ["007", "08"], [0, 1]),
+        (["250.00", "428.0", "401.9"], ["250.00", "401.9", "428.0"], [0, 2, 1]),
+        (["a", ".a", "#NULL!", ".", "b"], ["a", "b"], [0, -1, -1, -1, 1]),
+        (["yes", "yes", "no", "no", "1", "0", "TRUE"], ["no", "yes"], [1, 1, 0, 0, 1, 0, 1]),
+        (["yes", "no", "1", "2"], ["1", "2", "no", "yes"], [3, 2, 0, 1]),
+        ([[0, 1, 0], [1, 0, 0], [0, 0, 1], [0, 0, 0]], ["0", "1", "2"], [1, 0, 2, -1]),
     ],
 )
 def test_classes_keep_the_users_names(cells, classes, numbers):
-    labels = names(pd.Series(cells))
-    assert find_classes(count_labels(labels, "label"), "label", []) == classes
+    labels, found, _ = read(cells)
+    assert found == classes
     assert class_numbers(labels, list(classes)).tolist() == numbers
 
 
@@ -34,15 +53,32 @@ def test_classes_keep_the_users_names(cells, classes, numbers):
 )
 def test_a_column_that_holds_no_classes_is_refused(cells, message):
     with pytest.raises(InputError, match=message):
-        find_classes(count_labels(names(pd.Series(cells)), "label"), "label", [])
+        read(cells)
 
 
 def test_bars_join_candidates():
-    cells = names(
-        pd.Series(["cat|dog", " Dog | eel ", "cat", "cat|ｃａｔ", "cat|?", "|", "eel|dog|cat"])
-    )
-    classes = find_classes(count_labels(cells, "label"), "label", [])
+    written = ["cat|dog", " Dog | eel ", "cat", "cat|ｃａｔ", "cat|?", "|", "eel|dog|cat"]
+    cells, classes, _ = read(written)
     assert classes == ["cat", "dog", "eel"]
     sets = ["".join(map(str, row)) for row in read_evidence(cells, classes).astype(int)]
     assert sets == ["110", "011", "100", "100", "100", "111", "111"]
     assert class_numbers(cells, classes).tolist() == [-1, -1, 0, 0, 0, -1, -1]
+
+
+def test_each_merged_spelling_is_named():
+    (note,) = read(["cat", "cat", "Cat.", "1.50", "dog", "dog", "DOG"])[2]
+    assert "'Cat.' as 'cat' (1 rows), 'DOG' as 'dog' (1 rows)" in note
+
+
+@pytest.mark.parametrize(
+    ("missing", "classes"), [("[]", ["-1", "a", "NA", "tbd"]), ("TBD,-1", ["a", "NA"])]
+)
+def test_the_marks_for_no_label_can_be_replaced(missing, classes):
+    assert read(["a", "NA", "-1", "tbd", ""], missing=missing)[1] == classes
+
+
+def test_labels_joined_by_another_mark_are_named_and_a_key_reads_them():
+    cells = ["a", "b", "c", "a#b"]
+    assert "data.candidates='#'" in read(cells)[2][0]
+    labels, classes, notes = read(cells, candidates="#")
+    assert (read_evidence(labels, classes)[3].tolist(), notes) == ([True, True, False], [])

@@ -1,12 +1,16 @@
 import gzip
 import json
+import lzma
 
 import numpy as np
+import openpyxl
 import pandas as pd
+import pyreadstat
 import pytest
 
 from fedsift import InputError
-from fedsift.data import paths
+from fedsift.config.schema import DataSettings
+from fedsift.data import paths, text_file
 from fedsift.data.cells import names, numbers
 from fedsift.data.reading import read_table
 
@@ -46,12 +50,15 @@ SAVED = {
     "header again": CLEAN.replace("\n,", "\nsize,town,label\n,").encode(),
     "json lines": ROWS.to_json(orient="records", lines=True).encode(),
     "parquet": ROWS.to_parquet(),
+    "gzip": gzip.compress(CLEAN.encode()),
+    "xz": lzma.compress(CLEAN.encode()),
 }
 
 
-def read(tmp_path, content, label="label", name="rows.csv", notes=None):
+def read(tmp_path, content, label="label", name="rows.csv", notes=None, **keys):
     (tmp_path / name).write_bytes(content)
-    return read_table([str(tmp_path / name)], "data.path", [label], [] if notes is None else notes)
+    notes, data = [] if notes is None else notes, DataSettings(**keys)
+    return read_table([str(tmp_path / name)], "data.path", [label], notes, data=data)
 
 
 def assert_clean(table):
@@ -130,11 +137,12 @@ def test_a_table_without_numbers_needs_no_header_either(tmp_path, header):
     [
         (b"", "no table"),
         (b"x,label\n", "no rows"),
-        (b"x,x,label\n1,2,a\n", "more than one column is called 'x'"),
+        (b"x,label,label\n1,2,a\n", "more than one column is called 'label'"),
         (b"x,y,label\n1,2,a\n1,2,a\n3,b\n4,5,b\n", "line 4: 2 cells"),
         (b"x,y,label\n1,2,a\n1,2,a\n3,4,5,b", "line 4: 4 cells"),
         (b"x,y,label\n1,2,a\n1,2,a\nlost\n4,5,b\n", "line 4: 1 cells"),
-        (gzip.compress(CLEAN.encode()), "compressed"),
+        (gzip.compress(CLEAN.encode())[:-9], "ended before"),
+        (b'x,y,label\n1,"a,b",c\n1,"open,a\n1,2,a\n3,"4",b\n', "line 3: a quotation mark"),
         (bytes(range(256)), "neither text"),
         (b'{"x": 1}\n{"x": ', "line 2: not a whole JSON record"),
         (b"PAR1 and then rubbish", "not readable as Parquet"),
@@ -176,3 +184,96 @@ def test_files_past_the_limit_are_refused_unread(tmp_path):
         file.truncate(paths.MAX_BYTES + 1)
     with pytest.raises(InputError, match="the limit is 2 GiB"):
         read_table([str(tmp_path)], "data.path", ["label"], [])
+
+
+def test_a_guessed_encoding_is_shown_and_a_key_settles_it(tmp_path):
+    text, notes = "town,label\nŁódź,a\nKraków,b\n", []
+    read(tmp_path, text.encode("cp1250"), notes=notes)
+    assert "data.encoding" in notes[0]
+    for content in (text.encode("cp1250"), text.encode(), text.encode("utf-16")):
+        assert read(tmp_path, content, encoding="cp1250").cells("town")[0] == "Łódź"
+
+
+def test_a_stray_byte_in_utf8_is_not_passed_over(tmp_path):
+    content, notes = "name,label\nJosé,a\n".encode() + b"Ren\xe9e,b\n", []
+    read(tmp_path, content, notes=notes)
+    assert "data.encoding" in notes[0]
+    with pytest.raises(InputError, match=r"line 3\. Set data\.encoding"):
+        read(tmp_path, content, encoding="utf-8")
+
+
+@pytest.mark.parametrize("closing", ['"c d', 'c d"', "c d"])
+def test_a_stray_quotation_mark_swallows_no_rows(tmp_path, closing):
+    texts, notes = ["a b", '"a b', "b c", "a c", closing, "d"], []
+    content = "text\tlabel\n" + "".join(f"{text}\tx\n" for text in texts)
+    assert read(tmp_path, content.encode(), notes=notes).cells("text").tolist() == texts
+    assert "line 3" in notes[0]
+
+
+def test_a_surveys_questions_under_the_header_are_no_data(tmp_path):
+    content = b"x,label\nHow large?,Which?\nQID1,QID2\n" + b"1,a\n2,b\n" * 9
+    assert set(read(tmp_path, content).cells("label")) == {"a", "b"}
+
+
+def test_every_line_that_gives_no_row_is_counted(tmp_path):
+    notes, content = [], b'Export\nx,y,label\n1,"a\nb",p\n# checked\n2,c,q\n3,d,p\n4,e,q\nTotal,,\n'
+    assert read(tmp_path, content, notes=notes).cells("y").tolist() == ["a\nb", "c", "d", "e"]
+    for words in ("title", "several lines", "comment", "totals", "4 rows of data in 9 lines"):
+        assert words in notes[0]
+
+
+def test_a_number_that_could_be_either_is_named_and_a_key_settles_it(tmp_path):
+    content, notes = b"x;label\n2,511;a\n", []
+    assert read(tmp_path, content, notes=notes).numbers("x")[0] == [2511]
+    assert "data.decimal=comma" in notes[0]
+    assert read(tmp_path, content, decimal="comma").numbers("x")[0] == [2.511]
+    assert read(tmp_path, b"x,y,label\n1.911,0.5,a\n", decimal="comma").numbers("x")[0] == [1.911]
+
+
+def test_a_workbook_is_read_as_a_person_sees_it(tmp_path):
+    book = openpyxl.Workbook()
+    hidden = book.create_sheet("Old")
+    hidden.sheet_state = "hidden"
+    for row in [["x", "label"], *[[9, "old"]] * 30]:
+        hidden.append(row)
+    for row in [[], [None, "x", "label"], *([None, n, "ab"[n // 3]] for n in range(6))]:
+        book.active.append(row)
+    book.active.merge_cells("C3:C5")
+    book.save(tmp_path / "book.xlsx")
+    content = (tmp_path / "book.xlsx").read_bytes()
+    assert read(tmp_path, content, name="book.xlsx").cells("label").tolist() == list("aaabbb")
+    assert len(read(tmp_path, content, name="book.xlsx", sheet="Old")) == 30
+
+
+@pytest.mark.parametrize("kind", ["dta", "sav", "xpt", "csv.zip", "csv.bz2"])
+def test_other_programs_files_are_found_in_a_folder_and_read(tmp_path, kind):
+    path, coded = str(tmp_path / f"north.{kind}"), ROWS.assign(label=[1, 2] * 2)
+    if kind in ("dta", "sav"):
+        write = getattr(pyreadstat, f"write_{kind}")
+        write(coded, path, variable_value_labels={"label": {1: "a", 2: "b"}})
+    elif kind == "xpt":
+        pyreadstat.write_xport(ROWS, path)
+    else:
+        ROWS.to_csv(path, index=False)
+    assert_clean(table := read_table([str(tmp_path)], "data.path", ["label"], []))
+    assert paths.site_names({table.parts[0].name: True}) == ["north"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"\n".join([b"1," * 200_000 + b"2"] * 3),
+        b"".join(b'{"k%d": 1, "j%d": 2}\n' % (n, n) for n in range(10_000)),
+    ],
+)
+def test_too_many_columns_are_refused_before_any_table_is_made(tmp_path, monkeypatch, content):
+    monkeypatch.setattr("fedsift.data.delimited._columns", None)
+    monkeypatch.setattr(pd, "concat", None)
+    with pytest.raises(InputError, match="columns; the limit is 10,000"):
+        read(tmp_path, content)
+
+
+def test_a_file_that_unpacks_past_the_limit_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(text_file, "MAX_BYTES", 1000)
+    with pytest.raises(InputError, match="unpacks to over"):
+        read(tmp_path, gzip.compress(CLEAN.encode() * 100))

@@ -1,19 +1,29 @@
 """The server's side: from the sites' summaries to one encoder."""
 
 import math
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any, Protocol
 
 import numpy as np
 
 from fedsift.core.errors import InputError, some
 from fedsift.data import encoders
-from fedsift.data.cells import Values
+from fedsift.data.cells import YES_NO, Values
 from fedsift.data.columns import summaries
 from fedsift.data.columns.leakage import gives_label_away, is_counter, is_named_identifier
-from fedsift.data.columns.summaries import CellCounts, ColumnStats, Kind, NumberSums, Question
+from fedsift.data.columns.matrices import sizes_differ
+from fedsift.data.columns.summaries import (
+    CellCounts,
+    ColumnStats,
+    Kind,
+    NumberSums,
+    Question,
+)
+from fedsift.data.encoders import Profile
 from fedsift.data.layout import UNNAMED
+from fedsift.data.vectors import parts
 
 _IDENTIFIER = "identifiers"
 _LEAK = "they give the label away"
@@ -42,16 +52,29 @@ class Choices:
     all_words: bool = False  # see ``data.words``
     least_rows: int = 3  # of a bucket of words
     grouped: bool = False  # whether ``data.group`` is set
+    vectors: Mapping[str, int] = field(default_factory=dict)  # see `TableEncoder`
+    scale: str = "auto"  # ``data.scale``
+    dates: str | None = None  # ``data.dates``
 
 
 def agree(
     sites: Sites, columns: list[str], choices: Choices, notes: list[str]
 ) -> encoders.TableEncoder:
     """Return the encoder. What is left out, and why, goes into ``notes``."""
-    first, keep = sites.summary(Question(look=columns)), choices.keep
+    first = sites.summary(Question(look=columns))
+    vectors = {name: parts(name, length) for name, length in choices.vectors.items()}
+    keep = {*choices.keep, *chain(*vectors.values())}
     totals = dict(zip(columns, map(CellCounts._make, first.cells.long().tolist()), strict=True))
+    if choices.dates == "day-first":
+        totals = {name: t._replace(day_order=t.day_order or 1) for name, t in totals.items()}
+    profiles = dict(zip(columns, map(Profile._make, first.profiles.tolist()), strict=True))
     rows, labelled = first.rows.long().tolist()
     left = {n: reason for n in columns if (reason := _unusable(n, totals[n], n in keep))}
+    if "lead_time" in columns and (lost := [n for n in left if left[n] == _LOST_IMAGES]):
+        raise InputError(
+            f"The images that {lost[0]!r} names were not found. Copy Label Studio's upload folder "
+            "beside its export, or leave that column out with data.drop."
+        )
     kinds = {name: _kind(totals[name]) for name in columns if name not in left}
     day_first = [name for name in kinds if kinds[name] == "date" and totals[name].day_order > 0]
     question = Question(measure=kinds, day_first=day_first, all_words=choices.all_words)
@@ -99,14 +122,51 @@ def agree(
     remarks = _left_out(left, columns)
     if not used:
         raise InputError(" ".join(["No column is left to learn from.", *remarks]))
-    notes += _inferred(used, totals) + remarks
+    notes += _inferred(used, totals, vectors, choices) + remarks
+    for name in used:
+        if merged := getattr(fitted[name], "merged", None):
+            pairs = (
+                f"{word!r} as {meaning!r}" for word, meaning in merged.items() if word != meaning
+            )
+            notes.append(f"In {name!r}, these are read as others: {some(pairs)}.")
+    for names in vectors.values():
+        sizes = np.array([(p.rows, p.sized, p.logs) for p in map(profiles.__getitem__, names)]).T
+        if choices.scale == "common" or (choices.scale == "auto" and not sizes_differ(*sizes)):
+            fitted |= _on_one_scale([n for n in names if n in used], stats, sums, rows)
     identifiers = [name for name in left if left[name] == _IDENTIFIER and not choices.grouped]
     for name in [name for name in identifiers if 2 * totals[name].repeated > totals[name].filled]:
         notes.append(
             f"The identifier {name!r} repeats. If its rows belong together, set data.group={name}, "
             "or they will vouch for each other's labels and flatter the test accuracy."
         )
-    return encoders.TableEncoder(columns=[fitted[name] for name in used])
+    about: Any = {"vectors": choices.vectors, "profiles": profiles}
+    return encoders.TableEncoder(columns=[fitted[name] for name in used], **about)
+
+
+def number_columns(sites: Sites, names: list[str]) -> list[encoders.NumberColumn]:
+    """Return how to scale each column of a matrix, as that of a table would be."""
+    total = sites.summary(Question(measure=dict.fromkeys(names, "number")))
+    stats, columns = map(ColumnStats._make, total.stats.tolist()), []
+    for name, own, sums in zip(names, stats, total.number_sums(), strict=True):
+        column = _numbers(name, CellCounts(filled=1, numbers=1), own, sums, rows=0)
+        if not isinstance(column, encoders.NumberColumn):  # a constant keeps its place
+            mean = sums.moments(own)[0]
+            column = encoders.NumberColumn(name=name, mean=mean, scale=1, marks_missing=False)
+        columns.append(column)
+    return columns
+
+
+def _on_one_scale(
+    names: list[str], stats: dict[str, ColumnStats], sums: dict[str, NumberSums], rows: int
+) -> dict[str, encoders.NumberColumn]:
+    """Centre a vector's parts, and scale them alike. The first marks a missing vector."""
+    moments = {name: sums[name].moments(stats[name]) for name in names}
+    scale = math.sqrt(sum(variance for _, variance in moments.values()) / max(len(names), 1)) or 1
+    marked = [name for name in names[:1] if stats[name].exact + stats[name].rounded < rows]
+    return {
+        name: encoders.NumberColumn(name=name, mean=mean, scale=scale, marks_missing=name in marked)
+        for name, (mean, _) in moments.items()
+    }
 
 
 def _kind(total: CellCounts) -> Kind:
@@ -136,8 +196,13 @@ def _unusable(name: str, total: CellCounts, keep: bool) -> str | None:
 def _categories(name: str, counts: dict[str, int], rows: int) -> encoders.AnyColumn | str:
     if not counts or [*counts.values()] == [rows]:
         return _BLANK if counts else _RARE
+    merged = {}
+    if len(counts) > 2 and counts.keys() <= YES_NO.keys():
+        merged = {word: YES_NO[word] for word in counts}
+        counts = {m: sum(counts[w] for w in counts if merged[w] == m) for m in ("no", "yes")}
     common = sorted(counts, key=lambda value: (-counts[value], value))[: summaries.MAX_CATEGORIES]
-    return encoders.CategoryColumn(name=name, values=sorted(common))
+    rows_of = [counts[value] for value in sorted(common)]
+    return encoders.CategoryColumn(name=name, values=sorted(common), counts=rows_of, merged=merged)
 
 
 def _numbers(
@@ -194,16 +259,24 @@ def _left_out(left: dict[str, str], columns: list[str]) -> list[str]:
     return remarks
 
 
-def _inferred(used: dict[str, Kind], totals: dict[str, CellCounts]) -> list[str]:
+def _inferred(
+    used: dict[str, Kind],
+    totals: dict[str, CellCounts],
+    vectors: dict[str, list[str]],
+    choices: Choices,
+) -> list[str]:
     titles = {"number": "numbers", "category": "categories", "date": "dates", "text": "free text"}
-    groups = {title: [n for n in used if used[n] == kind] for kind, title in titles.items()}
+    plain = [name for name in used if name.rpartition("[")[0] not in vectors]
+    groups = {title: [n for n in plain if used[n] == kind] for kind, title in titles.items()}
+    groups["vectors"] = [f"{name} ({len(names):,} numbers)" for name, names in vectors.items()]
     read = "; ".join(f"{title}: {some(names, 6)}" for title, names in groups.items() if names)
     notes = [f"Read as {read}."]
     for name, kind in used.items():
         total = totals[name]
         if other := {"number": total.text, "date": total.filled - total.dates}.get(kind):
             notes.append(f"In {name!r}, {other:,} cell(s) are not {titles[kind]}: read as missing.")
-        if kind == "date" and total.open_order:
+        if kind == "date" and total.open_order and not choices.dates:
             first = "day" if total.day_order > 0 else "month"
             notes.append(f"In {name!r}, dates that could be either have the {first} first.")
+            notes[-1] += "" if total.day_order else " data.dates=day-first reads them otherwise."
     return notes

@@ -17,8 +17,8 @@ from torch import Tensor
 from fedsift.core.task import NON_NEGATIVE, Shape
 from fedsift.core.wide_sum import DIGITS, SMALLEST, from_digits
 from fedsift.data.cells import Values
+from fedsift.data.encoders import Profile
 from fedsift.data.image_column import MAX_SIDE
-from fedsift.data.tables import Indices
 from fedsift.data.words import BUCKETS, FINE_BUCKETS
 
 COMMON_ROWS = 5  # a value with fewer rows at a site is not named
@@ -140,6 +140,7 @@ class Summary:
 
     rows: Annotated[Tensor, Shape(2), NON_NEGATIVE]  # all, and those with a label
     cells: Annotated[Tensor, Shape("question.sizes.looked", len(CellCounts._fields))]
+    profiles: Annotated[Tensor, Shape("question.sizes.looked", len(Profile._fields))]
     stats: Annotated[Tensor, Shape("question.sizes.measured", len(ColumnStats._fields))]
     sums: Annotated[Tensor, Shape("question.sizes.numeric", len(NumberSums._fields), DIGITS)]
     values: Annotated[Tensor, Shape("question.sizes.values"), NON_NEGATIVE]
@@ -158,18 +159,22 @@ class Categories:
 
 
 class Sizes(BaseModel):
-    """A site's commonest size, and whether it has any image in colour."""
+    """Its commonest size, whether any image is in colour, and the range of any deeper pixels."""
 
     channels: Literal[1, 3]
     height: int = Field(ge=1, le=MAX_SIDE)
     width: int = Field(ge=1, le=MAX_SIDE)
     count: int = Field(ge=1)
+    low: float = Field(0, ge=-1e40, le=0)
+    high: float = Field(0, ge=0, le=1e40)
 
     @classmethod
-    def of(cls, shapes: Indices) -> Self:
-        (height, width), count = Counter(map(tuple, shapes[:, 1:].tolist())).most_common(1)[0]
+    def of(cls, shapes: Values) -> Self:
+        """Take each image's `images.describe`."""
+        (height, width), count = Counter(map(tuple, shapes[:, 1:3].tolist())).most_common(1)[0]
         channels: Literal[1, 3] = 3 if shapes[:, 0].max() > 1 else 1
-        return cls(channels=channels, height=height, width=width, count=count)
+        low, high = shapes[:, 3].min(), shapes[:, 4].max()
+        return cls(channels=channels, height=height, width=width, count=count, low=low, high=high)
 
 
 def common_shape(sites: Iterable[Sizes]) -> tuple[int, int, int]:

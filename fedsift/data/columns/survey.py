@@ -12,8 +12,15 @@ from fedsift.core.evidence import NO_LABEL, Labels
 from fedsift.core.wide_sum import DIGITS, to_digits
 from fedsift.data.cells import Values, categories, folded, is_nested
 from fedsift.data.columns import summaries
-from fedsift.data.columns.summaries import COMMON_ROWS, CellCounts, ColumnStats, NumberSums, powers
+from fedsift.data.columns.summaries import (
+    COMMON_ROWS,
+    CellCounts,
+    ColumnStats,
+    NumberSums,
+    powers,
+)
 from fedsift.data.dates import day_order, days, is_order_open
+from fedsift.data.encoders import Profile
 from fedsift.data.tables import Indices, Table
 from fedsift.data.words import BUCKETS, count_words, hashed_pieces, hashed_words
 
@@ -54,11 +61,24 @@ def summarise(
     return summaries.Summary(
         rows=stacked([len(table), labelled.sum()]),
         cells=stacked([_count_cells(table, n) for n in question.look], len(CellCounts._fields)),
+        profiles=stacked([profile(table, n, True) for n in question.look], len(Profile._fields)),
         stats=stacked(stats, len(ColumnStats._fields)),
         sums=stacked(sums, len(NumberSums._fields), DIGITS),
         values=stacked(values),
         words=stacked(words, 3, sizes.buckets),
     )
+
+
+def profile(table: Table, name: str, coarse: bool) -> Profile:
+    """What leaves a site is ``coarse``, so that it adds no equation on a few numbers."""
+    if is_nested(table.frame[name]):
+        return Profile(len(table), *[0] * 6)
+    values, is_text = table.numbers(name)
+    count, logs = int(np.isfinite(values).sum()), np.log(np.abs(values[np.abs(values) > 0]))
+    sized = len(logs) * (len(logs) >= COMMON_ROWS or not coarse)
+    mean, deviation = np.round([logs.mean(), logs.std()], 1) if sized else (0, 0)
+    sums = sized * mean, sized * (mean**2 + deviation**2), sized * deviation**2
+    return Profile(len(table), count + int(is_text.sum()), count, sized, *sums)
 
 
 def common_categories(table: Table, columns: list[str]) -> summaries.Categories:
