@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ from fedsift.store.result_file import read_result
 if TYPE_CHECKING:
     import pandas as pd
 
+    from fedsift.models.predictions import Predictions
     from fedsift.models.predictor import Predictor
 
 Folder = str | os.PathLike[str]
@@ -149,12 +151,14 @@ def review(folder: Folder, site: str | None = None, *, port: int = 0) -> None:
 
 
 def load(folder: Folder) -> "Run":
-    """Open a finished run.
+    """Open a finished run, or a site's folder that holds an adapted model.
 
     Raises:
         InputError: The folder holds none, or one that this version cannot read.
     """
     path = Path(folder).expanduser().absolute()
+    if (path / "audit.csv").exists() and (path / "model.json").exists():
+        return Run(path, {"sites": []})
     return Run(path, read_result(path, folder))
 
 
@@ -165,19 +169,54 @@ class Run:
         self._folder = folder
         self.result = result
 
-    def predict(self, rows: Any, *, progress: bool = False) -> "pd.DataFrame":
+    def predict(
+        self,
+        rows: Any,
+        *,
+        progress: bool = False,
+        probabilities: bool = False,
+        threshold: Mapping[Any, float] | None = None,
+        keep_index: bool = False,
+    ) -> "pd.DataFrame":
         """Return ``row``, ``predicted`` and ``confidence`` for a path, data frame or array.
 
-        ``attrs["notes"]`` of the result says what was inferred or skipped.
-        """
-        from fedsift.console.progress import show_progress
+        ``attrs["notes"]`` of the result says what was inferred, skipped, or unlike training.
 
-        inputs, notes = Inputs(), list[str]()
-        paths = inputs.paths_for(rows)
-        with show_progress(self._folder, progress) as watcher:
-            table = self._predictor.predict(paths, inputs.frames, watcher.features_made, notes)
+        Args:
+            probabilities: Add a column ``p_<class>`` for each class.
+            threshold: By class, the probability from which it is predicted.
+            keep_index: Give the result a data frame's own index, in place of one from 0.
+        """
+        predictions, notes = self._predictions(rows, progress)
+        table = predictions.table(threshold or {}, probabilities)
+        if (index := _index_of(rows)) is not None and keep_index:
+            table = table.set_axis(index)
+        elif index is not None and not index.equals(table.index):
+            notes.append("The result is numbered from 0. keep_index=True keeps the frame's index.")
         table.attrs["notes"] = notes
         return table
+
+    def predict_proba(self, rows: Any, *, progress: bool = False) -> "pd.DataFrame":
+        """Return the probabilities, with a column for each class and a data frame's own index."""
+        import pandas as pd
+
+        predictions, notes = self._predictions(rows, progress)
+        table = pd.DataFrame(predictions.probabilities, _index_of(rows), predictions.classes)
+        table.attrs["notes"] = notes
+        return table
+
+    def export(self, out: Folder) -> list[str]:
+        """Write the model, with its encoding of columns, as ONNX. Return notes on its inputs.
+
+        Raises:
+            InputError: ONNX cannot cover an input, or ``out`` is some other file.
+        """
+        from fedsift.models.export import to_onnx
+        from fedsift.store.out_file import write_onnx
+
+        content, notes = to_onnx(self._predictor.spec, self._predictor.model)
+        write_onnx(out, content)
+        return notes
 
     def check(self, rows: Any, label: Any = None, *, progress: bool = False) -> "pd.DataFrame":
         """Audit new labelled rows without training. Return audit.csv's columns, most suspect first.
@@ -214,8 +253,24 @@ class Run:
             table.insert(table.columns.get_loc("id"), "site", table.pop("site"))
         return table.sort_values("suspicion", ascending=False, ignore_index=True, kind="stable")
 
+    def _predictions(self, rows: Any, progress: bool) -> tuple["Predictions", list[str]]:
+        from fedsift.console.progress import show_progress
+
+        inputs, notes = Inputs(), list[str]()
+        paths = inputs.paths_for(rows)
+        with show_progress(self._folder, progress) as watcher:
+            return self._predictor.predict(
+                paths, inputs.frames, watcher.features_made, notes
+            ), notes
+
     @cached_property
     def _predictor(self) -> "Predictor":
         from fedsift.models.predictor import Predictor
 
         return Predictor(self._folder)
+
+
+def _index_of(rows: Any) -> "pd.Index | None":
+    import pandas as pd
+
+    return rows.index if isinstance(rows, pd.DataFrame) else None

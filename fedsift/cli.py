@@ -89,6 +89,13 @@ def predict_command(
         str | None,
         typer.Option(metavar="PREDICTIONS.csv", help="Where to write; by default, to the screen."),
     ] = None,
+    probabilities: Annotated[
+        bool, typer.Option("--probabilities", help="Add a column p_CLASS for each class.")
+    ] = False,
+    threshold: Annotated[
+        list[str] | None,
+        typer.Option(metavar="CLASS=P", help="Predict this class from this probability."),
+    ] = None,
 ) -> None:
     """Give each row a class and a confidence."""
     from fedsift.api import load
@@ -96,10 +103,27 @@ def predict_command(
 
     finished = load(folder)
     target = check_target(out, file, PREDICTIONS) if out else None
-    predictions = finished.predict(file, progress=bool(out))
+    try:
+        least = {name: float(p) for name, p in (word.rsplit("=", 1) for word in threshold or ())}
+    except ValueError:
+        raise InputError("--threshold: expected CLASS=P, such as sick=0.2.") from None
+    predictions = finished.predict(
+        file, progress=bool(out), probabilities=probabilities, threshold=least
+    )
     for note in predictions.attrs["notes"]:
         print(f"Note: {note}", file=sys.stderr)
     write_table(target, predictions)
+
+
+@app.command("export")
+def export_command(
+    folder: Finished,
+    out: Annotated[str, typer.Option(metavar="MODEL.onnx", help="Where to write.")],
+) -> None:
+    """Write the model with its encoding of columns as ONNX, to run without fedsift."""
+    from fedsift.api import load
+
+    print(*load(folder).export(out), f"Wrote {out}.", sep="\n")
 
 
 @app.command("check")

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from pydantic import Field
 
+from fedsift.auditing.alone import compare_alone
 from fedsift.auditing.beliefs import of_judge, of_model, with_unverifiable
 from fedsift.auditing.judge import JudgeError, JudgeFitter
 from fedsift.auditing.probabilities import Judge
@@ -51,6 +52,7 @@ _UNSHARED = (
 Amount = Annotated[Number, Field(ge=0)]
 EstimateSums = tuple[Amount, Amount, Amount, Number, Amount, Amount, Amount, Amount]
 """The fields of an `Estimate`."""
+PairedCounts = tuple[RowCount, RowCount, RowCount, RowCount]
 
 
 @dataclass(frozen=True)
@@ -79,6 +81,8 @@ class AuditTotals:
     learned: bool
     wrong: EstimateSums  # of its single labels
     right: EstimateSums | None = None  # of the predictions for its test rows, given decisions
+    alone: PairedCounts | None = None  # its test rows, by whether the shared and its own model err
+    adapted: bool = False  # whether it has written an adapted model
 
 
 @task
@@ -104,6 +108,11 @@ def audit(context: AuditContext, request: AuditRequest) -> AuditTotals:
         held = slice(-context.held, None)
         rows_held = predicted.numpy()[held], beliefs.posterior[held], site.decisions[held]
         figures["right"] = astuple(_accuracy(*rows_held))
+    if context.held and context.training.config.audit.alone and request.counts:
+        context.temperature = opinion.temperature
+        compare_alone(context, request.model, predicted.numpy())
+    if context.alone:
+        figures |= {"alone": tuple(context.alone.shared), "adapted": bool(context.adapted)}
     return AuditTotals(**figures, no_evidence=int(opinion.beliefs.kept.sum()) or None)
 
 

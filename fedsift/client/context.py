@@ -16,6 +16,7 @@ from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Batch, Loss, Trainer
 from fedsift.methods.audit import Grounds, Verdicts
 from fedsift.methods.augment import AUGMENTATIONS
+from fedsift.methods.paired import Alone
 from fedsift.models.device import seeded
 from fedsift.models.loop import batches, descend, epochs_of, start_training, steps_for
 from fedsift.models.network import Network, infer, state_of
@@ -72,6 +73,7 @@ class TaskContext:
             for epoch, chosen in batches(labelled, settings.batch_size, epochs, rng):
                 own = targets.index_select(0, chosen.to(device))
                 mean = loss_of(network, Batch(site, chosen, own, epoch, rng, augment))
+                mean = network.penalised(mean)
                 yield mean if step else mean * (len(chosen) / rows)
 
         start_training(network, rows)
@@ -90,6 +92,9 @@ class AuditContext:
     reviewable: bool = False  # whether the rows are the user's own
     verdicts: Verdicts | None = None  # if a task sets them, the node writes the site's audit
     grounds: Grounds | None = None  # and for reviewable rows, what `fedsift review` needs
+    alone: Alone | None = None
+    adapted: Tensors | None = None  # a network that does better here than the shared one
+    temperature: float = 1  # for that
 
     @property
     def held(self) -> int:

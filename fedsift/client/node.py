@@ -22,9 +22,10 @@ from fedsift.core.errors import Refusal, StoreError
 from fedsift.core.exact_sum import ExactSum
 from fedsift.core.site import Site, SiteState
 from fedsift.core.task import InvalidResult, Task, Values, check_tensors
+from fedsift.core.tensors import add_prefix
 from fedsift.core.trainer import Trainer
 from fedsift.data.site_data import SiteData
-from fedsift.methods.audit import Grounds, Verdicts
+from fedsift.methods.audit import Verdicts
 from fedsift.models.device import repeatable
 from fedsift.models.network import Network, state_of
 from fedsift.models.spec import ModelSpec
@@ -32,6 +33,7 @@ from fedsift.runtime.privacy import clipping
 from fedsift.runtime.records import ROLL_CALL, Call, Reply
 from fedsift.runtime.row_privacy import with_noise
 from fedsift.store.guarantee import what_left
+from fedsift.store.model_file import write_model
 from fedsift.store.review_file import StoredReview, save_review
 from fedsift.store.site_folder import SiteFolder
 
@@ -94,7 +96,7 @@ class Node:
                 check_tensors(tensors, shapes, call.largest)
                 task.checked_values(own, len(data.evidence), classes)
                 if audit and audit.verdicts:
-                    self._write_audit(data, audit.verdicts, audit.grounds)
+                    self._write_audit(data, audit, audit.verdicts)
                 if state.changed:
                     folder.save_state(state.tensors, call.exchange, call.sites[name])
                     saved.append(name)
@@ -117,14 +119,18 @@ class Node:
                 return task
         raise Refusal(f"{self.config.strategy.name} has no task {name!r}.")
 
-    def _write_audit(self, data: SiteData, verdicts: Verdicts, grounds: Grounds | None) -> None:
+    def _write_audit(self, data: SiteData, audit: AuditContext, verdicts: Verdicts) -> None:
         folder, classes = self.folder_of(data.name), self.spec.classes
-        folder.write_verdicts(
-            data, classes, verdicts, left := what_left(self.config, self.keys_checked)
-        )
-        if grounds:
+        left = what_left(self.config, self.keys_checked)
+        folder.write_verdicts(data, classes, verdicts, left, audit.alone)
+        if audit.adapted:
+            spec = self.spec.model_copy(update={"temperature": audit.temperature})
+            write_model(folder.path, add_prefix("network", audit.adapted), spec)
+        if grounds := audit.grounds:
             columns = {each.name: each.kind for each in getattr(self.spec.encoder, "columns", ())}
-            review = StoredReview(data, classes, columns, grounds, self.config.seed, left)
+            review = StoredReview(
+                data, classes, columns, grounds, self.config.seed, left, audit.alone
+            )
             save_review(folder.review_path, review)
 
     def _context(

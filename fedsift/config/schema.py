@@ -236,12 +236,14 @@ class TrainerSettings(Section):
     """Image augmentation; none for mlp, else crop-flip, without the flip for digits and script."""
 
 
-ModelName = Literal["auto", "mlp", "cnn", "resnet18", "shallow", "gated", "linear", "fourier"]
+ModelName = Literal[
+    "auto", "mlp", "piecewise", "cnn", "resnet18", "shallow", "gated", "linear", "fourier"
+]
 
 
 class ModelSettings(Section):
     name: ModelName = "auto"
-    """The network; auto is the trainer's own, or mlp for tables and small grey images, or cnn."""
+    """The network; auto is piecewise for sift on tables, or the trainer's own, or mlp, or cnn."""
     backbone: str | None = None
     """A frozen encoder: resnet18, dinov2-small, minilm, a Hugging Face model or its folder."""
     resolution: int | None = Field(None, ge=28, le=1024)
@@ -259,7 +261,9 @@ class ModelSettings(Section):
     weights: str | None = None
     """A safetensors file, or a Hugging Face model; timm/resnet18.a1_in1k."""
     dropout: float = Field(0.0, ge=0, lt=1)
-    """shallow, gated, linear: the share of each layer's inputs that is dropped."""
+    """shallow, gated, linear, piecewise: the share of a layer's inputs that is dropped."""
+    sparsity: float | None = Field(None, ge=0)
+    """piecewise: the L1 penalty on its first layer."""
     scaling: Scaling = "none"
     """shallow, gated, linear: give every row the same sum, or the same length."""
 
@@ -269,6 +273,8 @@ class AuditSettings(Section):
     """What scores the labels; auto is kernel under fedsift audit and for your own tables."""
     all_rows: bool = False
     """Also list the rows that are held out from training; true under fedsift audit."""
+    alone: bool = True
+    """Compare the shared model with each site's own, on its listed held-out rows."""
 
 
 class PrivacySettings(Section):

@@ -1,6 +1,5 @@
 """The live progress display and the closing summary."""
 
-import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,6 +11,7 @@ from rich.table import Table
 
 from fedsift.console.bar import bar
 from fedsift.server.job import Job, Watcher
+from fedsift.store.next_steps import next_steps
 from fedsift.store.summary import headline, noisiest_sites, round_line, site_table
 
 SITES_SHOWN = 5
@@ -52,6 +52,9 @@ class _Display(Watcher):
     def run_ended(self, result: dict[str, Any]) -> None:
         self._progress.stop()
         self._show_notes(result["notes"])
+        self._console.print("", "What to do next", sep="\n", style="bold")
+        for number, step in enumerate(next_steps(result, str(self._folder)), 1):
+            self._console.print(f"{number}. {step}", soft_wrap=True)
         summary = Table.grid(padding=(0, 2))
         for name, value in headline(result):
             summary.add_row(name, value)
@@ -61,14 +64,11 @@ class _Display(Watcher):
             sites.add_column(name, justify="right" if place else "left")
         for row in rows:
             sites.add_row(*row)
-        self._console.print(summary, "", sites)
+        self._console.print("", summary, "", sites)
         outputs = {"Audits": "sites/*/audit.csv", "Pages": "sites/*/audit.html"}
         outputs |= {"Model": "model.safetensors", "Report": "report.html"}
         for name, path in outputs.items():
             self._console.print(f"{name:8}{self._folder / path}", soft_wrap=True)
-        if any(self._folder.glob("sites/*/review.safetensors")):
-            command = f"fedsift review {shlex.quote(str(self._folder))}"
-            self._console.print(f"{'Next':8}{command}", soft_wrap=True)
 
     def _show_notes(self, notes: list[str]) -> None:
         for note in notes[len(self._shown) :]:

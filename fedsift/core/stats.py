@@ -46,6 +46,7 @@ class DatasetInfo:
     mirrors: bool  # a mirror image has the same class
     sites: Mapping[str, SiteStats]
     words: bool = False  # the features are words of free text, and perhaps categories
+    numbers: tuple[int, ...] | None = None  # a plain table's: the features that are numbers
 
     @property
     def images(self) -> bool:

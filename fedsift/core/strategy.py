@@ -37,6 +37,7 @@ class Outcome:
     notes: list[str] = field(default_factory=list)
     class_shares: list[float] | None = None  # under privacy, in place of the counts of labels
     judge: Any = None  # the kernel `Judge`, if the strategy has fitted it
+    calibrated: bool = False  # whether the model's softmax needs no temperature
 
 
 S = TypeVar("S", bound=State)

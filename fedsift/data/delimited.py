@@ -10,7 +10,6 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-import clevercsv
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -82,6 +81,8 @@ def _rows(lines: Iterable[str], layout: _Layout) -> Iterator[tuple[int, int, lis
 
 def _layout(lines: list[str]) -> _Layout | None:
     """The table is as wide as most of its first rows."""
+    import clevercsv  # slow to import
+
     sample = "\n".join(line.strip("\r\n ") for line in lines[:_SAMPLE_ROWS])[:_SNIFFED]
     dialect = clevercsv.Sniffer().sniff(sample, [*SEPARATORS]) if sample.strip() else None
     layout = _Layout((dialect and dialect.delimiter) or ",", 0)

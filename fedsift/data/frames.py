@@ -29,8 +29,8 @@ def as_frame(rows: Any) -> pd.DataFrame:
             if kind.kind in "mO":
                 plain.isetitem(place, _plain(rows.iloc[:, place]).array)
         return plain
-    if len(shape := getattr(rows, "shape", ())) == 2:
-        check_cells(shape[0], shape[1], "The array")
+    if len(getattr(rows, "shape", ())) == 2:
+        check_cells(rows.shape[0], rows.shape[1], "The array")
     try:
         array = rows.toarray() if sparse.issparse(rows) else np.asarray(rows)
     except ValueError:

@@ -5,6 +5,7 @@ import string
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -52,6 +53,12 @@ def read_labels(cells: pd.Series, data: DataSettings) -> tuple[pd.Series, Counte
     if len(widths) == 1 < min(widths) and {label_key(n) for s in sets for n in s} == {"0", "1"}:
         sets = [[str(j) for j, name in enumerate(s) if label_key(name) == "1"] for s in sets]
     return pd.Series(np.array([*map(BAR.join, sets)], object)[codes], dtype=object), marks
+
+
+def label_type(cells: pd.Series) -> Any:
+    """Say whether labels from Python are ``integer``, ``floating``, ``boolean`` or ``text``."""
+    kind = pd.api.types.infer_dtype(np.asarray(cells.dropna(), object))
+    return kind if kind in ("integer", "floating", "boolean") else "text"
 
 
 def marks_note(marks: Mapping[str, int], column: str) -> list[str]:

@@ -20,7 +20,7 @@ from fedsift.core.task import InvalidResult, Task
 from fedsift.data.dataset import DataSchema
 from fedsift.data.digests import data_digests
 from fedsift.deploy.keys import masking_keys
-from fedsift.deploy.protocol import REFUSED, RunSpec, ScoringContext, join, score
+from fedsift.deploy.protocol import REFUSED, RunSpec, ScoringContext, join, score, score_curves
 from fedsift.deploy.rules import Rules
 from fedsift.models.device import choose_device
 from fedsift.models.frozen import Frozen
@@ -36,7 +36,9 @@ from fedsift.store.site_folder import SiteFolder
 from fedsift.store.site_ledger import SiteLedger
 from fedsift.strategies.choice import served
 
-OWN_TASKS: dict[str, Task[Any, Any]] = {task.name: task for task in (*OPENING_TASKS, join, score)}
+OWN_TASKS: dict[str, Task[Any, Any]] = {
+    task.name: task for task in (*OPENING_TASKS, join, score, score_curves)
+}
 log = logging.getLogger(__name__)
 
 

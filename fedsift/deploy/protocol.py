@@ -1,17 +1,20 @@
 """What only a deployment's server and sites say to each other."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Annotated, Any
 
+import torch
 from pydantic import BaseModel, ConfigDict, Field
+from torch import Tensor
 
-from fedsift.core.task import Count, Number, task
+from fedsift.core.task import NON_NEGATIVE, Count, Number, Shape, task
 from fedsift.core.tensors import Tensors
 from fedsift.models.spec import ModelSpec
 from fedsift.sim.dataset import NoisyDataset
 from fedsift.sim.scoring import audit_figures, confusion, label_figures
 from fedsift.store.site_folder import SiteFolder
 
+BINS = 32  # of probability; finer ones would show single rows' outputs
 REFUSED = "it refuses: "  # starts the reason of a site whose data or rules do not fit the run
 
 
@@ -45,6 +48,7 @@ def join(context: ScoringContext, request: None) -> None:
 @dataclass(frozen=True)
 class EvalRequest:
     model: Tensors
+    temperature: float = 1
 
 
 @dataclass(frozen=True)
@@ -54,6 +58,7 @@ class EvalResult:
     confusion: list[list[Count]]
     labels: dict[str, tuple[Number, Count]] = field(default_factory=dict)
     audit: dict[str, tuple[Number, Count]] = field(default_factory=dict)
+    alone: tuple[Count, Count, Count, Count] | None = None  # a `Paired`
 
 
 @task
@@ -64,4 +69,18 @@ def score(context: ScoringContext, request: EvalRequest) -> EvalResult:
     if not scorer.truths:
         return EvalResult(counts)
     outcome = scorer.outcome(lambda site: folder, *scorer.truths)
-    return EvalResult(counts, label_figures(outcome), audit_figures(outcome))
+    alone = scorer.alone(lambda site: folder, *scorer.truths)
+    return EvalResult(counts, label_figures(outcome), audit_figures(outcome), alone)
+
+
+@dataclass(frozen=True)
+class Curves:
+    """For each class by itself, its test rows in 32 ranges of probability."""
+
+    counts: Annotated[Tensor, Shape("classes", 2, BINS), NON_NEGATIVE]
+
+
+@task
+def score_curves(context: ScoringContext, request: EvalRequest) -> Curves:
+    scorer = context.dataset.scorer(context.spec)
+    return Curves(torch.from_numpy(scorer.by_probability(request.model, request.temperature, BINS)))

@@ -20,7 +20,9 @@ from fedsift.data.digests import data_digests
 from fedsift.data.encoders import MatrixEncoder, TableEncoder
 from fedsift.data.from_tables import read_test
 from fedsift.data.labels import in_order
-from fedsift.deploy.protocol import REFUSED, EvalRequest, RunSpec, join, score
+from fedsift.deploy.protocol import REFUSED, EvalRequest, RunSpec, join, score, score_curves
+from fedsift.methods.curves import class_figures
+from fedsift.methods.paired import Paired
 from fedsift.models.device import choose_device
 from fedsift.models.frozen import Frozen
 from fedsift.models.spec import ModelSpec
@@ -126,8 +128,10 @@ class _DeployedScorer:
     def accuracy(self, state: Tensors) -> dict[str, float | None]:
         return self.own.accuracy(state)
 
-    def final(self, state: Tensors, folder_of: FolderOf) -> tuple[dict[str, Any], dict[str, Any]]:
-        overall, _ = self.own.final(state, folder_of)
+    def final(
+        self, state: Tensors, temperature: float, folder_of: FolderOf
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        overall, _ = self.own.final(state, temperature, folder_of)
         if self.config.privacy.epsilon:
             return overall, {}
         self.sites.start_round(self.config.rounds)
@@ -139,13 +143,19 @@ class _DeployedScorer:
             overall["accuracy"] = float(right.sum() / rows.sum())
             overall["balanced_accuracy"] = float((right[rows > 0] / rows[rows > 0]).mean())
             overall["confusion"] = counts[:-1, :-1].tolist()
+            summed = self.sites.sum(score_curves, EvalRequest(state, temperature), [*valid])
+            curves = summed.total.counts.round().numpy() if summed else None
+            overall["by class"] = class_figures(counts, curves, self.own.spec.classes)
         if known := {site: result for site, result in valid.items() if result.labels}:
             overall["labels"] = _weighted([r.labels for r in known.values()], _LABELS)
             audits = [result.audit for result in known.values()]
             overall["audit"] = _weighted(audits, ("auroc", "average_precision"))
         if unscored := [site for site in self.sites.sites if site not in valid]:
             overall["notes"] = [f"The scores lack {some(unscored)}, which sent none."]
-        return overall, {site: _weighted([own.labels], _LABELS) for site, own in known.items()}
+        by_site = {site: _weighted([own.labels], _LABELS) for site, own in known.items()}
+        for site, own in known.items():
+            by_site[site] |= Paired(*own.alone).figures() if own.alone and sum(own.alone) else {}
+        return overall, by_site
 
 
 def _weighted(sites: list[dict[str, Measured]], names: Iterable[str]) -> dict[str, Any]:

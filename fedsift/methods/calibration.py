@@ -131,7 +131,9 @@ def raised(places: Labels, grid: list[NoiseParameters], summed: EStepStats) -> l
     sharper = rivalry[finds & (fits > fits.max() - _SLACK - _SLACK_A_ROW * rows)].max(initial=0)
     human = np.interp(np.maximum(rivalry[places], sharper / 2), _RIVALRY, [0, 1])
     human *= min(rows / _ENOUGH_ROWS, 1) ** 2
-    return [int(p) for p in places + (human * (_SHARP - places).clip(min=0)).round()]
+    # The least sharp of the best fits, which under heavy noise on a rare class is sharper still.
+    goal = max(_SHARP, int((finds & (fits > fits.max() - _SLACK)).argmax()))
+    return [int(p) for p in places + (human * (goal - places) * (places < _SHARP)).round()]
 
 
 def reliability(fitted: Array, labels: Labels, shares: Array) -> float:

@@ -89,6 +89,7 @@ SHALLOW = ("shallow", "gated", "linear")
 
 BACKBONES = {
     "mlp": Backbone("One hidden layer with BatchNorm, for tables and images."),
+    "piecewise": Backbone("Three hidden layers on numbers cut into pieces.", hidden=128, cost=4),
     "cnn": Backbone("Three convolutions, sized for a CPU.", _cnn, dim=16, cost=10),
     "resnet18": Backbone("ResNet-18, pretrained or not.", _resnet18, 512, 128, cost=1000),
     "shallow": Backbone("One hidden layer without BatchNorm, for graphs.", hidden=64, cost=0.002),

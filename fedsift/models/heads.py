@@ -1,7 +1,7 @@
 """The part of a network that turns a backbone's output into class scores or features."""
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -77,6 +77,55 @@ class Shallow(nn.Module):
         if self.second is not None:
             outputs = self.second(dropout(outputs.relu(), self.rate, self.training))
         return outputs
+
+
+@dataclass(frozen=True)
+class Pieces:
+    """How some features are cut. Each has k + 1 knots, and the mean of each of its k ramps."""
+
+    places: list[int] = field(default_factory=list)
+    knots: list[list[float]] = field(default_factory=list)
+    means: list[list[float]] = field(default_factory=list)
+
+
+class Piecewise(nn.Module):
+    """Three hidden layers, on the row and on a ramp for each piece of each of its numbers.
+
+    The ramps are the piecewise linear encoding of Gorishniy, Rubachev and Babenko (NeurIPS 2022).
+    They let the first layer put a step anywhere in a column, as a tree does.
+    """
+
+    places: Tensor
+    starts: Tensor
+    lengths: Tensor
+    means: Tensor
+
+    def __init__(self, width: int, hidden: int, outputs: int, pieces: Pieces, rate: float) -> None:
+        super().__init__()
+        knots, means = torch.tensor(pieces.knots or [[0.0]]), torch.tensor(pieces.means)
+        fixed = {"places": torch.tensor(pieces.places, dtype=torch.int64), "means": means}
+        fixed |= {"starts": knots[:, :-1], "lengths": knots.diff().clamp(min=1e-4)}
+        for name, tensor in fixed.items():
+            self.register_buffer(name, tensor, persistent=False)
+        widths = [width + means.numel(), hidden, hidden, hidden, outputs]
+        self.rate, self.layers = rate, nn.ModuleList(map(nn.Linear, widths, widths[1:]))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        if self.means.numel():
+            ramps = ((rows[:, self.places, None] - self.starts) / self.lengths).clamp(0, 1)
+            height = 2 / math.sqrt(self.means.shape[1])  # a number's ramps weigh as it does
+            rows = torch.cat([rows, (ramps - self.means).flatten(1) * height], 1)
+        *hidden, last = self.layers
+        for layer in hidden:
+            rows = layer(rows).relu()
+            if self.training and self.rate:  # thrice as fast on a CPU as `dropout`
+                rows = rows * ((torch.rand_like(rows) > self.rate) / (1 - self.rate))
+        scores: Tensor = last(rows)
+        return scores
+
+    def size(self) -> Tensor:
+        """Return the L1 norm of the first layer. A penalty on it ignores useless columns."""
+        return self.layers[0].get_parameter("weight").abs().sum()
 
 
 class Fourier(nn.Module):

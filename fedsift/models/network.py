@@ -36,6 +36,8 @@ class Architecture:
     pretrained: bool = False
     dropout: float = 0.0
     scaling: Scaling = "none"
+    sparsity: float | None = None
+    pieces: heads.Pieces | None = None
 
 
 class Network(nn.Module):
@@ -107,6 +109,12 @@ class Network(nn.Module):
             return self.head[-1]
         return self.pooled.classifier if self.pooled and self.head is None else nn.Identity()
 
+    def penalised(self, loss: Tensor) -> Tensor:
+        """Add ``model.sparsity`` to a mean loss."""
+        if not (isinstance(self.head, heads.Piecewise) and self.architecture.sparsity):
+            return loss
+        return loss + self.architecture.sparsity * self.head.size()
+
     def embedding(self, rows: Tensor) -> Tensor:
         """Return the features at unit length."""
         return nn.functional.normalize(self.features(rows))
@@ -123,6 +131,8 @@ def _head(a: Architecture, width: int) -> nn.Module:
     outputs = a.dim if a.head == "covariance" else a.classes
     if a.name == "fourier":
         return heads.Fourier(width, a.hidden, outputs)
+    if a.name == "piecewise":
+        return heads.Piecewise(width, a.hidden, outputs, a.pieces or heads.Pieces(), a.dropout)
     if a.name in SHALLOW:
         widths = [width, outputs] if a.name == "linear" else [width, a.hidden, outputs]
         return heads.Shallow(widths, a.dropout, a.scaling)

@@ -2,10 +2,11 @@
 
 from collections.abc import Collection
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import pandas as pd
 import safetensors.torch
 import torch
 from pydantic import ValidationError
@@ -29,6 +30,7 @@ from fedsift.data.vectors import parts, with_parts
 from fedsift.models.device import choose_device, repeatable
 from fedsift.models.frozen import Frozen, Progress
 from fedsift.models.network import Model, infer
+from fedsift.models.predictions import Predictions
 from fedsift.models.spec import ModelSpec
 
 
@@ -37,34 +39,31 @@ class Predictor:
         self._device = choose_device("auto")
         try:
             self.spec = ModelSpec.model_validate_json((folder / "model.json").read_bytes())
-            self._model = Model(self.spec.architecture)
-            self._model.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
+            self.model = Model(self.spec.architecture)
+            self.model.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
         except ValidationError as error:
             first = error.errors()[0]
             newer = "a newer fedsift wrote it" if first["loc"] == ("format",) else first["msg"]
             raise InputError(f"{folder / 'model.json'} cannot be read: {newer}.") from None
         except (OSError, RuntimeError, safetensors.SafetensorError) as error:
             raise InputError(f"The model in {folder} cannot be read: {error}") from None
-        self._model.to(self._device)
-        self._frozen = self._load_frozen()
+        self.model.to(self._device)
 
     def predict(
         self, paths: list[str], frames: Frames, progress: Progress, notes: list[str]
-    ) -> pd.DataFrame:
-        """Return a line for every row. One whose image cannot be read has no prediction."""
+    ) -> Predictions:
         encoder = self.spec.encoder
         reader = {".mat": mat_features, ".npz": npz_features}.get(Path(paths[0]).suffix.lower())
         if reader and isinstance(encoder, MatrixEncoder) and len(paths) == 1:
             features = _scaled(reader(one_file(paths[0], "FILE"), encoder.width), encoder, notes)
-            return self._classified(self._scored(features, notes)).reset_index(names="row")
+            scores = self._scored(features, notes)
+            return Predictions(self.spec, scores.softmax(1).numpy(), np.arange(len(scores)))
         usable, scores = self.scores(table := self.read(paths, frames, notes), progress, notes)
-        result = pd.DataFrame({"row": table.rows})
-        result = result.join(self._classified(scores).set_axis(usable.picked))
-        if len(table.parts) > 1:
-            result["file"] = table.files
-        if table.parts[0].is_folder:
-            result["image"] = table.cells("image")
-        return result
+        probabilities = np.full((len(table), len(self.spec.classes)), np.nan)
+        probabilities[usable.picked] = scores.softmax(1).numpy()
+        sources: dict[str, Any] = {"file": table.files} if len(table.parts) > 1 else {}
+        sources |= {"image": table.cells("image")} if table.parts[0].is_folder else {}
+        return Predictions(self.spec, probabilities, table.rows, sources)
 
     def read(self, paths: list[str], frames: Frames, notes: list[str]) -> Table:
         known = self.spec.layout or [getattr(self.spec.encoder, "column", "")]
@@ -92,7 +91,8 @@ class Predictor:
             )
         return usable, self._scored(features, notes)
 
-    def _load_frozen(self) -> Frozen | None:
+    @cached_property
+    def _frozen(self) -> Frozen | None:
         if (spec := self.spec.backbone) is None:
             return None
         frozen = Frozen(spec.name, self._device, spec.revision)
@@ -139,12 +139,7 @@ class Predictor:
         if self.spec.graph:
             notes.append("The model was trained on a graph. Without edges it is less accurate.")
         with repeatable():
-            return infer(self._model, torch.from_numpy(features)).double() / self.spec.temperature
-
-    def _classified(self, scores: Tensor) -> pd.DataFrame:
-        confidence, predicted = scores.softmax(1).max(1)
-        classes = np.array(self.spec.classes, object)[predicted.numpy()]
-        return pd.DataFrame({"predicted": classes, "confidence": confidence.numpy().round(6)})
+            return infer(self.model, torch.from_numpy(features)).double() / self.spec.temperature
 
 
 def _scaled(matrix: Features, encoder: MatrixEncoder, notes: list[str]) -> Features:

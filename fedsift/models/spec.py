@@ -32,6 +32,7 @@ class ModelSpec(BaseModel):
     unused: list[str] = []  # its label's and site's columns, which such a file may lack
     graph: bool = False  # whether it was trained with edges
     temperature: float = 1.0  # softmax(scores / temperature) gives probabilities
+    label_type: Literal["text", "integer", "floating", "boolean"] = "text"  # in a frame or array
     conventions: dict[str, str] = {}  # those of `CONVENTIONS` that were set
 
     @property

@@ -129,7 +129,7 @@ class SiteReview:
         site, stored = self.site, self.stored
         verdicts = decide(self.beliefs, site.evidence, site.decisions, stored.seed, self.name)
         added = self.table.drop(columns=list(COLUMNS), errors="ignore")
-        self.folder.write_verdicts(site, self.classes, verdicts, stored.left, added)
+        self.folder.write_verdicts(site, self.classes, verdicts, stored.left, stored.alone, added)
         self.refresh()
 
     def noise(self) -> Estimate:

@@ -117,6 +117,8 @@ def _settings(
     if name not in SHALLOW:
         preferred.pop("model.scaling", None)
         preferred.pop("model.dropout", None)
+    if name != "piecewise":  # a trainer has brought its own
+        of_strategy = strategy_for(config).defaults(config, replace(info, numbers=None))
     backbone = BACKBONES[name]
     defaults: dict[str, Any] = {
         "model.hidden": backbone.hidden,
@@ -164,12 +166,15 @@ def _check_model(config: Config, info: DatasetInfo) -> None:
     if not info.images and convolutional:
         data = "model.backbone gives vectors" if model.backbone else "the data is a table"
         raise InputError(f"model.name={model.name} needs images, but {data}. Use mlp.")
+    if model.name == "piecewise" and (info.images or info.graph):
+        raise InputError("model.name=piecewise is for tables, without a graph.")
     if not info.images and config.trainer.augment != "none":
         raise InputError("trainer.augment needs images, but the data is a table.")
     needs = {
         "model.pooled, which clex sets,": (model.pooled, ("cnn", "resnet18")),
         "model.pretrained": (model.pretrained, ("resnet18",)),
-        "model.dropout": (model.dropout, SHALLOW),
+        "model.dropout": (model.dropout, (*SHALLOW, "piecewise")),
+        "model.sparsity": (model.sparsity, ("piecewise",)),
         "model.scaling": (model.scaling != "none", SHALLOW),
     }
     for key, (is_set, models) in needs.items():

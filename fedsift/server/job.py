@@ -24,7 +24,7 @@ class Scorer(Protocol):
     def accuracy(self, state: Tensors) -> dict[str, float | None]: ...
 
     def final(
-        self, state: Tensors, folder_of: Callable[[str], SiteFolder]
+        self, state: Tensors, temperature: float, folder_of: Callable[[str], SiteFolder]
     ) -> tuple[dict[str, Any], dict[str, Any]]: ...
 
 

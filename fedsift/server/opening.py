@@ -7,7 +7,7 @@ the rows by their labels, so at first all its files answer as one site.
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fedsift.client.dataset import DataContext, LocalDataset
@@ -31,6 +31,7 @@ from fedsift.models.frozen import Frozen
 from fedsift.models.spec import CONVENTIONS, ModelSpec
 from fedsift.server import opening_tasks as tasks
 from fedsift.server.defaults import architecture_for, resolve_defaults
+from fedsift.server.pieces import agree_on_pieces
 
 Connect = Callable[[DataSchema], Federation]
 Stats = dict[str, SiteStats]
@@ -94,10 +95,16 @@ class Opening:
         assert schema.encoder
         data, frozen = self.config.data, self.frozen
         mirrors = DATA_SETS[data.name].mirrors if data.name else True
-        words = isinstance(schema.encoder, TableEncoder) and schema.encoder.is_words()
-        info = DatasetInfo(row_shape(schema.encoder), data.is_graph(), mirrors, sites, words)
+        info = DatasetInfo(row_shape(encoder := schema.encoder), data.is_graph(), mirrors, sites)
+        if isinstance(encoder, TableEncoder):
+            plain = not encoder.passes() and not (encoder.vectors and not encoder.numbers())
+            numbers = tuple(encoder.numbers()) if plain else None
+            info = replace(info, words=encoder.is_words(), numbers=numbers)
         config = resolve_defaults(self.config, info, decided, self.notes)
         network, backbone = architecture_for(config, info), frozen.spec if frozen else None
+        if network.name == "piecewise":
+            asked = None if config.privacy.epsilon else self.connect(schema)
+            network = replace(network, pieces=agree_on_pieces(asked, schema, info))
         spec = ModelSpec(architecture=network, backbone=backbone, graph=info.graph, **dict(schema))
         spec.conventions = data.model_dump(include=CONVENTIONS, exclude_none=True)
         if config.privacy.epsilon:  # no total

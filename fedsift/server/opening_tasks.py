@@ -20,6 +20,7 @@ from fedsift.data.encoders import TableEncoder
 from fedsift.data.labels import count_labels
 from fedsift.data.layout import Header
 from fedsift.data.tables import Indices, Table
+from fedsift.server.pieces import histograms
 
 
 @task
@@ -131,5 +132,5 @@ def site_stats(context: DataContext, schema: DataSchema) -> SiteStats:
 
 OPENING_TASKS = (
     *(header, columns, array_layout, summary, categories),
-    *(oddities, column_sizes, image_sizes, site_stats),
+    *(oddities, column_sizes, image_sizes, site_stats, histograms),
 )

@@ -10,9 +10,11 @@ from fedsift.config.schema import DataSettings
 from fedsift.core.errors import some
 from fedsift.core.strategy import Metrics, S, Strategy
 from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
+from fedsift.methods.paired import Paired
 from fedsift.methods.sampling import Estimate
 from fedsift.runtime.federation import Failure, GridFederation
 from fedsift.server.job import Job
+from fedsift.store.model_file import write_model
 from fedsift.store.report import render_report
 from fedsift.store.result_file import FORMAT
 
@@ -38,8 +40,10 @@ def conclude(
     model, own_scores = outcome.model, dict[str, float]()
     if model is None:
         model, own_scores = _score_own_models(job, sites)
-    scores, by_site = job.scorer.final(model, job.folder.site)
-    spec = job.spec.model_copy(update={"temperature": statistics.median(temperatures or [1.0])})
+    temperature = 1.0 if outcome.calibrated or not temperatures else statistics.median(temperatures)
+    scores, by_site = job.scorer.final(model, temperature, job.folder.site)
+    by_class = scores.pop("by class", {})
+    spec = job.spec.model_copy(update={"temperature": temperature})
     notes = job.start.notes + outcome.notes + audit_notes + scores.pop("notes", [])
     earlier = sum(line["seconds"] for line in history[: job.rounds_done])
     result = {
@@ -49,7 +53,7 @@ def conclude(
         "scored_on": "validation" if job.config.data.validation_fraction else "test",
         "classes": job.spec.classes,
         "rounds": len(history),
-        "model_sha256": job.folder.write_model(model, spec),
+        "model_sha256": write_model(job.out, model, spec),
         "seconds": {
             "total": time.monotonic() - job.started + earlier,
             "rounds": sum(line["seconds"] for line in history),
@@ -58,9 +62,11 @@ def conclude(
         "bytes": {"up": ledger.bytes_up, "down": ledger.bytes_down},
         **({"privacy": proved} if (proved := wrapped.guarantee()) else {}),
         "notes": [*notes, *_failure_notes(ledger.failures)],
-        "sites": [site | by_site.get(name, {}) for name, site in sites.items()],
+        "sites": [_with_accuracies(site | by_site.get(name, {})) for name, site in sites.items()],
         "privacy_level": job.config.privacy.level,
         **_estimates(list(totals.values()), job.config.data, "labels" in scores),
+        **by_class,
+        "reviewable": job.config.data.is_table(),
     }
     job.folder.write_result(result, render_report(result, history))
 
@@ -77,7 +83,13 @@ def _site_figures(totals: AuditTotals, classes: list[str]) -> dict[str, Any]:
     ]
     figures |= {"no_evidence": totals.no_evidence, "agreement": totals.agreement}
     figures |= {"noise": noise, "next_finds": totals.next_finds}
+    if totals.alone and sum(totals.alone):
+        figures |= Paired(*totals.alone).figures() | {"adapted": totals.adapted}
     return {name: value for name, value in figures.items() if value is not None}
+
+
+def _with_accuracies(site: dict[str, Any]) -> dict[str, Any]:
+    return site | {key: site.get(key) for key in ("accuracy", "accuracy_alone")}
 
 
 def _estimates(sites: list[AuditTotals], data: DataSettings, has_truth: bool) -> dict[str, Any]:

@@ -13,14 +13,19 @@ import numpy as np
 import pandas as pd
 import torch
 
+from fedsift.auditing.alone import PREDICTED
 from fedsift.config.schema import Config
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, is_informative, single_labels
 from fedsift.core.tensors import Tensors, where_it_fits
 from fedsift.data.site_data import Features, SiteData
+from fedsift.methods.curves import Counts, class_figures, count_by_probability
+from fedsift.methods.paired import Paired
 from fedsift.models.network import Model, infer
 from fedsift.models.spec import ModelSpec
 from fedsift.store.audit_file import read_audit
 from fedsift.store.site_folder import SiteFolder
+
+_BINS = 4096  # of probability
 
 FolderOf = Callable[[str], SiteFolder]
 Measured = tuple[float, int]
@@ -53,6 +58,7 @@ class Scorer:
     truths: dict[str, Truth] = field(default_factory=dict)
     test_nodes: dict[str, Labels] = field(default_factory=dict)  # ``NO_LABEL`` for any other node
     threads: int = 1
+    _last: tuple[Tensors, str, torch.Tensor] | None = None  # a model, a precision and its scores
 
     @cached_property
     def _model(self) -> Model:
@@ -66,24 +72,46 @@ class Scorer:
         """Return a model's accuracy, plain and as the mean over classes, on the test rows."""
         if not len(self.labels):
             return {"accuracy": None, "balanced_accuracy": None}
-        return accuracies(self._predicted(state, self.config.precision), self.labels)
+        return accuracies(self._scores(state, self.config.precision).argmax(1).numpy(), self.labels)
 
-    def final(self, state: Tensors, folder_of: FolderOf) -> tuple[dict[str, Any], dict[str, Any]]:
+    def final(
+        self, state: Tensors, temperature: float, folder_of: FolderOf
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
         """Score the model and the audits, for all sites together and for each."""
         predicted, labels = self.predictions(state, folder_of)
         overall: dict[str, Any] = accuracies(predicted, labels)
-        counts = confusion(predicted, labels, len(self.spec.classes))[:-1, :-1]
-        overall["confusion"] = counts.tolist() if counts.any() else None
+        counts = confusion(predicted, labels, len(self.spec.classes))
+        overall["confusion"] = counts[:-1, :-1].tolist() if counts[:-1, :-1].any() else None
+        if overall["confusion"]:
+            curves = self.by_probability(state, temperature, _BINS) if len(self.labels) else None
+            overall["by class"] = class_figures(counts, curves, self.spec.classes)
         if outcomes := {name: self.outcome(folder_of, name) for name in self.truths}:
             together = pd.concat(outcomes.values())
             overall |= {"labels": _means(label_figures(together))}
             overall |= {"audit": _means(audit_figures(together))}
-        return overall, {name: _means(label_figures(each)) for name, each in outcomes.items()}
+        by_site: dict[str, Any] = {n: _means(label_figures(each)) for n, each in outcomes.items()}
+        for name in by_site:
+            by_site[name] |= paired.figures() if (paired := self.alone(folder_of, name)) else {}
+        return overall, by_site
+
+    def by_probability(self, state: Tensors, temperature: float, bins: int) -> Counts:
+        chances = np.zeros((0, len(self.spec.classes)))
+        if len(self.labels):
+            chances = (self._scores(state, "full").double() / temperature).softmax(1).numpy()
+        return count_by_probability(chances, self.labels, bins)
+
+    def alone(self, folder_of: FolderOf, name: str) -> Paired | None:
+        """Score the shared model and the site's own again, on its held-out rows' true labels."""
+        audited = self.config.audit.alone and self.config.audit.all_rows
+        if not audited or (stored := folder_of(name).load_state().get(PREDICTED)) is None:
+            return None
+        paired = Paired.of(self.truths[name].labels[-stored.shape[1] :], *stored.numpy())
+        return paired if sum(paired) else None
 
     def predictions(self, state: Tensors, folder_of: FolderOf) -> tuple[Labels, Labels]:
         """Return the predictions for the test rows, or for a graph's test nodes, and the labels."""
         if len(self.labels):  # in full precision, as `fedsift predict` is
-            return self._predicted(state, "full"), self.labels
+            return self._scores(state, "full").argmax(1).numpy(), self.labels
         pairs = [np.zeros((2, 0), np.int64)]
         for name, labels in self.test_nodes.items():
             failed = torch.full(labels.shape, NO_LABEL)
@@ -92,10 +120,12 @@ class Scorer:
         predicted, labels = np.hstack(pairs)
         return predicted, labels
 
-    def _predicted(self, state: Tensors, precision: str) -> Labels:
-        self._model.network.placed(self.config.device, precision)
-        self._model.load_state_dict(state)
-        return infer(self._model, self._placed, threads=self.threads).argmax(1).numpy()
+    def _scores(self, state: Tensors, precision: str) -> torch.Tensor:
+        if not (self._last and self._last[0] is state and self._last[1] == precision):
+            self._model.network.placed(self.config.device, precision)
+            self._model.load_state_dict(state)
+            self._last = state, precision, infer(self._model, self._placed, threads=self.threads)
+        return self._last[2]
 
     def outcome(self, folder_of: FolderOf, name: str) -> pd.DataFrame:
         """Return, for each row of a site, its true, given and final label and its suspicion."""

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from fedsift.client.dataset import DataContext
-from fedsift.config.schema import Config
+from fedsift.config.schema import Config, listed
 from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import NO_LABEL, is_informative
 from fedsift.core.federation import Federation, LocalFederation
@@ -16,6 +16,7 @@ from fedsift.core.seeds import generator
 from fedsift.core.stats import SiteStats
 from fedsift.data.dataset import DataSchema, Dataset
 from fedsift.data.digests import data_digests
+from fedsift.data.labels import label_type
 from fedsift.data.reading import Frames
 from fedsift.data.site_data import SiteData
 from fedsift.models.device import choose_device
@@ -72,6 +73,8 @@ def simulate(
     _check_labels(dataset.sites.values(), dataset.rows, notes)
     decided = dataset.rows.settings | site_settings(config, dataset.rows, [])
     dataset.config, spec, stats = opening.resolve(schema, stats, decided)
+    if frames and listed(config.data.path)[0] in frames and (cells := dataset.rows.cells):
+        spec.label_type = label_type(cells.table.cells(cells.roles["data.label"]))
     scorer = dataset.scorer(spec)
     return Simulation(dataset.config, spec, stats, dataset.sites, scorer, notes, messages)
 

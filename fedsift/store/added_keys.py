@@ -1,6 +1,7 @@
 """The keys that an earlier release's config.toml lacks, each with the value that it ran with."""
 
 ADDED_KEYS: dict[str, object] = {
+    "audit.alone": False,
     "data.copies": "each",
     "data.graph": True,
     "data.scale": "none",

@@ -30,6 +30,7 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff;
        max-width: 72rem; margin: 2rem auto; padding: 0 1rem; overflow-wrap: anywhere }
 h2 { margin: 2.2rem 0 .3rem }
 h2 + p { margin-top: 0; color: #556 }
+.lead { font-size: 1.1rem; background: #eef3fa; padding: .7rem 1rem; list-style-position: inside }
 .wide { overflow-x: auto }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; overflow-wrap: normal }
 th, td { padding: .25rem .7rem; border-bottom: 1px solid #dde; text-align: left }

@@ -1,5 +1,6 @@
 """Where ``fedsift predict`` and ``fedsift check`` write."""
 
+import os
 import sys
 from pathlib import Path
 
@@ -30,6 +31,13 @@ def check_target(out: str, source: str, kind: str) -> Path:
         if kind == AUDIT and (read_listed(path)["decision"] != "").any():
             raise InputError(f"--out: {out} holds decisions. Name another.")
     return path
+
+
+def write_onnx(out: str | os.PathLike[str], content: bytes) -> None:
+    """Only a file whose name ends in .onnx is replaced."""
+    if (path := Path(out).expanduser()).exists() and (path.is_dir() or path.suffix != ".onnx"):
+        raise InputError(f"--out: {out} exists, and is no .onnx file. Name another.")
+    write_atomically(path, content)
 
 
 def write_table(path: Path | None, table: pd.DataFrame) -> None:

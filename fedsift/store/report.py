@@ -7,6 +7,7 @@ import numpy as np
 from fedsift.store import summary
 from fedsift.store.charts import as_svg
 from fedsift.store.html import render
+from fedsift.store.next_steps import next_steps
 
 MOST_SITES = 200
 MOST_CLASSES = 40
@@ -22,8 +23,10 @@ _TEMPLATE = """{% extends "layout" %}{% block content %}
 {% endfor %}{% endcall %}{% endmacro %}
 {% set largest %}{% if result.classes|length > classes|length %}
  The {{ classes|length }} largest classes are shown.{% endif %}{% endset %}
+<ol id="next" class="lead">{% for step in steps %}<li>{{ step }}</li>{% endfor %}</ol>
 {% call table() %}{% for name, value in summary.headline(result) %}
 <tr><td>{{ name }}</td><td>{{ value }}</td></tr>{% endfor %}{% endcall %}
+{% set given = ", against their given labels" if result.get("test_labels") == "given" else "" %}
 {% set header, rows = summary.site_table(sites) %}
 <section id="noise"><h2>Noise by site</h2>
 <p>Noisiest first, with their commonest mistakes. ≥ marks the noise that is visible without a
@@ -44,6 +47,25 @@ review; after one, there is a 95% interval.
 {% if confusion %}<section id="confusion"><h2>Confusion matrix</h2>
 <p>{{ result.scored_on|capitalize }} rows by their label, down, and the model's prediction,
 across.{{ largest }}</p>{{ heat("label", confusion) }}</section>{% endif %}
+{% if by_class %}<section id="by-class"><h2>By class</h2>
+<p>On the {{ result.scored_on }} rows{{ given }}.{{ largest }}</p>
+{% call table(header=["class", "rows", "precision", "recall", "ROC-AUC"]) %}
+{% for own in by_class %}<tr><td>{{ own["class"] }}</td>
+{% for key in ["rows", "precision", "recall"] %}<td>{{ summary.show(own[key]) }}</td>{% endfor %}
+<td>{{ "–" if own.roc_auc is none else "%.3f" % own.roc_auc }}</td></tr>
+{% endfor %}{% endcall %}</section>{% endif %}
+{% if calibration %}<section id="calibration"><h2>Calibration</h2>
+<p>How often the probabilities of {{ result.calibration["class"] or "all classes" }} came
+true{{ given }}, with 95% intervals.
+{%- if given %} The model aims at the true classes, so wrong labels flatten this curve.
+{%- endif %}</p>
+{{ svg(calibration) }}</section>{% endif %}
+{% if result.get("thresholds") %}<section id="thresholds"><h2>Thresholds</h2>
+<p>If {{ result.calibration["class"] }} is predicted from this probability, by fedsift predict
+--threshold CLASS=P.</p>
+{% call table(header=["threshold", "precision", "recall"]) %}{% for own in result.thresholds %}
+<tr><td>{{ "%.2f" % own.threshold }}</td><td>{{ summary.show(own.precision) }}</td>
+<td>{{ summary.show(own.recall) }}</td></tr>{% endfor %}{% endcall %}</section>{% endif %}
 <section id="curves"><h2>Training</h2><p>After each round.</p>
 {% if curves %}{{ svg(curves) }}{% else %}<p>Nothing was measured.</p>{% endif %}</section>
 {% if result.notes %}
@@ -61,8 +83,30 @@ def render_report(result: dict[str, Any], history: list[dict[str, Any]]) -> str:
     matrix = result["confusion"]
     confusion = matrix and [(classes[row], [matrix[row][n] for n in common]) for row in common]
     heat = {"classes": [classes[n] for n in common], "counts": counts, "confusion": confusion}
-    values = {"result": result, "sites": sites, "curves": _curves(history, result["scored_on"])}
+    values: dict[str, Any] = {
+        "result": result,
+        "sites": sites,
+        "curves": _curves(history, result["scored_on"]),
+    }
+    by_class = result.get("by_class")
+    values |= {"by_class": by_class and [by_class[n] for n in common], "steps": next_steps(result)}
+    values["calibration"] = _calibration(result["calibration"]) if "calibration" in result else None
     return render(_TEMPLATE, "fedsift report", summary=summary, **values, **heat)
+
+
+def _calibration(calibration: dict[str, Any]) -> str:
+    from matplotlib.figure import Figure
+
+    predicted, observed, rows = np.array([[*point.values()] for point in calibration["points"]]).T
+    pulled = (observed * rows + 2) / (rows + 4)  # Agresti and Coull's interval
+    margin = 1.96 * np.sqrt(pulled * (1 - pulled) / (rows + 4))
+    figure = Figure(figsize=(3.8, 3.6))
+    figure.subplots_adjust(left=0.17, right=0.97, bottom=0.14, top=0.97)
+    axes = figure.add_subplot(xlabel="predicted probability", ylabel="share that came true")
+    axes.plot([0, 1], [0, 1], color="grey", linewidth=1)
+    axes.vlines(predicted, (pulled - margin).clip(0), (pulled + margin).clip(max=1), alpha=0.4)
+    axes.plot(predicted, observed, marker="o")
+    return as_svg(figure)
 
 
 def _curves(history: list[dict[str, Any]], scored_on: str) -> str | None:

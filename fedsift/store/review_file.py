@@ -20,6 +20,7 @@ from fedsift.core.tensors import Tensors
 from fedsift.data.sheet import Sheet
 from fedsift.data.site_data import SiteData
 from fedsift.methods.audit import Grounds
+from fedsift.methods.paired import Alone
 from fedsift.store.tensor_file import load_tensors, save_tensors
 
 FORMAT = "1"
@@ -33,6 +34,7 @@ class StoredReview:
     grounds: Grounds
     seed: int
     left: list[str]  # see `guarantee.what_left`
+    alone: Alone | None = None
 
 
 def save_review(path: Path, review: StoredReview) -> None:
@@ -45,6 +47,7 @@ def save_review(path: Path, review: StoredReview) -> None:
         "site": {name: getattr(site, name) for name in ("name", "evidence", "rows", "site_in_id")},
         "names": {"files": _joined(site.files), "ids": _joined(site.ids)},
         "decisions": site.decisions,
+        "alone": review.alone,
         "sheet": vars(site.sheet) | {"paths": _joined(site.sheet.paths)},
         "inputs": np.frombuffer(inputs, np.uint8),
         "grounds": replace(grounds, rows=replace(rows, inputs=np.zeros(0), believed=np.zeros(0))),
@@ -77,7 +80,8 @@ def load_review(path: Path) -> StoredReview:
             **sheet | {"paths": sheet["paths"] and list(map(Path, json.loads(sheet["paths"])))}
         ),
     )
-    return StoredReview(site, grounds=replace(grounds, rows=rows), **content["rest"])
+    alone = parse(Alone, content["alone"]) if content.get("alone") else None
+    return StoredReview(site, grounds=replace(grounds, rows=rows), alone=alone, **content["rest"])
 
 
 def _joined(names: Any) -> str | None:

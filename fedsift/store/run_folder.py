@@ -1,15 +1,10 @@
 """The run folder."""
 
-import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-
-from fedsift.core.tensors import Tensors
-from fedsift.models.spec import ModelSpec
 from fedsift.store.checkpoint import load_checkpoint, save_checkpoint
 from fedsift.store.files import folder_names, remove_drafts, write_atomically
 from fedsift.store.site_folder import SiteFolder
@@ -33,13 +28,6 @@ class RunFolder:
 
     def write_metrics(self, lines: str) -> None:
         write_atomically(self.path / "metrics.jsonl", lines)
-
-    def write_model(self, state: Tensors, spec: ModelSpec) -> str:
-        """Write the model and its spec. Return the SHA-256 of model.safetensors."""
-        content = safetensors.torch.save({name: t.contiguous() for name, t in state.items()})
-        write_atomically(self.path / "model.safetensors", content)
-        write_atomically(self.path / "model.json", spec.model_dump_json(indent=2) + "\n")
-        return hashlib.sha256(content).hexdigest()
 
     def write_result(self, result: dict[str, Any], report: str) -> None:
         """Write the report and then result.json, whose presence marks a finished run."""

@@ -13,6 +13,7 @@ import pandas as pd
 from fedsift.core.tensors import Tensors
 from fedsift.data.site_data import SiteData
 from fedsift.methods.audit import Verdicts
+from fedsift.methods.paired import Alone
 from fedsift.store.audit_file import audit_table, write_audit
 from fedsift.store.corrected_file import as_file, corrected_rows
 from fedsift.store.files import remove_drafts, write_atomically
@@ -40,11 +41,13 @@ class SiteFolder:
         classes: list[str],
         verdicts: Verdicts,
         left: list[str],
+        alone: Alone | None,
         added: pd.DataFrame | None = None,
     ) -> None:
         """``left`` is from `guarantee.what_left`. ``added`` are a reviewer's own columns."""
         write_audit(self.audit_path, audit_table(site, classes, verdicts, added))
-        write_atomically(self.path / "audit.html", render_site_page(site, classes, verdicts, left))
+        page = render_site_page(site, classes, verdicts, left, alone)
+        write_atomically(self.path / "audit.html", page)
         if site.sheet:
             rows = corrected_rows(site, classes, verdicts.suggested, verdicts.action)
             name, content = as_file(rows, site.sheet.has_header)

@@ -7,16 +7,26 @@ import numpy as np
 from fedsift.data.images import Picture, encoded, open_picture
 from fedsift.data.labels import given_names
 from fedsift.data.site_data import SiteData
-from fedsift.methods.audit import Verdicts
+from fedsift.methods.audit import REVIEW_ABOVE, Verdicts
+from fedsift.methods.paired import Alone
 from fedsift.store.html import render
+from fedsift.store.next_steps import is_clean
 from fedsift.store.summary import noise_words
 
 MOST_ROWS = 50
 MOST_COLUMNS = 30
+_DOUBTFUL = 0.1  # the suspicion from which a row is listed
 _THUMBNAIL = 96
 _MOST_LETTERS = 400
 
 _TEMPLATE = """{% extends "layout" %}{% block content %}
+<p id="next" class="lead">{% if clean %}This site's labels look clean.
+{%- if rows %} Give the {{ rows|length }} row(s) below a second look.{% endif %}
+ Only a review of a sample can show mistakes that follow the features.
+{%- elif learned and totals["relabel"] + totals["review"] -%}
+Review the {{ (totals["relabel"] + totals["review"])|grouped }} flagged labels, from the top of the
+list below.
+{%- else %}Review a sample of the labels, as the audit cannot tell which are wrong.{% endif %}</p>
 {% call table() %}
 <tr><td>Rows</td><td>{{ totals["rows"]|grouped }}</td></tr>
 <tr><td>{{ noise[0] }}</td><td>{{ noise[1] }}</td></tr>
@@ -30,7 +40,27 @@ _TEMPLATE = """{% extends "layout" %}{% block content %}
 <tr><td>{{ classes[actual] }}</td><td>{{ classes[given] }}</td><td>{{ count|grouped }}</td>
 <td>{{ bar(shares[actual, given]) }}</td></tr>
 {% endfor %}{% endcall %}</section>{% endif %}
-<section id="suspects"><h2>Suspects</h2>
+<section id="alone"><h2>Did federating help?</h2>
+{% if alone %}{% set gain = alone.shared.lead %}
+<p>{% if gain.low > 0 %}Yes: the shared model does better here than this site's own.
+{%- elif gain.high < 0 %}No: this site's own model does better here. Its columns or its labels may
+mean something else than at the other sites.
+{%- else %}These test rows cannot tell the shared model from this site's own.{% endif %}</p>
+{% call table(header=["model", "accuracy", "against the shared model, with a 95% interval"]) %}
+<tr><td>Shared</td><td>{{ alone.shared.accuracies[0]|percent }}</td><td></td></tr>
+<tr><td>This site alone: {{ alone.model }}</td><td>{{ alone.shared.accuracies[1]|percent }}</td>
+<td>{{ points(-gain.estimate, -gain.high, -gain.low) }}</td></tr>
+{% if alone.adapted %}<tr><td>Shared, then adapted here</td>
+<td>{{ alone.adapted.accuracies[0]|percent }}</td>
+<td>{{ points(*alone.adapted.lead.values()) }}</td>
+</tr>{% endif %}{% endcall %}
+<p>On this site's {{ alone.shared|sum|grouped }} test rows, against their labels, wrong ones
+included. A model that has learned this site's mistakes gains by that.
+{%- if alone.adapted_wins %} <b>The adapted model wins, and is in this folder:</b> give the folder
+to fedsift predict or fedsift export, in place of the run's.{% endif %}</p>
+{% else %}<p>Not measured. That takes audit.alone, audit.all-rows, and five labelled rows that are
+held out at this site, which data.test replaces.</p>{% endif %}</section>
+{% if rows %}<section id="suspects"><h2>{{ "Worth a second look" if clean else "Suspects" }}</h2>
 <p>The most suspect labels first. audit.csv has every row.
 {%- if has_sheet %} To decide on them, use fedsift review, or sort that file by its ask column and
 write keep, accept or a class under decision. The next run takes it as data.decisions.
@@ -43,7 +73,7 @@ write keep, accept or a class under decision. The next run takes it as data.deci
 {% for text in extras %}<td>
   {%- if text|length > 50 %}<span class="long">{{ text }}</span>
   {%- else %}{{ text }}{% endif %}</td>{% endfor %}</tr>
-{% endfor %}{% endcall %}</section>
+{% endfor %}{% endcall %}</section>{% endif %}
 <section id="privacy"><h2>What left this site</h2>
 {% for paragraph in left %}<p>{{ paragraph }}</p>
 {% endfor %}</section>
@@ -51,18 +81,30 @@ write keep, accept or a class under decision. The next run takes it as data.deci
 
 
 def render_site_page(
-    site: SiteData, classes: list[str], verdicts: Verdicts, left: list[str]
+    site: SiteData, classes: list[str], verdicts: Verdicts, left: list[str], alone: Alone | None
 ) -> str:
     shares = verdicts.joint / verdicts.joint.sum(1, keepdims=True).clip(min=1)
-    summary = {"totals": verdicts.totals(), "classes": classes, "shares": shares, "left": left}
-    summary["noise"] = noise_words(verdicts.noise.share(verdicts.learned))
-    suspects = _suspects(site, classes, verdicts) | {"has_sheet": bool(site.sheet)}
+    totals, noise = verdicts.totals(), verdicts.noise.share(verdicts.learned)
+    clean = bool(verdicts.counts.any()) and is_clean(
+        totals | {"estimated_noise": noise["estimate"]}
+    )
+    summary = {"totals": totals, "classes": classes, "shares": shares, "left": left, "clean": clean}
+    summary |= {"noise": noise_words(noise), "learned": verdicts.learned, "alone": alone}
+    summary["points"] = lambda *shares: "{:+.1f} points ({:+.1f} to {:+.1f})".format(
+        *(100 * share + 0.0 for share in shares)
+    )
+    least = REVIEW_ABOVE if clean else _DOUBTFUL if verdicts.learned else -1
+    suspects = _suspects(site, classes, verdicts, least) | {"has_sheet": bool(site.sheet)}
     return render(_TEMPLATE, f"Label audit: {site.name}", **summary, **suspects)
 
 
-def _suspects(site: SiteData, classes: list[str], verdicts: Verdicts) -> dict[str, object]:
+def _suspects(
+    site: SiteData, classes: list[str], verdicts: Verdicts, least: float
+) -> dict[str, object]:
     """Return the table's header and rows. A row has the audit's cells, then the user's own."""
     shown = np.argsort(-verdicts.suspicion, kind="stable")[:MOST_ROWS]
+    if not len(shown := shown[verdicts.suspicion[shown] > least]):
+        return {"rows": []}
     columns = {"row": site.rows[shown].tolist()}
     if site.files is not None and len(set(site.files)) > 1:
         columns["file"] = site.files[shown].tolist()

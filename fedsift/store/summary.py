@@ -14,10 +14,12 @@ _SITE_COLUMNS = {
     "relabel": "relabel",
     "review": "review",
     "next_finds": "wrong in next 50",
+    "accuracy": "accuracy",
+    "accuracy_alone": "alone",
 }
 
 
-def _show(value: Any) -> str:
+def show(value: Any) -> str:
     if value is None:
         return "–"
     if isinstance(value, float):
@@ -28,19 +30,19 @@ def _show(value: Any) -> str:
 def noise_words(noise: dict[str, Any]) -> tuple[str, str]:
     """Return a name and a value for the ``noise`` of result.json."""
     if noise["basis"] == "reviewed":
-        interval = f"95% interval {_show(noise['low'])} to {_show(noise['high'])}"
-        return "Reviewed noise", f"{_show(noise['estimate'])} of labels still wrong ({interval})"
+        interval = f"95% interval {show(noise['low'])} to {show(noise['high'])}"
+        return "Reviewed noise", f"{show(noise['estimate'])} of labels still wrong ({interval})"
     if noise["estimate"] is None:
         return "Noise", "unknown until some labels are reviewed"
     hidden = "mistakes that follow the features stay hidden until a review"
-    return "Visible noise", f"{_show(noise['estimate'])}, a lower bound: {hidden}"
+    return "Visible noise", f"{show(noise['estimate'])}, a lower bound: {hidden}"
 
 
 def _noise_cell(site: dict[str, Any]) -> str:
     noise = site.get("noise", {"basis": "visible", "estimate": site.get("estimated_noise")})
     if noise["basis"] == "reviewed":
-        return f"{_show(noise['estimate'])} ({noise['low']:.0%} to {noise['high']:.0%})"
-    return "–" if noise["estimate"] is None else f"≥ {_show(noise['estimate'])}"
+        return f"{show(noise['estimate'])} ({noise['low']:.0%} to {noise['high']:.0%})"
+    return "–" if noise["estimate"] is None else f"≥ {show(noise['estimate'])}"
 
 
 def round_line(metrics: dict[str, Any], of: int | None = None) -> str:
@@ -60,22 +62,24 @@ def headline(result: dict[str, Any]) -> list[list[str]]:
     size = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
     lines = [["Run", f"{result['strategy']}: {size}, {result['seconds']['total']:.0f} s"]]
     if result["accuracy"] is not None:
-        scores = f"{_show(result['accuracy'])} (balanced {_show(result['balanced_accuracy'])})"
+        scores = f"{show(result['accuracy'])} (balanced {show(result['balanced_accuracy'])})"
         if result.get("test_labels") == "given":
             scores += " against the given labels, wrong ones included"
         lines.append([f"{result['scored_on'].capitalize()} accuracy", scores])
+    if (auc := result.get("roc_auc")) is not None:
+        lines.append(["ROC-AUC", f"{auc:.3f}"])
     if own := result.get("accuracy_reviewed"):
-        interval = f"95% interval {_show(own['low'])} to {_show(own['high'])}"
+        interval = f"95% interval {show(own['low'])} to {show(own['high'])}"
         rows_used = f"by {own['rows']:,} decided test rows"
-        lines.append(["Reviewed accuracy", f"{_show(own['estimate'])} ({interval}), {rows_used}"])
+        lines.append(["Reviewed accuracy", f"{show(own['estimate'])} ({interval}), {rows_used}"])
     if "noise" in result and "privacy" not in result:
         lines.append([*noise_words(result["noise"])])
     if labels.get("wrong_before") is not None:
-        before, after = _show(labels["wrong_before"]), _show(labels["wrong_after"])
+        before, after = show(labels["wrong_before"]), show(labels["wrong_after"])
         lines.append(["Wrong labels", f"{before} before, {after} after"])
     if labels.get("missing") or labels.get("ambiguous"):
-        shares = f"{_show(labels['missing'])} missing, {_show(labels['ambiguous'])} ambiguous"
-        lines.append(["Open labels", f"{shares}; {_show(labels['filled_right'])} of fills right"])
+        shares = f"{show(labels['missing'])} missing, {show(labels['ambiguous'])} ambiguous"
+        lines.append(["Open labels", f"{shares}; {show(labels['filled_right'])} of fills right"])
     actions = [f"{sum(site.get(action, 0) for site in sites):,} to {action}" for action in _ACTIONS]
     lines.append(["Privacy", in_a_line(result.get("privacy_level", "open"), result.get("privacy"))])
     if "privacy" in result:
@@ -98,10 +102,10 @@ def noisiest_sites(result: dict[str, Any]) -> list[dict[str, Any]]:
 
 def site_table(sites: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
     """Return a header and a row for each site."""
-    keys = [key for key in _SITE_COLUMNS if any(key in site for site in sites)]
+    keys = [key for key in _SITE_COLUMNS if any(site.get(key) is not None for site in sites)]
     finds = [{"next_finds": round(s["next_finds"])} if "next_finds" in s else {} for s in sites]
     shown = [s | {"estimated_noise": _noise_cell(s)} | f for s, f in zip(sites, finds, strict=True)]
-    rows = [[_show(site.get(key)) for key in keys] for site in shown]
+    rows = [[show(site.get(key)) for key in keys] for site in shown]
     return [_SITE_COLUMNS[key] for key in keys], rows
 
 

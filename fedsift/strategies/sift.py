@@ -21,7 +21,7 @@ from fedsift.auditing.refit import Refit, forget_refits, judge_refit, refine, re
 from fedsift.auditing.teacher import TEACHING_TASKS, class_shares, lesson_rows, taught
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.trainers.losses import CrossEntropy
-from fedsift.client.training import ModelRequest
+from fedsift.client.training import ModelRequest, SharedModel
 from fedsift.config.schema import Config
 from fedsift.core.evidence import NO_LABEL, is_informative
 from fedsift.core.stats import DatasetInfo, label_counts
@@ -30,13 +30,18 @@ from fedsift.core.task import task
 from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Batch
 from fedsift.methods.audit import RELABEL_ABOVE, unverifiable
+from fedsift.methods.expansion import FEW_COLUMNS
 from fedsift.models.network import Network
 from fedsift.strategies.baselines.fedavgm import FedAvgM
 from fedsift.strategies.fedavg import scored_update
 from fedsift.strategies.from_flower import OptimizerState
+from fedsift.strategies.rescaling import TARGETS, rescale, rescaled_weights
 from fedsift.strategies.stopping import ScoredUpdate
 
 _LEAST_HIDDEN, _MOST_HIDDEN = 64, 256
+_STEPS, _MOST_STEPS = 8, 32  # at a site, in a round on a table
+_FEW_ROWS, _FEW_SITES = 500, 100
+_LAST_LAYER = "head.layers.3"  # of the model piecewise
 _DECIDED = 4  # the weight of a row whose class a person has decided
 _MIX_ROWS = 10  # how strongly π_site is drawn to π
 
@@ -63,10 +68,15 @@ def sift(context: AuditContext, request: SiftRequest) -> None:
     kept &= given != NO_LABEL
     believed[kept] = torch.tensor(site.evidence).float()[kept]
     if isinstance(context.training.trainer, CrossEntropy):
-        own = believed[torch.from_numpy(is_informative(site.evidence))].sum(0)
-        mix = request.mix
+        labelled, mix = torch.from_numpy(is_informative(site.evidence)), request.mix
+        own = believed[labelled].sum(0)
         tilt = ((own + _MIX_ROWS * mix) / (own.sum() + _MIX_ROWS) / mix).log().float()
         site.store({"believed": believed, "tilt": tilt})
+        if context.training.config.model.name == "piecewise":
+            unlabelled = torch.from_numpy(judge.probabilities(site, fitted).unlabelled).float()
+            # The judge's own view has not learned from decisions, nor of a class that it lacks.
+            unlabelled = unlabelled.where(~kept[:, None] & (not judge.correction.rows), believed)
+            site.store({TARGETS: (believed + unlabelled) / 2 * labelled[:, None]})
     else:
         confidence, likeliest = believed.max(1)
         site.relabel(likeliest.where((given != NO_LABEL) & (confidence > RELABEL_ABOVE), given))
@@ -87,6 +97,23 @@ def train(context: TaskContext, request: ModelRequest) -> ScoredUpdate:
     return scored_update(context, request, loss)
 
 
+def _for_tables(info: DatasetInfo, hidden: int) -> dict[str, Any]:
+    """The penalties are priors, which count for less the more rows there are."""
+    sizes = np.array([*info.rows.values()], float).clip(min=1)
+    rows, usual = float(sizes.sum()), float(sizes @ sizes / sizes.sum())  # at a row's site
+    batch = int(np.clip(usual / _MOST_STEPS, 256, 2048))
+    return {
+        "model.name": "piecewise",
+        "model.hidden": hidden,
+        "model.dropout": 0.2,
+        "model.sparsity": 0.5 / max(rows, _FEW_ROWS),
+        "trainer.weight-decay": 1 / max(rows, _FEW_ROWS),
+        "trainer.learning-rate": 0.2,
+        "trainer.batch-size": batch,
+        "trainer.epochs": max(round(_STEPS / math.ceil(usual / batch)), 1),
+    }
+
+
 @dataclass(frozen=True, kw_only=True)
 class SiftState(OptimizerState):
     judge: Judge | None = None  # which also audits, so that its sums are asked for only once
@@ -96,7 +123,10 @@ class SiftState(OptimizerState):
 class Sift(FedAvgM[SiftState]):
     """Judge all labels first, and train on the probable classes. Needs no clean site."""
 
-    tasks, state_type = (train, sift, judge_refit, *JUDGE_TASKS, *TEACHING_TASKS), SiftState
+    tasks, state_type = (
+        (train, sift, rescale, judge_refit, *JUDGE_TASKS, *TEACHING_TASKS),
+        SiftState,
+    )
 
     model_defaults: ClassVar[dict[str, dict[str, Any]]] = FedAvgM.model_defaults | {
         "linear": {"trainer.learning-rate": 2.0, "trainer.batch-size": 256}
@@ -105,9 +135,13 @@ class Sift(FedAvgM[SiftState]):
     @classmethod
     def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
         """A network's changes are sums over rows too, so it is no wider than the rows call for."""
-        if info.images or info.graph or config.model.name not in ("auto", "mlp"):
+        name, rows = config.model.name, max(sum(info.rows.values()), 1)
+        if info.images or info.graph or name not in ("auto", "mlp", "piecewise"):
             return {}
-        hidden = 2 ** math.ceil(math.log2(2 * math.sqrt(max(sum(info.rows.values()), 1))))
+        hidden = 2 ** math.ceil(math.log2(2 * math.sqrt(rows)))
+        plain = info.numbers is not None and len(info.numbers) <= FEW_COLUMNS and not info.words
+        if name == "piecewise" or (name == "auto" and plain and len(info.sites) <= _FEW_SITES):
+            return _for_tables(info, min(max(hidden, _LEAST_HIDDEN), _MOST_HIDDEN // 2))
         own = {"model.hidden": min(max(hidden, _LEAST_HIDDEN), _MOST_HIDDEN)}
         return own | ({"model.name": "linear"} if info.words else {})
 
@@ -128,4 +162,12 @@ class Sift(FedAvgM[SiftState]):
     def finish(self, state: SiftState) -> Outcome:
         note = f"sift trained on the labels as given: {state.judge_error}."
         notes = [note] if state.judge_error else []
-        return replace(super().finish(state), notes=notes, judge=state.judge)
+        summed = None
+        if state.judge and self.spec.architecture.name == "piecewise":
+            summed = self.federation.sum(rescale, ModelRequest(model=SharedModel(state.weights)))
+        if calibrated := bool(summed and summed.total.losses.any()):
+            assert summed
+            state = replace(
+                state, weights=rescaled_weights(state.weights, _LAST_LAYER, summed.total)
+            )
+        return replace(super().finish(state), notes=notes, judge=state.judge, calibrated=calibrated)

@@ -15,6 +15,7 @@ import fedsift
 from fedsift import InputError, RunError
 from fedsift.config.parse import parse
 from fedsift.runtime.records import Reply
+from fedsift.server import opening
 from fedsift.server.defaults import resolve_defaults
 
 SHORT = {"data.label": "label", "rounds": 4, "model.hidden": 16, "audit.judge": "model"}
