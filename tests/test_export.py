@@ -20,7 +20,7 @@ sys.modules["fedsift"] = sys.modules["torch"] = None
 import numpy, onnxruntime
 session, columns = onnxruntime.InferenceSession(sys.argv[1]), json.load(sys.stdin)
 kinds = {"tensor(string)": object, "tensor(double)": float}
-feed = {each.name: numpy.array(columns[each.name], kinds[each.type]) for each in session.get_inputs()}
+feed = {i.name: numpy.array(columns[i.name], kinds[i.type]) for i in session.get_inputs()}
 print(json.dumps([output.tolist() for output in session.run(None, feed)]))
 """
 
