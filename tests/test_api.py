@@ -127,7 +127,7 @@ def test_all_rows_can_be_audited_with_none_held_out(run, audits, blobs, saved):
 
 def test_users_names_stay_text(tmp_path, audits, blobs, saved):
     names = ["=1+1", "<b>x</b>", "../x", "@a", "..", "'q"]
-    table = blobs(names * 30).assign(site=np.repeat([*names, "/abs", "A", "a", "x" * 300], 18))
+    table = blobs(names * 30).assign(site=np.repeat([*names, "/abs", "A/", "a?", "x" * 300], 18))
     out = tmp_path / "deep" / "run"
 
     settings = saved(table) | {"data.site": "site", "noise.kind": "symmetric"}

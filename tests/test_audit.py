@@ -101,7 +101,7 @@ def test_curves_are_found_however_the_rows_are_shared(audit, sizes):
     table["site"] = np.repeat(np.arange(len(sizes)), sizes)
     result = audit(table, "data.true-label=truth", label="label", site="site", rounds=1)
     assert result["audit"]["auroc"] > 0.88  # a linear judge gets 0.5
-    assert result["exchanges"] <= 11 + STEPS + 2  # the judge, its refits, the round and the audit
+    assert result["exchanges"] <= 11 + STEPS + 3  # the judge, refits, round, rescaling and audit
 
 
 def test_rows_that_are_like_no_other_do_not_spoil_the_judge(audit, blobs):
@@ -172,7 +172,7 @@ def test_free_text_alone_is_learned_from(audit, by_row):
     result = audit(pd.DataFrame({"text": text}), label=truth ^ wrong, rounds=8)
     assert roc_auc_score(wrong, by_row(result)["suspicion"]) > 0.98
     new = pd.DataFrame({"text": ["What a goal by the team", "Bake the dough"]})
-    assert fedsift.load(result["out"]).predict(new)["predicted"].tolist() == ["0", "1"]
+    assert fedsift.load(result["out"]).predict(new)["predicted"].tolist() == [0, 1]
 
 
 @pytest.mark.parametrize("as_table", [False, True])

@@ -57,11 +57,14 @@ def test_the_report_has_totals_only_and_leads_to_each_sites_rows(audit, blobs, p
 
 
 def test_a_sites_page_shows_its_images(audit, stripes, page):
-    result = audit(stripes, rounds=1)
+    misfiled = next(stripes.glob("*/*.png"))
+    other = next(folder for folder in stripes.iterdir() if folder != misfiled.parent)
+    misfiled.rename(other / "misfiled.png")
+    result = audit(stripes, "sites.count=1", rounds=1)
     site = result["sites"][0]
     page.goto(Path(result["out"], site["folder"], "audit.html").as_uri())
     widths = page.locator("#suspects img").evaluate_all("images => images.map(i => i.naturalWidth)")
-    assert len(widths) == site["rows"]
+    assert len(widths) == 1
     assert min(widths) > 0
 
 

@@ -93,7 +93,7 @@ def test_strange_rows_get_sensible_answers(table, folder):
     strange = pd.DataFrame({"size": [1e300, None, "tall"], "colour": None, "seen": "never"})
     found = run.predict(strange)
     assert found["confidence"].between(0.5, 1).all()
-    assert "1 cell(s) are not numbers" in found.attrs["notes"][0]
+    assert "1 cell(s) are not numbers" in " ".join(found.attrs["notes"])
 
 
 def test_bad_input_is_refused_and_nothing_is_lost(table, folder, command, tmp_path, capsys):

@@ -94,7 +94,7 @@ def test_a_site_with_a_rule_of_its_own_is_told_and_offered_a_model(audit):
     result = audit(table, label="label", site="site", rounds=15)
     assert [site["adapted"] for site in result["sites"]][-1]
     assert "No: this site's own model does better" in page(result, "s")
-    assert any("adapted model does better at" in step for step in next_steps(result))
+    assert any("at s are right, use the adapted" in step for step in next_steps(result))
     own = table[table["site"] == "s"]
     shared, adapted = (
         (fedsift.load(folder).predict(own, keep_index=True)["predicted"] == own["label"]).mean()

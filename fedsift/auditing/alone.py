@@ -30,8 +30,7 @@ _ADAPTING_EPOCHS, _ADAPTING_RATE = 3, 0.25  # times those of a first round
 
 def compare_alone(context: AuditContext, model: SharedModel, predicted: Labels) -> None:
     """Set the context's ``alone``, and its ``adapted`` weights if those win."""
-    site, verdicts, count = context.site, context.verdicts, len(context.training.site.evidence)
-    assert verdicts
+    site, count = context.site, len(context.training.site.evidence)
     labels, shared, inputs = site.given.numpy(), predicted[count:], judged_inputs(site)
     tested = labels[count:]
     if site.decisions:
@@ -46,8 +45,7 @@ def compare_alone(context: AuditContext, model: SharedModel, predicted: Labels) 
     name, alone = best_alone(inputs[rows], labels[rows], aside, inputs[count:])
     site.store({PREDICTED: torch.from_numpy(np.stack([shared, alone]))})
 
-    corrected = np.where(verdicts.action == "relabel", verdicts.suggested, labels)[:count]
-    weights, against = _adapted(context.training, model, torch.from_numpy(corrected)), None
+    weights, against = _adapted(context.training, model, site.given[:count]), None
     if weights:
         scores = infer(context.training.network(weights), torch.tensor(site.features[count:]))
         against = Paired.of(tested, scores.argmax(1).numpy(), shared)
@@ -81,7 +79,7 @@ def best_alone(rows: Array, labels: Labels, aside: Any, new: Array) -> tuple[str
 
 
 def _adapted(context: TaskContext, model: SharedModel, labels: Tensor) -> Tensors | None:
-    """Train the shared network a little more, on the site's corrected labels."""
+    """Train the shared network a little more. Corrected labels would undo the site's own rule."""
     weights, settings = model.weights_at(context), context.config.trainer
     if type(model) is not SharedModel:  # its network alone does not classify
         return None

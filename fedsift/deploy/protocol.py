@@ -48,7 +48,6 @@ def join(context: ScoringContext, request: None) -> None:
 @dataclass(frozen=True)
 class EvalRequest:
     model: Tensors
-    temperature: float = 1
 
 
 @dataclass(frozen=True)
@@ -74,13 +73,21 @@ def score(context: ScoringContext, request: EvalRequest) -> EvalResult:
 
 
 @dataclass(frozen=True)
+class CurvesRequest:
+    model: Tensors
+    temperature: float
+    outputs: int
+
+
+@dataclass(frozen=True)
 class Curves:
     """For each class by itself, its test rows in 32 ranges of probability."""
 
-    counts: Annotated[Tensor, Shape("classes", 2, BINS), NON_NEGATIVE]
+    counts: Annotated[Tensor, Shape("outputs", 2, BINS), NON_NEGATIVE]
 
 
 @task
-def score_curves(context: ScoringContext, request: EvalRequest) -> Curves:
+def score_curves(context: ScoringContext, request: CurvesRequest) -> Curves:
     scorer = context.dataset.scorer(context.spec)
-    return Curves(torch.from_numpy(scorer.by_probability(request.model, request.temperature, BINS)))
+    counts = scorer.by_probability(request.model, request.temperature, BINS)
+    return Curves(torch.from_numpy(counts).double())

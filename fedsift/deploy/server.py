@@ -20,7 +20,15 @@ from fedsift.data.digests import data_digests
 from fedsift.data.encoders import MatrixEncoder, TableEncoder
 from fedsift.data.from_tables import read_test
 from fedsift.data.labels import in_order
-from fedsift.deploy.protocol import REFUSED, EvalRequest, RunSpec, join, score, score_curves
+from fedsift.deploy.protocol import (
+    REFUSED,
+    CurvesRequest,
+    EvalRequest,
+    RunSpec,
+    join,
+    score,
+    score_curves,
+)
 from fedsift.methods.curves import class_figures
 from fedsift.methods.paired import Paired
 from fedsift.models.device import choose_device
@@ -135,6 +143,7 @@ class _DeployedScorer:
         if self.config.privacy.epsilon:
             return overall, {}
         self.sites.start_round(self.config.rounds)
+        notes = overall["notes"] = []
         answers, size = self.sites.gather(score, EvalRequest(state)), self.classes + 1
         valid = {s: r for s, r in answers.items() if list(map(len, r.confusion)) == [size] * size}
         counts = sum((np.array(r.confusion) for r in valid.values()), np.zeros((size, size), int))
@@ -143,15 +152,18 @@ class _DeployedScorer:
             overall["accuracy"] = float(right.sum() / rows.sum())
             overall["balanced_accuracy"] = float((right[rows > 0] / rows[rows > 0]).mean())
             overall["confusion"] = counts[:-1, :-1].tolist()
-            summed = self.sites.sum(score_curves, EvalRequest(state, temperature), [*valid])
+            request = CurvesRequest(state, temperature, self.classes)
+            summed = self.sites.sum(score_curves, request, [*valid])
             curves = summed.total.counts.round().numpy() if summed else None
             overall["by class"] = class_figures(counts, curves, self.own.spec.classes)
+            if not summed:
+                notes.append(f"ROC-AUC and calibration are unknown. {self.sites.last_failure()}")
         if known := {site: result for site, result in valid.items() if result.labels}:
             overall["labels"] = _weighted([r.labels for r in known.values()], _LABELS)
             audits = [result.audit for result in known.values()]
             overall["audit"] = _weighted(audits, ("auroc", "average_precision"))
         if unscored := [site for site in self.sites.sites if site not in valid]:
-            overall["notes"] = [f"The scores lack {some(unscored)}, which sent none."]
+            notes.append(f"The scores lack {some(unscored)}, which sent none.")
         by_site = {site: _weighted([own.labels], _LABELS) for site, own in known.items()}
         for site, own in known.items():
             by_site[site] |= Paired(*own.alone).figures() if own.alone and sum(own.alone) else {}

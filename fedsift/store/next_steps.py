@@ -28,9 +28,9 @@ def next_steps(result: dict[str, Any], folder: str = "DIR") -> Iterator[str]:
     if fills := sum(site.get("fill", 0) for site in sites):
         yield f"Check the {fills:,} labels that were filled in. audit.csv marks them fill."
     if behind := [site["name"] for site in sites if site.get("gain", {}).get("high", 0) < 0]:
-        yield f"A model of its own does better at {some(behind, 3)}. See why on that site's page."
+        yield f"At {some(behind, 3)}, a model of its own fits the labels better. See its page."
     if adapted := [site["name"] for site in sites if site.get("adapted")]:
-        yield f"An adapted model does better at {some(adapted, 3)}. That site's page offers it."
+        yield f"If the labels at {some(adapted, 3)} are right, use the adapted model in its folder."
     if result.get("reviewable"):
         yield f"Use the model: fedsift predict {folder} NEW.csv, or fedsift export for ONNX."
 

@@ -59,7 +59,8 @@ def test_a_transcript_has_every_message_as_it_travelled(run, flower_apps, clinic
 
     simulated = run({"data.path": list(clinics.values())}, MASKED, "privacy.transcript=true")
     tasks = {task for task, _, _ in messages(Path(simulated["out"], "sites/north/sent"))}
-    assert tasks == {task for task, _, _ in sent} - {"header", "columns", "join", "score"}
+    only_deployed = {"header", "columns", "join", "score", "score_curves"}
+    assert tasks == {task for task, _, _ in sent} - only_deployed
 
 
 @pytest.mark.parametrize("step", ["train", "unmask"])

@@ -40,7 +40,7 @@ def test_figures_from_counts_are_those_from_rows(classes, bins, error):
 
 @pytest.mark.parametrize("rows", [10, 40, 400])
 def test_the_interval_of_a_lead_covers_it(rows):
-    trials = np.random.default_rng(0).multinomial(rows, [0.75, 0.1, 0.04, 0.11], 2000)
+    trials = np.random.default_rng(0).multinomial(rows, [0.75, 0.1, 0.04, 0.11], 20_000)
     leads = [Paired(*counts).lead for counts in trials]
     assert np.mean([lead["low"] <= 0.06 <= lead["high"] for lead in leads]) > 0.94
     assert np.mean([lead["high"] - lead["low"] for lead in leads]) < 2 / rows**0.5
@@ -67,6 +67,5 @@ def test_knots_are_the_quantiles_beside_any_common_value(zeros):
     shares = np.histogram(values[raw > 0], knots)[0] / (raw > 0).sum()
     assert shares[2:-1].min() > 0.08
     assert shares.max() < 0.3
-    np.testing.assert_allclose(
-        means, ((values - knots[:-1]) / np.diff(knots)).clip(0, 1).mean(0), atol=0.05
-    )
+    ramps = ((values - knots[:-1]) / np.diff(knots)).clip(0, 1).mean(0)
+    np.testing.assert_allclose(means[1:], ramps[1:], atol=0.01)  # the first starts within a cell

@@ -105,7 +105,7 @@ def test_text_is_encoded_beside_other_columns(audit, encoders, tmp_path, cache):
 
     out = audit(table, f"model.backbone={folder}", label=truth, rounds=8)["out"]
 
-    assert (fedsift.load(out).predict(table)["predicted"] == truth.astype(str)).mean() > 0.9
+    assert (fedsift.load(out).predict(table)["predicted"] == truth).mean() > 0.9
     shutil.copy(encoders[0] / "dino" / "model.safetensors", folder)
     with pytest.raises(fedsift.InputError, match="have changed"):
         fedsift.load(out).predict(table)

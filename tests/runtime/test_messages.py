@@ -110,6 +110,9 @@ def test_faint_rows_do_not_hide_a_strong_one():
     assert is_common(weights, 3).tolist() == [False, True, True]
 
 
+NOT_TRAINING = "histograms", "score_curves"  # whose counts are by column, or of test rows
+
+
 @pytest.mark.parametrize("strategy", ["sift", "fedcova", "rofl", "fednoro"])
 def test_nothing_is_sent_for_a_class_of_two_rows(flower_apps, blobs, saved, strategy):
     table = blobs(list("ab") * 12 + list("cc"))
@@ -119,7 +122,7 @@ def test_nothing_is_sent_for_a_class_of_two_rows(flower_apps, blobs, saved, stra
     result = running.run(*settings.split(), "rounds=2")
 
     by_class = []
-    for _, reply in running.heard:
+    for reply in (reply for call, reply in running.heard if call.task not in NOT_TRAINING):
         names = ("moments.counts", "moments.triangles", "centroids", "likeness", "counts")
         by_class += [reply.tensors[name] for name in names if name in reply.tensors]
         by_class += [torch.tensor(f["losses"]) for f in reply.values.values() if "losses" in f]
