@@ -56,6 +56,11 @@ def run(
     folder = run_folder(out or (named and str(named)), resume)
     inputs = Inputs()
     config = parse(resumed(folder, inputs.taken_from(given)))
+    read, notes = None, list[str]()
+    if config.data.is_table() and not config.data.is_deployed():
+        from fedsift.data.reading import read_rows
+
+        read = read_rows(config.data, inputs.frames, notes), notes
 
     # These load torch and Flower, which `import fedsift` and a refusal should not wait for.
     from fedsift.console.progress import show_progress
@@ -63,7 +68,8 @@ def run(
     from fedsift.sim.simulation import simulate
 
     with show_progress(folder, progress) as watcher:
-        simulation = simulate(config, inputs.frames, watcher.features_made)
+        simulation = simulate(config, inputs.frames, watcher.features_made, read)
+        del read  # so that the cells are not held while the sites train
         launch(simulation, folder, watcher, started, resume)
     return load(folder).result | {"out": str(folder)}
 

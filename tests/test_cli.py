@@ -68,3 +68,10 @@ def test_help_and_refusals_load_no_heavy_library(tmp_path, words):
     assert done.returncode == (0 if words == "--help" else 2)
     assert "typer" in loaded
     assert not loaded & {"flwr", "numpy", "pandas", "ray", "torch"}
+
+
+def test_a_file_is_refused_before_torch_is_loaded(tmp_path):
+    (tmp_path / "wide.csv").write_text(("1," * 10_000 + "y\n") * 3)
+    done = fedsift(tmp_path, "audit", "wide.csv", "--label", "y", PYTHONPROFILEIMPORTTIME="1")
+    assert "too many columns" in done.stderr
+    assert "torch" not in done.stderr

@@ -12,9 +12,9 @@ from fedsift.data.arrays import ArrayData
 from fedsift.data.columns.comparison import new_row_notes
 from fedsift.data.dataset import DataSchema, Dataset, TableSource
 from fedsift.data.encoders import ImageEncoder, MatrixEncoder, TableEncoder
-from fedsift.data.from_tables import like_public, read_rows, table_dataset, table_source
+from fedsift.data.from_tables import like_public, table_dataset, table_source
 from fedsift.data.loading import array_dataset, built_in_dataset, read_arrays
-from fedsift.data.reading import Frames
+from fedsift.data.reading import Frames, read_rows
 from fedsift.data.site_data import SiteData
 from fedsift.data.tables import Indices, Table
 from fedsift.models.frozen import Frozen

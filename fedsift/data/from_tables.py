@@ -26,10 +26,6 @@ from fedsift.data.tables import Table
 from fedsift.data.vectors import find_vectors, parts, with_parts
 
 
-def read_rows(data: DataSettings, frames: Frames | None, notes: list[str]) -> Table:
-    return read_table(listed(data.path), "data.path", data.named_columns(), notes, frames, data)
-
-
 def like_public(table: Table, layout: list[str], data: DataSettings, notes: list[str]) -> Table:
     """Give a table the columns of ``privacy.public``, unless it is too unlike them."""
     headers = {"privacy.public": Header(columns=layout, named=True), table.source: table.header}

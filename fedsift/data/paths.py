@@ -28,7 +28,7 @@ def unpacked_name(path: Path) -> Path:
 
 def check_width(columns: int, source: object) -> None:
     if columns > MAX_COLUMNS:
-        raise InputError(f"{source} has {columns:,} columns; the limit is {MAX_COLUMNS:,}.")
+        raise InputError(f"{source} has too many columns; the limit is {MAX_COLUMNS:,}.")
 
 
 def check_cells(rows: int, columns: int, source: object, most: int = MAX_CELLS) -> None:

@@ -8,10 +8,9 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fedsift.config.schema import IN_MEMORY, DataSettings
+from fedsift.config.schema import IN_MEMORY, DataSettings, listed
 from fedsift.core.errors import InputError, some
 from fedsift.data import images, json_lines
-from fedsift.data.array_table import read_npy, read_npz_table
 from fedsift.data.cells import folded, has_decimal_commas
 from fedsift.data.delimited import count_lines, read_cells
 from fedsift.data.frames import NOTES, as_frame
@@ -40,6 +39,10 @@ class _File:
         is_file, is_folder = self.path.is_file(), self.path.is_dir()
         folder = self.path if is_folder else self.path.parent
         return Part(name, len(self.frame), folder, self.has_header, self.comma, is_file, is_folder)
+
+
+def read_rows(data: DataSettings, frames: Frames | None, notes: list[str]) -> Table:
+    return read_table(listed(data.path), "data.path", data.named_columns(), notes, frames, data)
 
 
 def read_table(
@@ -86,10 +89,11 @@ def _read(path: Path, known: Collection[str], data: DataSettings, for_model: boo
         return _File(path, pd.DataFrame({"image": [path.name]}, dtype=object))
     if suffix in STATS:
         return _File(path, read_stats(path, data.encoding))
-    if suffix == ".npy":
-        return _File(path, as_frame(read_npy(path)))
-    if suffix == ".npz":
-        return _File(path, read_npz_table(path, inferred), inferred=inferred)
+    if suffix in (".npy", ".npz"):
+        from fedsift.data.array_table import read_npy, read_npz_table  # which loads torch
+
+        frame = as_frame(read_npy(path)) if suffix == ".npy" else read_npz_table(path, inferred)
+        return _File(path, frame, inferred=inferred)
     if is_parquet(path):
         return _File(path, read_parquet(path))
     if suffix in WORKBOOKS:

@@ -19,6 +19,7 @@ from fedsift.data.digests import data_digests
 from fedsift.data.labels import label_type
 from fedsift.data.reading import Frames
 from fedsift.data.site_data import SiteData
+from fedsift.data.tables import Table
 from fedsift.models.device import choose_device
 from fedsift.models.frozen import Frozen, Progress
 from fedsift.models.spec import ModelSpec
@@ -51,14 +52,22 @@ class Simulation:
 
 
 def simulate(
-    config: Config, frames: Frames | None = None, progress: Progress = lambda done, total: None
+    config: Config,
+    frames: Frames | None = None,
+    progress: Progress = lambda done, total: None,
+    read: tuple[Table, list[str]] | None = None,
 ) -> Simulation:
-    """Load and share out the data, and add noise. Bad input is refused here, before any start."""
+    """Load and share out the data, and add noise. Bad input is refused here, before any start.
+
+    ``read`` is ``data.path`` with its notes, if that has been read already.
+    """
     if config.data.is_deployed():
         raise InputError("These settings are a deployment's, whose data is at its sites.")
     config = config.model_copy(update={"device": choose_device(config.device)})
     notes, messages = list[str](), Messages()
     dataset = NoisyDataset(config, Frozen.of(config, progress), notes, frames=frames)
+    if read:
+        dataset.table, notes[:] = read
 
     def connect(schema: DataSchema) -> Federation:
         names: Iterable[str] = ["all files"]
