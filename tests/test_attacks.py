@@ -62,6 +62,16 @@ def test_no_row_is_rebuilt_from_a_gram_matrix(recorded, attack, sizes):
         assert max(rebuilt()) >= 10
 
 
+def test_histograms_neither_link_a_rows_values_nor_single_them_out(recorded):
+    table = patients((80, 80))
+    numbers = table.columns[:5]
+    unlinked = table.copy()
+    unlinked[numbers] = table.groupby("site")[numbers].transform(np.sort)
+    first, second = (recorded(own)[0].total("histograms")["counts"] for own in (table, unlinked))
+    assert first.shape == (5, 80 / 8)
+    assert 0.3 < (first - second).std() < 1.2  # jitter alone, though no row is the same
+
+
 def test_a_sites_own_part_shows_only_without_masks(recorded):
     table = patients((30, 30, 30))
     with leaky(width=500):

@@ -12,6 +12,7 @@ Counts = NDArray[Any]
 """C × 2 × bins: for each class, the rows of other classes and then its own, by its probability."""
 
 _REACH = 4  # the arcsinh of the most extreme log odds that are told apart
+_FEW_ROWS = 10
 _THRESHOLDS = (0.02, 0.05, 0.1, 0.2, 0.3, 0.5, 0.7, 0.9)
 
 
@@ -56,9 +57,14 @@ def _auc(others: Counts, own: Counts) -> float | None:
 
 
 def _calibration(counts: Counts) -> list[dict[str, Any]]:
-    """Return, for each tenth of the probabilities, their mean and how often they came true."""
+    """Return, for each tenth of the probabilities, their mean and how often they came true.
+
+    A tenth with few rows joins the next.
+    """
     middles = _probabilities(np.arange(counts.shape[1]) + 0.5, counts.shape[1])
     tenths, rows = (10 * middles).astype(int).clip(max=9), counts.sum(0)
+    for tenth in range(9):
+        tenths[tenths == tenth] += rows[tenths == tenth].sum() < _FEW_ROWS
     sums = zip(
         *(np.bincount(tenths, part) for part in (rows, rows * middles, counts[1])), strict=True
     )

@@ -89,7 +89,8 @@ def to_onnx(spec: ModelSpec, model: Model) -> tuple[bytes, list[str]]:
     ]
     whole = helper.make_graph(graph.nodes, PRODUCER, graph.inputs, outputs, body.initializer)
     notes = [f"Input {some(map(repr, names))}: {note}." for note, names in graph.kinds.items()]
-    notes.append(f"Outputs: {chances!r}, in the order {some(spec.classes)}; and {predicted!r}.")
+    order = f"in the order of the metadata 'classes' ({some(spec.classes)})"
+    notes.append(f"Outputs: {chances!r}, {order}; and {predicted!r}.")
     if spec.graph:
         notes.append("Edges are not covered. Without them, the model is less accurate.")
     versions = {"ir_version": exported.ir_version, "opset_imports": exported.opset_import}

@@ -45,4 +45,5 @@ def _on_labels(result: dict[str, Any]) -> str:
     if not flagged or all("estimated_noise" not in site for site in sites):
         return "Review a sample of the labels, as the audit cannot tell which are wrong."
     worst, total = max(flagged, key=flagged.__getitem__), sum(flagged.values())
-    return f"Review the {total:,} flagged labels, first the {flagged[worst]:,} at {worst}."
+    first = f", first the {flagged[worst]:,}" if len(flagged) > 1 else ""
+    return f"Review the {total:,} flagged labels{first} at {worst}."
