@@ -14,8 +14,10 @@ from benchmarks.attacks import Transcripts, leaky, symmetric
 from fedsift.auditing import teacher
 from fedsift.config.parse import parse
 from fedsift.config.sources import gather
+from fedsift.methods import quantiles
 from fedsift.methods.covariance import unpacked
 from fedsift.methods.privacy import cost_of
+from fedsift.server.pieces import Cells
 from fedsift.sim.simulation import simulate
 
 RECORDED = "privacy.transcript=true", "data.test-fraction=0", "rounds=1"
@@ -63,13 +65,11 @@ def test_no_row_is_rebuilt_from_a_gram_matrix(recorded, attack, sizes):
 
 
 def test_histograms_neither_link_a_rows_values_nor_single_them_out(recorded):
-    table = patients((80, 80))
-    numbers = table.columns[:5]
-    unlinked = table.copy()
-    unlinked[numbers] = table.groupby("site")[numbers].transform(np.sort)
-    first, second = (recorded(own)[0].total("histograms")["counts"] for own in (table, unlinked))
-    assert first.shape == (5, 80 / 8)
-    assert 0.3 < (first - second).std() < 1.2  # jitter alone, though no row is the same
+    run, rows = recorded(patients((80, 80)))
+    seen, edges = run.total("histograms")["counts"], run.request("histograms", Cells).edges
+    assert seen.shape == (5, 80 / 8)
+    others = np.sort(np.vstack([*rows.values()]), 0)  # the same values, in other rows
+    assert 0.3 < (seen - quantiles.histograms(others, edges)).std() < 0.8  # jitter alone
 
 
 def test_a_sites_own_part_shows_only_without_masks(recorded):
