@@ -44,13 +44,16 @@ def rescale(context: TaskContext, request: ModelRequest) -> FitSums:
 
 
 def best_fit(total: FitSums) -> tuple[float, Tensor]:
-    """Return the temperature and the biases, after one Newton step in those.
+    """Return the temperature and the biases, after one damped Newton step in those.
 
-    Half of each class's own step is exact for two classes that are mistaken for each other.
+    The Hessian is at most twice its diagonal, and grows by at most eʳ over a step whose biases
+    span r. The step minimises the resulting bound on the loss, so it never makes the loss worse.
     """
-    biases = -total.gradients / (2 * total.curvatures + 1)
-    best = (total.losses + (total.gradients * biases).sum(1) / 2).argmin()
-    return float(TEMPERATURES[best]), biases[best].float()
+    steps = -total.gradients / (2 * total.curvatures + 1)
+    spans = (steps.amax(1) - steps.amin(1)).clamp(min=1e-4)
+    gains = -(total.gradients * steps).sum(1) * ((1 + spans) * spans.log1p() - spans) / spans**2
+    best = (total.losses - gains).argmin()
+    return float(TEMPERATURES[best]), (steps[best] * spans[best].log1p() / spans[best]).float()
 
 
 def rescaled_weights(weights: Tensors, layer: str, total: FitSums) -> Tensors:

@@ -51,7 +51,18 @@ def test_rescaling_undoes_a_temperature_and_a_bias():
     scores = 2 * (chances.log() + torch.tensor([0, 0.3]))
     temperature, biases = best_fit(fit_sums(scores, torch.zeros(2), chances))
     assert temperature == pytest.approx(2)
-    assert float(biases.diff()) == pytest.approx(-0.3, abs=0.02)
+    assert float(biases.diff()) == pytest.approx(-0.3, abs=0.05)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_rescaling_never_makes_the_loss_worse(seed):
+    """A network that is sure of the common class has almost no curvature."""
+    rng, classes = np.random.default_rng(seed), 2 + seed % 3
+    targets = torch.from_numpy(rng.dirichlet([20, *[0.5] * (classes - 1)], 5000))
+    scores = torch.from_numpy(rng.normal(size=(5000, classes)) + 4 * rng.normal(size=classes))
+    temperature, biases = best_fit(fit_sums(scores, torch.zeros(classes), targets))
+    loss = torch.nn.functional.cross_entropy
+    assert loss(scores / temperature + biases, targets) <= loss(scores, targets) + 1e-9
 
 
 @pytest.mark.parametrize("zeros", [0, 0.9])
