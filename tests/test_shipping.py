@@ -30,6 +30,17 @@ def test_the_table_model_finds_narrow_ranges_in_a_skewed_column(audit):
     assert accuracies[0] > max(0.93, accuracies[1] + 0.1)
 
 
+def test_the_table_model_does_not_diverge_at_sites_of_a_few_wide_rows(audit, shared_data):
+    table = pd.read_csv(shared_data / "crowd/music_genre_mturk.csv").drop(columns="id")
+    result = audit(table, "audit.alone=false", label="class", site="annotator", rounds=5)
+    assert not [note for note in result["notes"] if "diverged" in note]
+
+
+def test_an_audit_of_the_heart_files_moves_little(shared_data, tmp_path):
+    files = sorted(shared_data.glob("tables/heart/processed.*.data"))
+    assert sum(fedsift.audit(*files, label=14, out=tmp_path)["bytes"].values()) < 10e6
+
+
 @pytest.mark.parametrize("flipped", [0.1, 0.2])
 def test_the_mean_risk_of_a_rare_class_is_its_true_share(audit, shared_data, flipped):
     table = pd.read_csv(shared_data / "tables/mammography.csv")

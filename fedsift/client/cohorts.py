@@ -26,6 +26,7 @@ def form_cohorts(config: Config, sites: Mapping[str, SiteStats], width: int) -> 
     """Group the round's ``sites`` that can train together. ``width`` counts a row's values."""
     settings = config.trainer
     plain = settings.optimizer == "sgd" and settings.augment == "none" and not config.model.twin
+    plain &= not settings.max_gradient
     if len(sites) < LEAST_SITES or config.model.name != "mlp" or not plain:
         return []
     most_rows = min(MOST_ROWS, MOST_VALUES // width)

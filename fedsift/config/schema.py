@@ -232,6 +232,8 @@ class TrainerSettings(Section):
     """SGD's momentum, or Adam's β₁."""
     weight_decay: float = Field(5e-4, ge=0)
     """The L2 penalty."""
+    max_gradient: float | None = Field(None, gt=0)
+    """A longer gradient is shortened to this length; 1 for sift's piecewise, else no limit."""
     augment: Literal["none", "crop", "flip", "crop-flip", "erase", "crop-erase"] | None = None
     """Image augmentation; none for mlp, else crop-flip, without the flip for digits and script."""
 

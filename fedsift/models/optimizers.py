@@ -24,8 +24,15 @@ _adam = partial(adam, beta2=0.999, eps=1e-8, amsgrad=False, maximize=False, fuse
 
 
 class Optimizer(ABC):
-    def __init__(self, network: nn.Module, lr: float, momentum: float = 0.9, decay: float = 0.0):
-        self._momentum = momentum
+    def __init__(
+        self,
+        network: nn.Module,
+        lr: float,
+        momentum: float = 0.9,
+        decay: float = 0.0,
+        max_gradient: float | None = None,
+    ) -> None:
+        self._momentum, self._max_gradient = momentum, max_gradient
         self._options: dict[str, Any] = {"lr": lr, "weight_decay": decay}
         self._weights = list(network.parameters())
         self.state: list[State] = [{} for _ in self._weights]
@@ -33,6 +40,8 @@ class Optimizer(ABC):
     @torch.no_grad()
     def step(self) -> None:
         """Update the weights that have a gradient, and clear it."""
+        if self._max_gradient:
+            nn.utils.clip_grad_norm_(self._weights, self._max_gradient, foreach=True)
         pairs = zip(self._weights, self.state, strict=True)
         if moving := [(w, w.grad, state) for w, state in pairs if w.grad is not None]:
             self._move(*map(list, zip(*moving, strict=True)))
@@ -68,4 +77,4 @@ def optimizer_for(network: nn.Module, config: "Config", round: int) -> Optimizer
     if settings.schedule == "cosine":
         rate *= (1 + math.cos(math.pi * (round - 1) / config.rounds)) / 2
     kind = Adam if settings.optimizer == "adam" else Sgd
-    return kind(network, rate, settings.momentum, settings.weight_decay)
+    return kind(network, rate, settings.momentum, settings.weight_decay, settings.max_gradient)

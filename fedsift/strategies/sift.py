@@ -41,6 +41,8 @@ from fedsift.strategies.stopping import ScoredUpdate
 _LEAST_HIDDEN, _MOST_HIDDEN = 64, 256
 _STEPS, _MOST_STEPS = 8, 32  # at a site, in a round on a table
 _FEW_ROWS, _FEW_SITES = 500, 100
+_SMALL_TABLE = 1024  # rows, which half the width and fewer, longer rounds learn as well
+_SMALL_ROUNDS = _SMALL_STEPS = 18
 _LAST_LAYER = "head.layers.3"  # of the model piecewise
 _DECIDED = 4  # the weight of a row whose class a person has decided
 _MIX_ROWS = 10  # how strongly π_site is drawn to π
@@ -102,15 +104,18 @@ def _for_tables(info: DatasetInfo, hidden: int) -> dict[str, Any]:
     sizes = np.array([*info.rows.values()], float).clip(min=1)
     rows, usual = float(sizes.sum()), float(sizes @ sizes / sizes.sum())  # at a row's site
     batch = int(np.clip(usual / _MOST_STEPS, 256, 2048))
-    return {
+    small = rows <= _SMALL_TABLE
+    steps = _SMALL_STEPS if small else _STEPS
+    return ({"rounds": _SMALL_ROUNDS} if small else {}) | {
         "model.name": "piecewise",
-        "model.hidden": hidden,
+        "model.hidden": hidden // 2 if small else hidden,
         "model.dropout": 0.2,
         "model.sparsity": 0.5 / max(rows, _FEW_ROWS),
         "trainer.weight-decay": 1 / max(rows, _FEW_ROWS),
         "trainer.learning-rate": 0.2,
+        "trainer.max-gradient": 1.0,  # else a site of a few wide rows can diverge
         "trainer.batch-size": batch,
-        "trainer.epochs": max(round(_STEPS / math.ceil(usual / batch)), 1),
+        "trainer.epochs": max(round(steps / math.ceil(usual / batch)), 1),
     }
 
 

@@ -30,3 +30,12 @@ def test_steps_equal_those_of_torchs_classes(kind, momentum):
         reference.step()
 
     torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=0, atol=1e-6)
+
+
+@pytest.mark.parametrize(("length", "moved"), [(0.5, 0.5), (50, 2)])
+def test_only_a_gradient_past_the_limit_is_shortened(length, moved):
+    layer = nn.Linear(4, 1, bias=False)
+    before = layer.weight.detach().clone()
+    layer.weight.grad = torch.full((1, 4), length / 2)
+    Sgd(layer, 1, 0, max_gradient=2).step()
+    torch.testing.assert_close(before - layer.weight, torch.full((1, 4), moved / 2))
