@@ -42,7 +42,7 @@ _LEAST_HIDDEN, _MOST_HIDDEN = 64, 256
 _STEPS, _MOST_STEPS = 8, 32  # at a site, in a round on a table
 _FEW_ROWS, _FEW_SITES = 500, 100
 _SMALL_TABLE = 1024  # rows, which half the width and fewer, longer rounds learn as well
-_SMALL_ROUNDS = _SMALL_STEPS = 18
+_SMALL_ROUNDS, _SMALL_STEPS = 18, 12  # with more steps, sites of unlike classes drift apart
 _LAST_LAYER = "head.layers.3"  # of the model piecewise
 _DECIDED = 4  # the weight of a row whose class a person has decided
 _MIX_ROWS = 10  # how strongly π_site is drawn to π
