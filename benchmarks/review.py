@@ -57,7 +57,7 @@ SETS = {
     "trec": partial(at_five_sites, "trec, MiniLM"),
     "yoruba": partial(at_five_sites, "yoruba"),
     "weather": partial(at_five_sites, "weather, MiniLM"),
-    "music": partial(at_five_sites, "music"),
+    "music": lambda *given: at_five_sites("music", *given) | {"model.name": "mlp"},
     "faces": partial(first_images, "faces", "fer_label", "ferplus_label"),
     "CIFAR-10N": partial(first_images, "cifar10n", "worse_label", "clean_label"),
 }
