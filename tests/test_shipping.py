@@ -36,9 +36,9 @@ def test_the_table_model_does_not_diverge_at_sites_of_a_few_wide_rows(audit, sha
     assert not [note for note in result["notes"] if "diverged" in note]
 
 
-def test_an_audit_of_the_heart_files_moves_little(shared_data, tmp_path):
-    files = sorted(shared_data.glob("tables/heart/processed.*.data"))
-    assert sum(fedsift.audit(*files, label=14, out=tmp_path)["bytes"].values()) < 10e6
+def test_an_audit_of_the_heart_files_moves_little(audit, shared_data):
+    result = audit(shared_data / "tables/heart/*.data", label=14, rounds=None)  # the default
+    assert sum(result["bytes"].values()) < 10e6
 
 
 @pytest.mark.parametrize("flipped", [0.1, 0.2])

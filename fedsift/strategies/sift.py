@@ -41,7 +41,7 @@ from fedsift.strategies.stopping import ScoredUpdate
 _LEAST_HIDDEN, _MOST_HIDDEN = 64, 256
 _STEPS, _MOST_STEPS = 8, 32  # at a site, in a round on a table
 _FEW_ROWS, _FEW_SITES = 500, 100
-_SMALL_TABLE = 1024  # rows, which half the width and fewer, longer rounds learn as well
+_SMALL_TABLE = 1024  # rows, which half the width and fewer, longer rounds learn nearly as well
 _SMALL_ROUNDS, _SMALL_STEPS = 18, 12  # with more steps, sites of unlike classes drift apart
 _LAST_LAYER = "head.layers.3"  # of the model piecewise
 _DECIDED = 4  # the weight of a row whose class a person has decided
@@ -104,11 +104,11 @@ def _for_tables(info: DatasetInfo, hidden: int) -> dict[str, Any]:
     sizes = np.array([*info.rows.values()], float).clip(min=1)
     rows, usual = float(sizes.sum()), float(sizes @ sizes / sizes.sum())  # at a row's site
     batch = int(np.clip(usual / _MOST_STEPS, 256, 2048))
-    small = rows <= _SMALL_TABLE
-    steps = _SMALL_STEPS if small else _STEPS
-    return ({"rounds": _SMALL_ROUNDS} if small else {}) | {
+    steps, size = _STEPS, {"model.hidden": min(hidden, _MOST_HIDDEN // 2)}
+    if rows <= _SMALL_TABLE:
+        steps, size = _SMALL_STEPS, {"model.hidden": hidden // 2, "rounds": _SMALL_ROUNDS}
+    return size | {
         "model.name": "piecewise",
-        "model.hidden": hidden // 2 if small else hidden,
         "model.dropout": 0.2,
         "model.sparsity": 0.5 / max(rows, _FEW_ROWS),
         "trainer.weight-decay": 1 / max(rows, _FEW_ROWS),
@@ -144,11 +144,11 @@ class Sift(FedAvgM[SiftState]):
         if info.images or info.graph or name not in ("auto", "mlp", "piecewise"):
             return {}
         hidden = 2 ** math.ceil(math.log2(2 * math.sqrt(rows)))
+        hidden = min(max(hidden, _LEAST_HIDDEN), _MOST_HIDDEN)
         plain = info.numbers is not None and len(info.numbers) <= FEW_COLUMNS and not info.words
         if name == "piecewise" or (name == "auto" and plain and len(info.sites) <= _FEW_SITES):
-            return _for_tables(info, min(max(hidden, _LEAST_HIDDEN), _MOST_HIDDEN // 2))
-        own = {"model.hidden": min(max(hidden, _LEAST_HIDDEN), _MOST_HIDDEN)}
-        return own | ({"model.name": "linear"} if info.words else {})
+            return _for_tables(info, hidden)
+        return {"model.hidden": hidden} | ({"model.name": "linear"} if info.words else {})
 
     def init(self, weights: Tensors) -> SiftState:
         federation, judge, error = self.federation, None, ""
