@@ -16,8 +16,11 @@ ROOT = Path(__file__).resolve().parents[1]
 
 
 @contextlib.contextmanager
-def private_flower(home: Path) -> Iterator[Callable[[str], tuple[str, str]]]:
-    """Yield a function that takes a run config, and returns the run's final status and log."""
+def private_flower(home: Path) -> Iterator[Callable[..., tuple[str, str]]]:
+    """Yield a function that takes a run config, and returns the run's final status and log.
+
+    Its second argument is the folder of another app.
+    """
     (home / "ray_bootstrap_config.yaml").write_text("{}")
     app = home / "app"  # in the checkout, every run would spend seconds on listing .venv
     shutil.copytree(ROOT / "fedsift", app / "fedsift")
@@ -45,8 +48,8 @@ def private_flower(home: Path) -> Iterator[Callable[[str], tuple[str, str]]]:
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
-    def run(config: str) -> tuple[str, str]:
-        log = call("run", ".", "--stream", "--run-config", config)
+    def run(config: str, folder: Path = app) -> tuple[str, str]:
+        log = call("run", str(folder), "--stream", "--run-config", config)
         runs = json.loads(call("ls", "--format", "json"))["runs"]
         return max(runs, key=lambda run: run["pending-at"])["status"], log
 

@@ -1,7 +1,7 @@
 """Train one model across sites with imperfect labels, and tell each site which labels to fix.
 
-The names in ``__all__``, here and in `fedsift.plugin`, are the whole Python interface. Other
-submodules are internal.
+The names in ``__all__``, here and in `fedsift.plugin`, `fedsift.flower` and `fedsift.estimators`,
+are the whole Python interface. Other submodules are internal.
 """
 
 from importlib import import_module

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from fedsift.models.predictor import Predictor
 
 Folder = str | os.PathLike[str]
+OnRound = Callable[[dict[str, Any]], object]
 
 
 def run(
@@ -29,6 +30,7 @@ def run(
     out: Folder | None = None,
     resume: bool = False,
     progress: bool = False,
+    on_round: OnRound | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Train a model across sites and audit their labels. With no arguments, run the demo.
@@ -40,6 +42,7 @@ def run(
         out: The run folder, which must not hold a run. By default, a new one under ``runs/``.
         resume: Go on with the run in ``out``, if there is one. Its settings need not be repeated.
         progress: Show the live progress and the closing summary.
+        on_round: Is called with each round's line of metrics.jsonl, as a dict.
         settings: More keys, such as ``rounds=10`` or ``sites={"count": 4}``. They win over all.
 
     Returns:
@@ -68,6 +71,7 @@ def run(
     from fedsift.sim.simulation import simulate
 
     with show_progress(folder, progress) as watcher:
+        watcher.on_round = on_round
         simulation = simulate(config, inputs.frames, watcher.features_made, read)
         del read  # so that the cells are not held while the sites train
         launch(simulation, folder, watcher, started, resume)
@@ -81,6 +85,7 @@ def audit(
     out: Folder | None = None,
     resume: bool = False,
     progress: bool = False,
+    on_round: OnRound | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
     """Train on your own data with sift, and audit every row's label. Otherwise this is `run`.
@@ -101,7 +106,7 @@ def audit(
     given |= {key: value for key, value in data.items() if value is not None}
     if "data.path" not in given:
         raise InputError("There is nothing to audit: give one or more tables.")
-    return run(given, out=out, resume=resume, progress=progress)
+    return run(given, out=out, resume=resume, progress=progress, on_round=on_round)
 
 
 def sweep(
@@ -111,18 +116,21 @@ def sweep(
     address: str | None = None,
     dry_run: bool = False,
     progress: bool = False,
+    on_round: OnRound | None = None,
     **settings: Any,
 ) -> "pd.DataFrame":
     """Run the cells of a sweep that its folder lacks, and write its tables, figures and report.
 
     Args:
         plan: A sweep file, or a mapping with the same ``base``, ``grid``, ``variants``,
-            ``cases``, ``seeds`` and ``baseline``.
+            ``cases``, ``seeds``, ``baseline`` and ``metric``.
         overrides: Settings as `run` takes them, which hold for every cell. So do ``settings``.
         out: The sweep folder. By default, one under ``runs/`` with the name of the sweep file.
         address: An existing Ray cluster, as ``ray.init`` takes it.
         dry_run: Only check the cells, and return each with its ``status``.
         progress: Show each cell as it ends, the time left, and the closing table.
+        on_round: When a cell ends, is called with each of its rounds' metrics, beside its
+            ``method``, ``condition`` and ``seed``.
 
     Returns:
         The rows of results.csv, with the folder's path under ``attrs["out"]``. A cell that
@@ -136,7 +144,9 @@ def sweep(
     from fedsift.sim.sweeps.runner import list_cells, run_sweep
 
     planned = read_plan(plan, *overrides, settings, out=out)
-    return (list_cells if dry_run else run_sweep)(planned, address, progress)
+    if dry_run:
+        return list_cells(planned, address, progress)
+    return run_sweep(planned, address, progress, on_round)
 
 
 def review(folder: Folder, site: str | None = None, *, port: int = 0) -> None:
@@ -156,23 +166,28 @@ def review(folder: Folder, site: str | None = None, *, port: int = 0) -> None:
     serve(Review(Path(folder).expanduser(), site), port)
 
 
-def load(folder: Folder) -> "Run":
+def load(folder: Folder, *, model: str | Callable[..., Any] | None = None) -> "Run":
     """Open a finished run, or a site's folder that holds an adapted model.
+
+    Args:
+        model: For a network of your own, its factory or ``"package.module:function"``. Without
+            it, such a model cannot be used, as no code is imported on a folder's word.
 
     Raises:
         InputError: The folder holds none, or one that this version cannot read.
     """
     path = Path(folder).expanduser().absolute()
+    factory = Inputs().named({"model.name": model})["model.name"]
     if (path / "audit.csv").exists() and (path / "model.json").exists():
-        return Run(path, {"sites": []})
-    return Run(path, read_result(path, folder))
+        return Run(path, {"sites": []}, factory)
+    return Run(path, read_result(path, folder), factory)
 
 
 class Run:
     """A finished run, as `load` returns it. ``result`` is the content of result.json."""
 
-    def __init__(self, folder: Path, result: dict[str, Any]) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, result: dict[str, Any], factory: str | None = None) -> None:
+        self._folder, self._factory = folder, factory
         self.result = result
 
     def predict(
@@ -273,7 +288,7 @@ class Run:
     def _predictor(self) -> "Predictor":
         from fedsift.models.predictor import Predictor
 
-        return Predictor(self._folder)
+        return Predictor(self._folder, self._factory)
 
 
 def _index_of(rows: Any) -> "pd.Index | None":

@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from fedsift.config.own_code import traceback_of
 from fedsift.core.errors import InputError, RunError
 from fedsift.deploy.commands import Label, Resume
 from fedsift.deploy.commands import app as deploy
@@ -20,6 +21,10 @@ app = typer.Typer(
 app.add_typer(deploy, name="deploy")
 
 Finished = Annotated[str, typer.Argument(metavar="DIR", help="A finished run.")]
+Factory = Annotated[
+    str | None,
+    typer.Option(metavar="MODULE:FUNCTION", help="For a network of your own: what builds it."),
+]
 Out = Annotated[
     str | None,
     typer.Option(metavar="DIR", help="The run folder; by default a new one under runs/."),
@@ -96,12 +101,13 @@ def predict_command(
         list[str] | None,
         typer.Option(metavar="CLASS=P", help="Predict this class from this probability."),
     ] = None,
+    model: Factory = None,
 ) -> None:
     """Give each row a class and a confidence."""
     from fedsift.api import load
     from fedsift.store.out_file import PREDICTIONS, check_target, write_table
 
-    finished = load(folder)
+    finished = load(folder, model=model)
     target = check_target(out, file, PREDICTIONS) if out else None
     try:
         least = {name: float(p) for name, p in (word.rsplit("=", 1) for word in threshold or ())}
@@ -119,11 +125,12 @@ def predict_command(
 def export_command(
     folder: Finished,
     out: Annotated[str, typer.Option(metavar="MODEL.onnx", help="Where to write.")],
+    model: Factory = None,
 ) -> None:
     """Write the model with its encoding of columns as ONNX, to run without fedsift."""
     from fedsift.api import load
 
-    print(*load(folder).export(out), f"Wrote {out}.", sep="\n")
+    print(*load(folder, model=model).export(out), f"Wrote {out}.", sep="\n")
 
 
 @app.command("check")
@@ -137,13 +144,14 @@ def check_command(
         str | None,
         typer.Option(metavar="AUDIT.csv", help="Where to write; by default, to the screen."),
     ] = None,
+    model: Factory = None,
 ) -> None:
     """Audit new labelled rows against a finished run, without training."""
     from fedsift.api import load
     from fedsift.store.out_file import AUDIT, check_target, write_table
     from fedsift.store.summary import check_lines
 
-    finished = load(folder)
+    finished = load(folder, model=model)
     target = check_target(out, file, AUDIT) if out else None
     write_table(target, checked := finished.check(file, label, progress=bool(out)))
     print(*check_lines(checked["action"].tolist(), **checked.attrs), sep="\n", file=sys.stderr)
@@ -177,11 +185,14 @@ def sweep_command(
 @app.command("report")
 def report_command(
     folder: Annotated[str, typer.Argument(metavar="DIR", help="A sweep, or a finished run.")],
+    metric: Annotated[
+        str | None, typer.Option(metavar="NAME", help="What a sweep's main tables show.")
+    ] = None,
 ) -> None:
     """Rebuild a folder's report, and a sweep's tables and figures."""
     from fedsift.sim.sweeps.outputs import rebuild
 
-    print(rebuild(folder))
+    print(rebuild(folder, metric))
 
 
 @app.command("list")
@@ -198,5 +209,6 @@ def main() -> None:
     try:
         app(prog_name="fedsift")
     except (InputError, RunError, OSError) as error:
-        print(f"Error: {error}", file=sys.stderr)
+        own = traceback_of(error) if isinstance(error, OSError) else ""
+        print(f"Error: {own or error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -14,6 +14,7 @@ from fedsift.auditing.site_judge import judged_inputs
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.training import SharedModel
 from fedsift.core.evidence import NO_LABEL, Labels
+from fedsift.core.lazy_rows import as_rows
 from fedsift.core.stats import SPARSE
 from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Batch
@@ -47,7 +48,7 @@ def compare_alone(context: AuditContext, model: SharedModel, predicted: Labels) 
 
     weights, against = _adapted(context.training, model, site.given[:count]), None
     if weights:
-        scores = infer(context.training.network(weights), torch.tensor(site.features[count:]))
+        scores = infer(context.training.network(weights), as_rows(site.features[count:]))
         against = Paired.of(tested, scores.argmax(1).numpy(), shared)
     context.alone = Alone(name, Paired.of(tested, shared, alone), against)
     context.adapted = weights if context.alone.adapted_wins else None

@@ -13,6 +13,7 @@ from fedsift.client.context import AuditContext
 from fedsift.client.training import SharedModel
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL, class_counts, single_labels
+from fedsift.core.lazy_rows import as_rows
 from fedsift.methods.audit import Beliefs, believe, only_ranking, unverifiable
 from fedsift.methods.calibration import matching_temperature
 from fedsift.methods.neighbours import Array
@@ -99,7 +100,7 @@ def _model_scores(context: AuditContext, model: SharedModel) -> tuple[Tensor, Ma
             shares = np.where(unreached[:, None], model.probabilities(training), shares)
         scores = torch.tensor(shares + _LEAST_SHARE).log()
     if context.held:
-        held = torch.tensor(context.site.features[-context.held :])
+        held = as_rows(context.site.features[-context.held :])
         scores = torch.cat([scores, model.classify(training, held)])
     return scores, blind
 

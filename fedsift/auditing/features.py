@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
-import torch
 
+from fedsift.core.lazy_rows import as_rows
 from fedsift.core.seeds import generator
 from fedsift.data.site_data import Features
 from fedsift.methods import hiding
@@ -62,4 +62,4 @@ def as_vectors(features: Features, seed: int) -> Array:
     """Return a table's rows as they are, and images as fixed random features of their patches."""
     if features.ndim == 2:
         return features
-    return texture(torch.tensor(features), generator(seed, "texture"))
+    return texture(as_rows(features), generator(seed, "texture"))

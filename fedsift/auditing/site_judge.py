@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Self
+from tempfile import TemporaryFile
+from typing import IO, Self
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ import torch
 from fedsift.auditing.features import MOST_COLUMNS, FeatureSpec, as_vectors
 from fedsift.client.context import AuditContext
 from fedsift.core.evidence import NO_LABEL, Labels
+from fedsift.core.lazy_rows import HELD_BYTES, LazyRows
 from fedsift.core.seeds import generator
 from fedsift.core.site import Site
 from fedsift.data.tables import Indices
@@ -61,7 +63,14 @@ def judged_inputs(site: Site) -> Array:
         blended = Diffusion(site.graph.inner).matrix.astype(np.float32)
         return np.asarray(blended @ (blended @ rows))
 
-    return site.cached("judge's inputs", make)
+    def on_disk() -> IO[bytes]:
+        np.save(file := TemporaryFile(), make())  # noqa: SIM115  (it lasts as long as the cache)
+        return file
+
+    if not isinstance(site.features, LazyRows) or site.features.nbytes <= HELD_BYTES:
+        return site.cached("judge's inputs", make)
+    (file := site.cached("judge's inputs", on_disk)).seek(0)  # so one site's are held at a time
+    return np.asarray(np.load(file))
 
 
 def without_copies(site: Site) -> Labels:

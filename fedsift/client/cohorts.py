@@ -10,6 +10,7 @@ import numpy as np
 
 from fedsift.client.context import TaskContext
 from fedsift.config.schema import Config
+from fedsift.core.lazy_rows import take
 from fedsift.core.stats import SiteStats
 from fedsift.core.tensors import Tensors
 from fedsift.models.cohort import Cohort
@@ -53,7 +54,7 @@ def train_cohort(
     for context in contexts:
         memberships = context.site.memberships
         labelled = memberships.any(1).nonzero().flatten()
-        rows.append(context.site.rows.index_select(0, labelled))
+        rows.append(take(context.site.rows, labelled, context.site.rng("transform")))
         targets.append(memberships.index_select(0, labelled))
     cohort = Cohort(contexts[0].network(weights), rows, targets)
     size, epochs = config.trainer.batch_size, epochs_of(round, config.trainer.epochs)

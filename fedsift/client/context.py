@@ -15,12 +15,12 @@ from fedsift.core.site import Site
 from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Batch, Loss, Trainer
 from fedsift.methods.audit import Grounds, Verdicts
-from fedsift.methods.augment import AUGMENTATIONS
+from fedsift.methods.augment import augmented
 from fedsift.methods.paired import Alone
 from fedsift.models.device import seeded
 from fedsift.models.loop import batches, descend, epochs_of, start_training, steps_for
 from fedsift.models.network import Network, infer, state_of
-from fedsift.models.optimizers import optimizer_for
+from fedsift.models.optimizers import learning_rate, optimizer_for
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,11 @@ class TaskContext:
     def settings(self) -> Any:
         """The strategy's own keys."""
         return self.config.strategy
+
+    @property
+    def learning_rate(self) -> float:
+        """That of this round, on the schedule."""
+        return learning_rate(self.config, self.site.round)
 
     def network(self, weights: Tensors) -> Network:
         """Return the node's one network, holding these weights until the next call."""
@@ -67,7 +72,9 @@ class TaskContext:
         if not (rows := len(labelled)):
             return 0, 0.0
         targets, epochs = targets.to(device), epochs_of(site.round, settings.epochs)
-        augment = partial(_augmented, settings.augment or "none", rng)
+        augment = partial(
+            augmented, names=settings.augment or "none", rng=rng, padding=settings.crop_padding
+        )
 
         def losses() -> Iterator[Tensor]:
             for epoch, chosen in batches(labelled, settings.batch_size, epochs, rng):
@@ -99,9 +106,3 @@ class AuditContext:
     @property
     def held(self) -> int:
         return len(self.site.evidence) - len(self.training.site.evidence)
-
-
-def _augmented(names: str, rng: np.random.Generator, rows: Tensor) -> Tensor:
-    for name in names.split("-") if names != "none" else ():
-        rows = AUGMENTATIONS[name](rows, rng)
-    return rows

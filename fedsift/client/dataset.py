@@ -8,13 +8,15 @@ from typing import Self
 import numpy as np
 
 from fedsift.config.schema import Config
+from fedsift.core.lazy_rows import LazyRows
 from fedsift.data.arrays import ArrayData
 from fedsift.data.columns.comparison import new_row_notes
 from fedsift.data.dataset import DataSchema, Dataset, TableSource
 from fedsift.data.encoders import ImageEncoder, MatrixEncoder, TableEncoder
 from fedsift.data.from_tables import like_public, table_dataset, table_source
+from fedsift.data.inputs import Frames
 from fedsift.data.loading import array_dataset, built_in_dataset, read_arrays
-from fedsift.data.reading import Frames, read_rows
+from fedsift.data.reading import read_rows
 from fedsift.data.site_data import SiteData
 from fedsift.data.tables import Indices, Table
 from fedsift.models.frozen import Frozen
@@ -44,7 +46,7 @@ class LocalDataset:
 
     @cached_property
     def arrays(self) -> ArrayData:
-        return read_arrays(self.config.data, self.notes)
+        return read_arrays(self.config.data, self.frames, self.notes)
 
     @cached_property
     def source(self) -> TableSource:
@@ -79,8 +81,10 @@ class LocalDataset:
         if isinstance(encoder, MatrixEncoder):
             features, test = map(encoder.scaled, (rows.features, rows.test_features))
             return replace(rows, features=features, test_features=test)
-        if not encoder or not (rows.cells or frozen):
+        if not encoder:
             return rows
+        if isinstance(encoder, ImageEncoder) and not frozen:
+            return self._with_pixels(rows, encoder)
         if frozen:
             frozen.suit_images(encoder, self.config.model.resolution)
             frozen.expect((len(rows.rows) + len(rows.test_labels)) * encoder.passes())
@@ -95,8 +99,18 @@ class LocalDataset:
         else:
             assert isinstance(encoder, ImageEncoder)
             for own in self.site_rows.values():
-                features[own] = encoder.encode_pictures(list(rows.features[own]), frozen)
-            test = encoder.encode_pictures(list(rows.test_features), frozen)
+                features[own] = encoder.encode_pictures(rows.features[own], frozen)
+            test = encoder.encode_pictures(rows.test_features, frozen)
+        return replace(rows, features=features, test_features=test)
+
+    def _with_pixels(self, rows: Dataset, encoder: ImageEncoder) -> Dataset:
+        both = rows.features, rows.test_features
+        if cells := rows.cells:
+            both = encoder.encode(cells.table), encoder.encode(cells.test)
+        features, test = (f.held_if_small() if isinstance(f, LazyRows) else f for f in both)
+        if isinstance(features, LazyRows) and not features.random:
+            size = f"{features.nbytes / 2**30:,.1f} GiB"
+            self.notes.append(f"The images would take {size}, so each is read when it is needed.")
         return replace(rows, features=features, test_features=test)
 
     @cached_property

@@ -14,12 +14,14 @@ from flwr.clientapp import ClientApp
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.trainers.choice import trainer_for
 from fedsift.client.training import ModelRequest, SharedModel
+from fedsift.config.own_code import traceback_of
 from fedsift.config.pairs import possible_trainers
 from fedsift.config.registry import TRAINERS
 from fedsift.config.schema import Config
 from fedsift.core.codec import parse
 from fedsift.core.errors import Refusal, StoreError
 from fedsift.core.exact_sum import ExactSum
+from fedsift.core.lazy_rows import LazyRows
 from fedsift.core.site import Site, SiteState
 from fedsift.core.task import InvalidResult, Task, Values, check_tensors
 from fedsift.core.tensors import add_prefix
@@ -76,6 +78,7 @@ class Node:
         inputs = self.config, sent.trainer, sent.model.head_loss
         trainers = cache(lambda name: TRAINERS[name](*inputs))
         total, values, failures, saved = ExactSum(), dict[str, Values](), {}, []
+        logged, traceback = dict[str, dict[str, float]](), ""
 
         for cohort in call.cohorts:
             # If it fails, its sites are served one by one, which shows whose failure it is.
@@ -89,9 +92,9 @@ class Node:
 
         for name in [name for name in call.sites if name not in values]:
             data, folder = self.sites[name], self.folder_of(name)
-            training, state = self._context(call, name, trainers)
-            audit = task.context_type is AuditContext and self._with_all_rows(training, state)
             try:
+                training, state = self._context(call, name, trainers)
+                audit = task.context_type is AuditContext and self._with_all_rows(training, state)
                 tensors, own = task.split(task.run(audit or training, request))
                 check_tensors(tensors, shapes, call.largest)
                 task.checked_values(own, len(data.evidence), classes)
@@ -105,12 +108,16 @@ class Node:
             except Exception as error:
                 log.debug("Site %s failed at %s", name, call.task, exc_info=True)
                 failures[name] = self.explain(error)
+                if not self.config.data.is_deployed():  # where it is in the site's own log
+                    traceback = traceback or traceback_of(error)
                 continue
             values[name] = own
+            if state.logged and not self.config.privacy.epsilon:
+                logged[name] = {key: sum(each) / len(each) for key, each in state.logged.items()}
             if len(call.sites) == 1:  # floats are half the size of a partial sum
-                return Reply(tensors, values, saved=saved)
+                return Reply(tensors, values, saved=saved, logged=logged)
             total.add(tensors)
-        return Reply(total.partial, values, failures, saved)
+        return Reply(total.partial, values, failures, saved, logged=logged, traceback=traceback)
 
     def task(self, name: str) -> Task[Any, Any]:
         of_trainers = (task for t in possible_trainers(self.config) for task in TRAINERS[t].tasks)
@@ -140,7 +147,12 @@ class Node:
         data, evidence = self.sites[name], self._evidence[name]
         state = SiteState(partial(self.folder_of(name).load_state, call.sites[name][0]))
         own = slice(len(evidence))
-        rows = data.features[own], evidence, data.decisions and data.decisions[own], data.graph
+        rows = (
+            _sealed(data.features[own]),
+            evidence,
+            data.decisions and data.decisions[own],
+            data.graph,
+        )
         cached = self._caches.setdefault((name, "training"), {})
         site = Site(
             name,
@@ -157,11 +169,22 @@ class Node:
 
     def _with_all_rows(self, training: TaskContext, state: SiteState) -> AuditContext:
         site, data = training.site, self.sites[training.site.name]
-        rows = data.features, data.evidence, data.decisions, data.graph, site.seed, site.round
+        rows = (
+            _sealed(data.features),
+            data.evidence,
+            data.decisions,
+            data.graph,
+            site.seed,
+            site.round,
+        )
         cached = self._caches.setdefault((site.name, "all"), {})
         return AuditContext(
             training, Site(site.name, *rows, state, cached, data.groups), bool(data.sheet)
         )
+
+
+def _sealed(features: Any) -> Any:
+    return features.sealed() if isinstance(features, LazyRows) else features
 
 
 def answer(task: Task[Any, Any], context: object, call: Call) -> Reply:

@@ -12,6 +12,7 @@ from torch import Tensor
 from fedsift.client.context import TaskContext
 from fedsift.config.registry import TRAINERS
 from fedsift.core.codec import parse
+from fedsift.core.lazy_rows import Rows
 from fedsift.core.task import Like, Number, RowCount
 from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
 from fedsift.core.trainer import Array, Loss, ModelOutputs, TrainerInputs
@@ -42,7 +43,7 @@ class SharedModel:
         network = context.network(self.weights_at(context))
         return infer(network, context.site.rows_on(context.config.device), "embedding")
 
-    def classify(self, context: TaskContext, rows: Tensor) -> Tensor:
+    def classify(self, context: TaskContext, rows: Rows) -> Tensor:
         """Return the class scores of rows that took no part in training."""
         return infer(context.network(self.weights_at(context)), rows)
 

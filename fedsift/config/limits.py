@@ -30,6 +30,8 @@ def check_deployment(config: Config) -> None:
         "data.name": data.name,
         "data.site": data.site,
         "data.limit": data.limit,
+        "data.long-tail": data.long_tail,
+        "noise.matrix, as a file,": isinstance(config.noise.matrix, str),
         "sites.count": sites.count,
         "sites.partition": sites.partition not in (None, "files"),
         "sites.crossing=honour": sites.crossing == "honour",

@@ -5,6 +5,7 @@ from typing import Any
 
 from pydantic import create_model
 
+from fedsift.config.own_code import is_reference
 from fedsift.config.registry import STRATEGIES, TRAINERS
 from fedsift.config.schema import Config, StrategySettings, TrainerSettings, key_of
 from fedsift.core.errors import InputError, nearest
@@ -32,7 +33,7 @@ def paired_strategy(named: object, trainer: str, chosen: list[str]) -> str:
     ``chosen`` are the trainers that single sites have chosen.
     """
     for name in chosen:
-        if name not in (known := ["auto", *TRAINERS.names()]):
+        if name not in (known := ["auto", *TRAINERS.names()]) and not is_reference(name):
             raise InputError(f"sites.trainers: {name!r} is unknown. {nearest(name, known)}")
     partner = StrategySettings().name
     if trainer != "auto":
@@ -43,9 +44,11 @@ def paired_strategy(named: object, trainer: str, chosen: list[str]) -> str:
     for name in [trainer, *chosen]:
         if name != "auto" and not _runs(strategy, name):
             pairs = [f"{other} + {name}" for other in STRATEGIES.names() if _runs(other, name)]
-            pairs += [f"{strategy} + {own}" for own in TRAINERS.names() if _runs(strategy, own)]
+            pairs += [f"{strategy} + {t}" for t in TRAINERS.names() if _runs(strategy, t)]
+            own = strategy == "fedcova" and name not in TRAINERS.built_in
             raise InputError(
-                f"strategy.name={strategy} cannot run the trainer {name}. "
+                f"strategy.name={strategy} cannot run the trainer {name}"
+                f"{', which does not set runs_under_fedcova' * own}. "
                 f"These pairs work: {', '.join(pairs)}."
             )
     return strategy

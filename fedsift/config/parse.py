@@ -13,7 +13,15 @@ from fedsift.config.graph_file import table_keys
 from fedsift.config.limits import check_deployment, check_privacy
 from fedsift.config.pairs import paired_strategy, trainer_settings
 from fedsift.config.registry import STRATEGIES
-from fedsift.config.schema import AT_SITES, IN_MEMORY, Config, Section, key_of, listed
+from fedsift.config.schema import (
+    AT_SITES,
+    IN_MEMORY,
+    Config,
+    Section,
+    is_own_partition,
+    key_of,
+    listed,
+)
 from fedsift.core.errors import InputError, nearest
 
 S = TypeVar("S", bound=Section)
@@ -63,6 +71,11 @@ def parse(given: Mapping[str, Any]) -> Config:
     return config
 
 
+def validated(section: type[S], arguments: Mapping[str, Any]) -> S:
+    """Return a section for arguments in Python's spelling."""
+    return _validate(section, {key_of(name): value for name, value in arguments.items()})
+
+
 def _validate(section: type[S], flat: Mapping[str, Any], prefix: str = "", owner: str = "") -> S:
     known = fields(section, prefix)
     nested: dict[str, Any] = {}
@@ -81,10 +94,10 @@ def _validate(section: type[S], flat: Mapping[str, Any], prefix: str = "", owner
     try:
         return section.model_validate(nested)
     except ValidationError as error:
-        first = error.errors()[0]
+        first = max(error.errors(), key=lambda each: len(each["loc"]))  # of a union, the nearest
         key = prefix + ".".join(map(str, first["loc"][: 1 if prefix else 2]))
         reason = first["msg"].removeprefix("Value error, ")
-        raise InputError(f"{key}: {reason}, not {first['input']!r}.") from None
+        raise InputError(f"{key}: {reason}, not {first['input']!r:.200}.") from None
 
 
 def _refuse_conflicts(config: Config, given: Mapping[str, Any]) -> None:
@@ -131,8 +144,21 @@ def _refuse_conflicts(config: Config, given: Mapping[str, Any]) -> None:
         raise InputError(f"model.backbone needs images or text, not a {data.suffix()} file.")
     if data.site:
         refuse(["sites.count", "sites.partition"], "cannot be set when data.site names the sites")
-    if data.path and not config.noise.kind:
-        refuse(["noise.rate", "noise.sites"], "needs noise.kind, which is none with data.path")
+    if data.is_graph() or data.group or config.privacy.per_row:
+        refuse(["data.long-tail"], "does not go with a graph, data.group or privacy.unit=row")
+    kind = config.noise.kind or _usual_noise(given)
+    if kind == "none" and not config.noise.kind:
+        keys = ["noise.rate", "noise.sites", "noise.rates"]
+        refuse(keys, "needs noise.kind, which is none with data.path")
+    for own in {"matrix", "pairs"} - {kind}:
+        refuse([f"noise.{own}"], f"is for noise.kind={own}, not {kind}")
+    if kind == "matrix" and not config.noise.matrix:
+        raise InputError("noise.kind=matrix needs noise.matrix.")
+
+
+def _usual_noise(given: Mapping[str, Any]) -> str:
+    named = (kind for kind in ("matrix", "pairs") if f"noise.{kind}" in given)
+    return next(named, "none" if "data.path" in given else "symmetric")
 
 
 def _may_be_folder(pattern: str) -> bool:
@@ -140,14 +166,17 @@ def _may_be_folder(pattern: str) -> bool:
 
 
 def _implied(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
-    implied: dict[str, Any] = {"noise.kind": "none" if "data.path" in given else "symmetric"}
+    implied: dict[str, Any] = {"noise.kind": _usual_noise(given)}
+    if config.noise.matrix:  # it has its own rates, and so holds at every site as it is
+        implied |= {"noise.sites": 1.0, "noise.rate": 1.0, "noise.spread": "fixed"}
     if "data.path" not in given:
         implied["data.name"] = "digits"
     # How to share the user's own rows, if no key says so, depends on the files.
     open_choice = "data.path" in given and config.data.is_table() and not config.data.is_graph()
     open_choice &= not given.keys() & {"sites.count", "sites.partition"}
     open_choice |= config.data.is_deployed()
-    if "data.site" not in given and not open_choice and config.sites.partition != "files":
+    dealt = config.sites.partition != "files" and not is_own_partition(config.sites.partition)
+    if "data.site" not in given and not open_choice and dealt:
         built_in = "data.name" in given or "data.name" in implied
         own = "community" if config.data.is_graph() else "iid"
         partition = given.get("sites.partition", "bernoulli-dirichlet" if built_in else own)
@@ -161,6 +190,10 @@ def _implied(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:
     files = ["data.path", "data.test", "data.edges", "data.decisions", "privacy.public"]
     if os.path.isdir(config.model.backbone or ""):  # noqa: PTH112
         files += ["model.backbone"]
+    if (config.sites.partition or "").endswith(".json"):
+        files += ["sites.partition"]
+    if isinstance(config.noise.matrix, str):
+        files += ["noise.matrix"]
     if weights := config.model.weights:
         implied["model.pretrained"] = True
         files += ["model.weights"] if weights.endswith(".safetensors") else []

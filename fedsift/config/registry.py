@@ -12,6 +12,7 @@ from importlib.metadata import entry_points
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
+from fedsift.config import own_code
 from fedsift.config import strategies as s
 from fedsift.config import trainers as t
 from fedsift.config.kinds import Head
@@ -61,13 +62,15 @@ def _installed(group: str) -> dict[str, str]:
 
 @dataclass(frozen=True)
 class Registry(Generic[T, L]):
-    """The built-in methods of one kind, and those that other packages add as entry points."""
+    """The built-in methods of one kind, and those that are entry points, and the user's own."""
 
     key: str
     group: str
     package: str
     plain: L
     built_in: dict[str, L]
+    bases: str  # for a message
+    marks: tuple[str, ...]  # the attributes by which those classes are known
 
     def names(self) -> list[str]:
         return list(self.built_in | _installed(self.group))
@@ -76,6 +79,8 @@ class Registry(Generic[T, L]):
         """Return a method's ``module:class``, without importing it."""
         if name in self.built_in:
             return f"{self.package}.{self.built_in[name].target}"
+        if own_code.is_reference(name):
+            return name
         if name not in _installed(self.group):
             raise InputError(f"{self.key}: {name!r} is unknown. {nearest(name, self.names())}")
         return _installed(self.group)[name]
@@ -87,14 +92,20 @@ class Registry(Generic[T, L]):
         lines = {self.target(known): line for known, line in self.built_in.items()}
         parents = (f"{parent.__module__}:{parent.__name__}" for parent in self[name].__mro__)
         line = next((lines[parent] for parent in parents if parent in lines), self.plain)
+        if isinstance(line, TrainerLine) and getattr(self[name], "runs_under_fedcova", False):
+            line = replace(line, heads=_EITHER)
         return replace(line, settings=getattr(self[name], "Settings", line.settings))
 
     def __getitem__(self, name: str) -> type[T]:
         target = self.target(name)
-        try:
+        if name in self.built_in:
             return cast(type[T], _resolved(target))
-        except (AttributeError, ImportError) as error:
-            raise InputError(f"{self.key}: cannot load {name!r} from {target}: {error}.") from error
+        found = (own_code.resolve if name == target else own_code.load)(self.key, target)
+        if not (isinstance(found, type) and any(hasattr(found, each) for each in self.marks)):
+            raise InputError(f"{self.key}: {name} is no subclass of {self.bases}.")
+        for method in getattr(found, "__abstractmethods__", ()):
+            raise InputError(f"{self.key}: {name} lacks the method {method}.")
+        return cast(type[T], found)
 
 
 _resolved = cache(resolve_name)  # it is asked for each site in each round
@@ -110,6 +121,7 @@ _STRATEGIES = {  # each is a `Strategy`, or an `Aggregator`
     "fednoro": StrategyLine("baselines.fednoro:FedNoRo", s.FedNoRoSettings, exclusive=True),
     "rofl": StrategyLine("baselines.rofl:RoFL", s.RoFLSettings, exclusive=True),
     "fedned": StrategyLine("baselines.fedned:FedNed", s.FedNedSettings, exclusive=True),
+    "fedgr": StrategyLine("baselines.fedgr:FedGR", s.FedGRSettings, exclusive=True),
     "fedprox": StrategyLine("baselines.fedprox:FedProx", s.FedProxSettings),
     "fedavgm": StrategyLine("baselines.fedavgm:FedAvgM", s.FedAvgMSettings),
     "fedadam": StrategyLine("baselines.fedadam:FedAdam", s.FedAdamSettings),
@@ -137,8 +149,12 @@ _TRAINERS = {
     "coteaching": TrainerLine("coteaching:CoTeaching", t.CoTeachingSettings),
 }
 STRATEGIES: Registry[Any, StrategyLine] = Registry(
-    "strategy.name", "fedsift.strategies", "fedsift.strategies", StrategyLine(""), _STRATEGIES
+    *("strategy.name", "fedsift.strategies", "fedsift.strategies", StrategyLine(""), _STRATEGIES),
+    bases="fedsift.plugin.FedAvg or Aggregator",
+    marks=("state_type", "combined"),
 )
 TRAINERS: Registry[Trainer, TrainerLine] = Registry(
-    "trainer.name", "fedsift.trainers", "fedsift.client.trainers", TrainerLine(""), _TRAINERS
+    *("trainer.name", "fedsift.trainers", "fedsift.client.trainers", TrainerLine(""), _TRAINERS),
+    bases="fedsift.plugin.Trainer",
+    marks=("soft_labels",),
 )

@@ -1,14 +1,18 @@
 """Every key, with its type, range and meaning. ``None`` means: chosen to suit the run."""
 
+import json
 import os
 from pathlib import PurePath
-from typing import Annotated, Any, Literal
+from statistics import fmean
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SerializeAsAny
 
 from fedsift.config.kinds import Scaling
+from fedsift.config.own_code import is_reference
 
 IN_MEMORY = "memory:"  # starts the path of a table that came from Python
+GRAPH_IN_MEMORY = "memory:graph.npz"  # arrays from Python, as such a file would hold them
 AT_SITES = "sites:"  # starts a path that each deployed site has for itself
 
 
@@ -27,9 +31,9 @@ def _paired(value: Any) -> Any:
     if not isinstance(value, str):
         return value
     pairs = [pair.rpartition(":") for pair in _listed(value)]
-    if not all(site for site, _, _ in pairs):
-        raise ValueError("expected site:trainer pairs, separated by commas")
-    return {site.strip(): trainer.strip() for site, _, trainer in pairs}
+    if not all(first for first, _, _ in pairs):
+        raise ValueError("expected pairs such as a:b, separated by commas")
+    return {first.strip(): second.strip() for first, _, second in pairs}
 
 
 def _one_or_more(value: Any) -> Any:
@@ -115,6 +119,8 @@ class DataSettings(Section):
     """Columns to ignore, separated by commas."""
     keep: Annotated[tuple[str, ...], BeforeValidator(_listed)] = ()
     """Columns to use even if they look like identifiers, or give the label away."""
+    image_size: int | None = Field(None, ge=1, le=1024)
+    """The side, in pixels, at which image files are read; by default their own, up to 224."""
     words: Literal["common", "all"] = "common"
     """Which words of free text count. A rare word's sums can single out its row."""
     decisions: str | None = None
@@ -127,11 +133,16 @@ class DataSettings(Section):
     """The benchmark split of a graph; 20 for a fully labelled .npz file. 0 keeps all labels."""
     limit: int | None = Field(None, ge=1)
     """Train on a random sample of at most this many rows."""
+    long_tail: float | None = Field(None, ge=1, le=1e6)
+    """Thin the training rows by class, so that the first has this many times the last one's."""
+    seed: int | None = Field(None, ge=0, lt=2**63)
+    """Decides the split, the partition and the noise, and leaves only the training to seed."""
     download: bool = False
     """Fetch a built-in set that is not on this machine."""
 
     def suffix(self) -> str:
         single = isinstance(self.path, str) and not self.path.startswith(IN_MEMORY)
+        single |= self.path == GRAPH_IN_MEMORY
         suffix = PurePath(str(self.path)).suffix.lower() if single and not self.name else ""
         return "" if suffix == ".npz" and not self.graph else suffix
 
@@ -156,12 +167,26 @@ Partition = Literal[
 ]
 
 
+def is_own_partition(name: str | None) -> bool:
+    """Say whether it stands for a partitioner or for lists of rows."""
+    return bool(
+        name and (is_reference(name) or name.startswith(IN_MEMORY) or name.endswith(".json"))
+    )
+
+
+def _partition(name: str | None) -> str | None:
+    if name and name not in get_args(Partition) and not is_own_partition(name):
+        own = "a .json file of row numbers, or package.module:name"
+        raise ValueError(f"expected {', '.join(get_args(Partition))}, {own}")
+    return name
+
+
 class SiteSettings(Section):
     count: int | None = Field(None, ge=1, le=100_000)
     """How many sites share the rows; 10, or fewer for a small file of your own."""
     fraction: float = Field(1.0, gt=0, le=1)
     """The share of sites that trains each round."""
-    partition: Partition | None = None
+    partition: Annotated[Partition | str | None, AfterValidator(_partition)] = None
     """How rows are shared; bernoulli-dirichlet if built in, else files, community or iid."""
     alpha: float | None = Field(None, ge=1e-6, le=1e6)
     """Dirichlet concentration, smaller being more uneven; 0.5, or 5 for bernoulli-dirichlet."""
@@ -187,7 +212,32 @@ class SiteSettings(Section):
     """The mean of a straggler's delay, in simulated seconds."""
 
 
-NoiseKind = Literal["none", "symmetric", "asymmetric", "instance", "candidates", "missing"]
+NoiseKind = Literal[
+    "none",
+    "symmetric",
+    "asymmetric",
+    "instance",
+    "candidates",
+    "missing",
+    "flip",
+    "pairs",
+    "matrix",
+]
+Share = Annotated[float, Field(ge=0, le=1)]
+MAX_MATRIX_SIDE = 128  # of one that is written out in config.toml
+
+
+def _rows_or_path(value: Any) -> Any:
+    if isinstance(value, str) and not value.lstrip().startswith("[["):
+        return value
+    rows = json.loads(value) if isinstance(value, str) else value
+    if not isinstance(rows, list | tuple) or len(rows) > MAX_MATRIX_SIDE:
+        raise ValueError(f"expected a file, or up to {MAX_MATRIX_SIDE} rows of numbers")
+    return rows
+
+
+def _by_site(value: Any) -> Any:
+    return _paired(value) if isinstance(value, str) and ":" in value else _listed(value)
 
 
 class NoiseSettings(Section):
@@ -199,6 +249,16 @@ class NoiseSettings(Section):
     """The mean rate at those sites (τ)."""
     spread: Literal["uniform", "fixed"] = "uniform"
     """Whether each site draws its own rate, or all use noise.rate."""
+    draw: Literal["exact", "bernoulli"] = "exact"
+    """Whether exactly that share of the sites is affected, or each one with that chance."""
+    rates: Annotated[tuple[Share, ...] | dict[str, Share] | None, BeforeValidator(_by_site)] = None
+    """In place of those four, each site's rate: in the order of their names, or as site:rate."""
+    pairs: Annotated[dict[str, str] | None, BeforeValidator(_paired)] = None
+    """pairs: the classes that flip, as from:to, separated by commas; else each to the next."""
+    matrix: Annotated[
+        str | tuple[tuple[float, ...], ...] | None, BeforeValidator(_rows_or_path)
+    ] = None
+    """matrix: a file or a list of C rows, each a true class's chances of every label."""
     edges: float = Field(0.0, ge=0, le=1)
     """Structure noise: the share of a graph's edges that is rewired across classes."""
 
@@ -206,18 +266,25 @@ class NoiseSettings(Section):
         """Return the share of wrong labels that a method assumes: ``rate``, else ρτ or a fifth."""
         if rate is not None:
             return rate
-        simulated = self.kind in ("symmetric", "asymmetric", "instance")
-        return min(self.sites * self.rate, 0.9) if simulated else 0.2
+        known = self.kind in ("symmetric", "asymmetric", "instance", "flip", "pairs")
+        if not known or self.pairs or isinstance(self.rates, dict):
+            return 0.2
+        return min(fmean(self.rates) if self.rates else self.sites * self.rate, 0.9)
 
 
 class StrategySettings(Section):
     name: str = "fedcova"
-    """What sites exchange, and how it is combined."""
+    """What sites exchange, and how it is combined; or yours, as package.module:Class."""
+
+
+Augmentation = Literal[
+    "none", "crop", "flip", "crop-flip", "erase", "crop-erase", "crop-rand", "crop-rand-flip"
+]
 
 
 class TrainerSettings(Section):
     name: str = "auto"
-    """What a site does with its rows; auto picks from each site's evidence."""
+    """What a site does with its rows, or package.module:Class; auto picks by its evidence."""
     epochs: int = Field(1, ge=1)
     """Passes over a site's rows in each round."""
     batch_size: int = Field(64, ge=0)
@@ -226,26 +293,25 @@ class TrainerSettings(Section):
     """Its state starts afresh each round."""
     learning_rate: float = Field(0.1, gt=0)
     """The step size in the first round."""
-    schedule: Literal["constant", "cosine"] = "cosine"
+    schedule: Literal["constant", "cosine", "exponential"] = "cosine"
     """How the step size changes over the rounds."""
+    rate_decay: float = Field(0.9, gt=0, le=1)
+    """exponential: the factor by which it falls after each round."""
     momentum: float = Field(0.9, ge=0, lt=1)
     """SGD's momentum, or Adam's β₁."""
     weight_decay: float = Field(5e-4, ge=0)
     """The L2 penalty."""
     max_gradient: float | None = Field(None, gt=0)
     """A longer gradient is shortened to this length; 1 for sift's piecewise, else no limit."""
-    augment: Literal["none", "crop", "flip", "crop-flip", "erase", "crop-erase"] | None = None
+    augment: Augmentation | None = None
     """Image augmentation; none for mlp, else crop-flip, without the flip for digits and script."""
-
-
-ModelName = Literal[
-    "auto", "mlp", "piecewise", "cnn", "resnet18", "shallow", "gated", "linear", "fourier"
-]
+    crop_padding: int | None = Field(None, ge=1, le=1024)
+    """The most pixels by which crop shifts an image; an eighth of its side."""
 
 
 class ModelSettings(Section):
-    name: ModelName = "auto"
-    """The network; auto is piecewise for sift on tables, or the trainer's own, or mlp, or cnn."""
+    name: str = "auto"
+    """A network of fedsift's, torchvision's or timm's, or yours as package.module:function."""
     backbone: str | None = None
     """A frozen encoder: resnet18, dinov2-small, minilm, a Hugging Face model or its folder."""
     resolution: int | None = Field(None, ge=28, le=1024)
@@ -255,13 +321,13 @@ class ModelSettings(Section):
     dim: int | None = Field(None, ge=2, le=1024)
     """The number of features (d) under fedcova; 64 for mlp, 16 for cnn, 128 for resnet18."""
     pooled: bool = False
-    """cnn, resnet18: classify the mean of the feature maps, as clex needs."""
+    """cnn, ResNets: classify the mean of the feature maps, as clex needs."""
     twin: bool = False
     """Train a second network beside the one that predicts, as coteaching needs."""
     pretrained: bool = False
-    """resnet18: start from model.weights."""
+    """Start from model.weights, and train them all."""
     weights: str | None = None
-    """A safetensors file, or a Hugging Face model; timm/resnet18.a1_in1k."""
+    """A safetensors file, or a Hugging Face model; timm's for that network, from ImageNet."""
     dropout: float = Field(0.0, ge=0, lt=1)
     """shallow, gated, linear, piecewise: the share of a layer's inputs that is dropped."""
     sparsity: float | None = Field(None, ge=0)
@@ -334,7 +400,7 @@ class Config(Section):
     patience: int = Field(10, ge=0)
     """Stop after this many rounds without gain on a graph's stopping nodes; 0 never stops."""
     seed: int = Field(0, ge=0, lt=2**63)
-    """Decides the partition, the noise and the training."""
+    """Decides the training and, without data.seed, the split, the partition and the noise."""
     engine: Literal["auto", "ray", "local"] = "auto"
     """Where sites run; auto is ray, except for jobs that end before Ray would have started."""
     workers: int | None = Field(None, ge=1, le=1024)
@@ -345,6 +411,10 @@ class Config(Section):
     """mixed multiplies in bfloat16; auto is mixed for images, where the hardware gains by it."""
     tensorboard: bool = False
     """Also log each round's metrics for TensorBoard, under tensorboard/ in the folder."""
+
+    @property
+    def data_seed(self) -> int:
+        return self.seed if self.data.seed is None else self.data.seed
 
     def trainer_at(self, site: str) -> str:
         return (self.sites.trainers or {}).get(site, self.trainer.name)

@@ -17,7 +17,11 @@ Source = str | os.PathLike[str] | Mapping[str, Any]
 FORMAT = 1  # of config.toml
 MAX_BYTES = 2**20
 
-_BY_SITE = ("sites.trainers", "data.path", "data.test")  # a mapping here has site names as keys
+# A mapping here has the names of sites or classes as keys.
+_BY_NAME = (
+    *("sites.trainers", "sites.partition", "data.path", "data.test"),
+    *("noise.rates", "noise.pairs"),
+)
 
 
 def gather(*sources: Source) -> dict[str, Any]:
@@ -57,7 +61,7 @@ def _flatten(mapping: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat = {}
     for name, value in mapping.items():
         key = prefix + key_of(str(name))
-        if isinstance(value, Mapping) and key not in _BY_SITE:
+        if isinstance(value, Mapping) and key not in _BY_NAME:
             flat.update(_flatten(value, f"{key}."))
         else:
             flat[key] = os.fspath(value) if isinstance(value, os.PathLike) else value

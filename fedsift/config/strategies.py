@@ -32,12 +32,14 @@ class FedCovaSettings(StrategySettings):
     """How many corrections are spread over the remaining rounds."""
     correct_sites: float = Field(0.5, gt=0, le=1)
     """The share of sites, noisiest first, that relabel in one correction."""
+    external: int | None = Field(None, ge=0)
+    """Only so many of the noisiest sites are judged without their own covariances; else all."""
     correct_rows: float = Field(0.5, gt=0, le=1)
     """The share of a site's disputed rows, most confident first, that it relabels."""
     threshold: float = Field(0.5, ge=0, lt=1)
     """The probability that a new label must exceed."""
     temperature: float | None = Field(None, gt=0)
-    """The corrector's softmax temperature (published: 10); calibrated at each site if unset."""
+    """The corrector's softmax temperature (published: 10, for d = 128); else calibrated."""
     guard: bool = True
     """Relabel only rows that are probably wrong, and only once a site vouches for the model."""
 
@@ -100,6 +102,19 @@ class FedNedSettings(StrategySettings):
     """The server's steps of negative distillation in a round. 0 is the ablation."""
     server_rate: float = Field(1e-5, gt=0)
     """Their step size, under Adam."""
+
+
+class FedGRSettings(StrategySettings):
+    warm_up: float = Field(0.2, ge=0, le=1)
+    """The share of the rounds before labels are refined and the moving average teaches."""
+    threshold: float = Field(0.9, ge=0, lt=1)
+    """The probability that a pseudo-label must exceed."""
+    noisy_above: float = Field(0.8, ge=0, le=1)
+    """β, the estimated noise from which a site's doubtful labels get no weight at all."""
+    distillation: float = Field(1.0, ge=0)
+    """The weight of the opinion of the site's moving average of its network."""
+    representation: float = Field(0.1, ge=0)
+    """The weight of keeping a row's features near the shared network's."""
 
 
 class FedProxSettings(StrategySettings):

@@ -65,7 +65,9 @@ class ClexSettings(TrainerSettings):
     exchange: float = Field(0.5, ge=0, le=1)
     """The share of the other classes whose logits the two views swap. 0 is the ablation."""
     normalise: bool = True
-    """Whether logits are divided by their 3-norm before suppression."""
+    """Whether logits are divided by their p-norm before suppression."""
+    p: float | None = Field(None, ge=1, le=100)
+    """The order of that norm; 3."""
     suppression: float = Field(1.0, ge=0)
     """The weight of pushing down the other classes."""
     spared: int = Field(1, ge=0)

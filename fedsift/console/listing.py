@@ -11,7 +11,7 @@ from fedsift.config.parse import fields
 from fedsift.config.registry import STRATEGIES, TRAINERS, Registry
 from fedsift.config.schema import Config
 from fedsift.data.built_in import DATA_SETS
-from fedsift.models.backbones import BACKBONES
+from fedsift.models.backbones import BACKBONES, LIBRARY, OWN
 from fedsift.models.frozen import SHORT_NAMES
 
 
@@ -19,7 +19,8 @@ def show_listing() -> None:
     general = fields(Config)
     _show("Strategies (strategy.name)", _summaries(STRATEGIES))
     _show("Trainers (trainer.name)", _summaries(TRAINERS))
-    _show("Models (model.name)", [(name, model.summary) for name, model in BACKBONES.items()])
+    models = BACKBONES | {"NAME, timm/NAME": LIBRARY, "package.module:function": OWN}
+    _show("Models (model.name)", [(name, model.summary) for name, model in models.items()])
     _show("Frozen encoders (model.backbone)", SHORT_NAMES.items())
     _show("Data sets (data.name)", [(name, data.summary) for name, data in DATA_SETS.items()])
     _show("Keys, with their defaults", describe_keys(general))

@@ -23,8 +23,15 @@ class Summed(Generic[R]):
 
     @classmethod
     def of(cls, task: Task[Q, R], tensors: Tensors, sites: dict[str, Values]) -> "Summed[R]":
-        names = next(iter(sites.values()))
-        return cls(task.join(tensors, {n: sum(v[n] for v in sites.values()) for n in names}), sites)
+        """The total of a value that is not a number at every site is None."""
+        columns = {
+            name: [own[name] for own in sites.values()] for name in next(iter(sites.values()))
+        }
+        totals = {
+            name: sum(column) if all(isinstance(v, int | float) for v in column) else None
+            for name, column in columns.items()
+        }
+        return cls(task.join(tensors, totals), sites)
 
 
 def add_up(task: Task[Q, R], results: Mapping[str, R]) -> Summed[R] | None:

@@ -2,9 +2,9 @@
 
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, SupportsFloat, TypeVar
 
 import numpy as np
 import torch
@@ -14,10 +14,12 @@ from torch import Tensor
 from fedsift.core import evidence
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL, Evidence
+from fedsift.core.lazy_rows import LazyRows, Rows
 from fedsift.core.seeds import generator
 from fedsift.core.tensors import Tensors, where_it_fits
 
 T = TypeVar("T")
+PROPOSED = "proposed"  # in a site's state: the labels that it will adopt, if the server says so
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,7 @@ class SiteState:
 
     load: Callable[[], Tensors]
     changed: bool = False
+    logged: dict[str, list[float]] = field(default_factory=dict)  # in this task; see `Site.log`
 
     @cached_property
     def tensors(self) -> Tensors:
@@ -69,7 +72,9 @@ class SiteState:
 @dataclass(frozen=True)
 class Site:
     name: str
-    features: NDArray[Any]  # n × d scaled numbers, or n × channels × height × width bytes
+    features: NDArray[
+        Any
+    ]  # n × d scaled numbers, or n × channels × height × width; maybe `LazyRows`
     evidence: Evidence
     decisions: Decisions | None  # ``evidence`` has them already
     graph: SiteGraph | None
@@ -105,8 +110,14 @@ class Site:
 
     def store(self, tensors: Tensors) -> None:
         """Add to the state. It lasts only if the server accepts the task's result."""
-        self.state.update(tensors)
+        self.state.update({name: tensor.detach().cpu() for name, tensor in tensors.items()})
         self._state.changed = True
+
+    def log(self, **metrics: SupportsFloat) -> None:
+        """Report numbers. The round's metrics get each one's mean, over the calls and the sites."""
+        for name, value in metrics.items():
+            number = float(value.detach() if isinstance(value, Tensor) else value)
+            self._state.logged.setdefault(name, []).append(number)
 
     def forget(self, *names: str) -> None:
         for name in names:
@@ -124,17 +135,17 @@ class Site:
         return value
 
     @property
-    def rows(self) -> Tensor:
+    def rows(self) -> Rows:
         """The features. Never write to them: under Ray, a machine's workers share their memory."""
         return self.cached("rows", lambda: _without_copy(self.features))
 
-    def rows_on(self, device: str) -> Tensor:
+    def rows_on(self, device: str) -> Rows:
         """Return them on the device. They stay on a GPU while it has room to spare."""
         return self.cached(device, lambda: where_it_fits(self.rows, device))
 
     def flat_rows(self) -> NDArray[Any]:
         """Return them as n × d numbers."""
-        flat = self.features.reshape(len(self.evidence), -1)
+        flat = np.asarray(self.features).reshape(len(self.evidence), -1)
         return flat / np.float32(255) if flat.dtype == np.uint8 else flat
 
     @property
@@ -167,6 +178,8 @@ class Site:
         return hard.where((self.labels != NO_LABEL)[:, None], self.state["soft"])
 
 
-def _without_copy(array: NDArray[Any]) -> Tensor:
+def _without_copy(array: NDArray[Any] | LazyRows) -> Rows:
+    if isinstance(array, LazyRows):
+        return array
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # that it is read-only
         return torch.from_numpy(array)

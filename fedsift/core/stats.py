@@ -47,6 +47,8 @@ class DatasetInfo:
     sites: Mapping[str, SiteStats]
     words: bool = False  # the features are words of free text, and perhaps categories
     numbers: tuple[int, ...] | None = None  # a plain table's: the features that are numbers
+    floats: bool = False  # images come as floats, from Python
+    normalised: bool = False  # and not from 0 to 1
 
     @property
     def images(self) -> bool:

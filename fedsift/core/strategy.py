@@ -38,6 +38,7 @@ class Outcome:
     class_shares: list[float] | None = None  # under privacy, in place of the counts of labels
     judge: Any = None  # the kernel `Judge`, if the strategy has fitted it
     calibrated: bool = False  # whether the model's softmax needs no temperature
+    metrics: Metrics = field(default_factory=dict)  # under `scored_late`, for the last round's line
 
 
 S = TypeVar("S", bound=State)
@@ -51,6 +52,7 @@ class Strategy(FlowerStrategy, Generic[S]):
     model_type: ClassVar[type[Any]]  # the `SharedModel` in its requests
     model_defaults: ClassVar[dict[str, dict[str, Any]]] = {}  # by model: keys whose defaults differ
     per_site: ClassVar[bool] = False  # whether the server holds each site's network, not their sum
+    scored_late: ClassVar[bool] = False  # whether it takes the next exchange to complete a model
 
     def __init__(self, config: Any, spec: Any, federation: Federation) -> None:
         self.config, self.spec, self.federation = config, spec, federation
@@ -85,6 +87,14 @@ class Strategy(FlowerStrategy, Generic[S]):
     def model(self, state: S) -> Tensors | None:
         """Return the model that is scored after a round, as in `Outcome`."""
         return add_prefix("network", state.weights)
+
+    def scored(self, state: S, later: S) -> tuple[Tensors | None, Metrics]:
+        """Under `scored_late`: return the model of ``state`` and figures on it, a round later."""
+        raise NotImplementedError
+
+    def relabelling(self, state: S) -> list[str]:
+        """After a round that reports ``relabelled``: the sites that are to adopt new labels."""
+        return []
 
     def finish(self, state: S) -> Outcome:
         return Outcome(self.model(state), self.model_type(state.weights))

@@ -125,7 +125,12 @@ _FAULTS = {"missing": "is missing", "extra_forbidden": "was not asked for"}
 class Task(Generic[Q, R]):
     def __init__(self, run: Callable[[Any, Q], R]) -> None:
         self.run, self.name = run, run.__name__
-        self.context_type, self.request_type, self.result_type = get_type_hints(run).values()
+        if len(hints := get_type_hints(run)) != 3:
+            raise TypeError(f"The task {self.name} must annotate its context, request and result.")
+        self.context_type, self.request_type, self.result_type = hints.values()
+        for name, hint in self._hints.items():
+            if hint in (Tensor, Tensors):
+                raise TypeError(f"{self.name}: the result's {name} needs a Shape or a Like.")
         self.run_cohort: Callable[[list[Any], Q], list[R]] | None = None
         """Serves many sites at once. Each of its results holds the sum of all their arrays."""
 
@@ -162,12 +167,14 @@ class Task(Generic[Q, R]):
 
     def split(self, result: R) -> tuple[Tensors, Values]:
         """Return a result's arrays as named float32 tensors, and its values."""
-        return {name: t.float() for name, t in self.tensors(result).items()}, self.values(result)
+        tensors = {name: t.detach().float().cpu() for name, t in self.tensors(result).items()}
+        return tensors, self.values(result)
 
     def values(self, result: R) -> Values:
         if isinstance(result, BaseModel):
             return result.model_dump(mode="json")
-        return {n: v for n, v in vars(result).items() if n not in self.arrays} if result else {}
+        own = {n: v for n, v in vars(result).items() if n not in self.arrays} if result else {}
+        return {name: v.tolist() if hasattr(v, "tolist") else v for name, v in own.items()}
 
     def tensors(self, result: R) -> Tensors:
         """Return its arrays, named ``field``, or ``field.name`` where a field has several."""

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from fedsift.core.lazy_rows import Rows
+
 Tensors = dict[str, Tensor]
 """On the CPU."""
 
@@ -20,9 +22,9 @@ def strip_prefix(prefix: str, state: Mapping[str, Tensor]) -> Tensors:
     return {name[len(start) :]: tensor for name, tensor in state.items() if name.startswith(start)}
 
 
-def where_it_fits(rows: Tensor, device: str) -> Tensor:
+def where_it_fits(rows: Rows, device: str) -> Rows:
     """Move rows to a GPU, unless that would leave less than half of its memory for training."""
-    if device != "cuda":
+    if device != "cuda" or not isinstance(rows, Tensor):
         return rows
     free, whole = torch.cuda.mem_get_info()
     return rows.to(device) if free - rows.nbytes > whole / 2 else rows

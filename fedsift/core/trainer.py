@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsift.core.federation import Federation
+from fedsift.core.lazy_rows import take
 from fedsift.core.site import Site
 from fedsift.core.stats import DatasetInfo
 from fedsift.core.task import Task
@@ -31,8 +32,7 @@ class Batch:
 
     @cached_property
     def rows(self) -> Tensor:
-        rows = self.site.rows_on(self.targets.device.type)
-        rows = rows.index_select(0, self.indices.to(rows.device))
+        rows = take(self.site.rows_on(self.targets.device.type), self.indices, self.rng)
         return self._augment(rows.to(self.targets.device))
 
 
@@ -71,6 +71,7 @@ class Trainer(ABC):
     overweighs: ClassVar[bool] = False  # whether a row's soft labels may add up to more than 1
     needs_labels: ClassVar[bool] = True  # whether a site without any sits out
     crosses_sites: ClassVar[bool] = False  # whether it can honour edges between sites
+    runs_under_fedcova: ClassVar[bool] = False  # for your own: whether `loss` uses `strategy_loss`
     tasks: ClassVar[tuple[Task[Any, Any], ...]] = ()  # those of its own exchanges
 
     def __init__(self, config: Any, inputs: TrainerInputs, head_loss: HeadLoss) -> None:
@@ -94,6 +95,10 @@ class Trainer(ABC):
     @abstractmethod
     def loss(self, network: Any, batch: Batch) -> Tensor:
         """Return a batch's mean loss."""
+
+    def strategy_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Return cross-entropy on m × C soft labels, or under FedCova its covariance loss."""
+        return self._head_loss(outputs, targets)
 
     def soft_labels(self, site: Site, model: ModelOutputs) -> Array | None:
         """Return n × C weights for the rows without a single label. Called before each round."""

@@ -1,10 +1,11 @@
-"""The built-in data sets: scikit-learn's digits, and torchvision's sets from their own files."""
+"""The built-in data sets: scikit-learn's digits, and published sets from their own files."""
 
 import gzip
 import pickletools
+import zipfile
 import zlib
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from filelock import FileLock
 
 from fedsift.core.errors import InputError, nearest
 from fedsift.core.evidence import Labels
+from fedsift.data import published
+from fedsift.data.images import lazily
 from fedsift.data.paths import cache_folder
 from fedsift.data.site_data import Features
 
@@ -26,15 +29,19 @@ class Loaded:
     classes: list[str]
     train: Images
     test: Images | None
+    truth: Labels | None = None  # of the training rows of a ``noisy`` set, if it is known
 
 
 @dataclass(frozen=True)
 class BuiltIn:
     summary: str
-    read: Callable[[Path], Loaded]
-    torchvision: str = ""  # the class that downloads it; none if it needs no files
+    read: Callable[[Path], Loaded | published.Listing]
+    torchvision: str = ""  # the class that downloads it, if any does
     subfolder: str = ""  # where that class puts the files
     mirrors: bool = False  # whether a mirror image has the same class
+    noisy: bool = False  # whether its training labels are known to be wrong
+    side: int = 0  # at which its image files are read
+    needs: str = ""  # what only its authors hand out
 
 
 def _digits(_: Path) -> Loaded:
@@ -62,12 +69,12 @@ def _mnist(classes: tuple[str, ...], folder: Path) -> Loaded:
     return Loaded(list(classes), read("train"), read("t10k"))
 
 
-def _literals(path: Path) -> list[str | bytes | int]:
+def _literals(pickled: bytes) -> list[str | bytes | int]:
     """Return the strings and integers in a pickle, in order, without running any of it."""
     kinds = ("STRING", "UNICODE", "BYTES", "BYTEARRAY", "BININT")
     return [
         bytes(value) if isinstance(value, bytearray) else value
-        for code, value, _ in pickletools.genops(path.read_bytes())
+        for code, value, _ in pickletools.genops(pickled)
         if value is not None and any(kind in code.name for kind in kinds)
     ]
 
@@ -83,15 +90,36 @@ def _cifar(prefix: str, classes: int, files: list[str], folder: Path) -> Loaded:
     """``files`` are the training batches, then the test batch, then the class names."""
     batches = []
     for name in files[:-1]:
-        literals = _literals(folder / name)
+        literals = _literals((folder / name).read_bytes())
         pixels = max((value for value in literals if not isinstance(value, int)), key=len)
         raw = pixels.encode("latin-1") if isinstance(pixels, str) else pixels
         images = np.frombuffer(raw, np.uint8).reshape(-1, 3, 32, 32)
         batches.append((images, np.array(_after(f"{prefix}labels", len(images), literals), "i8")))
-    names = _after(f"{prefix}label_names", classes, _literals(folder / files[-1]))
+    names = _after(f"{prefix}label_names", classes, _literals((folder / files[-1]).read_bytes()))
     images, labels = (np.concatenate(parts) for parts in zip(*batches[:-1], strict=True))
     decoded = [name.decode() if isinstance(name, bytes) else str(name) for name in names]
     return Loaded(decoded, (images, labels), batches[-1])
+
+
+def _cifar100n(folder: Path) -> Loaded:
+    """Wei et al. (ICLR 2022). Their file is a pickle of arrays, read here without running it."""
+    loaded, path = _cifar100(folder / "cifar-100-python"), folder / "CIFAR-100_human.pt"
+    content = path.read_bytes()
+    if zipfile.is_zipfile(path):
+        with zipfile.ZipFile(path) as archive:
+            content = archive.read(archive.namelist()[0].partition("/")[0] + "/data.pkl")
+    (images, truth), literals = loaded.train, _literals(content)
+
+    def labels(key: str) -> Labels:
+        later = (v for v in _after(key, len(literals), literals) if not isinstance(v, int))
+        for raw in (v.encode("latin-1") if isinstance(v, str) else v for v in later):
+            if len(raw) in (4 * len(truth), 8 * len(truth)):
+                return np.frombuffer(raw, f"<i{len(raw) // len(truth)}").astype(np.int64)
+        raise ValueError(f"{path.name} has no {len(truth):,} labels under {key!r}")
+
+    if (labels("clean_label") != truth).any():
+        raise ValueError(f"{path.name} is not in the order of these images")
+    return replace(loaded, train=(images, labels("noisy_label")), truth=truth)
 
 
 def _svhn(folder: Path) -> Loaded:
@@ -127,21 +155,59 @@ DATA_SETS = {
         "Photographs, 32 × 32, in 100 classes.", _cifar100, "CIFAR100", "cifar-100-python", True
     ),
     "svhn": BuiltIn("House numbers, 32 × 32.", _svhn, "SVHN"),
+    "cifar100n": BuiltIn(
+        "CIFAR-100 with people's labels, 40% of them wrong.",
+        _cifar100n,
+        mirrors=True,
+        noisy=True,
+        needs="cifar-100-python/ and CIFAR-100_human.pt",
+    ),
+    "clothing1m": BuiltIn(
+        "A million garments, labelled by the text around them.",
+        published.clothing1m,
+        mirrors=True,
+        noisy=True,
+        side=224,
+        needs="images/ and the lists, such as noisy_label_kv.txt",
+    ),
+    "raf-db": BuiltIn(
+        "Faces, in 7 expressions.",
+        published.raf_db,
+        subfolder="basic",
+        mirrors=True,
+        side=100,
+        needs="EmoLabel/ and Image/aligned/",
+    ),
+    "affectnet": BuiltIn(
+        "Faces, in 8 expressions.",
+        published.affectnet,
+        mirrors=True,
+        side=224,
+        needs="train_set/ and val_set/, each with images/ and annotations/",
+    ),
 }
 
 
-def load_built_in(name: str, path: str | None, download: bool) -> Loaded:
+def load_built_in(name: str, path: str | None, download: bool, side: int | None = None) -> Loaded:
     """Read a set from ``path``, or else from the cache or from where Debian installs it."""
     if name not in DATA_SETS:
         raise InputError(f"data.name: {name!r} is unknown. {nearest(name, DATA_SETS)}")
     source = DATA_SETS[name]
-    if path and not source.torchvision:
+    if side and not source.side:
+        raise InputError(f"data.image-size is for image files, and {name} has none.")
+    source = replace(source, side=side or source.side)
+    if path and not (source.torchvision or source.needs):
         raise InputError(f"data.name={name} has no files. Leave data.name out to read data.path.")
     root = Path(path) if path else cache_folder()
     folders = [root / source.subfolder, root if path else Path("/usr/share/datasets") / name]
     for folder in folders:
         if loaded := _read(source, folder):
             return loaded
+    if source.needs:
+        raise InputError(
+            f"data.name: {name} is not in {root}. Get it from its authors, and set data.path to "
+            f"the folder with {source.needs}."
+        )
     if download:
         try:
             with FileLock(root / f".{name}.lock"):  # a sweep's cells all ask at once
@@ -159,13 +225,27 @@ def load_built_in(name: str, path: str | None, download: bool) -> Loaded:
 
 def _read(source: BuiltIn, folder: Path) -> Loaded | None:
     try:
-        loaded = source.read(folder)
+        if not isinstance(loaded := source.read(folder), Loaded):
+            classes, *parts = loaded
+            shape = 3, source.side, source.side
+            train, test = ((lazily(files, shape), labels) for files, labels in parts)
+            loaded = Loaded(classes, train, test)
         for images, labels in filter(None, (loaded.train, loaded.test)):
-            if len(images) != len(labels) or labels.max() >= len(loaded.classes):
+            if len(images) != len(labels) or not 0 <= labels.min() <= labels.max() < len(
+                loaded.classes
+            ):
                 raise ValueError("the labels do not match the images")
     except (FileNotFoundError, NotADirectoryError):
         return None
-    except (OSError, EOFError, IndexError, KeyError, ValueError, zlib.error) as error:
+    except (
+        OSError,
+        EOFError,
+        IndexError,
+        KeyError,
+        ValueError,
+        zlib.error,
+        zipfile.BadZipFile,
+    ) as error:
         raise InputError(f"data.name: the files in {folder} are damaged ({error}).") from None
     return loaded
 

@@ -81,6 +81,7 @@ class Dataset:
     trained: int  # this many first rows train; the rest are only audited
     test_features: Features
     test_labels: Labels
+    source_rows: int  # how many were read
     files: NDArray[np.object_] | None = None
     sites: NDArray[np.object_] | None = None
     decisions: Decisions | None = None  # ``evidence`` has them already

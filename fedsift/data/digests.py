@@ -1,11 +1,15 @@
 """Hashes of a run's data, by which a change to it is noticed."""
 
 import hashlib
+from collections.abc import Iterable
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from fedsift.config.schema import IN_MEMORY, DataSettings, listed
+from fedsift.core.lazy_rows import MAX_FEATURE_BYTES, LazyRows
 from fedsift.data.paths import expand
 from fedsift.data.site_data import SiteData
 
@@ -24,9 +28,18 @@ def _of_file(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
+def _blocks(features: Any) -> Iterable[Any]:
+    """Of more images than memory could hold, a thousand are read, spread evenly."""
+    if not isinstance(features, LazyRows):
+        return [features]
+    whole = features.nbytes <= MAX_FEATURE_BYTES and not features.random
+    return features[:: 1 if whole else 1 + len(features) // 1000]
+
+
 def _of_site(site: SiteData) -> str:
     digest = hashlib.sha256()
-    for array in (site.features, site.evidence, site.rows, site.decisions and site.decisions.fixed):
+    rest = site.evidence, site.rows, site.decisions and site.decisions.fixed
+    for array in chain(_blocks(site.features), rest):
         if array is not None:
             digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()

@@ -9,9 +9,11 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, Field
 
+from fedsift.core.errors import InputError
 from fedsift.data.cells import Values, categories, names
 from fedsift.data.dates import days
-from fedsift.data.images import Depth, Picture, in_bytes, pixels
+from fedsift.data.images import Depth, Picture, in_bytes, lazily
+from fedsift.data.items import read_items
 from fedsift.data.site_data import Features, allocate
 from fedsift.data.tables import Table
 from fedsift.data.vectors import parts, with_parts
@@ -215,6 +217,12 @@ class ImageEncoder(BaseModel):
     shape: tuple[int, int, int]  # channels, height, width
     size: int | None = None  # of a frozen encoder's vectors, which then stand for the pixels
     depth: Depth | None = None  # without it, each image of over 8 bits has a scale of its own
+    floats: tuple[float, float] | None = None  # of images that come as floats: their range
+
+    @property
+    def normalised(self) -> bool:
+        """Whether the images come on a scale of the user's own, and not from 0 to 1."""
+        return self.floats is not None and not 0 <= self.floats[0] <= self.floats[1] <= 1
 
     def passes(self) -> int:
         return 1 if self.size else 0
@@ -222,23 +230,32 @@ class ImageEncoder(BaseModel):
     def allocate(self, rows: int) -> Features:
         if self.size:
             return allocate(rows, (self.size,), np.float32)
-        return allocate(rows, self.shape, np.uint8)
+        return allocate(rows, self.shape, np.float32 if self.floats else np.uint8)
 
     def encode(self, table: Table, embed: Embed | None = None) -> Features:
         """Every image must be readable."""
+        items = table.items
+        if items and (self.floats or not all(part.as_bytes for part in items)):
+            rows = read_items(items, table.picked, self.shape, bool(self.floats), self.normalised)
+            return self.encode_pictures(rows, embed) if embed else rows.held_if_small()
+        if self.normalised:
+            raise InputError(
+                "The model was trained on normalised images. Give a Dataset or an array of such."
+            )
         pictures = table.pictures(table.named(self.column, "The images are missing"))
         return self.encode_pictures([p for p in pictures if p is not None], embed)
 
-    def encode_pictures(self, pictures: Sequence[Picture], embed: Embed | None) -> Features:
+    def encode_pictures(
+        self, pictures: Sequence[Picture] | Features, embed: Embed | None
+    ) -> Features:
+        if not embed:
+            rows: Features = lazily(pictures, self.shape, self.depth).held_if_small()
+            return rows
         features = self.allocate(len(pictures))
-        if embed:
-            for start in range(0, len(pictures), _BLOCK_IMAGES):
-                block = pictures[start : start + _BLOCK_IMAGES]
-                block = [in_bytes(p, self.depth) for p in block] if self.depth else block
-                features[start : start + len(block)] = np.sqrt(features.shape[1]) * embed(block)
-        else:
-            for index, picture in enumerate(pictures):
-                features[index] = pixels(picture, self.shape, self.depth)
+        for start in range(0, len(pictures), _BLOCK_IMAGES):
+            block = list(pictures[start : start + _BLOCK_IMAGES])
+            block = [in_bytes(p, self.depth) for p in block] if self.depth else block
+            features[start : start + len(block)] = np.sqrt(features.shape[1]) * embed(block)
         return features
 
 

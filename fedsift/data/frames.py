@@ -10,10 +10,12 @@ from scipy import sparse
 from fedsift.core.errors import InputError
 from fedsift.data.cells import first_value
 from fedsift.data.images import encoded, open_picture
+from fedsift.data.items import ITEMS, Items, dataset_frame, is_dataset, preview
 from fedsift.data.layout import matrix_columns
 from fedsift.data.paths import check_cells
 
 NOTES = "fedsift notes"  # in a frame's ``attrs``
+_LEAST_WHITE = 16  # fractions that stay below it are no pixels from 0 to 255
 
 
 def as_frame(rows: Any) -> pd.DataFrame:
@@ -21,8 +23,10 @@ def as_frame(rows: Any) -> pd.DataFrame:
 
     An array's columns are called x1, x2 and so on, and its images are in the column ``image``.
     """
+    if is_dataset(rows):
+        return _with_class_names(dataset_frame(rows), rows)
     if hasattr(rows, "to_pandas"):  # Arrow, Polars and Hugging Face
-        rows = _converted(rows)
+        rows = _with_class_names(rows.to_pandas(), rows)
     if isinstance(rows, pd.DataFrame):
         plain = rows.copy(deep=False)
         for place, kind in enumerate(rows.dtypes):
@@ -42,15 +46,14 @@ def as_frame(rows: Any) -> pd.DataFrame:
             f"Expected a data frame, rows × columns or images, not the shape {array.shape}. "
             "Labels go in label=."
         )
-    return pd.DataFrame({"image": [encoded(open_picture(image)) for image in _images(array)]})
+    return _image_frame(array)
 
 
-def _converted(rows: Any) -> pd.DataFrame:
+def _with_class_names(frame: pd.DataFrame, rows: Any) -> pd.DataFrame:
     """A Hugging Face data set stores its classes by number, and -1 for none."""
-    frame: pd.DataFrame = rows.to_pandas()
     features = getattr(rows, "features", None)
     for column, feature in features.items() if isinstance(features, dict) else ():
-        if names := getattr(feature, "names", None):
+        if column in frame and (names := getattr(feature, "names", None)):
             frame[column] = frame[column].map(dict(enumerate(names)))
     return frame
 
@@ -69,13 +72,23 @@ def _plain(cells: pd.Series) -> pd.Series:
     return cells
 
 
-def _images(array: np.ndarray) -> np.ndarray:
-    """Return n × channels × height × width bytes."""
+def _image_frame(array: np.ndarray) -> pd.DataFrame:
+    """Pixels from 0 to 1 or to 255 become bytes. Any other values reach the network as they are."""
     if array.ndim == 3:
         array = array[:, None]
     elif array.shape[3] in (1, 3):
         array = array.transpose(0, 3, 1, 2)
-    if array.shape[1] not in (1, 3) or not 0 <= array.min() <= array.max() <= 255:
-        raise InputError("Images need 1 or 3 channels, and values from 0 to 1 or to 255.")
-    scale = 255 if array.dtype.kind in "bf" and array.max() <= 1 else 1
-    return np.asarray(np.rint(array * scale), np.uint8)
+    low, high = float(array.min()), float(array.max())
+    scale = 255 if array.dtype.kind in "bf" and high <= 1 else 1
+    as_bytes = array.shape[1] in (1, 3) and 0 <= low <= high <= 255
+    if as_bytes and scale == 1 and high < _LEAST_WHITE:
+        as_bytes = bool((array == array.round()).all())
+    if as_bytes:
+        whole = np.asarray(np.rint(array * scale), np.uint8)
+        frame = pd.DataFrame({"image": [encoded(open_picture(image)) for image in whole]})
+    else:
+        frame = pd.DataFrame({"image": [preview(image, n) for n, image in enumerate(array)]})
+    if array.dtype.kind == "f" or not as_bytes:
+        array = array.astype(np.float32, copy=False)
+        frame.attrs[ITEMS] = Items(array, None, array.shape[1:], (low, high), as_bytes)
+    return frame

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsift.config.schema import Config, DataSettings, listed
+from fedsift.config.schema import IN_MEMORY, Config, DataSettings, listed
 from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import Evidence, Labels, is_informative
 from fedsift.data import splits
@@ -16,11 +16,13 @@ from fedsift.data.decisions import table_decisions
 from fedsift.data.edge_list import node_column, read_edges
 from fedsift.data.identity import row_ids
 from fedsift.data.image_column import image_column, readable
+from fedsift.data.inputs import Frames
 from fedsift.data.labels import class_numbers, name_cells, read_evidence, read_labels
 from fedsift.data.layout import Header, common_layout
-from fedsift.data.loading import array_dataset, split_dataset
+from fedsift.data.loading import array_dataset, arrays_from_python, split_dataset
+from fedsift.data.npz_file import edges_in
 from fedsift.data.paths import one_file, site_names
-from fedsift.data.reading import Frames, read_table
+from fedsift.data.reading import read_table
 from fedsift.data.table_split import TableSplitter
 from fedsift.data.tables import Table
 from fedsift.data.vectors import find_vectors, parts, with_parts
@@ -56,8 +58,11 @@ def table_dataset(
         file = replace(file, evidence=decisions.applied(file.evidence))
 
     if data.edges:
-        path, nodes = one_file(data.edges, "data.edges"), node_column(table, data.node)
-        edges = read_edges(path, table, nodes, data.encoding, notes)
+        if data.edges.startswith(IN_MEMORY):
+            edges = edges_in(arrays_from_python(frames, "data.edges", data.edges), len(table))
+        else:
+            path, nodes = one_file(data.edges, "data.edges"), node_column(table, data.node)
+            edges = read_edges(path, table, nodes, data.encoding, notes)
         dataset = array_dataset(replace(file, graph=edges), config, notes)
     else:
         dropped = decisions.dropped if decisions else np.zeros(len(table), bool)
@@ -80,6 +85,7 @@ def table_dataset(
     shapes = None if cells.shapes is None else cells.shapes[dataset.rows]
     cells = replace(cells, table=table, shapes=shapes, labels=cells.labels.take(dataset.rows))
     files = table.files if len(table.parts) > 1 else None
+    kept["source_rows"] = len(table.frame)
     return replace(dataset, cells=cells, rows=table.rows, files=files, **kept)
 
 

@@ -6,6 +6,8 @@ import os
 import re
 import statistics
 import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +23,11 @@ _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # others may ru
 _LARGE = 1024  # pixels a side; no encoder takes more
 _UNREADABLE = (OSError, SyntaxError, TypeError, ValueError, Image.DecompressionBombError)
 
-Picture = bytes | Path | NDArray[np.uint8]
-"""An encoded image, its file, or its channels × height × width pixels."""
+Picture = bytes | str | NDArray[Any]
+"""An encoded image, its file, or its channels × height × width pixels.
+
+A file is no `Path`, as a million of those would take a gigabyte.
+"""
 Depth = tuple[float, float]
 """The values that become black and white, in images of over 8 bits."""
 
@@ -40,33 +45,40 @@ def list_images(folder: Path, top: bool = False) -> pd.DataFrame:
             folders.clear()
             continue
         folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
+        inside = here.relative_to(folder).parts
         found += [
-            (here / name).relative_to(folder)
+            (*inside, name)
             for name in files
             if name.lower().endswith(SUFFIXES) and not name.startswith(".")
         ]
     for path in found:
-        if re.search("[\ud800-\udfff]", str(path)):
-            raise InputError(f"{folder}: the name {os.fsencode(path)!r} is not UTF-8. Rename it.")
-    levels = [path.parent.parts for path in sorted(found)]
+        if re.search("[\ud800-\udfff]", name := "/".join(path)):
+            raise InputError(f"{folder}: the name {os.fsencode(name)!r} is not UTF-8. Rename it.")
+    found.sort()
+    levels = [path[:-1] for path in found]
     usual = 1 if top else statistics.mode([len(own) for own in levels if own] or [1])
     classes = {own[-1] for own in levels if len(own) == usual}
     levels = [own[:usual] if top or classes & {*own[usual - 1 : usual]} else own for own in levels]
     names = [("", "", *own)[:-3:-1] for own in levels]
-    rows = [(path.as_posix(), *own) for path, own in zip(sorted(found), names, strict=True)]
+    rows = [("/".join(path), *own) for path, own in zip(found, names, strict=True)]
     return pd.DataFrame(rows, columns=["image", "label", "site"], dtype=object)
 
 
 def open_picture(
-    picture: Picture, side: int | None = None, depth: Depth | None = None
+    picture: Picture | Image.Image, side: int | None = None, depth: Depth | None = None
 ) -> Image.Image:
     """Return the image upright, in grey or RGB. With ``side``, it may be reduced towards that."""
     return _flattened(_upright(picture, side), depth)
 
 
-def _upright(picture: Picture, side: int | None) -> Image.Image:
+def _upright(picture: Picture | Image.Image, side: int | None) -> Image.Image:
+    if isinstance(picture, Image.Image):
+        return picture
     if isinstance(picture, np.ndarray):
-        return Image.fromarray(picture[0] if len(picture) == 1 else picture.transpose(1, 2, 0))
+        if picture.dtype != np.uint8:  # for display: from 0 to 1, or over its own range
+            low, high = min(picture.min(), 0), max(picture.max(), 1)
+            picture = np.rint((picture - low) * (255 / (high - low))).astype(np.uint8)
+        return Image.fromarray(picture[:3].transpose(1, 2, 0) if len(picture) > 2 else picture[0])
     source: Any = io.BytesIO(picture) if isinstance(picture, bytes) else picture
     with warnings.catch_warnings(action="ignore"), Image.open(source, formats=_FORMATS) as stored:
         if side:
@@ -97,7 +109,7 @@ def describe(picture: Picture | None, side: int) -> tuple[float, ...] | None:
 
     The depth ends at powers of two, and ignores a few stray pixels. None means unreadable.
     """
-    if picture is None or (isinstance(picture, Path) and not os.path.isfile(picture)):  # noqa: PTH113
+    if picture is None or (isinstance(picture, str) and not os.path.isfile(picture)):  # noqa: PTH113
         return None
     try:
         image = _flattened(stored := _upright(picture, side), None)
@@ -116,6 +128,34 @@ def pixels(
     channels, height, width = shape
     image = open_picture(picture, max(height, width), depth).convert("RGB" if channels > 1 else "L")
     return _channels_first(image.resize((width, height)))
+
+
+@dataclass(frozen=True, eq=False)
+class PictureReader:
+    pictures: Sequence[Picture] | NDArray[Any]
+    shape: tuple[int, int, int]
+    depth: Depth | None
+
+    def __call__(self, numbers: NDArray[np.int64], rng: object) -> NDArray[np.uint8]:
+        images = np.empty((len(numbers), *self.shape), np.uint8)
+        for place, number in enumerate(numbers):
+            try:
+                images[place] = pixels(picture := self.pictures[number], self.shape, self.depth)
+            except _UNREADABLE as error:
+                raise InputError(f"The image {picture!r:.200} cannot be read: {error}") from None
+        return images
+
+
+def lazily(
+    pictures: Sequence[Picture] | NDArray[Any],
+    shape: tuple[int, int, int],
+    depth: Depth | None = None,
+) -> Any:
+    """Return `LazyRows` of bytes."""
+    from fedsift.core.lazy_rows import LazyRows  # which loads torch
+
+    reader = PictureReader(pictures, shape, depth)
+    return LazyRows(reader, np.arange(len(pictures)), shape, np.dtype(np.uint8))
 
 
 def in_bytes(picture: Picture, depth: Depth) -> NDArray[np.uint8]:

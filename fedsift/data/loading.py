@@ -1,27 +1,39 @@
 """Make a dataset from arrays: a built-in set, a matrix of rows, or the nodes of a graph."""
 
+from contextlib import nullcontext
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
-from fedsift.config.schema import Config, DataSettings
+from fedsift.config.schema import GRAPH_IN_MEMORY, Config, DataSettings
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL, from_labels
 from fedsift.data import splits
-from fedsift.data.arrays import ArrayData, Split
-from fedsift.data.built_in import load_built_in
+from fedsift.data.arrays import ArrayData, Arrays, Split
+from fedsift.data.built_in import DATA_SETS, load_built_in
 from fedsift.data.cells import Mask
 from fedsift.data.dataset import Dataset, DatasetGraph, scorable_rows
+from fedsift.data.inputs import Frames, from_python
 from fedsift.data.mat_file import read_mat
-from fedsift.data.npz_file import read_npz
+from fedsift.data.npz_file import open_npz, read_graph
 from fedsift.data.paths import one_file
 
 
-def read_arrays(data: DataSettings, notes: list[str]) -> ArrayData:
+def read_arrays(data: DataSettings, frames: Frames | None, notes: list[str]) -> ArrayData:
+    if data.path == GRAPH_IN_MEMORY:
+        return read_graph(
+            nullcontext(arrays_from_python(frames, "data.path", data.path)), data, notes
+        )
     path = one_file(str(data.path), "data.path")
     if data.suffix() == ".mat":
         return read_mat(path, data.label, data.true_label)
-    return read_npz(path, data, notes)
+    return read_graph(open_npz(path), data, notes)
+
+
+def arrays_from_python(frames: Frames | None, key: str, name: str) -> Arrays:
+    arrays = from_python(frames, key, name)
+    return Arrays(Path("The graph"), list(arrays), arrays.__getitem__)
 
 
 def array_dataset(file: ArrayData, config: Config, notes: list[str]) -> Dataset:
@@ -37,9 +49,11 @@ def array_dataset(file: ArrayData, config: Config, notes: list[str]) -> Dataset:
 
 
 def built_in_dataset(name: str, config: Config) -> Dataset:
-    loaded = load_built_in(name, str(config.data.path or ""), config.data.download)
+    data = config.data
+    loaded = load_built_in(name, str(data.path or ""), data.download, data.image_size)
     images, labels = loaded.train
-    file = ArrayData(images, loaded.classes, from_labels(labels, len(loaded.classes)), labels, [])
+    truth = loaded.truth if DATA_SETS[name].noisy else labels
+    file = ArrayData(images, loaded.classes, from_labels(labels, len(loaded.classes)), truth, [])
     split = splits.split_rows(labels, config, loaded.test and splits.everything(len(labels)))
     dataset = split_dataset(file, split, config)
     if loaded.test and not config.data.validation_fraction:
@@ -64,6 +78,7 @@ def split_dataset(
         trained=len(split.train),
         test_features=file.features[split.test],
         test_labels=file.scoring[split.test],
+        source_rows=len(file.evidence),
     )
 
 
@@ -78,7 +93,7 @@ def _graph_dataset(file: ArrayData, config: Config, notes: list[str]) -> Dataset
     nodes = splits.main_component(file.graph) if per_class else np.arange(count)
     if per_class:
         validating = data.validation_fraction > 0
-        split = splits.benchmark_split(file.given[nodes], per_class, validating, config.seed)
+        split = splits.benchmark_split(file.given[nodes], per_class, validating, config.data_seed)
         notes.append(
             f"The benchmark split keeps {len(nodes):,} of {count:,} nodes: "
             f"{len(split.train):,} labels train, {len(split.stopping):,} stop early and "
@@ -100,6 +115,7 @@ def _graph_dataset(file: ArrayData, config: Config, notes: list[str]) -> Dataset
         trained=len(nodes),
         test_features=file.features[:0].copy(),
         test_labels=file.scoring[:0],
+        source_rows=count,
         graph=DatasetGraph(edges, stopping, np.where(tested, file.scoring[nodes], NO_LABEL)),
         settings={"data.labels-per-class": per_class},
     )

@@ -3,7 +3,7 @@
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from pathlib import Path
 from tokenize import TokenError
@@ -17,11 +17,12 @@ from fedsift.config.graph_file import ADJACENCY, EDGES, LABELS
 from fedsift.config.schema import DataSettings
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, single_labels
+from fedsift.core.lazy_rows import MAX_FEATURE_BYTES
 from fedsift.data.arrays import FEATURELESS, ArrayData, Arrays
 from fedsift.data.cells import spelled
 from fedsift.data.graph import Adjacency, undirected
 from fedsift.data.labels import count_labels, find_classes, marks_note, read_evidence, read_labels
-from fedsift.data.site_data import MAX_FEATURE_BYTES, Features
+from fedsift.data.site_data import Features
 
 _WEIGHTS = ("edge_weight", "edge_weights")
 _FEATURES = ("attr_matrix", "attr", "features", "node_features", "node_feat", "feat", "x")
@@ -33,13 +34,15 @@ _CSR_PARTS = ("data", "indices", "indptr", "shape")
 _DAMAGED = (OSError, EOFError, RuntimeError, TokenError, TypeError, zipfile.BadZipFile, zlib.error)
 
 
-def read_npz(path: Path, data: DataSettings, notes: list[str]) -> ArrayData:
+def read_graph(
+    opened: AbstractContextManager[Arrays], data: DataSettings, notes: list[str]
+) -> ArrayData:
     """``data.label`` and ``data.true-label`` name arrays, where the usual names will not do."""
-    with open_npz(path) as file:
+    with opened as file:
         label = data.label
         given = file.named(label, "data.label") if label else file.require(LABELS, "labels")
         nodes = max(file.read(given).shape, default=0)
-        graph = _graph(file, nodes)
+        graph = edges_in(file, nodes)
         classes, evidence = _labels(file, given, nodes, data, notes)
         truth = _truth(file, data, nodes, classes) if data.true_label else None
         if described := file.find(_FEATURES):
@@ -97,7 +100,7 @@ def _arrays(path: Path, archive: zipfile.ZipFile) -> Arrays:
     return Arrays(path, [*stems, *(name for name in stored if name not in parts)], cache(read))
 
 
-def _graph(file: Arrays, nodes: int) -> Adjacency:
+def edges_in(file: Arrays, nodes: int) -> Adjacency:
     name = file.require(ADJACENCY + EDGES, "edges")
     join = partial(undirected, nodes=nodes, source=str(file.path))
     matrix = file.matrix(name)

@@ -1,7 +1,7 @@
 """Read the user's files, folders or data frames as one table."""
 
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -14,6 +14,8 @@ from fedsift.data import images, json_lines
 from fedsift.data.cells import folded, has_decimal_commas
 from fedsift.data.delimited import count_lines, read_cells
 from fedsift.data.frames import NOTES, as_frame
+from fedsift.data.inputs import Frames, from_python
+from fedsift.data.items import ITEMS
 from fedsift.data.layout import REPEATED, UNNAMED, Header, common_layout, spelled_like
 from fedsift.data.parquet_file import is_parquet, read_parquet
 from fedsift.data.paths import STATS, WORKBOOKS, check_width, expand, relative_names, unpacked_name
@@ -22,9 +24,6 @@ from fedsift.data.stats_file import read_stats
 from fedsift.data.tables import Part, Table
 from fedsift.data.text_file import read_utf8
 from fedsift.data.workbook import read_workbook
-
-Frames = Mapping[str, pd.DataFrame]
-"""Tables from Python, under the names that stand for them in the settings."""
 
 
 @dataclass
@@ -38,7 +37,8 @@ class _File:
     def part(self, name: str) -> Part:
         is_file, is_folder = self.path.is_file(), self.path.is_dir()
         folder = self.path if is_folder else self.path.parent
-        return Part(name, len(self.frame), folder, self.has_header, self.comma, is_file, is_folder)
+        kind = self.has_header, self.comma, is_file, is_folder
+        return Part(name, len(self.frame), folder, *kind, self.frame.attrs.get(ITEMS))
 
 
 def read_rows(data: DataSettings, frames: Frames | None, notes: list[str]) -> Table:
@@ -61,10 +61,9 @@ def read_table(
     """
     if all(pattern.startswith(IN_MEMORY) for pattern in patterns):
         names = [pattern.removeprefix(IN_MEMORY) for pattern in patterns]
-        if not frames or not frames.keys() >= set(patterns):
-            raise InputError(f"{key} was a table in Python, not a file. Give it again.")
-        files = [_File(Path.cwd() / name.replace("/", "")[:99], frames[name]) for name in patterns]
-        notes += [note for name in patterns for note in frames[name].attrs.get(NOTES, ())]
+        given = {name: from_python(frames, key, name) for name in patterns}
+        files = [_File(Path.cwd() / name.replace("/", "")[:99], given[name]) for name in patterns]
+        notes += [note for frame in given.values() for note in frame.attrs.get(NOTES, ())]
         source = some(names)
     else:
         try:

@@ -9,14 +9,16 @@ from numpy.typing import NDArray
 from fedsift.core.decisions import Decisions
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import Evidence, class_counts, is_informative
+from fedsift.core.lazy_rows import MAX_FEATURE_BYTES
 from fedsift.core.site import Groups, SiteGraph
 from fedsift.core.stats import SiteStats
 from fedsift.data.sheet import Sheet
 
 Features = NDArray[Any]
-"""n × features of scaled float32, or n × channels × height × width of bytes."""
+"""n × features of scaled float32, or n × channels × height × width of bytes or floats.
 
-MAX_FEATURE_BYTES = 4 * 2**30
+Images may also be `LazyRows`, which stand in for such an array.
+"""
 
 
 @dataclass(frozen=True)

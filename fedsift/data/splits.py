@@ -12,6 +12,7 @@ from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL, Labels
 from fedsift.core.seeds import generator
 from fedsift.data.arrays import Split
+from fedsift.data.cells import Mask
 from fedsift.data.graph import Adjacency
 from fedsift.data.tables import Indices, Table
 
@@ -51,7 +52,7 @@ def split_rows(
     Where the rows come with their ``sites``, each draws its own, as it would when deployed. Tiny
     sites draw together, or they would have no row to spare.
     """
-    data, seed = config.data, config.seed
+    data, seed = config.data, config.data_seed
     owners = pd.Series(np.full(len(labels), "") if sites is None else sites)
     owners = owners.where(owners.map(owners.value_counts()) >= _ROWS_TO_DRAW, "").to_numpy()
 
@@ -67,10 +68,22 @@ def split_rows(
     split = own or drawn(np.arange(len(labels)), data.test_fraction, test_seed, "test")
     if fraction := data.validation_fraction:
         split = replace(drawn(split.train, fraction, seed, "validate"), stopping=split.stopping)
+    if data.long_tail:
+        kept = long_tail(labels[split.train], data.long_tail, generator(seed, "long tail"))
+        split = replace(split, train=split.train[kept])
     if data.limit and data.limit < len(split.train):
         sample = generator(seed, "limit").choice(split.train, data.limit, replace=False)
         split = replace(split, train=np.sort(sample))
     return split
+
+
+def long_tail(labels: Labels, ratio: float, rng: np.random.Generator) -> Mask:
+    """Keep n₀ / ratio^(j / (C − 1)) rows of class j, and one at least (Cui et al., CVPR 2019)."""
+    classes, counts = np.unique(labels[labels != NO_LABEL], return_counts=True)
+    kept = np.ones(len(labels), bool)
+    for label, most in zip(classes, counts[:1] / np.geomspace(1, ratio, len(classes)), strict=True):
+        kept[rng.permutation(np.flatnonzero(labels == label))[max(round(most), 1) :]] = False
+    return kept
 
 
 def split_by_content(table: Table, config: Config, sites: Names | None) -> Split:
@@ -79,13 +92,13 @@ def split_by_content(table: Table, config: Config, sites: Names | None) -> Split
     cells = cells.apply(lambda column: column.map(repr) if column.dtype == object else column)
     hashes = pd.util.hash_pandas_object(cells, index=False)
     copies = hashes.groupby([hashes.to_numpy(), np.zeros(len(cells)) if sites is None else sites])
-    keys = pd.DataFrame({"row": hashes, "copy": copies.cumcount(), "seed": config.seed})
+    keys = pd.DataFrame({"row": hashes, "copy": copies.cumcount(), "seed": config.data_seed})
     return _split_by_keys(keys, config, sites)
 
 
 def split_by_group(groups: Names, config: Config, sites: Names | None) -> Split:
     """A group's name decides its side, so that sites which share it agree without a word."""
-    return _split_by_keys(pd.DataFrame({"group": groups, "seed": config.seed}), config, sites)
+    return _split_by_keys(pd.DataFrame({"group": groups, "seed": config.data_seed}), config, sites)
 
 
 def _split_by_keys(keys: pd.DataFrame, config: Config, sites: Names | None) -> Split:

@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from fedsift.core.errors import InputError, nearest
 from fedsift.data import cells, images
 from fedsift.data.cells import Mask, Values, folded
+from fedsift.data.items import Items
 from fedsift.data.layout import Header, matrix_columns, spelled_like
 
 Indices = NDArray[np.int64]
@@ -30,6 +31,7 @@ class Part:
     comma: bool = False  # whether its numbers have decimal commas
     is_file: bool = False
     is_folder: bool = False  # of images
+    items: Items | None = None  # from Python: the images themselves, of which cells hold previews
 
 
 @dataclass(frozen=True)
@@ -95,7 +97,14 @@ class Table:
     def pictures(self, column: str) -> list[images.Picture | None]:
         """Return a column of encoded images, or the files that it names."""
         pairs = zip(self.cells(column), self.part_numbers, strict=True)
-        return [_picture(cell, self.parts[part].folder) for cell, part in pairs]
+        folders = [str(part.folder) for part in self.parts]
+        return [_picture(cell, folders[part]) for cell, part in pairs]
+
+    @property
+    def items(self) -> list[Items]:
+        """Those of every part, or none."""
+        items = [part.items for part in self.parts if part.items]
+        return items if len(items) == len(self.parts) else []
 
     def names_images(self, column: str) -> bool:
         """Say whether a column holds the names of image files, wherever they may be."""
@@ -109,7 +118,7 @@ class Table:
     def holds_images(self, column: str) -> bool:
         if self.names_images(column):
             found = self.sample().pictures(column)
-            return any(isinstance(path, Path) and os.path.isfile(path) for path in found)  # noqa: PTH113
+            return any(isinstance(path, str) and os.path.isfile(path) for path in found)  # noqa: PTH113
         whole = self.frame[column]
         return whole.dtype == object and isinstance(cells.first_value(whole), bytes)
 
@@ -177,7 +186,7 @@ class Table:
         )
 
 
-def _picture(cell: object, folder: Path) -> images.Picture | None:
+def _picture(cell: object, folder: str) -> images.Picture | None:
     """Look beside the table, then from the working directory, then with Windows' slashes turned.
 
     A path from another machine's root is also tried without its first folders.
@@ -188,5 +197,5 @@ def _picture(cell: object, folder: Path) -> images.Picture | None:
     rooted = not steps[0] or steps[0].endswith(":")
     tails = ["/".join(steps[n:]) for n in range(1, len(steps) - 1) if rooted and steps[n]]
     names = cell, cell.strip(), turned, *tails
-    tried = (start / spelling for spelling in names for start in (folder, Path.cwd()))
-    return next(filter(os.path.isfile, tried), folder / cell)
+    tried = (os.path.abspath(os.path.join(at, name)) for name in names for at in (folder, ""))  # noqa: PTH100, PTH118
+    return next(filter(os.path.isfile, tried), os.path.join(folder, cell))  # noqa: PTH118

@@ -52,6 +52,8 @@ def init_command(
     ] = None,
 ) -> None:
     """Write keys, compose files, and a folder to hand to each site."""
+    from fedsift.config.own_code import references_in
+    from fedsift.config.sources import gather
     from fedsift.deploy.creation import create
     from fedsift.deploy.manifest import LOOPBACK
 
@@ -60,6 +62,9 @@ def init_command(
     print(f"Wrote {folder}. Start it with `fedsift deploy up {out}`, or with docker compose there.")
     print("Each site's deployment.toml says what it requires. Unless that is privacy.level=masked,")
     print("the server can name a method that shows it the site's own sums, such as krum.")
+    if own := references_in(gather(folder / "server/run.toml")):
+        print(f"Each site's deployment.toml allows {', '.join(own)}. Install that code on every")
+        print("machine, or at a site put its modules into code/, in the site's folder.")
     if remote:
         print(f"Move each remote site's folder from {folder / 'sites'} to its machine. It puts its")
         print("files into data/ there, and starts the folder in the same way.")
@@ -132,6 +137,7 @@ def site_command(
     folder: Text,
     port: Port,
     require: Annotated[list[str] | None, typer.Option()] = None,
+    allow: Annotated[list[str] | None, typer.Option()] = None,
     keys: Keys = None,
     insecure: Insecure = False,
     demo: Annotated[bool, typer.Option("--demo")] = False,
@@ -148,6 +154,8 @@ def site_command(
     if demo:
         write_share(name, Path(data))
     required = {f"require.{key}": value for key, value in merged(*require or []).items()}
+    required["allow"] = ",".join(allow or ())
+    sys.path.append(str(Path(folder, "code").absolute()))
     node_config = {"site": name, "data": data, "folder": folder} | required
     exit_on_signals()
     SiteService(gate, port, _keys(keys, insecure), node_config).serve()

@@ -12,6 +12,7 @@ from typing import Any
 import tomli_w
 
 from fedsift.config.graph_file import table_keys
+from fedsift.config.own_code import references_in
 from fedsift.config.pairs import for_audit
 from fedsift.config.parse import parse
 from fedsift.config.schema import AT_SITES, Config, DataSettings, listed
@@ -59,6 +60,7 @@ def create(
         required["privacy.unit"] = config.privacy.unit
     if settings.pop("privacy.total-epsilon", None):  # it is the sites', and bounds each run's ε
         del required["privacy.epsilon"]
+    own = references_in(settings)
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".fedsift-") as scratch:
         draft = Path(scratch, "deployment")
@@ -71,7 +73,7 @@ def create(
             home, data = draft / "sites" / folder, str(local.get(name, "data"))
             registered = draft / f"server/keys/sites/{folder}.pub"
             write_site_keys(home / "keys", authority, name, registered)
-            site = SiteEntry(name=name, folder=".", data=data, require=required)
+            site = SiteEntry(name=name, folder=".", data=data, require=required, allow=own)
             if name in local:
                 manifest.sites.append(site.model_copy(update={"folder": f"sites/{folder}"}))
             else:

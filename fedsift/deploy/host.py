@@ -13,6 +13,7 @@ from flwr.app import Context
 from fedsift.client import transcript
 from fedsift.client.dataset import DataContext
 from fedsift.client.node import Node, answer, create_client_app
+from fedsift.config import own_code
 from fedsift.config.schema import AT_SITES, Config
 from fedsift.config.sources import gather
 from fedsift.core.errors import InputError, Refusal, StoreError
@@ -46,6 +47,7 @@ class Host:
     """``node_config`` has the ``site``, its ``data`` and its ``folder``.
 
     Under ``require.``, it may have settings without which the site takes part in no run.
+    ``allow`` names, between commas, the only code beside fedsift's that a run may have it import.
     """
 
     def __init__(self, node_config: Mapping[str, Any]) -> None:
@@ -56,6 +58,7 @@ class Host:
         }
         self.ledger = SiteLedger(self.folder / "privacy.sqlite")
         self.rules = Rules(gather(required), self.ledger)
+        self._allowed = str(node_config.get("allow", "")).split(",")
         self._run: _Run | None = None
 
     def serve(self, call: Call) -> Reply:
@@ -63,7 +66,8 @@ class Host:
             return Reply(values={self.name: {}})
         try:
             spec = RunSpec.model_validate_json(call.run)
-            reply = self._answer(call, spec)
+            with own_code.only(self._allowed):
+                reply = self._answer(call, spec)
             if self.rules.wants_transcript(spec.given):  # no reply leaves that is not on record
                 transcript.record(self.run_folder(spec, joined=self._has_joined(spec)), call, reply)
         except Exception as error:

@@ -28,6 +28,7 @@ class SiteEntry(_Entry):
     folder: str  # has keys/, and gets runs/
     data: str
     require: dict[str, Any] = {}  # settings without which it takes part in no run
+    allow: list[str] = []  # the only package.module:name that a run may have it import
 
 
 class ServerEntry(_Entry):

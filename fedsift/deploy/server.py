@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 from flwr.serverapp import Grid
 
-from fedsift.config.registry import TRAINERS
+from fedsift.config.pairs import possible_trainers
 from fedsift.config.schema import Config
 from fedsift.core.errors import InputError, RunError, some
 from fedsift.core.stats import SiteStats
@@ -98,7 +98,7 @@ def _open(
     sites = _Sites.before_stats(transport, transport.deployed, 1, config.privacy)
     schema, stats = (opening := Opening(config, lambda schema: sites, frozen, notes)).agree()
     for site, own in stats.items():
-        known = own.trainer in TRAINERS.names() and not own.boundary
+        known = own.trainer in possible_trainers(config) and not own.boundary
         if not (known and own.rows and len(own.counts) == len(schema.classes)):
             raise RunError(f"{site}'s totals are invalid.")
     if not any(own.labelled for own in stats.values()):
@@ -135,6 +135,9 @@ class _DeployedScorer:
 
     def accuracy(self, state: Tensors) -> dict[str, float | None]:
         return self.own.accuracy(state)
+
+    def relabel_precision(self, versions: dict[str, int], folder_of: FolderOf) -> None:
+        """The new labels stay at their sites."""
 
     def final(
         self, state: Tensors, temperature: float, folder_of: FolderOf

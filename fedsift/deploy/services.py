@@ -107,6 +107,7 @@ def _site(manifest: Manifest, place: Place, number: int, site: SiteEntry) -> Ser
         *(f"--data={place.path(data)}", f"--folder={place.path(folder)}"),
         f"--port={place.port(name)}",
         *(f"--require={key}={_word(value)}" for key, value in site.require.items()),
+        *(f"--allow={name}" for name in site.allow),
         *(["--insecure", "--demo"] if manifest.demo else [f"--keys={place.path(folder)}/keys"]),
     ]
     after = ["gate"] if manifest.server else []

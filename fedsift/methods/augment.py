@@ -3,16 +3,26 @@
 The draws come from NumPy, so that they are the same on every device.
 """
 
+from functools import partial
+
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
 
-def crop(images: Tensor, rng: np.random.Generator) -> Tensor:
-    """Shift each image by up to an eighth of its side, filling in with black."""
+def augmented(images: Tensor, names: str, rng: np.random.Generator, padding: int | None) -> Tensor:
+    """Apply the steps of ``trainer.augment`` in turn."""
+    steps = {"crop": partial(crop, margin=padding), "flip": flip, "erase": erase, "rand": rand}
+    for name in names.split("-") if names != "none" else ():
+        images = steps[name](images, rng)  # type: ignore[operator]
+    return images
+
+
+def crop(images: Tensor, rng: np.random.Generator, margin: int | None = None) -> Tensor:
+    """Shift each image by up to ``margin``, or an eighth of its side, filling in with black."""
     count, _, height, width = images.shape
-    margin = max(1, min(height, width) // 8)
+    margin = margin or max(1, min(height, width) // 8)
     top, left = torch.from_numpy(rng.integers(2 * margin + 1, size=(2, count))).to(images.device)
     windows = pad(images, (margin,) * 4).unfold(2, height, 1).unfold(3, width, 1)
     return windows[torch.arange(count, device=images.device), :, top, left]
@@ -37,4 +47,8 @@ def erase(images: Tensor, rng: np.random.Generator) -> Tensor:
     return images.masked_fill(boxes.to(images.device), 0)
 
 
-AUGMENTATIONS = {"crop": crop, "flip": flip, "erase": erase}
+def rand(images: Tensor, rng: np.random.Generator) -> Tensor:
+    """RandAugment (Cubuk et al., 2020). It draws from torch's generator, which training seeds."""
+    from torchvision.transforms.v2 import RandAugment  # slow to import
+
+    return torch.stack(list(map(RandAugment(), images)))

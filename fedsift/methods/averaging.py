@@ -9,7 +9,7 @@ def weighted_change(
     before: Mapping[str, Tensor], after: Mapping[str, Tensor], rows: int
 ) -> dict[str, Tensor]:
     """Return one site's term of the average: its change to each tensor, times its rows."""
-    return {name: (after[name] - old).float().mul_(rows) for name, old in before.items()}
+    return {name: (after[name].float() - old.float()).mul_(rows) for name, old in before.items()}
 
 
 def apply_mean_change(

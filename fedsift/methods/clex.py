@@ -21,13 +21,13 @@ def exchange(logits: Tensor, mirrored: Tensor, swapped: Tensor) -> tuple[Tensor,
     return mirrored.where(swapped, logits), logits.where(swapped, mirrored)
 
 
-def suppression(logits: Tensor, suppressed: Tensor, normalise: bool = True) -> Tensor:
-    """Return the mean over rows of Σ log p̂_j on the marked classes, p̂ = softmax(z / ‖z‖₃).
+def suppression(logits: Tensor, suppressed: Tensor, p: float | None = 3) -> Tensor:
+    """Return the mean over rows of Σ log p̂_j on the marked classes, p̂ = softmax(z / ‖z‖_p).
 
-    The norm bounds this loss, which could otherwise fall for ever by scaling z.
+    The norm bounds this loss, which without ``p`` can fall for ever by scaling z.
     """
-    if normalise:
-        logits = torch.nn.functional.normalize(logits, p=3)
+    if p:
+        logits = torch.nn.functional.normalize(logits, p=p)
     return (logits.log_softmax(1) * suppressed).sum(1).mean()
 
 

@@ -1,10 +1,83 @@
 """Which sites and which rows FedCova's external corrector relabels (arXiv 2603.04062)."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+
+from fedsift.config.strategies import FedCovaSettings
+from fedsift.core.evidence import NO_LABEL
+from fedsift.core.task import Number, RowCount, Share
+from fedsift.methods.audit import unverifiable
+from fedsift.methods.covariance import CovarianceClassifier, Moments
+from fedsift.methods.noise_model import fit_noise_model, is_proven
+
+
+def classifier_for(settings: FedCovaSettings, moments: Moments) -> CovarianceClassifier:
+    ridge = settings.ridge(moments.scatters.shape[-1])
+    return CovarianceClassifier.fit(moments, ridge, settings.classifier, settings.alpha)
+
+
+def moved_anchors(settings: FedCovaSettings, anchors: Tensor, moments: Moments) -> Tensor:
+    """Return the moving average G (C × d × d) after one more round."""
+    keep = settings.anchor_momentum
+    return keep * anchors + (1 - keep) * moments.covariances()
+
+
+@dataclass(frozen=True)
+class Disagreement:
+    """How often others dispute its labels, how far it agrees with them, and how many it changes."""
+
+    rate: Share | None = None  # None if it has no label that they could check
+    agreement: Number = 0.0
+    changes: RowCount = 0
+
+
+def propose(
+    settings: FedCovaSettings,
+    scores: Tensor,
+    labels: Tensor,
+    given: Tensor,
+    counts: list[int],
+    fixed: Tensor | None = None,
+) -> tuple[Tensor, Disagreement]:
+    """At a site: return new ``labels`` (n), by the federation's n × C ``scores``.
+
+    ``given`` are the labels before any correction, and ``counts`` the federation's, by class.
+    The ``fixed`` rows keep their labels.
+    """
+    judged = eligible = (labels != NO_LABEL) & ~unverifiable(given, counts)
+    if not judged.any():
+        return labels, Disagreement()
+    # Fitted to the given labels: the corrected ones agree with the classifier by design.
+    noise = fit_noise_model(scores, given)
+    if settings.guard:
+        trust = noise.posterior(scores, given)[torch.arange(len(labels)), given]
+        eligible = judged & ((trust < 0.5) | (labels != given))
+    if fixed is not None:
+        eligible = eligible & ~fixed
+    chances = (scores / (settings.temperature or noise.temperature)).softmax(1)
+    proposed = corrected(labels, chances, eligible, settings.threshold, settings.correct_rows)
+    rate = float((scores.argmax(1) != labels)[judged].double().mean())
+    return proposed, Disagreement(rate, noise.agreement, int((proposed != labels).sum()))
+
+
+Ask = Callable[[list[str], bool], dict[str, Disagreement]]
+"""Has these sites `propose`; if told so, by the covariances of all other sites."""
+
+
+def accept(settings: FedCovaSettings, sites: list[str], ask: Ask) -> dict[str, int]:
+    """On the server: return the sites that are to adopt new labels, and each one's number."""
+    answers = ask(sites, settings.external is None)
+    rates = {site: own.rate for site, own in answers.items() if own.rate is not None}
+    if settings.guard and not is_proven(answers[site].agreement for site in rates):
+        return {}
+    chosen = noisiest(rates, settings.correct_sites)
+    if settings.external and chosen:
+        answers |= ask(chosen[: settings.external], True)
+    return {site: answers[site].changes for site in sorted(chosen) if answers[site].changes}
 
 
 def noisiest(disagreement: Mapping[str, float], share: float) -> list[str]:

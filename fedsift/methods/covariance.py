@@ -147,6 +147,12 @@ class CovarianceClassifier(nn.Module):
         ]
         return self.offsets - torch.stack(distances, dim=1) ** self.power
 
+    def orthogonality(self) -> float | None:
+        """Return 1 − the mean |cosine| between the classes' main directions, if there are two."""
+        main = nn.functional.normalize(self.whiteners[self.offsets > IMPOSSIBLE, :, -1])
+        pairs = (main @ main.T).abs()[~torch.eye(len(main), dtype=torch.bool)]
+        return 1 - float(pairs.mean()) if len(pairs) else None
+
 
 def packed(matrices: Tensor) -> Tensor:
     """Return symmetric d × d matrices as their lower triangles, which halves what is sent."""

@@ -5,9 +5,9 @@ import math
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
 from torch.nn import functional
 
+from fedsift.core.lazy_rows import Rows
 from fedsift.methods.neighbours import Array
 
 KERNELS = {  # the weights of an `Expansion`'s blocks
@@ -95,19 +95,20 @@ def _frequencies(width: int, columns: NDArray[np.intp], speeds: Array) -> Array:
 
 
 @torch.no_grad()
-def texture(images: Tensor, rng: np.random.Generator) -> Array:
-    """Describe images of bytes by their coarse colours and their responses to random filters.
+def texture(images: Rows, rng: np.random.Generator) -> Array:
+    """Describe images by their coarse colours and their responses to random filters.
 
     This is the single-layer network of Coates, Ng and Lee (2011), with no training.
     """
+    batches = (batch if batch.is_floating_point() else batch / 255 for batch in images.split(64))
     if min(images.shape[2:]) < _SIDE // 2:
-        return (images.flatten(1) / 255).numpy()
+        return torch.cat(list(batches)).flatten(1).numpy()
     shape = _FILTERS, images.shape[1], _PATCH, _PATCH
     filters = torch.from_numpy(rng.standard_normal(shape, np.float32))
     filters = functional.normalize((filters - filters.mean((1, 2, 3), keepdim=True)).flatten(1))
     described, size = [], (min(images.shape[2], _SIDE), min(images.shape[3], _SIDE))
-    for batch in images.split(64):
-        small = functional.adaptive_avg_pool2d(batch / 255, size)
+    for batch in batches:
+        small = functional.adaptive_avg_pool2d(batch, size)
         patches = functional.unfold(small, _PATCH)
         patches = patches - patches.mean(1, keepdim=True)
         patches = patches / (patches.square().mean(1, keepdim=True) + 0.002).sqrt()

@@ -120,6 +120,9 @@ def _encoded(graph: _Graph, spec: ModelSpec) -> str:
     encoder = spec.encoder
     if isinstance(encoder, ImageEncoder) and encoder.size:
         blocks = [_embedded(graph, spec, encoder.column, encoder.size, encoder.size**0.5)]
+    elif isinstance(encoder, ImageEncoder) and encoder.floats:
+        note = "float32 [n, {}, {}, {}], on the scale of training".format(*encoder.shape)
+        return graph.input(encoder.column, note, TensorProto.FLOAT, *encoder.shape)
     elif isinstance(encoder, ImageEncoder):
         note = "uint8 [n, {}, {}, {}]. Images are not decoded, turned or resized".format(
             *encoder.shape

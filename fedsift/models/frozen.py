@@ -116,7 +116,7 @@ class Frozen:
         return features
 
     def _vectors(self, items: Sequence[Item]) -> list[Features]:
-        keys = [_digest(item) for item in items]
+        keys = [_digest(item, self.for_images) for item in items]
         found = self._cache.get(keys)
         lacking = {key: item for key, item in zip(keys, items, strict=True) if key not in found}
         # Texts of like length waste the least on padding.
@@ -186,9 +186,9 @@ class Frozen:
         return transformers.AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
 
 
-def _digest(item: Item) -> bytes:
+def _digest(item: Item, is_image: bool) -> bytes:
     if isinstance(item, np.ndarray):
         item = str(item.shape).encode() + item.tobytes()
     elif not isinstance(item, bytes):
-        item = item.encode() if isinstance(item, str) else item.read_bytes()
+        item = Path(item).read_bytes() if is_image else item.encode()
     return hashlib.sha256(item).digest()

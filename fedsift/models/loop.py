@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fedsift.models.optimizers import Optimizer
 
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
+_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 
 
 def steps_for(rows: int, batch_size: int) -> int:

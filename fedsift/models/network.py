@@ -1,5 +1,6 @@
 """The network that sites train, and the whole model that predicts."""
 
+import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Self, cast
@@ -8,11 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from fedsift.config.kinds import Head, Scaling
+from fedsift.core.lazy_rows import LazyRows, Rows
 from fedsift.core.seeds import generator
 from fedsift.core.tensors import Tensors
 from fedsift.methods.covariance import CovarianceClassifier
-from fedsift.models import heads
-from fedsift.models.backbones import BACKBONES, SHALLOW
+from fedsift.models import heads, whole
+from fedsift.models.backbones import SHALLOW, backbone_of
 from fedsift.models.device import one_thread, seeded
 from fedsift.models.sparse_matrix import SparseMatrix
 
@@ -38,6 +40,11 @@ class Architecture:
     scaling: Scaling = "none"
     sparsity: float | None = None
     pieces: heads.Pieces | None = None
+    normalised: bool = False  # whether images come normalised
+
+    @property
+    def outputs(self) -> int:
+        return self.dim if self.head == "covariance" else self.classes
 
 
 class Network(nn.Module):
@@ -46,8 +53,13 @@ class Network(nn.Module):
     def __init__(self, architecture: Architecture, seed: int = 0, draw: str = "weights") -> None:
         super().__init__()
         self.architecture = a = architecture
+        self._kind, normalise = backbone_of(a.name), a.pretrained and not a.normalised
         with seeded(generator(seed, draw)), one_thread():
-            self.backbone, channels, self._width = BACKBONES[a.name].build(a.shape, a.pretrained)
+            if self._kind.build:
+                built = self._kind.build(a.shape, a.pretrained, normalise)
+            else:
+                built = whole.build(a.name, a.shape, a.outputs, normalise), 0, a.outputs
+            self.backbone, channels, self._width = built
             # Beside features for a covariance classifier, the pooled head is a second output.
             self.head = None if a.pooled and a.head == "linear" else _head(a, self._width)
             self.pooled = heads.PooledHead(channels, a.classes) if a.pooled else None
@@ -74,13 +86,12 @@ class Network(nn.Module):
 
     def maps(self, rows: Tensor) -> Tensor:
         """Return the backbone's output."""
-        convolutional = BACKBONES[self.architecture.name].needs_images
-        if convolutional:
+        if self._kind.needs_images and self._kind.build:
             # Pooling is far faster so. `contiguous` would leave grey images as they are.
             rows = rows.clone(memory_format=torch.channels_last)
         if rows.dtype == torch.uint8:
             rows = rows.float().div_(255)
-        if not (convolutional and self.mixed):
+        if not (self.mixed and (self._kind.needs_images or not self._kind.build)):
             return cast(Tensor, self.backbone(rows))
         with torch.autocast(rows.device.type, torch.bfloat16):
             return cast(Tensor, self.backbone(rows)).float()
@@ -128,7 +139,9 @@ class Network(nn.Module):
 
 
 def _head(a: Architecture, width: int) -> nn.Module:
-    outputs = a.dim if a.head == "covariance" else a.classes
+    if not backbone_of(a.name).build:
+        return nn.Identity()
+    outputs = a.outputs
     if a.name == "fourier":
         return heads.Fourier(width, a.hidden, outputs)
     if a.name == "piecewise":
@@ -164,20 +177,21 @@ def without_statistics(state: Tensors) -> Tensors:
     return {name: tensor for name, tensor in state.items() if not name.endswith(statistics)}
 
 
-def infer(module: nn.Module, rows: Tensor, method: str = "forward", threads: int = 1) -> Tensor:
+def infer(module: nn.Module, rows: Rows, method: str = "forward", threads: int = 1) -> Tensor:
     """Return a module's outputs for any number of rows, on the CPU.
 
     Threads take whole batches, so their number changes no bit.
     """
     module.eval()
     device = next(module.parameters()).device
-    batches = rows.split(max(1, min(_VALUES_PER_PASS // rows[0].numel(), _ROWS_PER_PASS)))
+    size = max(1, min(_VALUES_PER_PASS // math.prod(rows.shape[1:]), _ROWS_PER_PASS))
+    batches = rows.split(size)
 
     @torch.no_grad()
     def outputs(batch: Tensor) -> Tensor:
         return cast(Tensor, getattr(module, method)(batch.to(device)).cpu())
 
-    if min(threads, len(batches)) == 1:
+    if threads == 1 or len(rows) <= size or isinstance(rows, LazyRows):
         return torch.cat([outputs(batch) for batch in batches])
     with ThreadPoolExecutor(threads, "infer", torch.set_num_threads, (1,)) as pool, one_thread():
         return torch.cat(list(pool.map(outputs, batches)))

@@ -72,9 +72,16 @@ class Adam(Optimizer):
         _adam(weights, grads, means, squares, [], steps, beta1=self._momentum, **self._options)
 
 
-def optimizer_for(network: nn.Module, config: "Config", round: int) -> Optimizer:
+def learning_rate(config: "Config", round: int) -> float:
     settings, rate = config.trainer, config.trainer.learning_rate
     if settings.schedule == "cosine":
         rate *= (1 + math.cos(math.pi * (round - 1) / config.rounds)) / 2
+    elif settings.schedule == "exponential":
+        rate *= settings.rate_decay ** (round - 1)
+    return rate
+
+
+def optimizer_for(network: nn.Module, config: "Config", round: int) -> Optimizer:
+    settings, rate = config.trainer, learning_rate(config, round)
     kind = Adam if settings.optimizer == "adam" else Sgd
     return kind(network, rate, settings.momentum, settings.weight_decay, settings.max_gradient)

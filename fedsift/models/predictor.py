@@ -12,34 +12,38 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor
 
+from fedsift.config.own_code import is_reference
 from fedsift.core.errors import InputError, some
+from fedsift.core.lazy_rows import LazyRows
 from fedsift.data.arrays import Arrays
 from fedsift.data.cells import names
 from fedsift.data.columns.comparison import new_row_notes
 from fedsift.data.dates import days
 from fedsift.data.encoders import CLIP, ImageEncoder, MatrixEncoder, TableEncoder
 from fedsift.data.image_column import image_column, readable
+from fedsift.data.inputs import Frames
 from fedsift.data.layout import matrix_columns
 from fedsift.data.mat_file import mat_features
 from fedsift.data.npz_file import npz_features
 from fedsift.data.paths import one_file
-from fedsift.data.reading import Frames, read_table
+from fedsift.data.reading import read_table
 from fedsift.data.site_data import Features
 from fedsift.data.tables import Table
 from fedsift.data.vectors import parts, with_parts
 from fedsift.models.device import choose_device, repeatable
 from fedsift.models.frozen import Frozen, Progress
-from fedsift.models.network import Model, infer
+from fedsift.models.network import Architecture, Model, infer
 from fedsift.models.predictions import Predictions
 from fedsift.models.spec import ModelSpec
 
 
 class Predictor:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, factory: str | None = None) -> None:
+        """A folder's own word is never a reason to import code. ``factory`` is the user's."""
         self._device = choose_device("auto")
         try:
             self.spec = ModelSpec.model_validate_json((folder / "model.json").read_bytes())
-            self.model = Model(self.spec.architecture)
+            self.model = Model(_with_factory(self.spec.architecture, factory))
             self.model.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
         except ValidationError as error:
             first = error.errors()[0]
@@ -138,8 +142,22 @@ class Predictor:
     def _scored(self, features: Features, notes: list[str]) -> Tensor:
         if self.spec.graph:
             notes.append("The model was trained on a graph. Without edges it is less accurate.")
+        rows = features if isinstance(features, LazyRows) else torch.from_numpy(features)
         with repeatable():
-            return infer(self.model, torch.from_numpy(features)).double() / self.spec.temperature
+            return infer(self.model, rows).double() / self.spec.temperature
+
+
+def _with_factory(architecture: Architecture, factory: str | None) -> Architecture:
+    if not is_reference(stored := architecture.name):
+        if factory:
+            raise InputError(f"The model is fedsift's {stored}, and takes no network of yours.")
+        return architecture
+    if not is_reference(factory):
+        raise InputError(
+            f"The model's network comes from {stored}, and loading it runs that code. If you trust "
+            f"it, give --model {stored}, or in Python fedsift.load(folder, model=the_function)."
+        )
+    return replace(architecture, name=str(factory))
 
 
 def _scaled(matrix: Features, encoder: MatrixEncoder, notes: list[str]) -> Features:

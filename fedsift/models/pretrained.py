@@ -9,26 +9,31 @@ from torch import Tensor, nn
 from fedsift.config.schema import Config
 from fedsift.core.errors import InputError, some
 from fedsift.core.tensors import Tensors
+from fedsift.models.backbones import LIBRARY, backbone_of
 from fedsift.models.network import Architecture, Network, state_of
-
-DEFAULT_WEIGHTS = "timm/resnet18.a1_in1k"
+from fedsift.models.whole import default_weights
 
 
 def starting_weights(architecture: Architecture, config: Config) -> Tensors:
     network = Network(architecture, config.seed)
     if config.model.pretrained:
+        source = config.model.weights or default_weights(architecture.name)
         for each in filter(None, (network, network.twin)):
-            load_pretrained(each.backbone, config.model.weights or DEFAULT_WEIGHTS)
+            library = backbone_of(architecture.name) is LIBRARY
+            load_pretrained(each.backbone[-1] if library else each.backbone, source, architecture)  # type: ignore[index]
     return state_of(network)
 
 
-def load_pretrained(backbone: nn.Module, source: str) -> None:
-    """Fill a backbone from a safetensors file that has torchvision's names, as timm's does."""
+def load_pretrained(backbone: nn.Module, source: str, architecture: Architecture) -> None:
+    """Fill it from a safetensors file that has its names. A last layer may differ in size."""
     stored, state = _read(source), backbone.state_dict()
     wanted = [name for name in state if not name.endswith("num_batches_tracked")]
-    if unfit := [n for n in wanted if n not in stored or stored[n].shape != state[n].shape]:
+    unfit = [n for n in wanted if n not in stored or stored[n].shape != state[n].shape]
+    last = [n for n in wanted[-2:] if n in unfit and state[n].shape[:1] == (architecture.outputs,)]
+    wanted = [name for name in wanted if name not in last]
+    if unfit := [name for name in unfit if name not in last]:
         raise InputError(
-            f"model.weights: {source} is not a ResNet-18. Missing or of another shape: "
+            f"model.weights: {source} is not a {architecture.name}. Missing or of another shape: "
             f"{some(unfit, 3)}."
         )
     backbone.load_state_dict({name: stored[name] for name in wanted}, strict=False)

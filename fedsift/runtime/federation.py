@@ -1,5 +1,6 @@
 """The federation over a Flower grid: from sites to nodes, and from replies to checked results."""
 
+import logging
 import math
 import re
 import secrets
@@ -17,6 +18,8 @@ from fedsift.core.task import Check, InvalidResult, Q, R, Shapes, Task, Values, 
 from fedsift.runtime.masks import CHECK, PUBLIC_KEY, UNMASK, MaskSpec, Secrets, unmask
 from fedsift.runtime.records import Call, Reply, pack_request
 from fedsift.runtime.transport import Transport
+
+log = logging.getLogger(__name__)
 
 
 class Failure(NamedTuple):
@@ -51,6 +54,8 @@ class _Exchange:
     failures: dict[str, str]
     values: dict[str, Values] = field(default_factory=dict)
     saved: list[str] = field(default_factory=list)
+    logged: dict[str, dict[str, float]] = field(default_factory=dict)
+    traceback: str = ""
     fault: str = ""  # why it does not count, though enough sites answered
 
 
@@ -69,6 +74,9 @@ class GridFederation(Federation):
         self.meanwhile: Callable[[], None] = lambda: None  # is called while the sites work
         self.checkpointed: dict[str, int] = {}  # `Ledger.versions` at the last checkpoint
         self.shortfall = ""  # why the last exchange did not count, if some sites did answer
+        self.answered: set[str] = set()  # in this round
+        self._logged: dict[str, dict[str, float]] = {}  # in this round, by name and site
+        self._traceback = ""  # the latest from a user's own code
         self._quorum, self._privacy, self._round = quorum, privacy, 0
         self._one_by_one = bool(transport.deployed) or privacy.transcript
         self._classes = max(len(site.counts) for site in sites.values())
@@ -85,14 +93,22 @@ class GridFederation(Federation):
         return cls(transport, unknown, quorum, privacy.model_copy(update=level))
 
     def start_round(self, number: int) -> None:
-        self._round = number
+        self._round, self.answered, self._logged = number, set(), {}
+
+    def logged_means(self) -> dict[str, float]:
+        """Return what the sites have logged in this round, averaged by their rows."""
+        means = {}
+        for name, own in sorted(self._logged.items()):
+            rows = {site: max(self.sites[site].rows, 1) for site in sorted(own)}
+            means[name] = sum(own[site] * n for site, n in rows.items()) / sum(rows.values())
+        return means
 
     def wait_for(self, sites: Names) -> None:
         self.transport.hosts(sites, len(sites))
 
     def last_failure(self) -> str:
         cause = [f"{failure.site}: {failure.reason}" for failure in self.ledger.failures[-1:]]
-        return " ".join([self.shortfall, *cause]).strip()
+        return f"{' '.join([self.shortfall, *cause])}\n\n{self._traceback}".strip()
 
     def sum(
         self, task: Task[Q, R], request: Q, sites: Names | None = None, cohorts: Cohorts = ()
@@ -147,6 +163,9 @@ class GridFederation(Federation):
             reply = self._checked(exchange, call, reply)
             exchange.values |= reply.values
             exchange.saved += reply.saved
+            exchange.logged |= reply.logged
+            if reply.traceback and not self.transport.deployed:
+                exchange.traceback = reply.traceback
             for site in call.sites.keys() - reply.values.keys():
                 exchange.failures[site] = reply.failures.get(site, "it gave no answer")
             if reply.values:
@@ -165,8 +184,15 @@ class GridFederation(Federation):
         if 0 < (able := len(values) or asked - len(failures)) < least:
             key = "sites.quorum" if least < self._quorum * asked + 1 else "privacy.least-sites"
             self.shortfall = f"Only {able} of {asked} sites answered, and {key} asks for {least}."
+        if exchange.traceback and not self._traceback:
+            log.warning("A site failed in %r.\n%s", exchange.task.name, exchange.traceback)
+        self._traceback = exchange.traceback or self._traceback
         if self.shortfall:
             return {}
+        self.answered |= values.keys()
+        for site, own in exchange.logged.items():
+            for name, value in own.items():
+                self._logged.setdefault(name, {})[site] = value
         ledger.versions |= dict.fromkeys(exchange.saved, ledger.exchanges)
         return dict(sorted(values.items()))
 

@@ -8,6 +8,7 @@ import hashlib
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any
 
 import safetensors.numpy
@@ -20,6 +21,7 @@ from fedsift.core.tensors import Tensors
 
 ROLL_CALL = "roll_call"  # asks a node which sites it hosts
 _MOST_LETTERS = 600
+_MOST_METRICS = 1000
 
 
 @dataclass(frozen=True)
@@ -80,6 +82,8 @@ class Reply:
     saved: list[str] = field(default_factory=list)  # the sites that stored a new state
     disk_failed: bool = False  # if so, that is the one failure, and no site has answered
     secrets: dict[str, str] = field(default_factory=dict)  # by site: see `runtime.masks`
+    logged: dict[str, dict[str, float]] = field(default_factory=dict)  # by site: see `Site.log`
+    traceback: str = ""  # in a simulation, of a failure in the user's own code
 
     def to_record(self) -> RecordDict:
         """Each field of the values is a list over the sites."""
@@ -87,7 +91,8 @@ class Reply:
         columns = {name: [row[name] for row in rows] for name in (rows[0] if rows else ())}
         header = {"sites": [*self.values], "failures": self.failures, "saved": self.saved}
         own = {"disk_failed": self.disk_failed, "secrets": self.secrets, "fields": columns}
-        return _records({**header, **own}, _arrays(self.tensors))
+        rare = {name: value for name in ("logged", "traceback") if (value := getattr(self, name))}
+        return _records({**header, **own, **rare}, _arrays(self.tensors))
 
     @classmethod
     def from_record(cls, content: RecordDict) -> "Reply":
@@ -98,7 +103,13 @@ class Reply:
         saved = [site for site in header["saved"] if site in values]
         tensors = _tensors(content.array_records.get("arrays"))
         secrets = {site: str(secret) for site, secret in header["secrets"].items()}
-        return cls(tensors, values, failures, saved, bool(header["disk_failed"]), secrets)
+        logged = {
+            site: {one_line(name): float(own[name]) for name in islice(own, _MOST_METRICS)}
+            for site, own in header.get("logged", {}).items()
+            if site in values
+        }
+        rest = bool(header["disk_failed"]), secrets, logged, str(header.get("traceback", ""))
+        return cls(tensors, values, failures, saved, *rest)
 
 
 def one_line(text: str) -> str:

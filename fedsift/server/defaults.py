@@ -9,8 +9,10 @@ from fedsift.config.parse import fields, parse
 from fedsift.config.registry import STRATEGIES, TRAINERS
 from fedsift.config.schema import Config
 from fedsift.core.errors import InputError, nearest, some
+from fedsift.core.lazy_rows import MAX_FEATURE_BYTES
 from fedsift.core.stats import DatasetInfo
-from fedsift.models.backbones import BACKBONES, SHALLOW
+from fedsift.models import whole
+from fedsift.models.backbones import LIBRARY, RESNETS, SHALLOW, backbone_of
 from fedsift.models.device import has_bfloat16
 from fedsift.models.network import Architecture, Network
 from fedsift.strategies.choice import sites_in_a_round, strategy_for, why_open
@@ -53,7 +55,8 @@ def architecture_for(config: Config, info: DatasetInfo) -> Architecture:
     """Refuse a strategy that would hold more of the sites' networks than fit the limit."""
     own = config.model.model_dump(exclude={"weights", "backbone", "resolution"})
     head = STRATEGIES.line(config.strategy.name).head
-    architecture = Architecture(**own, shape=info.shape, head=head, classes=len(info.counts))
+    own |= {"shape": info.shape, "classes": len(info.counts), "normalised": info.normalised}
+    architecture = Architecture(**own, head=head)
     held = Network(architecture).state_dict().values() if strategy_for(config).per_site else ()
     size = sum(tensor.nbytes for tensor in held) * len(info.sites) * config.sites.fraction
     if size > MAX_HELD_BYTES:
@@ -119,22 +122,25 @@ def _settings(
         preferred.pop("model.dropout", None)
     if name != "piecewise":  # a trainer has brought its own
         of_strategy = strategy_for(config).defaults(config, replace(info, numbers=None))
-    backbone = BACKBONES[name]
+    backbone = backbone_of(name)
     defaults: dict[str, Any] = {
         "model.hidden": backbone.hidden,
         "model.dim": max(backbone.dim, min(len(info.counts), 128)),  # a direction for each class
         "trainer.augment": "crop-flip" if backbone.needs_images else "none",
         **_for_own_rows(config, info),
-        **strategy_for(config).model_defaults.get(name, {}),
+        **strategy_for(config).model_defaults.get(backbone.like or name, {}),
         **of_strategy,
         **preferred,
     }
+    if info.floats:  # such images have their own transforms, and 0 need not be black
+        defaults["trainer.augment"] = "none"
     if not info.mirrors:
         unflipped = defaults["trainer.augment"].removesuffix("flip").rstrip("-")
         defaults["trainer.augment"] = unflipped or "none"
     if config.audit.judge == "auto":
         wanted = config.audit.all_rows or (config.data.is_table() and not info.graph)
-        wanted |= config.strategy.name == "sift"
+        pixels = info.images * sum(info.rows.values()) * math.prod(info.shape)
+        wanted = (wanted and pixels <= MAX_FEATURE_BYTES) or config.strategy.name == "sift"
         able = config.strategy.name != "solo" and not (info.featureless or config.privacy.per_site)
         given["audit.judge"] = "kernel" if wanted and able else "model"
     settings: dict[str, Any] = defaults | decided | given | {"model.name": name}
@@ -149,7 +155,7 @@ def _gains_by_mixing(config: Config, info: DatasetInfo, model: str, batch: int) 
     rows = sum(info.rows.values())
     large = info.images and rows * math.prod(info.shape) >= _WORTH_MIXING
     batch = min(batch or rows, rows // len(info.sites))
-    suits = BACKBONES[model].needs_images or (model == "mlp" and batch >= _LEAST_MIXED_BATCH)
+    suits = backbone_of(model).needs_images or (model == "mlp" and batch >= _LEAST_MIXED_BATCH)
     return large and suits and not config.data.is_deployed() and has_bfloat16(config.device)
 
 
@@ -162,7 +168,10 @@ def _for_own_rows(config: Config, info: DatasetInfo) -> dict[str, Any]:
 
 def _check_model(config: Config, info: DatasetInfo) -> None:
     model, strategy = config.model, config.strategy.name
-    convolutional = BACKBONES[model.name].needs_images
+    kind = backbone_of(model.name)
+    if kind is LIBRARY:
+        whole.check_name(model.name)
+    convolutional = kind.needs_images
     if not info.images and convolutional:
         data = "model.backbone gives vectors" if model.backbone else "the data is a table"
         raise InputError(f"model.name={model.name} needs images, but {data}. Use mlp.")
@@ -171,8 +180,8 @@ def _check_model(config: Config, info: DatasetInfo) -> None:
     if not info.images and config.trainer.augment != "none":
         raise InputError("trainer.augment needs images, but the data is a table.")
     needs = {
-        "model.pooled, which clex sets,": (model.pooled, ("cnn", "resnet18")),
-        "model.pretrained": (model.pretrained, ("resnet18",)),
+        "model.pooled, which clex sets,": (model.pooled, ("cnn", *RESNETS)),
+        "model.pretrained": (model.pretrained and kind.build, RESNETS),
         "model.dropout": (model.dropout, (*SHALLOW, "piecewise")),
         "model.sparsity": (model.sparsity, ("piecewise",)),
         "model.scaling": (model.scaling != "none", SHALLOW),

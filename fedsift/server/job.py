@@ -23,6 +23,10 @@ class Scorer(Protocol):
 
     def accuracy(self, state: Tensors) -> dict[str, float | None]: ...
 
+    def relabel_precision(
+        self, versions: dict[str, int], folder_of: Callable[[str], SiteFolder]
+    ) -> float | None: ...
+
     def final(
         self, state: Tensors, temperature: float, folder_of: Callable[[str], SiteFolder]
     ) -> tuple[dict[str, Any], dict[str, Any]]: ...
@@ -30,6 +34,8 @@ class Scorer(Protocol):
 
 class Watcher:
     """Is told of a run's progress. This one shows nothing."""
+
+    on_round: Callable[[dict[str, Any]], object] | None = None  # the user's
 
     def features_made(self, done: int, total: int) -> None:
         """Take how far a frozen encoder has come."""

@@ -100,6 +100,8 @@ class Opening:
             plain = not encoder.passes() and not (encoder.vectors and not encoder.numbers())
             numbers = tuple(encoder.numbers()) if plain else None
             info = replace(info, words=encoder.is_words(), numbers=numbers)
+        elif isinstance(encoder, ImageEncoder):
+            info = replace(info, floats=bool(encoder.floats), normalised=encoder.normalised)
         config = resolve_defaults(self.config, info, decided, self.notes)
         network, backbone = architecture_for(config, info), frozen.spec if frozen else None
         if network.name == "piecewise":
@@ -154,13 +156,23 @@ class Opening:
         classes = find_classes(labels, unused[0], self.notes, self.config.data)
         schema = DataSchema(layout=layout, unused=unused, classes=classes)
         if image:
-            sizes = ask_all(self.connect(schema), tasks.image_sizes, schema).values()
-            low, high = min(own.low for own in sizes), max(own.high for own in sizes)
-            depth = (low, high) if low < high and self.config.data.scale != "none" else None
-            encoder: Any = ImageEncoder(column=image, shape=common_shape(sizes), depth=depth)
+            encoder: Any = self._on_images(schema, image)
         else:
             encoder = self._on_columns(schema, features, keep, vectors)
         return schema.model_copy(update={"encoder": encoder})
+
+    def _on_images(self, schema: DataSchema, column: str) -> ImageEncoder:
+        data = self.config.data
+        sizes = list(ask_all(self.connect(schema), tasks.image_sizes, schema).values())
+        low, high = min(own.low for own in sizes), max(own.high for own in sizes)
+        depth = (low, high) if low < high and data.scale != "none" else None
+        shape, floats = sizes[0].own or common_shape(sizes), sizes[0].floats
+        if side := data.image_size:
+            shape = shape[0], side, side
+        encoder = ImageEncoder(column=column, shape=shape, depth=depth, floats=floats)
+        if self.frozen and encoder.normalised:
+            raise InputError("model.backbone normalises images itself. Give them from 0 to 1.")
+        return encoder.model_copy(update={"floats": None}) if self.frozen else encoder
 
     def _on_columns(
         self, schema: DataSchema, features: list[str], keep: list[str], vectors: dict[str, int]

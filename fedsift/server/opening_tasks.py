@@ -17,6 +17,7 @@ from fedsift.data.columns.summaries import Categories, Question, Sizes, Summary
 from fedsift.data.columns.survey import common_categories, summarise
 from fedsift.data.dataset import DataSchema, Dataset
 from fedsift.data.encoders import TableEncoder
+from fedsift.data.items import range_of
 from fedsift.data.labels import count_labels
 from fedsift.data.layout import Header
 from fedsift.data.tables import Indices, Table
@@ -121,7 +122,10 @@ def image_sizes(context: DataContext, schema: DataSchema) -> Sizes:
     rows, own = context.training_rows(schema)
     assert rows.cells
     assert rows.cells.shapes is not None
-    return Sizes.of(rows.cells.shapes[own])
+    sizes, items = Sizes.of(rows.cells.shapes[own]), rows.cells.table.items
+    if not all(each.as_bytes for each in items):
+        return sizes.model_copy(update={"own": items[0].shape, "floats": range_of(items)})
+    return sizes
 
 
 @task

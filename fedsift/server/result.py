@@ -8,25 +8,23 @@ from typing import Any
 from fedsift.auditing.verdicts import AuditTotals, audit_sites
 from fedsift.config.schema import DataSettings
 from fedsift.core.errors import some
-from fedsift.core.strategy import Metrics, S, Strategy
+from fedsift.core.federation import Federation
+from fedsift.core.strategy import Metrics, Outcome
 from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
 from fedsift.methods.paired import Paired
 from fedsift.methods.sampling import Estimate
-from fedsift.runtime.federation import Failure, GridFederation
+from fedsift.runtime.federation import Failure, Ledger
 from fedsift.server.job import Job
 from fedsift.store.model_file import write_model
 from fedsift.store.report import render_report
-from fedsift.store.result_file import FORMAT
+from fedsift.store.result_file import FORMAT, versions
 
 _DECIDED_TEST_ROWS = 20  # from which they correct the accuracy
 
 
 def conclude(
-    job: Job, strategy: Strategy[S], federation: GridFederation, state: S, history: list[Metrics]
+    job: Job, wrapped: Federation, ledger: Ledger, outcome: Outcome, history: list[Metrics]
 ) -> None:
-    federation.start_round(job.config.rounds)
-    federation.wait_for(list(job.sites))  # else some would miss their audits
-    outcome, wrapped, ledger = strategy.finish(state), strategy.federation, federation.ledger
     totals, audit_notes = audit_sites(wrapped, job.config, job.spec, outcome)
     audits = {name: _site_figures(own, job.spec.classes) for name, own in totals.items()}
     temperatures = [own.temperature for own in totals.values() if own.temperature]
@@ -67,6 +65,7 @@ def conclude(
         **_estimates(list(totals.values()), job.config.data, "labels" in scores),
         **by_class,
         "reviewable": job.config.data.is_table(),
+        "versions": versions(),
     }
     job.folder.write_result(result, render_report(result, history))
 

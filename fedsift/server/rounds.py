@@ -1,17 +1,22 @@
 """The round loop, and its checkpoints."""
 
 import json
+import math
 import time
+from collections.abc import Mapping
+from copy import deepcopy
 from typing import Any
 
 from fedsift.core.codec import parse
 from fedsift.core.errors import InputError, RunError
-from fedsift.core.strategy import Metrics, State, Strategy
+from fedsift.core.strategy import Metrics, Outcome, State, Strategy
+from fedsift.core.tensors import Tensors
 from fedsift.runtime.federation import GridFederation, Ledger
 from fedsift.server.job import Job
 from fedsift.store.board import Board
 
 PATIENCE = 3  # rounds in a row that do not count, before the run gives up
+_OWN = ("accuracy", "balanced_accuracy", "seconds", "note", "failed")  # names that come later
 
 
 class Progress:
@@ -44,7 +49,9 @@ class Progress:
             federation.checkpointed = dict(federation.ledger.versions)
             self.history = list(map(json.loads, stored["metrics"].split("\n")[:-1]))
             self._shown = "".join(map(_text, self.history[:-1]))
-            self._score()
+            self._waiting = strategy.scored_late
+            if not self._waiting:
+                self._score(strategy.model(self.state), {})
 
     def add(self, state: State, line: Metrics, checkpoint: bool) -> None:
         """Take a round's outcome. Nothing shows it before any checkpoint has been written."""
@@ -56,24 +63,38 @@ class Progress:
             self._federation.checkpointed = dict(ledger.versions)
 
     def show(self) -> None:
-        """Score and tell of the last round, unless that is done. Call it before the next ends."""
+        """Score and tell of the last round, if its model is complete without the next one."""
+        if self._waiting and not self._strategy.scored_late:
+            self.show_with(self._strategy.model(self.state))
+
+    def show_before(self, later: State | None) -> None:
+        """Do so at the latest, as the next round has ended: with this state, or by failing."""
+        self.show()
+        if self._waiting:
+            self.show_with(*self._strategy.scored(self.state, later) if later else (None,))
+
+    def show_with(self, model: Tensors | None, figures: Metrics | None = None) -> None:
         if self._waiting:
             self._waiting = False
-            self._score()
+            self._score(model, figures or {})
             self._board(self.history[-1])
             self._job.watcher.round_ended(self.history[-1])
+            if on_round := self._job.watcher.on_round:
+                on_round(deepcopy(self.history[-1]))
 
-    def _score(self) -> None:
-        if (model := self._strategy.model(self.state)) is not None:
-            self.history[-1] |= self._job.scorer.accuracy(model)
+    def _score(self, model: Tensors | None, figures: Metrics) -> None:
+        if model is not None:
+            self.history[-1] |= self._job.scorer.accuracy(model) | figures
+        elif self._strategy.scored_late:
+            self.history[-1] |= {"accuracy": None, "balanced_accuracy": None}
         self._shown += _text(self.history[-1])
         self._job.folder.write_metrics(self._shown)
 
 
 def train(
     job: Job, strategy: Strategy[Any], federation: GridFederation, board: Board
-) -> tuple[State, list[Metrics]]:
-    """Run the rounds that remain. Return the last state, and the lines of metrics.jsonl."""
+) -> tuple[Outcome, list[Metrics]]:
+    """Run the rounds that remain, and finish. Also return the lines of metrics.jsonl."""
     progress, idle = Progress(job, strategy, federation, board), 0
     failures, state = federation.ledger.failures, progress.state
     federation.meanwhile = progress.show
@@ -91,9 +112,13 @@ def train(
         federation.absent = job.absentees(number)
         try:
             state, metrics = strategy.round(state, number)
+            progress.show_before(state)
         finally:
-            progress.show()
-        line = {"round": number, **metrics}
+            progress.show_before(None)
+        line = _line(number, metrics, federation)
+        if sites := line.get("relabelled") and strategy.relabelling(state):
+            states = {site: federation.ledger.versions[site] for site in sites}
+            line["relabel_precision"] = job.scorer.relabel_precision(states, job.folder.site)
         if not line.get("sites") or line.get("rows") == 0:
             line["note"] = f"{federation.shortfall or 'No site trained.'} The model is unchanged."
         if failed := {failure.site: failure.reason for failure in failures[earlier:]}:
@@ -101,13 +126,37 @@ def train(
         line["seconds"], idle = time.monotonic() - started, 0 if line.get("sites") else idle + 1
         progress.add(state, line, checkpoint=not idle)  # so a resumed run tries those rounds again
         if idle == min(PATIENCE, job.config.rounds):
-            progress.show()
+            progress.show_before(None)
             cause = federation.last_failure()
             raise RunError(f"Too few sites could train, for {idle} round(s) in a row. {cause}")
     progress.show()
     federation.absent = {}
-    assert state
-    return state, progress.history
+    federation.start_round(job.config.rounds)
+    try:
+        federation.wait_for(list(job.sites))  # else some would miss their audits
+        outcome = strategy.finish(state)
+        progress.show_with(outcome.model, outcome.metrics)
+    finally:
+        progress.show_before(None)
+    return outcome, progress.history
+
+
+def _line(number: int, metrics: Metrics, federation: GridFederation) -> Metrics:
+    """Join the strategy's metrics with those that the sites logged, all as JSON can hold them."""
+    line = {"round": number, "sites": len(federation.answered)} | metrics
+    for name, mean in federation.logged_means().items():
+        line[f"site_{name}" if name in {*line, *_OWN} else name] = mean
+    return dict(_plain(line))
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {str(name): _plain(item) for name, item in value.items()}
+    if isinstance(value := value.tolist() if hasattr(value, "tolist") else value, list | tuple):
+        return list(map(_plain, value))
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value if isinstance(value, int | float | str | None) else str(value)
 
 
 def _text(line: Metrics) -> str:

@@ -1,6 +1,6 @@
 """What a simulator does to a dataset: it shares the rows, adds noise, and keeps the truth."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -23,9 +23,10 @@ from fedsift.data.site_data import SiteData
 from fedsift.data.tables import Indices
 from fedsift.models.spec import ModelSpec
 from fedsift.sim.graphs import rewire, share_between, site_graphs
-from fedsift.sim.noise import add_label_noise, site_rates
-from fedsift.sim.partitions import rows_by_site
+from fedsift.sim.noise import add_label_noise, named_rates, site_rates
+from fedsift.sim.partitions import numbered_sites, rows_by_site
 from fedsift.sim.scoring import Scorer, Truth
+from fedsift.sim.transitions import transition_matrix
 
 MAX_BOUNDARY_VALUES = 2**25
 
@@ -38,7 +39,9 @@ class NoisyDataset(LocalDataset):
         rows, share = super().rows, self.config.noise.edges
         if not (rows.graph and share):
             return rows
-        edges = rewire(rows.graph.edges, rows.strata, share, generator(self.config.seed, "edges"))
+        edges = rewire(
+            rows.graph.edges, rows.strata, share, generator(self.config.data_seed, "edges")
+        )
         before, after = (share_between(graph, rows.strata) for graph in (rows.graph.edges, edges))
         note = f"Rewiring took the edges between classes from {before:.1%} to {after:.1%}."
         self.notes.append(note)
@@ -46,7 +49,9 @@ class NoisyDataset(LocalDataset):
 
     @cached_property
     def site_rows(self) -> Mapping[str, Indices]:
-        return super().site_rows if self.site else rows_by_site(self.rows, self.config, self.notes)
+        if self.site:
+            return super().site_rows
+        return rows_by_site(self.rows, self.config, self.notes, self.frames)
 
     @cached_property
     def sites(self) -> dict[str, SiteData]:
@@ -76,14 +81,23 @@ class NoisyDataset(LocalDataset):
 
     def _noisy_evidence(self) -> Evidence:
         """Return the evidence of all rows, after each site's noise. Decided labels are spared."""
-        dataset, noise, seed = self.encoded, self.config.noise, self.config.seed
+        dataset, noise, seed = self.encoded, self.config.noise, self.config.data_seed
         everyone = in_order(self.config.sites.names or ()) or list(self.site_rows)
-        drawn = site_rates(noise, len(everyone), generator(seed, "noise rates"))
+        drawn = self._rates(everyone, generator(seed, "noise rates"))
         rates, evidence = dict(zip(everyone, drawn, strict=True)), dataset.evidence.copy()
+        matrix = transition_matrix(noise, dataset.classes)
         for name, own in self.site_rows.items():
-            features = dataset.features[own]
-            evidence[own] = add_label_noise(noise, rates[name], evidence[own], features, seed, name)
+            rows = evidence[own], dataset.features[own]
+            evidence[own] = add_label_noise(noise, rates[name], *rows, seed, name, matrix)
         return dataset.decisions.applied(evidence) if dataset.decisions else evidence
+
+    def _rates(self, holders: list[str], rng: np.random.Generator) -> Iterable[float]:
+        if not (noise := self.config.noise).rates:
+            return site_rates(noise, len(holders), rng)
+        count = self.config.sites.count  # some of so many may hold no rows
+        dealt = count and set(holders) <= set(numbered_sites(count))
+        rates = named_rates(noise.rates, numbered_sites(count) if count and dealt else holders)
+        return [rates[name] for name in holders]
 
     def _with_graphs(self, sites: dict[str, SiteData], graph: DatasetGraph) -> dict[str, SiteData]:
         honour, edges = self.config.sites.crossing == "honour", graph.edges.nnz // 2

@@ -11,7 +11,7 @@ import pyarrow as pa
 import torch
 from flwr.app import Context, RecordDict
 
-from fedsift.models.backbones import BACKBONES
+from fedsift.models.backbones import backbone_of
 from fedsift.runtime.grid import WorkerGrid
 from fedsift.runtime.internals.flower import SERVER_NODE
 from fedsift.runtime.transport import Transport
@@ -51,7 +51,7 @@ def _with_engine(simulation: Simulation) -> Simulation:
     if engine == "auto":
         values = sum(site.features.size for site in simulation.sites.values())
         passes = config.rounds * config.trainer.epochs * config.sites.fraction
-        cost = BACKBONES[config.model.name].cost
+        cost = backbone_of(config.model.name).cost
         worth_it = config.workers or values * passes * cost > _WORTH_RAY
         engine = "ray" if workers > 1 and worth_it else "local"
     chosen = {"engine": engine, "workers": workers if engine == "ray" else None}

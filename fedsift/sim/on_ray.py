@@ -9,8 +9,11 @@ from typing import Any, cast
 import ray
 from flwr.app import Message
 
+from fedsift.config.own_code import references_in
 from fedsift.config.schema import Config
+from fedsift.core.lazy_rows import LazyRows
 from fedsift.runtime.actor_pool import ActorPool
+from fedsift.runtime.carried import Carried
 from fedsift.runtime.cluster import gpu_share, open_ray
 from fedsift.runtime.grid import Pending, WorkerGrid
 from fedsift.runtime.records import Call
@@ -22,11 +25,12 @@ _MESSAGE_BYTES = 2**28  # room in the object store for each worker; Ray spills p
 
 
 class WorkerActor:
-    def __init__(self, arguments: list[Any]) -> None:
+    def __init__(self, arguments: list[Any], code: Carried) -> None:
         """``arguments`` has one reference, in a list so that `start` is what may fail on it."""
-        self._arguments = arguments[0]
+        self._arguments, self._code = arguments[0], code
 
     def start(self) -> None:
+        self._code.receive()
         self._worker = Worker(*ray.get(self._arguments))
 
     def handle(self, message: Message, files: SiteFiles | None = None) -> Any:
@@ -41,14 +45,16 @@ def ray_grid(simulation: Simulation, out: Path) -> Iterator[WorkerGrid]:
     config, folder = simulation.config, RunFolder(out, list(simulation.sites))
     ours, cores = not (config.ray.cluster() or ray.is_initialized()), config.workers or 1
     sites = simulation.sites.values()
-    data_bytes = sum(site.features.nbytes + site.evidence.nbytes for site in sites)
+    code = Carried.of(references_in(config.flat()))
+    data_bytes = sum(site.evidence.nbytes for site in sites)
+    data_bytes += sum(s.features.nbytes for s in sites if not isinstance(s.features, LazyRows))
     data_bytes += sum(site.sheet.packed.nbytes for site in sites if site.sheet)
     with open_ray(config.ray.cluster(), cores, 2 * data_bytes + cores * _MESSAGE_BYTES):
         count, share = _room(config, len(simulation.sites), ray.cluster_resources())
         arguments = ray.put((config.flat(), simulation.spec, simulation.sites, out))
         simulation.sites.clear()
         remote: Any = ray.remote(WorkerActor).options(num_cpus=1, num_gpus=share)
-        pool = ActorPool(partial(remote.remote, [arguments]), count, config.sites.timeout)
+        pool = ActorPool(partial(remote.remote, [arguments], code), count, config.sites.timeout)
         send = pool.call if ours else partial(_send_remote, pool, folder)
         try:
             pool.wait_for_start()

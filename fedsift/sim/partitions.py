@@ -8,13 +8,16 @@ import pymetis
 from numpy.typing import NDArray
 
 from fedsift.config.parse import parse
-from fedsift.config.schema import Config, SiteSettings
+from fedsift.config.schema import Config, SiteSettings, is_own_partition
+from fedsift.core.errors import InputError
 from fedsift.core.evidence import Labels
 from fedsift.core.seeds import generator
 from fedsift.data.dataset import Dataset
 from fedsift.data.graph import Adjacency
+from fedsift.data.inputs import Frames
 from fedsift.data.labels import in_order
 from fedsift.data.tables import Indices
+from fedsift.sim.own_partition import UNUSED, own_owners
 
 Owners = NDArray[np.int64]
 Rng = np.random.Generator
@@ -32,15 +35,22 @@ def site_settings(config: Config, dataset: Dataset, notes: list[str]) -> dict[st
     return {"sites.partition": "iid", "sites.count": count}
 
 
-def rows_by_site(dataset: Dataset, config: Config, notes: list[str]) -> dict[str, Indices]:
+def numbered_sites(count: int) -> list[str]:
+    return [f"site-{number:0{len(str(count - 1))}}" for number in range(count)]
+
+
+def rows_by_site(
+    dataset: Dataset, config: Config, notes: list[str], frames: Frames | None = None
+) -> dict[str, Indices]:
     """Return the rows of each site that has any. Its training rows come first."""
     if chosen := site_settings(config, dataset, notes):
         config = parse(config.flat() | chosen)
-    if dataset.sites is None:
+    if (own := config.sites.partition) and is_own_partition(own):
+        owners, names = _own(own, dataset, config, frames, notes)
+    elif dataset.sites is None:
         assert config.sites.count
-        digits = len(str(config.sites.count - 1))
-        names = [f"site-{number:0{digits}}" for number in range(config.sites.count)]
-        rng, edges = generator(config.seed, "partition"), dataset.graph and dataset.graph.edges
+        names = numbered_sites(config.sites.count)
+        rng, edges = generator(config.data_seed, "partition"), dataset.graph and dataset.graph.edges
         # A group goes where its first row does.
         firsts = dataset.groups.firsts if dataset.groups else np.arange(len(dataset.rows))
         leaders, groups = np.unique(firsts, return_inverse=True)
@@ -51,11 +61,29 @@ def rows_by_site(dataset: Dataset, config: Config, notes: list[str]) -> dict[str
     else:
         names = in_order(set(dataset.sites))
         owners = pd.Index(names).get_indexer(dataset.sites)
-    ends = np.bincount(owners, minlength=len(names)).cumsum()
-    site_rows = dict(zip(names, np.split(owners.argsort(kind="stable"), ends[:-1]), strict=True))
+    ends = np.bincount(owners + 1, minlength=len(names) + 1).cumsum()  # `UNUSED` rows come first
+    site_rows = dict(
+        zip(names, np.split(owners.argsort(kind="stable"), ends[:-1])[1:], strict=True)
+    )
     if empty := [name for name, rows in site_rows.items() if not len(rows)]:
         notes.append(f"Skipped, as they hold no rows: {', '.join(empty)}.")
     return {name: rows for name, rows in site_rows.items() if len(rows)}
+
+
+def _own(
+    name: str, dataset: Dataset, config: Config, frames: Frames | None, notes: list[str]
+) -> tuple[Owners, list[str]]:
+    owners, sites = own_owners(name, dataset, frames)
+    names = numbered_sites(sites) if isinstance(sites, int) else sites
+    if (count := config.sites.count) and count != len(names):
+        raise InputError(f"sites.count={count}, but sites.partition has {len(names)} sites.")
+    if not len(used := owners[: dataset.trained][owners[: dataset.trained] != UNUSED]):
+        raise InputError("sites.partition names no training row.")
+    if unused := dataset.trained - len(used):
+        notes.append(f"{unused:,} training rows are at no site of sites.partition, and unused.")
+    rest = generator(config.data_seed, "partition").choice(used, len(dataset.rows) - len(owners))
+    owners = np.concatenate([owners, rest])
+    return np.where(np.isin(owners, used), owners, UNUSED), names  # a site needs a training row
 
 
 def partition(

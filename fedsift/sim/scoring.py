@@ -7,6 +7,7 @@ nothing that it sees affects training. In a deployment, each site has one for it
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -16,6 +17,8 @@ import torch
 from fedsift.auditing.alone import PREDICTED
 from fedsift.config.schema import Config
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, is_informative, single_labels
+from fedsift.core.lazy_rows import Rows, as_rows
+from fedsift.core.site import PROPOSED
 from fedsift.core.tensors import Tensors, where_it_fits
 from fedsift.data.site_data import Features, SiteData
 from fedsift.methods.curves import Counts, class_figures, count_by_probability
@@ -65,14 +68,27 @@ class Scorer:
         return Model(self.spec.architecture).to(self.config.device)
 
     @cached_property
-    def _placed(self) -> torch.Tensor:
-        return where_it_fits(torch.tensor(self.features), self.config.device)
+    def _placed(self) -> Rows:
+        return where_it_fits(as_rows(self.features), self.config.device)
 
     def accuracy(self, state: Tensors) -> dict[str, float | None]:
         """Return a model's accuracy, plain and as the mean over classes, on the test rows."""
         if not len(self.labels):
             return {"accuracy": None, "balanced_accuracy": None}
         return accuracies(self._scores(state, self.config.precision).argmax(1).numpy(), self.labels)
+
+    def relabel_precision(self, versions: dict[str, int], folder_of: FolderOf) -> float | None:
+        """Return the share that is right, of the changes that these states of sites propose."""
+        right = []
+        for name in versions.keys() & self.truths.keys():
+            state, truth = folder_of(name).load_state(versions[name]), self.truths[name]
+            count = len(proposed := state[PROPOSED].numpy())
+            before = np.asarray(state.get("labels", single_labels(truth.evidence[:count])))
+            changed = (proposed != before) & (proposed != NO_LABEL)
+            right += (proposed == truth.labels[:count])[
+                changed & (truth.labels[:count] >= 0)
+            ].tolist()
+        return fmean(right) if right else None
 
     def final(
         self, state: Tensors, temperature: float, folder_of: FolderOf

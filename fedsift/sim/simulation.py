@@ -16,8 +16,8 @@ from fedsift.core.seeds import generator
 from fedsift.core.stats import SiteStats
 from fedsift.data.dataset import DataSchema, Dataset
 from fedsift.data.digests import data_digests
+from fedsift.data.inputs import Frames
 from fedsift.data.labels import label_type
-from fedsift.data.reading import Frames
 from fedsift.data.site_data import SiteData
 from fedsift.data.tables import Table
 from fedsift.models.device import choose_device

@@ -6,6 +6,8 @@ ADDED_KEYS: dict[str, object] = {
     "data.graph": True,
     "data.scale": "none",
     "data.words": "all",
+    "noise.draw": "exact",
+    "trainer.rate-decay": 0.9,
     "privacy.level": "open",
     "privacy.least-sites": 2,
     "privacy.unit": "site",

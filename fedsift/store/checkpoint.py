@@ -21,8 +21,7 @@ FORMAT = "2"
 def save_checkpoint(path: Path, content: dict[str, Any]) -> None:
     tensors: Tensors = {}
     text = json.dumps(pack(content, tensors))
-    unshared = {name: tensor.clone() for name, tensor in tensors.items()}  # as safetensors demands
-    save_tensors(path, FORMAT, unshared, content=text)
+    save_tensors(path, FORMAT, tensors, content=text)
 
 
 def load_checkpoint(path: Path) -> dict[str, Any] | None:

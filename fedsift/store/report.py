@@ -1,5 +1,7 @@
 """report.html: one self-contained page, made of totals only."""
 
+import math
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ from fedsift.store.next_steps import next_steps
 
 MOST_SITES = 200
 MOST_CLASSES = 40
+MOST_CURVES = 12
 
 _TEMPLATE = """{% extends "layout" %}{% block content %}
 {# Each count is shaded by its share of its row. #}
@@ -116,7 +119,13 @@ def _curves(history: list[dict[str, Any]], scored_on: str) -> str | None:
         "accuracy": f"{scored_on} accuracy",
         "stopping_accuracy": "accuracy on the stopping nodes",
         "loss": "training loss",
+        "orthogonality": "orthogonality of the classes",
+        "relabelled": "labels that the corrector changed",
+        "relabel_precision": "share of those that are right",
     }
+    shown = {"round", "sites", "rows", "seconds", "balanced_accuracy", "correcting_sites", *titles}
+    own = (key for line in history for key in line if type(line[key]) in (int, float))
+    titles |= {key: key.replace("$", r"\$") for key in own if key not in shown}
     curves = {
         title: points
         for key, title in titles.items()
@@ -124,11 +133,14 @@ def _curves(history: list[dict[str, Any]], scored_on: str) -> str | None:
     }
     if not curves:
         return None
-    figure = Figure(figsize=(4.6 * len(curves), 3))
+    curves = dict(islice(curves.items(), MOST_CURVES))
+    across, down = min(len(curves), 3), math.ceil(len(curves) / 3)
+    figure = Figure(figsize=(4.6 * across, 3 * down))
     # Margins that matplotlib works out by itself would double the time of drawing.
-    figure.subplots_adjust(left=0.17 / len(curves), right=0.99, bottom=0.16, top=0.89)
+    edges = {"left": 0.17 / across, "right": 0.99, "bottom": 0.16 / down, "top": 1 - 0.11 / down}
+    figure.subplots_adjust(**edges, hspace=0.4)
     for place, (title, points) in enumerate(curves.items(), 1):
-        axes = figure.add_subplot(1, len(curves), place, xlabel="round", title=title)
+        axes = figure.add_subplot(down, across, place, xlabel="round", title=title)
         axes.plot(list(points), list(points.values()), marker=".")
         axes.locator_params("x", integer=True)
         axes.grid(alpha=0.3)

@@ -1,12 +1,30 @@
 """Read result.json and metrics.jsonl. Light to import, so that it does not wait for torch."""
 
 import json
+import platform
+from contextlib import suppress
+from functools import cache
+from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 from fedsift.core.errors import InputError
 
 FORMAT = 1  # of result.json, which also stands for metrics.jsonl and the audit files
+_PACKAGES = (
+    *("fedsift", "torch", "torchvision", "timm", "numpy"),
+    *("scipy", "scikit-learn", "flwr", "ray"),
+)
+
+
+@cache
+def versions() -> dict[str, str]:
+    """Return those of the software that a result depends on."""
+    found = {"python": platform.python_version()}
+    for name in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):  # a Flower bundle is not installed
+            found[name] = metadata.version(name)
+    return found
 
 
 def read_result(folder: Path, named: object) -> dict[str, Any]:

@@ -55,7 +55,6 @@ def save_review(path: Path, review: StoredReview) -> None:
     }
     with warnings.catch_warnings(action="ignore", category=UserWarning):  # that Ray's are read-only
         text = json.dumps(pack(content, tensors))
-    tensors = {name: tensor.clone() for name, tensor in tensors.items()}  # none may share memory
     tensors["content"] = torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
     save_tensors(path, FORMAT, tensors)
 
@@ -76,9 +75,7 @@ def load_review(path: Path) -> StoredReview:
         **content["site"] | names,
         features=inputs,
         decisions=content["decisions"] and parse(Decisions, content["decisions"]),
-        sheet=Sheet(
-            **sheet | {"paths": sheet["paths"] and list(map(Path, json.loads(sheet["paths"])))}
-        ),
+        sheet=Sheet(**sheet | {"paths": sheet["paths"] and json.loads(sheet["paths"])}),
     )
     alone = parse(Alone, content["alone"]) if content.get("alone") else None
     return StoredReview(site, grounds=replace(grounds, rows=rows), alone=alone, **content["rest"])

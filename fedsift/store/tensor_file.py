@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import safetensors.torch
+import torch
 
 from fedsift.core.errors import StoreError
 from fedsift.core.tensors import Tensors
@@ -10,7 +11,9 @@ from fedsift.store.files import write_durably
 
 
 def save_tensors(path: Path, format: str, tensors: Tensors, **texts: str) -> None:
-    write_durably(path, safetensors.torch.save(tensors, {"format": format} | texts))
+    """They are copied, as safetensors takes no views."""
+    apart = {n: t.clone(memory_format=torch.contiguous_format) for n, t in tensors.items()}
+    write_durably(path, safetensors.torch.save(apart, {"format": format} | texts))
 
 
 def load_tensors(path: Path, *formats: str) -> tuple[Tensors, dict[str, str]]:

@@ -8,14 +8,15 @@ With z a row's features, m_j the rows of class j, and t = e / d:
     corrector     site k is judged by Σ_j^(−k) = (Σ_j − p Σ_j^k) / (1 − p), p its share of class j
 
 An ordinary round is one exchange: a site sums its covariances under the encoder that it has just
-received, and then trains that encoder. A correction adds one, in which each site proposes new
-labels. The noisiest sites are told to adopt theirs with the next request that they get.
+received, and then trains that encoder. So a round's model is complete, and scored, one exchange
+later. A correction adds an exchange, in which each site proposes new labels. The noisiest sites are
+told to adopt theirs with the next request that they get.
 """
 
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from typing import Annotated, Any, ClassVar
 
 import torch
@@ -29,19 +30,20 @@ from fedsift.config.strategies import FedCovaSettings
 from fedsift.core.errors import some
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.federation import Summed
+from fedsift.core.lazy_rows import Rows
+from fedsift.core.site import PROPOSED
 from fedsift.core.stats import DatasetInfo, SiteStats, label_counts
 from fedsift.core.strategy import Metrics, Outcome, State, Strategy
-from fedsift.core.task import ROUNDING, Check, Like, Number, Shapes, Share, indefinite, task
+from fedsift.core.task import ROUNDING, Check, Like, Shapes, indefinite, task
 from fedsift.core.tensors import Tensors, add_prefix
 from fedsift.core.trainer import Array, TrainerInputs
 from fedsift.methods import covariance
-from fedsift.methods.audit import unverifiable
 from fedsift.methods.averaging import apply_mean_change
 from fedsift.methods.coding_rate import CodingRateLoss
-from fedsift.methods.corrector import corrected, noisiest
+from fedsift.methods.corrector import Disagreement, accept, classifier_for, moved_anchors, propose
 from fedsift.methods.covariance import EMPTY, CovarianceClassifier, Moments, packed, unpacked
 from fedsift.methods.hiding import hidden_rows
-from fedsift.methods.noise_model import as_probabilities, fit_noise_model, is_proven
+from fedsift.methods.noise_model import as_probabilities
 from fedsift.methods.withholding import without_rare
 from fedsift.models.backbones import BACKBONES
 from fedsift.models.network import infer, state_of
@@ -51,11 +53,6 @@ from fedsift.strategies.participants import able_sites, sample, training_metrics
 _LEAST_SAMPLE = 32  # rows of a class, at one site
 _LEAST_DIM = 8  # to which masks narrow the features
 _MUCH_WITHHELD = 0.1  # the share of the labels at which a note says so
-
-
-def classifier_for(settings: FedCovaSettings, moments: Moments) -> CovarianceClassifier:
-    ridge = settings.ridge(moments.scatters.shape[-1])
-    return CovarianceClassifier.fit(moments, ridge, settings.classifier, settings.alpha)
 
 
 def sent_memberships(context: TaskContext) -> Tensor:
@@ -104,7 +101,7 @@ class CovarianceModel(SharedModel):
     def probabilities(self, context: TaskContext) -> Array:
         return as_probabilities(self.scores(context)).numpy()
 
-    def classify(self, context: TaskContext, rows: Tensor) -> Tensor:
+    def classify(self, context: TaskContext, rows: Rows) -> Tensor:
         scores: Tensor = self._whole(super().classify(context, rows))
         return scores
 
@@ -159,7 +156,7 @@ class CovarianceUpdate(Update, ClassMoments):
 
 def _adopt_if_told(context: TaskContext, request: MomentsRequest) -> None:
     if context.site.name in request.adopting:
-        context.site.relabel(context.site.state["proposed"])
+        context.site.relabel(context.site.state[PROPOSED])
 
 
 def _moments(context: TaskContext, request: MomentsRequest) -> Tensors:
@@ -193,34 +190,15 @@ class CorrectionRequest(ModelRequest):
     counts: list[int]  # the federation's given labels, by class
 
 
-@dataclass(frozen=True)
-class Disagreement:
-    """How often the other sites dispute its labels, and how far it agrees where they are sure."""
-
-    rate: Share | None = None  # None if it has no label that they could check
-    agreement: Number = 0.0
-
-
 @task
 def propose_labels(context: TaskContext, request: CorrectionRequest) -> Disagreement:
-    site, labels = context.site, context.site.labels
-    settings: FedCovaSettings = context.settings
-    judged = eligible = (labels != NO_LABEL) & ~unverifiable(site.given, request.counts)
-    if not judged.any():
-        return Disagreement()
-    scores = request.model.scores(context)
-    # Fitted to the given labels: the corrected ones agree with the classifier by design.
-    noise = fit_noise_model(scores, site.given)
-    if settings.guard:
-        trust = noise.posterior(scores, site.given)[torch.arange(len(labels)), site.given]
-        eligible = judged & ((trust < 0.5) | (labels != site.given))
-    if site.fixed is not None:
-        eligible = eligible & ~torch.tensor(site.fixed)
-    chances = (scores / (settings.temperature or noise.temperature)).softmax(1)
-    proposed = corrected(labels, chances, eligible, settings.threshold, settings.correct_rows)
-    site.store({"proposed": proposed})
-    rate = float((scores.argmax(1) != labels)[judged].double().mean())
-    return Disagreement(rate, noise.agreement)
+    site, scores = context.site, request.model.scores(context)
+    fixed = None if site.fixed is None else torch.tensor(site.fixed)
+    proposed, answer = propose(
+        context.settings, scores, site.labels, site.given, request.counts, fixed
+    )
+    site.store({PROPOSED: proposed.clone()})
+    return answer
 
 
 # On the server
@@ -234,6 +212,7 @@ class FedCovaState(State):
     included: list[str] = field(default_factory=list)  # the sites whose rows are in the moments
     adopting: list[str] = field(default_factory=list)  # those yet to adopt their new labels
     labels_changed: bool = True  # since trainers last spread them across sites
+    relabelled: int | None = None  # so far; None before the first correction
 
 
 class FedCova(Strategy[FedCovaState]):
@@ -243,7 +222,7 @@ class FedCova(Strategy[FedCovaState]):
     spec: ModelSpec
     settings: FedCovaSettings
     tasks = (train, propose_labels, class_moments)
-    state_type, model_type = FedCovaState, CovarianceModel
+    state_type, model_type, scored_late = FedCovaState, CovarianceModel, True
     model_defaults: ClassVar[dict[str, dict[str, Any]]] = {
         "mlp": {"trainer.batch-size": 256},
         # With SGD, or with crops, the small CNN learns little from this loss in 40 rounds.
@@ -298,22 +277,33 @@ class FedCova(Strategy[FedCovaState]):
         state = self._with_moments(state, update)
 
         if due:  # before the new encoder is taken, as the moments belong to the old one
-            state = replace(state, adopting=self._noisiest(state))
-            metrics["correcting_sites"] = len(state.adopting)
+            changes = accept(settings, list(federation.sites), partial(self._ask, state))
+            metrics |= {"correcting_sites": len(changes), "relabelled": sum(changes.values())}
+            relabelled = (state.relabelled or 0) + metrics["relabelled"]
+            state = replace(state, adopting=list(changes), relabelled=relabelled)
         total = update.total
         weights = apply_mean_change(state.weights, total.change, total.rows)
         trainer = state.trainer.after(total.statistics)
         return replace(state, weights=weights, trainer=trainer), metrics
 
-    def model(self, state: FedCovaState) -> Tensors:
-        return covariance_model(self.settings, state.weights, state.moments)
+    def scored(self, state: FedCovaState, later: FedCovaState) -> tuple[Tensors | None, Metrics]:
+        if later.moments is state.moments:  # the later round did not count
+            return None, {}
+        classifier = classifier_for(self.settings, later.moments)
+        figures = {"orthogonality": classifier.orthogonality()}
+        return covariance_model(state.weights, classifier), figures
+
+    def relabelling(self, state: FedCovaState) -> list[str]:
+        return state.adopting
 
     def finish(self, state: FedCovaState) -> Outcome:
         """Refresh the moments, from all sites and under the final encoder."""
         request = self._request(state, CovarianceModel(state.weights, self.settings))
         summed = self.federation.sum(class_moments, request)
-        state = self._with_moments(state, summed or self.federation.fail("describe their classes"))
-        return Outcome(self.model(state), self._external(state), self._notes(state.moments))
+        last = self._with_moments(state, summed or self.federation.fail("describe their classes"))
+        model, metrics = self.scored(state, last)
+        notes = self._notes(last.moments) + self._idle_note(last)
+        return Outcome(model, self._external(last), notes, metrics=metrics)
 
     def _request(self, state: FedCovaState, model: CovarianceModel) -> MomentsRequest:
         shapes = {name: list(t.shape) for name, t in self._no_moments.to_arrays().items()}
@@ -324,21 +314,17 @@ class FedCova(Strategy[FedCovaState]):
     def _with_moments(self, state: FedCovaState, summed: Summed[Any]) -> FedCovaState:
         # Under partial participation, a round may see no row of some class.
         moments = Moments.from_arrays(summed.total.moments).filled_from(state.moments)
-        keep = self.settings.anchor_momentum
         waiting = [site for site in state.adopting if site not in summed.sites]
-        anchors = keep * state.anchors + (1 - keep) * moments.covariances()
+        anchors = moved_anchors(self.settings, state.anchors, moments)
         state = replace(state, moments=moments, anchors=anchors, included=list(summed.sites))
         return replace(state, adopting=waiting, labels_changed=waiting != state.adopting)
 
-    def _noisiest(self, state: FedCovaState) -> list[str]:
-        """Have every site propose new labels. Return those that are to adopt them."""
-        counts = label_counts(self.federation.sites)
-        request = CorrectionRequest(model=self._external(state), counts=counts)
-        answers = self.federation.gather(propose_labels, request)
-        rates = {site: own.rate for site, own in answers.items() if own.rate is not None}
-        if self.settings.guard and not is_proven(answers[site].agreement for site in rates):
-            return []
-        return sorted(noisiest(rates, self.settings.correct_sites))
+    def _ask(
+        self, state: FedCovaState, sites: list[str], external: bool
+    ) -> dict[str, Disagreement]:
+        model = self._external(state if external else replace(state, included=[]))
+        request = CorrectionRequest(model=model, counts=label_counts(self.federation.sites))
+        return self.federation.gather(propose_labels, request, sites)
 
     def _external(self, state: FedCovaState) -> CovarianceModel:
         moments, included = state.moments.to_arrays(), frozenset(state.included)
@@ -364,6 +350,19 @@ class FedCova(Strategy[FedCovaState]):
             )
         return notes
 
+    def _idle_note(self, state: FedCovaState) -> list[str]:
+        """Scores differ by d / e at most, and by far less while the classes share directions."""
+        settings, dim = self.settings, self.spec.architecture.dim
+        if state.relabelled != 0 or not settings.temperature:
+            return []
+        return [
+            "The corrector changed no label, so this run equals strategy.corrector=false. If there "
+            f"are wrong ones, strategy.temperature={settings.temperature:g} may leave every class "
+            f"below strategy.threshold={settings.threshold:g}. The published 10 needs "
+            f"model.dim=128 (here {dim}) and classes that are nearly orthogonal. Unset, it is "
+            "calibrated."
+        ]
+
     @cached_property
     def _coarse(self) -> list[int]:
         """Under masks, the classes that have no more rows to hide in than there are features."""
@@ -387,7 +386,6 @@ def _hidden_by_class(config: Config, sites: Mapping[str, SiteStats]) -> list[flo
     return [config.sites.fraction * hidden_rows(rows) for rows in sent]
 
 
-def covariance_model(settings: FedCovaSettings, weights: Tensors, moments: Moments) -> Tensors:
+def covariance_model(weights: Tensors, classifier: CovarianceClassifier) -> Tensors:
     """Return the state of the `Model`: the encoder, and the classifier."""
-    classifier = state_of(classifier_for(settings, moments))
-    return add_prefix("network", weights) | add_prefix("classifier", classifier)
+    return add_prefix("network", weights) | add_prefix("classifier", state_of(classifier))

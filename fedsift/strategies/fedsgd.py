@@ -19,7 +19,6 @@ from fedsift.core.stats import DatasetInfo
 from fedsift.core.task import task
 from fedsift.core.tensors import Tensors
 from fedsift.methods.averaging import apply_mean_change, weighted_change
-from fedsift.models.backbones import BACKBONES
 from fedsift.models.network import Network, state_of
 from fedsift.models.optimizers import optimizer_for
 from fedsift.strategies.fedavg import FedAvg, FedAvgState
@@ -50,10 +49,11 @@ class FedSgd(FedAvg[FedSgdState]):
     """Average the sites' gradients, and take one step on the server."""
 
     tasks, state_type = (train,), FedSgdState
-    model_defaults: ClassVar[dict[str, dict[str, Any]]] = {
-        name: {"rounds": 200, "trainer.optimizer": "adam", "trainer.learning-rate": 0.01}
-        for name in BACKBONES
-    }
+    model_defaults: ClassVar[dict[str, dict[str, Any]]] = {}
+
+    @classmethod
+    def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
+        return {"rounds": 200, "trainer.optimizer": "adam", "trainer.learning-rate": 0.01}
 
     @classmethod
     def check(cls, config: Config, info: DatasetInfo) -> None:

@@ -20,6 +20,7 @@ from fedsift.core.strategy import Metrics, Outcome, State, Strategy
 from fedsift.core.task import Clipped, Like, Shape, Task, task
 from fedsift.core.tensors import Tensors
 from fedsift.methods.averaging import apply_mean_change
+from fedsift.methods.corrector import classifier_for
 from fedsift.methods.covariance import Moments, packed
 from fedsift.methods.privacy import denoised_covariances
 from fedsift.strategies.fedavg import FedAvg
@@ -137,7 +138,8 @@ class PrivateFedCova(PrivateFedAvg):
         return super().averaged(state, noisy)
 
     def model(self, state: PrivateState) -> Tensors:
-        return covariance_model(self.settings, state.weights, self._covariances(state)[1])
+        classifier = classifier_for(self.settings, self._covariances(state)[1])
+        return covariance_model(state.weights, classifier)
 
     def _covariances(self, state: PrivateState) -> tuple[Tensor, Moments]:
         classes, dim = len(state.shares), self.spec.architecture.dim

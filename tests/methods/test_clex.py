@@ -22,7 +22,7 @@ def test_suppression_ignores_scale_once_normalised():
     logits, marked = torch.tensor([[3.0, 4, 5]]), torch.tensor([[True, True, False]])  # ‖z‖₃ = 6
     expected = 7 / 6 - 2 * np.log(np.exp([3 / 6, 4 / 6, 5 / 6]).sum())
     assert float(suppression(100 * logits, marked)) == pytest.approx(expected)
-    assert float(suppression(100 * logits, marked, normalise=False)) == pytest.approx(-300)
+    assert float(suppression(100 * logits, marked, p=None)) == pytest.approx(-300)
 
 
 def test_maps_are_mirrored_into_line_and_the_classifier_is_left_alone():

@@ -15,6 +15,8 @@ from fedsift.methods.clex import draw_others, exchange, inconsistency, suppressi
 from fedsift.methods.losses import cross_entropy
 from fedsift.models.network import Network
 
+_NORM = 3
+
 
 class Clex(SoftLabelTrainer):
     """For images with wrong labels: push other classes down, alike in an image and its mirror."""
@@ -52,11 +54,11 @@ class Clex(SoftLabelTrainer):
         swapped = draw_others(allowed, (settings.exchange * others).floor(), batch.rng)
         # With two classes there is one other, and it is not spared.
         suppressed = draw_others(allowed, (others - settings.spared).clamp(min=1), batch.rng)
-        views = logits.chunk(2)
+        views, p = logits.chunk(2), (settings.p or _NORM) if settings.normalise else None
         loss = settings.consistency * inconsistency(maps, network.pooled.classifier.weight)
         for view, mixed in zip(views, exchange(views[0], views[1], swapped), strict=True):
             loss = loss + settings.cross_entropy * cross_entropy(view, targets)
-            loss = loss + settings.suppression * suppression(mixed, suppressed, settings.normalise)
+            loss = loss + settings.suppression * suppression(mixed, suppressed, p)
         if network.architecture.head == "covariance":
             loss = loss + self._head_loss(network.from_maps(both), targets.repeat(2, 1))
         return loss

@@ -18,7 +18,7 @@ from fedsift.core.stats import DatasetInfo
 from fedsift.core.trainer import ModelOutputs
 from fedsift.methods.neighbours import Array, neighbour_graph
 from fedsift.methods.propagation import as_shares, balanced, by_certainty, propagate
-from fedsift.models.backbones import BACKBONES
+from fedsift.models.backbones import backbone_of
 
 MAX_DIRECT_ROWS = 10_000  # the factors of a well-connected graph are nearly dense
 _SETTLED = 1e-4
@@ -110,7 +110,7 @@ class LabelProp(GraphTrainer):
     def _on_nearest(self, site: Site, model: ModelOutputs) -> Array:
         """Link each row to the model's opinion of it (Zhu, Ghahramani and Lafferty, 2003)."""
         settings = self.settings
-        learned = BACKBONES[self.config.model.name].needs_images
+        learned = backbone_of(self.config.model.name).needs_images
         if settings.space == "encoder" or (settings.space is None and learned):
             embeddings = model.embeddings().numpy()
             weights = neighbour_graph(embeddings, settings.neighbours)

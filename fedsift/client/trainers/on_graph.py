@@ -59,10 +59,12 @@ def all_logits(network: Network, site: Site, device: str) -> Tensor:
     """Return a shallow network's outputs for all rows, using their zeros if there are many."""
 
     def whole() -> Tensor | SparseMatrix:
-        rows = site.features
+        rows, dense = site.features, site.rows
+        if not isinstance(dense, Tensor):
+            dense = torch.from_numpy(np.asarray(dense))
         if rows.ndim != 2 or (rows != 0).mean() >= SPARSE or rows.min() < 0:
-            return site.rows.to(device)
-        return SparseMatrix.of(scaled(site.rows, network.architecture.scaling).numpy(), device)
+            return dense.to(device)
+        return SparseMatrix.of(scaled(dense, network.architecture.scaling).numpy(), device)
 
     logits: Tensor = network(site.cached("whole", whole))
     return logits

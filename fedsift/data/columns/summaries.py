@@ -167,6 +167,8 @@ class Sizes(BaseModel):
     count: int = Field(ge=1)
     low: float = Field(0, ge=-1e40, le=0)
     high: float = Field(0, ge=0, le=1e40)
+    own: tuple[int, int, int] | None = None  # of images from Python, which keep their shape
+    floats: tuple[float, float] | None = None  # their range, if they stay floats
 
     @classmethod
     def of(cls, shapes: Values) -> Self:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+from fedsift.config.schema import IN_MEMORY
+
 Condition = dict[str, Any]
 """A case's name under ``case``, and the grid's values for keys that are not a method's."""
 
@@ -31,6 +33,7 @@ class Layout:
     cells: list[Cell]
     varied: list[str]  # the keys that the grid, a variant or a case sets
     baseline: str  # the method that the others are paired with
+    metric: str = "accuracy"  # of the main tables
 
 
 def shown(value: Any) -> str:
@@ -42,7 +45,7 @@ def shown(value: Any) -> str:
 def label(values: dict[str, Any]) -> str:
     """Name a point of the grid briefly, as in ``dirichlet, τ=0.4``. A word stands for itself."""
     return ", ".join(
-        value
+        value.removeprefix(IN_MEMORY)
         if isinstance(value, str) and value
         else f"{_SYMBOLS.get(key, key.rpartition('.')[2])}={shown(value)}"
         for key, value in values.items()

@@ -14,7 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
 from fedsift.sim.sweeps.cells import label, shown
-from fedsift.sim.sweeps.results import Results
+from fedsift.sim.sweeps.results import Results, is_share
 
 MOST_METHODS = 40
 MOST_PANELS = 24
@@ -51,6 +51,9 @@ class Charts:
 
     def __iter__(self) -> Iterator[Chart]:
         name = self._results.accuracy_name
+        if (metric := self._results.layout.metric) != "accuracy" and self._has(metric):
+            factor, unit = (100, ", %") if is_share(metric) else (1, "")
+            yield Chart("metric", metric, _SPREAD, self._compared(metric, metric + unit, factor))
         if self._has("accuracy"):
             against = f" against {_AXES.get(self._x, self._x)}" if self._x else ""
             figure = self._compared("accuracy", f"{name}, %")
@@ -69,7 +72,7 @@ class Charts:
             yield Chart("cost", "Time and bytes", caption, self._cost())
 
     def _has(self, metric: str) -> bool:
-        return bool(self._results.runs[metric].notna().any())
+        return metric in self._results.runs and bool(self._results.runs[metric].notna().any())
 
     def _numeric_key(self) -> str | None:
         """Choose the x axis: noise, if the grid varies it, else any key that has numbers."""
@@ -88,8 +91,8 @@ class Charts:
             groups.setdefault(label(rest), []).append(name)
         return groups
 
-    def _compared(self, metric: str, axis: str) -> Figure:
-        values = 100 * self._results.by_seed(metric)
+    def _compared(self, metric: str, axis: str, factor: float = 100) -> Figure:
+        values = factor * self._results.by_seed(metric)
         return self._lines(values, axis, self._x) if self._x else self._dots(values, axis)
 
     def _lines(self, values: pd.DataFrame, axis: str, key: str) -> Figure:

@@ -61,7 +61,9 @@ class SweepFolder:
             stored = json.loads(self.manifest.read_bytes())
             if (found := stored["format"]) == FORMAT:
                 cells = [Cell(**cell) for cell in stored["cells"]]
-                return Layout(cells, stored["varied"], stored["baseline"])
+                return Layout(
+                    cells, stored["varied"], stored["baseline"], stored.get("metric", "accuracy")
+                )
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{self.manifest} is damaged ({error!r}).") from None
         raise InputError(f"{self.path} has format {found!r}; this fedsift reads format {FORMAT}.")

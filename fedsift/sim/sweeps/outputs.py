@@ -1,8 +1,10 @@
 """Write what follows from a sweep's runs: results.csv, the tables, the figures and the report."""
 
 import warnings
+from dataclasses import replace
 from pathlib import Path
 
+from fedsift.core.errors import InputError
 from fedsift.sim.sweeps.folder import SweepFolder
 from fedsift.sim.sweeps.markup import as_latex, as_markdown
 from fedsift.sim.sweeps.page import FigureSection, render_page
@@ -13,14 +15,17 @@ from fedsift.store.csv_text import to_csv
 from fedsift.store.files import write_atomically
 from fedsift.store.result_file import read_metrics, read_result
 
-_CHARTS = ("accuracy", "heat", "curves", "audit", "cost")
+_CHARTS = ("metric", "accuracy", "heat", "curves", "audit", "cost")
 
 
-def rebuild(named: str) -> Path:
+def rebuild(named: str, metric: str | None = None) -> Path:
     """Rebuild the outputs of a sweep, or the report of a single run. Return the report's path."""
     folder = SweepFolder(Path(named).expanduser().absolute())
     if folder.manifest.exists():
-        write_outputs(Results(folder, folder.layout()), redraw=True)
+        layout = folder.layout()
+        write_outputs(Results(folder, replace(layout, metric=metric or layout.metric)), redraw=True)
+    elif metric:
+        raise InputError("--metric is for a sweep. A run's report has all its metrics.")
     else:
         from fedsift.store.report import render_report
 
@@ -31,12 +36,16 @@ def rebuild(named: str) -> Path:
 
 def write_outputs(results: Results, redraw: bool) -> None:
     """Figures take seconds, so without ``redraw`` those that are up to date are left."""
-    folder, tables = results.folder, all_tables(results)
+    folder = results.folder
     path, runs = folder.path / "results.csv", to_csv(results.runs).encode()
     if not path.exists() or path.read_bytes() != runs:
         folder.report.unlink(missing_ok=True)
         write_atomically(path, runs)
-    write_atomically(folder.path / "tables.md", "\n".join(map(as_markdown, tables)))
+    tables = all_tables(results)
+    text = "\n".join(map(as_markdown, tables))
+    if (path := folder.path / "tables.md").exists() and path.read_bytes() != text.encode():
+        redraw = True
+    write_atomically(path, text)
     latex = ["% Needs \\usepackage{booktabs}.\n", *map(as_latex, tables)]
     write_atomically(folder.path / "tables.tex", "\n".join(latex))
     if redraw or not (folder.report.exists() and (folder.path / "figures").exists()):

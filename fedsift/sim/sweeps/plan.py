@@ -21,7 +21,7 @@ from fedsift.store.claim import run_folder
 FORMAT = 1  # of a sweep file
 MAX_CELLS = 10_000
 
-_PARTS = ("base", "grid", "variants", "cases", "seeds", "baseline")
+_PARTS = ("base", "grid", "variants", "cases", "seeds", "baseline", "metric")
 _OF_THE_SWEEP = ("engine", "workers", "ray.address", "tensorboard")  # and of no cell
 _OF_A_METHOD = ("strategy.", "trainer.", "model.")
 
@@ -52,7 +52,7 @@ def read_plan(source: Source, *overrides: Source, out: str | os.PathLike[str] | 
             + nearest(str(name), _PARTS)
         )
     fixed = merged(*overrides)
-    parts |= {name: fixed.pop(name) for name in ("seeds", "baseline") if name in fixed}
+    parts |= {name: fixed.pop(name) for name in ("seeds", "baseline", "metric") if name in fixed}
     inputs = Inputs()
     base = gather(_table(parts.get("base", {}), "base"), fixed)
     named = base.pop("out", None)
@@ -61,9 +61,11 @@ def read_plan(source: Source, *overrides: Source, out: str | os.PathLike[str] | 
     base = _plain(inputs.taken_from(base), "base")
 
     grid = _without(fixed, _table(parts.get("grid", {}), "grid"))
-    grid = {key: _values(values, f"grid.{key}") for key, values in grid.items()}
+    grid = {key: _values(_names(key, each, inputs), f"grid.{key}") for key, each in grid.items()}
     seeds = _seeds(parts.get("seeds"), grid.pop("seed", None), base.pop("seed", 0), "seed" in fixed)
-    variants, cases = (_named(parts.get(part, {}), part, fixed) for part in ("variants", "cases"))
+    variants, cases = (
+        _named(parts.get(part, {}), part, fixed, inputs) for part in ("variants", "cases")
+    )
     varied = _varied({"grid": [grid], "variants": variants.values(), "cases": cases.values()})
     _refuse_empty(variants, base)
     count = math.prod(map(len, [variants, cases, seeds, *grid.values()]))
@@ -71,7 +73,8 @@ def read_plan(source: Source, *overrides: Source, out: str | os.PathLike[str] | 
         raise InputError(f"The sweep has {count:,} cells; the limit is {MAX_CELLS:,}.")
 
     cells = _cells(base, grid, variants, cases, seeds, Identity(inputs.frames, folder))
-    layout = Layout(cells, varied, _baseline(parts.get("baseline"), cells, bool(fixed)))
+    baseline = _baseline(parts.get("baseline"), cells, bool(fixed))
+    layout = Layout(cells, varied, baseline, str(parts.get("metric", "accuracy")))
     where = whole.engine, whole.workers, whole.tensorboard, whole.ray.cluster()
     return Plan(layout, folder, inputs.frames, *where)
 
@@ -142,6 +145,11 @@ def _plain(value: Any, where: str) -> Any:
     return json.loads(json.dumps(value, default=convert))
 
 
+def _names(key: str, values: Any, inputs: Inputs) -> Any:
+    listed = isinstance(values, list | tuple)
+    return [inputs.named({key: value})[key] for value in values] if listed else values
+
+
 def _values(values: Any, where: str) -> list[Any]:
     listed = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
     values = list(itertools.islice(values, MAX_CELLS + 1)) if listed else []
@@ -164,11 +172,11 @@ def _seeds(seeds: Any, in_grid: list[Any] | None, single: Any, pinned: bool) -> 
     return _values([parse_general({"seed": s}).seed for s in _values(chosen, "seeds")], "seeds")
 
 
-def _named(tables: Any, part: str, fixed: Settings) -> Named:
+def _named(tables: Any, part: str, fixed: Settings, inputs: Inputs) -> Named:
     """Return the variants or the cases; one without a name, if there are none."""
     if not isinstance(tables, Mapping):
         raise InputError(f"{part} must be named tables, as in [{part}.NAME].")
-    named = {str(name): _table(table, f"{part}.{name}") for name, table in tables.items()}
+    named = {str(n): inputs.named(_table(table, f"{part}.{n}")) for n, table in tables.items()}
     return {n: _plain(_without(fixed, t), f"{part}.{n}") for n, t in named.items()} or {"": {}}
 
 

@@ -1,5 +1,7 @@
 """A sweep's runs as one table."""
 
+from collections import Counter, defaultdict
+from itertools import chain
 from statistics import fmean
 from typing import Any
 
@@ -7,6 +9,7 @@ import pandas as pd
 
 from fedsift.config.registry import STRATEGIES
 from fedsift.config.sources import gather
+from fedsift.core.errors import InputError, nearest
 from fedsift.sim.sweeps.cells import Cell, Layout, label, shown
 from fedsift.sim.sweeps.folder import SweepFolder
 from fedsift.store.result_file import read_metrics
@@ -18,6 +21,28 @@ _METRICS = (
     *("seconds.total", "seconds.rounds", "bytes.up", "bytes.down"),
 )
 _FACTS = ("scored_on", "model_sha256")
+_OF_EVERY_ROUND = {"round", "sites", "rows", "seconds", "accuracy", "balanced_accuracy"}
+_SHARES = ("accuracy", "balanced_accuracy", "labels.", "audit.", "roc_auc", "noise.")
+_LOWER_IS_BETTER = ("loss", "labels.wrong_", "seconds.", "bytes.")
+_HIGHER_IS_BETTER = ("accuracy", "balanced_accuracy", "labels.filled_right", "audit.", "roc_auc")
+
+
+def is_share(metric: str) -> bool:
+    return _is_among(metric, _SHARES)
+
+
+def direction(metric: str) -> int:
+    """Return 1 if higher is better, −1 if lower is, and 0 if only the metric's author knows."""
+    return _is_among(metric, _HIGHER_IS_BETTER) - _is_among(metric, _LOWER_IS_BETTER)
+
+
+def _is_among(metric: str, names: tuple[str, ...]) -> bool:
+    groups = tuple(name for name in names if name.endswith((".", "_")))
+    return (
+        metric in names
+        or metric.startswith(groups)
+        or (metric == _METRICS[2] and "accuracy" in names)
+    )
 
 
 class Results:
@@ -32,9 +57,12 @@ class Results:
         self.references: set[str] = set()  # methods that are lines to compare with, not rivals
         self.failures: list[tuple[Cell, str]] = []
         self.curves: dict[tuple[str, str], list[list[float | None]]] = {}  # a list for each seed
+        self.versions: dict[str, Counter[str]] = defaultdict(Counter)  # by package, the cells
+        self._known: dict[str, None] = dict.fromkeys(_METRICS)  # what could be the main metric
         rows = [row for cell in layout.cells if (row := self._row(cell))]
         columns = ["method", "condition", *layout.varied, "seed", *_METRICS, *_FACTS]
-        runs = pd.DataFrame(rows, columns=[*columns, "error", "folder"])
+        columns = list(dict.fromkeys([*columns, "error", "folder", *chain(*rows)]))
+        runs = pd.DataFrame(rows, columns=columns)
         counts = dict.fromkeys(["rounds_trained", "bytes.up", "bytes.down"], "Int64")
         self.runs = runs.astype(dict.fromkeys(_METRICS, float)).astype(counts)
 
@@ -43,10 +71,18 @@ class Results:
         """As in "test accuracy", so that a sweep for tuning does not pass for a final one."""
         return f"{' or '.join(sorted(set(self.runs['scored_on'].dropna())))} accuracy"
 
+    def check_metric(self) -> None:
+        """A method's own metrics are known only once it has run."""
+        if (metric := self.layout.metric) not in self._known and self.curves:
+            raise InputError(
+                f"metric: no run has {metric!r}. {nearest(metric, self._known)} The runs are kept."
+            )
+
     def by_seed(self, metric: str) -> pd.DataFrame:
         """Return a metric with a row for each method and condition, and a column for each seed."""
         rows = pd.MultiIndex.from_product([self.methods, list(self.conditions)])
-        values = self.runs.set_index(["method", "condition", "seed"])[metric].astype(float)
+        runs = self.runs.set_index(["method", "condition", "seed"])
+        values = runs.reindex(columns=[metric])[metric].astype(float)
         return values.unstack().reindex(index=rows, columns=self.seeds).astype(float)
 
     def costs(self) -> pd.DataFrame:
@@ -65,15 +101,23 @@ class Results:
             return place_of(cell, varied, {}) | {"error": error} | where
         if (line := STRATEGIES.built_in.get(result["strategy"])) and line.reference:
             self.references.add(cell.method)
-        curve = [line.get("accuracy") for line in read_metrics(path)]
+        lines = read_metrics(path)
+        curve = [line.get("accuracy") for line in lines]
         self.curves.setdefault((cell.method, label(cell.condition)), []).append(curve)
         last = [accuracy for accuracy in curve[-5:] if accuracy is not None]
         metrics = result | {"rounds_trained": result["rounds"]}
         metrics["accuracy_last_five"] = fmean(last) if last else None
-        for group in ("labels", "audit", "seconds", "bytes"):
-            metrics |= {f"{group}.{name}": value for name, value in result.get(group, {}).items()}
+        for group, own in result.items():
+            metrics |= {f"{group}.{n}": v for n, v in own.items()} if isinstance(own, dict) else {}
+        latest = {n: v for line in lines for n, v in line.items() if type(v) in (int, float)}
+        own = {name: value for name, value in latest.items() if name not in _OF_EVERY_ROUND}
+        numbers = {n: v for n, v in metrics.items() if type(v) in (int, float)} | own
+        self._known |= dict.fromkeys(numbers)
+        own |= {name: numbers[name] for name in numbers.keys() & {self.layout.metric}}
+        for package, version in result.get("versions", {"software": "not recorded"}).items():
+            self.versions[package][version] += 1
         kept = {name: metrics.get(name) for name in (*_METRICS, *_FACTS)}
-        return place_of(cell, varied, gather(path / "config.toml")) | kept | where
+        return own | place_of(cell, varied, gather(path / "config.toml")) | kept | where
 
 
 def place_of(cell: Cell, varied: list[str], resolved: dict[str, Any]) -> dict[str, Any]:

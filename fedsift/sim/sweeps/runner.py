@@ -4,8 +4,10 @@ import json
 import shutil
 import uuid
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
+from typing import Any
 
 import pandas as pd
 
@@ -17,10 +19,13 @@ from fedsift.sim.sweeps.folder import SweepFolder
 from fedsift.sim.sweeps.outputs import write_outputs
 from fedsift.sim.sweeps.plan import Plan
 from fedsift.sim.sweeps.results import Results, place_of
-from fedsift.sim.sweeps.tables import accuracy_tables
+from fedsift.sim.sweeps.tables import main_tables
 from fedsift.sim.sweeps.tasks import Outcome, check_cell, run_cell
 from fedsift.sim.sweeps.workers import Workers, open_workers
 from fedsift.store.files import write_atomically
+from fedsift.store.result_file import read_metrics
+
+OnRound = Callable[[dict[str, Any]], object] | None
 
 
 def list_cells(plan: Plan, address: str | None, progress: bool) -> pd.DataFrame:
@@ -39,14 +44,16 @@ def list_cells(plan: Plan, address: str | None, progress: bool) -> pd.DataFrame:
     return pd.DataFrame(rows)
 
 
-def run_sweep(plan: Plan, address: str | None, progress: bool) -> pd.DataFrame:
+def run_sweep(
+    plan: Plan, address: str | None, progress: bool, on_round: OnRound = None
+) -> pd.DataFrame:
     folder, display = SweepFolder(plan.out), Display(progress)
     with display.progress, ExitStack() as claim:
         if missing := _missing(plan, folder):
             with open_workers(plan, address, len(missing)) as workers:
                 _check(missing, workers)
                 claim.enter_context(folder.claimed(plan.layout))
-                _run(plan, folder, workers, display)
+                _run(plan, folder, workers, display, on_round)
         else:
             claim.enter_context(folder.claimed(plan.layout))
             display.say(f"All {len(plan.layout.cells):,} cells are done.")
@@ -54,7 +61,7 @@ def run_sweep(plan: Plan, address: str | None, progress: bool) -> pd.DataFrame:
         write_outputs(results, redraw=False)
         if plan.tensorboard:
             log_to_board(folder, plan.layout)
-        for table in accuracy_tables(results):
+        for table in main_tables(results):
             display.show(table)
         for cell, error in results.failures:
             display.say(f"Failed  {cell.name}: {error}", "red")
@@ -80,10 +87,12 @@ def _check(cells: list[Cell], workers: Workers) -> None:
     distinct = {json.dumps(cell.settings): (cell,) for cell in reversed(cells)}
     for cell, outcome in workers.each(check_cell, reversed(distinct.values())):
         if outcome.error:
-            raise InputError(f"{cell.name}: {outcome.error.splitlines()[0]}")
+            raise InputError(f"{cell.name}: {outcome.error}")
 
 
-def _run(plan: Plan, folder: SweepFolder, workers: Workers, display: Display) -> None:
+def _run(
+    plan: Plan, folder: SweepFolder, workers: Workers, display: Display, on_round: OnRound
+) -> None:
     missing = _missing(plan, folder)  # another sweep may have ended while this one was checked
     results = ((cell, folder.result(cell)) for cell in plan.layout.cells)
     earlier = [(cell, result["seconds"]["total"]) for cell, result in results if result]
@@ -100,6 +109,9 @@ def _run(plan: Plan, folder: SweepFolder, workers: Workers, display: Display) ->
                 display.cell_ended(cell, words, result["seconds"]["total"], workers.count())
                 if plan.tensorboard:
                     log_to_board(folder, plan.layout, cell)
+                for line in read_metrics(folder.cell(cell)) if on_round else ():
+                    assert on_round
+                    on_round(place_of(cell, [], {}) | line)
             else:
                 display.cell_ended(cell, f"failed: {folder.error(cell)}", None, workers.count())
     except KeyboardInterrupt:

@@ -8,6 +8,7 @@ from typing import Any
 
 import joblib
 
+from fedsift.config.own_code import references_in
 from fedsift.core.errors import RunError
 from fedsift.sim.sweeps.cells import Cell
 from fedsift.sim.sweeps.plan import Plan
@@ -36,13 +37,24 @@ class Workers:
             yield call[0], task(self._plan.frames, *call)
 
 
+def _on_worker(task: Task, code: Any, frames: list[Any], *call: Any) -> Outcome:
+    """``frames`` has one reference, as they can be unpickled only once the code is found."""
+    import ray
+
+    code.receive()
+    return task(ray.get(frames[0]), *call)
+
+
 class _RayWorkers(Workers):
     def __init__(self, plan: Plan) -> None:
         import ray
 
+        from fedsift.runtime.carried import Carried
+
         super().__init__(plan)
         self._ray: Any = ray
-        self._frames = ray.put(plan.frames)
+        names = {name for cell in plan.layout.cells for name in references_in(cell.settings)}
+        self._given = ray.put(Carried.of(names)), [ray.put(plan.frames)]
         self._running: dict[Any, Cell] = {}
 
     def count(self) -> int:
@@ -52,13 +64,13 @@ class _RayWorkers(Workers):
     def each(self, task: Task, calls: Iterable[Call]) -> Iterator[tuple[Cell, Outcome]]:
         ray, waiting = self._ray, iter(calls)
         # Without max_calls=0, Ray would import torch anew for each task that has a GPU.
-        remote = ray.remote(num_cpus=1, max_retries=1, max_calls=0)(task)
+        remote = ray.remote(num_cpus=1, max_retries=1, max_calls=0)(_on_worker)
         while True:
             # Some tasks wait in Ray's queue, where they make a cluster that can grow do so.
             room = (self._plan.workers or 2 * self.count()) - len(self._running)
             for call in islice(waiting, max(room, 0)):
                 options = remote.options(num_gpus=self._gpu_share(call[0]))
-                self._running[options.remote(self._frames, *call)] = call[0]
+                self._running[options.remote(task, *self._given, *call)] = call[0]
             if not self._running:
                 return
             for ended in ray.wait(list(self._running), timeout=1)[0]:

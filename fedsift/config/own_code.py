@@ -1,0 +1,95 @@
+"""The user's own classes and functions, which settings name as ``package.module:name``.
+
+All such code is reached through `resolve`, so `only` is all that a deployed site needs to keep a
+server from naming any.
+"""
+
+import re
+import sys
+import traceback
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from importlib import invalidate_caches
+from pathlib import Path
+from pkgutil import resolve_name
+from typing import Any
+
+from fedsift.core.errors import InputError, Refusal
+
+KEYS = ("model.name", "strategy.name", "trainer.name", "sites.trainers", "sites.partition")
+
+GIVEN: dict[str, Any] = {}  # what came from Python, and may have no module to import it from
+_packages: set[str] = set()  # of all that has been resolved
+_allowed: ContextVar[frozenset[str] | None] = ContextVar("allowed", default=None)
+
+
+def is_reference(name: object) -> bool:
+    return isinstance(name, str) and bool(re.fullmatch(r"(?!memory:)[\w.]+:[\w.<>#]+", name))
+
+
+def references_in(settings: Mapping[str, Any]) -> list[str]:
+    values = [settings.get(key) for key in KEYS]
+    names = (n for v in values for n in (v.values() if isinstance(v, Mapping) else [v]))
+    return sorted({str(name) for name in names if is_reference(name)})
+
+
+def register(code: Any, taken: dict[str, Any]) -> str:
+    """Return the name for a class or function. ``taken`` has those of the same call so far."""
+    inner = code.func if isinstance(code, partial) else code
+    name = plain = f"{inner.__module__}:{inner.__qualname__}"
+    if inner is not code:  # the name alone would stand for other arguments
+        name = f"{plain}#1"
+    while taken.setdefault(name, code) is not code:
+        name = f"{plain}#{len(taken) + 1}"
+    GIVEN[name] = code
+    return name
+
+
+@contextmanager
+def only(allowed: Iterable[str]) -> Iterator[None]:
+    token = _allowed.set(frozenset(allowed))
+    try:
+        yield
+    finally:
+        _allowed.reset(token)
+
+
+def resolve(key: str, name: str) -> Any:
+    """Return what a name stands for. Its module is installed, or in the working directory."""
+    if (allowed := _allowed.get()) is not None and name not in allowed:
+        raise Refusal(f"it runs only the code that its manifest allows, and not {name}.")
+    return load(key, name)
+
+
+def load(key: str, name: str) -> Any:
+    """Do the same for an entry point, which the machine's owner allowed by installing it."""
+    module = name.partition(":")[0]
+    _packages.add(module.partition(".")[0])
+    if name in GIVEN:
+        return GIVEN[name]
+    if re.search("[<#]", name) or (module == "__main__" and not _is_in_main(name)):
+        raise InputError(f"{key}: {name} came from Python, and cannot be imported. Give it again.")
+    if module not in sys.modules:
+        sys.path += {str(Path.cwd())} - {*sys.path}
+        invalidate_caches()
+    try:
+        return resolve_name(name)
+    except Exception as error:
+        where = traceback_of(error) or f"{error}. Its module must be installed, or in {Path.cwd()}."
+        raise InputError(f"{key}: cannot load {name}: {where}") from error
+
+
+def _is_in_main(name: str) -> bool:
+    return hasattr(sys.modules["__main__"], name.partition(":")[2].partition(".")[0])
+
+
+def traceback_of(error: BaseException) -> str:
+    """Return the error with its traceback from the user's code on, if it passed through any."""
+    step = error.__traceback__
+    while step and step.tb_frame.f_globals.get("__name__", "").partition(".")[0] not in _packages:
+        step = step.tb_next
+    if not (step or isinstance(error, SyntaxError)):
+        return ""
+    return "".join(traceback.format_exception(type(error), error, step)).strip()

@@ -1,0 +1,158 @@
+"""The server's side: Flower's FedAvg, with the covariances and the corrector around it."""
+
+import logging
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricRecord, RecordDict
+from flwr.serverapp import Grid
+from flwr.serverapp.strategy import FedAvg, Result
+from torch import Tensor
+
+from fedsift.config.parse import validated
+from fedsift.config.strategies import FedCovaSettings
+from fedsift.core.errors import InputError, RunError
+from fedsift.core.tensors import Tensors
+from fedsift.flower.records import TERMS, Terms, tensors_in
+from fedsift.methods.corrector import Disagreement, accept, classifier_for, moved_anchors
+from fedsift.methods.covariance import CovarianceClassifier, Moments, packed
+
+log = logging.getLogger("flwr")
+
+_KEYS = FedCovaSettings.model_fields.keys() - {"name", "sample"}
+
+
+class FedCova(FedAvg):
+    """FedCova (Zhong, Yuan and Zhang, arXiv 2603.04062), for a network that gives d features.
+
+    After each round of training, it queries the nodes for their class covariances under the new
+    network. The ClientApp answers through `FedCovaClient`.
+
+    Args:
+        num_classes: The labels run from 0 to this less one.
+        least_rows: A node sends no sums for a class of which it has fewer rows.
+        options: The arguments of Flower's `FedAvg`, such as ``fraction_train``, and fedsift's
+            keys for FedCova, such as ``tolerance``, ``corrector`` or ``correct_start``.
+
+    Attributes:
+        classifier: After a round, the module that takes features of unit length to class scores.
+        history: By round, ``orthogonality``; after a correction also ``correcting_sites`` and
+            ``relabelled``.
+    """
+
+    def __init__(self, num_classes: int, *, least_rows: int = 3, **options: Any) -> None:
+        super().__init__(**{name: options[name] for name in options.keys() - _KEYS})
+        if num_classes < 2:
+            raise InputError(f"num_classes must be 2 or more, not {num_classes}.")
+        self.settings = validated(FedCovaSettings, {n: options[n] for n in options.keys() & _KEYS})
+        keys = {"network_key": self.arrayrecord_key, "weight_key": self.weighted_by_key}
+        self._terms = Terms(
+            settings=self.settings, classes=num_classes, least_rows=least_rows, **keys
+        )
+        self.classifier: CovarianceClassifier | None = None
+        self.history: dict[int, dict[str, Any]] = {}
+
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord,
+        num_rounds: int = 3,
+        timeout: float = 3600,
+        *others: Any,
+        **named: Any,
+    ) -> Result:
+        self._rounds, self._timeout, self._terms.adopting = num_rounds, timeout, ()
+        self._moments: Moments | None = None
+        self._anchors: Tensor | None = None
+        self._trained: list[int] = []
+        self.classifier, self.history = None, {}
+        return super().start(grid, initial_arrays, num_rounds, timeout, *others, **named)
+
+    def classify(self, outputs: Tensor) -> Tensor:
+        """Return n × C class scores for the network's n × d outputs."""
+        if self.classifier is None:
+            raise RunError("There is no classifier before the first round has ended.")
+        scores: Tensor = self.classifier(torch.nn.functional.normalize(outputs.cpu()))
+        return scores
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        anchors = {} if self._anchors is None else {"anchors": packed(self._anchors)}
+        return self._with(super().configure_train(server_round, arrays, config, grid), anchors)
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        replies = sorted(replies, key=lambda reply: reply.metadata.src_node_id)
+        self._trained = [reply.metadata.src_node_id for reply in replies if not reply.has_error()]
+        return super().aggregate_train(server_round, replies)
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        """Flower calls this once the round's network is known, so the classifier is made here."""
+        due = server_round in self.settings.correction_rounds(self._rounds)
+        everyone = due or server_round == self._rounds or not self._trained
+        nodes = sorted(grid.get_node_ids()) if everyone else self._trained
+        replies = self._query(grid, nodes, arrays, self._terms, {})
+        sums = list(map(tensors_in, replies.values()))
+        total = {name: sum(own[name] for own in sums[1:]) + sums[0][name] for name in sums[0]}
+        moments = Moments.from_arrays(total)
+        self._moments = moments = moments.filled_from(self._moments or moments)
+        before = torch.zeros_like(moments.scatters) if self._anchors is None else self._anchors
+        self._anchors = moved_anchors(self.settings, before, moments)
+        self.classifier = classifier_for(self.settings, moments)
+        figures = self.history[server_round] = {"orthogonality": self.classifier.orthogonality()}
+        if due and len(replies) > 1:
+            terms = self._terms.model_copy(
+                update={"adopting": (), "counts": total["given"].tolist()}
+            )
+            ask = partial(self._ask, grid, arrays, terms, moments.to_arrays())
+            changes = accept(self.settings, list(map(str, replies)), ask)
+            self._terms.adopting = list(map(int, changes))
+            figures |= {"correcting_sites": len(changes), "relabelled": sum(changes.values())}
+        log.info("FedCova: %s", figures)
+        messages = super().configure_evaluate(server_round, arrays, config, grid)
+        return self._with(messages, moments.to_arrays())
+
+    def _ask(
+        self,
+        grid: Grid,
+        arrays: ArrayRecord,
+        terms: Terms,
+        moments: Tensors,
+        nodes: list[str],
+        external: bool,
+    ) -> dict[str, Disagreement]:
+        terms = terms.model_copy(update={"external": external})
+        replies = self._query(grid, list(map(int, nodes)), arrays, terms, moments)
+        values: dict[int, Any] = {n: own.metric_records[TERMS] for n, own in replies.items()}
+        return {str(node): Disagreement(**own) for node, own in values.items()}
+
+    def _query(
+        self, grid: Grid, nodes: list[int], arrays: ArrayRecord, terms: Terms, tensors: Tensors
+    ) -> dict[int, RecordDict]:
+        content = RecordDict({self.arrayrecord_key: arrays, **terms.records(tensors)})
+        messages = [Message(content, node, MessageType.QUERY) for node in nodes]
+        answers, reason = {}, "None replied in time."
+        for reply in grid.send_and_receive(messages, timeout=self._timeout):
+            if reply.has_error():
+                reason = str(reply.error.reason)
+                log.warning("Node %d is left out: %s", reply.metadata.src_node_id, reason)
+            else:
+                answers[reply.metadata.src_node_id] = reply.content
+        if not answers:
+            raise RunError(
+                "No node answered FedCova's query. The ClientApp needs an @app.query() that "
+                f"returns FedCovaClient.answer(). {reason}"
+            )
+        return dict(sorted(answers.items()))
+
+    def _with(self, messages: Iterable[Message], tensors: Tensors) -> list[Message]:
+        messages, records = list(messages), self._terms.records(tensors)
+        for message in messages:
+            message.content.update(records)
+        return messages

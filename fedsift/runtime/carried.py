@@ -1,0 +1,34 @@
+"""Take the user's own code to their Ray workers."""
+
+import pickle
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from ray import cloudpickle
+
+from fedsift.config import own_code
+from fedsift.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Carried:
+    """What has a module is imported from the same folders. The rest travels by value."""
+
+    folders: list[str]
+    pickled: bytes
+
+    @classmethod
+    def of(cls, names: Iterable[str]) -> Self:
+        try:
+            pickled = cloudpickle.dumps({name: own_code.resolve("Ray", name) for name in names})
+        except (TypeError, pickle.PicklingError) as error:
+            advice = "Put it into a module, or set engine=local."
+            raise InputError(f"Your code cannot be sent to Ray: {error}. {advice}") from error
+        return cls([str(Path(folder).absolute()) for folder in sys.path], pickled)
+
+    def receive(self) -> None:
+        sys.path += [folder for folder in self.folders if folder not in sys.path]
+        own_code.GIVEN.update(pickle.loads(self.pickled))
