@@ -38,6 +38,8 @@ CANDIDATES = {
     "fednoro": with_own("strategy.distillation", 0.8, 0.4),
     "rofl": with_own("strategy.forget-rate", "", 0.2),
     "fedned": with_own("strategy.uncertainty", 1.2, 1.05),
+    "fedgr": with_own("strategy.distillation", 1, 0.1),
+    "sift": PLAIN,
     "coteaching": with_own("trainer.forget-rate", "", 0.2),
     "gce": with_own("trainer.q", 0.7, 0.4),
     "sce": with_own("trainer.cross-entropy", 0.1, 1),

@@ -1,11 +1,15 @@
 """The apps as Flower runs them: on several nodes, with every message serialised."""
 
 import json
+import re
+from pathlib import Path
 
 import pytest
 
 from benchmarks.flower import private_flower
 from fedsift import InputError, RunError
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
 @pytest.fixture(scope="module")
@@ -28,6 +32,20 @@ def test_flwr_run_completes_and_gives_the_local_result(flwr, run, ways, tmp_path
     assert result["accuracy"] == pytest.approx(local["accuracy"], abs=0.01)
     assert result["model_sha256"] == local["model_sha256"]
     assert len(list(tmp_path.glob("out/sites/*/audit.csv"))) == len(local["sites"])
+
+
+def test_flwr_run_takes_a_project_with_a_network_of_its_own(flwr, run, tmp_path, monkeypatch):
+    status, log = flwr(f'rounds=2 out="{tmp_path}/out"', EXAMPLES / "project")
+    assert status == "finished:completed", log
+    monkeypatch.syspath_prepend(EXAMPLES / "project")
+    local = run("model.name=networks:two_layers", rounds=2)
+    assert json.loads((tmp_path / "out/result.json").read_text())["accuracy"] == local["accuracy"]
+
+
+def test_a_plain_flower_app_runs_fedcova(flwr):
+    status, log = flwr("rounds=6", EXAMPLES / "flower-app")
+    assert status == "finished:completed", log
+    assert float(re.search(r"Test accuracy (\S+)", log)[1]) > 0.8
 
 
 @pytest.mark.parametrize("way", ["ridge", "graph"])

@@ -95,5 +95,6 @@ def as_rows(features: NDArray[Any] | LazyRows) -> Rows:
 
 def take(rows: Rows, indices: Tensor, rng: np.random.Generator | None = None) -> Tensor:
     if isinstance(rows, LazyRows):
-        return torch.from_numpy(rows.read(rows.numbers[indices.numpy()], rng))
+        own = rng and rng.spawn(1)[0]  # so that the caller's draws are those of rows in memory
+        return torch.from_numpy(rows.read(rows.numbers[indices.numpy()], own))
     return rows.index_select(0, indices.to(rows.device))

@@ -104,10 +104,14 @@ def _cifar(prefix: str, classes: int, files: list[str], folder: Path) -> Loaded:
 def _cifar100n(folder: Path) -> Loaded:
     """Wei et al. (ICLR 2022). Their file is a pickle of arrays, read here without running it."""
     loaded, path = _cifar100(folder / "cifar-100-python"), folder / "CIFAR-100_human.pt"
-    content = path.read_bytes()
     if zipfile.is_zipfile(path):
         with zipfile.ZipFile(path) as archive:
             content = archive.read(archive.namelist()[0].partition("/")[0] + "/data.pkl")
+    else:  # torch.save's older format starts with three short pickles
+        with path.open("rb") as file:
+            for _ in range(3):
+                list(pickletools.genops(file))
+            content = file.read()
     (images, truth), literals = loaded.train, _literals(content)
 
     def labels(key: str) -> Labels:

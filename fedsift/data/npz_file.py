@@ -130,7 +130,7 @@ def _labels(
         return classes, read_evidence(text, classes)
     numbers, evidence = file.labels(name, nodes)
     try:
-        titles = _text(file.read("class_names"))
+        titles = _text(file.read(file.require(["class_names"], "names of classes")))
     except InputError:  # absent, or pickled
         titles = []
     if len(set(titles)) == len(titles) > max(numbers) and all(titles):

@@ -20,6 +20,10 @@ from fedsift.models.predictor import Predictor
 _ONE_SITE = {"sites.count": 1}
 
 
+def _in_double(model: object, inputs: tuple[Any]) -> Any:
+    return inputs[0].double()
+
+
 class _Trained(Classifier):
     def __init__(
         self,
@@ -42,6 +46,8 @@ class _Trained(Classifier):
             self.notes_ = run(settings, out=out)["notes"]
             self._predictor = Predictor(Path(out), factory if is_reference(factory) else None)
             audit = load(out).audits().set_index("row").reindex(range(len(rows)))
+        if rows.ndim == 2:  # in float32, a row's last digits would depend on the rows beside it
+            self._predictor.model.double().register_forward_pre_hook(_in_double)
         self._columns = list(map(int, self._predictor.spec.classes))
         self.transduction_ = self.classes_[audit["suggested"].astype(int)]
         return audit

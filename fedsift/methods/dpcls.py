@@ -58,7 +58,8 @@ class KernelRidge:
 
     def predict(self, targets: Array, rows: Array | None = None) -> Array:
         """Fit to n × C targets. Return the scores of other rows, or of the training rows."""
-        weights = lu_solve(self._factors, targets - targets.mean(0), check_finite=False)
+        lu, pivots = self._factors  # SciPy writes to the pivots, which joblib may map read-only
+        weights = lu_solve((lu, pivots.copy()), targets - targets.mean(0), check_finite=False)
         fitted = self._gram @ weights
         scores = fitted if rows is None else self._similarities(rows) @ weights
         return np.asarray(scores + (targets - fitted).mean(0))

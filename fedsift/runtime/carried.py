@@ -1,5 +1,7 @@
 """Take the user's own code to their Ray workers."""
 
+import copyreg
+import dataclasses
 import pickle
 import sys
 from collections.abc import Iterable
@@ -11,6 +13,9 @@ from ray import cloudpickle
 
 from fedsift.config import own_code
 from fedsift.core.errors import InputError
+
+# A dataclass that travels by value would get a copy of this marker, which is known by its identity.
+copyreg.pickle(type(dataclasses.MISSING), lambda _: (getattr, (dataclasses, "MISSING")))
 
 
 @dataclass(frozen=True)

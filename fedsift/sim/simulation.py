@@ -82,7 +82,7 @@ def simulate(
     _check_labels(dataset.sites.values(), dataset.rows, notes)
     decided = dataset.rows.settings | site_settings(config, dataset.rows, [])
     dataset.config, spec, stats = opening.resolve(schema, stats, decided)
-    if frames and listed(config.data.path)[0] in frames and (cells := dataset.rows.cells):
+    if frames and (cells := dataset.rows.cells) and listed(config.data.path)[0] in frames:
         spec.label_type = label_type(cells.table.cells(cells.roles["data.label"]))
     scorer = dataset.scorer(spec)
     return Simulation(dataset.config, spec, stats, dataset.sites, scorer, notes, messages)

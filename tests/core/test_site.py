@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 
+from fedsift import plugin
 from fedsift.client.context import TaskContext
 from fedsift.client.node import Node
 from fedsift.client.trainers.labelprop import LabelProp
@@ -97,3 +98,19 @@ def test_the_walk_finds_a_path_that_is_planted(walked, monkeypatch):
     site, objects = seen[0]
     assert "Sheet" in leaks(objects, truths[site].labels)
     assert leaks(reachable([truths[site].labels[:30]]), truths[site].labels) == ["labels"] * 2
+
+
+def test_no_path_leads_from_lazy_images_to_the_data_set_that_has_their_labels(run):
+    dataset, reached = (
+        torch.utils.data.TensorDataset(torch.rand(40, 1, 4, 4), torch.arange(40) % 2),
+        [],
+    )
+
+    class Spy(plugin.Trainer):
+        def loss(self, network, batch):
+            reached.extend(map(id, reachable(self, batch)))
+            return self.strategy_loss(network(batch.rows), batch.targets)
+
+    run({"data.path": dataset, "trainer.name": Spy}, "noise.kind=flip", rounds=1)
+    assert reached
+    assert id(dataset) not in reached

@@ -188,7 +188,8 @@ def test_the_guides_methods_join_a_sweep_and_run_again_when_edited(tmp_path, mon
     monkeypatch.syspath_prepend(tmp_path)
     registry._installed.cache_clear()
     request.addfinalizer(registry._installed.cache_clear)
-    sweep = PLUGIN / "sweep.toml", BASE, "seeds=1"
+    variants = {"fedavg": {"strategy.name": "fedavg"}, "smoothing": {"trainer.name": "smoothing"}}
+    sweep = {"variants": variants | {"equal-say": {"strategy.name": "equal-say"}}}, BASE
 
     runs = fedsift.sweep(*sweep, out=tmp_path / "out")
 

@@ -1,0 +1,71 @@
+"""What each round's line says of FedCova's model and of its corrector."""
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from fedsift.config.parse import parse
+from fedsift.config.strategies import FedCovaSettings
+from fedsift.methods.corrector import Disagreement, accept
+from fedsift.methods.covariance import CovarianceClassifier, Moments
+from fedsift.sim.simulation import simulate
+
+PAPER = {"trainer.schedule": "constant", "strategy.temperature": 10, "strategy.guard": False}
+
+
+def test_a_round_is_scored_as_a_run_that_ends_with_it(run, metrics):
+    settings = PAPER | {"strategy.corrector": False, "sites.count": 4}
+    ends = [run(settings, rounds=rounds) for rounds in (1, 2, 3)]
+    assert [line["accuracy"] for line in metrics(ends[-1])] == [end["accuracy"] for end in ends]
+
+
+def test_a_round_whose_covariances_never_came_has_no_accuracy(
+    flower_apps, metrics, clinics, tmp_path
+):
+    deployed = flower_apps(clinics)
+    deployed.meddle = lambda call, node: call.round == 2 and "away"
+    result = deployed.run("data.label=label", "rounds=3", {"data.test": str(clinics["north"])})
+    assert [line["accuracy"] is None for line in metrics(result)] == [True, False, False]
+
+
+def test_a_corrector_that_changes_nothing_says_so(run, metrics):
+    result = run(PAPER, seed=1, rounds=4)
+    assert {line.get("correcting_sites") for line in metrics(result)} == {None, 0}
+    assert any("equals strategy.corrector=false" in note for note in result["notes"])
+    assert (
+        result["model_sha256"]
+        == run(PAPER, "strategy.corrector=false", seed=1, rounds=4)["model_sha256"]
+    )
+
+
+def test_the_correctors_relabels_and_their_precision_are_those_at_the_sites(run, metrics):
+    settings = {"rounds": 8, "strategy.corrections": 1, "strategy.guard": False}
+    result, truths = run(settings), simulate(parse(settings)).scorer.truths
+    (line,) = (line for line in metrics(result) if "relabelled" in line)
+    right = []
+    for name, truth in truths.items():
+        given = truth.evidence.argmax(1)
+        labels = np.asarray(
+            load_file(f"{result['out']}/sites/{name}/state.safetensors").get("labels", given)
+        )
+        right += (labels == truth.labels)[labels != given].tolist()
+    assert line["relabelled"] == len(right) > 20
+    assert line["relabel_precision"] == pytest.approx(np.mean(right))
+
+
+def test_only_the_noisiest_sites_need_be_judged_without_their_own_covariances():
+    asked = []
+
+    def ask(sites, external):
+        asked.append((sites, external))
+        return {site: Disagreement(int(site) / 10, 1, 1 + external) for site in sites}
+
+    assert accept(FedCovaSettings(external=1), list("1234"), ask) == {"3": 1, "4": 2}
+    assert asked == [(list("1234"), False), (["4"], True)]
+
+
+def test_orthogonality_is_one_less_the_cosine_of_the_main_directions():
+    features = torch.tensor([[1, 0, 0], [-0.6, 0.8, 0], [0, 0, 1.0]])
+    moments = Moments.of(features, torch.eye(3, 4))  # the last class has no rows
+    assert CovarianceClassifier.fit(moments, 0.1).orthogonality() == pytest.approx(1 - 0.6 / 3)

@@ -1,0 +1,78 @@
+import pickle
+
+import numpy as np
+import pytest
+from scipy import sparse
+from sklearn.base import clone
+from sklearn.datasets import load_digits, make_moons
+from sklearn.metrics import roc_auc_score
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+from fedsift import InputError
+from fedsift.estimators import CLEX, DPCLS, PTA, LabelPropagation, Sift
+from fedsift.store import report
+
+
+@pytest.fixture(autouse=True)
+def no_curves(monkeypatch):
+    monkeypatch.setattr(report, "_curves", lambda *_: None)
+
+
+@parametrize_with_checks([DPCLS(), LabelPropagation(), PTA(rounds=5), Sift(rounds=2)])
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.fixture
+def digits():
+    rows, labels = load_digits(return_X_y=True)
+    return rows[:400] / 16, labels[:400]
+
+
+def test_dpcls_finds_the_label_among_the_candidates(digits):
+    rows, labels = digits
+    sets = np.eye(10, dtype=bool)[labels] | (np.random.default_rng(0).random((400, 10)) < 0.3)
+    fitted = DPCLS().fit(rows[:300], sparse.csr_array(sets[:300]))
+    assert sets[np.arange(300), fitted.transduction_].all()
+    assert (fitted.transduction_ == labels[:300]).mean() > 0.95
+    assert fitted.score(rows[300:], labels[300:]) > 0.8
+    with pytest.raises(InputError, match="ridge"):
+        DPCLS(ridge=-1).fit(rows, labels)
+
+
+def test_propagation_follows_the_neighbours_or_the_given_graph():
+    rows, labels = make_moons(200, noise=0.05, random_state=0)
+    few = np.where(np.arange(200) < 6, labels, -1)
+    assert (LabelPropagation().fit(rows, few).transduction_ == labels).all()
+    path = sparse.diags_array([1.0, 1, 1, 1, 0], offsets=1)  # the last node has no edge
+    walked = LabelPropagation().fit(np.arange(6)[:, None], [0, -1, -1, -1, 1, -1], adjacency=path)
+    assert walked.label_distributions_[:5, 1] == pytest.approx([0, 0.25, 0.5, 0.75, 1])
+    assert walked.reached_.tolist() == [True] * 5 + [False]
+
+
+def test_pta_gains_from_the_edges(planted):
+    arrays = planted()
+    rows, labels, ends = arrays["features"], arrays["labels"], arrays["edges"].T
+    adjacency = sparse.coo_array((np.ones(ends.shape[1]), ends), (300, 300))
+    fitted = PTA(rounds=30).fit(rows, np.where(np.arange(300) < 30, labels, -1), adjacency)
+    assert (fitted.transduction_ == labels).mean() > max(0.85, fitted.score(rows, labels))
+
+
+def test_sift_ranks_wrong_labels_first_and_keeps_the_classes_names(digits):
+    rows, labels = digits
+    wrong, names = np.arange(400) % 7 == 0, np.array(list("jihgfedcba"))
+    given = names[np.where(wrong, (labels + np.arange(400) % 9 + 1) % 10, labels)]
+    fitted = Sift(rounds=5).fit(rows, given, sites=np.arange(400) % 2)
+    assert roc_auc_score(wrong, fitted.suspicion_) > 0.98
+    assert fitted.score(rows, names[labels]) > 0.9
+
+
+def test_clex_takes_images_and_behaves_as_an_estimator():
+    rng, labels = np.random.default_rng(0), np.array([3, 7, 9] * 30)
+    images = (rng.random((90, 8, 8)) + (np.arange(8)[:, None] == labels[:, None, None] % 8)) / 2
+    fitted = clone(CLEX(rounds=8)).fit(images, labels)
+    assert fitted.score(images, labels) > 0.9
+    again = pickle.loads(pickle.dumps(fitted))
+    assert np.array_equal(again.predict_proba(images), fitted.predict_proba(images))
+    with pytest.raises(InputError, match="needs images"):
+        CLEX().fit(images[:, 0], labels)
