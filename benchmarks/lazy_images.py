@@ -51,7 +51,9 @@ def write_clothing1m(folder: Path, files: list[Path]) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("cases", nargs="+", choices=["run", "audit", "clothing1m"])
     parser.add_argument("--folder", type=Path, default=Path("runs/made-up-images"))
     given = parser.parse_args()

@@ -110,7 +110,8 @@ class Results:
         for group, own in result.items():
             metrics |= {f"{group}.{n}": v for n, v in own.items()} if isinstance(own, dict) else {}
         latest = {n: v for line in lines for n, v in line.items() if type(v) in (int, float)}
-        own = {name: value for name, value in latest.items() if name not in _OF_EVERY_ROUND}
+        taken = {"method", "condition", "seed", "error", "folder", *_METRICS, *_FACTS}
+        own = {"last_" * (n in taken) + n: v for n, v in latest.items() if n not in _OF_EVERY_ROUND}
         numbers = {n: v for n, v in metrics.items() if type(v) in (int, float)} | own
         self._known |= dict.fromkeys(numbers)
         own |= {name: numbers[name] for name in numbers.keys() & {self.layout.metric}}
