@@ -187,7 +187,7 @@ if sys.argv[1] == "again":
 else:
     from fedsift.runtime.cluster import open_ray
     with open_ray(None, 1, 2**27):
-        found = [fedsift.run(base, engine=e, workers=1, out=e)["model_sha256"] for e in ("local", "ray")]
+        found = [fedsift.run(base, engine=e, out=e)["model_sha256"] for e in ("local", "ray")]
         found += fedsift.sweep({{"base": base}}, engine="ray", out="sweep")["model_sha256"].tolist()
     print(json.dumps(found))
 """

@@ -1,6 +1,5 @@
 """Make a dataset from arrays: a built-in set, a matrix of rows, or the nodes of a graph."""
 
-from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,19 +15,17 @@ from fedsift.data.cells import Mask
 from fedsift.data.dataset import Dataset, DatasetGraph, scorable_rows
 from fedsift.data.inputs import Frames, from_python
 from fedsift.data.mat_file import read_mat
-from fedsift.data.npz_file import open_npz, read_graph
+from fedsift.data.npz_file import read_graph, read_npz
 from fedsift.data.paths import one_file
 
 
 def read_arrays(data: DataSettings, frames: Frames | None, notes: list[str]) -> ArrayData:
     if data.path == GRAPH_IN_MEMORY:
-        return read_graph(
-            nullcontext(arrays_from_python(frames, "data.path", data.path)), data, notes
-        )
+        return read_graph(arrays_from_python(frames, "data.path", data.path), data, notes)
     path = one_file(str(data.path), "data.path")
     if data.suffix() == ".mat":
         return read_mat(path, data.label, data.true_label)
-    return read_graph(open_npz(path), data, notes)
+    return read_npz(path, data, notes)
 
 
 def arrays_from_python(frames: Frames | None, key: str, name: str) -> Arrays:

@@ -3,7 +3,7 @@
 import zipfile
 import zlib
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import cache, partial
 from pathlib import Path
 from tokenize import TokenError
@@ -34,23 +34,25 @@ _CSR_PARTS = ("data", "indices", "indptr", "shape")
 _DAMAGED = (OSError, EOFError, RuntimeError, TokenError, TypeError, zipfile.BadZipFile, zlib.error)
 
 
-def read_graph(
-    opened: AbstractContextManager[Arrays], data: DataSettings, notes: list[str]
-) -> ArrayData:
+def read_npz(path: Path, data: DataSettings, notes: list[str]) -> ArrayData:
+    with open_npz(path) as file:
+        return read_graph(file, data, notes)
+
+
+def read_graph(file: Arrays, data: DataSettings, notes: list[str]) -> ArrayData:
     """``data.label`` and ``data.true-label`` name arrays, where the usual names will not do."""
-    with opened as file:
-        label = data.label
-        given = file.named(label, "data.label") if label else file.require(LABELS, "labels")
-        nodes = max(file.read(given).shape, default=0)
-        graph = edges_in(file, nodes)
-        classes, evidence = _labels(file, given, nodes, data, notes)
-        truth = _truth(file, data, nodes, classes) if data.true_label else None
-        if described := file.find(_FEATURES):
-            features = file.features(described, nodes)
-        else:  # a constant feature, so that a network can still be built
-            features = np.ones((nodes, 1), np.float32)
-            notes.append(FEATURELESS)
-        splits = file.splits(list(map(file.find, _SPLITS)), nodes, first=0)
+    label = data.label
+    given = file.named(label, "data.label") if label else file.require(LABELS, "labels")
+    nodes = max(file.read(given).shape, default=0)
+    graph = edges_in(file, nodes)
+    classes, evidence = _labels(file, given, nodes, data, notes)
+    truth = _truth(file, data, nodes, classes) if data.true_label else None
+    if described := file.find(_FEATURES):
+        features = file.features(described, nodes)
+    else:  # a constant feature, so that a network can still be built
+        features = np.ones((nodes, 1), np.float32)
+        notes.append(FEATURELESS)
+    splits = file.splits(list(map(file.find, _SPLITS)), nodes, first=0)
     return ArrayData(features, classes, evidence, truth, splits, graph)
 
 
