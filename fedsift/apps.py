@@ -16,6 +16,7 @@ from fedsift.client.node import Node, create_client_app
 from fedsift.config.parse import parse
 from fedsift.config.sources import gather
 from fedsift.core.errors import InputError, RunError, tagged
+from fedsift.data.inputs import Inputs
 from fedsift.deploy.host import serve_site
 from fedsift.deploy.server import open_deployed
 from fedsift.runtime.masks import serve_simulated
@@ -50,13 +51,14 @@ def _opened(grid: Grid, context: Context) -> Iterator[tuple[Job, Transport]]:
         resume = wants_resume(settings)
         out = run_folder(str(settings.pop("out", "")), resume)
         log.info("The run folder is %s", out)
-        if (config := parse(resumed(out, settings))).data.is_deployed():
+        inputs = Inputs()
+        if (config := parse(resumed(out, inputs.taken_from(settings)))).data.is_deployed():
             with open_deployed(grid, config, out, watcher, started, resume) as opened:
                 yield opened
         else:
-            with simulate(config).job(out, watcher, started).hold(resume) as job:
-                run = json.dumps({"settings": job.config.flat(), "out": str(out)})
-                yield job, Transport(grid, run)
+            with simulate(config, inputs.frames).job(out, watcher, started).hold(resume) as job:
+                run = {"given": settings, "settings": job.config.flat(), "out": str(out)}
+                yield job, Transport(grid, json.dumps(run))
     except (InputError, RunError) as error:
         raise type(error)(tagged(error)) from None
 
@@ -64,8 +66,9 @@ def _opened(grid: Grid, context: Context) -> Iterator[tuple[Job, Transport]]:
 @lru_cache(maxsize=1)
 def _simulated_node(run: str) -> Node:
     """Every node builds the same sites from the seed, so any node can serve any site."""
-    given = json.loads(run)
-    simulation = simulate(parse(given["settings"]))
+    given, inputs = json.loads(run), Inputs()
+    inputs.taken_from(given["given"])
+    simulation = simulate(parse(given["settings"]), inputs.frames)
     config, folder = simulation.config, RunFolder(Path(given["out"]), list(simulation.sites))
     return Node(config, simulation.spec, simulation.sites, folder.site, *served(config))
 

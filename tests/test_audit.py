@@ -148,7 +148,7 @@ def test_frames_arrays_and_files_give_the_same_model(audit, flipped, saved):
     ]
     assert len({result["model_sha256"] for result in results}) == 1
     assert list(table) == [*(f"x{n}" for n in range(6)), "label", "site"]
-    with pytest.raises(fedsift.InputError, match="was a table in Python"):
+    with pytest.raises(fedsift.InputError, match="came from Python"):
         audit(Path(results[1]["out"], "config.toml"))
     with pytest.raises(fedsift.InputError, match="3 values, for 360 rows"):
         audit(rows, label=[1, 2, 3])

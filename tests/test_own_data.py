@@ -185,6 +185,20 @@ def test_a_partitioner_of_flwr_datasets_shares_the_rows(blobs):
     assert simulated(data | by_writer).sites["site-1"].rows.min() >= 100
 
 
+def test_a_module_can_name_the_data_also_for_flowers_nodes(run, flower_apps, tmp_path, monkeypatch):
+    source = "import numpy as np\ny = np.arange(60) % 2\n"
+    source += "X = np.random.default_rng(0).random((60, 2, 4, 4))\n"
+    source += (
+        "train = lambda: (X[:40], y[:40])\ntest = X[40:], y[40:]\nparts = [range(9), range(9, 40)]"
+    )
+    (tmp_path / "my_rows.py").write_text(source)
+    monkeypatch.syspath_prepend(tmp_path)
+    words = "data.path=my_rows:train", "data.test=my_rows:test", "sites.partition=my_rows:parts"
+    result = run(QUICK, *words)
+    assert [site["rows"] for site in result["sites"]] == [9, 31]
+    assert flower_apps().run(QUICK, *words)["model_sha256"] == result["model_sha256"]
+
+
 def test_the_data_seed_fixes_rows_and_noise_while_training_varies(run):
     first, second = (
         simulated({"data.seed": 7, "seed": seed, "data.limit": 300}) for seed in (0, 1)

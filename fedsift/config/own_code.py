@@ -6,6 +6,7 @@ server from naming any.
 
 import re
 import sys
+import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -14,11 +15,14 @@ from functools import partial
 from importlib import invalidate_caches
 from pathlib import Path
 from pkgutil import resolve_name
+from types import FrameType
 from typing import Any
 
 from fedsift.core.errors import InputError, Refusal
 
 KEYS = ("model.name", "strategy.name", "trainer.name", "sites.trainers", "sites.partition")
+
+_INSTALLED = tuple(sysconfig.get_paths()[kind] for kind in ("stdlib", "purelib", "platlib"))
 
 GIVEN: dict[str, Any] = {}  # what came from Python, and may have no module to import it from
 _packages: set[str] = set()  # of all that has been resolved
@@ -26,7 +30,7 @@ _allowed: ContextVar[frozenset[str] | None] = ContextVar("allowed", default=None
 
 
 def is_reference(name: object) -> bool:
-    return isinstance(name, str) and bool(re.fullmatch(r"(?!memory:)[\w.]+:[\w.<>#]+", name))
+    return isinstance(name, str) and bool(re.fullmatch(r"(?!memory:|sites:)[\w.]+:[\w.<>#]+", name))
 
 
 def references_in(settings: Mapping[str, Any]) -> list[str]:
@@ -63,6 +67,11 @@ def resolve(key: str, name: str) -> Any:
     return load(key, name)
 
 
+def value_of(key: str, name: str) -> Any:
+    """Return the object of that name, or what it returns if it is a function."""
+    return found() if callable(found := resolve(key, name)) else found
+
+
 def load(key: str, name: str) -> Any:
     """Do the same for an entry point, which the machine's owner allowed by installing it."""
     module = name.partition(":")[0]
@@ -85,10 +94,23 @@ def _is_in_main(name: str) -> bool:
     return hasattr(sys.modules["__main__"], name.partition(":")[2].partition(".")[0])
 
 
+def is_installed(module: str) -> bool:
+    """Say whether a module is Python's, fedsift's or an installed library's."""
+    file = getattr(sys.modules.get(module), "__file__", None)
+    return module.partition(".")[0] == "fedsift" or (
+        module != "__main__" and (file or _INSTALLED[0]).startswith(_INSTALLED)
+    )
+
+
+def _is_own(frame: FrameType) -> bool:
+    module = frame.f_globals.get("__name__", "")
+    return module.partition(".")[0] in _packages or not is_installed(module)
+
+
 def traceback_of(error: BaseException) -> str:
     """Return the error with its traceback from the user's code on, if it passed through any."""
     step = error.__traceback__
-    while step and step.tb_frame.f_globals.get("__name__", "").partition(".")[0] not in _packages:
+    while step and not _is_own(step.tb_frame):
         step = step.tb_next
     if not (step or isinstance(error, SyntaxError)):
         return ""

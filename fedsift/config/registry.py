@@ -23,10 +23,6 @@ if TYPE_CHECKING:
     from fedsift.core.trainer import Trainer
 
 
-OWN: Any = None
-"""Settings that stand in the method's own file. A refusal then has to wait for its imports."""
-
-
 @dataclass(frozen=True)
 class StrategyLine:
     target: str  # module:class, inside the registry's package
@@ -87,7 +83,7 @@ class Registry(Generic[T, L]):
 
     def line(self, name: str) -> L:
         """Another package's method has its own ``Settings``, and else the line of its parent."""
-        if name in self.built_in and self.built_in[name].settings is not OWN:
+        if name in self.built_in:
             return self.built_in[name]
         lines = {self.target(known): line for known, line in self.built_in.items()}
         parents = (f"{parent.__module__}:{parent.__name__}" for parent in self[name].__mro__)

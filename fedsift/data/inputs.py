@@ -13,6 +13,7 @@ from fedsift.core.errors import InputError, some
 Frames = Mapping[str, Any]
 """By the names that stand for them: data frames, a graph's arrays, and partitions."""
 
+_SOURCES = ("data.path", "data.test", "data.edges")
 _COLUMNS = {"data.label": "label", "data.site": "site", "data.true-label": "true label"}
 _COLUMNS |= {"data.id": "id", "data.group": "group"}
 
@@ -34,7 +35,7 @@ class Inputs:
 
     def taken_from(self, given: dict[str, Any]) -> dict[str, Any]:
         """Return the settings with names in place of tables, and of columns given as values."""
-        given, unused = _with_splits(_with_arrays(self.named(given)))
+        given, unused = _with_splits(_with_arrays(_imported(self.named(given))))
         if (rows := _labelled(given.get("data.path"))) is not None:
             given = {"data.label": rows[1]} | given | {"data.path": rows[0]}
         if is_rows(given.get("data.edges")):
@@ -164,6 +165,12 @@ class Inputs:
         for path, part in zip(paths, np.split(column, np.cumsum(sizes)[:-1]), strict=True):
             self.frames[path] = self.frames[path].assign(**{name: part})
         return name
+
+
+def _imported(given: dict[str, Any]) -> dict[str, Any]:
+    """Take the data that is named as ``package.module:name``, unless there is such a file."""
+    keys = [key for key in _SOURCES if own_code.is_reference(given.get(key))]
+    return given | {k: own_code.value_of(k, given[k]) for k in keys if not Path(given[k]).exists()}
 
 
 def _labelled(value: Any) -> tuple[Any, Any] | None:

@@ -47,7 +47,7 @@ class _Trained(Classifier):
             self._predictor = Predictor(Path(out), factory if is_reference(factory) else None)
             audit = load(out).audits().set_index("row").reindex(range(len(rows)))
         if rows.ndim == 2:  # in float32, a row's last digits would depend on the rows beside it
-            self._predictor.model.double().register_forward_pre_hook(_in_double)
+            self._predictor.model.double().network.register_forward_pre_hook(_in_double)
         self._columns = list(map(int, self._predictor.spec.classes))
         self.transduction_ = self.classes_[audit["suggested"].astype(int)]
         return audit

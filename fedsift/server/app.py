@@ -57,5 +57,6 @@ def _run(job: Job, transport: Transport) -> None:
     logs = job.out / "tensorboard" if config.tensorboard else None
     with repeatable(), open_board(logs) as board:
         strategy = strategy_for(config)(config, job.spec, wrapped)
-        conclude(job, wrapped, federation.ledger, *train(job, strategy, federation, board))
+        outcome, history = train(job, strategy, federation, board)
+        conclude(job, wrapped, federation.ledger, outcome, history)
     job.folder.settle({name: federation.ledger.versions.get(name, 0) for name in job.folder.sites})

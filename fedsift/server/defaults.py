@@ -177,6 +177,8 @@ def _check_model(config: Config, info: DatasetInfo) -> None:
         raise InputError(f"model.name={model.name} needs images, but {data}. Use mlp.")
     if model.name == "piecewise" and (info.images or info.graph):
         raise InputError("model.name=piecewise is for tables, without a graph.")
+    if config.data.image_size and not (info.images or model.backbone):
+        raise InputError("data.image-size needs images, but the data is a table.")
     if not info.images and config.trainer.augment != "none":
         raise InputError("trainer.augment needs images, but the data is a table.")
     needs = {

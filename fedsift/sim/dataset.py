@@ -92,7 +92,7 @@ class NoisyDataset(LocalDataset):
         return dataset.decisions.applied(evidence) if dataset.decisions else evidence
 
     def _rates(self, holders: list[str], rng: np.random.Generator) -> Iterable[float]:
-        if not (noise := self.config.noise).rates:
+        if not (noise := self.config.noise).rates or noise.kind == "none":
             return site_rates(noise, len(holders), rng)
         count = self.config.sites.count  # some of so many may hold no rows
         dealt = count and set(holders) <= set(numbered_sites(count))

@@ -39,8 +39,7 @@ def _given(name: str, frames: Frames | None) -> Any:
     if name.startswith(IN_MEMORY):
         return from_python(frames, _KEY, name)
     if own_code.is_reference(name):
-        found = own_code.resolve(_KEY, name)
-        return found() if callable(found) else found
+        return own_code.value_of(_KEY, name)
     try:
         return json.loads(one_file(name, _KEY).read_bytes())
     except (json.JSONDecodeError, UnicodeDecodeError) as error:

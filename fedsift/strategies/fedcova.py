@@ -356,8 +356,8 @@ class FedCova(Strategy[FedCovaState]):
         if state.relabelled != 0 or not settings.temperature:
             return []
         return [
-            "The corrector changed no label, so this run equals strategy.corrector=false. If there "
-            f"are wrong ones, strategy.temperature={settings.temperature:g} may leave every class "
+            "The corrector changed no label. If there are wrong ones, "
+            f"strategy.temperature={settings.temperature:g} may leave every class "
             f"below strategy.threshold={settings.threshold:g}. The published 10 needs "
             f"model.dim=128 (here {dim}) and classes that are nearly orthogonal. Unset, it is "
             "calibrated."

@@ -70,7 +70,7 @@ def test_later_sources_win(tmp_path, encoding):
         ("strategy.name=ridge trainer.name=clex", r"fedavg \+ clex.*ridge \+ dpcls"),
         ("sites.trainers=a:appnp", "fedcova cannot run the trainer appnp"),
         ("sites.trainers=a:dpcl", "sites.trainers: .* Did you mean 'dpcls'"),
-        ("sites.trainers=dpcls", "sites.trainers: expected site:trainer"),
+        ("sites.trainers=dpcls", "sites.trainers: expected pairs such as a:b"),
         ("trainer.name=ce trainer.alpha=1", "'trainer.alpha' for ce"),
         ("sites.partition=community", "needs a graph"),
         ("noise.edges=0.2", "noise.edges needs a graph"),

@@ -70,7 +70,7 @@ def test_a_pretrained_backbone_computes_what_torchvision_does(tmp_path):
     source, path = resnet18().eval(), str(tmp_path / "weights.safetensors")
     save_file(source.state_dict(), path)
     ours = network("resnet18", (1, 64, 64), pretrained=True).eval()
-    load_pretrained(ours.backbone, path)
+    load_pretrained(ours.backbone, path, ours.architecture)
 
     grey = torch.arange(4096).view(1, 1, 64, 64).to(torch.uint8)
     source.fc = torch.nn.Identity()
@@ -80,8 +80,8 @@ def test_a_pretrained_backbone_computes_what_torchvision_does(tmp_path):
     torch.testing.assert_close(ours.maps(grey).mean((2, 3)), source(colour), atol=1e-4, rtol=1e-4)
 
     save_file({"conv1.weight": torch.zeros(1)}, other := str(tmp_path / "other.safetensors"))
-    with pytest.raises(InputError, match="not a ResNet-18"):
-        load_pretrained(ours.backbone, other)
+    with pytest.raises(InputError, match="not a resnet18"):
+        load_pretrained(ours.backbone, other, ours.architecture)
 
 
 def test_threads_change_no_bit_of_the_outputs():

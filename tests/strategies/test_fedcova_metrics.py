@@ -32,7 +32,7 @@ def test_a_round_whose_covariances_never_came_has_no_accuracy(
 def test_a_corrector_that_changes_nothing_says_so(run, metrics):
     result = run(PAPER, seed=1, rounds=4)
     assert {line.get("correcting_sites") for line in metrics(result)} == {None, 0}
-    assert any("equals strategy.corrector=false" in note for note in result["notes"])
+    assert any("The corrector changed no label" in note for note in result["notes"])
     assert (
         result["model_sha256"]
         == run(PAPER, "strategy.corrector=false", seed=1, rounds=4)["model_sha256"]

@@ -19,7 +19,7 @@ def test_the_guide_shows_the_example(name):
 
 def test_it_runs_resumes_and_deploys_under_masks(run, flower_apps, clinics, monkeypatch):
     monkeypatch.setattr(strategies, "__path__", [*strategies.__path__, str(EXAMPLES / "plugin")])
-    line = registry.StrategyLine("scaffold:Scaffold", registry.OWN)
+    line = registry.StrategyLine("scaffold:Scaffold")
     monkeypatch.setitem(registry.STRATEGIES.built_in, "scaffold", line)
     settings = (
         "strategy.name=scaffold data.label=label rounds=3 audit.judge=model privacy.level=masked"

@@ -1,7 +1,6 @@
 """Hash a function, class or object by what it does, so that editing it makes a cell a new one."""
 
 import sys
-import sysconfig
 from collections.abc import Mapping
 from functools import partial
 from types import CodeType, FunctionType
@@ -10,7 +9,7 @@ from typing import Any
 import joblib
 import numpy as np
 
-_INSTALLED = tuple(sysconfig.get_paths()[kind] for kind in ("stdlib", "purelib", "platlib"))
+from fedsift.config.own_code import is_installed
 
 
 def code_digest(code: Any) -> str:
@@ -28,7 +27,7 @@ def _parts(value: Any, seen: dict[int, Any]) -> Any:
         return value.co_code, value.co_names, parts(value.co_consts)
     if isinstance(value, partial):
         return parts([value.func, value.args, value.keywords])
-    if isinstance(value, type | FunctionType) and _is_installed(value):
+    if isinstance(value, type | FunctionType) and is_installed(value.__module__ or ""):
         return value.__module__, value.__qualname__
     if isinstance(value, FunctionType):
         used = {n: value.__globals__[n] for n in _names(value.__code__) if n in value.__globals__}
@@ -61,10 +60,3 @@ def _is_made(name: str) -> bool:
     return name.startswith(("__", "_abc", "model_")) and name not in (
         *("__init__", "__call__", "__getitem__", "__len__"),
     )
-
-
-def _is_installed(code: Any) -> bool:
-    module = sys.modules.get(code.__module__)
-    if code.__module__.partition(".")[0] in ("fedsift", "builtins"):
-        return True
-    return (getattr(module, "__file__", None) or "").startswith(_INSTALLED)

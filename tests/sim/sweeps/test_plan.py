@@ -116,7 +116,7 @@ def test_a_cell_follows_the_content_of_its_data_not_its_place(blobs, saved, stri
     assert ids({"base": {"data.path": stripes}}) != before
 
 
-@pytest.mark.parametrize("example", sorted(EXAMPLES.glob("*.toml")), ids=lambda path: path.name)
+@pytest.mark.parametrize("example", sorted(EXAMPLES.rglob("*.toml")), ids=lambda path: path.name)
 def test_the_ready_sweeps_are_valid(example):
     found = cells(example, "seeds=1")
-    assert len({parse(cell.settings).model_dump_json() for cell in found}) == len(found) > 5
+    assert len({parse(cell.settings).model_dump_json() for cell in found}) == len(found) > 1

@@ -42,7 +42,7 @@ def test_tables_give_the_spread_and_pair_by_seed(results):
     }
     plan = {"seeds": 3, "grid": {"strategy.name": list(scores)}}
 
-    accuracy, paired = all_tables(results(plan, lambda cell: scores[cell.method][cell.seed]))
+    accuracy, paired, *_ = all_tables(results(plan, lambda cell: scores[cell.method][cell.seed]))
 
     assert accuracy.rows == [
         ["median", "72.0 ± 20.0", "2.0", "1.0"],
@@ -62,7 +62,7 @@ def test_a_noise_grid_gives_tables_that_fit_and_maps_of_rho_by_tau(results):
         {"grid": grid}, lambda c: c.condition["noise.sites"] * c.condition["noise.rate"]
     )
 
-    first, second = all_tables(found)
+    first, second, _versions = all_tables(found)
     assert "(asymmetric)" in second.title
     assert (first.header[2], first.rows[0][2]) == ("τ=0.7, ρ=0.6", "42.0")
 
