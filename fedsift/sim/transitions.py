@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fedsift.config.schema import NoiseSettings
 from fedsift.core.errors import InputError, nearest, some
 from fedsift.data.array_table import read_npy
-from fedsift.data.cells import has_decimal_commas, numbers, tidy
+from fedsift.data.cells import folded, has_decimal_commas, numbers, tidy
 from fedsift.data.delimited import read_cells
 from fedsift.data.paths import one_file
 from fedsift.data.sheet_layout import without_blank_rows
@@ -59,6 +59,7 @@ def _read(name: str, classes: list[str]) -> Matrix:
         cells = pd.DataFrame(np.atleast_2d(read_npy(path)).tolist())
     else:
         cells = without_blank_rows(read_cells(path, read_utf8(path, None, []), []))
+        cells = cells.loc[:, (cells.apply(tidy) != "").any()]
     down, across = (int(size == len(classes) + 1) for size in cells.shape)
     rows = _order(cells.iloc[down:, 0], classes, path) if across else None
     columns = _order(cells.iloc[0, across:], classes, path) if down else None
@@ -71,11 +72,11 @@ def _read(name: str, classes: list[str]) -> Matrix:
 
 
 def _order(cells: pd.Series, classes: list[str], path: Path) -> list[int]:
-    names = tidy(cells).tolist()
-    for known in (classes, [str(number) for number in range(len(classes))]):
+    names = tidy(cells).map(folded).tolist()
+    for known in (list(map(folded, classes)), [str(number) for number in range(len(classes))]):
         if sorted(names) == sorted(known):
             return [names.index(name) for name in known]
     raise InputError(
         f"noise.matrix: {path} has a row or column more than the {len(classes)} classes, and "
-        f"{some(names)} are not their names: {some(classes)}."
+        f"{some(tidy(cells))} are not their names: {some(classes)}."
     )
