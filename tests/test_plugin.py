@@ -179,7 +179,7 @@ def network(shape, outputs):
 
 base = {{"data.path": Rows(), "model.name": network, "strategy.name": Scaffold, "rounds": 2,
     "trainer.name": "jitter:Jitter", "sites.partition": [range(30), range(30, 60)],
-    "audit.judge": "model"}}
+    "audit.judge": "model", "workers": 1}}
 fedsift.sim = __import__("fedsift.sim.sweeps.outputs").sim
 fedsift.sim.sweeps.outputs._draw = lambda results: []
 if sys.argv[1] == "again":

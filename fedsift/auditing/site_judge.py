@@ -3,8 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from tempfile import TemporaryFile
-from typing import IO, Self
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Self
 
 import numpy as np
 import torch
@@ -63,14 +64,20 @@ def judged_inputs(site: Site) -> Array:
         blended = Diffusion(site.graph.inner).matrix.astype(np.float32)
         return np.asarray(blended @ (blended @ rows))
 
-    def on_disk() -> IO[bytes]:
-        np.save(file := TemporaryFile(), make())  # noqa: SIM115  (it lasts as long as the cache)
-        return file
+    def on_disk() -> TemporaryDirectory[str]:
+        folder = TemporaryDirectory(prefix="fedsift-")  # which lasts as long as the cache
+        np.save(Path(folder.name, "inputs.npy"), make())
+        return folder
 
-    if not isinstance(site.features, LazyRows) or site.features.nbytes <= HELD_BYTES:
+    if not has_many_images(site):
         return site.cached("judge's inputs", make)
-    (file := site.cached("judge's inputs", on_disk)).seek(0)  # so one site's are held at a time
-    return np.asarray(np.load(file))
+    return np.asarray(np.load(Path(site.cached("judge's inputs", on_disk).name, "inputs.npy")))
+
+
+def has_many_images(site: Site) -> bool:
+    """Say whether the judge's inputs of all sites might not fit into memory."""
+    rows: object = site.features
+    return isinstance(rows, LazyRows) and (not rows.random or rows.nbytes > HELD_BYTES)
 
 
 def without_copies(site: Site) -> Labels:

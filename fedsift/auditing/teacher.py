@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fedsift.auditing.probabilities import Judge
-from fedsift.auditing.site_judge import FITTED, judged_inputs
+from fedsift.auditing.site_judge import FITTED, has_many_images, judged_inputs
 from fedsift.client.context import AuditContext
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL, is_informative
@@ -30,7 +30,9 @@ def judged_rows(site: Site, judge: Judge | None, fitted: Array, believed: Array)
     Where the sites have not summed their rows, its own give the scales.
     """
     site, count = site.unreviewed(), len(believed)
-    inputs, labels = judged_inputs(site)[:count], site.given.numpy()[:count]
+    # Where the model judges very many images, its probabilities describe them for a review.
+    described = fitted if not judge and has_many_images(site) else judged_inputs(site)
+    inputs, labels = described[:count], site.given.numpy()[:count]
     if judge and (spec := judge.features):
         centre, variances, part = spec.mean, spec.variances, count / spec.rows
     else:

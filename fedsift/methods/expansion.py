@@ -20,7 +20,7 @@ KERNELS = {  # the weights of an `Expansion`'s blocks
 }
 FEW_COLUMNS = 256  # past this, single columns and pairs are too many to try
 
-_SIDE, _PATCH, _FILTERS, _CELLS = 32, 5, 128, 2
+_SIDE, _PATCH, _FILTERS, _CELLS, _BATCH = 32, 5, 128, 2, 64
 
 
 class Expansion:
@@ -100,14 +100,16 @@ def texture(images: Rows, rng: np.random.Generator) -> Array:
 
     This is the single-layer network of Coates, Ng and Lee (2011), with no training.
     """
-    batches = (batch if batch.is_floating_point() else batch / 255 for batch in images.split(64))
+    batches = (
+        batch if batch.is_floating_point() else batch / 255 for batch in images.split(_BATCH)
+    )
     if min(images.shape[2:]) < _SIDE // 2:
         return torch.cat(list(batches)).flatten(1).numpy()
     shape = _FILTERS, images.shape[1], _PATCH, _PATCH
     filters = torch.from_numpy(rng.standard_normal(shape, np.float32))
     filters = functional.normalize((filters - filters.mean((1, 2, 3), keepdim=True)).flatten(1))
-    described, size = [], (min(images.shape[2], _SIDE), min(images.shape[3], _SIDE))
-    for batch in batches:
+    described, size = None, (min(images.shape[2], _SIDE), min(images.shape[3], _SIDE))
+    for number, batch in enumerate(batches):
         small = functional.adaptive_avg_pool2d(batch, size)
         patches = functional.unfold(small, _PATCH)
         patches = patches - patches.mean(1, keepdim=True)
@@ -115,5 +117,8 @@ def texture(images: Rows, rng: np.random.Generator) -> Array:
         maps = (filters @ patches).unflatten(2, [n - _PATCH + 1 for n in size])
         pooled = [functional.adaptive_avg_pool2d((m - 0.5).relu_(), _CELLS) for m in (maps, -maps)]
         colours = functional.adaptive_avg_pool2d(small, 8) / 4
-        described.append(torch.cat([part.flatten(1) for part in (*pooled, colours)], 1))
-    return torch.cat(described).numpy()
+        block = torch.cat([part.flatten(1) for part in (*pooled, colours)], 1)
+        if described is None:  # a list of small blocks would keep the large ones between them
+            described = np.empty((len(images), block.shape[1]), np.float32)
+        described[_BATCH * number :][:_BATCH] = block.numpy()
+    return np.asarray(described)

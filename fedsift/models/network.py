@@ -3,6 +3,7 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Self, cast
 
 import torch
@@ -192,6 +193,11 @@ def infer(module: nn.Module, rows: Rows, method: str = "forward", threads: int =
         return cast(Tensor, getattr(module, method)(batch.to(device)).cpu())
 
     if threads == 1 or len(rows) <= size or isinstance(rows, LazyRows):
-        return torch.cat([outputs(batch) for batch in batches])
+        # Small outputs that stayed in a list would keep the freed batches between them in memory.
+        found = map(outputs, batches)
+        joined = (first := next(found)).new_empty(len(rows), *first.shape[1:])
+        for place, block in zip(joined.split(size), chain([first], found), strict=True):
+            place.copy_(block)
+        return joined
     with ThreadPoolExecutor(threads, "infer", torch.set_num_threads, (1,)) as pool, one_thread():
         return torch.cat(list(pool.map(outputs, batches)))
