@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Mapping
-from functools import partial
+from functools import cached_property, partial
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -47,7 +47,9 @@ def _parts(value: Any, seen: dict[int, Any]) -> Any:
     if wrapped := getattr(value, "__func__", None) or getattr(value, "fget", None):
         return parts(wrapped)
     attributes = {} if isinstance(value, type(sys)) else getattr(value, "__dict__", {})
-    return parts([type(value), {n: a for n, a in attributes.items() if not n.startswith("_")}])
+    cached = {n for n in attributes if isinstance(getattr(type(value), n, None), cached_property)}
+    own = {n: each for n, each in attributes.items() if not n.startswith("_") and n not in cached}
+    return parts([type(value), own])
 
 
 def _names(code: CodeType) -> list[str]:
