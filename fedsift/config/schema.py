@@ -401,10 +401,10 @@ class Config(Section):
     """Stop after this many rounds without gain on a graph's stopping nodes; 0 never stops."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Decides the training and, without data.seed, the split, the partition and the noise."""
-    engine: Literal["auto", "ray", "local"] = "auto"
-    """Where sites run; auto is ray, except for jobs that end before Ray would have started."""
+    engine: Literal["auto", "ray", "local", "fork"] = "auto"
+    """Where sites run; auto is fork on Linux without a GPU, else ray, or local for small jobs."""
     workers: int | None = Field(None, ge=1, le=1024)
-    """How many Ray workers; one for each core, or on CUDA for each GPU."""
+    """How many workers; one for each core, or on CUDA for each GPU."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
     """Where tensors live; auto is cuda when there is a GPU."""
     precision: Literal["auto", "full", "mixed"] = "auto"

@@ -1,17 +1,25 @@
 """Choose an engine, and run the apps on it."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
 import joblib
 import pyarrow as pa
 import torch
 from flwr.app import Context, RecordDict
 
+from fedsift.config.own_code import references_in
+from fedsift.core.errors import InputError
+from fedsift.core.lazy_rows import LazyRows
+from fedsift.data.images import PictureReader
 from fedsift.models.backbones import backbone_of
+from fedsift.models.device import repeatable
+from fedsift.runtime.fork_pool import ForkPool
 from fedsift.runtime.grid import WorkerGrid
 from fedsift.runtime.internals.flower import SERVER_NODE
 from fedsift.runtime.transport import Transport
@@ -46,25 +54,49 @@ def _with_engine(simulation: Simulation) -> Simulation:
         return replace(simulation, config=config.model_copy(update={"engine": "ray"}))
     # Each process on a GPU holds a context of its own, so sharing one is left as a choice.
     usable = torch.cuda.device_count() if config.device == "cuda" else joblib.cpu_count()
-    workers = min(config.workers or usable, len(simulation.sites))
-    engine = config.engine
+    workers, engine = min(config.workers or usable, len(simulation.sites)), config.engine
+    if engine == "fork" and not _can_fork():
+        raise InputError("engine=fork needs Linux, and a machine without a GPU. Use engine=auto.")
     if engine == "auto":
-        values = sum(site.features.size for site in simulation.sites.values())
-        passes = config.rounds * config.trainer.epochs * config.sites.fraction
-        cost = backbone_of(config.model.name).cost
-        worth_it = config.workers or values * passes * cost > _WORTH_RAY
-        engine = "ray" if workers > 1 and worth_it else "local"
-    chosen = {"engine": engine, "workers": workers if engine == "ray" else None}
+        engine = _quickest_engine(simulation) if workers > 1 else "local"
+    chosen = {"engine": engine, "workers": None if engine == "local" else workers}
     return replace(simulation, config=config.model_copy(update=chosen))
+
+
+def _can_fork() -> bool:
+    """macOS's own libraries crash in a copy of a process, and so do CUDA and its autograd."""
+    return sys.platform == "linux" and not torch.cuda.device_count()
+
+
+def _quickest_engine(simulation: Simulation) -> Literal["fork", "ray", "local"]:
+    config, rows = simulation.config, [site.features for site in simulation.sites.values()]
+    passes = config.rounds * config.trainer.epochs * config.sites.fraction
+    work = sum(own.size for own in rows) * passes * backbone_of(config.model.name).cost
+    large = config.workers or work > _WORTH_RAY
+    if not large and references_in(config.flat()):  # here, the user's code can be debugged
+        return "local"
+    # Copies of a user's data set would share the positions of its open files.
+    foreign = any(isinstance(own, LazyRows) and type(own.read) is not PictureReader for own in rows)
+    callers_ray = large and "ray" in sys.modules and sys.modules["ray"].is_initialized()
+    if _can_fork() and not (foreign or callers_ray):
+        return "fork"
+    return "ray" if large else "local"
 
 
 @contextmanager
 def _grid(simulation: Simulation, out: Path) -> Iterator[WorkerGrid]:
-    if simulation.config.engine == "local":
-        worker = Worker(simulation.config.flat(), simulation.spec, simulation.sites, out)
-        yield WorkerGrid([lambda message: partial(worker.handle, message)])
-    else:
-        from fedsift.sim.on_ray import ray_grid  # a local run never imports Ray
+    config = simulation.config
+    if config.engine == "ray":
+        from fedsift.sim.on_ray import ray_grid  # no other run imports Ray
 
         with ray_grid(simulation, out) as grid:
             yield grid
+        return
+    worker = Worker(config.flat(), simulation.spec, simulation.sites, out)
+    if config.engine == "local":
+        yield WorkerGrid([lambda message: partial(worker.handle, message)])
+        return
+    with closing(ForkPool()) as pool:
+        with repeatable():  # the copies stay so: a pool's threads are not copied with it
+            pool.start(worker.handle, config.workers or 1)
+        yield WorkerGrid([partial(pool.call, place) for place in pool.present()], pool.present)

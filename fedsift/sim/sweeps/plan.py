@@ -58,6 +58,8 @@ def read_plan(source: Source, *overrides: Source, out: str | os.PathLike[str] | 
     named = base.pop("out", None)
     folder = _folder(out or named, source)
     whole = parse_general({key: base.pop(key) for key in _OF_THE_SWEEP if key in base})
+    if whole.engine == "fork":
+        raise InputError("engine=fork is for single runs. A sweep takes auto, ray or local.")
     base = _plain(inputs.taken_from(base), "base")
 
     grid = _without(fixed, _table(parts.get("grid", {}), "grid"))
