@@ -1,8 +1,10 @@
 """The functions that ``import fedsift`` offers, and `Run`."""
 
+import gc
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -61,14 +63,16 @@ def run(
     config = parse(resumed(folder, inputs.taken_from(given)))
     read, notes = None, list[str]()
     if config.data.is_table() and not config.data.is_deployed():
-        from fedsift.data.reading import read_rows
+        with _importing():
+            from fedsift.data.reading import read_rows
 
         read = read_rows(config.data, inputs.frames, notes), notes
 
     # These load torch and Flower, which `import fedsift` and a refusal should not wait for.
-    from fedsift.console.progress import show_progress
-    from fedsift.sim.launch import launch
-    from fedsift.sim.simulation import simulate
+    with _importing():
+        from fedsift.console.progress import show_progress
+        from fedsift.sim.launch import launch
+        from fedsift.sim.simulation import simulate
 
     with show_progress(folder, progress) as watcher:
         watcher.on_round = on_round
@@ -289,6 +293,17 @@ class Run:
         from fedsift.models.predictor import Predictor
 
         return Predictor(self._folder, self._factory)
+
+
+@contextmanager
+def _importing() -> Iterator[None]:
+    """Hold off the garbage collector, which would take a third of the time and find nothing."""
+    with ExitStack() as stack:
+        if gc.isenabled() and not gc.get_freeze_count():  # else the caller manages it
+            gc.disable()
+            for step in (gc.enable, gc.unfreeze, gc.freeze):  # which marks what is new as old
+                stack.callback(step)
+        yield
 
 
 def _index_of(rows: Any) -> "pd.Index | None":

@@ -1,5 +1,7 @@
 """The ``fedsift`` command."""
 
+import atexit
+import gc
 import io
 import sys
 from typing import Annotated
@@ -204,6 +206,7 @@ def list_command() -> None:
 
 
 def main() -> None:
+    atexit.register(gc.freeze)  # else ending would take half a second, to free what ends anyway
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -7,6 +7,7 @@ import zlib
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib.metadata import distribution
 from pathlib import Path
 
 import numpy as np
@@ -45,11 +46,11 @@ class BuiltIn:
 
 
 def _digits(_: Path) -> Loaded:
-    from sklearn.datasets import load_digits  # slow to import, and only needed here
-
-    digits = load_digits()
-    images = (digits.images[:, None] * (255 / 16)).round().astype(np.uint8)
-    return Loaded(list(_NUMERALS), (images, digits.target.astype(np.int64)), None)
+    """Read the file of `sklearn.datasets.load_digits`, whose import takes half a second."""
+    path = distribution("scikit-learn").locate_file("sklearn/datasets/data/digits.csv.gz")
+    table = np.loadtxt(str(path), np.int64, delimiter=",")
+    images = (table[:, :-1].reshape(-1, 1, 8, 8) * (255 / 16)).round().astype(np.uint8)
+    return Loaded(list(_NUMERALS), (images, table[:, -1].copy()), None)
 
 
 def _idx(path: Path) -> Features:

@@ -12,7 +12,6 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 from scipy.linalg import eigh
-from scipy.optimize import nnls
 
 from fedsift.methods.neighbours import Array
 
@@ -133,6 +132,8 @@ def blend(inner: Array) -> Array:
     This is Breiman's stacking (1996). Negative weights would let two predictions that leave a row
     out in different ways cancel each other, and leave its own label.
     """
+    from scipy.optimize import nnls  # slow to import
+
     values, vectors = eigh(inner)
     root = (vectors * np.sqrt(values.clip(min=0))).T
     return np.asarray(nnls(root[:, :-1], root[:, -1])[0])

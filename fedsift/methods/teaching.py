@@ -19,7 +19,6 @@ from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.optimize import lsq_linear
 from scipy.special import log_softmax, softmax
 
 from fedsift.core.decisions import Decisions
@@ -188,6 +187,8 @@ def _descended(
     A learned term's weight is never negative: having lost its own row's part, it would then be
     made to say that row's decision.
     """
+    from scipy.optimize import lsq_linear  # slow to import
+
     least, learned = np.inf, np.arange(tried.shape[1]) >= len(_PLAIN)
     for _ in range(steps):
         sums = newton_sums(correction, tried)
