@@ -1,41 +1,60 @@
-"""Cohorts: small simulated sites that one node trains together, as `models.cohort` describes.
+"""Cohorts: small simulated sites that one node serves together, as `models.cohort` describes.
 
 The server forms them from the round's sites alone, so the number of workers changes nothing.
 """
 
 import math
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from fedsift.client.context import TaskContext
 from fedsift.config.schema import Config
 from fedsift.core.lazy_rows import take
 from fedsift.core.stats import SiteStats
 from fedsift.core.tensors import Tensors
-from fedsift.models.cohort import Cohort
+from fedsift.models.backbones import SHALLOW
+from fedsift.models.cohort import AnyCohort, Losses
+from fedsift.models.device import seeded
 from fedsift.models.loop import batches, descend, epochs_of, steps_for
+from fedsift.models.mlp_cohort import MlpCohort
+from fedsift.models.network import Architecture, infer
 from fedsift.models.optimizers import optimizer_for
 
 LEAST_SITES = 32  # in a round; fewer gain little, and so keep the bits of their deployment
 MOST_SITES = 32  # in a cohort
-MOST_ROWS = 256  # at a site, as a cohort's work grows with their square
+MOST_ROWS = 256  # at a site; more keep a core busy by themselves
 MOST_VALUES = 2**20  # of a site's inputs and hidden units, as a cohort holds all at once
+MOST_WEIGHTS = 2**18  # with more, or with convolutions, copies take longer than they save
 
 
-def form_cohorts(config: Config, sites: Mapping[str, SiteStats], width: int) -> list[list[str]]:
-    """Group the round's ``sites`` that can train together. ``width`` counts a row's values."""
+def _is_plain_mlp(config: Config) -> bool:
     settings = config.trainer
-    plain = settings.optimizer == "sgd" and settings.augment == "none" and not config.model.twin
-    plain &= not settings.max_gradient
-    if len(sites) < LEAST_SITES or config.model.name != "mlp" or not plain:
+    return config.model.name == "mlp" and settings.optimizer == "sgd" and not settings.max_gradient
+
+
+def form_cohorts(
+    config: Config, network: Architecture, weights: Tensors, sites: Mapping[str, SiteStats]
+) -> list[list[str]]:
+    """Group those of a round's ``sites`` that can train together."""
+    settings, of_covariances = config.trainer, network.head == "covariance"
+    light = sum(t.numel() if t.ndim <= 2 else math.inf for t in weights.values()) <= MOST_WEIGHTS
+    suits = (light or _is_plain_mlp(config)) and settings.augment == "none" and not network.twin
+    if len(sites) < LEAST_SITES or not suits:
         return []
-    most_rows = min(MOST_ROWS, MOST_VALUES // width)
+    width = math.prod(network.shape) + network.hidden
+    width += network.classes * network.dim * of_covariances
+    most_rows, trainer = min(MOST_ROWS, MOST_VALUES // width), "cova" if of_covariances else "ce"
+    padded = _is_plain_mlp(config) or network.name in ("piecewise", *SHALLOW)
     alike: dict[int, list[str]] = {}
     for name, site in sorted(sites.items(), key=lambda item: (item[1].labelled, item[0])):
         small = site.labelled >= 2 and site.rows <= most_rows
-        if small and site.trainer == "ce" and not site.stopping:
-            alike.setdefault(steps_for(site.labelled, settings.batch_size), []).append(name)
+        if small and site.trainer == trainer and not site.stopping:
+            key = steps_for(site.labelled, settings.batch_size) if padded else site.labelled
+            alike.setdefault(key, []).append(name)
     cohorts = []
     for names in alike.values():
         # A power of two, so that workers share them evenly.
@@ -46,22 +65,41 @@ def form_cohorts(config: Config, sites: Mapping[str, SiteStats], width: int) -> 
     return cohorts
 
 
+def cohort_outputs(contexts: Sequence[TaskContext], weights: Tensors) -> tuple[Tensor, ...]:
+    """Return each site's `TaskContext.outputs`."""
+    rows = [torch.cat([*context.site.rows.split(MOST_ROWS)]) for context in contexts]
+    return infer(contexts[0].network(weights), torch.cat(rows)).split([*map(len, rows)])
+
+
 def train_cohort(
-    contexts: Sequence[TaskContext], weights: Tensors
-) -> tuple[Tensors, list[tuple[int, float]]]:
-    """Return the sum of the sites' terms of the average, and each one's rows and summed loss."""
-    config, round, rows, targets = contexts[0].config, contexts[0].site.round, [], []
-    for context in contexts:
-        memberships = context.site.memberships
-        labelled = memberships.any(1).nonzero().flatten()
-        rows.append(take(context.site.rows, labelled, context.site.rng("transform")))
-        targets.append(memberships.index_select(0, labelled))
-    cohort = Cohort(contexts[0].network(weights), rows, targets)
-    size, epochs = config.trainer.batch_size, epochs_of(round, config.trainer.epochs)
+    contexts: Sequence[TaskContext],
+    weights: Tensors,
+    loss: Losses,
+    targets: Sequence[Tensor] | None = None,
+) -> list[dict[str, Any]]:
+    """Return the fields of each site's `Update`, of which ``change`` is the sum over all.
+
+    ``targets`` stand in for the sites' memberships, though those say which rows train.
+    """
+    config, first, rows, chosen = contexts[0].config, contexts[0].site, [], []
+    for place, site in enumerate(context.site for context in contexts):
+        memberships = site.memberships
+        labelled = torch.from_numpy(np.flatnonzero(memberships.numpy().any(1)))
+        rng = None if isinstance(site.rows, Tensor) else site.rng("transform")
+        rows.append(take(site.rows, labelled, rng))
+        chosen.append((targets[place] if targets else memberships).index_select(0, labelled))
+    kind = MlpCohort if _is_plain_mlp(config) else AnyCohort
+    cohort = kind(contexts[0].network(weights), rows)
+    size, epochs = config.trainer.batch_size, epochs_of(first.round, config.trainer.epochs)
     passes = [
         batches(np.arange(len(own)), size, epochs, context.site.rng())
         for context, own in zip(contexts, rows, strict=True)
     ]
-    losses = descend(cohort.losses(passes), optimizer_for(cohort, config, round)).tolist()
-    trained = [(len(own), loss * len(own)) for own, loss in zip(rows, losses, strict=True)]
-    return cohort.summed_change(), trained
+    optimizer = optimizer_for(cohort, config, first.round, stacked=True)
+    with seeded(first.rng("dropout"), config.device):
+        means = descend(cohort.losses(passes, chosen, loss), optimizer).tolist()
+    change = cohort.summed_change()
+    return [
+        {"rows": len(own), "loss": mean * len(own), "change": change}
+        for own, mean in zip(rows, means, strict=True)
+    ]

@@ -1,8 +1,8 @@
 """The ClientApp, and its node: a process that hosts sites, with their data and one network."""
 
 import logging
-from collections.abc import Callable, Mapping
-from contextlib import suppress
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from itertools import chain
@@ -23,8 +23,8 @@ from fedsift.core.errors import Refusal, StoreError
 from fedsift.core.exact_sum import ExactSum
 from fedsift.core.lazy_rows import LazyRows
 from fedsift.core.site import Site, SiteState
-from fedsift.core.task import InvalidResult, Task, Values, check_tensors
-from fedsift.core.tensors import add_prefix
+from fedsift.core.task import Task, Values, check_tensors
+from fedsift.core.tensors import Tensors, add_prefix
 from fedsift.core.trainer import Trainer
 from fedsift.data.site_data import SiteData
 from fedsift.methods.audit import Verdicts
@@ -38,6 +38,8 @@ from fedsift.store.guarantee import what_left
 from fedsift.store.model_file import write_model
 from fedsift.store.review_file import StoredReview, save_review
 from fedsift.store.site_folder import SiteFolder
+
+_MOST_KEPT_BYTES = 2**14
 
 log = logging.getLogger(__name__)
 
@@ -80,40 +82,50 @@ class Node:
         total, values, failures, saved = ExactSum(), dict[str, Values](), {}, []
         logged, traceback = dict[str, dict[str, float]](), ""
 
-        for cohort in call.cohorts:
-            # If it fails, its sites are served one by one, which shows whose failure it is.
-            with suppress(ArithmeticError, RuntimeError, InvalidResult):
-                assert task.run_cohort
-                contexts = [self._context(call, name, trainers)[0] for name in cohort]
-                tensors, _ = task.split((results := task.run_cohort(contexts, request))[0])
-                check_tensors(tensors, shapes, call.largest)
-                total.add(tensors)
-                values |= zip(cohort, map(task.values, results), strict=True)
-
-        for name in [name for name in call.sites if name not in values]:
-            data, folder = self.sites[name], self.folder_of(name)
-            try:
-                training, state = self._context(call, name, trainers)
-                audit = task.context_type is AuditContext and self._with_all_rows(training, state)
-                tensors, own = task.split(task.run(audit or training, request))
-                check_tensors(tensors, shapes, call.largest)
-                task.checked_values(own, len(data.evidence), classes)
-                if audit and audit.verdicts:
-                    self._write_audit(data, audit, audit.verdicts)
+        def served(names: Sequence[str]) -> Tensors:
+            """Return the sum of their arrays."""
+            contexts, states = zip(*(self._context(call, n, trainers) for n in names), strict=True)
+            audit = task.context_type is AuditContext and self._with_all_rows(*contexts, *states)
+            together = len(names) > 1 and task.run_cohort
+            results = (
+                together([*contexts], request)
+                if together
+                else [task.run(audit or contexts[0], request)]
+            )
+            tensors, own = task.split(results[0])[0], [*map(task.values, results)]
+            check_tensors(tensors, shapes, call.largest)
+            for name, found in zip(names, own, strict=True):
+                task.checked_values(found, len(self.sites[name].evidence), classes)
+            if audit and audit.verdicts:
+                self._write_audit(self.sites[names[0]], audit, audit.verdicts)
+            for name, state in zip(names, states, strict=True):
                 if state.changed:
-                    folder.save_state(state.tensors, call.exchange, call.sites[name])
+                    self._caches.pop((name, "state"), None)
+                    self.folder_of(name).save_state(state.tensors, call.exchange, call.sites[name])
                     saved.append(name)
+                if state.logged and not self.config.privacy.epsilon:
+                    logged[name] = {
+                        key: sum(each) / len(each) for key, each in state.logged.items()
+                    }
+            values.update(zip(names, own, strict=True))
+            return tensors
+
+        grouped = {name for cohort in call.cohorts for name in cohort}
+        waiting = deque([*call.cohorts, *([name] for name in call.sites if name not in grouped)])
+        while waiting:
+            try:
+                tensors = served(names := waiting.popleft())
             except StoreError as error:
-                return Reply(failures={name: str(error)}, disk_failed=True)
+                return Reply(failures={names[0]: str(error)}, disk_failed=True)
             except Exception as error:
-                log.debug("Site %s failed at %s", name, call.task, exc_info=True)
-                failures[name] = self.explain(error)
+                log.debug("%s failed at %s", ", ".join(names), call.task, exc_info=True)
+                if len(names) > 1:  # one by one, they may succeed, or show whose failure it is
+                    waiting.extend([name] for name in names)
+                    continue
+                failures[names[0]] = self.explain(error)
                 if not self.config.data.is_deployed():  # where it is in the site's own log
                     traceback = traceback or traceback_of(error)
                 continue
-            values[name] = own
-            if state.logged and not self.config.privacy.epsilon:
-                logged[name] = {key: sum(each) / len(each) for key, each in state.logged.items()}
             if len(call.sites) == 1:  # floats are half the size of a partial sum
                 return Reply(tensors, values, saved=saved, logged=logged)
             total.add(tensors)
@@ -145,7 +157,7 @@ class Node:
     ) -> tuple[TaskContext, SiteState]:
         """Nothing in it may refer to the node or to `SiteData`, whose cells may hold the truth."""
         data, evidence = self.sites[name], self._evidence[name]
-        state = SiteState(partial(self.folder_of(name).load_state, call.sites[name][0]))
+        state = self._state(name, call.sites[name][0])
         own = slice(len(evidence))
         rows = (
             _sealed(data.features[own]),
@@ -167,6 +179,12 @@ class Node:
         stopping = None if data.stopping is None else (data.stopping, data.evidence[data.stopping])
         return TaskContext(site, self.config, trainer, self._first, stopping, self._network), state
 
+    def _state(self, name: str, version: int) -> SiteState:
+        if not version:
+            return SiteState(dict)
+        kept = self._caches.setdefault((name, "state"), {})
+        return SiteState(partial(_read_state, self.folder_of(name), version, kept))
+
     def _with_all_rows(self, training: TaskContext, state: SiteState) -> AuditContext:
         site, data = training.site, self.sites[training.site.name]
         rows = (
@@ -181,6 +199,16 @@ class Node:
         return AuditContext(
             training, Site(site.name, *rows, state, cached, data.groups), bool(data.sheet)
         )
+
+
+def _read_state(folder: SiteFolder, version: int, kept: dict[str, Any]) -> Tensors:
+    """A small state is ``kept`` in memory, as reading it would take longer than its task."""
+    if kept.get("version") != version:
+        state = folder.load_state(version)
+        if sum(tensor.nbytes for tensor in state.values()) > _MOST_KEPT_BYTES:
+            return state
+        kept |= {"version": version, "state": {n: tensor.clone() for n, tensor in state.items()}}
+    return {name: tensor.clone() for name, tensor in kept["state"].items()}
 
 
 def _sealed(features: Any) -> Any:

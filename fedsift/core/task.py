@@ -132,7 +132,10 @@ class Task(Generic[Q, R]):
             if hint in (Tensor, Tensors):
                 raise TypeError(f"{self.name}: the result's {name} needs a Shape or a Like.")
         self.run_cohort: Callable[[list[Any], Q], list[R]] | None = None
-        """Serves many sites at once. Each of its results holds the sum of all their arrays."""
+
+    def for_cohorts(self, run: Callable[[list[Any], Q], list[R]]) -> None:
+        """Decorate what serves many sites at once. Each result holds the sum of all arrays."""
+        self.run_cohort = run
 
     @cached_property
     def _hints(self) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from fedsift.core.site import PROPOSED
 from fedsift.core.strategy import to_record
 from fedsift.flower.records import TENSORS, TERMS, Terms, tensors_in
 from fedsift.methods.coding_rate import CodingRateLoss
-from fedsift.methods.corrector import classifier_for, propose
+from fedsift.methods.corrector import classifier_for, propose, scores_for
 from fedsift.methods.covariance import CovarianceClassifier, Moments, unpacked
 from fedsift.methods.withholding import without_rare
 
@@ -100,7 +100,7 @@ class FedCovaClient:
             return Message(RecordDict({TENSORS: to_record(sums)}), reply_to=self._message)
         moments = Moments.from_arrays(self._received)
         moments = moments.without(Moments.from_arrays(self._state)) if terms.external else moments
-        scores = classifier_for(terms.settings, moments)(features)
+        scores = scores_for(terms.settings, moments, features)
         proposed, figures = propose(terms.settings, scores, labels, given, terms.counts)
         self._store(**{PROPOSED: proposed})
         known = MetricRecord(

@@ -7,8 +7,9 @@ On a batch Z of m rows, with Z_j the m_j rows of class j:
 The first part packs each class into few directions; the second spreads the classes apart.
 t is ``tolerance``. P_j is ``anchors[j]``, a small multiple of the class's global covariance.
 
-B = tI + P is fixed for a round, so it is factored once as LLᵀ. With W = ZL⁻ᵀ/√m, each term is
-logdet B + logdet(I + WᵀW), and WWᵀ serves as well as WᵀW when it is the smaller matrix.
+B = tI + P is fixed for a round. With R = Z/√m, each term is logdet(B + RᵀR), and its gradient
+2R(B + RᵀR)⁻¹. With fewer rows than features, the same two come from a smaller matrix:
+logdet B + logdet(I + RB⁻¹Rᵀ), and 2(I + RB⁻¹Rᵀ)⁻¹RB⁻¹.
 """
 
 from typing import Any
@@ -17,25 +18,22 @@ import torch
 from torch import Tensor
 
 
-class _GramLogdet(torch.autograd.Function):
-    """logdet(I + WWᵀ) over a batch, with its gradient 2(I + WWᵀ)⁻¹W in closed form."""
+class _WithGradient(torch.autograd.Function):
+    """Losses whose gradient is known. Autograd would take longer to find it than they take."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor) -> Tensor:
-        gram = rows @ rows.mT
-        gram.diagonal(dim1=-2, dim2=-1).add_(1)
-        factor = torch.linalg.cholesky(gram)
-        ctx.save_for_backward(rows, factor)
-        return _logdet(factor)
+    def forward(ctx: Any, features: Tensor, losses: Tensor, gradient: Tensor) -> Tensor:
+        ctx.save_for_backward(gradient)
+        return losses.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        rows, factor = ctx.saved_tensors  # no eigenvalue is below 1, so inverting is safe
-        return torch.bmm(torch.cholesky_inverse(factor) * (2 * grad[:, None, None]), rows)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.saved_tensors[0] * grad[..., None, None], None, None
 
 
-def _logdet(factor: Tensor) -> Tensor:
-    return 2 * factor.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+def _logdet_and_inverse(matrices: Tensor) -> tuple[Tensor, Tensor]:
+    factors = torch.linalg.cholesky(matrices)
+    return 2 * factors.diagonal(dim1=-2, dim2=-1).log().sum(-1), torch.cholesky_inverse(factors)
 
 
 class CodingRateLoss:
@@ -44,28 +42,50 @@ class CodingRateLoss:
     def __init__(self, anchors: Tensor, tolerance: float) -> None:
         identity = torch.eye(anchors.shape[-1], device=anchors.device)
         # The last entry serves the whole batch.
-        bases = torch.cat([anchors, anchors.sum(0, keepdim=True)]) + tolerance * identity
-        factors = torch.linalg.cholesky(bases, upper=True)  # Lᵀ
-        whiteners = torch.linalg.solve_triangular(factors, identity, upper=True, left=False)
-        self._whiteners = whiteners.contiguous()
-        self._base_logdets = _logdet(factors)
-        self._whole = torch.tensor([len(anchors)], device=anchors.device)
+        self._bases = torch.cat([anchors, anchors.sum(0, keepdim=True)]) + tolerance * identity
+        self._base_logdets, inverses = _logdet_and_inverse(self._bases)
+        self._inverses = inverses.contiguous()
 
     def __call__(self, features: Tensor, memberships: Tensor) -> Tensor:
-        """``features`` is m × d. ``memberships`` is m × C; a row's sum is its weight."""
-        present = memberships.any(0).nonzero().squeeze(1)
-        shares = memberships[:, present].T
-        sizes = shares.sum(1)
-        # Each class's rows come first, padded to the largest class with rows of weight zero.
-        weights, members = shares.topk(int((shares > 0).sum(1).max()), dim=1)
-        by_class = features.index_select(0, members.flatten()).unflatten(0, members.shape)
-        within = self._logdets(by_class * (weights / sizes[:, None]).sqrt()[..., None], present)
-        weighted, total = features * memberships.sum(1, keepdim=True).sqrt(), float(sizes.sum())
-        overall = self._logdets(weighted[None] / total**0.5, self._whole)
-        return (within @ sizes / total - overall[0]) / 2
+        """``features`` is m × d. ``memberships`` is m × C; a row's sum is its weight.
 
-    def _logdets(self, rows: Tensor, bases: Tensor) -> Tensor:
-        white = rows @ self._whiteners.index_select(0, bases)
-        wide = white if white.shape[1] <= white.shape[2] else white.mT
-        logdets: Tensor = _GramLogdet.apply(wide)
-        return logdets + self._base_logdets[bases]
+        Both may have a first dimension for k sites, and so give k losses.
+        """
+        both = (t.detach().float().reshape(-1, *t.shape[-2:]) for t in (features, memberships))
+        with torch.autocast(features.device.type, enabled=False):
+            losses, gradient = self._with_gradient(*both)
+        shaped = losses.view(features.shape[:-2]), gradient.view(features.shape)
+        loss: Tensor = _WithGradient.apply(features, *shaped)
+        return loss
+
+    def _with_gradient(self, features: Tensor, memberships: Tensor) -> tuple[Tensor, Tensor]:
+        _, rows, dim = features.shape
+        shares = memberships / memberships.sum((1, 2), keepdim=True)
+        roots = shares.sum(2, keepdim=True).sqrt_()
+        overall, spreading = self._terms(features * roots, slice(-1, None))
+
+        sizes = shares.sum(1)
+        sites, classes = sizes.nonzero().unbind(1)
+        own, sizes = shares[sites, :, classes], sizes[sites, classes]
+        # Each class's rows come first, padded to the largest class with rows of weight zero.
+        weights, members = own.topk(int(own.count_nonzero(1).max()), dim=1, sorted=False)
+        places = (members + rows * sites[:, None]).flatten()
+        own_roots = (weights / sizes[:, None]).sqrt_()[..., None]
+        by_class = features.flatten(0, 1).index_select(0, places).view(*members.shape, dim)
+        within, packing = self._terms(by_class.mul_(own_roots), classes)
+
+        gradient = spreading.mul_(-roots)
+        packing.mul_(own_roots * sizes[:, None, None])
+        gradient.view(-1, dim).index_add_(0, places, packing.flatten(0, 1))
+        return (-overall).index_add_(0, sites, within * sizes) / 2, gradient
+
+    def _terms(self, rows: Tensor, bases: Tensor | slice) -> tuple[Tensor, Tensor]:
+        """Return each R's term, and half its gradient."""
+        if rows.shape[1] >= rows.shape[2]:
+            logdets, inverses = _logdet_and_inverse(self._bases[bases].baddbmm(rows.mT, rows))
+            return logdets, rows @ inverses
+        solved = rows @ self._inverses[bases]
+        grams = solved @ rows.mT
+        grams.diagonal(dim1=-2, dim2=-1).add_(1)
+        logdets, inverses = _logdet_and_inverse(grams)
+        return logdets + self._base_logdets[bases], inverses @ solved

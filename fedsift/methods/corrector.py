@@ -11,13 +11,19 @@ from fedsift.config.strategies import FedCovaSettings
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.task import Number, RowCount, Share
 from fedsift.methods.audit import unverifiable
-from fedsift.methods.covariance import CovarianceClassifier, Moments
+from fedsift.methods.covariance import CovarianceClassifier, Moments, class_scores
 from fedsift.methods.noise_model import fit_noise_model, is_proven
 
 
 def classifier_for(settings: FedCovaSettings, moments: Moments) -> CovarianceClassifier:
     ridge = settings.ridge(moments.scatters.shape[-1])
     return CovarianceClassifier.fit(moments, ridge, settings.classifier, settings.alpha)
+
+
+def scores_for(settings: FedCovaSettings, moments: Moments, features: Tensor) -> Tensor:
+    """Return what `classifier_for` would make of these features, sooner."""
+    ridge = settings.ridge(features.shape[1])
+    return class_scores(features, moments, ridge, settings.classifier, settings.alpha)
 
 
 def moved_anchors(settings: FedCovaSettings, anchors: Tensor, moments: Moments) -> Tensor:

@@ -64,6 +64,14 @@ class Moments:
         """Return the uncentred covariance Σ_j of each class; zero for a class with no rows."""
         return self.scatters / self.counts.clamp(min=EMPTY)[:, None, None]
 
+    def centred(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the counts, means and covariances in double precision. No sums, no centring."""
+        counts, covariances = self.counts.double().clamp(min=EMPTY), self.covariances().double()
+        if not self.sums.numel():
+            return counts, covariances.new_zeros(covariances.shape[:2]), covariances
+        means = self.sums / counts[:, None]
+        return counts, means, covariances - means[:, :, None] * means[:, None, :]
+
     def without(self, own: Self) -> "Moments":
         """Return everybody else's moments, whose covariance is (Σ_j − pΣ_j^k) / (1 − p).
 
@@ -122,12 +130,8 @@ class CovarianceClassifier(nn.Module):
     ) -> Self:
         """Build the classifier. Classes are centred on their means if ``moments`` has sums."""
         classifier = cls(*moments.scatters.shape[:2])
-        counts = moments.counts.double().clamp(min=EMPTY)
-        covariances = moments.covariances().double()
-        if moments.sums.numel():
-            means = moments.sums / counts[:, None]
-            covariances = covariances - means[:, :, None] * means[:, None, :]
-            classifier.centres.copy_(means)
+        counts, means, covariances = moments.centred()
+        classifier.centres.copy_(means)
         variances, directions = torch.linalg.eigh(covariances)
         variances = variances.clamp(min=0) + tolerance
         if rule == "subspace":
@@ -152,6 +156,31 @@ class CovarianceClassifier(nn.Module):
         main = nn.functional.normalize(self.whiteners[self.offsets > IMPOSSIBLE, :, -1])
         pairs = (main @ main.T).abs()[~torch.eye(len(main), dtype=torch.bool)]
         return 1 - float(pairs.mean()) if len(pairs) else None
+
+
+def class_scores(
+    features: Tensor, moments: Moments, tolerance: float, rule: Rule, alpha: float
+) -> Tensor:
+    """Return the scores of a `CovarianceClassifier` that is needed only once.
+
+    The usual rules need no eigenvectors, and Cholesky's factors take a twentieth of their time.
+    """
+    counts, means, covariances = moments.centred()
+    covariances.diagonal(dim1=1, dim2=2).add_(tolerance)
+    factors, failed = torch.linalg.cholesky_ex(covariances)  # privacy's noise can make it fail
+    if failed.any() or (rule == "subspace" and alpha != 2):
+        scores: Tensor = CovarianceClassifier.fit(moments, tolerance, rule, alpha)(features)
+        return scores
+    inverses, columns = torch.cholesky_inverse(factors).float(), []
+    for mean, inverse in zip(means.float(), inverses, strict=True):
+        solved = (centred := features - mean) @ inverse
+        columns.append((solved * (solved if rule == "subspace" else centred)).sum(1))
+    if rule == "subspace":
+        scores = -torch.stack(columns, 1).sqrt()
+    else:
+        offsets = (counts / counts.sum()).log() - factors.diagonal(dim1=1, dim2=2).log().sum(1)
+        scores = offsets.float() - torch.stack(columns, 1) / 2
+    return scores + IMPOSSIBLE * (moments.counts <= EMPTY)
 
 
 def packed(matrices: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 def row_losses(logits: Tensor, targets: Tensor) -> Tensor:
     """Return −log of the probability that each row's candidates have together."""
     candidates = logits.masked_fill(targets == 0, -float("inf"))
-    return logits.logsumexp(1) - candidates.logsumexp(1)
+    return logits.logsumexp(-1) - candidates.logsumexp(-1)
 
 
 def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:

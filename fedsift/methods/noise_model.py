@@ -12,9 +12,14 @@ trained on a wrong label ranks it second, which would pass for honest doubt.
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+Array = NDArray[Any]
 
 SURE_CLASS_SHARE = 1 / 3  # of the rows predicted as a class: those with the widest margins
 SURE_SHARE = 1 / 4  # they must also be among this share of all the site's rows,
@@ -25,6 +30,9 @@ USUAL_MARGIN = 6.0  # in log odds, for the median row: where the search for a te
 MARGIN_SPREAD = 0.5  # and the standard deviation of its logarithm
 PROVEN_AGREEMENT = 0.45
 MOST_FALL = 0.25
+
+_DEVIATIONS = np.linspace(-4, 4, 17)
+_VALUES_AT_ONCE = 2**13
 
 
 @dataclass(frozen=True)
@@ -53,31 +61,30 @@ def fit_noise_model(scores: Tensor, labels: Tensor, priors: Tensor | None = None
     The biases tilt the scores to the site's own mix of classes. If the scores already favour
     common classes, ``priors`` holds the class counts that they were trained on.
     """
-    classes, known = scores.shape[1], labels >= 0
-    usual = _usual_temperature(scores)
-    scores, labels = scores[known].double(), labels[known]
-    mix = _shares(labels.bincount(minlength=classes))
-    if not len(labels):
+    classes, usual = scores.shape[1], _usual_temperature(scores)
+    known = labels.numpy() >= 0  # NumPy takes a fifth of the time on a small site's arrays
+    own, given = scores.numpy()[known].astype(np.float64), labels.numpy()[known]
+    if not len(given):
         return NoiseModel(usual, torch.zeros(classes), torch.eye(classes))
-    biases = mix.log() if priors is None else mix.log() - _shares(priors).log()
-    tilted = scores / usual + biases
+    mix = _shares(np.bincount(given, minlength=classes))
+    biases = np.log(mix if priors is None else mix / _shares(priors.numpy()))
+    tilted = own / usual + biases
     predicted = tilted.argmax(1)
-    sure = _surest(_margins(tilted), predicted)
-    confusion, kappa = _confusion_and_kappa(predicted[sure], labels[sure], mix)
+    sure, agree = _surest(_margins(tilted), predicted), predicted == given
+    confusion, kappa = _confusion_and_kappa(predicted[sure], given[sure], mix)
 
     # The posterior mean of log temperature, on a grid of four standard deviations each way.
-    deviations = torch.linspace(-4, 4, 17, dtype=torch.float64)
-    log_odds = -(deviations**2) / 2
-    labelled_as_predicted = confusion.T[predicted]
-    for place, deviation in enumerate(deviations.tolist()):
-        prior = (scores / (usual * math.exp(MARGIN_SPREAD * deviation)) + biases).softmax(1)
-        agreement = (prior * labelled_as_predicted).sum(1)
-        log_odds[place] += agreement.where(predicted == labels, 1 - agreement).log().sum()
-    temperature = usual * math.exp(MARGIN_SPREAD * float(log_odds.softmax(0) @ deviations))
-    agree = (predicted == labels).double()
-    return NoiseModel(
-        temperature, biases, confusion, kappa, float(agree[sure].mean() - agree.mean())
-    )
+    temperatures, log_odds = usual * np.exp(MARGIN_SPREAD * _DEVIATIONS), -(_DEVIATIONS**2) / 2
+    step = max(_VALUES_AT_ONCE // classes, 1)
+    for rows in (slice(start, start + step) for start in range(0, len(own), step)):
+        logits = own[rows].T.copy()[:, None] / temperatures[:, None] + biases[:, None, None]
+        odds = np.exp(logits - logits.max(0))  # class × temperature × row
+        agreement = (odds * confusion[:, None, predicted[rows]]).sum(0) / odds.sum(0)
+        log_odds += np.log(np.where(agree[rows], agreement, 1 - agreement)).sum(1)
+    chances = np.exp(log_odds - log_odds.max())
+    temperature = usual * math.exp(MARGIN_SPREAD * (chances @ _DEVIATIONS) / chances.sum())
+    tensors = torch.from_numpy(biases), torch.from_numpy(confusion)
+    return NoiseModel(temperature, *tensors, kappa, float(agree[sure].mean() - agree.mean()))
 
 
 def as_probabilities(scores: Tensor) -> Tensor:
@@ -86,7 +93,8 @@ def as_probabilities(scores: Tensor) -> Tensor:
 
 
 def _usual_temperature(scores: Tensor) -> float:
-    return max(float(_margins(scores).median()), 1e-6) / USUAL_MARGIN
+    margins = np.sort(_margins(scores.numpy()))
+    return max(float(margins[(len(margins) - 1) // 2]), 1e-6) / USUAL_MARGIN
 
 
 def is_proven(agreements: Iterable[float]) -> bool:
@@ -97,36 +105,38 @@ def is_proven(agreements: Iterable[float]) -> bool:
     return max(agreements, default=0) >= PROVEN_AGREEMENT
 
 
-def _shares(counts: Tensor) -> Tensor:
-    smoothed = counts.double() + 0.5
-    return smoothed / smoothed.sum()
+def _shares(counts: Array) -> Array:
+    smoothed = counts + 0.5
+    return np.asarray(smoothed / smoothed.sum())
 
 
-def _margins(scores: Tensor) -> Tensor:
-    top = scores.topk(2).values
-    return top[:, 0] - top[:, 1]
+def _margins(scores: Array) -> Array:
+    top = np.partition(scores, -2)
+    return np.asarray(top[:, -1] - top[:, -2])
 
 
-def _surest(margins: Tensor, predicted: Tensor) -> Tensor:
-    sure = torch.zeros_like(predicted, dtype=torch.bool)
-    for label in predicted.unique():
-        inside = predicted == label
-        sure[inside] = margins[inside] >= margins[inside].quantile(1 - SURE_CLASS_SHARE)
+def _surest(margins: Array, predicted: Array) -> Array:
+    def place(share: float, rows: Any) -> Any:
+        """Of the least margin among the widest ``share``, in rising order."""
+        return np.ceil((1 - share) * (rows - 1) - 1e-9).astype(int)
+
+    counts, by_class = np.bincount(predicted), margins[np.lexsort((margins, predicted))]
+    least = (counts.cumsum() - counts + place(SURE_CLASS_SHARE, counts))[predicted]
     share = min(max(SURE_SHARE, SURE_ROWS / len(margins)), 1 - SURE_SHARE)
-    return sure & (margins >= margins.quantile(1 - share))
+    return np.asarray(margins >= by_class[least].clip(np.sort(margins)[place(share, len(margins))]))
 
 
-def _confusion_and_kappa(predicted: Tensor, labels: Tensor, mix: Tensor) -> tuple[Tensor, float]:
+def _confusion_and_kappa(predicted: Array, labels: Array, mix: Array) -> tuple[Array, float]:
     """Count labels against sure predictions, smoothed towards redrawing labels from ``mix``."""
     classes, rows, chance = len(mix), len(labels), float(mix[predicted].mean())
-    counts = (predicted * classes + labels).bincount(minlength=classes**2).view(classes, classes)
+    counts = np.bincount(predicted * classes + labels, minlength=classes**2).reshape(classes, -1)
     agreed = int(counts.trace())
     # A low estimate, so that a few disputes at a small site do not make it noisy.
     redrawn = min(max(_low_share(rows - agreed, rows) / (1 - chance), LEAST_NOISE), 0.99)
-    smoothed = counts + PRIOR_ROWS * ((1 - redrawn) * torch.eye(classes) + redrawn * mix)
+    smoothed = counts + PRIOR_ROWS * ((1 - redrawn) * np.eye(classes) + redrawn * mix)
     # Four more rows agree by chance, so that a handful proves nothing.
     kappa = (_low_share(agreed + 4 * chance, rows + 4) - chance) / (1 - chance)
-    return smoothed / smoothed.sum(1, keepdim=True), kappa
+    return smoothed / smoothed.sum(1, keepdims=True), kappa
 
 
 def _low_share(count: float, rows: int) -> float:

@@ -1,99 +1,103 @@
-"""Many small sites' copies of the MLP, trained as one computation.
+"""Many small sites' copies of a network, trained as one computation.
 
-A site's gradient for the first layer is GᵀX, where X holds its n rows and G is the gradient of
-that layer's outputs. So under SGD, with momentum and weight decay, the layer always has the form
-
-    W = aW₀ + AᵀX, and its outputs are a·XW₀ᵀ + XXᵀA.
-
-The optimiser's steps on W are its steps on A with gradient G, and on a with none. A has n rows
-where W has one for each input, and the two products with X are taken once. Up to rounding, the
-result is that of training the sites one by one. Here a is ``kept``, and A is ``mixture``.
+Each weight gets a first dimension for the sites, and `torch.vmap` does the rest. Up to rounding and
+dropout's draws, the result is that of training the sites one by one.
 """
 
-from collections.abc import Iterator, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from fedsift.core.tensors import Tensors
-from fedsift.methods.losses import row_losses
-from fedsift.models.heads import Dense
 from fedsift.models.network import Network
 
+Losses = Callable[[Tensor, Tensor, Tensor], Tensor]
+"""Gives k sites' mean losses, from their k × m outputs and targets, and the rows' k × m shares.
 
-class Cohort(nn.Module):
-    """k sites that take the same number of steps on the cross-entropy, from the same network."""
+A shorter batch is padded with one of the site's rows, at a share of zero.
+"""
 
-    def __init__(self, network: Network, rows: Sequence[Tensor], targets: Sequence[Tensor]) -> None:
-        """For each site, two or more rows, and their n × C targets."""
+
+class Cohort(nn.Module, ABC):
+    """k sites that take the same number of steps, from the same network."""
+
+    def __init__(self, network: Network, rows: Sequence[Tensor]) -> None:
+        """For each site, two or more rows."""
         super().__init__()
-        assert isinstance(network.head, Dense)
-        self._start = {name: tensor.detach() for name, tensor in network.head.state_dict().items()}
-        first, norm = self._start["0.weight"], network.head[1]
-        assert isinstance(norm, nn.BatchNorm1d)
-        assert norm.momentum
-        self._momentum, self._eps, self._steps = norm.momentum, norm.eps, 0
-        self._sizes = first.new_tensor([len(each) for each in rows])
-        padded = pad_sequence(list(rows), batch_first=True).to(first.device).flatten(0, 1)
-        self._rows = network.maps(padded).view(len(rows), -1, first.shape[1])
-        self._targets = pad_sequence(list(targets), batch_first=True).to(first.device)
-        self._projected, self._gram = self._rows @ first.T, self._rows @ self._rows.mT
+        device = next(network.parameters()).device
+        self._sizes = torch.tensor([float(len(each)) for each in rows], device=device)
+        self._rows = pad_sequence(list(rows), batch_first=True).to(device)
 
-        def copies(name: str) -> Tensor:
-            return torch.stack([self._start[name]] * len(rows))
-
-        self.kept = nn.Parameter(first.new_ones(1))
-        self.mixture = nn.Parameter(torch.zeros_like(self._projected))
-        self.scale, self.shift = nn.Parameter(copies("1.weight")), nn.Parameter(copies("1.bias"))
-        self.last, self.bias = nn.Parameter(copies("3.weight")), nn.Parameter(copies("3.bias"))
-        self._mean, self._variance = copies("1.running_mean"), copies("1.running_var")
-
-    def losses(self, batches: Sequence[Iterator[tuple[int, Tensor]]]) -> Iterator[Tensor]:
-        """Yield the k losses of each step, given each site's `loop.batches`."""
+    def losses(
+        self, batches: Sequence[Iterator[tuple[int, Tensor]]], targets: Sequence[Tensor], of: Losses
+    ) -> Iterator[Tensor]:
+        """Yield the k losses of each step, given each site's `loop.batches` and n × C targets."""
+        sites, longest, device = *self._rows.shape[:2], self._rows.device
+        padded = pad_sequence(list(targets), batch_first=True).to(device)
+        firsts = longest * torch.arange(sites, device=device)[:, None]
         for step in zip(*batches, strict=True):
-            chosen = pad_sequence([rows for _, rows in step], batch_first=True, padding_value=-1)
-            yield self(chosen.to(self._rows.device))
+            own = [rows for _, rows in step]
+            chosen = pad_sequence(own, batch_first=True, padding_value=-1).to(device)
+            shares = (chosen >= 0) / (chosen >= 0).sum(1, keepdim=True)
+            outputs, penalties = self(places := chosen.clamp(min=0) + firsts, shares)
+            yield of(outputs, taken(padded, places), shares) + penalties
 
-    def forward(self, chosen: Tensor) -> Tensor:
-        """``chosen`` is k × m row numbers, padded with −1."""
-        sites, longest = self._rows.shape[:2]
-        counts = (chosen >= 0).sum(1, keepdim=True)
-        shares = ((chosen >= 0) / counts)[:, None]  # k × 1 × m, so a product with it is a mean
-        places = chosen.clamp(min=0) + longest * torch.arange(sites, device=chosen.device)[:, None]
+    @abstractmethod
+    def forward(self, places: Tensor, shares: Tensor) -> tuple[Tensor, Tensor | float]:
+        """Return the outputs for these k × m rows, and what `Network.penalised` would add."""
 
-        def taken(tensor: Tensor) -> Tensor:
-            return tensor.flatten(0, 1).index_select(0, places.flatten()).view(*chosen.shape, -1)
-
-        with torch.no_grad():
-            outputs = (self.kept * taken(self._projected)).baddbmm_(taken(self._gram), self.mixture)
-        own = taken(self.mixture)
-        outputs = outputs + (own - own.detach())  # adds zero, and hands A the gradient G
-        self.kept.grad = torch.zeros_like(self.kept)
-
-        centred = outputs - (mean := shares @ outputs)
-        variance = shares @ centred.square()
-        self._steps += 1
-        self._mean.lerp_(mean.detach()[:, 0], self._momentum)
-        self._variance.lerp_(variance.detach()[:, 0] * counts / (counts - 1), self._momentum)
-        scale = self.scale[:, None] * (variance + self._eps).rsqrt()
-        hidden = self.shift[:, None].addcmul(centred, scale).relu_()
-        logits = self.bias[:, None].baddbmm(hidden, self.last.mT)
-        losses = row_losses(logits.flatten(0, 1), taken(self._targets).flatten(0, 1))
-        return torch.sum(losses.view(chosen.shape) * shares[:, 0], 1)
-
-    @torch.no_grad()
+    @abstractmethod
     def summed_change(self) -> Tensors:
         """Return the sum over the sites of `averaging.weighted_change`, on the CPU."""
-        sizes, start = self._sizes, self._start
-        first = (self.mixture * sizes[:, None, None]).flatten(0, 1).T @ self._rows.flatten(0, 1)
-        change = {
-            "0.weight": first.addcmul_(start["0.weight"], (self.kept - 1) * sizes.sum()),
-            "1.num_batches_tracked": self._steps * sizes.sum(),
-        }
-        copies = {"1.weight": self.scale, "1.bias": self.shift, "3.weight": self.last}
-        copies |= {"3.bias": self.bias}
-        statistics = {"1.running_mean": self._mean, "1.running_var": self._variance}
-        for name, each in (copies | statistics).items():
-            change[name] = torch.tensordot(sizes, each - start[name], 1)
-        return {f"head.{name}": tensor.cpu() for name, tensor in change.items()}
+
+    def _stacked(self, tensor: Tensor) -> Tensor:
+        return torch.stack([tensor.detach()] * len(self._sizes))
+
+    def _change(self, stacked: Tensor, start: Tensor) -> Tensor:
+        return torch.tensordot(self._sizes, stacked.detach().float() - start.detach().float(), 1)
+
+
+def taken(tensor: Tensor, places: Tensor) -> Tensor:
+    """Return k × m of the k × n rows, by their places among all."""
+    return tensor.flatten(0, 1).index_select(0, places.flatten()).unflatten(0, places.shape)
+
+
+class _Penalised(nn.Module):
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        outputs = self.network(rows)
+        return outputs, self.network.penalised(outputs.new_zeros(()))
+
+
+class AnyCohort(Cohort):
+    """For any network. One that mixes its rows, as BatchNorm does, needs sites of one size."""
+
+    def __init__(self, network: Network, rows: Sequence[Tensor]) -> None:
+        super().__init__(network, rows)
+        one = _Penalised(network.train())
+        self._start = network.state_dict(keep_vars=True)
+        named = dict(one.named_parameters()) | dict(one.named_buffers())  # a shared weight once
+        stored = set(map(id, self._start.values()))
+        self._named = {n: self._copies(t) for n, t in named.items() if id(t) in stored}
+        self._by_source = {id(named[name]): copies for name, copies in self._named.items()}
+        self.weights = nn.ParameterList(t for t in self._named.values() if t.requires_grad)
+        self._run = torch.vmap(
+            lambda own, rows: torch.func.functional_call(one, own, rows), randomness="different"
+        )
+
+    def _copies(self, tensor: Tensor) -> Tensor:
+        stacked = self._stacked(tensor)
+        return nn.Parameter(stacked) if tensor.requires_grad else stacked
+
+    def forward(self, places: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+        outputs, penalties = self._run(self._named, taken(self._rows, places))
+        return outputs, penalties
+
+    def summed_change(self) -> Tensors:
+        return {n: self._change(self._by_source[id(t)], t).cpu() for n, t in self._start.items()}

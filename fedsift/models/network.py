@@ -82,7 +82,7 @@ class Network(nn.Module):
         """``rows`` holds scaled table rows, or images as bytes or from 0 to 1."""
         if isinstance(rows, SparseMatrix):
             assert self.head
-            return self._finished(self.head(rows))
+            return self.finished(self.head(rows))
         return self.from_maps(self.maps(rows))
 
     def maps(self, rows: Tensor) -> Tensor:
@@ -100,10 +100,10 @@ class Network(nn.Module):
     def from_maps(self, maps: Tensor) -> Tensor:
         if self.head is None:
             assert self.pooled
-            return self._finished(self.pooled(maps)[0])
+            return self.finished(self.pooled(maps)[0])
         if isinstance(self.head, heads.Dense):
-            return self._finished(self.head[-1](self.head.hidden(self._flat(maps), self.mixed)))
-        return self._finished(self.head(self._flat(maps)))
+            return self.finished(self.head[-1](self.head.hidden(self._flat(maps), self.mixed)))
+        return self.finished(self.head(self._flat(maps)))
 
     def features(self, rows: Tensor) -> Tensor:
         """Return what `last_layer` is given, or the outputs if there is no such layer."""
@@ -134,9 +134,9 @@ class Network(nn.Module):
     def _flat(self, maps: Tensor) -> Tensor:
         return maps.flatten(1) if maps[0].numel() == self._width else maps.mean((2, 3))
 
-    def _finished(self, outputs: Tensor) -> Tensor:
+    def finished(self, outputs: Tensor) -> Tensor:
         unit_length = self.architecture.head == "covariance"
-        return nn.functional.normalize(outputs) if unit_length else outputs
+        return nn.functional.normalize(outputs, dim=-1) if unit_length else outputs
 
 
 def _head(a: Architecture, width: int) -> nn.Module:

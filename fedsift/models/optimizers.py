@@ -31,8 +31,10 @@ class Optimizer(ABC):
         momentum: float = 0.9,
         decay: float = 0.0,
         max_gradient: float | None = None,
+        stacked: bool = False,
     ) -> None:
-        self._momentum, self._max_gradient = momentum, max_gradient
+        """``stacked`` weights are a cohort's, whose first dimension is for its sites."""
+        self._momentum, self._max_gradient, self._stacked = momentum, max_gradient, stacked
         self._options: dict[str, Any] = {"lr": lr, "weight_decay": decay}
         self._weights = list(network.parameters())
         self.state: list[State] = [{} for _ in self._weights]
@@ -40,13 +42,21 @@ class Optimizer(ABC):
     @torch.no_grad()
     def step(self) -> None:
         """Update the weights that have a gradient, and clear it."""
-        if self._max_gradient:
-            nn.utils.clip_grad_norm_(self._weights, self._max_gradient, foreach=True)
         pairs = zip(self._weights, self.state, strict=True)
         if moving := [(w, w.grad, state) for w, state in pairs if w.grad is not None]:
+            if self._max_gradient:
+                self._clip([grad for _, grad, _ in moving], self._max_gradient)
             self._move(*map(list, zip(*moving, strict=True)))
         for weight in self._weights:
             weight.grad = None
+
+    def _clip(self, grads: list[Tensor], most: float) -> None:
+        if not self._stacked:
+            nn.utils.clip_grad_norm_(self._weights, most, foreach=True)
+            return
+        norms = torch.stack([grad.reshape(len(grad), -1).norm(dim=1) for grad in grads]).norm(dim=0)
+        for grad in grads:
+            grad.movedim(0, -1).mul_((most / (norms + 1e-6)).clamp(max=1))
 
     @abstractmethod
     def _move(self, weights: list[Tensor], grads: list[Tensor], states: list[State]) -> None: ...
@@ -81,7 +91,11 @@ def learning_rate(config: "Config", round: int) -> float:
     return rate
 
 
-def optimizer_for(network: nn.Module, config: "Config", round: int) -> Optimizer:
+def optimizer_for(
+    network: nn.Module, config: "Config", round: int, stacked: bool = False
+) -> Optimizer:
     settings, rate = config.trainer, learning_rate(config, round)
     kind = Adam if settings.optimizer == "adam" else Sgd
-    return kind(network, rate, settings.momentum, settings.weight_decay, settings.max_gradient)
+    return kind(
+        network, rate, settings.momentum, settings.weight_decay, settings.max_gradient, stacked
+    )

@@ -3,10 +3,11 @@
 Its variants replace `collect`, which has the sites train, or `aggregate`, the server's step.
 """
 
-import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar, TypeVar
+
+from torch import Tensor
 
 from fedsift.client.cohorts import form_cohorts, train_cohort
 from fedsift.client.context import TaskContext
@@ -19,6 +20,7 @@ from fedsift.core.task import Task, task
 from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Loss, TrainerInputs
 from fedsift.methods.averaging import apply_mean_change
+from fedsift.methods.losses import row_losses
 from fedsift.models.spec import ModelSpec
 from fedsift.strategies.participants import able_sites, sample, training_metrics
 from fedsift.strategies.stopping import EarlyStopping, ScoredUpdate, stopping_scores
@@ -47,12 +49,12 @@ def train(context: TaskContext, request: ModelRequest) -> ScoredUpdate:
     return scored_update(context, request)
 
 
+@train.for_cohorts
 def _train_together(contexts: list[TaskContext], request: ModelRequest) -> list[ScoredUpdate]:
-    change, sites = train_cohort(contexts, request.model.weights)
-    return [ScoredUpdate(rows=rows, loss=loss, change=change) for rows, loss in sites]
+    def losses(logits: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
+        return (row_losses(logits, targets) * shares).sum(1)
 
-
-train.run_cohort = _train_together
+    return [ScoredUpdate(**own) for own in train_cohort(contexts, request.model.weights, losses)]
 
 
 class FedAvg(Strategy[S]):
@@ -100,10 +102,10 @@ class FedAvg(Strategy[S]):
 
     def collect(self, state: S, number: int, sites: list[str]) -> Summed[Any] | None:
         """Return the sum of the sites' `ScoredUpdate`s."""
-        own, network, cohorts = self.tasks[0], self.spec.architecture, []
+        own, cohorts = self.tasks[0], []
         if own.run_cohort and not state.trainer.totals:
             stats = {name: self.federation.sites[name] for name in sites}
-            cohorts = form_cohorts(self.config, stats, math.prod(network.shape) + network.hidden)
+            cohorts = form_cohorts(self.config, self.spec.architecture, state.weights, stats)
         return self.federation.sum(own, self.request(state), sites, cohorts)
 
     def aggregate(self, state: S, number: int, update: Summed[Any]) -> S:

@@ -14,111 +14,48 @@ told to adopt theirs with the next request that they get.
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 from typing import Annotated, Any, ClassVar
 
 import torch
 from torch import Tensor
 
+from fedsift.client.cohorts import cohort_outputs, form_cohorts, train_cohort
 from fedsift.client.context import TaskContext
 from fedsift.client.trainers.exchanges import init_trainers, propagate, trainers_of
-from fedsift.client.training import ModelRequest, SharedModel, Update, infer_labels, local_update
+from fedsift.client.training import ModelRequest, Update, infer_labels, local_update
 from fedsift.config.schema import Config
 from fedsift.config.strategies import FedCovaSettings
 from fedsift.core.errors import some
-from fedsift.core.evidence import NO_LABEL
 from fedsift.core.federation import Summed
-from fedsift.core.lazy_rows import Rows
 from fedsift.core.site import PROPOSED
 from fedsift.core.stats import DatasetInfo, SiteStats, label_counts
 from fedsift.core.strategy import Metrics, Outcome, State, Strategy
 from fedsift.core.task import ROUNDING, Check, Like, Shapes, indefinite, task
-from fedsift.core.tensors import Tensors, add_prefix
-from fedsift.core.trainer import Array, TrainerInputs
+from fedsift.core.tensors import Tensors
+from fedsift.core.trainer import TrainerInputs
 from fedsift.methods import covariance
 from fedsift.methods.averaging import apply_mean_change
-from fedsift.methods.coding_rate import CodingRateLoss
-from fedsift.methods.corrector import Disagreement, accept, classifier_for, moved_anchors, propose
-from fedsift.methods.covariance import EMPTY, CovarianceClassifier, Moments, packed, unpacked
+from fedsift.methods.corrector import (
+    Disagreement,
+    accept,
+    classifier_for,
+    moved_anchors,
+    propose,
+)
+from fedsift.methods.covariance import EMPTY, Moments, packed, unpacked
 from fedsift.methods.hiding import hidden_rows
-from fedsift.methods.noise_model import as_probabilities
-from fedsift.methods.withholding import without_rare
 from fedsift.models.backbones import BACKBONES
-from fedsift.models.network import infer, state_of
+from fedsift.models.network import infer
 from fedsift.models.spec import ModelSpec
+from fedsift.strategies.covariance_model import CovarianceModel, covariance_model, sent_memberships
 from fedsift.strategies.participants import able_sites, sample, training_metrics
 
 _LEAST_SAMPLE = 32  # rows of a class, at one site
 _LEAST_DIM = 8  # to which masks narrow the features
 _MUCH_WITHHELD = 0.1  # the share of the labels at which a note says so
-
-
-def sent_memberships(context: TaskContext) -> Tensor:
-    """Return the site's n × C weights, without the classes that are too rare to send sums for."""
-    return without_rare(context.site.memberships, context.config.privacy.least_rows)
-
-
-@dataclass(frozen=True)
-class CovarianceModel(SharedModel):
-    """The encoder, with as much of the covariances as the task needs."""
-
-    settings: FedCovaSettings
-    anchors: Tensor | None = None  # the multiples of G_j in the loss, as triangles
-    moments: Tensors = field(default_factory=dict)  # the federation's, from `Moments.to_arrays`
-    included: frozenset[str] = frozenset()  # the sites whose rows are in them
-    coarse: list[int] = field(default_factory=list)  # see `Moments.coarsely`
-    has_priors = False  # even the Gaussian rule's count for little beside its distances
-
-    def head_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return self._loss_on(outputs.device)(outputs, targets)
-
-    def scores(self, context: TaskContext) -> Tensor:
-        """Score single labels with the external classifier, to which they added nothing.
-
-        Other rows get the whole federation's. Every site has some weight on its false candidates,
-        so without this site, a class that it alone truly holds would be described by those.
-        """
-        site, settings, features = context.site, self.settings, context.outputs(self.weights)
-        moments = self._moments
-        if (moments.counts <= EMPTY).any():  # every site withholds some class, or lacks it
-            moments = moments.filled_from(Moments.of(features, site.memberships, settings.means))
-        scores, sent = torch.empty(len(features), len(moments.counts)), sent_memberships(context)
-        # A site that withholds all its classes has nothing to take out, and needs no refit.
-        external = (site.labels != NO_LABEL) & (site.name in self.included and bool(sent.any()))
-        if external.any():
-            others = moments.without(self.sent(features, sent))
-            scores[external] = classifier_for(settings, others)(features[external])
-        if not external.all():
-            whole = self._whole if moments is self._moments else classifier_for(settings, moments)
-            scores[~external] = whole(features[~external])
-        return scores
-
-    def sent(self, features: Tensor, memberships: Tensor) -> Moments:
-        return Moments.coarsely(features, memberships, self.settings.means, self.coarse)
-
-    def probabilities(self, context: TaskContext) -> Array:
-        return as_probabilities(self.scores(context)).numpy()
-
-    def classify(self, context: TaskContext, rows: Rows) -> Tensor:
-        scores: Tensor = self._whole(super().classify(context, rows))
-        return scores
-
-    @cached_property
-    def _moments(self) -> Moments:
-        return Moments.from_arrays(self.moments)
-
-    @cached_property
-    def _whole(self) -> CovarianceClassifier:
-        return classifier_for(self.settings, self._moments)
-
-    @cached_property
-    def _loss_on(self) -> Callable[[torch.device], CodingRateLoss]:
-        assert self.anchors is not None
-        anchors = unpacked(self.anchors)
-        ridge = self.settings.ridge(anchors.shape[-1])
-        return cache(lambda device: CodingRateLoss(anchors.to(device), ridge))
 
 
 # At each site
@@ -129,6 +66,10 @@ class MomentsRequest(ModelRequest):
     shapes: Shapes
     adopting: list[str]  # the sites that are to adopt their proposed labels first
     sample: int | None = None  # the most rows of a class to sum over
+
+    @cached_property
+    def told(self) -> set[str]:
+        return set(self.adopting)
 
 
 def _impossible(moments: Tensors, rows: float) -> str | None:
@@ -155,20 +96,36 @@ class CovarianceUpdate(Update, ClassMoments):
 
 
 def _adopt_if_told(context: TaskContext, request: MomentsRequest) -> None:
-    if context.site.name in request.adopting:
+    if context.site.name in request.told:
         context.site.relabel(context.site.state[PROPOSED])
 
 
+def _summed_weights(context: TaskContext, request: MomentsRequest) -> Tensor:
+    sent = sent_memberships(context)
+    if not request.sample or len(sent) <= request.sample:
+        return sent
+    return covariance.thinned(sent, request.sample, context.site.rng("sample"))
+
+
 def _moments(context: TaskContext, request: MomentsRequest) -> Tensors:
-    site, model, sent = context.site, request.model, sent_memberships(context)
+    site, model, sent = context.site, request.model, _summed_weights(context, request)
     assert isinstance(model, CovarianceModel)
-    weights = model.weights
-    if request.sample:
-        sampled = covariance.thinned(sent, request.sample, site.rng("sample"))
-        if (chosen := sampled.any(1)).any() and not chosen.all():
-            features = infer(context.network(weights), site.rows_on(context.config.device)[chosen])
-            return model.sent(features, sampled[chosen]).to_arrays()
-    return model.sent(context.outputs(weights), sent).to_arrays()
+    if request.sample and (chosen := sent.any(1)).any() and not chosen.all():
+        rows = site.rows_on(context.config.device)[chosen]
+        return model.sent(infer(context.network(model.weights), rows), sent[chosen]).to_arrays()
+    return model.sent(context.outputs(model.weights), sent).to_arrays()
+
+
+def _cohort_moments(contexts: list[TaskContext], request: MomentsRequest) -> Tensors:
+    for context in contexts:
+        _adopt_if_told(context, request)
+    assert isinstance(model := request.model, CovarianceModel)
+    features = cohort_outputs(contexts, model.weights)
+    sent = [_summed_weights(context, request) for context in contexts]
+    if not model.coarse:
+        return model.sent(torch.cat(features), torch.cat(sent)).to_arrays()
+    each = [model.sent(*own).to_arrays() for own in zip(features, sent, strict=True)]
+    return {name: torch.stack([own[name] for own in each]).sum(0) for name in each[0]}
 
 
 @task
@@ -179,10 +136,25 @@ def train(context: TaskContext, request: MomentsRequest) -> CovarianceUpdate:
     return CovarianceUpdate(moments=moments, **vars(local_update(context, request)))
 
 
+@train.for_cohorts
+def _train_together(contexts: list[TaskContext], request: MomentsRequest) -> list[CovarianceUpdate]:
+    def losses(features: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
+        return request.model.head_loss(features, targets * shares[..., None])
+
+    moments = _cohort_moments(contexts, request)
+    trained = train_cohort(contexts, request.model.weights, losses)
+    return [CovarianceUpdate(moments=moments, **own) for own in trained]
+
+
 @task
 def class_moments(context: TaskContext, request: MomentsRequest) -> ClassMoments:
     _adopt_if_told(context, request)
     return ClassMoments(moments=_moments(context, request))
+
+
+@class_moments.for_cohorts
+def _describe_together(contexts: list[TaskContext], request: MomentsRequest) -> list[ClassMoments]:
+    return [ClassMoments(moments=_cohort_moments(contexts, request))] * len(contexts)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -190,15 +162,29 @@ class CorrectionRequest(ModelRequest):
     counts: list[int]  # the federation's given labels, by class
 
 
-@task
-def propose_labels(context: TaskContext, request: CorrectionRequest) -> Disagreement:
-    site, scores = context.site, request.model.scores(context)
+def _proposal(context: TaskContext, request: CorrectionRequest, features: Tensor) -> Disagreement:
+    assert isinstance(request.model, CovarianceModel)
+    site, scores = context.site, request.model.scores_of(context, features)
     fixed = None if site.fixed is None else torch.tensor(site.fixed)
     proposed, answer = propose(
         context.settings, scores, site.labels, site.given, request.counts, fixed
     )
-    site.store({PROPOSED: proposed.clone()})
+    if answer.changes:  # no other site is told to adopt them
+        site.store({PROPOSED: proposed.clone()})
     return answer
+
+
+@task
+def propose_labels(context: TaskContext, request: CorrectionRequest) -> Disagreement:
+    return _proposal(context, request, context.outputs(request.model.weights))
+
+
+@propose_labels.for_cohorts
+def _propose_together(
+    contexts: list[TaskContext], request: CorrectionRequest
+) -> list[Disagreement]:
+    features = cohort_outputs(contexts, request.model.weights)
+    return [_proposal(c, request, own) for c, own in zip(contexts, features, strict=True)]
 
 
 # On the server
@@ -270,7 +256,9 @@ class FedCova(Strategy[FedCovaState]):
             share = math.ceil(settings.sample * self.spec.architecture.dim / len(sites))
             most = max(share, _LEAST_SAMPLE, self.config.privacy.least_rows)
             request = replace(request, sample=most)
-        update = federation.sum(train, replace(request, trainer=state.trainer), sites)
+        request = replace(request, trainer=state.trainer)
+        cohorts = [] if state.trainer.totals else self._cohorts(state, sites)
+        update = federation.sum(train, request, sites, cohorts)
         metrics = training_metrics(update)
         if not (update and update.total.rows):
             return state, metrics
@@ -299,7 +287,8 @@ class FedCova(Strategy[FedCovaState]):
     def finish(self, state: FedCovaState) -> Outcome:
         """Refresh the moments, from all sites and under the final encoder."""
         request = self._request(state, CovarianceModel(state.weights, self.settings))
-        summed = self.federation.sum(class_moments, request)
+        cohorts = self._cohorts(state, self.federation.sites)
+        summed = self.federation.sum(class_moments, request, cohorts=cohorts)
         last = self._with_moments(state, summed or self.federation.fail("describe their classes"))
         model, metrics = self.scored(state, last)
         notes = self._notes(last.moments) + self._idle_note(last)
@@ -324,7 +313,12 @@ class FedCova(Strategy[FedCovaState]):
     ) -> dict[str, Disagreement]:
         model = self._external(state if external else replace(state, included=[]))
         request = CorrectionRequest(model=model, counts=label_counts(self.federation.sites))
-        return self.federation.gather(propose_labels, request, sites)
+        summed = self.federation.sum(propose_labels, request, sites, self._cohorts(state, sites))
+        return {site: Disagreement(**own) for site, own in summed.sites.items()} if summed else {}
+
+    def _cohorts(self, state: FedCovaState, sites: Iterable[str]) -> list[list[str]]:
+        stats = {name: self.federation.sites[name] for name in sites}
+        return form_cohorts(self.config, self.spec.architecture, state.weights, stats)
 
     def _external(self, state: FedCovaState) -> CovarianceModel:
         moments, included = state.moments.to_arrays(), frozenset(state.included)
@@ -384,8 +378,3 @@ def _hidden_by_class(config: Config, sites: Mapping[str, SiteStats]) -> list[flo
         [n for n in rows if n >= config.privacy.least_rows] for rows in zip(*spread, strict=True)
     )
     return [config.sites.fraction * hidden_rows(rows) for rows in sent]
-
-
-def covariance_model(weights: Tensors, classifier: CovarianceClassifier) -> Tensors:
-    """Return the state of the `Model`: the encoder, and the classifier."""
-    return add_prefix("network", weights) | add_prefix("classifier", state_of(classifier))

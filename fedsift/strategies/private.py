@@ -23,8 +23,9 @@ from fedsift.methods.averaging import apply_mean_change
 from fedsift.methods.corrector import classifier_for
 from fedsift.methods.covariance import Moments, packed
 from fedsift.methods.privacy import denoised_covariances
+from fedsift.strategies.covariance_model import CovarianceModel, covariance_model, sent_memberships
 from fedsift.strategies.fedavg import FedAvg
-from fedsift.strategies.fedcova import CovarianceModel, FedCova, covariance_model, sent_memberships
+from fedsift.strategies.fedcova import FedCova
 from fedsift.strategies.participants import sample
 
 _LEAST_VARIANCE = 0.01  # of BatchNorm, which noise could make negative

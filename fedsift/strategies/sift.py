@@ -19,11 +19,13 @@ from fedsift.auditing.judge_tasks import JUDGE_TASKS
 from fedsift.auditing.probabilities import Judge
 from fedsift.auditing.refit import Refit, forget_refits, judge_refit, refine, refitted, rescaled
 from fedsift.auditing.teacher import TEACHING_TASKS, class_shares, lesson_rows, taught
+from fedsift.client.cohorts import train_cohort
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.trainers.losses import CrossEntropy
 from fedsift.client.training import ModelRequest, SharedModel
 from fedsift.config.schema import Config
 from fedsift.core.evidence import NO_LABEL, is_informative
+from fedsift.core.site import Site
 from fedsift.core.stats import DatasetInfo, label_counts
 from fedsift.core.strategy import Outcome
 from fedsift.core.task import task
@@ -84,19 +86,35 @@ def sift(context: AuditContext, request: SiftRequest) -> None:
         site.relabel(likeliest.where((given != NO_LABEL) & (confidence > RELABEL_ABOVE), given))
 
 
+def _targets(site: Site) -> Tensor:
+    if site.fixed is None:
+        return site.state["believed"]
+    return site.state["believed"] * torch.tensor(np.where(site.fixed, _DECIDED, 1))[:, None]
+
+
 @task
 def train(context: TaskContext, request: ModelRequest) -> ScoredUpdate:
-    if "believed" not in (state := context.site.state):
+    if "believed" not in (site := context.site).state:
         return scored_update(context, request)
-    believed, tilt = state["believed"], state["tilt"].to(context.config.device)
-    if (fixed := context.site.fixed) is not None:
-        believed = believed * torch.tensor(np.where(fixed, _DECIDED, 1))[:, None]
+    believed, tilt = _targets(site), site.state["tilt"].to(context.config.device)
 
     def loss(network: Network, batch: Batch) -> Tensor:
         targets = believed[batch.indices].to(tilt.device)
         return nn.functional.cross_entropy(network(batch.rows) + tilt, targets)
 
     return scored_update(context, request, loss)
+
+
+@train.for_cohorts
+def _train_together(contexts: list[TaskContext], request: ModelRequest) -> list[ScoredUpdate]:
+    sites = [context.site for context in contexts]
+    tilts = torch.stack([site.state["tilt"] for site in sites]).to(contexts[0].config.device)
+
+    def losses(logits: Tensor, targets: Tensor, shares: Tensor) -> Tensor:
+        return -(((logits + tilts[:, None]).log_softmax(2) * targets).sum(2) * shares).sum(1)
+
+    trained = train_cohort(contexts, request.model.weights, losses, [*map(_targets, sites)])
+    return [ScoredUpdate(**own) for own in trained]
 
 
 def _for_tables(info: DatasetInfo, hidden: int) -> dict[str, Any]:
