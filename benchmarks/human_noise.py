@@ -118,7 +118,7 @@ def audits(overrides: list[str]) -> None:
 def relabels_right(folder: Path, settings: dict) -> float | None:
     simulation = simulate(parse(settings))
     folder_of = RunFolder(folder, list(simulation.sites)).site
-    rows = pd.concat(simulation.scorer.outcome(folder_of, name) for name in simulation.sites)
+    rows = simulation.scorer.outcome(folder_of, *simulation.sites)
     marked = rows[(rows["final"] != rows["given"]) & (rows["true"] != NO_LABEL)]
     return (marked["final"] == marked["true"]).mean() if len(marked) else None
 

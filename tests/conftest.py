@@ -19,7 +19,6 @@ from fedsift.config.sources import gather
 from fedsift.deploy import host
 from fedsift.runtime.grid import WorkerGrid
 from fedsift.runtime.records import Call, Reply
-from fedsift.store import report
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -30,13 +29,6 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 def pytest_make_parametrize_id(val, argname):
     """Bytes may hold a time, as gzip's do, and parallel workers must agree on each test's name."""
     return argname if isinstance(val, bytes) else None
-
-
-@pytest.fixture(autouse=True)
-def undrawn(request, monkeypatch):
-    """Drawing its curves is a quarter of a short run. Tests of the report are marked `drawn`."""
-    if not request.node.get_closest_marker("drawn"):
-        monkeypatch.setattr(report, "as_svg", lambda figure: "<svg></svg>")
 
 
 @pytest.fixture

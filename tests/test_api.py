@@ -13,7 +13,6 @@ import fedsift
 
 
 @pytest.mark.parametrize("strategy", ["fedcova", "fedavg", "solo"])
-@pytest.mark.drawn
 def test_the_run_folder_keeps_the_contract(run, audits, metrics, strategy):
     result = run(f"strategy.name={strategy}", "sites.count=4", rounds=5)
     out = Path(result["out"])

@@ -9,8 +9,6 @@ import fedsift
 
 HOSTILE = "<img src=x onerror=alert(1)>"
 
-pytestmark = pytest.mark.drawn
-
 
 @pytest.fixture
 def page(browser):

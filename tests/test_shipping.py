@@ -122,7 +122,6 @@ def test_sites_are_scored_on_the_truth_where_it_is_known(audit, blobs):
     assert (unmeasured["accuracy"], unmeasured["accuracy_alone"]) == (None, None)
 
 
-@pytest.mark.drawn
 def test_pages_lead_with_what_to_do_and_a_clean_site_is_told_so(audit, flipped):
     result = audit(flipped[0], label="label", site="site", rounds=10)
     assert "labels look clean" in page(result, "a")

@@ -200,7 +200,8 @@ def given_names(evidence: Evidence, classes: list[str]) -> NDArray[np.object_]:
     """Return each row's label; for a candidate set, its names joined; for no label, nothing."""
     names = np.array(classes, dtype=object)
     given = np.where(evidence.sum(1) == 1, names[evidence.argmax(1)], "")
-    ambiguous = is_ambiguous(evidence)
+    if not (ambiguous := is_ambiguous(evidence)).any():
+        return given
     sets, which = np.unique(evidence[ambiguous], axis=0, return_inverse=True)
     given[ambiguous] = np.array([BAR.join(names[held]) for held in sets], object)[which.ravel()]
     return given

@@ -15,6 +15,8 @@ from fedsift.data.images import Picture
 from fedsift.data.tables import Indices, Table
 
 _BATCH_CELLS = 2**17
+_SMALL_BYTES = 2**14  # up to which compression saves little, and slows each of many sites
+_ONE_THREAD = pa.ipc.IpcReadOptions(use_threads=False)  # others cost more than a batch takes
 
 
 @dataclass(frozen=True)
@@ -35,7 +37,8 @@ class Sheet:
         given = tidy(cells[label]) if cells[label].dtype.kind == "f" else joined(cells[label])
         cells[label] = given.astype("string")
         rows = pa.table({name: _array(column) for name, column in cells.items()})
-        sink, options = pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(compression="zstd")
+        compression = "zstd" if rows.nbytes > _SMALL_BYTES else None
+        sink, options = pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(compression=compression)
         with pa.ipc.new_file(sink, rows.schema, options=options) as writer:
             writer.write_table(rows, max(1, _BATCH_CELLS // rows.num_columns))
         packed = np.frombuffer(sink.getvalue(), np.uint8).copy()
@@ -46,16 +49,20 @@ class Sheet:
 
     def batches(self) -> Iterator[tuple[Indices, pa.RecordBatch]]:
         """Yield the rows in the order of the source, after their places at the site."""
-        reader, start = pa.ipc.open_file(pa.py_buffer(self.packed)), 0
+        reader, start = pa.ipc.open_file(pa.py_buffer(self.packed), options=_ONE_THREAD), 0
         for number in range(reader.num_record_batches):
             batch = reader.get_batch(number)
             yield self.order[start : start + len(batch)], batch
             start += len(batch)
 
     def take(self, wanted: Indices) -> pa.Table:
-        found = [batch.filter(np.isin(places, wanted)) for places, batch in self.batches()]
-        places = pd.Index(self.order[np.isin(self.order, wanted)])
-        return pa.Table.from_batches(found).take(places.get_indexer(wanted))
+        """Return the rows at these places of the site, in that order."""
+        chosen = np.zeros(len(self.order), bool)
+        chosen[wanted] = True
+        found = [batch.take(np.flatnonzero(chosen[places])) for places, batch in self.batches()]
+        ranks = np.empty(len(self.order), np.int64)
+        ranks[self.order] = chosen[self.order].cumsum() - 1
+        return pa.Table.from_batches(found).take(ranks[wanted])
 
 
 def _array(cells: pd.Series) -> pa.Array:

@@ -11,7 +11,8 @@ from fedsift.core.task import NON_NEGATIVE, Count, Number, Shape, task
 from fedsift.core.tensors import Tensors
 from fedsift.models.spec import ModelSpec
 from fedsift.sim.dataset import NoisyDataset
-from fedsift.sim.scoring import audit_figures, confusion, label_figures
+from fedsift.sim.outcomes import audit_figures, label_figures
+from fedsift.sim.scoring import confusion
 from fedsift.store.site_folder import SiteFolder
 
 BINS = 32  # of probability; finer ones would show single rows' outputs

@@ -39,7 +39,8 @@ from fedsift.runtime.internals.flower import shorten_waits
 from fedsift.runtime.transport import Transport
 from fedsift.server.job import Job, Watcher
 from fedsift.server.opening import Opening, ask_all
-from fedsift.sim.scoring import FolderOf, Measured, Scorer
+from fedsift.sim.outcomes import Measured
+from fedsift.sim.scoring import FolderOf, Scorer
 from fedsift.store.claim import Start, read_start
 
 _GRACE_SECONDS = 60  # for sites to come back, before a run resumes without them

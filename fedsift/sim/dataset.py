@@ -24,8 +24,9 @@ from fedsift.data.tables import Indices
 from fedsift.models.spec import ModelSpec
 from fedsift.sim.graphs import rewire, share_between, site_graphs
 from fedsift.sim.noise import add_label_noise, named_rates, site_rates
+from fedsift.sim.outcomes import Truth
 from fedsift.sim.partitions import numbered_sites, rows_by_site
-from fedsift.sim.scoring import Scorer, Truth
+from fedsift.sim.scoring import Scorer
 from fedsift.sim.transitions import transition_matrix
 
 MAX_BOUNDARY_VALUES = 2**25

@@ -16,40 +16,28 @@ import torch
 
 from fedsift.auditing.alone import PREDICTED
 from fedsift.config.schema import Config
-from fedsift.core.evidence import NO_LABEL, Evidence, Labels, is_informative, single_labels
+from fedsift.core.evidence import NO_LABEL, Labels, single_labels
 from fedsift.core.lazy_rows import Rows, as_rows
 from fedsift.core.site import PROPOSED
 from fedsift.core.tensors import Tensors, where_it_fits
-from fedsift.data.site_data import Features, SiteData
+from fedsift.data.site_data import Features
 from fedsift.methods.curves import Counts, class_figures, count_by_probability
 from fedsift.methods.paired import Paired
 from fedsift.models.network import Model, infer
 from fedsift.models.spec import ModelSpec
-from fedsift.store.audit_file import read_audit
+from fedsift.sim.outcomes import (
+    Measured,
+    Truth,
+    audit_figures,
+    label_figures,
+    read_outcome,
+    site_label_figures,
+)
 from fedsift.store.site_folder import SiteFolder
 
 _BINS = 4096  # of probability
 
 FolderOf = Callable[[str], SiteFolder]
-Measured = tuple[float, int]
-"""A share, and the number of rows that it is measured on, which may be none."""
-
-
-@dataclass(frozen=True)
-class Truth:
-    """One site's true labels, beside the evidence that it was given."""
-
-    labels: Labels
-    evidence: Evidence
-    places: pd.Index  # of the rows in their source, as in audit.csv
-
-    @classmethod
-    def of(cls, site: SiteData, labels: Labels) -> "Truth":
-        return cls(labels, site.evidence, _places(site.rows, site.files))
-
-
-def _places(rows: Any, files: Any) -> pd.Index:
-    return pd.Index(rows) if files is None else pd.MultiIndex.from_arrays([files, rows])
 
 
 @dataclass
@@ -101,11 +89,13 @@ class Scorer:
         if overall["confusion"]:
             curves = self.by_probability(state, temperature, _BINS) if len(self.labels) else None
             overall["by class"] = class_figures(counts, curves, self.spec.classes)
-        if outcomes := {name: self.outcome(folder_of, name) for name in self.truths}:
-            together = pd.concat(outcomes.values())
-            overall |= {"labels": _means(label_figures(together))}
-            overall |= {"audit": _means(audit_figures(together))}
-        by_site: dict[str, Any] = {n: _means(label_figures(each)) for n, each in outcomes.items()}
+        by_site: dict[str, Any] = {}
+        if self.truths:
+            outcome = self.outcome(folder_of, *self.truths)
+            overall |= {"labels": _means(label_figures(outcome))}
+            overall |= {"audit": _means(audit_figures(outcome))}
+            figures = site_label_figures(outcome, len(self.truths))
+            by_site = dict(zip(self.truths, map(_means, figures), strict=True))
         for name in by_site:
             by_site[name] |= paired.figures() if (paired := self.alone(folder_of, name)) else {}
         return overall, by_site
@@ -143,26 +133,18 @@ class Scorer:
             self._last = state, precision, infer(self._model, self._placed, threads=self.threads)
         return self._last[2]
 
-    def outcome(self, folder_of: FolderOf, name: str) -> pd.DataFrame:
-        """Return, for each row of a site, its true, given and final label and its suspicion."""
-        truth = self.truths[name]
-        given = single_labels(truth.evidence)
-        final, suspicion = given, np.zeros(len(given))
-        if (path := folder_of(name).audit_path).exists():  # a failed site has none
-            audit = read_audit(path)
-            audit = audit.set_index(_places(audit["row"], audit.get("file"))).loc[truth.places]
-            changed = audit["action"].isin(["relabel", "fill"])
-            suggested = pd.Index(self.spec.classes).get_indexer(audit["suggested"])
-            final, suspicion = np.where(changed, suggested, given), audit["suspicion"]
-        outcome = pd.DataFrame({"true": truth.labels, "given": given, "final": final})
-        candidates = truth.evidence.sum(1) * is_informative(truth.evidence)
-        return outcome.assign(suspicion=np.asarray(suspicion), candidates=candidates)
+    def outcome(self, folder_of: FolderOf, *names: str) -> pd.DataFrame:
+        """Return, for each row of these sites, its true, given and final label and suspicion."""
+        audits = [folder_of(name).audit_path for name in names]
+        return read_outcome([self.truths[name] for name in names], audits, self.spec.classes)
 
 
 def accuracies(predicted: Labels, labels: Labels) -> dict[str, float | None]:
-    right = pd.Series(predicted == labels)
-    by_class = right.groupby(labels).mean()
-    return _means({"accuracy": _share(right), "balanced_accuracy": _share(by_class)})
+    if not len(labels):
+        return {"accuracy": None, "balanced_accuracy": None}
+    right, (_, classes) = predicted == labels, np.unique(labels, return_inverse=True)
+    by_class = np.bincount(classes, right) / np.bincount(classes)
+    return {"accuracy": float(right.mean()), "balanced_accuracy": float(by_class.mean())}
 
 
 def confusion(predicted: Labels, labels: Labels, classes: int) -> Labels:
@@ -172,37 +154,5 @@ def confusion(predicted: Labels, labels: Labels, classes: int) -> Labels:
     return counts
 
 
-def _share(marks: pd.Series) -> Measured:
-    return (float(marks.mean()), len(marks)) if len(marks) else (0, 0)
-
-
 def _means(figures: dict[str, Measured]) -> dict[str, float | None]:
     return {name: value if rows else None for name, (value, rows) in figures.items()}
-
-
-def _scorable(outcome: pd.DataFrame) -> pd.DataFrame:
-    return outcome[(outcome["true"] != NO_LABEL) & (outcome["given"] != NO_LABEL)]
-
-
-def label_figures(outcome: pd.DataFrame) -> dict[str, Measured]:
-    single = _scorable(outcome)
-    open_rows = outcome[outcome["given"] == NO_LABEL]
-    filled = open_rows[(open_rows["true"] != NO_LABEL) & (open_rows["final"] != NO_LABEL)]
-    return {
-        "wrong_before": _share(single["given"] != single["true"]),
-        "wrong_after": _share(single["final"] != single["true"]),
-        "missing": _share(outcome["candidates"] == 0),
-        "ambiguous": _share(outcome["candidates"] > 1),
-        "filled_right": _share(filled["final"] == filled["true"]),
-    }
-
-
-def audit_figures(outcome: pd.DataFrame) -> dict[str, Measured]:
-    from sklearn.metrics import average_precision_score, roc_auc_score  # slow to import
-
-    single = _scorable(outcome)
-    wrong, suspicion = single["given"] != single["true"], single["suspicion"]
-    scores = {"auroc": roc_auc_score, "average_precision": average_precision_score}
-    if wrong.nunique() < 2:
-        return dict.fromkeys(scores, (0, 0))
-    return {name: (float(score(wrong, suspicion)), len(wrong)) for name, score in scores.items()}

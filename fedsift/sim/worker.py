@@ -16,8 +16,8 @@ from fedsift.core.errors import StoreError
 from fedsift.data.site_data import SiteData
 from fedsift.models.spec import ModelSpec
 from fedsift.runtime.masks import serve_simulated
-from fedsift.runtime.records import Call
-from fedsift.store.files import write_durably
+from fedsift.runtime.records import Call, Reply
+from fedsift.store.files import batched_writes, write_durably
 from fedsift.store.run_folder import RunFolder
 from fedsift.strategies.choice import served
 
@@ -32,9 +32,10 @@ def outgoing(folder: RunFolder, call: Call) -> SiteFiles:
 
 
 def unpack(folder: RunFolder, by_site: SiteFiles) -> None:
-    for site, files in by_site.items():
-        for name, content in files.items():
-            write_durably(folder.site(site).path / name, content)
+    with batched_writes():
+        for site, files in by_site.items():
+            for name, content in files.items():
+                write_durably(folder.site(site).path / name, content)
 
 
 def returning(folder: RunFolder, call: Call, received: SiteFiles) -> SiteFiles:
@@ -61,6 +62,15 @@ def _read(path: Path) -> bytes:
         raise StoreError(f"{path} is missing or damaged ({error.strerror}).") from None
 
 
+def _serve(node: Node, call: Call) -> Reply:
+    """Write all the sites' files as one batch, which is on disk before the reply leaves."""
+    try:
+        with batched_writes():
+            return serve_simulated(node.config.seed, node.serve, call)
+    except StoreError as error:
+        return Reply(failures={next(iter(call.sites)): str(error)}, disk_failed=True)
+
+
 class Worker:
     def __init__(
         self, settings: dict[str, Any], spec: ModelSpec, sites: dict[str, SiteData], out: Path
@@ -68,9 +78,7 @@ class Worker:
         self._folder = RunFolder(out, list(sites))
         config = parse(settings)
         node = Node(config, spec, sites, self._folder.site, *served(config))
-        self._app = create_client_app(
-            lambda call, _: serve_simulated(config.seed, node.serve, call)
-        )
+        self._app = create_client_app(lambda call, _: _serve(node, call))
 
     def handle(self, message: Message) -> Message:
         address = message.metadata

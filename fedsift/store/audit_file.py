@@ -1,6 +1,8 @@
 """A site's tables: audit.csv, with its rows most suspect first, and its corrected copy."""
 
+from collections.abc import Collection
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
 import pandas as pd
@@ -13,20 +15,30 @@ from fedsift.data.decisions import NO_CLASS, TEXT_COLUMNS
 from fedsift.data.labels import given_names
 from fedsift.data.site_data import SiteData
 from fedsift.methods.audit import Verdicts
-from fedsift.methods.neighbours import Array
-from fedsift.store.csv_text import to_csv
+from fedsift.methods.sampling import Mask
+from fedsift.store.csv_text import header_line, lines, texts, to_csv
 from fedsift.store.files import write_durably
+
+Columns = dict[str, NDArray[Any]]
+"""By name, whole numbers or text for each row of a site, in the site's order."""
 
 
 def row_keys(site: SiteData) -> pd.DataFrame:
     """Return the columns by which a decision finds its row."""
-    keys = pd.DataFrame({"row": site.rows})
+    return pd.DataFrame(_key_columns(site))
+
+
+def _key_columns(site: SiteData) -> Columns:
+    keys: Columns = {"row": site.rows}
     if site.files is not None:
         keys["file"] = site.files
     if site.sheet and site.sheet.paths:
-        keys["image"] = site.sheet.take(np.arange(len(keys)))[site.sheet.image].to_pylist()
+        images = site.sheet.take(np.arange(len(site.rows)))[site.sheet.image]
+        keys["image"] = np.array(images.to_pylist(), object)
     keys["id"] = site.rows if site.ids is None else site.ids
-    return keys.assign(site=site.name) if site.site_in_id else keys
+    if site.site_in_id:
+        keys["site"] = np.full(len(site.rows), site.name, object)
+    return keys
 
 
 def decision_words(answers: Labels, classes: list[str]) -> NDArray[np.object_]:
@@ -36,33 +48,62 @@ def decision_words(answers: Labels, classes: list[str]) -> NDArray[np.object_]:
     return np.array([*classes, words[DROPPED], words[UNSURE], ""], object)[answers]
 
 
-def audit_table(
-    site: SiteData, classes: list[str], verdicts: Verdicts, added: pd.DataFrame | None = None
-) -> pd.DataFrame:
+def audit_table(site: SiteData, classes: list[str], verdicts: Verdicts) -> pd.DataFrame:
     """Return audit.csv's cells, most suspect first. The index is each row's place at the site."""
-    decisions, keys = site.decisions or Decisions.none(site.evidence), row_keys(site)
-    original = given_names(decisions.undone(site.evidence), classes)
-    table = keys[["row"]].assign(
-        given=np.where(decisions.dropped, original, given_names(site.evidence, classes)),
-        suggested=np.array(classes, dtype=object)[verdicts.suggested],
-        confidence=_written(verdicts.confidence),
-        suspicion=_written(verdicts.suspicion),
-        action=verdicts.action,
-    )
-    if site.sheet:
-        table["decision"] = decision_words(decisions.answers, classes)
-    table = table.join(keys.drop(columns=["row", "site"], errors="ignore"))
-    table["ask"] = np.where(asked := verdicts.places > 0, verdicts.places.astype(str), "")
-    if site.sheet:
-        table["chance"] = np.where(asked, _written(verdicts.chances), "")
-        table["weight"] = np.where(decisions.weights > 0, _written(decisions.weights), "")
-        table["original"] = original
-    table = pd.concat([table, keys.filter(["site"]), added], axis=1)
-    return table.iloc[np.argsort(-verdicts.suspicion, kind="stable")]
+    return pd.DataFrame(_audit_columns(site, classes, verdicts)).iloc[_order(verdicts)]
 
 
-def _written(numbers: Array) -> NDArray[np.str_]:
-    return np.char.mod("%.6g", numbers)
+def audit_text(
+    site: SiteData, classes: list[str], verdicts: Verdicts, added: pd.DataFrame | None = None
+) -> str:
+    """Return audit.csv. ``added`` are further columns, by each row's place at the site."""
+    columns, order = _audit_columns(site, classes, verdicts), _order(verdicts)
+    names, cells = list(columns), [_texts(column[order]) for column in columns.values()]
+    if added is not None:
+        names += list(added.columns)
+        cells += [texts(column) for _, column in added.reindex(order).items()]
+    return header_line(names) + lines(cells)
+
+
+def _audit_columns(site: SiteData, classes: list[str], verdicts: Verdicts) -> Columns:
+    decisions, keys = site.decisions or Decisions.none(site.evidence), _key_columns(site)
+    given = original = given_names(site.evidence, classes)
+    if site.decisions:
+        original = given_names(decisions.undone(site.evidence), classes)
+    columns: Columns = {
+        "row": keys["row"],
+        "given": np.where(decisions.dropped, original, given),
+        "suggested": np.array(classes, dtype=object)[verdicts.suggested],
+        "confidence": _written(verdicts.confidence),
+        "suspicion": _written(verdicts.suspicion),
+        "action": verdicts.action,
+    }
+    if site.sheet:
+        columns["decision"] = decision_words(decisions.answers, classes)
+    columns |= {name: keys[name] for name in ("file", "image", "id") if name in keys}
+    columns["ask"] = _written(verdicts.places, asked := verdicts.places > 0, "%d")
+    if site.sheet:
+        columns["chance"] = _written(verdicts.chances, asked)
+        columns["weight"] = _written(decisions.weights, decisions.weights > 0)
+        columns["original"] = original
+    return columns | keys  # only the site's name is new
+
+
+def _order(verdicts: Verdicts) -> NDArray[np.intp]:
+    return np.argsort(-verdicts.suspicion, kind="stable")
+
+
+def _written(
+    numbers: NDArray[Any], where: Mask | slice = slice(None), style: str = "%.6g"
+) -> NDArray[np.object_]:
+    """Return the chosen numbers as text, and the others as empty cells."""
+    cells, chosen = np.full(len(numbers), "", object), tuple(numbers[where].tolist())
+    cells[where] = (f"{style} " * len(chosen) % chosen).split()
+    return cells
+
+
+def _texts(cells: NDArray[Any]) -> list[str]:
+    return ["" if cell is None else str(cell) for cell in cells.tolist()]
 
 
 def with_numbers(table: pd.DataFrame) -> pd.DataFrame:
@@ -75,9 +116,10 @@ def write_audit(path: Path, table: pd.DataFrame) -> None:
     write_durably(path, to_csv(table))
 
 
-def read_audit(path: Path) -> pd.DataFrame:
-    """Read the file back, with names as the user wrote them."""
+def read_audit(file: Path | IO[bytes], only: Collection[str] | None = None) -> pd.DataFrame:
+    """Read the file back, or ``only`` those columns of it, with names as the user wrote them."""
     blanks = {name: [""] for name in ("ask", "chance", "weight")}
     types = dict.fromkeys(TEXT_COLUMNS, str) | {"ask": "Int64"}
-    table = pd.read_csv(path, dtype=types, keep_default_na=False, na_values=blanks)
+    wanted = only.__contains__ if only else None
+    table = pd.read_csv(file, usecols=wanted, dtype=types, keep_default_na=False, na_values=blanks)
     return table.assign(**{n: table[n].str.removeprefix("'") for n in TEXT_COLUMNS if n in table})

@@ -1,6 +1,7 @@
 """A site's own table, with its labels corrected."""
 
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 from itertools import chain
 
 import numpy as np
@@ -17,6 +18,8 @@ from fedsift.data.layout import REPEATED, UNNAMED
 from fedsift.data.site_data import SiteData
 from fedsift.store.csv_text import header_line, lines
 
+_TEXT = pa.large_string()
+
 
 def corrected_rows(
     site: SiteData, classes: list[str], suggested: Labels, actions: NDArray[np.str_]
@@ -28,16 +31,31 @@ def corrected_rows(
     sheet = site.sheet
     assert sheet
     decisions = site.decisions or Decisions.none(site.evidence)
-    changed = np.isin(actions, ["relabel", "fill"]) & (decisions.answers == NO_LABEL)
+    changed = ((actions == "relabel") | (actions == "fill")) & (decisions.answers == NO_LABEL)
     labels = np.where(changed, suggested, decisions.answers.clip(min=NO_LABEL))
-    numbers = class_numbers(pd.Series([*sheet.spellings], dtype=object), list(classes))
-    own = dict(reversed([*zip(numbers, sheet.spellings.values(), strict=True)]))
+    own = _own_spellings(sheet.spellings, classes)
     spelled = [own.get(number, name) for number, name in enumerate(classes)]
     names, kept = np.array([*spelled, None], object)[labels], ~decisions.dropped
     for places, batch in sheet.batches():
         old, column = batch[sheet.label], batch.schema.get_field_index(sheet.label)
         new = pc.coalesce(pa.array(names[places], old.type), old)
-        yield batch.set_column(column, sheet.label, new).filter(kept[places])
+        batch = batch.set_column(column, sheet.label, new)
+        yield batch if kept[places].all() else batch.filter(kept[places])
+
+
+def _own_spellings(spellings: dict[str, str], classes: list[str]) -> dict[int, str]:
+    """Return each class's commonest cell, from `Sheet.spellings`."""
+    numbers = _numbers_met(tuple(classes))
+    if new := [label for label in spellings if label not in numbers]:
+        found = class_numbers(pd.Series(new, dtype=object), list(classes))
+        numbers.update(zip(new, found.tolist(), strict=True))
+    return {numbers[label]: cell for label, cell in reversed(spellings.items())}
+
+
+@lru_cache(maxsize=1)
+def _numbers_met(classes: tuple[str, ...]) -> dict[str, int]:
+    """Return where labels' class numbers are kept. Finding them is slow, and sites share most."""
+    return {}
 
 
 def as_file(batches: Iterator[pa.RecordBatch], header: bool) -> tuple[str, bytes | Iterable[str]]:
@@ -49,5 +67,10 @@ def as_file(batches: Iterator[pa.RecordBatch], header: bool) -> tuple[str, bytes
         return "corrected.parquet", sink.getvalue().to_pybytes()
     names = ["" if name.startswith(UNNAMED) else name for name in first.schema.names]
     names = [name.partition(REPEATED)[0] for name in names]
-    body = (lines(batch.columns) for batch in chain([first], batches))
+    body = (lines(map(_texts, batch.columns)) for batch in chain([first], batches))
     return "corrected.csv", chain([header_line(names) * header], body)
+
+
+def _texts(cells: pa.Array) -> list[str]:
+    text = cells if cells.type in (pa.string(), _TEXT) else cells.cast(_TEXT)
+    return list((text.fill_null("") if text.null_count else text).to_numpy(zero_copy_only=False))

@@ -1,46 +1,50 @@
-"""CSV in which users' text stays text."""
+"""CSV in which users' text stays text.
+
+It is plain Python, as pandas and Arrow take longer to start on a small site than this to finish.
+"""
+
+import re
+from collections.abc import Iterable
 
 import pandas as pd
-import pyarrow as pa
-import pyarrow.compute as pc
 
-_TEXT = pa.large_string()
+_QUOTED = '",;\t\r'  # and the line feed; the other separators are for spreadsheets
+_NEEDS_QUOTES = re.compile(f"[{_QUOTED}\n]")
+_FORMULA = re.compile(r"[ \t\n\f\r]*+[-=+@]|'")
+_NUMBER = re.compile(r"[ \t\n\f\r]*+[+-][0-9.,' ]*+(?:[eE][+-]?[0-9]+)?[ \t\n\f\r%€]*+")
+_DOUBTFUL_START = re.compile(r"\n(?:[ \f=+@']|-(?![0-9.]*+\n))")  # among cells between line feeds
 
 
 def to_csv(table: pd.DataFrame) -> str:
-    columns = [pa.array(cells.astype("string")) for _, cells in table.items()]
-    return header_line(list(table.columns)) + lines(columns)
+    return header_line(table.columns) + lines(texts(cells) for _, cells in table.items())
 
 
-def header_line(names: list[str]) -> str:
-    return lines([pa.array([name]) for name in names])
+def texts(cells: pd.Series) -> list[str]:
+    """Return the cells as text, and a missing one as empty."""
+    return list(cells.astype("string").to_numpy(object, na_value=""))
 
 
-def lines(columns: list[pa.Array]) -> str:
+def header_line(names: Iterable[str]) -> str:
+    return ",".join(_escaped_column(list(names))) + "\n"
+
+
+def lines(columns: Iterable[list[str]]) -> str:
     """Return a line for each row of these columns."""
-    if not (rows := len(columns[0])):
-        return ""
-    parts = [column.cast(_TEXT) for column in columns]
-    chunks = [chunk for part in parts for chunk in getattr(part, "chunks", [part])]
-    cells = _quoted(_guarded(pa.concat_arrays(chunks).fill_null("")))
-    by_column = [cells.slice(start, rows) for start in range(0, len(cells), rows)]
-    return "\n".join(_joined(*by_column, between=",").to_pylist()) + "\n"
+    return "\n".join([*map(",".join, zip(*map(_escaped_column, columns), strict=True)), ""])
 
 
-def _guarded(cells: pa.Array) -> pa.Array:
+def _escaped_column(cells: list[str]) -> list[str]:
+    """Most columns need no change, which one look at all their text shows."""
+    text = "\n".join(["", *cells, ""])
+    needs_quotes = text.count("\n") > len(cells) + 1 or any(map(text.__contains__, _QUOTED))
+    if not (needs_quotes or _DOUBTFUL_START.search(text)):
+        return cells
+    escaped = {cell: _escaped(cell) for cell in set(cells)}
+    return [escaped[cell] for cell in cells]
+
+
+def _escaped(cell: str) -> str:
     """Put an apostrophe before what a spreadsheet would run as a formula, but not before -1."""
-    risky = pc.match_substring_regex(cells, r"^(?:\s*[-=+@]|')")
-    chosen = cells.filter(risky)
-    number = pc.match_substring_regex(chosen, r"^\s*[+-][\d.,' ]*(?:[eE][+-]?\d+)?[\s%€]*$")
-    return pc.replace_with_mask(cells, risky, pc.if_else(number, chosen, _joined("'", chosen)))
-
-
-def _quoted(cells: pa.Array) -> pa.Array:
-    needy = pc.match_substring_regex(cells, '[",;\t\r\n]')  # other separators, for spreadsheets
-    doubled = pc.replace_substring(cells.filter(needy), '"', '""')
-    return pc.replace_with_mask(cells, needy, _joined('"', doubled, '"'))
-
-
-def _joined(*parts: pa.Array | str, between: str = "") -> pa.Array:
-    texts = (pa.scalar(p, _TEXT) if isinstance(p, str) else p for p in (*parts, between))
-    return pc.binary_join_element_wise(*texts)
+    if _FORMULA.match(cell) and not _NUMBER.fullmatch(cell):
+        cell = f"'{cell}"
+    return '"' + cell.replace('"', '""') + '"' if _NEEDS_QUOTES.search(cell) else cell

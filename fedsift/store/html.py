@@ -61,5 +61,5 @@ _compiled = cache(_ENVIRONMENT.from_string)  # a simulation may write thousands 
 
 
 def render(template: str, title: str, **values: object) -> str:
-    """Return the page for a template that extends ``"layout"``. All values are escaped."""
+    """Fill a template, which for a whole page extends ``"layout"``. All values are escaped."""
     return _compiled(template).render(values, title=title)

@@ -1,14 +1,13 @@
 """report.html: one self-contained page, made of totals only."""
 
-import math
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from fedsift.store import summary
-from fedsift.store.charts import as_svg
 from fedsift.store.html import render
+from fedsift.store.line_charts import calibration_svg, curves_svg
 from fedsift.store.next_steps import next_steps
 
 MOST_SITES = 200
@@ -98,23 +97,14 @@ def render_report(result: dict[str, Any], history: list[dict[str, Any]]) -> str:
 
 
 def _calibration(calibration: dict[str, Any]) -> str:
-    from matplotlib.figure import Figure
-
     predicted, observed, rows = np.array([[*point.values()] for point in calibration["points"]]).T
     pulled = (observed * rows + 2) / (rows + 4)  # Agresti and Coull's interval
     margin = 1.96 * np.sqrt(pulled * (1 - pulled) / (rows + 4))
-    figure = Figure(figsize=(3.8, 3.6))
-    figure.subplots_adjust(left=0.17, right=0.97, bottom=0.14, top=0.97)
-    axes = figure.add_subplot(xlabel="predicted probability", ylabel="share that came true")
-    axes.plot([0, 1], [0, 1], color="grey", linewidth=1)
-    axes.vlines(predicted, (pulled - margin).clip(0), (pulled + margin).clip(max=1), alpha=0.4)
-    axes.plot(predicted, observed, marker="o")
-    return as_svg(figure)
+    intervals = np.c_[pulled - margin, pulled + margin].clip(0, 1)
+    return calibration_svg(np.c_[predicted, observed].tolist(), intervals.tolist())
 
 
 def _curves(history: list[dict[str, Any]], scored_on: str) -> str | None:
-    from matplotlib.figure import Figure  # slow to import, and nodes have no use for it
-
     titles = {
         "accuracy": f"{scored_on} accuracy",
         "stopping_accuracy": "accuracy on the stopping nodes",
@@ -125,23 +115,10 @@ def _curves(history: list[dict[str, Any]], scored_on: str) -> str | None:
     }
     shown = {"round", "sites", "rows", "seconds", "balanced_accuracy", "correcting_sites", *titles}
     own = (key for line in history for key in line if type(line[key]) in (int, float))
-    titles |= {key: key.replace("$", r"\$") for key in own if key not in shown}
+    titles |= {key: key for key in own if key not in shown}
     curves = {
         title: points
         for key, title in titles.items()
         if (points := {line["round"]: line[key] for line in history if line.get(key) is not None})
     }
-    if not curves:
-        return None
-    curves = dict(islice(curves.items(), MOST_CURVES))
-    across, down = min(len(curves), 3), math.ceil(len(curves) / 3)
-    figure = Figure(figsize=(4.6 * across, 3 * down))
-    # Margins that matplotlib works out by itself would double the time of drawing.
-    edges = {"left": 0.17 / across, "right": 0.99, "bottom": 0.16 / down, "top": 1 - 0.11 / down}
-    figure.subplots_adjust(**edges, hspace=0.4)
-    for place, (title, points) in enumerate(curves.items(), 1):
-        axes = figure.add_subplot(down, across, place, xlabel="round", title=title)
-        axes.plot(list(points), list(points.values()), marker=".")
-        axes.locator_params("x", integer=True)
-        axes.grid(alpha=0.3)
-    return as_svg(figure)
+    return curves_svg(dict(islice(curves.items(), MOST_CURVES)))

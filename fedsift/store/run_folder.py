@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsift.store.checkpoint import load_checkpoint, save_checkpoint
-from fedsift.store.files import folder_names, remove_drafts, write_atomically
+from fedsift.store.files import folder_names, names_in, remove_drafts, write_atomically
 from fedsift.store.site_folder import SiteFolder
 
 
@@ -18,7 +18,7 @@ class RunFolder:
         self._folders = folder_names(sites)
 
     def site(self, name: str) -> SiteFolder:
-        return SiteFolder(self.path / "sites" / self._folders[name])
+        return SiteFolder(self.path.joinpath("sites", self._folders[name]))
 
     def read_checkpoint(self) -> dict[str, Any] | None:
         return load_checkpoint(self._checkpoint)
@@ -40,4 +40,4 @@ class RunFolder:
         for name, version in versions.items():
             self.site(name).settle(version)
         self._checkpoint.unlink(missing_ok=True)
-        remove_drafts(self.path)
+        remove_drafts(self.path, names_in(self.path))

@@ -4,6 +4,7 @@ While a run lasts, a state is numbered by the exchange that made it, and the ser
 go on from. So work whose reply was lost, late or refused leaves no trace, and can be done again.
 """
 
+import re
 from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,13 +15,14 @@ from fedsift.core.tensors import Tensors
 from fedsift.data.site_data import SiteData
 from fedsift.methods.audit import Verdicts
 from fedsift.methods.paired import Alone
-from fedsift.store.audit_file import audit_table, write_audit
+from fedsift.store.audit_file import audit_text
 from fedsift.store.corrected_file import as_file, corrected_rows
-from fedsift.store.files import remove_drafts, write_atomically
+from fedsift.store.files import names_in, remove_drafts, write_atomically, write_durably
 from fedsift.store.site_page import render_site_page
 from fedsift.store.tensor_file import load_tensors, save_tensors
 
 FORMAT = "1"  # of state.safetensors
+_STATE = re.compile(r"state-(\d+)\.safetensors")
 
 
 @dataclass(frozen=True)
@@ -45,7 +47,7 @@ class SiteFolder:
         added: pd.DataFrame | None = None,
     ) -> None:
         """``left`` is from `guarantee.what_left`. ``added`` are a reviewer's own columns."""
-        write_audit(self.audit_path, audit_table(site, classes, verdicts, added))
+        write_durably(self.audit_path, audit_text(site, classes, verdicts, added))
         page = render_site_page(site, classes, verdicts, left, alone)
         write_atomically(self.path / "audit.html", page)
         if site.sheet:
@@ -55,7 +57,8 @@ class SiteFolder:
 
     def load_state(self, version: int | None = None) -> Tensors:
         """Return what the site has stored, by default last. Version 0 is empty."""
-        version = max(self._versions(), default=0) if version is None else version
+        if version is None:
+            version = max(_versions(names_in(self.path)), default=0)
         return load_tensors(self.state_path(version), FORMAT)[0] if version else {}
 
     def save_state(self, state: Tensors, version: int, needed: Collection[int]) -> None:
@@ -64,19 +67,21 @@ class SiteFolder:
         self.keep_only({version, *needed})
 
     def keep_only(self, versions: set[int]) -> None:
-        for other in set(self._versions()) - versions:
+        for other in _versions(names_in(self.path)) - versions:
             self.state_path(other).unlink(missing_ok=True)
 
     def settle(self, version: int) -> None:
         """Keep only this version, as state.safetensors."""
-        self.keep_only({version})
-        if self.state_path(version).exists():
-            self.state_path(version).replace(self.path / "state.safetensors")
-        remove_drafts(self.path)
+        for found in _versions(names := names_in(self.path)):
+            if found == version:
+                self.state_path(found).replace(self.path / "state.safetensors")
+            else:
+                self.state_path(found).unlink(missing_ok=True)
+        remove_drafts(self.path, names)
 
     def state_path(self, version: int) -> Path:
         return self.path / f"state-{version}.safetensors"
 
-    def _versions(self) -> list[int]:
-        numbers = (path.stem.partition("-")[2] for path in self.path.glob("state-*.safetensors"))
-        return [int(number) for number in numbers if number.isdecimal()]
+
+def _versions(names: list[str]) -> set[int]:
+    return {int(found[1]) for found in map(_STATE.fullmatch, names) if found}

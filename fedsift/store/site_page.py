@@ -106,7 +106,7 @@ def _suspects(
     if not len(shown := shown[verdicts.suspicion[shown] > least]):
         return {"rows": []}
     columns = {"row": site.rows[shown].tolist()}
-    if site.files is not None and len(set(site.files)) > 1:
+    if site.files is not None and (site.files != site.files[0]).any():
         columns["file"] = site.files[shown].tolist()
     cells = site.sheet.take(shown).to_pydict() if site.sheet else {}
     pictures: list[Picture | None] = list(site.features[shown]) if site.features.ndim == 4 else []

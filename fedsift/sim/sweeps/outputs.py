@@ -10,7 +10,6 @@ from fedsift.sim.sweeps.markup import as_latex, as_markdown
 from fedsift.sim.sweeps.page import FigureSection, render_page
 from fedsift.sim.sweeps.results import Results
 from fedsift.sim.sweeps.tables import all_tables
-from fedsift.store.charts import as_pdf, as_svg
 from fedsift.store.csv_text import to_csv
 from fedsift.store.files import write_atomically
 from fedsift.store.result_file import read_metrics, read_result
@@ -56,6 +55,7 @@ def _draw(results: Results) -> list[FigureSection]:
     """Write each figure as SVG and PDF. Return their sections of the page."""
     from matplotlib import rc_context  # slow to import
 
+    from fedsift.sim.sweeps.figure_files import as_pdf, as_svg
     from fedsift.sim.sweeps.figures import MOST_METHODS, MOST_PANELS, STYLE, Charts
 
     sections, figures = [], results.folder.path / "figures"

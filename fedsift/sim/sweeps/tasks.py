@@ -16,7 +16,7 @@ from fedsift.core.errors import InputError, RunError
 from fedsift.sim.sweeps.cells import Cell
 
 # A run imports these late. They would count towards the seconds of each worker's first cell.
-_LATE_IMPORTS = ("sklearn.metrics", "sklearn.mixture", "matplotlib.figure")
+_LATE_IMPORTS = ("sklearn.mixture",)
 
 
 @dataclass(frozen=True)

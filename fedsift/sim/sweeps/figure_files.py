@@ -1,15 +1,12 @@
 """Matplotlib's figures as files, the same each time."""
 
 import io
-from typing import TYPE_CHECKING
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
+from matplotlib import rc_context
+from matplotlib.figure import Figure
 
 
-def as_svg(figure: "Figure") -> str:
-    from matplotlib import rc_context  # slow to import, and nodes have no use for it
-
+def as_svg(figure: Figure) -> str:
     file = io.StringIO()
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "fedsift"}):
         omitted = dict.fromkeys(["Creator", "Date", "Format", "Type"])
@@ -17,9 +14,7 @@ def as_svg(figure: "Figure") -> str:
     return file.getvalue()
 
 
-def as_pdf(figure: "Figure") -> bytes:
-    from matplotlib import rc_context
-
+def as_pdf(figure: Figure) -> bytes:
     file = io.BytesIO()
     with rc_context({"pdf.fonttype": 42}):  # publishers refuse the default, Type 3
         figure.savefig(file, format="pdf", metadata={"CreationDate": None})
