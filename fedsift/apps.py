@@ -56,7 +56,8 @@ def _opened(grid: Grid, context: Context) -> Iterator[tuple[Job, Transport]]:
             with open_deployed(grid, config, out, watcher, started, resume) as opened:
                 yield opened
         else:
-            with simulate(config, inputs.frames).job(out, watcher, started).hold(resume) as job:
+            job = simulate(config, inputs.frames, may_join=False).job(out, watcher, started)
+            with job.hold(resume):
                 run = {"given": settings, "settings": job.config.flat(), "out": str(out)}
                 yield job, Transport(grid, json.dumps(run))
     except (InputError, RunError) as error:

@@ -68,7 +68,7 @@ def form_cohorts(
 def cohort_outputs(contexts: Sequence[TaskContext], weights: Tensors) -> tuple[Tensor, ...]:
     """Return each site's `TaskContext.outputs`."""
     rows = [torch.cat([*context.site.rows.split(MOST_ROWS)]) for context in contexts]
-    return infer(contexts[0].network(weights), torch.cat(rows)).split([*map(len, rows)])
+    return torch.split(infer(contexts[0].network(weights), torch.cat(rows)), [*map(len, rows)])
 
 
 def train_cohort(

@@ -57,12 +57,17 @@ class Cohort(nn.Module, ABC):
         return torch.stack([tensor.detach()] * len(self._sizes))
 
     def _change(self, stacked: Tensor, start: Tensor) -> Tensor:
-        return torch.tensordot(self._sizes, stacked.detach().float() - start.detach().float(), 1)
+        change = stacked.detach().float() - start.detach().float()
+        return (self._sizes @ change.reshape(len(change), -1)).view(start.shape)
 
 
 def taken(tensor: Tensor, places: Tensor) -> Tensor:
     """Return k × m of the k × n rows, by their places among all."""
-    return tensor.flatten(0, 1).index_select(0, places.flatten()).unflatten(0, places.shape)
+    return (
+        tensor.flatten(0, 1)
+        .index_select(0, places.flatten())
+        .view(*places.shape, *tensor.shape[2:])
+    )
 
 
 class _Penalised(nn.Module):

@@ -27,37 +27,50 @@ class ActorPool:
     One that dies is replaced as soon as the cluster has room, and the others do its work.
     """
 
-    def __init__(self, create: Callable[[], Any], count: int, timeout: float) -> None:
-        """``create`` makes an actor, with the methods ``start`` and ``handle``."""
-        self._create, self._timeout = create, timeout
+    def __init__(
+        self, create: Callable[[], Any], supply: Callable[[str], Any], count: int, timeout: float
+    ) -> None:
+        """``create`` makes an actor, with the methods ``node``, ``start`` and ``handle``.
+
+        ``start`` takes what ``supply`` gives for the actor's node, and may return a warning.
+        """
+        self._create, self._supply, self._timeout = create, supply, timeout
         self._actors = [create() for _ in range(count)]
-        self._starting = {actor.start.remote(): place for place, actor in enumerate(self._actors)}
+        self._starting = {actor.node.remote(): place for place, actor in enumerate(self._actors)}
+        self._placed: set[int] = set()  # the places whose actors have a node
+        self._warned: set[str] = set()
 
     def wait_for_start(self) -> None:
         """Wait for the actors to start, so that the first round is not held up by it."""
         self.present()
-        if starting := list(self._starting):
-            ray.wait(starting, num_returns=len(starting), timeout=_START_SECONDS)
+        deadline = time.monotonic() + _START_SECONDS
+        while self._starting and (left := deadline - time.monotonic()) > 0:
+            ray.wait(list(self._starting), timeout=left)
+            self.present()
 
     def present(self) -> list[int]:
         """Return the places whose actors are ready. Wait if there is none."""
-        deadline, patience = time.monotonic() + self._timeout, 0
+        deadline = time.monotonic() + self._timeout
         failures = [0] * len(self._actors)  # one lost machine fails many places at once
         while starting := list(self._starting):
-            for started in ray.wait(starting, num_returns=len(starting), timeout=patience)[0]:
+            for started in ray.wait(starting, num_returns=len(starting), timeout=0)[0]:
                 place = self._starting.pop(started)
                 try:
-                    ray.get(started)
+                    result = ray.get(started)
                 except ray.exceptions.RayError as error:
                     failures[place] += 1
                     if failures[place] >= _TRIES or isinstance(error, ray.exceptions.RayTaskError):
                         raise RunError(f"A Ray worker cannot start: {error}") from error
                     self._replace(place)
+                else:
+                    self._advance(place, result)
             if len(self._starting) < len(self._actors):
                 break
-            if time.monotonic() > deadline:
+            if self._placed:  # there is room, and loading the rows may take a while
+                deadline = time.monotonic() + self._timeout
+            elif time.monotonic() > deadline:
                 raise RunError(f"Ray had no room for a worker within {self._timeout:g} seconds.")
-            patience = 1
+            ray.wait(list(self._starting), timeout=1)
         return sorted(set(range(len(self._actors))) - set(self._starting.values()))
 
     def call(self, place: int, *arguments: Any, tries: int = _TRIES) -> Callable[[], Any]:
@@ -87,7 +100,17 @@ class ActorPool:
         for actor in self._actors:
             ray.kill(actor)
 
+    def _advance(self, place: int, result: Any) -> None:
+        """Take what an actor's ``node`` has returned, or after that its ``start``."""
+        if place not in self._placed:
+            self._placed.add(place)
+            self._starting[self._actors[place].start.remote(self._supply(result))] = place
+        elif result and result not in self._warned:
+            self._warned.add(result)
+            log.warning("%s", result)
+
     def _replace(self, place: int) -> None:
+        self._placed.discard(place)
         ray.kill(self._actors[place])
         self._actors[place] = self._create()
-        self._starting[self._actors[place].start.remote()] = place
+        self._starting[self._actors[place].node.remote()] = place

@@ -1,4 +1,4 @@
-"""Which Ray to use, and how to share its GPUs."""
+"""Which Ray to use, how to share its GPUs, and how to put work on one of its nodes."""
 
 import logging
 import math
@@ -6,12 +6,16 @@ import socket
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from typing import Any
 from urllib.parse import urlsplit
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fedsift.core.errors import RunError
 from fedsift.runtime.internals.ray import quiet_ray
+
+NO_GPU = "device=cuda, but the Ray cluster has no GPU. Add a node with one, or use device=cpu."
 
 _CONNECT_SECONDS = 10
 
@@ -27,6 +31,16 @@ def open_ray(address: str | None, cpus: int, store_bytes: int) -> AbstractContex
 def gpu_share(workers: int, gpus: float) -> float:
     """Return the part of a GPU that each worker reserves: a whole one, unless there are too few."""
     return math.floor(1000 / math.ceil(workers / gpus)) / 1000 if gpus else 0
+
+
+def this_node() -> str:
+    return str(ray.get_runtime_context().get_node_id())
+
+
+def on_node(node: str, work: Any, **options: Any) -> Any:
+    """Make a function or class remote, on this node. It reserves no core, as workers hold all."""
+    there: Any = NodeAffinitySchedulingStrategy(node, soft=False)
+    return ray.remote(num_cpus=0, scheduling_strategy=there, **options)(work)
 
 
 @contextmanager

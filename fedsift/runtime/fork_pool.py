@@ -94,7 +94,8 @@ class ForkPool:
         try:
             copy.jobs[0].reply = copy.pipe.recv()
         except (EOFError, OSError):
-            return self._lose(place)
+            self._lose(place)
+            return
         copy.jobs.popleft()
         if copy.jobs:
             self._send(place)

@@ -7,6 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from fedsift.client.dataset import LocalDataset
+from fedsift.config.schema import Config
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import (
     NO_LABEL,
@@ -17,7 +18,7 @@ from fedsift.core.evidence import (
     single_labels,
 )
 from fedsift.core.seeds import generator
-from fedsift.data.dataset import Dataset, DatasetGraph
+from fedsift.data.dataset import DataSchema, Dataset, DatasetGraph
 from fedsift.data.labels import in_order
 from fedsift.data.site_data import SiteData
 from fedsift.data.tables import Indices
@@ -115,6 +116,13 @@ class NoisyDataset(LocalDataset):
             name: replace(site, graph=part, stopping=graph.stopping[self._final_rows[name]])
             for (name, site), part in zip(sites.items(), parts, strict=True)
         }
+
+
+def rebuilt_sites(config: Config, spec: ModelSpec) -> dict[str, SiteData]:
+    """Read the sites of a run that has been opened elsewhere. Nothing is downloaded or scored."""
+    data = config.data.model_copy(update={"download": False})
+    schema = DataSchema(**{name: getattr(spec, name) for name in DataSchema.model_fields})
+    return NoisyDataset(config.model_copy(update={"data": data}), None, []).given(schema).sites
 
 
 def cleaned(given: Evidence, truth: Labels | None, notes: list[str]) -> Evidence:

@@ -42,6 +42,7 @@ def launch(
         simulation.scorer.threads = min(simulation.config.workers or 1, joblib.cpu_count())
     with ExitStack() as stack:
         job = stack.enter_context(simulation.job(out, watcher, started).hold(resume))
+        job.config = simulation.driver_config()  # config.toml keeps the workers' device
         grid = WorkerGrid([]) if job.finished else stack.enter_context(_grid(simulation, out))
         context = Context(grid.run.run_id, SERVER_NODE, {}, RecordDict(), {})
         create_server_app(lambda *_: nullcontext((job, Transport(grid))))(grid, context)

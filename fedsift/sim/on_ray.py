@@ -1,7 +1,8 @@
 """Workers as resident Ray actors, on a Ray of our own or on a cluster."""
 
+import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, cast
@@ -11,17 +12,21 @@ from flwr.app import Message
 
 from fedsift.config.own_code import references_in
 from fedsift.config.schema import Config
-from fedsift.core.lazy_rows import LazyRows
+from fedsift.core.errors import RunError
+from fedsift.models.device import choose_device
 from fedsift.runtime.actor_pool import ActorPool
 from fedsift.runtime.carried import Carried
-from fedsift.runtime.cluster import gpu_share, open_ray
+from fedsift.runtime.cluster import NO_GPU, gpu_share, open_ray, this_node
 from fedsift.runtime.grid import Pending, WorkerGrid
 from fedsift.runtime.records import Call
+from fedsift.sim.node_rows import NodeRows, RowSupply, held_bytes
 from fedsift.sim.simulation import Simulation
 from fedsift.sim.worker import SiteFiles, Worker, outgoing, store
 from fedsift.store.run_folder import RunFolder
 
 _MESSAGE_BYTES = 2**28  # room in the object store for each worker; Ray spills past it
+
+log = logging.getLogger(__name__)
 
 
 class WorkerActor:
@@ -29,9 +34,16 @@ class WorkerActor:
         """``arguments`` has one reference, in a list so that `start` is what may fail on it."""
         self._arguments, self._code = arguments[0], code
 
-    def start(self) -> None:
+    def node(self) -> str:
+        return this_node()
+
+    def start(self, rows: NodeRows) -> str | None:
         self._code.receive()
-        self._worker = Worker(*ray.get(self._arguments))
+        settings, spec, out = ray.get(self._arguments)
+        choose_device(settings["device"])  # Ray may count a GPU that PyTorch cannot use
+        sites, warning = rows.get()
+        self._worker = Worker(settings, spec, sites, out)
+        return warning
 
     def handle(self, message: Message, files: SiteFiles | None = None) -> Any:
         if files is None:
@@ -44,23 +56,35 @@ def ray_grid(simulation: Simulation, out: Path) -> Iterator[WorkerGrid]:
     """Start the actors. The sites move out of ``simulation``, into the object store."""
     config, folder = simulation.config, RunFolder(out, list(simulation.sites))
     ours, cores = not (config.ray.cluster() or ray.is_initialized()), config.workers or 1
-    sites = simulation.sites.values()
     code = Carried.of(references_in(config.flat()))
-    data_bytes = sum(site.evidence.nbytes for site in sites)
-    data_bytes += sum(s.features.nbytes for s in sites if not isinstance(s.features, LazyRows))
-    data_bytes += sum(site.sheet.packed.nbytes for site in sites if site.sheet)
-    with open_ray(config.ray.cluster(), cores, 2 * data_bytes + cores * _MESSAGE_BYTES):
-        count, share = _room(config, len(simulation.sites), ray.cluster_resources())
-        arguments = ray.put((config.flat(), simulation.spec, simulation.sites, out))
+    store_bytes = 2 * held_bytes(simulation.sites) + cores * _MESSAGE_BYTES
+    with open_ray(config.ray.cluster(), cores, store_bytes):
+        resources = ray.cluster_resources()
+        if not ours:
+            config = _with_device(config, simulation.auto_device, resources.get("GPU", 0))
+        count, share = _room(config, len(simulation.sites), resources)
+        arguments = ray.put((config.flat(), simulation.spec, out))
+        rows = RowSupply(simulation, code, other_nodes=not ours)
         simulation.sites.clear()
         remote: Any = ray.remote(WorkerActor).options(num_cpus=1, num_gpus=share)
-        pool = ActorPool(partial(remote.remote, [arguments], code), count, config.sites.timeout)
+        create = partial(remote.remote, [arguments], code)
+        pool = ActorPool(create, rows.for_node, count, config.sites.timeout)
         send = pool.call if ours else partial(_send_remote, pool, folder)
-        try:
+        with closing(rows), closing(pool):
             pool.wait_for_start()
             yield WorkerGrid([partial(send, place) for place in range(count)], pool.present)
-        finally:
-            pool.close()
+
+
+def _with_device(config: Config, auto: bool, gpus: float) -> Config:
+    """Check the workers' device against the cluster. ``auto`` has followed this machine."""
+    if config.device == "cuda" and not gpus:
+        if not auto:
+            raise RunError(NO_GPU)
+        log.warning("The Ray cluster has no GPU, so the sites train on CPUs.")
+        return config.model_copy(update={"device": "cpu"})
+    if config.device == "cpu" and gpus and auto:
+        log.warning("The sites train on CPUs. device=cuda would use the Ray cluster's GPUs.")
+    return config
 
 
 def _room(config: Config, sites: int, resources: dict[str, float]) -> tuple[int, float]:

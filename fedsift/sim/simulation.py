@@ -2,9 +2,10 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 
+import joblib
 import numpy as np
 
 from fedsift.client.dataset import DataContext
@@ -41,11 +42,21 @@ class Simulation:
     scorer: Scorer  # alone in holding true labels
     notes: list[str]
     opening: Messages  # under privacy.transcript
+    auto_device: bool  # whether the user left the device open
+    from_python: bool  # whether data frames, arrays or a partition were given as objects
+
+    @cached_property
+    def digests(self) -> dict[str, str]:
+        return data_digests(self.config.data, self.sites)
+
+    def driver_config(self) -> Config:
+        """Return the config with this process's device. ``config`` has that of the workers."""
+        return self.config.model_copy(update={"device": self.scorer.config.device})
 
     def job(self, out: Path, watcher: Watcher, started: float) -> Job:
         """Hand the server all of it but the sites."""
         config, stats = self.config, self.stats
-        start = Start(notes=self.notes, digests=data_digests(config.data, self.sites))
+        start = Start(notes=self.notes, digests=self.digests)
         away = partial(absentees, config, stats)
         known = config, self.spec, stats, self.scorer, start
         return Job(*known, out, watcher, started, away, self.opening)
@@ -56,14 +67,20 @@ def simulate(
     frames: Frames | None = None,
     progress: Progress = lambda done, total: None,
     read: tuple[Table, list[str]] | None = None,
+    may_join: bool = True,
 ) -> Simulation:
     """Load and share out the data, and add noise. Bad input is refused here, before any start.
 
-    ``read`` is ``data.path`` with its notes, if that has been read already.
+    ``read`` is ``data.path`` with its notes, if that has been read already. Without
+    ``may_join``, ``ray.address`` does nothing.
     """
     if config.data.is_deployed():
         raise InputError("These settings are a deployment's, whose data is at its sites.")
-    config = config.model_copy(update={"device": choose_device(config.device)})
+    wanted, joins = config.device, may_join and config.ray.cluster() and config.engine != "local"
+    cluster_gpus = joins and wanted == "cuda"  # this machine then needs none
+    config = config.model_copy(update={"device": choose_device("auto" if cluster_gpus else wanted)})
+    if joins and config.precision == "auto" and "cuda" in (wanted, config.device):
+        config = config.model_copy(update={"precision": "full"})  # the GPUs there are unknown
     notes, messages = list[str](), Messages()
     dataset = NoisyDataset(config, Frozen.of(config, progress), notes, frames=frames)
     if read:
@@ -84,8 +101,12 @@ def simulate(
     dataset.config, spec, stats = opening.resolve(schema, stats, decided)
     if frames and (cells := dataset.rows.cells) and listed(config.data.path)[0] in frames:
         spec.label_type = label_type(cells.table.cells(cells.roles["data.label"]))
-    scorer = dataset.scorer(spec)
-    return Simulation(dataset.config, spec, stats, dataset.sites, scorer, notes, messages)
+    scorer, config = dataset.scorer(spec), dataset.config
+    if cluster_gpus and config.device == "cpu":
+        config = config.model_copy(update={"device": "cuda"})
+        scorer.threads = joblib.cpu_count()  # one would hold up the GPUs
+    given = wanted == "auto", bool(frames)
+    return Simulation(config, spec, stats, dataset.sites, scorer, notes, messages, *given)
 
 
 def _check_labels(sites: Iterable[SiteData], dataset: Dataset, notes: list[str]) -> None:

@@ -119,7 +119,8 @@ def _moments(context: TaskContext, request: MomentsRequest) -> Tensors:
 def _cohort_moments(contexts: list[TaskContext], request: MomentsRequest) -> Tensors:
     for context in contexts:
         _adopt_if_told(context, request)
-    assert isinstance(model := request.model, CovarianceModel)
+    model = request.model
+    assert isinstance(model, CovarianceModel)
     features = cohort_outputs(contexts, model.weights)
     sent = [_summed_weights(context, request) for context in contexts]
     if not model.coarse:

@@ -9,7 +9,7 @@ from typing import Any
 import joblib
 
 from fedsift.config.own_code import references_in
-from fedsift.core.errors import RunError
+from fedsift.core.errors import InputError, RunError
 from fedsift.sim.sweeps.cells import Cell
 from fedsift.sim.sweeps.plan import Plan
 from fedsift.sim.sweeps.tasks import Outcome
@@ -59,7 +59,7 @@ class _RayWorkers(Workers):
 
     def count(self) -> int:
         cores = int(self._ray.cluster_resources().get("CPU", 0)) or 1
-        return min(self._plan.workers or int(self._gpus()) or cores, cores)
+        return min(self._plan.workers or int(self.gpus()) or cores, cores)
 
     def each(self, task: Task, calls: Iterable[Call]) -> Iterator[tuple[Cell, Outcome]]:
         ray, waiting = self._ray, iter(calls)
@@ -90,14 +90,14 @@ class _RayWorkers(Workers):
             return Outcome(f"Its Ray worker died, perhaps for lack of memory.\n\n{error}")
         return outcome
 
-    def _gpus(self) -> float:
+    def gpus(self) -> float:
         wanted = any(cell.settings.get("device") != "cpu" for cell in self._plan.layout.cells)
         return float(self._ray.cluster_resources().get("GPU", 0)) if wanted else 0
 
     def _gpu_share(self, cell: Cell) -> float:
         from fedsift.runtime.cluster import gpu_share
 
-        return 0 if cell.settings.get("device") == "cpu" else gpu_share(self.count(), self._gpus())
+        return 0 if cell.settings.get("device") == "cpu" else gpu_share(self.count(), self.gpus())
 
 
 @contextmanager
@@ -109,7 +109,10 @@ def open_workers(plan: Plan, address: str | None, cells: int) -> Iterator[Worker
     if not address and {"local": True, "ray": False, "auto": cores < 2 and not joined}[plan.engine]:
         yield Workers(plan)
         return
-    from fedsift.runtime.cluster import open_ray
+    from fedsift.runtime.cluster import NO_GPU, open_ray
 
     with open_ray(address, cores, _STORE_BYTES), closing(_RayWorkers(plan)) as workers:
+        cuda = any(cell.settings.get("device") == "cuda" for cell in plan.layout.cells)
+        if address and cuda and not workers.gpus():
+            raise InputError(NO_GPU)
         yield workers
