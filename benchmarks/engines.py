@@ -9,6 +9,7 @@ from harness import measure, print_row
 
 WAYS = {
     "local": ["engine=local"],
+    "fork": ["engine=fork", "workers=2"],
     "ray, 1 worker": ["engine=ray", "workers=1"],
     "ray, 2 workers": ["engine=ray", "workers=2"],
 }

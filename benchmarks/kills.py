@@ -54,12 +54,12 @@ def killed(out: Path, engine: str, span: float) -> tuple[int, str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--kills", type=int, default=20, help="of which a quarter are on Ray")
+    parser.add_argument("--kills", type=int, default=20, help="shared among the engines")
     kills = parser.parse_args().kills
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
-        root, engines = Path(scratch), ["local", "ray"]
+        root, engines = Path(scratch), ["local", "fork", "ray"]
         spans = dict(zip(engines, pool.map(lambda e: straight(root / e, e), engines), strict=True))
-        trials = [engines[number % 4 == 0] for number in range(kills)]
+        trials = [engines[number % 3] for number in range(kills)]
         folders = [root / str(number) for number in range(kills)]
         outcomes = list(pool.map(killed, folders, trials, map(spans.get, trials)))
         wanted = finished(root / "local")

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 
 import numpy as np
+import pyarrow as pa
+from pyarrow.csv import write_csv
 
 from fedsift.config.parse import parse
 from fedsift.models.pretrained import starting_weights
@@ -21,7 +23,6 @@ PLAIN = {
     "trainer.momentum": 0.9,
     "trainer.weight-decay": 5e-4,
     "audit.judge": "model",
-    "engine": "ray",
     "device": "cpu",
 }
 
@@ -40,6 +41,16 @@ def loads(data: Path) -> dict[str, dict]:
         | {"data.test": f"{data}/cifar10n/test.parquet", "model.name": "cnn", "rounds": 4}
         | {"sites.count": 10, "trainer.batch-size": 50, "trainer.learning-rate": 0.03},
     }
+
+
+def made_up_table(rows: int, folder: Path) -> Path:
+    """Write a CSV file of 20 numbers and a ``label`` of four classes, of two clusters each."""
+    rng, path = np.random.default_rng(0), folder / f"{rows}.csv"
+    centres, clusters = rng.normal(0, 0.6, (8, 20)), rng.integers(8, size=rows)
+    numbers = (centres[clusters] + rng.normal(size=(rows, 20))).round(4)
+    columns = {f"x{place}": column for place, column in enumerate(numbers.T)}
+    write_csv(pa.table(columns | {"label": clusters % 4}), path)
+    return path
 
 
 def export(settings: dict, folder: Path) -> str:

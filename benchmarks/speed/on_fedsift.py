@@ -1,32 +1,22 @@
 """fedsift, from the original files to its audits and report, as `fedsift run` does it."""
 
+import atexit
+import gc
 import json
 import sys
 import tempfile
 import time
 from pathlib import Path
 
-from work import open_work
-
-from fedsift.config.parse import parse
-from fedsift.server.job import Watcher
-from fedsift.sim.launch import launch
-from fedsift.sim.simulation import simulate
-
-
-class Clock(Watcher):
-    def __init__(self) -> None:
-        self.ends = []
-
-    def round_ended(self, metrics: dict) -> None:
-        self.ends.append(time.time())
+import fedsift
 
 
 def main(folder: str) -> None:
-    work, clock = open_work(folder), Clock()
-    with tempfile.TemporaryDirectory() as out:
-        launch(simulate(parse(work.settings)), Path(out), clock, time.monotonic())
-        work.report(clock.ends, json.loads(Path(out, "result.json").read_text())["accuracy"])
+    atexit.register(gc.freeze)  # as in `fedsift.cli.main`
+    settings, ends = json.loads(Path(folder, "work.json").read_text())["settings"], []
+    out = tempfile.mkdtemp(dir=folder)
+    result = fedsift.run(settings, out=out, on_round=lambda _: ends.append(time.time()))
+    Path(folder, "report.json").write_text(json.dumps({"ends": ends} | result))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""How fedsift's time and memory grow: pairs of interleaved runs that differ in one thing."""
+"""How fedsift's time grows: pairs of interleaved runs that differ in one thing."""
 
 import argparse
 import json
@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 import numpy as np
-from loads import loads
+from loads import loads, made_up_table
 from peers import keep_to, print_row, run, spread
 from scipy.io import savemat
 
@@ -24,7 +24,7 @@ def with_classes(count: int, folder: Path) -> dict:
     rows = truth @ rng.normal(0, 0.2, (count, WIDTH)) + rng.normal(size=(len(truth), WIDTH))
     arrays = {"data": rows.astype(np.float32), "partial_target": truth, "target": truth}
     savemat(path := folder / f"{count}.mat", arrays)
-    settings = {"data.path": str(path), "sites.count": 10, "model.dim": DIM, "engine": "ray"}
+    settings = {"data.path": str(path), "sites.count": 10, "model.dim": DIM}
     return FEDCOVA | settings | {"model.hidden": HIDDEN, "audit.judge": "model", "rounds": 8}
 
 
@@ -42,7 +42,14 @@ def pairs(data: Path, folder: Path) -> dict[str, tuple[str, dict, dict]]:
     mlp, cnn = mlp | {"rounds": 8}, cnn | {"rounds": 3}
     small |= {"sites.fraction": 1.0, "rounds": 6}
     growth = arithmetic(100) / arithmetic(10)
+    table = {"data.path": str(made_up_table(75_000, folder)), "data.label": "label", "rounds": 20}
+    table |= {"sites.count": 1000, "sites.partition": "iid", "noise.kind": "symmetric"}
+    table |= {"audit.judge": "model"}
     return {
+        "fedcova-small": (
+            "FedCova with its corrector ÷ FedAvg, 1,000 sites of 60 table rows",
+            *(table | {"strategy.name": name} for name in ("fedcova", "fedavg")),
+        ),
         "fedcova-mlp": ("FedCova ÷ FedAvg, first load", mlp | FEDCOVA, mlp),
         "fedcova-cnn": ("FedCova ÷ FedAvg, third load", cnn | FEDCOVA, cnn),
         "classes": (
@@ -59,12 +66,12 @@ def pairs(data: Path, folder: Path) -> dict[str, tuple[str, dict, dict]]:
     }
 
 
-def measure(settings: dict, folder: Path, memory: bool = False) -> dict[str, float]:
+def measure(settings: dict, folder: Path) -> dict[str, float]:
     settings = {"workers": 2} | settings
     keep_to(cores := settings.pop("cores", 2))
     work = {"settings": settings, "starts": [], "participants": []}
     (folder / "work.json").write_text(json.dumps(work))
-    return run("fedsift", folder, cores, memory)
+    return run("fedsift", folder, cores)
 
 
 def answer_times() -> None:
@@ -83,14 +90,14 @@ def answer_times() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds cifar10n")
-    parser.add_argument("cases", nargs="*", help="some pairs, memory or answers; by default all")
+    parser.add_argument("cases", nargs="*", help="some pairs, or answers; by default all")
     parser.add_argument("--repeats", type=int, default=3)
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         known = pairs(given.data.resolve(), folder := Path(scratch))
-        cases = given.cases or [*known, "memory", "answers"]
-        if unknown := set(cases) - {*known, "memory", "answers"}:
-            parser.error(f"{min(unknown)} is none of {', '.join(known)}, memory, answers")
+        cases = given.cases or [*known, "answers"]
+        if unknown := set(cases) - {*known, "answers"}:
+            parser.error(f"{min(unknown)} is none of {', '.join(known)}, answers")
         print_row("", "s a round", "ratio", "ratio of whole runs", header=True)
         for title, *sides in (known[case] for case in cases if case in known):
             runs = [
@@ -100,12 +107,6 @@ def main() -> None:
             means = (statistics.fmean(r["round"] for r in side) for side in zip(*runs, strict=True))
             ratios = (spread([a[key] / b[key] for a, b in runs], 2) for key in ("round", "whole"))
             print_row(title, " ÷ ".join(f"{mean:.2f}" for mean in means), *ratios)
-        if "memory" in cases:
-            many = {"data.name": "fashion-mnist", "sites.count": 10_000, "sites.partition": "iid"}
-            done = measure(many | {"rounds": 3, "engine": "ray"}, folder, memory=True)
-            print(
-                "10,000 sites: {peak:.2f} GB, {round:.0f} s a round, {whole:.0f} s".format(**done)
-            )
     if "answers" in cases:
         answer_times()
 

@@ -127,6 +127,14 @@ def has_decimal_commas(cells: pd.Series) -> bool | None:
     return bool(comma > point) if comma or point else None
 
 
+def may_have_units(cells: pd.Series) -> bool:
+    """Say, far sooner than `unit_of` would, whether the cells hold more than plain numbers."""
+    if pd.api.types.is_numeric_dtype(cells):
+        return False
+    text = cells.astype("string")
+    return bool(text[~text.str.fullmatch(_PLAIN).fillna(True)].str.contains(r"\d|[$€£¥]").any())
+
+
 def unit_of(cells: pd.Series) -> str:
     """Return the unit or currency that most of the cells have, if any."""
     text = names(cells)

@@ -30,12 +30,19 @@ def is_order_open(cells: pd.Series) -> bool:
     return bool(tidy(cells).str.fullmatch(_YEAR_LAST).any()) and not day_order(cells)
 
 
+def look_like_dates(cells: pd.Series) -> pd.Series:
+    return _are_dates(tidy(cells)).astype(bool)
+
+
+def _are_dates(text: pd.Series) -> pd.Series:
+    return text.str.fullmatch(f"{_YEAR_FIRST}|{_YEAR_LAST}") | text.str.fullmatch(_SPELLED)
+
+
 def days(cells: pd.Series, day_first: bool = False) -> Values:
     """Return days since 1970, or NaN. ``day_first`` counts only if the cells leave it open."""
     codes, distinct = pd.factorize(cells.astype("string").fillna(""))
     text = tidy(pd.Series(distinct))
-    dated = text.str.fullmatch(f"{_YEAR_FIRST}|{_YEAR_LAST}") | text.str.fullmatch(_SPELLED)
-    if not dated.any():
+    if not (dated := _are_dates(text)).any():
         return np.full(len(cells), np.nan)
     order = day_order(text)
     day_first = order > 0 if order else day_first

@@ -98,8 +98,9 @@ class CategoryColumn(Column):
         return len(self.values)
 
     def encode(self, table: Table, column: str, embed: Embed | None) -> Features:
-        cells = categories(table.cells(column))
-        places = pd.Index(self.values).get_indexer(cells.replace(self.merged))
+        known = {value: place for place, value in enumerate(self.values)}
+        known |= {word: known.get(value, -1) for word, value in self.merged.items()}
+        places = np.array([known.get(cell, -1) for cell in table.each(categories, column)], int)
         return np.asarray(places[:, None] == np.arange(self.width()))
 
 
@@ -205,7 +206,7 @@ class TableEncoder(BaseModel):
             # Which way round a site writes its dates is inferred from all of them together.
             step = max(1, len(table)) if column.kind == "date" else _BLOCK_ROWS
             for first in range(0, len(table), step):
-                block = table.take(np.arange(first, min(first + step, len(table))))
+                block = table.take(slice(first, first + step)) if step < len(table) else table
                 features[first : first + step, start:end] = column.encode(block, name, embed)
             start = end
         return features

@@ -1,9 +1,11 @@
 """Rows of cells, each of which knows the file that it came from."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -16,8 +18,10 @@ from fedsift.data.items import Items
 from fedsift.data.layout import Header, matrix_columns, spelled_like
 
 Indices = NDArray[np.int64]
+T = TypeVar("T")
 
 _SAMPLE_ROWS = 200
+_FEW_DISTINCT = 2**15
 
 
 @dataclass(frozen=True)
@@ -42,7 +46,7 @@ class Table:
     frame: pd.DataFrame  # all rows that were read, part after part
     parts: list[Part]
     picked: Indices
-    parsed: dict[str, tuple[Values, Mask]] = field(default_factory=dict)  # by column, for `frame`
+    parsed: dict[tuple[str, str], Any] = field(default_factory=dict)  # see `_once`
     parts_of_vectors: frozenset[str] = frozenset()  # columns of `frame` that the files lack
 
     def __len__(self) -> int:
@@ -75,7 +79,7 @@ class Table:
         frame = pd.DataFrame(matrix, columns=matrix_columns(matrix.shape[1]), copy=False)
         return cls(source, frame, [Part(source, len(frame), Path())], np.arange(len(frame)))
 
-    def take(self, indices: Indices | Mask) -> Self:
+    def take(self, indices: Indices | Mask | slice) -> Self:
         return replace(self, picked=self.picked[indices])
 
     def cells(self, column: str) -> pd.Series:
@@ -83,16 +87,40 @@ class Table:
 
     def numbers(self, column: str) -> tuple[Values, Mask]:
         """Return `cells.numbers`, with each file read by its own conventions."""
-        if column not in self.parsed:
-            whole, starts = self.frame[column], self._starts
-            read = [
-                cells.numbers(whole.iloc[start:end], part.comma)
-                for part, start, end in zip(self.parts, starts, starts[1:], strict=False)
-            ]
-            values, is_text = map(np.concatenate, zip(*read, strict=True))
-            self.parsed[column] = values, is_text
-        values, is_text = self.parsed[column]
+        values, is_text = self._once(self._all_numbers, column)
         return values[self.picked], is_text[self.picked]
+
+    def _all_numbers(self, whole: pd.Series) -> tuple[Values, Mask]:
+        read = [
+            cells.numbers(whole.iloc[start:end], part.comma)
+            for part, (start, end) in zip(self.parts, pairwise(self._starts), strict=True)
+        ]
+        values, is_text = map(np.concatenate, zip(*read, strict=True))
+        return values, is_text
+
+    def each(self, read: Callable[[pd.Series], Any], column: str) -> NDArray[Any]:
+        """Return what ``read`` makes of these cells, each of which it must take by itself."""
+        if not (found := self._once(_few_distinct, column)):
+            return np.asarray(read(self.cells(column)))
+        codes, distinct = found
+        if (key := (read.__name__, column)) not in self.parsed:
+            self.parsed[key] = np.asarray(read(distinct))
+        return np.asarray(self.parsed[key][codes[self.picked]])
+
+    def is_nested(self, column: str) -> bool:
+        return self._once(cells.is_nested, column)
+
+    def unit(self, column: str) -> str:
+        """Return the unit or currency that most of the cells have, if any."""
+        marked = self._once(cells.may_have_units, column)
+        return cells.unit_of(self.sample().cells(column)) if marked else ""
+
+    def _once(self, read: Callable[[pd.Series], T], column: str) -> T:
+        """Read a column once for all sites, as pandas is slow to start on each small one."""
+        if (key := (read.__name__, column)) not in self.parsed:
+            self.parsed[key] = read(self.frame[column])
+        found: T = self.parsed[key]
+        return found
 
     def pictures(self, column: str) -> list[images.Picture | None]:
         """Return a column of encoded images, or the files that it names."""
@@ -112,8 +140,8 @@ class Table:
         textual = sample.dtype == object or pd.api.types.is_string_dtype(sample)
         if not textual or cells.is_nested(sample):
             return False
-        named = sample.astype("string").str.strip().str.lower().str.endswith(images.SUFFIXES)
-        return bool(2 * named.sum() > len(sample))
+        named = sum(str(cell).strip().lower().endswith(images.SUFFIXES) for cell in sample.tolist())
+        return 2 * named > len(sample)
 
     def holds_images(self, column: str) -> bool:
         if self.names_images(column):
@@ -184,6 +212,12 @@ class Table:
         raise InputError(
             f"{key}: {self.source} has no column {wanted!r} among its {len(self.columns)}. {advice}"
         )
+
+
+def _few_distinct(whole: pd.Series) -> tuple[NDArray[np.int16], pd.Series] | None:
+    """Return each cell's place among the distinct ones, and those, unless they are many."""
+    codes, distinct = pd.factorize(whole, use_na_sentinel=False)
+    return (codes.astype(np.int16), pd.Series(distinct)) if len(distinct) <= _FEW_DISTINCT else None
 
 
 def _picture(cell: object, folder: str) -> images.Picture | None:

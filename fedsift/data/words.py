@@ -12,10 +12,10 @@ _UNSPACED = "[\u0e00-\u0e7f\u3040-\u9fff]"  # scripts in which each character co
 WORD = rf"{_UNSPACED}|\w+"
 
 
-def count_words(text: pd.Series) -> int:
-    """Return about how many words some tidy text has."""
-    text = text[text != ""].astype("string")
-    return len(text) + int(text.str.count(" ").sum() + text.str.count(_UNSPACED).sum() // 2)
+def count_words(cells: pd.Series) -> pd.Series:
+    """Return about how many words each cell has. A letter of an unspaced script is half of one."""
+    text = categories(cells).astype("string")
+    return (text.str.count(" ") + text.str.count(_UNSPACED) / 2 + (text != "")).astype(float)
 
 
 def hashed_words(cells: pd.Series, buckets: int) -> sparse.csr_array:

@@ -5,9 +5,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scipy.io import savemat
+from sklearn.datasets import load_digits
 
 from fedsift import InputError
-from fedsift.data.built_in import load_built_in
+from fedsift.data.built_in import _digits, load_built_in
 
 PIXELS = np.random.default_rng(0).integers(256, size=(4, 3, 32, 32), dtype=np.uint8)
 LABELS = [3, 0, 9, 3]
@@ -89,3 +90,10 @@ def test_a_truncated_file_is_refused(tmp_path):
     path.write_bytes(path.read_bytes()[:100])
     with pytest.raises(InputError, match="damaged"):
         load_built_in("mnist", str(tmp_path), False)
+
+
+def test_the_digits_are_scikit_learns():
+    images, labels = _digits(None).train
+    theirs = load_digits()
+    assert np.array_equal((images[:, 0] * (16 / 255)).round(), theirs.images)
+    assert np.array_equal(labels, theirs.target)

@@ -42,3 +42,21 @@ def test_two_classes_on_their_own_axes_have_a_closed_form():
     features = memberships = torch.eye(2).repeat(3, 1)
     loss = CodingRateLoss(torch.zeros(2, 2, 2), 0.5)(features, memberships)
     assert float(loss) == pytest.approx(math.log(1.5 * 0.5) / 2 - math.log(1.0), abs=1e-6)
+
+
+@pytest.mark.parametrize("rows", [5, 40])
+def test_many_sites_at_once_get_their_own_losses_and_padding_counts_for_nothing(rows):
+    rng = torch.Generator().manual_seed(0)
+    features = torch.nn.functional.normalize(torch.randn(3, rows, 8, generator=rng), dim=2)
+    memberships = torch.eye(3)[torch.randint(3, (3, rows), generator=rng)]
+    memberships[1, -2:] = 0
+    anchors, sizes = 0.1 * torch.rand(3, 8, generator=rng).diag_embed(), [rows, rows - 2, rows]
+
+    fast = CodingRateLoss(anchors, 0.25)(features.requires_grad_(), memberships)
+    pairs = zip(features, memberships, sizes, strict=True)
+    slow = torch.stack([obvious_loss(z[:n], y[:n], anchors, 0.25) for z, y, n in pairs])
+
+    torch.testing.assert_close(fast, slow, atol=1e-4, rtol=1e-4)
+    weights = torch.tensor([1.0, 2, 3])
+    gradients = [torch.autograd.grad(losses @ weights, features)[0] for losses in (fast, slow)]
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)

@@ -4,7 +4,14 @@ import torch
 from scipy.linalg import fractional_matrix_power
 from scipy.stats import multivariate_normal
 
-from fedsift.methods.covariance import CovarianceClassifier, Moments, packed, thinned, unpacked
+from fedsift.methods.covariance import (
+    CovarianceClassifier,
+    Moments,
+    class_scores,
+    packed,
+    thinned,
+    unpacked,
+)
 
 
 @pytest.fixture
@@ -85,3 +92,16 @@ def test_a_thinned_site_keeps_its_counts_and_on_average_each_rows_weight():
     assert (draws[:, 20:] == memberships[20:]).all()
     assert (draws.sum(1) == memberships.sum(0)).all()
     torch.testing.assert_close(draws.mean(0), memberships, atol=0.2, rtol=0)
+
+
+@pytest.mark.parametrize("means", [False, True])
+@pytest.mark.parametrize(("rule", "alpha"), [("subspace", 2), ("subspace", 1), ("gaussian", 2)])
+@pytest.mark.parametrize("sign", [1, -1])  # privacy's noise can give negative variances
+def test_scores_without_a_classifier_are_the_classifiers(means, rule, alpha, sign):
+    rng = torch.Generator().manual_seed(0)
+    features = torch.randn(50, 6, generator=rng)
+    moments = Moments.of(features, torch.eye(4)[torch.randint(3, (50,), generator=rng)], means)
+    moments.scatters[0] *= sign
+    expected = CovarianceClassifier.fit(moments, 0.1, rule, alpha)(features)
+    scores = class_scores(features, moments, 0.1, rule, alpha)
+    torch.testing.assert_close(scores, expected, rtol=1e-4, atol=1e-4)

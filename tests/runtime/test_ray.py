@@ -12,6 +12,7 @@ from fedsift.runtime.grid import WorkerGrid
 from fedsift.runtime.internals.ray import quiet_ray
 from fedsift.runtime.transport import Transport
 from fedsift.server.job import Watcher
+from fedsift.sim import launch
 
 # Partial participation moves sites between workers, and corrections give them state to keep.
 SETTINGS = {"rounds": 8, "sites.fraction": 0.7, "strategy.correct-start": 0.25}
@@ -71,6 +72,7 @@ def test_ray_repeats_the_local_run_though_a_worker_dies_and_is_quiet_and_leaves_
         return pull(grid, ids)
 
     monkeypatch.setattr(Transport, "call", watched)
+    monkeypatch.setattr(launch, "_can_fork", lambda: False)  # as on macOS
     usage = []
     for engine, workers in [("ray", 1), ("auto", 3)]:
         result = run(SETTINGS, engine=engine, workers=workers)

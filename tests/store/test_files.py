@@ -5,7 +5,7 @@ import torch
 from safetensors.torch import save_file
 
 from fedsift import RunError
-from fedsift.store.files import write_atomically
+from fedsift.store.files import batched_writes, write_atomically
 from fedsift.store.site_folder import SiteFolder
 
 
@@ -27,3 +27,20 @@ def test_a_sites_state_comes_back_and_a_later_format_is_refused(tmp_path):
     save_file({"labels": torch.zeros(1)}, tmp_path / "state-2.safetensors", {"format": "2"})
     with pytest.raises(RunError, match="format 2"):
         SiteFolder(tmp_path).load_state()
+
+
+@pytest.mark.parametrize("count", [2, 100])  # many are synced in another way
+def test_a_batch_of_files_appears_at_its_end_or_not_at_all(tmp_path, count):
+    paths = [tmp_path / str(number) / "file" for number in range(count)]
+
+    def write(text, then):
+        with batched_writes():
+            for path in paths:
+                write_atomically(path, text)
+            return then()
+
+    assert not write("first", paths[0].exists)
+    with pytest.raises(ZeroDivisionError):
+        write("second", lambda: 1 / 0)
+    assert sorted(tmp_path.glob("*/*")) == sorted(paths)
+    assert {path.read_text() for path in paths} == {"first"}

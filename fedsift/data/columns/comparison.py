@@ -4,6 +4,7 @@ A site takes its own part out of the totals first. New rows have none in them.
 """
 
 import math
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Annotated, Literal
@@ -12,7 +13,7 @@ import numpy as np
 from pydantic import Field
 
 from fedsift.core.errors import some
-from fedsift.data.cells import categories, unit_of
+from fedsift.data.cells import categories
 from fedsift.data.columns.summaries import COMMON_ROWS
 from fedsift.data.columns.survey import profile
 from fedsift.data.encoders import CategoryColumn, NumberColumn, Profile, TableEncoder
@@ -62,8 +63,8 @@ def compare(table: Table, encoder: TableEncoder, inside: bool) -> Oddities:
             scores = column.standardised(table.numbers(spelled)[0])
             if name not in encoder.vector_parts and _has_outliers(scores, totals, inside):
                 odd.append(("outliers", True))
-            if table.frame[spelled].dtype.kind == "O" and name not in encoder.vector_parts:
-                found.units[name] = unit_of(table.sample().cells(spelled))
+            if name not in encoder.vector_parts:
+                found.units[name] = table.unit(spelled)
         if isinstance(column, CategoryColumn):
             odd = [] if column.merged and own.filled else odd
             odd += [("unseen", True)] * _is_unseen(table, spelled, column, others, inside)
@@ -113,13 +114,12 @@ def _is_unseen(
     table: Table, name: str, column: CategoryColumn, others: Profile, inside: bool
 ) -> bool:
     """Say whether few of the cells have a value of the others', while most of theirs do."""
-    cells = categories(table.cells(name))
-    own = cells[cells != ""].replace(column.merged).value_counts()
-    here = own.reindex(column.values, fill_value=0).to_numpy()
+    own = Counter(column.merged.get(cell, cell) for cell in table.each(categories, name) if cell)
+    here = np.array([own[value] for value in column.values], np.int64)
     elsewhere = np.array(column.counts) - inside * here * (here >= COMMON_ROWS)
-    if not own.sum() or elsewhere.sum() < 0.8 * others.filled or not elsewhere.any():
+    if not own.total() or elsewhere.sum() < 0.8 * others.filled or not elsewhere.any():
         return False
-    return bool(here[elsewhere > 0].sum() < 0.2 * own.sum())
+    return bool(here[elsewhere > 0].sum() < 0.2 * own.total())
 
 
 def site_notes(sites: Mapping[str, Oddities]) -> tuple[list[str], dict[str, str]]:

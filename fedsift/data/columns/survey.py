@@ -1,16 +1,18 @@
 """A site's side: summarise its own columns."""
 
 import re
+from collections import Counter
 from fractions import Fraction
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 
 from fedsift.core.evidence import NO_LABEL, Labels
 from fedsift.core.wide_sum import DIGITS, to_digits
-from fedsift.data.cells import Values, categories, folded, is_nested
+from fedsift.data.cells import Values, categories, folded
 from fedsift.data.columns import summaries
 from fedsift.data.columns.summaries import (
     COMMON_ROWS,
@@ -19,10 +21,12 @@ from fedsift.data.columns.summaries import (
     NumberSums,
     powers,
 )
-from fedsift.data.dates import day_order, days, is_order_open
+from fedsift.data.dates import day_order, days, is_order_open, look_like_dates
 from fedsift.data.encoders import Profile
 from fedsift.data.tables import Indices, Table
 from fedsift.data.words import BUCKETS, count_words, hashed_pieces, hashed_words
+
+Texts = NDArray[np.object_]
 
 # Features take these values too, without being copies of the label.
 _PLAIN_WORDS = {
@@ -42,8 +46,8 @@ def summarise(
         if kind == "text":
             words.append(_count_words(table.cells(name), question.all_words))
         elif kind == "category":
-            text = categories(table.cells(name))
-            values += _common(text).reindex(question.values[name], fill_value=0).tolist()
+            common = _common(text := table.each(categories, name))
+            values += [common.get(value, 0) for value in question.values[name]]
             found = _by_value(pd.factorize(text[labelled])[0], labels[labelled])
             found = _by_spelling(found, text[labelled], labels[labelled], classes)
         else:
@@ -71,7 +75,7 @@ def summarise(
 
 def profile(table: Table, name: str, coarse: bool) -> Profile:
     """What leaves a site is ``coarse``, so that it adds no equation on a few numbers."""
-    if is_nested(table.frame[name]):
+    if table.is_nested(name):
         return Profile(len(table), *[0] * 6)
     values, is_text = table.numbers(name)
     count, logs = int(np.isfinite(values).sum()), np.log(np.abs(values[np.abs(values) > 0]))
@@ -83,14 +87,12 @@ def profile(table: Table, name: str, coarse: bool) -> Profile:
 
 def common_categories(table: Table, columns: list[str]) -> summaries.Categories:
     """They are in the alphabet's order, which says nothing of their counts."""
-    return summaries.Categories(
-        {n: sorted(_common(categories(table.cells(n))).index) for n in columns}
-    )
+    return summaries.Categories({n: sorted(_common(table.each(categories, n))) for n in columns})
 
 
-def _common(text: pd.Series) -> pd.Series:
-    counts = text[text != ""].value_counts().sort_index()
-    return counts[counts >= COMMON_ROWS].nlargest(summaries.MAX_CATEGORIES)
+def _common(text: Texts) -> dict[str, int]:
+    counts = {value: n for value, n in Counter(text).items() if value and n >= COMMON_ROWS}
+    return dict(Counter(dict(sorted(counts.items()))).most_common(summaries.MAX_CATEGORIES))
 
 
 def _count_words(cells: pd.Series, all_words: bool) -> list[Values]:
@@ -100,17 +102,16 @@ def _count_words(cells: pd.Series, all_words: bool) -> list[Values]:
 
 
 def _count_cells(table: Table, name: str) -> CellCounts:
-    if is_nested(table.frame[name]):
+    if table.is_nested(name):
         return CellCounts()
     values, is_text = table.numbers(name)
     more: dict[str, Any] = {}
     if is_text.any():
-        cells = table.cells(name)
-        text = categories(cells)
-        counts = text[text != ""].value_counts().to_numpy()
-        more = {"text": int(is_text.sum()), "words": count_words(text)}
+        counts = np.array([*Counter(filter(None, table.each(categories, name))).values()], int)
+        more = {"text": int(is_text.sum()), "words": int(table.each(count_words, name).sum())}
         more |= {"image_names": table.names_images(name)}
-        if dates := int(np.isfinite(days(cells)).sum()):
+        dated = table.each(look_like_dates, name).any()
+        if dated and (dates := int(np.isfinite(days(cells := table.cells(name))).sum())):
             more |= {"dates": dates, "day_order": day_order(cells)}
             more |= {"open_order": is_order_open(cells)}
     else:
@@ -178,7 +179,7 @@ def _spread(values: Values, labels: Labels) -> tuple[float, float]:
 
 
 def _by_spelling(
-    stats: ColumnStats, text: pd.Series, labels: Labels, classes: list[str]
+    stats: ColumnStats, text: Texts, labels: Labels, classes: list[str]
 ) -> ColumnStats:
     places = {
         word: place
