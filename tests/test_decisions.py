@@ -205,8 +205,8 @@ def test_the_corrector_leaves_decided_labels_alone(audit, flipped, tmp_path):
         settings = f"data.decisions={decisions}", "data.test-fraction=0", "strategy.guard=false"
         result = audit(table, *settings, label="label", site="site", rounds=12)
         state = load_file(Path(result["out"], "sites/c/state.safetensors"))
-        labels = state.get("labels", state["proposed"])  # without a change, none are adopted
-        kept.append((labels[wrong[240:]] == 1).mean())
+        labels = state.get("labels")  # without a change, there are none
+        kept.append(1 if labels is None else (labels[wrong[240:]] == 1).mean())
     assert kept[0] < 0.5
     assert kept[1] == 1
 

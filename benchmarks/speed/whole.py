@@ -12,26 +12,22 @@ from loads import made_up_table
 from peers import HERE, keep_to, print_row, spread, watched
 
 FEDSIFT = [sys.executable, "-m", "fedsift"]
-NOISY = ["data.label=label", "sites.partition=iid", "noise.kind=symmetric"]
+METHODS = {
+    "rows": "strategy.name=sift sites.count=20 rounds=40",
+    "sites": "strategy.name=fedavg audit.judge=model",
+}
 
 
 def short(data: Path, folder: Path, repeats: int) -> None:
     """Time each command in turn, so many times after one to warm up."""
     pd.read_csv(data / "tables/adult.csv", nrows=5000).to_csv(rows := folder / "a.csv", index=False)
     pooled = [sys.executable, HERE / "on_boosting.py", rows, "income"]
-    times = {}
+    audit, times = [*FEDSIFT, "audit", rows, "--label", "income"], {}
     for seed in range(-1, repeats):
         own = [f"seed={abs(seed)}", "--out"]
         commands = {
             "the demo": [*FEDSIFT, "run", *own, folder / f"demo{seed}"],
-            "`fedsift audit`": [
-                *FEDSIFT,
-                "audit",
-                rows,
-                "--label=income",
-                *own,
-                folder / str(seed),
-            ],
+            "`fedsift audit`": [*audit, *own, folder / f"audit{seed}"],
             "pooled boosting": pooled,
             "and cleanlab": [*pooled, "cleanlab"],
         }
@@ -44,25 +40,12 @@ def short(data: Path, folder: Path, repeats: int) -> None:
 
 def large(name: str, folder: Path) -> None:
     """Run once, and watch the memory."""
-    kind, _, size = name.partition("=")
-    count = int(size)
-    if kind == "rows":
-        settings = [
-            f"data.path={made_up_table(count, folder)}",
-            *NOISY,
-            "sites.count=20",
-            "strategy.name=sift",
-        ]
-    elif kind == "sites":
-        settings = [
-            f"data.path={made_up_table(count * 125 // 2, folder)}",
-            *NOISY,
-            f"sites.count={count}",
-        ]
-        settings += ["strategy.name=fedavg", "audit.judge=model", "rounds=3"]
-    else:
-        settings = ["data.name=fashion-mnist", f"sites.count={count}", "sites.partition=iid"]
-        settings += ["rounds=3"]
+    kind, _, count = name.partition("=")
+    settings = f"data.name=fashion-mnist sites.count={count} sites.partition=iid rounds=3".split()
+    if kind in ("rows", "sites"):  # a fifth of the rows are for testing
+        rows = int(count) if kind == "rows" else int(count) * 50 * 5 // 4
+        settings[0] = f"data.path={made_up_table(rows, folder)}"
+        settings += ["data.label=label", "noise.kind=symmetric", *METHODS[kind].split()]
     seconds, peak = watched([*FEDSIFT, "run", *settings, "--out", out := folder / name])
     lines = [*map(json.loads, (out / "metrics.jsonl").read_text().splitlines())]
     each = statistics.fmean(line["seconds"] for line in lines[1:])
@@ -72,9 +55,7 @@ def large(name: str, folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds tables/adult.csv")
-    parser.add_argument(
-        "large", nargs="*", help="rows=N, sites=N or fedcova=N; else the short runs"
-    )
+    parser.add_argument("large", nargs="*", help="rows=N, sites=N or fedcova=N")
     parser.add_argument("--repeats", type=int, default=5)
     given = parser.parse_args()
     keep_to(2)

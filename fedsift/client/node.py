@@ -1,7 +1,7 @@
 """The ClientApp, and its node: a process that hosts sites, with their data and one network."""
 
 import logging
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -60,7 +60,7 @@ class Node:
         config, sites = self.config, self.sites.items()
         self._trainers = {name: trainer_for(config, data) for name, data in sites}
         self._evidence = {name: data.training_evidence() for name, data in sites}
-        self._caches: dict[tuple[str, str], dict[str, Any]] = {}  # see `Site.cached`
+        self._caches = defaultdict[tuple[str, str], dict[str, Any]](dict)  # see `Site.cached`
         self._network = Network(self.spec.architecture, config.seed)
         self._first = state_of(self._network.placed(config.device, config.precision))
 
@@ -100,8 +100,8 @@ class Node:
                 self._write_audit(self.sites[names[0]], audit, audit.verdicts)
             for name, state in zip(names, states, strict=True):
                 if state.changed:
-                    self._caches.pop((name, "state"), None)
                     self.folder_of(name).save_state(state.tensors, call.exchange, call.sites[name])
+                    _keep(self._caches[name, "state"], call.exchange, state.tensors)
                     saved.append(name)
                 if state.logged and not self.config.privacy.epsilon:
                     logged[name] = {
@@ -165,7 +165,7 @@ class Node:
             data.decisions and data.decisions[own],
             data.graph,
         )
-        cached = self._caches.setdefault((name, "training"), {})
+        cached = self._caches[name, "training"]
         site = Site(
             name,
             *rows,
@@ -182,7 +182,7 @@ class Node:
     def _state(self, name: str, version: int) -> SiteState:
         if not version:
             return SiteState(dict)
-        kept = self._caches.setdefault((name, "state"), {})
+        kept = self._caches[name, "state"]
         return SiteState(partial(_read_state, self.folder_of(name), version, kept))
 
     def _with_all_rows(self, training: TaskContext, state: SiteState) -> AuditContext:
@@ -195,20 +195,24 @@ class Node:
             site.seed,
             site.round,
         )
-        cached = self._caches.setdefault((site.name, "all"), {})
+        cached = self._caches[site.name, "all"]
         return AuditContext(
             training, Site(site.name, *rows, state, cached, data.groups), bool(data.sheet)
         )
 
 
 def _read_state(folder: SiteFolder, version: int, kept: dict[str, Any]) -> Tensors:
-    """A small state is ``kept`` in memory, as reading it would take longer than its task."""
-    if kept.get("version") != version:
-        state = folder.load_state(version)
-        if sum(tensor.nbytes for tensor in state.values()) > _MOST_KEPT_BYTES:
-            return state
+    if kept.get("version") == version:
+        return {name: tensor.clone() for name, tensor in kept["state"].items()}
+    _keep(kept, version, state := folder.load_state(version))
+    return state
+
+
+def _keep(kept: dict[str, Any], version: int, state: Tensors) -> None:
+    """Hold a small state in memory, as reading it would take longer than its task."""
+    kept.clear()
+    if sum(tensor.nbytes for tensor in state.values()) <= _MOST_KEPT_BYTES:
         kept |= {"version": version, "state": {n: tensor.clone() for n, tensor in state.items()}}
-    return {name: tensor.clone() for name, tensor in kept["state"].items()}
 
 
 def _sealed(features: Any) -> Any:

@@ -165,7 +165,8 @@ class Site:
         """Return n × C weights from the current labels, and from the evidence where it has none."""
         if "labels" not in self.state:
             return evidence.memberships(self.evidence)
-        labels = self.labels.numpy()
+        if (labels := self.labels.numpy()).min(initial=0) != NO_LABEL:
+            return (labels[:, None] == np.arange(self.evidence.shape[1])).astype(np.float32)
         current = evidence.from_labels(labels, self.evidence.shape[1])
         return evidence.memberships(np.where((labels != NO_LABEL)[:, None], current, self.evidence))
 

@@ -71,6 +71,15 @@ def categories(cells: pd.Series) -> pd.Series:
     return pd.Series(np.array([folded(name) for name in distinct], object)[codes], dtype=object)
 
 
+def is_arrow_text(kind: object) -> bool:
+    return isinstance(kind, pd.StringDtype) and kind.storage == "pyarrow"
+
+
+def in_one_piece(text: pd.Series) -> pd.Series:
+    """Return Arrow's text in a single array."""
+    return pd.Series(pa.table({"": text}).combine_chunks()[""], text.index, text.dtype)
+
+
 def first_value(cells: pd.Series) -> object:
     filled = cells.notna().to_numpy()
     return cells.iloc[filled.argmax()] if filled.any() else None

@@ -11,7 +11,7 @@ import pandas as pd
 from fedsift.config.schema import IN_MEMORY, DataSettings, listed
 from fedsift.core.errors import InputError, some
 from fedsift.data import images, json_lines
-from fedsift.data.cells import folded, has_decimal_commas
+from fedsift.data.cells import folded, has_decimal_commas, in_one_piece, is_arrow_text
 from fedsift.data.delimited import count_lines, read_cells
 from fedsift.data.frames import NOTES, as_frame
 from fedsift.data.inputs import Frames, from_python
@@ -77,6 +77,10 @@ def read_table(
     _note_inferred(files, names, notes)
     parts = [file.part(name) for file, name in zip(files, names, strict=True)]
     frame = _joined(files, names, () if for_model else known, notes)
+    files.clear()  # so that each column's pieces are freed as it is joined
+    for name in [name for name, kind in frame.dtypes.items() if is_arrow_text(kind)]:
+        # Arrow would join them again for each site that takes its rows.
+        frame[name] = in_one_piece(frame[name])
     return Table(source, frame, parts, np.arange(len(frame)))
 
 

@@ -1,7 +1,7 @@
 """A site's rows as they came, kept compressed until its page and corrected copy are written."""
 
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Self
 
@@ -10,7 +10,7 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fedsift.data.cells import is_nested, joined, tidy
+from fedsift.data.cells import joined, tidy
 from fedsift.data.images import Picture
 from fedsift.data.tables import Indices, Table
 
@@ -33,19 +33,21 @@ class Sheet:
     def of(cls, table: Table, label: str, image: str | None, labels: pd.Series) -> Self:
         """``labels`` are the cells of the column ``label``, as they were read."""
         order = table.picked.argsort()
-        cells = table.frame[table.columns].take(table.picked[order])
-        given = tidy(cells[label]) if cells[label].dtype.kind == "f" else joined(cells[label])
-        cells[label] = given.astype("string")
-        rows = pa.table({name: _array(column) for name, column in cells.items()})
+        given = (ordered := table.take(order)).cells(label)
+        given = tidy(given) if given.dtype.kind == "f" else joined(given)
+        given = pa.array(given.astype("string"))
+        rows = pa.table({n: given if n == label else ordered.arrow(n) for n in table.columns})
         compression = "zstd" if rows.nbytes > _SMALL_BYTES else None
         sink, options = pa.BufferOutputStream(), pa.ipc.IpcWriteOptions(compression=compression)
         with pa.ipc.new_file(sink, rows.schema, options=options) as writer:
             writer.write_table(rows, max(1, _BATCH_CELLS // rows.num_columns))
         packed = np.frombuffer(sink.getvalue(), np.uint8).copy()
         paths = table.pictures(image) if image and table.names_images(image) else None
-        pairs = pd.DataFrame({"read": labels.to_numpy()[order], "cell": cells[label].to_numpy()})
-        spellings = pairs.value_counts().index.to_frame(index=False).drop_duplicates("read")
-        return cls(packed, order, label, table.has_header, image, paths, dict(spellings.to_numpy()))
+        pairs, spellings = zip(labels.to_numpy()[order], given.to_pylist(), strict=True), {}
+        for (read, cell), _ in Counter(pairs).most_common():
+            if cell is not None and read not in spellings:
+                spellings[read] = cell
+        return cls(packed, order, label, table.has_header, image, paths, spellings)
 
     def batches(self) -> Iterator[tuple[Indices, pa.RecordBatch]]:
         """Yield the rows in the order of the source, after their places at the site."""
@@ -63,11 +65,3 @@ class Sheet:
         ranks = np.empty(len(self.order), np.int64)
         ranks[self.order] = chosen[self.order].cumsum() - 1
         return pa.Table.from_batches(found).take(ranks[wanted])
-
-
-def _array(cells: pd.Series) -> pa.Array:
-    """Numbers, lists and bytes keep their types, and all else becomes text."""
-    if is_nested(cells) or cells.dtype.kind in "iuf":
-        with suppress(pa.ArrowException):
-            return pa.array(cells, from_pandas=True)
-    return pa.array(cells if isinstance(cells.dtype, pd.StringDtype) else cells.astype("string"))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from fedsift.core.errors import InputError, nearest
@@ -106,6 +108,15 @@ class Table:
         if (key := (read.__name__, column)) not in self.parsed:
             self.parsed[key] = np.asarray(read(distinct))
         return np.asarray(self.parsed[key][codes[self.picked]])
+
+    def arrow(self, column: str) -> pa.Array:
+        """Numbers, lists and bytes keep their types, and all else becomes text."""
+        if (whole := self._once(_without_copy, column)) is not None:
+            return whole.take(self.picked)
+        if cells.is_nested(own := self.cells(column)) or own.dtype.kind in "iuf":
+            with suppress(pa.ArrowException):
+                return pa.array(own, from_pandas=True)
+        return pa.array(own.astype("string"))
 
     def is_nested(self, column: str) -> bool:
         return self._once(cells.is_nested, column)
@@ -212,6 +223,11 @@ class Table:
         raise InputError(
             f"{key}: {self.source} has no column {wanted!r} among its {len(self.columns)}. {advice}"
         )
+
+
+def _without_copy(whole: pd.Series) -> pa.Array | None:
+    plain = cells.is_arrow_text(whole.dtype) or whole.dtype in (np.int64, np.float64)
+    return pa.array(whole, from_pandas=True) if plain else None
 
 
 def _few_distinct(whole: pd.Series) -> tuple[NDArray[np.int16], pd.Series] | None:

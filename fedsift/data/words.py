@@ -15,7 +15,8 @@ WORD = rf"{_UNSPACED}|\w+"
 def count_words(cells: pd.Series) -> pd.Series:
     """Return about how many words each cell has. A letter of an unspaced script is half of one."""
     text = categories(cells).astype("string")
-    return (text.str.count(" ") + text.str.count(_UNSPACED) / 2 + (text != "")).astype(float)
+    spaces, unspaced = (text.str.count(mark).astype(float) for mark in (" ", _UNSPACED))
+    return spaces + unspaced / 2 + (text != "").astype(float)
 
 
 def hashed_words(cells: pd.Series, buckets: int) -> sparse.csr_array:

@@ -105,11 +105,11 @@ def unverifiable(labels: Tensor, counts: list[int] | None, held: int = 0) -> Ten
     A site that is alone in it, or has no counts, can only vouch for itself, and does so for every
     class that is not rare.
     """
-    counted = labels[: len(labels) - held]
-    own = counted[counted >= 0].bincount(minlength=len(counts) if counts else int(labels.max()) + 2)
-    elsewhere = own * 0 if counts is None else torch.tensor(counts) - own
+    counted = (given := labels.numpy())[: len(labels) - held]
+    own = np.bincount(counted[counted >= 0], minlength=len(counts) if counts else given.max() + 2)
+    elsewhere = own * 0 if counts is None else counts - own
     witnesses = elsewhere if elsewhere.any() else own
-    return (labels >= 0) & (witnesses[labels] < LEAST_WITNESSES)
+    return torch.from_numpy((given >= 0) & (witnesses[given] < LEAST_WITNESSES))
 
 
 def believe(noise: NoiseModel, scores: Tensor, evidence: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -100,9 +101,12 @@ def corrected(
     An eligible row is disputed when its most probable class in ``probabilities`` (n × C) is
     above the threshold, is held at this site and is not its label.
     """
-    confidence, predicted = probabilities.max(1)
-    held = torch.isin(predicted, labels)
-    disputed = eligible & (predicted != labels) & (confidence > threshold) & held
-    ranked = confidence.where(disputed, -1).argsort(descending=True, stable=True)
-    chosen = ranked[: math.ceil(share * int(disputed.sum()))]
-    return labels.index_put((chosen,), predicted[chosen])
+    new, chances = labels.numpy().copy(), probabilities.numpy()  # quicker on a small site
+    confidence, predicted = chances.max(1), chances.argmax(1)
+    held = np.bincount(new[new != NO_LABEL], minlength=chances.shape[1])[predicted] > 0
+    sure = eligible.numpy() & (confidence > threshold)
+    disputed = np.flatnonzero(sure & (predicted != new) & held)
+    ranked = disputed[np.argsort(-confidence[disputed], kind="stable")]
+    chosen = ranked[: math.ceil(share * len(disputed))]
+    new[chosen] = predicted[chosen]
+    return torch.from_numpy(new)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Literal, Self
 
 import numpy as np
@@ -13,6 +14,8 @@ Rule = Literal["subspace", "gaussian"]
 
 EMPTY = 1e-3  # a class with less weight than this has no rows, only rounding error
 IMPOSSIBLE = -1e9  # the score of such a class: finite, so that arithmetic on it gives no NaN
+_VALUES_AT_ONCE = 2**18
+_FEW_PRODUCTS = 2**23  # up to which sorting the rows by class takes longer than it saves
 
 
 @dataclass(frozen=True)
@@ -27,11 +30,15 @@ class Moments:
     def of(cls, features: Tensor, memberships: Tensor, means: bool = False) -> Self:
         """``features`` is n × d. ``memberships`` is n × C; a row of zeros is left out."""
         classes, dim = memberships.shape[1], features.shape[1]
-        scatters = features.new_zeros(classes, dim, dim)
-        for j in memberships.any(0).nonzero().flatten().tolist():
-            inside = memberships[:, j].nonzero().flatten()
-            members = features.index_select(0, inside)
-            scatters[j] = (members * memberships[inside, j, None]).T @ members
+        if memberships.numel() * dim**2 <= _FEW_PRODUCTS:
+            scatters = (memberships.T[:, None] * features.T).flatten(0, 1) @ features
+            scatters = scatters.view(classes, dim, dim)
+        else:
+            scatters = features.new_zeros(classes, dim, dim)
+            for j in memberships.any(0).nonzero().flatten().tolist():
+                inside = memberships[:, j].nonzero().flatten()
+                members = features.index_select(0, inside)
+                scatters[j] = (members * memberships[inside, j, None]).T @ members
         sums = memberships.T @ (features if means else features[:, :0])
         return cls(memberships.sum(0), sums, scatters)
 
@@ -171,28 +178,32 @@ def class_scores(
     if failed.any() or (rule == "subspace" and alpha != 2):
         scores: Tensor = CovarianceClassifier.fit(moments, tolerance, rule, alpha)(features)
         return scores
-    inverses, columns = torch.cholesky_inverse(factors).float(), []
-    for mean, inverse in zip(means.float(), inverses, strict=True):
-        solved = (centred := features - mean) @ inverse
-        columns.append((solved * (solved if rule == "subspace" else centred)).sum(1))
+    inverses, centres, blocks = torch.cholesky_inverse(factors).float(), means.float()[:, None], []
+    for block in features.split(max(_VALUES_AT_ONCE // means.numel(), 1)):
+        solved = (centred := block - centres) @ inverses
+        blocks.append(solved.mul_(solved if rule == "subspace" else centred).sum(2).T)
     if rule == "subspace":
-        scores = -torch.stack(columns, 1).sqrt()
+        scores = -torch.cat(blocks).sqrt()
     else:
         offsets = (counts / counts.sum()).log() - factors.diagonal(dim1=1, dim2=2).log().sum(1)
-        scores = offsets.float() - torch.stack(columns, 1) / 2
+        scores = offsets.float() - torch.cat(blocks) / 2
     return scores + IMPOSSIBLE * (moments.counts <= EMPTY)
 
 
 def packed(matrices: Tensor) -> Tensor:
     """Return symmetric d × d matrices as their lower triangles, which halves what is sent."""
-    side = matrices.shape[-1]
-    rows, columns = torch.tril_indices(side, side)
-    return matrices.flatten(-2).index_select(-1, rows * side + columns)
+    return matrices.flatten(-2).index_select(-1, _places(matrices.shape[-1])[0])
 
 
 def unpacked(triangles: Tensor) -> Tensor:
     side = math.isqrt(2 * triangles.shape[-1])
-    steps = torch.arange(side)
-    rows, columns = steps.maximum(steps[:, None]), steps.minimum(steps[:, None])
-    places = rows * (rows + 1) // 2 + columns
-    return triangles.index_select(-1, places.flatten()).view(*triangles.shape[:-1], side, side)
+    return triangles.index_select(-1, _places(side)[1]).view(*triangles.shape[:-1], side, side)
+
+
+@lru_cache(maxsize=4)
+def _places(side: int) -> tuple[Tensor, Tensor]:
+    """Return where a triangle's values are in its flat matrix, and the matrix's in the triangle."""
+    rows, columns = torch.tril_indices(side, side)
+    inside = torch.empty(side, side, dtype=torch.int64)
+    inside[rows, columns] = inside[columns, rows] = torch.arange(len(rows))
+    return rows * side + columns, inside.flatten()

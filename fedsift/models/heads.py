@@ -117,9 +117,9 @@ class Piecewise(nn.Module):
             rows = torch.cat([rows, (ramps - self.means).flatten(1) * height], 1)
         *hidden, last = self.layers
         for layer in hidden:
-            rows = layer(rows).relu()
-            if self.training and self.rate:  # thrice as fast on a CPU as `dropout`
-                rows = rows * ((torch.rand_like(rows) > self.rate) / (1 - self.rate))
+            rows = layer(rows).relu_()
+            if self.training and self.rate:  # four times as fast on a CPU as `dropout`
+                rows = rows * torch.rand_like(rows).sub_(self.rate).ceil_().div_(1 - self.rate)
         scores: Tensor = last(rows)
         return scores
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.linalg import vector_norm
 from torch.optim.adam import adam
 from torch.optim.sgd import sgd
 
@@ -51,12 +52,13 @@ class Optimizer(ABC):
             weight.grad = None
 
     def _clip(self, grads: list[Tensor], most: float) -> None:
-        if not self._stacked:
-            nn.utils.clip_grad_norm_(self._weights, most, foreach=True)
-            return
-        norms = torch.stack([grad.reshape(len(grad), -1).norm(dim=1) for grad in grads]).norm(dim=0)
-        for grad in grads:
-            grad.movedim(0, -1).mul_((most / (norms + 1e-6)).clamp(max=1))
+        """Do as `clip_grad_norm_` does, in a third of its time, and for each site of a cohort."""
+        sites = len(grads[0]) if self._stacked else 1
+        norms = torch.stack([vector_norm(grad.reshape(sites, -1), dim=1) for grad in grads], 1)
+        factors = (most / (vector_norm(norms, dim=1) + 1e-6)).clamp_(max=1)
+        if factors.is_cuda or factors.min() < 1:  # to look would hold up a GPU
+            for grad in grads:
+                grad.mul_(factors.view(-1, *[1] * (grad.ndim - 1)) if self._stacked else factors[0])
 
     @abstractmethod
     def _move(self, weights: list[Tensor], grads: list[Tensor], states: list[State]) -> None: ...

@@ -82,7 +82,7 @@ class RowSupply:
             return NodeRows(self._shipped)
         if node not in self._nodes:
             if self._lazy and not self._images:
-                server = on_node(this_node(), ImageServer, max_restarts=3, max_task_retries=3)
+                server = on_node(this_node(), ImageServer)
                 self._images = server.remote([self._shipped], self._code)
             # The process sees the true labels, so it ends with this call and never hosts a worker.
             read = on_node(node, _read, max_calls=1, max_retries=0)

@@ -102,7 +102,7 @@ def _adopt_if_told(context: TaskContext, request: MomentsRequest) -> None:
 
 def _summed_weights(context: TaskContext, request: MomentsRequest) -> Tensor:
     sent = sent_memberships(context)
-    if not request.sample or len(sent) <= request.sample:
+    if not request.sample or sent.numpy().sum(0).max() <= request.sample:
         return sent
     return covariance.thinned(sent, request.sample, context.site.rng("sample"))
 

@@ -24,6 +24,7 @@ from fedsift.runtime.internals import flower, superlink, supernode
 from fedsift.strategies.from_flower import aggregate
 
 PUBLIC = {"flwr.app", "flwr.clientapp", "flwr.serverapp", "flwr.serverapp.strategy", "ray"}
+PUBLIC |= {"ray.util.scheduling_strategies"}
 
 
 def test_only_runtime_internals_imports_what_is_not_public_and_nothing_imports_mock():

@@ -1,5 +1,7 @@
 """What each round's line says of FedCova's model and of its corrector."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -46,9 +48,8 @@ def test_the_correctors_relabels_and_their_precision_are_those_at_the_sites(run,
     right = []
     for name, truth in truths.items():
         given = truth.evidence.argmax(1)
-        labels = np.asarray(
-            load_file(f"{result['out']}/sites/{name}/state.safetensors").get("labels", given)
-        )
+        path = Path(result["out"], "sites", name, "state.safetensors")
+        labels = np.asarray(load_file(path).get("labels", given)) if path.exists() else given
         right += (labels == truth.labels)[labels != given].tolist()
     assert line["relabelled"] == len(right) > 20
     assert line["relabel_precision"] == pytest.approx(np.mean(right))
