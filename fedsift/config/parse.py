@@ -162,7 +162,8 @@ def _usual_noise(given: Mapping[str, Any]) -> str:
 
 
 def _may_be_folder(pattern: str) -> bool:
-    return os.path.isdir(pattern) or glob.has_magic(pattern)  # noqa: PTH112
+    """So may a path that is not here, as on a cluster's node. Reading it would say so."""
+    return not (pattern.startswith(IN_MEMORY) or os.path.isfile(pattern))  # noqa: PTH113
 
 
 def _implied(config: Config, given: Mapping[str, Any]) -> dict[str, Any]:

@@ -166,7 +166,7 @@ class Site:
         if "labels" not in self.state:
             return evidence.memberships(self.evidence)
         if (labels := self.labels.numpy()).min(initial=0) != NO_LABEL:
-            return (labels[:, None] == np.arange(self.evidence.shape[1])).astype(np.float32)
+            return np.asarray(labels[:, None] == np.arange(self.evidence.shape[1]), np.float32)
         current = evidence.from_labels(labels, self.evidence.shape[1])
         return evidence.memberships(np.where((labels != NO_LABEL)[:, None], current, self.evidence))
 

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 from torch.nn import functional
 
 from fedsift.core.lazy_rows import Rows
@@ -20,7 +21,7 @@ KERNELS = {  # the weights of an `Expansion`'s blocks
 }
 FEW_COLUMNS = 256  # past this, single columns and pairs are too many to try
 
-_SIDE, _PATCH, _FILTERS, _CELLS, _BATCH = 32, 5, 128, 2, 64
+_SIDE, _PATCH, _FILTERS, _CELLS, _BATCH = 32, 5, 128, 2, 16
 
 
 class Expansion:
@@ -94,6 +95,19 @@ def _frequencies(width: int, columns: NDArray[np.intp], speeds: Array) -> Array:
     return frequencies
 
 
+def _cell_weights(side: int) -> Tensor:
+    """Return the cells × side matrix that takes each cell's mean."""
+    return functional.adaptive_avg_pool1d(torch.eye(side), _CELLS).T.contiguous()
+
+
+def _deviations(images: Tensor) -> Tensor:
+    """Return that of each patch of each image, with a floor."""
+    moments = torch.stack([images.mean(1), images.square().mean(1)])
+    down, across = (torch.eye(n).unfold(1, _PATCH, 1).mean(2) for n in images.shape[2:])
+    means, squares = (down.T @ moments @ across).flatten(2)
+    return torch.sqrt((squares - means.square()).relu_() + 0.002)
+
+
 @torch.no_grad()
 def texture(images: Rows, rng: np.random.Generator) -> Array:
     """Describe images by their coarse colours and their responses to random filters.
@@ -109,13 +123,15 @@ def texture(images: Rows, rng: np.random.Generator) -> Array:
     filters = torch.from_numpy(rng.standard_normal(shape, np.float32))
     filters = functional.normalize((filters - filters.mean((1, 2, 3), keepdim=True)).flatten(1))
     described, size = None, (min(images.shape[2], _SIDE), min(images.shape[3], _SIDE))
+    down, across = (_cell_weights(side - _PATCH + 1) for side in size)
+    cells, filters = torch.kron(down, across), filters.view(shape)
     for number, batch in enumerate(batches):
-        small = functional.adaptive_avg_pool2d(batch, size)
-        patches = functional.unfold(small, _PATCH)
-        patches = patches - patches.mean(1, keepdim=True)
-        patches = patches / (patches.square().mean(1, keepdim=True) + 0.002).sqrt()
-        maps = (filters @ patches).unflatten(2, [n - _PATCH + 1 for n in size])
-        pooled = [functional.adaptive_avg_pool2d((m - 0.5).relu_(), _CELLS) for m in (maps, -maps)]
+        small = functional.adaptive_avg_pool2d(batch, size) if batch.shape[2:] != size else batch
+        # A filter's mean is zero, so a patch need only be divided by its deviation.
+        centred = small - small.mean((1, 2, 3), keepdim=True)
+        maps = functional.conv2d(centred.contiguous(memory_format=torch.channels_last), filters)
+        maps = maps.permute(0, 2, 3, 1).flatten(1, 2).div_(_deviations(centred)[..., None])
+        pooled = [(cells @ m.relu_()).mT for m in (maps - 0.5, maps.neg_().sub_(0.5))]
         colours = functional.adaptive_avg_pool2d(small, 8) / 4
         block = torch.cat([part.flatten(1) for part in (*pooled, colours)], 1)
         if described is None:  # a list of small blocks would keep the large ones between them

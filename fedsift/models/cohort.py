@@ -6,6 +6,7 @@ dropout's draws, the result is that of training the sites one by one.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from copy import deepcopy
 
 import torch
 from torch import Tensor, nn
@@ -85,7 +86,8 @@ class AnyCohort(Cohort):
 
     def __init__(self, network: Network, rows: Sequence[Tensor]) -> None:
         super().__init__(network, rows)
-        one = _Penalised(network.train())
+        # `functional_call` does not restore a layer that is used twice.
+        one = _Penalised(network := deepcopy(network).train())
         self._start = network.state_dict(keep_vars=True)
         named = dict(one.named_parameters()) | dict(one.named_buffers())  # a shared weight once
         stored = set(map(id, self._start.values()))

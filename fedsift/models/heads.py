@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +29,7 @@ class Dense(nn.Sequential):
         """Return what the last layer is given. If ``mixed``, the first multiplies in bfloat16."""
         first, norm, activation, _ = self
         kind = torch.bfloat16 if mixed else rows.dtype
-        weight = first.get_parameter("weight").to(kind)
+        weight = cast(Tensor, first.weight).to(kind)
         hidden: Tensor = activation(norm(linear(rows.to(kind), weight).to(rows.dtype)))
         return hidden
 
@@ -125,7 +126,7 @@ class Piecewise(nn.Module):
 
     def size(self) -> Tensor:
         """Return the L1 norm of the first layer. A penalty on it ignores useless columns."""
-        return self.layers[0].get_parameter("weight").abs().sum()
+        return cast(Tensor, self.layers[0].weight).abs().sum()
 
 
 class Fourier(nn.Module):

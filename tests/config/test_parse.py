@@ -82,7 +82,7 @@ def test_later_sources_win(tmp_path, encoding):
         ("noise.rate=1.5", "noise.rate"),
         ("noise.rate=nan", "noise.rate"),
         ("noise.kind=loud", "noise.kind: .*'symmetric'"),
-        ("data.path=x.csv", "data.label is missing"),
+        (f"data.path={__file__}", "data.label is missing"),
         ("data.label=y", "data.label is for your own files"),
         (f"{OWN} noise.rate=0.3", "needs noise.kind"),
         (f"{OWN} data.site=s sites.count=3", "sites.count cannot be set"),
