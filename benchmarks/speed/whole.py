@@ -1,21 +1,17 @@
 """Seconds from command to result: the demo, an audit beside pooled boosting, and large runs."""
 
 import argparse
-import json
-import statistics
 import sys
 import tempfile
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 from loads import made_up_table
 from peers import HERE, keep_to, print_row, spread, watched
+from scipy.io import savemat
 
 FEDSIFT = [sys.executable, "-m", "fedsift"]
-METHODS = {
-    "rows": "strategy.name=sift sites.count=20 rounds=40",
-    "sites": "strategy.name=fedavg audit.judge=model",
-}
 
 
 def short(data: Path, folder: Path, repeats: int) -> None:
@@ -40,22 +36,33 @@ def short(data: Path, folder: Path, repeats: int) -> None:
 
 def large(name: str, folder: Path) -> None:
     """Run once, and watch the memory."""
-    kind, _, count = name.partition("=")
-    settings = f"data.name=fashion-mnist sites.count={count} sites.partition=iid rounds=3".split()
-    if kind in ("rows", "sites"):  # a fifth of the rows are for testing
-        rows = int(count) if kind == "rows" else int(count) * 50 * 5 // 4
-        settings[0] = f"data.path={made_up_table(rows, folder)}"
-        settings += ["data.label=label", "noise.kind=symmetric", *METHODS[kind].split()]
+    kind, _, size = name.partition("=")
+    count, plain = int(size), "strategy.name=fedavg audit.judge=model noise.kind=symmetric"
+    rows = count * 50 * 5 // 4  # a fifth are for testing
+    settings = [f"sites.count={count}", "sites.partition=iid", "rounds=3"]
+    if kind == "rows":
+        settings = [f"data.path={made_up_table(count, folder)}", "data.label=label"]
+        settings += ["strategy.name=sift", "sites.count=20", "noise.kind=symmetric"]
+    elif kind == "table":
+        settings += [f"data.path={made_up_table(rows, folder)}", "data.label=label", *plain.split()]
+    elif kind == "matrix":
+        table = pd.read_csv(made_up_table(rows, folder), dtype="float32")
+        truth = np.eye(4, dtype=np.uint8)[table.pop("label").astype(int)]
+        arrays = {"data": table.to_numpy(), "partial_target": truth, "target": truth}
+        savemat(path := folder / "rows.mat", arrays)
+        settings += [f"data.path={path}", *plain.split()]
+    else:
+        settings += ["data.name=fashion-mnist"]
     seconds, peak = watched([*FEDSIFT, "run", *settings, "--out", out := folder / name])
-    lines = [*map(json.loads, (out / "metrics.jsonl").read_text().splitlines())]
-    each = statistics.fmean(line["seconds"] for line in lines[1:])
-    print_row(name, str(len(lines)), f"{each:.2f}", f"{seconds:.0f}", f"{peak:.2f}")
+    rounds = pd.read_json(out / "metrics.jsonl", lines=True)["seconds"]
+    figures = f"{rounds.median():.2f}", f"{rounds.max():.1f}", f"{seconds:.0f}", f"{peak:.2f}"
+    print_row(name, str(len(rounds)), *figures)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="the folder that holds tables/adult.csv")
-    parser.add_argument("large", nargs="*", help="rows=N, sites=N or fedcova=N")
+    parser.add_argument("large", nargs="*", help="rows=N, or sites: table=N, matrix=N, fedcova=N")
     parser.add_argument("--repeats", type=int, default=5)
     given = parser.parse_args()
     keep_to(2)
@@ -63,7 +70,7 @@ def main() -> None:
         if not given.large:
             short(given.data, Path(scratch), given.repeats)
             return
-        print_row("", "rounds", "s a round", "whole s", "peak GB", header=True)
+        print_row("", "rounds", "median s", "longest s", "whole s", "peak GB", header=True)
         for name in given.large:
             large(name, Path(scratch))
 

@@ -11,7 +11,7 @@ from fedsift.core.errors import Refusal
 from fedsift.core.evidence import single_labels
 from fedsift.core.stats import SiteStats
 from fedsift.core.task import Count, task
-from fedsift.data.columns.comparison import Oddities, compare, site_notes
+from fedsift.data.columns.comparison import Oddities, compare, site_notes, units_of
 from fedsift.data.columns.matrices import ColumnSizes
 from fedsift.data.columns.summaries import Categories, Question, Sizes, Summary
 from fedsift.data.columns.survey import common_categories, summarise
@@ -96,10 +96,11 @@ def oddities(context: DataContext, schema: DataSchema) -> Oddities:
     assert isinstance(schema.encoder, TableEncoder)
     agreed = schema.model_copy(update={"encoder": None})  # no row is to be encoded yet
     rows, table, _ = Survey(agreed, Question(look=[*schema.encoder.profiles])).cells_at(context)
+    if rows.sites is None and not context.dataset.site:  # random shares differ by chance alone
+        return Oddities({}, {}, units_of(table, schema.encoder, inside=True))
     found = compare(table, schema.encoder, inside=True)
     if context.dataset.site:  # a deployed site's own log says it too
         context.dataset.notes += site_notes({context.site: Oddities(found.clear, {}, {})})[0]
-    # Rows that were shared out at random differ by chance alone.
     return Oddities({}, {}, found.units) if rows.sites is None else found
 
 

@@ -63,15 +63,22 @@ def compare(table: Table, encoder: TableEncoder, inside: bool) -> Oddities:
             scores = column.standardised(table.numbers(spelled)[0])
             if name not in encoder.vector_parts and _has_outliers(scores, totals, inside):
                 odd.append(("outliers", True))
-            if name not in encoder.vector_parts:
-                found.units[name] = table.unit(spelled)
         if isinstance(column, CategoryColumn):
             odd = [] if column.merged and own.filled else odd
             odd += [("unseen", True)] * _is_unseen(table, spelled, column, others, inside)
         if odd:
             oddity, clear = max(odd, key=lambda pair: pair[1])
             (found.clear if clear else found.faint)[name] = oddity
-    return Oddities(found.clear, found.faint, {n: unit for n, unit in found.units.items() if unit})
+    return Oddities(found.clear, found.faint, units_of(table, encoder, inside))
+
+
+def units_of(table: Table, encoder: TableEncoder, inside: bool) -> dict[str, str]:
+    """Return the units in the columns of numbers. Very few rows do not give theirs away."""
+    if inside and len(table) < COMMON_ROWS:
+        return {}
+    numbers = (column.name for column in encoder.columns if isinstance(column, NumberColumn))
+    plain = (name for name in numbers if name not in encoder.vector_parts)
+    return {n: unit for n in plain if (unit := table.unit(table.named(n, "A feature is missing")))}
 
 
 def _by_profile(
