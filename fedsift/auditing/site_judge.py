@@ -177,8 +177,10 @@ class SiteJudge:
 
     def store_leverages(self, regression: Regression) -> None:
         leverages = np.zeros(len(self.inputs))
+        many = len(self.rows) > 8 * len(regression.root)
+        found = regression.many_leverages if many else regression.leverages
         for features, block in self.blocks(self.spec.narrow, self.rows):
-            leverages[block] = regression.leverages(features)
+            leverages[block] = found(features)
 
         def hat(places: Indices) -> Array:
             roots = self.spec.narrow(self.inputs[places.ravel()]) @ regression.root

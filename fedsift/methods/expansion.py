@@ -21,6 +21,7 @@ KERNELS = {  # the weights of an `Expansion`'s blocks
 }
 FEW_COLUMNS = 256  # past this, single columns and pairs are too many to try
 
+_CACHED_ROWS = 64  # whose waves stay in the processor's cache
 _SIDE, _PATCH, _FILTERS, _CELLS, _BATCH = 32, 5, 128, 2, 16
 
 
@@ -61,9 +62,15 @@ class Expansion:
 
     def __call__(self, rows: Array) -> Array:
         centred = np.asarray(rows - self._mean, np.float32)
-        waves = np.cos(centred @ self._frequencies + self._phases) * self._heights
-        linear = centred[:, self.columns] / np.float32(self.length)
-        return np.hstack([np.ones((len(rows), 1), np.float32), linear, waves])
+        features, first = np.empty((len(rows), self.width), np.float32), 1 + len(self.columns)
+        features[:, 0] = 1
+        features[:, 1:first] = centred[:, self.columns] / np.float32(self.length)
+        step = max(_CACHED_ROWS, len(self._mean))  # wide rows are spent on the product anyway
+        for start in range(0, len(rows), step):
+            waves = centred[start : start + step] @ self._frequencies
+            np.cos(np.add(waves, self._phases, out=waves), out=waves)
+            np.multiply(waves, self._heights, out=features[start : start + step, first:])
+        return features
 
     def sizes(self, value: float) -> Array:
         """Return each feature's usual size, given that of a row's values which are not zero."""

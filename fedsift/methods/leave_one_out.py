@@ -7,11 +7,13 @@ A group of rows is left out likewise, with its block of the hat matrix in the pl
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.linalg import eigh
+from scipy.linalg import eigh, qr
+from scipy.linalg.blas import strmm
 
 from fedsift.methods.neighbours import Array
 
@@ -70,6 +72,19 @@ class Regression:
 
     def leverages(self, features: Array) -> Array:
         return np.asarray(np.square(features @ self.root).sum(1))
+
+    def many_leverages(self, features: Array) -> Array:
+        """Do the same in half the time or less, after as much work as for 3D rows."""
+        used, triangle = self._triangle
+        roots = strmm(1, triangle, features.take(used, 1).T, overwrite_b=True)
+        return np.asarray(np.einsum("ij,ij->j", roots, roots))
+
+    @cached_property
+    def _triangle(self) -> tuple[Places, Array]:
+        """The features that count, and for them an upper triangle T with TᵀT = RRᵀ."""
+        used = np.flatnonzero(self.root.any(1))
+        triangle = qr(self.root[used].T, mode="r", check_finite=False)[0][: len(used)]
+        return used, np.asfortranarray(np.pad(triangle, [(0, len(used) - len(triangle)), (0, 0)]))
 
 
 def blocks_of(groups: Places) -> Blocks:

@@ -78,3 +78,13 @@ def test_the_blocks_approach_their_kernels():
     np.testing.assert_allclose(linear, unit, atol=1e-5)
     kernel = np.exp(-np.square(unit[:, None] - unit).sum(2))
     assert np.abs(radial @ radial.T - kernel).mean() < 0.04
+
+
+@pytest.mark.parametrize("rank", [4, 7, 9])
+def test_many_leverages_are_the_same(rank):
+    rng = np.random.default_rng(0)
+    root, features = rng.standard_normal((9, rank), "f"), rng.standard_normal((30, 9), "f")
+    root[[2, 5]] = 0  # features that the kernel does not use
+    regression = Regression(root)
+    expected = regression.leverages(features)
+    np.testing.assert_allclose(regression.many_leverages(features), expected, rtol=1e-4)
