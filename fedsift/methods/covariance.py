@@ -15,7 +15,7 @@ Rule = Literal["subspace", "gaussian"]
 EMPTY = 1e-3  # a class with less weight than this has no rows, only rounding error
 IMPOSSIBLE = -1e9  # the score of such a class: finite, so that arithmetic on it gives no NaN
 _VALUES_AT_ONCE = 2**18
-_FEW_PRODUCTS = 2**23  # up to which sorting the rows by class takes longer than it saves
+_FEW_PRODUCTS = 2**21  # up to which sorting the rows by class takes longer than it saves
 
 
 @dataclass(frozen=True)
