@@ -98,6 +98,7 @@ class Node:
                 task.checked_values(found, len(self.sites[name].evidence), classes)
             if audit and audit.verdicts:
                 self._write_audit(self.sites[names[0]], audit, audit.verdicts)
+                self._caches.pop((names[0], "all"))  # an audit is seldom repeated
             for name, state in zip(names, states, strict=True):
                 if state.changed:
                     self.folder_of(name).save_state(state.tensors, call.exchange, call.sites[name])

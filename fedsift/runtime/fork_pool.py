@@ -4,8 +4,10 @@ import ctypes
 import gc
 import logging
 import os
+import platform
 import signal
 import sys
+import tempfile
 import traceback
 import warnings
 from collections import deque
@@ -17,6 +19,7 @@ from typing import Any, NoReturn
 from fedsift.core.errors import RunError
 
 _PR_SET_PDEATHSIG, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3  # Linux's and glibc's
+_GLIBC = platform.libc_ver()[0] == "glibc"
 
 log = logging.getLogger(__name__)
 
@@ -42,8 +45,11 @@ class ForkPool:
 
     def __init__(self) -> None:
         self._copies: dict[int, _Copy] = {}
+        self._scratch = tempfile.TemporaryDirectory(prefix="fedsift-")  # a copy cleans nothing up
 
     def start(self, handle: Handle, count: int) -> None:
+        if _GLIBC:
+            ctypes.CDLL(None).malloc_trim(0)  # it keeps what reading has freed
         for place in range(count):
             ours, theirs = Pipe()
             # Python warns of other threads' locks. The copy needs none: see `_serve`.
@@ -51,6 +57,7 @@ class ForkPool:
                 process = os.fork()
             if not process:
                 ours.close()
+                tempfile.tempdir = self._scratch.name
                 _serve(theirs, handle)
             theirs.close()
             self._copies[place] = _Copy(process, ours)
@@ -75,6 +82,7 @@ class ForkPool:
     def close(self) -> None:
         for place in self.present():
             self._end(place)
+        self._scratch.cleanup()
 
     def _queue(self, place: int, job: _Job) -> None:
         place = place if place in self._copies else min(self._copies)
@@ -125,8 +133,9 @@ def _serve(pipe: Connection, handle: Handle) -> NoReturn:
         libc = ctypes.CDLL(None)
         libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         # Else glibc returns each step's tensors to the system, and faults them in again.
-        libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**27)
+        if _GLIBC:
+            libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
+            libc.mallopt(_M_TRIM_THRESHOLD, 2**27)
         # The progress display's thread may have held the lock of the old streams.
         sys.stdout, sys.stderr = (os.fdopen(os.dup(number), "w", 1) for number in (1, 2))
         while True:

@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+import tempfile
 import tomllib
 from contextlib import closing
 from pathlib import Path
@@ -69,6 +70,13 @@ def test_large_messages_queue_at_a_place_and_a_failure_names_its_cause():
         with pytest.raises(RunError, match="TypeError"):
             pool.call(0, 1)()
         assert pool.call(0, b"")() == b"!"
+
+
+def test_a_copys_temporary_files_go_with_it():
+    with closing(ForkPool()) as pool:
+        pool.start(lambda _: tempfile.mkdtemp(), 1)
+        assert (folder := Path(pool.call(0, "")())).exists()
+    assert not folder.exists()
 
 
 def test_a_message_that_kills_every_worker_ends_the_run():
