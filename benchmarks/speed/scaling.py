@@ -42,7 +42,7 @@ def pairs(data: Path, folder: Path) -> dict[str, tuple[str, dict, dict]]:
     mlp, cnn = mlp | {"rounds": 8}, cnn | {"rounds": 3}
     small |= {"sites.fraction": 1.0, "rounds": 6}
     growth = arithmetic(100) / arithmetic(10)
-    table = {"data.path": str(made_up_table(75_000, folder)), "data.label": "label", "rounds": 20}
+    table = {"data.path": str(made_up_table(75_000, folder)), "data.label": "label"}
     table |= {"sites.count": 1000, "sites.partition": "iid", "noise.kind": "symmetric"}
     table |= {"audit.judge": "model"}
     return {
