@@ -66,6 +66,8 @@ def fit_noise_model(scores: Tensor, labels: Tensor, priors: Tensor | None = None
     own, given = scores.numpy()[known].astype(np.float64), labels.numpy()[known]
     if not len(given):
         return NoiseModel(usual, torch.zeros(classes), torch.eye(classes))
+    if np.isnan(own).any():
+        raise FloatingPointError("the model's scores are not numbers")
     mix = _shares(np.bincount(given, minlength=classes))
     biases = np.log(mix if priors is None else mix / _shares(priors.numpy()))
     tilted = own / usual + biases
