@@ -1,5 +1,6 @@
 """Choose an engine, and run the apps on it."""
 
+import logging
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager, nullcontext
@@ -14,7 +15,6 @@ import torch
 from flwr.app import Context, RecordDict
 
 from fedsift.config.own_code import references_in
-from fedsift.core.errors import InputError
 from fedsift.core.lazy_rows import LazyRows
 from fedsift.data.images import PictureReader
 from fedsift.models.backbones import backbone_of
@@ -31,6 +31,8 @@ from fedsift.sim.worker import Worker
 # Work is counted in input values passed through the MLP. Below this, Ray's start costs more
 # than a second worker saves.
 _WORTH_RAY = 4e8
+
+log = logging.getLogger(__name__)
 
 
 def launch(
@@ -56,8 +58,9 @@ def _with_engine(simulation: Simulation) -> Simulation:
     # Each process on a GPU holds a context of its own, so sharing one is left as a choice.
     usable = torch.cuda.device_count() if config.device == "cuda" else joblib.cpu_count()
     workers, engine = min(config.workers or usable, len(simulation.sites)), config.engine
-    if engine == "fork" and not _can_fork():
-        raise InputError("engine=fork needs Linux, and a machine without a GPU. Use engine=auto.")
+    if engine == "fork" and not _can_fork():  # as in a config.toml from another machine
+        log.warning("engine=fork needs Linux without a GPU, so this run takes engine=auto.")
+        engine = "auto"
     if engine == "auto":
         engine = _quickest_engine(simulation) if workers > 1 else "local"
     chosen = {"engine": engine, "workers": None if engine == "local" else workers}

@@ -102,8 +102,12 @@ def test_busy_copies_end_with_a_killed_parent():
     assert all(process.status() == psutil.STATUS_ZOMBIE for process in alive)
 
 
-def test_where_there_are_no_copies_auto_runs_a_small_job_here(run, monkeypatch):
+def test_its_config_serves_a_sweep_and_a_machine_without_copies(run, monkeypatch, caplog, tmp_path):
+    first = run(engine="fork", workers=1, rounds=1)
+    stored = Path(first["out"], "config.toml")
+    assert fedsift.sweep({}, stored, out=tmp_path / "sweep")["accuracy"][0] == first["accuracy"]
     monkeypatch.setattr(launch, "_can_fork", lambda: False)
+    again = run(stored)
+    assert (engine_of(again), again["model_sha256"]) == ("local", first["model_sha256"])
+    assert "engine=fork needs Linux" in caplog.text
     assert engine_of(run(engine="auto", rounds=1)) == "local"
-    with pytest.raises(fedsift.InputError, match="engine=fork needs Linux"):
-        run(engine="fork")

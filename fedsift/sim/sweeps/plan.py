@@ -58,8 +58,6 @@ def read_plan(source: Source, *overrides: Source, out: str | os.PathLike[str] | 
     named = base.pop("out", None)
     folder = _folder(out or named, source)
     whole = parse_general({key: base.pop(key) for key in _OF_THE_SWEEP if key in base})
-    if whole.engine == "fork":
-        raise InputError("engine=fork is for single runs. A sweep takes auto, ray or local.")
     base = _plain(inputs.taken_from(base), "base")
 
     grid = _without(fixed, _table(parts.get("grid", {}), "grid"))
@@ -77,7 +75,8 @@ def read_plan(source: Source, *overrides: Source, out: str | os.PathLike[str] | 
     cells = _cells(base, grid, variants, cases, seeds, Identity(inputs.frames, folder))
     baseline = _baseline(parts.get("baseline"), cells, bool(fixed))
     layout = Layout(cells, varied, baseline, str(parts.get("metric", "accuracy")))
-    where = whole.engine, whole.workers, whole.tensorboard, whole.ray.cluster()
+    engine = "auto" if whole.engine == "fork" else whole.engine  # as a run's config.toml may say
+    where = engine, whole.workers, whole.tensorboard, whole.ray.cluster()
     return Plan(layout, folder, inputs.frames, *where)
 
 
