@@ -69,6 +69,15 @@ def audits():
 
 
 @pytest.fixture
+def site_files():
+    def site_files(result):
+        paths = Path(result["out"], "sites").glob("*/*")
+        return {(path.parent.name, path.name): path.read_bytes() for path in paths}
+
+    return site_files
+
+
+@pytest.fixture
 def by_row():
     return lambda result: fedsift.load(result["out"]).audits().set_index("row").sort_index()
 

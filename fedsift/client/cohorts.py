@@ -67,8 +67,9 @@ def form_cohorts(
 
 def cohort_outputs(contexts: Sequence[TaskContext], weights: Tensors) -> tuple[Tensor, ...]:
     """Return each site's `TaskContext.outputs`."""
-    rows = [torch.cat([*context.site.rows.split(MOST_ROWS)]) for context in contexts]
-    return torch.split(infer(contexts[0].network(weights), torch.cat(rows)), [*map(len, rows)])
+    rows = [context.site.rows for context in contexts]
+    joined = torch.cat([block for own in rows for block in own.split(MOST_ROWS)])
+    return torch.split(infer(contexts[0].network(weights), joined), [*map(len, rows)])
 
 
 def train_cohort(

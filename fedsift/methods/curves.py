@@ -31,7 +31,7 @@ def count_by_probability(probabilities: Array, labels: NDArray[np.int64], bins: 
 def class_figures(confusion: Counts, counts: Counts | None, classes: list[str]) -> dict[str, Any]:
     """Return result.json's figures. ``confusion`` has a last row and column for any other class."""
     right, rows, predicted = confusion.diagonal(), confusion.sum(1), confusion.sum(0)
-    aucs = [None] * len(classes) if counts is None else [_auc(*own) for own in counts]
+    aucs = [None] * len(classes) if counts is None else [roc_auc(*own) for own in counts]
     by_class = [
         {"class": name, "rows": int(rows[j]), "precision": _share(right[j], predicted[j])}
         | {"recall": _share(right[j], rows[j]), "roc_auc": aucs[j]}
@@ -52,7 +52,8 @@ def _share(part: float, whole: float) -> float | None:
     return float(part / whole) if whole else None
 
 
-def _auc(others: Counts, own: Counts) -> float | None:
+def roc_auc(others: Counts, own: Counts) -> float | None:
+    """Both are counts of rows, by rising score."""
     return _share(own @ (others.cumsum() - others / 2), own.sum() * others.sum())
 
 

@@ -74,7 +74,7 @@ class Regression:
         return np.asarray(np.square(features @ self.root).sum(1))
 
     def many_leverages(self, features: Array) -> Array:
-        """Do the same in half the time or less, after as much work as for 3D rows."""
+        """Do the same in half the time or less, once the root has been made a triangle."""
         used, triangle = self._triangle
         roots = strmm(1, triangle, features.take(used, 1).T, overwrite_b=True)
         return np.asarray(np.einsum("ij,ij->j", roots, roots))

@@ -119,7 +119,7 @@ class Piecewise(nn.Module):
         *hidden, last = self.layers
         for layer in hidden:
             rows = layer(rows).relu_()
-            if self.training and self.rate:  # four times as fast on a CPU as `dropout`
+            if self.training and self.rate:  # faster on a CPU than `dropout`
                 rows = rows * torch.rand_like(rows).sub_(self.rate).ceil_().div_(1 - self.rate)
         scores: Tensor = last(rows)
         return scores

@@ -52,7 +52,7 @@ class Optimizer(ABC):
             weight.grad = None
 
     def _clip(self, grads: list[Tensor], most: float) -> None:
-        """Do as `clip_grad_norm_` does, in a third of its time, and for each site of a cohort."""
+        """Do as `clip_grad_norm_` does, but sooner, and for each site of a cohort."""
         sites = len(grads[0]) if self._stacked else 1
         norms = torch.stack([vector_norm(grad.reshape(sites, -1), dim=1) for grad in grads], 1)
         factors = (most / (vector_norm(norms, dim=1) + 1e-6)).clamp_(max=1)

@@ -4,7 +4,6 @@ import ctypes
 import gc
 import logging
 import os
-import platform
 import signal
 import sys
 import tempfile
@@ -19,7 +18,6 @@ from typing import Any, NoReturn
 from fedsift.core.errors import RunError
 
 _PR_SET_PDEATHSIG, _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = 1, -1, -3  # Linux's and glibc's
-_GLIBC = platform.libc_ver()[0] == "glibc"
 
 log = logging.getLogger(__name__)
 
@@ -48,8 +46,8 @@ class ForkPool:
         self._scratch = tempfile.TemporaryDirectory(prefix="fedsift-")  # a copy cleans nothing up
 
     def start(self, handle: Handle, count: int) -> None:
-        if _GLIBC:
-            ctypes.CDLL(None).malloc_trim(0)  # it keeps what reading has freed
+        if hasattr(libc := ctypes.CDLL(None), "malloc_trim"):
+            libc.malloc_trim(0)  # glibc keeps what reading has freed
         for place in range(count):
             ours, theirs = Pipe()
             # Python warns of other threads' locks. The copy needs none: see `_serve`.
@@ -133,7 +131,7 @@ def _serve(pipe: Connection, handle: Handle) -> NoReturn:
         libc = ctypes.CDLL(None)
         libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
         # Else glibc returns each step's tensors to the system, and faults them in again.
-        if _GLIBC:
+        if hasattr(libc, "mallopt"):
             libc.mallopt(_M_MMAP_THRESHOLD, 2**25)
             libc.mallopt(_M_TRIM_THRESHOLD, 2**27)
         # The progress display's thread may have held the lock of the old streams.

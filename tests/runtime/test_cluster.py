@@ -60,13 +60,8 @@ def lose(cluster, node):
     cluster.remove_node(node, allow_graceful=False)
 
 
-def site_files(result):
-    paths = Path(result["out"], "sites").glob("*/*")
-    return {(path.parent.name, path.name): path.read_bytes() for path in paths}
-
-
 def test_a_cluster_without_the_run_folder_repeats_the_local_run_though_a_node_is_lost(
-    run, cluster, monkeypatch, caplog, tmp_path
+    run, cluster, site_files, monkeypatch, caplog, tmp_path
 ):
     _, second, seen = add_node(cluster, 1), add_node(cluster, 1), []
 
@@ -102,7 +97,7 @@ def test_a_cluster_without_the_run_folder_repeats_the_local_run_though_a_node_is
 
 @on_linux
 def test_a_node_reads_large_rows_once_and_its_successor_with_other_rows_is_sent_them(
-    run, cluster, blobs, monkeypatch, caplog
+    run, cluster, blobs, site_files, monkeypatch, caplog
 ):
     table = blobs(list("abc") * 800)
     add_node(cluster, 0)

@@ -28,12 +28,9 @@ def engine_of(result):
     return tomllib.loads(Path(result["out"], "config.toml").read_text())["engine"]
 
 
-def site_files(result):
-    paths = Path(result["out"], "sites").glob("*/*")
-    return {(path.parent.name, path.name): path.read_bytes() for path in paths}
-
-
-def test_copies_repeat_the_local_run_though_one_dies_and_leave_nothing(run, monkeypatch, caplog):
+def test_copies_repeat_the_local_run_though_one_dies_and_leave_nothing(
+    run, site_files, monkeypatch, caplog
+):
     local, before, pulls = run(SETTINGS), psutil.Process().children(), []
 
     def killing(grid, ids, pull=WorkerGrid.pull_messages):

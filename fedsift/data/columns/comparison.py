@@ -49,7 +49,8 @@ class Oddities:
 
 def compare(table: Table, encoder: TableEncoder, inside: bool) -> Oddities:
     """``inside`` says whether these rows are among the totals."""
-    found, columns = Oddities({}, {}, {}), {column.name: column for column in encoder.columns}
+    found = Oddities({}, {}, units_of(table, encoder, inside))
+    columns = {column.name: column for column in encoder.columns}
     for name, totals in encoder.profiles.items():
         if name not in columns and not inside:
             continue
@@ -69,7 +70,7 @@ def compare(table: Table, encoder: TableEncoder, inside: bool) -> Oddities:
         if odd:
             oddity, clear = max(odd, key=lambda pair: pair[1])
             (found.clear if clear else found.faint)[name] = oddity
-    return Oddities(found.clear, found.faint, units_of(table, encoder, inside))
+    return found
 
 
 def units_of(table: Table, encoder: TableEncoder, inside: bool) -> dict[str, str]:
