@@ -7,7 +7,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import psutil
@@ -52,10 +52,11 @@ class Up:
 
 
 @contextlib.contextmanager
-def up(folder: Path, *words: str, run: str = "main") -> Iterator[Up]:
+def up(folder: Path, *words: str, run: str = "main", enter: Sequence[str] = ()) -> Iterator[Up]:
+    """``enter`` is a command that runs it, such as in a network namespace."""
     output = folder.with_name(f"{folder.name}-{run}.txt")
     with output.open("w") as file:
-        command = [*FEDSIFT, "deploy", "up", str(folder), *words, f"--run={run}"]
+        command = [*enter, *FEDSIFT, "deploy", "up", str(folder), *words, f"--run={run}"]
         process = psutil.Popen(command, stdout=file, stderr=subprocess.STDOUT)
     try:
         yield Up(process, folder, output, run)

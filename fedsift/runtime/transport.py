@@ -10,6 +10,7 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedsift.core.errors import RunError, some
+from fedsift.runtime.internals.flower import is_unfinished, pulling_until
 from fedsift.runtime.records import ROLL_CALL, Call, Reply, one_line
 
 log = logging.getLogger("flwr")
@@ -73,16 +74,18 @@ class Transport:
         awaited = set(filter(None, self._grid.push_messages(messages)))
         meanwhile()
         while awaited:
-            replies += self._grid.pull_messages(list(awaited))
+            now = time.monotonic()  # so the last look is after any upload that has held it up
+            with pulling_until(deadline):
+                replies += self._grid.pull_messages(list(awaited))
             awaited -= {reply.metadata.reply_to_message_id for reply in replies}
-            if not awaited or (now := time.monotonic()) > deadline:
+            if not awaited or now > deadline:
                 break
             time.sleep(0.2 if self.deployed else min(0.01 + (now - started) / 10, 0.2))
         return replies
 
     def _opened(self, reply: Message | None) -> Reply | str:
         """Return a reply's content, or why there is none."""
-        if reply is None:
+        if reply is None or (self.deployed and is_unfinished(reply)):
             return f"no reply came within {self.timeout:g} s"
         if reply.has_error():
             reason = one_line((reply.error.reason or "").strip().rpartition("\n")[2]) or "an error"

@@ -1,8 +1,13 @@
 """Flower's undocumented parts that a run uses."""
 
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, cast
 
 from flwr.app import ArrayRecord, ConfigRecord, Message
+from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
 from flwr.supercore.inflatable import inflatable_utils
@@ -31,6 +36,32 @@ def shorten_waits() -> None:
     """
     for pull in (inflatable_utils.pull_objects, inflatable_utils.pull_and_inflate_object_from_tree):
         pull.__kwdefaults__ = (pull.__kwdefaults__ or {}) | {"initial_backoff": 0.05}
+
+
+@contextmanager
+def pulling_until(deadline: float) -> Iterator[None]:
+    """Have `Grid.pull_messages` give up on unfinished uploads then, by `time.monotonic`.
+
+    It would wait for minutes, and takes no timeout. It returns an error that `is_unfinished`.
+    """
+    if not (grid := sys.modules.get("flwr.superlink.grid.http_grid")):
+        yield
+        return
+
+    def pull(*given: Any, **named: Any) -> dict[str, bytes]:
+        left = max(deadline - time.monotonic(), 0)
+        limits: Any = {"max_time": left, "max_tries_per_object": None, "backoff_cap": 0.25}
+        return inflatable_utils.pull_objects(*given, **named | limits)
+
+    vars(grid)["pull_objects"] = pull
+    try:
+        yield
+    finally:
+        vars(grid)["pull_objects"] = inflatable_utils.pull_objects
+
+
+def is_unfinished(reply: Message) -> bool:
+    return reply.has_error() and reply.error.code == ErrorCode.MESSAGE_UNAVAILABLE
 
 
 def restore(strategy: FedAvg, round: int, weights: ArrayRecord, state: dict[str, Any]) -> None:

@@ -13,13 +13,15 @@ from flwr.cli.build import build_fab_from_files
 from flwr.proto import control_pb2 as api
 from flwr.proto.fab_pb2 import Fab
 from flwr.proto.message_pb2 import PullObjectResponse
+from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER
 from flwr.supercore.control import ControlHttpClient
 
 FLEET_PATH = "/v1/fleet/"  # all that a SuperNode calls
+PULL, PUSHES, HEARTBEAT = "pull-messages", ("push-messages", "push-object"), "send-node-heartbeat"
+NODE_HEADER = FLEET_HTTP_PUBLIC_KEY_HEADER  # which each of a node's calls carries
 FLEET_CALLS = {
     *("register-node", "activate-node", "deactivate-node", "unregister-node"),
-    *("send-node-heartbeat", "pull-messages", "push-messages", "confirm-message-received"),
-    *("get-run", "get-fab", "push-object", "pull-object"),
+    *(HEARTBEAT, PULL, *PUSHES, "confirm-message-received", "get-run", "get-fab", "pull-object"),
 }
 
 
@@ -28,7 +30,7 @@ def is_empty_pull(call: str, content: bytes) -> bool:
     if call == "pull-object":
         piece = PullObjectResponse.FromString(content)
         return piece.object_found and not piece.object_available
-    return call == "pull-messages" and not content
+    return call == PULL and not content
 
 
 class Control:

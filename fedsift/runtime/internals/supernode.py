@@ -18,17 +18,23 @@ from flwr.proto.runtime_pb2 import AcquireTaskRequest, SendTaskHeartbeatRequest
 from flwr.supercore.constant import TaskType
 from flwr.supercore.heartbeat import HeartbeatSender
 from flwr.supercore.interceptors import RuntimeTokenHttpInterceptor
+from flwr.supercore.retry import RetryInvoker, make_simple_http_retry_invoker
 from flwr.supercore.runtime import RuntimeHttpClient
+from flwr.supernode import fleet_http_connection
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
+
+_BROKEN = (httpx.ReadError, httpx.WriteError)  # of a connection that had been made
 
 # A SuperNode that is refused in two threads at once interrupts its own exit. Its other threads
 # would then keep it alive, and nothing would start it again.
 _MAIN = """
 import os, traceback
 from flwr.supernode.cli import flower_supernode
+from fedsift.runtime.internals.supernode import outlast_outages
 try:
+    outlast_outages()
     flower_supernode()
 except Exception:
     traceback.print_exc()
@@ -37,6 +43,19 @@ finally:
 """
 SUPERNODE = (sys.executable, "-P", "-u", "-c", _MAIN)
 """The command ``flower-supernode``, which here ends with its main thread."""
+
+
+def outlast_outages() -> None:
+    """A SuperNode drops its message at any error that mentions TLS, such as a slow handshake."""
+
+    def patient() -> RetryInvoker:
+        invoker = make_simple_http_retry_invoker()
+        gives_up, passing = invoker.should_giveup, (httpx.TimeoutException, *_BROKEN)
+        assert gives_up
+        invoker.should_giveup = lambda error: not isinstance(error, passing) and gives_up(error)
+        return invoker
+
+    vars(fleet_http_connection)["make_simple_http_retry_invoker"] = patient
 
 
 def error_reply(message: Message, reason: str) -> Message:
