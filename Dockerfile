@@ -1,5 +1,9 @@
-FROM python:3.11-slim
-RUN pip install --no-cache-dir --index-url https://download.pytorch.org/whl/cpu torch torchvision
+ARG BASE_IMAGE=python:3.11-slim
+FROM $BASE_IMAGE
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" torch torchvision
+# For a mirror of PyPI. pip reads it from the environment.
+ARG PIP_INDEX_URL
 COPY pyproject.toml README.md /src/
 COPY fedsift /src/fedsift
 RUN pip install --no-cache-dir /src && rm -r /src

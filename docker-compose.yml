@@ -1,5 +1,6 @@
-# Written by fedsift, from the definition that `fedsift deploy up` runs. To get the run's status:
-#   docker compose up --build --exit-code-from submit
+# Written by fedsift, from the definition that `fedsift deploy up` runs.
+#   docker compose run --build --rm submit    # starts all, and ends with the run's status
+#   docker compose down
 services:
   superlink:
     build: .
@@ -27,7 +28,7 @@ services:
       - CMD
       - python
       - -c
-      - import socket; socket.create_connection(('127.0.0.1', 8000), 3)
+      - __import__('socket').create_connection(('127.0.0.1',8000),3)
       interval: 5s
       timeout: 5s
       retries: 3
@@ -62,7 +63,7 @@ services:
       - CMD
       - python
       - -c
-      - import socket; socket.create_connection(('127.0.0.1', 9092), 3)
+      - __import__('socket').create_connection(('127.0.0.1',9092),3)
       interval: 5s
       timeout: 5s
       retries: 3
@@ -102,7 +103,7 @@ services:
       - CMD
       - python
       - -c
-      - import socket; socket.create_connection(('127.0.0.1', 9094), 3)
+      - __import__('socket').create_connection(('127.0.0.1',9094),3)
       interval: 5s
       timeout: 5s
       retries: 3
@@ -142,7 +143,7 @@ services:
       - CMD
       - python
       - -c
-      - import socket; socket.create_connection(('127.0.0.1', 9094), 3)
+      - __import__('socket').create_connection(('127.0.0.1',9094),3)
       interval: 5s
       timeout: 5s
       retries: 3
@@ -182,7 +183,7 @@ services:
       - CMD
       - python
       - -c
-      - import socket; socket.create_connection(('127.0.0.1', 9094), 3)
+      - __import__('socket').create_connection(('127.0.0.1',9094),3)
       interval: 5s
       timeout: 5s
       retries: 3
@@ -220,6 +221,14 @@ services:
     depends_on:
       superlink:
         condition: service_healthy
+      gate:
+        condition: service_started
+      site-0:
+        condition: service_started
+      site-1:
+        condition: service_started
+      site-2:
+        condition: service_started
 networks:
   control: {}
   sites: {}

@@ -15,8 +15,12 @@ from fedsift.deploy.services import ENVIRONMENT, Mount, Service, services
 IMAGE_USER = 1000
 
 DOCKERFILE = f"""\
-FROM python:3.11-slim
-RUN pip install --no-cache-dir --index-url https://download.pytorch.org/whl/cpu torch torchvision
+ARG BASE_IMAGE=python:3.11-slim
+FROM $BASE_IMAGE
+ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
+RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" torch torchvision
+# For a mirror of PyPI. pip reads it from the environment.
+ARG PIP_INDEX_URL
 COPY pyproject.toml README.md /src/
 COPY fedsift /src/fedsift
 RUN pip install --no-cache-dir /src && rm -r /src
@@ -29,8 +33,9 @@ CMD ["fedsift", "--help"]
 
 _RUN = "--run=${FEDSIFT_RUN:-main}"
 _HEADER = """\
-# Written by fedsift, from the definition that `fedsift deploy up` runs. To get the run's status:
-#   docker compose up --build --exit-code-from submit
+# Written by fedsift, from the definition that `fedsift deploy up` runs.
+#   docker compose run --build --rm submit    # starts all, and ends with the run's status
+#   docker compose down
 """
 _SITE_HEADER = "# Written by fedsift. Start the site with: docker compose up --build --detach\n"
 
@@ -53,6 +58,9 @@ def compose_file(manifest: Manifest) -> str:
     # A run that the folder holds goes on, so that `up` can follow any crash.
     listed = services(manifest, _Containers(), [_RUN, "--resume"])
     content: dict[str, Any] = {"services": {s.name: _entry(s, manifest) for s in listed}}
+    if submit := content["services"].get("submit"):  # so that `run submit` starts them
+        others = {s.name: {"condition": "service_started"} for s in listed if s.port}
+        submit["depends_on"] = others | submit["depends_on"]
     content["networks"] = {name: {} for service in listed for name in service.networks}
     if manifest.demo:
         content["volumes"] = {_volume(m): {} for service in listed for m in service.mounts}
@@ -77,7 +85,8 @@ def _entry(service: Service, manifest: Manifest) -> dict[str, Any]:
     if service.after:
         entry["depends_on"] = {name: {"condition": "service_healthy"} for name in service.after}
     if service.port:
-        probe = f"import socket; socket.create_connection(('127.0.0.1', {service.port}), 3)"
+        # Podman would split it at any space.
+        probe = f"__import__('socket').create_connection(('127.0.0.1',{service.port}),3)"
         times = {"interval": "5s", "timeout": "5s", "retries": 3, "start_period": "120s"}
         entry["healthcheck"] = {"test": ["CMD", "python", "-c", probe]} | times
     if service.name == "gate" and not manifest.demo:

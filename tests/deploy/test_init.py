@@ -37,6 +37,13 @@ def test_the_checkouts_files_are_the_definitions():
     assert not [service for service in read(ROOT).values() if "ports" in service]
 
 
+def test_running_submit_starts_every_service_so_that_no_exit_need_stop_the_rest(made):
+    for folder in (ROOT, made):
+        services = read(folder)
+        assert services.pop("submit")["depends_on"].keys() == services.keys()
+        assert "--exit-code-from" not in (folder / "docker-compose.yml").read_text()
+
+
 def test_docker_compose_accepts_every_file(made):
     if not (program := shutil.which("docker-compose")):
         pytest.skip("docker-compose is not on the path")
