@@ -1,13 +1,18 @@
 """Real Ray, started and stopped by fedsift."""
 
 import os
+import sys
+import tempfile
 import threading
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import psutil
 import pytest
+import ray
 
+from fedsift.data.paths import cache_folder
 from fedsift.runtime.grid import WorkerGrid
 from fedsift.runtime.internals.ray import quiet_ray
 from fedsift.runtime.transport import Transport
@@ -34,11 +39,11 @@ def during_round(monkeypatch):
 
 
 def look_at_ray():
-    ray = descendants()
-    sockets = [socket for process in ray for socket in process.net_connections()]
+    started = descendants()
+    sockets = [socket for process in started for socket in process.net_connections()]
     peers = {socket.raddr.ip for socket in sockets if socket.raddr}
     listening = {socket.laddr.ip for socket in sockets if socket.status == "LISTEN"}
-    raylet = next(process for process in ray if process.name() == "raylet").environ()
+    raylet = next(process for process in started if process.name() == "raylet").environ()
     return {
         "addresses": {ip.removeprefix("::ffff:") for ip in peers | listening},
         "home": Path(raylet["HOME"]),
@@ -120,3 +125,34 @@ def test_a_thousand_sites_need_no_more_memory_than_ten(run, during_round):
             with pytest.raises(InterruptedError):
                 run(wide, {"sites.count": count}, engine="ray", workers=1)
     assert peaks[1] < peaks[0] + 150e6
+
+
+def test_workers_have_the_users_home_and_ray_keeps_to_a_long_tmpdir(monkeypatch, tmp_path):
+    (scratch := tmp_path / ("long" * 20)).mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", str(scratch))
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    with quiet_ray(1, 10**8):
+        assert ray.get(ray.remote(cache_folder).remote()) == tmp_path / ".cache/fedsift"
+        link = look_at_ray()["home"]
+        assert link.resolve().parent == scratch
+        assert ray.get(ray.put(np.ones(15 * 10**7, np.uint8))).all()  # more than the store holds
+    assert not link.is_symlink()
+    assert not list(scratch.iterdir())
+
+
+@pytest.mark.parametrize(("system", "shared"), [("darwin", 0), ("linux", 2**26), ("win32", 0)])
+def test_the_object_store_is_of_a_size_that_ray_accepts(monkeypatch, tmp_path, system, shared):
+    from ray._private import services, utils
+
+    def init(object_store_memory, **_):
+        sizes.append(services.determine_plasma_store_config(object_store_memory, str(tmp_path))[2])
+
+    sizes = []
+    monkeypatch.setattr(ray, "init", init)
+    monkeypatch.setattr(utils, "get_shared_memory_bytes", lambda: shared)
+    monkeypatch.setattr(sys, "platform", system)
+    for wanted in (2**28, 2**40):
+        with quiet_ray(8, wanted):
+            pass
+    assert 2**28 == sizes[0] < sizes[1] < 2**40

@@ -2,8 +2,8 @@
 
 import logging
 import os
-import shutil
 import site
+import sys
 import tempfile
 from collections.abc import Iterator, MutableMapping
 from contextlib import ExitStack, contextmanager
@@ -11,9 +11,15 @@ from pathlib import Path
 from typing import Any
 
 import ray
+from ray._common.utils import get_system_memory
 from ray._private import ray_constants
+from ray._private.utils import resolve_object_store_memory
 
-_LONGEST_FOLDER = 38  # Ray's socket paths add 69 characters to it, and may have 107
+from fedsift.core.errors import RunError
+
+_LONGEST_FOLDER = 34  # Ray's socket paths add 69 bytes to it, and on macOS may have 103
+_SHORT_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
+_HOMES = ("HOME", "USERPROFILE")  # the second is Windows'
 
 
 @contextmanager
@@ -22,15 +28,13 @@ def quiet_ray(cpus: int, store_bytes: int) -> Iterator[None]:
     if ray.is_initialized():
         yield
         return
-    short = len(tempfile.gettempdir()) + len("/fedsift-12345678") <= _LONGEST_FOLDER
     with ExitStack() as stack:
-        home = Path(tempfile.mkdtemp(prefix="fedsift-", dir=None if short else "/tmp"))
-        stack.callback(shutil.rmtree, home, ignore_errors=True)
+        home = stack.enter_context(_short_folder())
         stack.callback(ray.shutdown)
         # Unless it finds this file in HOME, Ray probes the metadata addresses of three clouds.
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         environment = {
-            "HOME": str(home),
+            **dict.fromkeys(_HOMES, str(home)),
             "PYTHONUSERBASE": site.getuserbase(),  # which would otherwise move with HOME
             "RAY_USAGE_STATS_ENABLED": "0",
             "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
@@ -40,19 +44,40 @@ def quiet_ray(cpus: int, store_bytes: int) -> Iterator[None]:
             "MALLOC_MMAP_THRESHOLD_": str(2**25),
             "MALLOC_TRIM_THRESHOLD_": str(2**27),
         }
+        # Workers need the user's own home, with its caches of models and data.
+        homes = {name: os.environ.get(name) or os.path.expanduser("~") for name in _HOMES}  # noqa: PTH111
+        # Ray refuses some sizes above its default: on macOS, and with little shared memory.
+        most = resolve_object_store_memory(get_system_memory())
         # Ray has read these two from the environment already, when it was imported.
         constants = {"ENABLE_RAY_CLUSTER": False, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
         with _changed(os.environ, environment), _changed(vars(ray_constants), constants):
             ray.init(
                 address="local",
                 num_cpus=cpus,
-                object_store_memory=store_bytes,
+                object_store_memory=min(store_bytes, most),  # what does not fit goes to the disk
+                runtime_env={"env_vars": homes},
                 include_dashboard=False,
                 log_to_driver=False,
                 logging_level=logging.ERROR,
                 _temp_dir=str(home),  # else its logs and sockets stay in /tmp/ray
             )
         yield
+
+
+@contextmanager
+def _short_folder() -> Iterator[Path]:
+    """Make a temporary folder. If its path is too long for sockets, yield a short link to it."""
+    with tempfile.TemporaryDirectory(prefix="fedsift-", ignore_cleanup_errors=True) as name:
+        if sys.platform == "win32" or len(os.fsencode(name)) <= _LONGEST_FOLDER:
+            yield Path(name)
+            return
+        if not (usable := [folder for folder in _SHORT_FOLDERS if os.access(folder, os.W_OK)]):
+            raise RunError("Ray's sockets need a shorter TMPDIR. Set one, or use engine=local.")
+        (link := Path(usable[0], Path(name).name)).symlink_to(name)
+        try:
+            yield link
+        finally:
+            link.unlink(missing_ok=True)
 
 
 @contextmanager
