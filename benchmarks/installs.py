@@ -1,6 +1,8 @@
-"""Install fedsift from a wheel, then from a git URL, and run the demo outside the checkout."""
+"""Install fedsift as users do. This needs the package index, and uv, which Flower brings."""
 
+import argparse
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -9,9 +11,50 @@ from pathlib import Path
 from harness import print_row
 
 ROOT = Path(__file__).resolve().parents[1]
+UV = [sys.executable, "-m", "uv", "--quiet", "--no-config"]
+SYSTEMS = {
+    "Linux, x86": "x86_64-manylinux_2_28",
+    "Linux, ARM": "aarch64-manylinux_2_28",
+    "macOS 14, Apple silicon": "aarch64-apple-darwin",
+    "Windows, x86": "x86_64-pc-windows-msvc",
+}
+PYTHONS = "3.11", "3.12", "3.13", "3.14"
+TEST_TOOLS = "hypothesis onnxruntime openpyxl playwright pytest pytest-timeout pytest-xdist"
 
 
-def main() -> None:
+def resolved(*options: str) -> list[str]:
+    """Return the pins for fedsift with its extra, from wheels alone."""
+    project = str(ROOT / "pyproject.toml"), "--extra=onnx", "--only-binary=:all:"
+    command = [*UV, "pip", "compile", *project, "--no-annotate", "--no-header", *options]
+    environment = os.environ | {"MACOSX_DEPLOYMENT_TARGET": "14.0"}
+    return subprocess.check_output(command, env=environment, text=True).split()
+
+
+def systems() -> None:
+    """Fail if some system cannot install it. Else show which optional packages each lacks."""
+    print_row("lacking on", *PYTHONS, header=True)
+    for title, platform in SYSTEMS.items():
+        cells = []
+        for python in PYTHONS:
+            pins = resolved(f"--python-platform={platform}", f"--python-version={python}")
+            names = {pin.partition("==")[0] for pin in pins}
+            cells.append(", ".join(sorted({"pymetis", "ray"} - names)))
+        print_row(title, *cells)
+
+
+def lowest() -> None:
+    """Make build/lowest, with the lowest versions that pyproject.toml allows, for the tests."""
+    pins, python = resolved("--resolution=lowest-direct"), ROOT / "build/lowest/bin/python"
+    subprocess.run(
+        [*UV, "venv", "--clear", f"--python={sys.executable}", python.parents[1]], check=True
+    )
+    install = [*UV, "pip", "install", f"--python={python}", f"--editable={ROOT}"]
+    subprocess.run([*install, *pins, *TEST_TOOLS.split()], check=True)
+    print(f"Now run: {python} -m pytest")
+
+
+def sources() -> None:
+    """Install from a wheel, then from a git URL, and run the demo outside the checkout."""
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
 
@@ -21,14 +64,22 @@ def main() -> None:
         call(sys.executable, "-m", "venv", "env")
         pip, fedsift = folder / "env/bin/pip", folder / "env/bin/fedsift"
         call(pip, "wheel", "--no-deps", ROOT)
-        sources = {"wheel": next(folder.glob("*.whl")), "git": f"git+{ROOT.as_uri()}"}
+        places = {"wheel": next(folder.glob("*.whl")), "git": f"git+{ROOT.as_uri()}"}
         print_row("installed from", "accuracy", "model_sha256", header=True)
-        for kind, source in sources.items():
+        for kind, source in places.items():
             call(pip, "install", source)
             call(fedsift, "run", "--out", kind)
             call(pip, "uninstall", "--yes", "fedsift")
             result = json.loads((folder / kind / "result.json").read_text())
             print_row(kind, f"{result['accuracy']:.3f}", result["model_sha256"][:12])
+
+
+def main() -> None:
+    suites = {suite.__name__: suite for suite in (systems, lowest, sources)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("suites", nargs="+", choices=suites)
+    for name in parser.parse_args().suites:
+        suites[name]()
 
 
 if __name__ == "__main__":

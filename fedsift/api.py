@@ -2,6 +2,7 @@
 
 import gc
 import os
+import shlex
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -13,6 +14,7 @@ from fedsift.config.pairs import for_audit
 from fedsift.config.parse import parse
 from fedsift.config.sources import Source, gather, is_setting
 from fedsift.core.errors import InputError
+from fedsift.core.optional import require
 from fedsift.data.inputs import Inputs
 from fedsift.store.claim import resumed, run_folder, wants_resume
 from fedsift.store.result_file import read_result
@@ -74,7 +76,7 @@ def run(
         from fedsift.sim.launch import launch
         from fedsift.sim.simulation import simulate
 
-    with show_progress(folder, progress) as watcher:
+    with _resumable(folder, bool(inputs.frames)), show_progress(folder, progress) as watcher:
         watcher.on_round = on_round
         simulation = simulate(config, inputs.frames, watcher.features_made, read)
         del read  # so that the cells are not held while the sites train
@@ -170,12 +172,15 @@ def review(folder: Folder, site: str | None = None, *, port: int = 0) -> None:
     serve(Review(Path(folder).expanduser(), site), port)
 
 
-def load(folder: Folder, *, model: str | Callable[..., Any] | None = None) -> "Run":
+def load(
+    folder: Folder, *, model: str | Callable[..., Any] | None = None, device: str = "auto"
+) -> "Run":
     """Open a finished run, or a site's folder that holds an adapted model.
 
     Args:
         model: For a network of your own, its factory or ``"package.module:function"``. Without
             it, such a model cannot be used, as no code is imported on a folder's word.
+        device: Where the model predicts: ``"auto"``, ``"cpu"`` or ``"cuda"``.
 
     Raises:
         InputError: The folder holds none, or one that this version cannot read.
@@ -183,15 +188,17 @@ def load(folder: Folder, *, model: str | Callable[..., Any] | None = None) -> "R
     path = Path(folder).expanduser().absolute()
     factory = Inputs().named({"model.name": model})["model.name"]
     if (path / "audit.csv").exists() and (path / "model.json").exists():
-        return Run(path, {"sites": []}, factory)
-    return Run(path, read_result(path, folder), factory)
+        return Run(path, {"sites": []}, factory, device)
+    return Run(path, read_result(path, folder), factory, device)
 
 
 class Run:
     """A finished run, as `load` returns it. ``result`` is the content of result.json."""
 
-    def __init__(self, folder: Path, result: dict[str, Any], factory: str | None = None) -> None:
-        self._folder, self._factory = folder, factory
+    def __init__(
+        self, folder: Path, result: dict[str, Any], factory: str | None = None, device: str = "auto"
+    ) -> None:
+        self._folder, self._factory, self._device = folder, factory, device
         self.result = result
 
     def predict(
@@ -234,8 +241,10 @@ class Run:
         """Write the model, with its encoding of columns, as ONNX. Return notes on its inputs.
 
         Raises:
-            InputError: ONNX cannot cover an input, or ``out`` is some other file.
+            InputError: ONNX cannot cover an input, ``out`` is some other file, or fedsift was
+                installed without its extra ``onnx``.
         """
+        require("Exporting", "onnx", "onnxscript")
         from fedsift.models.export import to_onnx
         from fedsift.store.out_file import write_onnx
 
@@ -292,7 +301,21 @@ class Run:
     def _predictor(self) -> "Predictor":
         from fedsift.models.predictor import Predictor
 
-        return Predictor(self._folder, self._factory)
+        return Predictor(self._folder, self._factory, self._device, self.result.get("model_sha256"))
+
+
+@contextmanager
+def _resumable(folder: Path, from_python: bool) -> Iterator[None]:
+    """Have Ctrl-C say how to go on, once there is a run to go on with."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        how = f"fedsift run --out {shlex.quote(str(folder))} --resume"
+        if from_python:
+            how = f"make the same call with out={str(folder)!r} and resume=True"
+        if (folder / "config.toml").exists():
+            interrupt.add_note(f"Stopped. To go on from the last checkpoint: {how}")
+        raise
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from fedsift.core.errors import InputError, RunError, tagged
 from fedsift.data.inputs import Inputs
 from fedsift.deploy.host import serve_site
 from fedsift.deploy.server import open_deployed
+from fedsift.models.device import with_own_device
 from fedsift.runtime.masks import serve_simulated
 from fedsift.runtime.records import Call, Reply
 from fedsift.runtime.transport import Transport
@@ -69,7 +70,7 @@ def _simulated_node(run: str) -> Node:
     """Every node builds the same sites from the seed, so any node can serve any site."""
     given, inputs = json.loads(run), Inputs()
     inputs.taken_from(given["given"])
-    simulation = simulate(parse(given["settings"]), inputs.frames)
+    simulation = simulate(with_own_device(parse(given["settings"])), inputs.frames, may_join=False)
     config, folder = simulation.config, RunFolder(Path(given["out"]), list(simulation.sites))
     return Node(config, simulation.spec, simulation.sites, folder.site, *served(config))
 

@@ -4,6 +4,8 @@ import atexit
 import gc
 import io
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
@@ -27,6 +29,7 @@ Factory = Annotated[
     str | None,
     typer.Option(metavar="MODULE:FUNCTION", help="For a network of your own: what builds it."),
 ]
+Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="Where the model runs.")]
 Out = Annotated[
     str | None,
     typer.Option(metavar="DIR", help="The run folder; by default a new one under runs/."),
@@ -47,7 +50,8 @@ def run_command(
     """Train a model and audit each site's labels. With no settings, run the demo."""
     from fedsift.api import run
 
-    run(*settings or [], out=out, resume=resume, progress=True)
+    with _showing_notes():
+        run(*settings or [], out=out, resume=resume, progress=True)
 
 
 @app.command("audit")
@@ -69,7 +73,8 @@ def audit_command(
     """Train on your own files, and list each site's suspect labels."""
     from fedsift.api import audit
 
-    audit(*words, label=label, site=site, out=out, resume=resume, progress=True)
+    with _showing_notes():
+        audit(*words, label=label, site=site, out=out, resume=resume, progress=True)
 
 
 @app.command("review")
@@ -104,12 +109,13 @@ def predict_command(
         typer.Option(metavar="CLASS=P", help="Predict this class from this probability."),
     ] = None,
     model: Factory = None,
+    device: Device = "auto",
 ) -> None:
     """Give each row a class and a confidence."""
     from fedsift.api import load
     from fedsift.store.out_file import PREDICTIONS, check_target, write_table
 
-    finished = load(folder, model=model)
+    finished = load(folder, model=model, device=device)
     target = check_target(out, file, PREDICTIONS) if out else None
     try:
         least = {name: float(p) for name, p in (word.rsplit("=", 1) for word in threshold or ())}
@@ -132,7 +138,7 @@ def export_command(
     """Write the model with its encoding of columns as ONNX, to run without fedsift."""
     from fedsift.api import load
 
-    print(*load(folder, model=model).export(out), f"Wrote {out}.", sep="\n")
+    print(*load(folder, model=model, device="cpu").export(out), f"Wrote {out}.", sep="\n")
 
 
 @app.command("check")
@@ -147,13 +153,14 @@ def check_command(
         typer.Option(metavar="AUDIT.csv", help="Where to write; by default, to the screen."),
     ] = None,
     model: Factory = None,
+    device: Device = "auto",
 ) -> None:
     """Audit new labelled rows against a finished run, without training."""
     from fedsift.api import load
     from fedsift.store.out_file import AUDIT, check_target, write_table
     from fedsift.store.summary import check_lines
 
-    finished = load(folder, model=model)
+    finished = load(folder, model=model, device=device)
     target = check_target(out, file, AUDIT) if out else None
     write_table(target, checked := finished.check(file, label, progress=bool(out)))
     print(*check_lines(checked["action"].tolist(), **checked.attrs), sep="\n", file=sys.stderr)
@@ -203,6 +210,16 @@ def list_command() -> None:
     from fedsift.console.listing import show_listing
 
     show_listing()
+
+
+@contextmanager
+def _showing_notes() -> Iterator[None]:
+    """Typer ends at Ctrl-C without a word."""
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        print(*getattr(interrupt, "__notes__", ["Stopped before the run began."]), file=sys.stderr)
+        raise
 
 
 def main() -> None:

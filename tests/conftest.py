@@ -19,6 +19,7 @@ from fedsift.config.sources import gather
 from fedsift.deploy import host
 from fedsift.runtime.grid import WorkerGrid
 from fedsift.runtime.records import Call, Reply
+from tests.pretend_cuda import pretend_cuda
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
@@ -29,6 +30,12 @@ QUIET = ["--disable-background-networking", "--disable-component-update", "--dis
 def pytest_make_parametrize_id(val, argname):
     """Bytes may hold a time, as gzip's do, and parallel workers must agree on each test's name."""
     return argname if isinstance(val, bytes) else None
+
+
+@pytest.fixture
+def pretend():
+    with pretend_cuda() as device:
+        yield device
 
 
 @pytest.fixture

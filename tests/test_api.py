@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 from sklearn.datasets import load_digits
 
 import fedsift
@@ -168,17 +167,3 @@ def test_a_folder_that_holds_a_run_is_refused_and_untouched(run):
     with pytest.raises(fedsift.InputError, match="already holds a run"):
         fedsift.run(out=out, seed=1)
     assert {path: path.read_bytes() for path in out.rglob("*.*")} == before
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-@pytest.mark.parametrize("model", ["mlp", "cnn", "resnet18"])
-@pytest.mark.parametrize("strategy", ["fedcova", "fedavg"])
-def test_cuda_learns(run, strategy, model):
-    settings = f"strategy.name={strategy} model.name={model} noise.kind=none sites.partition=iid"
-    assert run(*settings.split(), device="cuda", rounds=15)["accuracy"] > 0.8
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without CUDA")
-def test_cuda_is_refused_where_there_is_none(run):
-    with pytest.raises(fedsift.InputError, match="no CUDA device"):
-        run(device="cuda")

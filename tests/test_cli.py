@@ -1,6 +1,9 @@
 import os
+import shlex
+import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -34,6 +37,20 @@ def test_a_run_that_fails_gives_its_cause_and_status_1(tmp_path):
     assert done.returncode == 1
     assert done.stderr.startswith("Error: Too few sites could train")
     assert not (tmp_path / "out" / "result.json").exists()
+
+
+def test_ctrl_c_prints_the_command_that_goes_on(tmp_path):
+    settings = "rounds=60", "sites.count=2", "data.limit=200", "workers=2"
+    command = [sys.executable, "-m", "fedsift", "run", *settings, "--out", "my run"]
+    piped = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE, "text": True}
+    heeding = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)  # noqa: E731
+    running = subprocess.Popen(command, cwd=tmp_path, process_group=0, preexec_fn=heeding, **piped)
+    while not (tmp_path / "my run/metrics.jsonl").exists() and running.poll() is None:
+        time.sleep(0.01)
+    os.killpg(running.pid, signal.SIGINT)  # as a terminal does, to the workers too
+    said, _, again = running.communicate()[1].partition(": fedsift ")
+    assert (running.returncode, said) == (130, "Stopped. To go on from the last checkpoint")
+    assert "Resuming after round" in fedsift(tmp_path, *shlex.split(again)).stdout
 
 
 def test_the_listing_names_everything(capsys):

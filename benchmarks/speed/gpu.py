@@ -1,7 +1,8 @@
 """FedCova rounds of ResNet-18 on made-up images, beside bare cross-entropy steps.
 
 It needs only PyTorch, torchvision and NumPy, and this checkout. So it has fedsift's network, loss,
-loop and sums, but no messages: the sites take turns in one process.
+loop and sums, but no messages: the sites take turns in one process. It fails if FedCova does not
+repeat bit for bit.
 """
 
 import argparse
@@ -22,7 +23,7 @@ from fedsift.core.seeds import generator
 from fedsift.methods.averaging import apply_mean_change, weighted_change
 from fedsift.methods.coding_rate import CodingRateLoss
 from fedsift.methods.covariance import Moments, thinned
-from fedsift.models.device import has_bfloat16
+from fedsift.models.device import choose_device, exact_on, has_bfloat16
 from fedsift.models.loop import batches, descend, start_training
 from fedsift.models.network import Architecture, Network, infer, state_of
 from fedsift.models.optimizers import Sgd
@@ -31,6 +32,7 @@ CLASSES, DIM, BATCH, RATE = 10, 128, 625, 0.01
 Sites = list[tuple[Tensor, Tensor]]
 
 
+@exact_on("cuda")  # as in a run; the floor has PyTorch's defaults
 def fedcova(network: Network, sites: Sites, rounds: int) -> None:
     weights, anchors = state_of(network), torch.zeros(CLASSES, DIM, DIM)
     for round in range(rounds):
@@ -76,25 +78,26 @@ def main() -> None:
     for name, default in {"sites": 20, "rows": 2500, "side": 32, "rounds": 3, "repeats": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args()
-    device, shape = given.device, (3, given.side, given.side)
+    device, shape = choose_device(given.device), (3, given.side, given.side)
     precision = "mixed" if has_bfloat16(device) else "full"
     torch.manual_seed(0)
-    torch.backends.cudnn.deterministic = True  # as in a run
     images = torch.randint(256, (given.sites, given.rows, *shape), dtype=torch.uint8)
     labels = torch.randint(CLASSES, (given.sites, given.rows))
     sites = list(zip(images.to(device), labels.to(device), strict=True))
 
     ways = {"FedCova": (fedcova, "covariance"), "floor": (floor, "linear")}
-    times = {name: [] for name in ways}
-    for repeat in range(1 + given.repeats):  # the first warms up
+    times, results = {name: [] for name in ways}, {name: set() for name in ways}
+    for _ in range(1 + given.repeats):  # the first warms up
         for name, (work, head) in ways.items():
-            network = Network(Architecture("resnet18", shape, 512, DIM, head, CLASSES), repeat)
-            times[name].append(
-                seconds(work, network.placed(device, precision), sites, given.rounds)
-            )
+            network = Network(Architecture("resnet18", shape, 512, DIM, head, CLASSES))
+            network.placed(device, precision)
+            times[name].append(seconds(work, network, sites, given.rounds))
+            results[name].add(hash(tuple(t.numpy().tobytes() for t in state_of(network).values())))
     for name, (_, *timed) in times.items():
         mean, deviation = statistics.fmean(timed), statistics.stdev(timed) if timed[1:] else 0
         print(f"{name}, {device}, {precision}: {mean:.3f} ± {deviation:.3f} s a round")
+    if len(results["FedCova"]) > 1:
+        raise SystemExit("FedCova gave other weights when it was repeated.")
 
 
 if __name__ == "__main__":

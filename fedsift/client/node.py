@@ -64,9 +64,12 @@ class Node:
         self._network = Network(self.spec.architecture, config.seed)
         self._first = state_of(self._network.placed(config.device, config.precision))
 
-    @repeatable()
     def serve(self, call: Call) -> Reply:
         """Have each site run the task, and sum the arrays. One site's failure spares the rest."""
+        with repeatable(self.config.device):
+            return self._reply(call)
+
+    def _reply(self, call: Call) -> Reply:
         if call.task == ROLL_CALL:
             return Reply(values={name: {} for name in self.sites})
         task, classes = self.task(call.task), len(self.spec.classes)

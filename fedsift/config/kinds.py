@@ -6,3 +6,4 @@ Head = Literal["linear", "covariance"]
 """What the network ends in: class scores, or features for a covariance classifier."""
 
 Scaling = Literal["none", "sum", "length"]
+Pooling = Literal["own", "plain"]

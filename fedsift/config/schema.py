@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, get_args
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, SerializeAsAny
 
-from fedsift.config.kinds import Scaling
+from fedsift.config.kinds import Pooling, Scaling
 from fedsift.config.own_code import is_reference
 
 IN_MEMORY = "memory:"  # starts the path of a table that came from Python
@@ -316,6 +316,8 @@ class ModelSettings(Section):
     """A frozen encoder: resnet18, dinov2-small, minilm, a Hugging Face model or its folder."""
     resolution: int | None = Field(None, ge=28, le=1024)
     """The side, in pixels, at which the frozen encoder sees images; 128 to 224, by their size."""
+    pooling: Pooling = "own"
+    """How it makes one vector: in its own way, or by an image's first token and a text's mean."""
     hidden: int | None = Field(None, ge=1, le=16_384)
     """The width of the hidden layer; it depends on the model."""
     dim: int | None = Field(None, ge=2, le=1024)
@@ -406,7 +408,7 @@ class Config(Section):
     workers: int | None = Field(None, ge=1, le=1024)
     """How many workers; one for each core, or on CUDA for each GPU."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Where tensors live; auto is cuda when there is a GPU."""
+    """Where tensors live; auto is cuda when there is a GPU that PyTorch can use."""
     precision: Literal["auto", "full", "mixed"] = "auto"
     """mixed multiplies in bfloat16; auto is mixed for images, where the hardware gains by it."""
     tensorboard: bool = False

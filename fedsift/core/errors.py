@@ -44,3 +44,8 @@ def some(names: Iterable[str], most: int = 8) -> str:
     names = list(names)
     more = f" and {len(names) - most} more" if len(names) > most else ""
     return ", ".join(names[:most]) + more
+
+
+def first_line(error: BaseException) -> str:
+    """Return the gist of another library's error."""
+    return (str(error).strip().splitlines() or [type(error).__name__])[0]

@@ -1,6 +1,7 @@
 """``fedsift deploy``. Its hidden commands are the services that `deploy.services` starts."""
 
 import logging
+import shlex
 import sys
 from contextlib import closing
 from pathlib import Path
@@ -98,7 +99,14 @@ def up_command(
         named_run(folder / manifest.server.folder / "runs", run, resume)
     elif settings:
         raise InputError("A site takes its settings from the server.")
-    sys.exit(local.up(manifest, folder, [*settings, f"--run={run}", *["--resume"] * resume]))
+    try:
+        status = local.up(manifest, folder, [*settings, f"--run={run}", *["--resume"] * resume])
+    except SystemExit:  # at a signal
+        again = shlex.join([*folders, *settings, f"--run={run}", "--resume"])
+        if manifest.server:
+            print(f"Stopped. To go on: fedsift deploy up {again}", file=sys.stderr)
+        raise
+    sys.exit(status)
 
 
 @app.command("gate", hidden=True)

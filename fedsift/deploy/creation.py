@@ -137,7 +137,7 @@ def _check_files(config: Config, paths: list[Path]) -> None:
 
         own = {"data.path": [str(path) for path in paths], "sites.names": None}
         own["privacy.total-epsilon"] = None
-        simulate(parse(gather(config.flat(), own)))
+        simulate(parse(gather(config.flat(), own, "device=cpu")))
 
 
 def _servers_files(settings: dict[str, Any]) -> dict[str, str]:

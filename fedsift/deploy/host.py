@@ -23,7 +23,7 @@ from fedsift.data.digests import data_digests
 from fedsift.deploy.keys import masking_keys
 from fedsift.deploy.protocol import REFUSED, RunSpec, ScoringContext, join, score, score_curves
 from fedsift.deploy.rules import Rules
-from fedsift.models.device import choose_device
+from fedsift.models.device import with_own_device
 from fedsift.models.frozen import Frozen
 from fedsift.runtime.masks import SiteMasks, involves_masks
 from fedsift.runtime.privacy import bounds_of
@@ -112,7 +112,9 @@ class _Run:
         self._folder = SiteFolder(host.run_folder(spec))
         config = _localised(host.rules.checked(spec.given, spec.given), host.data, host.folder)
         self._given = spec.given
-        self.dataset = NoisyDataset(config, Frozen.of(config), [], host.name)
+        if (frozen := Frozen.of(config)) and spec.model and spec.model.backbone:
+            frozen.pooling = spec.model.backbone.pooling  # an older run's settings lack the key
+        self.dataset = NoisyDataset(config, frozen, [], host.name)
 
     def serve(self, call: Call) -> Reply:
         """No arrays leave without the masks that the run's settings promise."""
@@ -143,8 +145,8 @@ class _Run:
         host, dataset, model = self._host, self.dataset, self.spec.model
         assert model
         config = host.rules.checked(self.spec.settings, self._given)
-        ours, theirs = (each and each.sha256 for each in (dataset.frozen, model.backbone))
-        if ours != theirs:
+        ours, theirs = dataset.frozen, model.backbone
+        if ours.difference(theirs) if ours and theirs else ours or theirs:
             raise Refusal("its copy of model.backbone is not the server's.")
         unchecked = config.privacy.level == "masked" and host.masks.roster is None
         sites = dataset.given(DataSchema.model_validate(dict(model))).sites
@@ -154,7 +156,7 @@ class _Run:
             join_run(self._folder.path, self.spec.id, digests)
         except InputError as error:
             raise Refusal(error) from None
-        config = config.model_copy(update={"device": dataset.config.device})
+        config = with_own_device(config)
         own = lambda name: self._folder  # noqa: E731
         return Node(config, model, sites, own, *served(config), _explain, not unchecked)
 
@@ -171,7 +173,7 @@ def _localised(config: Config, data: str, folder: Path) -> Config:
     settings = wanted.model_copy(update=own | {"path": data})
     if settings.is_table() != wanted.is_table() or settings.is_graph() != wanted.is_graph():
         raise InputError(f"data.path is {wanted.path}, but {data} is of another kind.")
-    return config.model_copy(update={"data": settings, "device": choose_device(config.device)})
+    return with_own_device(config.model_copy(update={"data": settings}))
 
 
 def _explain(error: Exception) -> str:

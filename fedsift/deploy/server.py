@@ -31,7 +31,7 @@ from fedsift.deploy.protocol import (
 )
 from fedsift.methods.curves import class_figures
 from fedsift.methods.paired import Paired
-from fedsift.models.device import choose_device
+from fedsift.models.device import with_own_device
 from fedsift.models.frozen import Frozen
 from fedsift.models.spec import ModelSpec
 from fedsift.runtime.federation import GridFederation
@@ -67,9 +67,9 @@ def open_deployed(
 ) -> Iterator[tuple[Job, Transport]]:
     """start.json keeps the `RunSpec` and the sites' totals, so resuming needs only a quorum."""
     shorten_waits()
-    names, device = in_order(config.sites.names or ()), choose_device(config.device)
+    names, placed = in_order(config.sites.names or ()), with_own_device(config)
     transport = Transport(grid, deployed=names, timeout=config.sites.timeout)
-    frozen = Frozen.of(placed := config.model_copy(update={"device": device}))
+    frozen = Frozen.of(placed)
     if not (start := (earlier := read_start(out))):
         start = Start()
         run = RunSpec(name=out.name, id=start.id, given=config.flat())
@@ -88,7 +88,7 @@ def open_deployed(
             transport.hosts(names, len(names), _GRACE_SECONDS)
             sites.gather(join, None)
             sites.raise_refusals()
-        job.config = config.model_copy(update={"device": device})  # config.toml keeps "auto"
+        job.config = config.model_copy(update={"device": placed.device})  # not in config.toml
         yield job, transport
 
 

@@ -44,7 +44,8 @@ class _Trained(Classifier):
         factory = Inputs().named(settings).get("model.name")
         with tempfile.TemporaryDirectory(prefix="fedsift-") as out:
             self.notes_ = run(settings, out=out)["notes"]
-            self._predictor = Predictor(Path(out), factory if is_reference(factory) else None)
+            own_code, device = factory if is_reference(factory) else None, settings.get("device")
+            self._predictor = Predictor(Path(out), own_code, device or "auto")
             audit = load(out).audits().set_index("row").reindex(range(len(rows)))
         if rows.ndim == 2:  # in float32, a row's last digits would depend on the rows beside it
             self._predictor.model.double().network.register_forward_pre_hook(_in_double)

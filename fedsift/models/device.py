@@ -1,22 +1,60 @@
 """Choosing where tensors live, and making arithmetic there repeat bit for bit."""
 
+import logging
+import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cache
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
 
-from fedsift.core.errors import InputError
+from fedsift.core.errors import InputError, first_line
+
+if TYPE_CHECKING:
+    from fedsift.config.schema import Config
+
+_NO_CUDA = "PyTorch finds no CUDA device here"
+
+log = logging.getLogger(__name__)
 
 
 def choose_device(wanted: str) -> Literal["cpu", "cuda"]:
     """Resolve the ``device`` key on this machine."""
-    available = wanted != "cpu" and torch.cuda.is_available()
-    if wanted == "cuda" and not available:
-        raise InputError("device=cuda, but PyTorch finds no CUDA device here. Use device=cpu.")
-    return "cuda" if available else "cpu"
+    if wanted not in ("auto", "cpu", "cuda"):
+        raise InputError(f"device: expected auto, cpu or cuda, not {wanted!r}.")
+    if wanted == "cpu":
+        return "cpu"
+    if not (fault := _cuda_fault()):
+        return "cuda"
+    if wanted == "cuda":
+        raise InputError(f"device=cuda, but {fault}. Use device=cpu.")
+    if fault != _NO_CUDA:
+        log.warning("The CPU is used, as %s.", fault)
+    return "cpu"
+
+
+def with_own_device(config: "Config") -> "Config":
+    """Fit settings that another machine has chosen to this one, which may lack its GPU."""
+    if config.device != "cuda" or not (fault := _cuda_fault()):
+        return config.model_copy(update={"device": choose_device(config.device)})
+    log.warning("The run has device=cuda, but this node uses its CPU, as %s.", fault)
+    precision = config.precision if has_bfloat16("cpu") else "full"
+    return config.model_copy(update={"device": "cpu", "precision": precision})
+
+
+def _cuda_fault() -> str:
+    """Say why CUDA cannot be used. PyTorch also lists cards that it has no code for."""
+    if not torch.cuda.is_available():
+        return _NO_CUDA
+    # cuBLAS repeats only with this, which it reads when it is first used.
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    try:
+        torch.ones(1, device="cuda").neg().item()
+    except RuntimeError as error:
+        return f"PyTorch cannot compute on this GPU ({first_line(error)})"
+    return ""
 
 
 def has_bfloat16(device: str) -> bool:
@@ -40,14 +78,31 @@ def seeded(rng: np.random.Generator, device: str = "cpu") -> Iterator[None]:
 @contextmanager
 def one_thread() -> Iterator[None]:
     """Have PyTorch use one thread, because the way threads split a sum changes its last bits."""
-    threads, deterministic = torch.get_num_threads(), torch.backends.cudnn.deterministic
+    threads = torch.get_num_threads()
     torch.set_num_threads(1)
-    torch.backends.cudnn.deterministic = True
     try:
         yield
     finally:
         torch.set_num_threads(threads)
-        torch.backends.cudnn.deterministic = deterministic
+
+
+@contextmanager
+def exact_on(device: str) -> Iterator[None]:
+    """Have CUDA add in a fixed order, and keep float32's bits where it would round to TF32.
+
+    A layer of the user's that cannot repeat gives PyTorch's warning.
+    """
+    with ExitStack() as stack:
+        if device == "cuda":
+            if not torch.get_deterministic_debug_mode():
+                torch.set_deterministic_debug_mode("warn")
+                stack.callback(torch.set_deterministic_debug_mode, "default")
+            cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
+            for owner, name in (cudnn, "benchmark"), (cudnn, "allow_tf32"), (matmul, "allow_tf32"):
+                with suppress(RuntimeError):  # if the caller has set ``fp32_precision``, it stays
+                    stack.callback(setattr, owner, name, getattr(owner, name))
+                    setattr(owner, name, False)
+        yield
 
 
 @cache
@@ -59,7 +114,7 @@ def _thread_pools() -> Any:
 
 
 @contextmanager
-def repeatable() -> Iterator[None]:
-    """Have NumPy and SciPy use one thread too."""
-    with one_thread(), _thread_pools().limit(limits=1, user_api="blas"):
+def repeatable(device: str = "cpu") -> Iterator[None]:
+    """Do both, and have NumPy and SciPy use one thread too."""
+    with one_thread(), exact_on(device), _thread_pools().limit(limits=1, user_api="blas"):
         yield

@@ -3,14 +3,14 @@
 import logging
 import sqlite3
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fedsift.data.paths import cache_folder
 
-FORMAT = 1  # part of the file's name, so that another format starts another cache
+FORMAT = 2  # part of the file's name. Format 1 may hold wrong vectors, so its files are removed
 
 Vector = NDArray[np.float16]
 
@@ -23,6 +23,9 @@ class FeatureCache:
     def __init__(self, encoder: str) -> None:
         self._path = cache_folder() / "features" / f"v{FORMAT}-{encoder}.sqlite"
         self._warned = False
+        with suppress(OSError):
+            for outdated in self._path.parent.glob("v1-*.sqlite"):
+                outdated.unlink()
 
     def get(self, keys: Sequence[bytes]) -> dict[bytes, Vector]:
         found = {}

@@ -10,14 +10,17 @@ from typing import Any, Self
 import numpy as np
 import torch
 from PIL import Image, ImageOps
-from torch import Tensor
+from torch import Tensor, nn
 
+from fedsift.config.kinds import Pooling
 from fedsift.config.schema import Config
-from fedsift.core.errors import InputError, nearest
+from fedsift.core.errors import InputError, first_line, nearest
 from fedsift.data.encoders import Encoder, ImageEncoder
 from fedsift.data.images import Picture, open_picture
 from fedsift.data.site_data import Features
 from fedsift.models.backbones import IMAGENET
+from fedsift.models.device import exact_on
+from fedsift.models.encoder_networks import POOLING_FILE, ImageNetwork, TextNetwork
 from fedsift.models.feature_cache import FeatureCache, Vector
 from fedsift.models.pretrained import WEIGHTS, fetch
 from fedsift.models.spec import BackboneSpec
@@ -27,9 +30,10 @@ SHORT_NAMES = {
     "dinov2-small": "facebook/dinov2-small",
     "minilm": "sentence-transformers/all-MiniLM-L6-v2",
 }
-MAX_TOKENS = 256
 
 _KEY = "model.backbone"
+_TOKENIZER = ("tokenizer*", "vocab*", "merges.txt", "*.model", "*_tokens*.json")
+_SETTINGS = ("config.json", "preprocessor_config.json", POOLING_FILE, *_TOKENIZER)
 _CHUNK = 128  # items between two writes to the cache
 _BATCH = 16
 
@@ -42,7 +46,12 @@ class Frozen:
     """Call it with images or with texts, as `for_images` says, to get vectors of unit length."""
 
     def __init__(
-        self, name: str, device: str, revision: str | None = None, precision: str = "full"
+        self,
+        name: str,
+        device: str,
+        revision: str | None = None,
+        precision: str = "full",
+        pooling: Pooling = "own",
     ) -> None:
         local = Path(name).is_absolute()
         self.name = name if local else SHORT_NAMES.get(name.casefold(), name)
@@ -53,14 +62,23 @@ class Frozen:
             )
         self._folder = Path(name) if local else fetch(self.name, _KEY, revision)
         self._revision = None if local else self._folder.name
-        self._device, self._mixed = device, precision == "mixed"
+        self._device, self._mixed, self.pooling = device, precision == "mixed", pooling
         try:
             self._config = json.loads((self._folder / "config.json").read_bytes())
             with (self._folder / WEIGHTS).open("rb") as file:
-                self.sha256 = hashlib.file_digest(file, "sha256").hexdigest()
+                self._sha256 = hashlib.file_digest(file, "sha256").hexdigest()
         except (OSError, ValueError) as error:
             raise InputError(f"{_KEY}: {name} needs config.json and {WEIGHTS} ({error}).") from None
         self.for_images = "vocab_size" not in self._config
+        if not (self.for_images or local or self._files(_TOKENIZER)):
+            fetch(self.name, _KEY, self._revision, anew=True)  # another program took only a part
+        if not (self.for_images or self._files(_TOKENIZER)):
+            raise InputError(
+                f"{_KEY}: {name} has no tokenizer, without which every word is unknown. "
+                "Add its files, such as tokenizer.json and tokenizer_config.json."
+            )
+        settings = b"".join(_digest(path.read_bytes(), False) for path in self._files(_SETTINGS))
+        self._settings_sha256 = hashlib.sha256(settings).hexdigest()
         self.resolution: int | None = None
         self.progress: Progress = lambda done, total: None
         self.expect(0)
@@ -69,9 +87,16 @@ class Frozen:
     def of(cls, config: Config, progress: Progress = lambda done, total: None) -> Self | None:
         if not (name := config.model.backbone):
             return None
-        frozen = cls(name, config.device, precision=config.precision)
+        frozen = cls(name, config.device, None, config.precision, config.model.pooling)
         frozen.progress = progress
         return frozen
+
+    def difference(self, spec: BackboneSpec) -> str:
+        """Name what is not as it was for a model."""
+        if spec.sha256 != self._sha256:
+            return "weights"
+        same = spec.settings_sha256 in (None, self._settings_sha256)
+        return "" if same else "tokenizer or settings"
 
     def expect(self, total: int) -> None:
         """Report the progress on this many items."""
@@ -84,28 +109,39 @@ class Frozen:
         if not self.for_images:
             raise InputError(f"{_KEY}={self.name} is for text, but the data is images.")
         side = min(encoder.shape[1:])
-        trained_with = self._config.get("pretrained_cfg", {})
+        config = self._config | (self._config.get("vision_config") or {})  # as CLIP has
+        trained_with = config.get("pretrained_cfg", {})
         native = trained_with.get("input_size", [224])[-1]
-        patch = self._config.get("patch_size", 1)
+        patch = config.get("patch_size", 1)
         fixed = trained_with.get("fixed_input_size")
-        if fixed or self._config.get("model_type") not in (None, "dinov2", "resnet", "convnext"):
-            wanted = wanted or self._config.get("image_size", native)
+        if fixed or config.get("model_type") not in (None, "dinov2", "resnet", "convnext"):
+            wanted = wanted or config.get("image_size", native)
         self.resolution = max(1, (wanted or min(max(4 * side, 128), native)) // patch) * patch
 
     @property
     def spec(self) -> BackboneSpec:
         return BackboneSpec(
-            name=self.name, revision=self._revision, sha256=self.sha256, resolution=self.resolution
+            name=self.name,
+            revision=self._revision,
+            sha256=self._sha256,
+            resolution=self.resolution,
+            pooling=self.pooling,
+            settings_sha256=self._settings_sha256,
         )
 
     @cached_property
     def width(self) -> int:
-        blank: Item = np.zeros((1, 8, 8), np.uint8) if self.for_images else ""
+        """An encoder is tried once. Only if it passes does the sample's vector get cached."""
+        sample: Item = np.eye(8, dtype=np.uint8)[None] * 255 if self.for_images else "a sample"
         try:
-            return len(self._vectors([blank])[0])
+            if not self._cache.get([_digest(sample, self.for_images)]):
+                first, second = (self._forward([sample]) for _ in range(2))
+                if not (first.ndim == 2 and torch.allclose(first, second, atol=1e-4)):
+                    raise ValueError("it does not give one vector that is the same on each call")
+            return len(self._vectors([sample])[0])
         except Exception as error:  # whatever the model's own code raises
-            reason = (str(error).strip().splitlines() or [type(error).__name__])[0]
-            raise InputError(f"{_KEY}: {self.name} cannot serve as an encoder: {reason}") from None
+            reason = first_line(error).rstrip(".")
+            raise InputError(f"{_KEY}: {self.name} cannot serve as an encoder: {reason}.") from None
 
     def __call__(self, items: Sequence[Item]) -> Features:
         features = np.empty((len(items), self.width), np.float32)
@@ -124,9 +160,7 @@ class Frozen:
         made: dict[bytes, Vector] = {}
         for start in range(0, len(order), _BATCH):
             batch = order[start : start + _BATCH]
-            with torch.inference_mode(), torch.autocast(self._device, torch.bfloat16, self._mixed):
-                outputs = self._forward([lacking[key] for key in batch])
-            vectors = torch.nn.functional.normalize(outputs.float()).half().cpu().numpy()
+            vectors = self._forward([lacking[key] for key in batch]).half().numpy()
             made |= dict(zip(batch, vectors, strict=True))
         self._cache.put(made)
         found |= made
@@ -134,25 +168,22 @@ class Frozen:
 
     @cached_property
     def _cache(self) -> FeatureCache:
-        name = f"{self.sha256[:32]}-{self.resolution or 'text'}"
-        return FeatureCache(f"{name}-mixed" if self._mixed else name)
+        made_by = self.spec.model_dump_json(exclude={"name", "revision"}) + str(self._mixed)
+        return FeatureCache(hashlib.sha256(made_by.encode()).hexdigest()[:32])
 
     def _forward(self, items: list[Any]) -> Tensor:
-        if not self.for_images:
-            options = {"padding": True, "truncation": True, "max_length": MAX_TOKENS}
-            tokens = self._tokenizer(items, return_tensors="pt", **options).to(self._device)
-            states, mask = self._model(**tokens).last_hidden_state, tokens["attention_mask"]
-            return torch.einsum("ntd,nt->nd", states, mask.to(states))
+        network, inputs = self._network, self._pixels(items) if self.for_images else items
+        mixing = torch.autocast(self._device, torch.bfloat16, self._mixed)
+        with torch.inference_mode(), mixing, exact_on(self._device):
+            return nn.functional.normalize(network(inputs).float()).cpu()
+
+    def _pixels(self, items: list[Picture]) -> Tensor:
         size = (self.resolution or 224,) * 2
         images = (open_picture(item, size[0]).convert("RGB") for item in items)
         fitted = [ImageOps.fit(image, size, Image.Resampling.BICUBIC) for image in images]
         mean, deviation = self._colours
         scaled = (torch.from_numpy(np.array(fitted)) / 255 - mean) / deviation
-        outputs = self._model(scaled.permute(0, 3, 1, 2).to(self._device))
-        if not isinstance(outputs, Tensor):
-            states = outputs.last_hidden_state
-            outputs = states.mean((2, 3)) if states.ndim == 4 else states[:, 0]
-        return torch.as_tensor(outputs)
+        return torch.permute(scaled, (0, 3, 1, 2)).to(self._device)
 
     @cached_property
     def _colours(self) -> Tensor:
@@ -164,26 +195,16 @@ class Frozen:
         return torch.tensor([settings.get(name) or usual for name, usual in IMAGENET.items()])
 
     @cached_property
-    def _model(self) -> Any:
-        """Loaded only when some item is not in the cache, as these imports take seconds."""
-        if "architecture" in self._config:
-            import timm
+    def _network(self) -> nn.Module:
+        """Loaded only when some item is not in the cache, as its imports take seconds."""
+        own = self.pooling == "own"
+        if self.for_images:
+            return ImageNetwork(self._folder, self._config, own).float().eval().to(self._device)
+        return TextNetwork(self._folder, own).float().eval().to(self._device)
 
-            model = timm.create_model(f"local-dir:{self._folder}", pretrained=True, num_classes=0)
-        else:
-            import transformers
-
-            transformers.logging.disable_progress_bar()
-            model = transformers.AutoModel.from_pretrained(
-                self._folder, use_safetensors=True, trust_remote_code=False
-            )
-        return model.float().eval().to(self._device)
-
-    @cached_property
-    def _tokenizer(self) -> Any:
-        import transformers
-
-        return transformers.AutoTokenizer.from_pretrained(self._folder, trust_remote_code=False)
+    def _files(self, patterns: Sequence[str]) -> list[Path]:
+        found = {path for pattern in patterns for path in self._folder.glob(pattern)}
+        return sorted(filter(Path.is_file, found))
 
 
 def _digest(item: Item, is_image: bool) -> bytes:

@@ -16,7 +16,7 @@ from fedsift.core.tensors import Tensors
 from fedsift.methods.covariance import CovarianceClassifier
 from fedsift.models import heads, whole
 from fedsift.models.backbones import SHALLOW, backbone_of
-from fedsift.models.device import one_thread, seeded
+from fedsift.models.device import exact_on, one_thread, seeded
 from fedsift.models.sparse_matrix import SparseMatrix
 
 # These bound the memory of a forward pass over many rows.
@@ -190,7 +190,8 @@ def infer(module: nn.Module, rows: Rows, method: str = "forward", threads: int =
 
     @torch.no_grad()
     def outputs(batch: Tensor) -> Tensor:
-        return cast(Tensor, getattr(module, method)(batch.to(device)).cpu())
+        with exact_on(device.type):
+            return cast(Tensor, getattr(module, method)(batch.to(device)).cpu())
 
     if threads == 1 or len(rows) <= size or isinstance(rows, LazyRows):
         # Small outputs that stayed in a list would keep the freed batches between them in memory.

@@ -1,5 +1,6 @@
 """A stored model, applied to new rows."""
 
+import hashlib
 from collections.abc import Collection
 from dataclasses import replace
 from functools import cached_property
@@ -15,6 +16,7 @@ from torch import Tensor
 from fedsift.config.own_code import is_reference
 from fedsift.core.errors import InputError, some
 from fedsift.core.lazy_rows import LazyRows
+from fedsift.core.tensors import Tensors
 from fedsift.data.arrays import Arrays
 from fedsift.data.cells import names
 from fedsift.data.columns.comparison import new_row_notes
@@ -38,13 +40,18 @@ from fedsift.models.spec import ModelSpec
 
 
 class Predictor:
-    def __init__(self, folder: Path, factory: str | None = None) -> None:
-        """A folder's own word is never a reason to import code. ``factory`` is the user's."""
-        self._device = choose_device("auto")
+    def __init__(
+        self, folder: Path, factory: str | None, device: str, sha256: str | None = None
+    ) -> None:
+        """A folder's own word is never a reason to import code. ``factory`` is the user's.
+
+        ``sha256`` is what result.json says of the model.
+        """
+        self._device = choose_device(device)
         try:
             self.spec = ModelSpec.model_validate_json((folder / "model.json").read_bytes())
             self.model = Model(_with_factory(self.spec.architecture, factory))
-            self.model.load_state_dict(safetensors.torch.load_file(folder / "model.safetensors"))
+            self.model.load_state_dict(_weights(folder, sha256 or self.spec.model_sha256))
         except ValidationError as error:
             first = error.errors()[0]
             newer = "a newer fedsift wrote it" if first["loc"] == ("format",) else first["msg"]
@@ -99,11 +106,9 @@ class Predictor:
     def _frozen(self) -> Frozen | None:
         if (spec := self.spec.backbone) is None:
             return None
-        frozen = Frozen(spec.name, self._device, spec.revision)
-        if frozen.sha256 != spec.sha256:
-            raise InputError(
-                f"The weights of {spec.name} have changed since the model was trained."
-            )
+        frozen = Frozen(spec.name, self._device, spec.revision, pooling=spec.pooling)
+        if part := frozen.difference(spec):
+            raise InputError(f"The {part} of {spec.name} have changed since the model was trained.")
         frozen.resolution = spec.resolution
         return frozen
 
@@ -145,6 +150,13 @@ class Predictor:
         rows = features if isinstance(features, LazyRows) else torch.from_numpy(features)
         with repeatable():
             return infer(self.model, rows).double() / self.spec.temperature
+
+
+def _weights(folder: Path, sha256: str | None) -> Tensors:
+    content = (path := folder / "model.safetensors").read_bytes()
+    if sha256 and hashlib.sha256(content).hexdigest() != sha256:
+        raise InputError(f"{path} is damaged or replaced: it does not have the run's model_sha256.")
+    return safetensors.torch.load(content)
 
 
 def _with_factory(architecture: Architecture, factory: str | None) -> Architecture:

@@ -51,15 +51,15 @@ def _read(source: str) -> dict[str, Tensor]:
 WEIGHTS = "model.safetensors"  # other formats are pickles
 
 
-def fetch(model: str, key: str, revision: str | None = None) -> Path:
-    """Return the folder of a model's weights and settings. The network is used only once."""
+def fetch(model: str, key: str, revision: str | None = None, anew: bool = False) -> Path:
+    """Return the folder of a model's weights and settings. A cached one needs no network."""
     from huggingface_hub import snapshot_download, try_to_load_from_cache
     from huggingface_hub.errors import HfHubHTTPError, HFValidationError
 
     try:
         needed = WEIGHTS, "config.json"
         cached = [try_to_load_from_cache(model, name, revision=revision) for name in needed]
-        if all(isinstance(path, str) for path in cached):
+        if all(isinstance(path, str) for path in cached) and not anew:
             return Path(str(cached[0])).parent
         # The weights come last, so that their presence shows that the rest is there.
         for files in (["*.json", "*.txt", "*.model"], [WEIGHTS]):

@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from fedsift.config.kinds import Pooling
 from fedsift.config.schema import DataSettings
 from fedsift.data.encoders import Encoder
 from fedsift.models.network import Architecture
@@ -18,6 +19,8 @@ class BackboneSpec(BaseModel):
     revision: str | None  # on Hugging Face
     sha256: str  # of its weights
     resolution: int | None  # None for text
+    pooling: Pooling = "plain"  # the only one that the first release had
+    settings_sha256: str | None = None  # of its settings and tokenizer, where that was recorded
 
 
 class ModelSpec(BaseModel):
@@ -34,6 +37,7 @@ class ModelSpec(BaseModel):
     temperature: float = 1.0  # softmax(scores / temperature) gives probabilities
     label_type: Literal["text", "integer", "floating", "boolean"] = "text"  # in a frame or array
     conventions: dict[str, str] = {}  # those of `CONVENTIONS` that were set
+    model_sha256: str | None = None  # of model.safetensors; older runs have it in result.json alone
 
     @property
     def reading(self) -> DataSettings:

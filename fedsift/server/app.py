@@ -55,7 +55,7 @@ def _run(job: Job, transport: Transport) -> None:
     elif config.privacy.per_row:
         wrapped = RowPrivateFederation(federation, config.privacy)
     logs = job.out / "tensorboard" if config.tensorboard else None
-    with repeatable(), open_board(logs) as board:
+    with repeatable(config.device), open_board(logs) as board:
         strategy = strategy_for(config)(config, job.spec, wrapped)
         outcome, history = train(job, strategy, federation, board)
         conclude(job, wrapped, federation.ledger, outcome, history)

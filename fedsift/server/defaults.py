@@ -53,7 +53,7 @@ def resolve_defaults(
 
 def architecture_for(config: Config, info: DatasetInfo) -> Architecture:
     """Refuse a strategy that would hold more of the sites' networks than fit the limit."""
-    own = config.model.model_dump(exclude={"weights", "backbone", "resolution"})
+    own = config.model.model_dump(exclude={"weights", "backbone", "resolution", "pooling"})
     head = STRATEGIES.line(config.strategy.name).head
     own |= {"shape": info.shape, "classes": len(info.counts), "normalised": info.normalised}
     architecture = Architecture(**own, head=head)

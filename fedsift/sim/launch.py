@@ -16,6 +16,7 @@ from flwr.app import Context, RecordDict
 
 from fedsift.config.own_code import references_in
 from fedsift.core.lazy_rows import LazyRows
+from fedsift.core.optional import callers_ray, is_installed, require
 from fedsift.data.images import PictureReader
 from fedsift.models.backbones import backbone_of
 from fedsift.models.device import repeatable
@@ -40,6 +41,8 @@ def launch(
 ) -> None:
     pa.default_memory_pool().release_unused()  # what reading took, before workers need it
     simulation = _with_engine(simulation)
+    if simulation.config.engine == "ray":
+        require("A run on Ray", "ray")
     if simulation.config.device == "cpu":  # on one thread, scoring would hold up one worker alone
         simulation.scorer.threads = min(simulation.config.workers or 1, joblib.cpu_count())
     with ExitStack() as stack:
@@ -81,9 +84,11 @@ def _quickest_engine(simulation: Simulation) -> Literal["fork", "ray", "local"]:
         return "local"
     # Copies of a user's data set would share the positions of its open files.
     foreign = any(isinstance(own, LazyRows) and type(own.read) is not PictureReader for own in rows)
-    callers_ray = large and "ray" in sys.modules and sys.modules["ray"].is_initialized()
-    if _can_fork() and not (foreign or callers_ray):
+    if _can_fork() and not (foreign or (large and callers_ray())):
         return "fork"
+    if large and not is_installed("ray"):
+        log.warning("Ray is not installed, so the sites take turns on one core.")
+        return "local"
     return "ray" if large else "local"
 
 

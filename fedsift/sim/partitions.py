@@ -4,13 +4,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pymetis
 from numpy.typing import NDArray
 
 from fedsift.config.parse import parse
 from fedsift.config.schema import Config, SiteSettings, is_own_partition
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import Labels
+from fedsift.core.optional import require
 from fedsift.core.seeds import generator
 from fedsift.data.dataset import Dataset
 from fedsift.data.graph import Adjacency
@@ -103,6 +103,9 @@ def _communities(graph: Adjacency, count: int, rng: Rng) -> Owners:
     nodes = graph.shape[0]
     if count == 1 or 2 * count > nodes or not graph.nnz:  # METIS has nothing to choose
         return np.asarray(np.arange(nodes) * count // nodes)
+    require("sites.partition=community", "pymetis")
+    import pymetis
+
     adjacency = pymetis.CSRAdjacency(graph.indptr, graph.indices)
     options = pymetis.Options(seed=int(rng.integers(2**31)))
     return np.asarray(pymetis.part_graph(count, adjacency, options=options).vertex_part, np.int64)

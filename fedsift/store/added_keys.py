@@ -6,6 +6,7 @@ ADDED_KEYS: dict[str, object] = {
     "data.graph": True,
     "data.scale": "none",
     "data.words": "all",
+    "model.pooling": "plain",
     "noise.draw": "exact",
     "trainer.rate-decay": 0.9,
     "privacy.level": "open",

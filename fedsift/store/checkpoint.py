@@ -34,4 +34,5 @@ def load_checkpoint(path: Path) -> dict[str, Any] | None:
             return checkpoint_from_1(json.loads(texts["state"]), tensors)
         return dict(unpack(json.loads(texts["content"]), tensors))
     except (KeyError, StoreError, ValueError) as error:
-        raise InputError(f"Cannot resume from {path.name}: {error}") from None
+        advice = "Restore that file, or remove it to start again from the first round."
+        raise InputError(f"Cannot resume: {str(error).rstrip('.')}. {advice}") from None

@@ -14,5 +14,7 @@ def write_model(folder: Path, state: Tensors, spec: ModelSpec) -> str:
     """Return the SHA-256 of model.safetensors."""
     content = safetensors.torch.save({name: t.contiguous() for name, t in state.items()})
     write_atomically(folder / "model.safetensors", content)
-    write_atomically(folder / "model.json", spec.model_dump_json(indent=2) + "\n")
-    return hashlib.sha256(content).hexdigest()
+    digest = hashlib.sha256(content).hexdigest()
+    stored = spec.model_copy(update={"model_sha256": digest})
+    write_atomically(folder / "model.json", stored.model_dump_json(indent=2) + "\n")
+    return digest

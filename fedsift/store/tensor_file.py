@@ -1,19 +1,26 @@
-"""Tensors and text in one file, which carries the version of its format."""
+"""Tensors and text in one file, which carries the version of its format, and a checksum."""
 
+import hashlib
+import json
 from pathlib import Path
 
 import safetensors.torch
 import torch
+from torch import Tensor
 
 from fedsift.core.errors import StoreError
 from fedsift.core.tensors import Tensors
 from fedsift.store.files import write_durably
 
+# A tensor, as safetensors writes texts in a random order. The first release's files have none.
+_CHECKSUM = "$sha256"
+
 
 def save_tensors(path: Path, format: str, tensors: Tensors, **texts: str) -> None:
     """They are copied, as safetensors takes no views."""
-    apart = {n: t.clone(memory_format=torch.contiguous_format) for n, t in tensors.items()}
-    write_durably(path, safetensors.torch.save(apart, {"format": format} | texts))
+    apart = {n: t.detach().clone(memory_format=torch.contiguous_format) for n, t in tensors.items()}
+    texts = {"format": format} | texts
+    write_durably(path, safetensors.torch.save(apart | {_CHECKSUM: _checksum(apart, texts)}, texts))
 
 
 def load_tensors(path: Path, *formats: str) -> tuple[Tensors, dict[str, str]]:
@@ -23,6 +30,19 @@ def load_tensors(path: Path, *formats: str) -> tuple[Tensors, dict[str, str]]:
             if (found := texts.get("format")) not in formats:
                 latest = formats[-1]
                 raise StoreError(f"{path} has format {found}; this fedsift reads format {latest}.")
-            return {name: file.get_tensor(name) for name in file.keys()}, texts  # noqa: SIM118
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     except (OSError, safetensors.SafetensorError) as error:
         raise StoreError(f"{path} is missing or damaged ({error}).") from None
+    stored = tensors.pop(_CHECKSUM, None)
+    if stored is not None and not stored.equal(_checksum(tensors, texts)):
+        raise StoreError(f"{path} is damaged: its content does not match its checksum.")
+    return tensors, texts
+
+
+def _checksum(tensors: Tensors, texts: dict[str, str]) -> Tensor:
+    digest = hashlib.sha256(json.dumps(texts, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        if tensor.numel():
+            digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return torch.tensor(list(digest.digest()), dtype=torch.uint8)

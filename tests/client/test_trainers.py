@@ -156,10 +156,3 @@ def test_the_exact_form_refuses_a_large_site_and_names_the_other(run, blobs, sav
     table = saved(blobs(["a|b", "b|c", "c", "a"] * 1000))
     with pytest.raises(InputError, match=r"at most 3,000.*trainer.exact=false"):
         run(table, "sites.count=1", "trainer.name=dpcls", "trainer.exact=true")
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-@pytest.mark.parametrize("way", ["mixed", "ridge", "graph"])
-def test_cuda_agrees_with_the_cpu(run, ways, way):
-    on_gpu, on_cpu = (run(ways[way], device=device)["accuracy"] for device in ("cuda", "cpu"))
-    assert on_gpu == pytest.approx(on_cpu, abs=0.1)

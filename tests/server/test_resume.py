@@ -154,3 +154,54 @@ def test_a_checkpoints_keys_are_the_states_fields_and_a_later_format_is_refused(
     save_tensors(path, "3", tensors, content=texts["content"])
     with pytest.raises(InputError, match="has format 3; this fedsift reads format 2"):
         fedsift.run(out=tmp_path, resume=True)
+
+
+def zeroed(path, at=0.9):
+    """Zero a few bytes, as a bad sector would. Return what the file held."""
+    content, start = path.read_bytes(), int(at * path.stat().st_size)
+    start = next(n for n in range(start, len(content)) if content[n])
+    path.write_bytes(content[:start] + bytes(1) + content[start + 1 :])
+    return content
+
+
+def test_a_damaged_checkpoint_or_state_is_refused_and_the_run_can_start_again(
+    run, stopped, tmp_path
+):
+    stopped(4, SMALL, out=tmp_path, only="checkpoint")
+    checkpoint = tmp_path / "checkpoint.safetensors"
+    whole = zeroed(checkpoint)
+    changed_text = whole.replace(b'exchanges\\": ', b'exchanges\\":1')
+    assert changed_text != whole
+    for content in (checkpoint.read_bytes(), changed_text):
+        checkpoint.write_bytes(content)
+        with pytest.raises(InputError, match=r"does not match its checksum\. Restore that file"):
+            fedsift.run(out=tmp_path, resume=True)
+    checkpoint.write_bytes(whole)
+    for state in tmp_path.rglob("state-*"):
+        zeroed(state, 0.5)
+    with pytest.raises(RunError, match=r"state-\d+.safetensors is .*damaged"):
+        fedsift.run(out=tmp_path, resume=True)
+    checkpoint.unlink()
+    assert outcome(fedsift.run(out=tmp_path, resume=True)) == outcome(run(SMALL))
+
+
+@pytest.mark.parametrize("hash_in", ["result.json", "model.json"])
+def test_a_damaged_model_is_refused_by_either_hash(audit, blobs, hash_in):
+    """A site's adapted model has no result.json, and the first release's model.json no hash."""
+    out = Path(audit(table := blobs(list("ab") * 30), label="label")["out"])
+    (other,) = {out / "result.json", out / "model.json"} - {out / hash_in}
+    other.write_text(other.read_text().replace("model_sha256", "unknown"))
+    assert len(fedsift.load(out).predict(table)) == 60
+    zeroed(out / "model.safetensors")
+    for use in (fedsift.load(out).predict, fedsift.load(out).check):
+        with pytest.raises(InputError, match=r"model\.safetensors is damaged"):
+            use(table)
+
+
+def test_an_interrupted_call_says_how_to_go_on_with_its_data_frame(blobs, tmp_path):
+    def interrupt(line):
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as caught:
+        fedsift.audit(blobs(list("ab") * 30), label="label", out=tmp_path, on_round=interrupt)
+    assert caught.value.__notes__[0].endswith(f"same call with out='{tmp_path}' and resume=True")

@@ -1,6 +1,5 @@
 """Where cells run: one after another in this process, or as Ray tasks of one core each."""
 
-import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing, contextmanager, suppress
 from itertools import islice
@@ -10,6 +9,7 @@ import joblib
 
 from fedsift.config.own_code import references_in
 from fedsift.core.errors import InputError, RunError
+from fedsift.core.optional import callers_ray, is_installed, require
 from fedsift.sim.sweeps.cells import Cell
 from fedsift.sim.sweeps.plan import Plan
 from fedsift.sim.sweeps.tasks import Outcome
@@ -105,10 +105,12 @@ def open_workers(plan: Plan, address: str | None, cells: int) -> Iterator[Worker
     """Choose where this many cells run. A Ray that the caller has started is used as it is."""
     address = address or plan.address
     cores = min(plan.workers or cells, cells, joblib.cpu_count())
-    joined = "ray" in sys.modules and sys.modules["ray"].is_initialized()
-    if not address and {"local": True, "ray": False, "auto": cores < 2 and not joined}[plan.engine]:
+    joined = callers_ray()
+    alone = (cores < 2 and not joined) or not is_installed("ray")
+    if not address and {"local": True, "ray": False, "auto": alone}[plan.engine]:
         yield Workers(plan)
         return
+    require("A sweep on Ray", "ray")
     from fedsift.runtime.cluster import NO_GPU, open_ray
 
     with open_ray(address, cores, _STORE_BYTES), closing(_RayWorkers(plan)) as workers:
