@@ -1,6 +1,7 @@
 """Whole audits over a slow and lossy network, with the server and each site in a namespace."""
 
 import argparse
+import math
 import shutil
 import subprocess
 import tempfile
@@ -18,6 +19,7 @@ from slow_network import Host, network
 import fedsift
 
 DELAY, LOSS = 0.1, 0.01
+_ACKNOWLEDGEMENT = 100  # a packet without data has fewer bytes
 Trigger = Callable[[bool, int], float]
 
 
@@ -35,13 +37,15 @@ def in_an_upload(seconds: float) -> Trigger:
 
 
 def as_a_call_arrives(seconds: float) -> Trigger:
-    """Cut at the first data that follows a silence: the answer to a site that asks for work."""
-    last = time.monotonic()
+    """Cut at an answer that the gate has held back: that to a site which asks for work."""
+    asked = math.inf
 
     def trigger(outgoing: bool, size: int) -> float:
-        nonlocal last
-        silence, last = time.monotonic() - last, time.monotonic()
-        return seconds * (not outgoing and size > 600 and silence > 3 * DELAY)
+        nonlocal asked
+        if size > _ACKNOWLEDGEMENT and outgoing:
+            asked = time.monotonic()
+        held = time.monotonic() - asked > DELAY + 0.25
+        return seconds * (size > _ACKNOWLEDGEMENT and held)
 
     return trigger
 

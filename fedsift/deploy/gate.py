@@ -142,5 +142,6 @@ def serve_gate(host: str, port: int, link: str, keys: Path | None) -> None:
         ssl_certfile=keys and keys / "server.pem",
         ssl_keyfile=keys and keys / "server.key",
         log_level="warning",
+        timeout_keep_alive=30,  # past a SuperNode's, which else sends into a closing connection
         timeout_graceful_shutdown=1,
     )
