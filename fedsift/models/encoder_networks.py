@@ -28,7 +28,8 @@ class ImageNetwork(nn.Module):
         whole, missing = _loaded(folder, **{"mask_ratio": 0.0} if "mask_ratio" in config else {})
         self.model = getattr(whole, "vision_model", whole)
         self.projection = getattr(whole, "visual_projection", nn.Identity())  # CLIP's
-        if self.model.main_input_name != "pixel_values" or whole.config.is_encoder_decoder:
+        detects = own_pooling and whole.config.is_encoder_decoder  # its outputs are for objects
+        if self.model.main_input_name != "pixel_values" or detects:
             raise ValueError(f"a {whole.config.model_type} is no encoder of images or of text")
         _refuse_missing(whole, missing, self.model, self.projection)
         # ViT's pooler is BERT's, which its classifiers leave out.
