@@ -19,12 +19,12 @@ SYSTEMS = {
     "Windows, x86": "x86_64-pc-windows-msvc",
 }
 PYTHONS = "3.11", "3.12", "3.13", "3.14"
-TEST_TOOLS = "hypothesis onnxruntime openpyxl playwright pytest pytest-timeout pytest-xdist"
+TEST_TOOLS = "datasets hypothesis onnxruntime openpyxl playwright pytest-timeout pytest-xdist"
 
 
 def resolved(*options: str) -> list[str]:
-    """Return the pins for fedsift with its extra, from wheels alone."""
-    project = str(ROOT / "pyproject.toml"), "--extra=onnx", "--only-binary=:all:"
+    """Return the pins for fedsift, from wheels alone."""
+    project = str(ROOT / "pyproject.toml"), "--only-binary=:all:"
     command = [*UV, "pip", "compile", *project, "--no-annotate", "--no-header", *options]
     environment = os.environ | {"MACOSX_DEPLOYMENT_TARGET": "14.0"}
     return subprocess.check_output(command, env=environment, text=True).split()
@@ -36,21 +36,25 @@ def systems() -> None:
     for title, platform in SYSTEMS.items():
         cells = []
         for python in PYTHONS:
-            pins = resolved(f"--python-platform={platform}", f"--python-version={python}")
+            target = f"--python-platform={platform}", f"--python-version={python}"
+            pins = resolved("--extra=onnx", *target)
             names = {pin.partition("==")[0] for pin in pins}
             cells.append(", ".join(sorted({"pymetis", "ray"} - names)))
         print_row(title, *cells)
 
 
 def lowest() -> None:
-    """Make build/lowest, with the lowest versions that pyproject.toml allows, for the tests."""
-    pins, python = resolved("--resolution=lowest-direct"), ROOT / "build/lowest/bin/python"
-    subprocess.run(
-        [*UV, "venv", "--clear", f"--python={sys.executable}", python.parents[1]], check=True
-    )
-    install = [*UV, "pip", "install", f"--python={python}", f"--editable={ROOT}"]
-    subprocess.run([*install, *pins, *TEST_TOOLS.split()], check=True)
-    print(f"Now run: {python} -m pytest")
+    """Make environments of the lowest versions that pyproject.toml allows, for the tests."""
+    for name, extra, tests in [
+        ("lowest", [], "-k 'not export and not runs_no_code'"),
+        ("lowest-onnx", ["--extra=onnx"], "-k 'export or runs_no_code'"),
+    ]:
+        pins, folder = resolved("--resolution=lowest-direct", *extra), ROOT / "build" / name
+        subprocess.run([*UV, "venv", "--clear", f"--python={sys.executable}", folder], check=True)
+        install = [*UV, "pip", "install", f"--python={folder}"]
+        subprocess.run([*install, f"--editable={ROOT}", *pins, *TEST_TOOLS.split()], check=True)
+        subprocess.run([*install, "--no-deps", "flwr-datasets", "seaborn"], check=True)
+        print(f"Now run: {folder}/bin/python -m pytest {tests}")
 
 
 def sources() -> None:

@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -75,9 +76,11 @@ def audit(title: str, files: list[Path], label: str, cuts: list[Trigger], folder
 def report(
     title: str, result: dict, simulated: dict, out: Path, sites: list[Host], seconds: float
 ) -> None:
+    verdicts = partial(pd.read_csv, usecols=["row", "suggested", "suspicion", "action", "ask"])
     audits = sum(
-        (out / own["folder"] / "runs/main/audit.csv").read_bytes()
-        == Path(simulated["out"], own["folder"], "audit.csv").read_bytes()
+        verdicts(out / own["folder"] / "runs/main/audit.csv").equals(
+            verdicts(Path(simulated["out"], own["folder"], "audit.csv"))
+        )
         for own in simulated["sites"]
     )
     same = "yes" if result["model_sha256"] == simulated["model_sha256"] else "no"

@@ -224,6 +224,7 @@ def _showing_notes() -> Iterator[None]:
 
 def main() -> None:
     atexit.register(gc.freeze)  # else ending would take half a second, to free what ends anyway
+    typer.core.HAS_RICH = False  # else the plain help has rich's escapes, as in \[required]
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -39,6 +39,10 @@ def test_a_run_that_fails_gives_its_cause_and_status_1(tmp_path):
     assert not (tmp_path / "out" / "result.json").exists()
 
 
+def test_the_help_is_plain_text(tmp_path):
+    assert " [required]" in fedsift(tmp_path, "sweep", "--help").stdout
+
+
 def test_ctrl_c_prints_the_command_that_goes_on(tmp_path):
     settings = "rounds=60", "sites.count=2", "data.limit=200", "workers=2"
     command = [sys.executable, "-m", "fedsift", "run", *settings, "--out", "my run"]

@@ -51,8 +51,10 @@ def large(name: str, folder: Path) -> None:
         arrays = {"data": table.to_numpy(), "partial_target": truth, "target": truth}
         savemat(path := folder / "rows.mat", arrays)
         settings += [f"data.path={path}", *plain.split()]
-    else:
+    elif kind == "fedcova":
         settings += ["data.name=fashion-mnist"]
+    else:
+        raise SystemExit(f"Unknown case {name!r}.")
     seconds, peak = watched([*FEDSIFT, "run", *settings, "--out", out := folder / name])
     rounds = pd.read_json(out / "metrics.jsonl", lines=True)["seconds"]
     figures = f"{rounds.median():.2f}", f"{rounds.max():.1f}", f"{seconds:.0f}", f"{peak:.2f}"

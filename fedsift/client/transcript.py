@@ -7,9 +7,10 @@ A message is a safetensors file of its arrays, whose metadata has all else as JS
 import json
 from pathlib import Path
 
+import safetensors.torch
+
 from fedsift.runtime.records import Call, Reply
-from fedsift.store.files import folder_names
-from fedsift.store.tensor_file import save_tensors
+from fedsift.store.files import folder_names, write_durably
 
 FORMAT = "1"
 WAYS = ("received", "sent")
@@ -23,4 +24,5 @@ def record(folder: Path, call: Call, reply: Reply) -> None:
     ):
         rest = {key: v for key, v in vars(message).items() if key not in ("arrays", "tensors")}
         arrays = {key: tensor.contiguous().clone() for key, tensor in tensors.items()}
-        save_tensors(folder / way / name, FORMAT, arrays, message=json.dumps(rest))
+        texts = {"format": FORMAT, "message": json.dumps(rest)}
+        write_durably(folder / way / name, safetensors.torch.save(arrays, texts))

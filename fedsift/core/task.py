@@ -133,6 +133,10 @@ class Task(Generic[Q, R]):
                 raise TypeError(f"{self.name}: the result's {name} needs a Shape or a Like.")
         self.run_cohort: Callable[[list[Any], Q], list[R]] | None = None
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A script's task travels to Ray by value, which breaks pydantic 2.11's models."""
+        return {name: value for name, value in vars(self).items() if name != "values_type"}
+
     def for_cohorts(self, run: Callable[[list[Any], Q], list[R]]) -> None:
         """Decorate what serves many sites at once. Each result holds the sum of all arrays."""
         self.run_cohort = run

@@ -29,7 +29,7 @@ class ImageNetwork(nn.Module):
         self.model = getattr(whole, "vision_model", whole)
         self.projection = getattr(whole, "visual_projection", nn.Identity())  # CLIP's
         detects = own_pooling and whole.config.is_encoder_decoder  # its outputs are for objects
-        if self.model.main_input_name != "pixel_values" or detects:
+        if getattr(self.model, "main_input_name", "pixel_values") != "pixel_values" or detects:
             raise ValueError(f"a {whole.config.model_type} is no encoder of images or of text")
         _refuse_missing(whole, missing, self.model, self.projection)
         # ViT's pooler is BERT's, which its classifiers leave out.

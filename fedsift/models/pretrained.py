@@ -54,7 +54,7 @@ WEIGHTS = "model.safetensors"  # other formats are pickles
 def fetch(model: str, key: str, revision: str | None = None, anew: bool = False) -> Path:
     """Return the folder of a model's weights and settings. A cached one needs no network."""
     from huggingface_hub import snapshot_download, try_to_load_from_cache
-    from huggingface_hub.errors import HfHubHTTPError, HFValidationError
+    from huggingface_hub.errors import HfHubHTTPError, HFValidationError, LocalEntryNotFoundError
 
     try:
         needed = WEIGHTS, "config.json"
@@ -66,7 +66,8 @@ def fetch(model: str, key: str, revision: str | None = None, anew: bool = False)
             folder = Path(snapshot_download(model, revision=revision, allow_patterns=files))
     except Exception as error:  # the hub's errors share no base class
         cause = "it is not in the cache, and Hugging Face cannot be reached"
-        if any(isinstance(e, HfHubHTTPError | HFValidationError) for e in (error, error.__cause__)):
+        root = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else error
+        if isinstance(root, HfHubHTTPError | HFValidationError):
             cause = "it is no folder, and Hugging Face serves no model of that name"
         raise InputError(
             f"{key}: could not fetch {model}: {cause}. Run once with a network, or download "

@@ -71,7 +71,8 @@ import runpy, sys, numpy, torch, torchvision
 
 class Bare:
     def find_spec(name, path=None, target=None):
-        if name.partition(".")[0] not in {{"fedsift", "numpy", "torch", *sys.stdlib_module_names}}:
+        allowed = "fedsift", "numpy", "torch", *sys.stdlib_module_names
+        if name.partition(".")[0] not in allowed and not name.startswith("_sysconfig"):
             raise ModuleNotFoundError(name)
 
 sys.meta_path.insert(0, Bare)

@@ -186,7 +186,7 @@ def test_a_driver_without_a_gpu_serves_a_gpu_node_that_lacks_the_images(
     ],
 )
 def test_the_driver_has_its_own_device_and_does_not_ask_its_gpu_for_the_precision(
-    monkeypatch, wanted, gpu_here, workers, driver
+    pretend, monkeypatch, wanted, gpu_here, workers, driver
 ):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu_here)
     monkeypatch.setattr(defaults, "has_bfloat16", lambda device: {"cpu": True}[device])

@@ -1,0 +1,1 @@
+"""Scripts that measure fedsift. Some tests import their helpers."""
