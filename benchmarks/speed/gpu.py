@@ -78,7 +78,9 @@ def main() -> None:
     for name, default in {"sites": 20, "rows": 2500, "side": 32, "rounds": 3, "repeats": 3}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args()
-    device, shape = choose_device(given.device), (3, given.side, given.side)
+    device, shape = given.device, (3, given.side, given.side)
+    if device == "cuda" and choose_device("auto") != "cuda":
+        raise SystemExit("PyTorch has no GPU here that it can use.")
     precision = "mixed" if has_bfloat16(device) else "full"
     torch.manual_seed(0)
     images = torch.randint(256, (given.sites, given.rows, *shape), dtype=torch.uint8)
