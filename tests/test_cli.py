@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from fedsift import run
 from fedsift.console.listing import show_listing
 
 
@@ -23,6 +24,13 @@ def test_a_run_ends_with_a_summary(tmp_path):
     assert done.returncode == 0
     for words in ("Round 2/2", "Test accuracy", "Wrong labels", "Noisiest sites", str(out)):
         assert words in done.stdout
+
+
+@pytest.mark.parametrize("settings", ["privacy.epsilon=8", "noise.kind=candidates noise.sites=1"])
+def test_sites_of_unknown_noise_are_not_ranked(settings, tmp_path, capsys):
+    result = run("rounds=1", "sites.count=3", *settings.split(), out=tmp_path, progress=True)
+    assert not any("estimated_noise" in site for site in result["sites"])
+    assert "Noisiest" not in capsys.readouterr().out + (tmp_path / "report.html").read_text()
 
 
 def test_bad_input_gives_one_line_and_status_2(tmp_path):

@@ -59,12 +59,13 @@ class _Display(Watcher):
         for name, value in headline(result):
             summary.add_row(name, value)
         header, rows = site_table(noisiest_sites(result)[:SITES_SHOWN])
-        sites = Table(title="Noisiest sites", title_justify="left", box=box.SIMPLE_HEAD)
+        title = "Noisiest sites" if "noise" in header else "Sites"
+        sites = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD)
         for place, name in enumerate(header):
             sites.add_column(name, justify="right" if place else "left")
         for row in rows:
             sites.add_row(*row)
-        self._console.print("", summary, "", sites)
+        self._console.print("", summary, "", sites if header[1:] else "")
         outputs = {"Audits": "sites/*/audit.csv", "Pages": "sites/*/audit.html"}
         outputs |= {"Model": "model.safetensors", "Report": "report.html"}
         for name, path in outputs.items():

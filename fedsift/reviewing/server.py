@@ -122,6 +122,6 @@ def serve(review: Review, port: int) -> None:
     token = secrets.token_urlsafe(24)
     server = uvicorn.Server(uvicorn.Config(create_app(review, token), log_level="warning"))
     print(f"Review at http://{_HOST}:{listening.getsockname()[1]}/{token}/")
-    print("Anyone on this machine who has that link can see the rows. Ctrl+C ends it.", flush=True)
+    print("Anyone on this machine who has that link can see the rows. Ctrl-C ends it.", flush=True)
     with listening, suppress(KeyboardInterrupt):
         server.run([listening])

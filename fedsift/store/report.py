@@ -31,8 +31,10 @@ _TEMPLATE = """{% extends "layout" %}{% block content %}
 {% set given = ", against their given labels" if result.get("test_labels") == "given" else "" %}
 {% set header, rows = summary.site_table(sites) %}
 <section id="noise"><h2>Noise by site</h2>
-<p>Noisiest first, with their commonest mistakes. ≥ marks the noise that is visible without a
-review; after one, there is a 95% interval.
+<p>{% if "noise" in header %}Noisiest first, with their commonest mistakes. ≥ marks the noise that
+is visible without a review; after one, there is a 95% interval.
+{% else %}No site's noise is known here, so their order says nothing.
+{% endif %}
 {{ "Names link to their pages." if "folder" in sites[0] else "Their pages stay with them." }}
 {%- if result.sites|length > sites|length %} The first {{ sites|length }} are shown.{% endif %}</p>
 {% call table("rows", header + ["probably → labelled"]) %}{% for site in sites %}

@@ -1,6 +1,7 @@
 """A real SuperLink and real SuperNodes, with TLS and keys."""
 
 import shutil
+import signal
 import ssl
 import subprocess
 import sys
@@ -12,6 +13,18 @@ import psutil
 from benchmarks.deployed import free_port, up
 from fedsift.deploy.creation import create
 from fedsift.deploy.keys import write_site_keys
+
+
+def test_ctrl_c_ends_every_service_and_prints_the_command_that_goes_on(clinics, tmp_path):
+    files, folder = [str(clinics[name]) for name in ("north", "south")], tmp_path / "my sites"
+    create(files, "label", [], f"localhost:{free_port()}", folder)
+    with up(folder, "rounds=3", run="second") as server:
+        server.until(lambda: "Started superlink" in server.said)
+        superlink = server.service("superlink")
+        server.process.send_signal(signal.SIGINT)
+        assert server.process.wait(60) == 130
+    assert f"To go on: fedsift deploy up '{folder}' rounds=3 --run=second --resume" in server.said
+    assert not superlink.is_running()
 
 
 def test_a_run_outlives_a_node_and_its_superlink_and_admits_no_stranger(clinics, tmp_path):
