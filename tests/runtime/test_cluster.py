@@ -163,6 +163,7 @@ def test_a_driver_without_a_gpu_serves_a_gpu_node_that_lacks_the_images(
     with pytest.raises(fedsift.RunError, match="the Ray cluster has no GPU"):
         fedsift.run(settings, on_gpus, out=out)
 
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")  # Ray takes no GPU that scripts/test hides
     add_node(cluster, 2, "empty", num_gpus=1)
     monkeypatch.setattr(on_ray, "WorkerActor", OnLogicalGpu)
     monkeypatch.setattr(FedAvg, "init", init)
