@@ -4,7 +4,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -16,9 +16,11 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from fedsift.core.errors import InputError
+from fedsift.data.cells import folded
 from fedsift.data.paths import check_width
 
 SEPARATORS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars", " ": "spaces"}
+_PLAIN_SEPARATORS = ",;\t|"  # in the order in which they are tried
 _SAMPLE_ROWS = 50
 _SAMPLE_BYTES, _SNIFFED = 2**22, 2**15
 _BATCH_ROWS = 10_000
@@ -33,21 +35,35 @@ class _Layout:
     start: int = 0  # the line at which the table starts, from 0
     trailing: bool = False  # whether its lines end in a separator
     quotes: bool = True  # if not, quotation marks are plain text
+    short_width: int | None = None  # of the rows, if they stop before the header's last columns
 
 
-def read_cells(path: Path, text: bytes, inferred: list[str], single: bool = False) -> pd.DataFrame:
-    """Split UTF-8 text, which may be known to be a ``single`` column. Any header stays a row."""
+def read_cells(
+    path: Path, text: bytes, inferred: list[str], known: Collection[str] = (), single: bool = False
+) -> pd.DataFrame:
+    """Split a file into a grid of text. Any header stays a row.
+
+    Args:
+        path: The file, for messages.
+        text: Its content, in UTF-8.
+        inferred: Gets a remark on each way in which the file differs from plain CSV.
+        known: Names that a header is expected to have.
+        single: Whether the file is known to have just one column.
+
+    Returns:
+        The cells, in columns that are named by their numbers, from 1.
+    """
     lines = io.StringIO(text[:_SAMPLE_BYTES].decode(errors="ignore"), newline="").readlines()
-    if not (layout := _Layout(",", 1) if single else _layout(lines)):
+    layout = _Layout(",", 1) if single else _layout(lines, known)
+    if layout is None:
         raise InputError(f"{path}: found no table of two or more columns.")
     check_width(layout.width, path)
     if layout.separator != ",":
         inferred.append(f"{SEPARATORS[layout.separator]} between cells")
     if titles := sum(bool(line.strip()) for line in lines[: layout.start]):
         inferred.append(f"{titles} line(s) of title")
-    padded = any(f'{layout.separator} "' in line for line in lines[:1000])
     table = None
-    if layout.separator != " " and not padded:
+    if layout.separator != " " and not _has_padded_quotes(lines[:1000], layout.separator):
         skipped = len("".join(lines[: layout.start]).encode())
         table = _split_even(pa.py_buffer(text)[skipped:], layout)
     if b'"' in text and (table is None or _has_line_breaks(table)):
@@ -79,19 +95,57 @@ def _rows(lines: Iterable[str], layout: _Layout) -> Iterator[tuple[int, int, lis
         line = reader.line_num
 
 
-def _layout(lines: list[str]) -> _Layout | None:
-    """The table is as wide as most of its first rows."""
+def _first_rows(lines: list[str], separator: str) -> list[tuple[int, list[str]]]:
+    """Return the first rows that are not blank, each after the number of its first line."""
+    rows = islice(_rows(lines, _Layout(separator, 0)), _SAMPLE_ROWS)
+    return [(line, row) for line, _, row in rows]
+
+
+def _is_header(row: list[str], known: Collection[str]) -> bool:
+    """Say whether a row has several cells, of which one is a ``known`` name."""
+    names = {folded(name) for name in known if not name.strip().isdecimal()}
+    return len(row) > 1 and not names.isdisjoint(map(folded, row))
+
+
+def _separator(lines: list[str], known: Collection[str]) -> str:
+    """Return what stands between the cells. It is guessed only if no plain reading fits.
+
+    A plain reading fits if its first row has a ``known`` name, or else if it alone gives rows of
+    one width.
+    """
+    even = []
+    for separator in _PLAIN_SEPARATORS:
+        rows = [row for _, row in _first_rows(lines, separator)]
+        if rows and _is_header(rows[0], known):
+            return separator
+        widths = {len(row) for row in rows}
+        if len(widths) == 1 and widths != {1}:
+            even.append(separator)
+    if len(even) == 1:
+        return even[0]
+
     import clevercsv  # slow to import
 
     sample = "\n".join(line.strip("\r\n ") for line in lines[:_SAMPLE_ROWS])[:_SNIFFED]
-    dialect = clevercsv.Sniffer().sniff(sample, [*SEPARATORS]) if sample.strip() else None
-    layout = _Layout((dialect and dialect.delimiter) or ",", 0)
-    rows = [(line, row) for line, _, row in islice(_rows(lines, layout), _SAMPLE_ROWS)]
-    if not (widths := Counter(len(row) for _, row in rows if len(row) > 1)):
+    dialect = clevercsv.Sniffer().sniff(sample, even or [*SEPARATORS]) if sample.strip() else None
+    return (dialect and dialect.delimiter) or ","
+
+
+def _layout(lines: list[str], known: Collection[str]) -> _Layout | None:
+    """The table is as wide as most of its first rows, or as a header that names more columns."""
+    separator = _separator(lines, known)
+    rows = _first_rows(lines, separator)
+    widths = Counter(len(row) for _, row in rows if len(row) > 1)
+    if not widths:
         return None
     width = max(widths, key=lambda width: (widths[width], width))
+    for line, row in rows:
+        if len(row) == width:
+            break
+        if any(map(str.strip, row[width:])) and _is_header(row, known):
+            return _Layout(separator, len(row), line, short_width=width)
     trailing = not any(row[-1].strip() for _, row in rows if len(row) == width)
-    return _Layout(layout.separator, width, _start(rows, width), trailing)
+    return _Layout(separator, width, _start(rows, width), trailing)
 
 
 def _start(rows: list[tuple[int, list[str]]], width: int) -> int:
@@ -104,6 +158,18 @@ def _start(rows: list[tuple[int, list[str]]], width: int) -> int:
     named = sum(bool(cell.strip()) for cell in above)
     has_digits = any(cell.strip()[:1].isdecimal() for cell in rows[first][1])
     return line if has_digits and max(2, width - 1) <= named <= width else rows[first][0]
+
+
+def _has_padded_quotes(lines: list[str], separator: str) -> bool:
+    """Say whether spaces stand before a quoted cell, as in ``1, "a"``."""
+    if not any(' "' in line for line in lines):
+        return False
+
+    def cells(skip_spaces: bool) -> list[str]:
+        rows = csv.reader(lines, delimiter=separator, skipinitialspace=skip_spaces)
+        return [cell.strip() for row in rows for cell in row]
+
+    return cells(skip_spaces=True) != cells(skip_spaces=False)
 
 
 def _has_line_breaks(table: pa.Table) -> bool:
@@ -119,7 +185,9 @@ def _with_checked_quotes(path: Path, text: bytes, layout: _Layout, inferred: lis
     broken = [n for n, count in spans.items() if not _closes(lines[n : n + count], layout)]
     longest = max(spans, key=spans.__getitem__)
     even = all(len(row) == layout.width for _, _, row in _rows(lines[layout.start :], plain))
-    if even and (broken or spans[longest] > 2):
+    # Tab-separated files often have no quoting, so two stray marks may pair up by chance.
+    paired_by_chance = layout.separator == "\t" and spans[longest] > 2
+    if even and (broken or paired_by_chance):
         inferred.append(
             f"a quotation mark in line {[*broken, longest][0] + 1:,} that is plain text"
         )
@@ -175,11 +243,15 @@ def _split_untidy(path: Path, text: bytes, layout: _Layout, inferred: list[str])
 
 def _evened(path: Path, text: bytes, layout: _Layout, inferred: list[str]) -> Iterator[list[str]]:
     """Yield rows of the table's width. Refuse a row whose cells could belong to other columns."""
-    width, comments = layout.width, 0
+    width = layout.width
+    comments = short_rows = 0
     footer: list[tuple[int, list[str]]] = []
     for line, _, row in _rows(_lines(text), layout):
         while len(row) > width and not row[-1].strip():
             row.pop()
+        if len(row) == layout.short_width:
+            row += [""] * (width - len(row))
+            short_rows += line > layout.start
         if line < layout.start or (len(row) != width and row[0].startswith("#")):
             comments += line >= layout.start
             continue
@@ -195,5 +267,9 @@ def _evened(path: Path, text: bytes, layout: _Layout, inferred: list[str]) -> It
             )
         else:
             yield row
-    skipped = {"of comment": comments, "of notes at the end": len(footer)}
-    inferred += [f"{count:,} line(s) {kind}" for kind, count in skipped.items() if count]
+    counts = {
+        "line(s) of comment": comments,
+        "line(s) of notes at the end": len(footer),
+        "row(s) that stop before the header's last columns, which are read as empty": short_rows,
+    }
+    inferred += [f"{count:,} {kind}" for kind, count in counts.items() if count]

@@ -107,7 +107,8 @@ def _read(path: Path, known: Collection[str], data: DataSettings, for_model: boo
         return _File(path, json_lines.read_json_lines(path, text), inferred=inferred)
     first = folded(b"".join(text[:1024].strip().splitlines()[:1]).decode(errors="ignore"))
     single = for_model and first.strip('"') in map(folded, known)
-    frame, has_header = find_table(read_cells(path, text, inferred, single), known, inferred)
+    grid = read_cells(path, text, inferred, known, single)
+    frame, has_header = find_table(grid, known, inferred)
     used = len(frame) + has_header
     if text.strip().count(b"\n") + 1 != used and (lines := count_lines(text)) > used:
         inferred.append(f"in all {len(frame):,} rows of data in {lines:,} lines")
@@ -116,13 +117,19 @@ def _read(path: Path, known: Collection[str], data: DataSettings, for_model: boo
 
 def _has_commas(frame: pd.DataFrame, data: DataSettings, inferred: list[str]) -> bool:
     """Say whether a file's numbers have decimal commas."""
-    sample = pd.Series(frame.iloc[:: 1 + frame.size // 20_000].to_numpy(object).ravel(), dtype=str)
+    rows = frame.iloc[:: 1 + frame.size // 20_000]
+    sample = pd.Series(rows.to_numpy(object).ravel(), dtype=str)
     if comma := has_decimal_commas(sample):
         inferred.append("decimal commas")
     if comma is not None or data.decimal:
         return data.decimal == "comma" if comma is None else comma
-    for cell in sample[sample.str.fullmatch(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*")][:1]:
-        inferred.append(f"{cell.strip()} read as thousands (data.decimal=comma reads a fraction)")
+    ambiguous = sample.str.fullmatch(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*").to_numpy(bool)
+    if ambiguous.any():
+        columns = rows.columns[ambiguous.reshape(rows.shape).any(axis=0)]
+        inferred.append(
+            f"a comma before three digits in {some(map(repr, columns))}, read as thousands "
+            "(data.decimal=comma reads a fraction)"
+        )
     return False
 
 

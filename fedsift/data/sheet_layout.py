@@ -65,13 +65,24 @@ def _first_row(top: Grid, known: Collection[str]) -> tuple[int, bool]:
     wanted = {folded(name) for name in known if not name.strip().isdecimal()}
     for place in full[:10]:
         if found := wanted & set(map(folded, top[place])):
-            # A name that is merged over two rows stands beside the other names in the lower one.
-            below = top[place + 1 : place + 2].ravel()
-            return int(place) + (found <= set(map(folded, below)) and "" in top[place]), True
+            return int(place) + _continues_below(top[place:], found), True
     if _is_header(top[full[0] :]):
         return int(full[0]), True
     sparse_rows = np.flatnonzero(_kinds(top)[0].any(1))  # with a number, they are data
     return int(min([full[0], *sparse_rows[:1]])), False
+
+
+def _continues_below(rows: Grid, found: set[str]) -> bool:
+    """Say whether a header has a second row, which has all the names.
+
+    A name that is merged over both rows stands in each. So may a class that is called as its
+    column is, but that stands beside numbers, or comes again further down.
+    """
+    if len(rows) < 2 or "" not in rows[0] or not found <= set(map(folded, rows[1])):
+        return False
+    has_numbers = _kinds(rows[1:2])[0].any()
+    comes_again = not found.isdisjoint(map(folded, rows[2:].ravel()))
+    return not (has_numbers or comes_again)
 
 
 def _kinds(rows: Grid) -> tuple[Mask, Mask]:

@@ -1,8 +1,6 @@
 """Read a text file, which may be compressed, as UTF-8."""
 
-import codecs
 import lzma
-import re
 import zipfile
 import zlib
 from pathlib import Path
@@ -14,35 +12,54 @@ from xopen import xopen
 from fedsift.core.errors import InputError, some
 from fedsift.data.paths import MAX_BYTES
 
-_USUAL = "Windows-1252"
-_SURE = 0.07  # a guess from a few accents is less confident, and is mostly wrong
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+# The only code page on offer: given a choice, a few accents are often taken for another script.
+_WINDOWS_1252 = "cp1252"
+_DOS_END_OF_FILE = "\x1a"
 _DAMAGED = (EOFError, RuntimeError, lzma.LZMAError, zipfile.BadZipFile, zlib.error, OSError)
 
 
 def read_utf8(path: Path, named: str | None, inferred: list[str]) -> bytes:
-    """``named`` is ``data.encoding``, which holds for a file that is not in Unicode."""
+    """Return a file's text as UTF-8, without a byte order mark.
+
+    Args:
+        path: The file, which may be compressed.
+        named: ``data.encoding``. It holds for any file that is neither ASCII nor Unicode.
+        inferred: Gets a remark if such a file is read as Windows-1252, for lack of ``named``.
+
+    Raises:
+        InputError: The file is too large, is damaged, or is not text in that encoding.
+    """
     raw = _unpacked(path)
-    guess = chardet.detect(raw, max_bytes=max(len(raw), 1), compat_names=False)
-    encoding = guess["encoding"] or _USUAL
-    if guessed := not encoding.startswith(("utf", "ascii")):
-        encoding = named or (encoding if guess["confidence"] > _SURE else _USUAL)
+    encoding = chardet.detect(
+        raw,
+        max_bytes=len(raw) + 1,
+        include_encodings=[*_UNICODE, _WINDOWS_1252],
+        compat_names=False,
+    )["encoding"]
+    if named and encoding not in _UNICODE:
+        encoding = named
+    if encoding is None:
+        raise InputError(
+            f"{path}: neither text, a workbook nor Parquet, as it looks like binary data. "
+            "If it is text, set data.encoding."
+        )
     try:
-        text = raw.decode(encoding).encode()
+        text = raw.decode(encoding)
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
         raise InputError(
             f"{path}: neither text in {encoding}, a workbook nor Parquet, by its line {line:,}. "
             "Set data.encoding, or save it as UTF-8."
         ) from None
-    if b"\0" in text:
+    if "\0" in text:
         raise InputError(f"{path}: neither text, a workbook nor Parquet, as it holds a zero byte.")
-    if guessed and not named and (found := re.search(rb"[\x80-\xff]+[A-Za-z\x80-\xff]*", text)):
-        before = re.findall(rb"[A-Za-z]*\Z", text[max(found.start() - 20, 0) : found.start()])[0]
+    if encoding == _WINDOWS_1252 and not named and not text.isascii():
         inferred.append(
-            f"the encoding {encoding}, a guess that gives {(before + found[0]).decode()[:30]!r} "
-            "(if that is wrong, set data.encoding or save it as UTF-8)"
+            "text that is not Unicode, read as Windows-1252 (if it is not in a Western European "
+            "language, set data.encoding or save it as UTF-8)"
         )
-    return text.removeprefix(codecs.BOM_UTF8).removesuffix(b"\x1a")
+    return text.removesuffix(_DOS_END_OF_FILE).encode()
 
 
 def _unpacked(path: Path) -> bytes:

@@ -99,11 +99,34 @@ def test_json_records_may_nest_and_differ(tmp_path):
     }
 
 
-def test_cyrillic_windows_text_is_recognised(tmp_path):
-    text = (
-        "отзыв,label\n" + "очень хороший товар и быстрая доставка,да\nсовсем не работает,нет\n" * 9
-    )
-    assert read(tmp_path, text.encode("cp1251")).cells("label")[1] == "нет"
+@pytest.mark.parametrize("encoding", [None, "utf-8", "cp1250"])
+@pytest.mark.parametrize(
+    "cell",
+    ["+POSITIVE", "~{<:Ky2;S{#~}", "\x1b$B$3$s\x1b(B", "<meta charset=koi8-r>é", "Ã©tÃ© 日本 🙂"],
+)
+def test_ascii_and_utf8_are_never_changed(tmp_path, cell, encoding):
+    content, notes = f"text,label\n{cell},a\n" + "-NEGATIVE,b\n" * 30, []
+    table = read(tmp_path, content.encode(), notes=notes, encoding=encoding)
+    assert table.cells("text")[0] == cell
+    assert notes == []
+
+
+@pytest.mark.parametrize(
+    "cell", ["Große Straße", "España", "Tromsø", "5 µg", "città", "£5", "it’s"]
+)
+def test_one_accent_among_numbers_is_windows_1252(tmp_path, cell):
+    content = "x,text,label\n" + "1.5,2.25,3\n" * 90 + f"1,{cell},3\n"
+    assert read(tmp_path, content.encode("cp1252")).cells("text")[90] == cell
+
+
+@pytest.mark.parametrize(
+    ("encoding", "cell"),
+    [("cp1251", "очень хороший товар"), ("shift-jis", "日本\\a~"), ("utf-8", "\x1b[31mred\x1b[0m")],
+)
+def test_a_named_encoding_is_obeyed(tmp_path, encoding, cell):
+    content, notes = f"text,label\n{cell},a\n".encode(encoding), []
+    assert read(tmp_path, content, notes=notes, encoding=encoding).cells("text")[0] == cell
+    assert notes == []
 
 
 def test_negative_numbers_may_be_written_in_many_ways():
@@ -186,7 +209,7 @@ def test_files_past_the_limit_are_refused_unread(tmp_path):
         read_table([str(tmp_path)], "data.path", ["label"], [])
 
 
-def test_a_guessed_encoding_is_shown_and_a_key_settles_it(tmp_path):
+def test_an_assumed_encoding_is_noted_and_a_key_settles_it(tmp_path):
     text, notes = "town,label\nŁódź,a\nKraków,b\n", []
     read(tmp_path, text.encode("cp1250"), notes=notes)
     assert "data.encoding" in notes[0]
