@@ -3,6 +3,7 @@
 import gc
 import os
 import shlex
+import sys
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -14,6 +15,8 @@ from fedsift.config.pairs import for_audit
 from fedsift.config.parse import parse
 from fedsift.config.sources import Source, gather, is_setting
 from fedsift.core.errors import InputError
+from fedsift.core.interrupts import sigterm_interrupts
+from fedsift.core.numpy_errors import default_numpy_errors
 from fedsift.core.optional import require
 from fedsift.data.inputs import Inputs
 from fedsift.store.claim import resumed, run_folder, wants_resume
@@ -29,6 +32,24 @@ Folder = str | os.PathLike[str]
 OnRound = Callable[[dict[str, Any]], object]
 
 
+@contextmanager
+def _isolated() -> Iterator[None]:
+    """Keep the caller's settings of PyTorch and NumPy from the results, and restore them after."""
+    from fedsift.models.device import repeatable
+
+    with repeatable():
+        yield
+
+
+@contextmanager
+def _isolated_early() -> Iterator[None]:
+    """Do the same without importing PyTorch, for which a refusal should not wait."""
+    with _isolated() if "torch" in sys.modules else default_numpy_errors():
+        yield
+
+
+@sigterm_interrupts()
+@_isolated_early()
 def run(
     *sources: Source,
     out: Folder | None = None,
@@ -76,7 +97,8 @@ def run(
         from fedsift.sim.launch import launch
         from fedsift.sim.simulation import simulate
 
-    with _resumable(folder, bool(inputs.frames)), show_progress(folder, progress) as watcher:
+    resumable = _resumable(folder, bool(inputs.frames))
+    with _isolated(), resumable, show_progress(folder, progress) as watcher:
         watcher.on_round = on_round
         simulation = simulate(config, inputs.frames, watcher.features_made, read)
         del read  # so that the cells are not held while the sites train
@@ -115,6 +137,8 @@ def audit(
     return run(given, out=out, resume=resume, progress=progress, on_round=on_round)
 
 
+@sigterm_interrupts()
+@_isolated_early()
 def sweep(
     plan: Source,
     *overrides: Source,
@@ -155,6 +179,7 @@ def sweep(
     return run_sweep(planned, address, progress, on_round)
 
 
+@default_numpy_errors()
 def review(folder: Folder, site: str | None = None, *, port: int = 0) -> None:
     """Print the address of a run's review page, and serve it on this machine until interrupted.
 
@@ -201,6 +226,7 @@ class Run:
         self._folder, self._factory, self._device = folder, factory, device
         self.result = result
 
+    @_isolated()
     def predict(
         self,
         rows: Any,
@@ -228,6 +254,7 @@ class Run:
         table.attrs["notes"] = notes
         return table
 
+    @_isolated()
     def predict_proba(self, rows: Any, *, progress: bool = False) -> "pd.DataFrame":
         """Return the probabilities, with a column for each class and a data frame's own index."""
         import pandas as pd
@@ -237,6 +264,7 @@ class Run:
         table.attrs["notes"] = notes
         return table
 
+    @_isolated()
     def export(self, out: Folder) -> list[str]:
         """Write the model, with its encoding of columns, as ONNX. Return notes on its inputs.
 
@@ -252,6 +280,7 @@ class Run:
         write_onnx(out, content)
         return notes
 
+    @_isolated()
     def check(self, rows: Any, label: Any = None, *, progress: bool = False) -> "pd.DataFrame":
         """Audit new labelled rows without training. Return audit.csv's columns, most suspect first.
 

@@ -90,6 +90,11 @@ def load(key: str, name: str) -> Any:
         raise InputError(f"{key}: cannot load {name}: {where}") from error
 
 
+def is_loaded() -> bool:
+    """Say whether this process has loaded any code that a setting or an entry point names."""
+    return bool(_packages - {"fedsift"})
+
+
 def _is_in_main(name: str) -> bool:
     return hasattr(sys.modules["__main__"], name.partition(":")[2].partition(".")[0])
 

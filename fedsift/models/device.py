@@ -2,15 +2,18 @@
 
 import logging
 import os
+import random
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 import torch
 
+from fedsift.config import own_code
 from fedsift.core.errors import InputError, first_line
+from fedsift.models.pinning import CUBLAS_WORKSPACE, pinned_settings
 
 if TYPE_CHECKING:
     from fedsift.config.schema import Config
@@ -18,6 +21,8 @@ if TYPE_CHECKING:
 _NO_CUDA = "PyTorch finds no CUDA device here"
 
 log = logging.getLogger(__name__)
+
+_generator_lock = threading.RLock()
 
 
 def choose_device(wanted: str) -> Literal["cpu", "cuda"]:
@@ -48,8 +53,6 @@ def _cuda_fault() -> str:
     """Say why CUDA cannot be used. PyTorch also lists cards that it has no code for."""
     if not torch.cuda.is_available():
         return _NO_CUDA
-    # cuBLAS repeats only with this, which it reads when it is first used.
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     try:
         torch.ones(1, device="cuda").neg().item()
     except RuntimeError as error:
@@ -66,13 +69,32 @@ def has_bfloat16(device: str) -> bool:
 
 @contextmanager
 def seeded(rng: np.random.Generator, device: str = "cpu") -> Iterator[None]:
-    """Let torch's layers, which draw from its global generator, follow a keyed one for a while."""
+    """Let torch's layers, which draw from its global generator, follow a keyed one for a while.
+
+    Threads take turns here, as they share that generator.
+    """
     seed = int(rng.integers(2**63))
-    with torch.random.fork_rng(devices=[0] if device == "cuda" else []):
+    with _generator_lock, ExitStack() as undo:
+        undo.enter_context(torch.random.fork_rng(devices=[0] if device == "cuda" else []))
         torch.default_generator.manual_seed(seed)
         if device == "cuda":
             torch.cuda.manual_seed(seed)
+        if own_code.is_loaded():  # fedsift's own code never draws from these two
+            undo.callback(random.setstate, random.getstate())
+            undo.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
+            random.seed(seed)
+            np.random.seed(seed % 2**32)  # noqa: NPY002
         yield
+
+
+def _renew_generator_lock() -> None:
+    """A forked child lacks the thread that may have held the lock."""
+    global _generator_lock
+    _generator_lock = threading.RLock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_generator_lock)
 
 
 @contextmanager
@@ -94,6 +116,7 @@ def exact_on(device: str) -> Iterator[None]:
     """
     with ExitStack() as stack:
         if device == "cuda":
+            os.environ.setdefault(CUBLAS_WORKSPACE, ":4096:8")  # cuBLAS repeats only with this
             if not torch.get_deterministic_debug_mode():
                 torch.set_deterministic_debug_mode("warn")
                 stack.callback(torch.set_deterministic_debug_mode, "default")
@@ -105,16 +128,11 @@ def exact_on(device: str) -> Iterator[None]:
         yield
 
 
-@cache
-def _thread_pools() -> Any:
-    import scipy.linalg  # noqa: F401  (its BLAS is found only once it is loaded)
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController()
-
-
 @contextmanager
 def repeatable(device: str = "cpu") -> Iterator[None]:
-    """Do both, and have NumPy and SciPy use one thread too."""
-    with one_thread(), exact_on(device), _thread_pools().limit(limits=1, user_api="blas"):
+    """Compute the same bits whatever the calling program has set, and leave its settings intact.
+
+    It also serves as a decorator, and may be nested.
+    """
+    with pinned_settings(), exact_on(device):
         yield

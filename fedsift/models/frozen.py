@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
@@ -19,9 +20,10 @@ from fedsift.data.encoders import Encoder, ImageEncoder
 from fedsift.data.images import Picture, open_picture
 from fedsift.data.site_data import Features
 from fedsift.models.backbones import IMAGENET
-from fedsift.models.device import exact_on
+from fedsift.models.device import repeatable
 from fedsift.models.encoder_networks import POOLING_FILE, ImageNetwork, TextNetwork
 from fedsift.models.feature_cache import FeatureCache, Vector
+from fedsift.models.pinning import allowed_threads
 from fedsift.models.pretrained import WEIGHTS, fetch
 from fedsift.models.spec import BackboneSpec
 
@@ -63,6 +65,7 @@ class Frozen:
         self._folder = Path(name) if local else fetch(self.name, _KEY, revision)
         self._revision = None if local else self._folder.name
         self._device, self._mixed, self.pooling = device, precision == "mixed", pooling
+        self._has_run = False
         try:
             self._config = json.loads((self._folder / "config.json").read_bytes())
             with (self._folder / WEIGHTS).open("rb") as file:
@@ -135,7 +138,7 @@ class Frozen:
         sample: Item = np.eye(8, dtype=np.uint8)[None] * 255 if self.for_images else "a sample"
         try:
             if not self._cache.get([_digest(sample, self.for_images)]):
-                first, second = (self._forward([sample]) for _ in range(2))
+                first, second = (self._forward_each([[sample]])[0] for _ in range(2))
                 if not (first.ndim == 2 and torch.allclose(first, second, atol=1e-4)):
                     raise ValueError("it does not give one vector that is the same on each call")
             return len(self._vectors([sample])[0])
@@ -158,10 +161,10 @@ class Frozen:
         # Texts of like length waste the least on padding.
         order = sorted(lacking, key=lambda key: 0 if self.for_images else len(str(lacking[key])))
         made: dict[bytes, Vector] = {}
-        for start in range(0, len(order), _BATCH):
-            batch = order[start : start + _BATCH]
-            vectors = self._forward([lacking[key] for key in batch]).half().numpy()
-            made |= dict(zip(batch, vectors, strict=True))
+        batches = [order[start : start + _BATCH] for start in range(0, len(order), _BATCH)]
+        outputs = self._forward_each([[lacking[key] for key in batch] for batch in batches])
+        for batch, vectors in zip(batches, outputs, strict=True):
+            made |= dict(zip(batch, vectors.half().numpy(), strict=True))
         self._cache.put(made)
         found |= made
         return [found[key] for key in keys]
@@ -171,11 +174,26 @@ class Frozen:
         made_by = self.spec.model_dump_json(exclude={"name", "revision"}) + str(self._mixed)
         return FeatureCache(hashlib.sha256(made_by.encode()).hexdigest()[:32])
 
-    def _forward(self, items: list[Any]) -> Tensor:
-        network, inputs = self._network, self._pixels(items) if self.for_images else items
-        mixing = torch.autocast(self._device, torch.bfloat16, self._mixed)
-        with torch.inference_mode(), mixing, exact_on(self._device):
-            return nn.functional.normalize(network(inputs).float()).cpu()
+    def _forward_each(self, batches: list[list[Any]]) -> list[Tensor]:
+        """Encode several batches. Threads take whole ones, so their number changes no bit."""
+        inputs = [self._pixels(batch) if self.for_images else batch for batch in batches]
+        threads = min(allowed_threads(), len(batches)) if self._device == "cpu" else 1
+        if threads < 2:
+            return [self._forward(batch) for batch in inputs]
+        outputs = []
+        if not self._has_run:  # the first call loads the network and sets up its tokenizer
+            outputs.append(self._forward(inputs.pop(0)))
+        with ThreadPoolExecutor(threads, "encode") as pool:
+            return outputs + list(pool.map(self._forward, inputs))
+
+    def _forward(self, inputs: Tensor | list[Any]) -> Tensor:
+        """Return a vector for each text, or for each image that `_pixels` has prepared."""
+        with repeatable(self._device):
+            network = self._network
+            with torch.inference_mode(), torch.autocast(self._device, torch.bfloat16, self._mixed):
+                vectors = nn.functional.normalize(network(inputs).float()).cpu()
+        self._has_run = True
+        return vectors
 
     def _pixels(self, items: list[Picture]) -> Tensor:
         size = (self.resolution or 224,) * 2
