@@ -19,6 +19,7 @@ import pandas as pd
 
 import fedsift
 from fedsift.deploy.creation import create
+from fedsift.reviewing.review import Review
 
 ROOT = "@ROOT@"  # stands for the fixtures' folder, in every path that a file holds
 SMALL = "engine=local rounds=4 model.hidden=8 data.label=label audit.judge=model"
@@ -37,6 +38,7 @@ UNFINISHED = FINISHED | {
     "stopping": "data.path={rows}/graph.npz data.label= data.labels-per-class=3 sites.count=2 "
     "trainer.name=pta sites.crossing=honour patience=1 rounds=30",
     "plugin": "strategy.name=remembering",
+    "frozen": "strategy.name=fedadam model.name=remembering:partly_frozen",
     **{
         f"private-{name}": f"strategy.name={name} model.dim=4 privacy.epsilon=1000 "
         "privacy.public={rows}/north.csv"
@@ -44,7 +46,14 @@ UNFINISHED = FINISHED | {
     },
 }
 PLUGIN = """
+from torch import nn
+
 from fedsift.plugin import Aggregator
+
+
+def partly_frozen(shape, outputs):
+    frozen = nn.Linear(shape[0], 8).requires_grad_(False)
+    return nn.Sequential(frozen, nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, outputs))
 
 
 class Remembering(Aggregator):
@@ -82,18 +91,62 @@ def write_rows(folder):
     (info / "entry_points.txt").write_text(points)
 
 
-def killed_in_round_three(run):
-    """The sites have then done a round that the server's checkpoint knows nothing of."""
-    replace, checkpoints = Path.replace, []
+def killed_at(name, count, run):
+    """End a run just before it writes a file of this name for the ``count``-th time."""
+    replace, written = Path.replace, []
 
     def dying(draft, path):
-        checkpoints.extend([path] * ("checkpoint" in path.name))
-        if len(checkpoints) == 3:
+        if name in path.name:
+            written.append(path)
+        if len(written) == count:
             raise Killed
         return replace(draft, path)
 
     with patch.object(Path, "replace", dying), suppress(Killed):
         run()
+
+
+def killed_in_round_three(run):
+    """The sites have then done a round that the server's checkpoint knows nothing of."""
+    killed_at("checkpoint", 3, run)
+
+
+def review(folder):
+    """Answer twelve rows of each site's queue as the page does, and learn after the tenth."""
+    opened = Review(folder)
+    for count, special in ((10, {0: -3, 1: -2}), (2, {})):  # drop and unsure
+        for site in opened.sites:
+            asks = site.numbers["ask"]
+            queue = np.flatnonzero(asks > 0)[asks[asks > 0].argsort()][:count]
+            truth = site.stored.site.rows % 3
+            site.decide({int(p): special.get(n, int(truth[p])) for n, p in enumerate(queue)})
+        if special:
+            opened.learn()
+
+
+def write_reviewed(root, files, run):
+    """Write runs that hold decisions, or that began with some."""
+    settings = *SMALL.split(), "audit.judge=kernel"
+    fedsift.audit(*files.values(), *settings, out=root / "reviewed")
+    review(root / "reviewed")
+    audit = partial(fedsift.audit, *files.values(), *settings, out=root / "audited")
+    killed_at("result.json", 1, audit)
+    review(root / "audited")
+
+    shutil.copy(root / "reviewed/sites/west/audit.csv", root / "rows/west.decisions")
+    words = "strategy.name=sift audit.judge=kernel data.decisions={rows}/west.decisions"
+    killed_in_round_three(partial(run, words, root / "decided"))
+
+
+def write_masked(folder, files):
+    """Write a finished deployment under masks, in which one site keeps a transcript."""
+    deployed = conftest.FlowerApps(folder, files)
+    words = "strategy.name=fedavg rounds=2 privacy.level=masked privacy.transcript=true"
+    private = f"privacy.epsilon=2 privacy.public={files['north']} audit.all-rows=true"
+    deployed.run(*f"{SMALL} {words} {private}".split())
+    for site in ("south", "west"):
+        for way in ("sent", "received"):
+            shutil.rmtree(folder / site / "runs/main" / way)
 
 
 def write(root, spare):
@@ -114,6 +167,9 @@ def write(root, spare):
         if "private" not in name:  # whose noise never repeats
             run(words, spare / name)
             shutil.copy(spare / name / "model.safetensors", out / "expected.safetensors")
+
+    write_reviewed(root, files, run)
+    write_masked(root / "masked", files)
 
     base = dict(word.split("=") for word in SMALL.split()) | {"data.path": f"{rows}/*.csv"}
     plan = {"base": base, "grid": {"strategy.name": ["fedavg", "median"]}, "seeds": 1}
@@ -139,7 +195,11 @@ def main(target):
         for path in [*root.rglob("*.html"), *root.rglob("*.pyc")]:  # pages are never read back
             path.unlink()
         for path in filter(Path.is_file, root.rglob("*")):
-            if scratch.encode() in (content := path.read_bytes()):
+            content = path.read_bytes()
+            if scratch.encode() in content and path.suffix == ".safetensors":
+                padded = ROOT.ljust(len(scratch), "/")  # as its header has a fixed length
+                path.write_bytes(content.replace(scratch.encode(), padded.encode()))
+            elif scratch.encode() in content:
                 path.write_text(content.decode().replace(scratch, ROOT))
         shutil.copytree(root, target)
 
