@@ -100,9 +100,11 @@ class DataSettings(Section):
     missing: Annotated[tuple[str, ...] | None, BeforeValidator(_listed)] = None
     """The labels that mean no label, separated by commas, or []; by default NA, ? and the like."""
     candidates: str | None = None
-    """What stands between the classes of a candidate set, beside |."""
+    """Says that exactly one of a row's labels is true, and what stands between them beside |."""
+    label_kind: Literal["auto", "classes"] = "auto"
+    """With classes, each label is a class as written, even if it looks like a count or a list."""
     encoding: Annotated[str | None, AfterValidator(_codec)] = None
-    """That of the files which are not in Unicode, such as cp1250; by default, a guess."""
+    """That of the files which are not in Unicode, such as cp1250; by default, Windows-1252."""
     decimal: Literal["point", "comma"] | None = None
     """How to read 1,234 in a file whose other numbers leave it open; by default, as point."""
     dates: Literal["day-first", "month-first"] | None = None
@@ -203,7 +205,7 @@ class SiteSettings(Section):
     quorum: float = Field(0.5, ge=0, le=1)
     """The share of the sites asked that must answer soundly, for their answers to count."""
     timeout: float = Field(600.0, gt=0, le=1e6)
-    """The seconds that a deployed site, or a simulated straggler, has for an answer."""
+    """The seconds that a deployed site or simulated straggler has, or that a worker may stall."""
     dropout: float = Field(0.0, ge=0, le=1)
     """Simulation: the chance that a site is away for a round."""
     stragglers: float = Field(0.0, ge=0, le=1)
@@ -403,8 +405,8 @@ class Config(Section):
     """Stop after this many rounds without gain on a graph's stopping nodes; 0 never stops."""
     seed: int = Field(0, ge=0, lt=2**63)
     """Decides the training and, without data.seed, the split, the partition and the noise."""
-    engine: Literal["auto", "ray", "local", "fork"] = "auto"
-    """Where sites run; auto is fork on Linux without a GPU, else ray, or local for small jobs."""
+    engine: Literal["auto", "ray", "local", "fork", "spawn"] = "auto"
+    """Where sites run; auto is fork for the command on Linux, else spawn, ray or local."""
     workers: int | None = Field(None, ge=1, le=1024)
     """How many workers; one for each core, or on CUDA for each GPU."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
