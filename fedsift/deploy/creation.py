@@ -22,7 +22,7 @@ from fedsift.data.paths import expand, relative_names, site_names
 from fedsift.deploy.compose import compose_file, owner, write_image
 from fedsift.deploy.keys import write_rosters, write_server_keys, write_site_keys
 from fedsift.deploy.manifest import LOOPBACK, PORT, Manifest, ServerEntry, SiteEntry
-from fedsift.store.files import folder_names
+from fedsift.store.files import PRIVATE_FOLDER, folder_names
 
 MAX_SITES = 500
 
@@ -41,8 +41,7 @@ def create(
         raise InputError(f"{out} is not empty. Choose another folder.")
     host, port = _address(address)
     files = [word for word in words if not is_setting(word)]
-    given = gather(*filter(is_setting, words))
-    given = for_audit(given) if files or not words else {"privacy.level": "auto"} | given
+    given = for_audit(gather(*filter(is_setting, words)))
     given = gather(given, {"data.label": label or given.get("data.label")})
     local = _local_sites(files, given)
     names = [*local, *remote]
@@ -77,7 +76,7 @@ def create(
             if name in local:
                 manifest.sites.append(site.model_copy(update={"folder": f"sites/{folder}"}))
             else:
-                (home / "data").mkdir()
+                (home / "data").mkdir(PRIVATE_FOLDER)
             _write(home, Manifest(host=host, port=port, sites=[site]))
         homes = list(draft.glob("sites/*"))
         write_rosters(draft / "server/keys", [home / "keys" for home in homes])
