@@ -14,6 +14,7 @@ from fedsift.core.errors import InputError, RunError
 from fedsift.deploy import processes
 from fedsift.deploy.manifest import LOOPBACK, Manifest
 from fedsift.deploy.services import ENVIRONMENT, Mount, Service, services
+from fedsift.store.files import open_private_log
 
 MOST_RESTARTS = 3  # of a service that never gets healthy
 
@@ -57,7 +58,7 @@ class _Running:
     failures: int = 0  # since it was last healthy
 
     def start(self, environment: dict[str, str]) -> None:
-        with self.log.open("ab") if self.log else nullcontext() as file:
+        with open_private_log(self.log) if self.log else nullcontext() as file:
             self.process = processes.start(self.service.command, environment, file)
         self.healthy, self.failures = False, self.failures + 1
         where = f", logging to {self.log}" if self.log else ""

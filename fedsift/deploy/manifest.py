@@ -45,7 +45,7 @@ class Manifest(_Entry):
 
     def write(self, folder: Path) -> None:
         content = {"format": FORMAT} | self.model_dump(exclude_none=True, exclude={"demo"})
-        write_atomically(folder / FILE, tomli_w.dumps(content))
+        write_atomically(folder / FILE, tomli_w.dumps(content), shared=True)
 
     @classmethod
     def read(cls, folder: Path) -> Self:

@@ -20,7 +20,7 @@ REFUSED = "it refuses: "  # starts the reason of a site whose data or rules do n
 
 
 class RunSpec(BaseModel):
-    """Every call carries it, so a site may restart. Its aliases are its keys in start.json."""
+    """Every call carries it, so a site may restart. Its aliases are its keys in opening.json."""
 
     model_config = ConfigDict(populate_by_name=True, serialize_by_alias=True)
 

@@ -65,7 +65,7 @@ class _Sites(GridFederation):
 def open_deployed(
     grid: Grid, config: Config, out: Path, watcher: Watcher, started: float, resume: bool
 ) -> Iterator[tuple[Job, Transport]]:
-    """start.json keeps the `RunSpec` and the sites' totals, so resuming needs only a quorum."""
+    """opening.json keeps the `RunSpec` and the sites' totals, so resuming needs only a quorum."""
     shorten_waits()
     names, placed = in_order(config.sites.names or ()), with_own_device(config)
     transport = Transport(grid, deployed=names, timeout=config.sites.timeout)

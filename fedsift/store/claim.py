@@ -1,5 +1,6 @@
 """Claim a folder for a run, or to resume it. Light to import, so that a refusal is quick."""
 
+import json
 import os
 import secrets
 from collections.abc import Iterator, Mapping
@@ -18,7 +19,8 @@ from fedsift.core.errors import InputError, StoreError, some
 from fedsift.store.added_keys import ADDED_KEYS
 from fedsift.store.files import folder_names, write_durably
 
-_STARTED = ("start.json", "sites")  # what a run leaves that is killed before its config.toml
+# What a run leaves that is killed before its config.toml.
+_STARTED = ("start.json", "opening.json", "sites")
 _RUN_FILES = (
     *("config.toml", "metrics.jsonl", "checkpoint.safetensors", "result.json", "report.html"),
     *("model.safetensors", "model.json", "sweep.json", *_STARTED),
@@ -31,16 +33,23 @@ _LOCK_SECONDS = 10  # a killed server may take a moment to let go
 
 
 class Start(BaseModel):
-    """start.json: what a run began with, beside its settings."""
+    """What a run began with, beside its settings.
 
-    format: Literal[1] = 1
+    All but ``opening`` is start.json, which may be shared. ``opening`` names each column's common
+    categories, and so is a private file, opening.json. Format 1 had it inside start.json.
+    """
+
+    format: Literal[1, 2] = 2
     id: str = Field(default_factory=lambda: secrets.token_hex(4), pattern="^[0-9a-f]{8}$")
     notes: list[str] = []
     digests: dict[str, str] = {}  # of the data, under the names that a message gives its parts
     opening: dict[str, Any] = {}  # in a deployment: its `RunSpec`, and the sites' totals
 
-    def text(self) -> str:
-        return self.model_dump_json(indent=2) + "\n"
+    def write(self, folder: Path) -> None:
+        text = self.model_dump_json(indent=2, exclude={"opening"}) + "\n"
+        write_durably(folder / "start.json", text, shared=True)
+        if self.opening:
+            write_durably(folder / "opening.json", json.dumps(self.opening, indent=2) + "\n")
 
 
 def wants_resume(given: dict[str, Any]) -> bool:
@@ -103,14 +112,15 @@ def claimed(path: Path, config: Config, start: Start, resume: bool) -> Iterator[
             path.mkdir(parents=True, exist_ok=True)
             lock.acquire(_LOCK_SECONDS * resume)
             if earlier := read_start(run_folder(path, resume)):
-                _refuse_changes(path, stored := gather(path / "config.toml"), gather(settings))
-                digests = [earlier.digests, start.digests]
-                if "data.words" not in stored:  # that release rounded the columns' scales otherwise
-                    digests = [_of_files(each) or each for each in digests]
-                _refuse_changed_data(*digests)
+                _refuse_changes(path, gather(path / "config.toml"), gather(settings))
+                if _is_read_differently(earlier, start, config):
+                    earlier = _migrated(path, earlier, start, config)
+                else:
+                    _refuse_changed_data(earlier.digests, start.digests)
             else:
-                write_durably(path / "start.json", start.text())
-                write_durably(path / "config.toml", tomli_w.dumps({"format": FORMAT} | settings))
+                start.write(path)
+                text = tomli_w.dumps({"format": FORMAT} | settings)
+                write_durably(path / "config.toml", text, shared=True)
         except Timeout:
             raise InputError(f"{path} already holds a run, which is still going.") from None
         except (OSError, StoreError) as error:
@@ -124,6 +134,33 @@ def claimed(path: Path, config: Config, start: Start, resume: bool) -> Iterator[
             lock.release()
 
 
+def _is_read_differently(earlier: Start, start: Start, config: Config) -> bool:
+    """Say whether an earlier release began the run on the same files, but got other rows."""
+    if earlier.format == start.format or earlier.digests == start.digests:
+        return False
+    files = _of_files(start.digests)
+    has_known_source = bool(files or config.data.name)
+    return has_known_source and files == _of_files(earlier.digests)
+
+
+def _migrated(path: Path, earlier: Start, start: Start, config: Config) -> Start:
+    """Return the start of such a run. If it is unfinished, it goes back to its first round.
+
+    Its checkpoint and its sites' states are of rows that no longer exist in that form. But under
+    differential privacy, the rounds so far have spent their ε. And the first release's rows always
+    differ, as it rounded the columns' scales otherwise. Both go on from their checkpoints.
+    """
+    of_first_release = "data.words" not in gather(path / "config.toml")
+    only_rounded = of_first_release and not config.data.decisions
+    if (path / "result.json").exists() or config.privacy.epsilon or only_rounded:
+        return earlier
+    note = "The run began again, as an earlier release had read its files differently."
+    migrated = start.model_copy(update={"id": earlier.id, "notes": [*start.notes, note]})
+    (path / "checkpoint.safetensors").unlink(missing_ok=True)
+    migrated.write(path)
+    return migrated
+
+
 def join_run(path: Path, id: str, digests: dict[str, str]) -> None:
     """Hold a deployed site's folder for a run. That of an earlier run of its name is set aside."""
     if (path / "start.json").exists():
@@ -134,7 +171,7 @@ def join_run(path: Path, id: str, digests: dict[str, str]) -> None:
         path.rename(path.with_name(f"{path.name}~{earlier.id}"))
     if (early := path.with_name(f"{path.name}~{id}")).exists() and not path.exists():
         early.rename(path)  # with its transcript so far
-    write_durably(path / "start.json", Start(id=id, digests=digests).text())
+    Start(id=id, digests=digests).write(path)
 
 
 def joined_id(path: Path) -> str | None:
@@ -143,10 +180,15 @@ def joined_id(path: Path) -> str | None:
 
 
 def _parsed_start(path: Path) -> Start:
+    file = path / "start.json"
     try:
-        return Start.model_validate_json((path / "start.json").read_bytes())
+        start = Start.model_validate_json(file.read_bytes())
+        file = path / "opening.json"
+        if file.exists():
+            start.opening = json.loads(file.read_bytes())
     except (OSError, ValueError):
-        raise InputError(f"{path / 'start.json'} is damaged, or of a later format.") from None
+        raise InputError(f"{file} is damaged, or of a later format.") from None
+    return start
 
 
 def _of_files(digests: Mapping[str, str]) -> dict[str, str]:

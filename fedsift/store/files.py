@@ -1,4 +1,7 @@
-"""Write files whole or not at all, and give users' text safe names as folders."""
+"""Write files whole or not at all, and give users' text safe names as folders.
+
+A file is readable by its owner alone, unless its writer says that it holds nothing of any row.
+"""
 
 import ctypes
 import hashlib
@@ -8,23 +11,35 @@ import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
 from fedsift.core.errors import StoreError
 
+PRIVATE_FILE = 0o600
+PRIVATE_FOLDER = 0o700
+
+_SHARED_FILE = 0o666  # which the user's umask narrows
+_SHARED_FOLDER = 0o777
 _MANY_FILES = 64  # from which one sync of the file system beats one for each
 _DRAFT = re.compile(r"\..*\..*\.[0-9].*", re.DOTALL)
 
 _batch = ContextVar[dict[Path, Path] | None]("batch", default=None)  # each draft's target
 
 
-def write_atomically(path: Path, content: str | bytes | Iterable[str]) -> None:
-    """Replace the file in one step, so that no reader and no crash meets half of it."""
+def write_atomically(
+    path: Path, content: str | bytes | Iterable[str], *, shared: bool = False
+) -> None:
+    """Replace the file in one step, so that no reader and no crash meets half of it.
+
+    Args:
+        shared: Whether other users may read the file, as far as the umask lets them.
+    """
     draft, batch = path.with_name(f".{path.name}.{os.getpid()}"), _batch.get()
     try:
         with _writing(path):
-            with _created(draft) as file:
+            with _created(draft, shared) as file:
                 for piece in [content] if isinstance(content, str | bytes) else content:
                     file.write(piece.encode() if isinstance(piece, str) else piece)
                 if batch is None:
@@ -41,9 +56,9 @@ def write_atomically(path: Path, content: str | bytes | Iterable[str]) -> None:
         raise
 
 
-def write_durably(path: Path, content: str | bytes) -> None:
+def write_durably(path: Path, content: str | bytes, *, shared: bool = False) -> None:
     """Do the same, and see to it that a power cut cannot undo it."""
-    write_atomically(path, content)
+    write_atomically(path, content, shared=shared)
     if _batch.get() is None:
         _sync_folder(path.parent)
 
@@ -63,6 +78,16 @@ def batched_writes() -> Iterator[None]:
     except BaseException:
         _remove(batch)
         raise
+    finally:
+        _batch.reset(token)
+
+
+@contextmanager
+def unbatched_writes() -> Iterator[None]:
+    """Write this block's files at once, even inside `batched_writes`."""
+    token = _batch.set(None)
+    try:
+        yield
     finally:
         _batch.reset(token)
 
@@ -100,12 +125,21 @@ def _sync_folder(path: Path) -> None:
             os.close(folder)
 
 
-def _created(path: Path) -> BinaryIO:
+def _created(path: Path, shared: bool) -> BinaryIO:
+    """Open a new file, and make its folder if need be. It has its permissions from the start."""
+    opener = partial(os.open, mode=_SHARED_FILE if shared else PRIVATE_FILE)
     try:
-        return path.open("wb")
+        return open(path, "wb", opener=opener)
     except FileNotFoundError:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        return path.open("wb")
+        path.parent.mkdir(_SHARED_FOLDER if shared else PRIVATE_FOLDER, parents=True, exist_ok=True)
+        return open(path, "wb", opener=opener)
+
+
+def open_private_log(path: Path) -> BinaryIO:
+    """Open a file for appending, which its owner alone may read."""
+    path.touch(PRIVATE_FILE)
+    path.chmod(PRIVATE_FILE)  # if it was there already
+    return path.open("ab")
 
 
 @contextmanager

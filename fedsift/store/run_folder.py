@@ -27,13 +27,13 @@ class RunFolder:
         save_checkpoint(self._checkpoint, state)
 
     def write_metrics(self, lines: str) -> None:
-        write_atomically(self.path / "metrics.jsonl", lines)
+        write_atomically(self.path / "metrics.jsonl", lines, shared=True)
 
     def write_result(self, result: dict[str, Any], report: str) -> None:
         """Write the report and then result.json, whose presence marks a finished run."""
-        write_atomically(self.path / "report.html", report)
+        write_atomically(self.path / "report.html", report, shared=True)
         text = json.dumps(result, indent=2, allow_nan=False, ensure_ascii=False)
-        write_atomically(self.path / "result.json", text + "\n")
+        write_atomically(self.path / "result.json", text + "\n", shared=True)
 
     def settle(self, versions: Mapping[str, int]) -> None:
         """Remove what only an unfinished run needs. ``versions`` are those of the sites' states."""
