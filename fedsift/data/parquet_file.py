@@ -4,10 +4,13 @@ from pathlib import Path
 
 import pandas as pd
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet
 
-from fedsift.core.errors import InputError
+from fedsift.core.errors import InputError, first_line
 from fedsift.data.paths import MAX_CELLS, check_cells
+
+_UNCONVERTIBLE = (pa.ArrowException, ValueError, OverflowError)
 
 
 def is_parquet(path: Path) -> bool:
@@ -32,6 +35,33 @@ def read_parquet(path: Path) -> pd.DataFrame:
             encoded = table.select([index]).flatten()[f"{field.name}.bytes"]
             table = table.set_column(index, field.name, encoded)
     stored_index = [name for name in table.column_names if name.startswith("__index_level_")]
-    # Whole numbers must not pass through floats for the sake of a missing one.
-    whole = {pa.int64(): pd.Int64Dtype()}
-    return table.drop_columns(stored_index).to_pandas(ignore_metadata=True, types_mapper=whole.get)
+    table = table.drop_columns(stored_index)
+    columns = {}
+    for index, name in enumerate(table.column_names):
+        try:
+            columns[index] = _cells(table.column(index))
+        except _UNCONVERTIBLE as error:
+            raise InputError(
+                f"{path}: the column {name!r} is not readable ({first_line(error)}). "
+                "Store it as text, or leave it out."
+            ) from None
+    return pd.DataFrame(columns, copy=False).set_axis(table.column_names, axis=1)
+
+
+def _cells(column: pa.ChunkedArray) -> pd.Series:
+    """Convert a column without changing a value.
+
+    Dates and times that Python cannot hold, such as the year 10000 or a nanosecond, become text.
+    """
+    if pa.types.is_integer(column.type):
+        # A missing cell must not turn the others into floats, which hold only 53 bits.
+        nullable = pd.UInt64Dtype() if column.type == pa.uint64() else pd.Int64Dtype()
+        return column.to_pandas(types_mapper=lambda _: nullable)
+    if not pa.types.is_temporal(column.type):
+        return column.to_pandas()
+    try:
+        if pa.types.is_timestamp(column.type) and column.type.tz:
+            pc.min_max(column).as_py()  # pandas would take any year here, and fail later
+        return column.to_pandas()
+    except _UNCONVERTIBLE:
+        return column.cast(pa.string()).to_pandas()

@@ -91,7 +91,8 @@ def _read(path: Path, known: Collection[str], data: DataSettings, for_model: boo
     if for_model and suffix in images.SUFFIXES:
         return _File(path, pd.DataFrame({"image": [path.name]}, dtype=object))
     if suffix in STATS:
-        return _File(path, read_stats(path, data.encoding))
+        frame = read_stats(path, data.encoding, data.named_columns(), inferred)
+        return _File(path, frame, inferred=inferred)
     if suffix in (".npy", ".npz"):
         from fedsift.data.array_table import read_npy, read_npz_table  # which loads torch
 

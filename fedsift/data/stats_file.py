@@ -1,15 +1,29 @@
 """Read the files of Stata, SPSS and SAS."""
 
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 import pandas as pd
 
-from fedsift.core.errors import InputError
+from fedsift.core.errors import InputError, some
+from fedsift.data.cells import folded, tidy
 from fedsift.data.paths import STATS, check_cells
 
 
-def read_stats(path: Path, encoding: str | None) -> pd.DataFrame:
-    """A code that has a value label is read as that label, and every kind of missing as missing."""
+def read_stats(
+    path: Path, encoding: str | None, roles: Collection[str], inferred: list[str]
+) -> pd.DataFrame:
+    """Read a file, with each code as its value label, and every kind of missing as missing.
+
+    A column in which most distinct values have no label is a measurement, and stays numbers.
+
+    Args:
+        path: The file.
+        encoding: ``data.encoding``, in place of the one that the file declares.
+        roles: The columns of labels, sites and ids, by name or number. They are no measurements.
+        inferred: Gets a remark if a measurement's labelled codes are read as missing.
+    """
     import pyreadstat
 
     read = getattr(pyreadstat, f"read_{(kind := STATS[path.suffix.lower()])}")
@@ -23,4 +37,34 @@ def read_stats(path: Path, encoding: str | None) -> pd.DataFrame:
             f"{path}: not readable as a {path.suffix} file ({error}). If its text is the cause, "
             "set data.encoding."
         ) from None
-    return pyreadstat.set_value_labels(frame, about, formats_as_category=False)
+    wanted = set(map(folded, roles))
+    with_gaps = []
+    for name, labels in about.variable_value_labels.items():
+        codes = frame[name]
+        has_role = folded(name) in wanted or str(frame.columns.get_loc(name) + 1) in wanted
+        if has_role or not _is_measurement(codes, labels):
+            frame[name] = codes.map(labels).astype("string").fillna(tidy(codes))
+        elif missing := _missing_codes(codes, labels):
+            frame[name] = codes.mask(codes.isin(missing))
+            with_gaps.append(repr(name))
+    if with_gaps:
+        inferred.append(f"labelled codes among the numbers of {some(with_gaps)}, read as missing")
+    return frame
+
+
+def _is_measurement(codes: pd.Series, labels: Mapping[Any, str]) -> bool:
+    """Say whether a column holds numbers, of which most distinct ones have no label."""
+    is_labelled = codes.dropna().drop_duplicates().isin(list(labels))
+    return pd.api.types.is_numeric_dtype(codes) and 2 * is_labelled.sum() < len(is_labelled)
+
+
+def _missing_codes(codes: pd.Series, labels: Mapping[Any, str]) -> list[float]:
+    """Return the labelled codes that are off a measurement's scale, such as 99 for "refused".
+
+    A label may also name a point of the scale, as "never" does for 0, or "agree" for the 7 of
+    1 to 7. Such a code is at most 1 away from the other values, and negative only if some are.
+    """
+    is_labelled = codes.isin(list(labels))
+    lowest, highest = codes[~is_labelled].min(), codes[~is_labelled].max()
+    start = lowest - 1 if lowest < 0 else max(lowest - 1, 0)
+    return [code for code in codes[is_labelled].unique() if not start <= code <= highest + 1]

@@ -28,6 +28,8 @@ from fedsift.data.words import BUCKETS, count_words, hashed_pieces, hashed_words
 
 Texts = NDArray[np.object_]
 
+_LARGEST_EXACT = 2**53  # past which floats no longer tell whole numbers apart
+
 # Features take these values too, without being copies of the label.
 _PLAIN_WORDS = {
     *("yes", "true", "false", "none", "other", "low", "medium", "high", "good", "bad", "normal"),
@@ -106,16 +108,17 @@ def _count_cells(table: Table, name: str) -> CellCounts:
         return CellCounts()
     values, is_text = table.numbers(name)
     more: dict[str, Any] = {}
-    if is_text.any():
+    if is_text.any() or (np.abs(values) >= _LARGEST_EXACT).any():
         counts = np.array([*Counter(filter(None, table.each(categories, name))).values()], int)
+    else:
+        counts = np.unique(values[np.isfinite(values)], return_counts=True)[1]
+    if is_text.any():
         more = {"text": int(is_text.sum()), "words": int(table.each(count_words, name).sum())}
         more |= {"image_names": table.names_images(name)}
         dated = table.each(look_like_dates, name).any()
         if dated and (dates := int(np.isfinite(days(cells := table.cells(name))).sum())):
             more |= {"dates": dates, "day_order": day_order(cells)}
             more |= {"open_order": is_order_open(cells)}
-    else:
-        counts = np.unique(values[np.isfinite(values)], return_counts=True)[1]
     return CellCounts(
         varied=len(counts) > summaries.FEW_VALUES,
         filled=int(counts.sum()),
