@@ -64,7 +64,7 @@ def test_units_are_compared_even_where_the_numbers_are_alike():
     for name, unit in zip("abc", "$$€", strict=True):
         sites[name]["weight"] = unit + sites[name]["weight"].astype(str)
     assert checks(sites) == [
-        "Check the units of 'weight', which are not converted: $ at a, b; € at c."
+        "Check the units of 'weight', which are not converted: one at a, b; another at c."
     ]
 
 
@@ -93,3 +93,27 @@ def test_a_deployed_site_compares_itself_with_the_masked_totals(flower_apps, tmp
     settings = "data.label=label", "rounds=1", "privacy.level=masked", "strategy.name=fedavg"
     notes = flower_apps(paths).run(*settings)["notes"]
     assert any(note.startswith("Check at c: 'weight': far larger") for note in notes)
+
+
+RANGES = ["0-4", "5-9", "10-14", "15-19", "20-24", "25-29"]
+RESAVED = {"5-9": "9-May", "10-14": "14-Oct"}  # as Excel saves them
+
+
+def with_ranges(seed):
+    return clinic(seed, rows=90).assign(size=RANGES * 15)
+
+
+def test_new_rows_with_a_few_unknown_categories_are_noted(audit):
+    run = fedsift.load(audit({"a": with_ranges(0), "b": with_ranges(1)}, label="label")["out"])
+    new = with_ranges(2)
+    assert run.predict(new).attrs["notes"] == []
+    one_typo = new.assign(size=["0 to 4", *new["size"][1:]])
+    for changed in (new.replace(RESAVED), one_typo):
+        (note,) = run.predict(changed).attrs["notes"]
+        assert "'size': values that are not known in training" in note
+
+
+def test_a_site_whose_ranges_became_dates_is_named():
+    sites = {"a": with_ranges(0), "b": with_ranges(1), "c": with_ranges(2).replace(RESAVED)}
+    (note,) = checks(sites)
+    assert note.startswith("Check at c: 'size': values that are not known")

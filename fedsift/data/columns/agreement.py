@@ -124,11 +124,8 @@ def agree(
         raise InputError(" ".join(["No column is left to learn from.", *remarks]))
     notes += _inferred(used, totals, vectors, choices) + remarks
     for name in used:
-        if merged := getattr(fitted[name], "merged", None):
-            pairs = (
-                f"{word!r} as {meaning!r}" for word, meaning in merged.items() if word != meaning
-            )
-            notes.append(f"In {name!r}, these are read as others: {some(pairs)}.")
+        if getattr(fitted[name], "merged", None):
+            notes.append(f"In {name!r}, the spellings of yes and no are read as two categories.")
     for names in vectors.values():
         sizes = np.array([(p.rows, p.sized, p.logs) for p in map(profiles.__getitem__, names)]).T
         if choices.scale == "common" or (choices.scale == "auto" and not sizes_differ(*sizes)):

@@ -31,10 +31,12 @@ _FINDINGS: dict[Oddity, str] = {
     "smaller": "{columns}: far smaller than {others}. Check the unit and the decimal mark.",
     "outliers": "{columns}: some numbers lie far beyond those {others}. If one such as -999 "
     "means missing, empty those cells.",
-    "unseen": "{columns}: values that are not known {others}. Check their spelling.",
+    "unseen": "{columns}: values that are not known {others}. Check their spelling, and "
+    "whether a spreadsheet has turned them into dates or numbers.",
 }
 _APART = 3  # deviations, between the mean logarithms of the numbers
 _LEAST_FACTOR = 1.5
+_UNKNOWN_SHARE = 0.2  # of a site's categories, which it may have to itself without a note
 _FAR, _FAR_SQUARE = 8, 25  # in standard scores: an outlier, and the mean square that they cause
 
 
@@ -121,13 +123,22 @@ def _has_outliers(scores: np.ndarray, totals: Profile, inside: bool) -> bool:
 def _is_unseen(
     table: Table, name: str, column: CategoryColumn, others: Profile, inside: bool
 ) -> bool:
-    """Say whether few of the cells have a value of the others', while most of theirs do."""
-    own = Counter(column.merged.get(cell, cell) for cell in table.each(categories, name) if cell)
-    here = np.array([own[value] for value in column.values], np.int64)
+    """Say whether far more of the cells have an unknown category than is usual elsewhere.
+
+    The model ignores such a value, so new rows are noted as soon as their share is twice that of
+    training. Sites may well differ, so a site is noted only past `_UNKNOWN_SHARE`.
+    """
+    cells = Counter(column.merged.get(cell, cell) for cell in table.each(categories, name) if cell)
+    here = np.array([cells[value] for value in column.values], np.int64)
     elsewhere = np.array(column.counts) - inside * here * (here >= COMMON_ROWS)
-    if not own.total() or elsewhere.sum() < 0.8 * others.filled or not elsewhere.any():
+    if not cells or not elsewhere.any():
         return False
-    return bool(here[elsewhere > 0].sum() < 0.2 * own.total())
+    unknown = cells.total() - int(here[elsewhere > 0].sum())
+    share = unknown / cells.total()
+    usual_share = max(0.0, 1 - int(elsewhere.sum()) / max(float(others.filled), 1))
+    if not inside:
+        return share > 2 * usual_share
+    return unknown >= COMMON_ROWS and usual_share <= _UNKNOWN_SHARE < share - usual_share
 
 
 def site_notes(sites: Mapping[str, Oddities]) -> tuple[list[str], dict[str, str]]:
@@ -144,8 +155,9 @@ def site_notes(sites: Mapping[str, Oddities]) -> tuple[list[str], dict[str, str]
     notes = [f"Check at {some(names)}: {finding}" for finding, names in alike.items()]
     for name, by_unit in units.items():
         if len(by_unit) > 1:
-            where = "; ".join(f"{unit} at {some(names)}" for unit, names in by_unit.items())
-            notes.append(f"Check the units of {name!r}, which are not converted: {where}.")
+            # A unit is part of a cell, which a note of the run must not quote.
+            where = "; another ".join(f"at {some(names)}" for names in by_unit.values())
+            notes.append(f"Check the units of {name!r}, which are not converted: one {where}.")
     return notes, {name: max(by, key=lambda unit: len(by[unit])) for name, by in units.items()}
 
 
@@ -154,7 +166,7 @@ def new_row_notes(table: Table, encoder: TableEncoder) -> list[str]:
     findings = [*_findings(found.clear, "in training")]
     for name, unit in found.units.items():
         if encoder.units.get(name, unit) != unit:
-            findings.append(f"{name!r}: in {unit}, but in {encoder.units[name]} in training.")
+            findings.append(f"{name!r}: its cells name another unit than in training.")
     return [f"Check in {table.source}: {finding}" for finding in findings]
 
 
