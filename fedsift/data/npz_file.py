@@ -15,7 +15,7 @@ from scipy import sparse
 
 from fedsift.config.graph_file import ADJACENCY, EDGES, LABELS
 from fedsift.config.schema import DataSettings
-from fedsift.core.errors import InputError
+from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, single_labels
 from fedsift.core.lazy_rows import MAX_FEATURE_BYTES
 from fedsift.data.arrays import FEATURELESS, ArrayData, Arrays
@@ -26,10 +26,12 @@ from fedsift.data.site_data import Features
 
 _WEIGHTS = ("edge_weight", "edge_weights")
 _FEATURES = ("attr_matrix", "attr", "features", "node_features", "node_feat", "feat", "x")
-_SPLITS = [
-    [f"{part}_mask", f"{part}_masks", f"idx_{part}", f"{part}_idx", f"{part}_index"]
-    for part in ("train", "test", "val")
-]
+_PARTS = (("train", "training"), ("test", "testing"), ("val", "valid", "validation", "dev"))
+_SPLIT_FORMS = (
+    *("{}_mask", "{}_masks", "idx_{}", "{}_idx", "{}_index"),
+    *("{}_indices", "mask_{}"),
+)
+_SPLITS = [[form.format(word) for word in words for form in _SPLIT_FORMS] for words in _PARTS]
 _CSR_PARTS = ("data", "indices", "indptr", "shape")
 _DAMAGED = (OSError, EOFError, RuntimeError, TokenError, TypeError, zipfile.BadZipFile, zlib.error)
 
@@ -52,7 +54,13 @@ def read_graph(file: Arrays, data: DataSettings, notes: list[str]) -> ArrayData:
     else:  # a constant feature, so that a network can still be built
         features = np.ones((nodes, 1), np.float32)
         notes.append(FEATURELESS)
-    splits = file.splits(list(map(file.find, _SPLITS)), nodes, first=0)
+    split_names = list(map(file.find, _SPLITS))
+    splits = file.splits(split_names, nodes, first=0)
+    used = [given, described, *map(file.find, (ADJACENCY + EDGES, _WEIGHTS, ["class_names"]))]
+    used += split_names if splits else []
+    used += [file.find([data.true_label])] if data.true_label else []
+    if unused := [name for name in file.names if name not in used]:
+        notes.append(f"These arrays of {file.path.name} were not used: {some(unused)}.")
     return ArrayData(features, classes, evidence, truth, splits, graph)
 
 

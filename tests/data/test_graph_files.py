@@ -135,3 +135,22 @@ def test_edges_may_have_weights(edges, header):
 def test_a_bad_edge_list_is_refused(edges, content, nodes, message):
     with pytest.raises(InputError, match=message):
         edges(content, nodes)
+
+
+@pytest.mark.parametrize("name", ["valid_idx", "validation_index", "dev_indices", "idx_valid"])
+def test_other_names_for_the_validation_split_are_honoured(read, name):
+    (split,) = read(PLAIN | {"train_idx": [0, 1], name: [2], "test_idx": [3, 4]}).splits
+    assert split.stopping.tolist() == [2]
+
+
+@pytest.mark.parametrize(
+    ("arrays", "unused"),
+    [
+        ({"train_idx": [0, 1], "holdout": [2], "edge_attr": np.ones(5)}, "holdout, edge_attr"),
+        ({"val_idx": [2]}, "val_idx"),  # which is no split by itself
+    ],
+)
+def test_arrays_that_are_not_used_are_named(tmp_path, arrays, unused):
+    np.savez(tmp_path / "g.npz", **PLAIN, **arrays)
+    read_npz(tmp_path / "g.npz", DataSettings(), notes := [])
+    assert notes == [f"These arrays of g.npz were not used: {unused}."]
