@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import onnx
 import onnxruntime
 import pandas as pd
 import pytest
@@ -37,6 +38,7 @@ def test_a_table_of_every_kind_of_column(audit, blobs, tmp_path):
         x0=table["x0"].mask(table.index % 9 == 0),
         income=rng.lognormal(9, 2, 600),
         predicted=rng.choice(["HS-grad", "Große Straße", "a.b (c)", "7", "Łódź"], 600),
+        town=rng.choice(["İzmir", "ﬁne", "e\u0301te\u0301", "été", "ＡＢ"], 600),
         smokes=rng.choice(["yes", "no", "1", "0"], 600),
         seen=pd.to_datetime(days, unit="D").round("s").astype(str),
         vector=rng.normal(size=(600, 9)).tolist(),
@@ -72,6 +74,19 @@ def test_a_scaled_matrix_and_a_single_row(run, blobs, tmp_path):
     np.testing.assert_allclose(exported(result, tmp_path, rows=matrix[:1]), expected, atol=1e-5)
     with pytest.raises(InputError, match=r"is no \.onnx file"):
         fedsift.load(result["out"]).export(tmp_path / "a.mat")
+
+
+def test_only_an_earlier_export_is_replaced(audit, blobs, tmp_path):
+    run, path = fedsift.load(audit(blobs([0, 1] * 30), label="label")["out"]), tmp_path / "a.onnx"
+    run.export(path)
+    run.export(path)
+    theirs = onnx.load(path)
+    theirs.producer_name = "pytorch"
+    for content in (theirs.SerializeToString(), b"not even a model"):
+        path.write_bytes(content)
+        with pytest.raises(InputError, match="fedsift did not export it"):
+            run.export(path)
+        assert path.read_bytes() == content
 
 
 def test_hashed_words_are_refused_by_name(audit, tmp_path):

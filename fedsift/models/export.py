@@ -2,14 +2,15 @@
 
 import json
 import logging
-import re
 import warnings
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 import torch
+from google.protobuf.message import DecodeError
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
@@ -17,6 +18,7 @@ from fedsift.core.errors import InputError, some
 from fedsift.data import encoders
 from fedsift.data.encoders import ImageEncoder, MatrixEncoder, TableEncoder
 from fedsift.data.vectors import parts
+from fedsift.models.category_patterns import category_pattern
 from fedsift.models.network import Model
 from fedsift.models.spec import ModelSpec
 
@@ -24,11 +26,10 @@ OPSET = 20  # the first with regular expressions
 PRODUCER = "fedsift"
 
 _OWN = "fedsift/"  # starts every name that is not the user's
-_SPACE = r"[\s\x{a0}\x{202f}\x{3000}]"
 _NOTES = {
     "number": "float64 [n], with NaN for missing. Units, commas and other text are not read",
     "date": "float64 [n], as days since 1970-01-01 in UTC, with NaN for missing. Text is not read",
-    "category": "string [n], empty for missing. Case and spacing do not count; letter width does",
+    "category": "string [n], empty for missing. Case, spacing and letter width do not count",
     "vector": "float64 [n, length]",
 }
 
@@ -100,6 +101,15 @@ def to_onnx(spec: ModelSpec, model: Model) -> tuple[bytes, list[str]]:
     helper.set_model_props(result, {"classes": json.dumps(spec.classes)})
     onnx.checker.check_model(result)
     return result.SerializeToString(), notes
+
+
+def is_our_export(path: Path) -> bool:
+    """Say whether a file is an ONNX model that `to_onnx` made."""
+    try:
+        model = onnx.load(path, format="protobuf", load_external_data=False)
+    except (OSError, DecodeError):
+        return False
+    return bool(model.producer_name == PRODUCER)
 
 
 def _network(spec: ModelSpec, model: Model) -> onnx.ModelProto:
@@ -202,12 +212,5 @@ def _scores(graph: _Graph, column: Any, values: str) -> Iterator[str]:
 def _categories(graph: _Graph, column: Any, cells: str) -> Iterator[str]:
     for value in column.values:
         spellings = [value, *(word for word, meaning in column.merged.items() if meaning == value)]
-        pattern = f"(?i){_SPACE}*(?:{'|'.join(map(_pattern, spellings))}){_SPACE}*"
+        pattern = "|".join(map(category_pattern, spellings))
         yield graph("RegexFullMatch", cells, pattern=pattern)
-
-
-def _pattern(value: str) -> str:
-    """Match the cells that `cells.categories` reads as this value."""
-    words = [re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", word) for word in value.split()]
-    zeros = "(?:[.,]0+)?" if re.fullmatch(r"[+-]?\d+", value) else ""
-    return f"{_SPACE}+".join(words).replace("ss", "(?:ss|ß)") + zeros

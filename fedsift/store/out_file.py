@@ -1,4 +1,4 @@
-"""Where ``fedsift predict`` and ``fedsift check`` write."""
+"""Where ``fedsift predict``, ``check`` and ``export`` write."""
 
 import os
 import sys
@@ -34,9 +34,15 @@ def check_target(out: str, source: str, kind: str) -> Path:
 
 
 def write_onnx(out: str | os.PathLike[str], content: bytes) -> None:
-    """Only a file whose name ends in .onnx is replaced."""
-    if (path := Path(out).expanduser()).exists() and (path.is_dir() or path.suffix != ".onnx"):
-        raise InputError(f"--out: {out} exists, and is no .onnx file. Name another.")
+    """Write an exported model. Only an earlier export, or an empty .onnx file, is replaced."""
+    from fedsift.models.export import is_our_export  # which needs the extra ``onnx``
+
+    path = Path(out).expanduser()
+    if path.exists():
+        if not path.is_file() or path.suffix != ".onnx":
+            raise InputError(f"--out: {out} exists, and is no .onnx file. Name another.")
+        if path.stat().st_size and not is_our_export(path):
+            raise InputError(f"--out: {out} exists, and fedsift did not export it. Name another.")
     write_atomically(path, content)
 
 
