@@ -31,18 +31,19 @@ from fedsift.methods.noise_model import is_proven
 from fedsift.methods.sampling import Estimate
 from fedsift.methods.teaching import LEAST_DECISIONS
 from fedsift.models.spec import ModelSpec
+from fedsift.store.summary import what_was_marked
 
 _UNPROVEN = (
-    "No site agrees well with the model, so it may not have learned. It ranks the labels, but "
-    "none is flagged and no noise is estimated. More rounds or another model may help."
+    "No site agrees well with the model, so it may not have learned. So it only ranks the labels, "
+    "and no noise is estimated. More rounds or another model may help."
 )
 _UNLEARNED = (
-    "The columns predict nothing about the label that could be told from chance. So no label is "
-    "changed or filled, and no noise is estimated."
+    "The columns predict nothing about the label that could be told from chance. So no noise "
+    "is estimated."
 )
 _UNSURE = (
     "The judge expects to get over a third of the rows wrong, so its own errors would pass for "
-    "wrong labels. No label is changed and no noise is estimated, until a review measures it."
+    "wrong labels. So no noise is estimated, until a review measures it."
 )
 _UNSHARED = (
     "Under privacy.epsilon, decisions replace their labels in the noisy sums. Beyond that, each "
@@ -108,7 +109,9 @@ def audit(context: AuditContext, request: AuditRequest) -> AuditTotals:
         held = slice(-context.held, None)
         rows_held = predicted.numpy()[held], beliefs.posterior[held], site.decisions[held]
         figures["right"] = astuple(_accuracy(*rows_held))
-    if context.held and context.training.config.audit.alone and request.counts:
+    settings = context.training.config.audit
+    # Without all_rows, the only held rows are the decided ones, which are no fair sample.
+    if context.held and settings.alone and settings.all_rows and request.counts:
         context.temperature = opinion.temperature
         compare_alone(context, request.model, predicted.numpy())
     if context.alone:
@@ -155,16 +158,18 @@ def audit_sites(
             request = replace(request, judge=judge)
         except JudgeError as reason:
             notes.append(f"The model judged the labels, as the kernel judge cannot: {reason}.")
-    notes += _judge_notes(request.judge, config)
     totals = federation.gather(audit, request) or federation.fail("audit")
     judged = request.judge and request.judge.knows_most(request.counts)
     proven = judged or is_proven(site.agreement or 0 for site in totals.values())
-    if not proven and outcome.model is not None:
+    unproven = not proven and outcome.model is not None
+    if unproven:
         # This is rare, so asking again here is cheaper than asking twice in every run.
         request = replace(request, proven=False)
         totals = federation.gather(audit, request) or federation.fail("audit")
-        notes.append(_UNPROVEN)
-        return totals, notes
+    marked = what_was_marked(vars(site) for site in totals.values())
+    notes += _judge_notes(request.judge, config, marked)
+    if unproven:
+        return totals, [*notes, f"{_UNPROVEN} {marked}"]
     unlearned = [name for name, site in totals.items() if any(site.counts) and not site.learned]
     if unlearned and (not request.judge or request.judge.measures):
         notes.append(
@@ -174,13 +179,14 @@ def audit_sites(
     return totals, notes
 
 
-def _judge_notes(judge: Judge | None, config: Config) -> Iterator[str]:
+def _judge_notes(judge: Judge | None, config: Config, marked: str) -> Iterator[str]:
+    """``marked`` says what the audit did, as another opinion may have decided some rows."""
     if judge and judge.missed:
         yield f"The model judged the labels at {some(judge.missed)}, for missing the kernel judge."
     if judge and not judge.learned:
-        yield _UNLEARNED
+        yield f"{_UNLEARNED} {marked}"
     elif judge and judge.unsure and not judge.correction.rows:
-        yield _UNSURE
+        yield f"{_UNSURE} {marked}"
     if judge and (rows := judge.correction.rows):
         yield f"{rows:,} decisions taught the judge, and so the audit at every site."
     elif config.data.decisions:

@@ -22,6 +22,7 @@ class SiteStats(BaseModel):
     labelled: Count = 0  # that train on a label or a candidate set
     stopping: Count = 0  # whose labels only decide when to stop
     counts: list[Count] = []  # single labels, by class
+    sets: Count = 0  # rows, held out or not, with several labels
     boundary: Count = 0  # the whole graph's nodes with an edge that is honoured across sites
     nonzero: Count = 0  # values among its features
     negative: bool = False  # whether any of them is

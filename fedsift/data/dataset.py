@@ -1,8 +1,8 @@
 """The rows that one process has read, with any true labels. Methods cannot import this."""
 
 from collections import Counter
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -12,7 +12,7 @@ from pydantic import BaseModel, ConfigDict
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels
 from fedsift.core.site import Groups
-from fedsift.data.cells import Values
+from fedsift.data.cells import Mask, Values
 from fedsift.data.encoders import Encoder
 from fedsift.data.graph import Adjacency
 from fedsift.data.sheet import Sheet
@@ -53,6 +53,7 @@ class TableSource:
     shapes: Values | None  # of each row's image
     labels: pd.Series
     marks: Counter[str]  # the spellings that were taken for no label
+    protected: Mask  # the labels that the audit must not overwrite in corrected.csv
     vectors: dict[str, int]  # the columns that hold vectors, and their lengths
 
     @property
@@ -61,8 +62,19 @@ class TableSource:
         return {"data.id", "data.site"} <= self.roles.keys()
 
     def sheet(self, rows: Indices) -> Sheet:
-        label = self.roles["data.label"]
-        return Sheet.of(self.table.take(rows), label, self.image, self.labels.take(rows))
+        """Return these rows as they came."""
+        table, labels = self.table.take(rows), self.labels.take(rows)
+        return Sheet.of(table, self.roles["data.label"], self.image, labels, self.protected[rows])
+
+    def take(self, rows: Indices) -> Self:
+        """Return the source with only these rows."""
+        return replace(
+            self,
+            table=self.table.take(rows),
+            shapes=None if self.shapes is None else self.shapes[rows],
+            labels=self.labels.take(rows),
+            protected=self.protected[rows],
+        )
 
 
 @dataclass(frozen=True)

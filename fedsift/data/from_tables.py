@@ -7,7 +7,7 @@ import numpy as np
 
 from fedsift.config.schema import IN_MEMORY, Config, DataSettings, listed
 from fedsift.core.errors import InputError, some
-from fedsift.core.evidence import Evidence, Labels, is_informative
+from fedsift.core.evidence import NO_LABEL, Evidence, Labels, is_informative
 from fedsift.data import splits
 from fedsift.data.arrays import ArrayData
 from fedsift.data.cells import folded, tidy
@@ -17,7 +17,8 @@ from fedsift.data.edge_list import node_column, read_edges
 from fedsift.data.identity import row_ids
 from fedsift.data.image_column import image_column, readable
 from fedsift.data.inputs import Frames
-from fedsift.data.labels import class_numbers, name_cells, read_evidence, read_labels
+from fedsift.data.label_cells import names_no_class, table_labels
+from fedsift.data.labels import class_numbers, name_cells, read_evidence
 from fedsift.data.layout import Header, common_layout
 from fedsift.data.loading import array_dataset, arrays_from_python, split_dataset
 from fedsift.data.npz_file import edges_in
@@ -51,6 +52,7 @@ def table_dataset(
         truth = _label_numbers(table, cells.roles["data.true-label"], data, known)
     blank = np.zeros((len(table), 0))
     file = ArrayData(blank, classes, read_evidence(cells.labels, classes), truth, [])
+    cells = replace(cells, protected=cells.protected | names_no_class(cells.labels, file.evidence))
     strata, given = file.groups, file.given  # before any decision, so the test rows stay the same
     ids, decisions, groups = row_ids(cells, sites), None, None
     if data.decisions:
@@ -76,14 +78,14 @@ def table_dataset(
         cells, labels = replace(cells, test=test.take(scorable)), labels[scorable]
         _note_unseen(file.evidence[split.train], labels, known, notes)
         splitter.note_repeated(cells.test, split.train, notes)
-        dataset = split_dataset(file, split, config, listed=dropped)
+        answered = decisions.answers != NO_LABEL if decisions else False
+        dataset = split_dataset(file, split, config, listed=answered)
         dataset = replace(dataset, test_features=np.zeros((len(labels), 0)), test_labels=labels)
 
-    table = table.take(dataset.rows)
+    cells = cells.take(dataset.rows)
+    table = cells.table
     by_row = {"sites": sites, "decisions": decisions, "ids": ids, "groups": groups}
     kept: Any = {key: each[dataset.rows] for key, each in by_row.items() if each is not None}
-    shapes = None if cells.shapes is None else cells.shapes[dataset.rows]
-    cells = replace(cells, table=table, shapes=shapes, labels=cells.labels.take(dataset.rows))
     files = table.files if len(table.parts) > 1 else None
     kept["source_rows"] = len(table.frame)
     return replace(dataset, cells=cells, rows=table.rows, files=files, **kept)
@@ -102,13 +104,24 @@ def table_source(table: Table, data: DataSettings, notes: list[str]) -> TableSou
     vectors = {} if image or data.scale == "none" else find_vectors(table, columns)
     table = with_parts(table, vectors)
     columns = [n for c in columns for n in (parts(c, vectors[c]) if c in vectors else [c])]
-    labels = read_labels(name_cells(table, roles["data.label"]), data)
-    test = table.take(table.picked[:0])
-    return TableSource(table, test, columns, keep, roles, image, shapes, *labels, vectors)
+    found = table_labels(table, roles["data.label"], data)
+    return TableSource(
+        table=table,
+        test=table.take(table.picked[:0]),
+        columns=columns,
+        keep=keep,
+        roles=roles,
+        image=image,
+        shapes=shapes,
+        labels=found.labels,
+        marks=found.marks,
+        protected=found.protected,
+        vectors=vectors,
+    )
 
 
 def _label_numbers(table: Table, column: str, data: DataSettings, known: list[str]) -> Labels:
-    return class_numbers(read_labels(name_cells(table, column), data)[0], known)
+    return class_numbers(table_labels(table, column, data).labels, known)
 
 
 def _roles(table: Table, data: DataSettings) -> dict[str, str]:

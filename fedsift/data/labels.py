@@ -29,11 +29,19 @@ def name_cells(table: Table, column: str) -> pd.Series:
     cells = joined(table.cells(column))
     if cells.dtype == object and any(isinstance(cell, bytes | dict) for cell in cells):
         raise InputError(f"{table.source}: column {column!r} holds neither names nor numbers.")
-    broken = cells.astype("string").str.strip().str.contains("\n", na=False).to_numpy(bool)
+    refuse_line_breaks(table, column)
+    return spelled(cells)
+
+
+def refuse_line_breaks(table: Table, column: str) -> None:
+    """A name of several lines is the sign of a quotation mark that has swallowed rows."""
+    text = table.cells(column)
+    if text.dtype == object:
+        text = text.where([isinstance(cell, str) for cell in text])
+    broken = text.astype("string").str.strip().str.contains("\n", na=False).to_numpy(bool)
     if broken.any():
         place = table.place(int(broken.argmax()))
         raise InputError(f"{place}: {column!r} runs over several lines. Is a quote open?")
-    return spelled(cells)
 
 
 def read_labels(cells: pd.Series, data: DataSettings) -> tuple[pd.Series, Counter[str]]:
@@ -181,10 +189,11 @@ def _numbered(labels: pd.Series, known: list[str]) -> Labels:
     if len(known) == 2 and {*(meanings := [*map(YES_NO.get, places)])} == {"yes", "no"}:
         places = {word: meanings.index(meaning) for word, meaning in YES_NO.items()}
     places[""] = NO_LABEL
-    places.setdefault("-1", NO_LABEL)
     codes, distinct = pd.factorize(labels)
     for name in distinct:
-        if label_key(name) not in places:
+        if is_negative_code(name):  # a mark for no label, unless it is one of the classes
+            places.setdefault(label_key(name), NO_LABEL)
+        elif label_key(name) not in places:
             places[label_key(name)] = len(known)
             known.append(name)
     return np.asarray(np.array([places[label_key(name)] for name in distinct], np.int64)[codes])
@@ -194,6 +203,11 @@ def _numbered(labels: pd.Series, known: list[str]) -> Labels:
 def label_key(name: str) -> str:
     """Remove what does not tell classes apart: case, width, a closing full stop or ``.00``."""
     return re.sub(r"(?<![^|])([+-]?\d+)[.,]0+(?![^|])", r"\1", folded(name)).rstrip(".") or name
+
+
+def is_negative_code(name: str) -> bool:
+    """Say whether a label is a negative whole number, as marks for no label often are."""
+    return re.fullmatch(r"-[1-9][0-9]*", label_key(name)) is not None
 
 
 def given_names(evidence: Evidence, classes: list[str]) -> NDArray[np.object_]:

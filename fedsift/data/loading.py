@@ -24,7 +24,7 @@ def read_arrays(data: DataSettings, frames: Frames | None, notes: list[str]) -> 
         return read_graph(arrays_from_python(frames, "data.path", data.path), data, notes)
     path = one_file(str(data.path), "data.path")
     if data.suffix() == ".mat":
-        return read_mat(path, data.label, data.true_label)
+        return read_mat(path, data, notes)
     return read_npz(path, data, notes)
 
 
@@ -81,6 +81,10 @@ def split_dataset(
 
 def _graph_dataset(file: ArrayData, config: Config, notes: list[str]) -> Dataset:
     assert file.graph is not None
+    if not file.graph.nnz:
+        notes.append(
+            "Check the graph: no edge joins two nodes, as loops and edges of weight 0 are dropped."
+        )
     data, count = config.data, len(file.evidence)
     own, per_class = splits.own_split(file.splits, data), data.labels_per_class
     if per_class is None:

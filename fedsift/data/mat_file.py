@@ -3,11 +3,15 @@
 import warnings
 from pathlib import Path
 
-import numpy as np
+import pandas as pd
 
+from fedsift.config.schema import DataSettings
 from fedsift.core.errors import InputError
-from fedsift.core.evidence import NO_LABEL, Labels, single_labels
+from fedsift.core.evidence import Labels, single_labels
+from fedsift.data.array_labels import array_labels, class_numbers_in
 from fedsift.data.arrays import ArrayData, Arrays
+from fedsift.data.cells import spelled
+from fedsift.data.labels import class_numbers
 from fedsift.data.site_data import Features
 
 _FEATURES = ("data", "features", "X", "fea")
@@ -17,8 +21,9 @@ _TRAIN = ("tr_idx", "train_idx", "trainIndex", "idx_train")
 _TEST = ("te_idx", "test_idx", "testIndex", "idx_test")
 
 
-def read_mat(path: Path, label: str | None, true_label: str | None) -> ArrayData:
-    """``label`` and ``true_label`` name variables, where the usual names will not do."""
+def read_mat(path: Path, data: DataSettings, notes: list[str]) -> ArrayData:
+    """``data.label`` and ``data.true-label`` name variables, where the usual names will not do."""
+    label, true_label = data.label, data.true_label
     file = _open(path)
     features = file.require(_FEATURES, "features")
     given = file.named(label, "data.label") if label else None
@@ -29,12 +34,12 @@ def read_mat(path: Path, label: str | None, true_label: str | None) -> ArrayData
     rows = max(set(shapes[0]) & set(shapes[1]), default=0)
     if not rows:
         raise file.fault(given, f"has shape {shapes[1]}, but {features!r} has {shapes[0]}")
-    classes, evidence = file.labels(given, rows)
+    classes, evidence = array_labels(file, given, rows, data, notes)
     by_column = file.by_row(given, rows).shape[1] > 1
     matrix = file.features(features, rows)
     truth = _truth(file, true, rows, classes, by_column) if true and true != given else None
     splits = file.splits([file.find(_TRAIN), file.find(_TEST)], rows, first=1)
-    return ArrayData(matrix, [str(number) for number in classes], evidence, truth, splits)
+    return ArrayData(matrix, classes, evidence, truth, splits)
 
 
 def mat_features(path: Path, width: int) -> Features:
@@ -56,16 +61,16 @@ def _open(path: Path) -> Arrays:
     return Arrays(path, names, variables.__getitem__)
 
 
-def _truth(file: Arrays, name: str, rows: int, classes: list[int], by_column: bool) -> Labels:
+def _truth(file: Arrays, name: str, rows: int, classes: list[str], by_column: bool) -> Labels:
     """``by_column``: the classes are the columns of a matrix, and have no numbers of their own."""
     if (width := file.by_row(name, rows).shape[1]) > 1:
         if width != len(classes):
             raise file.fault(name, f"has {width} classes, but the labels have {len(classes)}")
         return single_labels(file.indicators(name, rows))
-    numbers = file.numbers(name, rows)
-    known = numbers != NO_LABEL
+    numbers = class_numbers_in(file, name, rows)
     if by_column and not (numbers == 0).any():  # MATLAB counts from 1
         numbers = numbers - 1
-    if not np.isin(numbers[known], classes).all():
+    truth = class_numbers(spelled(pd.Series(numbers)), list(classes))
+    if truth.max() >= len(classes):
         raise file.fault(name, f"names a class that is not among the labels' {len(classes)}")
-    return np.where(known, np.searchsorted(classes, numbers), NO_LABEL)
+    return truth

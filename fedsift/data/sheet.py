@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
@@ -10,8 +10,9 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fedsift.data.cells import joined, tidy
+from fedsift.data.cells import BAR, Mask, tidy
 from fedsift.data.images import Picture
+from fedsift.data.label_lists import unpacked_cells
 from fedsift.data.tables import Indices, Table
 
 _BATCH_CELLS = 2**17
@@ -27,14 +28,20 @@ class Sheet:
     has_header: bool
     image: str | None  # the column of images
     paths: list[Picture | None] | None  # their files, if it names files
-    spellings: dict[str, str] = field(default_factory=dict)  # each label's cell, commonest first
+    several: Mask  # by place at the site: whether the label's cell lists several names
+    protected: Mask  # and whether the audit must leave that cell as it is
+    spellings: dict[str, str]  # each label's cell, commonest first
 
     @classmethod
-    def of(cls, table: Table, label: str, image: str | None, labels: pd.Series) -> Self:
+    def of(
+        cls, table: Table, label: str, image: str | None, labels: pd.Series, protected: Mask
+    ) -> Self:
         """``labels`` are the cells of the column ``label``, as they were read."""
         order = table.picked.argsort()
         given = (ordered := table.take(order)).cells(label)
-        given = tidy(given) if given.dtype.kind == "f" else joined(given)
+        if given.dtype.kind == "f":
+            given = tidy(given)
+        given = unpacked_cells(given, label)
         given = pa.array(given.astype("string"))
         rows = pa.table({n: given if n == label else ordered.arrow(n) for n in table.columns})
         compression = "zstd" if rows.nbytes > _SMALL_BYTES else None
@@ -47,7 +54,10 @@ class Sheet:
         for (read, cell), _ in Counter(pairs).most_common():
             if cell is not None and read not in spellings:
                 spellings[read] = cell
-        return cls(packed, order, label, table.has_header, image, paths, spellings)
+        several = np.array([BAR in names for names in labels.tolist()], bool)
+        return cls(
+            packed, order, label, table.has_header, image, paths, several, protected, spellings
+        )
 
     def batches(self) -> Iterator[tuple[Indices, pa.RecordBatch]]:
         """Yield the rows in the order of the source, after their places at the site."""

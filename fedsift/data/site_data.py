@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fedsift.core.decisions import Decisions
 from fedsift.core.errors import InputError
-from fedsift.core.evidence import Evidence, class_counts, is_informative
+from fedsift.core.evidence import Evidence, class_counts, is_ambiguous, is_informative
 from fedsift.core.lazy_rows import MAX_FEATURE_BYTES
 from fedsift.core.site import Groups, SiteGraph
 from fedsift.core.stats import SiteStats
@@ -55,11 +55,18 @@ class SiteData:
             labelled=labelled,
             stopping=int(is_informative(evidence).sum()) - labelled,
             counts=class_counts(evidence).tolist(),
+            sets=int(self._has_set().sum()),
             boundary=self.graph.slots.shape[1] if self.graph else 0,
             nonzero=int(np.count_nonzero(table)),
             negative=bool(table.min() < 0),
             featureless=is_featureless(self.features),
         )
+
+    def _has_set(self) -> NDArray[np.bool_]:
+        """Only a table's cells tell a set of all classes from no label."""
+        if self.sheet:
+            return np.asarray(self.sheet.several & (self.evidence.sum(1) > 1))
+        return is_ambiguous(self.evidence)
 
 
 def is_featureless(features: Features) -> bool:

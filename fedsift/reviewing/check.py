@@ -1,5 +1,6 @@
 """Audit new rows with a finished run's model, which has never seen their labels."""
 
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,9 @@ from fedsift.data.cells import folded
 from fedsift.data.dataset import TableSource
 from fedsift.data.from_tables import site_names_in, table_source
 from fedsift.data.identity import row_ids
-from fedsift.data.labels import class_numbers, marks_note, read_evidence
+from fedsift.data.label_cells import names_no_class
+from fedsift.data.label_marks import marks_note
+from fedsift.data.labels import class_numbers, read_evidence
 from fedsift.data.site_data import SiteData
 from fedsift.data.tables import Table
 from fedsift.methods.audit import Beliefs, decide, narrowed, only_ranking
@@ -27,11 +30,13 @@ from fedsift.methods.neighbours import Array
 from fedsift.models.frozen import Progress
 from fedsift.models.predictor import Predictor
 from fedsift.store.audit_file import audit_table
+from fedsift.store.summary import what_was_marked
 
 _RATES = 0.01, 0.9  # the bounds of the run's noise as a prior
+_LABEL_KEYS = "missing", "candidates", "label-kind"
 _UNKNOWN = (
-    "The run estimated no noise, so the model's probabilities cannot be trusted. It ranks the "
-    "labels, but none is flagged or filled."
+    "The run estimated no noise, so the model's probabilities cannot be trusted, and only rank "
+    "the labels."
 )
 
 
@@ -55,17 +60,20 @@ def check(
             f"--label: no cell of {cells.roles['data.label']!r} names one of the run's classes, "
             f"which are {some(classes)}."
         )
+    negative = names_no_class(cells.labels, evidence) & ~strange
+    notes += marks_note(cells.marks + Counter(cells.labels[negative]), cells.roles["data.label"])
     if known[len(classes) :]:
         notes.append(
             f"The run has no class {some(map(repr, known[len(classes) :]))}. The {strange.sum():,} "
             "rows with only such a label are marked for review, and are no part of the estimate."
         )
     _, scores = predictor.scores(table, progress, notes, set(cells.roles.values()))
-    if (rate := _noise_of(result)) is None:
-        notes.append(_UNKNOWN)
+    rate = _noise_of(result)
     beliefs = believe_new(scores.numpy(), evidence, rate)
     beliefs = replace(beliefs, kept=beliefs.kept | strange)
     verdicts = decide(beliefs, evidence, None, int(stored["seed"]), "check")
+    if rate is None:
+        notes.append(f"{_UNKNOWN} {what_was_marked([verdicts.totals()])}")
 
     sites = site_names_in(table, cells.roles["data.site"], notes) if cells.site_in_id else None
     files = table.files if len(table.parts) > 1 else None
@@ -115,9 +123,6 @@ def _with_roles(
     roles = {key: name for key, name in keys.items() if name and has(name)}
     if not table.parts[0].is_folder:
         roles["label"] = table.column(str(label or stored.get("data.label", "label")), "--label")
-    dropped = [name for name in stored.get("data.drop", ()) if has(name)]
-    labels = {key: stored.get(f"data.{key}") for key in ("missing", "candidates")}
-    data = DataSettings.model_validate(roles | labels | {"drop": dropped})
-    cells = table_source(table, data, notes)
-    notes += marks_note(cells.marks, cells.roles["data.label"])
-    return cells
+    chosen = {key: list(filter(has, stored.get(f"data.{key}", ()))) for key in ("drop", "keep")}
+    labels = {key: stored[f"data.{key}"] for key in _LABEL_KEYS if f"data.{key}" in stored}
+    return table_source(table, DataSettings.model_validate(roles | chosen | labels), notes)

@@ -19,13 +19,14 @@ from fedsift.core.stats import DatasetInfo, SiteStats
 from fedsift.core.task import Q, R, Task
 from fedsift.data.arrays import FEATURELESS
 from fedsift.data.built_in import DATA_SETS
+from fedsift.data.classes import find_classes
 from fedsift.data.columns.agreement import Choices, agree, number_columns
 from fedsift.data.columns.comparison import label_notes, site_notes
 from fedsift.data.columns.matrices import sizes_differ
 from fedsift.data.columns.summaries import Question, Summary, common_shape
 from fedsift.data.dataset import DataSchema
 from fedsift.data.encoders import ImageEncoder, MatrixEncoder, TableEncoder, row_shape
-from fedsift.data.labels import find_classes, in_order, marks_note
+from fedsift.data.labels import in_order
 from fedsift.data.layout import common_layout, matrix_columns
 from fedsift.models.frozen import Frozen
 from fedsift.models.spec import CONVENTIONS, ModelSpec
@@ -88,6 +89,8 @@ class Opening:
                 site: s.counts for site, s in stats.items() if len(s.counts) == len(schema.classes)
             }
             self.notes.extend(label_notes(sound, schema.classes))
+        if config.data.is_table():
+            self.notes.extend(_sets_note(stats, config))
         return schema, stats
 
     def resolve(self, schema: DataSchema, sites: Stats, decided: dict[str, Any]) -> Resolved:
@@ -152,8 +155,7 @@ class Opening:
         features, keep, unused, image, vectors = _common(parts, "features, label or images")
         labels = sum((Counter(own.labels) for own in found.values()), Counter[str]())
         marks = sum((Counter(own.marks) for own in found.values()), Counter[str]())
-        self.notes.extend(marks_note(marks, unused[0]))
-        classes = find_classes(labels, unused[0], self.notes, self.config.data)
+        classes = find_classes(labels, marks, unused[0], self.config.data, self.notes)
         schema = DataSchema(layout=layout, unused=unused, classes=classes)
         if image:
             encoder: Any = self._on_images(schema, image)
@@ -213,6 +215,18 @@ class Opening:
         except InputError as error:
             raise InputError(f"privacy.public is read as {error}") from None
         return schema, stats["public"]
+
+
+def _sets_note(sites: Stats, config: Config) -> list[str]:
+    """Say how lists of labels are read, unless the user has said that they are candidates."""
+    rows = sum(site.sets for site in sites.values())
+    if not rows or config.data.candidates:
+        return []
+    return [
+        f"{rows:,} rows list several labels. Exactly one of each list is taken to be true, which "
+        "does not suit tags that are all true. corrected.csv keeps the lists. If they are "
+        "candidates, set data.candidates='|' to have the probable one written there."
+    ]
 
 
 def _common(by_site: Mapping[str, Any], what: str) -> Any:

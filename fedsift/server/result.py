@@ -67,6 +67,9 @@ def conclude(
         "reviewable": job.config.data.is_table(),
         "versions": versions(),
     }
+    label_sets = sum(stats.sets for stats in job.sites.values())
+    if label_sets:
+        result["label_sets"] = label_sets
     job.folder.write_result(result, render_report(result, history))
 
 

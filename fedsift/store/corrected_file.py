@@ -26,12 +26,14 @@ def corrected_rows(
 ) -> Iterator[pa.RecordBatch]:
     """Yield them in the source's order, with the decisions and each other relabel and fill.
 
-    A new label is spelled as the site itself spells it.
+    A new label is spelled as the site itself spells it. Only a person's decision replaces a
+    protected cell, such as a list of tags, or an ``NA`` that might be a class.
     """
     sheet = site.sheet
     assert sheet
     decisions = site.decisions or Decisions.none(site.evidence)
     changed = ((actions == "relabel") | (actions == "fill")) & (decisions.answers == NO_LABEL)
+    changed &= ~sheet.protected
     labels = np.where(changed, suggested, decisions.answers.clip(min=NO_LABEL))
     own = _own_spellings(sheet.spellings, classes)
     spelled = [own.get(number, name) for number, name in enumerate(classes)]

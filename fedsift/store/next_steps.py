@@ -26,7 +26,7 @@ def next_steps(result: dict[str, Any], folder: str = "DIR") -> Iterator[str]:
         how = f"Run: fedsift review {folder if 'folder' in sites[0] else 'SITE_FOLDER'}"
     yield f"{_on_labels(result)} {how}"
     if fills := sum(site.get("fill", 0) for site in sites):
-        yield f"Check the {fills:,} labels that were filled in. audit.csv marks them fill."
+        yield f"Check the {fills:,} labels that are suggested. audit.csv marks them fill."
     if behind := [site["name"] for site in sites if site.get("gain", {}).get("high", 0) < 0]:
         yield f"At {some(behind, 3)}, a model of its own fits the labels better. See its page."
     if adapted := [site["name"] for site in sites if site.get("adapted")]:

@@ -1,5 +1,7 @@
 """A result in words, for the terminal and the report alike."""
 
+from collections import Counter
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fedsift.store.guarantee import in_a_line
@@ -38,6 +40,27 @@ def noise_words(noise: dict[str, Any]) -> tuple[str, str]:
     return "Visible noise", f"{show(noise['estimate'])}, a lower bound: {hidden}"
 
 
+def what_was_marked(sites: Iterable[Mapping[str, Any]]) -> str:
+    """Say in a sentence what an audit did, from each site's totals of the actions."""
+    counts = Counter[str]()
+    for site in sites:
+        counts.update({action: site[action] for action in _ACTIONS})
+    marked = [f"{rows:,} to {action}" for action, rows in counts.items() if rows]
+    if not marked:
+        return "No row is flagged or filled."
+    return f"Rows marked all the same: {', '.join(marked)}."
+
+
+def _sets_words(result: dict[str, Any]) -> str:
+    """Say what was assumed of the rows with several labels, and which rows the scores are of."""
+    words = f"{result['label_sets']:,} rows have several; exactly one of each was taken to be true"
+    if result["accuracy"] is None:
+        return words
+    if result["test_labels"] == "true":
+        return f"{words}. Accuracy is on the {result['scored_on']} rows' true labels"
+    return f"{words}. Accuracy is only on {result['scored_on']} rows with a single label"
+
+
 def _noise_cell(site: dict[str, Any]) -> str:
     noise = site.get("noise", {"basis": "visible", "estimate": site.get("estimated_noise")})
     if noise["basis"] == "reviewed":
@@ -66,6 +89,8 @@ def headline(result: dict[str, Any]) -> list[list[str]]:
         if result.get("test_labels") == "given":
             scores += " against the given labels, wrong ones included"
         lines.append([f"{result['scored_on'].capitalize()} accuracy", scores])
+    if result.get("label_sets"):
+        lines.append(["Sets of labels", _sets_words(result)])
     if (auc := result.get("roc_auc")) is not None:
         lines.append(["ROC-AUC", f"{auc:.3f}"])
     if own := result.get("accuracy_reviewed"):

@@ -4,6 +4,7 @@ from scipy import sparse
 from scipy.io import savemat
 
 from fedsift import InputError
+from fedsift.config.schema import DataSettings
 from fedsift.data.mat_file import read_mat
 
 TRUTH = np.arange(12) % 3
@@ -25,7 +26,7 @@ def cells(parts):
 def read(tmp_path):
     def read(label=None, **changes):
         savemat(tmp_path / "a.mat", {k: v for k, v in (PLAIN | changes).items() if v is not None})
-        return read_mat(tmp_path / "a.mat", label, None)
+        return read_mat(tmp_path / "a.mat", DataSettings(label=label), [])
 
     return read
 
@@ -95,4 +96,4 @@ def test_a_bad_file_is_refused(read, changes, message):
 def test_another_kind_of_file_is_refused(tmp_path, content, message):
     (tmp_path / "a.mat").write_bytes(content)
     with pytest.raises(InputError, match=message):
-        read_mat(tmp_path / "a.mat", None, None)
+        read_mat(tmp_path / "a.mat", DataSettings(), [])
