@@ -1,6 +1,7 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import sparse
 from sklearn.base import clone
@@ -76,3 +77,50 @@ def test_clex_takes_images_and_behaves_as_an_estimator():
     assert np.array_equal(again.predict_proba(images), fitted.predict_proba(images))
     with pytest.raises(InputError, match="needs images"):
         CLEX().fit(images[:, 0], labels)
+
+
+@pytest.mark.parametrize("mark", [-1, -100, np.nan, None])
+def test_any_mark_is_no_label_in_fit_and_score(mark):
+    rows, labels = make_moons(200, noise=0.05, random_state=0)
+    few = np.where(np.arange(200) < 20, labels, mark)
+    fitted = LabelPropagation().fit(rows, few)
+    assert fitted.classes_.tolist() == [0, 1]
+    assert fitted.score(rows, few) == 1
+
+
+def test_na_is_no_label_unless_the_settings_name_the_marks(digits):
+    rows, labels = digits[0][:90], np.array(["EU", "NA", "SA"])[digits[1][:90] % 3]
+    fitted = DPCLS().fit(rows, labels)
+    assert fitted.classes_.tolist() == ["EU", "SA"]
+    assert "'NA'" in fitted.notes_[0]
+    assert len(Sift(rounds=1, settings={"data.missing": []}).fit(rows, labels).classes_) == 3
+
+
+def test_a_count_is_refused_unless_it_is_categorical():
+    rng = np.random.default_rng(0)
+    rows, days = rng.normal(size=(1000, 2)), rng.geometric(0.2, 1000)
+    with pytest.raises(InputError, match="count or a measurement"):
+        LabelPropagation().fit(rows, days)
+    assert LabelPropagation().fit(rows, pd.Categorical(days)).classes_[0] == 1
+
+
+def test_a_prediction_among_its_rows_candidates_scores(digits):
+    rows, labels = digits
+    fitted = DPCLS().fit(rows, labels)
+    predicted = np.eye(10, dtype=int)[fitted.predict(rows[:4])]
+    others = np.roll(predicted, 1, axis=1)
+    sets = np.array([predicted[0] + others[0], others[1], 0 * others[2], predicted[3]])
+    assert fitted.score(rows[:4], sets) == pytest.approx(2 / 3)
+    assert fitted.score(rows[:4], sparse.csr_array(sets), sample_weight=[1, 6, 9, 1]) == 0.25
+
+
+def test_a_random_state_gives_the_seed(digits):
+    rows, labels = digits[0][:60], digits[1][:60] % 2
+
+    def probabilities(seed):
+        estimator = Sift(rounds=1, random_state=np.random.RandomState(seed))
+        return estimator.fit(rows, labels).predict_proba(rows)
+
+    first = probabilities(1)
+    assert np.array_equal(first, probabilities(1))
+    assert not np.array_equal(first, probabilities(2))

@@ -4,22 +4,39 @@ from abc import ABC, abstractmethod
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
+import pandas as pd
 from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_array, check_is_fitted, validate_data
+from sklearn.utils.validation import (
+    assert_all_finite,
+    check_array,
+    check_consistent_length,
+    check_is_fitted,
+    column_or_1d,
+    validate_data,
+)
 
+from fedsift.config.schema import DataSettings
 from fedsift.core.errors import InputError
-from fedsift.core.evidence import NO_LABEL, Evidence, from_labels, is_informative
-
-Array = NDArray[Any]
+from fedsift.core.evidence import NO_LABEL, Evidence, Labels, from_labels, is_informative
+from fedsift.data.cells import Mask
+from fedsift.estimators.targets import (
+    Array,
+    candidate_sets,
+    dense,
+    is_matrix,
+    refuse_quantity,
+    unlabelled_rows,
+)
+from fedsift.models.device import repeatable
 
 
 class Classifier(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
     """``y`` holds labels, or is an n × C matrix that marks each row's candidates with 1.
 
-    Among three labels or more, −1 is none. With a matrix, the classes are 0 to C − 1.
+    NaN, None, ``NA`` and marks such as −1 and −100 are no label, as in a file. With a matrix, the
+    classes are 0 to C − 1.
     """
 
     def predict(self, X: Any) -> Array:
@@ -27,34 +44,86 @@ class Classifier(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
         likeliest = self.predict_proba(X).argmax(1)
         return np.asarray(self.classes_[likeliest])
 
+    @repeatable()
     def predict_proba(self, X: Any) -> Array:
         """Return n × C probabilities, in the order of ``classes_``."""
         check_is_fitted(self)
-        return self._probabilities(_dense(validate_data(self, X, reset=False, **self._checks())))
+        return self._probabilities(dense(validate_data(self, X, reset=False, **self._checks())))
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """Return the accuracy on the rows that have a label.
+
+        Args:
+            X: The n rows.
+            y: Their labels, or an n × C matrix of candidates, whose columns are in the order of
+                ``classes_``. A prediction is then right if it is one of its row's candidates.
+            sample_weight: n weights; equal ones by default.
+        """
+        likeliest = self.predict_proba(X).argmax(1)
+        targets = dense(y)
+        weights = np.ones(len(likeliest)) if sample_weight is None else np.asarray(sample_weight)
+        check_consistent_length(likeliest, targets, weights)
+        if is_matrix(targets):
+            if targets.shape[1] != len(self.classes_):
+                raise InputError(
+                    f"y has {targets.shape[1]} columns, but there are {len(self.classes_)} classes."
+                )
+            evidence = candidate_sets(targets)
+            scored = is_informative(evidence)
+            right = evidence[np.arange(len(likeliest)), likeliest]
+        else:
+            scored, right = self._compare(column_or_1d(targets), likeliest)
+        if not scored.any():
+            raise InputError("y has no label to score on.")
+        return float(np.average(right[scored], weights=weights[scored]))
+
+    def _compare(self, y: Array, predicted: Labels) -> tuple[Mask, Mask]:
+        """Mark the rows that have a label, and those whose label is the predicted class."""
+        numbers = pd.Index(self.classes_).get_indexer(y)
+        # Beside the classes, a mark is told as it was in training, however few rows are scored.
+        beside_classes = np.concatenate([y, self.classes_], dtype=object)
+        unlabelled = unlabelled_rows(beside_classes, self._label_settings(), [])[: len(y)]
+        return (numbers >= 0) | ~unlabelled, numbers == predicted
 
     @abstractmethod
     def _probabilities(self, rows: Array) -> Array: ...
 
+    def _label_settings(self) -> DataSettings:
+        """Return the keys by which ``y`` is read."""
+        return DataSettings()
+
     def _training(self, X: Any, y: Any) -> tuple[Array, Evidence]:
-        """Check the input, and set ``classes_``."""
-        y = y if y is None or sparse.issparse(y) else np.asarray(y)
-        sets = y is not None and y.ndim == 2 and y.shape[1] > 1
-        X, y = validate_data(self, X, y, multi_output=sets, ensure_min_samples=2, **self._checks())
-        if sets:
-            if not np.isin(y := _dense(y), (0, 1)).all():
-                raise InputError(
-                    "A matrix y must mark each row's candidates with 1, and others with 0."
-                )
-            self.classes_, evidence = np.arange(y.shape[1]), (y == 1) | ~y.any(1, keepdims=True)
+        """Check the input, and set ``classes_`` and ``notes_``. Return the rows and evidence."""
+        if y is None:
+            validate_data(self, X, y)  # which refuses it in scikit-learn's words
+        rows = validate_data(self, X, ensure_min_samples=2, **self._checks())
+        targets = dense(y)
+        check_consistent_length(rows, targets)
+        self.notes_: list[str] = []
+        if is_matrix(targets):
+            self.classes_ = np.arange(targets.shape[1])
+            evidence = candidate_sets(targets)
         else:
-            check_classification_targets(y)
-            self.classes_, labels = np.unique(y, return_inverse=True)
-            if len(self.classes_) > 2 and self.classes_[0] == NO_LABEL:
-                self.classes_, labels = self.classes_[1:], labels - 1
-            evidence = from_labels(labels, len(self.classes_))
+            is_categorical = isinstance(getattr(y, "dtype", None), pd.CategoricalDtype)
+            evidence = self._read_labels(column_or_1d(targets, warn=True), is_categorical)
         if not is_informative(evidence).any():
             raise InputError("y has one class, or no label. Two classes or more are needed.")
-        return _dense(X), evidence
+        return dense(rows), evidence
+
+    def _read_labels(self, y: Array, is_categorical: bool) -> Evidence:
+        """Set ``classes_`` from a vector, and return its evidence."""
+        data = self._label_settings()
+        labelled = ~unlabelled_rows(y, data, self.notes_)
+        labels = y[labelled] if labelled.any() else y
+        if labels.dtype == object:  # as None among numbers makes it
+            labels = pd.Series(labels).infer_objects().to_numpy()
+        assert_all_finite(labels, input_name="y")
+        check_classification_targets(labels)
+        if data.label_kind == "auto" and not is_categorical:
+            refuse_quantity(labels)
+        self.classes_ = np.unique(labels)
+        numbers = np.where(labelled, pd.Index(self.classes_).get_indexer(y), NO_LABEL)
+        return from_labels(numbers, len(self.classes_))
 
     def _checks(self) -> dict[str, Any]:
         tags = self.__sklearn_tags__().input_tags
@@ -72,7 +141,3 @@ def checked_graph(adjacency: Any, nodes: int) -> sparse.csr_array:
     if matrix.shape != (nodes, nodes):
         raise InputError(f"adjacency has shape {matrix.shape}, but there are {nodes:,} rows.")
     return matrix
-
-
-def _dense(matrix: Any) -> Array:
-    return np.asarray(matrix.toarray() if sparse.issparse(matrix) else matrix)

@@ -1,23 +1,31 @@
 """The estimators that train a network. Each calls `fedsift.run`, and keeps its model."""
 
 import tempfile
+from numbers import Integral
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import pandas as pd
+from sklearn.utils import check_random_state
 
 from fedsift.api import load, run
 from fedsift.config.own_code import is_reference
 from fedsift.config.pairs import for_audit
+from fedsift.config.parse import validated
+from fedsift.config.schema import DataSettings
 from fedsift.config.sources import gather
 from fedsift.core.evidence import Evidence
 from fedsift.data.inputs import Inputs
 from fedsift.data.layout import matrix_columns
-from fedsift.estimators.base import Array, Classifier, checked_graph
+from fedsift.estimators.base import Classifier, checked_graph
+from fedsift.estimators.targets import Array
+from fedsift.models.device import repeatable
 from fedsift.models.predictor import Predictor
 
 _ONE_SITE = {"sites.count": 1}
+# A run gets the evidence, whose classes are the numbers of its columns.
+_READ_ALREADY = {"data.candidates": "|", "data.label-kind": "classes", "data.missing": []}
 
 
 def _in_double(model: object, inputs: tuple[Any]) -> Any:
@@ -29,21 +37,34 @@ class _Trained(Classifier):
         self,
         *,
         rounds: int | None = None,
-        random_state: int | None = 0,
+        random_state: int | np.random.RandomState | None = 0,
         settings: dict[str, Any] | None = None,
     ) -> None:
         self.rounds, self.random_state, self.settings = rounds, random_state, settings
 
+    def _seed(self) -> int:
+        """Return ``random_state`` if it is a number, or else a draw from it."""
+        if isinstance(self.random_state, Integral):
+            return int(self.random_state)
+        return int(check_random_state(self.random_state).randint(np.iinfo(np.int32).max))
+
+    def _label_settings(self) -> DataSettings:
+        given = gather(self.settings or {})
+        keys = {
+            key: given[f"data.{key}"] for key in ("missing", "label-kind") if f"data.{key}" in given
+        }
+        return validated(DataSettings, keys)
+
     def _run(self, rows: Array, evidence: Evidence, own: dict[str, Any]) -> pd.DataFrame:
         """Train on all rows. Return their audit, in their order."""
         given = {"data.path": rows, "data.label": evidence.astype(int), "data.test-fraction": 0}
-        given |= {"engine": "local", "rounds": self.rounds, "seed": self.random_state}
+        given |= {"engine": "local", "rounds": self.rounds, "seed": self._seed()}
         if rows.ndim == 2 and "data.edges" not in own:  # an estimator's columns are all features
             given["data.keep"] = matrix_columns(rows.shape[1])
-        settings = gather(given, own, self.settings or {})
+        settings = gather(given, own, self.settings or {}, _READ_ALREADY)
         factory = Inputs().named(settings).get("model.name")
         with tempfile.TemporaryDirectory(prefix="fedsift-") as out:
-            self.notes_ = run(settings, out=out)["notes"]
+            self.notes_ += run(settings, out=out)["notes"]
             own_code, device = factory if is_reference(factory) else None, settings.get("device")
             self._predictor = Predictor(Path(out), own_code, device or "auto")
             audit = load(out).audits().set_index("row").reindex(range(len(rows)))
@@ -66,7 +87,7 @@ class Sift(_Trained):
 
     Args:
         rounds: By default, as ``fedsift audit`` chooses.
-        random_state: The seed.
+        random_state: A seed, a ``RandomState`` to draw one from, or None for NumPy's global one.
         settings: Any other keys, such as ``{"model.backbone": "dinov2-small"}``.
 
     Attributes:
@@ -75,6 +96,7 @@ class Sift(_Trained):
         notes_: What was inferred or left out.
     """
 
+    @repeatable()
     def fit(self, X: Any, y: Any, sites: Any = None) -> Self:
         """``sites`` names each row's site, if labellers may differ in their mistakes."""
         where = _ONE_SITE if sites is None else {"data.site": np.asarray(sites)}
@@ -94,6 +116,7 @@ class PTA(_Trained):
     ``transduction_`` has each node's class, with the edges' help. `predict` sees only features.
     """
 
+    @repeatable()
     def fit(self, X: Any, y: Any, adjacency: Any = None) -> Self:
         """Without an n × n ``adjacency``, rows are joined to their nearest neighbours."""
         rows, evidence = self._training(X, y)
@@ -109,6 +132,7 @@ class CLEX(_Trained):
     ``X`` is n × height × width, with any channels before or after those.
     """
 
+    @repeatable()
     def fit(self, X: Any, y: Any) -> Self:
         self._run(
             *self._training(X, y), _ONE_SITE | {"trainer.name": "clex", "audit.judge": "model"}

@@ -10,10 +10,12 @@ from fedsift.config.trainers import DpclsSettings, LabelPropSettings
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import is_ambiguous, is_informative, memberships
 from fedsift.data.graph import undirected
-from fedsift.estimators.base import Array, Classifier, checked_graph
+from fedsift.estimators.base import Classifier, checked_graph
+from fedsift.estimators.targets import Array
 from fedsift.methods.dpcls import MAX_EXACT_ROWS, KernelRidge, disambiguate, project
 from fedsift.methods.neighbours import neighbour_graph
 from fedsift.methods.propagation import as_shares, propagate
+from fedsift.models.device import repeatable
 
 
 class DPCLS(Classifier):
@@ -38,6 +40,7 @@ class DPCLS(Classifier):
         self.kernel, self.ridge, self.neighbours = kernel, ridge, neighbours
         self.alpha, self.beta = alpha, beta
 
+    @repeatable()
     def fit(self, X: Any, y: Any) -> Self:
         own = validated(DpclsSettings, self.get_params())
         rows, evidence = self._training(X, y)
@@ -76,6 +79,7 @@ class LabelPropagation(Classifier):
     def __init__(self, *, neighbours: int = 10, solver: str = "iterative") -> None:
         self.neighbours, self.solver = neighbours, solver
 
+    @repeatable()
     def fit(self, X: Any, y: Any, adjacency: Any = None) -> Self:
         """``adjacency`` is n × n, dense or sparse. Its edges count both ways."""
         own = validated(LabelPropSettings, self.get_params())

@@ -1,0 +1,53 @@
+"""Read an estimator's ``y``, with the marks for no label that files have."""
+
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+from scipy import sparse
+
+from fedsift.config.schema import DataSettings
+from fedsift.core.errors import InputError
+from fedsift.core.evidence import Evidence
+from fedsift.data.cells import Mask, spelled
+from fedsift.data.classes import looks_like_a_quantity, quantity_error
+from fedsift.data.label_marks import is_mark, marks_note, negative_marks
+
+Array = NDArray[Any]
+
+
+def dense(matrix: Any) -> Array:
+    """Return a NumPy array, also for a sparse matrix."""
+    return np.asarray(matrix.toarray() if sparse.issparse(matrix) else matrix)
+
+
+def is_matrix(y: Array) -> bool:
+    """Say whether ``y`` has a column for each class, rather than a label for each row."""
+    return y.ndim == 2 and y.shape[1] > 1
+
+
+def candidate_sets(y: Array) -> Evidence:
+    """Return the evidence in an n × C matrix of 0 and 1. A row of zeros has no label."""
+    if not np.isin(y, (0, 1)).all():
+        raise InputError("A matrix y must mark each row's candidates with 1, and others with 0.")
+    return np.asarray((y == 1) | ~y.any(1, keepdims=True))
+
+
+def unlabelled_rows(y: Array, data: DataSettings, notes: list[str]) -> Mask:
+    """Mark the entries of a vector that are missing, or a mark such as -1, -100 or ``NA``."""
+    names = spelled(pd.Series(y.tolist(), dtype=object))
+    counts = names[names != ""].value_counts()
+    marks = [name for name in counts.index if is_mark(name, data)]
+    marks += negative_marks(list(counts.index.drop(marks)), data, from_arrays=True)
+    notes += marks_note(counts[marks].to_dict(), "y")
+    return np.asarray(names.isin(["", *marks]))
+
+
+def refuse_quantity(labels: Array) -> None:
+    """Raise an `InputError` if numbers look like a count. Text is taken for classes' names."""
+    if labels.dtype.kind not in "iuf":
+        return
+    counts = spelled(pd.Series(labels)).value_counts().to_dict()
+    if looks_like_a_quantity(counts):
+        raise quantity_error("y", len(counts), "give y as text, or as a pandas Categorical")
