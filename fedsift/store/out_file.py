@@ -43,7 +43,7 @@ def write_onnx(out: str | os.PathLike[str], content: bytes) -> None:
             raise InputError(f"--out: {out} exists, and is no .onnx file. Name another.")
         if path.stat().st_size and not is_our_export(path):
             raise InputError(f"--out: {out} exists, and fedsift did not export it. Name another.")
-    write_atomically(path, content)
+    write_atomically(path, content, shared=True)
 
 
 def write_table(path: Path | None, table: pd.DataFrame) -> None:
