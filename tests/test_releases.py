@@ -10,13 +10,19 @@ import torch
 from safetensors.torch import load_file
 
 import fedsift
+from benchmarks.attacks import read
 from fedsift.config import registry
 from fedsift.config.parse import parse
 from fedsift.config.sources import gather
+from fedsift.core.errors import Refusal
 from fedsift.deploy.compose import compose_file
 from fedsift.deploy.manifest import Manifest
+from fedsift.methods.privacy import cost_of
+from fedsift.reviewing.review import Review
+from fedsift.runtime.masks import MaskSpec
 from fedsift.sim.sweeps.outputs import rebuild
 from fedsift.store.added_keys import ADDED_KEYS
+from fedsift.store.site_ledger import SiteLedger
 
 RELEASES = Path(__file__).parent / "releases"
 
@@ -99,6 +105,47 @@ def test_an_unfinished_run_ends_as_its_release_would_end_it(folder, metrics):
         assert result["privacy"]["epsilon"] == pytest.approx(1000)
     else:
         assert_same_model(folder, folder / "expected.safetensors")
+
+
+@stored("reviewed")
+def test_a_reviewed_run_opens_with_its_decisions_which_feed_a_new_run(folder, audit, tmp_path):
+    def decisions(out):
+        rows = fedsift.load(out).audits().query("decision != ''")
+        return sorted(rows[["site", "row", "decision"]].itertuples(index=False, name=None))
+
+    before, review = decisions(folder), Review(folder)
+    assert (len(before), review.noise()["basis"]) == (36, "reviewed")
+    review.learn()
+    result = audit(f"{tmp_path}/rows/*.csv", f"data.decisions={folder}", label="label")
+    assert decisions(folder) == decisions(result["out"]) == before
+
+
+@stored("audited")
+def test_a_run_that_was_killed_and_then_reviewed_resumes_with_its_decisions(folder):
+    paths = sorted(folder.glob("sites/*/audit.csv"))
+    before = [path.read_bytes() for path in paths]
+    fedsift.run(out=folder, resume=True)
+    assert [path.read_bytes() for path in paths] == before
+    assert [len(pd.read_csv(path.with_name("corrected.csv"))) for path in paths] == [39] * 3
+
+
+@stored("decided")
+def test_a_run_whose_rows_are_now_read_differently_begins_again(folder):
+    """Its release left the decided test rows out of the audit."""
+    result = fedsift.run(out=folder, resume=True)
+    assert "began again" in " ".join(result["notes"])
+    assert (fedsift.load(folder).audits()["decision"] != "").sum() == 12
+
+
+@stored("masked")
+def test_a_sites_ledger_and_transcript_still_open(folder):
+    ledger = SiteLedger(folder / "north/privacy.sqlite")
+    assert ledger.booked(but="") == pytest.approx(cost_of(2, 1e-5))
+    path = min(folder.glob("north/runs/main/received/*-train.safetensors"))
+    used = MaskSpec.model_validate_json(read(path)[0]["masks"])
+    with pytest.raises(Refusal, match="used these masks before"):
+        ledger.use_masks(used.digest)
+    ledger.note_answer(used.digest, [b"a question"], ["north", "south"])
 
 
 @stored("deployed")

@@ -19,7 +19,7 @@ from fedsift.config.pairs import possible_trainers
 from fedsift.config.registry import TRAINERS
 from fedsift.config.schema import Config
 from fedsift.core.codec import parse
-from fedsift.core.errors import Refusal, StoreError
+from fedsift.core.errors import InputError, Refusal, StoreError
 from fedsift.core.exact_sum import ExactSum
 from fedsift.core.lazy_rows import LazyRows
 from fedsift.core.site import Site, SiteState
@@ -145,7 +145,11 @@ class Node:
     def _write_audit(self, data: SiteData, audit: AuditContext, verdicts: Verdicts) -> None:
         folder, classes = self.folder_of(data.name), self.spec.classes
         left = what_left(self.config, self.keys_checked)
-        folder.write_verdicts(data, classes, verdicts, left, audit.alone)
+        try:
+            folder.write_audit(data, classes, verdicts, left, audit.alone)
+        except InputError as error:  # a person's decision is in the way, and may quote a row
+            cause = self.explain(error) if self.config.data.is_deployed() else error
+            raise StoreError(f"Its earlier audit holds a decision to mend: {cause}") from None
         if audit.adapted:
             spec = self.spec.model_copy(update={"temperature": audit.temperature})
             write_model(folder.path, add_prefix("network", audit.adapted), spec)

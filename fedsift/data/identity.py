@@ -4,6 +4,7 @@ Fingerprints stand in audit files that users keep, so how they are made must not
 """
 
 import hashlib
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -19,6 +20,7 @@ Hashes = NDArray[np.uint64]
 Names = NDArray[np.object_]
 
 _BITS = 40  # of a number, which a spreadsheet keeps
+_FINGERPRINT = re.compile(r"(r[0-9a-f]{16})(?:-[0-9]+of[0-9]+)?")
 
 
 def row_ids(cells: TableSource, sites: Names | None) -> Names:
@@ -28,6 +30,21 @@ def row_ids(cells: TableSource, sites: Names | None) -> Names:
         return _own_ids(table, column, sites if cells.site_in_id else None)
     columns = {*cells.columns, *(roles[key] for key in ("data.site", "data.group") if key in roles)}
     return _fingerprints(row_hashes(table, columns), table.part_numbers)
+
+
+def is_fingerprint(id: object) -> bool:
+    return bool(_FINGERPRINT.fullmatch(str(id)))
+
+
+def without_twin_number(ids: pd.Series) -> pd.Series:
+    """Return the ids without the ending, such as ``-1of2``, that tells equal rows apart."""
+    return ids.astype(str).str.replace(f"^{_FINGERPRINT.pattern}$", r"\1", regex=True)
+
+
+def id_hashes(ids: Names) -> Names:
+    """Return a name for each id that no spreadsheet takes for a number or a date."""
+    hashes = pd.util.hash_array(ids, categorize=False)
+    return np.array([f"h{number:016x}" for number in hashes.tolist()], object)
 
 
 def row_hashes(table: Table, columns: Iterable[str]) -> Hashes:

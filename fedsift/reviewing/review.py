@@ -9,6 +9,7 @@ import pandas as pd
 import pyarrow as pa
 
 from fedsift.core.errors import InputError, nearest, some
+from fedsift.data.audit_cells import saved_copies
 from fedsift.methods.sampling import Estimate
 from fedsift.methods.teaching import fit_together
 from fedsift.reviewing.site_review import SiteReview
@@ -90,6 +91,10 @@ class Review:
         return correction.rows
 
 
+def _has_audit(folder: Path) -> bool:
+    return bool(saved_copies(SiteFolder(folder).audit_path))
+
+
 def _site_folders(folder: Path) -> list[Path]:
     """Of a deployed site's runs, the latest is reviewed."""
     found = []
@@ -97,10 +102,8 @@ def _site_folders(folder: Path) -> list[Path]:
         runs = [
             path.parent for path in home.glob("runs/*/start.json") if "~" not in path.parent.name
         ]
-        runs = [
-            run for run in runs if (run / "audit.csv").exists() and not (run / "sites").exists()
-        ]
-        if (home / "audit.csv").exists():
+        runs = [run for run in runs if _has_audit(run) and not (run / "sites").exists()]
+        if _has_audit(home):
             found.append(home)
         elif runs:
             found.append(max(runs, key=lambda run: (run / "start.json").stat().st_mtime_ns))

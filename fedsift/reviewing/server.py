@@ -25,8 +25,9 @@ from fedsift.core.decisions import DROPPED
 from fedsift.core.errors import InputError, StoreError
 from fedsift.data.images import encoded, open_picture
 from fedsift.reviewing.review import Review
-from fedsift.reviewing.site_review import Conflict, SiteReview
+from fedsift.reviewing.site_review import SiteReview
 from fedsift.reviewing.views import Filters, overview, row_view
+from fedsift.store.audit_file import Conflict
 
 _HOST = "127.0.0.1"
 _PICTURE_SIDE = 1024

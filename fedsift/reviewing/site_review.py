@@ -8,71 +8,63 @@ from functools import cached_property
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-from filelock import FileLock, Timeout
 
 from fedsift.core.decisions import Decisions
-from fedsift.core.errors import InputError, StoreError
+from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL
+from fedsift.data.audit_cells import NUMBER_COLUMNS, numbers_in
 from fedsift.data.cells import Values, folded
-from fedsift.data.decisions import COLUMNS, DecisionReader, numbers_in, read_listed
 from fedsift.data.images import Picture
 from fedsift.data.site_data import SiteData
 from fedsift.methods.audit import decide
 from fedsift.methods.sampling import Estimate, sample_weights
 from fedsift.methods.teaching import Correction, JudgedRows
 from fedsift.reviewing.reasons import Signs
-from fedsift.store.audit_file import audit_table, decision_words, row_keys, write_audit
+from fedsift.store.audit_file import AuditFile, Conflict
+from fedsift.store.audit_table import audit_table, decision_words
 from fedsift.store.review_file import load_review
 from fedsift.store.site_folder import SiteFolder
 
-_NUMBERS = ("confidence", "suspicion", "ask", "chance", "weight")
-_LOCK_SECONDS = 30
-
-
-class Conflict(Exception):
-    """A row's decision is no longer the one that the reviewer saw."""
-
 
 class SiteReview:
-    """``table`` has audit.csv's cells by place at the site, and ``numbers`` the numeric ones."""
+    """One site's rows, verdicts and decisions, each by its place at the site.
+
+    Attributes:
+        table: The cells of audit.csv, with each decision as its class, ``unsure`` or ``drop``.
+        numbers: Its numeric columns.
+    """
 
     def __init__(self, folder: SiteFolder) -> None:
         self.folder, self.stored = folder, load_review(folder.review_path)
         self.name, self.classes = self.stored.site.name, self.stored.classes
         self.beliefs = self.stored.grounds.beliefs
         self._loaded = folder.review_path.stat().st_mtime_ns
-        self._version: object = None
-        site = self.stored.site
-        self._before = site.decisions.undone(site.evidence) if site.decisions else site.evidence
+        self._file = AuditFile(folder.audit_path, self.stored.site, self.classes)
 
     @contextmanager
     def held(self) -> Iterator[None]:
         """Keep other pages from writing, and take up what they or a spreadsheet have written."""
-        try:
-            with FileLock(self.folder.path / ".review.lock", _LOCK_SECONDS):
-                self.refresh()
-                yield
-        except Timeout:
-            raise StoreError(f"Another review is writing to {self.folder.path}.") from None
+        with self._file.locked():
+            self.refresh()
+            yield
 
     def refresh(self) -> None:
         if self.folder.review_path.stat().st_mtime_ns != self._loaded:
             raise InputError(f"{self.folder.path} holds another run now. Start the review again.")
-        if (version := self._version_on_disk()) == self._version:
-            return
-        rows = read_listed(path := self.folder.audit_path, self.classes)
-        (reader := DecisionReader(row_keys(self.stored.site), self._before, self.classes)).add(
-            rows, path
-        )
-        places = reader.places(rows, path)
-        rows = rows.set_axis(places)[(places >= 0) & ~pd.Index(places).duplicated()]
-        table = self._as_audited.copy()  # for any rows and columns that a spreadsheet has lost
-        for name in [name for name in rows if name not in ("row", "id", "file", "image", "site")]:
-            table[name] = rows[name].reindex(table.index).fillna(table.get(name, ""))
-        self._answers, self._before = reader.decisions.answers, reader.decisions.before
-        self.table = table.assign(decision=decision_words(self._answers, self.classes))
-        self.numbers: dict[str, Values] = {name: numbers_in(table, name) for name in _NUMBERS}
-        self._version = version
+        if self._file.has_changed():
+            self._read()
+
+    def _read(self) -> None:
+        self._saved = self._file.read(self._as_audited)
+        cells = self._saved.cells
+        self._answers = self._saved.decisions.answers
+        self._before = self._saved.decisions.before
+        self.numbers: dict[str, Values] = {name: numbers_in(cells, name) for name in NUMBER_COLUMNS}
+        self._name_decisions()
+
+    def _name_decisions(self) -> None:
+        words = decision_words(self._answers, self.classes, protected=False)
+        self.table = self._saved.cells.assign(decision=words)
 
     @property
     def decisions(self) -> Decisions:
@@ -94,13 +86,18 @@ class SiteReview:
         with self.held():
             if any(self._answers[place] != answer for place, answer in (was or {}).items()):
                 raise Conflict("Somebody else has just changed the decision on this row.")
-            table, places, new = self.table.copy(), list(answers), np.array([*answers.values()])
-            table.loc[places, "decision"] = decision_words(new, self.classes)
+            for place in answers.keys() & self._saved.copies.keys():
+                copy = self._saved.copies[place]
+                raise Conflict(f"This row is decided in {copy}. Clear its decision there first.")
+            cells, places = self._saved.cells.copy(), list(answers)
+            new = np.array(list(answers.values()), np.int64)
+            cells.loc[places, "decision"] = decision_words(new, self.classes)
             # Those of an earlier run stand in the file as given, and may now be taken back.
-            table.loc[places, "given"] = table.loc[places, "original"]
-            order = np.argsort(-self.numbers["suspicion"], kind="stable")
-            write_audit(self.folder.audit_path, table.iloc[order])
-            self.table, self._answers[places], self._version = table, new, self._version_on_disk()
+            cells.loc[places, "given"] = cells.loc[places, "original"]
+            self._file.replace(cells)
+            self._saved = replace(self._saved, cells=cells)
+            self._answers[places] = new
+            self._name_decisions()
 
     def opinions(self) -> pd.DataFrame:
         """Return each row's verdict. Where that only repeats a decision, the belief without it."""
@@ -128,9 +125,11 @@ class SiteReview:
         """Write the site's files anew, with a new queue. Call it inside `held`."""
         site, stored = self.site, self.stored
         verdicts = decide(self.beliefs, site.evidence, site.decisions, stored.seed, self.name)
-        added = self.table.drop(columns=list(COLUMNS), errors="ignore")
-        self.folder.write_verdicts(site, self.classes, verdicts, stored.left, stored.alone, added)
-        self.refresh()
+        cells = audit_table(site, self.classes, verdicts).sort_index()
+        self._file.replace(cells.join(self._saved.added_columns))
+        self._read()
+        self.folder.write_page(site, self.classes, verdicts, stored.left, stored.alone)
+        self.folder.write_corrected(site, self.classes, verdicts.suggested, verdicts.action)
 
     def noise(self) -> Estimate:
         return self.beliefs.noise(self.site.evidence, self.decisions)
@@ -171,7 +170,3 @@ class SiteReview:
             stored.grounds.beliefs, site.evidence, site.decisions, stored.seed, self.name
         )
         return audit_table(site, self.classes, verdicts).sort_index()
-
-    def _version_on_disk(self) -> object:
-        found = self.folder.audit_path.stat()
-        return found.st_ino, found.st_mtime_ns, found.st_size

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from fedsift.core.errors import StoreError
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, is_informative, single_labels
 from fedsift.data.site_data import SiteData
+from fedsift.data.spreadsheets import unprotected
 from fedsift.methods.ranking import ranking_metrics
-from fedsift.store.audit_file import read_audit
 
 _BATCH_BYTES = 2**23  # of audit files, parsed at once
 _COLUMNS = {"row", "file", "action", "suggested", "suspicion"}
@@ -51,7 +51,7 @@ def read_outcome(
     given = single_labels(evidence)
     final, suspicion = given.copy(), np.zeros(len(given))
     for sites, content in _joined_files(audits):
-        audit = _in_site_order(read_audit(content, _COLUMNS), [truths[site] for site in sites])
+        audit = _in_site_order(_verdicts(content), [truths[site] for site in sites])
         places = np.concatenate([np.arange(starts[site], starts[site + 1]) for site in sites])
         changed = audit["action"].isin(["relabel", "fill"]).to_numpy()
         final[places[changed]] = pd.Index(classes).get_indexer(audit["suggested"][changed])
@@ -84,6 +84,16 @@ def _joined_files(audits: Sequence[Path]) -> Iterator[tuple[list[int], io.BytesI
         content.write(body)
     if sites:
         yield sites, io.BytesIO(content.getvalue())
+
+
+def _verdicts(content: io.BytesIO) -> pd.DataFrame:
+    """Read back the verdicts that the sites have just written. No decision is read here."""
+    types = {"file": str, "action": str, "suggested": str}
+    table = pd.read_csv(content, usecols=_COLUMNS.__contains__, dtype=types, keep_default_na=False)
+    for name in table.columns.intersection(["file", "suggested"]):
+        plain = {cell: unprotected(cell.removeprefix("'")) for cell in table[name].unique()}
+        table[name] = table[name].map(plain)
+    return table
 
 
 def _in_site_order(audit: pd.DataFrame, truths: list[Truth]) -> pd.DataFrame:

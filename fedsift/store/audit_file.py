@@ -1,125 +1,145 @@
-"""A site's tables: audit.csv, with its rows most suspect first, and its corrected copy."""
+"""The owner of a site's audit.csv, which holds a person's decisions.
 
-from collections.abc import Collection
+Whoever writes the file does so through `AuditFile`, which replaces only what it has read.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
-from typing import IO, Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
+from filelock import FileLock, Timeout
 
-from fedsift.core.decisions import DROPPED, UNSURE, Decisions
-from fedsift.core.evidence import Labels
-from fedsift.data.cells import folded
-from fedsift.data.decisions import NO_CLASS, TEXT_COLUMNS
-from fedsift.data.labels import given_names
+from fedsift.core.decisions import Decisions
+from fedsift.core.errors import InputError, StoreError
+from fedsift.data.audit_cells import (
+    COLUMNS,
+    KEY_COLUMNS,
+    numbers_in,
+    read_copies,
+    saved_copies,
+)
+from fedsift.data.decision_reader import DecisionReader
 from fedsift.data.site_data import SiteData
-from fedsift.methods.audit import Verdicts
-from fedsift.methods.sampling import Mask
-from fedsift.store.csv_text import header_line, lines, texts, to_csv
-from fedsift.store.files import write_durably
+from fedsift.data.spreadsheets import unprotected
+from fedsift.store.audit_table import CLASS_COLUMNS, audit_csv, row_keys, with_numbers
+from fedsift.store.audit_table import audit_table as audit_table
+from fedsift.store.files import PRIVATE_FILE, unbatched_writes, write_durably
 
-Columns = dict[str, NDArray[Any]]
-"""By name, whole numbers or text for each row of a site, in the site's order."""
-
-
-def row_keys(site: SiteData) -> pd.DataFrame:
-    """Return the columns by which a decision finds its row."""
-    return pd.DataFrame(_key_columns(site))
+_LOCK_SECONDS = 30
 
 
-def _key_columns(site: SiteData) -> Columns:
-    keys: Columns = {"row": site.rows}
-    if site.files is not None:
-        keys["file"] = site.files
-    if site.sheet and site.sheet.paths:
-        images = site.sheet.take(np.arange(len(site.rows)))[site.sheet.image]
-        keys["image"] = np.array(images.to_pylist(), object)
-    keys["id"] = site.rows if site.ids is None else site.ids
-    if site.site_in_id:
-        keys["site"] = np.full(len(site.rows), site.name, object)
-    return keys
+class Conflict(StoreError):
+    """Somebody has changed a decision that the writer has not seen."""
 
 
-def decision_words(answers: Labels, classes: list[str]) -> NDArray[np.object_]:
-    """Spell each answer. A class's name wins over a word, which then needs brackets."""
-    taken = set(map(folded, classes))
-    words = {answer: f"({word})" if word in taken else word for word, answer in NO_CLASS.items()}
-    return np.array([*classes, words[DROPPED], words[UNSURE], ""], object)[answers]
+@dataclass(frozen=True)
+class AuditContents:
+    """What a site's audit files hold, for its n rows."""
+
+    cells: pd.DataFrame  # those of audit.csv, by place, with each decision as it was written
+    decisions: Decisions  # of all saved copies
+    copies: dict[int, str]  # by place, the other file that holds a decision on that row
+
+    @property
+    def added_columns(self) -> pd.DataFrame:
+        """Those that a person has added, such as remarks."""
+        return self.cells.drop(columns=list(COLUMNS), errors="ignore")
 
 
-def audit_table(site: SiteData, classes: list[str], verdicts: Verdicts) -> pd.DataFrame:
-    """Return audit.csv's cells, most suspect first. The index is each row's place at the site."""
-    return pd.DataFrame(_audit_columns(site, classes, verdicts)).iloc[_order(verdicts)]
+class AuditFile:
+    """A site's audit.csv, with any copy that a spreadsheet has saved beside it."""
+
+    def __init__(self, path: Path, site: SiteData, classes: list[str]) -> None:
+        self.path = path
+        self._site = site
+        self._classes = classes
+        self._version_read: object = None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Keep fedsift's other processes from writing. A spreadsheet knows of no lock."""
+        lock = FileLock(self.path.with_name(".review.lock"), _LOCK_SECONDS, mode=PRIVATE_FILE)
+        try:
+            with lock:
+                yield
+        except Timeout:
+            raise StoreError(f"Another review is writing to {self.path.parent}.") from None
+
+    def has_changed(self) -> bool:
+        """Say whether the files are no longer those that were last read or written."""
+        return self._version() != self._version_read
+
+    def read(self, as_audited: pd.DataFrame) -> AuditContents:
+        """Read the files.
+
+        Args:
+            as_audited: The site's `audit_table` by place, for any rows and columns that a
+                spreadsheet has lost.
+
+        Raises:
+            InputError: A decision cannot be applied to its row.
+        """
+        site = self._site
+        version = self._version()
+        copies = read_copies(self.path)
+        if not copies:
+            raise InputError(f"{self.path} is gone.")
+        evidence = site.decisions.undone(site.evidence) if site.decisions else site.evidence
+        reader = DecisionReader([copies], row_keys(site), evidence, self._classes)
+
+        saved = copies[0].cells
+        lines = reader.lines[: len(saved)]
+        saved = saved.assign(decision=saved["decision"].where(lines["decided"], ""))
+        kept = lines[lines["place"] >= 0].sort_values("decided", ascending=False, kind="stable")
+        kept = kept.drop_duplicates("place")
+        saved = saved.loc[kept.index].set_axis(kept["place"].to_numpy())
+
+        cells = as_audited.copy()
+        for name in saved.columns.difference(KEY_COLUMNS, sort=False):
+            column = saved[name]
+            if name in CLASS_COLUMNS:
+                column = column.map({cell: reader.class_name(cell) for cell in column.unique()})
+            cells[name] = column.reindex(cells.index).fillna(cells.get(name, ""))
+
+        others = reader.lines[len(copies[0].cells) :].query("decided")
+        self._version_read = version
+        return AuditContents(
+            cells, reader.decisions, dict(zip(others["place"], others["path"], strict=True))
+        )
+
+    def replace(self, cells: pd.DataFrame) -> None:
+        """Write audit.csv's cells, which are on disk on return. Call it inside `locked`.
+
+        Raises:
+            Conflict: A file has been saved since it was read.
+        """
+        order = np.argsort(-numbers_in(cells, "suspicion"), kind="stable")
+        text = audit_csv(cells.iloc[order], self._classes)
+        if self.has_changed():
+            raise Conflict(f"{self.path} has just been saved by another program. Try again.")
+        with unbatched_writes():
+            write_durably(self.path, text)
+        self._version_read = self._version()
+
+    def _version(self) -> object:
+        statuses = {copy.name: copy.stat() for copy in saved_copies(self.path)}
+        return {name: (s.st_ino, s.st_mtime_ns, s.st_size) for name, s in statuses.items()}
 
 
-def audit_text(
-    site: SiteData, classes: list[str], verdicts: Verdicts, added: pd.DataFrame | None = None
-) -> str:
-    """Return audit.csv. ``added`` are further columns, by each row's place at the site."""
-    columns, order = _audit_columns(site, classes, verdicts), _order(verdicts)
-    names, cells = list(columns), [_texts(column[order]) for column in columns.values()]
-    if added is not None:
-        names += list(added.columns)
-        cells += [texts(column) for _, column in added.reindex(order).items()]
-    return header_line(names) + lines(cells)
-
-
-def _audit_columns(site: SiteData, classes: list[str], verdicts: Verdicts) -> Columns:
-    decisions, keys = site.decisions or Decisions.none(site.evidence), _key_columns(site)
-    given = original = given_names(site.evidence, classes)
-    if site.decisions:
-        original = given_names(decisions.undone(site.evidence), classes)
-    columns: Columns = {
-        "row": keys["row"],
-        "given": np.where(decisions.dropped, original, given),
-        "suggested": np.array(classes, dtype=object)[verdicts.suggested],
-        "confidence": _written(verdicts.confidence),
-        "suspicion": _written(verdicts.suspicion),
-        "action": verdicts.action,
-    }
-    if site.sheet:
-        columns["decision"] = decision_words(decisions.answers, classes)
-    columns |= {name: keys[name] for name in ("file", "image", "id") if name in keys}
-    columns["ask"] = _written(verdicts.places, asked := verdicts.places > 0, "%d")
-    if site.sheet:
-        columns["chance"] = _written(verdicts.chances, asked)
-        columns["weight"] = _written(decisions.weights, decisions.weights > 0)
-        columns["original"] = original
-    return columns | keys  # only the site's name is new
-
-
-def _order(verdicts: Verdicts) -> NDArray[np.intp]:
-    return np.argsort(-verdicts.suspicion, kind="stable")
-
-
-def _written(
-    numbers: NDArray[Any], where: Mask | slice = slice(None), style: str = "%.6g"
-) -> NDArray[np.object_]:
-    """Return the chosen numbers as text, and the others as empty cells."""
-    cells, chosen = np.full(len(numbers), "", object), tuple(numbers[where].tolist())
-    cells[where] = (f"{style} " * len(chosen) % chosen).split()
-    return cells
-
-
-def _texts(cells: NDArray[Any]) -> list[str]:
-    return ["" if cell is None else str(cell) for cell in cells.tolist()]
-
-
-def with_numbers(table: pd.DataFrame) -> pd.DataFrame:
-    """Return an `audit_table` with the types that `read_audit` gives."""
-    numbers = table.drop(columns=list(TEXT_COLUMNS), errors="ignore").replace("", np.nan)
-    return table.assign(**numbers.apply(pd.to_numeric).astype({"ask": "Int64"}))
-
-
-def write_audit(path: Path, table: pd.DataFrame) -> None:
-    write_durably(path, to_csv(table))
-
-
-def read_audit(file: Path | IO[bytes], only: Collection[str] | None = None) -> pd.DataFrame:
-    """Read the file back, or ``only`` those columns of it, with names as the user wrote them."""
-    blanks = {name: [""] for name in ("ask", "chance", "weight")}
-    types = dict.fromkeys(TEXT_COLUMNS, str) | {"ask": "Int64"}
-    wanted = only.__contains__ if only else None
-    table = pd.read_csv(file, usecols=wanted, dtype=types, keep_default_na=False, na_values=blanks)
-    return table.assign(**{n: table[n].str.removeprefix("'") for n in TEXT_COLUMNS if n in table})
+def read_audit(path: Path) -> pd.DataFrame:
+    """Return a site's audit as `Run.audits` gives it, with the decisions of all saved copies."""
+    first, *others = read_copies(path)
+    table = first.cells
+    keys = [name for name in ("file", "row") if name in table]
+    for other in others:
+        if not {*keys, "decision"} <= set(other.cells):
+            raise InputError(f"{other.path} lacks the columns of {first.path.name}.")
+        decided = other.cells[other.cells["decision"] != ""].drop_duplicates(keys)
+        decisions = table[keys].merge(decided, how="left")["decision"].fillna("")
+        table["decision"] = table["decision"].where(table["decision"] != "", decisions)
+    for name in table.columns.intersection([*CLASS_COLUMNS, "decision"]):
+        table[name] = table[name].map(unprotected)
+    return with_numbers(table)

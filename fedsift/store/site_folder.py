@@ -6,16 +6,22 @@ go on from. So work whose reply was lost, late or refused leaves no trace, and c
 
 import re
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
+from numpy.typing import NDArray
 
+from fedsift.core.decisions import Decisions
+from fedsift.core.evidence import Labels
 from fedsift.core.tensors import Tensors
+from fedsift.data.audit_cells import AUDIT_FILE, saved_copies
 from fedsift.data.site_data import SiteData
 from fedsift.methods.audit import Verdicts
 from fedsift.methods.paired import Alone
-from fedsift.store.audit_file import audit_text
+from fedsift.store.audit_file import AuditContents, AuditFile
+from fedsift.store.audit_table import audit_table, audit_text
 from fedsift.store.corrected_file import as_file, corrected_rows
 from fedsift.store.files import names_in, remove_drafts, write_atomically, write_durably
 from fedsift.store.site_page import render_site_page
@@ -31,27 +37,76 @@ class SiteFolder:
 
     @property
     def audit_path(self) -> Path:
-        return self.path / "audit.csv"
+        return self.path / AUDIT_FILE
 
     @property
     def review_path(self) -> Path:
         return self.path / "review.safetensors"
 
-    def write_verdicts(
+    def saved_audits(self) -> dict[str, bytes]:
+        """Return audit.csv and its copies by name, for a worker that cannot see this folder."""
+        return {copy.name: copy.read_bytes() for copy in saved_copies(self.audit_path)}
+
+    def write_audit(
         self,
         site: SiteData,
         classes: list[str],
         verdicts: Verdicts,
         left: list[str],
         alone: Alone | None,
-        added: pd.DataFrame | None = None,
     ) -> None:
-        """``left`` is from `guarantee.what_left`. ``added`` are a reviewer's own columns."""
-        write_durably(self.audit_path, audit_text(site, classes, verdicts, added))
+        """Write a run's verdicts as audit.csv, audit.html and the corrected table.
+
+        A run that was stopped may have left an audit, which a person may have worked on since.
+        Then that audit stands, and the corrected table follows it.
+
+        Args:
+            left: What left the site, from `guarantee.what_left`.
+
+        Raises:
+            InputError: A decision in such an audit cannot be applied. Nothing has been written.
+        """
+        suggested, actions, decided_site = verdicts.suggested, verdicts.action, site
+        if not (site.sheet and saved_copies(self.audit_path)):
+            write_durably(self.audit_path, audit_text(site, classes, verdicts))
+        else:
+            audit = self._renew_audit(site, classes, verdicts)
+            suggested = pd.Index(classes).get_indexer(audit.cells["suggested"])
+            actions = audit.cells["action"].to_numpy()
+            decided_site = replace(site, decisions=audit.decisions)
+        self.write_page(site, classes, verdicts, left, alone)
+        self.write_corrected(decided_site, classes, suggested, actions)
+
+    def _renew_audit(self, site: SiteData, classes: list[str], verdicts: Verdicts) -> AuditContents:
+        """Replace an audit that nobody has worked on, and keep any other. Return what stands."""
+        file = AuditFile(self.audit_path, site, classes)
+        fresh = audit_table(site, classes, verdicts).sort_index()
+        carried = site.decisions or Decisions.none(site.evidence)
+        with file.locked():
+            audit = file.read(fresh)
+            has_new_decisions = (audit.decisions.answers != carried.answers).any()
+            if not has_new_decisions and audit.added_columns.empty:
+                audit = replace(audit, cells=fresh)
+            file.replace(audit.cells)
+        return audit
+
+    def write_page(
+        self,
+        site: SiteData,
+        classes: list[str],
+        verdicts: Verdicts,
+        left: list[str],
+        alone: Alone | None,
+    ) -> None:
         page = render_site_page(site, classes, verdicts, left, alone)
         write_atomically(self.path / "audit.html", page)
+
+    def write_corrected(
+        self, site: SiteData, classes: list[str], suggested: Labels, actions: NDArray[np.str_]
+    ) -> None:
+        """Write the user's own rows, if they are, with the decisions and the audit's changes."""
         if site.sheet:
-            rows = corrected_rows(site, classes, verdicts.suggested, verdicts.action)
+            rows = corrected_rows(site, classes, suggested, actions)
             name, content = as_file(rows, site.sheet.has_header)
             write_atomically(self.path / name, content)
 

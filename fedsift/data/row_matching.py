@@ -1,0 +1,126 @@
+"""Find the row of the data that each line of an audit file is about.
+
+``keys`` is a data frame with a line for each row of the data. It has the columns ``row`` and ``id``
+and, where they matter, ``file``, ``site`` and ``image``. A row's *place* is its position there.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from fedsift.core.errors import InputError
+from fedsift.core.evidence import Labels
+from fedsift.data.audit_cells import SavedAudit
+from fedsift.data.identity import id_hashes
+from fedsift.data.spreadsheets import Spellings
+
+NOT_FOUND = -1
+AMBIGUOUS = -2  # a spreadsheet may have turned the names of several rows into the line's
+
+
+def find_places(saved: SavedAudit, keys: pd.DataFrame) -> Labels:
+    """Return the place of each line's row, or `NOT_FOUND` or `AMBIGUOUS`.
+
+    A line goes by its ``id_hash``, which no spreadsheet changes. Without one, it goes by its
+    ``id``, and the first release's by its image or its row number.
+    """
+    cells = saved.cells
+    keys = keys.astype(str)
+    if "id_hash" in cells and (cells["id_hash"] != "").all():
+        keys = keys.assign(id_hash=id_hashes(keys["id"].to_numpy(object)))
+    shared = [name for name in keys if name in cells]
+    identifier = next(name for name in ("id_hash", "id", "image", "row") if name in shared)
+    columns = [identifier, *(name for name in ("file", "site") if name in shared)]
+
+    if "file" in keys and "file" not in cells and keys["file"].nunique() > 1:
+        raise InputError(f"{saved.path} has no column 'file', but the data has several files.")
+    if keys.duplicated(columns).any():
+        raise InputError(f"{saved.path} lacks a column that tells rows of one {identifier} apart.")
+
+    readings = pd.DataFrame({name: _meanings(cells[name], keys[name]) for name in columns})
+    for name in columns:
+        readings = readings.explode(name)
+    matches = readings.reset_index(names="line").astype(dict.fromkeys(columns, object))
+    matches = matches.merge(keys[columns].astype(object).assign(place=range(len(keys))))
+
+    places = np.full(len(cells), NOT_FOUND)
+    places[matches["line"]] = matches["place"]
+    places[matches["line"][matches["line"].duplicated()]] = AMBIGUOUS
+    return places
+
+
+def _meanings(cells: pd.Series, names: pd.Series) -> list[list[str]]:
+    """Return the names that each cell of a column may stand for."""
+    by_stripped = {name.strip(): name for name in names.unique()}
+    spellings = Spellings(by_stripped)
+    distinct = cells.unique()
+    if spellings.are_intact(distinct):
+        meanings = {cell: [cell] if cell in by_stripped else [] for cell in distinct}
+    else:
+        meanings = {cell: spellings.meanings(cell) for cell in distinct}
+    return [[by_stripped[name] for name in meanings[cell]] for cell in cells.tolist()]
+
+
+def files_tell_rows_apart(audits: Sequence[SavedAudit], name: str) -> bool:
+    """Say whether lines must name the data's single file, which is called ``name``.
+
+    They need not if the audited files have been joined or renamed, and no id is in two of them.
+    """
+    tables = [saved.cells for saved in audits if "file" in saved.cells]
+    if not tables:
+        return False
+    lines = pd.concat(tables)
+    if (lines["file"] == name).any():
+        return True
+    columns = [column for column in ("id", "image", "row") if column in lines][:1]
+    columns += ["site"] if "site" in lines else []
+    return bool(lines.drop_duplicates([*columns, "file"]).duplicated(columns).any())
+
+
+@dataclass(frozen=True)
+class Twin:
+    """One of several rows whose cells are equal but for the label, as an audit file lists it."""
+
+    place: int  # by its order among them
+    label: str  # when it was audited
+    decided_label: str | None  # None if it waits; its own label if it is dropped or unsure
+
+
+def follow_twins(listed: Sequence[Twin], labels: dict[int, str]) -> dict[int, int]:
+    """Find the decided ones among equal rows, which sorting may have put in another order.
+
+    A decided row has its old label or, if the source has been corrected, its new one. Rows with
+    one label are interchangeable, and keep their order where they can.
+
+    Args:
+        listed: The equal rows that audit files list.
+        labels: The label that each of the equal rows has now, by its place.
+
+    Returns:
+        For the place that each decided row had, the one that it has now, or `NOT_FOUND`.
+    """
+    free = Counter(labels.values())
+    spare = free.copy()  # less those that the waiting rows account for
+    spare.subtract(twin.label for twin in listed if twin.decided_label is None)
+
+    wanted: dict[int, str | None] = {}
+    for twin in listed:
+        if twin.decided_label is None:
+            continue
+        choices = [label for label in (twin.label, twin.decided_label) if free[label] > 0]
+        choices.sort(key=lambda label: spare[label] <= 0)
+        wanted[twin.place] = choices[0] if choices else None
+        free.subtract(choices[:1])
+        spare.subtract(choices[:1])
+
+    now = {place: place for place, label in wanted.items() if labels[place] == label}
+    vacant: dict[str | None, list[int]] = {}
+    for place in sorted(labels.keys() - now.keys(), reverse=True):
+        vacant.setdefault(labels[place], []).append(place)
+    for place in sorted(wanted.keys() - now.keys()):
+        candidates = vacant.get(wanted[place])
+        now[place] = candidates.pop() if candidates else NOT_FOUND
+    return now
