@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from scipy import sparse
 
 from fedsift.core.errors import InputError, nearest, some
-from fedsift.core.evidence import NO_LABEL, Evidence, Labels, from_labels, single_labels
+from fedsift.core.evidence import NO_LABEL, Evidence, Labels, single_labels
 from fedsift.data.graph import Adjacency
 from fedsift.data.labels import MAX_CLASSES
 from fedsift.data.site_data import Features, allocate
@@ -138,27 +138,6 @@ class Arrays:
         if not (np.isfinite(dense) & (np.abs(dense) <= 1)).all():
             raise self.fault(name, "should mark each row's classes with 1, and the rest with 0")
         return np.asarray((dense > 0) | (dense <= 0).all(1, keepdims=True))
-
-    def numbers(self, name: str, rows: int) -> Labels:
-        """Return a vector of class numbers. NaN or a negative number is no label."""
-        values = _dense(self.by_row(name, rows)).ravel().astype(float)
-        if set(np.unique(values)) == {-1, 1}:
-            values = values.clip(min=0)
-        values = np.where(values >= 0, values, NO_LABEL)
-        if len(values) != rows or (values != values.round()).any() or values.max() > 2**31:
-            raise self.fault(name, "should hold one whole number for each row")
-        return values.astype(np.int64)
-
-    def labels(self, name: str, rows: int) -> tuple[list[int], Evidence]:
-        """Return the class numbers and the evidence in a vector or a matrix of labels."""
-        if self.by_row(name, rows).shape[1] > 1:
-            evidence = self.indicators(name, rows)
-            return list(range(evidence.shape[1])), evidence
-        numbers = self.numbers(name, rows)
-        classes = np.unique(numbers[numbers != NO_LABEL])
-        self.check_classes(name, len(classes))
-        places = np.where(numbers == NO_LABEL, NO_LABEL, np.searchsorted(classes, numbers))
-        return classes.tolist(), from_labels(places, len(classes))
 
     def splits(self, names: Sequence[str | None], rows: int, first: int) -> list[Split]:
         """Return the splits in the arrays of training, test and stopping rows; any may be None.

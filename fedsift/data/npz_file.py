@@ -18,10 +18,9 @@ from fedsift.config.schema import DataSettings
 from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, single_labels
 from fedsift.core.lazy_rows import MAX_FEATURE_BYTES
+from fedsift.data.array_labels import array_labels
 from fedsift.data.arrays import FEATURELESS, ArrayData, Arrays
-from fedsift.data.cells import spelled
 from fedsift.data.graph import Adjacency, undirected
-from fedsift.data.labels import count_labels, find_classes, marks_note, read_evidence, read_labels
 from fedsift.data.site_data import Features
 
 _WEIGHTS = ("edge_weight", "edge_weights")
@@ -133,19 +132,17 @@ def edges_in(file: Arrays, nodes: int) -> Adjacency:
 def _labels(
     file: Arrays, name: str, nodes: int, data: DataSettings, notes: list[str]
 ) -> tuple[list[str], Evidence]:
-    if (stored := file.read(name)).dtype.kind in "US" and stored.size == nodes:
-        text, marks = read_labels(spelled(pd.Series(_text(stored), dtype=object)), data)
-        notes += marks_note(marks, name)
-        classes = find_classes(count_labels(text, name), name, notes, data)
-        return classes, read_evidence(text, classes)
-    numbers, evidence = file.labels(name, nodes)
+    """Return the classes and the evidence. Numbered classes take the file's ``class_names``."""
+    classes, evidence = array_labels(file, name, nodes, data, notes)
     try:
         titles = _text(file.read(file.require(["class_names"], "names of classes")))
     except InputError:  # absent, or pickled
-        titles = []
-    if len(set(titles)) == len(titles) > max(numbers) and all(titles):
-        return [titles[number] for number in numbers], evidence
-    return [str(number) for number in numbers], evidence
+        return classes, evidence
+    by_number = {str(number): title for number, title in enumerate(titles)}
+    is_sound = len(set(titles)) == len(titles) and all(titles)
+    if is_sound and by_number.keys() >= set(classes):
+        return [by_number[number] for number in classes], evidence
+    return classes, evidence
 
 
 def _text(stored: Any) -> list[str]:

@@ -154,3 +154,11 @@ def test_arrays_that_are_not_used_are_named(tmp_path, arrays, unused):
     np.savez(tmp_path / "g.npz", **PLAIN, **arrays)
     read_npz(tmp_path / "g.npz", DataSettings(), notes := [])
     assert notes == [f"These arrays of g.npz were not used: {unused}."]
+
+
+def test_a_graph_of_loops_is_noted(run, tmp_path):
+    labels = np.arange(60) % 2
+    np.savez(tmp_path / "g.npz", adj=np.eye(60), x=np.eye(2)[labels], y=labels)
+    settings = {"data.path": tmp_path / "g.npz", "data.test-fraction": 0.2, "sites.count": 1}
+    notes = run(settings, "trainer.name=pta", rounds=1)["notes"]
+    assert any("no edge joins two nodes" in note for note in notes)
