@@ -101,8 +101,10 @@ def _read(path: Path, known: Collection[str], data: DataSettings, for_model: boo
     if is_parquet(path):
         return _File(path, read_parquet(path))
     if suffix in WORKBOOKS:
-        grid = read_workbook(path, data.sheet, known, inferred)
-        return _File(path, *find_table(grid, known, inferred), inferred=inferred)
+        grid, has_fractions = read_workbook(path, data.sheet, known, inferred)
+        frame, has_header = find_table(grid, known, inferred)
+        comma = not has_fractions and _has_commas(frame, data, inferred)
+        return _File(path, frame, has_header, comma, inferred)
     text, suffix = read_utf8(path, data.encoding, inferred), unpacked_name(path).suffix.lower()
     if suffix in json_lines.SUFFIXES or text[:1024].lstrip().startswith(b'{"'):
         return _File(path, json_lines.read_json_lines(path, text), inferred=inferred)

@@ -15,8 +15,12 @@ MAX_UNPACKED_BYTES = 2**29
 
 def read_workbook(
     path: Path, named: str | None, known: Collection[str], inferred: list[str]
-) -> pd.DataFrame:
-    """Read the ``named`` sheet, or else the largest visible one, best one with a ``known`` name."""
+) -> tuple[pd.DataFrame, bool]:
+    """Read the ``named`` sheet, or else the largest visible one, best one with a ``known`` name.
+
+    Returns:
+        The cells as text, and whether any was stored as a fraction, which then has a decimal point.
+    """
     from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
     try:
@@ -48,13 +52,16 @@ def read_workbook(
     if len(names) > 1 and not named:
         inferred.append(f"{len(names)} sheets, of which only {chosen!r} was read (see data.sheet)")
     check_cells((sheet := sheets[chosen]).height, sheet.width, path)
-    rows = [[_text(cell) for cell in row] for row in sheet.to_python()]
+    stored = sheet.to_python()
+    has_fractions = any(isinstance(cell, float) and cell % 1 for row in stored for cell in row)
+    rows = [[_text(cell) for cell in row] for row in stored]
     top, left = sheet.start or (0, 0)
     for (first, column), (last, _) in sheet.merged_cell_ranges or ():  # a value holds for its rows
         if 0 <= first - top < len(rows) and 0 <= column - left < sheet.width:
             for row in rows[first - top + 1 : last - top + 1]:
                 row[column - left] = rows[first - top][column - left]
-    return pd.DataFrame(rows, dtype="string").rename(columns=lambda place: str(place + 1))
+    grid = pd.DataFrame(rows, dtype="string").rename(columns=lambda place: str(place + 1))
+    return grid, has_fractions
 
 
 def _text(cell: object) -> str:

@@ -253,6 +253,14 @@ def test_a_number_that_could_be_either_is_named_and_a_key_settles_it(tmp_path):
     assert read(tmp_path, b"x,y,label\n1.911,0.5,a\n", decimal="comma").numbers("x")[0] == [1.911]
 
 
+@pytest.mark.parametrize(("cell", "number"), [("1.200", 1200), (1.234, 1.234)])
+def test_decimal_commas_in_a_workbook_hold_for_its_text_alone(tmp_path, cell, number):
+    rows = pd.DataFrame({"x": [cell], "y": ["0,5"], "label": ["a"]})
+    rows.to_excel(tmp_path / "book.xlsx", index=False)
+    table = read_table([str(tmp_path / "book.xlsx")], "data.path", ["label"], [])
+    assert [table.numbers(name)[0][0] for name in "xy"] == [number, 0.5]
+
+
 def test_a_workbook_is_read_as_a_person_sees_it(tmp_path):
     book = openpyxl.Workbook()
     hidden = book.create_sheet("Old")
