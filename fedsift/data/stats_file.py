@@ -55,7 +55,8 @@ def read_stats(
 def _is_measurement(codes: pd.Series, labels: Mapping[Any, str]) -> bool:
     """Say whether a column holds numbers, of which most distinct ones have no label."""
     is_labelled = codes.dropna().drop_duplicates().isin(list(labels))
-    return pd.api.types.is_numeric_dtype(codes) and 2 * is_labelled.sum() < len(is_labelled)
+    mostly_unlabelled = 2 * is_labelled.sum() < len(is_labelled)
+    return bool(pd.api.types.is_numeric_dtype(codes) and mostly_unlabelled)
 
 
 def _missing_codes(codes: pd.Series, labels: Mapping[Any, str]) -> list[float]:

@@ -105,7 +105,7 @@ def test_json_records_may_nest_and_differ(tmp_path):
     ["+POSITIVE", "~{<:Ky2;S{#~}", "\x1b$B$3$s\x1b(B", "<meta charset=koi8-r>é", "Ã©tÃ© 日本 🙂"],
 )
 def test_ascii_and_utf8_are_never_changed(tmp_path, cell, encoding):
-    content, notes = f"text,label\n{cell},a\n" + "-NEGATIVE,b\n" * 30, []
+    content, notes = f"text,label\n{cell},a\n" + "-NEGATIVE,b\n+POSITIVE,a\n" * 15, []
     table = read(tmp_path, content.encode(), notes=notes, encoding=encoding)
     assert table.cells("text")[0] == cell
     assert notes == []
