@@ -7,6 +7,7 @@ import numpy as np
 
 from fedsift.core.lazy_rows import as_rows
 from fedsift.core.seeds import generator
+from fedsift.data.given_tensors import as_images
 from fedsift.data.site_data import Features
 from fedsift.methods import hiding
 from fedsift.methods.expansion import FEW_COLUMNS, Expansion, texture
@@ -62,4 +63,4 @@ def as_vectors(features: Features, seed: int) -> Array:
     """Return a table's rows as they are, and images as fixed random features of their patches."""
     if features.ndim == 2:
         return features
-    return texture(as_rows(features), generator(seed, "texture"))
+    return texture(as_rows(as_images(features)), generator(seed, "texture"))

@@ -58,7 +58,7 @@ def judged_inputs(site: Site) -> Array:
     """Return the rows as the judge sees them. A node is blended with its neighbours here."""
 
     def make() -> Array:
-        rows = as_vectors(site.features, site.seed)
+        rows = as_vectors(site.prepared, site.seed)
         if not site.graph:
             return rows
         blended = Diffusion(site.graph.inner).matrix.astype(np.float32)

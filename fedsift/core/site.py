@@ -72,9 +72,7 @@ class SiteState:
 @dataclass(frozen=True)
 class Site:
     name: str
-    features: NDArray[
-        Any
-    ]  # n × d scaled numbers, or n × channels × height × width; maybe `LazyRows`
+    features: NDArray[Any]  # the rows as the network takes them; maybe `LazyRows`
     evidence: Evidence
     decisions: Decisions | None  # ``evidence`` has them already
     graph: SiteGraph | None
@@ -83,6 +81,8 @@ class Site:
     _state: SiteState
     _cache: dict[str, tuple[object, Any]]
     groups: Groups | None = None
+    # Where the features are a user's own tensors: what turns them into `prepared` ones.
+    prepare: Callable[[NDArray[Any]], NDArray[Any]] | None = None
 
     @property
     def fixed(self) -> NDArray[np.bool_] | None:
@@ -143,9 +143,14 @@ class Site:
         """Return them on the device. They stay on a GPU while it has room to spare."""
         return self.cached(device, lambda: where_it_fits(self.rows, device))
 
+    @property
+    def prepared(self) -> NDArray[Any]:
+        """The rows as n × d scaled numbers, or n × channels × height × width; maybe `LazyRows`."""
+        return self.prepare(self.features) if self.prepare else self.features
+
     def flat_rows(self) -> NDArray[Any]:
         """Return them as n × d numbers."""
-        flat = np.asarray(self.features).reshape(len(self.evidence), -1)
+        flat = np.asarray(self.prepared).reshape(len(self.evidence), -1)
         return flat / np.float32(255) if flat.dtype == np.uint8 else flat
 
     @property

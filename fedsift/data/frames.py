@@ -4,18 +4,22 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 from PIL import Image, ImageOps
 from scipy import sparse
 
 from fedsift.core.errors import InputError
 from fedsift.data.cells import first_value
+from fedsift.data.given_tensors import GIVEN, GivenTensors, dtype_of, to_numpy
 from fedsift.data.images import encoded, open_picture
-from fedsift.data.items import ITEMS, Items, dataset_frame, is_dataset, preview
+from fedsift.data.items import ITEMS, Items, dataset_frame, digest, is_dataset, preview, told_apart
 from fedsift.data.layout import matrix_columns
 from fedsift.data.paths import check_cells
 
 NOTES = "fedsift notes"  # in a frame's ``attrs``
 _LEAST_WHITE = 16  # fractions that stay below it are no pixels from 0 to 255
+_MAX_ROUNDING_LOSS = 0.01  # the share of the variance between rows that bytes may cost
+_EXACT_INTEGERS = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
 
 
 def as_frame(rows: Any) -> pd.DataFrame:
@@ -25,7 +29,9 @@ def as_frame(rows: Any) -> pd.DataFrame:
     """
     if is_dataset(rows):
         return _with_class_names(dataset_frame(rows), rows)
-    if hasattr(rows, "to_pandas"):  # Arrow, Polars and Hugging Face
+    if isinstance(rows, pa.Table):  # with a missing cell, long ids would be rounded as floats
+        rows = rows.to_pandas(types_mapper=_EXACT_INTEGERS.get)
+    if hasattr(rows, "to_pandas"):  # Polars and Hugging Face
         rows = _with_class_names(rows.to_pandas(), rows)
     if isinstance(rows, pd.DataFrame):
         plain = rows.copy(deep=False)
@@ -36,17 +42,22 @@ def as_frame(rows: Any) -> pd.DataFrame:
     if len(getattr(rows, "shape", ())) == 2:
         check_cells(rows.shape[0], rows.shape[1], "The array")
     try:
-        array = rows.toarray() if sparse.issparse(rows) else np.asarray(rows)
+        array = rows.toarray() if sparse.issparse(rows) else to_numpy(rows)
     except ValueError:
         raise InputError("The rows of an array must all have the same length.") from None
+    has_numbers = array.dtype.kind in "biuf"
     if array.ndim == 2:
-        return pd.DataFrame(array, columns=matrix_columns(array.shape[1]))
-    if array.ndim not in (3, 4) or array.dtype.kind not in "biuf" or not array.size:
+        frame = pd.DataFrame(array, columns=matrix_columns(array.shape[1]))
+    elif array.ndim > 2 and has_numbers and array.size:
+        frame = _image_frame(array)
+    else:
         raise InputError(
             f"Expected a data frame, rows × columns or images, not the shape {array.shape}. "
             "Labels go in label=."
         )
-    return _image_frame(array)
+    if has_numbers:
+        frame.attrs[GIVEN] = GivenTensors(array, None, array.shape[1:], dtype_of(rows, array))
+    return frame
 
 
 def _with_class_names(frame: pd.DataFrame, rows: Any) -> pd.DataFrame:
@@ -74,21 +85,44 @@ def _plain(cells: pd.Series) -> pd.Series:
 
 def _image_frame(array: np.ndarray) -> pd.DataFrame:
     """Pixels from 0 to 1 or to 255 become bytes. Any other values reach the network as they are."""
-    if array.ndim == 3:
-        array = array[:, None]
+    if array.ndim != 4:
+        array = array.reshape(len(array), -1, *array.shape[-2:])
     elif array.shape[3] in (1, 3):
         array = array.transpose(0, 3, 1, 2)
     low, high = float(array.min()), float(array.max())
-    scale = 255 if array.dtype.kind in "bf" and high <= 1 else 1
-    as_bytes = array.shape[1] in (1, 3) and 0 <= low <= high <= 255
-    if as_bytes and scale == 1 and high < _LEAST_WHITE:
-        as_bytes = bool((array == array.round()).all())
+    scale = _pixel_scale(array, low, high)
+    as_bytes = scale is not None and _rounding_loss(array, scale) <= _MAX_ROUNDING_LOSS
     if as_bytes:
         whole = np.asarray(np.rint(array * scale), np.uint8)
         frame = pd.DataFrame({"image": [encoded(open_picture(image)) for image in whole]})
     else:
-        frame = pd.DataFrame({"image": [preview(image, n) for n, image in enumerate(array)]})
+        previews = [preview(image, number) for number, image in enumerate(array)]
+        frame = pd.DataFrame({"image": told_apart(previews, [*map(digest, array)])})
     if array.dtype.kind == "f" or not as_bytes:
         array = array.astype(np.float32, copy=False)
-        frame.attrs[ITEMS] = Items(array, None, array.shape[1:], (low, high), as_bytes)
+        frame.attrs[ITEMS] = Items(array, None, array.shape[1:], (low, high), as_bytes, scale)
     return frame
+
+
+def _pixel_scale(images: np.ndarray, low: float, high: float) -> int | None:
+    """Return the factor that takes these values to bytes, or None if they cannot be pixels."""
+    if images.shape[1] not in (1, 3) or not 0 <= low <= high <= 255:
+        return None
+    if images.dtype.kind in "bf" and high <= 1:
+        return 255
+    return 1 if high >= _LEAST_WHITE or (images == images.round()).all() else None
+
+
+def _rounding_loss(images: np.ndarray, scale: int) -> float:
+    """Return the share of a position's variance over the rows that rounding costs, on average.
+
+    Pixels differ by many levels, and lose next to nothing. Measurements such as 37.0 and 37.2
+    lose all that tells them apart.
+    """
+    if images.dtype.kind != "f":
+        return 0.0
+    levels = images[:: 1 + images.size // 2**24].astype(np.float32) * scale  # to bound the memory
+    variances = levels.var(0)
+    errors = (levels - levels.round()).var(0)
+    varying = variances > 0
+    return float((errors[varying] / variances[varying]).mean()) if varying.any() else 0.0

@@ -1,6 +1,7 @@
 """Find a table's column of images, and the rows in which it can be read."""
 
 import hashlib
+import logging
 
 import numpy as np
 
@@ -12,6 +13,8 @@ from fedsift.data.tables import Table
 MAX_SIDE = 224
 _NAMED = 100
 _REMEMBERED = 200_000
+
+log = logging.getLogger(__name__)
 
 _shapes: dict[bytes, tuple[float, ...] | None] = {}  # by digest
 
@@ -37,7 +40,9 @@ def readable(table: Table, column: str, notes: list[str]) -> tuple[Table, Values
         message = f"{len(bad):,} image(s) cannot be read"
         if not good.any():
             raise InputError(f"{table.source}: all {message}, such as {named[0]}.")
-        notes.append(f"Skipped, as {message}: {'; '.join(named)}.")
+        # A file's name may say whose image it is, so only the log has it.
+        log.warning("Skipped, as %s: %s.", message, "; ".join(named))
+        notes.append(f"Skipped, as {message}: {'; '.join(at.values())}.")
     return table.take(good), np.array([shape for shape in shapes if shape])
 
 

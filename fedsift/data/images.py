@@ -1,6 +1,7 @@
 """Find and decode images, whatever their size, mode and rotation."""
 
 import io
+import logging
 import math
 import os
 import re
@@ -22,6 +23,8 @@ SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", "
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # others may run programs
 _LARGE = 1024  # pixels a side; no encoder takes more
 _UNREADABLE = (OSError, SyntaxError, TypeError, ValueError, Image.DecompressionBombError)
+
+log = logging.getLogger(__name__)
 
 Picture = bytes | str | NDArray[Any]
 """An encoded image, its file, or its channels × height × width pixels.
@@ -139,10 +142,13 @@ class PictureReader:
     def __call__(self, numbers: NDArray[np.int64], rng: object) -> NDArray[np.uint8]:
         images = np.empty((len(numbers), *self.shape), np.uint8)
         for place, number in enumerate(numbers):
+            picture = self.pictures[number]
             try:
-                images[place] = pixels(picture := self.pictures[number], self.shape, self.depth)
+                images[place] = pixels(picture, self.shape, self.depth)
             except _UNREADABLE as error:
-                raise InputError(f"The image {picture!r:.200} cannot be read: {error}") from None
+                # The message may become a note of the run, which must name no image.
+                log.warning("The image %.200r cannot be read: %s", picture, error)
+                raise InputError("An image can no longer be read. The log names it.") from None
         return images
 
 

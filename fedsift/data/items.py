@@ -1,8 +1,8 @@
 """Images that stay in the Python object which they came in: a Dataset, or an array of floats."""
 
-import random
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import hashlib
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,8 +13,10 @@ from PIL import Image
 
 from fedsift.core.errors import InputError, some
 from fedsift.core.seeds import generator
+from fedsift.data.given_tensors import GIVEN, GivenTensors, as_images, dtype_of, to_numpy
 from fedsift.data.images import encoded, open_picture, pixels
 from fedsift.data.layout import matrix_columns
+from fedsift.data.transforms import seeded_reading, seeded_transforms
 
 ITEMS = "fedsift items"  # in a frame's ``attrs``
 
@@ -29,6 +31,7 @@ class Items:
     shape: tuple[int, int, int]  # of the first
     floats: tuple[float, float] | None  # their range, unless they are bytes
     as_bytes: bool = False  # whether training takes the frame's own cells instead
+    scale: int | None = None  # if its floats may be pixels: the factor that makes them bytes
 
     def __deepcopy__(self, memo: object) -> Self:  # as pandas copies ``attrs`` at every step
         return self
@@ -56,28 +59,47 @@ def dataset_frame(dataset: Any) -> pd.DataFrame:
             f"A {type(dataset).__name__} has no numbered rows. Give a Dataset with a length, such "
             "as a DataLoader's own."
         )
-    key, cells, others = None, [], []
+    key, cells, others, digests = None, [], [], []
     shapes, low, high = dict[tuple[int, ...], int](), np.inf, -np.inf
-    with _seeded(generator(0, "first reading")):
+    kinds: set[tuple[tuple[int, ...], str] | None] = set()  # shapes and types, as they came
+    with seeded_transforms(generator(0, "first reading")):
         for number in range(len(dataset)):
-            key, row, rest = _parts(dataset[number])
+            key, given, rest = _parts(dataset[number])
             others.append(rest)
-            if (row := _as_array(row)).ndim == 3 and row.dtype != np.uint8:
-                low, high = np.minimum(low, row.min()), np.maximum(high, row.max())
+            kinds.add(_kind(given))
+            row = _as_array(given)
             shapes.setdefault(row.shape, number)
-            cells.append(preview(row, number) if row.ndim == 3 else row)
+            if row.ndim < 3:
+                cells.append(row)
+                continue
+            if row.dtype != np.uint8:
+                low, high = np.minimum(low, row.min()), np.maximum(high, row.max())
+            cells.append(preview(row, number))
+            digests.append(digest(row))
     (shape, *unlike), floats = shapes, (float(low), float(high)) if low <= high else None
     if unlike and (floats or len(shape) != 3):
         found = some((f"{shape} in row {number}" for shape, number in shapes.items()), 2)
         raise InputError(f"The Dataset's rows differ in shape: {found}. Resize them.")
+
+    kind = kinds.pop() if len(kinds) == 1 else None
     if len(shape) == 3:
-        frame = pd.DataFrame({"image": cells})
-    else:
-        frame = pd.DataFrame(np.vstack(cells), columns=matrix_columns(np.size(cells[0])))
-    frame = frame.join(pd.DataFrame(others))
-    if len(shape) == 3:
+        frame = pd.DataFrame({"image": told_apart(cells, digests)}).join(pd.DataFrame(others))
         frame.attrs[ITEMS] = Items(dataset, key, (shape[0], shape[1], shape[2]), floats)
+        frame.attrs[GIVEN] = kind and GivenTensors(dataset, key, *kind)
+    else:
+        matrix = np.vstack(cells)
+        frame = pd.DataFrame(matrix, columns=matrix_columns(matrix.shape[1]))
+        frame = frame.join(pd.DataFrame(others))
+        frame.attrs[GIVEN] = kind and GivenTensors(matrix, None, matrix.shape[1:], kind[1])
     return frame
+
+
+def _kind(row: Any) -> tuple[tuple[int, ...], str] | None:
+    """Return a row's shape and type, unless it is Pillow's image."""
+    if isinstance(row, Image.Image):
+        return None
+    array = to_numpy(row)
+    return array.shape, dtype_of(row, array)
 
 
 def preview(image: NDArray[Any], number: int) -> bytes:
@@ -85,6 +107,20 @@ def preview(image: NDArray[Any], number: int) -> bytes:
         raise InputError(f"Image {number} holds NaN or an infinite value.")
     (shown := open_picture(image)).thumbnail((_PREVIEW, _PREVIEW))
     return encoded(shown)
+
+
+def digest(image: NDArray[Any]) -> bytes:
+    return hashlib.sha256(np.ascontiguousarray(image).data).digest()
+
+
+def told_apart(previews: list[bytes], digests: list[bytes]) -> list[bytes]:
+    """Append a row's digest to its preview, if a row with other values has the same one.
+
+    Equal cells would make the rows count as copies. A PNG file may have bytes after its end.
+    """
+    pairs = list(zip(previews, digests, strict=True))
+    variants = Counter(cell for cell, _ in set(pairs))
+    return [cell + values if variants[cell] > 1 else cell for cell, values in pairs]
 
 
 def _parts(item: Any) -> tuple[str | int | None, Any, dict[str, Any]]:
@@ -111,33 +147,15 @@ def _cell(value: Any) -> Any:
 
 def _as_array(row: Any) -> NDArray[Any]:
     """Return a vector, or channels × height × width of bytes or float32."""
-    array = np.asarray(open_picture(row) if isinstance(row, Image.Image) else row)
-    if array.dtype.kind not in "biuf" or array.ndim > 3:
+    array = to_numpy(open_picture(row) if isinstance(row, Image.Image) else row)
+    if array.dtype.kind not in "biuf":
         raise InputError(
             f"Expected an image or a vector, not {array.dtype} of shape {array.shape}."
         )
     if array.ndim < 2:
         return array
-    if array.ndim == 3 and array.shape[2] in (1, 3) and array.shape[0] not in (1, 3):
-        array = array.transpose(2, 0, 1)
-    array = array if array.dtype == np.uint8 else array.astype(np.float32, copy=False)
-    return array[None] if array.ndim == 2 else array
-
-
-@contextmanager
-def _seeded(rng: np.random.Generator) -> Iterator[None]:
-    """Transforms draw from the global generators of PyTorch, NumPy and Python."""
-    import torch  # which is slow to import
-
-    seed, states = int(rng.integers(2**32)), (random.getstate(), np.random.get_state())  # noqa: NPY002
-    with torch.random.fork_rng(devices=[]):
-        for reseed in (torch.default_generator.manual_seed, random.seed, np.random.seed):
-            reseed(seed)
-        try:
-            yield
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])  # noqa: NPY002
+    image: NDArray[Any] = as_images(array[None])[0]
+    return image
 
 
 def range_of(parts: Sequence[Items]) -> tuple[float, float] | None:
@@ -155,9 +173,13 @@ class _Reader:
         images = np.empty((len(numbers), *self.shape), np.float32 if self.floats else np.uint8)
         starts = np.cumsum([0, *(len(part.rows) for part in self.parts)])
         owners = np.searchsorted(starts, numbers, side="right") - 1
-        with _seeded(rng or generator(int(numbers[:1].sum()), "reading")):
+        with seeded_reading(numbers, rng):
             for place, (owner, number) in enumerate(zip(owners, numbers, strict=True)):
-                images[place] = self._fitted(self.parts[owner].image(number - starts[owner]))
+                part = self.parts[owner]
+                image = part.image(number - starts[owner])
+                if part.scale and not self.floats:
+                    image = np.rint(image * part.scale).astype(np.uint8)
+                images[place] = self._fitted(image)
         return images
 
     def _fitted(self, image: NDArray[Any]) -> NDArray[Any]:
@@ -183,7 +205,8 @@ def read_items(
                 f"Images of floats are not resized: expected {shape}, not {part.shape}."
             )
         low, high = part.floats or (0, 1)
-        if (normalised and not part.floats) or (not floats and not 0 <= low <= high <= 1):
+        may_be_pixels = part.scale or 0 <= low <= high <= 1
+        if (normalised and not part.floats) or (not floats and not may_be_pixels):
             kinds = "floats on a scale of their own" if normalised else "bytes, or from 0 to 1"
             raise InputError(f"The images must be like those of training: {kinds}.")
     varies = not all(isinstance(part.rows, np.ndarray) for part in parts)
