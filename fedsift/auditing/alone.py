@@ -20,7 +20,7 @@ from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Batch
 from fedsift.methods.neighbours import Array
 from fedsift.methods.paired import Alone, Paired
-from fedsift.models.network import Network, infer
+from fedsift.models.network import Network, infer, state_of
 
 PREDICTED = "alone.predicted"  # in a site's state: 2 × held, by the shared model and by its own
 
@@ -39,7 +39,7 @@ def compare_alone(context: AuditContext, model: SharedModel, predicted: Labels) 
     rows = np.flatnonzero(labels[:count] != NO_LABEL)
     if (tested != NO_LABEL).sum() < _LEAST_ROWS or not len(rows):
         return
-    if site.features.ndim == 4:  # the judge's features of pixels have no common scale
+    if site.features.ndim > 2:  # the judge's features of pixels have no common scale
         inputs = (inputs - inputs[rows].mean(0)) / (inputs[rows].std(0) + 1e-3)
     groups = site.groups.firsts[rows] if site.groups else rows
     aside = site.rng("alone").random(count)[groups] < 0.25
@@ -51,7 +51,9 @@ def compare_alone(context: AuditContext, model: SharedModel, predicted: Labels) 
         scores = infer(context.training.network(weights), as_rows(site.features[count:]))
         against = Paired.of(tested, scores.argmax(1).numpy(), shared)
     context.alone = Alone(name, Paired.of(tested, shared, alone), against)
-    context.adapted = weights if context.alone.adapted_wins else None
+    if weights and context.alone.adapted_wins:
+        network = context.training.network(weights)
+        context.adapted = network.layout.to_state(state_of(network, network.layout.roles))
 
 
 def best_alone(rows: Array, labels: Labels, aside: Any, new: Array) -> tuple[str, Labels]:

@@ -41,7 +41,8 @@ def form_cohorts(
 ) -> list[list[str]]:
     """Group those of a round's ``sites`` that can train together."""
     settings, of_covariances = config.trainer, network.head == "covariance"
-    light = sum(t.numel() if t.ndim <= 2 else math.inf for t in weights.values()) <= MOST_WEIGHTS
+    shapes = [*(tensor.shape for tensor in weights.values()), *network.fixed.values()]
+    light = sum(math.prod(s) if len(s) <= 2 else math.inf for s in shapes) <= MOST_WEIGHTS
     suits = (light or _is_plain_mlp(config)) and settings.augment == "none" and not network.twin
     if len(sites) < LEAST_SITES or not suits:
         return []
@@ -99,7 +100,8 @@ def train_cohort(
     optimizer = optimizer_for(cohort, config, first.round, stacked=True)
     with seeded(first.rng("dropout"), config.device):
         means = descend(cohort.losses(passes, chosen, loss), optimizer).tolist()
-    change = cohort.summed_change()
+    summed = cohort.summed_change()
+    change = {name: summed[name] for name in weights}
     return [
         {"rows": len(own), "loss": mean * len(own), "change": change}
         for own, mean in zip(rows, means, strict=True)

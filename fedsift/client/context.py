@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedsift.client.fixed_tensors import SiteFixedTensors
 from fedsift.config.schema import Config
 from fedsift.core.evidence import Evidence
 from fedsift.core.site import Site
@@ -44,8 +45,13 @@ class TaskContext:
 
     def network(self, weights: Tensors) -> Network:
         """Return the node's one network, holding these weights until the next call."""
-        self._network.load_state_dict(weights)
-        return self._network
+        if any(name not in weights for name in self._network.layout.fixed):
+            weights = self.fixed_tensors.agreed() | weights
+        return self._network.load(weights)
+
+    @property
+    def fixed_tensors(self) -> SiteFixedTensors:
+        return SiteFixedTensors(self.site, self._network, self.config)
 
     def outputs(self, weights: Tensors) -> Tensor:
         """Return a network's outputs for every row, on the CPU."""
@@ -56,7 +62,7 @@ class TaskContext:
         """Train from these weights. Return the new ones, and what `fit` does."""
         network = self.network(weights)
         rows, summed = self.fit(network, loss)
-        return state_of(network), rows, summed
+        return state_of(network, weights), rows, summed
 
     def fit(
         self, network: Network, loss: Loss | None = None, step: bool = True
@@ -87,6 +93,7 @@ class TaskContext:
         optimizer = optimizer_for(network, self.config, site.round) if step else None
         with seeded(site.rng("dropout"), device):
             mean = float(descend(losses(), optimizer))
+        network.check_fixed()
         return rows, (mean if step else mean * steps_for(rows, settings.batch_size)) * rows
 
 
@@ -100,7 +107,7 @@ class AuditContext:
     verdicts: Verdicts | None = None  # if a task sets them, the node writes the site's audit
     grounds: Grounds | None = None  # and for reviewable rows, what `fedsift review` needs
     alone: Alone | None = None
-    adapted: Tensors | None = None  # a network that does better here than the shared one
+    adapted: Tensors | None = None  # the whole state of a network that does better here
     temperature: float = 1  # for that
 
     @property

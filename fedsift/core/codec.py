@@ -19,7 +19,10 @@ def pack(value: Any, tensors: Tensors, path: str = "") -> Any:
     if isinstance(value, torch.Tensor | np.ndarray):
         while path in tensors:  # keys may hold dots
             path += "~"
-        tensors[path] = torch.as_tensor(value).detach().cpu().contiguous()
+        tensors[path] = tensor = torch.as_tensor(value).detach().cpu().contiguous()
+        if tensor.dtype == torch.bfloat16:  # which NumPy lacks, and so a message
+            tensors[path] = tensor.float()
+            return {"$bfloat16": path}
         return {"$array" if isinstance(value, np.ndarray) else "$tensor": path}
     if isinstance(value, BaseModel):
         value = value.model_dump(mode="json")
@@ -49,6 +52,8 @@ def unpack(value: Any, tensors: Tensors) -> Any:
     kind, content = next(iter(value.items()), ("", ""))
     if kind in ("$tensor", "$array"):
         return tensors[content] if kind == "$tensor" else tensors[content].numpy()
+    if kind == "$bfloat16":
+        return tensors[content].bfloat16()
     if kind in _CONTAINERS:
         return _CONTAINERS[kind](unpack(content, tensors))
     return {key: unpack(item, tensors) for key, item in value.items()}

@@ -57,6 +57,7 @@ class Strategy(FlowerStrategy, Generic[S]):
     def __init__(self, config: Any, spec: Any, federation: Federation) -> None:
         self.config, self.spec, self.federation = config, spec, federation
         self.settings: Any = config.strategy
+        self.fixed: Tensors = {}  # the network's frozen and constant tensors, which no state holds
         self.flower_state: S | None = None  # kept here only under Flower's own loop
 
     @classmethod

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 
@@ -9,7 +10,14 @@ def weighted_change(
     before: Mapping[str, Tensor], after: Mapping[str, Tensor], rows: int
 ) -> dict[str, Tensor]:
     """Return one site's term of the average: its change to each tensor, times its rows."""
-    return {name: (after[name].float() - old.float()).mul_(rows) for name, old in before.items()}
+    return {name: difference(after[name], old).mul_(rows) for name, old in before.items()}
+
+
+def difference(after: Tensor, before: Tensor) -> Tensor:
+    """Return it in float32, which need not be able to hold the two themselves."""
+    if before.dtype == torch.float32:
+        return after - before
+    return (after.double() - before.double()).float()
 
 
 def apply_mean_change(
@@ -18,6 +26,7 @@ def apply_mean_change(
     """Return the row-weighted mean of the sites' states. Integer buffers stay integers."""
     averaged = {}
     for name, old in before.items():
-        mean = old + summed[name] / rows
-        averaged[name] = (mean if old.is_floating_point() else mean.round()).to(old.dtype)
+        change = summed[name] / rows
+        mean = old + change if old.is_floating_point() else (old + change.double()).round()
+        averaged[name] = mean.to(old.dtype)
     return averaged

@@ -36,10 +36,11 @@ def mixup_loss(
 
 def squared_distance(network: nn.Module, weights: Mapping[str, Tensor]) -> Tensor:
     """Return ‖w − w₀‖² over the parameters: how far training has moved from these weights."""
-    terms = [
-        nn.functional.mse_loss(parameter, weights[name].to(parameter), reduction="sum")
-        for name, parameter in network.named_parameters()
-    ]
+    terms = []
+    for name, parameter in network.named_parameters():
+        start = weights[name].to(parameter.device)
+        now = torch.view_as_real(parameter) if parameter.is_complex() else parameter
+        terms.append(nn.functional.mse_loss(now.to(start.dtype), start, reduction="sum"))
     return torch.stack(terms).sum()
 
 

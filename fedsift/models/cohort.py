@@ -6,14 +6,16 @@ dropout's draws, the result is that of training the sites one by one.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from copy import deepcopy
 
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from fedsift.core.tensors import Tensors
+from fedsift.methods.averaging import difference
 from fedsift.models.network import Network
+from fedsift.models.roles import same_bits
+from fedsift.models.whole import copied
 
 Losses = Callable[[Tensor, Tensor, Tensor], Tensor]
 """Gives k sites' mean losses, from their k × m outputs and targets, and the rows' k × m shares.
@@ -58,7 +60,7 @@ class Cohort(nn.Module, ABC):
         return torch.stack([tensor.detach()] * len(self._sizes))
 
     def _change(self, stacked: Tensor, start: Tensor) -> Tensor:
-        change = stacked.detach().float() - start.detach().float()
+        change = difference(stacked.detach(), start.detach())
         return (self._sizes @ change.reshape(len(change), -1)).view(start.shape)
 
 
@@ -87,24 +89,36 @@ class AnyCohort(Cohort):
     def __init__(self, network: Network, rows: Sequence[Tensor]) -> None:
         super().__init__(network, rows)
         # `functional_call` does not restore a layer that is used twice.
-        one = _Penalised(network := deepcopy(network).train())
-        self._start = network.state_dict(keep_vars=True)
-        named = dict(one.named_parameters()) | dict(one.named_buffers())  # a shared weight once
-        stored = set(map(id, self._start.values()))
-        self._named = {n: self._copies(t) for n, t in named.items() if id(t) in stored}
-        self._by_source = {id(named[name]): copies for name, copies in self._named.items()}
+        one = _Penalised(copied(network).train())
+        self._layout, self._start = network.layout, network.state_dict()
+        named = dict(one.named_parameters()) | dict(one.named_buffers())  # a tied tensor once
+        self._named = {name: self._copies(tensor) for name, tensor in named.items()}
         self.weights = nn.ParameterList(t for t in self._named.values() if t.requires_grad)
-        self._run = torch.vmap(
-            lambda own, rows: torch.func.functional_call(one, own, rows), randomness="different"
-        )
+
+        def run(tensors: Tensors, rows: Tensor) -> tuple[Tensor, Tensor, Tensors]:
+            """Also return any buffer that the network has replaced, and not written in place."""
+            given = dict(tensors)
+            outputs, penalty = torch.func.functional_call(one, tensors, rows)
+            replaced = {name: t for name, t in tensors.items() if t is not given[name]}
+            return outputs, penalty, replaced
+
+        self._run = torch.vmap(run, randomness="different")
 
     def _copies(self, tensor: Tensor) -> Tensor:
         stacked = self._stacked(tensor)
         return nn.Parameter(stacked) if tensor.requires_grad else stacked
 
     def forward(self, places: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-        outputs, penalties = self._run(self._named, taken(self._rows, places))
+        outputs, penalties, replaced = self._run(self._named, taken(self._rows, places))
+        self._named |= replaced
         return outputs, penalties
 
     def summed_change(self) -> Tensors:
-        return {n: self._change(self._by_source[id(t)], t).cpu() for n, t in self._start.items()}
+        layout = self._layout
+        stacked = {name: self._named[f"network.{name}"].detach() for name in layout.roles}
+        after = layout.to_weights(stacked, layout.roles)
+        before = layout.to_weights(self._start, layout.roles)
+        for name in layout.fixed:
+            if not same_bits(after[name], before[name].expand_as(after[name])):
+                raise RuntimeError(f"{name} is no constant.")  # each site by itself explains it
+        return {name: self._change(after[name], before[name]).cpu() for name in layout.roles}

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from fedsift.models.optimizers import Optimizer
 
-_BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d, nn.SyncBatchNorm)
 
 
 def steps_for(rows: int, batch_size: int) -> int:
@@ -37,7 +37,7 @@ def start_training(network: nn.Module, rows: int) -> None:
     """One row has no statistics, so its BatchNorm goes on using the running ones."""
     network.train()
     for layer in network.modules() if rows == 1 else ():
-        if isinstance(layer, _BATCH_NORMS):
+        if isinstance(layer, BATCH_NORMS):
             layer.eval()
 
 

@@ -1,22 +1,25 @@
 """The network that sites train, and the whole model that predicts."""
 
 import math
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain
-from typing import Self, cast
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
 
-from fedsift.config.kinds import Head, Scaling
+from fedsift.core.errors import Refusal, some
 from fedsift.core.lazy_rows import LazyRows, Rows
 from fedsift.core.seeds import generator
 from fedsift.core.tensors import Tensors
 from fedsift.methods.covariance import CovarianceClassifier
 from fedsift.models import heads, whole
+from fedsift.models.architecture import Architecture as Architecture
 from fedsift.models.backbones import SHALLOW, backbone_of
-from fedsift.models.device import exact_on, one_thread, seeded
+from fedsift.models.device import one_thread, repeatable, seeded
+from fedsift.models.roles import Layout, complete_state, same_bits, unsaved_buffers
 from fedsift.models.sparse_matrix import SparseMatrix
 
 # These bound the memory of a forward pass over many rows.
@@ -24,42 +27,21 @@ _VALUES_PER_PASS = 2**19
 _ROWS_PER_PASS = 2**11
 
 
-@dataclass(frozen=True)
-class Architecture:
-    """All that is needed to build a model."""
-
-    name: str
-    shape: tuple[int, ...]  # of one row: (features,) or (channels, height, width)
-    hidden: int
-    dim: int
-    head: Head
-    classes: int
-    pooled: bool = False
-    twin: bool = False
-    pretrained: bool = False
-    dropout: float = 0.0
-    scaling: Scaling = "none"
-    sparsity: float | None = None
-    pieces: heads.Pieces | None = None
-    normalised: bool = False  # whether images come normalised
-
-    @property
-    def outputs(self) -> int:
-        return self.dim if self.head == "covariance" else self.classes
-
-
 class Network(nn.Module):
     """A backbone and a head. Gives class scores, or unit-length features."""
 
-    def __init__(self, architecture: Architecture, seed: int = 0, draw: str = "weights") -> None:
+    def __init__(
+        self, architecture: Architecture, seed: int | None = None, draw: str = "weights"
+    ) -> None:
         super().__init__()
+        seed = architecture.seed if seed is None else seed
         self.architecture = a = architecture
         self._kind, normalise = backbone_of(a.name), a.pretrained and not a.normalised
         with seeded(generator(seed, draw)), one_thread():
             if self._kind.build:
                 built = self._kind.build(a.shape, a.pretrained, normalise)
             else:
-                built = whole.build(a.name, a.shape, a.outputs, normalise), 0, a.outputs
+                built = whole.build(a, normalise), 0, a.outputs
             self.backbone, channels, self._width = built
             # Beside features for a covariance classifier, the pooled head is a second output.
             self.head = None if a.pooled and a.head == "linear" else _head(a, self._width)
@@ -67,6 +49,49 @@ class Network(nn.Module):
             self.gate = nn.Linear(a.classes, 1) if a.name == "gated" else None
         self.twin = Network(replace(a, twin=False), seed, "twin") if a.twin else None
         self.mixed = False
+        self.layout = Layout(self, a.fixed)
+        self._loaded_fixed: Tensors = {}
+        self._kept_in_eval: list[nn.Module] = []
+        self._unsaved: Tensors = {}
+        if not self._kind.build:
+            self._kept_in_eval = whole.kept_in_eval(self.backbone)
+            self._unsaved = {name: t.clone() for name, t in unsaved_buffers(self).items()}
+            self.register_load_state_dict_pre_hook(complete_state)
+            self.train()
+
+    def train(self, mode: bool = True) -> Self:
+        """Set the mode, except of the layers that the factory has put in eval mode to stay."""
+        super().train(mode)
+        for layer in self._kept_in_eval:
+            layer.eval()
+        return self
+
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        """Yield only those that train. So a method finds each among the weights that it is sent."""
+        for name, parameter in super().named_parameters(*args, **kwargs):
+            if parameter.requires_grad:
+                yield name, parameter
+
+    def load(self, weights: Tensors) -> Self:
+        """Take weights, with the fixed ones, and forget what the last rows have left behind."""
+        self.load_state_dict(self.layout.to_state(weights))
+        self._loaded_fixed = {name: weights[name] for name in self.layout.fixed}
+        for name, start in self._unsaved.items():
+            layer, _, buffer = name.rpartition(".")
+            device = next(self.parameters()).device
+            setattr(self.get_submodule(layer), buffer, start.to(device, copy=True))
+        return self
+
+    def check_fixed(self) -> None:
+        """Refuse to go on if training has written to a tensor that the sites do not share."""
+        if not self._loaded_fixed:
+            return
+        now = self.layout.to_weights(self.state_dict(), self._loaded_fixed)
+        if changed := [n for n, t in self._loaded_fixed.items() if not same_bits(t, now[n])]:
+            raise Refusal(
+                f"the network has changed {some(changed, 3)}, which its trial took for constant. "
+                "Have it write to them in every training step, if only with .add_(0)."
+            )
 
     def placed(self, device: str, precision: str) -> Self:
         """Under ``mixed``, the backbone and a wide first layer multiply in bfloat16.
@@ -90,9 +115,11 @@ class Network(nn.Module):
         if self._kind.needs_images and self._kind.build:
             # Pooling is far faster so. `contiguous` would leave grey images as they are.
             rows = rows.clone(memory_format=torch.channels_last)
-        if rows.dtype == torch.uint8:
+        if rows.dtype == torch.uint8 and not self.architecture.as_given:
             rows = rows.float().div_(255)
-        if not (self.mixed and (self._kind.needs_images or not self._kind.build)):
+        if not self._kind.build:
+            return whole.outputs_of(self.backbone, self.architecture, rows, self.mixed)
+        if not (self.mixed and self._kind.needs_images):
             return cast(Tensor, self.backbone(rows))
         with torch.autocast(rows.device.type, torch.bfloat16):
             return cast(Tensor, self.backbone(rows)).float()
@@ -167,15 +194,11 @@ class Model(nn.Module):
         return cast(Tensor, self.classifier(self.network(rows)))
 
 
-def state_of(module: nn.Module) -> Tensors:
-    """Return a copy of a module's parameters and buffers."""
-    return {name: tensor.to("cpu", copy=True) for name, tensor in module.state_dict().items()}
-
-
-def without_statistics(state: Tensors) -> Tensors:
-    """Leave out BatchNorm's statistics, which would swamp a distance between networks."""
-    statistics = ("running_mean", "running_var", "num_batches_tracked")
-    return {name: tensor for name, tensor in state.items() if not name.endswith(statistics)}
+def state_of(network: Network, names: Iterable[str] | None = None) -> Tensors:
+    """Return a copy of the weights that travel in each round, or of those with these names."""
+    layout = network.layout
+    weights = layout.to_weights(network.state_dict(), layout.shared if names is None else names)
+    return {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
 
 
 def infer(module: nn.Module, rows: Rows, method: str = "forward", threads: int = 1) -> Tensor:
@@ -188,17 +211,19 @@ def infer(module: nn.Module, rows: Rows, method: str = "forward", threads: int =
     size = max(1, min(_VALUES_PER_PASS // math.prod(rows.shape[1:]), _ROWS_PER_PASS))
     batches = rows.split(size)
 
-    @torch.no_grad()
     def outputs(batch: Tensor) -> Tensor:
-        with exact_on(device.type):
+        with torch.no_grad():
             return cast(Tensor, getattr(module, method)(batch.to(device)).cpu())
 
-    if threads == 1 or len(rows) <= size or isinstance(rows, LazyRows):
+    # A network may draw random numbers even in eval mode.
+    with repeatable(device.type), seeded(generator(0, "inference"), device.type):
+        if threads > 1 and len(rows) > size and not isinstance(rows, LazyRows):
+            with ThreadPoolExecutor(threads, "infer") as pool:
+                return torch.cat(list(pool.map(repeatable(device.type)(outputs), batches)))
         # Small outputs that stayed in a list would keep the freed batches between them in memory.
         found = map(outputs, batches)
-        joined = (first := next(found)).new_empty(len(rows), *first.shape[1:])
+        first = next(found)
+        joined = first.new_empty(len(rows), *first.shape[1:])
         for place, block in zip(joined.split(size), chain([first], found), strict=True):
             place.copy_(block)
         return joined
-    with ThreadPoolExecutor(threads, "infer", torch.set_num_threads, (1,)) as pool, one_thread():
-        return torch.cat(list(pool.map(outputs, batches)))

@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 State = dict[str, Tensor]  # of one weight
 
-_sgd = partial(sgd, dampening=0.0, nesterov=False, maximize=False, fused=True)
-_adam = partial(adam, beta2=0.999, eps=1e-8, amsgrad=False, maximize=False, fused=True)
+_sgd = partial(sgd, dampening=0.0, nesterov=False, maximize=False)
+_adam = partial(adam, beta2=0.999, eps=1e-8, amsgrad=False, maximize=False)
 
 
 class Optimizer(ABC):
@@ -39,17 +39,32 @@ class Optimizer(ABC):
         self._options: dict[str, Any] = {"lr": lr, "weight_decay": decay}
         self._weights = list(network.parameters())
         self.state: list[State] = [{} for _ in self._weights]
+        # In half precision a small step would be rounded away, and Adam would divide by zero. So
+        # such a weight has a float32 copy, which takes the steps.
+        self._stepped = [_in_single_precision(weight) for weight in self._weights]
+        self._options["fused"] = all(map(_suits_fused_step, self._stepped))
 
     @torch.no_grad()
     def step(self) -> None:
         """Update the weights that have a gradient, and clear it."""
-        pairs = zip(self._weights, self.state, strict=True)
-        if moving := [(w, w.grad, state) for w, state in pairs if w.grad is not None]:
+        moving, grads, states = [], [], []
+        for weight, stepped, state in zip(self._weights, self._stepped, self.state, strict=True):
+            grad = weight.grad
+            if grad is None:
+                continue
+            if grad.is_sparse or stepped is not weight:
+                grad = grad.to_dense().to(stepped.dtype)
+            moving.append(stepped)
+            grads.append(grad)
+            states.append(state)
+        if moving:
             if self._max_gradient:
-                self._clip([grad for _, grad, _ in moving], self._max_gradient)
-            self._move(*map(list, zip(*moving, strict=True)))
-        for weight in self._weights:
+                self._clip(grads, self._max_gradient)
+            self._move(moving, grads, states)
+        for weight, stepped in zip(self._weights, self._stepped, strict=True):
             weight.grad = None
+            if stepped is not weight:
+                weight.copy_(stepped)
 
     def _clip(self, grads: list[Tensor], most: float) -> None:
         """Do as `clip_grad_norm_` does, but sooner, and for each site of a cohort."""
@@ -62,6 +77,15 @@ class Optimizer(ABC):
 
     @abstractmethod
     def _move(self, weights: list[Tensor], grads: list[Tensor], states: list[State]) -> None: ...
+
+
+def _in_single_precision(weight: Tensor) -> Tensor:
+    return weight if weight.itemsize >= torch.float32.itemsize else weight.detach().float()
+
+
+def _suits_fused_step(weight: Tensor) -> bool:
+    """The fused kernels take real numbers, and assume that they lie side by side."""
+    return weight.is_floating_point() and weight.is_contiguous()
 
 
 class Sgd(Optimizer):
@@ -81,7 +105,8 @@ class Adam(Optimizer):
                 state["mean"], state["square"] = torch.zeros_like(weight), torch.zeros_like(weight)
                 state["steps"] = weight.new_zeros((), dtype=torch.float32)
         means, squares, steps = ([s[key] for s in states] for key in ("mean", "square", "steps"))
-        _adam(weights, grads, means, squares, [], steps, beta1=self._momentum, **self._options)
+        options = self._options | {"has_complex": any(w.is_complex() for w in weights)}
+        _adam(weights, grads, means, squares, [], steps, beta1=self._momentum, **options)
 
 
 def learning_rate(config: "Config", round: int) -> float:

@@ -1,5 +1,6 @@
 """Pretrained weights, from a file or from Hugging Face, and a run's first weights."""
 
+from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
 
@@ -8,25 +9,47 @@ from torch import Tensor, nn
 
 from fedsift.config.schema import Config
 from fedsift.core.errors import InputError, some
-from fedsift.core.tensors import Tensors
+from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
 from fedsift.models.backbones import LIBRARY, backbone_of
 from fedsift.models.network import Architecture, Network, state_of
+from fedsift.models.roles import Layout, is_storable
 from fedsift.models.whole import default_weights
 
 
-def starting_weights(architecture: Architecture, config: Config) -> Tensors:
+@dataclass(frozen=True)
+class StartingWeights:
+    """What a run begins with. Only ``shared`` is given to its strategy."""
+
+    layout: Layout
+    shared: Tensors
+    fixed: Tensors
+
+    def whole(self, model: Tensors) -> Tensors:
+        """Return the state of a `Model` as it is scored and stored, from a strategy's weights."""
+        if self.layout.is_plain:
+            return model
+        state = self.layout.to_state(self.fixed | strip_prefix("network", model))
+        return model | add_prefix("network", state)
+
+
+def starting_weights(architecture: Architecture, config: Config) -> StartingWeights:
     network = Network(architecture, config.seed)
     if config.model.pretrained:
         source = config.model.weights or default_weights(architecture.name)
         for each in filter(None, (network, network.twin)):
             library = backbone_of(architecture.name) is LIBRARY
             load_pretrained(each.backbone[-1] if library else each.backbone, source, architecture)  # type: ignore[index]
-    return state_of(network)
+    fixed = state_of(network, network.layout.fixed)
+    return StartingWeights(network.layout, state_of(network), fixed)
 
 
 def load_pretrained(backbone: nn.Module, source: str, architecture: Architecture) -> None:
     """Fill it from a safetensors file that has its names. A last layer may differ in size."""
-    stored, state = _read(source), backbone.state_dict()
+    stored = _read(source)
+    state = {n: t for n, t in backbone.state_dict(keep_vars=True).items() if is_storable(t)}
+    found = {id(state[name]): stored[name] for name in state if name in stored}
+    # A file need hold a tied tensor under only one of its names.
+    stored = {name: found[id(t)] for name, t in state.items() if id(t) in found}
     wanted = [name for name in state if not name.endswith("num_batches_tracked")]
     unfit = [n for n in wanted if n not in stored or stored[n].shape != state[n].shape]
     last = [n for n in wanted[-2:] if n in unfit and state[n].shape[:1] == (architecture.outputs,)]

@@ -2,49 +2,128 @@
 
 import copy
 from collections import OrderedDict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from difflib import get_close_matches
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fedsift.config import own_code
 from fedsift.core.errors import InputError, nearest
-from fedsift.models.backbones import BACKBONES, IMAGENET, LikeImageNet, Shape
+from fedsift.models.architecture import Architecture
+from fedsift.models.backbones import BACKBONES, IMAGENET, LikeImageNet
+
+M = TypeVar("M", bound=nn.Module)
 
 _TIMM = "timm/"
 _LEAST_SIDE = 32  # these networks halve an image five times
 
 
-def build(name: str, shape: Shape, outputs: int, normalise: bool) -> nn.Module:
-    """Return it after a trial on two rows, which also sizes any lazy layers."""
-    factory = own_code.resolve("model.name", name) if own_code.is_reference(name) else None
+class NetworkError(InputError):
+    """The network cannot be built for such rows, or cannot train on them."""
+
+
+@contextmanager
+def explained(architecture: Architecture, when: str = "") -> Iterator[None]:
+    """Turn any failure of the network's code into a `NetworkError` that shows its cause."""
     try:
-        if factory is None:
-            network = _from_library(name, outputs, normalise)
-        elif not isinstance(network := factory(tuple(shape), outputs), nn.Module):
-            raise InputError(f"model.name: {name} returned a {type(network).__name__}, no Module.")
-        else:
-            network = copy.deepcopy(network)  # the factory may return the same one each time
-        with torch.no_grad():
-            found = network.eval()(torch.zeros(2, *shape))
+        yield
     except InputError:
         raise
     except Exception as error:
         cause = own_code.traceback_of(error) or f"{type(error).__name__}: {error}"
-        raise InputError(
-            f"model.name: {name} fails for rows of shape {tuple(shape)} and {outputs} outputs.\n"
-            f"{cause}"
+        fails = f"fails {when}," if when else "fails"
+        raise NetworkError(
+            f"model.name: {architecture.name} {fails} for {architecture.dtype} rows of shape "
+            f"{tuple(architecture.shape)} and {architecture.outputs} outputs.\n{cause}"
         ) from error
-    if getattr(found, "shape", None) != (2, outputs):
-        given = list(found.shape) if torch.is_tensor(found) else f"a {type(found).__name__}"
-        raise InputError(
-            f"model.name: for 2 rows, {name} gives {given}, not [2, {outputs}]. Its factory is "
-            "told the outputs: the classes, or under fedcova model.dim."
-        )
+
+
+def build(architecture: Architecture, normalise: bool) -> nn.Module:
+    """Return the network, with its lazy layers sized and each layer in the factory's mode."""
+    name = architecture.name
+    factory = own_code.resolve("model.name", name) if own_code.is_reference(name) else None
+    with explained(architecture):
+        if factory is None:
+            network = _from_library(name, architecture.outputs, normalise)
+        else:
+            network = factory(tuple(architecture.shape), architecture.outputs)
+            if not isinstance(network, nn.Module):
+                kind = type(network).__name__
+                raise InputError(f"model.name: {name} returned a {kind}, no Module.")
+            network = copied(network)  # the factory may return the same one each time
+
+    modes = {layer: layer.training for layer in network.modules()}
+    # A token's id of 0 is often padding, of which a whole row need not be valid.
+    rows = torch.full((2, *architecture.shape), int(architecture.as_given))
+    with torch.no_grad(), suppress(Exception):  # `models.trial` explains a failure
+        network.eval()(rows.to(architecture.row_dtype))
+    for layer in network.modules():
+        layer.training = modes.get(layer, True)
     if not any(weight.requires_grad for weight in network.parameters()):
-        raise InputError(f"model.name: {name} has no weights to train.")
-    return network.train()
+        raise NetworkError(f"model.name: {name} has no weights to train.")
+    return network
+
+
+def copied(network: M) -> M:
+    """Return a deep copy, also of a network that `copy.deepcopy` would refuse or untie."""
+    memo: dict[int, Any] = {}
+    for layer in network.modules():
+        for value in vars(layer).values():
+            if isinstance(value, Tensor) and not value.is_leaf:  # as under ``weight_norm``
+                memo[id(value)] = value.detach().clone()
+    for weight in network.parameters():
+        if type(weight) is nn.Parameter:  # copied as a tensor, it still shares another's memory
+            values = copy.deepcopy(weight.detach(), memo)
+            memo[id(weight)] = nn.Parameter(values, weight.requires_grad)
+    return copy.deepcopy(network, memo)
+
+
+def kept_in_eval(network: nn.Module) -> list[nn.Module]:
+    """Return the layers that are meant to stay in eval mode while the network trains.
+
+    Those are the frozen parts that are in eval mode, and single layers that were put in it by
+    themselves. A part that trains is not among them, as libraries hand out whole pretrained
+    networks in eval mode.
+    """
+    kept = []
+    for layer in network.children():
+        weights = list(layer.parameters())
+        is_frozen = bool(weights) and not any(weight.requires_grad for weight in weights)
+        is_singled_out = network.training and not list(layer.children())
+        if not layer.training and (is_frozen or is_singled_out):
+            kept.append(layer)
+        else:
+            kept += kept_in_eval(layer)
+    return kept
+
+
+def outputs_of(network: nn.Module, architecture: Architecture, rows: Tensor, mixed: bool) -> Tensor:
+    """Return the network's n × outputs scores, in float32.
+
+    Of several outputs, the one called ``logits`` counts, or else the first. Under ``mixed`` the
+    network multiplies in bfloat16.
+    """
+    rows = rows.to(architecture.row_dtype, copy=True)  # it may write to them
+    with torch.autocast(rows.device.type, torch.bfloat16) if mixed else nullcontext():
+        found = network(rows)
+    if isinstance(found, Mapping) and found:
+        found = found.get("logits", next(iter(found.values())))
+    elif isinstance(found, tuple | list) and found:
+        found = getattr(found, "logits", found[0])
+
+    wanted = [rows.shape[0], architecture.outputs]
+    if isinstance(found, Tensor) and found.ndim == 1 and wanted[0] == 1:  # after ``squeeze()``
+        found = found[None]
+    if not isinstance(found, Tensor) or list(found.shape) != wanted:
+        given = list(found.shape) if isinstance(found, Tensor) else f"a {type(found).__name__}"
+        raise NetworkError(
+            f"model.name: for {wanted[0]} rows, {architecture.name} gives {given}, not {wanted}. "
+            "Its factory is told the outputs: the classes, or under fedcova model.dim."
+        )
+    return found.float()
 
 
 def default_weights(name: str) -> str:

@@ -13,6 +13,7 @@ from fedsift.runtime.federation import GridFederation
 from fedsift.runtime.privacy import PrivateFederation
 from fedsift.runtime.row_privacy import RowPrivateFederation
 from fedsift.runtime.transport import Transport
+from fedsift.server import fixed_tensors
 from fedsift.server.job import Job
 from fedsift.server.result import conclude
 from fedsift.server.rounds import train
@@ -60,3 +61,4 @@ def _run(job: Job, transport: Transport) -> None:
         outcome, history = train(job, strategy, federation, board)
         conclude(job, wrapped, federation.ledger, outcome, history)
     job.folder.settle({name: federation.ledger.versions.get(name, 0) for name in job.folder.sites})
+    (job.out / fixed_tensors.FILE).unlink(missing_ok=True)

@@ -5,6 +5,7 @@ import math
 import time
 from collections.abc import Mapping
 from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 from fedsift.core.codec import parse
@@ -12,6 +13,7 @@ from fedsift.core.errors import InputError, RunError
 from fedsift.core.strategy import Metrics, Outcome, State, Strategy
 from fedsift.core.tensors import Tensors
 from fedsift.runtime.federation import GridFederation, Ledger
+from fedsift.server.fixed_tensors import share_fixed_tensors
 from fedsift.server.job import Job
 from fedsift.store.board import Board
 
@@ -38,9 +40,9 @@ class Progress:
             except (KeyError, ValueError):
                 raise InputError("Cannot resume: the checkpoint is not this strategy's.") from None
             if any(
-                job.weights[n].shape != t.shape
+                job.weights.shared[n].shape != t.shape
                 for n, t in self.state.weights.items()
-                if n in job.weights
+                if n in job.weights.shared
             ):
                 raise InputError(
                     "Cannot resume: the run had misread its files, which now give other classes or "
@@ -50,8 +52,10 @@ class Progress:
             self.history = list(map(json.loads, stored["metrics"].split("\n")[:-1]))
             self._shown = "".join(map(_text, self.history[:-1]))
             self._waiting = strategy.scored_late
-            if not self._waiting:
-                self._score(strategy.model(self.state), {})
+        share_fixed_tensors(job, federation, self.state)
+        strategy.fixed = job.weights.fixed
+        if self.state and not self._waiting:
+            self._score(strategy.model(self.state), {})
 
     def add(self, state: State, line: Metrics, checkpoint: bool) -> None:
         """Take a round's outcome. Nothing shows it before any checkpoint has been written."""
@@ -84,7 +88,7 @@ class Progress:
 
     def _score(self, model: Tensors | None, figures: Metrics) -> None:
         if model is not None:
-            self.history[-1] |= self._job.scorer.accuracy(model) | figures
+            self.history[-1] |= self._job.scorer.accuracy(self._job.weights.whole(model)) | figures
         elif self._strategy.scored_late:
             self.history[-1] |= {"accuracy": None, "balanced_accuracy": None}
         self._shown += _text(self.history[-1])
@@ -105,7 +109,7 @@ def train(
             progress.show()
         started, earlier = time.monotonic(), len(failures)
         if not state:
-            state = strategy.init(job.weights)
+            state = strategy.init(job.weights.shared)
         elif number == job.rounds_done + 1:
             strategy.resume(state)
         federation.start_round(number)
@@ -138,6 +142,8 @@ def train(
         progress.show_with(outcome.model, outcome.metrics)
     finally:
         progress.show_before(None)
+    if outcome.model is not None:
+        outcome = replace(outcome, model=job.weights.whole(outcome.model))
     return outcome, progress.history
 
 

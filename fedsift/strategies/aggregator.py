@@ -1,6 +1,6 @@
 """Strategies that compare the sites' networks, and so cannot work from their sum."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import attrgetter
@@ -11,6 +11,7 @@ from fedsift.config.registry import STRATEGIES
 from fedsift.core.federation import Summed, add_up
 from fedsift.core.tensors import Tensors
 from fedsift.methods.averaging import apply_mean_change
+from fedsift.models.roles import Role
 from fedsift.strategies.fedavg import FedAvg, FedAvgState, S
 
 Changes = dict[str, Tensors]  # by site
@@ -20,6 +21,7 @@ class Aggregator:
     """A rule that combines the sites' changes to the network. A subclass supplies `combined`."""
 
     memory: ClassVar[tuple[str, ...]] = ()  # its attributes that last from round to round
+    trained: Collection[str]  # the names of the trained tensors; the other changes are statistics
 
     def __init__(self, config: Any) -> None:
         self.config = config  # a `Config`
@@ -75,6 +77,7 @@ class WithAggregator(PerSite[AggregatorState]):
     @cached_property
     def _rule(self) -> Aggregator:
         rule: Aggregator = STRATEGIES[self.config.strategy.name](self.config)
+        rule.trained = self.layout.named(Role.TRAINED)
         return rule
 
 

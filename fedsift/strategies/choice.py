@@ -5,6 +5,7 @@ from typing import Any
 from fedsift.auditing.judge_tasks import JUDGE_TASKS
 from fedsift.auditing.teacher import TEACHING_TASKS
 from fedsift.auditing.verdicts import audit, audit_privately
+from fedsift.client.fixed_tasks import FIXED_TASKS
 from fedsift.config.registry import STRATEGIES
 from fedsift.config.schema import Config
 from fedsift.core.stats import DatasetInfo
@@ -47,4 +48,4 @@ def served(config: Config) -> tuple[list[Task[Any, Any]], type[Any]]:
         if config.privacy.epsilon
         else [audit, *(*JUDGE_TASKS, *TEACHING_TASKS) * judged]
     )
-    return [*strategy.tasks, *audits], strategy.model_type
+    return [*strategy.tasks, *audits, *FIXED_TASKS], strategy.model_type

@@ -19,7 +19,6 @@ from fedsift.methods.corrector import classifier_for, scores_for
 from fedsift.methods.covariance import EMPTY, CovarianceClassifier, Moments, unpacked
 from fedsift.methods.noise_model import as_probabilities
 from fedsift.methods.withholding import without_rare
-from fedsift.models.network import state_of
 
 
 def sent_memberships(context: TaskContext) -> Tensor:
@@ -93,4 +92,4 @@ class CovarianceModel(SharedModel):
 
 def covariance_model(weights: Tensors, classifier: CovarianceClassifier) -> Tensors:
     """Return the state of the `Model`: the encoder, and the classifier."""
-    return add_prefix("network", weights) | add_prefix("classifier", state_of(classifier))
+    return add_prefix("network", weights) | add_prefix("classifier", classifier.state_dict())

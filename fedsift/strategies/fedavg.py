@@ -21,6 +21,8 @@ from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Loss, TrainerInputs
 from fedsift.methods.averaging import apply_mean_change
 from fedsift.methods.losses import row_losses
+from fedsift.models.network import Network
+from fedsift.models.roles import Layout
 from fedsift.models.spec import ModelSpec
 from fedsift.strategies.participants import able_sites, sample, training_metrics
 from fedsift.strategies.stopping import EarlyStopping, ScoredUpdate, stopping_scores
@@ -115,6 +117,11 @@ class FedAvg(Strategy[S]):
     def finish(self, state: S) -> Outcome:
         weights = state.stopping.weights if state.stopping.outdone else state.weights
         return super().finish(replace(state, weights=weights))
+
+    @cached_property
+    def layout(self) -> Layout:
+        """The roles of the network's tensors."""
+        return Network(self.spec.architecture).layout
 
     @cached_property
     def able(self) -> list[str]:

@@ -5,10 +5,10 @@ graphs, whose communities hold few classes each. The price is one exchange for e
 """
 
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, ClassVar
 
 import torch
+from torch import nn
 
 from fedsift.client.context import TaskContext
 from fedsift.client.training import ModelRequest, infer_labels, statistics_at
@@ -19,23 +19,25 @@ from fedsift.core.stats import DatasetInfo
 from fedsift.core.task import task
 from fedsift.core.tensors import Tensors
 from fedsift.methods.averaging import apply_mean_change, weighted_change
-from fedsift.models.network import Network, state_of
+from fedsift.models.network import state_of
 from fedsift.models.optimizers import optimizer_for
+from fedsift.models.roles import widened
 from fedsift.strategies.fedavg import FedAvg, FedAvgState
 from fedsift.strategies.stopping import ScoredUpdate, stopping_scores
 
 
 @task
 def train(context: TaskContext, request: ModelRequest) -> ScoredUpdate:
-    """Return the gradient as each parameter's ``change``, and the real change of each buffer."""
+    """Return the gradient as each parameter's ``change``, and the real change of each statistic."""
     infer_labels(context, request.model)
-    scores = stopping_scores(context, weights := request.model.weights)
-    rows, loss = context.fit(network := context.network(weights), step=False)
-    buffers = {name: buffer.cpu() for name, buffer in network.named_buffers()}
-    change = weighted_change({name: weights[name] for name in buffers}, buffers, rows)
+    weights = request.model.weights
+    scores = stopping_scores(context, weights)
+    network = context.network(weights)
+    rows, loss = context.fit(network, step=False)
+    change = weighted_change(weights, state_of(network, weights), rows)
     for name, parameter in network.named_parameters():
         gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-        change[name] = gradient.cpu() * rows
+        change[name] = widened(gradient).cpu() * rows
     statistics = statistics_at(context, request)
     return ScoredUpdate(rows=rows, loss=loss, change=change, statistics=statistics, **scores)
 
@@ -61,17 +63,17 @@ class FedSgd(FedAvg[FedSgdState]):
             raise InputError("trainer.epochs must be 1 under fedsgd, where a round is one step.")
 
     def aggregate(self, state: FedSgdState, number: int, update: Summed[Any]) -> FedSgdState:
-        network, summed, rows = self._network, update.total.change, update.total.rows
-        buffers = {name: state.weights[name] for name, _ in network.named_buffers()}
-        network.load_state_dict(state.weights | apply_mean_change(buffers, summed, rows))
-        for name, parameter in network.named_parameters():
-            parameter.grad = (summed[name] / rows).float()
-        optimizer = optimizer_for(network, self.config, number)
+        summed, rows = update.total.change, update.total.rows
+        names = self.layout.parameters_in(state.weights)
+        parameters = nn.ParameterList(state.weights[name].clone() for name in names)
+        for name, parameter in zip(names, parameters, strict=True):
+            parameter.grad = (summed[name] / rows).to(parameter.dtype)
+        optimizer = optimizer_for(parameters, self.config, number)
         if state.optimizer:
             optimizer.state = [{n: t.clone() for n, t in own.items()} for own in state.optimizer]
         optimizer.step()
-        return replace(state, weights=state_of(network), optimizer=optimizer.state)
 
-    @cached_property
-    def _network(self) -> Network:
-        return Network(self.spec.architecture)
+        stepped = {name: weight.detach() for name, weight in zip(names, parameters, strict=True)}
+        statistics = {name: t for name, t in state.weights.items() if name not in stepped}
+        weights = state.weights | apply_mean_change(statistics, summed, rows) | stepped
+        return replace(state, weights=weights, optimizer=optimizer.state)

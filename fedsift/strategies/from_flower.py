@@ -4,7 +4,6 @@ import logging
 from abc import abstractmethod
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from typing import Any, ClassVar, TypeVar
 
 from flwr.app import Message, MetricRecord, RecordDict
@@ -13,7 +12,6 @@ from flwr.serverapp.strategy import FedAvg as FlowerFedAvg
 from fedsift.core.federation import Summed
 from fedsift.core.strategy import from_record, to_record
 from fedsift.core.tensors import Tensors
-from fedsift.models.network import Network
 from fedsift.runtime.internals.flower import optimizer_state, restore
 from fedsift.strategies.fedavg import FedAvg, FedAvgState
 
@@ -53,12 +51,10 @@ class ServerOptimizer(FedAvg[S]):
 
     def aggregate(self, state: S, number: int, update: Summed[Any]) -> S:
         # BatchNorm's statistics keep the plain mean: a step could make a variance negative.
-        mean, flower = super().aggregate(state, number, update).weights, self.optimizer()
-        sent, target = ({n: each[n] for n in self._parameters} for each in (state.weights, mean))
-        restore(flower, number, to_record(sent), state.optimizer)
-        stepped = {name: t.float() for name, t in aggregate(flower, number, [target]).items()}
+        mean = super().aggregate(state, number, update).weights
+        names = self.layout.parameters_in(mean)
+        flower = self.optimizer()
+        restore(flower, number, to_record({n: state.weights[n] for n in names}), state.optimizer)
+        stepped = aggregate(flower, number, [{name: mean[name] for name in names}])
+        stepped = {name: tensor.to(mean[name].dtype) for name, tensor in stepped.items()}
         return replace(state, weights=mean | stepped, optimizer=optimizer_state(flower))
-
-    @cached_property
-    def _parameters(self) -> list[str]:
-        return [name for name, _ in Network(self.spec.architecture).named_parameters()]

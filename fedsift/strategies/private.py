@@ -19,7 +19,7 @@ from fedsift.core.stats import DatasetInfo
 from fedsift.core.strategy import Metrics, Outcome, State, Strategy
 from fedsift.core.task import Clipped, Like, Shape, Task, task
 from fedsift.core.tensors import Tensors
-from fedsift.methods.averaging import apply_mean_change
+from fedsift.methods.averaging import apply_mean_change, weighted_change
 from fedsift.methods.corrector import classifier_for
 from fedsift.methods.covariance import Moments, packed
 from fedsift.methods.privacy import denoised_covariances
@@ -39,11 +39,16 @@ class ClippedUpdate:
     shares: Annotated[Tensor, Shape("classes"), Clipped(0.02)]
 
 
+def _real(weights: Tensors) -> Tensors:
+    """Leave out counters and flags. They would use up the clipped length, and noise ruins them."""
+    return {name: tensor for name, tensor in weights.items() if tensor.is_floating_point()}
+
+
 @task
 def train(context: TaskContext, request: ModelRequest) -> ClippedUpdate:
     infer_labels(context, request.model)
     trained, _, _ = context.train(weights := request.model.weights)
-    change = {n: (trained[n] - old) * old.is_floating_point() for n, old in weights.items()}
+    change = weighted_change(weights, weights | _real(trained), 1)
     counts = context.site.memberships.sum(0)
     return ClippedUpdate(change, counts / counts.sum().clamp(min=1))
 
@@ -94,7 +99,8 @@ class PrivateFedAvg(Strategy[PrivateState]):
         sites = sample(self.config, sorted(self.federation.sites), number)
         if not (noisy := self.federation.sum(self.tasks[0], self.request(state), sites)):
             return state, {"sites": 0}
-        weights = apply_mean_change(state.weights, noisy.total.change, len(sites))
+        moved = apply_mean_change(_real(state.weights), noisy.total.change, len(sites))
+        weights = state.weights | moved
         for name in weights:
             if name.endswith("running_var"):
                 weights[name].clamp_(min=_LEAST_VARIANCE)

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedsift.config.schema import Config
 from fedsift.core.errors import InputError
@@ -62,7 +62,8 @@ def all_logits(network: Network, site: Site, device: str) -> Tensor:
         rows, dense = site.features, site.rows
         if not isinstance(dense, Tensor):
             dense = torch.from_numpy(np.asarray(dense))
-        if rows.ndim != 2 or (rows != 0).mean() >= SPARSE or rows.min() < 0:
+        takes_sparse = rows.ndim == 2 and not isinstance(network.head, nn.Identity)
+        if not takes_sparse or (rows != 0).mean() >= SPARSE or rows.min() < 0:
             return dense.to(device)
         return SparseMatrix.of(scaled(dense, network.architecture.scaling).numpy(), device)
 

@@ -77,9 +77,10 @@ class RevisedLoss:
 
     def __call__(self, network: Network, batch: Batch) -> Tensor:
         self.steps += 1
-        for name, weight in network.state_dict().items() if self.logits is not None else ():
+        share = max(1 - _KEPT_BY_STEP, 1 / self.steps)
+        for name, weight in network.layout.to_weights(network.state_dict(), self.average).items():
             if weight.is_floating_point():
-                self.average[name].lerp_(weight, max(1 - _KEPT_BY_STEP, 1 / self.steps))
+                self.average[name].lerp_(weight.float(), share)
         features, rows = network.features(batch.rows), batch.indices
         logits, trust = network.last_layer(features), self.trust[rows].to(features.device)
         targets = self.targets[rows].to(features.device)

@@ -35,10 +35,10 @@ _PUBLIC_ROWS = 128
 _DROPOUT_PASSES = 10
 
 
-def public_rows(config: Config, shape: tuple[int, ...]) -> Tensor:
+def public_rows(config: Config, shape: tuple[int, ...], as_given: bool = False) -> Tensor:
     """Return the server's rows, in the shape of the sites'. None of them comes from a site."""
     name, rng = cast(FedNedSettings, config.strategy).public, generator(config.seed, "public")
-    if len(shape) == 1:
+    if len(shape) != 3 or as_given:  # no public set is like a user's own tensors
         return torch.from_numpy(rng.standard_normal((_PUBLIC_ROWS, *shape))).float()
     if name == config.data.name:  # its rows are the sites' own, or their test rows
         return torch.from_numpy(rng.random((_PUBLIC_ROWS, *shape))).float()
@@ -118,11 +118,10 @@ class FedNed(PerSite[FedNedState]):
         for _ in range(self.settings.distil_steps):
             negative_distillation(student(self._public), teachers.to(self._public)).backward()
             optimizer.step()
-        return weighted_change(sent, state_of(student), 1)
+        return weighted_change(sent, state_of(student, sent), 1)
 
     def _moved(self, sent: Tensors, change: Tensors) -> Network:
-        self._network.load_state_dict(apply_mean_change(sent, change, 1))
-        return self._network
+        return self._network.load(self.fixed | apply_mean_change(sent, change, 1))
 
     @cached_property
     def _network(self) -> Network:
@@ -130,4 +129,8 @@ class FedNed(PerSite[FedNedState]):
 
     @cached_property
     def _public(self) -> Tensor:
-        return public_rows(self.config, self.spec.architecture.shape).to(self.config.device)
+        architecture = self.spec.architecture
+        rows = public_rows(self.config, architecture.shape, architecture.as_given)
+        if not architecture.row_dtype.is_floating_point:  # 0 and 1 are valid ids, as a rule
+            rows = rows > 0
+        return rows.to(self.config.device)

@@ -24,7 +24,8 @@ from fedsift.methods.averaging import apply_mean_change
 from fedsift.methods.losses import cross_entropy, ramp
 from fedsift.methods.mixture import upper_component
 from fedsift.methods.withholding import without_rare
-from fedsift.models.network import Network, without_statistics
+from fedsift.models.network import Network
+from fedsift.models.roles import Role
 from fedsift.strategies.aggregator import Gathered, PerSite, changes_in, weighted_mean
 from fedsift.strategies.fedavg import FedAvgState, scored_update
 from fedsift.strategies.stopping import ScoredUpdate
@@ -125,9 +126,10 @@ class FedNoRo(PerSite[FedNoRoState]):
 
     def aggregate(self, state: FedNoRoState, number: int, update: Any) -> FedNoRoState:
         changes, rows = changes_in(update.updates)
-        flat = [map(torch.flatten, without_statistics(each).values()) for each in changes.values()]
+        trained = self.layout.named(Role.TRAINED)  # statistics would swamp the distances
+        flat = [torch.cat([each[name].flatten() for name in trained]) for each in changes.values()]
         noisy = torch.tensor([site in state.noisy for site in changes])
-        factors = distance_weights(torch.stack([torch.cat(list(f)) for f in flat]), noisy)
+        factors = distance_weights(torch.stack(flat), noisy)
         weights = {s: rows[s] * f for s, f in zip(changes, factors.tolist(), strict=True)}
         mean = weighted_mean(changes, weights)
         return replace(state, weights=apply_mean_change(state.weights, mean, 1))

@@ -9,7 +9,6 @@ from flwr.app import MetricRecord
 from flwr.serverapp.strategy import MultiKrum
 
 from fedsift.core.tensors import Tensors
-from fedsift.models.network import without_statistics
 from fedsift.strategies.aggregator import Aggregator, Changes, weighted_mean
 from fedsift.strategies.from_flower import aggregate
 
@@ -29,5 +28,6 @@ class Krum(Aggregator):
             num_nodes_to_select=settings.selected,
             train_metrics_aggr_fn=note_selected,
         )
-        aggregate(krum, round, map(without_statistics, changes.values()))
+        # BatchNorm's statistics would swamp the distances.
+        aggregate(krum, round, ({n: each[n] for n in self.trained} for each in changes.values()))
         return weighted_mean(changes, {s: rows[s] for n, s in enumerate(changes) if n in kept})

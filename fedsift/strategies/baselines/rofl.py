@@ -21,7 +21,7 @@ from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Batch
 from fedsift.methods.losses import cross_entropy, ramp, small_losses
 from fedsift.methods.withholding import is_common
-from fedsift.models.network import Network, infer
+from fedsift.models.network import Network
 from fedsift.strategies.fedavg import FedAvg, FedAvgState, scored_update
 from fedsift.strategies.stopping import ScoredUpdate
 
@@ -103,9 +103,9 @@ class RoFL(FedAvg[RoFLState]):
     tasks, state_type = (train,), RoFLState
 
     def init(self, weights: Tensors) -> RoFLState:
-        a = self.spec.architecture
-        width = infer(Network(a), torch.zeros(1, *a.shape), "features").shape[1]
-        return replace(super().init(weights), centroids=torch.zeros(a.classes, width))
+        classes = self.spec.architecture.classes
+        width = getattr(Network(self.spec.architecture).last_layer, "in_features", classes)
+        return replace(super().init(weights), centroids=torch.zeros(classes, width))
 
     def request(self, state: RoFLState) -> CentroidRequest:
         return CentroidRequest(**vars(super().request(state)), centroids=state.centroids)
