@@ -145,7 +145,7 @@ def test_a_sites_ledger_and_transcript_still_open(folder):
     used = MaskSpec.model_validate_json(read(path)[0]["masks"])
     with pytest.raises(Refusal, match="used these masks before"):
         ledger.use_masks(used.digest)
-    ledger.note_answer(used.digest, [b"a question"], ["north", "south"])
+    assert ledger.note_question(b"new masks", b"a question", ["north"]) == ["north"]
 
 
 @stored("deployed")

@@ -20,7 +20,7 @@ from fedsift.config.registry import TRAINERS
 from fedsift.config.schema import Config
 from fedsift.core.codec import parse
 from fedsift.core.errors import InputError, Refusal, StoreError
-from fedsift.core.exact_sum import ExactSum
+from fedsift.core.exact_sum import ExactSum, largest_term
 from fedsift.core.lazy_rows import LazyRows
 from fedsift.core.site import Site, SiteState
 from fedsift.core.task import Task, Values, check_tensors
@@ -61,6 +61,8 @@ class Node:
         self._trainers = {name: trainer_for(config, data) for name, data in sites}
         self._evidence = {name: data.training_evidence() for name, data in sites}
         self._caches = defaultdict[tuple[str, str], dict[str, Any]](dict)  # see `Site.cached`
+        # Whether a sum fits tells of the rows, so the bound is never the server's to choose.
+        self._largest = largest_term(max(len(self.sites), len(config.sites.names or ())))
         self._network = Network(self.spec.architecture, config.seed)
         self._first = state_of(self._network.placed(config.device, config.precision))
 
@@ -96,7 +98,7 @@ class Node:
                 else [task.run(audit or contexts[0], request)]
             )
             tensors, own = task.split(results[0])[0], [*map(task.values, results)]
-            check_tensors(tensors, shapes, call.largest)
+            check_tensors(tensors, shapes, self._largest)
             for name, found in zip(names, own, strict=True):
                 task.checked_values(found, len(self.sites[name].evidence), classes)
             if audit and audit.verdicts:

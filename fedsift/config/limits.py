@@ -66,6 +66,13 @@ def check_privacy(config: Config) -> None:
             "sites.fraction": config.sites.fraction < 1,
         }
         _refuse(unfit, "does not go with privacy.unit=row")
+        by_other_rows = {
+            "data.limit": data.limit,
+            "data.long-tail": data.long_tail,
+            "noise.kind, at deployed sites,": data.is_deployed() and config.noise.kind != "none",
+        }
+        reason = "would let one row change which others train, or their labels"
+        _refuse(by_other_rows, f"does not go with privacy.unit=row, as it {reason}")
     elif name == "sift":
         raise InputError("privacy.epsilon with strategy.name=sift needs privacy.unit=row.")
     outside = {

@@ -110,7 +110,9 @@ def _split_by_keys(keys: pd.DataFrame, config: Config, sites: Names | None) -> S
     if data.limit:
         train = np.sort(train[first[train].argsort(kind="stable")[: data.limit]])
     bare = config.privacy.per_row and sites is not None and set(sites) - set(sites[train])
-    if bare or not len(train):
+    # A deployed site's refusal would tell the server of its rows, so it goes on with none.
+    is_silent = config.privacy.per_row and config.sites.names
+    if (bare or not len(train)) and not is_silent:
         raise InputError("A site has no row left to train on. Lower data.test-fraction.")
     return Split(train, np.flatnonzero(validated if data.validation_fraction else tested))
 

@@ -117,20 +117,41 @@ class _Run:
         self.dataset = NoisyDataset(config, frozen, [], host.name)
 
     def serve(self, call: Call) -> Reply:
-        """No arrays leave without the masks that the run's settings promise."""
+        """Check the site's rules and book the call's ε, and only then compute anything.
+
+        Otherwise a failure, which may depend on the rows, would tell of them for free.
+        """
         if call.cohorts or [*call.sites] != [self._host.name]:
             raise Refusal("it answers only for itself.")
-        task = OWN_TASKS.get(call.task)
-        config = self.dataset.config if task else self._node.config
-        reply = self._own_task(task, call) if task else self._node.serve(call)
+        if task := OWN_TASKS.get(call.task):
+            self._require_masks(task, call, self.dataset.config)
+            return self._own_task(task, call)
+
+        task, config = self._node.task(call.task), self._node.config
+        self._require_masks(task, call, config)
+        privacy = config.privacy
+        if task.arrays and privacy.epsilon:
+            shares = budgets_of(task).values() if privacy.per_row else ()
+            self._host.rules.spend(self.spec.id, privacy, sum(shares))
+        reply = self._node.serve(call)
+        if privacy.per_row and not task.arrays and not reply.disk_failed:
+            return self._without_outcome(call, reply)
+        return reply
+
+    def _require_masks(self, task: Task[Any, Any], call: Call, config: Config) -> None:
+        """No arrays leave without the masks that the run's settings promise."""
         privacy, alone = config.privacy, len(config.sites.names or ()) == 1
         promised = privacy.level == "masked" or (privacy.level == "auto" and not alone)
-        if reply.tensors and promised and not (call.masks and call.least >= privacy.least_sites):
+        if task.arrays and promised and not (call.masks and call.least >= privacy.least_sites):
             raise Refusal(f"it sends sums only masked, among {privacy.least_sites} sites or more.")
-        if reply.tensors and privacy.epsilon:
-            shares = budgets_of(self._node.task(call.task)).values() if privacy.per_row else ()
-            self._host.rules.spend(self.spec.id, privacy, sum(shares))
-        return reply
+
+    def _without_outcome(self, call: Call, reply: Reply) -> Reply:
+        """Answer alike whether a task that no ε pays for has worked. The site's log says so."""
+        name = self._host.name
+        if not reply.saved:
+            versions = call.sites[name]
+            self._folder.save_state(self._folder.load_state(versions[0]), call.exchange, versions)
+        return Reply(values={name: {}}, saved=[name])
 
     def _own_task(self, task: Task[Any, Any], call: Call) -> Reply:
         if self.dataset.config.privacy.epsilon:

@@ -9,6 +9,9 @@
 
 A sum that needs all of its sites has no own masks and no second step. Every seed and pad is
 derived from the whole `MaskSpec`, so none says anything of another sum's.
+
+Two totals of one question over different sites would differ by single sites' parts. So a deployed
+site answers a question for one set of sites only, even after a restart.
 """
 
 import hashlib
@@ -27,7 +30,7 @@ from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from pydantic import BaseModel, ConfigDict
 
-from fedsift.core.errors import Refusal
+from fedsift.core.errors import Refusal, some
 from fedsift.core.exact_sum import ExactSum
 from fedsift.core.seeds import generator
 from fedsift.core.task import InvalidResult
@@ -67,6 +70,8 @@ class MaskLog(Protocol):
 
     def use_masks(self, digest: bytes) -> None: ...
 
+    def note_question(self, digest: bytes, question: bytes, sites: list[str]) -> list[str]: ...
+
     def reveal_masks(self, digest: bytes, answered: list[str]) -> None: ...
 
 
@@ -80,7 +85,11 @@ class SiteMasks:
     log: MaskLog | None = None  # a simulation has none
 
     def serve(self, call: Call, serve: Serve) -> Reply:
-        """Answer a call that `involves_masks`. In a sum, mask what ``serve`` answers."""
+        """Answer a call that `involves_masks`. In a sum, mask what ``serve`` answers.
+
+        If the question has had a total over other sites before, the reply is a failure. Its
+        ``earlier_sites`` are those among which the server may ask again.
+        """
         if call.task == PUBLIC_KEY:
             return self._reply({self.name: _text(self.key.public_key())})
         spec = self._checked(MaskSpec.model_validate_json(call.masks))
@@ -88,10 +97,19 @@ class SiteMasks:
             return self._reply(self._revealed(spec, call.fields["answered"]))
         if (spec.question, spec.least) != (call.digest(), call.least):
             raise Refusal("the masks are not those of what it is asked.")
+        sites = sorted(spec.keys)
         if self.log:
             self.log.use_masks(spec.digest)
+            earlier = self.log.note_question(spec.digest, _question(call), sites)
+            if earlier != sites:
+                reason = f"it has answered this before, and does so only among {some(earlier)}"
+                return Reply(failures={self.name: reason}, earlier_sites=earlier)
         reply = serve(call)
-        return self._masked(reply, spec) if reply.values else reply
+        if not reply.values:
+            return reply
+        if self.log and spec.needs_all:  # without a second step, the answer opens the total
+            self.log.reveal_masks(spec.digest, sites)
+        return self._masked(reply, spec)
 
     def _checked(self, spec: MaskSpec) -> MaskSpec:
         known = {site: _text(key) for site, key in (self.roster or {}).items()} or spec.keys
@@ -131,6 +149,12 @@ class SiteMasks:
 
     def _reply(self, found: Secrets) -> Reply:
         return Reply(values={self.name: {}}, secrets=found)
+
+
+def _question(call: Call) -> bytes:
+    """Return a digest of what is asked. With the same model, a later round asks the same."""
+    question = replace(call, round=0) if call.arrays else call
+    return bytes.fromhex(question.digest())
 
 
 def involves_masks(call: Call) -> bool:

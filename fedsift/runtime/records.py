@@ -83,6 +83,7 @@ class Reply:
     disk_failed: bool = False  # if so, that is the one failure, and no site has answered
     secrets: dict[str, str] = field(default_factory=dict)  # by site: see `runtime.masks`
     logged: dict[str, dict[str, float]] = field(default_factory=dict)  # by site: see `Site.log`
+    earlier_sites: list[str] = field(default_factory=list)  # see `SiteMasks.serve`
     traceback: str = ""  # in a simulation, of a failure in the user's own code
 
     def to_record(self) -> RecordDict:
@@ -91,7 +92,8 @@ class Reply:
         columns = {name: [row[name] for row in rows] for name in (rows[0] if rows else ())}
         header = {"sites": [*self.values], "failures": self.failures, "saved": self.saved}
         own = {"disk_failed": self.disk_failed, "secrets": self.secrets, "fields": columns}
-        rare = {name: value for name in ("logged", "traceback") if (value := getattr(self, name))}
+        optional = "logged", "earlier_sites", "traceback"
+        rare = {name: getattr(self, name) for name in optional if getattr(self, name)}
         return _records({**header, **own, **rare}, _arrays(self.tensors))
 
     @classmethod
@@ -108,8 +110,17 @@ class Reply:
             for site, own in header.get("logged", {}).items()
             if site in values
         }
-        rest = bool(header["disk_failed"]), secrets, logged, str(header.get("traceback", ""))
-        return cls(tensors, values, failures, saved, *rest)
+        return cls(
+            tensors,
+            values,
+            failures,
+            saved,
+            disk_failed=bool(header["disk_failed"]),
+            secrets=secrets,
+            logged=logged,
+            earlier_sites=[str(site) for site in header.get("earlier_sites", ())],
+            traceback=str(header.get("traceback", "")),
+        )
 
 
 def one_line(text: str) -> str:

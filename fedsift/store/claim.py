@@ -151,7 +151,8 @@ def _migrated(path: Path, earlier: Start, start: Start, config: Config) -> Start
     differ, as it rounded the columns' scales otherwise. Both go on from their checkpoints.
     """
     of_first_release = "data.words" not in gather(path / "config.toml")
-    only_rounded = of_first_release and not config.data.decisions
+    has_other_labels = config.audit.all_rows and config.noise.kind != "none"
+    only_rounded = of_first_release and not (config.data.decisions or has_other_labels)
     if (path / "result.json").exists() or config.privacy.epsilon or only_rounded:
         return earlier
     note = "The run began again, as an earlier release had read its files differently."

@@ -10,13 +10,23 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from fedsift.core.errors import Refusal, StoreError
+from fedsift.core.errors import Refusal, StoreError, some
+from fedsift.store.files import PRIVATE_FILE
 
-FORMAT = 1
+FORMAT = 2  # the first lacks the table of questions
 _TABLES = f"""
     CREATE TABLE IF NOT EXISTS masks (digest BLOB PRIMARY KEY, answered TEXT);
+    CREATE TABLE IF NOT EXISTS questions (masks BLOB PRIMARY KEY, digest BLOB);
+    CREATE INDEX IF NOT EXISTS questions_by_digest ON questions (digest);
     CREATE TABLE IF NOT EXISTS runs (id TEXT PRIMARY KEY, cost REAL, spent REAL DEFAULT 0);
     PRAGMA user_version = {FORMAT};
+"""
+# The sites of any opened total that had the same question as the sum under these masks.
+_EARLIER_SITES = """
+    SELECT masks.answered FROM questions AS ours
+    JOIN questions AS theirs ON theirs.digest = ours.digest
+    JOIN masks ON masks.digest = theirs.masks
+    WHERE ours.masks = ? AND masks.answered IS NOT NULL AND masks.answered != ?
 """
 
 
@@ -28,10 +38,30 @@ class SiteLedger:
         if not self._changes("INSERT OR IGNORE INTO masks VALUES (?, NULL)", digest):
             raise Refusal("it has used these masks before.")
 
+    def note_question(self, digest: bytes, question: bytes, sites: list[str]) -> list[str]:
+        """Record what a masked sum asks. Return the sites among which that may be answered.
+
+        Args:
+            digest: That of the sum's masks.
+            question: A digest of what it asks.
+            sites: Those that the sum is to be over, sorted. They are returned, unless a total of
+                the same question has been opened over others.
+        """
+        with self._opened() as database:
+            database.execute("INSERT OR IGNORE INTO questions VALUES (?, ?)", [digest, question])
+            earlier = database.execute(_EARLIER_SITES, [digest, json.dumps(sites)]).fetchone()
+        return json.loads(earlier[0]) if earlier else sites
+
     def reveal_masks(self, digest: bytes, answered: list[str]) -> None:
-        update = "UPDATE masks SET answered = ? WHERE digest = ? AND coalesce(answered, ?) = ?"
-        if not self._changes(update, names := json.dumps(answered), digest, names, names):
-            raise Refusal("it has no part in that sum, or was told of other sites' answers.")
+        """Record over which sites a total is opened, or refuse if it has been over others."""
+        names = json.dumps(answered)
+        with self._opened() as database:
+            update = "UPDATE masks SET answered = ? WHERE digest = ? AND coalesce(answered, ?) = ?"
+            if not database.execute(update, [names, digest, names, names]).rowcount:
+                raise Refusal("it has no part in that sum, or was told of other sites' answers.")
+            if earlier := database.execute(_EARLIER_SITES, [digest, names]).fetchone():
+                sites = some(json.loads(earlier[0]))  # and the update is rolled back
+                raise Refusal(f"it has answered this before, and does so only among {sites}.")
 
     def spend(self, run: str, cost: float, share: float) -> bool:
         """Book a run's cost if it is new, and use a share of it. Say whether that much was left."""
@@ -53,11 +83,13 @@ class SiteLedger:
     def _opened(self) -> Iterator[sqlite3.Connection]:
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
+            self.path.touch(PRIVATE_FILE)
             with closing(sqlite3.connect(self.path)) as database, database:
-                if not (found := database.execute("PRAGMA user_version").fetchone()[0]):
-                    database.executescript(_TABLES)
-                elif found != FORMAT:
+                found = database.execute("PRAGMA user_version").fetchone()[0]
+                if found > FORMAT:
                     raise StoreError(f"{self.path} has format {found}, which is a later one.")
+                if found < FORMAT:
+                    database.executescript(_TABLES)
                 yield database
         except (OSError, sqlite3.Error) as error:
             raise StoreError(f"Cannot use {self.path}: {error}.") from None

@@ -49,6 +49,13 @@ class Scale:
     length: float  # of a usual row, as far as the encoder tells
     shares: Array  # of the labels
 
+    def __post_init__(self) -> None:
+        """With other shapes or sizes, whether a site's sum fails could depend on its rows."""
+        are_vectors = self.mean.ndim == self.shares.ndim == 1
+        are_shares = ((self.shares >= 0) & (self.shares <= 1)).all() and len(self.shares) > 1
+        if not (are_vectors and are_shares and np.isfinite(self.mean).all() and self.length > 0):
+            raise ValueError("The scale of the rows is not a possible one.")
+
     @property
     def inputs(self) -> int:
         return len(self.mean)
@@ -127,6 +134,12 @@ class Fit:
     regression: Regression
     weights: Array  # width × C
     trust: float  # from 1 down to 0, where half of the outputs' variance is the noise's
+
+    def __post_init__(self) -> None:
+        width, root = self.scale.width, self.regression.root
+        has_shapes = root.ndim == 2 and len(root) == width
+        if not has_shapes or self.weights.shape != (width, len(self.scale.shares)):
+            raise ValueError("The regression does not have the shapes of its scale.")
 
     def outputs(self, site: Site, trained: int) -> Array:
         """Return n × C fitted values less the shares, each without its own row."""

@@ -140,7 +140,7 @@ def test_the_accountant_allows_no_sum_past_the_budget_and_no_task_without_one(ru
         row_privacy.budgets_of(audit_task)
     monkeypatch.setattr(PrivateSift, "round", lambda self, *_: self._scale())
     with pytest.raises(RunError, match="more sums than"):
-        run("privacy.epsilon=4", "privacy.unit=row", "data.limit=99")
+        run("privacy.epsilon=4", "privacy.unit=row")
 
 
 def test_no_row_changes_whether_another_is_held_out(audit, blobs, saved):
@@ -167,6 +167,8 @@ def test_no_row_changes_whether_another_is_held_out(audit, blobs, saved):
         ("model.name=mlp", "model.name=linear"),
         ("sites.count=1", "only one site"),
         ("sites.fraction=0.5", "sites.fraction"),
+        ("data.limit=99", "data.limit .* change which others train"),
+        ("data.long-tail=2", "data.long-tail"),
         ("privacy.least-sites=11", "least-sites=11"),
         ("privacy.total-epsilon=9", "for a deployment"),
         ("privacy.epsilon=", "without privacy.epsilon"),
