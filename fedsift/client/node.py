@@ -63,6 +63,7 @@ class Node:
         self._caches = defaultdict[tuple[str, str], dict[str, Any]](dict)  # see `Site.cached`
         # Whether a sum fits tells of the rows, so the bound is never the server's to choose.
         self._largest = largest_term(max(len(self.sites), len(config.sites.names or ())))
+        self._prepare = getattr(self.spec.encoder, "prepared", None)  # see `Site.prepared`
         self._network = Network(self.spec.architecture, config.seed)
         self._first = state_of(self._network.placed(config.device, config.precision))
 
@@ -184,6 +185,7 @@ class Node:
             state,
             cached,
             data.groups and data.groups[own],
+            self._prepare,
         )
         trainer = trainers(self._trainers[name])
         stopping = None if data.stopping is None else (data.stopping, data.evidence[data.stopping])
@@ -206,9 +208,8 @@ class Node:
             site.round,
         )
         cached = self._caches[site.name, "all"]
-        return AuditContext(
-            training, Site(site.name, *rows, state, cached, data.groups), bool(data.sheet)
-        )
+        whole = Site(site.name, *rows, state, cached, data.groups, self._prepare)
+        return AuditContext(training, whole, bool(data.sheet))
 
 
 def _read_state(folder: SiteFolder, version: int, kept: dict[str, Any]) -> Tensors:

@@ -34,6 +34,7 @@ from fedsift.methods.paired import Paired
 from fedsift.models.device import with_own_device
 from fedsift.models.frozen import Frozen
 from fedsift.models.spec import ModelSpec
+from fedsift.models.trial import tried
 from fedsift.runtime.federation import GridFederation
 from fedsift.runtime.internals.flower import shorten_waits
 from fedsift.runtime.transport import Transport
@@ -105,6 +106,7 @@ def _open(
     if not any(own.labelled for own in stats.values()):
         raise InputError("No training row has a label.")
     config, run.model, stats = opening.resolve(schema, stats, {})
+    run.model.architecture = tried(run.model.architecture, config, notes)
     run.settings = config.flat()
     transport.run = run.model_dump_json()
     ask_all(sites, join, None)

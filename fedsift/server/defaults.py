@@ -57,7 +57,7 @@ def architecture_for(config: Config, info: DatasetInfo) -> Architecture:
     head = STRATEGIES.line(config.strategy.name).head
     own |= {"shape": info.shape, "classes": len(info.counts), "normalised": info.normalised}
     architecture = Architecture(**own, head=head)
-    held = Network(architecture).state_dict().values() if strategy_for(config).per_site else ()
+    held = Network(architecture).parameters() if strategy_for(config).per_site else ()
     size = sum(tensor.nbytes for tensor in held) * len(info.sites) * config.sites.fraction
     if size > MAX_HELD_BYTES:
         raise InputError(
