@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field
 from fedsift.core.errors import InputError
 from fedsift.data.cells import Values, categories, names
 from fedsift.data.dates import days
+from fedsift.data.given_tensors import as_images, converted, read_given, storage_type
 from fedsift.data.images import Depth, Picture, in_bytes, lazily
 from fedsift.data.items import read_items
 from fedsift.data.site_data import Features, allocate
@@ -274,7 +275,43 @@ class MatrixEncoder(BaseModel):
         return np.hstack([c.scores(values.astype(float)) for c, values in pairs], dtype=np.float32)
 
 
-Encoder = TableEncoder | ImageEncoder | MatrixEncoder
+class TensorEncoder(BaseModel):
+    """Tensors from Python, which reach a network of the user's own as they came."""
+
+    kind: Literal["tensor"] = "tensor"
+    shape: tuple[int, ...]  # of a row
+    dtype: Annotated[str, Field(pattern=r"^(bool|bfloat16|u?int(8|16|32|64)|float(16|32|64))$")]
+    columns: list[NumberColumn] = []  # of vectors: how `prepared` scales them
+
+    def passes(self) -> int:
+        return 0
+
+    def allocate(self, rows: int) -> Features:
+        return allocate(rows, self.shape, storage_type(self.dtype).type)
+
+    def encode(self, table: Table, embed: Embed | None = None) -> Features:
+        """Vectors may also come as a table's columns."""
+        given = [part.given for part in table.parts if part.given]
+        if len(given) == len(table.parts):
+            rows: Features = read_given(given, table.picked, self.shape, self.dtype)
+            return rows
+        if not self.columns:
+            raise InputError(
+                f"The network takes tensors of shape {self.shape}. Give an array or a Dataset."
+            )
+        found = [table.named(column.name, "A feature is missing") for column in self.columns]
+        matrix = np.column_stack([table.numbers(name)[0] for name in found])
+        return converted(matrix, storage_type(self.dtype))
+
+    def prepared(self, rows: Features) -> Features:
+        """Return encoded rows for the methods that compare rows: scaled columns, or images."""
+        if self.columns:
+            return MatrixEncoder(width=len(self.columns), columns=self.columns).scaled(rows)
+        images: Features = as_images(rows)
+        return images
+
+
+Encoder = TableEncoder | ImageEncoder | MatrixEncoder | TensorEncoder
 
 
 def row_shape(encoder: Encoder) -> tuple[int, ...]:

@@ -14,6 +14,7 @@ from fedsift.data import images, json_lines
 from fedsift.data.cells import folded, has_decimal_commas, in_one_piece, is_arrow_text
 from fedsift.data.delimited import count_lines, read_cells
 from fedsift.data.frames import NOTES, as_frame
+from fedsift.data.given_tensors import GIVEN
 from fedsift.data.inputs import Frames, from_python
 from fedsift.data.items import ITEMS
 from fedsift.data.layout import REPEATED, UNNAMED, Header, common_layout, spelled_like
@@ -38,7 +39,8 @@ class _File:
         is_file, is_folder = self.path.is_file(), self.path.is_dir()
         folder = self.path if is_folder else self.path.parent
         kind = self.has_header, self.comma, is_file, is_folder
-        return Part(name, len(self.frame), folder, *kind, self.frame.attrs.get(ITEMS))
+        attrs = self.frame.attrs
+        return Part(name, len(self.frame), folder, *kind, attrs.get(ITEMS), attrs.get(GIVEN))
 
 
 def read_rows(data: DataSettings, frames: Frames | None, notes: list[str]) -> Table:

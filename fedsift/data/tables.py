@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from fedsift.core.errors import InputError, nearest
 from fedsift.data import cells, images
 from fedsift.data.cells import Mask, Values, folded
+from fedsift.data.given_tensors import GivenTensors
 from fedsift.data.items import Items
 from fedsift.data.layout import Header, matrix_columns, spelled_like
 
@@ -38,6 +39,7 @@ class Part:
     is_file: bool = False
     is_folder: bool = False  # of images
     items: Items | None = None  # from Python: the images themselves, of which cells hold previews
+    given: GivenTensors | None = None  # from Python: the rows as they came
 
 
 @dataclass(frozen=True)

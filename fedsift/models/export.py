@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from fedsift.core.errors import InputError, some
 from fedsift.data import encoders
-from fedsift.data.encoders import ImageEncoder, MatrixEncoder, TableEncoder
+from fedsift.data.encoders import ImageEncoder, MatrixEncoder, TableEncoder, TensorEncoder
 from fedsift.data.vectors import parts
 from fedsift.models.category_patterns import category_pattern
 from fedsift.models.network import Model
@@ -115,6 +115,8 @@ def is_our_export(path: Path) -> bool:
 def _network(spec: ModelSpec, model: Model) -> onnx.ModelProto:
     module, rows = _Probabilities(model, spec.temperature).cpu().eval(), torch.export.Dim.DYNAMIC
     example = torch.zeros(2, *spec.architecture.shape)
+    if isinstance(spec.encoder, TensorEncoder):
+        example = torch.from_numpy(spec.encoder.allocate(2))
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         options: Any = {"dynamic_shapes": ({0: rows},), "opset_version": OPSET, "verbose": False}
@@ -128,6 +130,10 @@ def _network(spec: ModelSpec, model: Model) -> onnx.ModelProto:
 def _encoded(graph: _Graph, spec: ModelSpec) -> str:
     """Add what `encoders` does, and return the features' name."""
     encoder = spec.encoder
+    if isinstance(encoder, TensorEncoder):
+        dtype = encoder.allocate(0).dtype
+        note = f"{dtype} [n, {', '.join(map(str, encoder.shape))}], as in training"
+        return graph.input("rows", note, helper.np_dtype_to_tensor_dtype(dtype), *encoder.shape)
     if isinstance(encoder, ImageEncoder) and encoder.size:
         blocks = [_embedded(graph, spec, encoder.column, encoder.size, encoder.size**0.5)]
     elif isinstance(encoder, ImageEncoder) and encoder.floats:
