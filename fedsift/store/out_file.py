@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from fedsift.core.errors import InputError
-from fedsift.data.decisions import read_listed
+from fedsift.data.audit_cells import read_listed
 from fedsift.data.paths import expand
 from fedsift.store.csv_text import to_csv
 from fedsift.store.files import write_atomically
@@ -28,9 +28,14 @@ def check_target(out: str, source: str, kind: str) -> Path:
         of_a_run = kind == AUDIT and path.name == "audit.csv" and path.with_suffix(".html").exists()
         if not replaceable or of_a_run or any(map(path.samefile, expand([source], "FILE"))):
             raise InputError(f"--out: {out} exists, and is not {kind}. Name another.")
-        if kind == AUDIT and (read_listed(path)["decision"] != "").any():
+        if kind == AUDIT and _holds_decisions(path):
             raise InputError(f"--out: {out} holds decisions. Name another.")
     return path
+
+
+def _holds_decisions(path: Path) -> bool:
+    cells = read_listed(path)
+    return "decision" in cells and bool((cells["decision"] != "").any())
 
 
 def write_onnx(out: str | os.PathLike[str], content: bytes) -> None:
