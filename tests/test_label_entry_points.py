@@ -44,7 +44,7 @@ def write_labels(path, labels):
     return {"data.path": str(path), "data.label": "label", "sites.count": 2}
 
 
-@pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".parquet", ".mat"])
+@pytest.mark.parametrize("suffix", [".csv", ".jsonl", ".parquet", ".mat", ".npz"])
 def test_every_kind_of_file_has_the_same_marks_and_refuses_a_count(tmp_path, suffix):
     settings = write_labels(tmp_path / f"marked{suffix}", np.array([0, 1, 2, -100] * 20))
     simulation = simulate(parse(settings))

@@ -1,9 +1,10 @@
-"""Turn a column of labels into class numbers, keeping the user's names."""
+"""Turn labels into evidence and class numbers, and back, keeping the user's names.
+
+A column becomes labels in `label_cells`, and all sites' labels become classes in `classes`.
+"""
 
 import re
-import string
-from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -11,21 +12,16 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fedsift.config.schema import DataSettings
-from fedsift.core.errors import InputError, some
+from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, is_ambiguous
-from fedsift.data.cells import BAR, ERRORS, MISSING, YES_NO, folded, joined, numbers, spelled
+from fedsift.data.cells import BAR, YES_NO, folded, joined, numbers, spelled
 from fedsift.data.tables import Table
 
 MAX_CLASSES = 1000
 
-_STATA = [f".{letter}" for letter in ("", *string.ascii_lowercase)]
-_NO_LABEL = {*MISSING, *ERRORS, *_STATA} - {"-"}  # "-" can be a class, beside "+"
-_JOINERS = "#;,/+&"
-
 
 def name_cells(table: Table, column: str) -> pd.Series:
-    """Return a column of labels or sites as text."""
+    """Return a column of names, such as those of sites, as text."""
     cells = joined(table.cells(column))
     if cells.dtype == object and any(isinstance(cell, bytes | dict) for cell in cells):
         raise InputError(f"{table.source}: column {column!r} holds neither names nor numbers.")
@@ -44,39 +40,10 @@ def refuse_line_breaks(table: Table, column: str) -> None:
         raise InputError(f"{place}: {column!r} runs over several lines. Is a quote open?")
 
 
-def read_labels(cells: pd.Series, data: DataSettings) -> tuple[pd.Series, Counter[str]]:
-    """Return `spelled` cells as labels, and count each spelling that was taken for no label.
-
-    Candidates are joined by bars. If all cells are lists of 0 and 1, the ones name classes.
-    """
-    codes, distinct = pd.factorize(cells)
-    missing = _NO_LABEL if data.missing is None else set(map(folded, data.missing))
-    sets = [cell.replace(data.candidates or BAR, BAR).split(BAR) for cell in distinct]
-    marks, rows = Counter[str](), np.bincount(codes)
-    for place, names in enumerate(sets):
-        names = [name.strip() for name in names if name.strip()]
-        marks.update({name: int(rows[place]) for name in names if folded(name) in missing})
-        sets[place] = [name for name in names if name not in marks]
-    widths = {len(names) for names in sets if names}
-    if len(widths) == 1 < min(widths) and {label_key(n) for s in sets for n in s} == {"0", "1"}:
-        sets = [[str(j) for j, name in enumerate(s) if label_key(name) == "1"] for s in sets]
-    return pd.Series(np.array([*map(BAR.join, sets)], object)[codes], dtype=object), marks
-
-
 def label_type(cells: pd.Series) -> Any:
     """Say whether labels from Python are ``integer``, ``floating``, ``boolean`` or ``text``."""
     kind = pd.api.types.infer_dtype(np.asarray(cells.dropna(), object))
     return kind if kind in ("integer", "floating", "boolean") else "text"
-
-
-def marks_note(marks: Mapping[str, int], column: str) -> list[str]:
-    if not marks:
-        return []
-    counted = some((f"{name!r} ({count:,} rows)" for name, count in sorted(marks.items())), 30)
-    return [
-        f"In {column!r}, these are read as no label: {counted}. If one is a class, list the "
-        "others in data.missing, or set data.missing=[]."
-    ]
 
 
 def candidate_names(labels: pd.Series) -> pd.Series:
@@ -94,72 +61,6 @@ def in_order(distinct: Iterable[str]) -> list[str]:
     if np.isnan(values).any():
         return ordered
     return [ordered[index] for index in values.argsort(kind="stable")]
-
-
-def count_labels(labels: pd.Series, column: str) -> Counter[str]:
-    """Return how often each name occurs. If they are no classes, that would give the cells away."""
-    labels = candidate_names(labels)
-    counts = Counter(labels[labels != ""].value_counts().to_dict())
-    _check_class_count(len(set(map(label_key, counts)) - {"-1"}), counts.total(), column)
-    return counts
-
-
-def find_classes(
-    counts: Counter[str], column: str, notes: list[str], data: DataSettings
-) -> list[str]:
-    """Return the classes among the sites' summed counts, each in its most common spelling."""
-    keys = {name: label_key(name) for name in sorted(counts, key=lambda n: (-counts[n], n))}
-    if set(keys.values()) <= YES_NO.keys():
-        keys = {name: YES_NO[key] for name, key in keys.items()}
-    # Whole numbers get a .0 from programs that store them beside missing values.
-    whole = all(re.fullmatch(r"[+-]?\d+(\.0)?", name) for name in keys)
-    spellings: dict[str, str] = {}
-    for name, key in keys.items():
-        spellings.setdefault(key, name.removesuffix(".0") if whole else name)
-    if merged := [
-        f"{name!r} as {spellings[key]!r} ({counts[name]:,} rows)"
-        for name, key in keys.items()
-        if spellings[key] != name
-    ]:
-        notes.append(f"These labels are read as others: {some(merged, 30)}.")
-    classes = in_order(spellings.values())
-    if "-1" in spellings and data.missing is None:
-        name = spellings["-1"]
-        values, _ = numbers(pd.Series([other for other in classes if other != name], dtype=object))
-        # -1 is a class on a scale around zero, such as -1 and 1, or -2 to 2.
-        if np.isnan(values).any() or (len(values) > 1 and values.min() >= 0 and values.max() > 1):
-            classes.remove(name)
-            notes += marks_note({name: sum(counts[n] for n in keys if keys[n] == "-1")}, column)
-        elif len(classes) > 2:
-            notes.append(f"In {column!r}, -1 is read as a class. data.missing=-1 makes it none.")
-    if len(classes) < 2:
-        raise InputError(
-            " ".join(
-                [f"data.label: {column!r} needs two or more classes; it has {classes}.", *notes]
-            )
-        )
-    _check_class_count(len(classes), counts.total(), column)
-    notes += _joined_notes(classes)
-    return classes
-
-
-def _joined_notes(classes: list[str]) -> Iterable[str]:
-    known = set(map(label_key, classes))
-    for mark in _JOINERS:
-        pieces = {name: set(map(label_key, name.split(mark))) for name in classes if mark in name}
-        if names := [repr(name) for name, found in pieces.items() if found <= known]:
-            yield (
-                f"These are read as classes of their own: {some(names)}. If each lists the "
-                f"classes that a row may have, set data.candidates='{mark}'."
-            )
-
-
-def _check_class_count(values: int, rows: int, column: str) -> None:
-    if values > min(MAX_CLASSES, max(20, rows // 2)):
-        raise InputError(
-            f"data.label: {column!r} has {values:,} values in {rows:,} rows, so it "
-            f"does not look like classes. The limit is {MAX_CLASSES:,}, and half of the rows."
-        )
 
 
 def read_evidence(labels: pd.Series, classes: list[str]) -> Evidence:

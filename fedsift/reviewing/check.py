@@ -29,7 +29,7 @@ from fedsift.methods.mistakes import NoiseParameters, fit_site, normalised
 from fedsift.methods.neighbours import Array
 from fedsift.models.frozen import Progress
 from fedsift.models.predictor import Predictor
-from fedsift.store.audit_file import audit_table
+from fedsift.store.audit_table import audit_table
 from fedsift.store.summary import what_was_marked
 
 _RATES = 0.01, 0.9  # the bounds of the run's noise as a prior
