@@ -76,15 +76,17 @@ def test_float_images_reach_the_network_unchanged(run, images, watching):
     assert (
         (model.predict(images[90:])["predicted"] == LABELS[90:]).mean() == result["accuracy"] > 0.9
     )
+    built_in = fedsift.load(run(QUICK, data)["out"])
     with pytest.raises(InputError, match="trained on normalised images"):
-        model.predict(np.zeros((2, 4, 4), np.uint8).astype(np.uint8))
+        built_in.predict(np.zeros((2, 4, 4), np.uint8))
 
 
 def test_a_datasets_transform_is_drawn_anew_each_epoch_and_follows_the_seed(run, images, watching):
     settings = QUICK | {"data.path": Shaken(images), "model.name": watching}
     before = random.getstate(), torch.get_rng_state()
     first = run(settings, {"data.test": Shaken(images[:30])})
-    assert len({row.numpy().tobytes() for row in torch.cat(watching.seen)}) == 3 * 120
+    trained = torch.cat(watching.seen[1:])  # after the trial's batch
+    assert len({row.numpy().tobytes() for row in trained}) == 3 * 120
     assert (random.getstate(), True) == (before[0], torch.get_rng_state().equal(before[1]))
     assert first["accuracy"] > 0.9
     assert (

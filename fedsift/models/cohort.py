@@ -88,6 +88,9 @@ class AnyCohort(Cohort):
 
     def __init__(self, network: Network, rows: Sequence[Tensor]) -> None:
         super().__init__(network, rows)
+        memory = [weight.untyped_storage().data_ptr() for weight in network.parameters()]
+        if len(set(memory)) < len(memory):  # the node then trains the sites one by one
+            raise NotImplementedError("Copies of parameters that share their memory would not.")
         # `functional_call` does not restore a layer that is used twice.
         one = _Penalised(copied(network).train())
         self._layout, self._start = network.layout, network.state_dict()

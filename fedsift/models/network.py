@@ -10,6 +10,7 @@ from typing import Any, Self, cast
 import torch
 from torch import Tensor, nn
 
+from fedsift.config import own_code
 from fedsift.core.errors import Refusal, some
 from fedsift.core.lazy_rows import LazyRows, Rows
 from fedsift.core.seeds import generator
@@ -37,6 +38,8 @@ class Network(nn.Module):
         seed = architecture.seed if seed is None else seed
         self.architecture = a = architecture
         self._kind, normalise = backbone_of(a.name), a.pretrained and not a.normalised
+        if own_code.is_reference(a.name):  # importing it may draw or seed, so that comes first
+            own_code.resolve("model.name", a.name)
         with seeded(generator(seed, draw)), one_thread():
             if self._kind.build:
                 built = self._kind.build(a.shape, a.pretrained, normalise)

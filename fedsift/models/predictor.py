@@ -21,7 +21,7 @@ from fedsift.data.arrays import Arrays
 from fedsift.data.cells import names
 from fedsift.data.columns.comparison import new_row_notes
 from fedsift.data.dates import days
-from fedsift.data.encoders import CLIP, ImageEncoder, MatrixEncoder, TableEncoder
+from fedsift.data.encoders import CLIP, ImageEncoder, MatrixEncoder, TableEncoder, TensorEncoder
 from fedsift.data.image_column import image_column, readable
 from fedsift.data.inputs import Frames
 from fedsift.data.layout import matrix_columns
@@ -88,13 +88,15 @@ class Predictor:
         A model of a plain matrix takes all columns but the ``unused``.
         """
         encoder = self.spec.encoder
-        if self._frozen and not isinstance(encoder, MatrixEncoder):
+        if self._frozen and isinstance(encoder, ImageEncoder | TableEncoder):
             self._frozen.progress = progress
             self._frozen.expect(len(table) * encoder.passes())
         if isinstance(encoder, ImageEncoder):
             usable, features = self._from_images(table, encoder, notes)
         elif isinstance(encoder, TableEncoder):
             usable, features = table, self._from_columns(table, encoder, notes)
+        elif isinstance(encoder, TensorEncoder):
+            usable, features = table, self._from_tensors(table, encoder)
         else:
             usable, features = (
                 table,
@@ -143,6 +145,12 @@ class Predictor:
             if unread:
                 notes.append(f"In {name!r}, {unread:,} cell(s) are not {kind}s: read as missing.")
         return features
+
+    def _from_tensors(self, table: Table, encoder: TensorEncoder) -> Features:
+        if encoder.columns and not all(part.given for part in table.parts):
+            names = [column.name for column in encoder.columns]
+            table = table.named_like(self.spec.layout, self.spec.unused, names)
+        return encoder.encode(table)
 
     def _scored(self, features: Features, notes: list[str]) -> Tensor:
         if self.spec.graph:

@@ -46,11 +46,12 @@ def tried(
     if backbone_of(architecture.name).build:
         return architecture
     architecture = replace(architecture, seed=config.seed)
+    network = Network(architecture)  # which imports the user's code, so that `seeded` covers it
     with repeatable(), seeded(generator(0, "trial")):
         are_real = rows is not None
         rows = _random_rows(architecture) if rows is None else rows
         rows = rows[torch.arange(TRIAL_ROWS) % len(rows)]
-        network = _accepting(architecture, rows, are_real)
+        network = _accepting(network, rows, are_real)
         with explained(network.architecture, "in a training step"):
             fixed, found = _train(network, rows, config)
             if is_reference(architecture.name):
@@ -67,9 +68,9 @@ def _random_rows(architecture: Architecture) -> Tensor:
     return rows if architecture.row_dtype.is_floating_point else rows.round()
 
 
-def _accepting(architecture: Architecture, rows: Tensor, are_real: bool) -> Network:
+def _accepting(network: Network, rows: Tensor, are_real: bool) -> Network:
     """Return a network that scores these rows: as they are, or else in the type of its weights."""
-    network = Network(architecture)
+    architecture = network.architecture
     try:
         _check_scores(network, rows, are_real)
     except NetworkError:

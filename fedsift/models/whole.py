@@ -74,6 +74,9 @@ def copied(network: M) -> M:
         for value in vars(layer).values():
             if isinstance(value, Tensor) and not value.is_leaf:  # as under ``weight_norm``
                 memo[id(value)] = value.detach().clone()
+    for buffer in network.buffers():
+        if isinstance(buffer, nn.UninitializedBuffer):  # as in ``LazyBatchNorm1d``
+            memo[id(buffer)] = nn.UninitializedBuffer(device=buffer.device, dtype=buffer.dtype)
     for weight in network.parameters():
         if type(weight) is nn.Parameter:  # copied as a tensor, it still shares another's memory
             values = copy.deepcopy(weight.detach(), memo)

@@ -1,0 +1,122 @@
+"""Give a network of the user's own its tensors as they came, and try it on a site's real rows."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsift.config.own_code import is_reference
+from fedsift.config.pairs import possible_trainers
+from fedsift.config.schema import Config, listed
+from fedsift.core.lazy_rows import LazyRows
+from fedsift.data.encoders import TensorEncoder
+from fedsift.data.given_tensors import GIVEN
+from fedsift.data.inputs import Frames
+from fedsift.data.site_data import Features, SiteData
+from fedsift.models.architecture import Architecture
+from fedsift.models.backbones import backbone_of
+from fedsift.models.spec import ModelSpec
+from fedsift.models.trial import TRIAL_ROWS, tried
+from fedsift.models.whole import NetworkError
+
+T = TypeVar("T")
+
+
+def with_tensors_as_given(
+    open_run: Callable[[TensorEncoder | None, list[str]], T], config: Config, frames: Frames | None
+) -> T:
+    """Open a run on the tensors as they came, if its network can take them.
+
+    One that cannot, such as a convolution that is given bytes, gets them as fedsift's own networks
+    do. ``open_run`` takes the encoder for the tensors, if any, and the run's first notes.
+    """
+    encoder = _tensor_encoder(config, frames or {})
+    if encoder is None:
+        return open_run(None, [])
+    try:
+        return open_run(encoder, [])
+    except NetworkError as refusal:
+        note = (
+            f"The network cannot train on the rows as they came, {encoder.dtype} of shape "
+            f"{encoder.shape}. It gets scaled columns, or images as floats with channels first."
+        )
+        try:
+            return open_run(None, [note])
+        except NetworkError:
+            raise refusal from refusal.__cause__
+
+
+def _tensor_encoder(config: Config, frames: Frames) -> TensorEncoder | None:
+    """Return None unless all rows are tensors of one shape, which no setting asks to change."""
+    data = config.data
+    changed = (
+        data.scale not in ("auto", "none")
+        or data.image_size
+        or config.model.backbone
+        or config.trainer.augment not in (None, "none")
+    )
+    if not is_reference(config.model.name) or changed or data.is_graph() or not data.is_table():
+        return None
+
+    def given(paths: Iterable[str]) -> list[Any]:
+        return [frames[path].attrs.get(GIVEN) if path in frames else None for path in paths]
+
+    parts = given(listed(data.path))
+    if not all(parts) or len({part.shape for part in parts}) != 1:
+        return None
+    shape, dtypes = parts[0].shape, {part.dtype for part in parts}
+    has_files = config.privacy.public or not all(given(listed(data.test)))
+    if has_files and len(shape) > 1:  # only a vector can be read from a file's columns
+        return None
+    dtype = dtypes.pop() if len(dtypes) == 1 else "float64"
+    return TensorEncoder(shape=shape, dtype=dtype)
+
+
+def tried_at_sites(
+    spec: ModelSpec, config: Config, sites: Iterable[SiteData], notes: list[str]
+) -> Architecture:
+    """Return the architecture after `trial.tried`. Under differential privacy no row is used."""
+    architecture = spec.architecture
+    if backbone_of(architecture.name).build:
+        return architecture
+    if isinstance(spec.encoder, TensorEncoder):
+        architecture = replace(architecture, as_given=True, dtype=spec.encoder.dtype)
+        _refuse_mixup(architecture, config)
+        notes.append(
+            f"The rows reach the network unscaled, as they came: {spec.encoder.dtype} of shape "
+            f"{spec.encoder.shape}."
+        )
+    rows = None if config.privacy.epsilon else _trial_rows(list(sites), architecture.as_given)
+    found = tried(architecture, config, notes, rows)
+    if found.dtype != architecture.dtype:
+        notes.append(f"The rows are converted to {found.dtype}, the type of the network's weights.")
+    return found
+
+
+def _refuse_mixup(architecture: Architecture, config: Config) -> None:
+    blends = config.strategy.name == "fedcorr" or "mixup" in possible_trainers(config)
+    if blends and not architecture.row_dtype.is_floating_point:
+        raise NetworkError(f"Mixup blends rows, and so needs floats, not {architecture.dtype}.")
+
+
+def _trial_rows(sites: list[SiteData], extremes: bool) -> Tensor:
+    """Return the largest site's first rows.
+
+    With ``extremes``, they start with the rows that hold the least and the greatest value of all
+    sites. So the trial meets a NaN, or an id that the network's embedding lacks.
+    """
+    largest = max((site.features for site in sites), key=len)
+    rows = list(np.asarray(largest[:TRIAL_ROWS]))
+    if extremes and not isinstance(largest, LazyRows):
+        for place_of in (np.argmin, np.argmax):
+            found = np.stack([_row_with(place_of, site.features) for site in sites])
+            rows.insert(0, _row_with(place_of, found))
+    return torch.from_numpy(np.stack(rows[:TRIAL_ROWS]))
+
+
+def _row_with(place_of: Callable[[Features], Any], rows: Features) -> Features:
+    row: Features = rows[np.unravel_index(place_of(rows), rows.shape)[0]]
+    return row
