@@ -16,6 +16,8 @@ from fedsift.core.decisions import DROPPED, UNSURE
 from fedsift.data.row_matching import NOT_FOUND, Twin, follow_twins
 from fedsift.data.spreadsheets import Spellings
 from fedsift.reviewing.review import Review
+from fedsift.runtime.records import Call
+from fedsift.sim.worker import Worker, outgoing, store
 from fedsift.store.audit_file import Conflict
 from fedsift.store.run_folder import RunFolder
 
@@ -192,6 +194,31 @@ def test_resuming_keeps_what_was_decided_after_the_disk_filled(tmp_path, save):
     study.type("p10", "drop", save)
     study.type("p30", "b", save)
     study.resume()
+    study.assert_applied()
+
+
+def test_a_worker_that_cannot_see_the_run_folder_keeps_them_too(tmp_path):
+    study = Study(tmp_path, "data.drop=ref")
+    study.run(killed=True)
+    study.type("p10", "drop", "workbook")
+    study.type("p11", "a")
+    folder, at_once = RunFolder(study.out, ["north", "south"]), Worker.handle
+    meanwhile = [lambda: study.type("p12", "b")]
+
+    def as_on_a_cluster(worker, message):
+        call = Call.from_record(message.content)
+        sent = outgoing(folder, call)
+        with patch.object(Worker, "handle", at_once):
+            reply, files = worker.handle_remote(message, sent)
+        if call.task == "audit" and meanwhile:
+            meanwhile.pop()()
+        store(folder, call, sent, files)
+        return reply
+
+    with patch.object(Worker, "handle", as_on_a_cluster):
+        with pytest.raises(fedsift.RunError, match="changed while the run went on"):
+            study.resume()
+        study.resume()
     study.assert_applied()
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+import fedsift
 from fedsift import InputError
 from fedsift.deploy import compose, demo, local
 from fedsift.deploy.creation import create
@@ -155,3 +156,19 @@ def test_an_unfit_manifest_is_refused(tmp_path, text, message):
     (tmp_path / "deployment.toml").write_text(text)
     with pytest.raises(InputError, match=message):
         Manifest.read(tmp_path)
+
+
+@pytest.mark.parametrize("words", [[], ["trainer.name=gce"], ["strategy.name=fedcova"]])
+def test_remote_sites_get_what_their_pilot_got(flower_apps, clinics, tmp_path, words):
+    words = ["rounds=2", "model.hidden=8", *words]
+    pilot = fedsift.audit(*clinics.values(), *words, label="label", out=tmp_path / "pilot")
+    create(words, "label", list(clinics), None, tmp_path / "out")
+
+    deployed = flower_apps(clinics)
+    result = deployed.run(tmp_path / "out/server/run.toml")
+
+    for key in ("strategy", "model_sha256", "privacy_level"):
+        assert result[key] == pilot[key]
+    for site in clinics:
+        corrected = (deployed.folder / site / "runs/main/corrected.csv").read_text()
+        assert corrected == (tmp_path / "pilot/sites" / site / "corrected.csv").read_text()
