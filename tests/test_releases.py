@@ -42,7 +42,7 @@ def folder(request, tmp_path, monkeypatch):
     shutil.copytree(RELEASES / release / "rows", tmp_path / "rows")
     shutil.copytree(request.param, copy := tmp_path.joinpath(*inside))
     for path in filter(Path.is_file, copy.rglob("*")):
-        if b"@ROOT@" in (content := path.read_bytes()):
+        if path.suffix != ".safetensors" and b"@ROOT@" in (content := path.read_bytes()):
             path.write_text(content.decode().replace("@ROOT@", tmp_path.as_posix()))
     monkeypatch.syspath_prepend(tmp_path / "rows")
     registry._installed.cache_clear()
@@ -81,8 +81,12 @@ def test_a_finished_run_checks_new_rows_and_its_audit_files_feed_back(folder, ru
     expected = [["west", int(rows["row"][0]), rows["suggested"][0]]]
     assert decided[["site", "row", "given"]].to_numpy().tolist() == expected
     pd.read_csv(west := tmp_path / "rows/west.csv")[1:].to_csv(west, index=False)
-    with pytest.raises(fedsift.InputError, match=r"have moved since|the data now has"):
-        run(*again)
+    if "id" in rows:  # by which the decision follows its row
+        moved = fedsift.load(run(*again)["out"]).audits().query("decision != ''")
+        assert moved["row"].tolist() == [int(rows["row"][0]) - 1]
+    else:
+        with pytest.raises(fedsift.InputError, match=r"have moved since|the data now has"):
+            run(*again)
 
 
 @stored("finished/*")

@@ -12,7 +12,6 @@ from fedsift.core.decisions import Decisions
 from fedsift.core.errors import InputError, some
 from fedsift.data.arrays import ArrayData
 from fedsift.data.audit_cells import AUDIT_FILE, SavedAudit, read_copies, saved_copies
-from fedsift.data.audit_cells import read_listed as read_listed
 from fedsift.data.cells import Mask
 from fedsift.data.dataset import TableSource
 from fedsift.data.decision_reader import DecisionReader
