@@ -12,7 +12,7 @@ from fedsift.core.lazy_rows import LazyRows
 from fedsift.data.arrays import ArrayData
 from fedsift.data.columns.comparison import new_row_notes
 from fedsift.data.dataset import DataSchema, Dataset, TableSource
-from fedsift.data.encoders import ImageEncoder, MatrixEncoder, TableEncoder
+from fedsift.data.encoders import ImageEncoder, MatrixEncoder, TableEncoder, TensorEncoder
 from fedsift.data.from_tables import like_public, table_dataset, table_source
 from fedsift.data.inputs import Frames
 from fedsift.data.loading import array_dataset, built_in_dataset, read_arrays
@@ -83,7 +83,7 @@ class LocalDataset:
             return replace(rows, features=features, test_features=test)
         if not encoder:
             return rows
-        if isinstance(encoder, ImageEncoder) and not frozen:
+        if isinstance(encoder, ImageEncoder | TensorEncoder) and not frozen:
             return self._with_pixels(rows, encoder)
         if frozen:
             frozen.suit_images(encoder, self.config.model.resolution)
@@ -103,7 +103,7 @@ class LocalDataset:
             test = encoder.encode_pictures(rows.test_features, frozen)
         return replace(rows, features=features, test_features=test)
 
-    def _with_pixels(self, rows: Dataset, encoder: ImageEncoder) -> Dataset:
+    def _with_pixels(self, rows: Dataset, encoder: ImageEncoder | TensorEncoder) -> Dataset:
         both = rows.features, rows.test_features
         if cells := rows.cells:
             both = encoder.encode(cells.table), encoder.encode(cells.test)

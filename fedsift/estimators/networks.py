@@ -68,7 +68,8 @@ class _Trained(Classifier):
             own_code, device = factory if is_reference(factory) else None, settings.get("device")
             self._predictor = Predictor(Path(out), own_code, device or "auto")
             audit = load(out).audits().set_index("row").reindex(range(len(rows)))
-        if rows.ndim == 2:  # in float32, a row's last digits would depend on the rows beside it
+        # In float32, a row's last digits would depend on the rows beside it.
+        if rows.ndim == 2 and not own_code:
             self._predictor.model.double().network.register_forward_pre_hook(_in_double)
         self._columns = list(map(int, self._predictor.spec.classes))
         self.transduction_ = self.classes_[audit["suggested"].astype(int)]

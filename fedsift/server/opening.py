@@ -25,7 +25,13 @@ from fedsift.data.columns.comparison import label_notes, site_notes
 from fedsift.data.columns.matrices import sizes_differ
 from fedsift.data.columns.summaries import Question, Summary, common_shape
 from fedsift.data.dataset import DataSchema
-from fedsift.data.encoders import ImageEncoder, MatrixEncoder, TableEncoder, row_shape
+from fedsift.data.encoders import (
+    ImageEncoder,
+    MatrixEncoder,
+    TableEncoder,
+    TensorEncoder,
+    row_shape,
+)
 from fedsift.data.labels import in_order
 from fedsift.data.layout import common_layout, matrix_columns
 from fedsift.models.frozen import Frozen
@@ -69,6 +75,7 @@ class Opening:
     connect: Connect
     frozen: Frozen | None
     notes: list[str]
+    tensors: TensorEncoder | None = None  # if the rows are to reach the network as they came
 
     def agree(self) -> tuple[DataSchema, Stats]:
         """Return how every site reads its rows, and the totals by which defaults are chosen."""
@@ -157,8 +164,14 @@ class Opening:
         marks = sum((Counter(own.marks) for own in found.values()), Counter[str]())
         classes = find_classes(labels, marks, unused[0], self.config.data, self.notes)
         schema = DataSchema(layout=layout, unused=unused, classes=classes)
-        if image:
-            encoder: Any = self._on_images(schema, image)
+        encoder: Any
+        if self.tensors and image:
+            encoder = self.tensors
+        elif self.tensors and features == matrix_columns(self.tensors.shape[0]):
+            columns = number_columns(_Surveyed(self.connect(schema), schema), features)
+            encoder = self.tensors.model_copy(update={"columns": columns})
+        elif image:
+            encoder = self._on_images(schema, image)
         else:
             encoder = self._on_columns(schema, features, keep, vectors)
         return schema.model_copy(update={"encoder": encoder})
@@ -211,7 +224,7 @@ class Opening:
         dataset = LocalDataset(config, self.frozen, self.notes, site="public")
         public = LocalFederation({"public": DataContext(dataset, "public")})
         try:
-            schema, stats = Opening(config, lambda _: public, self.frozen, self.notes).agree()
+            schema, stats = replace(self, config=config, connect=lambda _: public).agree()
         except InputError as error:
             raise InputError(f"privacy.public is read as {error}") from None
         return schema, stats["public"]

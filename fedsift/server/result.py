@@ -118,7 +118,7 @@ def _score_own_models(
     scores = []
     for name in sorted(sites, key=lambda name: sites[name]["rows"]):
         if weights := strip_prefix("network", job.folder.site(name).load_state()):
-            model = add_prefix("network", weights)
+            model = job.weights.whole(add_prefix("network", weights))
             scores.append(job.scorer.accuracy(model))
             sites[name] |= scores[-1]
             largest = model

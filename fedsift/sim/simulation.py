@@ -17,6 +17,7 @@ from fedsift.core.seeds import generator
 from fedsift.core.stats import SiteStats
 from fedsift.data.dataset import DataSchema, Dataset
 from fedsift.data.digests import data_digests
+from fedsift.data.encoders import TensorEncoder
 from fedsift.data.inputs import Frames
 from fedsift.data.labels import label_type
 from fedsift.data.site_data import SiteData
@@ -27,6 +28,7 @@ from fedsift.models.spec import ModelSpec
 from fedsift.server.job import Job, Watcher
 from fedsift.server.opening import Opening
 from fedsift.sim.dataset import NoisyDataset
+from fedsift.sim.own_network import tried_at_sites, with_tensors_as_given
 from fedsift.sim.partitions import site_settings
 from fedsift.sim.recorded_opening import Messages, recorded
 from fedsift.sim.scoring import Scorer
@@ -76,15 +78,28 @@ def simulate(
     """
     if config.data.is_deployed():
         raise InputError("These settings are a deployment's, whose data is at its sites.")
+    open_run = partial(_simulate, config, frames, progress, read, may_join)
+    return with_tensors_as_given(open_run, config, frames)
+
+
+def _simulate(
+    config: Config,
+    frames: Frames | None,
+    progress: Progress,
+    read: tuple[Table, list[str]] | None,
+    may_join: bool,
+    tensors: TensorEncoder | None,
+    notes: list[str],
+) -> Simulation:
     wanted, joins = config.device, may_join and config.ray.cluster() and config.engine != "local"
     cluster_gpus = joins and wanted == "cuda"  # this machine then needs none
     config = config.model_copy(update={"device": choose_device("auto" if cluster_gpus else wanted)})
     if joins and config.precision == "auto" and "cuda" in (wanted, config.device):
         config = config.model_copy(update={"precision": "full"})  # the GPUs there are unknown
-    notes, messages = list[str](), Messages()
+    messages = Messages()
     dataset = NoisyDataset(config, Frozen.of(config, progress), notes, frames=frames)
     if read:
-        dataset.table, notes[:] = read
+        dataset.table, notes[:0] = read
 
     def connect(schema: DataSchema) -> Federation:
         names: Iterable[str] = ["all files"]
@@ -95,10 +110,12 @@ def simulate(
             return recorded(contexts, config, messages)
         return LocalFederation(contexts)
 
-    schema, stats = (opening := Opening(config, connect, dataset.frozen, notes)).agree()
+    opening = Opening(config, connect, dataset.frozen, notes, tensors)
+    schema, stats = opening.agree()
     _check_labels(dataset.sites.values(), dataset.rows, notes)
     decided = dataset.rows.settings | site_settings(config, dataset.rows, [])
     dataset.config, spec, stats = opening.resolve(schema, stats, decided)
+    spec.architecture = tried_at_sites(spec, dataset.config, dataset.sites.values(), notes)
     if frames and (cells := dataset.rows.cells) and listed(config.data.path)[0] in frames:
         spec.label_type = label_type(cells.table.cells(cells.roles["data.label"]))
     scorer, config = dataset.scorer(spec), dataset.config
