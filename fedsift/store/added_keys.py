@@ -4,6 +4,7 @@ ADDED_KEYS: dict[str, object] = {
     "audit.alone": False,
     "data.copies": "each",
     "data.graph": True,
+    "data.label-kind": "classes",
     "data.scale": "none",
     "data.words": "all",
     "model.pooling": "plain",

@@ -53,7 +53,7 @@ class SweepFolder:
             text = json.dumps({"format": FORMAT} | asdict(layout), indent=1) + "\n"
             if not self.manifest.exists() or self.manifest.read_bytes() != text.encode():
                 self.report.unlink(missing_ok=True)
-                write_atomically(self.manifest, text)
+                write_atomically(self.manifest, text, shared=True)
             yield
 
     def layout(self) -> Layout:

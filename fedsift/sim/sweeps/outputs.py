@@ -29,7 +29,9 @@ def rebuild(named: str, metric: str | None = None) -> Path:
         from fedsift.store.report import render_report
 
         result = read_result(folder.path, named)
-        write_atomically(folder.report, render_report(result, read_metrics(folder.path)))
+        write_atomically(
+            folder.report, render_report(result, read_metrics(folder.path)), shared=True
+        )
     return folder.report
 
 
@@ -39,16 +41,16 @@ def write_outputs(results: Results, redraw: bool) -> None:
     path, runs = folder.path / "results.csv", to_csv(results.runs).encode()
     if not path.exists() or path.read_bytes() != runs:
         folder.report.unlink(missing_ok=True)
-        write_atomically(path, runs)
+        write_atomically(path, runs, shared=True)
     tables = all_tables(results)
     text = "\n".join(map(as_markdown, tables))
     if (path := folder.path / "tables.md").exists() and path.read_bytes() != text.encode():
         redraw = True
-    write_atomically(path, text)
+    write_atomically(path, text, shared=True)
     latex = ["% Needs \\usepackage{booktabs}.\n", *map(as_latex, tables)]
-    write_atomically(folder.path / "tables.tex", "\n".join(latex))
+    write_atomically(folder.path / "tables.tex", "\n".join(latex), shared=True)
     if redraw or not (folder.report.exists() and (folder.path / "figures").exists()):
-        write_atomically(folder.report, render_page(results, tables, _draw(results)))
+        write_atomically(folder.report, render_page(results, tables, _draw(results)), shared=True)
 
 
 def _draw(results: Results) -> list[FigureSection]:
@@ -65,9 +67,11 @@ def _draw(results: Results) -> list[FigureSection]:
     with rc_context(STYLE), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser's fonts may have it
         for chart in Charts(results):
-            write_atomically(figures / f"{chart.name}.pdf", as_pdf(chart.figure))
+            write_atomically(figures / f"{chart.name}.pdf", as_pdf(chart.figure), shared=True)
             chart.figure.set_layout_engine("none")  # it is laid out now
-            write_atomically(figures / f"{chart.name}.svg", svg := as_svg(chart.figure))
+            write_atomically(
+                figures / f"{chart.name}.svg", svg := as_svg(chart.figure), shared=True
+            )
             caption = chart.caption
             if len(results.methods) > MOST_METHODS or len(chart.figure.axes) == MOST_PANELS:
                 caption += f" At most {MOST_METHODS} methods and {MOST_PANELS} panels are drawn."
