@@ -89,8 +89,14 @@ class NoisyDataset(LocalDataset):
         rates, evidence = dict(zip(everyone, drawn, strict=True)), dataset.evidence.copy()
         matrix = transition_matrix(noise, dataset.classes)
         for name, own in self.site_rows.items():
-            rows = evidence[own], dataset.features[own]
-            evidence[own] = add_label_noise(noise, rates[name], *rows, seed, name, matrix)
+            # Rows that are only audited draw apart, so that auditing them changes no other label.
+            is_held = own >= dataset.trained
+            for purpose, rows in [("noise", own[~is_held]), ("held rows' noise", own[is_held])]:
+                if len(rows):
+                    given = evidence[rows], dataset.features[rows]
+                    evidence[rows] = add_label_noise(
+                        noise, rates[name], *given, seed, name, matrix, purpose
+                    )
         return dataset.decisions.applied(evidence) if dataset.decisions else evidence
 
     def _rates(self, holders: list[str], rng: np.random.Generator) -> Iterable[float]:

@@ -43,14 +43,16 @@ def add_label_noise(
     seed: int,
     site: str,
     matrix: NDArray[np.float64] | None = None,
+    purpose: str = "noise",
 ) -> Evidence:
     """Return the evidence that a site with this rate gets. Only single labels are made wrong.
 
-    ``matrix`` is the `transition_matrix`, for the kinds that have one.
+    ``matrix`` is the `transition_matrix`, for the kinds that have one. ``seed``, ``site`` and
+    ``purpose`` key the draws.
     """
     labels, classes = single_labels(evidence), evidence.shape[1]
     labelled = labels != NO_LABEL
-    rng = generator(seed, "noise", site)
+    rng = generator(seed, purpose, site)
     if noise.kind == "candidates":
         return evidence | (rng.random(evidence.shape) < rate)
     if noise.kind == "missing":
