@@ -8,6 +8,7 @@ import torch
 from flwr.app import ArrayRecord, Context, Error, Message, RecordDict
 from flwr.clientapp import ClientApp
 from flwr.common.serde import message_from_proto, message_to_proto
+from flwr.serverapp.strategy import DifferentialPrivacyServerSideFixedClipping
 from torch.nn.functional import normalize, one_hot
 from torch.utils.data import DataLoader
 
@@ -97,6 +98,12 @@ def test_rows_may_be_dicts_and_nodes_may_evaluate(task):
     result, _ = started(FedCova(10, guard=False), app, network, 4)
     assert result.train_metrics_clientapp[4]["corrected"] > 0
     assert result.evaluate_metrics_clientapp[4]["accuracy"] > 0.3
+
+
+def test_inside_a_wrapper_it_refuses_before_any_node_is_asked(task):
+    wrapped = DifferentialPrivacyServerSideFixedClipping(FedCova(10), 1.0, 1.0, NODES)
+    with pytest.raises(InputError, match="cannot run inside another strategy"):
+        started(wrapped, lambda *_: pytest.fail("a node was asked"), task.network(), 1)
 
 
 def test_bad_arguments_are_named():

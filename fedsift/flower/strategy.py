@@ -30,6 +30,9 @@ class FedCova(FedAvg):
     After each round of training, it queries the nodes for their class covariances under the new
     network. The ClientApp answers through `FedCovaClient`.
 
+    It cannot run inside another strategy, such as one of Flower's wrappers for differential
+    privacy: those would not protect the covariances, and they hide the number of rounds.
+
     Args:
         num_classes: The labels run from 0 to this less one.
         least_rows: A node sends no sums for a class of which it has fewer rows.
@@ -53,6 +56,7 @@ class FedCova(FedAvg):
         )
         self.classifier: CovarianceClassifier | None = None
         self.history: dict[int, dict[str, Any]] = {}
+        self._started = False
 
     def start(
         self,
@@ -68,7 +72,11 @@ class FedCova(FedAvg):
         self._anchors: Tensor | None = None
         self._trained: list[int] = []
         self.classifier, self.history = None, {}
-        return super().start(grid, initial_arrays, num_rounds, timeout, *others, **named)
+        self._started = True
+        try:
+            return super().start(grid, initial_arrays, num_rounds, timeout, *others, **named)
+        finally:
+            self._started = False
 
     def classify(self, outputs: Tensor) -> Tensor:
         """Return n × C class scores for the network's n × d outputs."""
@@ -80,6 +88,13 @@ class FedCova(FedAvg):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
+        if not self._started:
+            raise InputError(
+                "FedCova cannot run inside another strategy, such as a wrapper for differential "
+                "privacy: the wrapper would not protect its class covariances, and does not tell "
+                "it the number of rounds. Call FedCova's own start(). For differential privacy, "
+                "use fedsift.run with strategy.name=fedcova and privacy.epsilon."
+            )
         anchors = {} if self._anchors is None else {"anchors": packed(self._anchors)}
         return self._with(super().configure_train(server_round, arrays, config, grid), anchors)
 
