@@ -12,6 +12,7 @@ import typer
 
 from fedsift.config.own_code import traceback_of
 from fedsift.core.errors import InputError, RunError
+from fedsift.core.ownership import as_command
 from fedsift.deploy.commands import Label, Resume
 from fedsift.deploy.commands import app as deploy
 
@@ -228,7 +229,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        app(prog_name="fedsift")
+        with as_command():
+            app(prog_name="fedsift")
     except (InputError, RunError, OSError) as error:
         own = traceback_of(error) if isinstance(error, OSError) else ""
         print(f"Error: {own or error}", file=sys.stderr)

@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 
 import fedsift
 from fedsift import InputError
-from fedsift.sim import launch
+from fedsift.sim import engines
 
 PROJECT = tomllib.loads((Path(__file__).parents[1] / "pyproject.toml").read_text())["project"]
 OPTIONAL = ("onnx", "onnxscript", "pymetis", "ray")
@@ -21,7 +21,7 @@ SMALL = {"rounds": 1, "sites.count": 2, "data.limit": 100}
 def lacking(monkeypatch):
     for name in OPTIONAL:
         monkeypatch.setitem(sys.modules, name, None)
-    monkeypatch.setattr(launch, "_can_fork", lambda: False)  # as on Windows
+    monkeypatch.setattr(engines, "can_spawn", lambda on_gpu: False)  # as on Windows
 
 
 @pytest.mark.parametrize(
@@ -43,7 +43,7 @@ def test_runs_sweeps_and_sites_import_none_of_them(tmp_path):
 import sys
 sys.modules.update(dict.fromkeys({OPTIONAL}))
 import fedsift, fedsift.apps, fedsift.deploy.site, fedsift.estimators
-assert not fedsift.sweep({{"seeds": 2}}, {SMALL}, out="sweep")["error"].count()
+assert not fedsift.sweep({{"seeds": 2}}, {SMALL}, workers=1, out="sweep")["error"].count()
 """
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)
     assert len(list(tmp_path.rglob("result.json"))) == 2

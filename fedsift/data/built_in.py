@@ -2,6 +2,7 @@
 
 import gzip
 import pickletools
+import socket
 import zipfile
 import zlib
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from pathlib import Path
 import numpy as np
 from filelock import FileLock
 
+from fedsift.core.downloads import before_download
 from fedsift.core.errors import InputError, nearest
 from fedsift.core.evidence import Labels
 from fedsift.data import published
@@ -23,6 +25,8 @@ from fedsift.data.site_data import Features
 Images = tuple[Features, Labels]
 
 _NUMERALS = tuple("0123456789")
+_SILENCE_SECONDS = 60  # after which a download is given up
+_LOCK_SECONDS = 3600  # for another process that is fetching the same set
 
 
 @dataclass(frozen=True)
@@ -214,8 +218,9 @@ def load_built_in(name: str, path: str | None, download: bool, side: int | None 
             f"the folder with {source.needs}."
         )
     if download:
+        before_download(name)
         try:
-            with FileLock(root / f".{name}.lock"):  # a sweep's cells all ask at once
+            with FileLock(root / f".{name}.lock", _LOCK_SECONDS):  # a sweep's cells all ask at once
                 if not _read(source, folders[0]):
                     _download(source, root)
         except (OSError, RuntimeError) as error:
@@ -260,10 +265,15 @@ def _download(source: BuiltIn, root: Path) -> None:
     from torchvision.datasets.utils import download_and_extract_archive
 
     kind = getattr(datasets, source.torchvision)
-    if issubclass(kind, datasets.CIFAR10):  # its constructor would unpickle the batches
-        download_and_extract_archive(kind.url, root, filename=kind.filename, md5=kind.tgz_md5)
-    elif kind is datasets.SVHN:
-        for split in ("train", "test"):
-            kind(root, split, download=True)
-    else:
-        kind(root, download=True)
+    timeout = socket.getdefaulttimeout()
+    socket.setdefaulttimeout(timeout or _SILENCE_SECONDS)  # torchvision takes none of its own
+    try:
+        if issubclass(kind, datasets.CIFAR10):  # its constructor would unpickle the batches
+            download_and_extract_archive(kind.url, root, filename=kind.filename, md5=kind.tgz_md5)
+        elif kind is datasets.SVHN:
+            for split in ("train", "test"):
+                kind(root, split, download=True)
+        else:
+            kind(root, download=True)
+    finally:
+        socket.setdefaulttimeout(timeout)

@@ -8,6 +8,7 @@ from typing import Any
 import ray
 
 from fedsift.core.errors import RunError
+from fedsift.runtime.cluster import StallWatch, WorkerAddress
 
 _TRIES = 4  # for one call, as it may be what kills the actors
 _START_SECONDS = 20  # from the first actor to the last; later ones join as they come
@@ -24,20 +25,21 @@ log = logging.getLogger(__name__)
 class ActorPool:
     """A number of places. An actor holds nothing that cannot be made again.
 
-    One that dies is replaced as soon as the cluster has room, and the others do its work.
+    One that dies or stalls is replaced as soon as the cluster has room, and the others do its work.
     """
 
     def __init__(
         self, create: Callable[[], Any], supply: Callable[[str], Any], count: int, timeout: float
     ) -> None:
-        """``create`` makes an actor, with the methods ``node``, ``start`` and ``handle``.
+        """``create`` makes an actor, with the methods ``address``, ``start`` and ``handle``.
 
         ``start`` takes what ``supply`` gives for the actor's node, and may return a warning.
         """
         self._create, self._supply, self._timeout = create, supply, timeout
         self._actors = [create() for _ in range(count)]
-        self._starting = {actor.node.remote(): place for place, actor in enumerate(self._actors)}
-        self._placed: set[int] = set()  # the places whose actors have a node
+        self._starting = {actor.address.remote(): place for place, actor in enumerate(self._actors)}
+        self._placed: dict[int, WorkerAddress] = {}  # by place, for the actors that have a node
+        self._start_watches: dict[int, StallWatch] = {}  # by place, for those that load their rows
         self._warned: set[str] = set()
 
     def wait_for_start(self) -> None:
@@ -55,6 +57,7 @@ class ActorPool:
         while starting := list(self._starting):
             for started in ray.wait(starting, num_returns=len(starting), timeout=0)[0]:
                 place = self._starting.pop(started)
+                self._start_watches.pop(place, None)
                 try:
                     result = ray.get(started)
                 except ray.exceptions.RayError as error:
@@ -64,6 +67,8 @@ class ActorPool:
                     self._replace(place)
                 else:
                     self._advance(place, result)
+            for watch in self._start_watches.values():
+                watch.poll()
             if len(self._starting) < len(self._actors):
                 break
             if self._placed:  # there is room, and loading the rows may take a while
@@ -79,9 +84,13 @@ class ActorPool:
             present = self.present()
             place = present[place % len(present)]
         actor = self._actors[place]
+        address = self._placed[place]
         future = actor.handle.remote(*arguments)
 
         def wait() -> Any:
+            watch = StallWatch(address, self._timeout)
+            while not ray.wait([future], timeout=1)[0]:
+                watch.poll()
             try:
                 return ray.get(future)
             except _LOST as error:
@@ -101,16 +110,17 @@ class ActorPool:
             ray.kill(actor)
 
     def _advance(self, place: int, result: Any) -> None:
-        """Take what an actor's ``node`` has returned, or after that its ``start``."""
+        """Take what an actor's ``address`` has returned, or after that its ``start``."""
         if place not in self._placed:
-            self._placed.add(place)
-            self._starting[self._actors[place].start.remote(self._supply(result))] = place
+            self._placed[place] = result
+            self._start_watches[place] = StallWatch(result, self._timeout)
+            self._starting[self._actors[place].start.remote(self._supply(result.node))] = place
         elif result and result not in self._warned:
             self._warned.add(result)
             log.warning("%s", result)
 
     def _replace(self, place: int) -> None:
-        self._placed.discard(place)
+        self._placed.pop(place, None)
         ray.kill(self._actors[place])
         self._actors[place] = self._create()
-        self._starting[self._actors[place].node.remote()] = place
+        self._starting[self._actors[place].address.remote()] = place

@@ -1,4 +1,4 @@
-"""Take the user's own code to their Ray workers."""
+"""Take the user's own code to workers that are not copies of this process."""
 
 import copyreg
 import dataclasses
@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from ray import cloudpickle
+import cloudpickle
 
 from fedsift.config import own_code
 from fedsift.core.errors import InputError
@@ -27,11 +27,12 @@ class Carried:
 
     @classmethod
     def of(cls, names: Iterable[str]) -> Self:
+        code = {name: own_code.resolve("A worker", name) for name in names}
         try:
-            pickled = cloudpickle.dumps({name: own_code.resolve("Ray", name) for name in names})
-        except (TypeError, pickle.PicklingError) as error:
+            pickled = cloudpickle.dumps(code)
+        except Exception as error:  # whatever an object's own pickling raises
             advice = "Put it into a module, or set engine=local."
-            raise InputError(f"Your code cannot be sent to Ray: {error}. {advice}") from error
+            raise InputError(f"Your code cannot be sent to workers: {error}. {advice}") from error
         return cls([str(Path(folder).absolute()) for folder in sys.path], pickled)
 
     def receive(self) -> None:

@@ -2,18 +2,21 @@
 
 import logging
 import math
+import os
 import socket
+import time
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
 import ray
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from fedsift.core.errors import RunError
-from fedsift.runtime.internals.ray import quiet_ray
+from fedsift.runtime.internals.ray import quiet_ray, without_rays_handlers
+from fedsift.runtime.stalls import kill_if_stalled, stall_limit
 
 NO_GPU = "device=cuda, but the Ray cluster has no GPU. Add a node with one, or use device=cpu."
 
@@ -37,6 +40,37 @@ def this_node() -> str:
     return str(ray.get_runtime_context().get_node_id())
 
 
+class WorkerAddress(NamedTuple):
+    node: str
+    pid: int
+
+
+def this_worker() -> WorkerAddress:
+    return WorkerAddress(this_node(), os.getpid())
+
+
+class StallWatch:
+    """Has a Ray worker killed if it stalls, which Ray then reports like any other death.
+
+    Nothing runs on its node unless a reply takes longer than ``timeout``, from ``sites.timeout``.
+    """
+
+    def __init__(self, worker: WorkerAddress, timeout: float) -> None:
+        self._worker = worker
+        self._limit = stall_limit(timeout)
+        self._next_look = time.monotonic() + self._limit
+        self._look: Any = None
+
+    def poll(self) -> None:
+        """Call this now and then, while waiting for the worker."""
+        if time.monotonic() < self._next_look:
+            return
+        if self._look is None or ray.wait([self._look], timeout=0)[0]:
+            look = on_node(self._worker.node, kill_if_stalled, max_retries=0)
+            self._look = look.remote(self._worker.pid, self._limit)
+            self._next_look = time.monotonic() + self._limit
+
+
 def on_node(node: str, work: Any, **options: Any) -> Any:
     """Make a function or class remote, on this node. It reserves no core, as workers hold all."""
     there: Any = NodeAffinitySchedulingStrategy(node, soft=False)
@@ -49,13 +83,14 @@ def _joined(address: str) -> Iterator[None]:
         # Ray would keep trying a wrong address for many minutes.
         if (parts := urlsplit(address if "://" in address else f"//{address}")).port:
             socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
-        with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Ray's tips
+        without_tips = warnings.catch_warnings(action="ignore", category=FutureWarning)
+        with without_tips, without_rays_handlers():
             ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
     except (OSError, RuntimeError, ValueError) as error:
         raise RunError(f"Cannot join the Ray cluster at {address}: {error}") from None
     try:
         if not ray.cluster_resources().get("CPU"):
-            log.warning("The cluster has no core yet. The work waits until a node brings one.")
+            log.warning("The cluster has no core yet. The work waits for one, up to sites.timeout.")
         yield
     finally:
         ray.shutdown()

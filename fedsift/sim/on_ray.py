@@ -16,7 +16,7 @@ from fedsift.core.errors import RunError
 from fedsift.models.device import choose_device
 from fedsift.runtime.actor_pool import ActorPool
 from fedsift.runtime.carried import Carried
-from fedsift.runtime.cluster import NO_GPU, gpu_share, open_ray, this_node
+from fedsift.runtime.cluster import NO_GPU, WorkerAddress, gpu_share, open_ray, this_worker
 from fedsift.runtime.grid import Pending, WorkerGrid
 from fedsift.runtime.records import Call
 from fedsift.sim.node_rows import NodeRows, RowSupply, held_bytes
@@ -34,8 +34,8 @@ class WorkerActor:
         """``arguments`` has one reference, in a list so that `start` is what may fail on it."""
         self._arguments, self._code = arguments[0], code
 
-    def node(self) -> str:
-        return this_node()
+    def address(self) -> WorkerAddress:
+        return this_worker()
 
     def start(self, rows: NodeRows) -> str | None:
         self._code.receive()

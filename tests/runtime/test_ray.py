@@ -1,6 +1,7 @@
 """Real Ray, started and stopped by fedsift."""
 
 import os
+import signal
 import sys
 import tempfile
 import threading
@@ -11,13 +12,16 @@ import numpy as np
 import psutil
 import pytest
 import ray
+from torch import nn
 
+import fedsift
 from fedsift.data.paths import cache_folder
+from fedsift.runtime import stalls
 from fedsift.runtime.grid import WorkerGrid
 from fedsift.runtime.internals.ray import quiet_ray
 from fedsift.runtime.transport import Transport
 from fedsift.server.job import Watcher
-from fedsift.sim import launch
+from fedsift.sim import engines
 
 # Partial participation moves sites between workers, and corrections give them state to keep.
 SETTINGS = {"rounds": 8, "sites.fraction": 0.7, "strategy.correct-start": 0.25}
@@ -77,7 +81,7 @@ def test_ray_repeats_the_local_run_though_a_worker_dies_and_is_quiet_and_leaves_
         return pull(grid, ids)
 
     monkeypatch.setattr(Transport, "call", watched)
-    monkeypatch.setattr(launch, "_can_fork", lambda: False)  # as on macOS
+    monkeypatch.setattr(engines, "can_spawn", lambda on_gpu: False)  # as on Windows
     usage = []
     for engine, workers in [("ray", 1), ("auto", 3)]:
         result = run(SETTINGS, engine=engine, workers=workers)
@@ -103,11 +107,38 @@ def test_ray_repeats_the_local_run_though_a_worker_dies_and_is_quiet_and_leaves_
 def test_every_way_repeats_the_local_run_in_a_callers_ray(run, audits, ways, stripes):
     images = {"data.path": stripes, "audit.all-rows": True, "rounds": 2}
     images["strategy.name"] = "fedcorr"  # whose sites keep losses and labels between workers
+    handler = signal.getsignal(signal.SIGTERM)
     with quiet_ray(2, 2**29):
+        assert signal.getsignal(signal.SIGTERM) == handler
         for settings in [*ways.values(), images]:
             result, local = run(settings, engine="ray", workers=2), run(settings)
             assert result["model_sha256"] == local["model_sha256"]
             assert audits(result).equals(audits(local))
+
+
+def test_a_stopped_worker_is_replaced_in_a_run_and_in_a_sweep(run, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(stalls, "_MIN_STALL_SECONDS", 0)
+    trigger, caller = tmp_path / "stop the next worker", os.getpid()
+
+    class Stopping(nn.Linear):
+        def forward(self, rows):
+            if os.getpid() != caller and trigger.exists():
+                trigger.unlink()
+                os.kill(os.getpid(), signal.SIGSTOP)
+            return super().forward(rows.flatten(1))
+
+    settings = {"rounds": 1, "sites.count": 2, "data.limit": 100}
+    settings["model.name"] = lambda shape, outputs: Stopping(64, outputs)
+    expected = run(settings)["model_sha256"]
+    with quiet_ray(1, 2**28):
+        trigger.touch()
+        settings["sites.timeout"] = 5
+        assert run(settings, engine="ray", workers=1)["model_sha256"] == expected
+        assert "A Ray worker was lost" in caplog.text
+        trigger.touch()
+        cells = fedsift.sweep({"base": settings}, out=tmp_path / "sweep")
+        assert cells["model_sha256"].tolist() == [expected]
+        assert not trigger.exists()
 
 
 def test_a_thousand_sites_need_no_more_memory_than_ten(run, during_round):

@@ -16,6 +16,7 @@ from ray._private import ray_constants
 from ray._private.utils import resolve_object_store_memory
 
 from fedsift.core.errors import RunError
+from fedsift.core.interrupts import sigterm_restored
 
 _LONGEST_FOLDER = 34  # Ray's socket paths add 69 bytes to it, and on macOS may have 103
 _SHORT_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")
@@ -50,7 +51,11 @@ def quiet_ray(cpus: int, store_bytes: int) -> Iterator[None]:
         most = resolve_object_store_memory(get_system_memory())
         # Ray has read these two from the environment already, when it was imported.
         constants = {"ENABLE_RAY_CLUSTER": False, "RAY_ENABLE_UV_RUN_RUNTIME_ENV": False}
-        with _changed(os.environ, environment), _changed(vars(ray_constants), constants):
+        with (
+            _changed(os.environ, environment),
+            _changed(vars(ray_constants), constants),
+            without_rays_handlers(),
+        ):
             ray.init(
                 address="local",
                 num_cpus=cpus,
@@ -61,6 +66,13 @@ def quiet_ray(cpus: int, store_bytes: int) -> Iterator[None]:
                 logging_level=logging.ERROR,
                 _temp_dir=str(home),  # else its logs and sockets stay in /tmp/ray
             )
+        yield
+
+
+@contextmanager
+def without_rays_handlers() -> Iterator[None]:
+    """Keep `ray.init` from taking over SIGTERM, at which it would print a native stack dump."""
+    with sigterm_restored(), _changed(os.environ, {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}):
         yield
 
 

@@ -11,36 +11,46 @@ from typing import Any
 
 import pandas as pd
 
-from fedsift.core.errors import InputError
+from fedsift.core.errors import InputError, some
 from fedsift.sim.sweeps.board import log_to_board
 from fedsift.sim.sweeps.cells import Cell
+from fedsift.sim.sweeps.choice import open_workers
 from fedsift.sim.sweeps.display import Display
 from fedsift.sim.sweeps.folder import SweepFolder
 from fedsift.sim.sweeps.outputs import write_outputs
 from fedsift.sim.sweeps.plan import Plan
 from fedsift.sim.sweeps.results import Results, place_of
 from fedsift.sim.sweeps.tables import main_tables
-from fedsift.sim.sweeps.tasks import Outcome, check_cell, run_cell
-from fedsift.sim.sweeps.workers import Workers, open_workers
+from fedsift.sim.sweeps.tasks import Outcome, check_cell, check_cell_offline, run_cell
+from fedsift.sim.sweeps.workers import Task, Workers
 from fedsift.store.files import write_atomically
 from fedsift.store.result_file import read_metrics
 
 OnRound = Callable[[dict[str, Any]], object] | None
 
+_SHARED_FILES = ("config.toml", "metrics.jsonl", "report.html", "result.json", "start.json")
+
 
 def list_cells(plan: Plan, address: str | None, progress: bool) -> pd.DataFrame:
-    """Check the missing cells, and return every cell with its status. Nothing is written."""
+    """Check the missing cells, and return every cell with its status. Nothing is written.
+
+    Nor is anything fetched, so a cell whose data set or model is not here is checked only in part.
+    """
     folder, display = SweepFolder(plan.out), Display(progress)
     with display.progress:
+        downloads: set[str] = set()
         if missing := _missing(plan, folder):
             with open_workers(replace(plan, engine="local"), address, len(missing)) as workers:
-                _check(missing, workers)
+                downloads = _check(missing, workers, check_cell_offline)
         waiting, rows = {cell.id for cell in missing}, []
         for cell in plan.layout.cells:
             status = "to run" if cell.id in waiting else "done"
             display.say(f"{status:8}{cell.name}")
             rows.append(place_of(cell, plan.layout.varied, {}) | {"status": status})
-        display.say(f"{len(rows):,} cells, all valid; {len(missing):,} to run in {plan.out}")
+        verdict = "valid so far" if downloads else "all valid"
+        display.say(f"{len(rows):,} cells, {verdict}; {len(missing):,} to run in {plan.out}")
+        if downloads:
+            display.say(f"The sweep will download {some(sorted(downloads))}, and check the rest.")
     return pd.DataFrame(rows)
 
 
@@ -51,7 +61,7 @@ def run_sweep(
     with display.progress, ExitStack() as claim:
         if missing := _missing(plan, folder):
             with open_workers(plan, address, len(missing)) as workers:
-                _check(missing, workers)
+                _check(missing, workers, check_cell)
                 claim.enter_context(folder.claimed(plan.layout))
                 _run(plan, folder, workers, display, on_round)
         else:
@@ -82,12 +92,16 @@ def _missing(plan: Plan, folder: SweepFolder) -> list[Cell]:
     return sorted((c for c in cells if not folder.result(c)), key=lambda cell: seeds[cell.seed])
 
 
-def _check(cells: list[Cell], workers: Workers) -> None:
-    """Cells that differ only in their seed are checked once."""
+def _check(cells: list[Cell], workers: Workers, check: Task) -> set[str]:
+    """Return the downloads that ``check`` has skipped. Of each set of seeds, one is checked."""
     distinct = {json.dumps(cell.settings): (cell,) for cell in reversed(cells)}
-    for cell, outcome in workers.each(check_cell, reversed(distinct.values())):
+    downloads = set()
+    for cell, outcome in workers.each(check, reversed(distinct.values())):
         if outcome.error:
             raise InputError(f"{cell.name}: {outcome.error}")
+        if outcome.skipped_download:
+            downloads.add(outcome.skipped_download)
+    return downloads
 
 
 def _run(
@@ -126,6 +140,6 @@ def _store(folder: SweepFolder, cell: Cell, outcome: Outcome) -> None:
     if outcome.files:
         shutil.rmtree(path, ignore_errors=True)
     for name in sorted(outcome.files, key=lambda name: name == "result.json"):  # it marks the end
-        write_atomically(path / name, outcome.files[name])
+        write_atomically(path / name, outcome.files[name], shared=name in _SHARED_FILES)
     if outcome.error:
         write_atomically(path / "error.txt", outcome.error)

@@ -9,9 +9,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
-from threadpoolctl import threadpool_limits
-
 from fedsift.config.parse import parse
+from fedsift.core.downloads import DownloadSkippedError, without_downloads
 from fedsift.core.errors import InputError, RunError
 from fedsift.sim.sweeps.cells import Cell
 
@@ -23,19 +22,31 @@ _LATE_IMPORTS = ("sklearn.mixture",)
 class Outcome:
     error: str | None = None  # a line, then any traceback
     files: dict[str, bytes] = field(default_factory=dict)  # from a node without the sweep's disk
+    skipped_download: str | None = None  # what a dry run would have had to fetch
 
 
 def check_cell(frames: dict[str, Any], cell: Cell) -> Outcome:
     """Do all that a run does before it trains, and write nothing."""
+    from fedsift.models.device import repeatable
     from fedsift.models.pretrained import starting_weights
     from fedsift.sim.simulation import simulate
 
     try:
-        simulation = simulate(parse(cell.settings | {"seed": cell.seed}), frames)
-        starting_weights(simulation.spec.architecture, simulation.config)
+        with repeatable():
+            simulation = simulate(parse(cell.settings | {"seed": cell.seed}), frames)
+            starting_weights(simulation.spec.architecture, simulation.config)
     except InputError as error:
         return Outcome(str(error))
     return Outcome()
+
+
+def check_cell_offline(frames: dict[str, Any], cell: Cell) -> Outcome:
+    """Check a cell as far as that is possible without a download."""
+    try:
+        with without_downloads():
+            return check_cell(frames, cell)
+    except DownloadSkippedError as skipped:
+        return Outcome(skipped_download=str(skipped))
 
 
 def run_cell(frames: dict[str, Any], cell: Cell, folder: Path, mark: Path) -> Outcome:
@@ -58,7 +69,7 @@ def _attempt(frames: dict[str, Any], cell: Cell, folder: Path) -> str | None:
     for name in _LATE_IMPORTS:
         import_module(name)
     try:
-        with repeatable(), threadpool_limits(1):  # a cell has one core
+        with repeatable():
             started = time.monotonic()
             config = parse(cell.settings | {"seed": cell.seed, "engine": "local"})
             launch(simulate(config, frames), folder, Watcher(), started)

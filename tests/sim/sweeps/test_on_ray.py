@@ -22,16 +22,14 @@ variants.broken = { trainer.learning-rate = 1e30 }
 """
 
 
-def test_ctrl_c_loses_no_cell_and_a_cluster_goes_on_from_there(run, tmp_path):
+def test_sigterm_loses_no_cell_and_a_cluster_goes_on_from_there(run, tmp_path):
     (tmp_path / "s.toml").write_text(SWEEP + "variants.endless = { rounds = 1_000_000 }")
     command = [sys.executable, "-m", "fedsift", "sweep", "s.toml"]
     options = {"cwd": tmp_path, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    # A suite that is started in the background ignores SIGINT, and its children would too.
-    options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
     with psutil.Popen([*command, "engine=ray"], start_new_session=True, **options) as first:
         line = next(line for line in first.stdout if "median" in line)
         started = first.children(recursive=True)
-        os.killpg(first.pid, signal.SIGINT)
+        os.killpg(first.pid, signal.SIGTERM)  # as SLURM does, to every process
         said, complaints = first.communicate(timeout=60)
 
     assert "accuracy" in line
