@@ -289,7 +289,7 @@ class Run:
         """
         from fedsift.console.progress import show_progress
         from fedsift.reviewing.check import check
-        from fedsift.store.audit_file import with_numbers
+        from fedsift.store.audit_table import with_numbers
 
         inputs, notes, predictor = Inputs(), list[str](), self._predictor
         given = inputs.taken_from({"data.path": rows, "data.label": label})
@@ -304,11 +304,14 @@ class Run:
         """Return the sites' audit files as one table with a ``site`` column, most suspect first."""
         import pandas as pd
 
+        from fedsift.data.audit_cells import saved_copies
         from fedsift.store.audit_file import read_audit
 
         inside = [site for site in self.result["sites"] if "folder" in site]  # unless deployed
         paths = {site["name"]: self._folder / site["folder"] / "audit.csv" for site in inside}
-        tables = [read_audit(p).assign(site=name) for name, p in paths.items() if p.exists()]
+        tables = [
+            read_audit(path).assign(site=name) for name, path in paths.items() if saved_copies(path)
+        ]
         if not tables:
             raise InputError(f"{self._folder} holds no audit files.")
         table = pd.concat(tables)

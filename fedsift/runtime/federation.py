@@ -55,6 +55,7 @@ class _Exchange:
     values: dict[str, Values] = field(default_factory=dict)
     saved: list[str] = field(default_factory=list)
     logged: dict[str, dict[str, float]] = field(default_factory=dict)
+    earlier_sites: list[str] = field(default_factory=list)  # see `SiteMasks.serve`
     traceback: str = ""
     fault: str = ""  # why it does not count, though enough sites answered
 
@@ -164,6 +165,7 @@ class GridFederation(Federation):
             exchange.values |= reply.values
             exchange.saved += reply.saved
             exchange.logged |= reply.logged
+            exchange.earlier_sites = reply.earlier_sites or exchange.earlier_sites
             if reply.traceback and not self.transport.deployed:
                 exchange.traceback = reply.traceback
             for site in call.sites.keys() - reply.values.keys():
@@ -211,6 +213,9 @@ class GridFederation(Federation):
         for reply in self._replies(exchange, None):
             total.add(reply.tensors)
             shares |= dict.fromkeys(reply.values, reply.secrets)
+        if exchange.earlier_sites and set(exchange.earlier_sites) < keys.keys():
+            self._ask_earlier_sites(exchange, call, total)
+            return
         if len(shares) < call.least:
             return
         second = Call(
@@ -221,10 +226,25 @@ class GridFederation(Federation):
             unmask(total.partial, spec, shares, revealed)
             self._check_contents(exchange.task, total.partial, shares, SCALE)
         except InvalidResult as error:
-            exchange.fault = f"The masked sum is invalid: {error}."
+            refusals = [f" {s}: {exchange.failures[s]}" for s in shares if s in exchange.failures]
+            exchange.fault = f"The masked sum is invalid: {error}.{''.join(refusals[:1])}"
             return
         for site in shares:  # one that has died since it answered is in the total
             exchange.failures.pop(site, None)
+
+    def _ask_earlier_sites(self, exchange: _Exchange, call: Call, total: ExactSum) -> None:
+        """Start a masked sum again among the sites that answered it before the run was stopped."""
+        earlier = exchange.earlier_sites
+        for site in exchange.hosts:
+            if site in earlier:
+                exchange.failures.pop(site, None)
+            else:
+                exchange.failures[site] = "it was absent when this sum was first asked for"
+        exchange.hosts = {site: exchange.hosts[site] for site in earlier}
+        exchange.call = call
+        exchange.values, exchange.saved, exchange.logged = {}, [], {}
+        total.partial.clear()
+        self._add_masked(exchange, total)
 
     def _secrets(self, exchange: _Exchange, call: Call, sites: Iterable[str]) -> dict[str, Secrets]:
         """Make one of the masks' own calls, and return the valid answers."""

@@ -96,11 +96,12 @@ def _room(config: Config, sites: int, resources: dict[str, float]) -> tuple[int,
 
 def _send_remote(pool: ActorPool, folder: RunFolder, place: int, message: Message) -> Pending:
     call = Call.from_record(message.content)
-    pending = pool.call(place, message, outgoing(folder, call))
+    sent = outgoing(folder, call)
+    pending = pool.call(place, message, sent)
 
     def wait() -> Message:
         reply, files = pending()
-        store(folder, call, files)
+        store(folder, call, sent, files)
         return cast(Message, reply)
 
     return wait

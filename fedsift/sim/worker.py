@@ -26,9 +26,15 @@ SiteFiles = dict[str, dict[str, bytes]]
 
 
 def outgoing(folder: RunFolder, call: Call) -> SiteFiles:
-    """Return the state that each site is to go on from."""
-    paths = {s: folder.site(s).state_path(v[0]) for s, v in call.sites.items() if v[0]}
-    return {site: {path.name: _read(path)} for site, path in paths.items()}
+    """Return the state that each site is to go on from, and any audit of a stopped run."""
+    by_site: SiteFiles = {}
+    for site, versions in call.sites.items():
+        files = folder.site(site).saved_audits()
+        if versions and versions[0]:
+            path = folder.site(site).state_path(versions[0])
+            files[path.name] = _read(path)
+        by_site[site] = files
+    return by_site
 
 
 def unpack(folder: RunFolder, by_site: SiteFiles) -> None:
@@ -42,14 +48,23 @@ def returning(folder: RunFolder, call: Call, received: SiteFiles) -> SiteFiles:
     """Return what the sites have written into a worker's scratch folder."""
     written: SiteFiles = {}
     for site in call.sites:
-        for path in folder.site(site).path.glob("*"):
-            if path.name not in received.get(site, ()):
-                written.setdefault(site, {})[path.name] = _read(path)
+        for path in folder.site(site).path.glob("[!.]*"):
+            content = _read(path)
+            if content != received.get(site, {}).get(path.name):
+                written.setdefault(site, {})[path.name] = content
     return written
 
 
-def store(folder: RunFolder, call: Call, by_site: SiteFiles) -> None:
-    """Leave the run folder as the sites would have, had they written there."""
+def store(folder: RunFolder, call: Call, sent: SiteFiles, by_site: SiteFiles) -> None:
+    """Leave the run folder as the sites would have, had they written there.
+
+    Raises:
+        StoreError: A person has changed an audit since it was ``sent``.
+    """
+    for site, files in by_site.items():
+        own = folder.site(site)
+        if own.audit_path.name in files and not own.saved_audits().items() <= sent[site].items():
+            raise StoreError(f"{own.audit_path} was changed while the run went on.")
     unpack(folder, by_site)
     for site in by_site:
         folder.site(site).keep_only({call.exchange, *call.sites[site]})
