@@ -285,6 +285,16 @@ def test_decisions_on_held_out_rows_pass_through_a_run_that_lists_only_training_
     study.assert_applied()
 
 
+def test_a_partition_that_leaves_a_decided_row_out_is_refused(audit):
+    table = patients().drop(columns="site")
+    first = audit(table, *QUICK)["out"]
+    for path in Path(first).glob("sites/*/audit.csv"):
+        read(path).assign(decision="keep").to_csv(path, index=False)
+    partition = {"partition": [list(range(20)), list(range(20, 40))]}
+    with pytest.raises(fedsift.InputError, match="decided rows are at no site"):
+        audit(table, *QUICK, f"data.decisions={first}", sites=partition)
+
+
 def test_a_decision_stays_with_one_of_two_equal_rows(study):
     study.type("007", "b")  # its twin has that label already
     study.type("1.1", "drop")

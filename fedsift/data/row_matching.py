@@ -40,10 +40,10 @@ def find_places(saved: SavedAudit, keys: pd.DataFrame) -> Labels:
     if keys.duplicated(columns).any():
         raise InputError(f"{saved.path} lacks a column that tells rows of one {identifier} apart.")
 
-    readings = pd.DataFrame({name: _meanings(cells[name], keys[name]) for name in columns})
+    matches = cells[columns].assign(line=range(len(cells)))
     for name in columns:
-        readings = readings.explode(name)
-    matches = readings.reset_index(names="line").astype(dict.fromkeys(columns, object))
+        keys[name] = keys[name].str.strip()  # as the cells are
+        matches = _with_meanings(matches, name, keys[name])
     matches = matches.merge(keys[columns].astype(object).assign(place=range(len(keys))))
 
     places = np.full(len(cells), NOT_FOUND)
@@ -52,16 +52,15 @@ def find_places(saved: SavedAudit, keys: pd.DataFrame) -> Labels:
     return places
 
 
-def _meanings(cells: pd.Series, names: pd.Series) -> list[list[str]]:
-    """Return the names that each cell of a column may stand for."""
-    by_stripped = {name.strip(): name for name in names.unique()}
-    spellings = Spellings(by_stripped)
-    distinct = cells.unique()
-    if spellings.are_intact(distinct):
-        meanings = {cell: [cell] if cell in by_stripped else [] for cell in distinct}
-    else:
-        meanings = {cell: spellings.meanings(cell) for cell in distinct}
-    return [[by_stripped[name] for name in meanings[cell]] for cell in cells.tolist()]
+def _with_meanings(lines: pd.DataFrame, column: str, names: pd.Series) -> pd.DataFrame:
+    """Return a line for each of the ``names`` that a line's cell in this column may stand for."""
+    like_numbers = names[names.str.match(r"[-+.,0-9]")].unique()
+    spellings = Spellings(like_numbers)
+    cells = lines[column].unique()
+    if not len(like_numbers) or spellings.are_intact(cells):
+        return lines
+    meanings = {cell: spellings.meanings(cell) or [cell] for cell in cells}
+    return lines.assign(**{column: lines[column].map(meanings)}).explode(column)
 
 
 def files_tell_rows_apart(audits: Sequence[SavedAudit], name: str) -> bool:

@@ -10,6 +10,7 @@ import numpy as np
 from fedsift.config import own_code
 from fedsift.config.schema import IN_MEMORY
 from fedsift.core.errors import InputError
+from fedsift.core.evidence import NO_LABEL
 from fedsift.data.dataset import Dataset
 from fedsift.data.inputs import Frames, from_python
 from fedsift.data.paths import one_file
@@ -23,7 +24,18 @@ def own_owners(
     name: str, dataset: Dataset, frames: Frames | None
 ) -> tuple[Indices, list[str] | int]:
     """Return the number of each first row's site, or `UNUSED`; and the sites' names or count."""
-    given = _given(name, frames)
+    owners, sites = _owners_and_sites(_given(name, frames), dataset)
+    if dataset.decisions:
+        decided = dataset.decisions.answers[: len(owners)] != NO_LABEL
+        if unused := int((decided & (owners == UNUSED)).sum()):
+            raise InputError(
+                f"{_KEY}: {unused:,} decided rows are at no site, so their decisions would be "
+                "lost. Give them a site, or clear those decisions."
+            )
+    return owners, sites
+
+
+def _owners_and_sites(given: Any, dataset: Dataset) -> tuple[Indices, list[str] | int]:
     if hasattr(given, "load_partition"):
         parts = _by_partitioner(given, dataset)
         return _owners(parts, dataset.trained), len(parts)
