@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
+from flwr.app import Context, Message, MetricRecord, RecordDict
 from torch import Tensor, nn
 from torch.nn.functional import normalize, one_hot
 from torch.utils.data import DataLoader, Dataset
@@ -15,6 +15,7 @@ from fedsift.core.errors import InputError
 from fedsift.core.site import PROPOSED
 from fedsift.core.strategy import to_record
 from fedsift.flower.records import TENSORS, TERMS, Terms, tensors_in
+from fedsift.flower.unchanged import changed_arrays, whole_arrays
 from fedsift.methods.coding_rate import CodingRateLoss
 from fedsift.methods.corrector import classifier_for, propose, scores_for
 from fedsift.methods.covariance import CovarianceClassifier, Moments, unpacked
@@ -46,9 +47,8 @@ class FedCovaClient:
         self._loader, self._keys, self._received = loader, keys, tensors_in(message.content)
         self._terms = terms = Terms.model_validate_json(str(message.content[TERMS]["json"]))
         self._state = tensors_in(context.state)
-        network.load_state_dict(
-            message.content.array_records[terms.network_key].to_torch_state_dict()
-        )
+        self._start = whole_arrays(message.content.array_records[terms.network_key], context)
+        network.load_state_dict(self._start.to_torch_state_dict())
         if message.metadata.dst_node_id in terms.adopting and PROPOSED in self._state:
             self._store(labels=self._state[PROPOSED])
 
@@ -73,19 +73,20 @@ class FedCovaClient:
             anchors = torch.zeros(terms.classes, dim, dim) if sent is None else unpacked(sent)
             anchors = terms.settings.anchor * anchors.to(outputs.device)
             self._loss = CodingRateLoss(anchors, terms.settings.ridge(dim))
-        return self._loss(normalize(outputs), self._memberships(labels).to(outputs.device))
+        return self._loss(normalize(outputs.float()), self._memberships(labels).to(outputs.device))
 
     def reply(self, **metrics: float) -> Message:
         """Return the reply to a message for training or for evaluation, with these metrics."""
         rows = {self._terms.weight_key: len(self._loader.sampler)}  # type: ignore[arg-type]
         content = RecordDict({"metrics": MetricRecord({**rows, **metrics})})
         if self._message.metadata.message_type.startswith("train"):
-            content[self._terms.network_key] = ArrayRecord(self._network.state_dict())
+            changed = changed_arrays(self._network, self._start, self._context)
+            content[self._terms.network_key] = changed
         return Message(content, reply_to=self._message)
 
     def classify(self, outputs: Tensor) -> Tensor:
         """In evaluation: return n × C class scores for n × d outputs."""
-        scores: Tensor = self._classifier(normalize(outputs.cpu()))
+        scores: Tensor = self._classifier(normalize(outputs.cpu().float()))
         return scores
 
     def answer(self) -> Message:

@@ -16,6 +16,7 @@ from fedsift.config.strategies import FedCovaSettings
 from fedsift.core.errors import InputError, RunError
 from fedsift.core.tensors import Tensors
 from fedsift.flower.records import TERMS, Terms, tensors_in
+from fedsift.flower.unchanged import KeptByNodes
 from fedsift.methods.corrector import Disagreement, accept, classifier_for, moved_anchors
 from fedsift.methods.covariance import CovarianceClassifier, Moments, packed
 
@@ -71,6 +72,7 @@ class FedCova(FedAvg):
         self._moments: Moments | None = None
         self._anchors: Tensor | None = None
         self._trained: list[int] = []
+        self._kept, self._sent = KeptByNodes(), initial_arrays
         self.classifier, self.history = None, {}
         self._started = True
         try:
@@ -82,7 +84,7 @@ class FedCova(FedAvg):
         """Return n × C class scores for the network's n × d outputs."""
         if self.classifier is None:
             raise RunError("There is no classifier before the first round has ended.")
-        scores: Tensor = self.classifier(torch.nn.functional.normalize(outputs.cpu()))
+        scores: Tensor = self.classifier(torch.nn.functional.normalize(outputs.cpu().float()))
         return scores
 
     def configure_train(
@@ -95,6 +97,7 @@ class FedCova(FedAvg):
                 "it the number of rounds. Call FedCova's own start(). For differential privacy, "
                 "use fedsift.run with strategy.name=fedcova and privacy.epsilon."
             )
+        self._sent = arrays
         anchors = {} if self._anchors is None else {"anchors": packed(self._anchors)}
         return self._with(super().configure_train(server_round, arrays, config, grid), anchors)
 
@@ -102,8 +105,13 @@ class FedCova(FedAvg):
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         replies = sorted(replies, key=lambda reply: reply.metadata.src_node_id)
-        self._trained = [reply.metadata.src_node_id for reply in replies if not reply.has_error()]
-        return super().aggregate_train(server_round, replies)
+        contents = {r.metadata.src_node_id: r.content for r in replies if not r.has_error()}
+        self._trained, key = list(contents), self.arrayrecord_key
+        changes = {node: content.array_records[key] for node, content in contents.items()}
+        for node, changed in self._kept.completed(self._sent, changes).items():
+            contents[node][key] = changed
+        mean, metrics = super().aggregate_train(server_round, replies)
+        return None if mean is None else ArrayRecord({**self._sent, **mean}), metrics
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -150,8 +158,9 @@ class FedCova(FedAvg):
     def _query(
         self, grid: Grid, nodes: list[int], arrays: ArrayRecord, terms: Terms, tensors: Tensors
     ) -> dict[int, RecordDict]:
-        content = RecordDict({self.arrayrecord_key: arrays, **terms.records(tensors)})
-        messages = [Message(content, node, MessageType.QUERY) for node in nodes]
+        content = RecordDict({self.arrayrecord_key: arrays})
+        queries = [Message(content, node, MessageType.QUERY) for node in nodes]
+        messages = self._with(queries, tensors, terms)
         answers, reason = {}, "None replied in time."
         for reply in grid.send_and_receive(messages, timeout=self._timeout):
             if reply.has_error():
@@ -166,8 +175,14 @@ class FedCova(FedAvg):
             )
         return dict(sorted(answers.items()))
 
-    def _with(self, messages: Iterable[Message], tensors: Tensors) -> list[Message]:
-        messages, records = list(messages), self._terms.records(tensors)
-        for message in messages:
-            message.content.update(records)
+    def _with(
+        self, messages: Iterable[Message], tensors: Tensors, terms: Terms | None = None
+    ) -> list[Message]:
+        """Add FedCova's records to each message, and take out the arrays that its node holds."""
+        records, key = (terms or self._terms).records(tensors), self.arrayrecord_key
+        messages = list(messages)
+        for message in messages:  # they share one content, so each gets a new one
+            node, content = message.metadata.dst_node_id, message.content
+            lacking = self._kept.lacking(node, content.array_records[key])
+            message.content = RecordDict({**content, **records, key: lacking})
         return messages
