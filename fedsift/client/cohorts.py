@@ -41,7 +41,7 @@ def form_cohorts(
 ) -> list[list[str]]:
     """Group those of a round's ``sites`` that can train together."""
     settings, of_covariances = config.trainer, network.head == "covariance"
-    shapes = [*(tensor.shape for tensor in weights.values()), *network.fixed.values()]
+    shapes = [*(tensor.shape for tensor in weights.values()), *(network.fixed or {}).values()]
     light = sum(math.prod(s) if len(s) <= 2 else math.inf for s in shapes) <= MOST_WEIGHTS
     suits = (light or _is_plain_mlp(config)) and settings.augment == "none" and not network.twin
     if len(sites) < LEAST_SITES or not suits:

@@ -1,6 +1,6 @@
 """The description from which every process builds the same network."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 
@@ -32,7 +32,7 @@ class Architecture:
     as_given: bool = False  # whether rows are the user's own tensors, so that bytes are no pixels
     dtype: str = "float32"  # of the rows that it takes, by PyTorch's name
     # The shapes of the tensors that training leaves alone, by name. `models.trial` finds them.
-    fixed: dict[str, tuple[int, ...]] = field(default_factory=dict)
+    fixed: dict[str, tuple[int, ...]] | None = None
 
     @property
     def row_dtype(self) -> torch.dtype:

@@ -72,7 +72,7 @@ class Network(nn.Module):
     def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
         """Yield only those that train. So a method finds each among the weights that it is sent."""
         for name, parameter in super().named_parameters(*args, **kwargs):
-            if parameter.requires_grad:
+            if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
                 yield name, parameter
 
     def load(self, weights: Tensors) -> Self:

@@ -8,6 +8,7 @@ import safetensors.torch
 from torch import Tensor, nn
 
 from fedsift.config.schema import Config
+from fedsift.core.downloads import DownloadSkippedError, before_download
 from fedsift.core.errors import InputError, some
 from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
 from fedsift.models.backbones import LIBRARY, backbone_of
@@ -84,9 +85,12 @@ def fetch(model: str, key: str, revision: str | None = None, anew: bool = False)
         cached = [try_to_load_from_cache(model, name, revision=revision) for name in needed]
         if all(isinstance(path, str) for path in cached) and not anew:
             return Path(str(cached[0])).parent
+        before_download(model)
         # The weights come last, so that their presence shows that the rest is there.
         for files in (["*.json", "*.txt", "*.model"], [WEIGHTS]):
             folder = Path(snapshot_download(model, revision=revision, allow_patterns=files))
+    except DownloadSkippedError:
+        raise
     except Exception as error:  # the hub's errors share no base class
         cause = "it is not in the cache, and Hugging Face cannot be reached"
         root = error.__cause__ if isinstance(error, LocalEntryNotFoundError) else error

@@ -62,6 +62,7 @@ class Layout:
     Args:
         network: As it was built.
         fixed: The names of the tensors that training leaves alone, which `models.trial` finds.
+            Without a trial, those are the parameters that need no gradient.
 
     Attributes:
         roles: For each tensor, under the first of its names, in the order of the ``state_dict``.
@@ -69,7 +70,10 @@ class Layout:
         fixed: Those of the frozen and constant tensors, which do not.
     """
 
-    def __init__(self, network: nn.Module, fixed: Collection[str] = ()) -> None:
+    def __init__(self, network: nn.Module, fixed: Collection[str] | None = None) -> None:
+        if fixed is None:
+            parameters = nn.Module.named_parameters(network)  # which a subclass may filter
+            fixed = {name for name, parameter in parameters if not parameter.requires_grad}
         self.roles: dict[str, Role] = {}
         self._first_names: dict[str, str] = {}  # for every name of every tensor
         self._dtypes: dict[str, torch.dtype] = {}

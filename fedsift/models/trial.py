@@ -45,7 +45,7 @@ def tried(
     """
     if backbone_of(architecture.name).build:
         return architecture
-    architecture = replace(architecture, seed=config.seed)
+    architecture = replace(architecture, seed=config.seed, fixed={})
     network = Network(architecture)  # which imports the user's code, so that `seeded` covers it
     with repeatable(), seeded(generator(0, "trial")):
         are_real = rows is not None
