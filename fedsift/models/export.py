@@ -14,12 +14,13 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import TensorProto, helper, numpy_helper
 from torch import Tensor, nn
 
-from fedsift.core.errors import InputError, some
+from fedsift.core.errors import InputError, first_line, some
 from fedsift.data import encoders
 from fedsift.data.encoders import ImageEncoder, MatrixEncoder, TableEncoder, TensorEncoder
 from fedsift.data.vectors import parts
 from fedsift.models.category_patterns import category_pattern
 from fedsift.models.network import Model
+from fedsift.models.onnx_types import widen_bfloat16
 from fedsift.models.spec import ModelSpec
 
 OPSET = 20  # the first with regular expressions
@@ -75,6 +76,7 @@ def to_onnx(spec: ModelSpec, model: Model) -> tuple[bytes, list[str]]:
     graph = _Graph()
     features = _encoded(graph, spec)
     exported = onnx.compose.add_prefix(_network(spec, model), f"{_OWN}network/")
+    has_bfloat16 = widen_bfloat16(exported.graph)
     body, count = exported.graph, len(spec.classes)
     graph.nodes.append(helper.make_node("Identity", [features], [body.input[0].name]))
     graph.nodes += body.node
@@ -92,6 +94,8 @@ def to_onnx(spec: ModelSpec, model: Model) -> tuple[bytes, list[str]]:
     notes = [f"Input {some(map(repr, names))}: {note}." for note, names in graph.kinds.items()]
     order = f"in the order of the metadata 'classes' ({some(spec.classes)})"
     notes.append(f"Outputs: {chances!r}, {order}; and {predicted!r}.")
+    if has_bfloat16:
+        notes.append("bfloat16 became float32, so probabilities may differ in the second decimal.")
     if spec.graph:
         notes.append("Edges are not covered. Without them, the model is less accurate.")
     versions = {"ir_version": exported.ir_version, "opset_imports": exported.opset_import}
@@ -120,7 +124,11 @@ def _network(spec: ModelSpec, model: Model) -> onnx.ModelProto:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"):
         options: Any = {"dynamic_shapes": ({0: rows},), "opset_version": OPSET, "verbose": False}
-        program = torch.onnx.export(module, (example,), dynamo=True, **options)
+        try:
+            program = torch.onnx.export(module, (example,), dynamo=True, **options)
+        except torch.onnx.OnnxExporterError as error:
+            cause = first_line(error.__cause__ or error)
+            raise InputError(f"ONNX cannot cover this network: {cause}") from error
     proto: onnx.ModelProto = program.model_proto
     for node in proto.graph.node:  # which name this machine's source files
         del node.metadata_props[:]
