@@ -1,7 +1,7 @@
 """A decision is applied to its row, or the run is refused. Nothing fedsift writes replaces one."""
 
 import tempfile
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from unittest.mock import patch
 
@@ -95,7 +95,7 @@ class Study:
         words += [f"data.decisions={self.out}"] if self.expected else []
         self.runs += 1
         out = self.folder / f"run-{self.runs}"
-        with full_disk() if killed else suppress():
+        with full_disk() if killed else nullcontext():
             fedsift.run(*words, out=out)
         self.out, self.audited = out, self.table.copy()
 

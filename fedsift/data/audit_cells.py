@@ -80,7 +80,7 @@ def numbers_in(cells: pd.DataFrame, name: str) -> Values:
     if name not in cells:
         return np.zeros(len(cells))
     numbers = pd.to_numeric(cells[name], errors="coerce").to_numpy(np.float64)
-    return np.nan_to_num(numbers, posinf=0).clip(min=0)
+    return np.asarray(np.nan_to_num(numbers, posinf=0).clip(min=0))
 
 
 def _texts(column: pd.Series) -> list[str]:
