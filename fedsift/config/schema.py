@@ -104,7 +104,7 @@ class DataSettings(Section):
     label_kind: Literal["auto", "classes"] = "auto"
     """With classes, each label is a class as written, even if it looks like a count or a list."""
     encoding: Annotated[str | None, AfterValidator(_codec)] = None
-    """That of the files which are not in Unicode, such as cp1250; by default, Windows-1252."""
+    """That of the files which are not in Unicode, such as cp1250; by default, a guess."""
     decimal: Literal["point", "comma"] | None = None
     """How to read 1,234 in a file whose other numbers leave it open; by default, as point."""
     dates: Literal["day-first", "month-first"] | None = None

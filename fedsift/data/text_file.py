@@ -13,8 +13,15 @@ from fedsift.core.errors import InputError, some
 from fedsift.data.paths import MAX_BYTES
 
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-# The only code page on offer: given a choice, a few accents are often taken for another script.
-_WINDOWS_1252 = "cp1252"
+# Windows' code page for each of these scripts. Two for one script would be mistaken for each other.
+_CODE_PAGES = {
+    "cp1252": "Windows-1252",
+    "cp1251": "Cyrillic Windows-1251",
+    "cp1253": "Greek Windows-1253",
+    "cp932": "Japanese Shift JIS",
+    "cp949": "Korean Windows-949",
+    "gb18030": "Chinese GB 18030",
+}
 _DOS_END_OF_FILE = "\x1a"
 _DAMAGED = (EOFError, RuntimeError, lzma.LZMAError, zipfile.BadZipFile, zlib.error, OSError)
 
@@ -25,7 +32,7 @@ def read_utf8(path: Path, named: str | None, inferred: list[str]) -> bytes:
     Args:
         path: The file, which may be compressed.
         named: ``data.encoding``. It holds for any file that is neither ASCII nor Unicode.
-        inferred: Gets a remark if such a file is read as Windows-1252, for lack of ``named``.
+        inferred: Gets a remark if the code page of such a file is guessed, for lack of ``named``.
 
     Raises:
         InputError: The file is too large, is damaged, or is not text in that encoding.
@@ -34,7 +41,7 @@ def read_utf8(path: Path, named: str | None, inferred: list[str]) -> bytes:
     encoding = chardet.detect(
         raw,
         max_bytes=len(raw) + 1,
-        include_encodings=[*_UNICODE, _WINDOWS_1252],
+        include_encodings=[*_UNICODE, *_CODE_PAGES],
         compat_names=False,
     )["encoding"]
     if named and encoding not in _UNICODE:
@@ -54,10 +61,10 @@ def read_utf8(path: Path, named: str | None, inferred: list[str]) -> bytes:
         ) from None
     if "\0" in text:
         raise InputError(f"{path}: neither text, a workbook nor Parquet, as it holds a zero byte.")
-    if encoding == _WINDOWS_1252 and not named and not text.isascii():
+    if encoding in _CODE_PAGES and not named and not text.isascii():
         inferred.append(
-            "text that is not Unicode, read as Windows-1252 (if it is not in a Western European "
-            "language, set data.encoding or save it as UTF-8)"
+            f"text that is not Unicode, read as {_CODE_PAGES[encoding]} (if that is wrong, set "
+            "data.encoding or save it as UTF-8)"
         )
     return text.removesuffix(_DOS_END_OF_FILE).encode()
 

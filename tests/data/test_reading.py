@@ -114,9 +114,25 @@ def test_ascii_and_utf8_are_never_changed(tmp_path, cell, encoding):
 @pytest.mark.parametrize(
     "cell", ["Große Straße", "España", "Tromsø", "5 µg", "città", "£5", "it’s"]
 )
-def test_one_accent_among_numbers_is_windows_1252(tmp_path, cell):
-    content = "x,text,label\n" + "1.5,2.25,3\n" * 90 + f"1,{cell},3\n"
+def test_one_accent_in_a_file_is_windows_1252(tmp_path, cell):
+    content = "x,text,label\n" + "1.5,Main Street,a\n2.25,Bern,b\n" * 45 + f"1,{cell},a\n"
     assert read(tmp_path, content.encode("cp1252")).cells("text")[90] == cell
+
+
+@pytest.mark.parametrize(
+    ("encoding", "cell"),
+    [
+        ("cp1251", "очень хороший товар и быстрая доставка"),
+        ("cp1253", "η παραγγελία ήρθε πολύ αργά"),
+        ("shift-jis", "配送が遅いので商品を返品したいです"),
+        ("euc-kr", "배송이 너무 느려서 환불하고 싶어요"),
+        ("gbk", "发货太慢了我要退货"),
+    ],
+)
+def test_text_in_another_script_is_recognised_with_a_note(tmp_path, encoding, cell):
+    content, notes = "text,label\n" + f"{cell},a\n" * 9, []
+    assert read(tmp_path, content.encode(encoding), notes=notes).cells("text")[0] == cell
+    assert "data.encoding" in notes[0]
 
 
 @pytest.mark.parametrize(
