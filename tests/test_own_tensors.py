@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 import torch
 from torch import nn
-from torch.utils.data import TensorDataset
+from torch.utils.data import Dataset, TensorDataset
 
 import fedsift
 from fedsift import InputError
@@ -97,6 +97,18 @@ def test_ids_that_cannot_train_are_refused_at_the_start(run, ids):
         run(settings, {"data.path": (ids, LABELS)})
 
 
+def test_the_ids_in_a_dict_are_the_only_feature(run, ids):
+    class Encoded(Dataset):
+        def __len__(self):
+            return len(ids)
+
+        def __getitem__(self, n):
+            return {"input_ids": ids[n], "attention_mask": ids[n] > 0, "label": LABELS[n]}
+
+    result = run(QUICK, {"data.path": Encoded(), "model.name": Tokens})
+    assert any("Left out: attention_mask" in note for note in result["notes"])
+
+
 def linear(shape, outputs):
     return nn.Linear(shape[0], outputs)
 
@@ -139,7 +151,9 @@ def test_the_judge_still_sees_columns_on_one_scale(audit, by_row):
 def test_measurements_are_not_rounded_for_fedsifts_own_networks(audit, by_row):
     noise = np.random.default_rng(0).normal(0, 0.02, (90, 6, 4))
     series = 200 + 0.1 * LABELS[:, None, None] + noise
-    rows = by_row(audit(series, label=LABELS))
+    result = audit(series, "rounds=30", label=LABELS)
+    assert result["accuracy"] > 0.9
+    rows = by_row(result)
     assert (rows["suggested"].astype(int) == LABELS).all()
     assert rows["confidence"].median() > 0.8
     assert rows["id"].str.fullmatch("r[0-9a-f]{16}").all()  # no row is taken for a copy

@@ -241,6 +241,25 @@ def test_deployed_sites_keep_the_servers_frozen_values_through_a_restart(deploye
     assert not (apps.out / "fixed.safetensors").exists()
 
 
+def test_a_resumed_run_goes_on_with_its_first_frozen_values(run, tmp_path):
+    def factory(shape, outputs):
+        network = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, outputs))
+        network[0].bias.fill_(factory.bias)
+        return network
+
+    def interrupt(metrics):
+        raise KeyboardInterrupt
+
+    factory.bias = 1
+    settings = QUICK | {"model.name": factory, "strategy.name": "fedavgm", "rounds": 4}
+    straight = run(settings)
+    with pytest.raises(KeyboardInterrupt):
+        fedsift.run(settings, "engine=local", out=tmp_path / "run", on_round=interrupt)
+    factory.bias = 2
+    resumed = fedsift.run(settings, out=tmp_path / "run", resume=True)
+    assert resumed["model_sha256"] == straight["model_sha256"]
+
+
 def test_frozen_pretrained_weights_reach_the_sites_without_being_sent(run, tmp_path):
     seen = []
 

@@ -41,10 +41,13 @@ class GivenTensors:
 
 def to_numpy(values: Any) -> Array:
     """Also take a tensor that is on a GPU, needs a gradient, or is in bfloat16 (as float32)."""
-    if not hasattr(values, "detach"):
-        return np.asarray(values)
-    tensor = values.detach().cpu().to_dense()
-    return np.asarray(tensor.float() if _is_bfloat16(tensor) else tensor)
+    if hasattr(values, "detach"):
+        tensor = values.detach().cpu().to_dense()
+        return np.asarray(tensor.float() if _is_bfloat16(tensor) else tensor)
+    array = np.asarray(values)
+    if array.dtype == np.longdouble:  # which PyTorch lacks, as it does a foreign byte order
+        return array.astype(np.float64)
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
 
 
 def dtype_of(values: Any, array: Array) -> str:

@@ -59,7 +59,8 @@ def dataset_frame(dataset: Any) -> pd.DataFrame:
             f"A {type(dataset).__name__} has no numbered rows. Give a Dataset with a length, such "
             "as a DataLoader's own."
         )
-    key, cells, others, digests = None, [], [], []
+    key, others, digests = None, [], []
+    cells: list[Any] = []  # vectors, or the previews of images
     shapes, low, high = dict[tuple[int, ...], int](), np.inf, -np.inf
     kinds: set[tuple[tuple[int, ...], str] | None] = set()  # shapes and types, as they came
     with seeded_transforms(generator(0, "first reading")):

@@ -27,6 +27,7 @@ class Architecture:
     sparsity: float | None = None
     pieces: heads.Pieces | None = None
     normalised: bool = False  # whether images come normalised
+    value_range: tuple[float, float] | None = None  # of images that come as floats
     # For a network that comes whole:
     seed: int = 0  # from which it was built, as it may hold random values that are not stored
     as_given: bool = False  # whether rows are the user's own tensors, so that bytes are no pixels

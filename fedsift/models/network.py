@@ -122,6 +122,9 @@ class Network(nn.Module):
             rows = rows.float().div_(255)
         if not self._kind.build:
             return whole.outputs_of(self.backbone, self.architecture, rows, self.mixed)
+        low, high = self.architecture.value_range or (0, 0)
+        if min(abs(low), abs(high)) > high - low > 0:  # an offset would swamp what varies
+            rows = (rows - (low + high) / 2) * (2 / (high - low))
         if not (self.mixed and self._kind.needs_images):
             return cast(Tensor, self.backbone(rows))
         with torch.autocast(rows.device.type, torch.bfloat16):

@@ -105,8 +105,7 @@ class Adam(Optimizer):
                 state["mean"], state["square"] = torch.zeros_like(weight), torch.zeros_like(weight)
                 state["steps"] = weight.new_zeros((), dtype=torch.float32)
         means, squares, steps = ([s[key] for s in states] for key in ("mean", "square", "steps"))
-        options = self._options | {"has_complex": any(w.is_complex() for w in weights)}
-        _adam(weights, grads, means, squares, [], steps, beta1=self._momentum, **options)
+        _adam(weights, grads, means, squares, [], steps, beta1=self._momentum, **self._options)
 
 
 def learning_rate(config: "Config", round: int) -> float:

@@ -71,9 +71,10 @@ class Layout:
     """
 
     def __init__(self, network: nn.Module, fixed: Collection[str] | None = None) -> None:
+        named = dict(nn.Module.named_parameters(network))  # which a subclass may filter
+        parameters = set(map(id, named.values()))
         if fixed is None:
-            parameters = nn.Module.named_parameters(network)  # which a subclass may filter
-            fixed = {name for name, parameter in parameters if not parameter.requires_grad}
+            fixed = {name for name, parameter in named.items() if not parameter.requires_grad}
         self.roles: dict[str, Role] = {}
         self._first_names: dict[str, str] = {}  # for every name of every tensor
         self._dtypes: dict[str, torch.dtype] = {}
@@ -89,7 +90,7 @@ class Layout:
             if self._first_names[name] != name:
                 self.is_plain = False
                 continue
-            self.roles[name] = _role(tensor, name in fixed)
+            self.roles[name] = _role(tensor, id(tensor) in parameters, name in fixed)
             self._dtypes[name] = tensor.dtype
             start = widened(tensor.detach())
             if name not in fixed and not start.sum().isfinite():
@@ -133,8 +134,7 @@ class Layout:
         return weight if weight.dtype == dtype else weight.to(dtype)
 
 
-def _role(tensor: Tensor, is_fixed: bool) -> Role:
-    is_parameter = isinstance(tensor, nn.Parameter)
+def _role(tensor: Tensor, is_parameter: bool, is_fixed: bool) -> Role:
     if is_fixed:
         return Role.FROZEN if is_parameter else Role.CONSTANT
     return Role.TRAINED if is_parameter and tensor.requires_grad else Role.STATISTIC

@@ -6,7 +6,6 @@ notes slips that would otherwise only show as a poor model.
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 import safetensors.torch
 import torch
@@ -23,7 +22,7 @@ from fedsift.models.loop import BATCH_NORMS, descend
 from fedsift.models.network import Architecture, Network, infer, state_of
 from fedsift.models.optimizers import optimizer_for
 from fedsift.models.roles import Role, is_storable, same_bits, unsaved_buffers
-from fedsift.models.whole import NetworkError, explained
+from fedsift.models.whole import NetworkError, explained, settings_of
 
 TRIAL_ROWS = 6
 _WATCHED_BATCHES = 128  # for a network that counts its batches, and may write only on some
@@ -86,8 +85,10 @@ def _accepting(network: Network, rows: Tensor, are_real: bool) -> Network:
 
 def _check_scores(network: Network, rows: Tensor, are_real: bool) -> None:
     with explained(network.architecture):
+        start = state_of(network, network.layout.roles)
         infer(network, rows[:2])  # a batch of another size, which no dimension can match by chance
         scores = infer(network, rows)
+        network.load(start)  # as a site does before it trains
     if are_real and scores.isnan().any():
         raise NetworkError(f"model.name: {network.architecture.name} gives NaN before training.")
 
@@ -132,12 +133,12 @@ class _Watch:
 
     def __init__(self, network: Network) -> None:
         self._network = network
-        self._attributes = self._numbers()
+        self._first_settings = self._settings()
         # BatchNorm's kernel does not count its writes, and a write need not change the value.
         self._before = {
             name: (tensor, tensor._version, tensor.detach().to_dense().clone())
             for name, tensor in self._tensors().items()
-            if name not in network.layout.named(Role.TRAINED)
+            if network.layout.roles.get(name) is not Role.TRAINED
         }
 
     def untouched(self) -> set[str]:
@@ -153,16 +154,15 @@ class _Watch:
         written = self._before.keys() - self.untouched()
         counters = [name for name in written if self._before[name][0].numel() == 1]
         own = [name for name in counters if not name.endswith("num_batches_tracked")]
-        return bool(own) or self._numbers() != self._attributes
+        return bool(own) or self._settings() != self._first_settings
 
     def _tensors(self) -> dict[str, Tensor]:
         state = self._network.state_dict(keep_vars=True)
         saved = {name: state[name] for name in self._network.layout.roles}
         return saved | unsaved_buffers(self._network)
 
-    def _numbers(self) -> list[Any]:
-        values = (value for layer in self._network.modules() for value in vars(layer).values())
-        return [value for value in values if isinstance(value, int)]
+    def _settings(self) -> list[dict[str, int]]:
+        return [settings_of(layer) for layer in self._network.modules()]
 
 
 @torch.no_grad()

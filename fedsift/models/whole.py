@@ -14,6 +14,7 @@ from fedsift.config import own_code
 from fedsift.core.errors import InputError, nearest
 from fedsift.models.architecture import Architecture
 from fedsift.models.backbones import BACKBONES, IMAGENET, LikeImageNet
+from fedsift.models.roles import is_storable
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -55,16 +56,41 @@ def build(architecture: Architecture, normalise: bool) -> nn.Module:
                 raise InputError(f"model.name: {name} returned a {kind}, no Module.")
             network = copied(network)  # the factory may return the same one each time
 
-    modes = {layer: layer.training for layer in network.modules()}
-    # A token's id of 0 is often padding, of which a whole row need not be valid.
-    rows = torch.full((2, *architecture.shape), int(architecture.as_given))
-    with torch.no_grad(), suppress(Exception):  # `models.trial` explains a failure
-        network.eval()(rows.to(architecture.row_dtype))
-    for layer in network.modules():
-        layer.training = modes.get(layer, True)
+    _size_lazy_layers(network, architecture)
     if not any(weight.requires_grad for weight in network.parameters()):
         raise NetworkError(f"model.name: {name} has no weights to train.")
     return network
+
+
+@torch.no_grad()
+def _size_lazy_layers(network: nn.Module, architecture: Architecture) -> None:
+    """Pass made-up rows through the network, and undo what its layers have learned from them."""
+    before = {layer: (settings_of(layer), _tensors_of(layer)) for layer in network.modules()}
+    modes = {layer: layer.training for layer in network.modules()}
+    # A token's id of 0 is often padding, of which a whole row need not be valid.
+    rows = torch.full((2, *architecture.shape), int(architecture.as_given))
+    with suppress(Exception):  # `models.trial` explains a failure
+        network.eval()(rows.to(architecture.row_dtype))
+    for layer in network.modules():
+        layer.training = modes.get(layer, True)
+    for layer, (settings, tensors) in before.items():
+        if settings_of(layer) != settings:  # it has set itself up, and would not do so again
+            continue
+        for name, values in tensors.items():
+            tensor = getattr(layer, name)
+            if tensor is not None and tensor.shape == values.shape:
+                tensor.copy_(values)
+
+
+def settings_of(layer: nn.Module) -> dict[str, int]:
+    """Return a layer's plain attributes that are flags or counts."""
+    return {name: value for name, value in vars(layer).items() if isinstance(value, int)}
+
+
+def _tensors_of(layer: nn.Module) -> dict[str, Tensor]:
+    """Return a copy of the tensors that it holds itself."""
+    named = [*layer.named_parameters(recurse=False), *layer.named_buffers(recurse=False)]
+    return {name: tensor.clone() for name, tensor in named if is_storable(tensor)}
 
 
 def copied(network: M) -> M:
@@ -76,12 +102,16 @@ def copied(network: M) -> M:
                 memo[id(value)] = value.detach().clone()
     for buffer in network.buffers():
         if isinstance(buffer, nn.UninitializedBuffer):  # as in ``LazyBatchNorm1d``
-            memo[id(buffer)] = nn.UninitializedBuffer(device=buffer.device, dtype=buffer.dtype)
+            memo[id(buffer)] = nn.UninitializedBuffer(dtype=buffer.dtype)  # type: ignore[call-arg]
     for weight in network.parameters():
         if type(weight) is nn.Parameter:  # copied as a tensor, it still shares another's memory
             values = copy.deepcopy(weight.detach(), memo)
             memo[id(weight)] = nn.Parameter(values, weight.requires_grad)
-    return copy.deepcopy(network, memo)
+    duplicate = copy.deepcopy(network, memo)
+    for weight in duplicate.parameters():
+        if not weight.is_leaf:  # a TorchScript module's, whose gradient would go to the original
+            weight.detach_().requires_grad_()
+    return duplicate
 
 
 def kept_in_eval(network: nn.Module) -> list[nn.Module]:

@@ -59,7 +59,7 @@ def test_a_slip_gets_its_own_note(network, slip):
     assert slip in note
 
 
-@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.filterwarnings("ignore:.*(weight_norm|jit.script)")
 @pytest.mark.parametrize(
     "make",
     [
@@ -67,6 +67,7 @@ def test_a_slip_gets_its_own_note(network, slip):
         lambda: Net(normalised, norm=nn.utils.weight_norm(nn.Linear(4, 4))),
         lambda: Net(normalised, norm=nn.utils.parametrizations.spectral_norm(nn.Linear(4, 4))),
         lambda: Net(lambda net, rows: net.last(rows).log_softmax(1)),
+        lambda: torch.jit.script(nn.Linear(4, 3)),
         lambda: Net(lambda net, rows: (net.last(rows), rows) if net.training else net.last(rows)),
         lambda: Net(lambda net, rows: net.last(rows.double()).squeeze()).double(),
     ],
@@ -119,6 +120,18 @@ def test_roles_follow_from_what_training_writes_to():
         "teacher.bias": Role.FROZEN,
         "constant": Role.CONSTANT,
     }
+
+
+def test_a_layer_that_sets_itself_by_its_first_rows_waits_for_real_ones():
+    def step(net, rows):
+        if not net.is_set:
+            net.scale.copy_(rows.std(0))
+            net.is_set.fill_(True)
+        return net.last(rows / net.scale)
+
+    found, _ = trial(Net(step, scale=torch.ones(4), is_set=torch.tensor(False)))
+    assert not found.fixed
+    assert not Network(found).backbone.is_set
 
 
 def test_parameters_that_share_their_memory_still_do():
