@@ -27,6 +27,7 @@ from fedsift.models.spec import ModelSpec
 LEAST_LABELS = 10
 _MOST_SHARED = 2048  # columns in the shared regression
 _E_STEP_ROWS, _E_STEP_VALUES = 20_000, 1_000_000  # over all sites; the values are rows × classes
+_PAIRS_AT_ONCE = 1_000_000  # values in a message: with many classes, few C × C models fit in one
 _ALIKE_ROWS = 4  # of a group, at most
 _BY_CHANCE = (
     9  # what the regressions may explain of random labels, in units of one value's variance
@@ -39,7 +40,7 @@ class JudgeError(Exception):
 
 
 class JudgeFitter:
-    """The server's side. It fits the judge in ten exchanges."""
+    """The server's side. It fits the judge in ten exchanges, or more with many classes."""
 
     def __init__(self, federation: Federation, spec: ModelSpec, seed: int, all_rows: bool) -> None:
         self._federation, self.sites = federation, list(federation.sites)
@@ -78,11 +79,21 @@ class JudgeFitter:
         spec, shares, firsts = self._features, self._features.label_shares, [blended]
         share = min(_E_STEP_ROWS, _E_STEP_VALUES // len(shares)) / rows
 
-        def e_step(grid: list[NoiseParameters]) -> EStepStats:
+        batch = max(_PAIRS_AT_ONCE // len(shares) ** 2, 1)
+
+        def summed(models: list[NoiseParameters]) -> EStepStats:
             first = firsts.pop() if firsts else None
-            step = tasks.NoiseStep(Judge(shares, grid), share, spec.all_rows, first)
+            step = tasks.NoiseStep(Judge(shares, models), share, spec.all_rows, first)
             total = self.sum(tasks.judge_noise, step).total
             return EStepStats(**{name: tensor.numpy() for name, tensor in vars(total).items()})
+
+        def e_step(grid: list[NoiseParameters]) -> EStepStats:
+            parts = [summed(grid[:batch])]
+            sites = self.sites
+            parts += [summed(grid[at : at + batch]) for at in range(batch, len(grid), batch)]
+            if self.sites != sites:  # the models' likelihoods would be of different rows
+                raise JudgeError("a site left while the noise models were compared")
+            return EStepStats(*map(np.concatenate, zip(*parts, strict=True)))
 
         noise, cautious, unsure = calibration.fit(shares, e_step)
         missed = sorted(self._federation.sites.keys() - self.sites)

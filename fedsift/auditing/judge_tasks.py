@@ -15,7 +15,7 @@ from fedsift.client.context import AuditContext
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.task import NON_NEGATIVE, SEMIDEFINITE, RowCount, Shape, task
 from fedsift.methods import calibration, hiding
-from fedsift.methods.calibration import ODDS, SHARPNESSES
+from fedsift.methods.calibration import ODDS
 from fedsift.methods.covariance import packed
 from fedsift.methods.leave_one_out import Regression, products
 from fedsift.methods.neighbours import Array
@@ -132,15 +132,20 @@ class NoiseStep:
     all_rows: bool
     blend: Blend | None = None  # in the first step
 
+    @property
+    def models(self) -> int:
+        """How many noise models are to be tried."""
+        return len(self.judge.noise)
+
 
 @dataclass(frozen=True)
 class NoiseSums:
     """For each of 15 noise models, sums of probabilities: see `calibration.EStepStats`."""
 
-    likelihoods: Annotated[Tensor, Shape(len(SHARPNESSES), len(ODDS))]
-    pairs: Annotated[Tensor, Shape(len(SHARPNESSES), "classes", "classes"), NON_NEGATIVE]
-    expected: Annotated[Tensor, Shape(len(SHARPNESSES), "classes"), NON_NEGATIVE]
-    unsure: Annotated[Tensor, Shape(len(SHARPNESSES)), NON_NEGATIVE]
+    likelihoods: Annotated[Tensor, Shape("models", len(ODDS))]
+    pairs: Annotated[Tensor, Shape("models", "classes", "classes"), NON_NEGATIVE]
+    expected: Annotated[Tensor, Shape("models", "classes"), NON_NEGATIVE]
+    unsure: Annotated[Tensor, Shape("models"), NON_NEGATIVE]
 
 
 @task

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import logsumexp, softmax
 
-from fedsift.methods.mistakes import Labels, NoiseParameters, counted, normalised
+from fedsift.methods.mistakes import Labels, NoiseParameters, normalised, sums_by_label
 from fedsift.methods.neighbours import Array
 
 SHARPNESSES = 2 ** (np.arange(15) / 4)  # β
@@ -63,14 +63,26 @@ def initial_parameters(shares: Array) -> list[NoiseParameters]:
 
 
 def e_step(grid: list[NoiseParameters], scores: Array, labels: Labels) -> EStepStats:
-    given, stats = np.eye(scores.shape[1])[labels], []
-    for parameters in grid:
-        prior = parameters.prior(scores)
-        pairs, expected = counted(parameters.confusion, prior, given)
-        tried = [_with_odds(parameters.confusion, factor).T[labels] for factor in ODDS]
-        likelihoods = np.log(np.einsum("ny,tny->tn", prior, tried)).sum(1)
-        stats.append((likelihoods, pairs, expected.sum(1), (1 - prior.max(1)).sum()))
+    """Return the sums over n rows, from their n × C scores and their labels."""
+    stats = [_sums(parameters, scores, labels) for parameters in grid]
     return EStepStats(*map(np.array, zip(*stats, strict=True)))
+
+
+def _sums(parameters: NoiseParameters, scores: Array, labels: Labels) -> EStepStats:
+    """Return those of one model."""
+    prior = parameters.prior(scores)
+    joint = prior * parameters.confusion.T[labels]  # of each true class and the row's label
+    pairs = sums_by_label(normalised(joint), labels)
+
+    # As `_with_odds` would give for each factor, but without its C × C matrix.
+    right = parameters.confusion.diagonal()[:, None]
+    row_sums = right + ODDS * (1 - right)  # C × ODDS
+    given = np.arange(len(labels)), labels
+    if_right = joint[given][:, None] / row_sums[labels]
+    joint[given] = 0
+    if_wrong = joint @ (ODDS / row_sums)
+    likelihoods = np.log(if_right + if_wrong).sum(0)
+    return EStepStats(likelihoods, pairs, prior.sum(0), (1 - prior.max(1)).sum())
 
 
 def matched(grid: list[NoiseParameters], summed: EStepStats) -> list[NoiseParameters]:

@@ -4,7 +4,6 @@ A row's true class y is drawn from softmax(β · scores + biases), and its label
 confusion matrix. A site departs from that by a factor on each pair of true class and label.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -71,11 +70,11 @@ def fit_site(shared: NoiseParameters, scores: Array, labels: Labels) -> SiteNois
     were picked by their label. The factors start from each in turn, and the likelier is kept.
     But where the features reveal the site, the scores have its mix already, and neither is used.
     """
-    prior, given = shared.prior(scores), np.eye(scores.shape[1])[labels]
+    prior = shared.prior(scores)
     met: Array = np.ones(len(shared.mix))
     for _ in range(_SWEEPS):
         met = _against(shared.mix, normalised(prior * met).sum(0))
-    picked = _against(shared.mix @ shared.confusion, given.sum(0))
+    picked = _against(shared.mix @ shared.confusion, np.bincount(labels, minlength=len(met)))
 
     def log_likelihood(pairs: Array) -> float:
         """Of the rows as well as of their labels, which alone cannot tell the two apart."""
@@ -87,15 +86,23 @@ def fit_site(shared: NoiseParameters, scores: Array, labels: Labels) -> SiteNois
     starts: list[Array] = [shared.confusion * met[:, None], shared.confusion * picked]
     if max(map(explained, starts)) < explained(shared.confusion) + _OWN_MIX:
         starts = [shared.confusion]
-    fits = [_scaled(start, prior, given, ["wrong", "label", "class"]) for start in starts]
-    return SiteNoise(shared, _scaled(max(fits, key=log_likelihood), prior, given, ["pair"]))
+    fits = [_scaled_by_group(start, prior, labels) for start in starts]
+    return SiteNoise(shared, _scaled_by_pair(max(fits, key=log_likelihood), prior, labels))
 
 
-def counted(pairs: Array, prior: Array, given: Array) -> tuple[Array, Array]:
-    """Return the rows by true class and label: knowing their one-hot labels, and not knowing."""
-    observed = prior.T @ (given / (prior @ pairs * given).sum(1, keepdims=True))
+def sums_by_label(posterior: Array, labels: Labels) -> Array:
+    """Return the C × C rows by true class and label, from n × C probabilities and n labels."""
+    classes = posterior.shape[1]
+    cells = np.arange(classes) * classes + labels[:, None]
+    sums = np.bincount(cells.ravel(), posterior.ravel(), minlength=classes**2)
+    return sums.astype(float, copy=False).reshape(classes, classes)
+
+
+def counted(pairs: Array, prior: Array, labels: Labels) -> tuple[Array, Array]:
+    """Return the rows by true class and label: knowing their labels, and not knowing."""
+    observed = sums_by_label(normalised(prior * pairs.T[labels]), labels)
     expected = prior.T @ (1 / (prior @ pairs.sum(1, keepdims=True)))
-    return observed * pairs, expected * pairs
+    return observed, expected * pairs
 
 
 def normalised(weights: Array) -> Array:
@@ -106,18 +113,56 @@ def _against(shares: Array, counts: Array) -> Array:
     return np.asarray(normalised(counts + _MIX_ROWS * shares) / shares)
 
 
-def _scaled(pairs: Array, prior: Array, given: Array, groups: list[str]) -> Array:
-    """Iterative scaling: each factor moves until the rows that it expects are those observed."""
-    wrong = ~np.eye(len(pairs), dtype=bool)
-    totals: dict[str, Callable[[Array], Array]] = {
-        "wrong": lambda counts: np.where(wrong, counts[wrong].sum(), counts.trace()),
-        "label": lambda counts: counts.sum(0, keepdims=True),
-        "class": lambda counts: counts.sum(1, keepdims=True),
-        "pair": lambda counts: counts,
-    }
-    factors: dict[str, Array] = dict.fromkeys(groups, np.ones(1))
-    for name in groups * _SWEEPS:
-        observed, expected = map(totals[name], counted(pairs, prior, given))
-        factor = (observed + _SHAPES[name]) / (expected / factors[name] + _SHAPES[name])
-        pairs, factors[name] = pairs * factor / factors[name], factor
+def _scaled_by_group(pairs: Array, prior: Array, labels: Labels) -> Array:
+    """Iterative scaling: each factor moves until the rows that it expects are those observed.
+
+    There is a factor for the right and for the wrong labels, for each label, and for each class.
+    Their totals are margins of `counted`, which cost far less than its C × C matrices.
+    """
+    pairs = pairs.copy()
+    given = np.arange(len(labels)), labels
+    factors: dict[str, Array] = dict.fromkeys(["wrong", "label", "class"], np.ones(1))
+    for name in [*factors] * _SWEEPS:
+        row_sums = pairs.sum(1)
+        weights = prior.T @ (1 / (prior @ row_sums))  # times a pair, its expected rows
+        if name == "label":
+            observed = np.bincount(labels, minlength=len(pairs)).astype(float)
+            expected = weights @ pairs
+        else:
+            posterior = normalised(prior * pairs.T[labels])
+            observed = posterior.sum(0)
+            expected = weights * row_sums
+            if name == "wrong":
+                observed = _right_and_wrong(posterior[given].sum(), observed.sum())
+                expected = _right_and_wrong(weights @ pairs.diagonal(), expected.sum())
+
+        factor = _factor(observed, expected / factors[name], name)
+        step = factor / factors[name]
+        factors[name] = factor
+        if name == "label":
+            pairs *= step
+        elif name == "class":
+            pairs *= step[:, None]
+        else:
+            right = pairs.diagonal() * step[0]
+            pairs *= step[1]
+            np.fill_diagonal(pairs, right)
     return pairs
+
+
+def _scaled_by_pair(start: Array, prior: Array, labels: Labels) -> Array:
+    """Do the same with a factor for each pair of true class and label."""
+    factors = np.ones_like(start)
+    for _ in range(_SWEEPS):
+        observed, expected = counted(start * factors, prior, labels)
+        factors = _factor(observed, expected / factors, "pair")
+    return start * factors
+
+
+def _right_and_wrong(right: float, total: float) -> Array:
+    return np.array([right, total - right])
+
+
+def _factor(observed: Array, expected: Array, group: str) -> Array:
+    """Return the mean of a factor's gamma posterior. ``expected`` is without that factor."""
+    return (observed + _SHAPES[group]) / (expected + _SHAPES[group])

@@ -37,7 +37,7 @@ def test_the_counts_are_sums_of_each_rows_posterior():
     prior = EVEN.prior(scores)
     joints = [row[:, None] * pairs for row in prior]
     seen = [joint * RIGHT[label] for joint, label in zip(joints, labels, strict=True)]
-    observed, expected = counted(pairs, prior, RIGHT[labels])
+    observed, expected = counted(pairs, prior, labels)
     np.testing.assert_allclose(observed, sum(joint / joint.sum() for joint in seen))
     np.testing.assert_allclose(expected, sum(joint / joint.sum() for joint in joints))
 
@@ -98,3 +98,14 @@ def test_the_matching_temperature_undoes_a_scale():
     logits = np.random.default_rng(0).normal(0, 2, (500, 3))
     found = calibration.matching_temperature(70 * logits, softmax(logits, axis=1))
     assert found == pytest.approx(70, rel=0.15)
+
+
+def test_the_likelihoods_are_those_of_the_matrices_with_other_odds():
+    scores, _, labels = drawn(0.3, rows=200)
+    uneven = np.random.default_rng(0).dirichlet(np.ones(4), 4)
+    model = NoiseParameters(2.0, EVEN.biases, EVEN.mix, uneven)
+    (found,) = calibration.e_step([model], scores, labels).likelihoods
+    for likelihood, odds in zip(found, calibration.ODDS, strict=True):
+        confusion = uneven * np.where(RIGHT, 1, odds)
+        chances = model.prior(scores) @ (confusion / confusion.sum(1, keepdims=True))
+        assert likelihood == pytest.approx(np.log(chances[np.arange(200), labels]).sum())
