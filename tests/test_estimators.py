@@ -88,6 +88,15 @@ def test_any_mark_is_no_label_in_fit_and_score(mark):
     assert fitted.score(rows, few) == 1
 
 
+def test_masked_and_nullable_integers_are_no_label_and_the_classes_stay_integers():
+    rows, labels = make_moons(40, random_state=0)
+    hidden = np.arange(40) >= 20
+    labels[hidden] = 7
+    for y in (np.ma.masked_array(labels, hidden), pd.Series(labels, dtype="Int64").mask(hidden)):
+        classes = LabelPropagation().fit(rows, y).classes_
+        assert (classes.tolist(), classes.dtype.kind) == ([0, 1], "i")
+
+
 def test_na_is_no_label_unless_the_settings_name_the_marks(digits):
     rows, labels = digits[0][:90], np.array(["EU", "NA", "SA"])[digits[1][:90] % 3]
     fitted = DPCLS().fit(rows, labels)

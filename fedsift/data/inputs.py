@@ -155,7 +155,10 @@ class Inputs:
                 and np.isin(values, (0, 1)).all()
             )
             if values.shape[1:] != (1,) and not marks:
-                raise InputError(f"{key}: expected one value for each row, not {values.shape}.")
+                raise InputError(
+                    f"{key}: expected one value for each row, not {values.shape}. A matrix of "
+                    "labels must mark classes with 0 and 1, and not hold probabilities or answers."
+                )
             values = np.ravel(values) if values.shape[1] == 1 else list(np.asarray(values, int))
         if len(values) != sum(sizes):
             raise InputError(f"{key} has {len(values):,} values, for {sum(sizes):,} rows.")

@@ -96,4 +96,4 @@ def _has_thin_tail(values: Values, rows: Counts) -> bool:
 
 def _tail(values: Values, rows: Counts) -> Counts:
     """Return the frequencies in the top fifth of the range."""
-    return rows[values > values[-1] - (values[-1] - values[0]) / 5]
+    return np.asarray(rows[values > values[-1] - (values[-1] - values[0]) / 5])

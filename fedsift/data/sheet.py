@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import compress
 from typing import Self
 
 import numpy as np
@@ -50,8 +51,9 @@ class Sheet:
             writer.write_table(rows, max(1, _BATCH_CELLS // rows.num_columns))
         packed = np.frombuffer(sink.getvalue(), np.uint8).copy()
         paths = table.pictures(image) if image and table.names_images(image) else None
-        pairs, spellings = zip(labels.to_numpy()[order], given.to_pylist(), strict=True), {}
-        for (read, cell), _ in Counter(pairs).most_common():
+        pairs = zip(labels.to_numpy()[order], given.to_pylist(), strict=True)
+        spellings = {}
+        for (read, cell), _ in Counter(compress(pairs, ~protected[order])).most_common():
             if cell is not None and read not in spellings:
                 spellings[read] = cell
         several = np.array([BAR in names for names in labels.tolist()], bool)

@@ -23,6 +23,7 @@ from fedsift.core.evidence import NO_LABEL, Evidence, Labels, from_labels, is_in
 from fedsift.data.cells import Mask
 from fedsift.estimators.targets import (
     Array,
+    as_targets,
     candidate_sets,
     dense,
     is_matrix,
@@ -60,7 +61,7 @@ class Classifier(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
             sample_weight: n weights; equal ones by default.
         """
         likeliest = self.predict_proba(X).argmax(1)
-        targets = dense(y)
+        targets = as_targets(y)
         weights = np.ones(len(likeliest)) if sample_weight is None else np.asarray(sample_weight)
         check_consistent_length(likeliest, targets, weights)
         if is_matrix(targets):
@@ -97,7 +98,7 @@ class Classifier(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
         if y is None:
             validate_data(self, X, y)  # which refuses it in scikit-learn's words
         rows = validate_data(self, X, ensure_min_samples=2, **self._checks())
-        targets = dense(y)
+        targets = as_targets(y)
         check_consistent_length(rows, targets)
         self.notes_: list[str] = []
         if is_matrix(targets):

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
+from pandas.api.extensions import ExtensionDtype
 from scipy import sparse
 
 from fedsift.config.schema import DataSettings
@@ -20,6 +21,13 @@ Array = NDArray[Any]
 def dense(matrix: Any) -> Array:
     """Return a NumPy array, also for a sparse matrix."""
     return np.asarray(matrix.toarray() if sparse.issparse(matrix) else matrix)
+
+
+def as_targets(y: Any) -> Array:
+    """Return ``y`` as an array, in which a masked or a nullable integer is still missing."""
+    if np.ma.isMaskedArray(y) or isinstance(getattr(y, "dtype", None), ExtensionDtype):
+        return np.array(y.tolist(), object)
+    return dense(y)
 
 
 def is_matrix(y: Array) -> bool:

@@ -74,7 +74,8 @@ def fit_site(shared: NoiseParameters, scores: Array, labels: Labels) -> SiteNois
     met: Array = np.ones(len(shared.mix))
     for _ in range(_SWEEPS):
         met = _against(shared.mix, normalised(prior * met).sum(0))
-    picked = _against(shared.mix @ shared.confusion, np.bincount(labels, minlength=len(met)))
+    label_counts = np.bincount(labels, minlength=len(met)).astype(float)
+    picked = _against(shared.mix @ shared.confusion, label_counts)
 
     def log_likelihood(pairs: Array) -> float:
         """Of the rows as well as of their labels, which alone cannot tell the two apart."""
