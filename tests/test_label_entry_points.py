@@ -11,6 +11,7 @@ from scipy.io import savemat
 import fedsift
 from fedsift import InputError
 from fedsift.config.parse import parse
+from fedsift.reviewing.review import Review
 from fedsift.sim.simulation import simulate
 from fedsift.store.summary import headline
 
@@ -102,6 +103,7 @@ def test_tags_are_kept_and_the_summary_says_what_was_assumed(audit, table):
         "3 rows have several; exactly one of each was taken to be true. "
         "Accuracy is only on test rows with a single label"
     )
+    assert b"eel|cat|dog" in Review(Path(result["out"])).corrected()[1]
     assert any("corrected.csv keeps the lists" in note for note in result["notes"])
 
     candidates = audit(table, label="label", site="site", data={"candidates": "|"})

@@ -29,9 +29,10 @@ class Sheet:
     has_header: bool
     image: str | None  # the column of images
     paths: list[Picture | None] | None  # their files, if it names files
-    several: Mask  # by place at the site: whether the label's cell lists several names
-    protected: Mask  # and whether the audit must leave that cell as it is
     spellings: dict[str, str]  # each label's cell, commonest first
+    # By place at the site. The review files of earlier releases have neither.
+    several: Mask | None = None  # whether the label's cell lists several names
+    protected: Mask | None = None  # whether the audit must leave that cell as it is
 
     @classmethod
     def of(
@@ -58,7 +59,7 @@ class Sheet:
                 spellings[read] = cell
         several = np.array([BAR in names for names in labels.tolist()], bool)
         return cls(
-            packed, order, label, table.has_header, image, paths, several, protected, spellings
+            packed, order, label, table.has_header, image, paths, spellings, several, protected
         )
 
     def batches(self) -> Iterator[tuple[Indices, pa.RecordBatch]]:

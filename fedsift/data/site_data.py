@@ -64,7 +64,7 @@ class SiteData:
 
     def _has_set(self) -> NDArray[np.bool_]:
         """Only a table's cells tell a set of all classes from no label."""
-        if self.sheet:
+        if self.sheet and self.sheet.several is not None:
             return np.asarray(self.sheet.several & (self.evidence.sum(1) > 1))
         return is_ambiguous(self.evidence)
 

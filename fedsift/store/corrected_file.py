@@ -33,7 +33,8 @@ def corrected_rows(
     assert sheet
     decisions = site.decisions or Decisions.none(site.evidence)
     changed = ((actions == "relabel") | (actions == "fill")) & (decisions.answers == NO_LABEL)
-    changed &= ~sheet.protected
+    if sheet.protected is not None:
+        changed &= ~sheet.protected
     labels = np.where(changed, suggested, decisions.answers.clip(min=NO_LABEL))
     own = _own_spellings(sheet.spellings, classes)
     spelled = [own.get(number, name) for number, name in enumerate(classes)]
