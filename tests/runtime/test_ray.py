@@ -127,13 +127,18 @@ def test_a_stopped_worker_is_replaced_in_a_run_and_in_a_sweep(run, tmp_path, mon
                 os.kill(os.getpid(), signal.SIGSTOP)
             return super().forward(rows.flatten(1))
 
-    settings = {"rounds": 1, "sites.count": 2, "data.limit": 100}
+    settings = {"rounds": 2, "sites.count": 2, "data.limit": 100}
     settings["model.name"] = lambda shape, outputs: Stopping(64, outputs)
     expected = run(settings)["model_sha256"]
     with quiet_ray(1, 2**28):
-        trigger.touch()
         settings["sites.timeout"] = 5
-        assert run(settings, engine="ray", workers=1)["model_sha256"] == expected
+
+        def on_round(line):
+            if line["round"] == 1:
+                trigger.touch()
+
+        result = run(settings, engine="ray", workers=1, on_round=on_round)
+        assert result["model_sha256"] == expected
         assert "A Ray worker was lost" in caplog.text
         trigger.touch()
         cells = fedsift.sweep({"base": settings}, out=tmp_path / "sweep")

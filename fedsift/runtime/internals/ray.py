@@ -2,17 +2,19 @@
 
 import logging
 import os
+import signal
 import site
 import sys
 import tempfile
 from collections.abc import Iterator, MutableMapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+import psutil
 import ray
 from ray._common.utils import get_system_memory
-from ray._private import ray_constants
+from ray._private import ray_constants, worker
 from ray._private.utils import resolve_object_store_memory
 
 from fedsift.core.errors import RunError
@@ -31,7 +33,7 @@ def quiet_ray(cpus: int, store_bytes: int) -> Iterator[None]:
         return
     with ExitStack() as stack:
         home = stack.enter_context(_short_folder())
-        stack.callback(ray.shutdown)
+        stack.callback(_shut_down)
         # Unless it finds this file in HOME, Ray probes the metadata addresses of three clouds.
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         environment = {
@@ -55,6 +57,7 @@ def quiet_ray(cpus: int, store_bytes: int) -> Iterator[None]:
             _changed(os.environ, environment),
             _changed(vars(ray_constants), constants),
             without_rays_handlers(),
+            _sigterm_blocked(),
         ):
             ray.init(
                 address="local",
@@ -74,6 +77,41 @@ def without_rays_handlers() -> Iterator[None]:
     """Keep `ray.init` from taking over SIGTERM, at which it would print a native stack dump."""
     with sigterm_restored(), _changed(os.environ, {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}):
         yield
+
+
+@contextmanager
+def _sigterm_blocked() -> Iterator[None]:
+    """Have the processes that start in the block inherit a mask against SIGTERM.
+
+    A job scheduler sends it to all processes at once. If Ray's services ended before this one,
+    its calls to them would hang, or end it without any clean-up.
+    """
+    if sys.platform == "win32":
+        yield
+        return
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+    try:
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+def _shut_down() -> None:
+    """Kill Ray's services outright. Ray would give each a second to obey the blocked SIGTERM."""
+    node: Any = worker._global_node
+    descendants: list[psutil.Process] = []  # a killed raylet does not end its agents
+    if node is not None:
+        for _, service in node.live_processes():
+            with suppress(psutil.Error):
+                descendants += psutil.Process(service.pid).children(recursive=True)
+        kill_all = node.kill_all_processes
+        node.kill_all_processes = lambda **_: kill_all(check_alive=False, wait=True)
+    try:
+        ray.shutdown()
+    finally:
+        for process in descendants:
+            with suppress(psutil.Error):
+                process.kill()
 
 
 @contextmanager
