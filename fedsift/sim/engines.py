@@ -1,6 +1,7 @@
 """Choose where a simulation's sites run. The choice never changes the result."""
 
 import logging
+import multiprocessing
 import sys
 from dataclasses import replace
 from typing import Literal
@@ -55,6 +56,8 @@ def worker_count(simulation: Simulation) -> int:
     config = simulation.config
     # Each process on a GPU holds a context of its own, so sharing one is left as a choice.
     usable = torch.cuda.device_count() if config.device == "cuda" else joblib.cpu_count()
+    if multiprocessing.parent_process() is not None:  # the caller's own pool fills the cores
+        usable = 1
     return int(min(config.workers or usable, len(simulation.sites)))
 
 
@@ -94,7 +97,7 @@ def _is_large(simulation: Simulation) -> bool:
 
 def _runs_users_code(simulation: Simulation) -> bool:
     """Say whether the sites run the user's network or method, or read the user's Dataset."""
-    features = [site.features for site in simulation.sites.values()]
+    features: list[object] = [site.features for site in simulation.sites.values()]
     readers = [rows.read for rows in features if isinstance(rows, LazyRows)]
     has_dataset = any(type(reader) is not PictureReader for reader in readers)
     return has_dataset or bool(own_code.references_in(simulation.config.flat()))

@@ -30,8 +30,9 @@ def launch(
     simulation = with_engine(simulation)
     if simulation.config.engine == "ray":
         require("A run on Ray", "ray")
-    if simulation.config.device == "cpu":  # on one thread, scoring would hold up one worker alone
-        simulation.scorer.threads = min(simulation.config.workers or 1, joblib.cpu_count())
+    # On one thread, scoring would hold up one worker alone.
+    if simulation.config.device == "cpu" and simulation.config.engine != "local":
+        simulation.scorer.threads = min(worker_count(simulation), joblib.cpu_count())
     with ExitStack() as stack:
         job = stack.enter_context(simulation.job(out, watcher, started).hold(resume))
         job.config = simulation.driver_config()  # config.toml keeps the workers' device
