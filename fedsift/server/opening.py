@@ -13,7 +13,7 @@ from typing import Any
 from fedsift.client.dataset import DataContext, LocalDataset
 from fedsift.client.trainers.choice import named_trainer
 from fedsift.config.schema import Config
-from fedsift.core.errors import InputError
+from fedsift.core.errors import InputError, some
 from fedsift.core.federation import Federation, LocalFederation
 from fedsift.core.stats import DatasetInfo, SiteStats
 from fedsift.core.task import Q, R, Task
@@ -114,6 +114,8 @@ class Opening:
             info = replace(info, floats=bool(encoder.floats), normalised=encoder.normalised)
         config = resolve_defaults(self.config, info, decided, self.notes)
         network, backbone = architecture_for(config, info), frozen.spec if frozen else None
+        if isinstance(encoder, ImageEncoder):
+            network = replace(network, value_range=encoder.floats)
         if network.name == "piecewise":
             asked = None if config.privacy.epsilon else self.connect(schema)
             network = replace(network, pieces=agree_on_pieces(asked, schema, info))
@@ -167,14 +169,23 @@ class Opening:
         encoder: Any
         if self.tensors and image:
             encoder = self.tensors
-        elif self.tensors and features == matrix_columns(self.tensors.shape[0]):
-            columns = number_columns(_Surveyed(self.connect(schema), schema), features)
-            encoder = self.tensors.model_copy(update={"columns": columns})
+        elif self.tensors and set(matrix_columns(self.tensors.shape[0])) <= set(features):
+            encoder = self._on_vectors(schema, self.tensors, features)
         elif image:
             encoder = self._on_images(schema, image)
         else:
             encoder = self._on_columns(schema, features, keep, vectors)
         return schema.model_copy(update={"encoder": encoder})
+
+    def _on_vectors(
+        self, schema: DataSchema, tensors: TensorEncoder, features: list[str]
+    ) -> TensorEncoder:
+        """A data set's item may hold more than its tensor, such as an attention mask."""
+        names = matrix_columns(tensors.shape[0])
+        if others := sorted({name.partition("[")[0] for name in features} - set(names)):
+            self.notes.append(f"The network gets one tensor for a row. Left out: {some(others)}.")
+        columns = number_columns(_Surveyed(self.connect(schema), schema), names)
+        return tensors.model_copy(update={"columns": columns})
 
     def _on_images(self, schema: DataSchema, column: str) -> ImageEncoder:
         data = self.config.data
