@@ -176,7 +176,7 @@ def test_free_text_alone_is_learned_from(audit, by_row):
 
 
 @pytest.mark.parametrize("as_table", [False, True])
-def test_images_are_audited_and_an_unreadable_one_is_skipped(audit, stripes, as_table):
+def test_images_are_audited_and_an_unreadable_one_is_skipped(audit, stripes, as_table, caplog):
     (stripes / "across" / "broken.jpg").write_bytes(b"no image")
     (stripes / "across" / "0.png").rename(stripes / "down" / "stray.png")
     source = stripes
@@ -189,7 +189,8 @@ def test_images_are_audited_and_an_unreadable_one_is_skipped(audit, stripes, as_
 
     run = fedsift.load(result["out"])
     rows, predicted = run.audits(), run.predict(source)
-    assert "across/broken.jpg" in " ".join(result["notes"])
+    assert "1 image(s) cannot be read" in " ".join(result["notes"])
+    assert "across/broken.jpg" in caplog.text
     assert len(rows) == len(predicted) - 1 == predicted["predicted"].count() == 60
     assert run.predict(stripes / "down" / "1.png")["predicted"].tolist() == ["down"]
     assert (rows["image"][0], rows["suggested"][0]) == ("down/stray.png", "across")

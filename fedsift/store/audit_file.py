@@ -25,7 +25,6 @@ from fedsift.data.decision_reader import DecisionReader
 from fedsift.data.site_data import SiteData
 from fedsift.data.spreadsheets import unprotected
 from fedsift.store.audit_table import CLASS_COLUMNS, audit_csv, row_keys, with_numbers
-from fedsift.store.audit_table import audit_table as audit_table
 from fedsift.store.files import PRIVATE_FILE, unbatched_writes, write_durably
 
 _LOCK_SECONDS = 30
