@@ -18,7 +18,7 @@ from fedsift.core.errors import InputError, Refusal
 from fedsift.core.site import Site
 from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
 from fedsift.models.network import Network, state_of
-from fedsift.models.pretrained import starting_weights
+from fedsift.models.pretrained import StartingWeights
 from fedsift.models.roles import bytes_of, same_bits
 
 _STORED, _DIGEST = "$fixed", "$fixed_sha256"  # in a site's state
@@ -88,5 +88,5 @@ def _as_built(network: Network, config: Config) -> FixedTensors:
     """A simulation's worker reads pretrained weights itself, to spare each site a copy on disk."""
     if config.model.pretrained and not config.data.is_deployed():
         with suppress(InputError):  # a cluster's worker may lack the file
-            return FixedTensors(starting_weights(network.architecture, config).fixed)
+            return FixedTensors(StartingWeights.of(network.architecture, config).fixed)
     return FixedTensors(state_of(network, network.layout.fixed))

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
 from typing import Any, Self, cast
@@ -19,7 +20,7 @@ from fedsift.methods.covariance import CovarianceClassifier
 from fedsift.models import heads, whole
 from fedsift.models.architecture import Architecture as Architecture
 from fedsift.models.backbones import SHALLOW, backbone_of
-from fedsift.models.device import one_thread, repeatable, seeded
+from fedsift.models.device import exact_on, one_thread, repeatable, seeded
 from fedsift.models.roles import Layout, complete_state, same_bits, unsaved_buffers
 from fedsift.models.sparse_matrix import SparseMatrix
 
@@ -221,10 +222,11 @@ def infer(module: nn.Module, rows: Rows, method: str = "forward", threads: int =
         with torch.no_grad():
             return cast(Tensor, getattr(module, method)(batch.to(device)).cpu())
 
-    # A network may draw random numbers even in eval mode.
-    with repeatable(device.type), seeded(generator(0, "inference"), device.type):
+    with exact_on(device.type), ExitStack() as stack:
+        if own_code.is_loaded():  # a user's network may draw random numbers even in eval mode
+            stack.enter_context(seeded(generator(0, "inference"), device.type))
         if threads > 1 and len(rows) > size and not isinstance(rows, LazyRows):
-            with ThreadPoolExecutor(threads, "infer") as pool:
+            with one_thread(), ThreadPoolExecutor(threads, "infer") as pool:
                 return torch.cat(list(pool.map(repeatable(device.type)(outputs), batches)))
         # Small outputs that stayed in a list would keep the freed batches between them in memory.
         found = map(outputs, batches)

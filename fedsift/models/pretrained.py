@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
+from typing import Self
 
 import safetensors.torch
 from torch import Tensor, nn
@@ -25,6 +26,11 @@ class StartingWeights:
     shared: Tensors
     fixed: Tensors
 
+    @classmethod
+    def of(cls, architecture: Architecture, config: Config) -> Self:
+        network = _starting_network(architecture, config)
+        return cls(network.layout, state_of(network), state_of(network, network.layout.fixed))
+
     def whole(self, model: Tensors) -> Tensors:
         """Return the state of a `Model` as it is scored and stored, from a strategy's weights."""
         if self.layout.is_plain:
@@ -33,15 +39,19 @@ class StartingWeights:
         return model | add_prefix("network", state)
 
 
-def starting_weights(architecture: Architecture, config: Config) -> StartingWeights:
+def starting_weights(architecture: Architecture, config: Config) -> Tensors:
+    """Return the weights that a strategy begins with."""
+    return state_of(_starting_network(architecture, config))
+
+
+def _starting_network(architecture: Architecture, config: Config) -> Network:
     network = Network(architecture, config.seed)
     if config.model.pretrained:
         source = config.model.weights or default_weights(architecture.name)
         for each in filter(None, (network, network.twin)):
             library = backbone_of(architecture.name) is LIBRARY
             load_pretrained(each.backbone[-1] if library else each.backbone, source, architecture)  # type: ignore[index]
-    fixed = state_of(network, network.layout.fixed)
-    return StartingWeights(network.layout, state_of(network), fixed)
+    return network
 
 
 def load_pretrained(backbone: nn.Module, source: str, architecture: Architecture) -> None:

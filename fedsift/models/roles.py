@@ -36,6 +36,8 @@ def widened(tensor: Tensor) -> Tensor:
 
     A complex tensor gains a last dimension of two. Integers and booleans keep their type.
     """
+    if tensor.dtype == torch.float32 and tensor.layout == torch.strided:
+        return tensor
     tensor = tensor.to_dense()
     if tensor.is_complex():
         tensor = torch.view_as_real(tensor)

@@ -10,7 +10,7 @@ from fedsift.client import transcript
 from fedsift.config.schema import Config
 from fedsift.core.stats import SiteStats
 from fedsift.core.tensors import Tensors
-from fedsift.models.pretrained import starting_weights
+from fedsift.models.pretrained import StartingWeights
 from fedsift.models.spec import ModelSpec
 from fedsift.runtime.records import Call, Reply
 from fedsift.store.claim import Start, claimed
@@ -68,7 +68,7 @@ class Job:
     @contextmanager
     def hold(self, resume: bool) -> Iterator[Self]:
         """Hold the run folder. A resumed run takes its ``start`` and ``checkpoint`` from there."""
-        self.weights = starting_weights(self.spec.architecture, self.config)  # the last refusal
+        self.weights = StartingWeights.of(self.spec.architecture, self.config)  # the last refusal
         with claimed(self.out, self.config, self.start, resume) as self.start:
             inside = [] if self.config.data.is_deployed() else list(self.sites)
             self.folder = RunFolder(self.out, inside)

@@ -35,10 +35,10 @@ _PUBLIC_ROWS = 128
 _DROPOUT_PASSES = 10
 
 
-def public_rows(config: Config, shape: tuple[int, ...], as_given: bool = False) -> Tensor:
+def public_rows(config: Config, shape: tuple[int, ...]) -> Tensor:
     """Return the server's rows, in the shape of the sites'. None of them comes from a site."""
     name, rng = cast(FedNedSettings, config.strategy).public, generator(config.seed, "public")
-    if len(shape) != 3 or as_given:  # no public set is like a user's own tensors
+    if len(shape) != 3:
         return torch.from_numpy(rng.standard_normal((_PUBLIC_ROWS, *shape))).float()
     if name == config.data.name:  # its rows are the sites' own, or their test rows
         return torch.from_numpy(rng.random((_PUBLIC_ROWS, *shape))).float()
@@ -130,7 +130,11 @@ class FedNed(PerSite[FedNedState]):
     @cached_property
     def _public(self) -> Tensor:
         architecture = self.spec.architecture
-        rows = public_rows(self.config, architecture.shape, architecture.as_given)
+        if not architecture.as_given:
+            return public_rows(self.config, architecture.shape).to(self.config.device)
+        # No public set is like a user's own tensors.
+        rng = generator(self.config.seed, "public")
+        rows = torch.from_numpy(rng.standard_normal((_PUBLIC_ROWS, *architecture.shape))).float()
         if not architecture.row_dtype.is_floating_point:  # 0 and 1 are valid ids, as a rule
             rows = rows > 0
         return rows.to(self.config.device)
