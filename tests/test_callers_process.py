@@ -104,6 +104,14 @@ def test_the_callers_settings_change_no_result_and_are_kept(run, audit, blobs, t
     assert [name for name in usual if usual[name] != unusual[name]] == []
 
 
+def test_tf32_for_cuda_alone_does_not_spread_to_the_cpu(run, monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    before = torch.backends.mkldnn.matmul.fp32_precision
+    run(SMALL)
+    assert torch.backends.cuda.matmul.allow_tf32
+    assert torch.backends.mkldnn.matmul.fp32_precision == before
+
+
 def test_runs_in_two_threads_leave_each_other_alone(run):
     settings = SMALL | {"model.name": make_network(), "rounds": 6}
     alone, before = run(settings)["model_sha256"], callers_state()

@@ -104,11 +104,15 @@ def _pin_process(undo: ExitStack) -> None:
 
 def _pin_precision(undo: ExitStack) -> None:
     """Keep all of float32's bits in products. PyTorch has an older and a newer switch for that."""
-    with suppress(RuntimeError):  # the older cannot be read once the newer has been set
-        _pin(
-            undo, torch.get_float32_matmul_precision, torch.set_float32_matmul_precision, "highest"
-        )
     mkldnn = torch.backends.mkldnn
+    with suppress(RuntimeError):  # the older cannot be read once the newer has been set
+        older = torch.get_float32_matmul_precision()
+        if older != "highest":
+            matmul = getattr(mkldnn, "matmul", None)
+            if matmul is not None:  # restoring the older switch overwrites this one
+                undo.callback(setattr, matmul, "fp32_precision", matmul.fp32_precision)
+            undo.callback(torch.set_float32_matmul_precision, older)
+            torch.set_float32_matmul_precision("highest")
     operations = [getattr(mkldnn, name, None) for name in ("matmul", "conv", "rnn")]
     for backend in (torch.backends, mkldnn, *operations, torch.backends.cuda.matmul):
         if getattr(backend, "fp32_precision", None) in ("tf32", "bf16"):
