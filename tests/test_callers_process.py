@@ -104,12 +104,15 @@ def test_the_callers_settings_change_no_result_and_are_kept(run, audit, blobs, t
     assert [name for name in usual if usual[name] != unusual[name]] == []
 
 
-def test_tf32_for_cuda_alone_does_not_spread_to_the_cpu(run, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
-    before = torch.backends.mkldnn.matmul.fp32_precision
-    run(SMALL)
-    assert torch.backends.cuda.matmul.allow_tf32
-    assert torch.backends.mkldnn.matmul.fp32_precision == before
+def test_tf32_for_cuda_alone_does_not_spread_to_the_cpu(run):
+    torch.backends.cuda.matmul.allow_tf32 = True
+    try:
+        before = torch.backends.mkldnn.matmul.fp32_precision
+        run(SMALL)
+        assert torch.backends.cuda.matmul.allow_tf32
+        assert torch.backends.mkldnn.matmul.fp32_precision == before
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def test_runs_in_two_threads_leave_each_other_alone(run):

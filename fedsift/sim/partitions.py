@@ -21,7 +21,7 @@ from fedsift.sim.own_partition import UNUSED, own_owners
 
 Owners = NDArray[np.int64]
 Rng = np.random.Generator
-_ROWS_A_SITE = 200  # training rows, in a random split; fewer would make most categories rare
+_ROWS_A_SITE = 200  # of a file that is split at random; fewer would make most categories rare
 
 
 def site_settings(config: Config, dataset: Dataset, notes: list[str]) -> dict[str, Any]:
@@ -30,7 +30,8 @@ def site_settings(config: Config, dataset: Dataset, notes: list[str]) -> dict[st
         return {}
     if dataset.sites is not None:
         return {"sites.partition": "files"}
-    count = min(max(dataset.trained // _ROWS_A_SITE, 2), 10)
+    rows = min(dataset.source_rows, config.data.limit or dataset.source_rows)
+    count = min(max(rows // _ROWS_A_SITE, 2), 10)
     notes.append(f"No column names the sites, so the rows are shared at random among {count}.")
     return {"sites.partition": "iid", "sites.count": count}
 
