@@ -17,6 +17,7 @@ from fedsift.deploy.services import ENVIRONMENT, Mount, Service, services
 from fedsift.store.files import open_private_log
 
 MOST_RESTARTS = 3  # of a service that never gets healthy
+START_SECONDS = 600  # for a service that others wait for to open its port
 
 
 class _LocalPlace:
@@ -56,11 +57,13 @@ class _Running:
     process: "subprocess.Popen[bytes] | None" = None
     healthy: bool = False
     failures: int = 0  # since it was last healthy
+    started: float = 0  # by `time.monotonic`
 
     def start(self, environment: dict[str, str]) -> None:
         with open_private_log(self.log) if self.log else nullcontext() as file:
             self.process = processes.start(self.service.command, environment, file)
         self.healthy, self.failures = False, self.failures + 1
+        self.started = time.monotonic()
         where = f", logging to {self.log}" if self.log else ""
         print(f"Started {self.service.name} as process {self.process.pid}{where}", flush=True)
 
@@ -100,7 +103,13 @@ def _log_of(service: Service, place: _LocalPlace) -> Path | None:
 
 
 def _supervise(running: dict[str, _Running], environment: dict[str, str]) -> int:
+    awaited = {name for each in running.values() for name in each.service.after}
     while True:
+        for name in awaited:
+            each = running[name]
+            is_late = not each.healthy and time.monotonic() - each.started > START_SECONDS
+            if each.process and each.process.poll() is None and is_late:
+                raise RunError(f"{name} has not opened its port within {START_SECONDS} seconds.")
         for each in running.values():
             status = each.process.poll() if each.process else None
             if status is not None and (not each.service.port or (status == 2 and not each.log)):

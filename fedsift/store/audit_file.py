@@ -27,6 +27,7 @@ from fedsift.data.spreadsheets import unprotected
 from fedsift.store.audit_table import CLASS_COLUMNS, audit_csv, row_keys, with_numbers
 from fedsift.store.files import PRIVATE_FILE, unbatched_writes, write_durably
 
+LOCK_FILE = ".review.lock"
 _LOCK_SECONDS = 30
 
 
@@ -60,7 +61,7 @@ class AuditFile:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keep fedsift's other processes from writing. A spreadsheet knows of no lock."""
-        lock = FileLock(self.path.with_name(".review.lock"), _LOCK_SECONDS, mode=PRIVATE_FILE)
+        lock = FileLock(self.path.with_name(LOCK_FILE), _LOCK_SECONDS, mode=PRIVATE_FILE)
         try:
             with lock:
                 yield

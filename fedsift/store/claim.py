@@ -113,7 +113,7 @@ def claimed(path: Path, config: Config, start: Start, resume: bool) -> Iterator[
             lock.acquire(_LOCK_SECONDS * resume)
             if earlier := read_start(run_folder(path, resume)):
                 _refuse_changes(path, gather(path / "config.toml"), gather(settings))
-                if _is_read_differently(earlier, start, config):
+                if _is_read_differently(earlier, start):
                     earlier = _migrated(path, earlier, start, config)
                 else:
                     _refuse_changed_data(earlier.digests, start.digests)
@@ -134,13 +134,11 @@ def claimed(path: Path, config: Config, start: Start, resume: bool) -> Iterator[
             lock.release()
 
 
-def _is_read_differently(earlier: Start, start: Start, config: Config) -> bool:
-    """Say whether an earlier release began the run on the same files, but got other rows."""
+def _is_read_differently(earlier: Start, start: Start) -> bool:
+    """Say whether an earlier release began the run with other rows, though no file has changed."""
     if earlier.format == start.format or earlier.digests == start.digests:
         return False
-    files = _of_files(start.digests)
-    has_known_source = bool(files or config.data.name)
-    return has_known_source and files == _of_files(earlier.digests)
+    return _of_files(start.digests) == _of_files(earlier.digests)
 
 
 def _migrated(path: Path, earlier: Start, start: Start, config: Config) -> Start:
@@ -155,7 +153,7 @@ def _migrated(path: Path, earlier: Start, start: Start, config: Config) -> Start
     only_rounded = of_first_release and not (config.data.decisions or has_other_labels)
     if (path / "result.json").exists() or config.privacy.epsilon or only_rounded:
         return earlier
-    note = "The run began again, as an earlier release had read its files differently."
+    note = "The run began again, as its rows are not those that an earlier release began with."
     migrated = start.model_copy(update={"id": earlier.id, "notes": [*start.notes, note]})
     (path / "checkpoint.safetensors").unlink(missing_ok=True)
     migrated.write(path)
@@ -164,15 +162,17 @@ def _migrated(path: Path, earlier: Start, start: Start, config: Config) -> Start
 
 def join_run(path: Path, id: str, digests: dict[str, str]) -> None:
     """Hold a deployed site's folder for a run. That of an earlier run of its name is set aside."""
+    start = Start(id=id, digests=digests)
     if (path / "start.json").exists():
         earlier = _parsed_start(path)
         if earlier.id == id:
-            _refuse_changed_data(earlier.digests, digests)
+            if not _is_read_differently(earlier, start):  # if so, it goes on with its new rows
+                _refuse_changed_data(earlier.digests, digests)
             return
         path.rename(path.with_name(f"{path.name}~{earlier.id}"))
     if (early := path.with_name(f"{path.name}~{id}")).exists() and not path.exists():
         early.rename(path)  # with its transcript so far
-    Start(id=id, digests=digests).write(path)
+    start.write(path)
 
 
 def joined_id(path: Path) -> str | None:

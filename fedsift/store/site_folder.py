@@ -20,7 +20,7 @@ from fedsift.data.audit_cells import AUDIT_FILE, saved_copies
 from fedsift.data.site_data import SiteData
 from fedsift.methods.audit import Verdicts
 from fedsift.methods.paired import Alone
-from fedsift.store.audit_file import AuditContents, AuditFile
+from fedsift.store.audit_file import LOCK_FILE, AuditContents, AuditFile
 from fedsift.store.audit_table import audit_table, audit_text
 from fedsift.store.corrected_file import as_file, corrected_rows
 from fedsift.store.files import names_in, remove_drafts, write_atomically, write_durably
@@ -132,6 +132,8 @@ class SiteFolder:
                 self.state_path(found).replace(self.path / "state.safetensors")
             else:
                 self.state_path(found).unlink(missing_ok=True)
+        if LOCK_FILE in names:
+            (self.path / LOCK_FILE).unlink(missing_ok=True)
         remove_drafts(self.path, names)
 
     def state_path(self, version: int) -> Path:

@@ -9,10 +9,27 @@ from pathlib import Path
 
 import httpx
 import psutil
+import pytest
 
 from benchmarks.deployed import free_port, up
+from fedsift import RunError
+from fedsift.deploy import local, processes
 from fedsift.deploy.creation import create
 from fedsift.deploy.keys import write_site_keys
+from fedsift.deploy.services import Service
+
+
+def test_a_service_that_never_listens_is_not_awaited_for_ever(monkeypatch):
+    monkeypatch.setattr(local, "START_SECONDS", 0.2)
+    idle = [sys.executable, "-c", "import time; time.sleep(60)"]
+    services = (
+        Service("link", idle, [], [], free_port()),
+        Service("job", idle, [], [], None, ["link"]),
+    )
+    running = {service.name: local._Running(service, None) for service in services}
+    with pytest.raises(RunError, match="link has not opened its port"):
+        local._supervise(running, {})
+    processes.stop([running["link"].process], 1)
 
 
 def test_ctrl_c_ends_every_service_and_prints_the_command_that_goes_on(clinics, tmp_path):
