@@ -21,7 +21,7 @@ from fedsift.sim.worker import Worker, outgoing, store
 from fedsift.store.audit_file import Conflict
 from fedsift.store.run_folder import RunFolder
 
-QUICK = "engine=local rounds=1 strategy.name=fedavg audit.judge=model model.hidden=4".split()
+QUICK = ["engine=local", "rounds=1", "strategy.name=fedavg", "audit.judge=model", "model.hidden=4"]
 QUICK += ["audit.alone=false", "data.label=label"]
 LONG_IDS = ["1234567890123456789", "1234567890123456790"]
 FRAGILE_IDS = ["007", "7", "1.10", "1.1", "1e5", "100000", *LONG_IDS]
