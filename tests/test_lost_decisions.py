@@ -201,7 +201,7 @@ def test_a_worker_that_cannot_see_the_run_folder_keeps_them_too(tmp_path):
     study = Study(tmp_path, "data.drop=ref")
     study.run(killed=True)
     study.type("p10", "drop", "workbook")
-    study.type("p11", "a")
+    study.type("p11", "a", "semicolons")
     folder, at_once = RunFolder(study.out, ["north", "south"]), Worker.handle
     meanwhile = [lambda: study.type("p12", "b")]
 
