@@ -61,6 +61,7 @@ class Node:
         self._trainers = {name: trainer_for(config, data) for name, data in sites}
         self._evidence = {name: data.training_evidence() for name, data in sites}
         self._caches = defaultdict[tuple[str, str], dict[str, Any]](dict)  # see `Site.cached`
+        self._audit_digests: dict[str, bytes | None] = {}  # see `SiteFolder.write_audit`
         # Whether a sum fits tells of the rows, so the bound is never the server's to choose.
         self._largest = largest_term(max(len(self.sites), len(config.sites.names or ())))
         self._prepare = getattr(self.spec.encoder, "prepared", None)  # see `Site.prepared`
@@ -148,11 +149,13 @@ class Node:
     def _write_audit(self, data: SiteData, audit: AuditContext, verdicts: Verdicts) -> None:
         folder, classes = self.folder_of(data.name), self.spec.classes
         left = what_left(self.config, self.keys_checked)
+        last_digest = self._audit_digests.get(data.name)
         try:
-            folder.write_audit(data, classes, verdicts, left, audit.alone)
+            digest = folder.write_audit(data, classes, verdicts, left, audit.alone, last_digest)
         except InputError as error:  # a person's decision is in the way, and may quote a row
             cause = self.explain(error) if self.config.data.is_deployed() else error
             raise StoreError(f"Its earlier audit holds a decision to mend: {cause}") from None
+        self._audit_digests[data.name] = digest
         if audit.adapted:
             spec = self.spec.model_copy(update={"temperature": audit.temperature})
             write_model(folder.path, add_prefix("network", audit.adapted), spec)

@@ -7,6 +7,7 @@ go on from. So work whose reply was lost, late or refused leaves no trace, and c
 import re
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from hashlib import sha256
 from pathlib import Path
 
 import numpy as np
@@ -44,7 +45,7 @@ class SiteFolder:
         return self.path / "review.safetensors"
 
     def saved_audits(self) -> dict[str, bytes]:
-        """Return audit.csv and its copies by name, for a worker that cannot see this folder."""
+        """Return audit.csv and its copies by name."""
         return {copy.name: copy.read_bytes() for copy in saved_copies(self.audit_path)}
 
     def write_audit(
@@ -54,7 +55,8 @@ class SiteFolder:
         verdicts: Verdicts,
         left: list[str],
         alone: Alone | None,
-    ) -> None:
+        last_digest: bytes | None = None,
+    ) -> bytes | None:
         """Write a run's verdicts as audit.csv, audit.html and the corrected table.
 
         A run that was stopped may have left an audit, which a person may have worked on since.
@@ -62,13 +64,21 @@ class SiteFolder:
 
         Args:
             left: What left the site, from `guarantee.what_left`.
+            last_digest: What the last call for this site returned, if the run audits twice.
+
+        Returns:
+            A digest of audit.csv, if it is new. While the file has that, it holds nobody's work.
 
         Raises:
             InputError: A decision in such an audit cannot be applied. Nothing has been written.
         """
         suggested, actions, decided_site = verdicts.suggested, verdicts.action, site
-        if not (site.sheet and saved_copies(self.audit_path)):
-            write_durably(self.audit_path, audit_text(site, classes, verdicts))
+        saved = self.saved_audits() if site.sheet else {}
+        digest = None
+        if all(sha256(content).digest() == last_digest for content in saved.values()):
+            content = audit_text(site, classes, verdicts).encode()
+            write_durably(self.audit_path, content)
+            digest = sha256(content).digest()
         else:
             audit = self._renew_audit(site, classes, verdicts)
             suggested = pd.Index(classes).get_indexer(audit.cells["suggested"])
@@ -76,6 +86,7 @@ class SiteFolder:
             decided_site = replace(site, decisions=audit.decisions)
         self.write_page(site, classes, verdicts, left, alone)
         self.write_corrected(decided_site, classes, suggested, actions)
+        return digest
 
     def _renew_audit(self, site: SiteData, classes: list[str], verdicts: Verdicts) -> AuditContents:
         """Replace an audit that nobody has worked on, and keep any other. Return what stands."""
