@@ -388,6 +388,8 @@ def test_copies_of_an_audit_that_disagree_are_refused_and_none_is_passed_over(tm
     study.type("p10", "b")
     with pytest.raises(fedsift.InputError, match=r"audit\.xlsx.* differs.*audit\.csv"):
         study.run()
+    with pytest.raises(fedsift.InputError, match="decide row 10 differently"):
+        study.decisions()
 
     workbook = study.path("p10").with_suffix(".xlsx")
     workbook.rename(workbook.with_name("audit (1).xlsx"))
@@ -406,14 +408,54 @@ def test_learning_does_not_replace_a_file_that_was_saved_meanwhile(tmp_path):
     assert study.decisions() == {"p10": "drop"}
 
 
-@pytest.mark.parametrize(("word", "is_refused"), [("NA", False), ("?", True)])
-def test_only_a_programs_mark_for_an_empty_cell_is_no_decision(tmp_path, word, is_refused):
+def test_only_a_programs_mark_in_every_empty_cell_is_no_decision(tmp_path):
     study = Study(tmp_path, "data.drop=ref")
     study.type("p10", "a")
-    study.type("p11", word)
-    if is_refused:
+    rows = read(path := study.path("p10"))
+    for word in ("NA", "?"):
+        study.type("p11", word)
         with pytest.raises(fedsift.InputError, match="is no class"):
             study.run()
-    else:
+    rows.replace({"decision": {"": "NA"}}).to_csv(path, index=False)  # as R saves it
+    assert study.decisions() == {"p10": "a"}
+    study.run()
+    assert study.decisions() == {"p10": "a"}
+
+
+def test_a_decision_follows_an_id_that_a_spreadsheet_has_changed_in_the_source(tmp_path):
+    study = Study(tmp_path, "data.id=ref", table=patients().drop(index=1))
+    study.type("007", "drop")
+    study.table = study.table.replace({"ref": {"007": "7"}})
+    study.run()
+    assert study.decisions() == {"7": "drop"}
+
+
+def test_a_decision_does_not_pass_from_a_deleted_id_to_its_number(tmp_path):
+    study = Study(tmp_path, "data.id=ref")
+    study.type("007", "b")  # which is the label of row 7
+    study.table = study.table.drop(index=0)
+    with pytest.raises(fedsift.InputError, match="no longer has the decided row"):
         study.run()
-        assert study.decisions() == {"p10": "a"}
+
+
+def test_the_decisions_of_a_check_feed_a_run_on_several_files(audit, tmp_path):
+    files = {name: tmp_path / f"{name}.csv" for name in ("north", "south")}
+    for name, rows in patients().groupby("site"):
+        rows.drop(columns=["site", "ref"]).to_csv(files[name], index=False)
+    checked = fedsift.load(audit(files["north"], *QUICK)["out"]).check(files["south"])
+    checked.assign(decision=["drop", *[""] * 23]).to_csv(tmp_path / "checked.csv", index=False)
+    result = audit(*files.values(), *QUICK, f"data.decisions={tmp_path / 'checked.csv'}")
+    decided = fedsift.load(result["out"]).audits().query("decision != ''")
+    assert decided[["site", "row"]].to_numpy().tolist() == [["south", checked["row"][0]]]
+
+
+def test_a_corrected_table_can_be_the_source_again_and_again(tmp_path):
+    study = Study(tmp_path, "data.drop=ref", table=patients(["+ve", "-ve", "'tis"]))
+    study.type("p10", "+ve")
+    texts = []
+    for _ in range(3):
+        study.run()
+        study.table = pd.concat(map(read_plain, sorted(study.out.glob("sites/*/corrected.csv"))))
+        texts.append(set(study.table["label"]))
+        assert study.decisions() == {"p10": "+ve"}
+    assert texts == [{"'+ve", "'-ve", "'tis"}] * 3

@@ -1,6 +1,7 @@
 """The one reader of audit files, however a spreadsheet has saved them."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,10 +18,13 @@ KEY_COLUMNS = ("row", "file", "image", "id", "site", "id_hash")  # by which a li
 LABEL_COLUMNS = ("given", "suggested", "decision", "original")
 NUMBER_COLUMNS = ("confidence", "suspicion", "ask", "chance", "weight")
 COLUMNS = (*KEY_COLUMNS, *LABEL_COLUMNS, *NUMBER_COLUMNS, "action")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *WORKBOOKS)  # as spreadsheets save
+# The decisions that stand for the class in another column.
+DECISION_WORDS = {"keep": "given"} | dict.fromkeys(["accept", "relabel", "fill"], "suggested")
 
 _REQUIRED = ("row", "given", "suggested")
 _KEY = "data.decisions"
-_COPY_SUFFIXES = (".csv", ".tsv", ".txt", *WORKBOOKS)
+_EMPTY_MARKS = ("na", "#n/a", "nan", "null", "<na>")
 _FORMULA_GUARD = re.compile(r"^'(?=\s*[-=+@]|')")  # see `store.csv_text`
 
 
@@ -38,14 +42,14 @@ def saved_copies(path: Path) -> list[Path]:
     A spreadsheet may save a site's audit.csv beside itself in another format, such as audit.xlsx.
     A file of any other name stands alone.
     """
-    if path.stem.casefold() != "audit" or path.suffix.lower() not in _COPY_SUFFIXES:
+    if path.stem.casefold() != "audit" or path.suffix.lower() not in TABLE_SUFFIXES:
         return [path] if path.is_file() else []
     if not path.parent.is_dir():
         return []
     copies = [
         file
         for file in path.parent.iterdir()
-        if file.name.casefold().startswith("audit.") and file.suffix.lower() in _COPY_SUFFIXES
+        if file.stem.casefold() in ("audit", AUDIT_FILE) and file.suffix.lower() in TABLE_SUFFIXES
     ]
     return sorted(copies, key=lambda file: (file.name != AUDIT_FILE, file.name))
 
@@ -73,6 +77,19 @@ def read_listed(path: Path, encoding: str | None = None) -> pd.DataFrame:
         if name in NUMBER_COLUMNS:
             cells[name] = [cell.replace(",", ".") for cell in cells[name]]
     return pd.DataFrame(cells, dtype=object)
+
+
+def is_decided(cells: pd.DataFrame, classes: Iterable[str]) -> pd.Series:
+    """Mark the lines that have a decision.
+
+    R and databases write a mark such as ``NA`` into every empty cell. So such a mark is no
+    decision, unless it is one of the ``classes``, or stands beside cells that are empty.
+    """
+    decisions = cells["decision"]
+    if (decisions == "").any():
+        return decisions != ""
+    marks = set(_EMPTY_MARKS) - {name.casefold() for name in classes}
+    return ~decisions.str.casefold().isin(marks)
 
 
 def numbers_in(cells: pd.DataFrame, name: str) -> Values:

@@ -5,6 +5,7 @@ There is one rule: a decision is applied to its row, or the files are refused.
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ import pandas as pd
 from fedsift.core.decisions import DROPPED, UNSURE, Decisions
 from fedsift.core.errors import InputError, nearest
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels
-from fedsift.data.audit_cells import SavedAudit, numbers_in
+from fedsift.data.audit_cells import DECISION_WORDS, SavedAudit, is_decided, numbers_in
 from fedsift.data.cells import Mask
 from fedsift.data.identity import without_twin_number
 from fedsift.data.labels import given_names, label_key, read_evidence
@@ -23,9 +24,6 @@ from fedsift.methods.sampling import sample_weights
 
 NO_CLASS = {"unsure": UNSURE, "drop": DROPPED}
 
-# The words that stand for the class in another column.
-_WORDS = {"keep": "given", "accept": "suggested", "relabel": "suggested", "fill": "suggested"}
-_EMPTY = ("", "na", "#n/a", "nan", "null", "<na>")  # as R, pandas and databases write no decision
 _MOVED = 0.02  # the share of other labels from which rows without an id are taken to have moved
 
 Line = Any
@@ -71,6 +69,7 @@ class DecisionReader:
             for saved in copies
         ]
         self.lines = pd.concat(tables, ignore_index=True)
+        self._follow_resaved_ids([saved for copies in audits for saved in copies])
         decided = self.lines[self.lines["decided"]]
         decided = decided.assign(answer=[self._answer(line) for line in decided.itertuples()])
         self._refuse_lost(decided)
@@ -95,18 +94,13 @@ class DecisionReader:
         cells = saved.cells
         if "decision" not in cells:
             raise InputError(f"data.decisions: {saved.path} has no column 'decision'.")
-        blank = [
-            cell
-            for cell in cells["decision"].unique()
-            if cell.casefold() in _EMPTY and not self._spellings.meanings(cell)
-        ]
         lines = cells[["row", "given", "suggested", "decision"]].assign(
             original=cells.get("original", cells["given"]),
             has_original="original" in cells,
             id=cells.get("id", ""),
             file=cells.get("file", ""),
             image=cells.get("image", ""),
-            decided=~cells["decision"].isin(blank),
+            decided=is_decided(cells, self._classes),
             **{name: numbers_in(cells, name) for name in ("ask", "chance", "weight")},
             place=find_places(saved, self._keys),
             path=str(saved.path),
@@ -117,24 +111,45 @@ class DecisionReader:
             self._refuse_moved(lines[~lines["decided"]])
         return lines
 
+    def _follow_resaved_ids(self, files: list[SavedAudit]) -> None:
+        """Find the rows whose ids a spreadsheet has changed in the source, such as 004 to 4.
+
+        A line then goes by its ``id``, but only to a row that no other line has.
+        """
+        lost = (self.lines["place"] == NOT_FOUND).to_numpy()
+        if not lost.any() or not any("id_hash" in saved.cells for saved in files):
+            return
+        plain = [replace(s, cells=s.cells.drop(columns="id_hash", errors="ignore")) for s in files]
+        by_id = np.concatenate([find_places(saved, self._keys) for saved in plain])
+        found = lost & (by_id >= 0) & ~self.listed[by_id.clip(min=0)]
+        ids = self.lines["id"][found].groupby(by_id[found]).transform("nunique")
+        found[found] = ids.to_numpy() == 1
+        self.lines.loc[found, "place"] = by_id[found]
+
     def _answer(self, line: Line) -> int:
         """Return the class that a line decides on, or `UNSURE` or `DROPPED`."""
         meanings = self._spellings.meanings(line.decision)
         word = label_key(line.decision)
         if not meanings and word.strip("()") in NO_CLASS:
             return NO_CLASS[word.strip("()")]
-        if not meanings and word not in _WORDS:
+        if not meanings and word not in DECISION_WORDS:
             known = [*self._classes, "keep", "accept", *NO_CLASS]
             raise InputError(
                 f"{_where(line)}: the decision {line.decision!r} is no class, nor keep, accept, "
-                f"unsure or drop. {nearest(line.decision, known)}"
+                f"unsure or drop. {nearest(line.decision, known)} A class that is read as no "
+                "label, such as NA, needs data.missing."
             )
         if not meanings:
-            meanings = self._spellings.meanings(getattr(line, _WORDS[word]))
+            meanings = self._spellings.meanings(getattr(line, DECISION_WORDS[word]))
             if word == "keep" and line.place >= 0 and self._labels[line.place] in meanings:
                 meanings = [self._labels[line.place]]
         if not meanings:
-            raise InputError(f"{_where(line)}: there is no single label to {line.decision}.")
+            cell = getattr(line, DECISION_WORDS[word])
+            raise InputError(
+                f"{_where(line)}: there is no single label to {line.decision}, as {cell!r} is no "
+                "class. If a spreadsheet has made it a date or a number, import that column as "
+                "text. If it is a class that is read as no label, set data.missing."
+            )
         if len(meanings) > 1:
             protected = " or ".join(map(self._spellings.protected, meanings))
             raise InputError(
@@ -254,7 +269,8 @@ class DecisionReader:
         is_listed_label = self._is_label(line.original, label) or self._is_label(line.given, label)
         # The first release wrote a decided class over the label, and kept no other.
         is_unknown = not line.has_original and label_key(line.given) == label_key(line.decision)
-        if not (is_decided_label or is_listed_label or is_unknown):
+        has_no_label = not label  # as after a change to data.missing
+        if not (is_decided_label or is_listed_label or is_unknown or has_no_label):
             raise InputError(
                 f"{_where(line)}: the label was {line.original!r}, but the data now has {label!r}. "
                 "Clear that decision, or audit the data again."
@@ -291,7 +307,7 @@ def _why_lost(line: Line) -> str:
         return f"the data has no row {line.row}{inside}."
     return (
         f"the data no longer has the decided row {line.id!r}{inside}, which was row {line.row}. "
-        "If it is gone, clear that decision. If its file was renamed, or its cells or the columns "
-        "have changed, undo that, or leave a new column out with data.drop. Under data.id, cells "
-        "and columns may change."
+        "If you have deleted it, clear that decision: one of the rows that no audit lists might "
+        "be that row. If its id or its file's name has changed, undo that. Without data.id, its "
+        "cells are its id, so leave a new column out with data.drop."
     )

@@ -11,12 +11,17 @@ from fedsift.config.schema import Config
 from fedsift.core.decisions import Decisions
 from fedsift.core.errors import InputError, some
 from fedsift.data.arrays import ArrayData
-from fedsift.data.audit_cells import AUDIT_FILE, SavedAudit, read_copies, saved_copies
+from fedsift.data.audit_cells import (
+    AUDIT_FILE,
+    TABLE_SUFFIXES,
+    SavedAudit,
+    read_copies,
+    saved_copies,
+)
 from fedsift.data.cells import Mask
 from fedsift.data.dataset import TableSource
 from fedsift.data.decision_reader import DecisionReader
 from fedsift.data.identity import Names
-from fedsift.data.paths import WORKBOOKS
 from fedsift.data.row_matching import files_tell_rows_apart
 
 _NEW_ROWS = 0.05  # the share of a site's rows for which a sample of the others may still stand
@@ -88,8 +93,12 @@ def _audit_paths(source: str, notes: list[str]) -> list[Path]:
 
 
 def _renamed_copies(folder: Path) -> list[Path]:
-    """Return the tables that a person has saved under a name such as "audit (1).csv"."""
-    tables = [file for file in folder.glob("[Aa]udit*") if file.suffix in (".csv", *WORKBOOKS)]
+    """Return the tables that a person has saved there, under a name such as "audit (1).csv"."""
+    tables = [
+        file
+        for file in folder.glob("[!.~]*")
+        if file.suffix.lower() in TABLE_SUFFIXES and file.stem != "corrected"
+    ]
     return sorted(set(tables) - set(saved_copies(folder / AUDIT_FILE)))
 
 

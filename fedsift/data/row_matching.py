@@ -35,9 +35,9 @@ def find_places(saved: SavedAudit, keys: pd.DataFrame) -> Labels:
     identifier = next(name for name in ("id_hash", "id", "image", "row") if name in shared)
     columns = [identifier, *(name for name in ("file", "site") if name in shared)]
 
-    if "file" in keys and "file" not in cells and keys["file"].nunique() > 1:
-        raise InputError(f"{saved.path} has no column 'file', but the data has several files.")
     if keys.duplicated(columns).any():
+        if "file" in keys and "file" not in cells:
+            raise InputError(f"{saved.path} has no column 'file', but the data has several files.")
         raise InputError(f"{saved.path} lacks a column that tells rows of one {identifier} apart.")
 
     matches = cells[columns].assign(line=range(len(cells)))
@@ -55,11 +55,17 @@ def find_places(saved: SavedAudit, keys: pd.DataFrame) -> Labels:
 def _with_meanings(lines: pd.DataFrame, column: str, names: pd.Series) -> pd.DataFrame:
     """Return a line for each of the ``names`` that a line's cell in this column may stand for."""
     like_numbers = names[names.str.match(r"[-+.,0-9]")].unique()
-    spellings = Spellings(like_numbers)
-    cells = lines[column].unique()
-    if not len(like_numbers) or spellings.are_intact(cells):
+    if not len(like_numbers):
         return lines
-    meanings = {cell: spellings.meanings(cell) or [cell] for cell in cells}
+    spellings = Spellings(like_numbers)
+    cells = set(lines[column])
+    is_intact = spellings.are_intact(cells)
+    meanings = {}
+    for cell in cells:
+        # A name that another line has as it is written is that line's.
+        names_meant = [n for n in spellings.meanings(cell) if n == cell or n not in cells]
+        is_literal = not names_meant or (is_intact and cell in names_meant)
+        meanings[cell] = [cell] if is_literal else names_meant
     return lines.assign(**{column: lines[column].map(meanings)}).explode(column)
 
 

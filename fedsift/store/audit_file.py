@@ -16,14 +16,17 @@ from fedsift.core.decisions import Decisions
 from fedsift.core.errors import InputError, StoreError
 from fedsift.data.audit_cells import (
     COLUMNS,
+    DECISION_WORDS,
     KEY_COLUMNS,
+    is_decided,
     numbers_in,
     read_copies,
     saved_copies,
 )
 from fedsift.data.decision_reader import DecisionReader
+from fedsift.data.labels import label_key
 from fedsift.data.site_data import SiteData
-from fedsift.data.spreadsheets import unprotected
+from fedsift.data.spreadsheets import as_saved, unprotected
 from fedsift.store.audit_table import CLASS_COLUMNS, audit_csv, row_keys, with_numbers
 from fedsift.store.files import PRIVATE_FILE, unbatched_writes, write_durably
 
@@ -130,16 +133,39 @@ class AuditFile:
 
 
 def read_audit(path: Path) -> pd.DataFrame:
-    """Return a site's audit as `Run.audits` gives it, with the decisions of all saved copies."""
+    """Return a site's audit as `Run.audits` gives it, with the decisions of all saved copies.
+
+    Raises:
+        InputError: A copy cannot be read, or decides a row differently.
+    """
     first, *others = read_copies(path)
-    table = first.cells
+    table = _plain_cells(first.cells)
     keys = [name for name in ("file", "row") if name in table]
     for other in others:
         if not {*keys, "decision"} <= set(other.cells):
             raise InputError(f"{other.path} lacks the columns of {first.path.name}.")
-        decided = other.cells[other.cells["decision"] != ""].drop_duplicates(keys)
-        decisions = table[keys].merge(decided, how="left")["decision"].fillna("")
-        table["decision"] = table["decision"].where(table["decision"] != "", decisions)
-    for name in table.columns.intersection([*CLASS_COLUMNS, "decision"]):
-        table[name] = table[name].map(unprotected)
+        decided = _plain_cells(other.cells).query("decision != ''").drop_duplicates(keys)
+        copy = table[keys].merge(decided, how="left").fillna("")
+        both = (table["decision"] != "") & (copy["decision"] != "")
+        for row in table["row"][both & (_meanings(table) != _meanings(copy))]:
+            raise InputError(f"{first.path} and {other.path.name} decide row {row} differently.")
+        table["decision"] = table["decision"].where(table["decision"] != "", copy["decision"])
     return with_numbers(table)
+
+
+def _plain_cells(cells: pd.DataFrame) -> pd.DataFrame:
+    """Return the cells with no brackets around classes, and no marks in empty decisions."""
+    names = cells.columns.intersection([*CLASS_COLUMNS, "decision"])
+    cells = cells.assign(**{name: cells[name].map(unprotected) for name in names})
+    if "decision" in cells:
+        decided = is_decided(cells, cells["suggested"].unique())
+        cells["decision"] = cells["decision"].where(decided, "")
+    return cells
+
+
+def _meanings(cells: pd.DataFrame) -> pd.Series:
+    """Return each decision so that equal ones are spelled alike, as ``keep`` and its class."""
+    decisions = cells["decision"].map(label_key)
+    for word, column in DECISION_WORDS.items():
+        decisions = decisions.mask(decisions == word, cells[column].map(label_key))
+    return decisions.map(lambda cell: as_saved(cell) or cell)

@@ -70,7 +70,10 @@ def as_file(batches: Iterator[pa.RecordBatch], header: bool) -> tuple[str, bytes
         return "corrected.parquet", sink.getvalue().to_pybytes()
     names = ["" if name.startswith(UNNAMED) else name for name in first.schema.names]
     names = [name.partition(REPEATED)[0] for name in names]
-    body = (lines(map(_texts, batch.columns)) for batch in chain([first], batches))
+    body = (
+        lines(map(_texts, batch.columns), are_source_cells=True)
+        for batch in chain([first], batches)
+    )
     return "corrected.csv", chain([header_line(names) * header], body)
 
 
