@@ -157,3 +157,72 @@ def test_measurements_are_not_rounded_for_fedsifts_own_networks(audit, by_row):
     assert (rows["suggested"].astype(int) == LABELS).all()
     assert rows["confidence"].median() > 0.8
     assert rows["id"].str.fullmatch("r[0-9a-f]{16}").all()  # no row is taken for a copy
+
+
+def small_run(run, path, factory, *settings, **data):
+    words = "strategy.name=fedavg", "sites.count=2", "rounds=2", "audit.judge=model", *settings
+    return run(*words, data={"path": path, **data}, model={"name": factory})
+
+
+def separated(rows=120):
+    labels = np.arange(rows) % 3
+    noise = np.random.default_rng(0).normal(size=(rows, 6))
+    return (5 * np.eye(6)[labels] + noise).astype(np.float32), labels
+
+
+def one_layer(shape, outputs):
+    return nn.Sequential(nn.Flatten(), nn.Linear(int(np.prod(shape)), outputs))
+
+
+def test_a_nan_that_only_new_rows_have_gives_no_wrong_class_in_silence(run):
+    rows, labels = separated()
+    gapped = rows.copy()
+    gapped[::2, 5] = np.nan
+    result = small_run(
+        run, (rows, labels), one_layer, "trainer.batch-size=4", test=(gapped, labels)
+    )
+    assert result["accuracy"] > 0.9
+    model = fedsift.load(small_run(run, (rows, labels), one_layer)["out"], model=one_layer)
+    with pytest.raises(InputError, match="gives NaN for 60 rows"):
+        model.predict(gapped)
+
+
+def test_a_data_sets_images_and_their_files_are_predicted_alike(run, tmp_path, png):
+    pixels = np.random.default_rng(0).integers(256, size=(60, 3, 8, 8), dtype=np.uint8)
+    images = torch.from_numpy(pixels) / 255
+    dataset = TensorDataset(images, torch.arange(60) % 3)
+    model = fedsift.load(small_run(run, dataset, one_layer)["out"], model=one_layer)
+    (tmp_path / "first.png").write_bytes(png(pixels[0].transpose(1, 2, 0)))
+    expected = model.predict_proba(images[:1]).to_numpy()
+    for same in (pixels[:1], tmp_path / "first.png"):
+        assert model.predict_proba(same).to_numpy() == pytest.approx(expected, abs=1e-6)
+
+    of_array = small_run(run, (images.numpy(), np.arange(60) % 3), one_layer)
+    with pytest.raises(InputError, match="not bytes"):
+        fedsift.load(of_array["out"], model=one_layer).predict(pixels)
+
+
+def test_an_attention_mask_is_not_taken_for_the_label(run):
+    rows, labels = map(torch.from_numpy, separated())
+    dataset = TensorDataset(rows, (rows > 0).long(), labels)
+    assert small_run(run, dataset, one_layer)["classes"] == ["0", "1", "2"]
+
+
+class SkippingNetwork(nn.Module):
+    """Stochastic depth: each block is left out of half of the batches."""
+
+    def __init__(self, shape, outputs):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.BatchNorm1d(6) for _ in range(8))
+        self.last = nn.Linear(6, outputs)
+
+    def forward(self, rows):
+        for block in self.blocks:
+            if not self.training or torch.rand(()) < 0.5:
+                rows = rows + 0.1 * block(rows)
+        return self.last(rows)
+
+
+def test_layers_that_the_trials_first_step_skips_keep_statistics(run, metrics):
+    result = small_run(run, separated(), SkippingNetwork)
+    assert [line["sites"] for line in metrics(result)] == [2, 2]

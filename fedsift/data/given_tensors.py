@@ -103,6 +103,8 @@ def read_given(
     for part in parts:
         if part.shape != shape:
             raise InputError(f"The network takes rows of shape {shape}, not {part.shape}.")
+        if len(shape) > 1 and part.dtype == "uint8" and storage_type(dtype).kind == "f":
+            raise InputError(f"The network takes {dtype}, not bytes. Scale them as for training.")
     reader = _Reader(parts, storage_type(dtype))
     if len(shape) == 1:
         return reader(numbers, None)

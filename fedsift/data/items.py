@@ -52,7 +52,8 @@ def is_dataset(rows: Any) -> bool:
 def dataset_frame(dataset: Any) -> pd.DataFrame:
     """Read each item once. An image's cell gets a preview, and a vector becomes columns.
 
-    A tuple's second value is the column ``label``, and a dict's other values keep their names.
+    A tuple's second value is the column ``label``, unless it is a mask over the first; then its
+    last value is. A dict's other values keep their names.
     """
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__") and len(dataset)):
         raise InputError(
@@ -126,6 +127,8 @@ def told_apart(previews: list[bytes], digests: list[bytes]) -> list[bytes]:
 
 def _parts(item: Any) -> tuple[str | int | None, Any, dict[str, Any]]:
     if isinstance(item, tuple | list):
+        if len(item) > 2 and np.ndim(item[0]) == 1 and np.shape(item[1]) == np.shape(item[0]):
+            return 0, item[0], {"label": _cell(item[-1])}  # as in (ids, attention mask, label)
         return 0, item[0], {"label": _cell(item[1])} if len(item) > 1 else {}
     if not isinstance(item, Mapping):
         return None, item, {}

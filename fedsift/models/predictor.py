@@ -157,7 +157,10 @@ class Predictor:
             notes.append("The model was trained on a graph. Without edges it is less accurate.")
         rows = features if isinstance(features, LazyRows) else torch.from_numpy(features)
         with repeatable():
-            return infer(self.model, rows).double() / self.spec.temperature
+            scores = infer(self.model, rows).double() / self.spec.temperature
+        if count := int(scores.isnan().any(1).sum()):
+            raise InputError(f"The network gives NaN for {count:,} rows. Do they hold NaN?")
+        return scores
 
 
 def _weights(folder: Path, sha256: str | None) -> Tensors:

@@ -110,12 +110,16 @@ def _train(network: Network, rows: Tensor, config: Config) -> tuple[list[str], l
     optimizer_for(network, config, 1).step()
 
     untouched = watch.untouched()
-    if untouched and watch.counts_batches():
-        with torch.no_grad():
-            for _ in range(_WATCHED_BATCHES):
-                for half in halves:
-                    half(rows)
-        untouched = watch.untouched()
+    counts_batches = bool(untouched) and watch.counts_batches()
+    with torch.no_grad():
+        for _ in range(_WATCHED_BATCHES):
+            if not (counts_batches or watch.skipped_layers):
+                break
+            for half in halves:
+                half(rows)
+    untouched = watch.untouched()
+    if not config.privacy.epsilon:  # under which a statistic gets noise, and so must be certain
+        untouched -= watch.beside_statistics()
 
     slips = []
     if unused:
@@ -140,6 +144,25 @@ class _Watch:
             for name, tensor in self._tensors().items()
             if network.layout.roles.get(name) is not Role.TRAINED
         }
+        # The training layers with buffers that no batch has reached, as under stochastic depth.
+        self.skipped_layers = {
+            layer
+            for layer in network.backbone.modules()
+            if layer is not network.backbone and layer.training and list(layer.buffers(False))
+        }
+        for layer in self.skipped_layers:
+            if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hook
+                layer.register_forward_pre_hook(lambda layer, _: self.skipped_layers.discard(layer))
+
+    def beside_statistics(self) -> set[str]:
+        """Return the saved buffers of each inner layer that has written to any of its buffers.
+
+        A fused kernel may write to them all, and leave no trace where a value stays the same.
+        """
+        written = self._before.keys() - self.untouched()
+        layers = {name.rpartition(".")[0] for name in written} - {"backbone", "twin.backbone"}
+        buffers = dict(self._network.named_buffers()).keys() & self._network.layout.roles.keys()
+        return {name for name in buffers if name.rpartition(".")[0] in layers}
 
     def untouched(self) -> set[str]:
         now, names = self._tensors(), set()

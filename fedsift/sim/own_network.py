@@ -72,13 +72,19 @@ def _tensor_encoder(config: Config, frames: Frames) -> TensorEncoder | None:
     if has_files and len(shape) > 1:  # only a vector can be read from a file's columns
         return None
     dtype = dtypes.pop() if len(dtypes) == 1 else "float64"
+    are_images = len(shape) == 3 and shape[0] in (1, 3) and dtype == "float32"
+    if are_images and not any(isinstance(part.rows, np.ndarray) for part in parts):
+        return None  # a data set's images pass unchanged anyway, and then files can be predicted
     return TensorEncoder(shape=shape, dtype=dtype)
 
 
 def tried_at_sites(
-    spec: ModelSpec, config: Config, sites: Iterable[SiteData], notes: list[str]
+    spec: ModelSpec, config: Config, sites: Iterable[SiteData], test: Features, notes: list[str]
 ) -> Architecture:
-    """Return the architecture after `trial.tried`. Under differential privacy no row is used."""
+    """Return the architecture after `trial.tried`. Under differential privacy no row is used.
+
+    The ``test`` rows only show whether the network can take them: the trial keeps no weight.
+    """
     architecture = spec.architecture
     if backbone_of(architecture.name).build:
         return architecture
@@ -89,7 +95,7 @@ def tried_at_sites(
             f"The rows reach the network unscaled, as they came: {spec.encoder.dtype} of shape "
             f"{spec.encoder.shape}."
         )
-    rows = None if config.privacy.epsilon else _trial_rows(list(sites), architecture.as_given)
+    rows = None if config.privacy.epsilon else _trial_rows(list(sites), test, architecture.as_given)
     found = tried(architecture, config, notes, rows)
     if found.dtype != architecture.dtype:
         notes.append(f"The rows are converted to {found.dtype}, the type of the network's weights.")
@@ -102,17 +108,19 @@ def _refuse_mixup(architecture: Architecture, config: Config) -> None:
         raise NetworkError(f"Mixup blends rows, and so needs floats, not {architecture.dtype}.")
 
 
-def _trial_rows(sites: list[SiteData], extremes: bool) -> Tensor:
+def _trial_rows(sites: list[SiteData], test: Features, extremes: bool) -> Tensor:
     """Return the largest site's first rows.
 
     With ``extremes``, they start with the rows that hold the least and the greatest value of all
-    sites. So the trial meets a NaN, or an id that the network's embedding lacks.
+    sites and the test rows. So the trial meets a NaN, or an id that the network's embedding lacks.
     """
     largest = max((site.features for site in sites), key=len)
     rows = list(np.asarray(largest[:TRIAL_ROWS]))
     if extremes and not isinstance(largest, LazyRows):
+        parts = [*(site.features for site in sites), test]
+        parts = [part for part in parts if len(part) and not isinstance(part, LazyRows)]
         for place_of in (np.argmin, np.argmax):
-            found = np.stack([_row_with(place_of, site.features) for site in sites])
+            found = np.stack([_row_with(place_of, part) for part in parts])
             rows.insert(0, _row_with(place_of, found))
     return torch.from_numpy(np.stack(rows[:TRIAL_ROWS]))
 

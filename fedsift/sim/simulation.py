@@ -115,7 +115,8 @@ def _simulate(
     _check_labels(dataset.sites.values(), dataset.rows, notes)
     decided = dataset.rows.settings | site_settings(config, dataset.rows, [])
     dataset.config, spec, stats = opening.resolve(schema, stats, decided)
-    spec.architecture = tried_at_sites(spec, dataset.config, dataset.sites.values(), notes)
+    sites, test = dataset.sites.values(), dataset.encoded.test_features
+    spec.architecture = tried_at_sites(spec, dataset.config, sites, test, notes)
     if frames and (cells := dataset.rows.cells) and listed(config.data.path)[0] in frames:
         spec.label_type = label_type(cells.table.cells(cells.roles["data.label"]))
     scorer, config = dataset.scorer(spec), dataset.config
