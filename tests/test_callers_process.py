@@ -17,7 +17,9 @@ from threadpoolctl import threadpool_info, threadpool_limits
 from torch import nn
 
 import fedsift
+from fedsift.data.transforms import seeded_transforms
 from fedsift.estimators import DPCLS, Sift
+from fedsift.models.device import seeded
 
 SMALL = {"rounds": 2, "sites.count": 2, "data.limit": 200}
 
@@ -113,6 +115,26 @@ def test_tf32_for_cuda_alone_does_not_spread_to_the_cpu(run):
         assert torch.backends.mkldnn.matmul.fp32_precision == before
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+@pytest.mark.parametrize("second", [seeded, seeded_transforms])
+def test_reading_rows_beside_another_thread_keeps_the_global_generators(second):
+    """If the second block could begin inside the first, it would restore the first one's seed."""
+    second_began, first_ended = threading.Event(), threading.Event()
+
+    def overlap():
+        with second(np.random.default_rng(1)):
+            second_began.set()
+            first_ended.wait(10)
+
+    before = callers_state()
+    with ThreadPoolExecutor(1) as pool:
+        with seeded_transforms(np.random.default_rng(0)):
+            other = pool.submit(overlap)
+            second_began.wait(0.3)
+        first_ended.set()
+        other.result()
+    assert callers_state() == before
 
 
 def test_runs_in_two_threads_leave_each_other_alone(run):

@@ -1,30 +1,17 @@
 """Make the random transforms of a user's data set follow the seed."""
 
-import random
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsift.core.global_generators import seeded_globals
 from fedsift.core.seeds import generator
 
 
-@contextmanager
-def seeded_transforms(rng: np.random.Generator) -> Iterator[None]:
-    """Transforms draw from the global generators of PyTorch, NumPy and Python."""
-    import torch  # which is slow to import
-
-    seed = int(rng.integers(2**32))
-    python_state, numpy_state = random.getstate(), np.random.get_state()  # noqa: NPY002
-    with torch.random.fork_rng(devices=[]):
-        for reseed in (torch.default_generator.manual_seed, random.seed, np.random.seed):
-            reseed(seed)
-        try:
-            yield
-        finally:
-            random.setstate(python_state)
-            np.random.set_state(numpy_state)  # noqa: NPY002
+def seeded_transforms(rng: np.random.Generator) -> AbstractContextManager[None]:
+    """Seed the global generators of PyTorch, NumPy and Python, which transforms draw from."""
+    return seeded_globals(int(rng.integers(2**32)))
 
 
 def seeded_reading(

@@ -2,10 +2,8 @@
 
 import logging
 import os
-import random
-import threading
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Literal
 
 import numpy as np
@@ -13,6 +11,7 @@ import torch
 
 from fedsift.config import own_code
 from fedsift.core.errors import InputError, first_line
+from fedsift.core.global_generators import seeded_globals
 from fedsift.models.pinning import CUBLAS_WORKSPACE, pinned_settings
 
 if TYPE_CHECKING:
@@ -21,8 +20,6 @@ if TYPE_CHECKING:
 _NO_CUDA = "PyTorch finds no CUDA device here"
 
 log = logging.getLogger(__name__)
-
-_generator_lock = threading.RLock()
 
 
 def choose_device(wanted: str) -> Literal["cpu", "cuda"]:
@@ -67,34 +64,10 @@ def has_bfloat16(device: str) -> bool:
     return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
 
 
-@contextmanager
-def seeded(rng: np.random.Generator, device: str = "cpu") -> Iterator[None]:
-    """Let torch's layers, which draw from its global generator, follow a keyed one for a while.
-
-    Threads take turns here, as they share that generator.
-    """
-    seed = int(rng.integers(2**63))
-    with _generator_lock, ExitStack() as undo:
-        undo.enter_context(torch.random.fork_rng(devices=[0] if device == "cuda" else []))
-        torch.default_generator.manual_seed(seed)
-        if device == "cuda":
-            torch.cuda.manual_seed(seed)
-        if own_code.is_loaded():  # fedsift's own code never draws from these two
-            undo.callback(random.setstate, random.getstate())
-            undo.callback(np.random.set_state, np.random.get_state())  # noqa: NPY002
-            random.seed(seed)
-            np.random.seed(seed % 2**32)  # noqa: NPY002
-        yield
-
-
-def _renew_generator_lock() -> None:
-    """A forked child lacks the thread that may have held the lock."""
-    global _generator_lock
-    _generator_lock = threading.RLock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_generator_lock)
+def seeded(rng: np.random.Generator, device: str = "cpu") -> AbstractContextManager[None]:
+    """Let torch's layers, which draw from its global generator, follow a keyed one for a while."""
+    only_torch = not own_code.is_loaded()  # fedsift's own code draws from no other global one
+    return seeded_globals(int(rng.integers(2**63)), device, only_torch)
 
 
 @contextmanager
