@@ -5,7 +5,6 @@ Where they differ, as with pretrained weights that only the server has, the site
 and keeps them in its state. Either way it uses only values that have the server's digest.
 """
 
-import hashlib
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,10 +15,10 @@ import torch
 from fedsift.config.schema import Config
 from fedsift.core.errors import InputError, Refusal
 from fedsift.core.site import Site
-from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
+from fedsift.core.tensors import Tensors, add_prefix, sha256_of, strip_prefix
 from fedsift.models.network import Network, state_of
 from fedsift.models.pretrained import StartingWeights
-from fedsift.models.roles import bytes_of, same_bits
+from fedsift.models.roles import same_bits
 
 _STORED, _DIGEST = "$fixed", "$fixed_sha256"  # in a site's state
 
@@ -30,11 +29,7 @@ class FixedTensors:
 
     @cached_property
     def sha256(self) -> str:
-        digest = hashlib.sha256()
-        for name, tensor in sorted(self.tensors.items()):
-            digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-            digest.update(bytes_of(tensor).numpy().data)
-        return digest.hexdigest()
+        return sha256_of(self.tensors).hex()
 
 
 _built: WeakKeyDictionary[Network, FixedTensors] = WeakKeyDictionary()

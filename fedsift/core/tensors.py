@@ -1,5 +1,6 @@
 """Named tensors: a network's weights, a site's state, a group of sums."""
 
+import hashlib
 from collections.abc import Mapping
 
 import torch
@@ -20,6 +21,21 @@ def strip_prefix(prefix: str, state: Mapping[str, Tensor]) -> Tensors:
     """Return the tensors whose names start with ``prefix.``, without it."""
     start = f"{prefix}."
     return {name[len(start) :]: tensor for name, tensor in state.items() if name.startswith(start)}
+
+
+def bytes_of(tensor: Tensor) -> Tensor:
+    """Return a dense tensor's memory as a vector of bytes, on the CPU."""
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
+
+
+def sha256_of(tensors: Tensors, prefix: bytes = b"") -> bytes:
+    """Hash ``prefix``, then each tensor's name, type, shape and values. Files store this."""
+    digest = hashlib.sha256(prefix)
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        if tensor.numel():
+            digest.update(bytes_of(tensor).numpy().data)
+    return digest.digest()
 
 
 def where_it_fits(rows: Rows, device: str) -> Rows:

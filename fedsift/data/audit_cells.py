@@ -67,7 +67,8 @@ def read_listed(path: Path, encoding: str | None = None) -> pd.DataFrame:
     """
     settings = DataSettings(encoding=encoding)
     table = read_table([str(path)], _KEY, ["decision", "suggested"], [], data=settings)
-    present = [name for name in COLUMNS if name in set(map(folded, table.columns))]
+    headers = set(map(folded, table.columns))
+    present = [name for name in COLUMNS if name in headers]
     usual_names = {table.named(name, _KEY): name for name in (*_REQUIRED, *present)}
 
     cells = {}

@@ -1,7 +1,5 @@
 """``data.decisions``: the decisions of an earlier audit, on the rows of this run's table."""
 
-import glob
-import os
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +20,7 @@ from fedsift.data.cells import Mask
 from fedsift.data.dataset import TableSource
 from fedsift.data.decision_reader import DecisionReader
 from fedsift.data.identity import Names
+from fedsift.data.paths import matching
 from fedsift.data.row_matching import files_tell_rows_apart
 
 _NEW_ROWS = 0.05  # the share of a site's rows for which a sample of the others may still stand
@@ -75,9 +74,8 @@ def table_decisions(
 
 def _audit_paths(source: str, notes: list[str]) -> list[Path]:
     """Return a file for each audit. ``source`` is a run's folder, a site's, a file or a glob."""
-    matches = [source] if os.path.lexists(source) else glob.glob(source, recursive=True)  # noqa: PTH207
     paths = []
-    for path in map(Path, sorted(matches)):
+    for path in matching(source):
         if not path.is_dir():
             paths.append(path)
             continue

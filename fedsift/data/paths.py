@@ -46,12 +46,17 @@ def one_file(name: str, key: str) -> Path:
     return Path(name)
 
 
+def matching(pattern: str) -> list[Path]:
+    """Return the path of that name or, if there is none, the glob's matches in order."""
+    matches = [pattern] if os.path.lexists(pattern) else glob.glob(pattern, recursive=True)  # noqa: PTH207
+    return [Path(match) for match in sorted(matches)]
+
+
 def expand(patterns: Sequence[str], key: str) -> list[Path]:
     """Return the files. A folder stands for the tables in it, or, with none, for its images."""
     paths: list[Path] = []
     for pattern in patterns:
-        matches = [pattern] if os.path.lexists(pattern) else glob.glob(pattern, recursive=True)  # noqa: PTH207
-        found = [path for path in map(Path, sorted(matches)) if path.exists()]
+        found = [path for path in matching(pattern) if path.exists()]
         if not found:
             raise InputError(f"{key}: found no file at {pattern}.")
         files = [path for path in found if not path.is_dir()]

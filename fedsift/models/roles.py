@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedsift.core.tensors import Tensors
+from fedsift.core.tensors import Tensors, bytes_of
 
 # Travels in place of an infinity or NaN that a tensor starts with, such as a running maximum's.
 # It is as good as zero in a sum, and unlike zero it is not a value that training arrives at.
@@ -51,11 +51,6 @@ def same_bits(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
     return torch.equal(bytes_of(first), bytes_of(second))
-
-
-def bytes_of(tensor: Tensor) -> Tensor:
-    """Return a dense tensor's memory as a vector of bytes, on the CPU."""
-    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8)
 
 
 class Layout:

@@ -238,7 +238,8 @@ def _save_and_load(network: Network) -> None:
     """Refuse now what would fail in the first exchange, or as the finished model is written."""
     built = Network(network.architecture)
     state = {name: value for name, value in network.state_dict().items() if is_storable(value)}
-    if new := [name for name in state if name not in built.state_dict()]:
+    built_names = built.state_dict().keys()
+    if new := [name for name in state if name not in built_names]:
         raise NetworkError(
             f"model.name: {network.architecture.name} makes tensors as it trains: {_listed(new)}. "
             "Register them when it is built."

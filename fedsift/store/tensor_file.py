@@ -1,6 +1,5 @@
 """Tensors and text in one file, which carries the version of its format, and a checksum."""
 
-import hashlib
 import json
 from pathlib import Path
 
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedsift.core.errors import StoreError
-from fedsift.core.tensors import Tensors
+from fedsift.core.tensors import Tensors, sha256_of
 from fedsift.store.files import write_durably
 
 # A tensor, as safetensors writes texts in a random order. The first release's files have none.
@@ -40,9 +39,5 @@ def load_tensors(path: Path, *formats: str) -> tuple[Tensors, dict[str, str]]:
 
 
 def _checksum(tensors: Tensors, texts: dict[str, str]) -> Tensor:
-    digest = hashlib.sha256(json.dumps(texts, sort_keys=True).encode())
-    for name, tensor in sorted(tensors.items()):
-        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
-        if tensor.numel():
-            digest.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
-    return torch.tensor(list(digest.digest()), dtype=torch.uint8)
+    digest = sha256_of(tensors, prefix=json.dumps(texts, sort_keys=True).encode())
+    return torch.tensor(list(digest), dtype=torch.uint8)
