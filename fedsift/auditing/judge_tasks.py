@@ -140,7 +140,7 @@ class NoiseStep:
 
 @dataclass(frozen=True)
 class NoiseSums:
-    """For each of 15 noise models, sums of probabilities: see `calibration.EStepStats`."""
+    """For each noise model that is tried, sums of probabilities: see `calibration.EStepStats`."""
 
     likelihoods: Annotated[Tensor, Shape("models", len(ODDS))]
     pairs: Annotated[Tensor, Shape("models", "classes", "classes"), NON_NEGATIVE]

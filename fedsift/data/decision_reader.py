@@ -24,7 +24,8 @@ from fedsift.methods.sampling import sample_weights
 
 NO_CLASS = {"unsure": UNSURE, "drop": DROPPED}
 
-_MOVED = 0.02  # the share of other labels from which rows without an id are taken to have moved
+# Rows without an id are taken to be reordered if more of the undecided ones have another label.
+_MAX_CHANGED_SHARE = 0.02
 
 Line = Any
 """A row of `DecisionReader.lines`, as a named tuple."""
@@ -75,9 +76,13 @@ class DecisionReader:
         self._refuse_lost(decided)
         decided = decided[decided["place"] >= 0]
         self._refuse_conflicts(decided)
+        places_now = self._places_now(decided)
+        self._check_labels(decided, places_now)
 
         self.decisions = Decisions.none(evidence.copy())
-        self._apply(decided)
+        self.decisions.answers[places_now[decided["place"]]] = decided["answer"]
+        self._set_original_labels(decided, places_now)
+        self._set_sample_weights(places_now)
 
     @property
     def listed(self) -> Mask:
@@ -119,12 +124,19 @@ class DecisionReader:
         lost = (self.lines["place"] == NOT_FOUND).to_numpy()
         if not lost.any() or not any("id_hash" in saved.cells for saved in files):
             return
-        plain = [replace(s, cells=s.cells.drop(columns="id_hash", errors="ignore")) for s in files]
-        by_id = np.concatenate([find_places(saved, self._keys) for saved in plain])
-        found = lost & (by_id >= 0) & ~self.listed[by_id.clip(min=0)]
-        ids = self.lines["id"][found].groupby(by_id[found]).transform("nunique")
-        found[found] = ids.to_numpy() == 1
-        self.lines.loc[found, "place"] = by_id[found]
+        without_hashes = [
+            replace(saved, cells=saved.cells.drop(columns="id_hash", errors="ignore"))
+            for saved in files
+        ]
+        places = np.concatenate([find_places(saved, self._keys) for saved in without_hashes])
+        matched = np.flatnonzero(lost & (places >= 0))
+        unclaimed = matched[~self.listed[places[matched]]]
+
+        # If lines with different ids, such as 04 and 004, lead to one row, none of them gets it.
+        ids = self.lines["id"].iloc[unclaimed]
+        ids_per_row = ids.groupby(places[unclaimed]).transform("nunique").to_numpy()
+        certain = unclaimed[ids_per_row == 1]
+        self.lines.loc[certain, "place"] = places[certain]
 
     def _answer(self, line: Line) -> int:
         """Return the class that a line decides on, or `UNSURE` or `DROPPED`."""
@@ -168,9 +180,11 @@ class DecisionReader:
             raise InputError(f"{line.path}: {_why_lost(line)}")
 
     def _has_no_new_rows(self) -> bool:
-        """Say whether every row is a listed one, so that none can be an edited one.
+        """Say whether the audits account for every row, so that a lost one must be deleted.
 
-        Where one of several equal rows is deleted, the others get new ids.
+        An edited row gets a new id, and so looks like a new row. But so do the remaining ones of
+        several equal rows, once one is deleted. Hence a row without a line is accounted for if an
+        undecided line without a row has its cells and label.
         """
         unlisted = self._keys.assign(label=self._labels)[~self.listed]
 
@@ -184,7 +198,7 @@ class DecisionReader:
             columns = ["id", "label", "file"] if "file" in self._keys else ["id", "label"]
             return Counter(rows[columns].itertuples(index=False, name=None))
 
-        return contents(unlisted) <= contents(waiting)
+        return contents(unlisted) <= contents(waiting)  # as multisets
 
     def _refuse_conflicts(self, decided: pd.DataFrame) -> None:
         answers = decided.drop_duplicates(["place", "answer"])
@@ -195,26 +209,31 @@ class DecisionReader:
                 f"{other['decision']!r}, in {other['path']}. Clear one of them."
             )
 
-    def _apply(self, decided: pd.DataFrame) -> None:
-        """Check each decided row's label, and fill in `decisions`."""
-        places = self._places_now(decided)
+    def _check_labels(self, decided: pd.DataFrame, places_now: Labels) -> None:
         for line in decided.itertuples():
-            if places[line.place] == NOT_FOUND:
+            if places_now[line.place] == NOT_FOUND:
                 raise InputError(
                     f"{_where(line)}: the label was {line.original!r}, but none of the rows that "
                     "equal it has that now. Clear that decision, or audit the data again."
                 )
-            self._check_label(line, self._labels[places[line.place]])
-        self.decisions.answers[places[decided["place"]]] = decided["answer"]
+            self._check_label(line, self._labels[places_now[line.place]])
 
-        # The source may have been corrected since, so the file knows best what the label was.
+    def _set_original_labels(self, decided: pd.DataFrame, places_now: Labels) -> None:
+        """Take them from the files, as the source may have been corrected since the audit."""
         known = decided[decided["has_original"]]
         originals = [
-            self._original(line, self._labels[places[line.place]]) for line in known.itertuples()
+            self._original(line, self._labels[places_now[line.place]])
+            for line in known.itertuples()
         ]
         before = read_evidence(pd.Series(originals, dtype=object), self._classes)
-        self.decisions.before[places[known["place"]]] = before
+        self.decisions.before[places_now[known["place"]]] = before
 
+    def _set_sample_weights(self, places_now: Labels) -> None:
+        """Work out how many undecided rows each decided one stands for, in each audit's queue.
+
+        A line's ``ask`` is its turn in the queue, and ``chance`` its chance of being drawn. Its
+        ``weight`` is from the queues of earlier audits.
+        """
         for _, lines in self.lines[self.lines["place"] >= 0].groupby("audit"):
             answered_places = lines["place"][lines["decided"]]
             queue = lines.drop_duplicates("place")
@@ -222,40 +241,46 @@ class DecisionReader:
             earlier = queue["weight"].to_numpy() * answered
             asks, chances = queue["ask"].to_numpy(), queue["chance"].to_numpy()
             weights = sample_weights(earlier, asks, chances, answered)
-            self.decisions.weights[places[queue["place"][answered]]] = weights[answered]
+            self.decisions.weights[places_now[queue["place"][answered]]] = weights[answered]
 
     def _places_now(self, decided: pd.DataFrame) -> Labels:
-        """Return, for each place that a decided line names, where its row is now.
+        """Map the place that a decided line's keys name to the place of the row that was decided.
 
-        The two differ only among equal rows, whose ids go by their order.
+        The two differ only if twins, which are rows equal but for the label, have been reordered.
+        Their ids go by their order, so a line's id may now name another of them.
         """
-        places = np.arange(len(self._keys))
+        group_of = self._decided_twin_groups(decided)
+        lines = self.lines[self.lines["place"].isin(group_of.index)].drop_duplicates("place")
+        answers = dict(zip(decided["place"], decided["answer"], strict=True))
+        twins = {
+            line.place: self._twin(line, answers.get(line.place, NO_LABEL))
+            for line in lines.itertuples()
+        }
+
+        places_now = np.arange(len(self._keys))
+        for members in group_of.groupby(group_of).groups.values():
+            labels = {place: self._labels[place] for place in members}
+            moves = follow_twins([twins[place] for place in members if place in twins], labels)
+            places_now[list(moves)] = list(moves.values())
+        return places_now
+
+    def _decided_twin_groups(self, decided: pd.DataFrame) -> pd.Series:
+        """Number the groups of twins that hold a decided row. The index is each twin's place."""
         ids = self._keys["id"].astype(str)
         contents = without_twin_number(ids)
-        twins = pd.DataFrame({"file": self._keys.get("file", ""), "content": contents})
-        twins = twins[contents != ids]
-        group_numbers = twins.groupby(["file", "content"]).ngroup()
-        wanted = group_numbers[group_numbers.index.isin(decided["place"])]
-        group_numbers = group_numbers[group_numbers.isin(wanted)]
+        rows = pd.DataFrame({"file": self._keys.get("file", ""), "content": contents})
+        group_of = rows[contents != ids].groupby(["file", "content"]).ngroup()
+        decided_groups = group_of[group_of.index.isin(decided["place"])]
+        return group_of[group_of.isin(decided_groups)]
 
-        lines = self.lines[self.lines["place"].isin(group_numbers.index)]
-        answers = dict(zip(decided["place"], decided["answer"], strict=True))
-        listed = {}
-        for line in lines.drop_duplicates("place").itertuples():
-            label = self._original(line, self._labels[line.place])
-            answer = answers.get(line.place, NO_LABEL)
-            decided_label = self._classes[answer] if answer >= 0 else label
-            is_decided = answer != NO_LABEL
-            listed[line.place] = Twin(line.place, label, decided_label if is_decided else None)
-
-        for members in group_numbers.groupby(group_numbers).groups.values():
-            labels = {place: self._labels[place] for place in members}
-            moves = follow_twins([listed[place] for place in members if place in listed], labels)
-            places[list(moves)] = list(moves.values())
-        return places
+    def _twin(self, line: Line, answer: int) -> Twin:
+        label = self._original(line, self._labels[line.place])
+        if answer == NO_LABEL:
+            return Twin(line.place, label, decided_label=None)
+        return Twin(line.place, label, self._classes[answer] if answer >= 0 else label)
 
     def _original(self, line: Line, label: str) -> str:
-        """Return a line's label before any decision. If it may be the data's ``label``, it is."""
+        """Return the data's ``label`` if the ``original`` cell spells it, or else that class."""
         if self._is_label(line.original, label):
             return label
         return self.class_name(line.original)
@@ -277,13 +302,13 @@ class DecisionReader:
             )
 
     def _refuse_moved(self, waiting: pd.DataFrame) -> None:
-        """Only the undecided rows' labels can show that row numbers no longer hold."""
+        """Refuse lines that go by row number, if the undecided ones' labels no longer match."""
         labels = self._labels[waiting["place"].clip(lower=0)]
         changed = sum(
             not (self._is_label(line.given, label) or self._is_label(line.suggested, label))
             for line, label in zip(waiting.itertuples(), labels, strict=True)
         )
-        if (waiting["place"] < 0).any() or changed > _MOVED * len(waiting):
+        if (waiting["place"] < 0).any() or changed > _MAX_CHANGED_SHARE * len(waiting):
             raise InputError(
                 f"{waiting['path'].iloc[0]} names its rows only by number, and the data's rows "
                 "have moved since. Put them back in the order in which they were audited."

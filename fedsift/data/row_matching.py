@@ -4,7 +4,7 @@
 and, where they matter, ``file``, ``site`` and ``image``. A row's *place* is its position there.
 """
 
-from collections import Counter
+from collections import Counter, defaultdict, deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -25,7 +25,7 @@ def find_places(saved: SavedAudit, keys: pd.DataFrame) -> Labels:
     """Return the place of each line's row, or `NOT_FOUND` or `AMBIGUOUS`.
 
     A line goes by its ``id_hash``, which no spreadsheet changes. Without one, it goes by its
-    ``id``, and the first release's by its image or its row number.
+    ``id``. The first release's files have no id, so their lines go by image or by row number.
     """
     cells = saved.cells
     keys = keys.astype(str)
@@ -53,7 +53,11 @@ def find_places(saved: SavedAudit, keys: pd.DataFrame) -> Labels:
 
 
 def _with_meanings(lines: pd.DataFrame, column: str, names: pd.Series) -> pd.DataFrame:
-    """Return a line for each of the ``names`` that a line's cell in this column may stand for."""
+    """Repeat each line for each value that its cell may have had before a spreadsheet saved it.
+
+    ``names`` are the data's values in this column. If the file still holds one that a spreadsheet
+    would have changed, such as 007, the column is intact, and a cell that is a name is that name.
+    """
     like_numbers = names[names.str.match(r"[-+.,0-9]")].unique()
     if not len(like_numbers):
         return lines
@@ -62,7 +66,7 @@ def _with_meanings(lines: pd.DataFrame, column: str, names: pd.Series) -> pd.Dat
     is_intact = spellings.are_intact(cells)
     meanings = {}
     for cell in cells:
-        # A name that another line has as it is written is that line's.
+        # If another line has 007, then 7 does not stand for it.
         names_meant = [n for n in spellings.meanings(cell) if n == cell or n not in cells]
         is_literal = not names_meant or (is_intact and cell in names_meant)
         meanings[cell] = [cell] if is_literal else names_meant
@@ -70,9 +74,9 @@ def _with_meanings(lines: pd.DataFrame, column: str, names: pd.Series) -> pd.Dat
 
 
 def files_tell_rows_apart(audits: Sequence[SavedAudit], name: str) -> bool:
-    """Say whether lines must name the data's single file, which is called ``name``.
+    """Say whether to match by ``file`` too, when the data is now one file, called ``name``.
 
-    They need not if the audited files have been joined or renamed, and no id is in two of them.
+    That is needless if the audited files have been joined or renamed, and no id is in two of them.
     """
     tables = [saved.cells for saved in audits if "file" in saved.cells]
     if not tables:
@@ -80,18 +84,19 @@ def files_tell_rows_apart(audits: Sequence[SavedAudit], name: str) -> bool:
     lines = pd.concat(tables)
     if (lines["file"] == name).any():
         return True
-    columns = [column for column in ("id", "image", "row") if column in lines][:1]
-    columns += ["site"] if "site" in lines else []
-    return bool(lines.drop_duplicates([*columns, "file"]).duplicated(columns).any())
+    identifiers = [column for column in ("id", "image", "row") if column in lines]
+    key = identifiers[:1] + (["site"] if "site" in lines else [])
+    once_per_file = lines.drop_duplicates([*key, "file"])
+    return bool(once_per_file.duplicated(key).any())
 
 
 @dataclass(frozen=True)
 class Twin:
     """One of several rows whose cells are equal but for the label, as an audit file lists it."""
 
-    place: int  # by its order among them
+    place: int  # of the row that its id names now, which may be another of the equal rows
     label: str  # when it was audited
-    decided_label: str | None  # None if it waits; its own label if it is dropped or unsure
+    decided_label: str | None  # None if it is undecided; its own label if it is dropped or unsure
 
 
 def follow_twins(listed: Sequence[Twin], labels: dict[int, str]) -> dict[int, int]:
@@ -107,25 +112,36 @@ def follow_twins(listed: Sequence[Twin], labels: dict[int, str]) -> dict[int, in
     Returns:
         For the place that each decided row had, the one that it has now, or `NOT_FOUND`.
     """
-    free = Counter(labels.values())
-    spare = free.copy()  # less those that the waiting rows account for
-    spare.subtract(twin.label for twin in listed if twin.decided_label is None)
+    return _places_with(_labels_now(listed, Counter(labels.values())), labels)
 
-    wanted: dict[int, str | None] = {}
+
+def _labels_now(listed: Sequence[Twin], rows_by_label: Counter[str]) -> dict[int, str | None]:
+    """Say, by its old place, which label each decided row has now. None if no row has either."""
+    undecided = Counter(twin.label for twin in listed if twin.decided_label is None)
+    unclaimed = rows_by_label.copy()
+    labels_now: dict[int, str | None] = {}
     for twin in listed:
         if twin.decided_label is None:
             continue
-        choices = [label for label in (twin.label, twin.decided_label) if free[label] > 0]
-        choices.sort(key=lambda label: spare[label] <= 0)
-        wanted[twin.place] = choices[0] if choices else None
-        free.subtract(choices[:1])
-        spare.subtract(choices[:1])
+        possible = [label for label in (twin.label, twin.decided_label) if unclaimed[label] > 0]
+        if not possible:
+            labels_now[twin.place] = None
+            continue
+        # Prefer a label with more rows than the undecided ones account for.
+        plentiful = [label for label in possible if unclaimed[label] > undecided[label]]
+        chosen = (plentiful or possible)[0]
+        labels_now[twin.place] = chosen
+        unclaimed[chosen] -= 1
+    return labels_now
 
-    now = {place: place for place, label in wanted.items() if labels[place] == label}
-    vacant: dict[str | None, list[int]] = {}
-    for place in sorted(labels.keys() - now.keys(), reverse=True):
-        vacant.setdefault(labels[place], []).append(place)
-    for place in sorted(wanted.keys() - now.keys()):
-        candidates = vacant.get(wanted[place])
-        now[place] = candidates.pop() if candidates else NOT_FOUND
-    return now
+
+def _places_with(wanted: dict[int, str | None], labels: dict[int, str]) -> dict[int, int]:
+    """Give each row a place with its ``wanted`` label: its old place, or the first vacant one."""
+    places = {place: place for place, label in wanted.items() if labels[place] == label}
+    vacant: defaultdict[str | None, deque[int]] = defaultdict(deque)
+    for place in sorted(labels.keys() - places.keys()):
+        vacant[labels[place]].append(place)
+    for old_place in sorted(wanted.keys() - places.keys()):
+        candidates = vacant[wanted[old_place]]
+        places[old_place] = candidates.popleft() if candidates else NOT_FOUND
+    return places

@@ -111,8 +111,8 @@ def _split_by_keys(keys: pd.DataFrame, config: Config, sites: Names | None) -> S
         train = np.sort(train[first[train].argsort(kind="stable")[: data.limit]])
     bare = config.privacy.per_row and sites is not None and set(sites) - set(sites[train])
     # A deployed site's refusal would tell the server of its rows, so it goes on with none.
-    is_silent = config.privacy.per_row and config.sites.names
-    if (bare or not len(train)) and not is_silent:
+    must_not_refuse = config.privacy.per_row and config.sites.names
+    if (bare or not len(train)) and not must_not_refuse:
         raise InputError("A site has no row left to train on. Lower data.test-fraction.")
     return Split(train, np.flatnonzero(validated if data.validation_fraction else tested))
 

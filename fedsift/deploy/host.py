@@ -146,7 +146,11 @@ class _Run:
             raise Refusal(f"it sends sums only masked, among {privacy.least_sites} sites or more.")
 
     def _without_outcome(self, call: Call, reply: Reply) -> Reply:
-        """Answer alike whether a task that no ε pays for has worked. The site's log says so."""
+        """Reply as if the task had worked, and with nothing. Only the site's log tells of failure.
+
+        This is for a task that returns no arrays under privacy for each row. It spends no ε, and
+        whether it fails may depend on the rows.
+        """
         name = self._host.name
         if not reply.saved:
             versions = call.sites[name]

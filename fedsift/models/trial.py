@@ -1,7 +1,7 @@
-"""Try a whole network before a run starts: one real training step, on a few rows.
+"""Try a user's or a library's network before a run starts: one training step, on a few rows.
 
 The trial refuses a network that cannot train, finds the tensors that training leaves alone, and
-notes slips that would otherwise only show as a poor model.
+warns of mistakes that would otherwise only show as a poor model.
 """
 
 from collections.abc import Iterator
@@ -36,7 +36,7 @@ def tried(
     Args:
         architecture: Of the run.
         config: The run's settings, for the seed and the optimiser.
-        notes: Gets a line for each slip.
+        notes: Gets a line for each warning.
         rows: Up to `TRIAL_ROWS` encoded rows. Without any, random ones are used.
 
     Raises:
@@ -50,11 +50,12 @@ def tried(
         are_real = rows is not None
         rows = _random_rows(architecture) if rows is None else rows
         rows = rows[torch.arange(TRIAL_ROWS) % len(rows)]
-        network = _accepting(network, rows, are_real)
+        network = _with_working_dtype(network, rows, are_real)
         with explained(network.architecture, "in a training step"):
-            fixed, found = _train(network, rows, config)
-            if is_reference(architecture.name):
-                notes += [f"The network {slip}" for slip in (*found, *_slips(network, rows))]
+            fixed, warnings = _train(network, rows, config)
+            if is_reference(architecture.name):  # the user's own code, which the user can mend
+                warnings += _likely_mistakes(network, rows)
+                notes += [f"The network {warning}" for warning in warnings]
         with explained(network.architecture, "as it is saved and loaded"):
             _save_and_load(network)
     state = network.state_dict()
@@ -67,7 +68,7 @@ def _random_rows(architecture: Architecture) -> Tensor:
     return rows if architecture.row_dtype.is_floating_point else rows.round()
 
 
-def _accepting(network: Network, rows: Tensor, are_real: bool) -> Network:
+def _with_working_dtype(network: Network, rows: Tensor, are_real: bool) -> Network:
     """Return a network that scores these rows: as they are, or else in the type of its weights."""
     architecture = network.architecture
     try:
@@ -94,13 +95,34 @@ def _check_scores(network: Network, rows: Tensor, are_real: bool) -> None:
 
 
 def _train(network: Network, rows: Tensor, config: Config) -> tuple[list[str], list[str]]:
-    """Take one step. Return the names of the tensors that it leaves alone, and any slips."""
-    name, outputs = network.architecture.name, network.architecture.outputs
+    """Take one step. Return the names of the tensors that it leaves alone, and any warnings."""
     network.train()
     watch = _Watch(network)
+    unused = _step(network, rows, config)
+    _provoke_rare_writes(network, rows, watch)
+
+    untouched = watch.untouched()
+    # A buffer that may have been written is shared, to be safe. Not so under differential privacy,
+    # where sharing it would add noise to what may be a constant.
+    if not config.privacy.epsilon:
+        untouched -= watch.buffers_of_writing_layers()
+
+    warnings = []
+    if unused:
+        warnings.append(f"has parameters that got no gradient in its trial: {_listed(unused)}.")
+    if lost := [key for key in unsaved_buffers(network) if key not in untouched]:
+        warnings.append(
+            f"writes to buffers with persistent=False, which are neither shared nor stored: "
+            f"{_listed(lost)}."
+        )
+    return [key for key in network.layout.roles if key in untouched], warnings
+
+
+def _step(network: Network, rows: Tensor, config: Config) -> list[str]:
+    """Take one step of the run's optimiser. Return the parameters that got no gradient."""
+    name, outputs = network.architecture.name, network.architecture.outputs
     targets = torch.eye(outputs)[torch.arange(len(rows)) % outputs]
-    halves = [half for half in (network, network.twin) if half is not None]
-    loss = torch.stack([cross_entropy(half(rows), targets) for half in halves]).sum()
+    loss = torch.stack([cross_entropy(each(rows), targets) for each in _with_twin(network)]).sum()
     if loss.requires_grad:
         descend([loss], None)
     parameters = dict(network.named_parameters())
@@ -108,28 +130,23 @@ def _train(network: Network, rows: Tensor, config: Config) -> tuple[list[str], l
     if len(unused) == len(parameters):
         raise NetworkError(f"model.name: no gradient reaches any parameter of {name}.")
     optimizer_for(network, config, 1).step()
+    return unused
 
-    untouched = watch.untouched()
-    counts_batches = bool(untouched) and watch.counts_batches()
-    with torch.no_grad():
-        for _ in range(_WATCHED_BATCHES):
-            if not (counts_batches or watch.skipped_layers):
-                break
-            for half in halves:
-                half(rows)
-    untouched = watch.untouched()
-    if not config.privacy.epsilon:  # under which a statistic gets noise, and so must be certain
-        untouched -= watch.beside_statistics()
 
-    slips = []
-    if unused:
-        slips.append(f"has parameters that got no gradient in its trial: {_listed(unused)}.")
-    if lost := [key for key in unsaved_buffers(network) if key not in untouched]:
-        slips.append(
-            f"writes to buffers with persistent=False, which are neither shared nor stored: "
-            f"{_listed(lost)}."
-        )
-    return [key for key in network.layout.roles if key in untouched], slips
+@torch.no_grad()
+def _provoke_rare_writes(network: Network, rows: Tensor, watch: "_Watch") -> None:
+    """Run more batches through a network that may write to a buffer on only some of them."""
+    counts_batches = bool(watch.untouched()) and watch.counts_batches()
+    for _ in range(_WATCHED_BATCHES):
+        if not (counts_batches or watch.skipped_layers):
+            break
+        for each in _with_twin(network):
+            each(rows)
+
+
+def _with_twin(network: Network) -> list[Network]:
+    """Return the network, and the second one if the trainer trains two side by side."""
+    return [network] if network.twin is None else [network, network.twin]
 
 
 class _Watch:
@@ -138,7 +155,8 @@ class _Watch:
     def __init__(self, network: Network) -> None:
         self._network = network
         self._first_settings = self._settings()
-        # BatchNorm's kernel does not count its writes, and a write need not change the value.
+        # Both the version and the values are compared. BatchNorm writes without raising the
+        # version, and another write may leave the values as they were.
         self._before = {
             name: (tensor, tensor._version, tensor.detach().to_dense().clone())
             for name, tensor in self._tensors().items()
@@ -154,13 +172,13 @@ class _Watch:
             if not isinstance(layer, torch.jit.ScriptModule):  # which takes no hook
                 layer.register_forward_pre_hook(lambda layer, _: self.skipped_layers.discard(layer))
 
-    def beside_statistics(self) -> set[str]:
+    def buffers_of_writing_layers(self) -> set[str]:
         """Return the saved buffers of each inner layer that has written to any of its buffers.
 
         A fused kernel may write to them all, and leave no trace where a value stays the same.
         """
-        written = self._before.keys() - self.untouched()
-        layers = {name.rpartition(".")[0] for name in written} - {"backbone", "twin.backbone"}
+        layers = {name.rpartition(".")[0] for name in self._written()}
+        layers -= {"backbone", "twin.backbone"}
         buffers = dict(self._network.named_buffers()).keys() & self._network.layout.roles.keys()
         return {name for name in buffers if name.rpartition(".")[0] in layers}
 
@@ -174,10 +192,12 @@ class _Watch:
 
     def counts_batches(self) -> bool:
         """Say whether anything but BatchNorm keeps a count, in a tensor or a plain attribute."""
-        written = self._before.keys() - self.untouched()
-        counters = [name for name in written if self._before[name][0].numel() == 1]
+        counters = [name for name in self._written() if self._before[name][0].numel() == 1]
         own = [name for name in counters if not name.endswith("num_batches_tracked")]
         return bool(own) or self._settings() != self._first_settings
+
+    def _written(self) -> set[str]:
+        return self._before.keys() - self.untouched()
 
     def _tensors(self) -> dict[str, Tensor]:
         state = self._network.state_dict(keep_vars=True)
@@ -189,7 +209,7 @@ class _Watch:
 
 
 @torch.no_grad()
-def _slips(network: Network, rows: Tensor) -> Iterator[str]:
+def _likely_mistakes(network: Network, rows: Tensor) -> Iterator[str]:
     """Yield what seems amiss, each as the rest of a sentence about the network."""
 
     def outputs(places: list[int], seed: int = 0) -> Tensor:
