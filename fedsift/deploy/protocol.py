@@ -12,7 +12,7 @@ from fedsift.core.tensors import Tensors
 from fedsift.models.spec import ModelSpec
 from fedsift.sim.dataset import NoisyDataset
 from fedsift.sim.outcomes import audit_figures, label_figures
-from fedsift.sim.scoring import confusion
+from fedsift.sim.scoring import FinalModel, confusion
 from fedsift.store.site_folder import SiteFolder
 
 BINS = 32  # of probability; finer ones would show single rows' outputs
@@ -49,6 +49,11 @@ def join(context: ScoringContext, request: None) -> None:
 @dataclass(frozen=True)
 class EvalRequest:
     model: Tensors
+    temperature: float
+    site_offsets: dict[str, list[float]]
+
+    def final_model(self) -> FinalModel:
+        return FinalModel(self.model, self.temperature, self.site_offsets)
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,7 @@ class EvalResult:
 @task
 def score(context: ScoringContext, request: EvalRequest) -> EvalResult:
     scorer, folder = context.dataset.scorer(context.spec), context.folder
-    predictions = scorer.predictions(request.model, lambda site: folder)
+    predictions = scorer.predictions(request.final_model(), lambda site: folder)
     counts = confusion(*predictions, len(context.spec.classes)).tolist()
     if not scorer.truths:
         return EvalResult(counts)
@@ -74,9 +79,7 @@ def score(context: ScoringContext, request: EvalRequest) -> EvalResult:
 
 
 @dataclass(frozen=True)
-class CurvesRequest:
-    model: Tensors
-    temperature: float
+class CurvesRequest(EvalRequest):
     outputs: int
 
 
@@ -90,5 +93,5 @@ class Curves:
 @task
 def score_curves(context: ScoringContext, request: CurvesRequest) -> Curves:
     scorer = context.dataset.scorer(context.spec)
-    counts = scorer.by_probability(request.model, request.temperature, BINS)
+    counts = scorer.by_probability(request.final_model(), BINS)
     return Curves(torch.from_numpy(counts).double())

@@ -33,6 +33,7 @@ from fedsift.methods.curves import class_figures
 from fedsift.methods.paired import Paired
 from fedsift.models.device import with_own_device
 from fedsift.models.frozen import Frozen
+from fedsift.models.site_offsets import SiteOffsets, sites_of_rows
 from fedsift.models.spec import ModelSpec
 from fedsift.models.trial import tried
 from fedsift.runtime.federation import GridFederation
@@ -117,7 +118,7 @@ def _open(
 def _own_scorer(config: Config, spec: ModelSpec, frozen: Frozen | None, notes: list[str]) -> Scorer:
     """Return one for the rows of ``data.test``, which are the server's. There may be none."""
     if not config.data.test or config.data.validation_fraction:
-        return Scorer(spec, config, np.zeros(0), np.zeros(0, np.int64))
+        return Scorer(spec, config, np.zeros(0), np.zeros(0, np.int64), np.zeros(0, object))
     encoder, schema = spec.encoder, DataSchema.model_validate(dict(spec))
     assert not isinstance(encoder, MatrixEncoder)
     if frozen:
@@ -126,7 +127,9 @@ def _own_scorer(config: Config, spec: ModelSpec, frozen: Frozen | None, notes: l
     table, labels = read_test(config.data, schema, image, list(spec.classes), None, notes)
     rows = scorable_rows(labels, notes)
     notes += new_row_notes(table, encoder) if isinstance(encoder, TableEncoder) else []
-    return Scorer(spec, config, encoder.encode(table.take(rows), frozen), labels[rows])
+    scored = table.take(rows)
+    features = encoder.encode(scored, frozen)
+    return Scorer(spec, config, features, labels[rows], sites_of_rows(scored, spec))
 
 
 @dataclass(frozen=True)
@@ -143,14 +146,15 @@ class _DeployedScorer:
         """The new labels stay at their sites."""
 
     def final(
-        self, state: Tensors, temperature: float, folder_of: FolderOf
+        self, state: Tensors, temperature: float, site_offsets: SiteOffsets, folder_of: FolderOf
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        overall, _ = self.own.final(state, temperature, folder_of)
+        overall, _ = self.own.final(state, temperature, site_offsets, folder_of)
         if self.config.privacy.epsilon:
             return overall, {}
         self.sites.start_round(self.config.rounds)
         notes = overall["notes"] = []
-        answers, size = self.sites.gather(score, EvalRequest(state)), self.classes + 1
+        answers = self.sites.gather(score, EvalRequest(state, temperature, dict(site_offsets)))
+        size = self.classes + 1
         valid = {s: r for s, r in answers.items() if list(map(len, r.confusion)) == [size] * size}
         counts = sum((np.array(r.confusion) for r in valid.values()), np.zeros((size, size), int))
         if counts.any():
@@ -158,7 +162,7 @@ class _DeployedScorer:
             overall["accuracy"] = float(right.sum() / rows.sum())
             overall["balanced_accuracy"] = float((right[rows > 0] / rows[rows > 0]).mean())
             overall["confusion"] = counts[:-1, :-1].tolist()
-            request = CurvesRequest(state, temperature, self.classes)
+            request = CurvesRequest(state, temperature, dict(site_offsets), self.classes)
             summed = self.sites.sum(score_curves, request, [*valid])
             curves = summed.total.counts.round().numpy() if summed else None
             overall["by class"] = class_figures(counts, curves, self.own.spec.classes)

@@ -98,6 +98,11 @@ def to_onnx(spec: ModelSpec, model: Model) -> tuple[bytes, list[str]]:
         notes.append("bfloat16 became float32, so probabilities may differ in the second decimal.")
     if spec.graph:
         notes.append("Edges are not covered. Without them, the model is less accurate.")
+    if spec.site_offsets:
+        notes.append(
+            "The sites' offsets are left out, so every row is predicted as if its site were not "
+            "given. model.json has them under site_offsets, to add to the log probabilities."
+        )
     versions = {"ir_version": exported.ir_version, "opset_imports": exported.opset_import}
     result = helper.make_model(
         whole, producer_name=PRODUCER, doc_string="\n".join(notes), **versions

@@ -36,6 +36,7 @@ from fedsift.models.device import choose_device, repeatable
 from fedsift.models.frozen import Frozen, Progress
 from fedsift.models.network import Architecture, Model, infer
 from fedsift.models.predictions import Predictions
+from fedsift.models.site_offsets import offsets_of_new_rows
 from fedsift.models.spec import ModelSpec
 
 
@@ -85,6 +86,7 @@ class Predictor:
     ) -> tuple[Table, Tensor]:
         """Return the rows that can be read, and their n × C logits at the model's temperature.
 
+        A row that names a known site has that site's offsets added.
         A model of a plain matrix takes all columns but the ``unused``.
         """
         encoder = self.spec.encoder
@@ -93,8 +95,11 @@ class Predictor:
             self._frozen.expect(len(table) * encoder.passes())
         if isinstance(encoder, ImageEncoder):
             usable, features = self._from_images(table, encoder, notes)
+            table = usable
         elif isinstance(encoder, TableEncoder):
-            usable, features = table, self._from_columns(table, encoder, notes)
+            usable = table
+            table = self._with_column_names(table, encoder)
+            features = self._from_columns(table, encoder, notes)
         elif isinstance(encoder, TensorEncoder):
             usable, features = table, self._from_tensors(table, encoder)
         else:
@@ -102,7 +107,10 @@ class Predictor:
                 table,
                 _scaled(_from_matrix(table, encoder.width, unused), encoder, notes),
             )
-        return usable, self._scored(features, notes)
+        scores = self._scored(features, notes)
+        if self.spec.site_offsets:
+            scores += torch.from_numpy(offsets_of_new_rows(table, self.spec, notes))
+        return usable, scores
 
     @cached_property
     def _frozen(self) -> Frozen | None:
@@ -123,14 +131,16 @@ class Predictor:
         usable, _ = readable(table, column, notes)
         return usable, encoder.model_copy(update={"column": column}).encode(usable, self._frozen)
 
-    def _from_columns(self, table: Table, encoder: TableEncoder, notes: list[str]) -> Features:
+    def _with_column_names(self, table: Table, encoder: TableEncoder) -> Table:
+        """Give the columns of an array, or of a file without a header, their names in training."""
         used = [column.name for column in encoder.columns]
         if len(encoder.vectors) == 1 and table.columns == matrix_columns(*encoder.vectors.values()):
             own = parts(*next(iter(encoder.vectors.items())))  # an array stands for the vectors
             frame = table.frame.set_axis(own, axis=1)
-            table = replace(table, frame=frame, parts_of_vectors=frozenset(own))
-        else:
-            table = table.named_like(self.spec.layout, self.spec.unused, used)
+            return replace(table, frame=frame, parts_of_vectors=frozenset(own))
+        return table.named_like(self.spec.layout, self.spec.unused, used)
+
+    def _from_columns(self, table: Table, encoder: TableEncoder, notes: list[str]) -> Features:
         table = with_parts(table, encoder.vectors)
         notes += new_row_notes(table, encoder)
         features = encoder.encode(table, self._frozen)

@@ -11,6 +11,7 @@ from fedsift.config.schema import Config
 from fedsift.core.stats import SiteStats
 from fedsift.core.tensors import Tensors
 from fedsift.models.pretrained import StartingWeights
+from fedsift.models.site_offsets import SiteOffsets
 from fedsift.models.spec import ModelSpec
 from fedsift.runtime.records import Call, Reply
 from fedsift.store.claim import Start, claimed
@@ -28,8 +29,13 @@ class Scorer(Protocol):
     ) -> float | None: ...
 
     def final(
-        self, state: Tensors, temperature: float, folder_of: Callable[[str], SiteFolder]
-    ) -> tuple[dict[str, Any], dict[str, Any]]: ...
+        self,
+        state: Tensors,
+        temperature: float,
+        site_offsets: SiteOffsets,
+        folder_of: Callable[[str], SiteFolder],
+    ) -> tuple[dict[str, Any], dict[str, Any]]:
+        """Score the finished model. Return result.json's overall figures, and each site's."""
 
 
 class Watcher:

@@ -121,6 +121,9 @@ class Opening:
             network = replace(network, pieces=agree_on_pieces(asked, schema, info))
         spec = ModelSpec(architecture=network, backbone=backbone, graph=info.graph, **dict(schema))
         spec.conventions = data.model_dump(include=CONVENTIONS, exclude_none=True)
+        spec.files_are_sites = data.is_deployed() or config.sites.partition == "files"
+        if data.site:  # its column follows those of the label and of any true label
+            spec.site_column = schema.unused[2 if data.true_label else 1]
         if config.privacy.epsilon:  # no total
             zeros = [0] * len(schema.classes)
             sites = {name: SiteStats(trainer=s.trainer, counts=zeros) for name, s in sites.items()}

@@ -39,9 +39,10 @@ def conclude(
     if model is None:
         model, own_scores = _score_own_models(job, sites)
     temperature = 1.0 if outcome.calibrated or not temperatures else statistics.median(temperatures)
-    scores, by_site = job.scorer.final(model, temperature, job.folder.site)
+    site_offsets = outcome.site_offsets if job.spec.names_sites else {}
+    scores, by_site = job.scorer.final(model, temperature, site_offsets, job.folder.site)
     by_class = scores.pop("by class", {})
-    spec = job.spec.model_copy(update={"temperature": temperature})
+    spec = job.spec.model_copy(update={"temperature": temperature, "site_offsets": site_offsets})
     notes = job.start.notes + outcome.notes + audit_notes + scores.pop("notes", [])
     earlier = sum(line["seconds"] for line in history[: job.rounds_done])
     result = {

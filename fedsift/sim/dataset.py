@@ -21,7 +21,9 @@ from fedsift.core.seeds import generator
 from fedsift.data.dataset import DataSchema, Dataset, DatasetGraph
 from fedsift.data.labels import in_order
 from fedsift.data.site_data import SiteData
+from fedsift.data.splits import Names
 from fedsift.data.tables import Indices
+from fedsift.models.site_offsets import sites_of_rows
 from fedsift.models.spec import ModelSpec
 from fedsift.sim.graphs import rewire, share_between, site_graphs
 from fedsift.sim.noise import add_label_noise, named_rates, site_rates
@@ -68,7 +70,15 @@ class NoisyDataset(LocalDataset):
         dataset, truth, by_site = self.encoded, self._truth, self._final_rows.items()
         truths = {n: Truth.of(self.sites[n], truth[own]) for n, own in by_site if truth is not None}
         nodes = {name: dataset.graph.test_labels[own] for name, own in by_site if dataset.graph}
-        return Scorer(spec, self.config, dataset.test_features, dataset.test_labels, truths, nodes)
+        test = dataset.test_features, dataset.test_labels, self._test_sites(spec)
+        return Scorer(spec, self.config, *test, truths, nodes)
+
+    def _test_sites(self, spec: ModelSpec) -> Names:
+        """Return the site that each test row names, or "" if it names none."""
+        dataset = self.encoded
+        if dataset.cells and not self.site:
+            return sites_of_rows(dataset.cells.test, spec)
+        return np.full(len(dataset.test_labels), self.site or "", object)
 
     @cached_property
     def _final_rows(self) -> Mapping[str, Indices]:

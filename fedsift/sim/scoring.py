@@ -21,9 +21,12 @@ from fedsift.core.lazy_rows import Rows, as_rows
 from fedsift.core.site import PROPOSED
 from fedsift.core.tensors import Tensors, where_it_fits
 from fedsift.data.site_data import Features
+from fedsift.data.splits import Names
 from fedsift.methods.curves import Counts, class_figures, count_by_probability
+from fedsift.methods.neighbours import Array
 from fedsift.methods.paired import Paired
 from fedsift.models.network import Model, infer
+from fedsift.models.site_offsets import SiteOffsets, offsets_of_rows
 from fedsift.models.spec import ModelSpec
 from fedsift.sim.outcomes import (
     Measured,
@@ -40,12 +43,22 @@ _BINS = 4096  # of probability
 FolderOf = Callable[[str], SiteFolder]
 
 
+@dataclass(frozen=True)
+class FinalModel:
+    """A finished model. Its probabilities are softmax(scores / temperature + a site's offsets)."""
+
+    state: Tensors
+    temperature: float
+    site_offsets: SiteOffsets
+
+
 @dataclass
 class Scorer:
     spec: ModelSpec
     config: Config
     features: Features  # of the test rows
     labels: Labels
+    sites: Names  # the site that each test row names, or ""
     truths: dict[str, Truth] = field(default_factory=dict)
     test_nodes: dict[str, Labels] = field(default_factory=dict)  # ``NO_LABEL`` for any other node
     threads: int = 1
@@ -79,15 +92,16 @@ class Scorer:
         return fmean(right) if right else None
 
     def final(
-        self, state: Tensors, temperature: float, folder_of: FolderOf
+        self, state: Tensors, temperature: float, site_offsets: SiteOffsets, folder_of: FolderOf
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """Score the model and the audits, for all sites together and for each."""
-        predicted, labels = self.predictions(state, folder_of)
+        model = FinalModel(state, temperature, site_offsets)
+        predicted, labels = self.predictions(model, folder_of)
         overall: dict[str, Any] = accuracies(predicted, labels)
         counts = confusion(predicted, labels, len(self.spec.classes))
         overall["confusion"] = counts[:-1, :-1].tolist() if counts[:-1, :-1].any() else None
         if overall["confusion"]:
-            curves = self.by_probability(state, temperature, _BINS) if len(self.labels) else None
+            curves = self.by_probability(model, _BINS) if len(self.labels) else None
             overall["by class"] = class_figures(counts, curves, self.spec.classes)
         by_site: dict[str, Any] = {}
         if self.truths:
@@ -100,11 +114,20 @@ class Scorer:
             by_site[name] |= paired.figures() if (paired := self.alone(folder_of, name)) else {}
         return overall, by_site
 
-    def by_probability(self, state: Tensors, temperature: float, bins: int) -> Counts:
-        chances = np.zeros((0, len(self.spec.classes)))
-        if len(self.labels):
-            chances = (self._scores(state, "full").double() / temperature).softmax(1).numpy()
-        return count_by_probability(chances, self.labels, bins)
+    def probabilities(self, model: FinalModel) -> Array:
+        """Return the test rows' n × C probabilities, in full precision as `predict` has them."""
+        class_count = len(self.spec.classes)
+        if not len(self.labels):
+            return np.zeros((0, class_count))
+        logits = self._scores(model.state, "full").double() / model.temperature
+        if model.site_offsets:
+            offsets, _ = offsets_of_rows(self.sites, model.site_offsets, class_count)
+            logits += torch.from_numpy(offsets)
+        return logits.softmax(1).numpy()
+
+    def by_probability(self, model: FinalModel, bins: int) -> Counts:
+        """Count the test rows in ``bins`` ranges of each class's probability."""
+        return count_by_probability(self.probabilities(model), self.labels, bins)
 
     def alone(self, folder_of: FolderOf, name: str) -> Paired | None:
         """Score the shared model and the site's own again, on its held-out rows' true labels."""
@@ -114,10 +137,10 @@ class Scorer:
         paired = Paired.of(self.truths[name].labels[-stored.shape[1] :], *stored.numpy())
         return paired if sum(paired) else None
 
-    def predictions(self, state: Tensors, folder_of: FolderOf) -> tuple[Labels, Labels]:
+    def predictions(self, model: FinalModel, folder_of: FolderOf) -> tuple[Labels, Labels]:
         """Return the predictions for the test rows, or for a graph's test nodes, and the labels."""
-        if len(self.labels):  # in full precision, as `fedsift predict` is
-            return self._scores(state, "full").argmax(1).numpy(), self.labels
+        if len(self.labels):
+            return self.probabilities(model).argmax(1), self.labels
         pairs = [np.zeros((2, 0), np.int64)]
         for name, labels in self.test_nodes.items():
             failed = torch.full(labels.shape, NO_LABEL)
