@@ -319,6 +319,36 @@ class Run:
             table.insert(table.columns.get_loc("id"), "site", table.pop("site"))
         return table.sort_values("suspicion", ascending=False, ignore_index=True, kind="stable")
 
+    @default_numpy_errors()
+    def corrected(self, only_decisions: bool = False) -> "pd.DataFrame":
+        """Return the audited rows of all sites in the source's order, with their labels corrected.
+
+        Decisions count as audit.csv has them now, and a dropped row is left out. Every other cell
+        is as it came: a data frame's columns have their names and dtypes, and a CSV file's are
+        text. The index is each row's position in the source, counted through all of its tables.
+        ``attrs["notes"]`` says if the source has rows that were not audited.
+
+        Args:
+            only_decisions: Apply only what a person has decided, and not the audit's own
+                ``relabel`` and ``fill``.
+
+        Raises:
+            InputError: The folder holds no rows of your own, or a decision cannot be applied.
+        """
+        from fedsift.reviewing.review import read_corrected
+
+        if any("folder" not in site for site in self.result["sites"]):
+            raise InputError(
+                f"{self._folder} holds no rows, as those of a deployment stay at their sites. Each "
+                "site has its own corrected.csv."
+            )
+        if self.result.get("reviewable") is False:
+            raise InputError(
+                f"{self._folder} holds no rows of your own to correct: the run read no table or "
+                "folder of images. audits() has the suggested label of each row."
+            )
+        return read_corrected(self._folder, only_decisions).frame()
+
     def _predictions(self, rows: Any, progress: bool) -> tuple["Predictions", list[str]]:
         from fedsift.console.progress import show_progress
 

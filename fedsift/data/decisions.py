@@ -20,10 +20,11 @@ from fedsift.data.cells import Mask
 from fedsift.data.dataset import TableSource
 from fedsift.data.decision_reader import DecisionReader
 from fedsift.data.identity import Names
-from fedsift.data.paths import matching
+from fedsift.data.paths import CHANGES_FILE, is_list_of_changes, matching
 from fedsift.data.row_matching import files_tell_rows_apart
 
 _NEW_ROWS = 0.05  # the share of a site's rows for which a sample of the others may still stand
+_OTHER_TABLES = ("corrected", "changes")  # the stems of those that a run writes beside audit.csv
 
 
 def table_decisions(
@@ -76,6 +77,8 @@ def _audit_paths(source: str, notes: list[str]) -> list[Path]:
     """Return a file for each audit. ``source`` is a run's folder, a site's, a file or a glob."""
     paths = []
     for path in matching(source):
+        if _is_written_beside_audit(path):
+            continue
         if not path.is_dir():
             paths.append(path)
             continue
@@ -90,12 +93,17 @@ def _audit_paths(source: str, notes: list[str]) -> list[Path]:
     return list(dict.fromkeys(firsts))
 
 
+def _is_written_beside_audit(path: Path) -> bool:
+    """Say whether a file is a run's corrected table or its changes.csv, which hold no decision."""
+    return path.stem in _OTHER_TABLES and is_list_of_changes(path.with_name(CHANGES_FILE))
+
+
 def _renamed_copies(folder: Path) -> list[Path]:
     """Return the tables that a person has saved there, under a name such as "audit (1).csv"."""
     tables = [
         file
         for file in folder.glob("[!.~]*")
-        if file.suffix.lower() in TABLE_SUFFIXES and file.stem != "corrected"
+        if file.suffix.lower() in TABLE_SUFFIXES and file.stem not in _OTHER_TABLES
     ]
     return sorted(set(tables) - set(saved_copies(folder / AUDIT_FILE)))
 

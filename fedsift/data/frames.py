@@ -17,6 +17,7 @@ from fedsift.data.layout import matrix_columns
 from fedsift.data.paths import check_cells
 
 NOTES = "fedsift notes"  # in a frame's ``attrs``
+GIVEN_DTYPES = "fedsift dtypes"  # there too: by place, each dtype that `as_frame` has replaced
 _LEAST_WHITE = 16  # fractions that stay below it are no pixels from 0 to 255
 _MAX_ROUNDING_LOSS = 0.01  # the share of the variance between rows that bytes may cost
 _EXACT_INTEGERS = {pa.int64(): pd.Int64Dtype(), pa.uint64(): pd.UInt64Dtype()}
@@ -38,6 +39,9 @@ def as_frame(rows: Any) -> pd.DataFrame:
         for place, kind in enumerate(rows.dtypes):
             if kind.kind in "mO":
                 plain.isetitem(place, _plain(rows.iloc[:, place]).array)
+        pairs = enumerate(zip(rows.dtypes, plain.dtypes, strict=True))
+        replaced = {place: str(given) for place, (given, now) in pairs if given != now}
+        plain.attrs = rows.attrs | {GIVEN_DTYPES: replaced} if replaced else rows.attrs
         return plain
     if len(getattr(rows, "shape", ())) == 2:
         check_cells(rows.shape[0], rows.shape[1], "The array")

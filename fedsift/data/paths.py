@@ -17,6 +17,9 @@ STATS |= {".zsav": "sav", ".xpt": "xport"}
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
 _TABLES = (".csv", ".tsv", ".tab", ".data", ".parquet", ".jsonl", ".ndjson", *WORKBOOKS)
 
+CHANGES_FILE = "changes.csv"  # which a run writes beside each corrected table
+CHANGES_COLUMNS = ("row", "from", "to", "decided_by", "action")  # its first ones
+
 
 def cache_folder() -> Path:
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "fedsift"
@@ -52,8 +55,20 @@ def matching(pattern: str) -> list[Path]:
     return [Path(match) for match in sorted(matches)]
 
 
+def is_list_of_changes(path: Path) -> bool:
+    """Tell a run's changes.csv from any table of the user's, even one of that name."""
+    if path.name != CHANGES_FILE or not (path.is_file() and os.access(path, os.R_OK)):
+        return False
+    header = ",".join(CHANGES_COLUMNS).encode()
+    with path.open("rb") as file:
+        return file.read(len(header)) == header
+
+
 def expand(patterns: Sequence[str], key: str) -> list[Path]:
-    """Return the files. A folder stands for the tables in it, or, with none, for its images."""
+    """Return the files. A folder stands for the tables in it, or, with none, for its images.
+
+    Among other files, a run's changes.csv is left out, as a glob for corrected.csv may match it.
+    """
     paths: list[Path] = []
     for pattern in patterns:
         found = [path for path in matching(pattern) if path.exists()]
@@ -62,6 +77,7 @@ def expand(patterns: Sequence[str], key: str) -> list[Path]:
         files = [path for path in found if not path.is_dir()]
         paths += files or [file for folder in found for file in _tables_in(folder) or [folder]]
     paths = list({path.resolve(): path for path in paths}.values())
+    paths = [path for path in paths if not is_list_of_changes(path)] or paths
     _check_size(paths, f"{key}: {', '.join(patterns)}")
     return paths
 

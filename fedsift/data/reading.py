@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,7 +14,7 @@ from fedsift.core.errors import InputError, some
 from fedsift.data import images, json_lines
 from fedsift.data.cells import folded, has_decimal_commas, in_one_piece, is_arrow_text
 from fedsift.data.delimited import count_lines, read_cells
-from fedsift.data.frames import NOTES, as_frame
+from fedsift.data.frames import GIVEN_DTYPES, NOTES, as_frame
 from fedsift.data.given_tensors import GIVEN
 from fedsift.data.inputs import Frames, from_python
 from fedsift.data.items import ITEMS
@@ -74,8 +75,15 @@ def read_table(
             raise InputError(f"{error.filename}: {error.strerror or error}.") from None
         names = relative_names([file.path for file in files])
         source = some(patterns, 2)
+    given_names: dict[str, Any] = {}
+    given_dtypes: dict[str, str] = {}
     for file, name in zip(files, names, strict=True):
+        header = file.frame.columns.tolist()
         file.frame = _checked(file, name, () if for_model else known)
+        for column, given_name in zip(file.frame.columns.tolist(), header, strict=True):
+            given_names.setdefault(column, given_name)
+        for place, dtype in file.frame.attrs.get(GIVEN_DTYPES, {}).items():
+            given_dtypes.setdefault(file.frame.columns[place], dtype)
     _note_inferred(files, names, notes)
     parts = [file.part(name) for file, name in zip(files, names, strict=True)]
     frame = _joined(files, names, () if for_model else known, notes)
@@ -83,7 +91,8 @@ def read_table(
     for name in [name for name, kind in frame.dtypes.items() if is_arrow_text(kind)]:
         # Arrow would join them again for each site that takes its rows.
         frame[name] = in_one_piece(frame[name])
-    return Table(source, frame, parts, np.arange(len(frame)))
+    rows = np.arange(len(frame))
+    return Table(source, frame, parts, rows, given_names=given_names, given_dtypes=given_dtypes)
 
 
 def _read(path: Path, known: Collection[str], data: DataSettings, for_model: bool) -> _File:

@@ -52,6 +52,9 @@ class Table:
     picked: Indices
     parsed: dict[tuple[str, str], Any] = field(default_factory=dict)  # see `_once`
     parts_of_vectors: frozenset[str] = frozenset()  # columns of `frame` that the files lack
+    # By column, the name that it came with, and its dtype if reading has changed that.
+    given_names: dict[str, Any] = field(default_factory=dict)
+    given_dtypes: dict[str, str] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.picked)

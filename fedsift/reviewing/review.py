@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
 from fedsift.core.errors import InputError, nearest, some
 from fedsift.data.audit_cells import saved_copies
 from fedsift.methods.sampling import Estimate
 from fedsift.methods.teaching import fit_together
+from fedsift.reviewing.corrected_table import CorrectedTable
 from fedsift.reviewing.site_review import SiteReview
-from fedsift.store.corrected_file import as_file, corrected_rows
 from fedsift.store.site_folder import SiteFolder
 
 
@@ -67,20 +66,7 @@ class Review:
 
     def corrected(self) -> tuple[str, bytes]:
         """Return the name and content of one table for all sites, in the order of the source."""
-        batches, keys = list[pa.RecordBatch](), []
-        for review in self.sites:
-            site, table = review.site, review.table
-            assert site.sheet
-            suggested = pd.Index(self.classes).get_indexer(table["suggested"])
-            batches += corrected_rows(site, self.classes, suggested, table["action"].to_numpy())
-            order, header = site.sheet.order, site.sheet.has_header
-            keys.append(table.filter(["file", "row"]).iloc[order[~review.decisions.dropped[order]]])
-        places = pd.concat(keys, ignore_index=True)
-        tables = [pa.Table.from_batches([batch]) for batch in batches]
-        whole = pa.concat_tables(tables, promote_options="permissive")
-        whole = whole.take(places.sort_values(list(places)).index.to_numpy())
-        name, content = as_file(iter(whole.to_batches() or batches), header)
-        return name, content if isinstance(content, bytes) else "".join(content).encode()
+        return CorrectedTable(self.sites).file()
 
     def _fit(self) -> int:
         total = sum(len(site.table) for site in self.sites)
@@ -89,6 +75,14 @@ class Review:
         for site, lesson in zip(self.sites, lessons, strict=True):
             site.believe(lesson, correction)
         return correction.rows
+
+
+def read_corrected(folder: Path, only_decisions: bool) -> CorrectedTable:
+    """Read the audits of a run's or a site's folder as they stand. Nothing is fitted or written."""
+    sites = [SiteReview(SiteFolder(path)) for path in _site_folders(folder)]
+    for site in sites:
+        site.refresh()
+    return CorrectedTable(sites, only_decisions)
 
 
 def _has_audit(folder: Path) -> bool:

@@ -22,6 +22,8 @@ from fedsift.methods.teaching import Correction, JudgedRows
 from fedsift.reviewing.reasons import Signs
 from fedsift.store.audit_file import AuditFile, Conflict
 from fedsift.store.audit_table import audit_table, decision_words
+from fedsift.store.corrected_file import Changes, find_changes, is_applied
+from fedsift.store.files import batched_writes
 from fedsift.store.review_file import load_review
 from fedsift.store.site_folder import SiteFolder
 
@@ -129,7 +131,16 @@ class SiteReview:
         self._file.replace(cells.join(self._saved.added_columns))
         self._read()
         self.folder.write_page(site, self.classes, verdicts, stored.left, stored.alone)
-        self.folder.write_corrected(site, self.classes, verdicts.suggested, verdicts.action)
+        with batched_writes():  # so that a full disk leaves the table and its changes in step
+            self.folder.write_corrected(site, self.classes, verdicts.suggested, verdicts.action)
+
+    def changes(self, only_decisions: bool = False) -> Changes:
+        """Return what audit.csv, as last read, changes in the user's own rows."""
+        suggested = pd.Index(self.classes).get_indexer(self.table["suggested"])
+        accepted = is_applied(self.table["action"].to_numpy())
+        if only_decisions:
+            accepted[:] = False
+        return find_changes(self.site, self.classes, suggested, accepted)
 
     def noise(self) -> Estimate:
         return self.beliefs.noise(self.site.evidence, self.decisions)

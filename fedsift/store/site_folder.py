@@ -18,12 +18,14 @@ from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import Labels
 from fedsift.core.tensors import Tensors
 from fedsift.data.audit_cells import AUDIT_FILE, saved_copies
+from fedsift.data.paths import CHANGES_FILE
 from fedsift.data.site_data import SiteData
 from fedsift.methods.audit import Verdicts
 from fedsift.methods.paired import Alone
 from fedsift.store.audit_file import LOCK_FILE, AuditContents, AuditFile
 from fedsift.store.audit_table import audit_table, audit_text
-from fedsift.store.corrected_file import as_file, corrected_rows
+from fedsift.store.changes_file import changes_text
+from fedsift.store.corrected_file import as_file, find_changes, is_applied
 from fedsift.store.files import names_in, remove_drafts, write_atomically, write_durably
 from fedsift.store.site_page import render_site_page
 from fedsift.store.tensor_file import load_tensors, save_tensors
@@ -57,7 +59,7 @@ class SiteFolder:
         alone: Alone | None,
         last_digest: bytes | None = None,
     ) -> bytes | None:
-        """Write a run's verdicts as audit.csv, audit.html and the corrected table.
+        """Write a run's verdicts as audit.csv, audit.html, the corrected table and changes.csv.
 
         A run that was stopped may have left an audit, which a person may have worked on since.
         Then that audit stands, and the corrected table follows it.
@@ -115,11 +117,14 @@ class SiteFolder:
     def write_corrected(
         self, site: SiteData, classes: list[str], suggested: Labels, actions: NDArray[np.str_]
     ) -> None:
-        """Write the user's own rows, if they are, with the decisions and the audit's changes."""
-        if site.sheet:
-            rows = corrected_rows(site, classes, suggested, actions)
-            name, content = as_file(rows, site.sheet.has_header)
-            write_atomically(self.path / name, content)
+        """Write the user's own rows, if they are, as corrected, and the list of the changes."""
+        if not site.sheet:
+            return
+        changes = find_changes(site, classes, suggested, is_applied(actions))
+        rows = changes.applied((batch for _, batch in site.sheet.batches()), site.sheet.label)
+        name, content = as_file(rows, site.sheet.has_header)
+        write_atomically(self.path / name, content)
+        write_atomically(self.path / CHANGES_FILE, changes_text(site, changes))
 
     def load_state(self, version: int | None = None) -> Tensors:
         """Return what the site has stored, by default last. Version 0 is empty."""
