@@ -37,12 +37,13 @@ def test_the_report_has_totals_only_and_leads_to_each_sites_rows(audit, blobs, p
 
     assert "secret" not in report.read_text()
     assert not page.locator("img, b, script").count()
-    assert cells(page, "classes")[0] == ["<b>#1?</b>", "40", "20"]
+    assert ["<b>#1?</b>", "40", "20"] in cells(page, "classes")
+    noisy = [row[0] for row in cells(page, "noise")].index("<b>#1?</b>")
     confusion = np.array([row[1:] for row in cells(page, "confusion")], int)
     assert confusion.trace() / confusion.sum() == result["accuracy"]
     bars = [bar.bounding_box()["width"] for bar in page.locator("#noise .bar span").all()]
-    assert bars[0] > 3 * max(bars[1:])
-    assert f"{HOSTILE} → $b$" in cells(page, "noise")[0][-1]
+    assert bars.pop(noisy) > 3 * max(bars)
+    assert f"{HOSTILE} → $b$" in cells(page, "noise")[noisy][-1]
     assert page.locator("#curves svg").bounding_box()["height"] > 50
 
     page.get_by_role("link", name="<b>#1?</b>").click()

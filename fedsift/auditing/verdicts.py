@@ -113,7 +113,8 @@ def audit(context: AuditContext, request: AuditRequest) -> AuditTotals:
     # Without all_rows, the only held rows are the decided ones, which are no fair sample.
     if context.held and settings.alone and settings.all_rows and request.counts:
         context.temperature = opinion.temperature
-        compare_alone(context, request.model, predicted.numpy())
+        held_scores = opinion.scores[-context.held :] / opinion.temperature
+        compare_alone(context, request.model, held_scores.softmax(1).numpy())
     if context.alone:
         figures |= {"alone": tuple(context.alone.shared), "adapted": bool(context.adapted)}
     return AuditTotals(**figures, no_evidence=int(opinion.beliefs.kept.sum()) or None)

@@ -12,7 +12,7 @@ from rich.table import Table
 from fedsift.console.bar import bar
 from fedsift.server.job import Job, Watcher
 from fedsift.store.next_steps import next_steps
-from fedsift.store.summary import headline, noisiest_sites, round_line, site_table
+from fedsift.store.summary import headline, order_words, ordered_sites, round_line, site_table
 
 SITES_SHOWN = 5
 
@@ -58,14 +58,18 @@ class _Display(Watcher):
         summary = Table.grid(padding=(0, 2))
         for name, value in headline(result):
             summary.add_row(name, value)
-        header, rows = site_table(noisiest_sites(result)[:SITES_SHOWN])
-        title = "Noisiest sites" if "noise" in header else "Sites"
+        header, rows = site_table(ordered_sites(result)[:SITES_SHOWN])
+        title = "Sites"
+        if len(result["sites"]) > len(rows):
+            title += f" ({len(rows)} of {len(result['sites']):,})"
         sites = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD)
         for place, name in enumerate(header):
             sites.add_column(name, justify="right" if place else "left")
         for row in rows:
             sites.add_row(*row)
         self._console.print("", summary, "", sites if header[1:] else "")
+        if "noise" in header and len(rows) > 1:
+            self._console.print(order_words(result), "", sep="\n", soft_wrap=True)
         outputs = {"Audits": "sites/*/audit.csv", "Pages": "sites/*/audit.html"}
         outputs |= {"Model": "model.safetensors", "Report": "report.html"}
         for name, path in outputs.items():

@@ -1,22 +1,27 @@
 """What only a deployment's server and sites say to each other."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 import torch
 from pydantic import BaseModel, ConfigDict, Field
 from torch import Tensor
 
-from fedsift.core.task import NON_NEGATIVE, Count, Number, Shape, task
+from fedsift.core.task import NON_NEGATIVE, Count, Number, Shape, Share, task
 from fedsift.core.tensors import Tensors
+from fedsift.methods.model_figures import COARSE_BINS
 from fedsift.models.spec import ModelSpec
 from fedsift.sim.dataset import NoisyDataset
 from fedsift.sim.outcomes import audit_figures, label_figures
 from fedsift.sim.scoring import FinalModel, confusion
 from fedsift.store.site_folder import SiteFolder
 
-BINS = 32  # of probability; finer ones would show single rows' outputs
 REFUSED = "it refuses: "  # starts the reason of a site whose data or rules do not fit the run
+
+BrierScore = Annotated[Number, Field(ge=0, le=2)]
+Margin = Annotated[Number, Field(ge=0)]
+SiteScoresFields = tuple[Count, BrierScore, Share | None, Share, Count]
+PairedBrierFields = tuple[Count, BrierScore, BrierScore, Margin, Share | None, Share | None]
 
 
 class RunSpec(BaseModel):
@@ -58,24 +63,30 @@ class EvalRequest:
 
 @dataclass(frozen=True)
 class EvalResult:
-    """Its test rows by label and prediction; with true labels, those figures of result.json."""
+    """Its test rows by label and prediction, and rounded scores; more with true labels."""
 
     confusion: list[list[Count]]
     labels: dict[str, tuple[Number, Count]] = field(default_factory=dict)
     audit: dict[str, tuple[Number, Count]] = field(default_factory=dict)
     alone: tuple[Count, Count, Count, Count] | None = None  # a `Paired`
+    scores: SiteScoresFields | None = None
+    alone_brier: PairedBrierFields | None = None
 
 
 @task
 def score(context: ScoringContext, request: EvalRequest) -> EvalResult:
     scorer, folder = context.dataset.scorer(context.spec), context.folder
-    predictions = scorer.predictions(request.final_model(), lambda site: folder)
+    (site,) = scorer.site_names
+    model = request.final_model()
+    predictions = scorer.predictions(model, lambda site: folder)
     counts = confusion(*predictions, len(context.spec.classes)).tolist()
+    scores = scorer.site_scores(model).get(site)
+    alone, alone_brier = scorer.alone(lambda site: folder, site)
+    result = EvalResult(counts, alone=alone, scores=scores, alone_brier=alone_brier)
     if not scorer.truths:
-        return EvalResult(counts)
-    outcome = scorer.outcome(lambda site: folder, *scorer.truths)
-    alone = scorer.alone(lambda site: folder, *scorer.truths)
-    return EvalResult(counts, label_figures(outcome), audit_figures(outcome), alone)
+        return result
+    outcome = scorer.outcome(lambda site: folder, site)
+    return replace(result, labels=label_figures(outcome), audit=audit_figures(outcome))
 
 
 @dataclass(frozen=True)
@@ -87,11 +98,11 @@ class CurvesRequest(EvalRequest):
 class Curves:
     """For each class by itself, its test rows in 32 ranges of probability."""
 
-    counts: Annotated[Tensor, Shape("outputs", 2, BINS), NON_NEGATIVE]
+    counts: Annotated[Tensor, Shape("outputs", 2, COARSE_BINS), NON_NEGATIVE]
 
 
 @task
 def score_curves(context: ScoringContext, request: CurvesRequest) -> Curves:
     scorer = context.dataset.scorer(context.spec)
-    counts = scorer.by_probability(request.final_model(), BINS)
+    counts = scorer.by_probability(request.final_model(), COARSE_BINS)
     return Curves(torch.from_numpy(counts).double())

@@ -24,13 +24,15 @@ from fedsift.deploy.protocol import (
     REFUSED,
     CurvesRequest,
     EvalRequest,
+    EvalResult,
     RunSpec,
     join,
     score,
     score_curves,
 )
 from fedsift.methods.curves import class_figures
-from fedsift.methods.paired import Paired
+from fedsift.methods.model_figures import SiteScores, has_learned
+from fedsift.methods.paired import Paired, PairedBrier
 from fedsift.models.device import with_own_device
 from fedsift.models.frozen import Frozen
 from fedsift.models.site_offsets import SiteOffsets, sites_of_rows
@@ -118,7 +120,7 @@ def _open(
 def _own_scorer(config: Config, spec: ModelSpec, frozen: Frozen | None, notes: list[str]) -> Scorer:
     """Return one for the rows of ``data.test``, which are the server's. There may be none."""
     if not config.data.test or config.data.validation_fraction:
-        return Scorer(spec, config, np.zeros(0), np.zeros(0, np.int64), np.zeros(0, object))
+        return Scorer(spec, config, np.zeros(0), np.zeros(0, np.int64), np.zeros(0, object), [])
     encoder, schema = spec.encoder, DataSchema.model_validate(dict(spec))
     assert not isinstance(encoder, MatrixEncoder)
     if frozen:
@@ -129,7 +131,8 @@ def _own_scorer(config: Config, spec: ModelSpec, frozen: Frozen | None, notes: l
     notes += new_row_notes(table, encoder) if isinstance(encoder, TableEncoder) else []
     scored = table.take(rows)
     features = encoder.encode(scored, frozen)
-    return Scorer(spec, config, features, labels[rows], sites_of_rows(scored, spec))
+    site_names = list(config.sites.names or ())
+    return Scorer(spec, config, features, labels[rows], sites_of_rows(scored, spec), site_names)
 
 
 @dataclass(frozen=True)
@@ -148,7 +151,7 @@ class _DeployedScorer:
     def final(
         self, state: Tensors, temperature: float, site_offsets: SiteOffsets, folder_of: FolderOf
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        overall, _ = self.own.final(state, temperature, site_offsets, folder_of)
+        overall, by_site = self.own.final(state, temperature, site_offsets, folder_of)
         if self.config.privacy.epsilon:
             return overall, {}
         self.sites.start_round(self.config.rounds)
@@ -166,6 +169,7 @@ class _DeployedScorer:
             summed = self.sites.sum(score_curves, request, [*valid])
             curves = summed.total.counts.round().numpy() if summed else None
             overall["by class"] = class_figures(counts, curves, self.own.spec.classes)
+            overall["model_learned"] = has_learned(counts, curves)
             if not summed:
                 notes.append(f"ROC-AUC and calibration are unknown. {self.sites.last_failure()}")
         if known := {site: result for site, result in valid.items() if result.labels}:
@@ -174,10 +178,23 @@ class _DeployedScorer:
             overall["audit"] = _weighted(audits, ("auroc", "average_precision"))
         if unscored := [site for site in self.sites.sites if site not in valid]:
             notes.append(f"The scores lack {some(unscored)}, which sent none.")
-        by_site = {site: _weighted([own.labels], _LABELS) for site, own in known.items()}
-        for site, own in known.items():
-            by_site[site] |= Paired(*own.alone).figures() if own.alone and sum(own.alone) else {}
+        for site, result in valid.items():
+            by_site[site] = by_site.get(site, {}) | self._site_figures(result, overall["confusion"])
         return overall, by_site
+
+    def _site_figures(self, result: EvalResult, confusion: list[list[int]]) -> dict[str, Any]:
+        """Return a site's figures in result.json. ``confusion`` is that of all sites."""
+        figures = _weighted([result.labels], _LABELS) if result.labels else {}
+        if result.alone and sum(result.alone):
+            figures |= Paired(*result.alone).figures()
+        if result.alone_brier:
+            figures |= PairedBrier(*result.alone_brier).figures()
+        if result.scores:
+            scores = SiteScores(*result.scores)
+            fits_its_counts = scores.observed_rows <= scores.rows == np.sum(result.confusion)
+            if scores.rows and fits_its_counts:
+                figures |= scores.figures(self.own.spec.classes, confusion)
+        return figures
 
 
 def _weighted(sites: list[dict[str, Measured]], names: Iterable[str]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """Find each row's site, and the offsets that a model adds to the logits at that site."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,7 @@ from fedsift.data.cells import Values, folded, tidy
 from fedsift.data.labels import name_cells
 from fedsift.data.paths import site_names
 from fedsift.data.splits import Names
-from fedsift.data.tables import Part, Table
+from fedsift.data.tables import Indices, Part, Table
 from fedsift.models.spec import ModelSpec
 
 SiteOffsets = Mapping[str, list[float]]
@@ -45,28 +45,26 @@ def sites_of_rows(table: Table, spec: ModelSpec) -> Names:
     return np.full(len(table), "", object)
 
 
-def offsets_of_rows(sites: Names, offsets: SiteOffsets, class_count: int) -> tuple[Values, Names]:
-    """Look up each row's offsets. As in training, a name's case and spacing do not count.
+def site_numbers(sites: Names, known: Iterable[str]) -> Indices:
+    """Return the place of each of n names among the ``known`` sites, or -1.
 
-    Args:
-        sites: n names, with "" for a row whose site is not given.
-        offsets: Those of the sites that the model knows.
-        class_count: C.
-
-    Returns:
-        The n × C offsets, with zeros for any other site; and the names of rows at unknown sites.
+    As in training, a name's case and spacing do not count.
     """
-    by_folded_name = {folded(name): values for name, values in offsets.items()}
+    places = {name: place for place, name in enumerate(known)}
+    folded_places = {folded(name): place for name, place in places.items()}
     codes, names = pd.factorize(sites)
-    by_name = np.zeros((len(names), class_count))
-    is_unknown = np.zeros(len(names), bool)
-    for number, name in enumerate(names):
-        values = offsets.get(name, by_folded_name.get(folded(name)))
-        if values is not None:
-            by_name[number] = values
-        elif name:
-            is_unknown[number] = True
-    return by_name[codes], sites[is_unknown[codes]]
+    numbers = [places.get(name, folded_places.get(folded(name), -1)) for name in names]
+    return np.asarray(np.array(numbers, np.int64)[codes])
+
+
+def offsets_of_rows(sites: Names, offsets: SiteOffsets) -> Values:
+    """Return the n × C offsets for rows at these n sites, with zeros for a site that has none.
+
+    At least one site must have ``offsets``.
+    """
+    by_site = np.array(list(offsets.values()), np.float64)
+    numbers = site_numbers(sites, offsets)
+    return np.where(numbers[:, None] >= 0, by_site[numbers], 0)
 
 
 def offsets_of_new_rows(table: Table, spec: ModelSpec, notes: list[str]) -> Values:
@@ -76,13 +74,13 @@ def offsets_of_new_rows(table: Table, spec: ModelSpec, notes: list[str]) -> Valu
     if not has_column:  # a frame's place in a list says nothing of its site
         unnamed = np.array([_is_unnamed(part) for part in table.parts])
         sites = np.where(unnamed[table.part_numbers], "", sites)
-    offsets, unknown = offsets_of_rows(sites, spec.site_offsets, len(spec.classes))
+    unknown = sites[(site_numbers(sites, spec.site_offsets) < 0) & (sites != "")]
     if has_column and len(unknown):
         notes.append(
             f"The model does not know the site of {len(unknown):,} row(s): "
             f"{some(map(repr, pd.unique(unknown)))}. They are predicted without a site's offsets."
         )
-    return offsets
+    return offsets_of_rows(sites, spec.site_offsets)
 
 
 def _is_unnamed(part: Part) -> bool:

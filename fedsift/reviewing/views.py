@@ -13,8 +13,8 @@ from fedsift.methods.sampling import NEXT_DECISIONS
 from fedsift.reviewing.reasons import similar_rows
 from fedsift.reviewing.review import Review
 from fedsift.reviewing.site_review import SiteReview
+from fedsift.store.noise_wording import noise_words
 from fedsift.store.site_page import cell_text
-from fedsift.store.summary import noise_words
 
 PAGE_ROWS = 50
 
@@ -51,7 +51,7 @@ def overview(review: Review, filters: Filters) -> dict[str, Any]:
         "unlearned": int((~waiting & np.isfinite(rows["turn"])).sum()),
         "noise": noise | dict(zip(("name", "words"), noise_words(noise), strict=True)),
         "coming": len(coming),
-        "finds": float(coming.sum()) if review.learned else None,
+        "finds": None if noise["estimate"] is None else float(coming.sum()),
         "matching": len(chosen),
         "rows": [row | _preview(review.sites[row["at"]], row["place"]) for row in page],
     }

@@ -71,14 +71,22 @@ class NoisyDataset(LocalDataset):
         truths = {n: Truth.of(self.sites[n], truth[own]) for n, own in by_site if truth is not None}
         nodes = {name: dataset.graph.test_labels[own] for name, own in by_site if dataset.graph}
         test = dataset.test_features, dataset.test_labels, self._test_sites(spec)
-        return Scorer(spec, self.config, *test, truths, nodes)
+        return Scorer(spec, self.config, *test, list(self._final_rows), truths, nodes)
 
     def _test_sites(self, spec: ModelSpec) -> Names:
-        """Return the site that each test row names, or "" if it names none."""
+        """Return each test row's site, or "" if it has none."""
         dataset = self.encoded
-        if dataset.cells and not self.site:
-            return sites_of_rows(dataset.cells.test, spec)
-        return np.full(len(dataset.test_labels), self.site or "", object)
+        cells = dataset.cells
+        if self.site or not cells:
+            return np.full(len(dataset.test_labels), self.site or "", object)
+        is_own_table = cells.test.frame is cells.table.frame  # and not that of data.test
+        if spec.names_sites or not is_own_table:
+            return sites_of_rows(cells.test, spec)
+        # The rows were shared out here. A site has been given test rows only if it audits them.
+        holders = np.full(dataset.source_rows, "", object)
+        for name, rows in self.site_rows.items():
+            holders[cells.table.picked[rows]] = name
+        return holders[cells.test.picked]
 
     @cached_property
     def _final_rows(self) -> Mapping[str, Indices]:

@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fedsift.auditing.alone import PREDICTED
+from fedsift.auditing.alone import PREDICTED, PROBABILITIES, TEST_LABELS
 from fedsift.config.schema import Config
 from fedsift.core.evidence import NO_LABEL, Labels, single_labels
 from fedsift.core.lazy_rows import Rows, as_rows
@@ -23,10 +23,11 @@ from fedsift.core.tensors import Tensors, where_it_fits
 from fedsift.data.site_data import Features
 from fedsift.data.splits import Names
 from fedsift.methods.curves import Counts, class_figures, count_by_probability
+from fedsift.methods.model_figures import MIN_TEST_ROWS, SiteScores, has_learned
 from fedsift.methods.neighbours import Array
-from fedsift.methods.paired import Paired
+from fedsift.methods.paired import Paired, PairedBrier
 from fedsift.models.network import Model, infer
-from fedsift.models.site_offsets import SiteOffsets, offsets_of_rows
+from fedsift.models.site_offsets import SiteOffsets, offsets_of_rows, site_numbers
 from fedsift.models.spec import ModelSpec
 from fedsift.sim.outcomes import (
     Measured,
@@ -58,7 +59,8 @@ class Scorer:
     config: Config
     features: Features  # of the test rows
     labels: Labels
-    sites: Names  # the site that each test row names, or ""
+    test_sites: Names  # each test row's site, or "" if that is not known
+    site_names: list[str]  # those to score
     truths: dict[str, Truth] = field(default_factory=dict)
     test_nodes: dict[str, Labels] = field(default_factory=dict)  # ``NO_LABEL`` for any other node
     threads: int = 1
@@ -100,19 +102,41 @@ class Scorer:
         overall: dict[str, Any] = accuracies(predicted, labels)
         counts = confusion(predicted, labels, len(self.spec.classes))
         overall["confusion"] = counts[:-1, :-1].tolist() if counts[:-1, :-1].any() else None
+        overall["model_learned"] = None
         if overall["confusion"]:
             curves = self.by_probability(model, _BINS) if len(self.labels) else None
             overall["by class"] = class_figures(counts, curves, self.spec.classes)
-        by_site: dict[str, Any] = {}
+            overall["model_learned"] = has_learned(counts, curves)
+        by_site: dict[str, Any] = {name: {} for name in self.site_names}
         if self.truths:
             outcome = self.outcome(folder_of, *self.truths)
             overall |= {"labels": _means(label_figures(outcome))}
             overall |= {"audit": _means(audit_figures(outcome))}
             figures = site_label_figures(outcome, len(self.truths))
-            by_site = dict(zip(self.truths, map(_means, figures), strict=True))
-        for name in by_site:
-            by_site[name] |= paired.figures() if (paired := self.alone(folder_of, name)) else {}
+            by_site |= zip(self.truths, map(_means, figures), strict=True)
+        if overall["confusion"]:
+            for name, scores in self.site_scores(model).items():
+                by_site[name] |= scores.figures(self.spec.classes, overall["confusion"])
+        if not self.config.data.is_deployed():  # where the sites' folders are not the server's
+            for name in by_site:
+                for comparison in self.alone(folder_of, name):
+                    by_site[name] |= comparison.figures() if comparison else {}
         return overall, by_site
+
+    def site_scores(self, model: FinalModel) -> dict[str, SiteScores]:
+        """Score each site that has enough test rows. Under differential privacy, score none."""
+        if self.config.privacy.epsilon:
+            return {}
+        probabilities = self.probabilities(model)
+        numbers = site_numbers(self.test_sites, self.site_names)
+        rows_by_number = pd.Series(numbers).groupby(numbers).indices
+        min_class_rows = self.config.privacy.least_rows
+        by_site = {}
+        for number, name in enumerate(self.site_names):
+            rows = rows_by_number.get(number, [])
+            if scores := SiteScores.of(probabilities[rows], self.labels[rows], min_class_rows):
+                by_site[name] = scores
+        return by_site
 
     def probabilities(self, model: FinalModel) -> Array:
         """Return the test rows' n × C probabilities, in full precision as `predict` has them."""
@@ -121,21 +145,38 @@ class Scorer:
             return np.zeros((0, class_count))
         logits = self._scores(model.state, "full").double() / model.temperature
         if model.site_offsets:
-            offsets, _ = offsets_of_rows(self.sites, model.site_offsets, class_count)
-            logits += torch.from_numpy(offsets)
+            logits += torch.from_numpy(offsets_of_rows(self.test_sites, model.site_offsets))
         return logits.softmax(1).numpy()
 
     def by_probability(self, model: FinalModel, bins: int) -> Counts:
         """Count the test rows in ``bins`` ranges of each class's probability."""
         return count_by_probability(self.probabilities(model), self.labels, bins)
 
-    def alone(self, folder_of: FolderOf, name: str) -> Paired | None:
-        """Score the shared model and the site's own again, on its held-out rows' true labels."""
-        audited = self.config.audit.alone and self.config.audit.all_rows
-        if not audited or (stored := folder_of(name).load_state().get(PREDICTED)) is None:
-            return None
-        paired = Paired.of(self.truths[name].labels[-stored.shape[1] :], *stored.numpy())
-        return paired if sum(paired) else None
+    def alone(self, folder_of: FolderOf, name: str) -> tuple[Paired | None, PairedBrier | None]:
+        """Compare the shared model with a site's own again, on its held-out rows.
+
+        Returns:
+            The comparison by accuracy, if the true labels are known; the audit has reported that
+            on the given labels. Then that by the Brier score, if a class is rare at the site and
+            its figures may leave it.
+        """
+        if not (self.config.audit.alone and self.config.audit.all_rows):
+            return None, None
+        state = folder_of(name).load_state()
+        if PREDICTED not in state:
+            return None, None
+        by_accuracy = None
+        labels = np.asarray(state.get(TEST_LABELS, []))
+        if name in self.truths:
+            predicted = state[PREDICTED].numpy()
+            labels = self.truths[name].labels[-predicted.shape[1] :]
+            if (labels != NO_LABEL).any():
+                by_accuracy = Paired.of(labels, *predicted)
+        may_leave = (labels != NO_LABEL).sum() >= MIN_TEST_ROWS and not self.config.privacy.epsilon
+        if PROBABILITIES not in state or not may_leave:
+            return by_accuracy, None
+        shared, alone = state[PROBABILITIES].numpy()
+        return by_accuracy, PairedBrier.of(labels, shared, alone, self.config.privacy.least_rows)
 
     def predictions(self, model: FinalModel, folder_of: FolderOf) -> tuple[Labels, Labels]:
         """Return the predictions for the test rows, or for a graph's test nodes, and the labels."""

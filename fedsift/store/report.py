@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from fedsift.methods.model_figures import share_interval
 from fedsift.store import summary
 from fedsift.store.html import render
 from fedsift.store.line_charts import calibration_svg, curves_svg
@@ -31,9 +32,9 @@ _TEMPLATE = """{% extends "layout" %}{% block content %}
 {% set given = ", against their given labels" if result.get("test_labels") == "given" else "" %}
 {% set header, rows = summary.site_table(sites) %}
 <section id="noise"><h2>Noise by site</h2>
-<p>{% if "noise" in header %}Noisiest first, with their commonest mistakes. ≥ marks the noise that
-is visible without a review; after one, there is a 95% interval.
-{% else %}No site's noise is known here, so their order says nothing.
+<p>{{ summary.order_words(result) }}
+{% if "noise" in header %}The noise is an estimate of the share of wrong labels, and "at least"
+holds with 95% confidence. After a review, there is a 95% interval.
 {% endif %}
 {{ "Names link to their pages." if "folder" in sites[0] else "Their pages stay with them." }}
 {%- if result.sites|length > sites|length %} The first {{ sites|length }} are shown.{% endif %}</p>
@@ -46,6 +47,18 @@ is visible without a review; after one, there is a 95% interval.
   {%- else %}{{ text }}{% endif %}</td>{% endfor %}
 <td><span class="wrapped">{{ summary.confused(site) }}</span></td></tr>
 {% endfor %}{% endcall %}</section>
+{% set header, rows = summary.model_table(sites) %}
+{% if "Brier" in header %}<section id="model-by-site"><h2>The model by site</h2>
+<p>On each site's own {{ result.scored_on }} rows{{ given }}, unless they are very few. A lower
+Brier score is better. "Predicted" is the model's mean
+{% if result.classes|length == 2 %}risk of {{ rarer_class }}, and "observed" is its rate,
+{% else %}confidence, and "observed" is its accuracy,
+{% endif %}with a 95% interval.
+{%- if "Brier alone" in header %} "Alone" is the site's own model, where a class is rare there.
+{%- endif %}</p>
+{% call table("rows", header) %}{% for cells in rows %}
+<tr>{% for text in cells %}<td>{{ text }}</td>{% endfor %}</tr>
+{% endfor %}{% endcall %}</section>{% endif %}
 {% if counts %}<section id="classes"><h2>Sites and classes</h2><p>Labels as given.{{ largest }}</p>
 {{ heat("site", counts) }}</section>{% endif %}
 {% if confusion %}<section id="confusion"><h2>Confusion matrix</h2>
@@ -79,7 +92,7 @@ true{{ given }}, with 95% intervals.
 
 
 def render_report(result: dict[str, Any], history: list[dict[str, Any]]) -> str:
-    sites, classes = summary.noisiest_sites(result)[:MOST_SITES], result["classes"]
+    sites, classes = summary.ordered_sites(result)[:MOST_SITES], result["classes"]
     counted = {site["name"]: site["counts"] for site in sites if "counts" in site}
     totals = np.sum([[0] * len(classes), *counted.values()], 0)
     common = np.sort(np.argsort(-totals, kind="stable")[:MOST_CLASSES]).tolist()
@@ -95,15 +108,18 @@ def render_report(result: dict[str, Any], history: list[dict[str, Any]]) -> str:
     by_class = result.get("by_class")
     values |= {"by_class": by_class and [by_class[n] for n in common], "steps": next_steps(result)}
     values["calibration"] = _calibration(result["calibration"]) if "calibration" in result else None
+    calibrated = (site["calibration"]["class"] for site in sites if "calibration" in site)
+    values["rarer_class"] = next(calibrated, None)
     return render(_TEMPLATE, "fedsift report", summary=summary, **values, **heat)
 
 
 def _calibration(calibration: dict[str, Any]) -> str:
-    predicted, observed, rows = np.array([[*point.values()] for point in calibration["points"]]).T
-    pulled = (observed * rows + 2) / (rows + 4)  # Agresti and Coull's interval
-    margin = 1.96 * np.sqrt(pulled * (1 - pulled) / (rows + 4))
-    intervals = np.c_[pulled - margin, pulled + margin].clip(0, 1)
-    return calibration_svg(np.c_[predicted, observed].tolist(), intervals.tolist())
+    points = []
+    intervals = []
+    for point in calibration["points"]:
+        points.append((point["predicted"], point["observed"]))
+        intervals.append(share_interval(point["observed"] * point["rows"], point["rows"]))
+    return calibration_svg(points, intervals)
 
 
 def _curves(history: list[dict[str, Any]], scored_on: str) -> str | None:

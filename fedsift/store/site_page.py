@@ -9,9 +9,10 @@ from fedsift.data.labels import given_names
 from fedsift.data.site_data import SiteData
 from fedsift.methods.audit import REVIEW_ABOVE, Verdicts
 from fedsift.methods.paired import Alone
+from fedsift.store.alone_section import comparison_table
 from fedsift.store.html import render
-from fedsift.store.next_steps import is_clean
-from fedsift.store.summary import noise_words
+from fedsift.store.next_steps import site_next_step
+from fedsift.store.noise_wording import is_clean, noise_words
 
 MOST_ROWS = 50
 MOST_COLUMNS = 30
@@ -20,13 +21,8 @@ _THUMBNAIL = 96
 _MOST_LETTERS = 400
 
 _TEMPLATE = """{% extends "layout" %}{% block content %}
-<p id="next" class="lead">{% if clean %}This site's labels look clean.
-{%- if rows %} Give the {{ rows|length }} row(s) below a second look.{% endif %}
- Only a review of a sample can show mistakes that follow the features.
-{%- elif learned and totals["relabel"] + totals["review"] -%}
-Review the {{ (totals["relabel"] + totals["review"])|grouped }} flagged labels, from the top of the
-list below.
-{%- else %}Review a sample of the labels, as the audit cannot tell which are wrong.{% endif %}</p>
+<p id="next" class="lead">{{ next_step }}
+{%- if clean and rows %} Give the {{ rows|length }} row(s) below a second look.{% endif %}</p>
 {% call table() %}
 <tr><td>Rows</td><td>{{ totals["rows"]|grouped }}</td></tr>
 <tr><td>{{ noise[0] }}</td><td>{{ noise[1] }}</td></tr>
@@ -41,25 +37,23 @@ list below.
 <td>{{ bar(shares[actual, given]) }}</td></tr>
 {% endfor %}{% endcall %}</section>{% endif %}
 <section id="alone"><h2>Did federating help?</h2>
-{% if alone %}{% set gain = alone.shared.lead %}
-<p>{% if gain.low > 0 %}Yes: the shared model does better here than this site's own.
-{%- elif gain.high < 0 %}No: this site's own model does better here. Its columns or its labels may
-mean something else than at the other sites.
-{%- else %}These test rows cannot tell the shared model from this site's own.{% endif %}</p>
-{% call table(header=["model", "accuracy", "against the shared model, with a 95% interval"]) %}
-<tr><td>Shared</td><td>{{ alone.shared.accuracies[0]|percent }}</td><td></td></tr>
-<tr><td>This site alone: {{ alone.model }}</td><td>{{ alone.shared.accuracies[1]|percent }}</td>
-<td>{{ points(-gain.estimate, -gain.high, -gain.low) }}</td></tr>
-{% if alone.adapted %}<tr><td>Shared, then adapted here</td>
-<td>{{ alone.adapted.accuracies[0]|percent }}</td>
-<td>{{ points(*alone.adapted.lead.values()) }}</td>
-</tr>{% endif %}{% endcall %}
+{% if alone %}
+<p>{% if alone.lead.low > 0 %}Yes: the shared model does better here than this site's own.
+{%- elif alone.lead.high < 0 %}No: this site's own model does better here. Its columns or its labels
+may mean something else than at the other sites.
+{%- else %}These test rows cannot tell the shared model from this site's own.{% endif %}
+{% if alone.brier %} A class is rare here, so accuracy says little. The models are compared by their
+Brier scores, of which the lower is better.{% endif %}</p>
+{% call table(header=comparison[0]) %}{% for cells in comparison[1:] %}
+<tr>{% for cell in cells %}<td>{{ cell }}</td>{% endfor %}</tr>
+{% endfor %}{% endcall %}
 <p>On this site's {{ alone.shared|sum|grouped }} test rows, against their labels, wrong ones
 included. A model that has learned this site's mistakes gains by that.
 {%- if alone.adapted_wins %} <b>The adapted model wins, and is in this folder:</b> give the folder
 to fedsift predict or fedsift export, in place of the run's.{% endif %}</p>
-{% else %}<p>Not measured. That takes audit.alone, audit.all-rows, and five labelled rows that are
-held out at this site, which data.test replaces.</p>{% endif %}</section>
+{% else %}<p>The shared model was not compared with one of this site's own. That needs audit.alone,
+audit.all-rows, and five labelled test rows at this site. With data.test, no site has any.</p>
+{% endif %}</section>
 {% if rows %}<section id="suspects"><h2>{{ "Worth a second look" if clean else "Suspects" }}</h2>
 <p>The most suspect labels first. audit.csv has every row.
 {%- if has_sheet %} To decide on them, use fedsift review, or sort that file by its ask column and
@@ -85,14 +79,18 @@ def render_site_page(
 ) -> str:
     shares = verdicts.joint / verdicts.joint.sum(1, keepdims=True).clip(min=1)
     totals, noise = verdicts.totals(), verdicts.noise.share(verdicts.learned)
-    clean = bool(verdicts.counts.any()) and is_clean(
-        totals | {"estimated_noise": noise["estimate"]}
-    )
-    summary = {"totals": totals, "classes": classes, "shares": shares, "left": left, "clean": clean}
-    summary |= {"noise": noise_words(noise), "learned": verdicts.learned, "alone": alone}
-    summary["points"] = lambda *shares: "{:+.1f} points ({:+.1f} to {:+.1f})".format(
-        *(100 * share + 0.0 for share in shares)
-    )
+    clean = is_clean(totals, noise)
+    summary = {
+        "next_step": site_next_step(totals, noise),
+        "totals": totals,
+        "noise": noise_words(noise),
+        "clean": clean,
+        "classes": classes,
+        "shares": shares,
+        "alone": alone,
+        "comparison": comparison_table(alone) if alone else None,
+        "left": left,
+    }
     least = REVIEW_ABOVE if clean else _DOUBTFUL if verdicts.learned else -1
     suspects = _suspects(site, classes, verdicts, least) | {"has_sheet": bool(site.sheet)}
     return render(_TEMPLATE, f"Label audit: {site.name}", **summary, **suspects)

@@ -4,21 +4,11 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from fedsift.core.errors import some
 from fedsift.store.guarantee import in_a_line
+from fedsift.store.noise_wording import clearly_noisier, noise_cell, noise_words, overall_noise
 
 _ACTIONS = "relabel", "review", "fill"
-_SITE_COLUMNS = {
-    "name": "site",
-    "rows": "rows",
-    "estimated_noise": "noise",
-    "wrong_before": "wrong before",
-    "wrong_after": "wrong after",
-    "relabel": "relabel",
-    "review": "review",
-    "next_finds": "wrong in next 50",
-    "accuracy": "accuracy",
-    "accuracy_alone": "alone",
-}
 
 
 def show(value: Any) -> str:
@@ -27,17 +17,6 @@ def show(value: Any) -> str:
     if isinstance(value, float):
         return f"{value:.1%}"
     return f"{value:,}" if isinstance(value, int) else str(value)
-
-
-def noise_words(noise: dict[str, Any]) -> tuple[str, str]:
-    """Return a name and a value for the ``noise`` of result.json."""
-    if noise["basis"] == "reviewed":
-        interval = f"95% interval {show(noise['low'])} to {show(noise['high'])}"
-        return "Reviewed noise", f"{show(noise['estimate'])} of labels still wrong ({interval})"
-    if noise["estimate"] is None:
-        return "Noise", "unknown until some labels are reviewed"
-    hidden = "mistakes that follow the features stay hidden until a review"
-    return "Visible noise", f"{show(noise['estimate'])}, a lower bound: {hidden}"
 
 
 def what_was_marked(sites: Iterable[Mapping[str, Any]]) -> str:
@@ -59,13 +38,6 @@ def _sets_words(result: dict[str, Any]) -> str:
     if result["test_labels"] == "true":
         return f"{words}. Accuracy is on the {result['scored_on']} rows' true labels"
     return f"{words}. Accuracy is only on {result['scored_on']} rows with a single label"
-
-
-def _noise_cell(site: dict[str, Any]) -> str:
-    noise = site.get("noise", {"basis": "visible", "estimate": site.get("estimated_noise")})
-    if noise["basis"] == "reviewed":
-        return f"{show(noise['estimate'])} ({noise['low']:.0%} to {noise['high']:.0%})"
-    return "–" if noise["estimate"] is None else f"≥ {show(noise['estimate'])}"
 
 
 def round_line(metrics: dict[str, Any], of: int | None = None) -> str:
@@ -97,8 +69,11 @@ def headline(result: dict[str, Any]) -> list[list[str]]:
         interval = f"95% interval {show(own['low'])} to {show(own['high'])}"
         rows_used = f"by {own['rows']:,} decided test rows"
         lines.append(["Reviewed accuracy", f"{show(own['estimate'])} ({interval}), {rows_used}"])
-    if "noise" in result and "privacy" not in result:
-        lines.append([*noise_words(result["noise"])])
+    if result.get("model_learned") is False:
+        lines.append(["Model", "has not learned: not clearly better than the class shares"])
+    noise = overall_noise(result)
+    if noise and "privacy" not in result:
+        lines.append([*noise_words(noise)])
     if labels.get("wrong_before") is not None:
         before, after = show(labels["wrong_before"]), show(labels["wrong_after"])
         lines.append(["Wrong labels", f"{before} before, {after} after"])
@@ -121,17 +96,72 @@ def check_lines(actions: list[str], notes: list[str], noise: dict[str, Any]) -> 
     return [f"Note: {note}" for note in notes] + figures
 
 
-def noisiest_sites(result: dict[str, Any]) -> list[dict[str, Any]]:
-    return sorted(result["sites"], key=lambda site: -site.get("estimated_noise", 0))
+def ordered_sites(result: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the sites that are clearly noisier, and then the rest in the result's order."""
+    noisier = clearly_noisier(result["sites"])
+    names = {site["name"] for site in noisier}
+    return noisier + [site for site in result["sites"] if site["name"] not in names]
+
+
+def order_words(result: dict[str, Any]) -> str:
+    """Say what the order of `ordered_sites` means."""
+    noisier = [site["name"] for site in clearly_noisier(result["sites"])]
+    if noisier:
+        return f"Clearly noisier than the cleaner sites, and so listed first: {some(noisier)}."
+    return "No site is known to be noisier than another, so their order says nothing."
 
 
 def site_table(sites: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
-    """Return a header and a row for each site."""
-    keys = [key for key in _SITE_COLUMNS if any(site.get(key) is not None for site in sites)]
-    finds = [{"next_finds": round(s["next_finds"])} if "next_finds" in s else {} for s in sites]
-    shown = [s | {"estimated_noise": _noise_cell(s)} | f for s, f in zip(sites, finds, strict=True)]
-    rows = [[show(site.get(key)) for key in keys] for site in shown]
-    return [_SITE_COLUMNS[key] for key in keys], rows
+    """Return a header and a row for each site, with its audit and its accuracies."""
+    return _table([_site_cells(site) for site in sites])
+
+
+def model_table(sites: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
+    """Return a header and a row for each site, with the scores of the model's probabilities."""
+    return _table([_probability_cells(site) for site in sites])
+
+
+def _table(rows: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
+    """Take each row's cells by their column. A column that no row can fill is left out."""
+    header = [name for name in rows[0] if any(row[name] is not None for row in rows)]
+    return header, [[show(row[name]) for name in header] for row in rows]
+
+
+def _site_cells(site: dict[str, Any]) -> dict[str, Any]:
+    has_finds = "next_finds" in site and "estimated_noise" in site
+    return {
+        "site": site["name"],
+        "rows": site["rows"],
+        "noise": noise_cell(site),
+        "wrong before": site.get("wrong_before"),
+        "wrong after": site.get("wrong_after"),
+        "relabel": site.get("relabel"),
+        "review": site.get("review"),
+        "wrong in next 50": round(site["next_finds"]) if has_finds else None,
+        "accuracy": site.get("accuracy"),
+        "alone": site.get("accuracy_alone"),
+    }
+
+
+def _probability_cells(site: dict[str, Any]) -> dict[str, str | None]:
+    cells = {
+        "site": site["name"],
+        "ROC-AUC": _three_decimals(site.get("roc_auc")),
+        "ROC-AUC alone": _three_decimals(site.get("roc_auc_alone")),
+        "Brier": _three_decimals(site.get("brier")),
+        "Brier alone": _three_decimals(site.get("brier_alone")),
+        "predicted": None,
+        "observed": None,
+    }
+    if calibration := site.get("calibration"):
+        interval = f"{calibration['low']:.0%} to {calibration['high']:.0%}"
+        cells["predicted"] = show(calibration["predicted"])
+        cells["observed"] = f"{show(calibration['observed'])} ({interval})"
+    return cells
+
+
+def _three_decimals(value: float | None) -> str | None:
+    return None if value is None else f"{value:.3f}"
 
 
 def confused(site: dict[str, Any]) -> str:

@@ -36,7 +36,6 @@ function glimpse(at, row) {
 }
 
 export function drawFigures({ total, decided, changed, unlearned, noise, coming, finds }) {
-  const more = noise.basis === "visible" ? ", or more" : "";
   write({
     progress: `${count(decided)} of ${count(total)} decided, ${count(changed)} changed`,
     unlearned: unlearned ? `${count(unlearned)} new` : "",
@@ -44,8 +43,8 @@ export function drawFigures({ total, decided, changed, unlearned, noise, coming,
     noise: noise.words,
     finds:
       !coming ? "Nothing: every row is decided"
-      : finds === null ? "Unknown, as the audit could not learn the labels"
-      : `About ${Math.round(finds)} wrong in the queue's next ${coming}${more}`,
+      : finds === null ? "Unknown until some rows are reviewed"
+      : `About ${Math.round(finds)} wrong in the queue's next ${coming}`,
   });
   Object.assign($("done"), { max: total, value: decided });
   $("scale").hidden = noise.estimate === null;
