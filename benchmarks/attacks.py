@@ -12,13 +12,14 @@ from unittest import mock
 import numpy as np
 import torch
 from safetensors import safe_open
+from scipy.optimize import linprog
 
-from fedsift.auditing.judge_tasks import Asked
+from fedsift.auditing.stages.features import Expansion
+from fedsift.auditing.tasks.site_regression import Setup
 from fedsift.core.codec import parse, unpack
 from fedsift.core.exact_sum import ExactSum
 from fedsift.methods import hiding
 from fedsift.methods.covariance import unpacked
-from fedsift.methods.expansion import Expansion
 from fedsift.runtime.masks import MaskSpec, unmask
 from fedsift.strategies.private_sift import Scale
 
@@ -30,6 +31,8 @@ def leaky(width: int | None = None) -> Iterator[None]:
     """Take the jitter away, and with ``width`` also the bound on the judge's features."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(hiding, "jitter", return_value=0))
+        stack.enter_context(mock.patch.object(hiding, "gradient_jitter", return_value=0))
+        stack.enter_context(mock.patch.object(hiding, "blurred", lambda change, purpose: change))
         if width:
             stack.enter_context(mock.patch.object(hiding, "gram_width", return_value=width))
         yield
@@ -51,9 +54,9 @@ class Transcripts:
     def __init__(self, out: str | Path) -> None:
         self.sites = {path.name: path for path in sorted(Path(out, "sites").iterdir())}
 
-    def _files(self, task: str, way: str, site: str | None = None) -> list[Path]:
+    def _files(self, task: str, way: str, site: str | None = None, step: int = -1) -> list[Path]:
         folders = [self.sites[site]] if site else self.sites.values()
-        return [max(folder.glob(f"{way}/*-{task}.safetensors")) for folder in folders]
+        return [sorted(folder.glob(f"{way}/*-{task}.safetensors"))[step] for folder in folders]
 
     def request(self, task: str, kind: type) -> object:
         message, tensors = read(self._files(task, "received")[0])
@@ -64,22 +67,32 @@ class Transcripts:
         tensors = read(self._files(task, "sent", site)[0])[1]
         return {name: tensor.double().numpy() for name, tensor in tensors.items()}
 
-    def total(self, task: str) -> dict[str, np.ndarray]:
-        """Add up the last answers, and take the masks off as the server does."""
+    def total(self, task: str, step: int = -1) -> dict[str, np.ndarray]:
+        """Add up the answers, by default the last, and take the masks off as the server does."""
         total, shares, revealed = ExactSum(), {}, {}
-        for site, path in zip(self.sites, self._files(task, "sent"), strict=True):
+        for site, path in zip(self.sites, self._files(task, "sent", step=step), strict=True):
             message, tensors = read(path)
             total.add(tensors)
             shares[site] = message["secrets"]
             if (then := path.with_stem(f"{int(path.stem[:6]) + 1:06}-unmask")).exists():
                 revealed[site] = read(then)[0]["secrets"]
-        if masks := read(self._files(task, "received")[0])[0]["masks"]:
+        if masks := read(self._files(task, "received", step=step)[0])[0]["masks"]:
             unmask(total.partial, MaskSpec.model_validate_json(masks), shares, revealed)
         return {name: tensor.numpy() for name, tensor in total.total().items()}
 
     @property
+    def setup(self) -> Setup:
+        return self.request("judge_gram", Setup)
+
+    @property
     def features(self):
-        return self.request("judge_gram", Asked).features
+        return self.setup.features
+
+    def received_layers(self, name: str) -> list[np.ndarray]:
+        """Return one layer's weights in each model that the first site was sent to train."""
+        folder = next(iter(self.sites.values())) / "received"
+        messages = (read(path)[1] for path in sorted(folder.glob("*-train*.safetensors")))
+        return [tensors[f"model.weights.{name}"].double().numpy() for tensors in messages]
 
 
 def hits(points: np.ndarray, rows: np.ndarray, scale: np.ndarray) -> int:
@@ -156,6 +169,23 @@ def from_category(lower: np.ndarray, column: int, expansion: Expansion) -> np.nd
     return read_off(gram[place] * expansion.length + expansion._mean[column] * gram[0], expansion)
 
 
+def sparse_rows_in_span(changes: np.ndarray, rows: int, tries: int) -> set[tuple[int, ...]]:
+    """Guess at the words of texts, from gradients or changes of a layer, one in each row.
+
+    Each change is a combination of the rows. A text is a vector in their span that has few entries
+    and no negative one. For each of the ``tries`` faintest words, linear programming finds the
+    smallest such vector that has the word.
+    """
+    span = np.linalg.svd(changes, full_matrices=False).Vh[:rows].T  # words × rows
+    guesses = set()
+    for word in np.square(changes).sum(0).argsort()[:tries]:
+        slack = np.full(len(span), 0.01)
+        found = linprog(span.sum(0), -span, slack, span[[word]], [1], bounds=(None, None))
+        if found.success:
+            guesses.add(tuple(np.flatnonzero(span @ found.x > 0.2).tolist()))
+    return guesses
+
+
 def membership_scores(
     run: Transcripts, rows: np.ndarray, labels: np.ndarray, site: str | None = None
 ) -> np.ndarray:
@@ -169,7 +199,7 @@ def membership_scores(
         gram /= np.where(np.eye(len(gram)), 1, 2**0.5)
     else:
         sums = run.part("judge_gram", site) if site else run.total("judge_gram")
-        gram, shares = symmetric(sums["gram"]), run.features.label_shares
+        gram, shares = symmetric(sums["gram"]), run.setup.label_shares
         features = run.features.narrow(rows)
     values, vectors = np.linalg.eigh(gram)
     penalty = max(-2 * values[0], 0) + 1e-3 * np.median(np.abs(values)) + 1e-6 * values[-1]

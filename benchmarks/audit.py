@@ -58,8 +58,8 @@ def as_they_come(data: Path, seeds: range) -> None:
             if name == "music":
                 rows["wrong"] = rows["given"] != truth[rows["row"]]
                 sites = pd.DataFrame(run.result["sites"]).query(f"rows >= {LEAST_ANSWERS}")
-                wrong = rows.groupby("site")["wrong"].mean()[sites["name"]]
-                correlations.append(spearmanr(sites["estimated_noise"], wrong).statistic)
+                means = rows.groupby("site")[["suspicion", "wrong"]].mean().loc[sites["name"]]
+                correlations.append(spearmanr(means["suspicion"], means["wrong"]).statistic)
                 marked = rows[rows["action"] == "relabel"]
                 right.append((marked["suggested"] == truth[marked["row"]]).mean())
         seconds, *others = zip(*figures, strict=True)
@@ -107,7 +107,7 @@ def cleanlab_suspicion(table: pd.DataFrame, learner: str, seed: int) -> np.ndarr
 
 def flipped(data: Path, seeds: range, learners: list[str]) -> None:
     ways = [f"{way}, {learner}" for way in ("pooled", "alone") for learner in learners]
-    print_row("", "fedsift", *ways, "estimated noise", "relabelled", "of those, right", header=True)
+    print_row("", "fedsift", *ways, "mean suspicion", "relabelled", "of those, right", header=True)
     everything = []
     for name, table in tables(data).items():
         labels, classes = pd.factorize(table["label"].astype(str))

@@ -26,7 +26,7 @@ def main() -> None:
     words = [f"{arguments.data}/cifar10n/train-0.parquet", "data.true-label=clean_label"]
     words += ["engine=local", *arguments.overrides]
 
-    titles = "accuracy", "wrong after", "relabels right", "audit AUROC", "estimated noise"
+    titles = "accuracy", "wrong after", "relabels right", "audit AUROC", "mean suspicion"
     print_row("", *titles, header=True)
     for title, settings in CASES.items():
         figures = []

@@ -254,7 +254,7 @@ def main() -> None:
             found += json.loads(path.read_text())
     lines = pd.DataFrame(found)
     if given.what == "flags":
-        figures = ["estimate", "recall", "precision", "relabelled", "right", "of_a_class"]
+        figures = ["estimate", "low", "recall", "precision", "relabelled", "right", "of_a_class"]
         show(lines, ["set", "flipped"], figures)
     elif given.what == "intervals":
         lines["holds"] = lines["truth"].between(lines["low"], lines["high"])

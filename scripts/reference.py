@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from fedsift.auditing.judge_tasks import JUDGE_TASKS
-from fedsift.auditing.teacher import TEACHING_TASKS
-from fedsift.auditing.verdicts import audit, audit_privately
+from fedsift.auditing.tasks.audit import audit, audit_privately
+from fedsift.auditing.tasks.judge import JUDGE_TASKS, MODEL_JUDGE_TASKS
+from fedsift.auditing.tasks.teaching import TEACHING_TASKS
 from fedsift.config.parse import fields
 from fedsift.config.registry import STRATEGIES, TRAINERS
 from fedsift.config.schema import Config
@@ -47,6 +47,7 @@ def keys() -> str:
 def tasks_by_user() -> dict[Task, list[str]]:
     """Return every task that a site may run, and what it comes with."""
     groups = {"every run": [*OWN_TASKS.values(), audit], "the kernel judge": JUDGE_TASKS}
+    groups["the model as judge"] = MODEL_JUDGE_TASKS
     groups["decisions"] = TEACHING_TASKS
     for name in STRATEGIES.built_in:
         own = getattr(STRATEGIES[name], "tasks", WithAggregator.tasks)

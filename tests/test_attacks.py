@@ -1,5 +1,6 @@
 """Attacks on transcripts. Each must succeed against a leaky setting, or it would show nothing."""
 
+import string
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from scipy import stats
 
 from benchmarks import attacks
 from benchmarks.attacks import Transcripts, leaky, symmetric
-from fedsift.auditing import teacher
+from fedsift.auditing.tasks import teaching
 from fedsift.config.parse import parse
 from fedsift.config.sources import gather
 from fedsift.methods import quantiles
@@ -19,6 +20,8 @@ from fedsift.methods.covariance import unpacked
 from fedsift.methods.privacy import cost_of
 from fedsift.server.pieces import Cells
 from fedsift.sim.simulation import simulate
+from fedsift.strategies.sift import strategy as sift
+from fedsift.strategies.sift.linear import STEPS
 
 RECORDED = "privacy.transcript=true", "data.test-fraction=0", "rounds=1"
 
@@ -64,6 +67,50 @@ def test_no_row_is_rebuilt_from_a_gram_matrix(recorded, attack, sizes):
         assert max(rebuilt()) >= 10
 
 
+@pytest.mark.parametrize("leaks", [True, False])
+def test_the_difference_of_two_refits_has_jitter(recorded, monkeypatch, leaks):
+    monkeypatch.setattr(sift, "_REFIT_TRUST", -1)
+    with leaky() if leaks else nullcontext():
+        run, _ = recorded(patients((90, 60, 60)))
+    earlier, later = (run.total("judge_refit", step)["moments"] for step in (-2, -1))
+    jitter = (later - earlier).sum(1)  # a row's probabilities always add up to 1
+    assert (np.abs(jitter).max() < 1e-3) == leaks
+
+
+@pytest.mark.parametrize("leaks", [True, False])
+@pytest.mark.parametrize(
+    "settings",
+    [[], ["model.name=shallow", "model.hidden=128", "rounds=4", "trainer.weight-decay=0"]],
+    ids=["default", "network"],
+)
+def test_the_models_that_a_site_receives_do_not_span_the_texts(recorded, settings, leaks):
+    rng = np.random.default_rng(0)
+    words = ["".join(rng.choice(list(string.ascii_lowercase), 3)) for _ in range(200)]
+    texts = [" ".join(rng.choice(words, 18, replace=False)) for _ in range(48)]
+    table = pd.DataFrame({"text": texts, "label": [f"c{row % 24}" for row in range(48)]})
+    table["site"] = np.repeat(list("abc"), 16)
+    with leaky() if leaks else nullcontext():
+        run, rows = recorded(table, "privacy.least-rows=1", *settings)
+
+    true_words = {tuple(np.flatnonzero(row).tolist()) for row in np.vstack([*rows.values()])}
+    views = [np.vstack(np.diff(run.received_layers("head.first.weight"), axis=0))]
+    if not settings:  # a site could work its way back from the models to these
+        views.append(np.vstack([run.total("train_linear", s)["gradient"].T for s in range(STEPS)]))
+    guesses = set().union(*(attacks.sparse_rows_in_span(view, 48, tries=12) for view in views))
+    rebuilt = len(guesses & true_words)
+    assert rebuilt >= 3 if leaks else rebuilt == 0
+
+
+@pytest.mark.parametrize("least_rows", [1, 3])
+def test_the_one_row_of_a_class_does_not_show_in_a_gradient(recorded, least_rows):
+    table = patients((200, 200, 200), columns=30)
+    table.loc[250, "label"] = "very rare"
+    run, rows = recorded(table, f"privacy.least-rows={least_rows}")
+    total = run.total("train_linear")
+    seen = run.features.mean * total["bias_gradient"][1] - total["gradient"][:, 1]
+    assert (np.corrcoef(seen, rows["b"][50])[0, 1] > 0.7) == (least_rows == 1)
+
+
 def test_histograms_neither_link_a_rows_values_nor_single_them_out(recorded):
     run, rows = recorded(patients((80, 80)))
     seen, edges = run.total("histograms")["counts"], run.request("histograms", Cells).edges
@@ -89,7 +136,7 @@ def test_the_one_row_whose_label_has_changed_does_not_show(recorded, leaks):
     mended.loc[70, "label"] = {"ill": "well", "well": "ill"}[table["label"][70]]
     with leaky() if leaks else nullcontext():
         (first, rows), (second, _) = recorded(table), recorded(mended)
-    shares = second.features.label_shares - first.features.label_shares
+    shares = second.setup.label_shares - first.setup.label_shares
     sums = first.total("judge_gram"), second.total("judge_gram")
     miss = np.abs(attacks.from_difference(*sums, shares, first.features.narrow) - rows["b"][10])
     assert miss.max() < attacks.TOLERANCE if leaks else miss.max() > 0.5
@@ -115,13 +162,13 @@ def test_a_sites_few_decided_rows_are_not_solved_for(recorded, tmp_path, monkeyp
     ]
     answers = table["label"][decided].to_frame("given").assign(suggested="well", decision="well")
     answers.to_csv(tmp_path / "audit.csv", index_label="row")
-    monkeypatch.setattr(teacher, "_JITTER", 0 if leaks else teacher._JITTER)
+    monkeypatch.setattr(teaching, "_JITTER", 0 if leaks else teaching._JITTER)
     run, rows = recorded(table, f"data.decisions={tmp_path}/audit.csv")
 
     moments, spec = run.total("teach_moments")["moments"][:, 0], run.features
     rebuilt = spec.mean + moments[4:] / moments[0] * spec.variances.sum() ** 0.5
     miss = (rebuilt - rows["a"][decided[-1]]).std()
-    assert miss < 0.25 if leaks else miss > 0.5
+    assert miss < 0.35 if leaks else miss > 0.7
 
 
 @pytest.mark.parametrize("level", ["open", "masked"])

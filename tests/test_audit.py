@@ -10,11 +10,11 @@ from safetensors.numpy import load_file
 from sklearn.metrics import roc_auc_score
 
 import fedsift
-from fedsift.auditing import judge
-from fedsift.auditing.refit import STEPS
-from fedsift.auditing.site_judge import FITTED
+from fedsift.auditing.stages import leave_one_out
+from fedsift.auditing.tasks import judge
+from fedsift.auditing.tasks.site_regression import FITTED
 from fedsift.cli import main
-from fedsift.methods import hiding, leave_one_out
+from fedsift.methods import hiding
 
 
 def test_each_file_is_a_site_and_every_row_is_listed(tmp_path, flipped, monkeypatch, capsys):
@@ -34,7 +34,7 @@ def test_each_file_is_a_site_and_every_row_is_listed(tmp_path, flipped, monkeypa
     rows = run.audits().sort_values(["site", "row"])
     assert [(s["name"], s["rows"]) for s in run.result["sites"]] == [(n, 120) for n in "abc"]
     assert rows["row"].tolist() == list(range(120)) * 3
-    assert (rows["action"] == "relabel")[wrong].mean() >= 0.7
+    assert (rows["action"] != "keep")[wrong].mean() >= 0.9
     assert set(rows["action"][~wrong]) == {"keep"}
     assert run.result["accuracy"] > 0.85
     a, b, c = run.result["sites"]
@@ -51,18 +51,19 @@ def test_each_file_is_a_site_and_every_row_is_listed(tmp_path, flipped, monkeypa
 
 
 def test_the_corrected_copy_differs_only_in_the_labels_that_were_changed(
-    audit, flipped, saved, by_row
+    audit, flipped, blobs, saved, by_row
 ):
-    table, _ = flipped
-    table = table.assign(ref=[f"{n:05}" for n in range(360)], note='=1+1, "so"\nthere')
+    table = pd.concat([flipped[0], blobs(["cat", "dog", "eel"] * 200, seed=1)], ignore_index=True)
+    table["site"] = table["site"].fillna("a")  # so that there are clean rows enough for relabels
+    table = table.assign(ref=[f"{n:05}" for n in range(960)], note='=1+1, "so"\nthere')
     table.loc[241, "label"] = ""
     source = saved(table)["data.path"]
     before = source.read_bytes()
 
     result = audit(source, label="label", site="site")
 
-    rows = by_row(result)[240:]
-    expected = pd.read_csv(source, dtype=str, keep_default_na=False)[240:]
+    rows = by_row(result)[240:360]
+    expected = pd.read_csv(source, dtype=str, keep_default_na=False)[240:360]
     expected["label"] = rows["suggested"].where(
         rows["action"].isin(["relabel", "fill"]), rows["given"]
     )
@@ -80,7 +81,7 @@ def test_no_label_sways_its_own_rows_scores(audit, blobs, monkeypatch):
     table["site"] = np.repeat(["p", "q"], 30)
     # All labels together choose among the regressions, so leave no choice.
     monkeypatch.setattr(judge, "_UNEQUAL", np.inf)
-    monkeypatch.setattr(judge, "blend", lambda inner: np.array([0.5, 0.5]))
+    monkeypatch.setattr(leave_one_out, "blend", lambda inner: (np.array([0.5, 0.5]), 1.0))
     monkeypatch.setattr(leave_one_out, "PENALTIES", np.array([0.003]))
     monkeypatch.setattr(hiding, "jitter", lambda *_: 0)
     for label in "ab":
@@ -101,7 +102,7 @@ def test_curves_are_found_however_the_rows_are_shared(audit, sizes):
     table["site"] = np.repeat(np.arange(len(sizes)), sizes)
     result = audit(table, "data.true-label=truth", label="label", site="site", rounds=1)
     assert result["audit"]["auroc"] > 0.88  # a linear judge gets 0.5
-    assert result["exchanges"] <= 11 + STEPS + 3  # the judge, refits, round, rescaling and audit
+    assert result["exchanges"] <= 15 + 2  # with a round of the network, and its validation
 
 
 def test_rows_that_are_like_no_other_do_not_spoil_the_judge(audit, blobs):

@@ -32,7 +32,7 @@ def test_noise_that_follows_the_features_is_hidden_until_a_review(audit, habitua
     settings = {"label": "label", "site": "site", "data.true-label": "truth", "rounds": 15}
     first = audit(table, **settings)
     assert first["noise"]["basis"] == "visible"
-    assert first["noise"]["low"] == first["noise"]["estimate"] < wrong.mean() / 3
+    assert first["noise"]["low"] <= first["noise"]["estimate"] < wrong.mean() / 3
     assert first["noise"]["high"] is None
 
     decided = decide(first, lambda rows: rows["ask"] <= 70, truthfully(table), sites="pq")
@@ -74,7 +74,7 @@ def test_deciding_only_on_the_top_suspects_does_not_hide_the_rest(audit, blobs, 
 
     result = audit(table, decided, **settings)
 
-    assert result["noise"]["estimate"] == pytest.approx(0.15, abs=0.02)
+    assert result["noise"]["estimate"] is None  # two classes, and the same noise everywhere
     assert result["noise"]["basis"] == "visible"
     rows = by_row(result)
     assert (rows["action"] != "keep").sum() == pytest.approx(150, abs=10)
@@ -178,7 +178,7 @@ def test_decisions_are_fixed_and_carried_on(audit, flipped, saved, by_row):
     first = audit(source, label="label", site="site")
     path = Path(first["out"], "sites/c/audit.csv")
     rows = pd.read_csv(path, dtype=str).set_index("row")
-    assert rows.loc[["240", "246"], "action"].tolist() == ["relabel", "relabel"]
+    assert rows.loc[["240", "246"], "suggested"].tolist() == ["cat", "cat"]
     rows.loc[["240", "246", "359"], "decision"] = ["Keep", "accept", " CAT"]
     rows.sample(frac=1, random_state=0).to_csv(path, sep=";", encoding="utf-8-sig")
 

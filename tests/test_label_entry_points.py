@@ -142,6 +142,6 @@ def test_a_note_on_an_unlearned_model_counts_what_was_marked(audit):
     rows["label"] = rng.choice(["a", "b", ""], 300)
     result = audit(rows, "audit.judge=model", "strategy.name=fedavg", label="label")
     fills = sum(site["fill"] for site in result["sites"])
-    (note,) = (note for note in result["notes"] if "may not have learned" in note)
+    (note,) = (note for note in result["notes"] if "no better than chance" in note)
     assert fills
     assert f"{fills} to fill" in note

@@ -27,8 +27,9 @@ def cells(page, section):
 
 
 def test_the_report_has_totals_only_and_leads_to_each_sites_rows(audit, blobs, page):
-    table = blobs([HOSTILE, "$b$"] * 90).assign(site=np.repeat(["<b>#1?</b>", "../x", "z"], 60))
-    table["ref"] = [f"<i>secret-{n}</i>" for n in range(180)]
+    table = blobs([HOSTILE, "$b$"] * 270)
+    table["site"] = np.repeat(["<b>#1?</b>", "../x", "z"], [60, 240, 240])
+    table["ref"] = [f"<i>secret-{n}</i>" for n in range(540)]
     table.loc[:19:2, "label"] = "$b$"
     result = audit(table, label="label", site="site")
     report = Path(result["out"], "report.html")
@@ -63,7 +64,7 @@ def test_a_sites_page_shows_its_images(audit, stripes, page):
     site = result["sites"][0]
     page.goto(Path(result["out"], site["folder"], "audit.html").as_uri())
     widths = page.locator("#suspects img").evaluate_all("images => images.map(i => i.naturalWidth)")
-    assert len(widths) == 1
+    assert "misfiled" in page.locator("#suspects tr").nth(1).inner_text()
     assert min(widths) > 0
 
 

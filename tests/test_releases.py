@@ -90,13 +90,12 @@ def test_a_finished_run_checks_new_rows_and_its_audit_files_feed_back(folder, ru
 
 
 @stored("finished/*")
-def test_a_finished_runs_settings_repeat_it(folder, run, tmp_path):
-    out = run(folder / "config.toml")["out"]
-    if folder.name == "sift":  # whose targets come from a judge that is narrower now
-        predicted = fedsift.load(out).predict(tmp_path / "rows/west.csv")["predicted"]
-        assert predicted.tolist() == pd.read_csv(folder / "expected.csv")["predicted"].tolist()
+def test_a_finished_runs_settings_repeat_it(folder, run):
+    result = run(folder / "config.toml")
+    if folder.name in ("sift", "fedcova"):  # which correct labels by another noise model now
+        assert result["accuracy"] >= fedsift.load(folder).result["accuracy"] - 0.05
     else:
-        assert_same_model(out, folder / "model.safetensors")
+        assert_same_model(result["out"], folder / "model.safetensors")
 
 
 @stored("unfinished/*")
@@ -107,6 +106,9 @@ def test_an_unfinished_run_ends_as_its_release_would_end_it(folder, metrics):
     assert [line["round"] for line in metrics(result)] == list(range(1, result["rounds"] + 1))
     if "private" in folder.name:  # it has counted the rounds before the pause
         assert result["privacy"]["epsilon"] == pytest.approx(1000)
+    elif folder.name == "sift":  # which judges the labels again, and goes on with today's loss
+        assert result["accuracy"] > 0.6  # a third is chance
+        assert len(list(folder.glob("sites/*/audit.csv"))) == 3
     else:
         assert_same_model(folder, folder / "expected.safetensors")
 

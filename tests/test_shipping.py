@@ -6,6 +6,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import roc_auc_score
 from typer.testing import CliRunner
 
 import fedsift
@@ -43,12 +44,15 @@ def test_an_audit_of_the_heart_files_moves_little(audit, shared_data):
 
 
 @pytest.mark.parametrize("flipped", [0.1, 0.2])
-def test_the_mean_risk_of_a_rare_class_is_its_true_share(audit, shared_data, flipped):
+def test_a_rare_class_is_ranked_well_and_rid_of_some_of_its_flips(audit, shared_data, flipped):
+    """Flips everywhere look like a risk that all rows share, so not all can be taken out."""
     table = pd.read_csv(shared_data / "tables/mammography.csv")
     truth = table.pop("label") == "calcification"
     labels = truth ^ (np.random.default_rng(0).random(len(table)) < flipped)
     run = fedsift.load(audit(table, "sites.count=5", label=labels, rounds=15)["out"])
-    assert run.predict_proba(table)[True].mean() == pytest.approx(truth.mean(), abs=0.015)
+    risks = run.predict_proba(table)[True]
+    assert roc_auc_score(truth, risks) > 0.85
+    assert truth.mean() - 0.015 < risks.mean() < labels.mean()
 
 
 @pytest.mark.parametrize("classes", [[3, 26], [0.5, 2.0], [False, True], ["3", "26"]])
@@ -102,7 +106,7 @@ def test_a_site_with_a_rule_of_its_own_is_told_and_offered_a_model(audit):
     rng = np.random.default_rng(0)
     table = pd.DataFrame(rng.normal(size=(2400, 3)), columns=list("abc"))
     table = table.assign(site=np.repeat(list("pqrs"), 600))
-    table["label"] = table["a"] > np.where(table["site"] == "s", 0.6, 0)
+    table["label"] = table["a"] > np.where(table["site"] == "s", table["b"], 0)
     result = audit(table, label="label", site="site", rounds=15)
     assert [site["adapted"] for site in result["sites"]][-1]
     assert "No: this site's own model does better" in page(result, "s")

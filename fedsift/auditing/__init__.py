@@ -1,1 +1,5 @@
-"""The judge, and each site's verdicts. A package named audit would hide `fedsift.audit`."""
+"""The audit: which labels are wrong, and how much of that can be known.
+
+`stages` has its maths, as functions on arrays. `tasks` carries their sums between the sites and
+the server. Start with `stages/__init__.py`.
+"""

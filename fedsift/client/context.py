@@ -9,13 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedsift.auditing.stages.verdicts import Grounds, Verdicts
 from fedsift.client.fixed_tensors import SiteFixedTensors
 from fedsift.config.schema import Config
 from fedsift.core.evidence import Evidence
 from fedsift.core.site import Site
 from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Batch, Loss, Trainer
-from fedsift.methods.audit import Grounds, Verdicts
 from fedsift.methods.augment import augmented
 from fedsift.methods.paired import Alone
 from fedsift.models.device import seeded

@@ -11,6 +11,7 @@ from typing import Any
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
+from fedsift.auditing.stages.verdicts import Verdicts
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.trainers.choice import trainer_for
 from fedsift.client.training import ModelRequest, SharedModel
@@ -27,7 +28,6 @@ from fedsift.core.task import Task, Values, check_tensors
 from fedsift.core.tensors import Tensors, add_prefix
 from fedsift.core.trainer import Trainer
 from fedsift.data.site_data import SiteData
-from fedsift.methods.audit import Verdicts
 from fedsift.models.device import repeatable
 from fedsift.models.network import Network, state_of
 from fedsift.models.spec import ModelSpec

@@ -108,7 +108,7 @@ _resolved = cache(resolve_name)  # it is asked for each site in each round
 
 _STRATEGIES = {  # each is a `Strategy`, or an `Aggregator`
     "fedcova": StrategyLine("fedcova:FedCova", s.FedCovaSettings, "covariance", "cova"),
-    "sift": StrategyLine("sift:Sift", s.FedAvgMSettings),
+    "sift": StrategyLine("sift.strategy:Sift", s.FedAvgMSettings),
     "fedavg": StrategyLine("fedavg:FedAvg"),
     "fedsgd": StrategyLine("fedsgd:FedSgd"),
     "ridge": StrategyLine("ridge:Ridge", trainer="dpcls", exclusive=True),

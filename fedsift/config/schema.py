@@ -336,6 +336,8 @@ class ModelSettings(Section):
     """shallow, gated, linear, piecewise: the share of a layer's inputs that is dropped."""
     sparsity: float | None = Field(None, ge=0)
     """piecewise: the L1 penalty on its first layer."""
+    skip: bool = False
+    """piecewise: add the logistic regression that sift fits, as sift does by default."""
     scaling: Scaling = "none"
     """shallow, gated, linear: give every row the same sum, or the same length."""
 

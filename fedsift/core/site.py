@@ -4,7 +4,7 @@ import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, SupportsFloat, TypeVar
+from typing import Any, ClassVar, SupportsFloat, TypeVar
 
 import numpy as np
 import torch
@@ -42,6 +42,8 @@ class SiteGraph:
 @dataclass(frozen=True)
 class Groups:
     """The rows that belong together, and so must not vouch for each other."""
+
+    MAX_COPIES: ClassVar[int] = 10  # more equal rows than that are different cases
 
     firsts: NDArray[np.int64]  # for each row, the place of its group's first row
     copies: bool  # whether a group's rows are all the same, and count once

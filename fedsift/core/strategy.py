@@ -39,8 +39,6 @@ class Outcome:
     judge: Any = None  # the kernel `Judge`, if the strategy has fitted it
     calibrated: bool = False  # whether the model's softmax needs no temperature
     metrics: Metrics = field(default_factory=dict)  # under `scored_late`, for the last round's line
-    # By site, C numbers that are added to the logits of its rows, after the temperature.
-    site_offsets: dict[str, list[float]] = field(default_factory=dict)
 
 
 S = TypeVar("S", bound=State)

@@ -2,12 +2,15 @@
 
 import hashlib
 from collections.abc import Mapping
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsift.core.lazy_rows import Rows
 
+Array = NDArray[Any]
 Tensors = dict[str, Tensor]
 """On the CPU."""
 

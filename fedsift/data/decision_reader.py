@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedsift.auditing.stages.sampling import sample_weights
 from fedsift.core.decisions import DROPPED, UNSURE, Decisions
 from fedsift.core.errors import InputError, nearest
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels
@@ -20,7 +21,6 @@ from fedsift.data.identity import without_twin_number
 from fedsift.data.labels import given_names, label_key, read_evidence
 from fedsift.data.row_matching import AMBIGUOUS, NOT_FOUND, Twin, find_places, follow_twins
 from fedsift.data.spreadsheets import Spellings
-from fedsift.methods.sampling import sample_weights
 
 NO_CLASS = {"unsure": UNSURE, "drop": DROPPED}
 

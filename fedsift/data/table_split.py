@@ -17,7 +17,6 @@ from fedsift.data.dataset import TableSource
 from fedsift.data.identity import Hashes, Names, row_hashes
 from fedsift.data.tables import Indices, Table
 
-MOST_COPIES = 10
 _AGREEING = 0.95  # of a site's sets of equal rows, for them to be copies and not several answers
 
 
@@ -105,4 +104,4 @@ def _first_copies(hashes: Hashes, labels: Labels, sites: Names | None) -> Indice
     agree = equal["label"].transform("nunique") == 1
     agreeing = agree.astype(float).where((sizes > 1) & (firsts == rows["place"]))
     usually = agreeing.groupby(rows["site"]).transform("mean") >= _AGREEING
-    return np.asarray(firsts.where(agree & usually & (sizes <= MOST_COPIES), rows["place"]))
+    return np.asarray(firsts.where(agree & usually & (sizes <= Groups.MAX_COPIES), rows["place"]))

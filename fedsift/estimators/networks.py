@@ -84,10 +84,10 @@ class _Trained(Classifier):
 
 
 class Sift(_Trained):
-    """For wrong labels: judge them all, and train on the probable classes. Takes tables or images.
+    """For wrong labels: judge them all, and train through their noise. Takes tables or images.
 
     Args:
-        rounds: By default, as ``fedsift audit`` chooses.
+        rounds: By default, as ``fedsift audit`` chooses. A logistic regression needs none.
         random_state: A seed, a ``RandomState`` to draw one from, or None for NumPy's global one.
         settings: Any other keys, such as ``{"model.backbone": "dinov2-small"}``.
 

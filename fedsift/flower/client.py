@@ -17,9 +17,9 @@ from fedsift.core.strategy import to_record
 from fedsift.flower.records import TENSORS, TERMS, Terms, tensors_in
 from fedsift.flower.unchanged import changed_arrays, whole_arrays
 from fedsift.methods.coding_rate import CodingRateLoss
-from fedsift.methods.corrector import classifier_for, propose, scores_for
 from fedsift.methods.covariance import CovarianceClassifier, Moments, unpacked
 from fedsift.methods.withholding import without_rare
+from fedsift.strategies.corrector import classifier_for, propose, scores_for
 
 
 class FedCovaClient:

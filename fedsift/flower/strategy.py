@@ -17,8 +17,8 @@ from fedsift.core.errors import InputError, RunError
 from fedsift.core.tensors import Tensors
 from fedsift.flower.records import TERMS, Terms, tensors_in
 from fedsift.flower.unchanged import KeptByNodes
-from fedsift.methods.corrector import Disagreement, accept, classifier_for, moved_anchors
 from fedsift.methods.covariance import CovarianceClassifier, Moments, packed
+from fedsift.strategies.corrector import Disagreement, accept, classifier_for, moved_anchors
 
 log = logging.getLogger("flwr")
 

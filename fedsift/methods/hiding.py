@@ -48,6 +48,33 @@ def jitter(features: int, inputs: int, rows: float) -> float:
     return math.sqrt(max(features / inputs / 4, 1) / rows) if features > 1 else 0
 
 
+def span_everything(site_rows: Sequence[float], width: int) -> bool:
+    """Say whether the hidden rows are so many that their span is the whole space, twice over.
+
+    If not, exact changes to a model would show that span, and a sparse row can be found in it.
+    """
+    return hidden_rows(site_rows) >= 2 * width
+
+
+def gradient_jitter(rows: float) -> float:
+    """Return the deviation of the noise on each row's term of a gradient, by its usual size.
+
+    Over all hidden ``rows``, it comes to half of one row's term, in every entry.
+    """
+    return 0.5 / math.sqrt(max(rows, 1))
+
+
+def blurred(change: Array, purpose: str) -> Array:
+    """Return a layer's change with noise of half its own size, which only its maker can repeat."""
+    noise = private_generator(purpose, change).standard_normal(change.shape, np.float32)
+    return np.asarray(change + 0.5 * np.sqrt(np.square(change).mean()) * noise, change.dtype)
+
+
+def secret(*arrays: NDArray[Any]) -> NDArray[np.int64]:
+    """Return a few numbers that stand for these arrays in `private_generator`."""
+    return private_generator("secret", *arrays).integers(2**63, size=4)
+
+
 def private_generator(purpose: str, *arrays: NDArray[Any]) -> np.random.Generator:
     """Return a generator that only their holder can make, and that repeats when they do."""
     digest = hashlib.sha256(purpose.encode())

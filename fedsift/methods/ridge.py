@@ -1,11 +1,63 @@
-"""Ridge regression with a free intercept, from sums over rows or from the rows themselves."""
+"""Ridge regression: minimise ‖ΦW − Y‖² + Σⱼ λⱼ‖Wⱼ‖², from the Gram matrix ΦᵀΦ."""
+
+from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
-from scipy.linalg import cho_factor, cho_solve
+from scipy.linalg import cholesky
+from scipy.linalg.lapack import dtrtri
 
 from fedsift.methods.neighbours import Array
 
 _ROUNDING = 1e-7  # of the trace: the least penalty that outweighs float32's error in a Gram matrix
+
+
+@dataclass(frozen=True)
+class RidgeSolver:
+    """The one solver. It is factored once, and then serves any targets.
+
+    Attributes:
+        root: D × k, such that root · rootᵀ = (ΦᵀΦ + Λ)⁻¹.
+    """
+
+    root: Array
+
+    @classmethod
+    def of_gram(cls, gram: Array, penalties: Array | float) -> Self:
+        """Factor a D × D Gram matrix.
+
+        Args:
+            penalties: λ, for all features or for each. It is 0 for an intercept, and infinite for
+                a feature that is to be left out.
+        """
+        each = np.broadcast_to(penalties, len(gram))
+        used = np.flatnonzero(np.isfinite(each))
+        system = gram[np.ix_(used, used)].astype(np.float64, copy=False)
+        penalised = np.flatnonzero(each[used] > 0)
+        floor = _ROUNDING * system.diagonal()[penalised].sum()
+        system[penalised, penalised] += each[used][penalised].clip(min=floor)
+
+        # The transpose is the same matrix, in the order in which LAPACK can overwrite it.
+        upper = cholesky(system.T, overwrite_a=True, check_finite=False)
+        inverse, _ = dtrtri(upper, overwrite_c=True)
+        if len(used) == len(gram):
+            return cls(inverse)
+        root = np.zeros((len(gram), len(used)))
+        root[used] = inverse
+        return cls(root)
+
+    def solve(self, moments: Array) -> Array:
+        """Return the D × C weights W, given ΦᵀY."""
+        return np.asarray(self.root @ (self.root.T @ moments))
+
+    def leverages(self, features: Array) -> Array:
+        """Return φᵀ(ΦᵀΦ + Λ)⁻¹φ for each of n × D rows: how far its target moves its own fit."""
+        whitened = features @ self.root
+        return np.asarray(np.einsum("ij,ij->i", whitened, whitened))
+
+    def in_float32(self) -> "RidgeSolver":
+        """Return a copy that is half the size, and twice as quick on features in float32."""
+        return RidgeSolver(np.ascontiguousarray(self.root, np.float32))
 
 
 def with_intercept(features: Array) -> Array:
@@ -13,26 +65,19 @@ def with_intercept(features: Array) -> Array:
     return np.hstack([features, np.ones((len(features), 1), features.dtype)])
 
 
-class RidgeSolver:
-    """Solves min ‖ΦW − F‖² + λ‖W‖² for any F, given ΦᵀΦ. The matrix is factored once."""
-
-    def __init__(self, gram: Array, penalty: float) -> None:
-        system = gram.astype(np.float64)
-        penalised = np.arange(len(gram) - 1)
-        system[penalised, penalised] += max(penalty, _ROUNDING * system[:-1, :-1].trace())
-        self._factor = cho_factor(system, overwrite_a=True)
-
-    def solve(self, moments: Array) -> Array:
-        """Take ΦᵀF. Return W, whose last row is the intercept."""
-        return np.asarray(cho_solve(self._factor, moments, check_finite=False))
+def free_intercept(width: int, penalty: float) -> Array:
+    """Return the penalties for ``width`` features `with_intercept`."""
+    return np.append(np.full(width - 1, max(penalty, np.finfo(float).tiny)), 0)
 
 
 def solve_wide(features: Array, targets: Array, penalty: float) -> Array:
-    """Return the same W from the features, without the ones, in time linear in their number."""
+    """Return W, whose last row is a free intercept, in time linear in the number of features.
+
+    This is the dual form, W = Φᵀ(ΦΦᵀ + λI)⁻¹Y, on centred features without the ones.
+    """
     centre = features.mean(0)
     centred = features - centre
-    kernel = (centred @ centred.T).astype(np.float64)
-    kernel += max(penalty, _ROUNDING * kernel.trace()) * np.eye(len(kernel))
-    dual = cho_solve(cho_factor(kernel), targets - targets.mean(0))
+    ridge = RidgeSolver.of_gram(centred @ centred.T, max(penalty, np.finfo(float).tiny))
+    dual = ridge.solve(targets - targets.mean(0))
     weights = centred.T @ dual.astype(features.dtype)
     return np.vstack([weights, targets.mean(0) - centre @ weights])

@@ -25,6 +25,7 @@ class Architecture:
     dropout: float = 0.0
     scaling: Scaling = "none"
     sparsity: float | None = None
+    skip: bool = False
     pieces: heads.Pieces | None = None
     normalised: bool = False  # whether images come normalised
     value_range: tuple[float, float] | None = None  # of images that come as floats

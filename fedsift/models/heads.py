@@ -89,19 +89,41 @@ class Pieces:
     means: list[list[float]] = field(default_factory=list)
 
 
+class FixedLinear(nn.Module):
+    """A linear layer that starts at zero, and that is set from outside and never trained."""
+
+    weight: Tensor
+    bias: Tensor
+
+    def __init__(self, width: int, outputs: int) -> None:
+        super().__init__()
+        self.register_buffer("weight", torch.zeros(outputs, width))
+        self.register_buffer("bias", torch.zeros(outputs))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return linear(rows, self.weight, self.bias)
+
+
 class Piecewise(nn.Module):
     """Three hidden layers, on the row and on a ramp for each piece of each of its numbers.
 
     The ramps are the piecewise linear encoding of Gorishniy, Rubachev and Babenko (NeurIPS 2022).
-    They let the first layer put a step anywhere in a column, as a tree does.
+    They let the first layer put a step anywhere in a column, as a tree does. With ``skip``, a
+    `FixedLinear` of the row is added to the output.
     """
+
+    # As a `Network` names them:
+    LAST_LAYER = "head.layers.3"
+    SKIP_LAYER = "head.skip"
 
     places: Tensor
     starts: Tensor
     lengths: Tensor
     means: Tensor
 
-    def __init__(self, width: int, hidden: int, outputs: int, pieces: Pieces, rate: float) -> None:
+    def __init__(
+        self, width: int, hidden: int, outputs: int, pieces: Pieces, rate: float, skip: bool = False
+    ) -> None:
         super().__init__()
         knots, means = torch.tensor(pieces.knots or [[0.0]]), torch.tensor(pieces.means)
         fixed = {"places": torch.tensor(pieces.places, dtype=torch.int64), "means": means}
@@ -110,8 +132,13 @@ class Piecewise(nn.Module):
             self.register_buffer(name, tensor, persistent=False)
         widths = [width + means.numel(), hidden, hidden, hidden, outputs]
         self.rate, self.layers = rate, nn.ModuleList(map(nn.Linear, widths, widths[1:]))
+        self.skip = FixedLinear(width, outputs) if skip else None
 
     def forward(self, rows: Tensor) -> Tensor:
+        scores = self._through_layers(rows)
+        return scores if self.skip is None else scores + self.skip(rows)
+
+    def _through_layers(self, rows: Tensor) -> Tensor:
         if self.means.numel():
             ramps = ((rows[:, self.places, None] - self.starts) / self.lengths).clamp(0, 1)
             height = 2 / math.sqrt(self.means.shape[1])  # a number's ramps weigh as it does

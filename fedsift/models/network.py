@@ -180,7 +180,8 @@ def _head(a: Architecture, width: int) -> nn.Module:
     if a.name == "fourier":
         return heads.Fourier(width, a.hidden, outputs)
     if a.name == "piecewise":
-        return heads.Piecewise(width, a.hidden, outputs, a.pieces or heads.Pieces(), a.dropout)
+        pieces = a.pieces or heads.Pieces()
+        return heads.Piecewise(width, a.hidden, outputs, pieces, a.dropout, a.skip)
     if a.name in SHALLOW:
         widths = [width, outputs] if a.name == "linear" else [width, a.hidden, outputs]
         return heads.Shallow(widths, a.dropout, a.scaling)

@@ -70,7 +70,8 @@ class Predictor:
             features = _scaled(reader(one_file(paths[0], "FILE"), encoder.width), encoder, notes)
             scores = self._scored(features, notes)
             return Predictions(self.spec, scores.softmax(1).numpy(), np.arange(len(scores)))
-        usable, scores = self.scores(table := self.read(paths, frames, notes), progress, notes)
+        table = self.read(paths, frames, notes)
+        usable, _, scores = self.scores(table, progress, notes)
         probabilities = np.full((len(table), len(self.spec.classes)), np.nan)
         probabilities[usable.picked] = scores.softmax(1).numpy()
         sources: dict[str, Any] = {"file": table.files} if len(table.parts) > 1 else {}
@@ -83,8 +84,8 @@ class Predictor:
 
     def scores(
         self, table: Table, progress: Progress, notes: list[str], unused: Collection[str] = ()
-    ) -> tuple[Table, Tensor]:
-        """Return the rows that can be read, and their n × C logits at the model's temperature.
+    ) -> tuple[Table, Features, Tensor]:
+        """Return the rows that can be read, their features, and their n × C calibrated logits.
 
         A row that names a known site has that site's offsets added.
         A model of a plain matrix takes all columns but the ``unused``.
@@ -110,7 +111,7 @@ class Predictor:
         scores = self._scored(features, notes)
         if self.spec.site_offsets:
             scores += torch.from_numpy(offsets_of_new_rows(table, self.spec, notes))
-        return usable, scores
+        return usable, features, scores
 
     @cached_property
     def _frozen(self) -> Frozen | None:

@@ -7,13 +7,15 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 from scipy.special import softmax
 
+from fedsift.auditing.stages.assessment import JudgedSite, assess_alone, smoothed_shares
+from fedsift.auditing.stages.scores import Scores
+from fedsift.auditing.stages.verdicts import Beliefs, conflicting_copies, decide, equal_rows
 from fedsift.config.schema import DataSettings
 from fedsift.config.sources import gather
 from fedsift.core.errors import InputError, some
-from fedsift.core.evidence import NO_LABEL, Evidence, single_labels
+from fedsift.core.evidence import Evidence, single_labels
 from fedsift.data.cells import folded
 from fedsift.data.dataset import TableSource
 from fedsift.data.from_tables import site_names_in, table_source
@@ -23,21 +25,12 @@ from fedsift.data.label_marks import marks_note
 from fedsift.data.labels import class_numbers, read_evidence
 from fedsift.data.site_data import SiteData
 from fedsift.data.tables import Table
-from fedsift.methods.audit import Beliefs, decide, narrowed, only_ranking
-from fedsift.methods.calibration import even_confusion
-from fedsift.methods.mistakes import NoiseParameters, fit_site, normalised
 from fedsift.methods.neighbours import Array
 from fedsift.models.frozen import Progress
 from fedsift.models.predictor import Predictor
 from fedsift.store.audit_table import audit_table
-from fedsift.store.summary import what_was_marked
 
-_RATES = 0.01, 0.9  # the bounds of the run's noise as a prior
 _LABEL_KEYS = "missing", "candidates", "label-kind"
-_UNKNOWN = (
-    "The run estimated no noise, so the model's probabilities cannot be trusted, and only rank "
-    "the labels."
-)
 
 
 def check(
@@ -67,13 +60,11 @@ def check(
             f"The run has no class {some(map(repr, known[len(classes) :]))}. The {strange.sum():,} "
             "rows with only such a label are marked for review, and are no part of the estimate."
         )
-    _, scores = predictor.scores(table, progress, notes, set(cells.roles.values()))
-    rate = _noise_of(result)
-    beliefs = believe_new(scores.numpy(), evidence, rate)
+    _, features, scores = predictor.scores(table, progress, notes, set(cells.roles.values()))
+    inputs = np.asarray(features) if features.ndim == 2 else scores.numpy()
+    beliefs = believe_new(inputs, scores.numpy(), evidence, bool(result.get("model_learned")))
     beliefs = replace(beliefs, kept=beliefs.kept | strange)
     verdicts = decide(beliefs, evidence, None, int(stored["seed"]), "check")
-    if rate is None:
-        notes.append(f"{_UNKNOWN} {what_was_marked([verdicts.totals()])}")
 
     sites = site_names_in(table, cells.roles["data.site"], notes) if cells.site_in_id else None
     files = table.files if len(table.parts) > 1 else None
@@ -84,30 +75,30 @@ def check(
         listed.loc[np.flatnonzero(strange), name] = cells.labels.to_numpy()[strange]
     if sites is not None:
         listed["site"] = sites[listed.index]
-    return listed.reset_index(drop=True), verdicts.noise.share(verdicts.learned)
+    return listed.reset_index(drop=True), verdicts.noise_figures()
 
 
-def believe_new(scores: Array, evidence: Evidence, rate: float | None) -> Beliefs:
-    """Fit the rows' own noise to n × C log probabilities, starting from the run's ``rate``."""
-    labels, classes = single_labels(evidence), evidence.shape[1]
-    single, mix = labels != NO_LABEL, normalised(softmax(scores, axis=1).sum(0) + 1)
-    confusion = even_confusion(float(np.clip(rate or 0, *_RATES)), classes)
-    prior = NoiseParameters(1, np.zeros(classes), mix, confusion)
-    noise = fit_site(prior, scores[single], labels[single])
-    allowed = narrowed(torch.from_numpy(scores), torch.tensor(evidence))[0].numpy()
-    posterior, kept = noise.posterior(allowed, labels), np.full(len(labels), rate is None)
-    if rate is None:
-        return Beliefs(only_ranking(posterior, evidence), posterior, kept, learned=False)
-    return Beliefs(posterior, noise.assured(allowed, labels), kept)
+def believe_new(
+    inputs: Array, logits: Array, evidence: Evidence, model_has_learned: bool
+) -> Beliefs:
+    """Audit rows as one site, by n × C logits from a model that has never seen them.
 
-
-def _noise_of(result: dict[str, Any]) -> float | None:
-    """Every release has written the sites' figures."""
-    sites = [site for site in result["sites"] if any(site.get("counts", ()))]
-    if not sites or any("estimated_noise" not in site for site in sites):
-        return None
-    rates, rows = zip(*((s["estimated_noise"], sum(s["counts"])) for s in sites), strict=True)
-    return float(np.average(rates, weights=rows))
+    Args:
+        inputs: n × d, by which equal rows are known.
+        model_has_learned: The run's word, as a few new rows could not show that by themselves.
+    """
+    class_shares = smoothed_shares(softmax(logits, axis=1).sum(0))
+    labels = single_labels(evidence)
+    scores = Scores.from_calibrated(logits, class_shares)
+    site = JudgedSite(scores, labels, len(labels), equal_rows(inputs))
+    assessment = assess_alone(site, class_shares)
+    if model_has_learned:
+        assessment = replace(assessment, summary=replace(assessment.summary, learned=True))
+    return replace(
+        Beliefs.of(site, assessment, evidence),
+        kept=np.full(len(labels), not assessment.summary.learned),
+        conflicting=conflicting_copies(inputs, labels),
+    )
 
 
 def _with_roles(

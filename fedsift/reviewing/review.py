@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedsift.auditing.stages.feedback import LocalTeachers, fit_correction
+from fedsift.auditing.stages.sampling import Estimate, NoiseBound
 from fedsift.core.errors import InputError, nearest, some
 from fedsift.data.audit_cells import saved_copies
-from fedsift.methods.sampling import Estimate
-from fedsift.methods.teaching import fit_together
 from fedsift.reviewing.corrected_table import CorrectedTable
 from fedsift.reviewing.site_review import SiteReview
 from fedsift.store.site_folder import SiteFolder
@@ -46,13 +46,16 @@ class Review:
             tables.append(site.opinions().assign(at=at, turn=turns).reset_index(names="place"))
         return pd.concat(tables, ignore_index=True).sort_values("turn", kind="stable")
 
-    @property
-    def learned(self) -> bool:
-        return all(site.beliefs.learned for site in self.sites)
-
     def noise(self) -> dict[str, Any]:
         """Return it as result.json does."""
-        return Estimate.total(site.noise() for site in self.sites).share(self.learned)
+        grounds = self.sites[0].stored.grounds
+        overall = NoiseBound()
+        if len(self.sites) == grounds.site_count:
+            overall = grounds.overall
+        elif len(self.sites) == 1:
+            overall = grounds.beliefs.bound
+        bound = overall.with_sites(site.beliefs.bound for site in self.sites)
+        return Estimate.total(site.noise() for site in self.sites).share(bound)
 
     def learn(self) -> int:
         """Give new verdicts and a new queue. Return how many decisions taught them."""
@@ -71,7 +74,7 @@ class Review:
     def _fit(self) -> int:
         total = sum(len(site.table) for site in self.sites)
         lessons = [site.lesson(len(site.table) / total) for site in self.sites]
-        correction = fit_together(lessons)
+        correction = fit_correction(LocalTeachers(lessons))
         for site, lesson in zip(self.sites, lessons, strict=True):
             site.believe(lesson, correction)
         return correction.rows

@@ -9,6 +9,9 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from fedsift.auditing.stages.feedback import Correction, JudgedRows
+from fedsift.auditing.stages.sampling import Estimate, sample_weights
+from fedsift.auditing.stages.verdicts import decide
 from fedsift.core.decisions import Decisions
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL
@@ -16,9 +19,6 @@ from fedsift.data.audit_cells import NUMBER_COLUMNS, numbers_in
 from fedsift.data.cells import Values, folded
 from fedsift.data.images import Picture
 from fedsift.data.site_data import SiteData
-from fedsift.methods.audit import decide
-from fedsift.methods.sampling import Estimate, sample_weights
-from fedsift.methods.teaching import Correction, JudgedRows
 from fedsift.reviewing.reasons import Signs
 from fedsift.store.audit_file import AuditFile, Conflict
 from fedsift.store.audit_table import audit_table, decision_words

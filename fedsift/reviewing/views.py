@@ -7,9 +7,9 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, Field
 
+from fedsift.auditing.stages.sampling import NEXT_DECISIONS
 from fedsift.core.evidence import NO_LABEL
 from fedsift.data.labels import given_names
-from fedsift.methods.sampling import NEXT_DECISIONS
 from fedsift.reviewing.reasons import similar_rows
 from fedsift.reviewing.review import Review
 from fedsift.reviewing.site_review import SiteReview

@@ -120,8 +120,11 @@ def _settings(
     if name not in SHALLOW:
         preferred.pop("model.scaling", None)
         preferred.pop("model.dropout", None)
-    if name != "piecewise":  # a trainer has brought its own
-        of_strategy = strategy_for(config).defaults(config, replace(info, numbers=None))
+    if name != of_strategy.get("model.name", name):  # a trainer has brought its own
+        as_mlp = config.model_copy(
+            update={"model": config.model.model_copy(update={"name": "mlp"})}
+        )
+        of_strategy = strategy_for(config).defaults(as_mlp, info)
     backbone = backbone_of(name)
     defaults: dict[str, Any] = {
         "model.hidden": backbone.hidden,
@@ -186,6 +189,7 @@ def _check_model(config: Config, info: DatasetInfo) -> None:
         "model.pretrained": (model.pretrained and kind.build, RESNETS),
         "model.dropout": (model.dropout, (*SHALLOW, "piecewise")),
         "model.sparsity": (model.sparsity, ("piecewise",)),
+        "model.skip": (model.skip, ("piecewise",)),
         "model.scaling": (model.scaling != "none", SHALLOW),
     }
     for key, (is_set, models) in needs.items():

@@ -5,14 +5,14 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from fedsift.auditing.verdicts import AuditTotals, audit_sites
+from fedsift.auditing.stages.sampling import Estimate, NoiseBound
+from fedsift.auditing.tasks.audit import Audits, AuditTotals, audit_sites
 from fedsift.config.schema import DataSettings
 from fedsift.core.errors import some
 from fedsift.core.federation import Federation
 from fedsift.core.strategy import Metrics, Outcome
 from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
 from fedsift.methods.paired import Paired
-from fedsift.methods.sampling import Estimate
 from fedsift.runtime.federation import Failure, Ledger
 from fedsift.server.job import Job
 from fedsift.store.model_file import write_model
@@ -25,7 +25,8 @@ _DECIDED_TEST_ROWS = 20  # from which they correct the accuracy
 def conclude(
     job: Job, wrapped: Federation, ledger: Ledger, outcome: Outcome, history: list[Metrics]
 ) -> None:
-    totals, audit_notes = audit_sites(wrapped, job.config, job.spec, outcome)
+    audited = audit_sites(wrapped, job.config, job.spec, outcome)
+    totals = audited.totals
     audits = {name: _site_figures(own, job.spec.classes) for name, own in totals.items()}
     temperatures = [own.temperature for own in totals.values() if own.temperature]
     sites: dict[str, dict[str, Any]] = {}
@@ -39,11 +40,11 @@ def conclude(
     if model is None:
         model, own_scores = _score_own_models(job, sites)
     temperature = 1.0 if outcome.calibrated or not temperatures else statistics.median(temperatures)
-    site_offsets = outcome.site_offsets if job.spec.names_sites else {}
+    site_offsets = {name: site.offsets for name, site in totals.items() if site.offsets}
     scores, by_site = job.scorer.final(model, temperature, site_offsets, job.folder.site)
     by_class = scores.pop("by class", {})
     spec = job.spec.model_copy(update={"temperature": temperature, "site_offsets": site_offsets})
-    notes = job.start.notes + outcome.notes + audit_notes + scores.pop("notes", [])
+    notes = job.start.notes + outcome.notes + audited.notes + scores.pop("notes", [])
     earlier = sum(line["seconds"] for line in history[: job.rounds_done])
     result = {
         "format": FORMAT,
@@ -63,7 +64,7 @@ def conclude(
         "notes": [*notes, *_failure_notes(ledger.failures)],
         "sites": [_with_accuracies(site | by_site.get(name, {})) for name, site in sites.items()],
         "privacy_level": job.config.privacy.level,
-        **_estimates(list(totals.values()), job.config.data, "labels" in scores),
+        **_estimates(audited, job.config.data, "labels" in scores),
         **by_class,
         "reviewable": job.config.data.is_table(),
         "versions": versions(),
@@ -75,7 +76,7 @@ def conclude(
 
 
 def _site_figures(totals: AuditTotals, classes: list[str]) -> dict[str, Any]:
-    noise = Estimate(*totals.wrong).share(totals.learned)
+    noise = Estimate(*totals.wrong).share(NoiseBound(*totals.bound))
     figures = {
         name: getattr(totals, name) for name in ("rows", "counts", "relabel", "review", "fill")
     }
@@ -85,7 +86,7 @@ def _site_figures(totals: AuditTotals, classes: list[str]) -> dict[str, Any]:
         for true, given, rows in totals.confusions
     ]
     figures |= {"no_evidence": totals.no_evidence, "agreement": totals.agreement}
-    figures |= {"noise": noise, "next_finds": totals.next_finds}
+    figures |= {"noise": noise, "noisier": totals.noisier, "next_finds": totals.next_finds}
     if totals.alone and sum(totals.alone):
         figures |= Paired(*totals.alone).figures() | {"adapted": totals.adapted}
     return {name: value for name, value in figures.items() if value is not None}
@@ -95,13 +96,12 @@ def _with_accuracies(site: dict[str, Any]) -> dict[str, Any]:
     return site | {key: site.get(key) for key in ("accuracy", "accuracy_alone")}
 
 
-def _estimates(sites: list[AuditTotals], data: DataSettings, has_truth: bool) -> dict[str, Any]:
+def _estimates(audited: Audits, data: DataSettings, has_truth: bool) -> dict[str, Any]:
     """Return the noise over all sites, what the test labels are worth, and any better score."""
+    sites = audited.totals.values()
     noise = Estimate.total(Estimate(*site.wrong) for site in sites)
     true = has_truth or data.name or data.true_label
-    figures: dict[str, Any] = {
-        "noise": noise.share(all(site.learned or not any(site.counts) for site in sites))
-    }
+    figures: dict[str, Any] = {"noise": noise.share(audited.bound)}
     figures["test_labels"] = "true" if true else "given"
     right = Estimate.total(Estimate(*site.right) for site in sites if site.right)
     held_are_scored = not (data.test or data.limit or data.validation_fraction)

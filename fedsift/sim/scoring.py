@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 import torch
 
-from fedsift.auditing.alone import PREDICTED, PROBABILITIES, TEST_LABELS
+from fedsift.auditing.tasks.alone import PREDICTED, PROBABILITIES, TEST_LABELS
 from fedsift.config.schema import Config
 from fedsift.core.evidence import NO_LABEL, Labels, single_labels
 from fedsift.core.lazy_rows import Rows, as_rows

@@ -8,6 +8,7 @@ ADDED_KEYS: dict[str, object] = {
     "data.scale": "none",
     "data.words": "all",
     "model.pooling": "plain",
+    "model.skip": False,
     "noise.draw": "exact",
     "trainer.rate-decay": 0.9,
     "privacy.level": "open",

@@ -8,6 +8,8 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from fedsift.auditing.stages.sampling import Mask
+from fedsift.auditing.stages.verdicts import Verdicts
 from fedsift.core.decisions import DROPPED, UNSURE, Decisions
 from fedsift.core.evidence import Labels
 from fedsift.data.audit_cells import NUMBER_COLUMNS
@@ -17,8 +19,6 @@ from fedsift.data.identity import id_hashes, is_fingerprint
 from fedsift.data.labels import given_names
 from fedsift.data.site_data import SiteData
 from fedsift.data.spreadsheets import Spellings
-from fedsift.methods.audit import Verdicts
-from fedsift.methods.sampling import Mask
 from fedsift.store.csv_text import header_line, lines, texts
 
 CLASS_COLUMNS = ("given", "suggested", "original")

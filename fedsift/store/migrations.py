@@ -2,6 +2,9 @@
 
 from typing import Any
 
+import numpy as np
+
+from fedsift.core.evidence import NO_LABEL
 from fedsift.core.tensors import Tensors
 
 _RENAMED = {"finished": "done", "unfit": "judge_error", "optimizer.kept": "optimizer"}
@@ -25,6 +28,23 @@ def checkpoint_from_1(packed: Any, tensors: Tensors) -> dict[str, Any]:
     if flower := [path for path in memory if path.startswith("flower.")]:
         state["optimizer"] = {path.removeprefix("flower."): memory[path] for path in flower}
     return {"state": state, "ledger": ledger, "metrics": old["metrics"]}
+
+
+def review_from_1(content: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 had lower probabilities in the place of relabels, and bounded no noise.
+
+    Its relabels aimed at a mean of 0.95, so each row that reaches that by itself stays one.
+    """
+    old = content["grounds"]["beliefs"]
+    assured = old["assured"]
+    beliefs = {
+        "posterior": old["posterior"],
+        "relabels": np.where(assured.max(1) >= 0.95, assured.argmax(1), NO_LABEL),
+        "kept": old["kept"],
+        "conflicting": np.zeros(len(assured), bool),
+        "measures": old["learned"],
+    }
+    return content | {"grounds": content["grounds"] | {"beliefs": beliefs}}
 
 
 def _unpacked(value: Any, tensors: Tensors) -> Any:

@@ -13,17 +13,18 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from fedsift.auditing.stages.verdicts import Grounds
 from fedsift.core.codec import pack, parse, unpack
 from fedsift.core.decisions import Decisions
 from fedsift.core.errors import InputError, StoreError
 from fedsift.core.tensors import Tensors
 from fedsift.data.sheet import Sheet
 from fedsift.data.site_data import SiteData
-from fedsift.methods.audit import Grounds
 from fedsift.methods.paired import Alone
+from fedsift.store.migrations import review_from_1
 from fedsift.store.tensor_file import load_tensors, save_tensors
 
-FORMAT = "1"
+FORMAT = "2"
 
 
 @dataclass(frozen=True)
@@ -61,8 +62,10 @@ def save_review(path: Path, review: StoredReview) -> None:
 
 def load_review(path: Path) -> StoredReview:
     try:
-        tensors, _ = load_tensors(path, FORMAT)
+        tensors, texts = load_tensors(path, "1", FORMAT)
         content = unpack(json.loads(tensors["content"].numpy().tobytes()), tensors)
+        if texts["format"] == "1":
+            content = review_from_1(content)
         grounds, sheet = parse(Grounds, content["grounds"]), content["sheet"]
         shape = len(grounds.seen), len(grounds.rows.centre)
         raw = pa.decompress(content["inputs"], 2 * shape[0] * shape[1], "zstd")

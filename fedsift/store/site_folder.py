@@ -14,13 +14,13 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from fedsift.auditing.stages.verdicts import Verdicts
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import Labels
 from fedsift.core.tensors import Tensors
 from fedsift.data.audit_cells import AUDIT_FILE, saved_copies
 from fedsift.data.paths import CHANGES_FILE
 from fedsift.data.site_data import SiteData
-from fedsift.methods.audit import Verdicts
 from fedsift.methods.paired import Alone
 from fedsift.store.audit_file import LOCK_FILE, AuditContents, AuditFile
 from fedsift.store.audit_table import audit_table, audit_text

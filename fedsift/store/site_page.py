@@ -4,10 +4,11 @@ import base64
 
 import numpy as np
 
+from fedsift.auditing.stages.thresholds import REVIEW_ABOVE
+from fedsift.auditing.stages.verdicts import Verdicts
 from fedsift.data.images import Picture, encoded, open_picture
 from fedsift.data.labels import given_names
 from fedsift.data.site_data import SiteData
-from fedsift.methods.audit import REVIEW_ABOVE, Verdicts
 from fedsift.methods.paired import Alone
 from fedsift.store.alone_section import comparison_table
 from fedsift.store.html import render
@@ -78,7 +79,7 @@ def render_site_page(
     site: SiteData, classes: list[str], verdicts: Verdicts, left: list[str], alone: Alone | None
 ) -> str:
     shares = verdicts.joint / verdicts.joint.sum(1, keepdims=True).clip(min=1)
-    totals, noise = verdicts.totals(), verdicts.noise.share(verdicts.learned)
+    totals, noise = verdicts.totals(), verdicts.noise_figures()
     clean = is_clean(totals, noise)
     summary = {
         "next_step": site_next_step(totals, noise),
@@ -91,7 +92,7 @@ def render_site_page(
         "comparison": comparison_table(alone) if alone else None,
         "left": left,
     }
-    least = REVIEW_ABOVE if clean else _DOUBTFUL if verdicts.learned else -1
+    least = REVIEW_ABOVE if clean else _DOUBTFUL if verdicts.measures else -1
     suspects = _suspects(site, classes, verdicts, least) | {"has_sheet": bool(site.sheet)}
     return render(_TEMPLATE, f"Label audit: {site.name}", **summary, **suspects)
 

@@ -6,7 +6,13 @@ from typing import Any
 
 from fedsift.core.errors import some
 from fedsift.store.guarantee import in_a_line
-from fedsift.store.noise_wording import clearly_noisier, noise_cell, noise_words, overall_noise
+from fedsift.store.noise_wording import (
+    clearly_noisier,
+    noise_cell,
+    noise_words,
+    overall_noise,
+    site_noise,
+)
 
 _ACTIONS = "relabel", "review", "fill"
 
@@ -54,6 +60,7 @@ def headline(result: dict[str, Any]) -> list[list[str]]:
     sites, labels = result["sites"], result.get("labels", {})
     rows = sum(site["rows"] or 0 for site in sites)
     counts = {"sites": len(sites), "rows": rows, "rounds": result["rounds"]}
+    counts = {name.removesuffix("s") if n == 1 else name: n for name, n in counts.items()}
     size = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
     lines = [["Run", f"{result['strategy']}: {size}, {result['seconds']['total']:.0f} s"]]
     if result["accuracy"] is not None:
@@ -97,10 +104,11 @@ def check_lines(actions: list[str], notes: list[str], noise: dict[str, Any]) -> 
 
 
 def ordered_sites(result: dict[str, Any]) -> list[dict[str, Any]]:
-    """Return the sites that are clearly noisier, and then the rest in the result's order."""
+    """Return the clearly noisier sites, then those that surely have noise, and then the rest."""
     noisier = clearly_noisier(result["sites"])
     names = {site["name"] for site in noisier}
-    return noisier + [site for site in result["sites"] if site["name"] not in names]
+    others = [site for site in result["sites"] if site["name"] not in names]
+    return noisier + sorted(others, key=lambda site: not site_noise(site)["low"])
 
 
 def order_words(result: dict[str, Any]) -> str:

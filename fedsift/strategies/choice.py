@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from fedsift.auditing.judge_tasks import JUDGE_TASKS
-from fedsift.auditing.teacher import TEACHING_TASKS
-from fedsift.auditing.verdicts import audit, audit_privately
+from fedsift.auditing.tasks.audit import audit, audit_privately
+from fedsift.auditing.tasks.judge import JUDGE_TASKS, MODEL_JUDGE_TASKS
+from fedsift.auditing.tasks.teaching import TEACHING_TASKS
 from fedsift.client.fixed_tasks import FIXED_TASKS
 from fedsift.config.registry import STRATEGIES
 from fedsift.config.schema import Config
@@ -42,10 +42,10 @@ def sites_in_a_round(config: Config, info: DatasetInfo | None) -> int:
 
 def served(config: Config) -> tuple[list[Task[Any, Any]], type[Any]]:
     """Return the tasks and the type of model for a `Node`."""
-    strategy, judged = strategy_for(config), config.audit.judge == "kernel"
-    audits = (
-        [audit_privately]
-        if config.privacy.epsilon
-        else [audit, *(*JUDGE_TASKS, *TEACHING_TASKS) * judged]
-    )
+    strategy = strategy_for(config)
+    audits: list[Task[Any, Any]] = [audit, *MODEL_JUDGE_TASKS]
+    if config.privacy.epsilon:
+        audits = [audit_privately]
+    elif config.audit.judge == "kernel":
+        audits += [*JUDGE_TASKS, *TEACHING_TASKS]
     return [*strategy.tasks, *audits, *FIXED_TASKS], strategy.model_type

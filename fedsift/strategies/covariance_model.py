@@ -4,9 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fedsift.auditing.stages.scores import Scores
 from fedsift.client.context import TaskContext
 from fedsift.client.training import SharedModel
 from fedsift.config.strategies import FedCovaSettings
@@ -15,10 +17,9 @@ from fedsift.core.lazy_rows import Rows
 from fedsift.core.tensors import Tensors, add_prefix
 from fedsift.core.trainer import Array
 from fedsift.methods.coding_rate import CodingRateLoss
-from fedsift.methods.corrector import classifier_for, scores_for
 from fedsift.methods.covariance import EMPTY, CovarianceClassifier, Moments, unpacked
-from fedsift.methods.noise_model import as_probabilities
 from fedsift.methods.withholding import without_rare
+from fedsift.strategies.corrector import classifier_for, scores_for
 
 
 def sent_memberships(context: TaskContext) -> Tensor:
@@ -68,7 +69,8 @@ class CovarianceModel(SharedModel):
         return Moments.coarsely(features, memberships, self.settings.means, self.coarse)
 
     def probabilities(self, context: TaskContext) -> Array:
-        return as_probabilities(self.scores(context)).numpy()
+        scores = Scores.from_model(self.scores(context).numpy(), None)
+        return np.exp(scores.log_probabilities())
 
     def classify(self, context: TaskContext, rows: Rows) -> Tensor:
         scores: Tensor = self._whole(super().classify(context, rows))

@@ -38,18 +38,18 @@ from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import TrainerInputs
 from fedsift.methods import covariance
 from fedsift.methods.averaging import apply_mean_change
-from fedsift.methods.corrector import (
+from fedsift.methods.covariance import EMPTY, Moments, packed, unpacked
+from fedsift.methods.hiding import hidden_rows
+from fedsift.models.backbones import BACKBONES
+from fedsift.models.network import infer
+from fedsift.models.spec import ModelSpec
+from fedsift.strategies.corrector import (
     Disagreement,
     accept,
     classifier_for,
     moved_anchors,
     propose,
 )
-from fedsift.methods.covariance import EMPTY, Moments, packed, unpacked
-from fedsift.methods.hiding import hidden_rows
-from fedsift.models.backbones import BACKBONES
-from fedsift.models.network import infer
-from fedsift.models.spec import ModelSpec
 from fedsift.strategies.covariance_model import CovarianceModel, covariance_model, sent_memberships
 from fedsift.strategies.participants import able_sites, sample, training_metrics
 

@@ -20,9 +20,9 @@ from fedsift.core.strategy import Metrics, Outcome, State, Strategy
 from fedsift.core.task import Clipped, Like, Shape, Task, task
 from fedsift.core.tensors import Tensors
 from fedsift.methods.averaging import apply_mean_change, weighted_change
-from fedsift.methods.corrector import classifier_for
 from fedsift.methods.covariance import Moments, packed
 from fedsift.methods.privacy import denoised_covariances
+from fedsift.strategies.corrector import classifier_for
 from fedsift.strategies.covariance_model import CovarianceModel, covariance_model, sent_memberships
 from fedsift.strategies.fedavg import FedAvg
 from fedsift.strategies.fedcova import FedCova

@@ -1,9 +1,8 @@
-"""sift under row-level differential privacy: one ridge regression, from three noisy sums.
+"""sift under row-level differential privacy: one ridge regression, from two noisy sums.
 
 This is sufficient statistics perturbation (Dwork et al., STOC 2014; Wang, UAI 2018). The first sum
 gives the mean row and the shares of the labels. The second gives Σ φφᵀ and Σ φyᵀ, where φ is a
 centred row of length 1. The penalty, the model and the judge's shared part all follow from those.
-The third shows how many labels are wrong where the regression is sure.
 
 A row's terms depend on that row and on earlier totals alone. So no label is corrected, and no
 class withheld, before it is summed: that would let one row change the terms of others. Each site
@@ -19,8 +18,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsift.auditing.probabilities import Judge
-from fedsift.auditing.site_judge import SiteJudge
+from fedsift.auditing.stages.features import FeaturePlan
+from fedsift.auditing.stages.leave_one_out import Sums, cross_validate, left_out
+from fedsift.auditing.tasks.judge import Judge
+from fedsift.auditing.tasks.site_regression import FITTED, Setup, SiteRegression, judged_inputs
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.training import SharedModel
 from fedsift.config.schema import Config
@@ -34,12 +35,11 @@ from fedsift.core.task import PerRow, Q, R, Shape, Task, task
 from fedsift.core.tensors import Tensors
 from fedsift.data.encoders import usual_length
 from fedsift.methods.covariance import packed, unpacked
-from fedsift.methods.leave_one_out import Regression, Sums, left_out
 from fedsift.methods.neighbours import Array
+from fedsift.methods.ridge import RidgeSolver
 
 MAX_INPUTS = 4096  # their Gram matrix is 64 MiB under masks
 _CONSTANT = 0.25  # the first feature, beside a usual row of length 1
-_BINS, _SUREST = 12, 0.25  # of the regression's confidence; the share of rows that shows the noise
 _BLOCK_ROWS = 4096
 
 
@@ -110,7 +110,7 @@ class RowGram:
     """Σ φφᵀ and Σ φyᵀ, with φ and y of length 1 at most."""
 
     gram: Annotated[Tensor, Shape("triangle"), PerRow(0.25)]
-    moments: Annotated[Tensor, Shape("width", "classes"), PerRow(0.65)]
+    moments: Annotated[Tensor, Shape("width", "classes"), PerRow(0.7)]
 
 
 @task
@@ -131,7 +131,7 @@ def _twice(width: int) -> Array:
 @dataclass(frozen=True)
 class Fit:
     scale: Scale
-    regression: Regression
+    regression: RidgeSolver
     weights: Array  # width × C
     trust: float  # from 1 down to 0, where half of the outputs' variance is the noise's
 
@@ -152,40 +152,26 @@ class Fit:
         return np.vstack(fitted)
 
 
-@dataclass(frozen=True)
-class Disputes:
-    """Its rows, counted by how sure the regression is and by whether their labels agree."""
-
-    counts: Annotated[Tensor, Shape(_BINS, 2), PerRow(0.05)]
-
-
-@task
-def private_disputes(context: TaskContext, fit: Fit) -> Disputes:
-    labels, counts = context.site.unreviewed().given.numpy(), np.zeros((_BINS, 2))
-    fitted = (fit.scale.shares + fit.outputs(context.site, len(labels)))[labels != NO_LABEL]
-    bins = np.geomspace(1 / fitted.shape[1], 1, _BINS + 1)[1:-1].searchsorted(fitted.max(1))
-    np.add.at(counts, (bins, (fitted.argmax(1) != labels[labels != NO_LABEL]).astype(int)), 1)
-    return Disputes(torch.from_numpy(counts))
-
-
 @task
 def judge_privately(context: AuditContext, fit: Fit) -> None:
-    site, shares = context.site, fit.scale.shares
+    """Blend the shared regression with the site's own, on features scaled to its own rows."""
+    site = context.site
     shared = fit.outputs(site, len(context.training.site.evidence))
-    local = SiteJudge.alone(context, shares)
-    local.store_fitted(local.with_own(shared, fit.trust))
+    inputs = judged_inputs(site.unreviewed())
+    plan = FeaturePlan(site.seed, inputs.mean(0), inputs.var(0))
+    regression = SiteRegression(Setup(plan, fit.scale.shares, all_rows=True), context)
+    regression.store(FITTED, regression.as_fitted(regression.with_own(shared, fit.trust)))
 
 
 @dataclass(frozen=True, kw_only=True)
 class PrivateSiftState(State):
     fit: Fit
-    judge: Judge
     sites: int  # that answered
 
 
 class PrivateSift(Strategy[PrivateSiftState]):
     config: Config
-    tasks = (private_means, private_gram, private_disputes, judge_privately)
+    tasks = (private_means, private_gram, judge_privately)
     state_type, model_type = PrivateSiftState, SharedModel
 
     @classmethod
@@ -207,9 +193,8 @@ class PrivateSift(Strategy[PrivateSiftState]):
         scale, rows = self._scale()
         noisy = self._sum(private_gram, scale)
         fit, usual = _fitted(scale, rows, noisy)
-        judge = Judge(scale.shares, rate=_noise_rate(self._sum(private_disputes, fit), rows))
         weights, sites = _linear(fit, usual), len(noisy.sites)
-        return PrivateSiftState(weights=weights, fit=fit, judge=judge, sites=sites)
+        return PrivateSiftState(weights=weights, fit=fit, sites=sites)
 
     def round(self, state: PrivateSiftState, number: int) -> tuple[PrivateSiftState, Metrics]:
         return replace(state, done=True), {"sites": state.sites}
@@ -217,8 +202,11 @@ class PrivateSift(Strategy[PrivateSiftState]):
     def finish(self, state: PrivateSiftState) -> Outcome:
         if self.config.audit.judge == "kernel":
             self.federation.gather(judge_privately, state.fit)
-        shares = (state.sites * state.fit.scale.shares).tolist()
-        return replace(super().finish(state), judge=state.judge, class_shares=shares)
+        scale = state.fit.scale
+        no_plan = FeaturePlan(self.config.seed, scale.mean, np.zeros(scale.inputs))
+        judge = Judge(Setup(no_plan, scale.shares, all_rows=True))
+        shares = (state.sites * scale.shares).tolist()
+        return replace(super().finish(state), judge=judge, class_shares=shares)
 
     def _scale(self) -> tuple[Scale, float]:
         """Also return the number of labelled rows, as far as the noise lets it show."""
@@ -240,25 +228,16 @@ def _fitted(scale: Scale, rows: float, noisy: Summed[RowGram]) -> tuple[Fit, flo
     usual = math.sqrt(max(gram[0, 0], noisy.noise["gram"]) / rows) / _CONSTANT
     ridge = noisy.noise["gram"] * math.sqrt(2 * scale.width)  # the noise's largest eigenvalue
     gram[np.diag_indices_from(gram)] = gram.diagonal().clip(min=0) + ridge
+    eigenvalues, vectors = np.linalg.eigh(gram)
+    gram = vectors * eigenvalues.clip(min=1e-6 * ridge) @ vectors.T  # should the noise be larger
     moments = scale.longest_target * noisy.total.moments.numpy()
     noise = (scale.longest_target * noisy.noise["moments"]) ** 2
     sums = Sums(gram, moments, rows * float(1 - scale.shares @ scale.shares), noise, ridge)
-    regression = Regression.best(sums, rows, [np.ones(scale.inputs)])
+    regression = cross_validate(sums, rows, [np.ones(scale.inputs)]).ridge
     whitened = regression.root.T @ moments
     spurious = noise * len(scale.shares) * np.square(regression.root).sum()
     trust = max(1 - 2 * float(spurious / np.square(whitened).sum()), 0)
-    return Fit(scale, regression, regression.weights(moments), trust), usual
-
-
-def _noise_rate(noisy: Summed[Disputes], rows: float) -> tuple[float, float]:
-    """Return the share of disputed labels among the surest rows, and its deviation."""
-    counts = noisy.total.counts.numpy()[::-1].cumsum(0)
-    bins = min(int((counts.sum(1) < _SUREST * rows).sum()) + 1, _BINS)
-    surest = max(float(counts[bins - 1].sum()), 1)
-    rate = float(np.clip(counts[bins - 1, 1] / surest, 0.01, 0.9))
-    return rate, math.sqrt(
-        rate * (1 - rate) / surest + bins * (noisy.noise["counts"] / surest) ** 2
-    )
+    return Fit(scale, regression, regression.solve(moments).astype(np.float32), trust), usual
 
 
 def _linear(fit: Fit, usual: float) -> Tensors:

@@ -30,7 +30,7 @@ from fedsift.core.task import SEMIDEFINITE, Like, Number, RowCount, Shape, task
 from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Array, TrainerInputs
 from fedsift.methods import hiding
-from fedsift.methods.ridge import RidgeSolver, solve_wide, with_intercept
+from fedsift.methods.ridge import RidgeSolver, free_intercept, solve_wide, with_intercept
 from fedsift.models.backbones import BACKBONES
 from fedsift.models.heads import Fourier
 from fedsift.strategies.participants import able_sites, sample, training_metrics
@@ -245,7 +245,8 @@ class Ridge(Strategy[RidgeState]):
         summed = self.federation.sum(gram, request, state.included)
         summed = summed or self.federation.fail("sum their features")
         penalty = cast(DpclsSettings, self.config.trainer).ridge
-        self._solver = RidgeSolver(summed.total.gram.numpy(), penalty)
+        matrix = summed.total.gram.numpy()
+        self._solver = RidgeSolver.of_gram(matrix, free_intercept(len(matrix), penalty))
         return summed
 
     def _fitted(self, state: RidgeState, moments: Tensor) -> RidgeState:

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 
 from fedsift import InputError, RunError
-from fedsift.auditing import verdicts
+from fedsift.auditing.tasks import audit
 from fedsift.client.node import Node
 from fedsift.core.errors import Refusal
-from fedsift.methods.leave_one_out import Regression
+from fedsift.methods.ridge import RidgeSolver
 from fedsift.runtime import federation
 from fedsift.runtime.masks import UNMASK, MaskSpec
 from fedsift.store.run_folder import RunFolder
@@ -67,8 +67,8 @@ def test_work_that_no_epsilon_pays_for_fails_in_silence(flower_apps, clinics, pr
 
     sound = last_replies()
     with (
-        patch.object(private_sift.SiteJudge, "alone", side_effect=ZeroDivisionError),
-        patch.object(verdicts, "decide", side_effect=ZeroDivisionError),
+        patch.object(private_sift.SiteRegression, "with_own", side_effect=ZeroDivisionError),
+        patch.object(audit, "decide", side_effect=ZeroDivisionError),
     ):
         assert last_replies() == sound
     assert {task for task, _ in sound} == {"judge_privately", "audit_privately"}
@@ -87,7 +87,7 @@ def test_a_server_cannot_have_labels_drawn_by_position(flower_apps, clinics, pri
 
 def test_a_request_whose_shapes_would_probe_the_number_of_rows_is_refused():
     scale = Scale(np.zeros(2), 1.0, np.full(3, 1 / 3))
-    fit = Fit(scale, Regression(np.eye(3)), np.zeros((3, 3)), 1.0)
+    fit = Fit(scale, RidgeSolver(np.eye(3)), np.zeros((3, 3)), 1.0)
     for fields in ({"mean": np.zeros((40, 2))}, {"shares": np.full(3, np.inf)}, {"length": 0}):
         with pytest.raises(ValueError, match="not a possible one"):
             replace(scale, **fields)

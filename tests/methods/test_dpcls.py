@@ -7,7 +7,7 @@ from sklearn.linear_model import Ridge
 from fedsift.methods.dpcls import KernelRidge, disambiguate, project
 from fedsift.methods.dpcls_sets import SetDissimilarity, common_sets, membership
 from fedsift.methods.neighbours import laplacian, neighbour_graph
-from fedsift.methods.ridge import RidgeSolver, solve_wide, with_intercept
+from fedsift.methods.ridge import RidgeSolver, free_intercept, solve_wide, with_intercept
 
 RNG = np.random.default_rng(0)
 TRUTH = np.arange(60) % 5
@@ -36,7 +36,8 @@ def test_the_projection_is_the_nearest_point_of_the_candidates_simplex():
 def test_every_linear_regression_is_scikit_learns():
     expected = Ridge(0.05).fit(ROWS, START).predict(ROWS + 1)
     features = with_intercept(ROWS)
-    summed = RidgeSolver(features.T @ features, 0.05).solve(features.T @ START)
+    penalties = free_intercept(features.shape[1], 0.05)
+    summed = RidgeSolver.of_gram(features.T @ features, penalties).solve(features.T @ START)
     np.testing.assert_allclose(KernelRidge(ROWS, "linear").predict(START, ROWS + 1), expected)
     np.testing.assert_allclose(with_intercept(ROWS + 1) @ summed, expected)
     np.testing.assert_allclose(with_intercept(ROWS + 1) @ solve_wide(ROWS, START, 0.05), expected)

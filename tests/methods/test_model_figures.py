@@ -5,7 +5,7 @@ import pytest
 from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
-from fedsift.auditing.alone import best_alone
+from fedsift.auditing.tasks.alone import best_alone
 from fedsift.methods.curves import count_by_probability
 from fedsift.methods.model_figures import SiteScores, has_learned
 from fedsift.methods.paired import PairedBrier

@@ -7,7 +7,6 @@ from fedsift.methods import quantiles
 from fedsift.methods.curves import class_figures, count_by_probability
 from fedsift.methods.paired import Paired
 from fedsift.sim.scoring import confusion
-from fedsift.strategies.rescaling import best_fit, fit_sums
 
 
 def drawn(classes, rows=20_000):
@@ -44,25 +43,6 @@ def test_the_interval_of_a_lead_covers_it(rows):
     leads = [Paired(*counts).lead for counts in trials]
     assert np.mean([lead["low"] <= 0.06 <= lead["high"] for lead in leads]) > 0.94
     assert np.mean([lead["high"] - lead["low"] for lead in leads]) < 2 / rows**0.5
-
-
-def test_rescaling_undoes_a_temperature_and_a_bias():
-    chances = torch.from_numpy(drawn(2)[0])
-    scores = 2 * (chances.log() + torch.tensor([0, 0.3]))
-    temperature, biases = best_fit(fit_sums(scores, torch.zeros(2), chances))
-    assert temperature == pytest.approx(2)
-    assert float(biases.diff()) == pytest.approx(-0.3, abs=0.05)
-
-
-@pytest.mark.parametrize("seed", range(20))
-def test_rescaling_never_makes_the_loss_worse(seed):
-    """A network that is sure of the common class has almost no curvature."""
-    rng, classes = np.random.default_rng(seed), 2 + seed % 3
-    targets = torch.from_numpy(rng.dirichlet([20, *[0.5] * (classes - 1)], 5000))
-    scores = torch.from_numpy(rng.normal(size=(5000, classes)) + 4 * rng.normal(size=classes))
-    temperature, biases = best_fit(fit_sums(scores, torch.zeros(classes), targets))
-    loss = torch.nn.functional.cross_entropy
-    assert loss(scores / temperature + biases, targets) <= loss(scores, targets) + 1e-9
 
 
 @pytest.mark.parametrize("zeros", [0, 0.9])

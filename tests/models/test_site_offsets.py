@@ -10,6 +10,7 @@ import pytest
 from scipy.special import softmax
 
 import fedsift
+from fedsift.auditing.tasks.audit import audit as audit_task
 from fedsift.strategies.fedavg import FedAvg
 
 SHORT = {"strategy.name": "fedavg", "rounds": 2, "model.hidden": 8, "data.label": "label"}
@@ -18,11 +19,17 @@ OFFSETS = {"north": [3.0, -3.0], "7": [-3.0, 3.0]}
 
 @pytest.fixture
 def with_offsets(monkeypatch):
-    """Have FedAvg end with `OFFSETS`, and with some for a site that a simulation may draw."""
-    finish = FedAvg.finish
+    """Have the audit fit `OFFSETS`, and some for a site that a simulation may draw."""
+    finish, run_audit = FedAvg.finish, audit_task.run
     offsets = OFFSETS | {"site-0": [9.0, 0.0], "table-0": [9.0, 0.0]}
+
+    def with_given_offsets(context, request):
+        given = offsets.get(context.site.name) if request.with_offsets else None
+        return replace(run_audit(context, request), offsets=given)
+
+    monkeypatch.setattr(audit_task, "run", with_given_offsets)
     monkeypatch.setattr(
-        FedAvg, "finish", lambda self, state: replace(finish(self, state), site_offsets=offsets)
+        FedAvg, "finish", lambda self, state: replace(finish(self, state), calibrated=True)
     )
 
 

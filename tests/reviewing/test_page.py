@@ -88,7 +88,7 @@ def test_each_key_is_on_disk_at_once_and_outlives_a_kill(out, served, tab):
     process.wait()
 
     assert stored(out) == expected
-    assert set(rows["action"][list(expected)[:5]]) <= {"relabel", "review"}
+    assert list(expected) == rows["suspicion"].nlargest(6).index.tolist()
     one.press("k")
     assert one.text("message").startswith("Not saved. The review does not answer")
     assert tab(served(out)[0]).text("progress").startswith("6 of 120 decided")
@@ -108,7 +108,7 @@ def test_a_second_tab_cannot_overwrite_what_it_has_not_seen(out, served, tab):
 
 def test_the_list_the_filters_the_estimate_and_the_download(out, served, tab):
     one = tab(served(out)[0])
-    assert one.text("noise-name") == "Visible noise"
+    assert one.text("noise") == "cannot tell: review 50 rows"
     for _ in range(20):
         one.press("a")
     assert "95% interval" in one.text("noise")
@@ -124,11 +124,12 @@ def test_the_list_the_filters_the_estimate_and_the_download(out, served, tab):
     one.click("#listed tr[tabindex] >> nth=3")
     row = one.press("3")
 
+    first_label = fedsift.load(out).corrected()["label"][0]
     with one.page.expect_download() as download:
         one.click("#download")
     labels = pd.read_csv(download.value.path())["label"]
     assert download.value.suggested_filename == "corrected.csv"
-    assert (len(labels), labels[row], labels[0]) == (120, "plain", HOSTILE)
+    assert (len(labels), labels[row], labels[0]) == (120, "plain", first_label)
 
 
 def test_a_text_is_shown_with_its_telling_words(audit, served, tab):

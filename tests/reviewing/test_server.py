@@ -63,7 +63,7 @@ def test_the_download_has_the_decisions_in_the_sources_order(out):
         answer(page, rows[number], decision)
     table = pd.read_csv(io.BytesIO(page.get("corrected").content))
     assert table["site"].tolist() == ["p"] * 60 + ["q"] * 59
-    assert table["label"][[0, 1, 6, 61]].tolist() == ["b", "c", "a", "c"]
+    assert table["label"][[0, 1, 6, 61]].tolist() == ["b", "c", "b", "c"]
 
 
 def test_a_spreadsheet_and_the_page_keep_each_others_decisions(out):

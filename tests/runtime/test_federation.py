@@ -10,7 +10,7 @@ from flwr.app import Error, Message, RecordDict
 from flwr.proto.node_pb2 import NodeInfo
 
 import fedsift
-from fedsift.auditing.verdicts import audit
+from fedsift.auditing.tasks.audit import audit
 from fedsift.client.trainers.dpcls import list_sets
 from fedsift.core.stats import SiteStats
 from fedsift.core.task import SEMIDEFINITE, InvalidResult, Number, RowCount, Shape, task
@@ -164,7 +164,7 @@ def test_the_server_checks_each_nodes_reply(answer, cause):
 
 
 AUDITED = {"rows": 3, "counts": [3, 0], "relabel": 0, "review": 0, "fill": 0, "confusions": []}
-AUDITED |= {"learned": True, "wrong": [3, 0.5, 0, 0, 0, 0, 0.5, 2.5]}
+AUDITED |= {"noisier": False, "bound": [0, None], "wrong": [3, 0.5, 0, 0, 0, 0, 0.5, 2.5, 0]}
 
 
 @pytest.mark.parametrize(

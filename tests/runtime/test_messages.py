@@ -7,10 +7,10 @@ import pytest
 import torch
 from scipy.io import savemat
 
-from fedsift.auditing import refit
 from fedsift.config.registry import STRATEGIES
 from fedsift.methods.withholding import is_common
 from fedsift.store.files import write_atomically
+from fedsift.strategies.sift import strategy as sift
 from scripts import reference
 
 SHORT = "rounds=3 model.hidden=8 audit.judge=model data.label=label"
@@ -44,7 +44,8 @@ def test_the_generated_pages_are_up_to_date():
 def test_the_page_lists_all_that_each_method_sends_and_nothing_else(
     flower_apps, clinics, stripes, graph, planted, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(refit, "_UNEQUAL", -1)  # so that sift refits
+    monkeypatch.setattr(sift, "_REFIT_TRUST", -1)  # so that sift refits
+    monkeypatch.setattr(sift, "_LEAST_CURVE_GAIN", -np.inf)  # and trains its network
     arrays = planted()
     arrays["edges"] = arrays["edges"][(arrays["edges"] >= 9).all(1)]
     np.savez(npz := tmp_path / "site.npz", **arrays)
@@ -91,7 +92,7 @@ def test_the_page_lists_all_that_each_method_sends_and_nothing_else(
                 running.folder / site / "audit.csv", ["row,given,suggested,decision\n", lines]
             )
         running.run(*[graph] * ("honour" in settings), *settings.split(), *more)
-        users = users if "private" in users[0] else [*users, "every run"]
+        users = users if "private" in users[0] else [*users, "every run", "the model as judge"]
         allowed = {("join", "")}.union(*(page[user] for user in users))
         assert sent(running.heard) - allowed == set(), settings
         for user in users:

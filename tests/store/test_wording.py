@@ -112,6 +112,16 @@ def test_a_site_comes_first_only_if_it_is_clearly_noisier(a, b, noisier, is_clea
     assert ("their order says nothing" in report(both)) != is_clear
 
 
+def test_a_site_that_surely_has_noise_is_listed_before_one_that_may_have_none():
+    both = result(visible(0.1, 0.05), site("a", visible(None)), site("b", visible(0.2, 0.1)))
+    assert [each["name"] for each in ordered_sites(both)] == ["b", "a"]
+
+
+def test_a_single_round_is_not_called_rounds():
+    one = result(visible(None), site("a", visible(None)), rounds=1)
+    assert headline(one)[0][1].startswith("sift: 1 site, 400 rows, 1 round, ")
+
+
 @pytest.mark.parametrize("absent", [["noisier"], ["noisier", "noise"]])
 @pytest.mark.parametrize("estimate", [0.0, 0.09])
 def test_the_estimate_of_an_earlier_release_is_no_bound(absent, estimate):

@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 
 from fedsift.config.parse import parse
 from fedsift.config.strategies import FedCovaSettings
-from fedsift.methods.corrector import Disagreement, accept
 from fedsift.methods.covariance import CovarianceClassifier, Moments
 from fedsift.sim.simulation import simulate
+from fedsift.strategies.corrector import Disagreement, accept
 
 PAPER = {"trainer.schedule": "constant", "strategy.temperature": 10, "strategy.guard": False}
 

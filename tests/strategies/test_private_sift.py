@@ -13,14 +13,13 @@ from flwr.app import Message
 
 import fedsift
 from fedsift import InputError, RunError
-from fedsift.auditing.verdicts import audit as audit_task
+from fedsift.auditing.tasks.audit import audit as audit_task
 from fedsift.core.errors import Refusal
 from fedsift.core.site import Site
 from fedsift.methods import privacy
-from fedsift.methods.leave_one_out import Regression
 from fedsift.runtime import row_privacy
 from fedsift.runtime.records import Reply
-from fedsift.strategies.private_sift import Fit, PrivateSift, Scale
+from fedsift.strategies.private_sift import PrivateSift, Scale
 
 RELEASES = [task for task in PrivateSift.tasks if task.arrays]
 
@@ -43,13 +42,11 @@ def test_no_row_moves_a_field_by_more_than_one(task):
     )
     rows[0], rows[1], evidence[2], evidence[3] = 1e30, np.inf, [0, 0, 1], True
     scale = Scale(rng.normal(size=4), 0.1, np.array([0.9, 0.1, 0]))
-    fit = Fit(scale, Regression(rng.normal(size=(5, 5))), rng.normal(size=(5, 3)), 1)
 
     def sums(kept):
         site = Site("a", rows[kept], evidence[kept], None, None, 0, 0, None, {})
-        request = fit if task.request_type is Fit else scale
         with np.errstate(all="ignore"):
-            return task.tensors(task.run(SimpleNamespace(site=site), request))
+            return task.tensors(task.run(SimpleNamespace(site=site), scale))
 
     for row in range(30):
         for name, without in sums(np.arange(30) != row).items():
@@ -83,12 +80,10 @@ def test_the_noise_of_the_fewest_sites_but_one_meets_epsilon(
 
 
 def test_it_audits_and_learns_at_two_sites_and_never_repeats(audit, blobs, saved):
-    table = blobs(list("abc") * 300).assign(site=np.repeat(["p", "q"], 450))
+    table = blobs(list("abcdef") * 150).assign(site=np.repeat(["p", "q"], 450))
     wrong = np.arange(900) % 5 == 0
-    table["truth"], table.loc[wrong, "label"] = (
-        table["label"].copy(),
-        np.roll(table["label"], 1)[wrong],
-    )
+    table["truth"] = table["label"]
+    table.loc[wrong, "label"] = np.random.default_rng(0).choice(list("abcdef"), wrong.sum())
     public = saved(table[:30])["data.path"]
     settings = {
         "privacy": {"epsilon": 4, "unit": "row", "public": public},

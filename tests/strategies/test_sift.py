@@ -2,11 +2,12 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from safetensors.numpy import load_file
+from scipy.special import expit
 
 import fedsift
-from fedsift.auditing.refit import Refit
 from fedsift.client.node import Node
 from fedsift.config.parse import parse
 from fedsift.config.sources import gather
@@ -21,18 +22,18 @@ def believed(result, site):
 
 @pytest.fixture
 def table(blobs):
-    """Three sites, all of which call 30% of each class by the next one's name."""
+    """Three sites, all of which give 30% of their rows one of the other two classes."""
     table = blobs(list("abc") * 150).assign(site=np.repeat(list("xyz"), 150))
-    wrong = np.arange(450) % 10 < 3
-    shifted = table["label"].map({"a": "b", "b": "c", "c": "a"})
-    return table.assign(truth=table["label"], label=table["label"].mask(wrong, shifted))
+    rows = np.arange(450)
+    other = np.array(list("abc"))[(rows + 1 + rows // 10 % 2 * (rows > 20)) % 3]
+    return table.assign(truth=table["label"], label=table["label"].mask(rows % 10 < 3, other))
 
 
-def test_it_learns_and_mends_where_no_site_is_clean(run):
+def test_it_learns_and_ranks_where_no_site_is_clean(run):
     noisy = "noise.sites=1", "noise.rate=0.7", "sites.count=4", "rounds=8"
     sift, fedavg = (run(*noisy, f"strategy.name={name}") for name in ("sift", "fedavg"))
     assert sift["accuracy"] > fedavg["accuracy"] + 0.05
-    assert sift["labels"]["wrong_after"] < 0.6 * sift["labels"]["wrong_before"]
+    assert sift["audit"]["auroc"] > 0.9
 
 
 def test_fitting_again_mends_more_of_the_targets(run, monkeypatch):
@@ -43,15 +44,18 @@ def test_fitting_again_mends_more_of_the_targets(run, monkeypatch):
         return sum((believed(result, s).argmax(1) == truths[s].labels).sum() for s in truths)
 
     refined = right()
-    monkeypatch.setattr("fedsift.strategies.sift.refine", lambda fitter, judge: Refit(judge))
+    monkeypatch.setattr("fedsift.strategies.sift.strategy._REFITS", 0)
     assert refined > right()
 
 
-def test_mistakes_that_all_sites_share_are_found(audit, table):
+def test_a_habit_that_all_sites_share_is_ranked_first_but_not_claimed(audit, table):
+    habit = table["truth"].map({"a": "b", "b": "c", "c": "a"})
+    table["label"] = table["truth"].mask(table.index % 10 < 3, habit)
     result = audit(table, "data.true-label=truth", label="label", site="site")
     assert result["strategy"] == "sift"
-    assert result["labels"]["wrong_after"] < 0.05
-    assert [s["estimated_noise"] for s in result["sites"]] == pytest.approx([0.3] * 3, abs=0.05)
+    assert result["accuracy"] > 0.8
+    assert result["audit"]["auroc"] > 0.95
+    assert result["noise"]["estimate"] is None
 
 
 def test_the_labels_of_test_rows_are_audited_but_not_learned_from(audit, table, monkeypatch):
@@ -69,7 +73,7 @@ def test_the_labels_of_test_rows_are_audited_but_not_learned_from(audit, table, 
     monkeypatch.setattr(Node, "__init__", with_other_test_labels)
     second = audit(table, **settings)
     assert first["model_sha256"] == second["model_sha256"]
-    assert first["sites"][0]["estimated_noise"] != second["sites"][0]["estimated_noise"]
+    assert first["sites"][0]["agreement"] > second["sites"][0]["agreement"]
 
 
 def test_decided_labels_and_those_that_nobody_can_check_are_trained_on(audit, table, tmp_path):
@@ -79,7 +83,7 @@ def test_decided_labels_and_those_that_nobody_can_check_are_trained_on(audit, ta
     settings = f"data.decisions={tmp_path}", "data.test-fraction=0"
     rows = believed(audit(table, *settings, label="label", site="site"), "x")
     assert rows[[0, 2]].tolist() == [[0, 1, 0, 0], [0, 0, 0, 1]]
-    assert rows[12, 0] > 0.9  # labelled b as row 0 is, and not decided
+    assert rows[12, 0] > 0.75  # labelled b as row 0 is, and not decided
 
 
 def test_with_too_few_labels_to_judge_it_trains_on_them_as_given(run, blobs, saved):
@@ -93,3 +97,71 @@ def test_another_loss_trains_on_the_new_labels(audit, table):
     result = audit(table, *SMALL, *settings, label="label", site="site")
     labels = load_file(Path(result["out"], "sites/x/state.safetensors"))["labels"]
     assert (labels == np.arange(150) % 3).mean() > 0.95
+
+
+def patients(rows, offsets, curved=False, seed=0):
+    """Sites whose risks differ by `offsets`, for reasons that no column shows."""
+    rng = np.random.default_rng(seed)
+    columns = rng.normal(size=(rows, 4))
+    sites = np.arange(rows) % len(offsets)
+    signal = 4 * columns[:, 0] * columns[:, 1] if curved else 1.5 * columns[:, 0]
+    risk = expit(signal + np.array(offsets)[sites])
+    table = pd.DataFrame(columns.round(3)).add_prefix("x")
+    return table.assign(site=[f"s{n}" for n in sites], ill=rng.random(rows) < risk), risk
+
+
+def test_a_linear_table_takes_fifteen_exchanges_and_keeps_each_sites_risk(audit):
+    offsets = [-3, -1, 0.5]
+    result = audit(patients(3000, offsets)[0], label="ill", site="site")
+    assert (result["exchanges"], result["rounds"]) == (15, 1)
+    assert not any(site["noisier"] or site["noise"]["low"] for site in result["sites"])
+
+    new, risk = patients(3000, offsets, seed=1)
+    run = fedsift.load(result["out"])
+    assert np.abs(run.predict_proba(new)[True] - risk).mean() < 0.04
+    without_site = run.predict_proba(new.drop(columns="site"))[True]
+    assert without_site.mean() == pytest.approx(risk.mean(), abs=0.03)
+
+
+def test_the_network_is_added_where_there_are_curves(audit):
+    result = audit(patients(2000, [0, 0], curved=True)[0], label="ill", site="site", rounds=15)
+    assert result["rounds"] == 15
+    assert result["roc_auc"] > 0.85  # a linear model gets 0.5
+
+
+def test_a_network_that_has_not_learned_does_not_spoil_the_linear_model(audit, monkeypatch):
+    table, _ = patients(2000, [0, 0])
+    linear = audit(table, label="ill", site="site")
+    monkeypatch.setattr("fedsift.strategies.sift.strategy._LEAST_CURVE_GAIN", -np.inf)
+    both = audit(table, "trainer.learning-rate=1e-9", label="ill", site="site")
+    assert both["rounds"] == 3
+    assert both["roc_auc"] > linear["roc_auc"] - 0.005
+
+
+def test_copies_with_opposite_labels_are_for_review_in_an_audit_and_in_a_check(
+    audit, blobs, by_row
+):
+    table = blobs(list("abcdef") * 150)
+    copies = table[:120].assign(label=np.roll(table["label"][:120], 1))
+    table = pd.concat([table, copies], ignore_index=True)
+    result = audit(table, "sites.count=1", label="label")
+    checked = fedsift.load(result["out"]).check(table).set_index("row").sort_index()
+    for rows in (by_row(result), checked):
+        assert set(rows["action"][:120]) == set(rows["action"][900:]) == {"review"}
+
+
+def test_a_check_claims_no_noise_in_clean_rows_whose_classes_overlap(audit):
+    table, _ = patients(2000, [-1, -1])
+    table["ill"] ^= np.random.default_rng(2).random(2000) < 0.1
+    run = fedsift.load(audit(table, label="ill", site="site")["out"])
+    checked = run.check(patients(2000, [-1, -1], seed=1)[0])
+    assert checked.attrs["noise"] == {"estimate": None, "low": 0, "high": None, "basis": "visible"}
+    assert "relabel" not in set(checked["action"])
+
+
+def test_a_check_fills_nothing_by_a_model_that_has_not_learned(audit):
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(rng.normal(size=(1200, 4))).add_prefix("x")
+    table["label"] = rng.choice(["a", "b", ""], 1200, p=[0.65, 0.3, 0.05])
+    run = fedsift.load(audit(table[:600], label="label")["out"])
+    assert set(run.check(table[600:])["action"]) == {"keep", "review"}

@@ -31,10 +31,9 @@ def test_fedcova_beats_fedavg_on_the_demo_and_mends_most_labels(run):
     assert fedcova["accuracy"] > max(0.93, fedavg["accuracy"] + 0.02)
     assert fedcova["labels"]["wrong_after"] < fedcova["labels"]["wrong_before"] / 3
     assert fedcova["audit"]["auroc"] > 0.97
-    estimated, true = (
-        [site[key] for site in fedcova["sites"]] for key in ("estimated_noise", "wrong_before")
-    )
-    assert np.corrcoef(estimated, true)[0, 1] > 0.9
+    bounds, true = np.array([[s["noise"]["low"], s["wrong_before"]] for s in fedcova["sites"]]).T
+    assert (bounds <= true).all()
+    assert np.corrcoef(bounds, true)[0, 1] > 0.9
 
 
 def test_clean_labels_are_left_alone(run, audits):
@@ -51,7 +50,7 @@ def test_a_model_that_has_not_learned_relabels_nothing(run, audits, metrics, blo
     result = run(saved(table), "sites.count=5", "audit.judge=model", rounds=4)
 
     assert set(audits(result)["action"]) == {"keep"}
-    assert "No site agrees well" in result["notes"][-1]
+    assert "no better than chance" in result["notes"][-1]
     assert [line["correcting_sites"] for line in metrics(result)[1:3]] == [0, 0]
 
 

@@ -1,0 +1,90 @@
+import numpy as np
+import pytest
+
+from fedsift.auditing.stages.sampling import Estimate, NoiseBound, draw_queue, sample_weights
+
+ROWS = 2000
+
+
+def population(hidden):
+    """Return suspicions, and the wrong labels, of which a share is not suspected at all."""
+    rng = np.random.default_rng(0)
+    suspicion = rng.beta(0.1, 1, ROWS)
+    return suspicion, (rng.random(ROWS) < suspicion) | (rng.random(ROWS) < hidden)
+
+
+def queue(suspicion, waiting, rng):
+    return draw_queue(np.column_stack([suspicion, 1 - suspicion]), suspicion, waiting, rng)
+
+
+def reviewed(suspicion, wrong, batches, rng, unsure=None):
+    """Answer each new queue's first rows. Return the estimate, and the share still wrong."""
+    answered, weights = np.zeros(ROWS, bool), np.zeros(ROWS)
+    for batch in batches:
+        places, chances = queue(suspicion, ~answered, rng)
+        answered |= (places > 0) & (places <= batch)
+        weights = sample_weights(weights, places, chances, answered)
+    fixed = answered if unsure is None else answered & ~unsure
+    estimate = Estimate.of(suspicion, np.where(fixed, wrong, np.nan), ~fixed, weights)
+    return estimate.share(), (wrong & ~fixed).mean()
+
+
+def test_a_row_comes_first_with_its_stated_chance():
+    rng, suspicion = np.random.default_rng(0), np.array([0.01, 0.5, 0.99, 0.9])
+    waiting = np.array([True, True, True, False])
+    places, chances = zip(*(queue(suspicion, waiting, rng) for _ in range(4000)), strict=True)
+    np.testing.assert_allclose((np.array(places) == 1).mean(0), chances[0], atol=0.025)
+    assert sorted(places[0]) == [0, 1, 2, 3]
+    assert chances[0][1] > chances[0][2] > chances[0][0] >= 0.5 / 3
+
+
+@pytest.mark.parametrize("hidden", [0, 0.03, 0.4])
+@pytest.mark.parametrize("batches", [[250], [50] * 5, [30]], ids=str)
+def test_the_interval_holds_although_the_queue_favours_suspects(hidden, batches):
+    suspicion, wrong = population(hidden)
+    rng = np.random.default_rng(1)
+    trials = [reviewed(suspicion, wrong, batches, rng) for _ in range(150)]
+    assert np.mean([noise["low"] <= truth <= noise["high"] for noise, truth in trials]) >= 0.9
+    if sum(batches) == 250:
+        assert np.mean([noise["high"] - noise["low"] for noise, _ in trials]) < 0.2
+        assert abs(np.mean([noise["estimate"] - truth for noise, truth in trials])) < 0.015
+
+
+def test_unsure_answers_widen_the_interval_even_if_they_hide_the_wrong_labels():
+    suspicion, wrong = population(0.3)
+    rng = np.random.default_rng(1)
+    trials = [reviewed(suspicion, wrong, [250], rng, unsure=wrong) for _ in range(50)]
+    assert np.mean([noise["low"] <= truth <= noise["high"] for noise, truth in trials]) >= 0.9
+
+
+def test_rows_that_were_picked_measure_nothing():
+    suspicion, wrong = population(0.3)
+    places, chances = queue(suspicion, np.ones(ROWS, bool), np.random.default_rng(0))
+    picked = suspicion >= np.sort(suspicion)[-100]
+    weights = sample_weights(np.zeros(ROWS), places, chances, picked)
+    noise = Estimate.of(suspicion, np.where(picked, wrong, np.nan), ~picked, weights).share()
+    assert noise == {"estimate": None, "low": 0, "high": None, "basis": "visible"}
+
+
+def test_without_a_sample_there_is_an_estimate_only_where_a_bound_supports_it():
+    estimate = Estimate(rows=1000, expected=80, above=920, mended=10)
+    assert estimate.share(NoiseBound(wrong_rows=60)) | {"high": 1} == pytest.approx(
+        {"estimate": 0.08, "low": 0.05, "high": 1, "basis": "visible"}
+    )
+    assert estimate.share(NoiseBound(wrong_rows=110))["estimate"] == 0.1
+    assert estimate.share(NoiseBound(wrong_rows=10))["estimate"] is None  # all may be mended
+    assert estimate.share(NoiseBound(ceiling=0.03))["estimate"] == 0.03
+
+
+def test_a_site_without_a_sample_may_have_any_noise():
+    zeros, waiting = np.zeros(ROWS), np.arange(ROWS) >= 200
+    sampled = Estimate.of(zeros, np.where(waiting, np.nan, 0), waiting, 9.0 * ~waiting)
+    unsampled = Estimate.of(zeros, zeros + np.nan, np.ones(ROWS, bool), zeros)
+    assert sampled.share()["high"] < 0.02
+    assert Estimate.total([sampled, unsampled]).share()["high"] > 0.5
+
+
+def test_nothing_is_left_wrong_once_all_is_decided():
+    suspicion, wrong = population(0.3)
+    noise, _ = reviewed(suspicion, wrong, [ROWS], np.random.default_rng(0))
+    assert noise == {"estimate": 0, "low": 0, "high": 0, "basis": "reviewed"}

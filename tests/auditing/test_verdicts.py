@@ -1,0 +1,99 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from fedsift.auditing.stages.feedback import JudgedRows, LocalTeachers, fit_correction
+from fedsift.auditing.stages.verdicts import Beliefs, conflicting_copies, decide, unverifiable
+from fedsift.core.decisions import Decisions
+from fedsift.core.evidence import NO_LABEL
+
+
+def beliefs_of(posterior, relabels=None):
+    nowhere = np.zeros(len(posterior), bool)
+    relabels = np.full(len(posterior), NO_LABEL) if relabels is None else np.array(relabels)
+    return Beliefs(np.array(posterior), relabels, nowhere, nowhere)
+
+
+def test_only_a_safe_class_is_a_relabel_however_sure_the_posterior():
+    beliefs = beliefs_of([[0.001, 0.999]] * 4 + [[0.7, 0.3]], [1, NO_LABEL, 1, 1, NO_LABEL])
+    beliefs = replace(beliefs, kept=np.arange(5) == 2, conflicting=np.arange(5) == 3)
+    verdicts = decide(beliefs, np.array([[True, False]] * 5), None, 0, "site")
+    assert verdicts.action.tolist() == ["relabel", "review", "review", "review", "keep"]
+
+
+def test_open_rows_are_filled_from_their_candidates(drawn_site, assess):
+    site = drawn_site(np.random.default_rng(0), 400, 4, 5)
+    evidence = site.evidence.copy()
+    evidence[:50] = True
+    evidence[50:100] |= np.roll(evidence[50:100], 1, axis=1)
+    verdicts = decide(Beliefs.of(site.judged, assess([site]), evidence), evidence, None, 0, "site")
+    assert set(verdicts.action[:100]) == {"fill"}
+    assert (verdicts.suggested == site.truth).all()
+    assert not verdicts.suspicion[:100].any()
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_judges_own_mistakes_are_not_blamed_on_clean_labels(drawn_site, assess, seed):
+    site = drawn_site(np.random.default_rng(seed), 3000, 4, 2.5)
+    assert (site.scores.predicted() != site.truth).mean() > 0.07
+    beliefs = Beliefs.of(site.judged, assess([site]), site.evidence)
+    verdicts = decide(beliefs, site.evidence, None, 0, "site")
+    assert (verdicts.action != "keep").mean() < 0.02
+    assert verdicts.noise_figures() == {
+        "estimate": None,
+        "low": 0,
+        "high": None,
+        "basis": "visible",
+    }
+
+
+@pytest.mark.parametrize("classes", [2, 12])
+@pytest.mark.parametrize("seed", range(3))
+def test_right_decisions_never_make_the_corrected_table_worse(drawn_site, assess, classes, seed):
+    site = drawn_site(np.random.default_rng(seed), 2000, classes, 3, rate=0.25)
+    beliefs = Beliefs.of(site.judged, assess([site]), site.evidence)
+    fitted = np.exp(site.scores.log_probabilities())
+    scales = np.zeros(classes), 1.0, site.evidence.mean(0), 1.0
+    undecided = np.full(2000, NO_LABEL)
+    rows = JudgedRows(
+        site.scores.values, *scales, fitted, beliefs.posterior, site.labels, undecided
+    )
+    first = decide(beliefs, site.evidence, None, 0, "site")
+
+    def wrong_after(count):
+        answers = np.where(first.places <= count, site.truth, NO_LABEL)
+        decisions = Decisions(answers, site.evidence, 1.0 * (answers != NO_LABEL))
+        lesson = rows.with_decisions(decisions, decisions.fixed)
+        taught = beliefs.taught(lesson, fit_correction(LocalTeachers([lesson])))
+        evidence = decisions.applied(site.evidence)
+        verdicts = decide(taught, evidence, decisions, 0, "site")
+        final = np.where(verdicts.action == "relabel", verdicts.suggested, evidence.argmax(1))
+        return (final != site.truth).sum()
+
+    before = wrong_after(0)
+    assert all(wrong_after(count) <= before for count in (10, 30, 100, 300))
+
+
+def test_labels_that_nobody_else_can_check_are_marked():
+    labels = np.array([0] * 6 + [1] * 6 + [2, -1])
+    assert unverifiable(labels, [50, 6, 50]).tolist() == [False] * 6 + [True] * 6 + [False] * 2
+    for alone in ([6, 6, 1], None):
+        assert unverifiable(labels, alone).tolist() == [False] * 12 + [True, False]
+
+
+@pytest.mark.parametrize("width", [2, 7, 300])
+def test_copies_conflict_only_if_their_labels_differ(width):
+    rows = np.random.default_rng(0).normal(size=(50, width))[
+        [0, 0, 1, 1, 2, 2, 2, 3, 3, *range(4, 50)]
+    ]
+    labels = np.array([0, 1, 0, 0, 1, 1, 0, 0, NO_LABEL, *[0] * 46])
+    assert np.flatnonzero(conflicting_copies(rows, labels)).tolist() == [0, 1, 4, 5, 6]
+
+
+def test_equal_rows_of_a_coarse_table_are_no_copies():
+    rng = np.random.default_rng(0)
+    rows = rng.integers(5, size=(1000, 4)).astype(float)
+    assert len(np.unique(rows, axis=0)) < 600
+    for columns in (rows, rows[:, :1]):
+        assert not conflicting_copies(columns, rng.integers(2, size=1000)).any()
