@@ -86,13 +86,13 @@ def run(
     config = parse(resumed(folder, inputs.taken_from(given)))
     read, notes = None, list[str]()
     if config.data.is_table() and not config.data.is_deployed():
-        with _importing():
+        with _importing("fedsift.data.reading"):
             from fedsift.data.reading import read_rows
 
         read = read_rows(config.data, inputs.frames, notes), notes
 
     # These load torch and Flower, which `import fedsift` and a refusal should not wait for.
-    with _importing():
+    with _importing("fedsift.sim.launch"):
         from fedsift.console.progress import show_progress
         from fedsift.sim.launch import launch
         from fedsift.sim.simulation import simulate
@@ -381,10 +381,15 @@ def _resumable(folder: Path, from_python: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _importing() -> Iterator[None]:
-    """Hold off the garbage collector, which would take a third of the time and find nothing."""
+def _importing(module: str) -> Iterator[None]:
+    """Hold off the garbage collector, which would take a third of the time and find nothing.
+
+    That is done only for the first import. Freezing resets the collector's counts, so that in a
+    loop of short runs it would never come to free the earlier ones.
+    """
+    callers_own = not gc.isenabled() or gc.get_freeze_count() > 0
     with ExitStack() as stack:
-        if gc.isenabled() and not gc.get_freeze_count():  # else the caller manages it
+        if module not in sys.modules and not callers_own:
             gc.disable()
             for step in (gc.enable, gc.unfreeze, gc.freeze):  # which marks what is new as old
                 stack.callback(step)

@@ -106,6 +106,15 @@ def test_the_callers_settings_change_no_result_and_are_kept(run, audit, blobs, t
     assert [name for name in usual if usual[name] != unusual[name]] == []
 
 
+def test_later_runs_leave_the_collector_alone_so_that_it_frees_earlier_ones(run, monkeypatch):
+    run(SMALL)
+    calls = []
+    for name in ("disable", "freeze"):
+        monkeypatch.setattr(gc, name, lambda name=name: calls.append(name))
+    run(SMALL)
+    assert calls == []
+
+
 def test_tf32_for_cuda_alone_does_not_spread_to_the_cpu(run):
     torch.backends.cuda.matmul.allow_tf32 = True
     try:
