@@ -8,10 +8,12 @@ from safetensors.numpy import load_file
 from scipy.special import expit
 
 import fedsift
+from fedsift.auditing.stages.calibration import TEMPERATURES
 from fedsift.client.node import Node
 from fedsift.config.parse import parse
 from fedsift.config.sources import gather
 from fedsift.sim.simulation import simulate
+from fedsift.strategies.sift import network
 
 SMALL = "strategy.name=sift", "model.hidden=32", "rounds=6"
 
@@ -165,3 +167,9 @@ def test_a_check_fills_nothing_by_a_model_that_has_not_learned(audit):
     table["label"] = rng.choice(["a", "b", ""], 1200, p=[0.65, 0.3, 0.05])
     run = fedsift.load(audit(table[:600], label="label")["out"])
     assert set(run.check(table[600:])["action"]) == {"keep", "review"}
+
+
+@pytest.mark.parametrize(("gain", "share"), [(0.4, 0), (50, 1)])
+def test_the_network_gets_a_share_only_on_clear_evidence(gain, share):
+    losses = -gain * network.NETWORK_SHARES[:, None] + np.zeros(len(TEMPERATURES))
+    assert network.best_blend(losses) == (share, 1)

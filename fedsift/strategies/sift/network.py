@@ -36,6 +36,7 @@ from fedsift.strategies.sift.linear import LinearModel
 from fedsift.strategies.stopping import ScoredUpdate
 
 NETWORK_SHARES = np.linspace(0, 1, 5)  # those that are tried
+_SHARE_SPREAD = 0.5  # the deviation of the prior on the share, around 0
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -136,8 +137,12 @@ def validate(context: TaskContext, request: Candidates) -> ValidationLosses:
 
 
 def best_blend(losses: Array) -> tuple[float, float]:
-    """Return the network's best share and the temperature, from the summed `ValidationLosses`."""
-    choices = [best_temperature(by_temperature) for by_temperature in losses]
+    """Return the network's best share and the temperature, from the summed `ValidationLosses`.
+
+    A few validation rows can favour a useless network by chance, so its share has a prior.
+    """
+    with_prior = losses + (NETWORK_SHARES[:, None] / _SHARE_SPREAD) ** 2 / 2
+    choices = [best_temperature(by_temperature) for by_temperature in with_prior]
     best = int(np.argmin([loss for _, loss in choices]))
     return float(NETWORK_SHARES[best]), choices[best][0]
 
