@@ -11,7 +11,6 @@ from flwr.app import Context, Error, Message, RecordDict
 from flwr.common.serde import message_from_proto, message_to_proto
 from hypothesis import settings
 from PIL import Image
-from playwright.sync_api import sync_playwright
 
 import fedsift
 from fedsift import apps
@@ -270,6 +269,8 @@ def stripes(tmp_path):
 
 @pytest.fixture(scope="module")
 def browser():
+    from playwright.sync_api import sync_playwright  # so that tests/test_cuda.py runs without it
+
     found = filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"]))
     if not (path := next(found, None)):
         pytest.skip("needs Chromium on the path")

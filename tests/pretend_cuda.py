@@ -1,7 +1,8 @@
 """A pretend CUDA device: tensors stay on the CPU, but carry a tag and must keep CUDA's rules.
 
 The tag is on the storage, so views share it. Backward passes run unchecked, so what would make
-them differ between runs is refused in the forward pass.
+them differ between runs is refused in the forward pass. It counts how often the host would wait
+for a GPU, and has graphs that replay operations on the very tensors that they were recorded with.
 """
 
 from contextlib import contextmanager
@@ -11,6 +12,7 @@ import pytest
 import torch
 from torch._C import _functorch
 from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
@@ -22,6 +24,9 @@ PRODUCTS = {"matmul", "__matmul__", "__rmatmul__", "mm", "bmm", "einsum", "linea
 ADDS = {"index_add", "index_add_", "scatter_add", "scatter_add_", "scatter_reduce", "index_put_"}
 ADDS_BACKWARDS = {"index_select", "gather", "repeat_interleave", "take_along_dim", "conv2d"}
 NEVER_REPEATS = {"histc", "grid_sample", "adaptive_max_pool2d", "adaptive_avg_pool2d"}
+# The host must wait for these: they give it a value, or have a result whose shape depends on one.
+WAITS = {"item", "tolist", "__bool__", "__float__", "__int__", "__index__", "equal", "nonzero"}
+WAITS |= {"unique", "masked_select", "bincount", "linalg_cholesky", "cholesky_inverse"}
 
 
 def _storage(tensor):
@@ -50,6 +55,9 @@ def _is_cuda(value):
 
 class PretendCuda(TorchFunctionMode):
     calls = 0  # that computed on the device
+    waits = 0  # of the host, for all that the device had yet to do
+    replays = 0  # of graphs
+    values_to_host = 0
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
         name, kwargs = getattr(func, "__name__", ""), kwargs or {}
@@ -71,6 +79,7 @@ class PretendCuda(TorchFunctionMode):
         if not there:
             return func(*args, **kwargs)
         self.calls += 1
+        self.waits += name in WAITS or (name == "__getitem__" and _waits_to_index(args[1]))
         _check(name, args, kwargs, tensors)
         result = func(*args, **kwargs)
         return result if name in MAY_MIX and not on_cuda(args[0]) else _tagged(result)
@@ -88,9 +97,51 @@ class PretendCuda(TorchFunctionMode):
         there = {"cpu": False, "cuda": True}.get(name, [*places, on_cuda(tensor)][0])
         args, kwargs = tree_map(lambda v: CPU if _is_cuda(v) else v, (args, kwargs))
         moved = tensor if name in ("cpu", "cuda") else tensor.to(*args, **kwargs)
+        if there != on_cuda(tensor):
+            self.waits += not (there and kwargs.get("non_blocking"))
+            self.values_to_host += 0 if there else tensor.numel()
         if moved is tensor and there != on_cuda(tensor):
             moved = tensor.clone()
         return _tagged(moved) if there else moved
+
+
+def _waits_to_index(index):
+    return any(t.dtype == torch.bool or (t.ndim and not on_cuda(t)) for t in _tensors(index))
+
+
+class PretendGraph(TorchDispatchMode):
+    """As on CUDA, recording leaves all older tensors as they were."""
+
+    def __init__(self, device):
+        super().__init__()
+        self.device, self.operations, self.first_seen = device, [], {}
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        for storage in map(_storage, _tensors((args, kwargs))):
+            if storage.data_ptr() not in self.first_seen:
+                self.first_seen[storage.data_ptr()] = storage, storage.clone()
+        result = func(*args, **kwargs)
+        self.operations.append((func, args, kwargs, result))
+        return result
+
+    @contextmanager
+    def recording(self, *pool, **options):
+        waits = self.device.waits
+        with self:
+            yield
+        assert self.device.waits == waits, "a graph cannot wait for the device"
+        for storage, before in self.first_seen.values():
+            storage.copy_(before)
+
+    def replay(self):
+        self.device.replays += 1
+        with torch._C.DisableTorchFunction(), torch.no_grad(), torch.autocast("cpu", enabled=False):
+            for func, args, kwargs, recorded in self.operations:
+                results = _tensors(func(*args, **kwargs))
+                for old, new in zip(_tensors(recorded), results, strict=True):
+                    if old.data_ptr() != new.data_ptr():
+                        old.copy_(new)
 
 
 def _check(name, args, kwargs, tensors):
@@ -138,6 +189,9 @@ def pretend_cuda():
         "get_device_properties": lambda *_: SimpleNamespace(major=8, minor=0),
         "mem_get_info": lambda: (2**34, 2**34),
         "get_rng_state": lambda *_: None,
+        "graph_pool_handle": lambda: None,
+        "CUDAGraph": lambda: PretendGraph(mode),
+        "graph": PretendGraph.recording,
     }
     card |= dict.fromkeys(["_lazy_init", "manual_seed", "set_rng_state"], lambda *_: None)
     with pytest.MonkeyPatch.context() as patch, PretendCuda() as mode:

@@ -3,18 +3,22 @@
 import tomllib
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from safetensors.numpy import load_file
 from typer.testing import CliRunner
 
 import fedsift
 from fedsift import InputError, apps
 from fedsift.cli import app
+from fedsift.client.trainers.losses import CrossEntropy
 from fedsift.config.parse import parse
 from fedsift.config.registry import STRATEGIES
 from fedsift.deploy.creation import create
 from fedsift.estimators import Sift
-from fedsift.models import device
+from fedsift.methods import coding_rate
+from fedsift.models import device, replay
 from tests.pretend_cuda import pretend_cuda
 
 REAL = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -54,7 +58,8 @@ def no_gpu(monkeypatch):
 
 
 @pytest.mark.parametrize("case", EVERY_CASE, indirect=True)
-def test_the_pretend_device_gives_the_cpus_very_result(run, audits, case):
+def test_the_pretend_device_gives_the_cpus_very_result(run, audits, case, monkeypatch):
+    monkeypatch.setattr(coding_rate, "_avoids_waits", lambda _: True)  # which rounds otherwise
     on_cpu = run(case, device="cpu")
     with pretend_cuda() as pretend:
         on_gpu = run(case)
@@ -71,6 +76,71 @@ def test_a_real_gpu_repeats_and_agrees_with_the_cpu(run, case):
     assert first["model_sha256"] == second["model_sha256"]
     assert not [note for note in first["notes"] if "left out" in note]
     assert first["accuracy"] == pytest.approx(on_cpu["accuracy"], abs=0.1)
+
+
+IMAGES = SMALL | {"audit.judge": "model", "trainer.augment": "crop-flip", "trainer.epochs": 1}
+REPLAYED = [
+    {"model.name": "cnn", "strategy.name": "fedcova", "precision": "mixed"},
+    {"model.name": "cnn", "strategy.name": "fedavg", "trainer.name": "gce"},
+    {"model.name": "cnn", "strategy.name": "fedsgd"},  # which adds up the batches' gradients
+    {"model.name": "resnet18", "strategy.name": "fedcova", "precision": "mixed", "data.limit": 30},
+]
+
+
+def hashes_with_graphs_and_without(run, settings, monkeypatch):
+    settings = IMAGES | {"trainer.batch-size": 4, "device": "cuda"} | settings
+    with_graphs = run(settings)
+    monkeypatch.setattr(replay, "MAX_RECORDINGS", 0)
+    without = run(settings)
+    assert not [note for note in with_graphs["notes"] if "left out" in note]
+    return with_graphs["model_sha256"], without["model_sha256"]
+
+
+@pytest.mark.parametrize("settings", REPLAYED[:3])
+def test_graphs_change_no_bit(run, pretend, settings, monkeypatch):
+    with_graphs, without = hashes_with_graphs_and_without(run, settings, monkeypatch)
+    assert pretend.replays > 50
+    assert with_graphs == without
+
+
+@REAL
+@pytest.mark.parametrize("settings", REPLAYED)
+def test_a_real_gpus_graphs_change_no_bit(run, settings, monkeypatch):
+    with_graphs, without = hashes_with_graphs_and_without(run, settings, monkeypatch)
+    assert with_graphs == without
+
+
+def test_a_subclass_of_a_trainer_is_not_replayed():
+    class TwoViews(CrossEntropy):
+        pass
+
+    assert CrossEntropy.loss_is_one_pass
+    assert not TwoViews.loss_is_one_pass
+
+
+@pytest.mark.parametrize("strategy", ["fedcova", "fedavg"])
+def test_a_step_never_waits_for_the_gpu(run, strategy):
+    def waits(epochs):
+        with pretend_cuda() as pretend:
+            run(IMAGES, {"model.name": "cnn", "strategy.name": strategy, "trainer.epochs": epochs})
+        return pretend.waits
+
+    assert waits(epochs=3) == waits(epochs=1) > 0
+
+
+@pytest.mark.parametrize("strategy", ["fedcova", "fedavg"])
+def test_a_round_brings_back_one_sum_and_waits_a_few_times_for_each_site(run, strategy):
+    site_count = 6
+    settings = IMAGES | {"model.name": "cnn", "strategy.name": strategy, "sites.count": site_count}
+    counts = []
+    for rounds in (1, 2):
+        with pretend_cuda() as pretend:
+            out = run(settings, rounds=rounds)["out"]
+        counts.append(np.array([pretend.waits, pretend.values_to_host]))
+    waits, values = counts[1] - counts[0]
+    weights = sum(array.size for array in load_file(Path(out, "model.safetensors")).values())
+    assert waits <= 8 * site_count
+    assert values < 2 * weights
 
 
 @REAL

@@ -1,105 +1,106 @@
-"""FedCova rounds of ResNet-18 on made-up images, beside bare cross-entropy steps.
+"""Time the rounds of real runs on a GPU, beside the same steps in bare PyTorch.
 
-It needs only PyTorch, torchvision and NumPy, and this checkout. So it has fedsift's network, loss,
-loop and sums, but no messages: the sites take turns in one process. It fails if FedCova does not
-repeat bit for bit.
+The work is that of FedCova's paper: ResNet-18 at 20 uneven sites, with 50,000 made-up images of
+32 × 32 in batches of 625. A round includes its messages, its checkpoint and the scoring of 10,000
+test images. The floor has only the steps of cross-entropy, with PyTorch's default settings.
 """
 
 import argparse
 import statistics
-import sys
+import tempfile
 import time
-from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
 import torch
-from torch import Tensor
+from scipy.io import savemat
 
-sys.path.append(str(Path(__file__).resolve().parents[2]))
+import fedsift
+from fedsift.models.device import choose_device, has_bfloat16
+from fedsift.models.network import Architecture, Network
 
-from fedsift.core.exact_sum import ExactSum
-from fedsift.core.seeds import generator
-from fedsift.methods.averaging import apply_mean_change, weighted_change
-from fedsift.methods.coding_rate import CodingRateLoss
-from fedsift.methods.covariance import Moments, thinned
-from fedsift.models.device import choose_device, exact_on, has_bfloat16
-from fedsift.models.loop import batches, descend, start_training
-from fedsift.models.network import Architecture, Network, infer, state_of
-from fedsift.models.optimizers import Sgd
-
-CLASSES, DIM, BATCH, RATE = 10, 128, 625, 0.01
-Sites = list[tuple[Tensor, Tensor]]
+CLASSES = 10
+BATCH_SIZE = 625
+WARM_UP = 4  # rounds, in which cuDNN chooses its kernels and graphs are recorded
+STRATEGIES = {
+    "FedAvg": {"name": "fedavg"},
+    "FedCova": {"name": "fedcova", "sample": 0, "corrector": False},
+}
 
 
-@exact_on("cuda")  # as in a run; the floor has PyTorch's defaults
-def fedcova(network: Network, sites: Sites, rounds: int) -> None:
-    weights, anchors = state_of(network), torch.zeros(CLASSES, DIM, DIM)
-    for round in range(rounds):
-        loss_of = CodingRateLoss(0.01 * anchors.to(sites[0][0].device), 2 / DIM)
-        changes, moments = ExactSum(), ExactSum()
-        for number, (images, labels) in enumerate(sites):
-            rng, targets = (
-                generator(0, "train", str(number), round),
-                torch.eye(CLASSES)[labels.cpu()],
-            )
-            network.load_state_dict(weights)
-            sent = thinned(targets, max(16 * DIM // len(sites), 32), rng)
-            features = infer(network, images[sent.any(1)])
-            moments.add(Moments.of(features, sent[sent.any(1)]).to_arrays())
-            start_training(network, len(labels))
-            targets = targets.to(images.device)
-            steps = batches(np.arange(len(labels)), BATCH, range(1), rng)
-            losses = (loss_of(network(images[chosen]), targets[chosen]) for _, chosen in steps)
-            descend(losses, Sgd(network, RATE))
-            changes.add(weighted_change(weights, state_of(network), len(labels)))
-        weights = apply_mean_change(weights, changes.total(), sum(len(y) for _, y in sites))
-        anchors = anchors.lerp(Moments.from_arrays(moments.total()).covariances(), 0.3)
+def made_up_images(path: Path, count: int, side: int) -> tuple[np.ndarray, np.ndarray]:
+    """Save random images and labels as SVHN's are. Return them, as n × 3 × side × side and n."""
+    rng = np.random.default_rng(count)
+    images = rng.integers(256, size=(count, 3, side, side), dtype=np.uint8)
+    labels = rng.integers(CLASSES, size=count)
+    savemat(path, {"X": images.transpose(2, 3, 1, 0), "y": labels})
+    return images, labels
 
 
-def floor(network: Network, sites: Sites, rounds: int) -> None:
-    optimizer = Sgd(network.train(), RATE)
-    for images, labels in sites * rounds:
-        for chosen in torch.randperm(len(labels), device=labels.device).split(BATCH):
-            torch.nn.functional.cross_entropy(network(images[chosen]), labels[chosen]).backward()
+def floor(images: np.ndarray, labels: np.ndarray, device: str, rounds: int) -> list[float]:
+    """Return the seconds of each pass over the images."""
+    network = Network(Architecture("resnet18", images.shape[1:], 512, 128, "linear", CLASSES))
+    network.placed(device, "mixed" if has_bfloat16(device) else "full")
+    optimizer = torch.optim.SGD(network.parameters(), 0.01, 0.9, weight_decay=5e-4, fused=True)
+    rows = torch.from_numpy(images).to(device)
+    targets = torch.from_numpy(labels).to(device)
+    seconds = []
+    for _ in range(1 + rounds):
+        started = time.perf_counter()
+        for chosen in torch.randperm(len(rows), device=device).split(BATCH_SIZE):
+            loss = torch.nn.functional.cross_entropy(network(rows[chosen]), targets[chosen])
+            optimizer.zero_grad()
+            loss.backward()
             optimizer.step()
+        loss.item()  # waits for the GPU
+        seconds.append(time.perf_counter() - started)
+    return seconds[1:]
 
 
-def seconds(work: Callable, network: Network, sites: Sites, rounds: int) -> float:
-    started = time.perf_counter()
-    work(network, sites, rounds)
-    next(network.parameters()).cpu()  # waits for the GPU
-    return (time.perf_counter() - started) / rounds
+def real_run(settings: dict, rounds: int) -> list[float]:
+    """Return the seconds from each round's end to the next one's."""
+    ends = []
+    with tempfile.TemporaryDirectory() as out:
+        fedsift.run(
+            settings,
+            rounds=WARM_UP + rounds + 1,  # the last one is scored otherwise
+            out=out,
+            on_round=lambda _: ends.append(time.perf_counter()),
+        )
+    return np.diff(ends[WARM_UP - 1 : -1]).tolist()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
-    for name, default in {"sites": 20, "rows": 2500, "side": 32, "rounds": 3, "repeats": 3}.items():
+    for name, default in {"sites": 20, "rows": 50_000, "side": 32, "rounds": 5}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
     given = parser.parse_args()
-    device, shape = given.device, (3, given.side, given.side)
-    if device == "cuda" and choose_device("auto") != "cuda":
+    if given.device == "cuda" and choose_device("auto") != "cuda":
         raise SystemExit("PyTorch has no GPU here that it can use.")
-    precision = "mixed" if has_bfloat16(device) else "full"
-    torch.manual_seed(0)
-    images = torch.randint(256, (given.sites, given.rows, *shape), dtype=torch.uint8)
-    labels = torch.randint(CLASSES, (given.sites, given.rows))
-    sites = list(zip(images.to(device), labels.to(device), strict=True))
 
-    ways = {"FedCova": (fedcova, "covariance"), "floor": (floor, "linear")}
-    times, results = {name: [] for name in ways}, {name: set() for name in ways}
-    for _ in range(1 + given.repeats):  # the first warms up
-        for name, (work, head) in ways.items():
-            network = Network(Architecture("resnet18", shape, 512, DIM, head, CLASSES))
-            network.placed(device, precision)
-            times[name].append(seconds(work, network, sites, given.rounds))
-            results[name].add(hash(tuple(t.numpy().tobytes() for t in state_of(network).values())))
-    for name, (_, *timed) in times.items():
-        mean, deviation = statistics.fmean(timed), statistics.stdev(timed) if timed[1:] else 0
-        print(f"{name}, {device}, {precision}: {mean:.3f} ± {deviation:.3f} s a round")
-    if len(results["FedCova"]) > 1:
-        raise SystemExit("FedCova gave other weights when it was repeated.")
+    with tempfile.TemporaryDirectory() as folder:
+        images, labels = made_up_images(Path(folder, "train_32x32.mat"), given.rows, given.side)
+        made_up_images(Path(folder, "test_32x32.mat"), given.rows // 5, given.side)
+        settings = {
+            "data": {"name": "svhn", "path": folder},
+            "sites.count": given.sites,
+            "model.name": "resnet18",
+            "trainer": {"batch-size": BATCH_SIZE, "learning-rate": 0.01, "augment": "crop-flip"},
+            "device": given.device,
+            "engine": "local",
+        }
+        bare = floor(images, labels, given.device, given.rounds)
+        report("bare PyTorch", bare, bare)
+        for name, strategy in STRATEGIES.items():
+            report(name, real_run(settings | {"strategy": strategy}, given.rounds), bare)
+
+
+def report(name: str, seconds: list[float], bare: list[float]) -> None:
+    mean = statistics.fmean(seconds)
+    deviation = statistics.stdev(seconds) if len(seconds) > 1 else 0
+    ratio = mean / statistics.fmean(bare)
+    print(f"{name}: {mean:.3f} ± {deviation:.3f} s a round, {ratio:.2f} × the floor", flush=True)
 
 
 if __name__ == "__main__":

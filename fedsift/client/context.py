@@ -1,6 +1,7 @@
 """What a task is given at a site: the site, its trainer, and the node's network to train with."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,6 +14,7 @@ from fedsift.auditing.stages.verdicts import Grounds, Verdicts
 from fedsift.client.fixed_tensors import SiteFixedTensors
 from fedsift.config.schema import Config
 from fedsift.core.evidence import Evidence
+from fedsift.core.lazy_rows import Rows
 from fedsift.core.site import Site
 from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Batch, Loss, Trainer
@@ -58,6 +60,17 @@ class TaskContext:
         outputs = self.trainer.outputs(network := self.network(weights), self.site)
         return infer(network, self.site.rows_on(self.config.device)) if outputs is None else outputs
 
+    def augmented_outputs(self, weights: Tensors, rows: Rows) -> Tensor:
+        """Return them for rows that are augmented as in training, by one draw for each round."""
+        rng = self.site.rng("augmented outputs")
+        with seeded(rng, self.config.device):
+            return infer(self.network(weights), rows, transform=self._augmenter(rng))
+
+    def _augmenter(self, rng: np.random.Generator) -> Callable[[Tensor], Tensor]:
+        settings = self.config.trainer
+        names = settings.augment or "none"
+        return partial(augmented, names=names, rng=rng, padding=settings.crop_padding)
+
     def train(self, weights: Tensors, loss: Loss | None = None) -> tuple[Tensors, int, float]:
         """Train from these weights. Return the new ones, and what `fit` does."""
         network = self.network(weights)
@@ -78,20 +91,20 @@ class TaskContext:
         if not (rows := len(labelled)):
             return 0, 0.0
         targets, epochs = targets.to(device), epochs_of(site.round, settings.epochs)
-        augment = partial(
-            augmented, names=settings.augment or "none", rng=rng, padding=settings.crop_padding
-        )
+        augment = self._augmenter(rng)
 
         def losses() -> Iterator[Tensor]:
             for epoch, chosen in batches(labelled, settings.batch_size, epochs, rng):
-                own = targets.index_select(0, chosen.to(device))
+                own = targets.index_select(0, chosen.to(device, non_blocking=True))
                 mean = loss_of(network, Batch(site, chosen, own, epoch, rng, augment))
                 mean = network.penalised(mean)
                 yield mean if step else mean * (len(chosen) / rows)
 
         start_training(network, rows)
         optimizer = optimizer_for(network, self.config, site.round) if step else None
-        with seeded(site.rng("dropout"), device):
+        is_one_pass = loss is None and self.trainer.loss_is_one_pass
+        replaying = network.replaying() if is_one_pass else nullcontext()
+        with seeded(site.rng("dropout"), device), replaying:
             mean = float(descend(losses(), optimizer))
         network.check_fixed()
         return rows, (mean if step else mean * steps_for(rows, settings.batch_size)) * rows

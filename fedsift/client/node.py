@@ -21,11 +21,11 @@ from fedsift.config.registry import TRAINERS
 from fedsift.config.schema import Config
 from fedsift.core.codec import parse
 from fedsift.core.errors import InputError, Refusal, StoreError
-from fedsift.core.exact_sum import ExactSum, largest_term
+from fedsift.core.exact_sum import NodeSum, largest_term
 from fedsift.core.lazy_rows import LazyRows
 from fedsift.core.site import Site, SiteState
 from fedsift.core.task import Task, Values, check_tensors
-from fedsift.core.tensors import Tensors, add_prefix
+from fedsift.core.tensors import Tensors, add_prefix, on_cpu
 from fedsift.core.trainer import Trainer
 from fedsift.data.site_data import SiteData
 from fedsift.models.device import repeatable
@@ -86,7 +86,7 @@ class Node:
         sent = request if isinstance(request, ModelRequest) else ModelRequest(model=SharedModel({}))
         inputs = self.config, sent.trainer, sent.model.head_loss
         trainers = cache(lambda name: TRAINERS[name](*inputs))
-        total, values, failures, saved = ExactSum(), dict[str, Values](), {}, []
+        total, values, failures, saved = NodeSum(), dict[str, Values](), {}, []
         logged, traceback = dict[str, dict[str, float]](), ""
 
         def served(names: Sequence[str]) -> Tensors:
@@ -99,7 +99,7 @@ class Node:
                 if together
                 else [task.run(audit or contexts[0], request)]
             )
-            tensors, own = task.split(results[0])[0], [*map(task.values, results)]
+            tensors, own = task.terms(results[0]), [*map(task.values, results)]
             check_tensors(tensors, shapes, self._largest)
             for name, found in zip(names, own, strict=True):
                 task.checked_values(found, len(self.sites[name].evidence), classes)
@@ -135,9 +135,9 @@ class Node:
                     traceback = traceback or traceback_of(error)
                 continue
             if len(call.sites) == 1:  # floats are half the size of a partial sum
-                return Reply(tensors, values, saved=saved, logged=logged)
+                return Reply(on_cpu(tensors), values, saved=saved, logged=logged)
             total.add(tensors)
-        return Reply(total.partial, values, failures, saved, logged=logged, traceback=traceback)
+        return Reply(total.partial(), values, failures, saved, logged=logged, traceback=traceback)
 
     def task(self, name: str) -> Task[Any, Any]:
         of_trainers = (task for t in possible_trainers(self.config) for task in TRAINERS[t].tasks)

@@ -1,7 +1,7 @@
 """What the strategies' training tasks share: the model as it is sent, and a site's update."""
 
-from dataclasses import dataclass, field
-from functools import partial
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 from typing import Annotated, ClassVar
 
 import numpy as np
@@ -14,7 +14,7 @@ from fedsift.config.registry import TRAINERS
 from fedsift.core.codec import parse
 from fedsift.core.lazy_rows import Rows
 from fedsift.core.task import Like, Number, RowCount
-from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
+from fedsift.core.tensors import Tensors, add_prefix, on_cpu, strip_prefix
 from fedsift.core.trainer import Array, Loss, ModelOutputs, TrainerInputs
 from fedsift.methods.averaging import weighted_change
 from fedsift.models.network import infer
@@ -31,6 +31,14 @@ class SharedModel:
 
     def weights_at(self, context: TaskContext) -> Tensors:
         return self.weights
+
+    def weights_on(self, device: str) -> Tensors:
+        """Return the weights there. They cross to a GPU once, for all sites of a node."""
+        return self._weights_on_gpu if device == "cuda" else self.weights
+
+    @cached_property
+    def _weights_on_gpu(self) -> Tensors:
+        return {name: tensor.to("cuda", non_blocking=True) for name, tensor in self.weights.items()}
 
     def scores(self, context: TaskContext) -> Tensor:
         """Return the n × C class scores by which the site's labels are judged."""
@@ -94,8 +102,20 @@ def infer_labels(context: TaskContext, model: SharedModel) -> None:
 
 def local_update(context: TaskContext, request: ModelRequest, loss: Loss | None = None) -> Update:
     """Train the shared network, on the trainer's loss or another."""
-    trained, rows, summed = context.train(weights := request.model.weights, loss)
-    change, statistics = weighted_change(weights, trained, rows), statistics_at(context, request)
+    update = update_on_device(context, request, loss)
+    return replace(update, change=on_cpu(update.change))
+
+
+def update_on_device(
+    context: TaskContext, request: ModelRequest, loss: Loss | None = None
+) -> Update:
+    """Do the same, but leave the change on the device, where a node can sum it over its sites."""
+    weights = request.model.weights_on(context.config.device)
+    network = context.network(weights)
+    rows, summed = context.fit(network, loss)
+    trained = network.layout.to_weights(network.state_dict(), weights)
+    change = weighted_change(weights, trained, rows)
+    statistics = statistics_at(context, request)
     return Update(rows=rows, loss=summed, change=change, statistics=statistics)
 
 

@@ -320,8 +320,8 @@ class ModelSettings(Section):
     """The side, in pixels, at which the frozen encoder sees images; 128 to 224, by their size."""
     pooling: Pooling = "own"
     """How it makes one vector: in its own way, or by an image's first token and a text's mean."""
-    hidden: int | None = Field(None, ge=1, le=16_384)
-    """The width of the hidden layer; it depends on the model."""
+    hidden: int | None = Field(None, ge=0, le=16_384)
+    """The width of the hidden layer; it depends on the model. A ResNet with 0 has none."""
     dim: int | None = Field(None, ge=2, le=1024)
     """The number of features (d) under fedcova; 64 for mlp, 16 for cnn, 128 for resnet18."""
     pooled: bool = False

@@ -10,6 +10,8 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
+from fedsift.core.tensors import joined, parted
+
 SCALE = 2.0**24
 
 
@@ -37,3 +39,26 @@ class ExactSum:
     def total(self) -> dict[str, Tensor]:
         """Return the sums, in double precision."""
         return {name: fixed.to(torch.float64) / SCALE for name, fixed in self.partial.items()}
+
+
+class NodeSum:
+    """A node's sum over its sites. Terms that are on a GPU are added there, as one vector."""
+
+    def __init__(self) -> None:
+        self._on_cpu = ExactSum()
+        self._on_gpu: dict[tuple[tuple[str, torch.Size], ...], ExactSum] = {}  # by their shapes
+
+    def add(self, tensors: Mapping[str, Tensor]) -> None:
+        """Add one site's float32 terms."""
+        on_gpu = {name: tensor for name, tensor in tensors.items() if tensor.is_cuda}
+        self._on_cpu.add({name: t for name, t in tensors.items() if name not in on_gpu})
+        if on_gpu:
+            shapes = tuple((name, tensor.shape) for name, tensor in on_gpu.items())
+            self._on_gpu.setdefault(shapes, ExactSum()).add({"all": joined(on_gpu.values())})
+
+    def partial(self) -> dict[str, Tensor]:
+        """Return the `ExactSum.partial` of all terms, on the CPU."""
+        while self._on_gpu:
+            shapes, summed = self._on_gpu.popitem()
+            self._on_cpu.add(parted(summed.partial["all"].cpu(), dict(shapes)))
+        return self._on_cpu.partial

@@ -97,4 +97,4 @@ def take(rows: Rows, indices: Tensor, rng: np.random.Generator | None = None) ->
     if isinstance(rows, LazyRows):
         own = rng and rng.spawn(1)[0]  # so that the caller's draws are those of rows in memory
         return torch.from_numpy(rows.read(rows.numbers[indices.numpy()], own))
-    return rows.index_select(0, indices.to(rows.device))
+    return rows.index_select(0, indices.to(rows.device, non_blocking=True))

@@ -19,7 +19,7 @@ import torch
 from pydantic import BaseModel, Field
 from torch import Tensor
 
-from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
+from fedsift.core.tensors import Tensors, add_prefix, joined, on_cpu, strip_prefix
 
 Shapes = dict[str, list[int]]
 ROUNDING = 1e-4  # of a sum's size, and well above what float32 loses
@@ -174,8 +174,11 @@ class Task(Generic[Q, R]):
 
     def split(self, result: R) -> tuple[Tensors, Values]:
         """Return a result's arrays as named float32 tensors, and its values."""
-        tensors = {name: t.detach().float().cpu() for name, t in self.tensors(result).items()}
-        return tensors, self.values(result)
+        return on_cpu(self.terms(result)), self.values(result)
+
+    def terms(self, result: R) -> Tensors:
+        """Return a result's arrays as named float32 tensors, on the devices where they are."""
+        return {name: tensor.detach().float() for name, tensor in self.tensors(result).items()}
 
     def values(self, result: R) -> Values:
         if isinstance(result, BaseModel):
@@ -237,7 +240,17 @@ def check_tensors(tensors: Tensors, shapes: Shapes, largest: float, partial: boo
             raise InvalidResult(f"{name} has shape {list(tensor.shape)}, not {shapes[name]}")
         if tensor.dtype != kind:
             raise InvalidResult(f"{name} has type {tensor.dtype}, not {kind}")
-        if not partial and tensor.numel():
-            least, most = tensor.aminmax()
-            if not -largest <= float(least) <= float(most) <= largest:
-                raise InvalidResult(f"{name} holds NaN, or a value too large to sum")
+    if partial:
+        return
+    on_gpu = [tensor for tensor in tensors.values() if tensor.is_cuda]
+    are_bounded_on_gpu = bool(on_gpu) and _is_bounded(joined(on_gpu), largest)  # one wait for all
+    for name, tensor in tensors.items():
+        if not (tensor.is_cuda and are_bounded_on_gpu) and not _is_bounded(tensor, largest):
+            raise InvalidResult(f"{name} holds NaN, or a value too large to sum")
+
+
+def _is_bounded(tensor: Tensor, largest: float) -> bool:
+    if not tensor.numel():
+        return True
+    minimum, maximum = tensor.aminmax()
+    return -largest <= float(minimum) <= float(maximum) <= largest

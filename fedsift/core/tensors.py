@@ -1,7 +1,8 @@
 """Named tensors: a network's weights, a site's state, a group of sums."""
 
 import hashlib
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from fedsift.core.lazy_rows import Rows
 
 Array = NDArray[Any]
 Tensors = dict[str, Tensor]
-"""On the CPU."""
+"""On the CPU, unless a function says otherwise."""
 
 
 def add_prefix(prefix: str, state: Mapping[str, Tensor]) -> Tensors:
@@ -24,6 +25,23 @@ def strip_prefix(prefix: str, state: Mapping[str, Tensor]) -> Tensors:
     """Return the tensors whose names start with ``prefix.``, without it."""
     start = f"{prefix}."
     return {name[len(start) :]: tensor for name, tensor in state.items() if name.startswith(start)}
+
+
+def joined(tensors: Iterable[Tensor]) -> Tensor:
+    """Return all values as one vector, on which a GPU needs one kernel in place of many."""
+    return torch.cat([tensor.reshape(-1) for tensor in tensors])
+
+
+def parted(vector: Tensor, shapes: Mapping[str, Sequence[int]]) -> Tensors:
+    """Undo `joined`: return views of the vector, with these names and shapes."""
+    parts = vector.split([math.prod(shape) for shape in shapes.values()])
+    pairs = zip(shapes.items(), parts, strict=True)
+    return {name: part.view(tuple(shape)) for (name, shape), part in pairs}
+
+
+def on_cpu(tensors: Tensors) -> Tensors:
+    """Return the tensors on the CPU. Only those on a GPU are copied."""
+    return {name: tensor.cpu() for name, tensor in tensors.items()}
 
 
 def bytes_of(tensor: Tensor) -> Tensor:

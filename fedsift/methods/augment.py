@@ -4,9 +4,11 @@ The draws come from NumPy, so that they are the same on every device.
 """
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -23,14 +25,14 @@ def crop(images: Tensor, rng: np.random.Generator, margin: int | None = None) ->
     """Shift each image by up to ``margin``, or an eighth of its side, filling in with black."""
     count, _, height, width = images.shape
     margin = margin or max(1, min(height, width) // 8)
-    top, left = torch.from_numpy(rng.integers(2 * margin + 1, size=(2, count))).to(images.device)
+    top, left = _beside(images, rng.integers(2 * margin + 1, size=(2, count)))
     windows = pad(images, (margin,) * 4).unfold(2, height, 1).unfold(3, width, 1)
     return windows[torch.arange(count, device=images.device), :, top, left]
 
 
 def flip(images: Tensor, rng: np.random.Generator) -> Tensor:
     """Mirror each image, left to right, with probability one half."""
-    mirrored = torch.from_numpy(rng.random(len(images)) < 0.5).to(images.device)
+    mirrored = _beside(images, rng.random(len(images)) < 0.5)
     return images.flip(3).where(mirrored[:, None, None, None], images)
 
 
@@ -43,8 +45,8 @@ def erase(images: Tensor, rng: np.random.Generator) -> Tensor:
     for side, share in zip(images.shape[2:], np.sqrt([area * aspect, area / aspect]), strict=True):
         offsets = (np.arange(side) + 0.5) / side - (rng.random(count) * (1 - share))[:, None]
         spans.append((offsets >= 0) & (offsets < share[:, None]))
-    boxes = torch.from_numpy(spans[0][:, None, :, None] & spans[1][:, None, None, :])
-    return images.masked_fill(boxes.to(images.device), 0)
+    boxes = _beside(images, spans[0][:, None, :, None] & spans[1][:, None, None, :])
+    return images.masked_fill(boxes, 0)
 
 
 def rand(images: Tensor, rng: np.random.Generator) -> Tensor:
@@ -52,3 +54,8 @@ def rand(images: Tensor, rng: np.random.Generator) -> Tensor:
     from torchvision.transforms.v2 import RandAugment  # slow to import
 
     return torch.stack(list(map(RandAugment(), images)))
+
+
+def _beside(images: Tensor, draws: NDArray[Any]) -> Tensor:
+    """Put draws on the images' device, without waiting for the work that a GPU has yet to do."""
+    return torch.from_numpy(draws).to(images.device, non_blocking=True)

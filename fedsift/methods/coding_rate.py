@@ -17,6 +17,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+_MAX_DENSE_VALUES = 2**24  # in the copies of a batch that `_within_all_classes` makes
+
+
+def _avoids_waits(tensor: Tensor) -> bool:
+    """On a GPU, more arithmetic costs less than an operation that has the host wait for it."""
+    return tensor.is_cuda
+
 
 class _WithGradient(torch.autograd.Function):
     """Losses whose gradient is known. Autograd would take longer to find it than they take."""
@@ -32,8 +39,14 @@ class _WithGradient(torch.autograd.Function):
 
 
 def _logdet_and_inverse(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    factors = torch.linalg.cholesky(matrices)
-    return 2 * factors.diagonal(dim1=-2, dim2=-1).log().sum(-1), torch.cholesky_inverse(factors)
+    """They are positive definite, or hold NaN, which the loss then shows."""
+    factors = torch.linalg.cholesky_ex(matrices).L
+    logdets = 2 * factors.diagonal(dim1=-2, dim2=-1).log().sum(-1)
+    if not _avoids_waits(matrices):
+        return logdets, torch.cholesky_inverse(factors)
+    identity = torch.eye(matrices.shape[-1], device=matrices.device)
+    inverted_factors = torch.linalg.solve_triangular(factors, identity, upper=False)
+    return logdets, inverted_factors.mT @ inverted_factors
 
 
 class CodingRateLoss:
@@ -59,11 +72,39 @@ class CodingRateLoss:
         return loss
 
     def _with_gradient(self, features: Tensor, memberships: Tensor) -> tuple[Tensor, Tensor]:
-        _, rows, dim = features.shape
+        """Return k losses and their k × m × d gradients."""
         shares = memberships / memberships.sum((1, 2), keepdim=True)
         roots = shares.sum(2, keepdim=True).sqrt_()
         overall, spreading = self._terms(features * roots, slice(-1, None))
+        gradient = spreading.mul_(-roots)
 
+        is_small = shares.numel() * features.shape[2] <= _MAX_DENSE_VALUES
+        if is_small and _avoids_waits(features):
+            within = self._within_all_classes(features, shares, gradient)
+        else:
+            within = self._within_held_classes(features, shares, gradient)
+        return (within - overall) / 2, gradient
+
+    def _within_all_classes(self, features: Tensor, shares: Tensor, gradient: Tensor) -> Tensor:
+        """Do as `_within_held_classes` does, with all rows in each class, if only at weight 0."""
+        site_count, _, class_count = shares.shape
+        sizes = shares.sum(1)[..., None, None]  # k × C × 1 × 1
+        roots = (shares.mT[..., None] / sizes.where(sizes > 0, 1)).sqrt_()  # k × C × m × 1
+        by_class = features[:, None] * roots
+        classes = torch.arange(class_count, device=features.device).repeat(site_count)
+        terms, packing = self._terms(by_class.flatten(0, 1), classes)
+        gradient += (packing.view_as(by_class) * (roots * sizes)).sum(1)
+        return (terms.view_as(sizes) * sizes).sum((1, 2, 3))
+
+    def _within_held_classes(self, features: Tensor, shares: Tensor, gradient: Tensor) -> Tensor:
+        """Return each site's Σ_j (m_j / m) logdet(…), and add half its gradient to ``gradient``.
+
+        Args:
+            features: k × m × d.
+            shares: k × m × C, the rows' weights. Each site's add up to 1.
+            gradient: k × m × d.
+        """
+        site_count, rows, dim = features.shape
         sizes = shares.sum(1)
         sites, classes = sizes.nonzero().unbind(1)
         own, sizes = shares[sites, :, classes], sizes[sites, classes]
@@ -74,10 +115,9 @@ class CodingRateLoss:
         by_class = features.flatten(0, 1).index_select(0, places).view(*members.shape, dim)
         within, packing = self._terms(by_class.mul_(own_roots), classes)
 
-        gradient = spreading.mul_(-roots)
         packing.mul_(own_roots * sizes[:, None, None])
         gradient.view(-1, dim).index_add_(0, places, packing.flatten(0, 1))
-        return (-overall).index_add_(0, sites, within * sizes) / 2, gradient
+        return features.new_zeros(site_count).index_add_(0, sites, within * sizes)
 
     def _terms(self, rows: Tensor, bases: Tensor | slice) -> tuple[Tensor, Tensor]:
         """Return each R's term, and half its gradient."""

@@ -77,11 +77,11 @@ def _resnet(
     scale = [*IMAGENET.values()] if normalise else None
     prepare = {"prepare": LikeImageNet(scale)} if pretrained else {}
     backbone = nn.Sequential(OrderedDict(prepare | layers))
-    # Both draws, in this order, keep a seed's first weights the same from release to release.
+    # PyTorch's default weights, as FedCova's authors have them. torchvision's are 2.4 times as
+    # large, which under BatchNorm makes the first steps six times smaller.
     for path, layer in backbone.named_modules():
         if path.startswith("layer") and isinstance(layer, nn.Conv2d):
             layer.reset_parameters()
-            nn.init.kaiming_normal_(layer.weight, mode="fan_out")
     return backbone, width, width
 
 

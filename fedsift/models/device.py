@@ -93,8 +93,13 @@ def exact_on(device: str) -> Iterator[None]:
             if not torch.get_deterministic_debug_mode():
                 torch.set_deterministic_debug_mode("warn")
                 stack.callback(torch.set_deterministic_debug_mode, "default")
-            cudnn, matmul = torch.backends.cudnn, torch.backends.cuda.matmul
-            for owner, name in (cudnn, "benchmark"), (cudnn, "allow_tf32"), (matmul, "allow_tf32"):
+            for owner, name in (
+                (torch.backends.cudnn, "benchmark"),
+                (torch.backends.cudnn, "allow_tf32"),
+                (torch.backends.cuda.matmul, "allow_tf32"),
+                # That mode would fill each new tensor with NaN, which slows a step by a fifth.
+                (torch.utils.deterministic, "fill_uninitialized_memory"),
+            ):
                 with suppress(RuntimeError):  # if the caller has set ``fp32_precision``, it stays
                     stack.callback(setattr, owner, name, getattr(owner, name))
                     setattr(owner, name, False)

@@ -1,9 +1,9 @@
 """The network that sites train, and the whole model that predicts."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from itertools import chain
 from typing import Any, Self, cast
@@ -21,11 +21,13 @@ from fedsift.models import heads, whole
 from fedsift.models.architecture import Architecture as Architecture
 from fedsift.models.backbones import SHALLOW, backbone_of
 from fedsift.models.device import exact_on, one_thread, repeatable, seeded
+from fedsift.models.replay import replayer_of
 from fedsift.models.roles import Layout, complete_state, same_bits, unsaved_buffers
 from fedsift.models.sparse_matrix import SparseMatrix
 
 # These bound the memory of a forward pass over many rows.
 _VALUES_PER_PASS = 2**19
+_VALUES_PER_PASS_ON_GPU = 2**23  # where small passes would leave it waiting for Python
 _ROWS_PER_PASS = 2**11
 
 
@@ -53,6 +55,7 @@ class Network(nn.Module):
             self.gate = nn.Linear(a.classes, 1) if a.name == "gated" else None
         self.twin = Network(replace(a, twin=False), seed, "twin") if a.twin else None
         self.mixed = False
+        self._replays = False
         self.layout = Layout(self, a.fixed)
         self._loaded_fixed: Tensors = {}
         self._kept_in_eval: list[nn.Module] = []
@@ -107,6 +110,18 @@ class Network(nn.Module):
             self.twin.mixed = self.mixed
         return self.to(device)
 
+    @contextmanager
+    def replaying(self) -> Iterator[None]:
+        """Let a GPU replay fedsift's own convolutions, on the terms of `models.replay`."""
+        is_own = self._kind.needs_images and self._kind.build is not None
+        is_on_gpu = next(self.parameters()).is_cuda
+        # A pretrained backbone copies its scale from the host, which a graph cannot do.
+        self._replays = is_own and is_on_gpu and not self.architecture.pretrained
+        try:
+            yield
+        finally:
+            self._replays = False
+
     def forward(self, rows: Tensor | SparseMatrix) -> Tensor:
         """``rows`` holds scaled table rows, or images as bytes or from 0 to 1."""
         if isinstance(rows, SparseMatrix):
@@ -127,9 +142,14 @@ class Network(nn.Module):
         if min(abs(low), abs(high)) > high - low > 0:  # an offset would swamp what varies
             rows = (rows - (low + high) / 2) * (2 / (high - low))
         if not (self.mixed and self._kind.needs_images):
-            return cast(Tensor, self.backbone(rows))
-        with torch.autocast(rows.device.type, torch.bfloat16):
-            return cast(Tensor, self.backbone(rows)).float()
+            return self._through_backbone(rows)
+        with torch.autocast(rows.device.type, torch.bfloat16, cache_enabled=False):
+            return self._through_backbone(rows).float()
+
+    def _through_backbone(self, rows: Tensor) -> Tensor:
+        if self._replays:
+            return replayer_of(self.backbone)(self.backbone, rows)
+        return cast(Tensor, self.backbone(rows))
 
     def from_maps(self, maps: Tensor) -> Tensor:
         if self.head is None:
@@ -144,6 +164,8 @@ class Network(nn.Module):
         maps = self.maps(rows)
         if self.architecture.head == "linear" and isinstance(self.head, heads.Dense):
             return self.head.hidden(self._flat(maps), self.mixed)
+        if self.architecture.head == "linear" and isinstance(self.head, nn.Linear):
+            return self._flat(maps)
         if self.architecture.head == "linear" and self.pooled:
             return cast(Tensor, self.pooled(maps)[1].mean((2, 3)))
         return self.from_maps(maps)
@@ -153,6 +175,8 @@ class Network(nn.Module):
         """The linear classifier that turns `features` into the outputs."""
         if self.architecture.head == "linear" and isinstance(self.head, heads.Dense):
             return self.head[-1]
+        if self.architecture.head == "linear" and isinstance(self.head, nn.Linear):
+            return self.head
         return self.pooled.classifier if self.pooled and self.head is None else nn.Identity()
 
     def penalised(self, loss: Tensor) -> Tensor:
@@ -185,6 +209,8 @@ def _head(a: Architecture, width: int) -> nn.Module:
     if a.name in SHALLOW:
         widths = [width, outputs] if a.name == "linear" else [width, a.hidden, outputs]
         return heads.Shallow(widths, a.dropout, a.scaling)
+    if not a.hidden:
+        return nn.Linear(width, outputs)
     return heads.Dense(width, a.hidden, outputs)
 
 
@@ -209,19 +235,31 @@ def state_of(network: Network, names: Iterable[str] | None = None) -> Tensors:
     return {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
 
 
-def infer(module: nn.Module, rows: Rows, method: str = "forward", threads: int = 1) -> Tensor:
+def infer(
+    module: nn.Module,
+    rows: Rows,
+    method: str = "forward",
+    threads: int = 1,
+    transform: Callable[[Tensor], Tensor] = lambda batch: batch,
+) -> Tensor:
     """Return a module's outputs for any number of rows, on the CPU.
 
-    Threads take whole batches, so their number changes no bit.
+    Args:
+        module: It is left in eval mode.
+        rows: On any device.
+        method: The module's method that takes a batch.
+        threads: They take whole batches, so their number changes no bit.
+        transform: Is applied to each batch first. One that draws needs a single thread.
     """
     module.eval()
     device = next(module.parameters()).device
-    size = max(1, min(_VALUES_PER_PASS // math.prod(rows.shape[1:]), _ROWS_PER_PASS))
+    values = _VALUES_PER_PASS_ON_GPU if device.type == "cuda" else _VALUES_PER_PASS
+    size = max(1, min(values // math.prod(rows.shape[1:]), _ROWS_PER_PASS))
     batches = rows.split(size)
 
     def outputs(batch: Tensor) -> Tensor:
         with torch.no_grad():
-            return cast(Tensor, getattr(module, method)(batch.to(device)).cpu())
+            return cast(Tensor, getattr(module, method)(transform(batch.to(device))).cpu())
 
     with exact_on(device.type), ExitStack() as stack:
         if own_code.is_loaded():  # a user's network may draw random numbers even in eval mode

@@ -186,6 +186,7 @@ def _check_model(config: Config, info: DatasetInfo) -> None:
         raise InputError("trainer.augment needs images, but the data is a table.")
     needs = {
         "model.pooled, which clex sets,": (model.pooled, ("cnn", *RESNETS)),
+        "model.hidden=0": (model.hidden == 0, RESNETS),
         "model.pretrained": (model.pretrained and kind.build, RESNETS),
         "model.dropout": (model.dropout, (*SHALLOW, "piecewise")),
         "model.sparsity": (model.sparsity, ("piecewise",)),

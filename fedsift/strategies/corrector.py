@@ -33,8 +33,11 @@ def scores_for(settings: FedCovaSettings, moments: Moments, features: Tensor) ->
 
 
 def moved_anchors(settings: FedCovaSettings, anchors: Tensor, moments: Moments) -> Tensor:
-    """Return the moving average G (C × d × d) after one more round."""
-    keep = settings.anchor_momentum
+    """Return the moving average G (C × d × d) after one more round.
+
+    A class whose anchor is still zero starts from its covariance.
+    """
+    keep = settings.anchor_momentum * anchors.flatten(1).any(1)[:, None, None]
     return keep * anchors + (1 - keep) * moments.covariances()
 
 

@@ -12,12 +12,12 @@ from torch import Tensor
 from fedsift.client.cohorts import form_cohorts, train_cohort
 from fedsift.client.context import TaskContext
 from fedsift.client.trainers.exchanges import init_trainers, propagate
-from fedsift.client.training import ModelRequest, SharedModel, infer_labels, local_update
+from fedsift.client.training import ModelRequest, SharedModel, infer_labels, update_on_device
 from fedsift.config.schema import Config
 from fedsift.core.federation import Summed
 from fedsift.core.strategy import Metrics, Outcome, State, Strategy
 from fedsift.core.task import Task, task
-from fedsift.core.tensors import Tensors
+from fedsift.core.tensors import Tensors, on_cpu
 from fedsift.core.trainer import Loss, TrainerInputs
 from fedsift.methods.averaging import apply_mean_change
 from fedsift.methods.losses import row_losses
@@ -41,14 +41,22 @@ S = TypeVar("S", bound=FedAvgState)
 def scored_update(
     context: TaskContext, request: ModelRequest, loss: Loss | None = None
 ) -> ScoredUpdate:
+    """Score the shared network on any stopping rows, and train it. The change is on the CPU."""
+    update = _scored_update_on_device(context, request, loss)
+    return replace(update, change=on_cpu(update.change))
+
+
+def _scored_update_on_device(
+    context: TaskContext, request: ModelRequest, loss: Loss | None = None
+) -> ScoredUpdate:
     infer_labels(context, request.model)
     scores = stopping_scores(context, request.model.weights)
-    return ScoredUpdate(**vars(local_update(context, request, loss)), **scores)
+    return ScoredUpdate(**vars(update_on_device(context, request, loss)), **scores)
 
 
 @task
 def train(context: TaskContext, request: ModelRequest) -> ScoredUpdate:
-    return scored_update(context, request)
+    return _scored_update_on_device(context, request)
 
 
 @train.for_cohorts

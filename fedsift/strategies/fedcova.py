@@ -3,7 +3,7 @@
 With z a row's features, m_j the rows of class j, and t = e / d:
 
     covariances   Σ_j = Σ_k Σ_{z of class j at site k} zzᵀ / m_j
-    loss          `CodingRateLoss`, anchored on G_j ← 0.7 G_j + 0.3 Σ_j
+    loss          `CodingRateLoss`, anchored on G_j ← 0.7 G_j + 0.3 Σ_j, from the untrained Σ_j
     classifier    score_j(z) = −(zᵀ(Σ_j + tI)^(−α) z)^(1/α)
     corrector     site k is judged by Σ_j^(−k) = (Σ_j − p Σ_j^k) / (1 − p), p its share of class j
 
@@ -25,7 +25,13 @@ from torch import Tensor
 from fedsift.client.cohorts import cohort_outputs, form_cohorts, train_cohort
 from fedsift.client.context import TaskContext
 from fedsift.client.trainers.exchanges import init_trainers, propagate, trainers_of
-from fedsift.client.training import ModelRequest, Update, infer_labels, local_update
+from fedsift.client.training import (
+    ModelRequest,
+    SharedModel,
+    Update,
+    infer_labels,
+    update_on_device,
+)
 from fedsift.config.schema import Config
 from fedsift.config.strategies import FedCovaSettings
 from fedsift.core.errors import some
@@ -107,13 +113,32 @@ def _summed_weights(context: TaskContext, request: MomentsRequest) -> Tensor:
     return covariance.thinned(sent, request.sample, context.site.rng("sample"))
 
 
-def _moments(context: TaskContext, request: MomentsRequest) -> Tensors:
-    site, model, sent = context.site, request.model, _summed_weights(context, request)
+def _training_features(
+    context: TaskContext, model: SharedModel, chosen: Tensor | None = None
+) -> Tensor:
+    """Return the features of all rows, or of those that a mask has ``chosen``.
+
+    Images are augmented, as in the authors' code. Each task of a round gets the same draw, so
+    that the corrector takes out of the total just what the site has put in.
+    """
+    device = context.config.device
+    weights = model.weights_on(device)
+    rows = context.site.rows_on(device)
+    if chosen is not None:
+        rows = rows[chosen]
+    if context.config.trainer.augment != "none":
+        return context.augmented_outputs(weights, rows)
+    return context.outputs(weights) if chosen is None else infer(context.network(weights), rows)
+
+
+def _training_moments(context: TaskContext, request: MomentsRequest) -> Tensors:
+    model = request.model
     assert isinstance(model, CovarianceModel)
-    if request.sample and (chosen := sent.any(1)).any() and not chosen.all():
-        rows = site.rows_on(context.config.device)[chosen]
-        return model.sent(infer(context.network(model.weights), rows), sent[chosen]).to_arrays()
-    return model.sent(context.outputs(model.weights), sent).to_arrays()
+    sent = _summed_weights(context, request)
+    chosen = sent.any(1)
+    if request.sample and chosen.any() and not chosen.all():
+        return model.sent(_training_features(context, model, chosen), sent[chosen]).to_arrays()
+    return model.sent(_training_features(context, model), sent).to_arrays()
 
 
 def _cohort_moments(contexts: list[TaskContext], request: MomentsRequest) -> Tensors:
@@ -133,8 +158,8 @@ def _cohort_moments(contexts: list[TaskContext], request: MomentsRequest) -> Ten
 def train(context: TaskContext, request: MomentsRequest) -> CovarianceUpdate:
     _adopt_if_told(context, request)
     infer_labels(context, request.model)
-    moments = _moments(context, request)
-    return CovarianceUpdate(moments=moments, **vars(local_update(context, request)))
+    moments = _training_moments(context, request)
+    return CovarianceUpdate(moments=moments, **vars(update_on_device(context, request)))
 
 
 @train.for_cohorts
@@ -149,8 +174,12 @@ def _train_together(contexts: list[TaskContext], request: MomentsRequest) -> lis
 
 @task
 def class_moments(context: TaskContext, request: MomentsRequest) -> ClassMoments:
+    """Sum over the rows as they are, since the final model and the audit take them so."""
     _adopt_if_told(context, request)
-    return ClassMoments(moments=_moments(context, request))
+    model = request.model
+    assert isinstance(model, CovarianceModel)
+    moments = model.sent(context.outputs(model.weights), sent_memberships(context))
+    return ClassMoments(moments=moments.to_arrays())
 
 
 @class_moments.for_cohorts
@@ -177,7 +206,7 @@ def _proposal(context: TaskContext, request: CorrectionRequest, features: Tensor
 
 @task
 def propose_labels(context: TaskContext, request: CorrectionRequest) -> Disagreement:
-    return _proposal(context, request, context.outputs(request.model.weights))
+    return _proposal(context, request, _training_features(context, request.model))
 
 
 @propose_labels.for_cohorts

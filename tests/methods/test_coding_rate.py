@@ -3,7 +3,13 @@ import math
 import pytest
 import torch
 
+from fedsift.methods import coding_rate
 from fedsift.methods.coding_rate import CodingRateLoss
+
+
+@pytest.fixture(autouse=True, params=["as on a CPU", "as on a GPU"])
+def both_forms(request, monkeypatch):
+    monkeypatch.setattr(coding_rate, "_avoids_waits", lambda _: request.param == "as on a GPU")
 
 
 def obvious_loss(features, memberships, anchors, tolerance):

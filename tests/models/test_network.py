@@ -94,8 +94,19 @@ def test_threads_change_no_bit_of_the_outputs():
         assert together.equal(infer(network, rows))
 
 
-def test_a_seed_gives_resnet_the_first_weights_that_it_had_in_the_first_release():
-    state = Network(Architecture("resnet18", (3, 32, 32), 8, 4, "linear", 3), seed=0).state_dict()
-    names = ["backbone.conv1.weight", "backbone.layer4.1.conv2.weight", "head.0.weight"]
-    firsts = [float(state[name].flatten()[0]) for name in names]
-    assert firsts == pytest.approx([-0.032509, -0.049867, 0.017462], abs=1e-6)
+def test_resnet_starts_from_pytorchs_default_weights():
+    """They are uniform up to 1 / √fan-in, where torchvision's are normal and larger."""
+    layers = network("resnet18", (3, 32, 32)).modules()
+    weights = [layer.weight.detach() for layer in layers if isinstance(layer, torch.nn.Conv2d)]
+    assert len(weights) == 20
+    for weight in weights:
+        assert float(weight.abs().max()) == pytest.approx(weight[0].numel() ** -0.5, rel=0.01)
+
+
+def test_a_resnet_without_a_hidden_layer_classifies_its_mean_maps(run):
+    plain = Network(Architecture("resnet18", (3, 8, 8), 0, 4, "linear", 3)).eval()
+    images = torch.rand(2, 3, 8, 8, generator=torch.Generator().manual_seed(0))
+    assert plain.last_layer.weight.shape == (3, 512)
+    torch.testing.assert_close(plain.last_layer(plain.features(images)), plain(images))
+    with pytest.raises(InputError, match=r"model\.hidden=0 needs model\.name=resnet18"):
+        run("model.hidden=0")

@@ -1,4 +1,4 @@
-"""Mixed precision, and training where only PyTorch and torchvision are installed."""
+"""Mixed precision, and the benchmark that times it on a GPU."""
 
 import subprocess
 import sys
@@ -62,23 +62,10 @@ def test_auto_mixes_only_where_it_gains(monkeypatch, run, native, least, more, c
     assert tomllib.loads(Path(out, "config.toml").read_text())["precision"] == chosen
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_resnet_trains_where_only_pytorch_torchvision_and_numpy_are_installed(device):
+def test_the_benchmark_of_scripts_gpu_also_runs_on_a_cpu():
     script = Path(fedsift.__file__).parents[1] / "benchmarks/speed/gpu.py"
-    arguments = f"--device {device} --sites 2 --rows 8 --side 8 --rounds 1 --repeats 1".split()
-    code = f"""
-import runpy, sys, numpy, torch, torchvision
-
-class Bare:
-    def find_spec(name, path=None, target=None):
-        allowed = "fedsift", "numpy", "torch", *sys.stdlib_module_names
-        if name.partition(".")[0] not in allowed and not name.startswith("_sysconfig"):
-            raise ModuleNotFoundError(name)
-
-sys.meta_path.insert(0, Bare)
-sys.argv[1:] = {arguments}
-runpy.run_path({str(script)!r}, run_name="__main__")
-"""
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    arguments = ["--device", "cpu", "--sites", "2", "--rows", "20", "--side", "4", "--rounds", "1"]
+    done = subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "FedCova" in done.stdout
+    names = [line.partition(":")[0] for line in done.stdout.splitlines()]
+    assert names == ["bare PyTorch", "FedAvg", "FedCova"]

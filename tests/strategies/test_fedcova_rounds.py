@@ -1,0 +1,38 @@
+"""What FedCova's rounds take from the authors' code: the anchors' start, and augmented rows."""
+
+import torch
+
+from fedsift.config.strategies import FedCovaSettings
+from fedsift.methods.covariance import Moments
+from fedsift.strategies import fedcova
+from fedsift.strategies.corrector import moved_anchors
+
+
+def test_an_anchor_starts_from_its_classs_first_covariance_and_then_moves_slowly():
+    settings = FedCovaSettings()
+    axes = torch.eye(2)
+    only_class_0 = Moments.of(axes[:1], axes[:1])
+    crossed = Moments.of(axes.flip(0), axes)
+    first = moved_anchors(settings, torch.zeros(2, 2, 2), only_class_0)
+    second = moved_anchors(settings, first, crossed)
+    torch.testing.assert_close(first, torch.tensor([[1.0, 0], [0, 0]]).diag_embed())
+    torch.testing.assert_close(second, torch.tensor([[0.7, 0.3], [1, 0]]).diag_embed())
+
+
+def test_the_corrector_sees_the_augmented_rows_that_the_site_has_summed(run, monkeypatch):
+    """With another draw, the site could not take its own part out of the total."""
+    seen = {}
+
+    def recorded(context, model, chosen=None, real=fedcova._training_features):
+        features = real(context, model, chosen)
+        plain = context.outputs(model.weights)
+        seen.setdefault((context.site.name, context.site.round), []).append((features, plain))
+        return features
+
+    monkeypatch.setattr(fedcova, "_training_features", recorded)
+    run("rounds=3", "sites.count=3", "data.limit=150", "trainer.augment=crop", "strategy.sample=0")
+    corrections = [calls for calls in seen.values() if len(calls) > 1]
+    assert len(corrections) == 3
+    for (summed, plain), (judged, _) in corrections:
+        assert summed.equal(judged)
+        assert not summed.allclose(plain, atol=0.01)
