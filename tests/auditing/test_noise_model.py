@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from scipy.special import softmax
@@ -68,3 +70,18 @@ def test_a_models_scores_do_not_depend_on_its_scale_but_its_sureness_does(scale)
     plain, scaled = (Scores.from_model(each, None) for each in (logits, scale * logits))
     np.testing.assert_allclose(scaled.values, plain.values, atol=1e-9)
     np.testing.assert_allclose(scaled.sureness(), scale * plain.sureness())
+
+
+def test_trust_in_the_judge_fades_and_does_not_jump(drawn_site, assess):
+    """With a jump, a few labels more or less would decide whether training corrects any."""
+    assessment = assess([drawn_site(np.random.default_rng(0), 1000, 4, 3, rate=0.3)])
+    summary = replace(assessment.summary, wrong_share=0)
+    pairs = assessment.tallies.pairs
+    seemingly_wrong = pairs.sum() - pairs.trace()
+
+    def trust(ratio):
+        tallies = replace(assessment.tallies, expected_errors=np.array([seemingly_wrong / ratio]))
+        return replace(assessment, summary=summary, tallies=tallies).trust
+
+    ratios = [0.5, 1, 1.25, 1.5, 2, 5]  # four classes may overlap up to 2
+    assert [trust(ratio) for ratio in ratios] == pytest.approx([0, 0, 0.25, 0.5, 1, 1])

@@ -149,14 +149,18 @@ class Assessment:
         People err mostly on ambiguous rows, which the likelihood puts down to a blurred judge. That
         is implausible where the scores fall into clear clusters, and yet many labels disagree. Then
         the trust is the part of the shared matrix's noise that the sites' own have explained away.
+        It fades as that noise falls to what overlapping classes could explain.
         """
         shared_noise = noise.wrong_share(self.tallies.pairs)
         rows = max(float(self.tallies.pairs.sum()), 1)
         expected_errors = float(self.tallies.expected_errors[0]) / rows
         other_classes = max(int(np.count_nonzero(self.summary.label_counts)) - 1, 1)
-        if shared_noise <= expected_errors * (1 + thresholds.OVERLAP_ALLOWANCE / other_classes):
+        excess = shared_noise - expected_errors
+        if excess <= 0:
             return 0.0
-        return max(1 - self.summary.wrong_share / shared_noise, 0.0)
+        allowance = expected_errors * thresholds.OVERLAP_ALLOWANCE / other_classes
+        explained_away = max(1 - self.summary.wrong_share / shared_noise, 0.0)
+        return explained_away * excess / max(excess, allowance)
 
     def overall_bound(self, cross_validated: bool) -> NoiseBound:
         """Return what can be claimed of all sites' labels together."""
