@@ -15,6 +15,7 @@ from fedsift.client.context import TaskContext
 from fedsift.client.node import Node
 from fedsift.config.parse import parse
 from fedsift.core.tensors import strip_prefix
+from fedsift.models.network import state_of
 from fedsift.sim.simulation import simulate
 from fedsift.strategies.baselines import fedcorr, fedned, fednoro, rofl
 
@@ -32,17 +33,19 @@ METHODS += [f"trainer.name={name}" for name in ("gce", "sce", "mixup", "coteachi
 @pytest.fixture
 def visits(monkeypatch):
     """Record every time that a site trains."""
-    seen, calls, train, serve = [], [], TaskContext.train, Node.serve
+    seen, calls, fit, serve = [], [], TaskContext.fit, Node.serve
 
-    def recording(context, weights, loss=None):
-        after, rows, summed = train(context, weights, loss)
+    def recording(context, network, loss=None):
+        weights = state_of(network)
+        rows, summed = fit(context, network, loss)
+        after = state_of(network)
         call, own = calls[-1], {"site": context.site.name, "before": weights, "after": after}
         asked = {"task": call.task, "round": call.round, "request": call.request()}
         seen.append(SimpleNamespace(**asked, **own, rows=rows, loss=loss))
-        return after, rows, summed
+        return rows, summed
 
     monkeypatch.setattr(Node, "serve", lambda node, call: calls.append(call) or serve(node, call))
-    monkeypatch.setattr(TaskContext, "train", recording)
+    monkeypatch.setattr(TaskContext, "fit", recording)
     return seen
 
 

@@ -55,16 +55,20 @@ def test_a_model_that_has_not_learned_relabels_nothing(run, audits, metrics, blo
 
 
 def test_fedavg_is_the_row_weighted_mean_of_the_sites_networks(run, monkeypatch):
-    trained, train = [], TaskContext.train
-    monkeypatch.setattr(
-        TaskContext, "train", lambda *args: trained.append(train(*args)) or trained[-1]
-    )
+    trained = []
+
+    def recording(context, network, loss, fit=TaskContext.fit):
+        rows, summed = fit(context, network, loss)
+        trained.append((state_of(network), rows))
+        return rows, summed
+
+    monkeypatch.setattr(TaskContext, "fit", recording)
 
     result = run(SMALL, "strategy.name=fedavg", rounds=1)
 
     model = strip_prefix("network", load_file(Path(result["out"], "model.safetensors")))
     for name in ("head.0.weight", "head.1.running_var"):
-        mean = sum(state[name] * rows for state, rows, _ in trained) / 300
+        mean = sum(state[name] * rows for state, rows in trained) / 300
         torch.testing.assert_close(model[name], mean)
     assert model["head.1.num_batches_tracked"].dtype == torch.int64
 
@@ -91,7 +95,7 @@ def test_a_round_of_fedcova_gets_the_pooled_covariances(tmp_path):
     )
     pooled = Moments.of(infer(Network(simulation.spec.architecture), features), evidence.float())
     torch.testing.assert_close(strategy.flower_state.moments.covariances(), pooled.covariances())
-    torch.testing.assert_close(strategy.flower_state.anchors, 0.3 * pooled.covariances())
+    torch.testing.assert_close(strategy.flower_state.anchors, pooled.covariances())
 
 
 def test_flowers_own_loop_runs_fedcova_with_its_corrector_as_ours_does(run, tmp_path):
