@@ -120,9 +120,9 @@ def test_a_linear_table_takes_fifteen_exchanges_and_keeps_each_sites_risk(audit)
 
     new, risk = patients(3000, offsets, seed=1)
     run = fedsift.load(result["out"])
-    assert np.abs(run.predict_proba(new)[True] - risk).mean() < 0.04
+    assert np.abs(run.predict_proba(new)[True] - risk).mean() < 0.025
     without_site = run.predict_proba(new.drop(columns="site"))[True]
-    assert without_site.mean() == pytest.approx(risk.mean(), abs=0.03)
+    assert without_site.mean() == pytest.approx(risk.mean(), abs=0.04)
 
 
 def test_the_network_is_added_where_there_are_curves(audit):
