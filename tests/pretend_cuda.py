@@ -2,7 +2,7 @@
 
 The tag is on the storage, so views share it. Backward passes run unchecked, so what would make
 them differ between runs is refused in the forward pass. It counts how often the host would wait
-for a GPU, and has graphs that replay operations on the very tensors that they were recorded with.
+for a GPU.
 """
 
 from contextlib import contextmanager
@@ -12,7 +12,6 @@ import pytest
 import torch
 from torch._C import _functorch
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
@@ -56,7 +55,6 @@ def _is_cuda(value):
 class PretendCuda(TorchFunctionMode):
     calls = 0  # that computed on the device
     waits = 0  # of the host, for all that the device had yet to do
-    replays = 0  # of graphs
     values_to_host = 0
 
     def __torch_function__(self, func, types, args=(), kwargs=None):
@@ -109,41 +107,6 @@ def _waits_to_index(index):
     return any(t.dtype == torch.bool or (t.ndim and not on_cuda(t)) for t in _tensors(index))
 
 
-class PretendGraph(TorchDispatchMode):
-    """As on CUDA, recording leaves all older tensors as they were."""
-
-    def __init__(self, device):
-        super().__init__()
-        self.device, self.operations, self.first_seen = device, [], {}
-
-    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        for storage in map(_storage, _tensors((args, kwargs))):
-            if storage.data_ptr() not in self.first_seen:
-                self.first_seen[storage.data_ptr()] = storage, storage.clone()
-        result = func(*args, **kwargs)
-        self.operations.append((func, args, kwargs, result))
-        return result
-
-    @contextmanager
-    def recording(self, *pool, **options):
-        waits = self.device.waits
-        with self:
-            yield
-        assert self.device.waits == waits, "a graph cannot wait for the device"
-        for storage, before in self.first_seen.values():
-            storage.copy_(before)
-
-    def replay(self):
-        self.device.replays += 1
-        with torch._C.DisableTorchFunction(), torch.no_grad(), torch.autocast("cpu", enabled=False):
-            for func, args, kwargs, recorded in self.operations:
-                results = _tensors(func(*args, **kwargs))
-                for old, new in zip(_tensors(recorded), results, strict=True):
-                    if old.data_ptr() != new.data_ptr():
-                        old.copy_(new)
-
-
 def _check(name, args, kwargs, tensors):
     if name in ("numpy", "__array__"):
         raise TypeError("can't convert cuda:0 device type tensor to numpy")
@@ -189,9 +152,6 @@ def pretend_cuda():
         "get_device_properties": lambda *_: SimpleNamespace(major=8, minor=0),
         "mem_get_info": lambda: (2**34, 2**34),
         "get_rng_state": lambda *_: None,
-        "graph_pool_handle": lambda: None,
-        "CUDAGraph": lambda: PretendGraph(mode),
-        "graph": PretendGraph.recording,
     }
     card |= dict.fromkeys(["_lazy_init", "manual_seed", "set_rng_state"], lambda *_: None)
     with pytest.MonkeyPatch.context() as patch, PretendCuda() as mode:

@@ -12,13 +12,12 @@ from typer.testing import CliRunner
 import fedsift
 from fedsift import InputError, apps
 from fedsift.cli import app
-from fedsift.client.trainers.losses import CrossEntropy
 from fedsift.config.parse import parse
 from fedsift.config.registry import STRATEGIES
 from fedsift.deploy.creation import create
 from fedsift.estimators import Sift
 from fedsift.methods import coding_rate
-from fedsift.models import device, replay
+from fedsift.models import device
 from tests.pretend_cuda import pretend_cuda
 
 REAL = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
@@ -79,43 +78,6 @@ def test_a_real_gpu_repeats_and_agrees_with_the_cpu(run, case):
 
 
 IMAGES = SMALL | {"audit.judge": "model", "trainer.augment": "crop-flip", "trainer.epochs": 1}
-REPLAYED = [
-    {"model.name": "cnn", "strategy.name": "fedcova", "precision": "mixed"},
-    {"model.name": "cnn", "strategy.name": "fedavg", "trainer.name": "gce"},
-    {"model.name": "cnn", "strategy.name": "fedsgd"},  # which adds up the batches' gradients
-    {"model.name": "resnet18", "strategy.name": "fedcova", "precision": "mixed", "data.limit": 30},
-]
-
-
-def hashes_with_graphs_and_without(run, settings, monkeypatch):
-    settings = IMAGES | {"trainer.batch-size": 4, "device": "cuda"} | settings
-    with_graphs = run(settings)
-    monkeypatch.setattr(replay, "MAX_RECORDINGS", 0)
-    without = run(settings)
-    assert not [note for note in with_graphs["notes"] if "left out" in note]
-    return with_graphs["model_sha256"], without["model_sha256"]
-
-
-@pytest.mark.parametrize("settings", REPLAYED[:3])
-def test_graphs_change_no_bit(run, pretend, settings, monkeypatch):
-    with_graphs, without = hashes_with_graphs_and_without(run, settings, monkeypatch)
-    assert pretend.replays > 50
-    assert with_graphs == without
-
-
-@REAL
-@pytest.mark.parametrize("settings", REPLAYED)
-def test_a_real_gpus_graphs_change_no_bit(run, settings, monkeypatch):
-    with_graphs, without = hashes_with_graphs_and_without(run, settings, monkeypatch)
-    assert with_graphs == without
-
-
-def test_a_subclass_of_a_trainer_is_not_replayed():
-    class TwoViews(CrossEntropy):
-        pass
-
-    assert CrossEntropy.loss_is_one_pass
-    assert not TwoViews.loss_is_one_pass
 
 
 @pytest.mark.parametrize("strategy", ["fedcova", "fedavg"])

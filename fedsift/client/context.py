@@ -1,7 +1,6 @@
 """What a task is given at a site: the site, its trainer, and the node's network to train with."""
 
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -102,9 +101,7 @@ class TaskContext:
 
         start_training(network, rows)
         optimizer = optimizer_for(network, self.config, site.round) if step else None
-        is_one_pass = loss is None and self.trainer.loss_is_one_pass
-        replaying = network.replaying() if is_one_pass else nullcontext()
-        with seeded(site.rng("dropout"), device), replaying:
+        with seeded(site.rng("dropout"), device):
             mean = float(descend(losses(), optimizer))
         network.check_fixed()
         return rows, (mean if step else mean * steps_for(rows, settings.batch_size)) * rows

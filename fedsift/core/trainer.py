@@ -72,19 +72,12 @@ class Trainer(ABC):
     needs_labels: ClassVar[bool] = True  # whether a site without any sits out
     crosses_sites: ClassVar[bool] = False  # whether it can honour edges between sites
     runs_under_fedcova: ClassVar[bool] = False  # for your own: whether `loss` uses `strategy_loss`
-    # Whether `loss` is one plain pass through the network, which a GPU can then replay. It is a
-    # keyword of the class statement, so that no subclass inherits it.
-    loss_is_one_pass: ClassVar[bool] = False
     tasks: ClassVar[tuple[Task[Any, Any], ...]] = ()  # those of its own exchanges
 
     def __init__(self, config: Any, inputs: TrainerInputs, head_loss: HeadLoss) -> None:
         self.config, self.device = config, config.device
         # Private, so that they take no name from a subclass in another package.
         self._inputs, self._head_loss = inputs, head_loss
-
-    def __init_subclass__(cls, one_pass: bool = False, **keywords: Any) -> None:
-        super().__init_subclass__(**keywords)
-        cls.loss_is_one_pass = one_pass
 
     @cached_property
     def settings(self) -> Any:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from itertools import chain
 from typing import Any, Self, cast
@@ -21,7 +21,6 @@ from fedsift.models import heads, whole
 from fedsift.models.architecture import Architecture as Architecture
 from fedsift.models.backbones import SHALLOW, backbone_of
 from fedsift.models.device import exact_on, one_thread, repeatable, seeded
-from fedsift.models.replay import replayer_of
 from fedsift.models.roles import Layout, complete_state, same_bits, unsaved_buffers
 from fedsift.models.sparse_matrix import SparseMatrix
 
@@ -55,7 +54,6 @@ class Network(nn.Module):
             self.gate = nn.Linear(a.classes, 1) if a.name == "gated" else None
         self.twin = Network(replace(a, twin=False), seed, "twin") if a.twin else None
         self.mixed = False
-        self._replays = False
         self.layout = Layout(self, a.fixed)
         self._loaded_fixed: Tensors = {}
         self._kept_in_eval: list[nn.Module] = []
@@ -110,18 +108,6 @@ class Network(nn.Module):
             self.twin.mixed = self.mixed
         return self.to(device)
 
-    @contextmanager
-    def replaying(self) -> Iterator[None]:
-        """Let a GPU replay fedsift's own convolutions, on the terms of `models.replay`."""
-        is_own = self._kind.needs_images and self._kind.build is not None
-        is_on_gpu = next(self.parameters()).is_cuda
-        # A pretrained backbone copies its scale from the host, which a graph cannot do.
-        self._replays = is_own and is_on_gpu and not self.architecture.pretrained
-        try:
-            yield
-        finally:
-            self._replays = False
-
     def forward(self, rows: Tensor | SparseMatrix) -> Tensor:
         """``rows`` holds scaled table rows, or images as bytes or from 0 to 1."""
         if isinstance(rows, SparseMatrix):
@@ -142,14 +128,9 @@ class Network(nn.Module):
         if min(abs(low), abs(high)) > high - low > 0:  # an offset would swamp what varies
             rows = (rows - (low + high) / 2) * (2 / (high - low))
         if not (self.mixed and self._kind.needs_images):
-            return self._through_backbone(rows)
-        with torch.autocast(rows.device.type, torch.bfloat16, cache_enabled=False):
-            return self._through_backbone(rows).float()
-
-    def _through_backbone(self, rows: Tensor) -> Tensor:
-        if self._replays:
-            return replayer_of(self.backbone)(self.backbone, rows)
-        return cast(Tensor, self.backbone(rows))
+            return cast(Tensor, self.backbone(rows))
+        with torch.autocast(rows.device.type, torch.bfloat16):
+            return cast(Tensor, self.backbone(rows)).float()
 
     def from_maps(self, maps: Tensor) -> Tensor:
         if self.head is None:

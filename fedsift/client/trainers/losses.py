@@ -30,14 +30,14 @@ class SoftLabelTrainer(Trainer):
         return self._head_loss(network(batch.rows), batch.targets)
 
 
-class Cova(SoftLabelTrainer, one_pass=True):
+class Cova(SoftLabelTrainer):
     """The covariance loss: each class into few directions, and the classes apart."""
 
 
 LOG_ZERO = -4  # A, in symmetric cross-entropy
 
 
-class CrossEntropy(Trainer, one_pass=True):
+class CrossEntropy(Trainer):
     """Cross-entropy on the given label, or on the total probability of a candidate set."""
 
     def loss(self, network: Network, batch: Batch) -> Tensor:
@@ -47,7 +47,7 @@ class CrossEntropy(Trainer, one_pass=True):
         return nn.functional.cross_entropy(logits, batch.targets.argmax(1))  # the same, but fused
 
 
-class Gce(Trainer, one_pass=True):
+class Gce(Trainer):
     """(1 − p^q) / q, so that a label which the model finds unlikely pulls little."""
 
     settings: GceSettings
@@ -57,7 +57,7 @@ class Gce(Trainer, one_pass=True):
         return -(-q * row_losses(network(batch.rows), batch.targets)).expm1().mean() / q
 
 
-class Sce(Trainer, one_pass=True):
+class Sce(Trainer):
     """Cross-entropy, plus the same with label and prediction swapped, which is bounded."""
 
     settings: SceSettings
