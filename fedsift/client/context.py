@@ -60,7 +60,7 @@ class TaskContext:
         return infer(network, self.site.rows_on(self.config.device)) if outputs is None else outputs
 
     def augmented_outputs(self, weights: Tensors, rows: Rows) -> Tensor:
-        """Return them for rows that are augmented as in training, by one draw for each round."""
+        """Return a network's outputs for augmented rows. Within a round, the draw is the same."""
         rng = self.site.rng("augmented outputs")
         with seeded(rng, self.config.device):
             return infer(self.network(weights), rows, transform=self._augmenter(rng))

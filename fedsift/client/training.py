@@ -1,6 +1,6 @@
 """What the strategies' training tasks share: the model as it is sent, and a site's update."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Annotated, ClassVar
 
@@ -14,8 +14,8 @@ from fedsift.config.registry import TRAINERS
 from fedsift.core.codec import parse
 from fedsift.core.lazy_rows import Rows
 from fedsift.core.task import Like, Number, RowCount
-from fedsift.core.tensors import Tensors, add_prefix, on_cpu, strip_prefix
-from fedsift.core.trainer import Array, Loss, ModelOutputs, TrainerInputs
+from fedsift.core.tensors import Array, Tensors, add_prefix, strip_prefix
+from fedsift.core.trainer import Loss, ModelOutputs, TrainerInputs
 from fedsift.methods.averaging import weighted_change
 from fedsift.models.network import infer
 
@@ -101,15 +101,10 @@ def infer_labels(context: TaskContext, model: SharedModel) -> None:
 
 
 def local_update(context: TaskContext, request: ModelRequest, loss: Loss | None = None) -> Update:
-    """Train the shared network, on the trainer's loss or another."""
-    update = update_on_device(context, request, loss)
-    return replace(update, change=on_cpu(update.change))
+    """Train the shared network, on the trainer's loss or another.
 
-
-def update_on_device(
-    context: TaskContext, request: ModelRequest, loss: Loss | None = None
-) -> Update:
-    """Do the same, but leave the change on the device, where a node can sum it over its sites."""
+    The change stays on the device, where a node can sum it over its sites.
+    """
     weights = request.model.weights_on(context.config.device)
     network = context.network(weights)
     rows, summed = context.fit(network, loss)

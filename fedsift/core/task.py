@@ -243,9 +243,11 @@ def check_tensors(tensors: Tensors, shapes: Shapes, largest: float, partial: boo
     if partial:
         return
     on_gpu = [tensor for tensor in tensors.values() if tensor.is_cuda]
-    are_bounded_on_gpu = bool(on_gpu) and _is_bounded(joined(on_gpu), largest)  # one wait for all
-    for name, tensor in tensors.items():
-        if not (tensor.is_cuda and are_bounded_on_gpu) and not _is_bounded(tensor, largest):
+    unchecked = tensors
+    if on_gpu and _is_bounded(joined(on_gpu), largest):  # which waits for the GPU only once
+        unchecked = {name: tensor for name, tensor in tensors.items() if not tensor.is_cuda}
+    for name, tensor in unchecked.items():
+        if not _is_bounded(tensor, largest):
             raise InvalidResult(f"{name} holds NaN, or a value too large to sum")
 
 

@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsift.core.federation import Federation
@@ -15,9 +14,8 @@ from fedsift.core.lazy_rows import take
 from fedsift.core.site import Site
 from fedsift.core.stats import DatasetInfo
 from fedsift.core.task import Task
-from fedsift.core.tensors import Tensors
+from fedsift.core.tensors import Array, Tensors
 
-Array = NDArray[Any]
 HeadLoss = Callable[[Tensor, Tensor], Tensor]
 
 

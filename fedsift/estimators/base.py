@@ -20,9 +20,9 @@ from sklearn.utils.validation import (
 from fedsift.config.schema import DataSettings
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, from_labels, is_informative
+from fedsift.core.tensors import Array
 from fedsift.data.cells import Mask
 from fedsift.estimators.targets import (
-    Array,
     as_targets,
     candidate_sets,
     dense,

@@ -16,10 +16,10 @@ from fedsift.config.parse import validated
 from fedsift.config.schema import DataSettings
 from fedsift.config.sources import gather
 from fedsift.core.evidence import Evidence
+from fedsift.core.tensors import Array
 from fedsift.data.inputs import Inputs
 from fedsift.data.layout import matrix_columns
 from fedsift.estimators.base import Classifier, checked_graph
-from fedsift.estimators.targets import Array
 from fedsift.models.device import repeatable
 from fedsift.models.predictor import Predictor
 

@@ -9,9 +9,9 @@ from fedsift.config.parse import validated
 from fedsift.config.trainers import DpclsSettings, LabelPropSettings
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import is_ambiguous, is_informative, memberships
+from fedsift.core.tensors import Array
 from fedsift.data.graph import undirected
 from fedsift.estimators.base import Classifier, checked_graph
-from fedsift.estimators.targets import Array
 from fedsift.methods.dpcls import MAX_EXACT_ROWS, KernelRidge, disambiguate, project
 from fedsift.methods.neighbours import neighbour_graph
 from fedsift.methods.propagation import as_shares, propagate

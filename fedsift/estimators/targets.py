@@ -4,18 +4,16 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from pandas.api.extensions import ExtensionDtype
 from scipy import sparse
 
 from fedsift.config.schema import DataSettings
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import Evidence
+from fedsift.core.tensors import Array
 from fedsift.data.cells import Mask, spelled
 from fedsift.data.classes import looks_like_a_quantity, quantity_error
 from fedsift.data.label_marks import is_mark, marks_note, negative_marks
-
-Array = NDArray[Any]
 
 
 def dense(matrix: Any) -> Array:

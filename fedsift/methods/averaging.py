@@ -10,10 +10,7 @@ def weighted_change(
     before: Mapping[str, Tensor], after: Mapping[str, Tensor], rows: int
 ) -> dict[str, Tensor]:
     """Return one site's term of the average: its change to each tensor, times its rows."""
-    change = {name: difference(after[name], old) for name, old in before.items()}
-    if change:
-        torch._foreach_mul_(list(change.values()), rows)  # on a GPU, one kernel for all
-    return change
+    return {name: difference(after[name], old).mul_(rows) for name, old in before.items()}
 
 
 def difference(after: Tensor, before: Tensor) -> Tensor:

@@ -20,13 +20,13 @@ from torch import Tensor
 _MAX_DENSE_VALUES = 2**24  # in the copies of a batch that `_within_all_classes` makes
 
 
-def _avoids_waits(tensor: Tensor) -> bool:
-    """On a GPU, more arithmetic costs less than an operation that has the host wait for it."""
+def _should_avoid_syncs(tensor: Tensor) -> bool:
+    """Say whether to spend more arithmetic, so that the host need not synchronise with a GPU."""
     return tensor.is_cuda
 
 
 class _WithGradient(torch.autograd.Function):
-    """Losses whose gradient is known. Autograd would take longer to find it than they take."""
+    """Attach a gradient in closed form to losses, as autograd's backward pass would be slower."""
 
     @staticmethod
     def forward(ctx: Any, features: Tensor, losses: Tensor, gradient: Tensor) -> Tensor:
@@ -39,10 +39,13 @@ class _WithGradient(torch.autograd.Function):
 
 
 def _logdet_and_inverse(matrices: Tensor) -> tuple[Tensor, Tensor]:
-    """They are positive definite, or hold NaN, which the loss then shows."""
+    """Return the log-determinants and the inverses of positive definite matrices.
+
+    They are not checked, as that would wait for a GPU. NaN in them passes on to the loss.
+    """
     factors = torch.linalg.cholesky_ex(matrices).L
     logdets = 2 * factors.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-    if not _avoids_waits(matrices):
+    if not _should_avoid_syncs(matrices):
         return logdets, torch.cholesky_inverse(factors)
     identity = torch.eye(matrices.shape[-1], device=matrices.device)
     inverted_factors = torch.linalg.solve_triangular(factors, identity, upper=False)
@@ -67,8 +70,9 @@ class CodingRateLoss:
         both = (t.detach().float().reshape(-1, *t.shape[-2:]) for t in (features, memberships))
         with torch.autocast(features.device.type, enabled=False):
             losses, gradient = self._with_gradient(*both)
-        shaped = losses.view(features.shape[:-2]), gradient.view(features.shape)
-        loss: Tensor = _WithGradient.apply(features, *shaped)
+        losses = losses.view(features.shape[:-2])
+        gradient = gradient.view(features.shape)
+        loss: Tensor = _WithGradient.apply(features, losses, gradient)
         return loss
 
     def _with_gradient(self, features: Tensor, memberships: Tensor) -> tuple[Tensor, Tensor]:
@@ -79,14 +83,17 @@ class CodingRateLoss:
         gradient = spreading.mul_(-roots)
 
         is_small = shares.numel() * features.shape[2] <= _MAX_DENSE_VALUES
-        if is_small and _avoids_waits(features):
+        if is_small and _should_avoid_syncs(features):
             within = self._within_all_classes(features, shares, gradient)
         else:
             within = self._within_held_classes(features, shares, gradient)
         return (within - overall) / 2, gradient
 
     def _within_all_classes(self, features: Tensor, shares: Tensor, gradient: Tensor) -> Tensor:
-        """Do as `_within_held_classes` does, with all rows in each class, if only at weight 0."""
+        """Compute what `_within_held_classes` does, without picking out each class's rows.
+
+        Every class gets every row of the batch, and those of other classes have weight 0.
+        """
         site_count, _, class_count = shares.shape
         sizes = shares.sum(1)[..., None, None]  # k × C × 1 × 1
         roots = (shares.mT[..., None] / sizes.where(sizes > 0, 1)).sqrt_()  # k × C × m × 1

@@ -14,8 +14,7 @@ from fedsift.client.training import SharedModel
 from fedsift.config.strategies import FedCovaSettings
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.lazy_rows import Rows
-from fedsift.core.tensors import Tensors, add_prefix
-from fedsift.core.trainer import Array
+from fedsift.core.tensors import Array, Tensors, add_prefix
 from fedsift.methods.coding_rate import CodingRateLoss
 from fedsift.methods.covariance import EMPTY, CovarianceClassifier, Moments, unpacked
 from fedsift.methods.withholding import without_rare

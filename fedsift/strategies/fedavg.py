@@ -12,7 +12,7 @@ from torch import Tensor
 from fedsift.client.cohorts import form_cohorts, train_cohort
 from fedsift.client.context import TaskContext
 from fedsift.client.trainers.exchanges import init_trainers, propagate
-from fedsift.client.training import ModelRequest, SharedModel, infer_labels, update_on_device
+from fedsift.client.training import ModelRequest, SharedModel, infer_labels, local_update
 from fedsift.config.schema import Config
 from fedsift.core.federation import Summed
 from fedsift.core.strategy import Metrics, Outcome, State, Strategy
@@ -51,7 +51,7 @@ def _scored_update_on_device(
 ) -> ScoredUpdate:
     infer_labels(context, request.model)
     scores = stopping_scores(context, request.model.weights)
-    return ScoredUpdate(**vars(update_on_device(context, request, loss)), **scores)
+    return ScoredUpdate(**vars(local_update(context, request, loss)), **scores)
 
 
 @task

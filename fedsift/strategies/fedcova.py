@@ -30,7 +30,7 @@ from fedsift.client.training import (
     SharedModel,
     Update,
     infer_labels,
-    update_on_device,
+    local_update,
 )
 from fedsift.config.schema import Config
 from fedsift.config.strategies import FedCovaSettings
@@ -159,7 +159,7 @@ def train(context: TaskContext, request: MomentsRequest) -> CovarianceUpdate:
     _adopt_if_told(context, request)
     infer_labels(context, request.model)
     moments = _training_moments(context, request)
-    return CovarianceUpdate(moments=moments, **vars(update_on_device(context, request)))
+    return CovarianceUpdate(moments=moments, **vars(local_update(context, request)))
 
 
 @train.for_cohorts

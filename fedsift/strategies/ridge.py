@@ -27,8 +27,8 @@ from fedsift.core.federation import Summed
 from fedsift.core.stats import DatasetInfo
 from fedsift.core.strategy import Metrics, Outcome, State, Strategy
 from fedsift.core.task import SEMIDEFINITE, Like, Number, RowCount, Shape, task
-from fedsift.core.tensors import Tensors
-from fedsift.core.trainer import Array, TrainerInputs
+from fedsift.core.tensors import Array, Tensors
+from fedsift.core.trainer import TrainerInputs
 from fedsift.methods import hiding
 from fedsift.methods.ridge import RidgeSolver, free_intercept, solve_wide, with_intercept
 from fedsift.models.backbones import BACKBONES

@@ -1,4 +1,4 @@
-"""Stage 3, bounds: how many labels are surely wrong, and which can be changed unseen.
+"""Stage 3, bounds: how many labels are surely wrong, and which can be changed without a review.
 
 A label is *disputed* if the judge prefers another class. Disputes alone prove nothing, since
 classes that overlap explain them as well as wrong labels do. What helps is a limit on the judge's
@@ -78,7 +78,7 @@ class ErrorLimit:
     """A limit on the judge's own errors, as shares of the rows, for each level with all surer ones.
 
     Attributes:
-        zone: The first whose disputes it speaks for.
+        zone: The limit applies to the disputes in this zone and in all later ones.
         errors: The rows whose true class the judge does not prefer.
         look_alikes: Those of them whose true class falls into that zone or a later one.
     """
@@ -108,7 +108,7 @@ class UnlikelyClasses:
     Let F and M be the far and the middle disputes per class. Wrong labels add the same N to both.
     The judge's own errors thin out: F − N ≤ θ (M − N). So N ≥ (F − θM) / (1 − θ).
 
-    θ is e^(log₁₀ C), where e limits the judge's rate of errors, and at least `LEAST_THINNING`. The
+    θ is ε^(log₁₀ C), where ε limits the judge's error rate, and at least `LEAST_THINNING`. The
     zones lie further apart the more classes there are, and a judge at chance proves nothing.
     The bound assumes that wrong labels are no commoner on sure rows than on the rest.
 
@@ -121,7 +121,7 @@ class UnlikelyClasses:
 
     @classmethod
     def of(cls, overall: Array, classes: int) -> "UnlikelyClasses":
-        """Start from e as the share of all disputes, and take off what is proven to be noise."""
+        """Start from ε as the share of all disputes, and take off what is proven to be noise."""
         disputed_share = float(disputes(overall).sum() / max(overall.sum(), 1))
         proven_share = 0.0
         for _ in range(_THINNING_STEPS):
@@ -131,14 +131,20 @@ class UnlikelyClasses:
             proven_share = bound.wrong_share(overall, critical_value(1))
         return bound
 
+    @property
+    def _middle_weight(self) -> float:
+        """θ, rescaled to apply to a tally's counts, as the zones differ in their widths."""
+        _, middle_width, far_width = zone_widths(self.classes)
+        return self.thinning * far_width / middle_width
+
     def wrong_share(self, counts: Array, z: float) -> float:
         """Return a lower bound on the share of wrong labels, for the tally of one site or all."""
-        _, middle_width, far_width = zone_widths(self.classes)
+        _, _, far_width = zone_widths(self.classes)
         if not far_width or not counts.any():
             return 0.0
         surest = counts.cumsum(0)  # each level, with all surer ones
         rows = surest.sum(1)
-        middle_weight = self.thinning * far_width / middle_width
+        middle_weight = self._middle_weight
         # With few classes, one habit can put all wrong labels far down. So the scale is capped.
         scale = 1 / max(far_width / (self.classes - 1), _FAR_SHARE) / (1 - self.thinning)
         wrong = scale * (surest[:, FAR] - middle_weight * surest[:, MIDDLE])
@@ -153,12 +159,12 @@ class UnlikelyClasses:
     def error_limits(self, overall: Array) -> list[ErrorLimit]:
         """Return one for all disputes and one for the far ones, from the tally of all sites.
 
-        Each has one error added, as none seen is not none.
+        Each counts one more error than was seen, since seeing none does not prove a rate of 0.
         """
-        _, middle_width, far_width = zone_widths(self.classes)
+        _, _, far_width = zone_widths(self.classes)
         surest = overall.cumsum(0)
         rows = surest.sum(1).clip(min=1)
-        middle_weight = self.thinning * far_width / middle_width
+        middle_weight = self._middle_weight
         far_wrong = (surest[:, FAR] - middle_weight * surest[:, MIDDLE]) / (1 - self.thinning)
         far_wrong = far_wrong.clip(0, surest[:, FAR])
         errors = disputes(surest) - far_wrong * (self.classes - 1) / max(far_width, 1)
@@ -266,11 +272,12 @@ def safe_to_relabel(
     confidence: Array,
     share_of_rows: float,
 ) -> Mask:
-    """Mark the rows whose label can be changed unseen, by any of the limits.
+    """Mark the rows whose label can be changed without a review, by any of the limits.
 
     Args:
         counts: The site's tally.
-        levels: n, of its rows, and so are ``zones``.
+        levels: n, each row's level of sureness.
+        zones: n, the zone in which each row's label falls.
         confidence: n, the noise model's probability that the judge's class is the true one.
         share_of_rows: The site's. Chance evens out over sites, so each needs a part of the margin.
     """

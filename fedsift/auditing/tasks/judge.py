@@ -164,7 +164,7 @@ def judge_by_model(federation: Federation, model: SharedModel) -> Judge:
     request = noise.TrainedModel(model, label_counts(federation.sites))
     survey = sites.sum(noise.model_survey, request).total
     summary = Summary.of(survey, smoothed_shares(np.array(request.counts)))
-    tallies = sites.sum(noise.model_tallies, request.with_summary(summary)).total
+    tallies = sites.sum(noise.model_tallies, replace(request, summary=summary)).total
     return Judge(None, Assessment(summary, tallies, len(sites.sites)), sites.missed)
 
 

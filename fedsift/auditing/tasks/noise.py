@@ -1,6 +1,6 @@
 """The two exchanges of `stages.assessment`, for either source of scores."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -114,9 +114,6 @@ class TrainedModel:
     model: AnyModel
     counts: list[int]  # the federation's given labels, by class
     summary: Summary | None = None  # of the survey, once that is done
-
-    def with_summary(self, summary: Summary) -> "TrainedModel":
-        return replace(self, summary=summary)
 
 
 @task

@@ -19,7 +19,8 @@ from fedsift.client.training import AnyModel, SharedModel
 from fedsift.core.federation import Federation
 from fedsift.core.site import Site, SiteGraph
 from fedsift.core.task import Shape, task
-from fedsift.core.trainer import Array, ModelOutputs
+from fedsift.core.tensors import Array
+from fedsift.core.trainer import ModelOutputs
 
 Stage = Literal["labels", "scores"]  # before training, and when the final model predicts
 

@@ -24,7 +24,7 @@ from fedsift.core.task import Shape, task
 from fedsift.core.tensors import Array
 
 # In a site's state, beside `LABEL_LIKELIHOODS`:
-TRAINED_ON = "trained_on"  # n × C, the L of the loss; each row adds up to 1, or 0 without a label
+TRAINED_ON = "trained_on"  # n × C, see `weighted_likelihoods`; a row sums to 1, or 0 if unlabelled
 BELIEVED = "believed"  # n × C, the judge's probabilities given the label, which validate a model
 PRIOR = "prior"  # n × C, the same without the label
 TILT = "tilt"  # C, the logarithms by which the site's classes are commoner than the judge expects
@@ -55,9 +55,12 @@ class RefitMoments:
 def judge_refit(context: AuditContext, request: LabelRequest) -> RefitMoments:
     """Probable classes scatter less than labels, so a regression on them is a better judge.
 
-    But they owe a little to each other's labels. So it serves for training, and not for the audit.
-    Some jitter is the same in every refit, and so cannot be averaged away. The rest is new, so that
-    the difference of two refits has some too.
+    But each row's probable classes depend on the other rows' labels, so leaving a row out no longer
+    removes all trace of its label. The refit therefore serves for training, and not for the audit.
+
+    Jitter is random noise that keeps single rows from being read out of the sum. One draw is the
+    same in every refit, so that averaging cannot remove it. A second is new each time, so that
+    subtracting two refits cannot either.
     """
     setup = request.judge.setup
     assert setup
@@ -85,7 +88,10 @@ def sift(context: AuditContext, request: LabelRequest) -> None:
     trained_on = noise.posterior(prior ** (_TRUSTED_POWER * judge.assessment.trust), likelihoods)
     if judge.correction.rows:  # decisions have shown noise that no matrix describes
         believed = lesson_rows(context, judge).corrected(judge.correction)
-        prior = likelihoods = trained_on = believed
+        # The correction gives only final probabilities, so they stand in for the other three too.
+        prior = believed
+        likelihoods = believed
+        trained_on = believed
 
     given = site.given.numpy()
     as_given = unverifiable(given, request.counts) | (judge.setup.label_shares[given] == 0)
@@ -131,8 +137,9 @@ def _probabilities(context: AuditContext, request: LabelRequest) -> Probabilitie
 
 
 def weighted_likelihoods(site: Site, validation_share: float = 0) -> Array:
-    """Return the n × C L of the loss, in which each row adds up to its weight.
+    """Return L, n × C, for the loss −log Σ_c p(c | x) L[c]. Each row adds up to its weight.
 
+    L[c] says how well the true class c would explain the row's label.
     Validation rows weigh nothing. A site that has missed the judge trains on its labels as given.
     """
     likelihoods = memberships(site.evidence)
@@ -151,7 +158,10 @@ def validation_share_for(rows: int) -> float:
 
 
 def validation_rows(site: Site, share: float) -> Array:
-    """Return the places of the site's, which are whole groups, and never rows with a decision."""
+    """Return the indices of the site's validation rows, which are about this share of all.
+
+    A group's rows are chosen together. A row whose label a person has decided is never chosen.
+    """
     draws = generator(site.seed, "validation", site.name).random(len(site.evidence))
     if site.groups:
         draws = draws[site.groups.firsts]
