@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsift.core.errors import InputError
-from fedsift.core.tensors import Array
 from fedsift.data.transforms import seeded_reading
 
 GIVEN = "fedsift tensors"  # in a frame's ``attrs``
+
+Array = NDArray[Any]
 
 
 @dataclass(frozen=True, eq=False)
