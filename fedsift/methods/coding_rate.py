@@ -52,6 +52,11 @@ def _logdet_and_inverse(matrices: Tensor) -> tuple[Tensor, Tensor]:
     return logdets, inverted_factors.mT @ inverted_factors
 
 
+def _by_site(tensor: Tensor) -> Tensor:
+    """Return it detached, in float32, and with a first dimension for the sites."""
+    return tensor.detach().float().reshape(-1, *tensor.shape[-2:])
+
+
 class CodingRateLoss:
     """The loss for one round. ``anchors`` is C × d × d."""
 
@@ -67,9 +72,8 @@ class CodingRateLoss:
 
         Both may have a first dimension for k sites, and so give k losses.
         """
-        both = (t.detach().float().reshape(-1, *t.shape[-2:]) for t in (features, memberships))
         with torch.autocast(features.device.type, enabled=False):
-            losses, gradient = self._with_gradient(*both)
+            losses, gradient = self._with_gradient(_by_site(features), _by_site(memberships))
         losses = losses.view(features.shape[:-2])
         gradient = gradient.view(features.shape)
         loss: Tensor = _WithGradient.apply(features, losses, gradient)
@@ -79,8 +83,9 @@ class CodingRateLoss:
         """Return k losses and their k × m × d gradients."""
         shares = memberships / memberships.sum((1, 2), keepdim=True)
         roots = shares.sum(2, keepdim=True).sqrt_()
-        overall, spreading = self._terms(features * roots, slice(-1, None))
-        gradient = spreading.mul_(-roots)
+        whole_batch = slice(-1, None)
+        overall, half_gradient = self._terms(features * roots, whole_batch)
+        gradient = half_gradient.mul_(-roots)
 
         is_small = shares.numel() * features.shape[2] <= _MAX_DENSE_VALUES
         if is_small and _should_avoid_syncs(features):
@@ -99,8 +104,8 @@ class CodingRateLoss:
         roots = (shares.mT[..., None] / sizes.where(sizes > 0, 1)).sqrt_()  # k × C × m × 1
         by_class = features[:, None] * roots
         classes = torch.arange(class_count, device=features.device).repeat(site_count)
-        terms, packing = self._terms(by_class.flatten(0, 1), classes)
-        gradient += (packing.view_as(by_class) * (roots * sizes)).sum(1)
+        terms, half_gradient = self._terms(by_class.flatten(0, 1), classes)
+        gradient += (half_gradient.view_as(by_class) * (roots * sizes)).sum(1)
         return (terms.view_as(sizes) * sizes).sum((1, 2, 3))
 
     def _within_held_classes(self, features: Tensor, shares: Tensor, gradient: Tensor) -> Tensor:
@@ -112,22 +117,29 @@ class CodingRateLoss:
             gradient: k × m × d.
         """
         site_count, rows, dim = features.shape
-        sizes = shares.sum(1)
-        sites, classes = sizes.nonzero().unbind(1)
-        own, sizes = shares[sites, :, classes], sizes[sites, classes]
+        all_sizes = shares.sum(1)  # k × C
+        sites, classes = all_sizes.nonzero().unbind(1)  # the p pairs that occur in the batch
+        sizes = all_sizes[sites, classes]  # p
+        pair_shares = shares[sites, :, classes]  # p × m
         # Each class's rows come first, padded to the largest class with rows of weight zero.
-        weights, members = own.topk(int(own.count_nonzero(1).max()), dim=1, sorted=False)
-        places = (members + rows * sites[:, None]).flatten()
-        own_roots = (weights / sizes[:, None]).sqrt_()[..., None]
+        largest = int(pair_shares.count_nonzero(1).max())
+        weights, members = pair_shares.topk(largest, dim=1, sorted=False)  # both p × largest
+        places = (members + rows * sites[:, None]).flatten()  # among the k·m rows of all sites
+        roots = (weights / sizes[:, None]).sqrt_()[..., None]
         by_class = features.flatten(0, 1).index_select(0, places).view(*members.shape, dim)
-        within, packing = self._terms(by_class.mul_(own_roots), classes)
+        within, half_gradient = self._terms(by_class.mul_(roots), classes)
 
-        packing.mul_(own_roots * sizes[:, None, None])
-        gradient.view(-1, dim).index_add_(0, places, packing.flatten(0, 1))
+        half_gradient.mul_(roots * sizes[:, None, None])
+        gradient.view(-1, dim).index_add_(0, places, half_gradient.flatten(0, 1))
         return features.new_zeros(site_count).index_add_(0, sites, within * sizes)
 
     def _terms(self, rows: Tensor, bases: Tensor | slice) -> tuple[Tensor, Tensor]:
-        """Return each R's term, and half its gradient."""
+        """Return logdet(B + RᵀR) for each R, and half its gradient with respect to R.
+
+        Args:
+            rows: The matrices R, as p × m × d.
+            bases: For each, the index of its B: a class, or the last for a whole batch.
+        """
         if rows.shape[1] >= rows.shape[2]:
             logdets, inverses = _logdet_and_inverse(self._bases[bases].baddbmm(rows.mT, rows))
             return logdets, rows @ inverses

@@ -79,13 +79,13 @@ class ErrorLimit:
 
     Attributes:
         zone: The limit applies to the disputes in this zone and in all later ones.
-        errors: The rows whose true class the judge does not prefer.
-        look_alikes: Those of them whose true class falls into that zone or a later one.
+        errors: The share of rows whose true class is not the judge's first choice.
+        errors_in_zone: The share whose true class the judge ranks in that zone or a later one.
     """
 
     zone: int
     errors: Array
-    look_alikes: Array
+    errors_in_zone: Array
 
     def precise_levels(self, counts: Array, margin: float) -> int:
         """Return how many of a tally's surest levels can be relabelled with `RELABEL_PRECISION`.
@@ -95,7 +95,7 @@ class ErrorLimit:
         """
         surest = counts.cumsum(0)
         changes = surest[:, self.zone :].sum(1)
-        wrong_changes = self.look_alikes * surest.sum(1) + self.errors * changes
+        wrong_changes = self.errors_in_zone * surest.sum(1) + self.errors * changes
         wrong_changes += margin * np.sqrt(wrong_changes)
         is_precise = wrong_changes <= (1 - thresholds.RELABEL_PRECISION) * changes
         return int(np.flatnonzero(is_precise & (changes > 0)).max(initial=-1)) + 1
@@ -145,14 +145,18 @@ class UnlikelyClasses:
         surest = counts.cumsum(0)  # each level, with all surer ones
         rows = surest.sum(1)
         middle_weight = self._middle_weight
-        # With few classes, one habit can put all wrong labels far down. So the scale is capped.
-        scale = 1 / max(far_width / (self.classes - 1), _FAR_SHARE) / (1 - self.thinning)
+        # Random wrong labels fall into the far zone in proportion to its width. With few classes,
+        # one systematic confusion can put them all there, so a least share is assumed.
+        far_share = max(far_width / (self.classes - 1), _FAR_SHARE)
+        scale = 1 / far_share / (1 - self.thinning)
         wrong = scale * (surest[:, FAR] - middle_weight * surest[:, MIDDLE])
         wrong = wrong.clip(0, disputes(surest))
 
-        poisson = scale**2 * (surest[:, FAR] + 1 + middle_weight**2 * (surest[:, MIDDLE] + 1))
-        # The claim is about these very rows, so their own number of wrong labels does not vary.
-        variance = (poisson - wrong * rows / rows[-1]).clip(min=0)
+        count_variance = surest[:, FAR] + 1 + middle_weight**2 * (surest[:, MIDDLE] + 1)  # Poisson
+        # A finite-population correction: the bound is for this table, whose number of wrong labels
+        # is fixed. It grows with the share of the table that these levels cover.
+        correction = wrong * rows / rows[-1]
+        variance = (scale**2 * count_variance - correction).clip(min=0)
         shares = (wrong - z * np.sqrt(variance)) / rows.clip(min=1)
         return max(float(shares.max()), 0.0)
 
@@ -184,9 +188,10 @@ class CleanerSites:
     has beyond that is noise, or another rule of labelling.
 
     Attributes:
-        errors: For each level with all surer ones, the most errors that can be expected here.
-        variances: Those of the estimates.
-        row_weights: What one more dispute at the cleaner sites would add to them.
+        errors: For each level with all surer ones, the expected number of the judge's errors at
+            this site, estimated on the high side.
+        variances: The sampling variance of each entry of ``errors``.
+        row_weights: What one more dispute at the cleaner sites would add to ``errors``, on average.
     """
 
     errors: Array
@@ -279,7 +284,8 @@ def safe_to_relabel(
         levels: n, each row's level of sureness.
         zones: n, the zone in which each row's label falls.
         confidence: n, the noise model's probability that the judge's class is the true one.
-        share_of_rows: The site's. Chance evens out over sites, so each needs a part of the margin.
+        share_of_rows: This site's share of all rows. The precision is meant for all sites together,
+            so each site's margin shrinks by the square root of its share.
     """
     margin = thresholds.RELABEL_MARGIN * math.sqrt(share_of_rows)
     is_probable = confidence >= thresholds.RELABEL_PRECISION

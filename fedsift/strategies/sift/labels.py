@@ -24,14 +24,14 @@ from fedsift.core.task import Shape, task
 from fedsift.core.tensors import Array
 
 # In a site's state, beside `LABEL_LIKELIHOODS`:
-TRAINED_ON = "trained_on"  # n × C, see `weighted_likelihoods`; a row sums to 1, or 0 if unlabelled
-BELIEVED = "believed"  # n × C, the judge's probabilities given the label, which validate a model
+TRAINED_ON = "trained_on"  # n × C, the loss's weight on each class; rows sum to 1, or 0 unlabelled
+BELIEVED = "believed"  # n × C, the judge's probabilities given the label; validation's targets
 PRIOR = "prior"  # n × C, the same without the label
-TILT = "tilt"  # C, the logarithms by which the site's classes are commoner than the judge expects
+TILT = "tilt"  # C, offsets to the judge's log-probabilities that fit them to the site's class mix
 
 _DECIDED_WEIGHT = 4  # of a row whose class a person has decided
 _TRUSTED_POWER = 3  # on the probabilities of a judge that is fully trusted
-_CHANGE_ABOVE = 0.75  # the confidence from which a loss that needs single labels gets another
+_CHANGE_ABOVE = 0.75  # for losses that need single labels, the confidence that replaces a label
 _VALIDATION_SHARE = 0.1
 MAX_VALIDATION_ROWS = 2000  # over all sites
 
@@ -84,7 +84,8 @@ def sift(context: AuditContext, request: LabelRequest) -> None:
     likelihoods = probabilities.likelihoods[trained]
     believed = probabilities.posterior[trained]
 
-    # A judge that is trusted has a say too, which keeps a model from fitting shared mistakes.
+    # The likelihoods are multiplied by the judge's probabilities, raised to a power that grows with
+    # the trust in it. This keeps the model from fitting mistakes that all sites make alike.
     trained_on = noise.posterior(prior ** (_TRUSTED_POWER * judge.assessment.trust), likelihoods)
     if judge.correction.rows:  # decisions have shown noise that no matrix describes
         believed = lesson_rows(context, judge).corrected(judge.correction)
@@ -94,6 +95,8 @@ def sift(context: AuditContext, request: LabelRequest) -> None:
         trained_on = believed
 
     given = site.given.numpy()
+    # A label stays as given if the judge cannot check its class, if the judge has learned nothing,
+    # or if a person has decided it.
     as_given = unverifiable(given, request.counts) | (judge.setup.label_shares[given] == 0)
     as_given |= not (judge.assessment.summary.learned or judge.correction.rows)
     if site.fixed is not None:
@@ -102,6 +105,7 @@ def sift(context: AuditContext, request: LabelRequest) -> None:
     is_labelled = is_informative(site.evidence)
 
     def final(array: Array) -> Array:
+        """Restore the labels that stay as given, and set the unlabelled rows to 0."""
         return np.where(as_given[:, None], site.evidence, array) * is_labelled[:, None]
 
     if not isinstance(context.training.trainer, CrossEntropy):
@@ -139,7 +143,8 @@ def _probabilities(context: AuditContext, request: LabelRequest) -> Probabilitie
 def weighted_likelihoods(site: Site, validation_share: float = 0) -> Array:
     """Return L, n × C, for the loss −log Σ_c p(c | x) L[c]. Each row adds up to its weight.
 
-    L[c] says how well the true class c would explain the row's label.
+    L[c] is the likelihood of the row's label under the true class c, times a power of the judge's
+    probability of c, as `sift` stored it.
     Validation rows weigh nothing. A site that has missed the judge trains on its labels as given.
     """
     likelihoods = memberships(site.evidence)
@@ -153,7 +158,10 @@ def weighted_likelihoods(site: Site, validation_share: float = 0) -> Array:
 
 
 def validation_share_for(rows: int) -> float:
-    """Return the share of so many training rows that choose how much of the network to keep."""
+    """Return the share of the federation's training rows to hold out for validation.
+
+    They choose the network's weight in its blend with the linear model.
+    """
     return min(_VALIDATION_SHARE, MAX_VALIDATION_ROWS / max(rows, 1))
 
 
