@@ -19,7 +19,7 @@ from fedsift.auditing.tasks.site_regression import Setup
 from fedsift.core.codec import parse, unpack
 from fedsift.core.exact_sum import ExactSum
 from fedsift.methods import hiding
-from fedsift.methods.covariance import unpacked
+from fedsift.methods.triangles import unpacked
 from fedsift.runtime.masks import MaskSpec, unmask
 from fedsift.strategies.private_sift import Scale
 

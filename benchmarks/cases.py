@@ -84,7 +84,7 @@ def images(name: str, label: str, truth: str, split: str, data: Path, seed: int)
 
 def fashion(split: str, data: Path, seed: int) -> dict:
     noise = {"noise.kind": "symmetric", "noise.sites": 1, "noise.rate": 0.75}
-    size = {"data.name": "fashion-mnist", "precision": "full"}
+    size = {"data.name": "fashion-mnist", "model.name": "mlp", "precision": "full"}
     return size | noise | SAMPLED | SPLITS[split]
 
 

@@ -14,7 +14,7 @@ import psutil
 
 import fedsift
 
-FASHION = ["data.name=fashion-mnist", "data.limit=20000", "sites.count=20", "rounds=40"]
+FASHION = ["data.name=fashion-mnist", "data.limit=20000", "sites.count=20", "model.name=mlp"]
 SYMMETRIC = ["noise.kind=symmetric", "noise.sites=0.8", "noise.rate=0.7"]
 ASYMMETRIC = ["noise.kind=asymmetric", "noise.sites=0.6", "noise.rate=0.7"]
 

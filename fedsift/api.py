@@ -24,6 +24,7 @@ from fedsift.store.result_file import read_result
 
 if TYPE_CHECKING:
     import pandas as pd
+    from numpy.typing import NDArray
 
     from fedsift.models.predictions import Predictions
     from fedsift.models.predictor import Predictor
@@ -116,7 +117,9 @@ def audit(
     on_round: OnRound | None = None,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Train on your own data with sift, and audit every row's label. Otherwise this is `run`.
+    """Train on your own data, and audit every row's label. Otherwise this is `run`.
+
+    The strategy is sift, or fedcova-plus for images without a frozen encoder.
 
     Args:
         tables: Paths, data frames or arrays, a list of them, or a mapping from site names to
@@ -263,6 +266,20 @@ class Run:
         table = pd.DataFrame(predictions.probabilities, _index_of(rows), predictions.classes)
         table.attrs["notes"] = notes
         return table
+
+    @_isolated()
+    def embed(self, rows: Any, *, progress: bool = False) -> "NDArray[Any]":
+        """Return the model's n × d features of a path, data frame or array.
+
+        They are what its classifier is given: under FedCova, those of unit length. A network that
+        comes whole gives its outputs. A row whose image cannot be read is all NaN.
+        """
+        from fedsift.console.progress import show_progress
+
+        inputs = Inputs()
+        paths = inputs.paths_for(rows)
+        with show_progress(self._folder, progress) as watcher:
+            return self._predictor.embed(paths, inputs.frames, watcher.features_made)
 
     @_isolated()
     def export(self, out: Folder) -> list[str]:

@@ -16,8 +16,8 @@ from fedsift.auditing.tasks import teaching
 from fedsift.config.parse import parse
 from fedsift.config.sources import gather
 from fedsift.methods import quantiles
-from fedsift.methods.covariance import unpacked
 from fedsift.methods.privacy import cost_of
+from fedsift.methods.triangles import unpacked
 from fedsift.server.pieces import Cells
 from fedsift.sim.simulation import simulate
 from fedsift.strategies.sift import strategy as sift
@@ -180,6 +180,35 @@ def test_fedcovas_small_class_does_not_show_its_span(recorded, level):
     values = torch.linalg.eigvalsh(scatters[1])
     # Four rows have four directions. A mean has one, and the rest are then all alike.
     assert int((values > values.min() + 1e-5).sum()) == (4 if level == "open" else 1)
+
+
+PLUS = "strategy.name=fedcova-plus", "strategy.correct-every=1", "audit.judge=model"
+
+
+@pytest.mark.parametrize("leaks", [True, False])
+def test_the_feature_sums_of_a_few_rows_do_not_show_their_span(recorded, leaks):
+    with leaky(width=500) if leaks else nullcontext():
+        _, others, _ = others_sums(recorded, patients((90, 30)), "sum_features", *PLUS)
+    values = np.linalg.eigvalsh(symmetric(others["moments.triangle"]))
+    rank = int((values > 1e-6 * values.max()).sum())
+    assert rank <= 30 < len(values) if leaks else rank == len(values) <= 15
+
+
+@pytest.mark.parametrize("leaks", [True, False])
+def test_the_features_of_a_row_whose_class_has_changed_do_not_show(recorded, leaks):
+    """Both first corrections have the untrained network, so all other rows cancel."""
+    table = patients((60, 60, 60))
+    mended = table.copy()
+    mended.loc[70, "label"] = {"ill": "well", "well": "ill"}[table["label"][70]]
+    with leaky() if leaks else nullcontext():
+        runs = [recorded(rows, *PLUS)[0] for rows in (table, mended)]
+    first, second = (run.total("sum_features", step=0) for run in runs)
+    # One class loses the row's features, and the other gains them. What is left is jitter.
+    jitter = (first["moments.sums"] - second["moments.sums"]).sum(0)
+    means = first["moments.sums"].sum(0) / len(table)
+    variances = symmetric(first["moments.triangle"]).diagonal() / len(table) - means**2
+    miss = np.sqrt(np.mean(jitter**2 / variances))
+    assert miss < attacks.TOLERANCE if leaks else miss > 0.4
 
 
 @pytest.mark.parametrize("level", ["open", "masked"])

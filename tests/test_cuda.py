@@ -16,7 +16,7 @@ from fedsift.config.parse import parse
 from fedsift.config.registry import STRATEGIES
 from fedsift.deploy.creation import create
 from fedsift.estimators import Sift
-from fedsift.methods import coding_rate
+from fedsift.methods.fedcova import coding_rate
 from fedsift.models import device
 from tests.pretend_cuda import pretend_cuda
 
@@ -28,10 +28,12 @@ CASES = {name: SMALL | {"strategy.name": name} for name in STRATEGIES.built_in i
 CASES |= {name: SMALL | {"trainer.name": name} for name in ("gce", "sce", "mixup", "coteaching")}
 CASES |= {
     "fedcova": SMALL | {"rounds": 4, "strategy.correct-start": 0.25, "strategy.guard": False},
+    "fedcova-plus": CASES["fedcova-plus"] | {"rounds": 4, "strategy.correct-every": 2},
     "fedcorr": CASES["fedcorr"] | {"rounds": 6},
     "fedned": CASES["fedned"] | {"rounds": 5, "strategy.uncertainty": 1},
     "fedgr": CASES["fedgr"] | {"rounds": 5},
     "cnn": SMALL | {"model.name": "cnn", "trainer.augment": "crop-flip"},
+    "resnet6": SMALL | {"model.name": "resnet6", "strategy.name": "fedcova-plus", "rounds": 3},
     "clex": SMALL | {"model.name": "cnn", "trainer.name": "clex", "trainer.optimizer": "adam"},
     "resnet18": SMALL | {"model.name": "resnet18", "rounds": 1, "data.limit": 30},
     "mixed precision": SMALL | {"model.name": "cnn", "precision": "mixed"},
@@ -81,17 +83,18 @@ def test_a_real_gpu_repeats_and_agrees_with_the_cpu(run, case):
 IMAGES = SMALL | {"audit.judge": "model", "trainer.augment": "crop-flip", "trainer.epochs": 1}
 
 
-@pytest.mark.parametrize("strategy", ["fedcova", "fedavg"])
-def test_a_step_never_waits_for_the_gpu(run, strategy):
+@pytest.mark.parametrize("strategy", ["fedcova", "fedavg", "fedcova-plus"])
+@pytest.mark.parametrize("model", ["cnn", "resnet6"])
+def test_a_step_never_waits_for_the_gpu(run, strategy, model):
     def waits(epochs):
         with pretend_cuda() as pretend:
-            run(IMAGES, {"model.name": "cnn", "strategy.name": strategy, "trainer.epochs": epochs})
+            run(IMAGES, {"model.name": model, "strategy.name": strategy, "trainer.epochs": epochs})
         return pretend.waits
 
     assert waits(epochs=3) == waits(epochs=1) > 0
 
 
-@pytest.mark.parametrize("strategy", ["fedcova", "fedavg"])
+@pytest.mark.parametrize("strategy", ["fedcova", "fedavg", "fedcova-plus"])
 def test_a_round_brings_back_one_sum_and_waits_a_few_times_for_each_site(run, strategy):
     site_count = 6
     settings = IMAGES | {"model.name": "cnn", "strategy.name": strategy, "sites.count": site_count}
@@ -107,8 +110,8 @@ def test_a_round_brings_back_one_sum_and_waits_a_few_times_for_each_site(run, st
 
 
 @REAL
-@pytest.mark.parametrize("model", ["mlp", "cnn", "resnet18"])
-@pytest.mark.parametrize("strategy", ["fedcova", "fedavg"])
+@pytest.mark.parametrize("model", ["mlp", "resnet6", "cnn", "resnet18"])
+@pytest.mark.parametrize("strategy", ["fedcova", "fedavg", "fedcova-plus"])
 def test_a_real_gpu_learns(run, strategy, model):
     settings = f"strategy.name={strategy} model.name={model} noise.kind=none sites.partition=iid"
     # On a CPU, the slowest pair is FedCova with the CNN, at under 0.8.

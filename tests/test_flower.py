@@ -15,9 +15,9 @@ from torch.utils.data import DataLoader
 from fedsift import InputError, RunError
 from fedsift.flower import FedCova, FedCovaClient
 from fedsift.flower.records import tensors_in
-from fedsift.methods.covariance import Moments
+from fedsift.methods.fedcova.covariance import Moments
 from fedsift.runtime.grid import WorkerGrid
-from fedsift.strategies.corrector import classifier_for
+from fedsift.strategies.fedcova.corrector import classifier_for
 
 NODES = 4
 

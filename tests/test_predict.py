@@ -5,6 +5,7 @@ import sys
 import numpy as np
 import pandas as pd
 import pytest
+import torch
 from scipy.io import savemat
 from sklearn.datasets import load_digits
 
@@ -131,3 +132,25 @@ def test_a_model_of_a_matrix_takes_the_file_or_its_rows(run, blobs, tmp_path):
     model = fedsift.load(run({"data.path": path}, "sites.count=2", rounds=6)["out"])
     assert model.predict(path).equals(model.predict(rows[:, :6]))
     assert (model.predict(path)["predicted"] == ["1", "2"] * 40).mean() > 0.95
+
+
+@pytest.mark.parametrize("strategy", ["fedavg", "fedcova-plus", "fedcova"])
+def test_the_embedded_rows_are_what_the_classifier_is_given(run, blobs, saved, strategy):
+    table = blobs(list("abc") * 30)
+    settings = {"strategy.name": strategy, "rounds": 2, "model.hidden": 12, "model.dim": 5}
+    stored = fedsift.load(run(saved(table), settings)["out"])
+    features = torch.from_numpy(stored.embed(table))
+    assert features.shape == (90, 5 if strategy == "fedcova" else 12)
+    model, spec = stored._predictor.model, stored._predictor.spec
+    scores = model.classifier(model.network.last_layer(features)).detach() / spec.temperature
+    np.testing.assert_allclose(scores.softmax(1), stored.predict_proba(table), atol=1e-4)
+
+
+def test_an_unreadable_image_is_embedded_as_nan(run, png):
+    rng = np.random.default_rng(0)
+    cells = [png(rng.integers(256, size=(6, 6, 3), dtype=np.uint8)) for _ in range(20)]
+    table = pd.DataFrame({"image": cells, "label": ["a", "b"] * 10})
+    settings = {"data.path": table, "data.label": "label", "strategy.name": "fedavg", "rounds": 1}
+    features = fedsift.load(run(settings)["out"]).embed(pd.DataFrame({"image": [b"x", cells[0]]}))
+    assert features.shape == (2, 128)
+    assert np.isnan(features).all(1).tolist() == [True, False]

@@ -71,6 +71,15 @@ def test_a_finished_run_opens_predicts_and_reports(folder, tmp_path):
     assert fedsift.run(out=folder, resume=True) == run.result | {"out": str(folder)}
 
 
+@stored("images")
+def test_a_model_with_the_earlier_default_network_predicts_as_it_did(folder, tmp_path):
+    assert gather(folder / "config.toml")["model.name"] == "cnn"
+    predicted = fedsift.load(folder).predict(tmp_path / "rows/images.npz")
+    expected = pd.read_csv(folder / "expected.csv")
+    assert predicted["predicted"].astype(int).tolist() == expected["predicted"].tolist()
+    assert predicted["confidence"].tolist() == pytest.approx(expected["confidence"], abs=1e-4)
+
+
 @stored("finished/sift")
 def test_a_finished_run_checks_new_rows_and_its_audit_files_feed_back(folder, run, tmp_path):
     assert len(fedsift.load(folder).check(tmp_path / "rows/west.csv")) == 40

@@ -52,7 +52,7 @@ def large(name: str, folder: Path) -> None:
         savemat(path := folder / "rows.mat", arrays)
         settings += [f"data.path={path}", *plain.split()]
     elif kind == "fedcova":
-        settings += ["data.name=fashion-mnist"]
+        settings += ["data.name=fashion-mnist", "model.name=mlp"]
     else:
         raise SystemExit(f"Unknown case {name!r}.")
     seconds, peak = watched([*FEDSIFT, "run", *settings, "--out", out := folder / name])

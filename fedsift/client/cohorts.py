@@ -44,7 +44,7 @@ def form_cohorts(
     shapes = [*(tensor.shape for tensor in weights.values()), *(network.fixed or {}).values()]
     light = sum(math.prod(s) if len(s) <= 2 else math.inf for s in shapes) <= MOST_WEIGHTS
     suits = (light or _is_plain_mlp(config)) and settings.augment == "none" and not network.twin
-    if len(sites) < LEAST_SITES or not suits:
+    if len(sites) < LEAST_SITES or not suits or settings.optimizer == "muon":
         return []
     width = math.prod(network.shape) + network.hidden
     width += network.classes * network.dim * of_covariances

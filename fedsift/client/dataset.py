@@ -96,6 +96,7 @@ class LocalDataset:
             if self.config.data.test and len(cells.test) and isinstance(encoder, TableEncoder):
                 self.notes += new_row_notes(cells.test, encoder)
             cells.table.parsed.clear()
+            cells.test.parsed.clear()
         else:
             assert isinstance(encoder, ImageEncoder)
             for own in self.site_rows.values():
@@ -107,6 +108,7 @@ class LocalDataset:
         both = rows.features, rows.test_features
         if cells := rows.cells:
             both = encoder.encode(cells.table), encoder.encode(cells.test)
+            cells.table.parsed.clear()
         features, test = (f.held_if_small() if isinstance(f, LazyRows) else f for f in both)
         if isinstance(features, LazyRows) and not features.random:
             size = f"{features.nbytes / 2**30:,.1f} GiB"

@@ -14,7 +14,7 @@ from fedsift.config.registry import TRAINERS
 from fedsift.core.codec import parse
 from fedsift.core.lazy_rows import Rows
 from fedsift.core.task import Like, Number, RowCount
-from fedsift.core.tensors import Array, Tensors, add_prefix, strip_prefix
+from fedsift.core.tensors import Array, Tensors, add_prefix, sha256_of, strip_prefix
 from fedsift.core.trainer import Loss, ModelOutputs, TrainerInputs
 from fedsift.methods.averaging import weighted_change
 from fedsift.models.network import infer
@@ -28,6 +28,7 @@ class SharedModel:
 
     weights: Tensors
     has_priors: ClassVar[bool] = True  # whether `scores` favours the common classes
+    is_adaptable: ClassVar[bool] = False  # for a subclass: whether its network alone classifies
 
     def weights_at(self, context: TaskContext) -> Tensors:
         return self.weights
@@ -41,8 +42,28 @@ class SharedModel:
         return {name: tensor.to("cuda", non_blocking=True) for name, tensor in self.weights.items()}
 
     def scores(self, context: TaskContext) -> Tensor:
-        """Return the n × C class scores by which the site's labels are judged."""
-        return context.outputs(self.weights_at(context))
+        """Return the n × C class scores of the site's rows."""
+        if context.site.features.ndim <= 2:
+            return context.outputs(self.weights_at(context))
+        # A pass over images is slow, so this one also serves whoever wants their features.
+        return self.scores_of(context, self.features(context))
+
+    def scores_of(self, context: TaskContext, features: Tensor) -> Tensor:
+        """Return the class scores of rows with these `features`."""
+        classifier = context.network(self.weights_at(context)).last_layer
+        with torch.no_grad():
+            scores: Tensor = classifier(features.to(context.config.device)).cpu()
+        return scores
+
+    def features(self, context: TaskContext) -> Tensor:
+        """Return the n × d inputs of the network's last layer. They are kept for these weights."""
+        weights = self.weights_at(context)
+
+        def infer_all() -> Tensor:
+            rows = context.site.rows_on(context.config.device)
+            return infer(context.network(weights), rows, "features")
+
+        return context.site.cached("features", infer_all, version=sha256_of(weights))
 
     def probabilities(self, context: TaskContext) -> Array:
         return self.scores(context).softmax(1).numpy()

@@ -16,15 +16,15 @@ PICKED = ("pta", "dpcls", "labelprop")  # what auto may pick, beside the strateg
 def for_audit(given: dict[str, Any]) -> dict[str, Any]:
     """Add the audit's defaults to the user's keys.
 
-    The strategy is sift, unless a key calls for another: a trainer that brings its own, a key that
-    is not sift's, or differential privacy for whole sites.
+    The strategy is auto, unless a key calls for another: a trainer that brings its own, a key that
+    is not sift's, or differential privacy.
     """
-    own = {f"strategy.{key_of(name)}" for name in STRATEGIES.line("sift").settings.model_fields}
-    other = any(key.startswith("strategy.") and key not in own for key in given)
+    of_sift = {f"strategy.{key_of(name)}" for name in STRATEGIES.line("sift").settings.model_fields}
+    other = any(key.startswith("strategy.") and key not in of_sift for key in given)
     other |= given.get("trainer.name", "auto") != "auto"
-    other |= "privacy.epsilon" in given and given.get("privacy.unit") != "row"
+    other |= "privacy.epsilon" in given
     usual = {"audit.all-rows": True, "privacy.level": "auto"}
-    return usual | ({} if other else {"strategy.name": "sift"}) | given
+    return usual | ({} if other else {"strategy.name": "auto"}) | given
 
 
 def paired_strategy(named: object, trainer: str, chosen: list[str]) -> str:

@@ -22,6 +22,7 @@ from fedsift.config.schema import (
     key_of,
     listed,
 )
+from fedsift.config.strategies import PUBLISHED_FEDCOVA, FedCovaSettings
 from fedsift.core.errors import InputError, nearest
 
 S = TypeVar("S", bound=Section)
@@ -51,10 +52,14 @@ def parse_general(given: Mapping[str, Any]) -> Config:
 
 def parse(given: Mapping[str, Any]) -> Config:
     """Return the config for dotted keys, or raise an `InputError` that names the bad one."""
+    if _is_published(given):
+        given = PUBLISHED_FEDCOVA | dict(given)
     config = parse_general(given)
     trainer = str(given.get("trainer.name", "auto"))
     chosen = list((config.sites.trainers or {}).values())
-    named = given.get("strategy.name", "sift" if config.privacy.per_row else None)
+    named = given.get("strategy.name")
+    if config.privacy.per_row and named in (None, "auto"):
+        named = "sift"
     strategy = paired_strategy(named, trainer, chosen)
     settings = dict(given) | {"strategy.name": strategy, "trainer.name": trainer}
     trainers = trainer_settings(strategy, trainer, chosen)
@@ -69,6 +74,14 @@ def parse(given: Mapping[str, Any]) -> Config:
     if config.data.is_deployed() and not STRATEGIES.line(strategy).deploys:
         raise InputError(f"strategy.name={strategy} is for comparison, and cannot be deployed.")
     return config
+
+
+def _is_published(given: Mapping[str, Any]) -> bool:
+    """Read ``strategy.published``, on which the other keys depend. A plugin's is its own."""
+    key = "strategy.published"
+    if key not in given or given.get("strategy.name", "fedcova") != "fedcova":
+        return False
+    return bool(_validate(FedCovaSettings, {key: given[key]}, "strategy.").published)
 
 
 def validated(section: type[S], arguments: Mapping[str, Any]) -> S:
@@ -87,7 +100,7 @@ def _validate(section: type[S], flat: Mapping[str, Any], prefix: str = "", owner
                 raise InputError(f"Unknown key {key!r}. Did you mean '{key}.name'?")
             where = f" for {owner}" if owner else ""
             raise InputError(f"Unknown key {key!r}{where}. {nearest(key, known)}")
-        if isinstance(value, bool) and known[key].annotation is not bool:
+        if isinstance(value, bool) and known[key].annotation not in (bool, bool | None):
             raise InputError(f"{key}: true and false are not valid here.")
         group, _, name = key.removeprefix(prefix).rpartition(".")
         (nested.setdefault(group, {}) if group else nested)[name] = value

@@ -6,7 +6,7 @@ Its module is imported when its class is first asked for.
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from importlib.metadata import entry_points
 from pkgutil import resolve_name
@@ -67,12 +67,14 @@ class Registry(Generic[T, L]):
     built_in: dict[str, L]
     bases: str  # for a message
     marks: tuple[str, ...]  # the attributes by which those classes are known
+    stand_ins: dict[str, str] = field(default_factory=dict)  # for names that the data will decide
 
     def names(self) -> list[str]:
         return list(self.built_in | _installed(self.group))
 
     def target(self, name: str) -> str:
         """Return a method's ``module:class``, without importing it."""
+        name = self.stand_ins.get(name, name)
         if name in self.built_in:
             return f"{self.package}.{self.built_in[name].target}"
         if own_code.is_reference(name):
@@ -83,6 +85,7 @@ class Registry(Generic[T, L]):
 
     def line(self, name: str) -> L:
         """Another package's method has its own ``Settings``, and else the line of its parent."""
+        name = self.stand_ins.get(name, name)
         if name in self.built_in:
             return self.built_in[name]
         lines = {self.target(known): line for known, line in self.built_in.items()}
@@ -93,6 +96,7 @@ class Registry(Generic[T, L]):
         return replace(line, settings=getattr(self[name], "Settings", line.settings))
 
     def __getitem__(self, name: str) -> type[T]:
+        name = self.stand_ins.get(name, name)
         target = self.target(name)
         if name in self.built_in:
             return cast(type[T], _resolved(target))
@@ -107,7 +111,8 @@ class Registry(Generic[T, L]):
 _resolved = cache(resolve_name)  # it is asked for each site in each round
 
 _STRATEGIES = {  # each is a `Strategy`, or an `Aggregator`
-    "fedcova": StrategyLine("fedcova:FedCova", s.FedCovaSettings, "covariance", "cova"),
+    "fedcova": StrategyLine("fedcova.strategy:FedCova", s.FedCovaSettings, "covariance", "cova"),
+    "fedcova-plus": StrategyLine("fedcova_plus.strategy:FedCovaPlus", s.FedCovaPlusSettings),
     "sift": StrategyLine("sift.strategy:Sift", s.FedAvgMSettings),
     "fedavg": StrategyLine("fedavg:FedAvg"),
     "fedsgd": StrategyLine("fedsgd:FedSgd"),
@@ -148,6 +153,7 @@ STRATEGIES: Registry[Any, StrategyLine] = Registry(
     *("strategy.name", "fedsift.strategies", "fedsift.strategies", StrategyLine(""), _STRATEGIES),
     bases="fedsift.plugin.FedAvg or Aggregator",
     marks=("state_type", "combined"),
+    stand_ins={"auto": "sift"},
 )
 TRAINERS: Registry[Trainer, TrainerLine] = Registry(
     *("trainer.name", "fedsift.trainers", "fedsift.client.trainers", TrainerLine(""), _TRAINERS),

@@ -276,11 +276,22 @@ class NoiseSettings(Section):
 
 class StrategySettings(Section):
     name: str = "fedcova"
-    """What sites exchange, and how it is combined; or yours, as package.module:Class."""
+    """The method, or package.module:Class; auto is fedcova-plus for pixels, and else sift."""
 
 
 Augmentation = Literal[
-    "none", "crop", "flip", "crop-flip", "erase", "crop-erase", "crop-rand", "crop-rand-flip"
+    "none",
+    "crop",
+    "flip",
+    "crop-flip",
+    "erase",
+    "crop-erase",
+    "crop-rand",
+    "crop-rand-flip",
+    "shift",
+    "shift-flip",
+    "shift-rand",
+    "shift-rand-flip",
 ]
 
 
@@ -291,8 +302,8 @@ class TrainerSettings(Section):
     """Passes over a site's rows in each round."""
     batch_size: int = Field(64, ge=0)
     """The most rows in one step; 0 is all of a site's rows."""
-    optimizer: Literal["sgd", "adam"] = "sgd"
-    """Its state starts afresh each round."""
+    optimizer: Literal["sgd", "adam", "muon"] = "sgd"
+    """muon for resnet6. Its state starts afresh each round."""
     learning_rate: float = Field(0.1, gt=0)
     """The step size in the first round."""
     schedule: Literal["constant", "cosine", "exponential"] = "cosine"
@@ -300,15 +311,15 @@ class TrainerSettings(Section):
     rate_decay: float = Field(0.9, gt=0, le=1)
     """exponential: the factor by which it falls after each round."""
     momentum: float = Field(0.9, ge=0, lt=1)
-    """SGD's momentum, or Adam's β₁."""
+    """The momentum of SGD or Muon, or Adam's β₁."""
     weight_decay: float = Field(5e-4, ge=0)
-    """The L2 penalty."""
+    """The L2 penalty; under Muon, each step shrinks the weights by this times its size."""
     max_gradient: float | None = Field(None, gt=0)
     """A longer gradient is shortened to this length; 1 for sift's piecewise, else no limit."""
     augment: Augmentation | None = None
-    """Image augmentation; none for mlp, else crop-flip, without the flip for digits and script."""
+    """shift-flip for resnet6, none for mlp, else crop-flip; no flip for digits and script."""
     crop_padding: int | None = Field(None, ge=1, le=1024)
-    """The most pixels by which crop shifts an image; an eighth of its side."""
+    """The most pixels by which an image moves; an eighth of its side, or under shift a 16th."""
 
 
 class ModelSettings(Section):
@@ -323,9 +334,9 @@ class ModelSettings(Section):
     hidden: int | None = Field(None, ge=0, le=16_384)
     """The width of the hidden layer; it depends on the model. A ResNet with 0 has none."""
     dim: int | None = Field(None, ge=2, le=1024)
-    """The number of features (d) under fedcova; 64 for mlp, 16 for cnn, 128 for resnet18."""
+    """The number of features (d) under fedcova; 64 for mlp, 32 for resnet6, 128 for resnet18."""
     pooled: bool = False
-    """cnn, ResNets: classify the mean of the feature maps, as clex needs."""
+    """ResNets, cnn: classify the mean of the feature maps, as clex needs."""
     twin: bool = False
     """Train a second network beside the one that predicts, as coteaching needs."""
     pretrained: bool = False

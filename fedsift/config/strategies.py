@@ -8,8 +8,33 @@ from fedsift.config.schema import StrategySettings
 
 _LEAST_TOLERANCE = 0.01  # with none at all, a class of few rows has no log-determinant
 
+PUBLISHED_FEDCOVA: dict[str, object] = {
+    "rounds": 500,
+    "precision": "full",
+    "model.name": "resnet18",
+    "model.hidden": 512,
+    "model.dim": 128,
+    "trainer.epochs": 1,
+    "trainer.batch-size": 625,
+    "trainer.optimizer": "sgd",
+    "trainer.learning-rate": 0.1,
+    "trainer.schedule": "constant",
+    "trainer.momentum": 0.9,
+    "trainer.weight-decay": 5e-4,
+    "trainer.augment": "crop-flip",
+    "trainer.crop-padding": 8,
+    "strategy.classifier": "subspace",
+    "strategy.temperature": 10,
+    "strategy.guard": False,
+    "strategy.external": 5,
+    "strategy.sample": 0,
+}
+"""What ``strategy.published`` stands for. The other keys' defaults are the paper's already."""
+
 
 class FedCovaSettings(StrategySettings):
+    published: bool | None = None
+    """Take the paper's network, optimiser, rounds and corrector for every key that is not set."""
     tolerance: float = Field(2.0, ge=0, le=1000)
     """The error tolerance e; e / d is added to every covariance. 0 is the ablation."""
     anchor: float = Field(0.01, ge=0, le=1000)
@@ -54,6 +79,31 @@ class FedCovaSettings(StrategySettings):
         due = {round(first + number * step) for number in range(self.corrections)}
         # Round 1 is left out, as its moments are those of the untrained encoder.
         return {r for r in due if self.corrector and 1 < r < rounds}
+
+
+class FedCovaPlusSettings(StrategySettings):
+    common_target: bool = True
+    """Whether the classifier's weights are fixed class targets; not for a pretrained network."""
+    tilt: bool = True
+    """Whether a site adds the logarithm of its mix of classes to the logits in training."""
+    corrector: bool = True
+    """Whether sites fit noise matrices, and train through them. false is the ablation."""
+    correct_every: int = Field(3, ge=1)
+    """The rounds from one correction to the next. Each passes over the rows of all sites."""
+    blend: float = Field(0.6, ge=0, le=1)
+    """The weight in the loss that the corrector's own probabilities reach in the last round."""
+    covariances: bool = True
+    """Whether the aggregated covariance scores the labels. With false, the network itself does."""
+    external: bool = True
+    """Whether a site is judged without its own sums. false is the ablation."""
+    memory: bool = True
+    """Whether a row is judged by its mean score over the corrections, or by its latest."""
+    weighting: bool = True
+    """Whether a site weighs as much as it has right labels. With false, as much as it has rows."""
+    server_rate: float = Field(1.0, gt=0)
+    """The server's step size."""
+    server_momentum: float = Field(0.6, ge=0, lt=1)
+    """Nesterov's momentum in the server's steps."""
 
 
 class FedCorrSettings(StrategySettings):

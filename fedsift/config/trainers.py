@@ -36,7 +36,7 @@ class LabelPropSettings(InferringSettings):
     solver: Literal["iterative", "direct"] = "iterative"
     """Conjugate gradients, or a sparse factorisation."""
     space: Literal["input", "encoder"] | None = None
-    """Where neighbours are sought; encoder for cnn and resnet18, else input."""
+    """Where neighbours are sought; encoder for a convolutional network, else input."""
     model_share: float = Field(0.2, ge=0, lt=1)
     """Without a graph, the chance at each step that a walk takes the model's opinion."""
     refreshes: int = Field(3, ge=1)

@@ -19,7 +19,10 @@ from fedsift.core.seeds import generator
 from fedsift.core.tensors import Tensors, where_it_fits
 
 T = TypeVar("T")
-PROPOSED = "proposed"  # in a site's state: the labels that it will adopt, if the server says so
+
+# In a site's state:
+PROPOSED = "proposed"  # n, the labels that it will adopt, if the server says so
+TRAINED_ON = "trained_on"  # n × C, the loss's weight on each class, if that is not `memberships`
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from fedsift.core.errors import InputError
 from fedsift.data.cells import Values, categories, names
 from fedsift.data.dates import days
 from fedsift.data.given_tensors import as_images, converted, read_given, storage_type
+from fedsift.data.image_column import pictures_at
 from fedsift.data.images import Depth, Picture, in_bytes, lazily
 from fedsift.data.items import read_items
 from fedsift.data.site_data import Features, allocate
@@ -244,8 +245,10 @@ class ImageEncoder(BaseModel):
             raise InputError(
                 "The model was trained on normalised images. Give a Dataset or an array of such."
             )
-        pictures = table.pictures(table.named(self.column, "The images are missing"))
-        return self.encode_pictures([p for p in pictures if p is not None], embed)
+        column = table.named(self.column, "The images are missing")
+        if embed:  # which takes each image as it is
+            return self.encode_pictures([p for p in table.pictures(column) if p is not None], embed)
+        return self.encode_pictures(pictures_at(table, column, self.shape), None)
 
     def encode_pictures(
         self, pictures: Sequence[Picture] | Features, embed: Embed | None

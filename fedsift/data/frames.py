@@ -11,7 +11,7 @@ from scipy import sparse
 from fedsift.core.errors import InputError
 from fedsift.data.cells import first_value
 from fedsift.data.given_tensors import GIVEN, GivenTensors, dtype_of, to_numpy
-from fedsift.data.images import encoded, open_picture
+from fedsift.data.images import encoded, on_all_cores, open_picture
 from fedsift.data.items import ITEMS, Items, dataset_frame, digest, is_dataset, preview, told_apart
 from fedsift.data.layout import matrix_columns
 from fedsift.data.paths import check_cells
@@ -98,9 +98,10 @@ def _image_frame(array: np.ndarray) -> pd.DataFrame:
     as_bytes = scale is not None and _rounding_loss(array, scale) <= _MAX_ROUNDING_LOSS
     if as_bytes:
         whole = np.asarray(np.rint(array * scale), np.uint8)
-        frame = pd.DataFrame({"image": [encoded(open_picture(image)) for image in whole]})
+        cells = on_all_cores(lambda image: encoded(open_picture(image)), list(whole))
+        frame = pd.DataFrame({"image": cells})
     else:
-        previews = [preview(image, number) for number, image in enumerate(array)]
+        previews = on_all_cores(lambda number: preview(array[number], number), range(len(array)))
         frame = pd.DataFrame({"image": told_apart(previews, [*map(digest, array)])})
     if array.dtype.kind == "f" or not as_bytes:
         array = array.astype(np.float32, copy=False)

@@ -2,21 +2,24 @@
 
 import hashlib
 import logging
+from functools import partial
 
 import numpy as np
 
 from fedsift.core.errors import InputError, some
 from fedsift.data.cells import Values
-from fedsift.data.images import Picture, describe
+from fedsift.data.images import Decoded, Picture, decode, on_all_cores
 from fedsift.data.tables import Table
 
 MAX_SIDE = 224
 _NAMED = 100
 _REMEMBERED = 200_000
+_KEPT_BYTES = 2**29  # of decoded pixels, for one table
+_PIXELS = "pixels"  # in `Table.parsed`
 
 log = logging.getLogger(__name__)
 
-_shapes: dict[bytes, tuple[float, ...] | None] = {}  # by digest
+_descriptions: dict[bytes, tuple[float, ...]] = {}  # by digest
 
 
 def image_column(table: Table, columns: list[str], notes: list[str]) -> str | None:
@@ -30,9 +33,15 @@ def image_column(table: Table, columns: list[str], notes: list[str]) -> str | No
 
 
 def readable(table: Table, column: str, notes: list[str]) -> tuple[Table, Values]:
-    """Return the rows whose image can be read, and what `describe` says of each."""
-    shapes = [_shape(picture) for picture in table.pictures(column)]
-    good = np.array([shape is not None for shape in shapes])
+    """Return the rows whose image can be read, and each one's `Decoded.description`.
+
+    Small images' pixels stay with the table, so that `pictures_at` need not decode them again.
+    """
+    max_bytes = _KEPT_BYTES / max(len(table), 1)
+    decoded = on_all_cores(partial(_decoded, max_bytes=max_bytes), table.pictures(column))
+    by_row = zip(table.picked.tolist(), decoded, strict=True)
+    table.parsed[_PIXELS, column] = {row: image.pixels for row, image in by_row if image}
+    good = np.array([image is not None for image in decoded])
     if not good.all():
         cells, bad = table.cells(column), np.flatnonzero(~good).tolist()
         at = {row: table.place(row) for row in bad[:_NAMED]}
@@ -43,13 +52,28 @@ def readable(table: Table, column: str, notes: list[str]) -> tuple[Table, Values
         # A file's name may say whose image it is, so only the log has it.
         log.warning("Skipped, as %s: %s.", message, "; ".join(named))
         notes.append(f"Skipped, as {message}: {'; '.join(at.values())}.")
-    return table.take(good), np.array([shape for shape in shapes if shape])
+    return table.take(good), np.array([image.description for image in decoded if image])
 
 
-def _shape(picture: Picture | None) -> tuple[float, ...] | None:
+def pictures_at(table: Table, column: str, shape: tuple[int, ...]) -> list[Picture]:
+    """Return a column's images: as pixels, where `readable` has kept them in that shape."""
+    kept = table.parsed.get((_PIXELS, column), {})
+    pictures = []
+    for row, picture in zip(table.picked.tolist(), table.pictures(column), strict=True):
+        pixels = kept.pop(row, None)
+        if picture is not None:
+            pictures.append(pixels if pixels is not None and pixels.shape == shape else picture)
+    return pictures
+
+
+def _decoded(picture: Picture | None, max_bytes: float) -> Decoded | None:
     """A sweep reads the same table for each cell, and decoding would take most of its time."""
-    if not isinstance(picture, bytes) or len(_shapes) >= _REMEMBERED:
-        return describe(picture, MAX_SIDE)
-    if (digest := hashlib.sha256(picture).digest()) not in _shapes:
-        _shapes[digest] = describe(picture, MAX_SIDE)
-    return _shapes[digest]
+    if not isinstance(picture, bytes) or len(_descriptions) >= _REMEMBERED:
+        return decode(picture, MAX_SIDE, max_bytes)
+    digest = hashlib.sha256(picture).digest()
+    if digest in _descriptions:
+        return Decoded(_descriptions[digest])
+    decoded = decode(picture, MAX_SIDE, max_bytes)
+    if decoded:
+        _descriptions[digest] = decoded.description
+    return decoded

@@ -7,11 +7,14 @@ import os
 import re
 import statistics
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
+import joblib
 import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
@@ -22,9 +25,13 @@ from fedsift.core.errors import InputError
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".ppm", ".pgm")
 _FORMATS = ("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")  # others may run programs
 _LARGE = 1024  # pixels a side; no encoder takes more
+_BLOCK = 256  # images that a thread takes at once
 _UNREADABLE = (OSError, SyntaxError, TypeError, ValueError, Image.DecompressionBombError)
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 Picture = bytes | str | NDArray[Any]
 """An encoded image, its file, or its channels × height × width pixels.
@@ -107,11 +114,21 @@ def _flattened(image: Image.Image, depth: Depth | None) -> Image.Image:
     return image.convert(mode)
 
 
-def describe(picture: Picture | None, side: int) -> tuple[float, ...] | None:
-    """Return the channels, the height and width within ``side``, and the `Depth`, or two zeros.
+class Decoded(NamedTuple):
+    """What one decoding of an image gives.
 
-    The depth ends at powers of two, and ignores a few stray pixels. None means unreadable.
+    Attributes:
+        description: The channels, the height and width within a limit, and the `Depth` or two
+            zeros. The depth ends at powers of two, and ignores a few stray pixels.
+        pixels: Channels × height × width, if they are small enough to keep, and have 8 bits.
     """
+
+    description: tuple[float, ...]
+    pixels: NDArray[np.uint8] | None = None
+
+
+def decode(picture: Picture | None, side: int, max_bytes: float) -> Decoded | None:
+    """Return None if the image cannot be read. Its description is of at most ``side`` pixels."""
     if picture is None or (isinstance(picture, str) and not os.path.isfile(picture)):  # noqa: PTH113
         return None
     try:
@@ -121,13 +138,31 @@ def describe(picture: Picture | None, side: int) -> tuple[float, ...] | None:
     width, height = (max(1, round(n * min(1, side / max(image.size)))) for n in image.size)
     low, high = (0, 0) if (deep := _deep(stored)) is None else np.quantile(deep, [1e-4, 1 - 1e-4])
     below, above = (2.0 ** math.ceil(math.log2(end)) if end > 0 else 0 for end in (-low, high))
-    return len(image.getbands()), height, width, -below, above
+    channels = len(image.getbands())
+    is_kept = deep is None and max(image.size) < side and channels * height * width <= max_bytes
+    return Decoded(
+        (channels, height, width, -below, above), _channels_first(image) if is_kept else None
+    )
+
+
+def on_all_cores(work: Callable[[T], R], images: Sequence[T]) -> list[R]:
+    """Do this to each image, in threads. Pillow's codecs leave the interpreter to the others."""
+    starts = range(0, len(images), _BLOCK)
+
+    def block(start: int) -> list[R]:
+        return [work(image) for image in images[start : start + _BLOCK]]
+
+    # The threads' own `catch_warnings` may restore each other's filters. This one ends last.
+    with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(joblib.cpu_count()) as pool:
+        return list(chain.from_iterable(pool.map(block, starts)))
 
 
 def pixels(
     picture: Picture, shape: tuple[int, int, int], depth: Depth | None = None
 ) -> NDArray[np.uint8]:
     """Return the image as channels × height × width bytes."""
+    if isinstance(picture, np.ndarray) and picture.dtype == np.uint8 and picture.shape == shape:
+        return picture
     channels, height, width = shape
     image = open_picture(picture, max(height, width), depth).convert("RGB" if channels > 1 else "L")
     return _channels_first(image.resize((width, height)))

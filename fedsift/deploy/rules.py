@@ -25,6 +25,8 @@ class Rules:
         """Return a run's config, or refuse it. ``given`` are its settings before any default."""
         config, own = parse(settings), self._own(_BOUNDS)
         exact = {key: value for key, value in self.required.items() if key not in _BOUNDS}
+        if settings is given and config.strategy.name == "auto":
+            exact.pop("strategy.name", None)  # it is checked once the data has decided
         if config.model_dump() != parse(settings | exact).model_dump():
             listed = ", ".join(f"{key}={value}" for key, value in exact.items())
             raise Refusal(f"it takes part only with {listed}.")

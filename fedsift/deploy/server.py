@@ -148,6 +148,9 @@ class _DeployedScorer:
     def relabel_precision(self, versions: dict[str, int], folder_of: FolderOf) -> None:
         """The new labels stay at their sites."""
 
+    def wrong_in_training(self, versions: dict[str, int], folder_of: FolderOf) -> None:
+        """So do the true ones."""
+
     def final(
         self, state: Tensors, temperature: float, site_offsets: SiteOffsets, folder_of: FolderOf
     ) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -102,6 +102,7 @@ class Sift(_Trained):
         """``sites`` names each row's site, if labellers may differ in their mistakes."""
         where = _ONE_SITE if sites is None else {"data.site": np.asarray(sites)}
         own = for_audit({"audit.alone": False, "privacy.level": "open", "privacy.least-rows": 1})
+        own["strategy.name"] = "sift"
         self.suspicion_ = self._run(*self._training(X, y), own | where)["suspicion"].to_numpy(float)
         return self
 

@@ -16,10 +16,11 @@ from fedsift.core.site import PROPOSED
 from fedsift.core.strategy import to_record
 from fedsift.flower.records import TENSORS, TERMS, Terms, tensors_in
 from fedsift.flower.unchanged import changed_arrays, whole_arrays
-from fedsift.methods.coding_rate import CodingRateLoss
-from fedsift.methods.covariance import CovarianceClassifier, Moments, unpacked
+from fedsift.methods.fedcova.coding_rate import CodingRateLoss
+from fedsift.methods.fedcova.covariance import CovarianceClassifier, Moments
+from fedsift.methods.triangles import unpacked
 from fedsift.methods.withholding import without_rare
-from fedsift.strategies.corrector import classifier_for, propose, scores_for
+from fedsift.strategies.fedcova.corrector import classifier_for, propose, scores_for
 
 
 class FedCovaClient:

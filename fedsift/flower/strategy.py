@@ -17,8 +17,9 @@ from fedsift.core.errors import InputError, RunError
 from fedsift.core.tensors import Tensors
 from fedsift.flower.records import TERMS, Terms, tensors_in
 from fedsift.flower.unchanged import KeptByNodes
-from fedsift.methods.covariance import CovarianceClassifier, Moments, packed
-from fedsift.strategies.corrector import Disagreement, accept, classifier_for, moved_anchors
+from fedsift.methods.fedcova.covariance import CovarianceClassifier, Moments
+from fedsift.methods.triangles import packed
+from fedsift.strategies.fedcova.corrector import Disagreement, accept, classifier_for, moved_anchors
 
 log = logging.getLogger("flwr")
 

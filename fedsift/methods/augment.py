@@ -3,6 +3,7 @@
 The draws come from NumPy, so that they are the same on every device.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -15,19 +16,41 @@ from torch.nn.functional import pad
 
 def augmented(images: Tensor, names: str, rng: np.random.Generator, padding: int | None) -> Tensor:
     """Apply the steps of ``trainer.augment`` in turn."""
-    steps = {"crop": partial(crop, margin=padding), "flip": flip, "erase": erase, "rand": rand}
+    steps: dict[str, Callable[[Tensor, np.random.Generator], Tensor]] = {
+        "crop": partial(crop, margin=padding),
+        "shift": partial(shift, margin=padding),
+        "flip": flip,
+        "erase": erase,
+        "rand": rand,
+    }
     for name in names.split("-") if names != "none" else ():
-        images = steps[name](images, rng)  # type: ignore[operator]
+        images = steps[name](images, rng)
     return images
 
 
 def crop(images: Tensor, rng: np.random.Generator, margin: int | None = None) -> Tensor:
     """Shift each image by up to ``margin``, or an eighth of its side, filling in with black."""
-    count, _, height, width = images.shape
-    margin = margin or max(1, min(height, width) // 8)
-    top, left = _beside(images, rng.integers(2 * margin + 1, size=(2, count)))
-    windows = pad(images, (margin,) * 4).unfold(2, height, 1).unfold(3, width, 1)
-    return windows[torch.arange(count, device=images.device), :, top, left]
+    margin = margin or max(1, min(images.shape[2:]) // 8)
+    return _windows(pad(images, (margin,) * 4), margin, rng)
+
+
+def shift(images: Tensor, rng: np.random.Generator, margin: int | None = None) -> Tensor:
+    """Shift each image by up to ``margin``, or a sixteenth of its side, filling in its reflection.
+
+    A black border is an edge that no test image has, which misleads a network that pools maxima.
+    """
+    side = min(images.shape[2:])
+    margin = min(margin or max(1, side // 16), side - 1)
+    return _windows(pad(images, (margin,) * 4, mode="reflect"), margin, rng)
+
+
+def _windows(padded: Tensor, margin: int, rng: np.random.Generator) -> Tensor:
+    """Cut an image of the original size out of each padded one, at a random place."""
+    count = len(padded)
+    height, width = (side - 2 * margin for side in padded.shape[2:])
+    top, left = _beside(padded, rng.integers(2 * margin + 1, size=(2, count)))
+    windows = padded.unfold(2, height, 1).unfold(3, width, 1)
+    return windows[torch.arange(count, device=padded.device), :, top, left]
 
 
 def flip(images: Tensor, rng: np.random.Generator) -> Tensor:

@@ -30,3 +30,24 @@ def apply_mean_change(
         mean = old + change if old.is_floating_point() else (old + change.double()).round()
         averaged[name] = mean.to(old.dtype)
     return averaged
+
+
+def nesterov_step(
+    before: Mapping[str, Tensor],
+    mean: Mapping[str, Tensor],
+    velocity: Mapping[str, Tensor],
+    rate: float,
+    momentum: float,
+) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """Step from ``before`` towards the sites' ``mean``: v ← βv + Δ, and w ← w + η(Δ + βv).
+
+    Returns:
+        The new weights, and the new velocity. A velocity that is missing counts as zero.
+    """
+    weights = {}
+    new_velocity = {}
+    for name, old in before.items():
+        change = mean[name] - old
+        new_velocity[name] = change + momentum * velocity.get(name, 0)
+        weights[name] = old + rate * (change + momentum * new_velocity[name])
+    return weights, new_velocity

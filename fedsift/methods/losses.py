@@ -17,6 +17,26 @@ def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
     return row_losses(logits, targets).mean()
 
 
+def noise_corrected_losses(
+    logits: Tensor, likelihoods: Tensor, posterior: Tensor, blend: float
+) -> Tensor:
+    """Return each row's (1 − b) · −log Σ_c p(c | x) L[c] + b · −Σ_c q[c] log p(c | x).
+
+    The first part is the likelihood of the given label, through a noise matrix (Patrini et al.,
+    CVPR 2017). The second is cross-entropy on what a judge makes of the row.
+
+    Args:
+        logits: … × C.
+        likelihoods: … × C, L: the probability of the row's label, were it of each class.
+        posterior: … × C, q: the probabilities of its true class.
+        blend: b, from 0 to 1.
+    """
+    log_probabilities = logits.log_softmax(-1)
+    through_matrix = -(log_probabilities + likelihoods.clamp(min=1e-30).log()).logsumexp(-1)
+    on_posterior = -(posterior * log_probabilities).sum(-1)
+    return (1 - blend) * through_matrix + blend * on_posterior
+
+
 def small_losses(logits: Tensor, targets: Tensor, forget: float) -> Tensor:
     """Return the places of the rows that remain, one at least, when the worst share is dropped."""
     order = row_losses(logits.detach(), targets).argsort(stable=True)

@@ -3,7 +3,7 @@
 import math
 from collections import OrderedDict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedsift.config.own_code import is_reference
+from fedsift.models.small_resnet import small_resnet, strongest_responses
 
 Shape = tuple[int, ...]
 
@@ -85,6 +86,10 @@ def _resnet(
     return backbone, width, width
 
 
+def _mean_responses(maps: Tensor) -> Tensor:
+    return maps.mean((2, 3))
+
+
 @dataclass(frozen=True)
 class Backbone:
     summary: str
@@ -96,6 +101,8 @@ class Backbone:
     cost: float = 1  # of training on one input value, beside the MLP's
     needs_images: bool = False
     like: str = ""  # the model whose defaults it takes
+    pool: Callable[[Tensor], Tensor] = _mean_responses  # for a head that takes no whole maps
+    defaults: dict[str, Any] = field(default_factory=dict)  # under every strategy
 
 
 def _deep(layers: int, cost: float) -> Backbone:
@@ -109,7 +116,23 @@ SHALLOW = ("shallow", "gated", "linear")
 BACKBONES = {
     "mlp": Backbone("One hidden layer with BatchNorm, for tables and images."),
     "piecewise": Backbone("Three hidden layers on numbers cut into pieces.", hidden=128, cost=4),
-    "cnn": Backbone("Three convolutions, sized for a CPU.", _cnn, 256, 16, 10, True),
+    "resnet6": Backbone(
+        "A small residual network, for images on a CPU.",
+        small_resnet,
+        hidden=0,
+        dim=32,
+        cost=30,
+        needs_images=True,
+        pool=strongest_responses,
+        defaults={
+            "trainer.optimizer": "muon",
+            "trainer.learning-rate": 0.08,
+            "trainer.momentum": 0.6,
+            "trainer.batch-size": 128,
+            "trainer.augment": "shift-flip",
+        },
+    ),
+    "cnn": Backbone("Three convolutions; quicker, less accurate.", _cnn, 256, 16, 10, True),
     "resnet18": _deep(18, cost=1000),
     "resnet34": _deep(34, cost=2000),
     "resnet50": _deep(50, cost=2500),

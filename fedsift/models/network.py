@@ -16,7 +16,7 @@ from fedsift.core.errors import Refusal, some
 from fedsift.core.lazy_rows import LazyRows, Rows
 from fedsift.core.seeds import generator
 from fedsift.core.tensors import Tensors
-from fedsift.methods.covariance import CovarianceClassifier
+from fedsift.methods.fedcova.covariance import CovarianceClassifier
 from fedsift.models import heads, whole
 from fedsift.models.architecture import Architecture as Architecture
 from fedsift.models.backbones import SHALLOW, backbone_of
@@ -171,7 +171,9 @@ class Network(nn.Module):
         return nn.functional.normalize(self.features(rows))
 
     def _flat(self, maps: Tensor) -> Tensor:
-        return maps.flatten(1) if maps[0].numel() == self._width else maps.mean((2, 3))
+        """Pool the maps, unless the head takes every cell of them."""
+        is_pooled = maps.ndim == 4 and self._kind.needs_images and maps.shape[1] == self._width
+        return self._kind.pool(maps) if is_pooled else maps.flatten(1)
 
     def finished(self, outputs: Tensor) -> Tensor:
         unit_length = self.architecture.head == "covariance"

@@ -1,6 +1,6 @@
 """The optimiser and its step size, for whoever takes the steps: a site or the server.
 
-The steps are torch's own functions. Its ``Optimizer`` classes would import its compiler, which
+SGD and Adam are torch's own functions. Its ``Optimizer`` classes would import its compiler, which
 costs every process 1.2 to 1.8 s, and would add a quarter to the training of a small site.
 """
 
@@ -22,6 +22,9 @@ State = dict[str, Tensor]  # of one weight
 
 _sgd = partial(sgd, dampening=0.0, nesterov=False, maximize=False)
 _adam = partial(adam, beta2=0.999, eps=1e-8, amsgrad=False, maximize=False)
+
+_NEWTON_SCHULZ = 3.4445, -4.775, 2.0315  # Jordan's, which make small singular values grow fastest
+_NEWTON_SCHULZ_STEPS = 5
 
 
 class Optimizer(ABC):
@@ -108,6 +111,49 @@ class Adam(Optimizer):
         _adam(weights, grads, means, squares, [], steps, beta1=self._momentum, **self._options)
 
 
+class Muon(Optimizer):
+    """Nesterov's momentum, with each hidden layer's step made orthogonal (Jordan et al., 2024).
+
+    All directions of a layer then move equally fast, which pays where there are few steps. Vectors
+    and the last matrix, the classifier, take the plain step. Unlike ``torch.optim.Muon``, this
+    takes convolutions, as matrices with a row for each output channel.
+
+    Attributes:
+        precision: The type in which steps are made orthogonal.
+    """
+
+    precision = torch.float32
+
+    def _move(self, weights: list[Tensor], grads: list[Tensor], states: list[State]) -> None:
+        rate = self._options["lr"]
+        classifier = next((weight for weight in self._stepped[::-1] if weight.ndim > 1), None)
+        for weight, grad, state in zip(weights, grads, states, strict=True):
+            if not state:
+                state["velocity"] = torch.zeros_like(weight)
+            velocity = state["velocity"].mul_(self._momentum).add_(grad)
+            step = grad.add(velocity, alpha=self._momentum)
+            if weight.ndim > 1 and weight is not classifier and weight.is_floating_point():
+                step = orthogonalised(step.flatten(1).to(self.precision)).view_as(weight)
+            weight.mul_(1 - rate * self._options["weight_decay"]).sub_(step, alpha=rate)
+
+
+def orthogonalised(matrix: Tensor) -> Tensor:
+    """Return UVᵀ of the matrix's singular value decomposition, roughly.
+
+    Newton–Schulz steps X ← aX + b(XXᵀ)X + c(XXᵀ)²X take the singular values to between 0.7 and 1.2.
+    A tall matrix is scaled up, so that its rows have unit length as those of a wide one do.
+    """
+    rows, columns = matrix.shape
+    if rows > columns:
+        return orthogonalised(matrix.T).T.contiguous() * math.sqrt(rows / columns)
+    a, b, c = _NEWTON_SCHULZ
+    matrix = matrix / vector_norm(matrix).clamp(min=1e-7)
+    for _ in range(_NEWTON_SCHULZ_STEPS):
+        gram = matrix @ matrix.T
+        matrix = matrix.addmm(gram.addmm(gram, gram, beta=b, alpha=c), matrix, beta=a)
+    return matrix
+
+
 def learning_rate(config: "Config", round: int) -> float:
     settings, rate = config.trainer, config.trainer.learning_rate
     if settings.schedule == "cosine":
@@ -121,7 +167,10 @@ def optimizer_for(
     network: nn.Module, config: "Config", round: int, stacked: bool = False
 ) -> Optimizer:
     settings, rate = config.trainer, learning_rate(config, round)
-    kind = Adam if settings.optimizer == "adam" else Sgd
-    return kind(
+    kind = {"sgd": Sgd, "adam": Adam, "muon": Muon}[settings.optimizer]
+    optimizer: Optimizer = kind(
         network, rate, settings.momentum, settings.weight_decay, settings.max_gradient, stacked
     )
+    if isinstance(optimizer, Muon) and config.precision == "mixed":
+        optimizer.precision = torch.bfloat16
+    return optimizer

@@ -11,12 +11,12 @@ import numpy as np
 import safetensors.torch
 import torch
 from pydantic import ValidationError
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedsift.config.own_code import is_reference
 from fedsift.core.errors import InputError, some
 from fedsift.core.lazy_rows import LazyRows
-from fedsift.core.tensors import Tensors
+from fedsift.core.tensors import Array, Tensors
 from fedsift.data.arrays import Arrays
 from fedsift.data.cells import names
 from fedsift.data.columns.comparison import new_row_notes
@@ -64,11 +64,9 @@ class Predictor:
     def predict(
         self, paths: list[str], frames: Frames, progress: Progress, notes: list[str]
     ) -> Predictions:
-        encoder = self.spec.encoder
-        reader = {".mat": mat_features, ".npz": npz_features}.get(Path(paths[0]).suffix.lower())
-        if reader and isinstance(encoder, MatrixEncoder) and len(paths) == 1:
-            features = _scaled(reader(one_file(paths[0], "FILE"), encoder.width), encoder, notes)
-            scores = self._scored(features, notes)
+        matrix = self._from_matrix_file(paths, notes)
+        if matrix is not None:
+            scores = self._scored(matrix, notes)
             return Predictions(self.spec, scores.softmax(1).numpy(), np.arange(len(scores)))
         table = self.read(paths, frames, notes)
         usable, _, scores = self.scores(table, progress, notes)
@@ -77,6 +75,18 @@ class Predictor:
         sources: dict[str, Any] = {"file": table.files} if len(table.parts) > 1 else {}
         sources |= {"image": table.cells("image")} if table.parts[0].is_folder else {}
         return Predictions(self.spec, probabilities, table.rows, sources)
+
+    def embed(self, paths: list[str], frames: Frames, progress: Progress) -> Array:
+        """Return the n × d inputs of the model's classifier, with NaN for an unreadable row."""
+        matrix = self._from_matrix_file(paths, [])
+        if matrix is not None:
+            return _inferred(self.model.network, matrix, "features").numpy()
+        table = self.read(paths, frames, [])
+        usable, _, inputs = self._encoded(table, progress, [], ())
+        features = _inferred(self.model.network, inputs, "features").numpy()
+        embedded = np.full((len(table), features.shape[1]), np.nan, features.dtype)
+        embedded[usable.picked] = features
+        return embedded
 
     def read(self, paths: list[str], frames: Frames, notes: list[str]) -> Table:
         known = self.spec.layout or [getattr(self.spec.encoder, "column", "")]
@@ -90,6 +100,24 @@ class Predictor:
         A row that names a known site has that site's offsets added.
         A model of a plain matrix takes all columns but the ``unused``.
         """
+        usable, named, features = self._encoded(table, progress, notes, unused)
+        scores = self._scored(features, notes)
+        if self.spec.site_offsets:
+            scores += torch.from_numpy(offsets_of_new_rows(named, self.spec, notes))
+        return usable, features, scores
+
+    def _from_matrix_file(self, paths: list[str], notes: list[str]) -> Features | None:
+        """Return the scaled rows of a single .mat or .npz file, if the model takes a matrix."""
+        encoder = self.spec.encoder
+        reader = {".mat": mat_features, ".npz": npz_features}.get(Path(paths[0]).suffix.lower())
+        if not (reader and isinstance(encoder, MatrixEncoder) and len(paths) == 1):
+            return None
+        return _scaled(reader(one_file(paths[0], "FILE"), encoder.width), encoder, notes)
+
+    def _encoded(
+        self, table: Table, progress: Progress, notes: list[str], unused: Collection[str]
+    ) -> tuple[Table, Table, Features]:
+        """Return the rows that can be read, the same with training's names, and their features."""
         encoder = self.spec.encoder
         if self._frozen and isinstance(encoder, ImageEncoder | TableEncoder):
             self._frozen.progress = progress
@@ -104,14 +132,9 @@ class Predictor:
         elif isinstance(encoder, TensorEncoder):
             usable, features = table, self._from_tensors(table, encoder)
         else:
-            usable, features = (
-                table,
-                _scaled(_from_matrix(table, encoder.width, unused), encoder, notes),
-            )
-        scores = self._scored(features, notes)
-        if self.spec.site_offsets:
-            scores += torch.from_numpy(offsets_of_new_rows(table, self.spec, notes))
-        return usable, features, scores
+            usable = table
+            features = _scaled(_from_matrix(table, encoder.width, unused), encoder, notes)
+        return usable, table, features
 
     @cached_property
     def _frozen(self) -> Frozen | None:
@@ -166,12 +189,16 @@ class Predictor:
     def _scored(self, features: Features, notes: list[str]) -> Tensor:
         if self.spec.graph:
             notes.append("The model was trained on a graph. Without edges it is less accurate.")
-        rows = features if isinstance(features, LazyRows) else torch.from_numpy(features)
-        with repeatable():
-            scores = infer(self.model, rows).double() / self.spec.temperature
+        scores = _inferred(self.model, features).double() / self.spec.temperature
         if count := int(scores.isnan().any(1).sum()):
             raise InputError(f"The network gives NaN for {count:,} rows. Do they hold NaN?")
         return scores
+
+
+def _inferred(module: nn.Module, features: Features, method: str = "forward") -> Tensor:
+    rows = features if isinstance(features, LazyRows) else torch.from_numpy(features)
+    with repeatable():
+        return infer(module, rows, method)
 
 
 def _weights(folder: Path, sha256: str | None) -> Tensors:

@@ -20,6 +20,8 @@ from fedsift.strategies.choice import sites_in_a_round, strategy_for, why_open
 MAX_COVARIANCE_VALUES = 2**25
 MAX_HELD_BYTES = 4 * 2**30  # of the sites' networks, where the server holds them all
 
+_MAX_FLAT_SIDE = 16  # of grey images that an MLP takes; resnet6 would pool them to almost nothing
+_MAX_PRIVATE_FLAT_SIDE = 28
 _ROW_PASSES = 2_000_000
 _WORTH_MIXING = 10_000_000  # values in the images of all sites
 _LEAST_MIXED_BATCH = 64  # with fewer rows, converting the MLP's weights costs what it saves
@@ -36,6 +38,8 @@ def resolve_defaults(
     users: dict[str, list[str]] = {}
     for name, site in sites.items():
         users.setdefault(site.trainer, []).append(name)
+    if config.strategy.name == "auto":
+        config = parse(config.flat() | {"strategy.name": "fedcova-plus" if info.images else "sift"})
     _note_picks(config, users, notes)
     config = parse(config.flat() | {"privacy.level": _level(config, info, notes)})
     config = parse(_settings(config, info, decided, list(users)))
@@ -110,12 +114,9 @@ def _settings(
 
     name, of_strategy = config.model.name, strategy_for(config).defaults(config, info)
     if name == "auto":
-        large = info.images and (info.shape[0] > 1 or max(info.shape[1:]) > 28)
-        # Under the noise of differential privacy, FedCova does better without BatchNorm.
-        private = config.privacy.epsilon and config.strategy.name == "fedcova"
-        plain = "shallow" if private else "mlp"
-        usual = "cnn" if large or config.model.pooled else plain
-        usual = usual if config.model.pooled else of_strategy.get("model.name", usual)
+        usual = "resnet6"
+        if not config.model.pooled:
+            usual = of_strategy.get("model.name", _usual_model(config, info))
         name = "resnet18" if config.model.pretrained else preferred.get("model.name", usual)
     if name not in SHALLOW:
         preferred.pop("model.scaling", None)
@@ -130,6 +131,7 @@ def _settings(
         "model.hidden": backbone.hidden,
         "model.dim": max(backbone.dim, min(len(info.counts), 128)),  # a direction for each class
         "trainer.augment": "crop-flip" if backbone.needs_images else "none",
+        **backbone.defaults,
         **_for_own_rows(config, info),
         **strategy_for(config).model_defaults.get(backbone.like or name, {}),
         **of_strategy,
@@ -144,6 +146,7 @@ def _settings(
         wanted = config.audit.all_rows or (config.data.is_table() and not info.graph)
         pixels = info.images * sum(info.rows.values()) * math.prod(info.shape)
         wanted = (wanted and pixels <= MAX_FEATURE_BYTES) or config.strategy.name == "sift"
+        wanted = wanted and not (info.images and config.strategy.name == "fedcova-plus")
         able = config.strategy.name != "solo" and not (info.featureless or config.privacy.per_site)
         given["audit.judge"] = "kernel" if wanted and able else "model"
     settings: dict[str, Any] = defaults | decided | given | {"model.name": name}
@@ -151,6 +154,19 @@ def _settings(
         batch = settings.get("trainer.batch-size", config.trainer.batch_size)
         settings["precision"] = "mixed" if _gains_by_mixing(config, info, name, batch) else "full"
     return settings
+
+
+def _usual_model(config: Config, info: DatasetInfo) -> str:
+    """Choose a convolutional network for images, unless they are grey and tiny.
+
+    The noise of differential privacy suits smaller networks, and FedCova then does better without
+    BatchNorm.
+    """
+    is_private = bool(config.privacy.epsilon)
+    max_flat_side = _MAX_PRIVATE_FLAT_SIDE if is_private else _MAX_FLAT_SIDE
+    if info.images and (info.shape[0] > 1 or max(info.shape[1:]) > max_flat_side):
+        return "cnn" if is_private else "resnet6"
+    return "shallow" if is_private and config.strategy.name == "fedcova" else "mlp"
 
 
 def _gains_by_mixing(config: Config, info: DatasetInfo, model: str, batch: int) -> bool:
@@ -185,8 +201,8 @@ def _check_model(config: Config, info: DatasetInfo) -> None:
     if not info.images and config.trainer.augment != "none":
         raise InputError("trainer.augment needs images, but the data is a table.")
     needs = {
-        "model.pooled, which clex sets,": (model.pooled, ("cnn", *RESNETS)),
-        "model.hidden=0": (model.hidden == 0, RESNETS),
+        "model.pooled, which clex sets,": (model.pooled, ("resnet6", "cnn", *RESNETS)),
+        "model.hidden=0": (model.hidden == 0, ("resnet6", *RESNETS)),
         "model.pretrained": (model.pretrained and kind.build, RESNETS),
         "model.dropout": (model.dropout, (*SHALLOW, "piecewise")),
         "model.sparsity": (model.sparsity, ("piecewise",)),

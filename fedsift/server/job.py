@@ -28,6 +28,10 @@ class Scorer(Protocol):
         self, versions: dict[str, int], folder_of: Callable[[str], SiteFolder]
     ) -> float | None: ...
 
+    def wrong_in_training(
+        self, versions: dict[str, int], folder_of: Callable[[str], SiteFolder]
+    ) -> float | None: ...
+
     def final(
         self,
         state: Tensors,

@@ -18,7 +18,8 @@ from fedsift.server.job import Job
 from fedsift.store.board import Board
 
 PATIENCE = 3  # rounds in a row that do not count, before the run gives up
-_OWN = ("accuracy", "balanced_accuracy", "seconds", "note", "failed")  # names that come later
+# The names that a round's line gets later.
+_OWN = ("accuracy", "balanced_accuracy", "seconds", "note", "failed", "labels")
 
 
 class Progress:
@@ -123,6 +124,9 @@ def train(
         if sites := line.get("relabelled") and strategy.relabelling(state):
             states = {site: federation.ledger.versions[site] for site in sites}
             line["relabel_precision"] = job.scorer.relabel_precision(states, job.folder.site)
+        wrong = job.scorer.wrong_in_training(federation.ledger.versions, job.folder.site)
+        if wrong is not None:
+            line["labels"] = {"wrong_in_training": wrong}
         if not line.get("sites") or line.get("rows") == 0:
             line["note"] = f"{federation.shortfall or 'No site trained.'} The model is unchanged."
         if failed := {failure.site: failure.reason for failure in failures[earlier:]}:

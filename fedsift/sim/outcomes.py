@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 
 from fedsift.core.errors import StoreError
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, is_informative, single_labels
+from fedsift.core.site import TRAINED_ON
+from fedsift.core.tensors import Array, Tensors
 from fedsift.data.site_data import SiteData
 from fedsift.data.spreadsheets import unprotected
 from fedsift.methods.ranking import ranking_metrics
@@ -33,10 +35,31 @@ class Truth:
     evidence: Evidence
     rows: NDArray[np.int64]  # with ``files``, their places in the source, as in audit.csv
     files: NDArray[np.object_] | None
+    training_labels: Labels  # the single ones, of the rows that train; those come first
 
     @classmethod
     def of(cls, site: SiteData, labels: Labels) -> "Truth":
-        return cls(labels, site.evidence, site.rows, site.files)
+        training_labels = single_labels(site.training_evidence())
+        return cls(labels, site.evidence, site.rows, site.files, training_labels)
+
+
+def wrong_among_trained(truth: Truth, state: Tensors) -> tuple[int, int]:
+    """Count the wrong labels among those that a site in this state trains on, and then all.
+
+    A soft label counts as its likeliest class. A row without a true label does not count.
+    """
+    labels = np.asarray(state.get("labels", truth.training_labels))
+    if "soft" in state:
+        labels = np.where(labels == NO_LABEL, _likeliest(state["soft"].numpy()), labels)
+    if TRAINED_ON in state:
+        labels = _likeliest(state[TRAINED_ON].numpy())
+    true = truth.labels[: len(labels)]
+    is_scored = (labels != NO_LABEL) & (true != NO_LABEL)
+    return int((labels != true)[is_scored].sum()), int(is_scored.sum())
+
+
+def _likeliest(weights: Array) -> Labels:
+    return np.where(weights.any(1), weights.argmax(1), NO_LABEL)
 
 
 def read_outcome(

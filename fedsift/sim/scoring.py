@@ -36,6 +36,7 @@ from fedsift.sim.outcomes import (
     label_figures,
     read_outcome,
     site_label_figures,
+    wrong_among_trained,
 )
 from fedsift.store.site_folder import SiteFolder
 
@@ -65,6 +66,8 @@ class Scorer:
     test_nodes: dict[str, Labels] = field(default_factory=dict)  # ``NO_LABEL`` for any other node
     threads: int = 1
     _last: tuple[Tensors, str, torch.Tensor] | None = None  # a model, a precision and its scores
+    # By site: a version of its state, and the wrong and all labels that it then trains on.
+    _trained_on: dict[str, tuple[int, int, int]] = field(default_factory=dict)
 
     @cached_property
     def _model(self) -> Model:
@@ -92,6 +95,17 @@ class Scorer:
                 changed & (truth.labels[:count] >= 0)
             ].tolist()
         return fmean(right) if right else None
+
+    def wrong_in_training(self, versions: dict[str, int], folder_of: FolderOf) -> float | None:
+        """Return the share of wrong labels among those that these states of the sites train on."""
+        for name, truth in self.truths.items():
+            version = versions.get(name, 0)
+            if name not in self._trained_on or self._trained_on[name][0] != version:
+                state = folder_of(name).load_state(version) if version else {}
+                self._trained_on[name] = version, *wrong_among_trained(truth, state)
+        wrong = sum(wrong for _, wrong, _ in self._trained_on.values())
+        rows = sum(rows for _, _, rows in self._trained_on.values())
+        return wrong / rows if rows else None
 
     def final(
         self, state: Tensors, temperature: float, site_offsets: SiteOffsets, folder_of: FolderOf

@@ -19,7 +19,8 @@ def open_board(folder: Path | None) -> Iterator[Board]:
     from tensorboardX.summary import scalar
 
     def log(line: dict[str, Any]) -> None:
-        for name, value in line.items():
+        labels = {f"labels.{name}": share for name, share in line.get("labels", {}).items()}
+        for name, value in (line | labels).items():
             if name != "round" and isinstance(value, int | float):
                 writer.add_summary(scalar(name, value), line["round"])
 

@@ -1,1 +1,1 @@
-"""One file for each strategy: its state, its site tasks and its round."""
+"""A file or a package for each strategy: its state, its site tasks and its round."""

@@ -42,21 +42,23 @@ def scored_update(
     context: TaskContext, request: ModelRequest, loss: Loss | None = None
 ) -> ScoredUpdate:
     """Score the shared network on any stopping rows, and train it. The change is on the CPU."""
-    update = _scored_update_on_device(context, request, loss)
+    infer_labels(context, request.model)
+    update = update_on_device(context, request, loss)
     return replace(update, change=on_cpu(update.change))
 
 
-def _scored_update_on_device(
+def update_on_device(
     context: TaskContext, request: ModelRequest, loss: Loss | None = None
 ) -> ScoredUpdate:
-    infer_labels(context, request.model)
+    """Do the same with the labels as they are, and leave the change where it was computed."""
     scores = stopping_scores(context, request.model.weights)
     return ScoredUpdate(**vars(local_update(context, request, loss)), **scores)
 
 
 @task
 def train(context: TaskContext, request: ModelRequest) -> ScoredUpdate:
-    return _scored_update_on_device(context, request)
+    infer_labels(context, request.model)
+    return update_on_device(context, request)
 
 
 @train.for_cohorts

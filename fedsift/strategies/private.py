@@ -20,12 +20,13 @@ from fedsift.core.strategy import Metrics, Outcome, State, Strategy
 from fedsift.core.task import Clipped, Like, Shape, Task, task
 from fedsift.core.tensors import Tensors
 from fedsift.methods.averaging import apply_mean_change, weighted_change
-from fedsift.methods.covariance import Moments, packed
+from fedsift.methods.fedcova.covariance import Moments
 from fedsift.methods.privacy import denoised_covariances
-from fedsift.strategies.corrector import classifier_for
-from fedsift.strategies.covariance_model import CovarianceModel, covariance_model, sent_memberships
+from fedsift.methods.triangles import packed
 from fedsift.strategies.fedavg import FedAvg
-from fedsift.strategies.fedcova import FedCova
+from fedsift.strategies.fedcova.corrector import classifier_for
+from fedsift.strategies.fedcova.model import CovarianceModel, covariance_model, sent_memberships
+from fedsift.strategies.fedcova.strategy import FedCova
 from fedsift.strategies.participants import sample
 
 _LEAST_VARIANCE = 0.01  # of BatchNorm, which noise could make negative
@@ -102,8 +103,13 @@ class PrivateFedAvg(Strategy[PrivateState]):
         moved = apply_mean_change(_real(state.weights), noisy.total.change, len(sites))
         weights = state.weights | moved
         for name in weights:
-            if name.endswith("running_var"):
+            layer, _, statistic = name.rpartition(".")
+            if statistic == "running_var":
                 weights[name].clamp_(min=_LEAST_VARIANCE)
+            elif statistic == "running_square":
+                weight = weights[f"{layer}.running_weight"].clamp_(min=_LEAST_VARIANCE)
+                mean = weights[f"{layer}.running_mean"] / weight
+                weights[name].clamp_(min=weight * (mean**2 + _LEAST_VARIANCE))
         return self.averaged(replace(state, weights=weights), noisy), {"sites": len(noisy.sites)}
 
     def request(self, state: PrivateState) -> ModelRequest:

@@ -34,9 +34,9 @@ from fedsift.core.strategy import Metrics, Outcome, State, Strategy
 from fedsift.core.task import PerRow, Q, R, Shape, Task, task
 from fedsift.core.tensors import Tensors
 from fedsift.data.encoders import usual_length
-from fedsift.methods.covariance import packed, unpacked
 from fedsift.methods.neighbours import Array
 from fedsift.methods.ridge import RidgeSolver
+from fedsift.methods.triangles import packed, unpacked
 
 MAX_INPUTS = 4096  # their Gram matrix is 64 MiB under masks
 _CONSTANT = 0.25  # the first feature, beside a usual row of length 1

@@ -1,7 +1,7 @@
 import numpy as np
 import torch
 
-from fedsift.methods.augment import crop, erase, flip
+from fedsift.methods.augment import crop, erase, flip, shift
 
 IMAGE = torch.arange(1, 193, dtype=torch.uint8).view(2, 8, 12)
 
@@ -16,6 +16,18 @@ def test_each_image_gets_its_own_shift():
     assert distinct(crop(IMAGE.expand(200, -1, -1, -1), np.random.default_rng(0))) == distinct(
         shifts
     )
+
+
+def test_a_shift_fills_in_the_reflection():
+    padded = np.pad(IMAGE.numpy(), ((0, 0), (2, 2), (2, 2)), "reflect")
+    shifts = [padded[:, y : y + 8, x : x + 12] for y in range(5) for x in range(5)]
+    shifted = shift(IMAGE.expand(400, -1, -1, -1), np.random.default_rng(0), margin=2)
+    assert distinct(shifted) == distinct(shifts)
+
+
+def test_a_shift_past_the_side_is_shortened():
+    column = IMAGE[None, :, :, :1]
+    assert shift(column, np.random.default_rng(0), margin=5).equal(column)
 
 
 def test_some_images_are_mirrored():

@@ -3,8 +3,8 @@ import math
 import pytest
 import torch
 
-from fedsift.methods import coding_rate
-from fedsift.methods.coding_rate import CodingRateLoss
+from fedsift.methods.fedcova import coding_rate
+from fedsift.methods.fedcova.coding_rate import CodingRateLoss
 
 
 @pytest.fixture(autouse=True, params=["as on a CPU", "as on a GPU"])

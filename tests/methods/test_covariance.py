@@ -4,14 +4,8 @@ import torch
 from scipy.linalg import fractional_matrix_power
 from scipy.stats import multivariate_normal
 
-from fedsift.methods.covariance import (
-    CovarianceClassifier,
-    Moments,
-    class_scores,
-    packed,
-    thinned,
-    unpacked,
-)
+from fedsift.methods.fedcova.covariance import CovarianceClassifier, Moments, class_scores, thinned
+from fedsift.methods.triangles import packed, unpacked
 
 
 @pytest.fixture

@@ -13,7 +13,8 @@ from fedsift.config.parse import parse
 from fedsift.core.site import Site
 from fedsift.core.stats import SiteStats
 from fedsift.models.network import Architecture
-from fedsift.strategies import fedavg, fedcova
+from fedsift.strategies import fedavg
+from fedsift.strategies.fedcova import tasks as fedcova
 from fedsift.strategies.sift import network as sift
 
 # Sites of many sizes, so that batches and rows are padded.

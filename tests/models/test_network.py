@@ -17,7 +17,7 @@ def network(name, shape, head="linear", seed=0, **more):
     )
 
 
-@pytest.mark.parametrize("name", ["mlp", "cnn", "resnet18"])
+@pytest.mark.parametrize("name", ["mlp", "resnet6", "cnn", "resnet18"])
 @pytest.mark.parametrize("shape", [(1, 1, 1), (1, 8, 8), (3, 33, 20), (3, 100, 9)])
 def test_every_network_takes_every_image_size(name, shape):
     images = torch.full((2, *shape), 200, dtype=torch.uint8)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fedsift
-from fedsift.methods.coding_rate import CodingRateLoss
+from fedsift.methods.fedcova.coding_rate import CodingRateLoss
 from fedsift.models.network import Architecture, Network
 from fedsift.server import defaults
 
@@ -18,7 +18,7 @@ DEVICES = ["cpu", pytest.param("cuda", marks=CUDA)]
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["mlp", "cnn"])
+@pytest.mark.parametrize("name", ["mlp", "resnet6", "cnn"])
 def test_mixed_precision_is_close_and_keeps_the_loss_and_the_weights_in_float32(name, device):
     generator = torch.Generator().manual_seed(0)
     images = torch.randint(256, (60, 3, 8, 8), generator=generator, dtype=torch.uint8).to(device)

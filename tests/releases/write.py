@@ -149,6 +149,20 @@ def write_masked(folder, files):
             shutil.rmtree(folder / site / "runs/main" / way)
 
 
+def write_images(root):
+    """Write a model with the release's own network for images, and what it predicts."""
+    labels = np.arange(60) % 3
+    pixels = (
+        np.random.default_rng(0).integers(156, size=(60, 6, 6, 3))
+        + 100 * np.eye(3)[labels, None, None]
+    )
+    np.savez_compressed(rows := root / "rows/images.npz", image=pixels.astype("u1"), label=labels)
+    words = f"{SMALL} strategy.name=fedavg sites.count=2 data.path={rows}".split()
+    fedsift.run(*words, out=(out := root / "images"))
+    fedsift.load(out).predict(rows).to_csv(out / "expected.csv", index=False)
+    shutil.rmtree(out / "sites")
+
+
 def write(root, spare):
     (rows := root / "rows").mkdir()
     write_rows(rows)
@@ -168,6 +182,7 @@ def write(root, spare):
             run(words, spare / name)
             shutil.copy(spare / name / "model.safetensors", out / "expected.safetensors")
 
+    write_images(root)
     write_reviewed(root, files, run)
     write_masked(root / "masked", files)
 

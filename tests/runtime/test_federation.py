@@ -21,7 +21,7 @@ from fedsift.runtime.records import ROLL_CALL, Call, Reply
 from fedsift.runtime.transport import Transport
 from fedsift.sim.worker import Worker
 from fedsift.strategies import fedavg
-from fedsift.strategies.fedcova import ClassMoments
+from fedsift.strategies.fedcova.tasks import ClassMoments
 
 SMALL = {"rounds": 4, "sites.count": 3, "data.limit": 300, "strategy.name": "fedavg"}
 DAMAGE = {

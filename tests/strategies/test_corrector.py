@@ -1,6 +1,6 @@
 import torch
 
-from fedsift.strategies.corrector import corrected, noisiest
+from fedsift.strategies.fedcova.corrector import corrected, noisiest
 
 
 def test_the_noisiest_half_is_rounded_up_and_ties_go_by_name():

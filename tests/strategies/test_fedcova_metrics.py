@@ -9,9 +9,9 @@ from safetensors.torch import load_file
 
 from fedsift.config.parse import parse
 from fedsift.config.strategies import FedCovaSettings
-from fedsift.methods.covariance import CovarianceClassifier, Moments
+from fedsift.methods.fedcova.covariance import CovarianceClassifier, Moments
 from fedsift.sim.simulation import simulate
-from fedsift.strategies.corrector import Disagreement, accept
+from fedsift.strategies.fedcova.corrector import Disagreement, accept
 
 PAPER = {"trainer.schedule": "constant", "strategy.temperature": 10, "strategy.guard": False}
 
@@ -45,14 +45,16 @@ def test_the_correctors_relabels_and_their_precision_are_those_at_the_sites(run,
     settings = {"rounds": 8, "strategy.corrections": 1, "strategy.guard": False}
     result, truths = run(settings), simulate(parse(settings)).scorer.truths
     (line,) = (line for line in metrics(result) if "relabelled" in line)
-    right = []
+    right, wrong = [], []
     for name, truth in truths.items():
         given = truth.evidence.argmax(1)
         path = Path(result["out"], "sites", name, "state.safetensors")
         labels = np.asarray(load_file(path).get("labels", given)) if path.exists() else given
         right += (labels == truth.labels)[labels != given].tolist()
+        wrong += (labels != truth.labels).tolist()
     assert line["relabelled"] == len(right) > 20
     assert line["relabel_precision"] == pytest.approx(np.mean(right))
+    assert result["labels"]["wrong_in_training"] == pytest.approx(np.mean(wrong))
 
 
 def test_only_the_noisiest_sites_need_be_judged_without_their_own_covariances():
@@ -70,3 +72,18 @@ def test_orthogonality_is_one_less_the_cosine_of_the_main_directions():
     features = torch.tensor([[1, 0, 0], [-0.6, 0.8, 0], [0, 0, 1.0]])
     moments = Moments.of(features, torch.eye(3, 4))  # the last class has no rows
     assert CovarianceClassifier.fit(moments, 0.1).orthogonality() == pytest.approx(1 - 0.6 / 3)
+
+
+@pytest.mark.parametrize("strategy", ["fedavg", "sift", "fedgr"])
+def test_the_labels_in_training_are_the_methods_and_not_the_audits(run, metrics, strategy):
+    result = run({"strategy.name": strategy, "rounds": 10, "data.limit": 600, "sites.count": 4})
+    labels = result["labels"]
+    assert labels["wrong_in_training"] == metrics(result)[-1]["labels"]["wrong_in_training"]
+    if strategy == "fedavg":
+        assert labels["wrong_in_training"] == labels["wrong_before"]
+    else:
+        assert labels["wrong_in_training"] < labels["wrong_before"] - 0.05
+
+
+def test_without_the_truth_there_is_no_share_of_wrong_labels(run, metrics, blobs, saved):
+    assert "labels" not in metrics(run(saved(blobs(list("ab") * 30)), rounds=1))[0]

@@ -1,11 +1,14 @@
 """What FedCova's rounds take from the authors' code: the anchors' start, and augmented rows."""
 
+import pytest
 import torch
 
+from fedsift import InputError
+from fedsift.config.parse import parse
 from fedsift.config.strategies import FedCovaSettings
-from fedsift.methods.covariance import Moments
-from fedsift.strategies import fedcova
-from fedsift.strategies.corrector import moved_anchors
+from fedsift.methods.fedcova.covariance import Moments
+from fedsift.strategies.fedcova import tasks
+from fedsift.strategies.fedcova.corrector import moved_anchors
 
 
 def test_an_anchor_starts_from_its_classs_first_covariance_and_then_moves_slowly():
@@ -23,16 +26,25 @@ def test_the_corrector_sees_the_augmented_rows_that_the_site_has_summed(run, mon
     """With another draw, the site could not take its own part out of the total."""
     seen = {}
 
-    def recorded(context, model, chosen=None, real=fedcova._training_features):
+    def recorded(context, model, chosen=None, real=tasks._training_features):
         features = real(context, model, chosen)
         plain = context.outputs(model.weights)
         seen.setdefault((context.site.name, context.site.round), []).append((features, plain))
         return features
 
-    monkeypatch.setattr(fedcova, "_training_features", recorded)
+    monkeypatch.setattr(tasks, "_training_features", recorded)
     run("rounds=3", "sites.count=3", "data.limit=150", "trainer.augment=crop", "strategy.sample=0")
     corrections = [calls for calls in seen.values() if len(calls) > 1]
     assert len(corrections) == 3
     for (summed, plain), (judged, _) in corrections:
         assert summed.equal(judged)
         assert not summed.allclose(plain, atol=0.01)
+
+
+def test_one_key_gives_the_published_settings_and_any_other_key_wins():
+    config = parse({"strategy.published": "true", "rounds": 7})
+    assert (config.model.name, config.trainer.batch_size, config.rounds) == ("resnet18", 625, 7)
+    assert (config.trainer.schedule, config.strategy.temperature) == ("constant", 10)
+    assert parse({"strategy.published": False}).strategy.temperature is None
+    with pytest.raises(InputError, match=r"strategy\.published"):
+        parse({"strategy.published": True, "strategy.name": "fedavg"})

@@ -12,7 +12,7 @@ from fedsift.config.parse import parse
 from fedsift.config.strategies import FedCovaSettings
 from fedsift.core.strategy import from_record, to_record
 from fedsift.core.tensors import strip_prefix
-from fedsift.methods.covariance import Moments
+from fedsift.methods.fedcova.covariance import Moments
 from fedsift.models.device import repeatable
 from fedsift.models.network import Network, infer, state_of
 from fedsift.runtime.federation import GridFederation
@@ -21,7 +21,7 @@ from fedsift.runtime.transport import Transport
 from fedsift.sim.simulation import simulate
 from fedsift.sim.worker import Worker
 from fedsift.store.run_folder import RunFolder
-from fedsift.strategies.fedcova import FedCova
+from fedsift.strategies.fedcova.strategy import FedCova
 
 SMALL = {"rounds": 4, "sites.count": 3, "data.limit": 300}
 

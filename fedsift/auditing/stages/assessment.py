@@ -24,6 +24,7 @@ from fedsift.core.task import NON_NEGATIVE, Shape
 from fedsift.core.tensors import Array
 
 _SURENESS_EDGES = 2 ** np.arange(-12, 8, 1 / 12)  # of the histogram from which levels are cut
+_UNUSED_LABEL = 0.01  # how likely a wrong label is one that the site never uses, beside one it does
 
 # Limits of time, on the rows to which the noise model is fitted.
 _SURVEY_ROWS = 20_000  # over all sites
@@ -214,12 +215,15 @@ class JudgedSite:
         summed_rows: How many of the first rows take part in the sums, and in the noise models.
         groups: The rows that belong together. The judge errs on them together, so only one of
             each is tallied.
+        errs_among_held: Whether wrong labels are expected among the classes that the site uses,
+            and not among all. Else a small site's noise can pass for a blurred judge.
     """
 
     scores: Scores
     labels: Labels
     summed_rows: int
     groups: Groups | None = None
+    errs_among_held: bool = False
 
     @cached_property
     def distinct_rows(self) -> Labels:
@@ -239,7 +243,7 @@ class JudgedSite:
 
         share = min(_SURVEY_ROWS, _SURVEY_VALUES // classes) / max(total_rows, 1)
         sample = _sample(len(rows), math.ceil(share * len(rows)))
-        profile = noise.profile(scores[sample], labels[sample], label_shares)
+        profile = noise.profile(scores[sample], labels[sample], label_shares, self._usual_redraws)
         shared = noise.shared_model(scores, label_shares, None)
         return Survey(
             log_likelihoods=profile.log_likelihoods,
@@ -268,16 +272,23 @@ class JudgedSite:
             pairs=shared.pair_counts(self.scores[rows], self.labels[rows]),
         )
 
+    def own_noise_model(self, summary: Summary) -> noise.NoiseModel:
+        """Fit the site's own mix of classes and noise matrix."""
+        rows = self._summed(self.distinct_rows)
+        rows = rows[_sample(len(rows), _SITE_ROWS)]
+        return noise.fit_site(
+            self.scores[rows],
+            self.labels[rows],
+            summary.label_shares,
+            summary.sharpness,
+            self._usual_redraws,
+        )
+
     def noise_models(self, assessment: Assessment) -> tuple[noise.NoiseModel, noise.NoiseModel]:
         """Return the site's own, and the one that all sites share."""
         summary = assessment.summary
-        rows = self._summed(self.distinct_rows)
-        rows = rows[_sample(len(rows), _SITE_ROWS)]
-        own = noise.fit_site(
-            self.scores[rows], self.labels[rows], summary.label_shares, summary.sharpness
-        )
         shared = noise.shared_model(self.scores, summary.label_shares, assessment.tallies.pairs)
-        return own, shared
+        return self.own_noise_model(summary), shared
 
     def probabilities(self, assessment: Assessment, evidence: Evidence) -> Probabilities:
         """Weigh the site's own noise model and the shared one, for all n rows."""
@@ -348,6 +359,13 @@ class JudgedSite:
 
     def _summed(self, rows: Labels) -> Labels:
         return rows[rows < self.summed_rows]
+
+    @cached_property
+    def _usual_redraws(self) -> Array | None:
+        if not self.errs_among_held:
+            return None
+        is_held = self._by_class(self.labels[self._summed(self.distinct_rows)]) > 0
+        return noise.normalised(is_held + _UNUSED_LABEL)
 
     @cached_property
     def _tallied(self) -> Labels:

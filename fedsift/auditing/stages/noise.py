@@ -112,9 +112,11 @@ class Profile(NamedTuple):
     wrong_rows: Array
 
 
-def profile(scores: Scores, labels: Labels, label_shares: Array) -> Profile:
-    """Fit a site's n single labels at every β."""
-    grid = _fit_grid(scores, labels, label_shares, SHARPNESSES)
+def profile(
+    scores: Scores, labels: Labels, label_shares: Array, usual_redraws: Array | None = None
+) -> Profile:
+    """Fit a site's n single labels at every β. For ``usual_redraws``, see `_fit_grid`."""
+    grid = _fit_grid(scores, labels, label_shares, SHARPNESSES, usual_redraws)
     rate_chances = softmax(grid.log_joint, axis=1)
     return Profile(logsumexp(grid.log_joint, axis=1), (rate_chances * grid.wrong_rows).sum(1))
 
@@ -130,13 +132,19 @@ def beats_chance(log_likelihoods: Array) -> bool:
     return bool(log_likelihoods[1:].max() > log_likelihoods[0] + thresholds.LEARNED_ABOVE)
 
 
-def fit_site(scores: Scores, labels: Labels, label_shares: Array, sharpness: float) -> NoiseModel:
+def fit_site(
+    scores: Scores,
+    labels: Labels,
+    label_shares: Array,
+    sharpness: float,
+    usual_redraws: Array | None = None,
+) -> NoiseModel:
     """Fit one site's b and T to its n single labels, at a given β.
 
     First comes a matrix with few parameters, averaged over the posterior of its rate. It is then
     the prior for a full matrix, which can learn that one class is mistaken for another.
     """
-    grid = _fit_grid(scores, labels, label_shares, np.array([sharpness]))
+    grid = _fit_grid(scores, labels, label_shares, np.array([sharpness]), usual_redraws)
     rate_chances = softmax(grid.log_joint[0])
     offsets = np.log(grid.class_weights[0]) @ rate_chances
     biases = _biases(np.array(sharpness), scores, label_shares) + offsets
@@ -160,11 +168,18 @@ class _Grid(NamedTuple):
     redraws: Array  # G × C × R, q
 
 
-def _fit_grid(scores: Scores, labels: Labels, label_shares: Array, sharpnesses: Array) -> _Grid:
+def _fit_grid(
+    scores: Scores,
+    labels: Labels,
+    label_shares: Array,
+    sharpnesses: Array,
+    usual_redraws: Array | None = None,
+) -> _Grid:
     """Fit T = (1 − r) I + r 1qᵀ by EM: with probability r, a label is drawn from q, not copied.
 
     The site's mix of classes enters as a factor on each class. So the softmax is taken only once,
-    and a step is a few matrix products over the whole grid.
+    and a step is a few matrix products over the whole grid. The prior draws q towards
+    the C shares ``usual_redraws``, which by default are even.
     """
     classes = len(label_shares)
     one_hot = (labels[:, None] == np.arange(classes)).astype(float)  # n × C
@@ -175,9 +190,10 @@ def _fit_grid(scores: Scores, labels: Labels, label_shares: Array, sharpnesses: 
     of_label = shared_prior[:, np.arange(len(labels)), labels, None]
 
     mix_prior = thresholds.MIX_PRIOR_ROWS * label_shares[:, None]
-    redraw_prior = thresholds.MATRIX_PRIOR_ROWS / classes
+    usual = np.full((classes, 1), 1 / classes) if usual_redraws is None else usual_redraws[:, None]
+    redraw_prior = thresholds.MATRIX_PRIOR_ROWS * usual
     class_weights = np.ones((len(sharpnesses), classes, len(RATES)))
-    redraws = class_weights / classes
+    redraws = class_weights * usual
 
     for step in range(_EM_STEPS + 1):
         normalisers = shared_prior @ class_weights  # G × n × R
@@ -194,7 +210,7 @@ def _fit_grid(scores: Scores, labels: Labels, label_shares: Array, sharpnesses: 
 
     log_joint = np.log(likelihoods).sum(1) + _rate_log_prior()
     log_joint += (mix_prior * (np.log(class_weights) - class_weights + 1)).sum(1)
-    log_joint += redraw_prior * np.log(redraws * classes).sum(1)
+    log_joint += (redraw_prior * np.log(redraws / usual)).sum(1)
     wrong_rows = ((1 - copied) * (1 - label_is_class)).sum(1)
     return _Grid(log_joint, wrong_rows, class_weights, redraws)
 

@@ -63,6 +63,14 @@ class Scores:
         baseline = np.log(trained_on) / USUAL_SHARPNESS
         return cls(values, baseline, USUAL_SHARPNESS, cross_validated=True)
 
+    @classmethod
+    def from_discriminant(cls, logits: Array, trained_on: Array) -> Self:
+        """Take n × C log-probabilities of about the right scale, from features of these rows.
+
+        The network that made the features has seen the rows' labels.
+        """
+        return replace(cls.from_calibrated(logits, trained_on), cross_validated=False)
+
     def __len__(self) -> int:
         return len(self.values)
 

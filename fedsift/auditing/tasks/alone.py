@@ -151,7 +151,7 @@ def best_alone(
 def _adapted(context: TaskContext, model: SharedModel, labels: Tensor) -> Tensors | None:
     """Train the shared network a little more. Corrected labels would undo the site's own rule."""
     weights, settings = model.weights_at(context), context.config.trainer
-    if type(model) is not SharedModel:  # its network alone does not classify
+    if type(model) is not SharedModel and not model.is_adaptable:
         return None
     gentle = {"schedule": "constant", "learning_rate": _ADAPTING_RATE * settings.learning_rate}
     settings = settings.model_copy(update=gentle | {"epochs": _ADAPTING_EPOCHS * settings.epochs})

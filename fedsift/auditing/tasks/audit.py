@@ -126,7 +126,7 @@ def audit(context: AuditContext, request: AuditRequest) -> AuditTotals:
     verdicts = decide(beliefs, site.evidence, site.decisions, site.seed, site.name)
     context.verdicts = verdicts
     if context.reviewable:
-        rows = judged_rows(site, judge, opinion.fitted, beliefs.posterior)
+        rows = judged_rows(site, judge, opinion.fitted, beliefs.posterior, opinion.inputs)
         site_count = judge.assessment.site_count if judge.assessment else 0
         overall = request.overall or NoiseBound()
         context.grounds = Grounds(beliefs, rows, opinion.seen, overall, site_count)

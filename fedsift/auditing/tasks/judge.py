@@ -23,8 +23,8 @@ from fedsift.core.stats import label_counts
 from fedsift.core.task import Q, R, Task
 from fedsift.core.tensors import Array
 from fedsift.methods import hiding
-from fedsift.methods.covariance import unpacked
 from fedsift.methods.ridge import RidgeSolver
+from fedsift.methods.triangles import unpacked
 from fedsift.models.spec import ModelSpec
 
 JUDGE_TASKS = (

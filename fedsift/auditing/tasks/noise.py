@@ -1,6 +1,6 @@
 """The two exchanges of `stages.assessment`, for either source of scores."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -20,8 +20,13 @@ from fedsift.client.context import AuditContext
 from fedsift.client.training import AnyModel, SharedModel
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.lazy_rows import as_rows
+from fedsift.core.site import Site
 from fedsift.core.task import task
 from fedsift.core.tensors import Array
+from fedsift.models.network import infer
+
+EXTERNAL_SCORES = "external scores"
+"""In a site's state, under fedcova-plus: n × C calibrated logits that favour no class."""
 
 _LEAST_SHARE = 1e-9  # keeps the logarithm of a propagated probability finite
 
@@ -41,12 +46,43 @@ def judged_by_regression(
 
 
 def judged_by_model(context: AuditContext, model: SharedModel, counts: list[int]) -> JudgedSite:
-    """Return them with the model's scores. ``counts`` are the labels that it was trained on."""
+    """Return them with the external classifier's scores, if there are any, or with the model's."""
+    if not has_external_scores(context):
+        return scored_by_model(context, model, counts)
+    judged = _with_labels(context, stored_external_scores(context.site))
+    return replace(judged, errs_among_held=True)
+
+
+def has_external_scores(context: AuditContext) -> bool:
+    """On a graph they are passed over, as the trainer's scores also know a node's neighbours."""
+    return EXTERNAL_SCORES in context.site.state and not context.site.graph
+
+
+def stored_external_scores(site: Site) -> Scores:
+    logits = site.state[EXTERNAL_SCORES].numpy()
+    return Scores.from_discriminant(logits, trained_on=np.ones(logits.shape[1]))
+
+
+def scored_by_model(context: AuditContext, model: SharedModel, counts: list[int]) -> JudgedSite:
+    """Return them with the scores that predict. ``counts`` are the labels that it trained on."""
     logits, _ = model_logits(context, model)
     trained_on = smoothed_shares(np.array(counts)) if model.has_priors else None
-    scores = Scores.from_model(logits.numpy(), trained_on)
+    return _with_labels(context, Scores.from_model(logits.numpy(), trained_on))
+
+
+def _with_labels(context: AuditContext, scores: Scores) -> JudgedSite:
     site = context.site.unreviewed()
     return JudgedSite(scores, site.given.numpy(), len(scores), site.groups)
+
+
+def all_features(context: AuditContext, model: SharedModel) -> Tensor:
+    """Return `SharedModel.features` of the training rows, and then of the held-out ones."""
+    features = model.features(context.training)
+    if not context.held:
+        return features
+    network = context.training.network(model.weights_at(context.training))
+    held_rows = as_rows(context.site.features[-context.held :])
+    return torch.cat([features, infer(network, held_rows, "features")])
 
 
 def model_logits(context: AuditContext, model: SharedModel) -> tuple[Tensor, Mask]:

@@ -17,8 +17,15 @@ from fedsift.auditing.stages.feedback import LocalTeachers, fit_correction
 from fedsift.auditing.stages.sampling import Mask
 from fedsift.auditing.stages.verdicts import Beliefs, conflicting_copies
 from fedsift.auditing.tasks.judge import Judge
-from fedsift.auditing.tasks.noise import judged_by_model, judged_by_regression, model_logits
-from fedsift.auditing.tasks.site_regression import FITTED, judged_inputs
+from fedsift.auditing.tasks.noise import (
+    all_features,
+    has_external_scores,
+    judged_by_model,
+    judged_by_regression,
+    model_logits,
+    scored_by_model,
+)
+from fedsift.auditing.tasks.site_regression import FITTED, has_many_images, judged_inputs
 from fedsift.auditing.tasks.teaching import judged_rows, teaching_rows
 from fedsift.client.context import AuditContext
 from fedsift.client.training import SharedModel
@@ -43,18 +50,20 @@ class Opinion:
         fitted: n × C, roughly probabilities, without the rows' labels.
         seen: n, the decided rows whose decisions the judge has been fitted to.
         temperature: That at which the model's logits are calibrated here.
+        inputs: n × d, which describe the rows for a review in place of the kernel judge's.
     """
 
     beliefs: Beliefs
     fitted: Array
     seen: Mask
     temperature: float
+    inputs: Array | None = None
 
 
 def of_model(context: AuditContext, judge: Judge, model: SharedModel, counts: list[int]) -> Opinion:
     """Judge by the trained model, which has seen the labels and the decisions."""
     site = context.site.unreviewed()
-    logits, is_unreached = model_logits(context, model)
+    _, is_unreached = model_logits(context, model)
     judged = judged_by_model(context, model, counts)
     assessment = judge.assessment or assess_alone(judged, smoothed_shares(np.array(counts)))
     beliefs = Beliefs.of(judged, assessment, site.evidence)
@@ -66,8 +75,19 @@ def of_model(context: AuditContext, judge: Judge, model: SharedModel, counts: li
         conflicting = conflicting_copies(site.features, site.given.numpy())
         beliefs = replace(beliefs, conflicting=conflicting)
     temperature = judged.scores.unit / assessment.summary.sharpness
-    fitted = softmax(logits.numpy() / temperature, axis=1)
-    return Opinion(beliefs, fitted, decisions.fixed, temperature)
+    fitted = softmax(judged.scores.values * assessment.summary.sharpness, axis=1)
+    if has_external_scores(context):  # that temperature is not the network's
+        by_model = scored_by_model(context, model, counts)
+        temperature = _matching_temperature(by_model, judged, assessment, beliefs, is_taught=False)
+    inputs = _image_inputs(context, model, fitted) if context.reviewable else None
+    return Opinion(beliefs, fitted, decisions.fixed, temperature, inputs)
+
+
+def _image_inputs(context: AuditContext, model: SharedModel, fitted: Array) -> Array | None:
+    """Describe images by the network's features, or very many by their probabilities."""
+    if context.site.features.ndim <= 2:
+        return None
+    return fitted if has_many_images(context.site) else all_features(context, model).numpy()
 
 
 def of_kernel_judge(
@@ -83,7 +103,7 @@ def of_kernel_judge(
         judged, smoothed_shares(len(labels) * judge.setup.label_shares)
     )
     beliefs = Beliefs.of(judged, assessment, site.evidence)
-    by_model = judged_by_model(context, model, counts)
+    by_model = scored_by_model(context, model, counts)
 
     is_open = labels == NO_LABEL
     is_blind = np.full(len(labels), not assessment.summary.learned)

@@ -18,8 +18,8 @@ from fedsift.client.context import AuditContext
 from fedsift.core.task import NON_NEGATIVE, SEMIDEFINITE, RowCount, Shape, task
 from fedsift.core.tensors import Array
 from fedsift.methods import hiding
-from fedsift.methods.covariance import packed
 from fedsift.methods.ridge import RidgeSolver
+from fedsift.methods.triangles import packed
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from fedsift.auditing.stages.feedback import CONFIDENCES, STEPS, Correction, Jud
 from fedsift.auditing.stages.sampling import Mask
 from fedsift.auditing.tasks.judge import Judge, with_arrays
 from fedsift.auditing.tasks.noise import judged_by_regression
-from fedsift.auditing.tasks.site_regression import FITTED, has_many_images, judged_inputs
+from fedsift.auditing.tasks.site_regression import FITTED, judged_inputs
 from fedsift.client.context import AuditContext
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL
@@ -24,16 +24,17 @@ from fedsift.methods import hiding
 _JITTER = 0.7  # of a usual value; a residual is √2 at most, so a row shows to half a deviation
 
 
-def judged_rows(site: Site, judge: Judge, fitted: Array, believed: Array) -> JudgedRows:
+def judged_rows(
+    site: Site, judge: Judge, fitted: Array, believed: Array, inputs: Array | None = None
+) -> JudgedRows:
     """Return the site's first rows, as many as are ``believed``, without any decisions.
 
+    They are described by ``inputs``, or by default as the kernel judge sees them.
     Where the sites have not summed their rows, its own give the scales.
     """
     site = site.unreviewed()
     count = len(believed)
-    # Where the model judges very many images, its probabilities describe them for a review.
-    by_probabilities = not judge.setup and has_many_images(site)
-    inputs = (fitted if by_probabilities else judged_inputs(site))[:count]
+    inputs = (judged_inputs(site) if inputs is None else inputs)[:count]
     if judge.setup and judge.assessment:
         plan = judge.setup.features
         centre, variances, part = plan.mean, plan.variances, count / plan.rows

@@ -172,7 +172,7 @@ class Sizes(BaseModel):
 
     @classmethod
     def of(cls, shapes: Values) -> Self:
-        """Take each image's `images.describe`."""
+        """Take each image's `images.Decoded.description`."""
         (height, width), count = Counter(map(tuple, shapes[:, 1:3].tolist())).most_common(1)[0]
         channels: Literal[1, 3] = 3 if shapes[:, 0].max() > 1 else 1
         low, high = shapes[:, 3].min(), shapes[:, 4].max()

@@ -16,7 +16,8 @@ from fedsift.store.result_file import read_metrics
 
 _METRICS = (
     *("accuracy", "balanced_accuracy", "accuracy_last_five"),
-    *("labels.wrong_before", "labels.wrong_after", "labels.filled_right"),
+    *("labels.wrong_before", "labels.wrong_after", "labels.wrong_in_training"),
+    "labels.filled_right",
     *("audit.auroc", "audit.average_precision", "rounds_trained"),
     *("seconds.total", "seconds.rounds", "bytes.up", "bytes.down"),
 )

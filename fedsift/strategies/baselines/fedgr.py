@@ -22,6 +22,7 @@ from fedsift.client.training import ModelRequest
 from fedsift.config.strategies import FedGRSettings
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.federation import Summed
+from fedsift.core.site import TRAINED_ON
 from fedsift.core.task import NON_NEGATIVE, Shape, task
 from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
 from fedsift.core.trainer import Batch
@@ -120,7 +121,9 @@ def train(context: TaskContext, request: RevisionRequest) -> ScoredUpdate:
         loss.logits, loss.targets = context.outputs(average), targets
         loss.trust = clean.where((labels == NO_LABEL) | (not noisy), 0)
         loss.average = {name: weight.to(device) for name, weight in average.items()}
-        site.store({"targets": targets})
+        revised = (targets[:, None] == torch.arange(site.evidence.shape[1])).float()
+        trained_on = revised.lerp(site.memberships, loss.trust[:, None])
+        site.store({"targets": targets, TRAINED_ON: trained_on})
     update = scored_update(context, request, loss)
     site.forget("logits")
     site.store(add_prefix("average", loss.average) | {"steps": torch.tensor(loss.steps)})
@@ -132,8 +135,9 @@ class FedGR(FedAvg[FedAvgState]):
 
     tasks = (train, count_losses)
     model_defaults: ClassVar[dict[str, dict[str, Any]]] = FedAvg.model_defaults | {
-        name: FedAvg.model_defaults.get(name, {}) | {"trainer.augment": "crop-rand-flip"}
-        for name in ("cnn", "resnet18")
+        "resnet6": {"trainer.augment": "shift-rand-flip"},
+        "cnn": FedAvg.model_defaults["cnn"] | {"trainer.augment": "crop-rand-flip"},
+        "resnet18": {"trainer.augment": "crop-rand-flip"},
     }
 
     def collect(self, state: FedAvgState, number: int, sites: list[str]) -> Summed[Any] | None:

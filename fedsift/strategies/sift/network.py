@@ -17,18 +17,18 @@ from fedsift.auditing.stages.calibration import TEMPERATURES, best_temperature, 
 from fedsift.client.cohorts import train_cohort
 from fedsift.client.context import TaskContext
 from fedsift.client.training import ModelRequest
-from fedsift.core.site import Site
+from fedsift.core.site import TRAINED_ON, Site
 from fedsift.core.task import NON_NEGATIVE, Shape, task
 from fedsift.core.tensors import Array, Tensors
 from fedsift.core.trainer import Batch
 from fedsift.methods import hiding
+from fedsift.methods.losses import noise_corrected_losses
 from fedsift.models.heads import Piecewise
 from fedsift.models.network import Network, infer
 from fedsift.strategies.fedavg import scored_update
 from fedsift.strategies.sift.labels import (
     BELIEVED,
     TILT,
-    TRAINED_ON,
     validation_rows,
     weighted_likelihoods,
 )
@@ -54,11 +54,8 @@ def row_losses(logits: Tensor, targets: Tensor) -> Tensor:
     """
     likelihoods, believed = targets.chunk(2, -1)
     weights = likelihoods.sum(-1)
-    log_probabilities = logits.log_softmax(-1)
     shares = likelihoods / weights.clamp(min=1e-30).unsqueeze(-1)
-    through_matrix = -(log_probabilities + shares.clamp(min=1e-30).log()).logsumexp(-1)
-    cross_entropy = -(believed * log_probabilities).sum(-1)
-    return weights * (through_matrix + cross_entropy) / 2
+    return weights * noise_corrected_losses(logits, shares, believed, blend=0.5)
 
 
 def _targets(site: Site, request: NetworkRequest) -> Tensor:

@@ -1,14 +1,14 @@
 """Class covariances of features, and the classifiers built from them (arXiv 2603.04062)."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import lru_cache
 from typing import Literal, Self
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+
+from fedsift.methods.triangles import packed, unpacked
 
 Rule = Literal["subspace", "gaussian"]
 
@@ -188,22 +188,3 @@ def class_scores(
         offsets = (counts / counts.sum()).log() - factors.diagonal(dim1=1, dim2=2).log().sum(1)
         scores = offsets.float() - torch.cat(blocks) / 2
     return scores + IMPOSSIBLE * (moments.counts <= EMPTY)
-
-
-def packed(matrices: Tensor) -> Tensor:
-    """Return symmetric d × d matrices as their lower triangles, which halves what is sent."""
-    return matrices.flatten(-2).index_select(-1, _places(matrices.shape[-1])[0])
-
-
-def unpacked(triangles: Tensor) -> Tensor:
-    side = math.isqrt(2 * triangles.shape[-1])
-    return triangles.index_select(-1, _places(side)[1]).view(*triangles.shape[:-1], side, side)
-
-
-@lru_cache(maxsize=4)
-def _places(side: int) -> tuple[Tensor, Tensor]:
-    """Return where a triangle's values are in its flat matrix, and the matrix's in the triangle."""
-    rows, columns = torch.tril_indices(side, side)
-    inside = torch.empty(side, side, dtype=torch.int64)
-    inside[rows, columns] = inside[columns, rows] = torch.arange(len(rows))
-    return rows * side + columns, inside.flatten()

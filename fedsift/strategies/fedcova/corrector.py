@@ -18,7 +18,7 @@ from fedsift.config.strategies import FedCovaSettings
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.task import Number, RowCount, Share
 from fedsift.core.tensors import Array
-from fedsift.methods.covariance import CovarianceClassifier, Moments, class_scores
+from fedsift.methods.fedcova.covariance import CovarianceClassifier, Moments, class_scores
 
 
 def classifier_for(settings: FedCovaSettings, moments: Moments) -> CovarianceClassifier:

@@ -15,10 +15,11 @@ from fedsift.config.strategies import FedCovaSettings
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.lazy_rows import Rows
 from fedsift.core.tensors import Array, Tensors, add_prefix
-from fedsift.methods.coding_rate import CodingRateLoss
-from fedsift.methods.covariance import EMPTY, CovarianceClassifier, Moments, unpacked
+from fedsift.methods.fedcova.coding_rate import CodingRateLoss
+from fedsift.methods.fedcova.covariance import EMPTY, CovarianceClassifier, Moments
+from fedsift.methods.triangles import unpacked
 from fedsift.methods.withholding import without_rare
-from fedsift.strategies.corrector import classifier_for, scores_for
+from fedsift.strategies.fedcova.corrector import classifier_for, scores_for
 
 
 def sent_memberships(context: TaskContext) -> Tensor:
@@ -41,7 +42,7 @@ class CovarianceModel(SharedModel):
         return self._loss_on(outputs.device)(outputs, targets)
 
     def scores(self, context: TaskContext) -> Tensor:
-        return self.scores_of(context, context.outputs(self.weights))
+        return self.scores_of(context, self.features(context))
 
     def scores_of(self, context: TaskContext, features: Tensor) -> Tensor:
         """Score single labels with the external classifier, to which they added nothing.

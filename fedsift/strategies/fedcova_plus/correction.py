@@ -1,0 +1,131 @@
+"""A site's three steps of a correction: sum its features, survey its scores, and judge its labels.
+
+The noise model is the audit's own, from `auditing.stages`. It is fitted to the training rows alone.
+"""
+
+from dataclasses import dataclass, replace
+from typing import Annotated
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedsift.auditing.stages import noise
+from fedsift.auditing.stages.assessment import JudgedSite, Summary, Survey, smoothed_shares
+from fedsift.auditing.stages.calibration import site_offsets
+from fedsift.auditing.stages.scores import Scores
+from fedsift.auditing.stages.thresholds import USUAL_SHARPNESS
+from fedsift.auditing.stages.verdicts import unverifiable
+from fedsift.auditing.tasks.noise import EXTERNAL_SCORES, all_features, stored_external_scores
+from fedsift.client.context import AuditContext, TaskContext
+from fedsift.client.training import ModelRequest
+from fedsift.core.evidence import NO_LABEL, is_informative
+from fedsift.core.site import Site
+from fedsift.core.task import NON_NEGATIVE, ROUNDING, Check, Like, Shape, Shapes, indefinite, task
+from fedsift.core.tensors import Array, Tensors
+from fedsift.methods.triangles import unpacked
+from fedsift.strategies.fedcova_plus.model import LIKELIHOODS, POSTERIOR, ExternalModel
+
+
+@dataclass(frozen=True, kw_only=True)
+class SumsRequest(ModelRequest):
+    shapes: Shapes
+
+
+def _impossible(moments: Tensors, rows: float) -> str | None:
+    counts = moments["counts"]
+    if (counts < 0).any() or counts.sum() > rows + ROUNDING * (counts.sum() + 100):
+        return "has a negative count, or more rows than the site"
+    return indefinite(unpacked(moments["triangle"]), rows)
+
+
+@dataclass(frozen=True)
+class FeatureSums:
+    """For each class, its count and Σ z, by the rows' probable classes; over all, Σ zzᵀ."""
+
+    moments: Annotated[Tensors, Like("shapes"), Check(_impossible)]
+
+
+@task
+def sum_features(context: TaskContext, request: SumsRequest) -> FeatureSums:
+    assert isinstance(request.model, ExternalModel)
+    return FeatureSums(request.model.sent_moments(context).to_arrays())
+
+
+@dataclass(frozen=True, kw_only=True)
+class SurveyRequest(ModelRequest):
+    counts: list[int]  # the federation's given labels, by class
+    class_shares: list[float]  # those that the scores favour
+
+    def scores(self, context: TaskContext, features: Tensor) -> Scores:
+        assert isinstance(self.model, ExternalModel)
+        logits = self.model.external_scores(context, features).numpy()
+        return Scores.from_discriminant(logits, np.array(self.class_shares))
+
+
+def _judged(site: Site, scores: Scores) -> JudgedSite:
+    return JudgedSite(scores, site.given.numpy(), len(scores), site.groups, errs_among_held=True)
+
+
+@task
+def survey_scores(context: TaskContext, request: SurveyRequest) -> Survey:
+    judged = _judged(context.site, request.scores(context, request.model.features(context)))
+    return judged.survey(smoothed_shares(np.array(request.counts)), sum(request.counts))
+
+
+@dataclass(frozen=True, kw_only=True)
+class CorrectionRequest(SurveyRequest):
+    summary: Summary  # of the survey
+    share: float  # of this correction's scores, in the mean of all so far
+
+
+@dataclass(frozen=True)
+class Corrections:
+    """The number of its labels whose likeliest class has changed."""
+
+    changed: Annotated[Tensor, Shape(1), NON_NEGATIVE]
+
+
+@task
+def correct_labels(context: AuditContext, request: CorrectionRequest) -> Corrections:
+    """Fit the site's noise matrix to its mean scores, and store what follows for each row."""
+    _update_mean_scores(context, request)
+    site = context.training.site
+    scores = stored_external_scores(site)[: len(site.evidence)]
+    calibrated = replace(request.summary, sharpness=USUAL_SHARPNESS)
+    model = _judged(site, scores).own_noise_model(calibrated)
+    likelihoods = model.likelihoods(site.evidence)
+    prior = _at_sites_mix(model.prior(scores), likelihoods, is_informative(site.evidence))
+
+    # A label stands if no other site can check its class, or if a person has decided it.
+    given = site.given.numpy()
+    stands = unverifiable(given, request.counts)
+    if site.fixed is not None:
+        stands |= site.fixed
+    likelihoods = np.where(stands[:, None], site.evidence, likelihoods)
+    posterior = noise.posterior(prior, likelihoods)
+
+    labels = torch.from_numpy(np.where(given != NO_LABEL, posterior.argmax(1), NO_LABEL))
+    changed = (labels != site.labels).sum()
+    site.relabel(labels)
+    arrays = {POSTERIOR: posterior, LIKELIHOODS: likelihoods}
+    site.store({name: torch.from_numpy(array).float() for name, array in arrays.items()})
+    return Corrections(changed[None])
+
+
+def _update_mean_scores(context: AuditContext, request: CorrectionRequest) -> None:
+    """Calibrate the scores, and move the mean towards them. The audit also needs the held rows'."""
+    scores = request.scores(context.training, all_features(context, request.model))
+    logits = request.summary.sharpness * (scores.values - scores.baseline)
+    latest = torch.from_numpy(logits).float()
+    mean = context.site.state.get(EXTERNAL_SCORES, latest)
+    context.site.store({EXTERNAL_SCORES: mean.lerp(latest, request.share)})
+
+
+def _at_sites_mix(prior: Array, likelihoods: Array, is_labelled: Array) -> Array:
+    """Fit the n × C prior to the classes that the site's rows seem to be of.
+
+    The noise model learns that mix from the labels that it believes. A very noisy site has too few.
+    """
+    offsets = site_offsets(np.log(prior[is_labelled] + 1e-30), likelihoods[is_labelled])
+    return noise.normalised(prior * np.exp(offsets))

@@ -1,0 +1,191 @@
+"""fedcova-plus: FedCova with a common target, and with a noise matrix for each site.
+
+At the start, the classifier's weights become fixed class targets. Then, in each round:
+
+1. The first round, and then every third, is preceded by a correction.
+   a. Covariance aggregation: the sites sum the shared network's features z by class, and zzᵀ.
+   b. External classifier: each site scores its rows by the total, less its own sums.
+   c. Memory: the sites agree on how sharp those scores are, and average them with earlier ones.
+   d. Noise model: each site fits its matrix T, from true class to label, and so gets the posterior
+      q of each row's class.
+2. Each site trains on (1 − b) · −log Σ_c p(c | x) T[c, label] + b · −Σ_c q[c] log p(c | x), where b
+   rises evenly over the rounds. Its logits are tilted to its own mix of classes.
+3. The server takes a step along the sites' mean change, with Nesterov's momentum. Each site weighs
+   as much as it is expected to have right labels.
+
+At the end, the classifier becomes a blend of the class targets and the discriminant of all sites.
+No site has to be clean, and all that the server sees of a correction is totals.
+"""
+
+import math
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedsift.auditing.stages.assessment import Summary, smoothed_shares
+from fedsift.auditing.tasks.judge import with_arrays
+from fedsift.config.schema import Config
+from fedsift.config.strategies import FedCovaPlusSettings
+from fedsift.core.federation import Summed
+from fedsift.core.seeds import generator
+from fedsift.core.stats import DatasetInfo, label_counts
+from fedsift.core.strategy import Metrics, Outcome
+from fedsift.core.tensors import Array, Tensors, add_prefix
+from fedsift.methods import hiding
+from fedsift.methods.averaging import apply_mean_change, nesterov_step
+from fedsift.methods.fedcova.discriminant import PooledMoments, leading_basis
+from fedsift.methods.fedcova.memory import score_weight
+from fedsift.methods.fedcova.targets import class_targets
+from fedsift.models.network import Network
+from fedsift.strategies.fedavg import FedAvg, FedAvgState
+from fedsift.strategies.fedcova_plus.classifier import compare_classifiers, with_best_classifier
+from fedsift.strategies.fedcova_plus.correction import (
+    CorrectionRequest,
+    SumsRequest,
+    SurveyRequest,
+    correct_labels,
+    sum_features,
+    survey_scores,
+)
+from fedsift.strategies.fedcova_plus.model import ExternalModel
+from fedsift.strategies.fedcova_plus.training import TrainRequest, train
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlusState(FedAvgState):
+    velocity: Tensors = field(default_factory=dict)  # of the server's steps
+    class_shares: list[float] = field(default_factory=list)  # by the labels as corrected so far
+    score_weights: list[float] = field(default_factory=list)  # of each correction so far
+
+
+class FedCovaPlus(FedAvg[PlusState]):
+    """Our FedCova, for networks from scratch: fixed class targets, and a noise matrix per site."""
+
+    settings: FedCovaPlusSettings
+    tasks = (train, sum_features, survey_scores, correct_labels, compare_classifiers)
+    state_type = PlusState
+    model_type = ExternalModel
+    model_defaults: ClassVar[dict[str, dict[str, Any]]] = {}
+
+    @classmethod
+    def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
+        """Features that are trained already should not have to move to random targets."""
+        return {"strategy.common-target": False} if config.model.pretrained else {}
+
+    def init(self, weights: Tensors) -> PlusState:
+        if self.settings.common_target and self._classifier:
+            rng = generator(self.config.seed, "class targets")
+            targets = class_targets(len(self.spec.classes), self._feature_width, rng)
+            weights = weights | {f"{self._classifier}.weight": targets}
+        return replace(super().init(weights), class_shares=self._label_shares.tolist())
+
+    def round(self, state: PlusState, number: int) -> tuple[PlusState, Metrics]:
+        corrections: Metrics = {}
+        if self.settings.corrector and (number - 1) % self.settings.correct_every == 0:
+            model = self._aggregate_covariances(state.weights)
+            if model:
+                state, corrections = self._correct(state, model)
+        state, metrics = super().round(state, number)
+        return state, metrics | corrections
+
+    def _correct(self, state: PlusState, model: ExternalModel) -> tuple[PlusState, Metrics]:
+        """Steps 1b to 1d. If too few sites answer, or the scores say nothing, the labels stay."""
+        if model.moments:
+            class_shares = smoothed_shares(model.moments["counts"].numpy())
+            state = replace(state, class_shares=class_shares.tolist())
+
+        counts = label_counts(self.federation.sites)
+        request = SurveyRequest(model=model, counts=counts, class_shares=state.class_shares)
+        survey = self.federation.sum(survey_scores, request)
+        summary = survey and Summary.of(with_arrays(survey.total), self._label_shares)
+        if not (summary and summary.learned):
+            return state, {}
+
+        weights = [
+            *state.score_weights,
+            score_weight(len(state.score_weights), summary.wrong_share),
+        ]
+        share = weights[-1] / sum(weights) if self.settings.memory else 1
+        correction = CorrectionRequest(**vars(request), summary=summary, share=share)
+        corrected = self.federation.sum(correct_labels, correction)
+        if not corrected:
+            return state, {}
+        metrics = {"relabelled": round(float(corrected.total.changed))}
+        return replace(state, score_weights=weights, labels_changed=True), metrics
+
+    def request(self, state: PlusState) -> TrainRequest:
+        """Step 2."""
+        return TrainRequest(**vars(super().request(state)), class_shares=state.class_shares)
+
+    def aggregate(self, state: PlusState, number: int, update: Summed[Any]) -> PlusState:
+        """Step 3. BatchNorm's statistics take the plain mean."""
+        mean = apply_mean_change(state.weights, update.total.change, float(update.total.weight))
+        trained = {name: state.weights[name] for name in self.layout.parameters_in(mean)}
+        stepped, velocity = nesterov_step(
+            trained, mean, state.velocity, self.settings.server_rate, self.settings.server_momentum
+        )
+        return replace(state, weights=mean | stepped, velocity=velocity)
+
+    def finish(self, state: PlusState) -> Outcome:
+        """Correct once more for the audit's sake, and choose the model's classifier."""
+        model = self._aggregate_covariances(super().finish(state).shared.weights)
+        if not model:
+            self.federation.fail("describe their classes")
+        self._correct(state, model)
+        weights = model.weights
+        if self._classifier:
+            weights = with_best_classifier(self.federation, model, self._classifier)
+        return Outcome(add_prefix("network", weights), ExternalModel(weights))
+
+    def _aggregate_covariances(self, weights: Tensors) -> ExternalModel | None:
+        """Step 1a. Return None if too few sites answer."""
+        if not self.settings.covariances:
+            return ExternalModel(weights)
+        basis = self._basis(weights)
+        width = self._feature_width if basis is None else basis.shape[1]
+        empty = PooledMoments.of(torch.zeros(0, width), torch.zeros(0, len(self.spec.classes)))
+        shapes = {name: list(array.shape) for name, array in empty.to_arrays().items()}
+        jitter = hiding.gradient_jitter(self._hidden_rows / len(self.spec.classes))
+        model = ExternalModel(weights, basis, jitter)
+        request = SumsRequest(model=model, shapes=shapes)
+        summed = self.federation.sum(sum_features, request)
+        if not summed:
+            return None
+        included = frozenset(summed.sites if self.settings.external else ())
+        return replace(model, moments=summed.total.moments, included=included)
+
+    def _basis(self, weights: Tensors) -> Tensor | None:
+        """Return the directions to which the sums are narrowed, if the rows cannot hide all."""
+        row_values = math.prod(self.spec.architecture.shape)
+        width = max(hiding.gram_width(self._hidden_rows, row_values), 1)
+        if width >= self._feature_width:
+            return None
+        drawn = generator(self.config.seed, "basis").standard_normal((self._feature_width, width))
+        random = torch.from_numpy(drawn).float()
+        directions = weights[f"{self._classifier}.weight"] if self._classifier else random.T
+        return leading_basis(directions, width, random)
+
+    @cached_property
+    def _classifier(self) -> str | None:
+        """The name of the last layer. A network that comes whole names none."""
+        network = Network(self.spec.architecture)
+        if not isinstance(network.last_layer, nn.Linear):
+            return None
+        return next(name for name, layer in network.named_modules() if layer is network.last_layer)
+
+    @cached_property
+    def _feature_width(self) -> int:
+        layer = Network(self.spec.architecture).last_layer
+        return layer.in_features if isinstance(layer, nn.Linear) else len(self.spec.classes)
+
+    @cached_property
+    def _hidden_rows(self) -> float:
+        return hiding.hidden_rows([site.labelled for site in self.federation.sites.values()])
+
+    @cached_property
+    def _label_shares(self) -> Array:
+        return smoothed_shares(np.array(label_counts(self.federation.sites)))
