@@ -21,10 +21,11 @@ from fedsift.models.network import Architecture, Network
 
 CLASSES = 10
 BATCH_SIZE = 625
-WARM_UP = 4  # rounds, in which cuDNN chooses its kernels and graphs are recorded
+WARM_UP = 4  # rounds, in which cuDNN chooses its kernels
 STRATEGIES = {
     "FedAvg": {"name": "fedavg"},
     "FedCova": {"name": "fedcova", "sample": 0, "corrector": False},
+    "fedcova-plus": {"name": "fedcova-plus"},
 }
 
 

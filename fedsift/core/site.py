@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 # In a site's state:
 PROPOSED = "proposed"  # n, the labels that it will adopt, if the server says so
-TRAINED_ON = "trained_on"  # n × C, the loss's weight on each class, if that is not `memberships`
+BELIEVED = "believed"  # n × C, a method's weights on each row's class, in place of `memberships`
 
 
 @dataclass(frozen=True)

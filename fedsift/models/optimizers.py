@@ -6,6 +6,7 @@ costs every process 1.2 to 1.8 s, and would add a quarter to the training of a s
 
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -167,8 +168,8 @@ def optimizer_for(
     network: nn.Module, config: "Config", round: int, stacked: bool = False
 ) -> Optimizer:
     settings, rate = config.trainer, learning_rate(config, round)
-    kind = {"sgd": Sgd, "adam": Adam, "muon": Muon}[settings.optimizer]
-    optimizer: Optimizer = kind(
+    kinds: dict[str, Callable[..., Optimizer]] = {"sgd": Sgd, "adam": Adam, "muon": Muon}
+    optimizer = kinds[settings.optimizer](
         network, rate, settings.momentum, settings.weight_decay, settings.max_gradient, stacked
     )
     if isinstance(optimizer, Muon) and config.precision == "mixed":

@@ -91,7 +91,7 @@ def _cosine_basis(size: int) -> Tensor:
 
 class Residual(nn.Sequential):
     def forward(self, maps: Tensor) -> Tensor:
-        changed: Tensor = super().forward(maps)  # type: ignore[no-untyped-call]
+        changed: Tensor = super().forward(maps)
         return maps + changed
 
 

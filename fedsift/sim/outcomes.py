@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from fedsift.core.errors import StoreError
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, is_informative, single_labels
-from fedsift.core.site import TRAINED_ON
+from fedsift.core.site import BELIEVED
 from fedsift.core.tensors import Array, Tensors
 from fedsift.data.site_data import SiteData
 from fedsift.data.spreadsheets import unprotected
@@ -51,8 +51,8 @@ def wrong_among_trained(truth: Truth, state: Tensors) -> tuple[int, int]:
     labels = np.asarray(state.get("labels", truth.training_labels))
     if "soft" in state:
         labels = np.where(labels == NO_LABEL, _likeliest(state["soft"].numpy()), labels)
-    if TRAINED_ON in state:
-        labels = _likeliest(state[TRAINED_ON].numpy())
+    if BELIEVED in state:
+        labels = _likeliest(state[BELIEVED].numpy())
     true = truth.labels[: len(labels)]
     is_scored = (labels != NO_LABEL) & (true != NO_LABEL)
     return int((labels != true)[is_scored].sum()), int(is_scored.sum())

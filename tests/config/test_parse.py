@@ -128,12 +128,13 @@ def test_the_examples_are_valid(example):
 @pytest.mark.parametrize(
     ("words", "strategy"),
     [
-        ("", "sift"),
-        ("strategy.server-momentum=0.5 trainer.epochs=2", "sift"),
+        ("", "auto"),
+        ("strategy.server-momentum=0.5 trainer.epochs=2", "auto"),
+        ("privacy.epsilon=1 privacy.unit=row", "sift"),
         ("strategy.name=fedavg", "fedavg"),
         ("strategy.corrector=false", "fedcova"),
         ("trainer.name=dpcls", "ridge"),
     ],
 )
-def test_an_audit_uses_sift_unless_a_key_calls_for_another(words, strategy):
+def test_an_audit_leaves_the_strategy_to_the_data_unless_a_key_calls_for_one(words, strategy):
     assert parse(for_audit(gather(*words.split()))).strategy.name == strategy

@@ -55,7 +55,8 @@ def test_a_run_decodes_each_small_image_once(run, png, monkeypatch):
 
     monkeypatch.setattr(Image, "open", counted)
     run({"data.path": table, "data.label": "label", "rounds": 1})
-    assert sorted(opened) == sorted(cells)
+    assert set(opened) == set(cells)
+    assert len(opened) < 1.5 * len(cells)  # a page of suspects shows a few of them
 
 
 def test_a_folder_is_listed_without_hidden_files_or_loops(tmp_path):

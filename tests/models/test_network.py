@@ -108,5 +108,5 @@ def test_a_resnet_without_a_hidden_layer_classifies_its_mean_maps(run):
     images = torch.rand(2, 3, 8, 8, generator=torch.Generator().manual_seed(0))
     assert plain.last_layer.weight.shape == (3, 512)
     torch.testing.assert_close(plain.last_layer(plain.features(images)), plain(images))
-    with pytest.raises(InputError, match=r"model\.hidden=0 needs model\.name=resnet18"):
+    with pytest.raises(InputError, match=r"model\.hidden=0 needs model\.name=resnet6"):
         run("model.hidden=0")

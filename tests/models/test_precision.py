@@ -68,4 +68,4 @@ def test_the_benchmark_of_scripts_gpu_also_runs_on_a_cpu():
     done = subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     names = [line.partition(":")[0] for line in done.stdout.splitlines()]
-    assert names == ["bare PyTorch", "FedAvg", "FedCova"]
+    assert names == ["bare PyTorch", "FedAvg", "FedCova", "fedcova-plus"]

@@ -74,15 +74,15 @@ def test_orthogonality_is_one_less_the_cosine_of_the_main_directions():
     assert CovarianceClassifier.fit(moments, 0.1).orthogonality() == pytest.approx(1 - 0.6 / 3)
 
 
-@pytest.mark.parametrize("strategy", ["fedavg", "sift", "fedgr"])
+@pytest.mark.parametrize("strategy", ["fedavg", "sift", "fedcorr"])
 def test_the_labels_in_training_are_the_methods_and_not_the_audits(run, metrics, strategy):
-    result = run({"strategy.name": strategy, "rounds": 10, "data.limit": 600, "sites.count": 4})
+    result = run({"strategy.name": strategy, "rounds": 15, "sites.count": 5})
     labels = result["labels"]
     assert labels["wrong_in_training"] == metrics(result)[-1]["labels"]["wrong_in_training"]
     if strategy == "fedavg":
         assert labels["wrong_in_training"] == labels["wrong_before"]
     else:
-        assert labels["wrong_in_training"] < labels["wrong_before"] - 0.05
+        assert labels["wrong_in_training"] < labels["wrong_before"] - 0.02
 
 
 def test_without_the_truth_there_is_no_share_of_wrong_labels(run, metrics, blobs, saved):

@@ -22,7 +22,7 @@ from fedsift.client.training import ModelRequest
 from fedsift.config.strategies import FedGRSettings
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.federation import Summed
-from fedsift.core.site import TRAINED_ON
+from fedsift.core.site import BELIEVED
 from fedsift.core.task import NON_NEGATIVE, Shape, task
 from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
 from fedsift.core.trainer import Batch
@@ -122,8 +122,8 @@ def train(context: TaskContext, request: RevisionRequest) -> ScoredUpdate:
         loss.trust = clean.where((labels == NO_LABEL) | (not noisy), 0)
         loss.average = {name: weight.to(device) for name, weight in average.items()}
         revised = (targets[:, None] == torch.arange(site.evidence.shape[1])).float()
-        trained_on = revised.lerp(site.memberships, loss.trust[:, None])
-        site.store({"targets": targets, TRAINED_ON: trained_on})
+        believed = revised.lerp(site.memberships, loss.trust[:, None])
+        site.store({"targets": targets, BELIEVED: believed})
     update = scored_update(context, request, loss)
     site.forget("logits")
     site.store(add_prefix("average", loss.average) | {"steps": torch.tensor(loss.steps)})

@@ -42,7 +42,7 @@ class Agreement:
 def compare_classifiers(context: TaskContext, request: Discriminant) -> Agreement:
     is_labelled = is_informative(context.site.evidence)
     evidence = torch.from_numpy(context.site.evidence[is_labelled])
-    features = request.model.features(context)[is_labelled]
+    features = request.model.features(context)[torch.from_numpy(is_labelled)]
     by_targets = request.model.scores_of(context, features)
     by_discriminant = linear(features, request.weight, request.bias)
     predictions = [by_targets.lerp(by_discriminant, share).argmax(1) for share in _SHARES]

@@ -175,7 +175,8 @@ class FedCovaPlus(FedAvg[PlusState]):
         network = Network(self.spec.architecture)
         if not isinstance(network.last_layer, nn.Linear):
             return None
-        return next(name for name, layer in network.named_modules() if layer is network.last_layer)
+        names = {layer: str(name) for name, layer in network.named_modules()}
+        return names[network.last_layer]
 
     @cached_property
     def _feature_width(self) -> int:

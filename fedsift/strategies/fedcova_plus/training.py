@@ -72,7 +72,7 @@ def _tilt(context: TaskContext, class_shares: list[float]) -> Tensor:
     """
     site_shares = smoothed_shares(class_weights(context.site).sum(0).numpy())
     ratios = torch.from_numpy(site_shares) / torch.tensor(class_shares)
-    return ratios.log().float().to(context.config.device)
+    return ratios.log().float().to(context.config.device, non_blocking=True)
 
 
 def _loss_on_labels(context: TaskContext) -> Loss:
@@ -83,8 +83,8 @@ def _loss_on_labels(context: TaskContext) -> Loss:
     site, device = context.site, context.config.device
     if POSTERIOR not in site.state or not isinstance(context.trainer, CrossEntropy):
         return context.trainer.loss
-    likelihoods = site.state[LIKELIHOODS].to(device)
-    posterior = site.state[POSTERIOR].to(device)
+    likelihoods = site.state[LIKELIHOODS].to(device, non_blocking=True)
+    posterior = site.state[POSTERIOR].to(device, non_blocking=True)
     # The posterior counts for more as it gets better.
     blend = context.settings.blend * site.round / context.config.rounds
 

@@ -19,13 +19,13 @@ from fedsift.client.context import AuditContext
 from fedsift.client.trainers.losses import CrossEntropy
 from fedsift.core.evidence import NO_LABEL, is_informative, memberships
 from fedsift.core.seeds import generator
-from fedsift.core.site import TRAINED_ON, Site
+from fedsift.core.site import BELIEVED, Site
 from fedsift.core.task import Shape, task
 from fedsift.core.tensors import Array
 
-# In a site's state, beside `LABEL_LIKELIHOODS` and `TRAINED_ON`:
-BELIEVED = "believed"  # n × C, the judge's probabilities given the label; validation's targets
-PRIOR = "prior"  # n × C, the same without the label
+# In a site's state, beside `LABEL_LIKELIHOODS`:
+TRAINED_ON = "trained_on"  # n × C, the loss's weight on each class; rows sum to 1, or 0 unlabelled
+PRIOR = "prior"  # n × C, the judge's probabilities without the label; `BELIEVED` has them with it
 TILT = "tilt"  # C, offsets to the judge's log-probabilities that fit them to the site's class mix
 
 _DECIDED_WEIGHT = 4  # of a row whose class a person has decided

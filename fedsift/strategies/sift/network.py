@@ -17,7 +17,7 @@ from fedsift.auditing.stages.calibration import TEMPERATURES, best_temperature, 
 from fedsift.client.cohorts import train_cohort
 from fedsift.client.context import TaskContext
 from fedsift.client.training import ModelRequest
-from fedsift.core.site import TRAINED_ON, Site
+from fedsift.core.site import BELIEVED, Site
 from fedsift.core.task import NON_NEGATIVE, Shape, task
 from fedsift.core.tensors import Array, Tensors
 from fedsift.core.trainer import Batch
@@ -27,8 +27,8 @@ from fedsift.models.heads import Piecewise
 from fedsift.models.network import Network, infer
 from fedsift.strategies.fedavg import scored_update
 from fedsift.strategies.sift.labels import (
-    BELIEVED,
     TILT,
+    TRAINED_ON,
     validation_rows,
     weighted_likelihoods,
 )
