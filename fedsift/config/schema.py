@@ -319,7 +319,7 @@ class TrainerSettings(Section):
     augment: Augmentation | None = None
     """shift-flip for resnet6, none for mlp, else crop-flip; no flip for digits and script."""
     crop_padding: int | None = Field(None, ge=1, le=1024)
-    """The most pixels by which an image moves; an eighth of its side, or under shift a 16th."""
+    """The most pixels by which an image moves; an eighth of its side, or under shift a tenth."""
 
 
 class ModelSettings(Section):

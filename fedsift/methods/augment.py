@@ -35,12 +35,12 @@ def crop(images: Tensor, rng: np.random.Generator, margin: int | None = None) ->
 
 
 def shift(images: Tensor, rng: np.random.Generator, margin: int | None = None) -> Tensor:
-    """Shift each image by up to ``margin``, or a sixteenth of its side, filling in its reflection.
+    """Shift each image by up to ``margin``, or a tenth of its side, filling in its reflection.
 
     A black border is an edge that no test image has, which misleads a network that pools maxima.
     """
     side = min(images.shape[2:])
-    margin = min(margin or max(1, side // 16), side - 1)
+    margin = min(margin or max(1, side // 10), side - 1)
     return _windows(pad(images, (margin,) * 4, mode="reflect"), margin, rng)
 
 

@@ -128,6 +128,7 @@ BACKBONES = {
             "trainer.optimizer": "muon",
             "trainer.learning-rate": 0.08,
             "trainer.momentum": 0.6,
+            "trainer.weight-decay": 0.02,
             "trainer.batch-size": 128,
             "trainer.augment": "shift-flip",
         },

@@ -5,6 +5,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from fedsift.methods.averaging import nesterov_step
 from fedsift.methods.fedcova.discriminant import PooledMoments, discriminant_scores, leading_basis
+from fedsift.methods.fedcova.memory import score_weight
 from fedsift.methods.fedcova.targets import class_targets
 from fedsift.methods.losses import noise_corrected_losses
 
@@ -83,3 +84,11 @@ def test_the_servers_step_is_torchs_nesterov_step():
         reference.grad = -change
         optimizer.step()
     torch.testing.assert_close(weights["w"], reference.detach())
+
+
+def test_a_correction_weighs_less_the_more_the_network_has_memorised():
+    rows = np.array([10_000, 500])
+    honest = score_weight(3, np.array([4000, 200]), rows)
+    assert honest == pytest.approx(9, rel=0.01)
+    assert score_weight(3, np.array([3667, 200]), rows) == pytest.approx(honest / 2, rel=0.05)
+    assert score_weight(3, np.array([0, 0]), np.array([10, 0])) == pytest.approx(9)

@@ -148,3 +148,11 @@ def test_a_decided_label_is_trained_on_as_decided(audit, flipped, tmp_path):
 
     assert dogs() == 40
     assert dogs(f"data.decisions={tmp_path}/audit.csv") == 40 + wrong.sum()
+
+
+def test_a_network_that_memorises_does_not_talk_the_audit_out_of_the_noise(run):
+    memorising = PLUS | {"model.name": "resnet6", "trainer.augment": "none", "rounds": 15}
+    memorising |= {"data.limit": 800, "sites.count": 5}
+    auroc = run(memorising)["audit"]["auroc"]
+    assert auroc > 0.93
+    assert run(memorising, "strategy.memory=false")["audit"]["auroc"] < auroc - 0.1

@@ -279,6 +279,11 @@ def _judge_notes(judge: Judge, config: Config, marked: str) -> Iterator[str]:
     taught_by = judge.correction.rows
     if taught_by:
         yield f"{taught_by:,} decisions taught the judge, and so the audit at every site."
+    elif config.data.decisions and not judge.setup:
+        yield (
+            "The decisions fixed only their own rows, on which the model that judges has trained. "
+            "With audit.judge=kernel, they also teach the audit at every site."
+        )
     elif config.data.decisions:
         yield (
             "The decisions fixed only their own rows. To teach the kernel judge takes "

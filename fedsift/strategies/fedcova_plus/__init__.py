@@ -1,5 +1,5 @@
 """fedcova-plus, our improved FedCova. Start at `strategy`, which has the round.
 
-`model` is what a site is sent, with the external classifier. `correction` has a site's three steps
-of a correction, and `training` its training. `classifier` makes the final model.
+`model` is what a site is sent, with the external classifier. `correction` has a site's steps of a
+correction, and `training` its training.
 """

@@ -1,4 +1,4 @@
-"""A site's three steps of a correction: sum its features, survey its scores, and judge its labels.
+"""A site's steps of a correction: sum its features, try blends, survey, and judge its labels.
 
 The noise model is the audit's own, from `auditing.stages`. It is fitted to the training rows alone.
 """
@@ -24,7 +24,9 @@ from fedsift.core.site import Site
 from fedsift.core.task import NON_NEGATIVE, ROUNDING, Check, Like, Shape, Shapes, indefinite, task
 from fedsift.core.tensors import Array, Tensors
 from fedsift.methods.triangles import unpacked
-from fedsift.strategies.fedcova_plus.model import LIKELIHOODS, POSTERIOR, ExternalModel
+from fedsift.strategies.fedcova_plus.model import LIKELIHOODS, POSTERIOR, ExternalModel, probe_rows
+
+DISCRIMINANT_SHARES = 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1  # those that are tried
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,10 +54,32 @@ def sum_features(context: TaskContext, request: SumsRequest) -> FeatureSums:
     return FeatureSums(request.model.sent_moments(context).to_arrays())
 
 
+@dataclass(frozen=True)
+class Agreement:
+    """For each of five blends of two classifiers, the number of its labels that it predicts."""
+
+    rows: Annotated[Tensor, Shape(len(DISCRIMINANT_SHARES)), NON_NEGATIVE]
+
+
+@task
+def try_blends(context: TaskContext, request: ModelRequest) -> Agreement:
+    model = request.model
+    assert isinstance(model, ExternalModel)
+    features = model.features(context)
+    by_targets = model.scores_of(context, features)
+    by_discriminant = model.discriminant_scores(context, features)
+    blends = [by_targets.lerp(by_discriminant, share) for share in DISCRIMINANT_SHARES]
+    predictions = torch.stack(blends, dim=1).argmax(2)
+    evidence = context.site.evidence
+    allowed = torch.from_numpy(evidence & is_informative(evidence)[:, None])
+    return Agreement(allowed.gather(1, predictions).sum(0))
+
+
 @dataclass(frozen=True, kw_only=True)
 class SurveyRequest(ModelRequest):
     counts: list[int]  # the federation's given labels, by class
     class_shares: list[float]  # those that the scores favour
+    probe_share: float
 
     def scores(self, context: TaskContext, features: Tensor) -> Scores:
         assert isinstance(self.model, ExternalModel)
@@ -67,10 +91,24 @@ def _judged(site: Site, scores: Scores) -> JudgedSite:
     return JudgedSite(scores, site.given.numpy(), len(scores), site.groups, errs_among_held=True)
 
 
+@dataclass(frozen=True)
+class ProbedSurvey(Survey):
+    """As in `model_survey`; and its labels and the disputed ones, apart for the probe rows."""
+
+    disputes: Annotated[Array, Shape(2), NON_NEGATIVE]
+    rows: Annotated[Array, Shape(2), NON_NEGATIVE]
+
+
 @task
-def survey_scores(context: TaskContext, request: SurveyRequest) -> Survey:
+def survey_scores(context: TaskContext, request: SurveyRequest) -> ProbedSurvey:
     judged = _judged(context.site, request.scores(context, request.model.features(context)))
-    return judged.survey(smoothed_shares(np.array(request.counts)), sum(request.counts))
+    survey = judged.survey(smoothed_shares(np.array(request.counts)), sum(request.counts))
+    is_single = judged.labels != NO_LABEL
+    is_disputed = is_single & (judged.scores.predicted() != judged.labels)
+    is_probe = probe_rows(context.site, request.probe_share)
+    disputes = np.bincount(is_probe[is_disputed], minlength=2)
+    rows = np.bincount(is_probe[is_single], minlength=2)
+    return ProbedSurvey(**vars(survey), disputes=disputes, rows=rows)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,14 +4,17 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsift.client.context import TaskContext
 from fedsift.client.training import SharedModel
 from fedsift.core.evidence import NO_LABEL
+from fedsift.core.seeds import generator
 from fedsift.core.site import Site
-from fedsift.core.tensors import Tensors
-from fedsift.methods.fedcova.discriminant import PooledMoments, discriminant_scores
+from fedsift.core.tensors import Tensors, add_prefix
+from fedsift.methods.fedcova.covariance import EMPTY
+from fedsift.methods.fedcova.discriminant import PooledMoments, discriminant, discriminant_scores
 from fedsift.methods.hiding import private_generator
 from fedsift.methods.withholding import without_rare
 
@@ -27,21 +30,39 @@ def class_weights(site: Site) -> Tensor:
     return site.state[POSTERIOR].where((site.given != NO_LABEL)[:, None], site.memberships)
 
 
+def probe_rows(site: Site, share: float) -> NDArray[np.bool_]:
+    """Mark the single labels that never train: see `methods.fedcova.memory`.
+
+    A group's rows are chosen together. A label that a person has decided is never chosen.
+    """
+    draws = generator(site.seed, "probe", site.name).random(len(site.evidence))
+    if site.groups:
+        draws = draws[site.groups.firsts]
+    is_probe: NDArray[np.bool_] = (draws < share) & (site.given.numpy() != NO_LABEL)
+    return is_probe if site.fixed is None else is_probe & ~site.fixed
+
+
 @dataclass(frozen=True)
 class ExternalModel(SharedModel):
     """The network, and in a correction the moments of its features.
+
+    The *external classifier* blends the network's scores, by the class targets, with those of the
+    other sites' discriminant. That needs no training, and follows features that averaging has moved
+    off their targets. But it takes them to be Gaussian. So the labels choose the blend.
 
     Attributes:
         basis: d × k. If the rows are too few to hide sums over all d features, those are of k.
         jitter: The deviation of the noise on each row's features in the sums, by their spread.
         moments: The federation's under this network, from `PooledMoments.to_arrays`.
         included: The sites that are to take their own part out of them.
+        discriminant_share: The discriminant's in the blend.
     """
 
     basis: Tensor | None = None
     jitter: float = 0
     moments: Tensors = field(default_factory=dict)
     included: frozenset[str] = frozenset()
+    discriminant_share: float = 1
     is_adaptable = True
 
     def sent_moments(self, context: TaskContext) -> PooledMoments:
@@ -58,9 +79,14 @@ class ExternalModel(SharedModel):
         return PooledMoments.of(features + self.jitter * spread * noise, weights)
 
     def external_scores(self, context: TaskContext, features: Tensor) -> Tensor:
-        """Return m × C scores of m × d features, by the moments less this site's own."""
+        """Return the external classifier's m × C scores of m × d features."""
+        by_targets = self.scores_of(context, features)
         if not self.moments:  # in the ablation
-            return self.scores_of(context, features)
+            return by_targets
+        return by_targets.lerp(self.discriminant_scores(context, features), self.discriminant_share)
+
+    def discriminant_scores(self, context: TaskContext, features: Tensor) -> Tensor:
+        """Return those of the discriminant alone, from the moments less this site's own."""
         others = PooledMoments.from_arrays(self.moments)
         if context.site.name in self.included:
             others = others - self.sent_moments(context)
@@ -68,6 +94,22 @@ class ExternalModel(SharedModel):
             self._narrowed(self.features(context)), class_weights(context.site)
         )
         return discriminant_scores(self._narrowed(features), others, spare)
+
+    def with_blend_in(self, layer: str) -> Tensors:
+        """Return the weights, with the same blend for all sites' moments in this last layer.
+
+        A discriminant that lacks a class is left out, as that class could never be predicted.
+        """
+        if not self.moments or (self.moments["counts"] <= EMPTY).any():
+            return self.weights
+        moments = PooledMoments.from_arrays(self.moments)
+        weight, bias = (tensor.float() for tensor in discriminant(moments, moments))
+        if self.basis is not None:
+            weight = weight @ self.basis.T
+        weights = dict(self.weights)
+        for name, fitted in add_prefix(layer, {"weight": weight, "bias": bias}).items():
+            weights[name] = weights[name].lerp(fitted, self.discriminant_share)
+        return weights
 
     def _narrowed(self, features: Tensor) -> Tensor:
         return features if self.basis is None else features @ self.basis

@@ -1,10 +1,11 @@
 """fedcova-plus: FedCova with a common target, and with a noise matrix for each site.
 
-At the start, the classifier's weights become fixed class targets. Then, in each round:
+At the start, the classifier's weights become fixed class targets. Then:
 
 1. The first round, and then every third, is preceded by a correction.
    a. Covariance aggregation: the sites sum the shared network's features z by class, and zzᵀ.
-   b. External classifier: each site scores its rows by the total, less its own sums.
+   b. External classifier: the total, less a site's own sums, gives that site a discriminant. It is
+      blended with the network's own scores, as predicts most labels.
    c. Memory: the sites agree on how sharp those scores are, and average them with earlier ones.
    d. Noise model: each site fits its matrix T, from true class to label, and so gets the posterior
       q of each row's class.
@@ -13,8 +14,8 @@ At the start, the classifier's weights become fixed class targets. Then, in each
 3. The server takes a step along the sites' mean change, with Nesterov's momentum. Each site weighs
    as much as it is expected to have right labels.
 
-At the end, the classifier becomes a blend of the class targets and the discriminant of all sites.
-No site has to be clean, and all that the server sees of a correction is totals.
+At the end, the blend of step 1b becomes the model's classifier. No site has to be clean, and all
+that the server sees of a correction is totals.
 """
 
 import math
@@ -28,6 +29,7 @@ from torch import Tensor, nn
 
 from fedsift.auditing.stages.assessment import Summary, smoothed_shares
 from fedsift.auditing.tasks.judge import with_arrays
+from fedsift.client.training import ModelRequest
 from fedsift.config.schema import Config
 from fedsift.config.strategies import FedCovaPlusSettings
 from fedsift.core.federation import Summed
@@ -37,19 +39,20 @@ from fedsift.core.strategy import Metrics, Outcome
 from fedsift.core.tensors import Array, Tensors, add_prefix
 from fedsift.methods import hiding
 from fedsift.methods.averaging import apply_mean_change, nesterov_step
+from fedsift.methods.fedcova import memory
 from fedsift.methods.fedcova.discriminant import PooledMoments, leading_basis
-from fedsift.methods.fedcova.memory import score_weight
 from fedsift.methods.fedcova.targets import class_targets
 from fedsift.models.network import Network
 from fedsift.strategies.fedavg import FedAvg, FedAvgState
-from fedsift.strategies.fedcova_plus.classifier import compare_classifiers, with_best_classifier
 from fedsift.strategies.fedcova_plus.correction import (
+    DISCRIMINANT_SHARES,
     CorrectionRequest,
     SumsRequest,
     SurveyRequest,
     correct_labels,
     sum_features,
     survey_scores,
+    try_blends,
 )
 from fedsift.strategies.fedcova_plus.model import ExternalModel
 from fedsift.strategies.fedcova_plus.training import TrainRequest, train
@@ -66,7 +69,7 @@ class FedCovaPlus(FedAvg[PlusState]):
     """Our FedCova, for networks from scratch: fixed class targets, and a noise matrix per site."""
 
     settings: FedCovaPlusSettings
-    tasks = (train, sum_features, survey_scores, correct_labels, compare_classifiers)
+    tasks = (train, sum_features, try_blends, survey_scores, correct_labels)
     state_type = PlusState
     model_type = ExternalModel
     model_defaults: ClassVar[dict[str, dict[str, Any]]] = {}
@@ -86,30 +89,35 @@ class FedCovaPlus(FedAvg[PlusState]):
     def round(self, state: PlusState, number: int) -> tuple[PlusState, Metrics]:
         corrections: Metrics = {}
         if self.settings.corrector and (number - 1) % self.settings.correct_every == 0:
-            model = self._aggregate_covariances(state.weights)
+            model = self._external_classifier(state.weights)
             if model:
                 state, corrections = self._correct(state, model)
         state, metrics = super().round(state, number)
         return state, metrics | corrections
 
     def _correct(self, state: PlusState, model: ExternalModel) -> tuple[PlusState, Metrics]:
-        """Steps 1b to 1d. If too few sites answer, or the scores say nothing, the labels stay."""
+        """Steps 1c and 1d. If too few sites answer, or the scores say nothing, the labels stay."""
         if model.moments:
-            class_shares = smoothed_shares(model.moments["counts"].numpy())
+            class_shares = smoothed_shares(model.moments["counts"].numpy() + self._withheld_counts)
             state = replace(state, class_shares=class_shares.tolist())
 
-        counts = label_counts(self.federation.sites)
-        request = SurveyRequest(model=model, counts=counts, class_shares=state.class_shares)
-        survey = self.federation.sum(survey_scores, request)
-        summary = survey and Summary.of(with_arrays(survey.total), self._label_shares)
-        if not (summary and summary.learned):
+        request = SurveyRequest(
+            model=model,
+            counts=label_counts(self.federation.sites),
+            class_shares=state.class_shares,
+            probe_share=self._probe_share,
+        )
+        summed = self.federation.sum(survey_scores, request)
+        if not summed:
+            return state, {}
+        survey = with_arrays(summed.total)
+        summary = Summary.of(survey, self._label_shares)
+        if not summary.learned:
             return state, {}
 
-        weights = [
-            *state.score_weights,
-            score_weight(len(state.score_weights), summary.wrong_share),
-        ]
-        share = weights[-1] / sum(weights) if self.settings.memory else 1
+        weight = memory.score_weight(len(state.score_weights) + 1, survey.disputes, survey.rows)
+        weights = [*state.score_weights, weight]
+        share = weight / sum(weights) if self.settings.memory else 1
         correction = CorrectionRequest(**vars(request), summary=summary, share=share)
         corrected = self.federation.sum(correct_labels, correction)
         if not corrected:
@@ -119,7 +127,8 @@ class FedCovaPlus(FedAvg[PlusState]):
 
     def request(self, state: PlusState) -> TrainRequest:
         """Step 2."""
-        return TrainRequest(**vars(super().request(state)), class_shares=state.class_shares)
+        plain = vars(super().request(state))
+        return TrainRequest(**plain, class_shares=state.class_shares, probe_share=self._probe_share)
 
     def aggregate(self, state: PlusState, number: int, update: Summed[Any]) -> PlusState:
         """Step 3. BatchNorm's statistics take the plain mean."""
@@ -132,17 +141,15 @@ class FedCovaPlus(FedAvg[PlusState]):
 
     def finish(self, state: PlusState) -> Outcome:
         """Correct once more for the audit's sake, and choose the model's classifier."""
-        model = self._aggregate_covariances(super().finish(state).shared.weights)
+        model = self._external_classifier(super().finish(state).shared.weights)
         if not model:
             self.federation.fail("describe their classes")
         self._correct(state, model)
-        weights = model.weights
-        if self._classifier:
-            weights = with_best_classifier(self.federation, model, self._classifier)
+        weights = model.with_blend_in(self._classifier) if self._classifier else model.weights
         return Outcome(add_prefix("network", weights), ExternalModel(weights))
 
-    def _aggregate_covariances(self, weights: Tensors) -> ExternalModel | None:
-        """Step 1a. Return None if too few sites answer."""
+    def _external_classifier(self, weights: Tensors) -> ExternalModel | None:
+        """Steps 1a and 1b. Return None if too few sites answer."""
         if not self.settings.covariances:
             return ExternalModel(weights)
         basis = self._basis(weights)
@@ -156,7 +163,12 @@ class FedCovaPlus(FedAvg[PlusState]):
         if not summed:
             return None
         included = frozenset(summed.sites if self.settings.external else ())
-        return replace(model, moments=summed.total.moments, included=included)
+        model = replace(model, moments=summed.total.moments, included=included)
+        agreement = self.federation.sum(try_blends, ModelRequest(model=model))
+        if not agreement:
+            return None
+        best = int(agreement.total.rows.argmax())
+        return replace(model, discriminant_share=DISCRIMINANT_SHARES[best])
 
     def _basis(self, weights: Tensors) -> Tensor | None:
         """Return the directions to which the sums are narrowed, if the rows cannot hide all."""
@@ -184,8 +196,20 @@ class FedCovaPlus(FedAvg[PlusState]):
         return layer.in_features if isinstance(layer, nn.Linear) else len(self.spec.classes)
 
     @cached_property
+    def _probe_share(self) -> float:
+        if not (self.settings.corrector and self.settings.memory):
+            return 0.0
+        return memory.probe_share(sum(label_counts(self.federation.sites)))
+
+    @cached_property
     def _hidden_rows(self) -> float:
         return hiding.hidden_rows([site.labelled for site in self.federation.sites.values()])
+
+    @cached_property
+    def _withheld_counts(self) -> Array:
+        """The labels, by class, that are too rare at their site to be in the moments."""
+        counts = np.array([site.counts for site in self.federation.sites.values()])
+        return np.asarray((counts * (counts < self.config.privacy.least_rows)).sum(0))
 
     @cached_property
     def _label_shares(self) -> Array:

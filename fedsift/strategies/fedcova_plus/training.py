@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import torch
@@ -19,13 +19,14 @@ from fedsift.core.trainer import Batch, Loss
 from fedsift.methods.losses import noise_corrected_losses
 from fedsift.models.network import Network
 from fedsift.strategies.fedavg import update_on_device
-from fedsift.strategies.fedcova_plus.model import LIKELIHOODS, POSTERIOR, class_weights
+from fedsift.strategies.fedcova_plus.model import LIKELIHOODS, POSTERIOR, class_weights, probe_rows
 from fedsift.strategies.stopping import ScoredUpdate
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainRequest(ModelRequest):
     class_shares: list[float]  # the federation's
+    probe_share: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,16 +42,26 @@ def train(context: TaskContext, request: TrainRequest) -> WeightedUpdate:
     settings = context.settings
     tilt = _tilt(context, request.class_shares) if settings.tilt else None
     loss_on_labels = _loss_on_labels(context)
+    is_probe = torch.from_numpy(probe_rows(context.site, request.probe_share))
 
     def loss(network: Network, batch: Batch) -> Tensor:
         with _adjusted(network, tilt, settings.common_target):
-            return loss_on_labels(network, batch)
+            return loss_on_labels(network, _without(is_probe, batch))
 
     update = update_on_device(context, request, loss)
     reliability = _reliability(context.site) if settings.weighting else 1.0
     for change in update.change.values():
         change.mul_(reliability)
     return WeightedUpdate(**vars(update), weight=torch.tensor([reliability * update.rows]))
+
+
+def _without(is_probe: Tensor, batch: Batch) -> Batch:
+    """Take the probe rows out of a batch, unless that would leave too few for BatchNorm."""
+    kept = (~is_probe[batch.indices]).nonzero().flatten()
+    if len(kept) < 2:
+        return batch
+    targets = batch.targets.index_select(0, kept.to(batch.targets.device, non_blocking=True))
+    return replace(batch, indices=batch.indices[kept], targets=targets)
 
 
 def _reliability(site: Site) -> float:
