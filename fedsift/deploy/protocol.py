@@ -12,7 +12,7 @@ from fedsift.core.tensors import Tensors
 from fedsift.methods.model_figures import COARSE_BINS
 from fedsift.models.spec import ModelSpec
 from fedsift.sim.dataset import NoisyDataset
-from fedsift.sim.outcomes import audit_figures, label_figures
+from fedsift.sim.outcomes import audit_figures, label_figures, wrong_among_trained
 from fedsift.sim.scoring import FinalModel, confusion
 from fedsift.store.site_folder import SiteFolder
 
@@ -86,7 +86,9 @@ def score(context: ScoringContext, request: EvalRequest) -> EvalResult:
     if not scorer.truths:
         return result
     outcome = scorer.outcome(lambda site: folder, site)
-    return replace(result, labels=label_figures(outcome), audit=audit_figures(outcome))
+    wrong, rows = wrong_among_trained(scorer.truths[site], folder.load_state())
+    labels = label_figures(outcome) | {"wrong_in_training": (wrong / max(rows, 1), rows)}
+    return replace(result, labels=labels, audit=audit_figures(outcome))
 
 
 @dataclass(frozen=True)

@@ -149,7 +149,7 @@ class _DeployedScorer:
         """The new labels stay at their sites."""
 
     def wrong_in_training(self, versions: dict[str, int], folder_of: FolderOf) -> None:
-        """So do the true ones."""
+        """Only the sites know that. They report it with their final scores."""
 
     def final(
         self, state: Tensors, temperature: float, site_offsets: SiteOffsets, folder_of: FolderOf
@@ -176,7 +176,8 @@ class _DeployedScorer:
             if not summed:
                 notes.append(f"ROC-AUC and calibration are unknown. {self.sites.last_failure()}")
         if known := {site: result for site, result in valid.items() if result.labels}:
-            overall["labels"] = _weighted([r.labels for r in known.values()], _LABELS)
+            names = *_LABELS, "wrong_in_training"
+            overall["labels"] = _weighted([r.labels for r in known.values()], names)
             audits = [result.audit for result in known.values()]
             overall["audit"] = _weighted(audits, ("auroc", "average_precision"))
         if unscored := [site for site in self.sites.sites if site not in valid]:

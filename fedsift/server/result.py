@@ -44,9 +44,8 @@ def conclude(
     scores, by_site = job.scorer.final(model, temperature, site_offsets, job.folder.site)
     by_class = scores.pop("by class", {})
     if "labels" in scores:
-        scores["labels"]["wrong_in_training"] = (
-            history[-1].get("labels", {}).get("wrong_in_training")
-        )
+        scores["labels"].setdefault("wrong_in_training", None)
+        scores["labels"] |= history[-1].get("labels", {})
     spec = job.spec.model_copy(update={"temperature": temperature, "site_offsets": site_offsets})
     notes = job.start.notes + outcome.notes + audited.notes + scores.pop("notes", [])
     earlier = sum(line["seconds"] for line in history[: job.rounds_done])

@@ -115,6 +115,7 @@ def survey_scores(context: TaskContext, request: SurveyRequest) -> ProbedSurvey:
 class CorrectionRequest(SurveyRequest):
     summary: Summary  # of the survey
     share: float  # of this correction's scores, in the mean of all so far
+    is_last: bool  # after the last round, only the audit needs the scores
 
 
 @dataclass(frozen=True)
@@ -128,6 +129,8 @@ class Corrections:
 def correct_labels(context: AuditContext, request: CorrectionRequest) -> Corrections:
     """Fit the site's noise matrix to its mean scores, and store what follows for each row."""
     _update_mean_scores(context, request)
+    if request.is_last:
+        return Corrections(torch.zeros(1))
     site = context.training.site
     scores = stored_external_scores(site)[: len(site.evidence)]
     calibrated = replace(request.summary, sharpness=USUAL_SHARPNESS)

@@ -72,7 +72,8 @@ class FedCovaPlus(FedAvg[PlusState]):
     tasks = (train, sum_features, try_blends, survey_scores, correct_labels)
     state_type = PlusState
     model_type = ExternalModel
-    model_defaults: ClassVar[dict[str, dict[str, Any]]] = {}
+    # The server's momentum lengthens every step.
+    model_defaults: ClassVar[dict[str, dict[str, Any]]] = {"mlp": {"trainer.learning-rate": 0.03}}
 
     @classmethod
     def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
@@ -118,7 +119,9 @@ class FedCovaPlus(FedAvg[PlusState]):
         weight = memory.score_weight(len(state.score_weights) + 1, survey.disputes, survey.rows)
         weights = [*state.score_weights, weight]
         share = weight / sum(weights) if self.settings.memory else 1
-        correction = CorrectionRequest(**vars(request), summary=summary, share=share)
+        correction = CorrectionRequest(
+            **vars(request), summary=summary, share=share, is_last=state.done
+        )
         corrected = self.federation.sum(correct_labels, correction)
         if not corrected:
             return state, {}
@@ -140,11 +143,11 @@ class FedCovaPlus(FedAvg[PlusState]):
         return replace(state, weights=mean | stepped, velocity=velocity)
 
     def finish(self, state: PlusState) -> Outcome:
-        """Correct once more for the audit's sake, and choose the model's classifier."""
+        """Score the rows once more for the audit, and choose the model's classifier."""
         model = self._external_classifier(super().finish(state).shared.weights)
         if not model:
             self.federation.fail("describe their classes")
-        self._correct(state, model)
+        self._correct(replace(state, done=True), model)
         weights = model.with_blend_in(self._classifier) if self._classifier else model.weights
         return Outcome(add_prefix("network", weights), ExternalModel(weights))
 
