@@ -4,8 +4,9 @@
     from_scratch.py tables
     from_scratch.py plot docs/from-scratch.png
 
-Each run has one core and a folder of its own, so the same command goes on after a stop. DIR has the
-Parquet files of cifar10n and faces.
+Each run has one core and a folder of its own, so the same command goes on after a stop. DIR has
+the Parquet files of cifar10n and faces. Finished runs are recorded in results/from-scratch.jsonl,
+from which the tables and the plot are made.
 """
 
 import argparse
@@ -21,13 +22,14 @@ from harness import print_row, spread
 import fedsift
 from fedsift.config.strategies import PUBLISHED_FEDCOVA
 
+RESULTS = Path(__file__).with_name("results") / "from-scratch.jsonl"
 PAPERS_ACCURACY = 64.99  # of FedCova on the hardest cell, with ResNet-18 for 500 rounds
 
 SITES = {"sites.count": 20, "sites.partition": "bernoulli-dirichlet", "rounds": 30}
 SYMMETRIC = {"noise.kind": "symmetric", "noise.sites": 0.8, "noise.rate": 0.7}
 ASYMMETRIC = {"noise.kind": "asymmetric", "noise.sites": 0.6, "noise.rate": 0.7}
-# The paper's optimiser and augmentation. A fifth of its rows in a fifth of its batches take as many
-# steps, and are few enough for resnet6 to memorise.
+# The paper's optimiser, augmentation and rounds. A fifth of its rows in a fifth of its batches take
+# as many steps, and leave a site few enough rows for resnet6 to memorise.
 PAPERS_OPTIMISER = {
     **{key: value for key, value in PUBLISHED_FEDCOVA.items() if key.startswith("trainer.")},
     **{"data.limit": 10_000, "trainer.batch-size": 125, "rounds": 500},
@@ -53,7 +55,9 @@ def cases(data: Path) -> dict[str, dict]:
         "faces": images(data, "faces", "fer_label", "ferplus_label"),
         "fashion": SITES | SYMMETRIC | {"data.name": "fashion-mnist", "data.limit": 20_000},
         "smaller": cifar | SYMMETRIC | {"data.limit": 20_000, "sites.count": 10, "rounds": 15},
-        "longer": cifar | SYMMETRIC | {"rounds": 120, "trainer.crop-padding": 4},
+        "longer": cifar
+        | SYMMETRIC
+        | {"rounds": 150, "trainer.crop-padding": 4, "trainer.weight-decay": 0.01},
         "papers-optimiser": cifar | SYMMETRIC | PAPERS_OPTIMISER,
     }
 
@@ -61,10 +65,15 @@ def cases(data: Path) -> dict[str, dict]:
 PLUS = {"strategy.name": "fedcova-plus"}
 PARTS = "corrector", "common-target", "tilt", "covariances", "external", "memory", "weighting"
 STRATEGIES = "fedcova", "sift", "fedavg", "fedavgm", "fedcorr", "fednoro", "rofl", "fedned", "fedgr"
+TRAINERS = "gce", "sce", "mixup", "coteaching"
+CORRECTOR_KEYS = "guard", "external", "sample"
 METHODS = {
     "fedcova-plus": PLUS,
     **{name: {"strategy.name": name} for name in STRATEGIES},
-    **{name: {"trainer.name": name} for name in ("gce", "sce", "mixup", "coteaching")},
+    **{name: {"strategy.name": "fedavg", "trainer.name": name} for name in TRAINERS},
+    # The published temperature suits 128 features, which a batch of 125 rows cannot fill.
+    "fedcova-as-published": {"strategy.name": "fedcova", "model.hidden": 512}
+    | {f"strategy.{key}": PUBLISHED_FEDCOVA[f"strategy.{key}"] for key in CORRECTOR_KEYS},
     **{f"no-{part}": PLUS | {f"strategy.{part}": False} for part in PARTS},
     "no-server-momentum": PLUS | {"strategy.server-momentum": 0},
 }
@@ -74,55 +83,69 @@ def run(settings: dict, out: Path) -> None:
     fedsift.run(settings, engine="local", out=out, resume=True)
 
 
-def finished(runs: Path) -> pd.DataFrame:
-    """Return a row for each finished run, with its curve of accuracy against minutes."""
-    rows = []
-    for path in sorted(runs.glob("*/*/*/result.json")):
-        result = json.loads(path.read_text())
-        lines = pd.read_json(path.with_name("metrics.jsonl"), lines=True)
-        minutes = lines["seconds"].cumsum().to_numpy() / 60
-        accuracy = 100 * lines["accuracy"].to_numpy()
-        reached = minutes[accuracy >= PAPERS_ACCURACY]
-        labels = result.get("labels", {})
-        rows.append(
-            {
-                "case": path.parts[-4],
-                "method": path.parts[-3],
-                "accuracy": 100 * result["accuracy"],
-                "wrong before": 100 * labels.get("wrong_before", np.nan),
-                "wrong in training": 100 * labels.get("wrong_in_training", np.nan),
-                "AUROC": result.get("audit", {}).get("auroc"),
-                "minutes": result["seconds"]["total"] / 60,
-                "to the paper's": reached[0] if len(reached) else None,
-                "curve": np.stack([minutes, accuracy]),
-            }
-        )
-    return pd.DataFrame(rows)
+def figures_of(folder: Path) -> dict:
+    """Return a finished run's figures, with its accuracy and the minutes so far at each round."""
+    result = json.loads((folder / "result.json").read_text())
+    rounds = pd.read_json(folder / "metrics.jsonl", lines=True).dropna(subset="accuracy")
+    labels = result.get("labels", {})
+    case, method, seed = folder.parts[-3:]
+    return {
+        "case": case,
+        "method": method,
+        "seed": int(seed),
+        "accuracy": 100 * result["accuracy"],
+        "wrong before": 100 * labels.get("wrong_before", np.nan),
+        "wrong in training": 100 * labels.get("wrong_in_training", np.nan),
+        "AUROC": result.get("audit", {}).get("auroc"),
+        "minutes": result["seconds"]["total"] / 60,
+        "minutes by round": (rounds["seconds"].cumsum() / 60).round(2).tolist(),
+        "accuracy by round": (100 * rounds["accuracy"]).round(1).tolist(),
+    }
 
 
-def tables(runs: Path) -> None:
-    digits = {"accuracy": 1, "wrong before": 1, "wrong in training": 1, "AUROC": 3, "minutes": 1}
-    digits["to the paper's"] = 1
-    for case, of_case in finished(runs).groupby("case"):
-        print_row(case, "seeds", *digits, header=True)
+def recorded() -> pd.DataFrame:
+    return pd.read_json(RESULTS, lines=True)
+
+
+def record(runs: Path) -> None:
+    """Add the finished runs to the results, each in place of an earlier one of its kind."""
+    finished = pd.DataFrame(figures_of(path.parent) for path in runs.glob("*/*/*/result.json"))
+    keys = ["case", "method", "seed"]
+    results = pd.concat([recorded(), finished]).drop_duplicates(keys, keep="last")
+    results.sort_values(keys).to_json(RESULTS, orient="records", lines=True, double_precision=4)
+
+
+def minutes_to_papers_accuracy(run: pd.Series) -> float:
+    curve = zip(run["minutes by round"], run["accuracy by round"], strict=True)
+    return next((minutes for minutes, accuracy in curve if accuracy >= PAPERS_ACCURACY), np.nan)
+
+
+def tables() -> None:
+    results = recorded()
+    results["to 64.99"] = results.apply(minutes_to_papers_accuracy, axis=1)
+    columns = "accuracy", "wrong before", "wrong in training", "AUROC", "minutes", "to 64.99"
+    digits = dict.fromkeys(columns, 1) | {"AUROC": 3}
+    for case, of_case in results.groupby("case"):
+        print_row(case, "seeds", *columns, header=True)
         for method, seeds in of_case.groupby("method"):
-            figures = (spread(seeds[name].dropna().tolist(), n) for name, n in digits.items())
+            figures = (spread(seeds[name].dropna().tolist(), digits[name]) for name in columns)
             print_row(f"`{method}`", str(len(seeds)), *figures)
         print()
 
 
-def plot(runs: Path, out: Path) -> None:
+def plot(out: Path) -> None:
     """Draw each method's mean over its seeds, on the hardest cell."""
     from matplotlib import pyplot as plt
 
-    hardest = finished(runs).query("case == 'hardest' and not method.str.startswith('no-')")
+    hardest = recorded().query("case == 'hardest' and not method.str.startswith('no-')")
     figure, axes = plt.subplots(figsize=(7.5, 4.2), layout="constrained")
     axes.set_prop_cycle(
         color=plt.get_cmap("tab20").colors[::2] + plt.get_cmap("tab20").colors[1::2]
     )
     ranked = hardest.groupby("method")["accuracy"].mean().sort_values(ascending=False)
     for method, accuracy in ranked.items():
-        curve = np.mean(hardest.query("method == @method")["curve"].tolist(), axis=0)
+        seeds = hardest[hardest["method"] == method]
+        curve = [np.mean(seeds[f"{axis} by round"].tolist(), 0) for axis in ("minutes", "accuracy")]
         width = 3 if method == "fedcova-plus" else 1.2
         axes.plot(*curve, linewidth=width, label=f"{method}, {accuracy:.1f}")
     axes.axhline(PAPERS_ACCURACY, color="black", linestyle=":", label="FedCova's paper, 64.99")
@@ -146,11 +169,11 @@ def main() -> None:
     parser.add_argument("--runs", type=Path, default=Path("runs/from-scratch"))
     given = parser.parse_args()
     if given.command == "tables":
-        tables(given.runs)
+        tables()
     elif not given.path:
         parser.error(f"{given.command} needs a path")
     elif given.command == "plot":
-        plot(given.runs, given.path)
+        plot(given.path)
     else:
         settings = cases(given.path.resolve())
         joblib.Parallel(given.jobs)(
@@ -160,6 +183,7 @@ def main() -> None:
             )
             for seed, case, method in product(given.seeds, given.cases, given.methods)
         )
+        record(given.runs)
 
 
 if __name__ == "__main__":

@@ -174,6 +174,8 @@ def ways(graph, blobs, saved):
     table = {key: str(value) for key, value in saved(blobs(list("abcde") * 40)).items()}
     return {
         "mixed": candidates | {"sites.count": 5, "sites.trainers": sites},
+        "plus": {"strategy.name": "fedcova-plus", "strategy.correct-every": 2, "rounds": 3}
+        | {"model.name": "resnet6", "sites.count": 3, "data.limit": 300},
         "ridge": candidates
         | table
         | {"audit.all-rows": True, "trainer.name": "dpcls", "model.hidden": 64},

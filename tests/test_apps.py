@@ -23,7 +23,7 @@ def test_flwr_run_fails_on_a_bad_setting(flwr, tmp_path):
     assert (status, "noise.rate" in log) == ("finished:failed", True)
 
 
-@pytest.mark.parametrize("way", ["mixed", "ridge", "graph"])
+@pytest.mark.parametrize("way", ["mixed", "plus", "ridge", "graph"])
 def test_flwr_run_completes_and_gives_the_local_result(flwr, run, ways, tmp_path, way):
     settings = ways[way] | {"out": str(tmp_path / "out")}
     status, log = flwr(" ".join(f"{key}={json.dumps(value)}" for key, value in settings.items()))
@@ -48,7 +48,7 @@ def test_a_plain_flower_app_runs_fedcova(flwr):
     assert float(re.search(r"Test accuracy (\S+)", log)[1]) > 0.8
 
 
-@pytest.mark.parametrize("way", ["ridge", "graph"])
+@pytest.mark.parametrize("way", ["plus", "ridge", "graph"])
 def test_serialised_messages_give_the_local_result_after_a_crash(run, ways, flower_apps, way):
     simulated = flower_apps()
 

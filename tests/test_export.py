@@ -59,8 +59,9 @@ def test_a_table_of_every_kind_of_column(audit, blobs, tmp_path):
     assert predicted == run.predict(new)["predicted"].tolist()
 
 
-def test_images_under_fedcova(audit, stripes, tmp_path):
-    result = audit(stripes, "strategy.name=fedcova")
+@pytest.mark.parametrize("strategy", ["fedcova", "fedcova-plus"])
+def test_images(audit, stripes, tmp_path, strategy):
+    result = audit(stripes, f"strategy.name={strategy}")
     images = np.stack([pixels(path, (3, 20, 20)) for path in sorted(stripes.glob("*/*"))])
     expected = fedsift.load(result["out"]).predict_proba(stripes)
     np.testing.assert_allclose(exported(result, tmp_path, image=images), expected, atol=1e-4)

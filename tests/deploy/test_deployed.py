@@ -23,7 +23,13 @@ SHORT = {"data.label": "label", "rounds": 4, "model.hidden": 16, "audit.judge": 
 
 @pytest.mark.parametrize(
     "change",
-    ["audit.judge=kernel audit.all-rows=true", "noise.kind=symmetric", "data.test=", "images"],
+    [
+        "audit.judge=kernel audit.all-rows=true",
+        "noise.kind=symmetric",
+        "data.test=",
+        "images",
+        "pixels",
+    ],
 )
 def test_a_deployment_gives_its_simulations_model_scores_and_audits(
     run, flower_apps, clinics, stripes, tmp_path, change
@@ -31,12 +37,14 @@ def test_a_deployment_gives_its_simulations_model_scores_and_audits(
     settings = [SHORT, *change.split()]
     if change == "data.test=":
         settings = [SHORT, {"data.test": shutil.copy(clinics["north"], tmp_path / "test.txt")}]
-    if change == "images":
+    if change in ("images", "pixels"):
         clinics = {"one": stripes.rename(tmp_path / "one"), "two": tmp_path / "two"}
         for image in sorted(clinics["one"].glob("*/*"))[::2]:
             (clinics["two"] / image.parent.name).mkdir(parents=True, exist_ok=True)
             image.rename(clinics["two"] / image.parent.name / image.name)
         settings = [SHORT, "trainer.name=clex", "rounds=2"]
+    if change == "pixels":  # as `fedsift audit` has it, and so under fedcova-plus
+        settings = ["rounds=4", "strategy.name=auto", "privacy.level=masked", "audit.all-rows=true"]
     deployed = flower_apps(clinics)
     result = deployed.run(*settings)
     simulated = run({"data.path": list(clinics.values())}, *settings)
