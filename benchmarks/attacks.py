@@ -32,6 +32,7 @@ def leaky(width: int | None = None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(hiding, "jitter", return_value=0))
         stack.enter_context(mock.patch.object(hiding, "gradient_jitter", return_value=0))
+        stack.enter_context(mock.patch.object(hiding, "class_sum_jitter", lambda w: 0 * w[:, 0]))
         stack.enter_context(mock.patch.object(hiding, "blurred", lambda change, purpose: change))
         if width:
             stack.enter_context(mock.patch.object(hiding, "gram_width", return_value=width))

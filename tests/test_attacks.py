@@ -30,7 +30,7 @@ def patients(sizes, columns=5, seed=0):
     rng, rows = np.random.default_rng(seed), sum(sizes)
     table = pd.DataFrame(rng.normal(size=(rows, columns)).round(3)).add_prefix("x")
     label = np.where(table["x0"] + rng.normal(size=rows) > 0, "ill", "well")
-    return table.assign(label=label, site=np.repeat(list("abcde")[: len(sizes)], sizes))
+    return table.assign(label=label, site=np.repeat(list("abcdefghijkl")[: len(sizes)], sizes))
 
 
 @pytest.fixture
@@ -197,7 +197,7 @@ def test_the_feature_sums_of_a_few_rows_do_not_show_their_span(recorded, leaks):
 @pytest.mark.parametrize("leaks", [True, False])
 def test_the_features_of_a_row_whose_class_has_changed_do_not_show(recorded, leaks):
     """Both first corrections have the untrained network, so all other rows cancel."""
-    table = patients((60, 60, 60))
+    table = patients((60,) * 12)
     mended = table.copy()
     mended.loc[70, "label"] = {"ill": "well", "well": "ill"}[table["label"][70]]
     with leaky() if leaks else nullcontext():
@@ -208,7 +208,18 @@ def test_the_features_of_a_row_whose_class_has_changed_do_not_show(recorded, lea
     means = first["moments.sums"].sum(0) / len(table)
     variances = symmetric(first["moments.triangle"]).diagonal() / len(table) - means**2
     miss = np.sqrt(np.mean(jitter**2 / variances))
-    assert miss < attacks.TOLERANCE if leaks else miss > 0.4
+    assert miss < attacks.TOLERANCE if leaks else miss > 0.7
+
+
+def test_feature_sums_are_narrowed_as_if_rows_that_sites_share_were_there_once(recorded):
+    def width(table):
+        return recorded(table, *PLUS)[0].total("sum_features", step=0)["moments.sums"].shape[1]
+
+    table = patients((60,) * 4)
+    columns = table.columns.drop("site")
+    shared = table.copy()
+    shared[columns] = table[columns].iloc[np.arange(240) % 60].reset_index(drop=True)
+    assert width(shared) < 0.7 * width(table)
 
 
 @pytest.mark.parametrize("level", ["open", "masked"])

@@ -17,14 +17,20 @@ def for_audit(given: dict[str, Any]) -> dict[str, Any]:
     """Add the audit's defaults to the user's keys.
 
     The strategy is auto, unless a key calls for another: a trainer that brings its own, a key that
-    is not sift's, or differential privacy.
+    is not sift's, or differential privacy. A key of fedcova-plus that fedcova lacks calls for that.
     """
-    of_sift = {f"strategy.{key_of(name)}" for name in STRATEGIES.line("sift").settings.model_fields}
-    other = any(key.startswith("strategy.") and key not in of_sift for key in given)
-    other |= given.get("trainer.name", "auto") != "auto"
-    other |= "privacy.epsilon" in given
-    usual = {"audit.all-rows": True, "privacy.level": "auto"}
-    return usual | ({} if other else {"strategy.name": "auto"}) | given
+    defaults: dict[str, Any] = {"audit.all-rows": True, "privacy.level": "auto"}
+    other_keys = {key for key in given if key.startswith("strategy.")} - _keys_of("sift")
+    has_trainer = given.get("trainer.name", "auto") != "auto"
+    if other_keys & (_keys_of("fedcova-plus") - _keys_of("fedcova")):
+        defaults["strategy.name"] = "fedcova-plus"
+    elif not (other_keys or has_trainer or "privacy.epsilon" in given):
+        defaults["strategy.name"] = "auto"
+    return defaults | given
+
+
+def _keys_of(strategy: str) -> set[str]:
+    return {f"strategy.{key_of(name)}" for name in STRATEGIES.line(strategy).settings.model_fields}
 
 
 def paired_strategy(named: object, trainer: str, chosen: list[str]) -> str:

@@ -64,6 +64,16 @@ def gradient_jitter(rows: float) -> float:
     return 0.5 / math.sqrt(max(rows, 1))
 
 
+def class_sum_jitter(weights: Array) -> Array:
+    """Return the deviation of the noise on each of a site's n rows, for sums by n × C ``weights``.
+
+    In each class's sum it comes to half of one row's spread, from this site alone. Other sites'
+    noise is no help, as it cancels between two totals that differ only in a row of this one.
+    """
+    rows_of_its_class = weights @ weights.sum(0)
+    return np.asarray(0.5 / np.sqrt(rows_of_its_class.clip(min=1)))
+
+
 def blurred(change: Array, purpose: str) -> Array:
     """Return a layer's change with noise of half its own size, which only its maker can repeat."""
     noise = private_generator(purpose, change).standard_normal(change.shape, np.float32)

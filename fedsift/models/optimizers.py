@@ -116,8 +116,8 @@ class Muon(Optimizer):
     """Nesterov's momentum, with each hidden layer's step made orthogonal (Jordan et al., 2024).
 
     All directions of a layer then move equally fast, which pays where there are few steps. Vectors
-    and the last matrix, the classifier, take the plain step. Unlike ``torch.optim.Muon``, this
-    takes convolutions, as matrices with a row for each output channel.
+    and classifiers take the plain step. Unlike ``torch.optim.Muon``, this takes convolutions, as
+    matrices with a row for each output channel.
 
     Attributes:
         precision: The type in which steps are made orthogonal.
@@ -127,15 +127,21 @@ class Muon(Optimizer):
 
     def _move(self, weights: list[Tensor], grads: list[Tensor], states: list[State]) -> None:
         rate = self._options["lr"]
-        classifier = next((weight for weight in self._stepped[::-1] if weight.ndim > 1), None)
+        # The classifier is the last matrix, and a twin network's has the same shape.
+        shapes = [weight.shape for weight in self._stepped if _is_matrix(weight)]
         for weight, grad, state in zip(weights, grads, states, strict=True):
             if not state:
                 state["velocity"] = torch.zeros_like(weight)
             velocity = state["velocity"].mul_(self._momentum).add_(grad)
             step = grad.add(velocity, alpha=self._momentum)
-            if weight.ndim > 1 and weight is not classifier and weight.is_floating_point():
+            if _is_matrix(weight) and weight.shape != shapes[-1]:
                 step = orthogonalised(step.flatten(1).to(self.precision)).view_as(weight)
             weight.mul_(1 - rate * self._options["weight_decay"]).sub_(step, alpha=rate)
+
+
+def _is_matrix(weight: Tensor) -> bool:
+    """A layer with one output, such as a gate, counts as a vector."""
+    return weight.ndim > 1 and len(weight) > 1 and weight.is_floating_point()
 
 
 def orthogonalised(matrix: Tensor) -> Tensor:

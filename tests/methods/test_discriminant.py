@@ -92,3 +92,12 @@ def test_a_correction_weighs_less_the_more_the_network_has_memorised():
     assert honest == pytest.approx(9, rel=0.01)
     assert score_weight(3, np.array([3667, 200]), rows) == pytest.approx(honest / 2, rel=0.05)
     assert score_weight(3, np.array([0, 0]), np.array([10, 0])) == pytest.approx(9)
+
+
+def test_given_shares_replace_those_of_the_rows():
+    features = torch.randn(60, 4, generator=torch.Generator().manual_seed(0))
+    moments = PooledMoments.of(features, torch.eye(3)[torch.arange(60) % 3])
+    shares = torch.tensor([0.7, 0.2, 0.1])
+    even = discriminant_scores(features, moments, moments)
+    uneven = discriminant_scores(features, moments, moments, shares)
+    torch.testing.assert_close(uneven - even, (3 * shares).log().expand(60, 3))

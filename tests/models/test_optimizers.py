@@ -69,3 +69,15 @@ def test_muon_steps_a_convolution_as_torch_steps_its_matrix_and_the_classifier_p
             optimizer.step()
     torch.testing.assert_close(kernel.flatten(1), matrix, atol=0.01, rtol=0)  # torch's is bfloat16
     torch.testing.assert_close(classifier, plain)
+
+
+def test_muon_steps_the_classifiers_of_twin_networks_plainly_though_a_gate_follows():
+    twins = [nn.Sequential(nn.Linear(5, 4), nn.Linear(4, 3)) for _ in range(2)]
+    network = nn.ModuleList([*twins, nn.Linear(3, 1)])
+    for weight in network.parameters():
+        weight.detach().zero_()
+        weight.grad = torch.full_like(weight, 5.0)
+    Muon(network, 0.1, momentum=0).step()
+    for hidden, classifier in twins:
+        assert classifier.weight.eq(-0.5).all()
+        assert hidden.weight.abs().max() < 0.1

@@ -7,6 +7,8 @@ from safetensors.torch import load_file
 from sklearn.datasets import load_digits
 
 import fedsift
+from fedsift.auditing.tasks.noise import EXTERNAL_SCORES
+from fedsift.config.pairs import for_audit
 from fedsift.config.sources import gather
 from fedsift.core.seeds import generator
 from fedsift.methods.fedcova.targets import class_targets
@@ -156,3 +158,19 @@ def test_a_network_that_memorises_does_not_talk_the_audit_out_of_the_noise(run):
     auroc = run(memorising)["audit"]["auroc"]
     assert auroc > 0.93
     assert run(memorising, "strategy.memory=false")["audit"]["auroc"] < auroc - 0.1
+
+
+def test_a_key_that_only_it_has_makes_an_audit_use_it():
+    assert for_audit({"strategy.blend": 0.3})["strategy.name"] == "fedcova-plus"
+    assert "strategy.name" not in for_audit({"strategy.tolerance": 1})
+
+
+def test_a_class_whose_site_misses_corrections_stays_possible_elsewhere(run):
+    faults = {"sites.partition": "shards", "sites.count": 6, "sites.dropout": 0.15, "rounds": 8}
+    result = run(PLUS, faults, "strategy.correct-every=1", "noise.kind=none", "sites.shards=2")
+    states = [load_file(path) for path in Path(result["out"]).glob("sites/*/state.safetensors")]
+    scores = [
+        tensor for state in states for name, tensor in state.items() if EXTERNAL_SCORES in name
+    ]
+    assert len(scores) == 6
+    assert min(tensor.min() for tensor in scores) > -1e4

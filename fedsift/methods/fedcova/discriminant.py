@@ -4,7 +4,9 @@ With z a row's d features, and q_j its weight on class j:
 
     n_j = Σ q_j      μ_j = Σ q_j z / n_j      Σ = (Σ (Σ_j q_j) zzᵀ − Σ_j n_j μ_j μ_jᵀ) / Σ_j n_j
 
-    score_j(z) = log n_j + zᵀΣ⁻¹μ_j − ½ μ_jᵀΣ⁻¹μ_j
+    score_j(z) = log π_j + zᵀΣ⁻¹μ_j − ½ μ_jᵀΣ⁻¹μ_j
+
+π_j is the share of class j: by default n_j / Σ n_j.
 
 FedCova has a covariance for each class and no means, which wrong labels would drag. Here the
 weights q have been corrected for those, so the means can stay, and all classes share a covariance.
@@ -76,12 +78,17 @@ class PooledMoments:
         return within + spread * torch.eye(dim, dtype=within.dtype)
 
 
-def discriminant(moments: PooledMoments, spare: PooledMoments) -> tuple[Tensor, Tensor]:
+def discriminant(
+    moments: PooledMoments, spare: PooledMoments, shares: Tensor | None = None
+) -> tuple[Tensor, Tensor]:
     """Return the classifier as a linear layer: C × d weights and C biases, in double precision.
 
     Args:
         moments: Those of the rows that describe the classes.
         spare: Those that stand in, for a class of which ``moments`` has no row.
+        shares: The C shares π, if not those of these rows.
+
+    A class of which neither has a row gets the bias `IMPOSSIBLE`.
     """
     is_known = moments.counts > EMPTY
     counts = moments.counts.where(is_known, spare.counts)
@@ -90,13 +97,17 @@ def discriminant(moments: PooledMoments, spare: PooledMoments) -> tuple[Tensor, 
     # Any common origin gives the same probabilities. This one keeps the numbers small.
     origin = counts @ means / counts.sum().clamp(min=EMPTY)
     weight = torch.linalg.solve(covariance, (means - origin).T).T
-    bias = (counts / counts.sum().clamp(min=EMPTY)).log() - ((means + origin) * weight).sum(1) / 2
+    if shares is None:
+        shares = counts / counts.sum().clamp(min=EMPTY)
+    bias = shares.log() - ((means + origin) * weight).sum(1) / 2
     return weight, bias.masked_fill(counts <= EMPTY, IMPOSSIBLE)
 
 
-def discriminant_scores(features: Tensor, moments: PooledMoments, spare: PooledMoments) -> Tensor:
+def discriminant_scores(
+    features: Tensor, moments: PooledMoments, spare: PooledMoments, shares: Tensor | None = None
+) -> Tensor:
     """Return the `discriminant`'s n × C scores of n × d features."""
-    return linear(features.double(), *discriminant(moments, spare)).float()
+    return linear(features.double(), *discriminant(moments, spare, shares)).float()
 
 
 def leading_basis(directions: Tensor, width: int, random: Tensor) -> Tensor:

@@ -23,10 +23,26 @@ from fedsift.core.evidence import NO_LABEL, is_informative
 from fedsift.core.site import Site
 from fedsift.core.task import NON_NEGATIVE, ROUNDING, Check, Like, Shape, Shapes, indefinite, task
 from fedsift.core.tensors import Array, Tensors
+from fedsift.methods import hiding
 from fedsift.methods.triangles import unpacked
 from fedsift.strategies.fedcova_plus.model import LIKELIHOODS, POSTERIOR, ExternalModel, probe_rows
 
-DISCRIMINANT_SHARES = 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1  # those that are tried
+# The blends that are tried. None is 0: the network has trained on the labels that choose the blend,
+# so they flatter it.
+DISCRIMINANT_SHARES = 1 / 16, 1 / 8, 1 / 4, 1 / 2, 1
+_SCORES_WEIGHT = "plus.scores-weight"  # in a site's state: that of all corrections in its mean
+
+
+@dataclass(frozen=True)
+class RowSketch:
+    """A sum of random signs over its rows, which tells how many sites hold a usual row."""
+
+    sketch: Annotated[Array, Shape(1 + hiding.SKETCH)]
+
+
+@task
+def sketch_rows(context: TaskContext, request: ModelRequest) -> RowSketch:
+    return RowSketch(hiding.sketch(request.model.features(context).numpy()))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,9 +81,7 @@ class Agreement:
 def try_blends(context: TaskContext, request: ModelRequest) -> Agreement:
     model = request.model
     assert isinstance(model, ExternalModel)
-    features = model.features(context)
-    by_targets = model.scores_of(context, features)
-    by_discriminant = model.discriminant_scores(context, features)
+    by_targets, by_discriminant = model.both_scores(context, model.features(context))
     blends = [by_targets.lerp(by_discriminant, share) for share in DISCRIMINANT_SHARES]
     predictions = torch.stack(blends, dim=1).argmax(2)
     evidence = context.site.evidence
@@ -78,13 +92,12 @@ def try_blends(context: TaskContext, request: ModelRequest) -> Agreement:
 @dataclass(frozen=True, kw_only=True)
 class SurveyRequest(ModelRequest):
     counts: list[int]  # the federation's given labels, by class
-    class_shares: list[float]  # those that the scores favour
     probe_share: float
 
     def scores(self, context: TaskContext, features: Tensor) -> Scores:
         assert isinstance(self.model, ExternalModel)
         logits = self.model.external_scores(context, features).numpy()
-        return Scores.from_discriminant(logits, np.array(self.class_shares))
+        return Scores.from_discriminant(logits, np.array(self.model.class_shares))
 
 
 def _judged(site: Site, scores: Scores) -> JudgedSite:
@@ -114,7 +127,7 @@ def survey_scores(context: TaskContext, request: SurveyRequest) -> ProbedSurvey:
 @dataclass(frozen=True, kw_only=True)
 class CorrectionRequest(SurveyRequest):
     summary: Summary  # of the survey
-    share: float  # of this correction's scores, in the mean of all so far
+    weight: float  # of this correction's scores, in the mean of all so far
     is_last: bool  # after the last round, only the audit needs the scores
 
 
@@ -133,6 +146,7 @@ def correct_labels(context: AuditContext, request: CorrectionRequest) -> Correct
         return Corrections(torch.zeros(1))
     site = context.training.site
     scores = stored_external_scores(site)[: len(site.evidence)]
+    # The mean is calibrated already, so it takes the sharpness that changes nothing.
     calibrated = replace(request.summary, sharpness=USUAL_SHARPNESS)
     model = _judged(site, scores).own_noise_model(calibrated)
     likelihoods = model.likelihoods(site.evidence)
@@ -159,8 +173,12 @@ def _update_mean_scores(context: AuditContext, request: CorrectionRequest) -> No
     scores = request.scores(context.training, all_features(context, request.model))
     logits = request.summary.sharpness * (scores.values - scores.baseline)
     latest = torch.from_numpy(logits).float()
-    mean = context.site.state.get(EXTERNAL_SCORES, latest)
-    context.site.store({EXTERNAL_SCORES: mean.lerp(latest, request.share)})
+    state = context.site.state
+    mean = state.get(EXTERNAL_SCORES, latest)
+    # A site may have missed corrections, so it keeps its own sum of their weights.
+    total = state.get(_SCORES_WEIGHT, torch.zeros(1, dtype=torch.float64)) + request.weight
+    share = request.weight / float(total) if context.training.settings.memory else 1
+    context.site.store({EXTERNAL_SCORES: mean.lerp(latest, share), _SCORES_WEIGHT: total})
 
 
 def _at_sites_mix(prior: Array, likelihoods: Array, is_labelled: Array) -> Array:

@@ -13,9 +13,9 @@ from fedsift.core.evidence import NO_LABEL
 from fedsift.core.seeds import generator
 from fedsift.core.site import Site
 from fedsift.core.tensors import Tensors, add_prefix
-from fedsift.methods.fedcova.covariance import EMPTY
+from fedsift.methods import hiding
+from fedsift.methods.fedcova.covariance import EMPTY, IMPOSSIBLE
 from fedsift.methods.fedcova.discriminant import PooledMoments, discriminant, discriminant_scores
-from fedsift.methods.hiding import private_generator
 from fedsift.methods.withholding import without_rare
 
 # In a site's state, from its first correction on. Both are n × C.
@@ -52,16 +52,16 @@ class ExternalModel(SharedModel):
 
     Attributes:
         basis: d × k. If the rows are too few to hide sums over all d features, those are of k.
-        jitter: The deviation of the noise on each row's features in the sums, by their spread.
         moments: The federation's under this network, from `PooledMoments.to_arrays`.
-        included: The sites that are to take their own part out of them.
+        included: The sites whose rows are in them.
+        class_shares: The federation's, which both classifiers favour.
         discriminant_share: The discriminant's in the blend.
     """
 
     basis: Tensor | None = None
-    jitter: float = 0
     moments: Tensors = field(default_factory=dict)
     included: frozenset[str] = frozenset()
+    class_shares: list[float] = field(default_factory=list)
     discriminant_share: float = 1
     is_adaptable = True
 
@@ -73,32 +73,39 @@ class ExternalModel(SharedModel):
         """
         weights = without_rare(class_weights(context.site), context.config.privacy.least_rows)
         features = self._narrowed(self.features(context))
-        rng = private_generator(context.site.name, features.numpy(), weights.numpy())
+        rng = hiding.private_generator(context.site.name, features.numpy(), weights.numpy())
         noise = torch.from_numpy(rng.standard_normal(tuple(features.shape), np.float32))
         spread = features.std(0, correction=0)
-        return PooledMoments.of(features + self.jitter * spread * noise, weights)
+        jitter = torch.from_numpy(hiding.class_sum_jitter(weights.numpy()))[:, None]
+        return PooledMoments.of(features + jitter * spread * noise, weights)
 
     def external_scores(self, context: TaskContext, features: Tensor) -> Tensor:
         """Return the external classifier's m × C scores of m × d features."""
-        by_targets = self.scores_of(context, features)
         if not self.moments:  # in the ablation
-            return by_targets
-        return by_targets.lerp(self.discriminant_scores(context, features), self.discriminant_share)
+            return self.scores_of(context, features)
+        by_targets, by_discriminant = self.both_scores(context, features)
+        return by_targets.lerp(by_discriminant, self.discriminant_share)
 
-    def discriminant_scores(self, context: TaskContext, features: Tensor) -> Tensor:
-        """Return those of the discriminant alone, from the moments less this site's own."""
+    def both_scores(self, context: TaskContext, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the m × C log-probabilities by the network, and by the other sites' discriminant.
+
+        For a class that is in nobody's sums this time, the network's stand in.
+        """
         others = PooledMoments.from_arrays(self.moments)
-        if context.site.name in self.included:
+        if context.settings.external and context.site.name in self.included:
             others = others - self.sent_moments(context)
-        spare = PooledMoments.of(
-            self._narrowed(self.features(context)), class_weights(context.site)
-        )
-        return discriminant_scores(self._narrowed(features), others, spare)
+        site_features = self._narrowed(self.features(context))
+        spare = PooledMoments.of(site_features, class_weights(context.site))
+        shares = torch.tensor(self.class_shares)
+        scores = discriminant_scores(self._narrowed(features), others, spare, shares)
+        by_targets = self.scores_of(context, features).log_softmax(1)
+        return by_targets, scores.log_softmax(1).where(scores > IMPOSSIBLE / 2, by_targets)
 
     def with_blend_in(self, layer: str) -> Tensors:
         """Return the weights, with the same blend for all sites' moments in this last layer.
 
-        A discriminant that lacks a class is left out, as that class could never be predicted.
+        Both classifiers are linear, so to blend their weights is to blend their scores. A
+        discriminant that lacks a class is left out, as that class could never be predicted.
         """
         if not self.moments or (self.moments["counts"] <= EMPTY).any():
             return self.weights

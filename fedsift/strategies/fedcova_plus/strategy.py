@@ -50,6 +50,7 @@ from fedsift.strategies.fedcova_plus.correction import (
     SumsRequest,
     SurveyRequest,
     correct_labels,
+    sketch_rows,
     sum_features,
     survey_scores,
     try_blends,
@@ -62,14 +63,15 @@ from fedsift.strategies.fedcova_plus.training import TrainRequest, train
 class PlusState(FedAvgState):
     velocity: Tensors = field(default_factory=dict)  # of the server's steps
     class_shares: list[float] = field(default_factory=list)  # by the labels as corrected so far
-    score_weights: list[float] = field(default_factory=list)  # of each correction so far
+    corrections: int = 0  # so far
+    copies: float = 1  # how many sites hold a usual row
 
 
 class FedCovaPlus(FedAvg[PlusState]):
     """Our FedCova, for networks from scratch: fixed class targets, and a noise matrix per site."""
 
     settings: FedCovaPlusSettings
-    tasks = (train, sum_features, try_blends, survey_scores, correct_labels)
+    tasks = (train, sketch_rows, sum_features, try_blends, survey_scores, correct_labels)
     state_type = PlusState
     model_type = ExternalModel
     # The server's momentum lengthens every step.
@@ -85,29 +87,31 @@ class FedCovaPlus(FedAvg[PlusState]):
             rng = generator(self.config.seed, "class targets")
             targets = class_targets(len(self.spec.classes), self._feature_width, rng)
             weights = weights | {f"{self._classifier}.weight": targets}
-        return replace(super().init(weights), class_shares=self._label_shares.tolist())
+        sketches = self.federation.sum(sketch_rows, ModelRequest(model=ExternalModel(weights)))
+        if not sketches:
+            self.federation.fail("count their rows")
+        return replace(
+            super().init(weights),
+            class_shares=self._label_shares.tolist(),
+            copies=hiding.copies(np.asarray(sketches.total.sketch)),
+        )
 
     def round(self, state: PlusState, number: int) -> tuple[PlusState, Metrics]:
         corrections: Metrics = {}
         if self.settings.corrector and (number - 1) % self.settings.correct_every == 0:
-            model = self._external_classifier(state.weights)
+            model = self._external_classifier(state)
             if model:
                 state, corrections = self._correct(state, model)
         state, metrics = super().round(state, number)
         return state, metrics | corrections
 
-    def _correct(self, state: PlusState, model: ExternalModel) -> tuple[PlusState, Metrics]:
+    def _correct(
+        self, state: PlusState, model: ExternalModel, is_last: bool = False
+    ) -> tuple[PlusState, Metrics]:
         """Steps 1c and 1d. If too few sites answer, or the scores say nothing, the labels stay."""
-        if model.moments:
-            class_shares = smoothed_shares(model.moments["counts"].numpy() + self._withheld_counts)
-            state = replace(state, class_shares=class_shares.tolist())
-
-        request = SurveyRequest(
-            model=model,
-            counts=label_counts(self.federation.sites),
-            class_shares=state.class_shares,
-            probe_share=self._probe_share,
-        )
+        state = replace(state, class_shares=model.class_shares)
+        counts = label_counts(self.federation.sites)
+        request = SurveyRequest(model=model, counts=counts, probe_share=self._probe_share)
         summed = self.federation.sum(survey_scores, request)
         if not summed:
             return state, {}
@@ -116,17 +120,16 @@ class FedCovaPlus(FedAvg[PlusState]):
         if not summary.learned:
             return state, {}
 
-        weight = memory.score_weight(len(state.score_weights) + 1, survey.disputes, survey.rows)
-        weights = [*state.score_weights, weight]
-        share = weight / sum(weights) if self.settings.memory else 1
+        number = state.corrections + 1
+        weight = memory.score_weight(number, survey.disputes, survey.rows)
         correction = CorrectionRequest(
-            **vars(request), summary=summary, share=share, is_last=state.done
+            **vars(request), summary=summary, weight=weight, is_last=is_last
         )
         corrected = self.federation.sum(correct_labels, correction)
         if not corrected:
             return state, {}
         metrics = {"relabelled": round(float(corrected.total.changed))}
-        return replace(state, score_weights=weights, labels_changed=True), metrics
+        return replace(state, corrections=number, labels_changed=True), metrics
 
     def request(self, state: PlusState) -> TrainRequest:
         """Step 2."""
@@ -144,39 +147,62 @@ class FedCovaPlus(FedAvg[PlusState]):
 
     def finish(self, state: PlusState) -> Outcome:
         """Score the rows once more for the audit, and choose the model's classifier."""
-        model = self._external_classifier(super().finish(state).shared.weights)
+        state = replace(state, weights=super().finish(state).shared.weights)
+        model = self._external_classifier(state)
         if not model:
             self.federation.fail("describe their classes")
-        self._correct(replace(state, done=True), model)
+        self._correct(state, model, is_last=True)
         weights = model.with_blend_in(self._classifier) if self._classifier else model.weights
         return Outcome(add_prefix("network", weights), ExternalModel(weights))
 
-    def _external_classifier(self, weights: Tensors) -> ExternalModel | None:
+    def _external_classifier(self, state: PlusState) -> ExternalModel | None:
         """Steps 1a and 1b. Return None if too few sites answer."""
         if not self.settings.covariances:
-            return ExternalModel(weights)
-        basis = self._basis(weights)
-        width = self._feature_width if basis is None else basis.shape[1]
-        empty = PooledMoments.of(torch.zeros(0, width), torch.zeros(0, len(self.spec.classes)))
-        shapes = {name: list(array.shape) for name, array in empty.to_arrays().items()}
-        jitter = hiding.gradient_jitter(self._hidden_rows / len(self.spec.classes))
-        model = ExternalModel(weights, basis, jitter)
-        request = SumsRequest(model=model, shapes=shapes)
-        summed = self.federation.sum(sum_features, request)
-        if not summed:
+            return ExternalModel(state.weights, class_shares=state.class_shares)
+        model = self._aggregate_covariances(state, list(self.federation.sites))
+        if not model:
             return None
-        included = frozenset(summed.sites if self.settings.external else ())
-        model = replace(model, moments=summed.total.moments, included=included)
         agreement = self.federation.sum(try_blends, ModelRequest(model=model))
         if not agreement:
             return None
         best = int(agreement.total.rows.argmax())
         return replace(model, discriminant_share=DISCRIMINANT_SHARES[best])
 
-    def _basis(self, weights: Tensors) -> Tensor | None:
-        """Return the directions to which the sums are narrowed, if the rows cannot hide all."""
-        row_values = math.prod(self.spec.architecture.shape)
-        width = max(hiding.gram_width(self._hidden_rows, row_values), 1)
+    def _aggregate_covariances(self, state: PlusState, sites: list[str]) -> ExternalModel | None:
+        """Step 1a, with as many features as the rows of ``sites`` can hide."""
+        width = self._safe_width(sites, state.copies)
+        model = ExternalModel(state.weights, self._basis(state.weights, width))
+        empty = PooledMoments.of(torch.zeros(0, width), torch.zeros(0, len(self.spec.classes)))
+        shapes = {name: list(array.shape) for name, array in empty.to_arrays().items()}
+        summed = self.federation.sum(sum_features, SumsRequest(model=model, shapes=shapes), sites)
+        if not summed:
+            return None
+        answered = list(summed.sites)
+        if self._safe_width(answered, state.copies) < width:  # no site may see that total
+            return self._aggregate_covariances(state, answered)
+
+        # Labels that are not in the sums count as they were given.
+        all_counts = np.array(label_counts(self.federation.sites))
+        other_counts = all_counts - self._summed_counts(answered).sum(0)
+        shares = smoothed_shares(summed.total.moments["counts"].numpy() + other_counts)
+        included = frozenset(answered)
+        moments = summed.total.moments
+        return replace(model, moments=moments, included=included, class_shares=shares.tolist())
+
+    def _summed_counts(self, sites: list[str]) -> Array:
+        """Return their labels by site and class, without those that are too rare to be sent."""
+        counts = np.array([self.federation.sites[site].counts for site in sites])
+        return np.asarray(counts * (counts >= self.config.privacy.least_rows))
+
+    def _safe_width(self, sites: list[str], copies: float) -> int:
+        candidate_sets = [self.federation.sites[site].ambiguous for site in sites]
+        site_rows = self._summed_counts(sites).sum(1) + candidate_sets
+        hidden_rows = hiding.hidden_rows(site_rows.tolist()) / copies
+        width = hiding.gram_width(hidden_rows, math.prod(self.spec.architecture.shape))
+        return min(max(width, 1), self._feature_width)
+
+    def _basis(self, weights: Tensors, width: int) -> Tensor | None:
+        """Return the d × ``width`` directions to which the sums are narrowed, if they are."""
         if width >= self._feature_width:
             return None
         drawn = generator(self.config.seed, "basis").standard_normal((self._feature_width, width))
@@ -203,16 +229,6 @@ class FedCovaPlus(FedAvg[PlusState]):
         if not (self.settings.corrector and self.settings.memory):
             return 0.0
         return memory.probe_share(sum(label_counts(self.federation.sites)))
-
-    @cached_property
-    def _hidden_rows(self) -> float:
-        return hiding.hidden_rows([site.labelled for site in self.federation.sites.values()])
-
-    @cached_property
-    def _withheld_counts(self) -> Array:
-        """The labels, by class, that are too rare at their site to be in the moments."""
-        counts = np.array([site.counts for site in self.federation.sites.values()])
-        return np.asarray((counts * (counts < self.config.privacy.least_rows)).sum(0))
 
     @cached_property
     def _label_shares(self) -> Array:

@@ -12,7 +12,7 @@ from fedsift.auditing.stages.assessment import smoothed_shares
 from fedsift.client.context import TaskContext
 from fedsift.client.trainers.losses import CrossEntropy
 from fedsift.client.training import ModelRequest, infer_labels
-from fedsift.core.evidence import NO_LABEL
+from fedsift.core.evidence import NO_LABEL, is_informative
 from fedsift.core.site import Site
 from fedsift.core.task import NON_NEGATIVE, Shape, task
 from fedsift.core.trainer import Batch, Loss
@@ -65,14 +65,15 @@ def _without(is_probe: Tensor, batch: Batch) -> Batch:
 
 
 def _reliability(site: Site) -> float:
-    """Return the expected share of the site's single labels that is right.
+    """Return the expected share of the site's labels that is right. Candidate sets count as right.
 
     A very noisy site trains mostly on what the network has told it, which teaches that little.
     """
     rows = (site.given != NO_LABEL).nonzero().flatten()
     if POSTERIOR not in site.state or not len(rows):
         return 1.0
-    return float(site.state[POSTERIOR][rows, site.given[rows]].mean())
+    wrong_labels = (1 - site.state[POSTERIOR][rows, site.given[rows]]).sum()
+    return 1 - float(wrong_labels) / int(is_informative(site.evidence).sum())
 
 
 def _tilt(context: TaskContext, class_shares: list[float]) -> Tensor:
