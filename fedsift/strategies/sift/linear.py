@@ -12,13 +12,13 @@ from fedsift.client.context import TaskContext
 from fedsift.client.training import SharedModel
 from fedsift.core.evidence import NO_LABEL, class_counts
 from fedsift.core.federation import Federation
+from fedsift.core.site import BELIEVED
 from fedsift.core.task import NON_NEGATIVE, Shape, task
 from fedsift.core.tensors import Array
 from fedsift.methods import hiding
 from fedsift.methods.logistic import LogisticFit, LossSums, loss_sums
 from fedsift.methods.withholding import exposed_classes
 from fedsift.strategies.sift.labels import (
-    BELIEVED,
     MAX_VALIDATION_ROWS,
     PRIOR,
     validation_rows,
