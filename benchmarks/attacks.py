@@ -18,9 +18,9 @@ from fedsift.auditing.stages.features import Expansion
 from fedsift.auditing.tasks.site_regression import Setup
 from fedsift.core.codec import parse, unpack
 from fedsift.core.exact_sum import ExactSum
-from fedsift.methods import hiding
 from fedsift.methods.triangles import unpacked
-from fedsift.runtime.masks import MaskSpec, unmask
+from fedsift.privacy import hiding
+from fedsift.privacy.masks import MaskSpec, unmask
 from fedsift.strategies.private_sift import Scale
 
 TOLERANCE = 0.05  # in deviations, in every column

@@ -21,10 +21,10 @@ from PIL import Image
 from scipy.io import savemat
 
 import fedsift
-from fedsift.methods import privacy
+from fedsift.privacy import gaussian
 
 STRATEGIES = "fedcova sift fedavg fedsgd solo fedcorr fednoro rofl fedned fedprox fedavgm fedadam"
-STRATEGIES += " median trimmed-mean krum clean pooled"
+STRATEGIES += " median trimmed-mean krum clean pooled fedcova-plus fedgr"
 DIGITS = "rounds=6 sites.count=5 data.limit=400 model.hidden=32"
 SETS = "noise.kind=candidates noise.rate=0.2 trainer.name=dpcls"
 GRAPH = "data.path=graph.npz data.labels-per-class=5 sites.count=3 rounds=8"
@@ -70,6 +70,9 @@ def cases() -> list[str]:
         "data.path=sets.mat trainer.name=dpcls rounds=4 sites.count=3 model.hidden=32",
         "data.path=nodes.csv data.label=label data.edges=edges.csv rounds=5 noise.edges=0.1",
         "data.path=images audit.all-rows=true rounds=2 strategy.name=sift",
+        "data.path=images rounds=4 strategy.name=fedcova-plus model.name=resnet6 sites.count=3",
+        f"{TABLE} strategy.name=sift audit.all-rows=true privacy.level=masked",
+        f"{TABLE} strategy.name=sift privacy.level=masked privacy.epsilon=4 privacy.unit=row",
     ]
 
 
@@ -123,7 +126,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a pattern that the cases' settings must match")
     given = parser.parse_args()
     # Privacy noise follows no seed, so a fixed pattern stands in for it.
-    privacy.secret_noise = lambda like: torch.arange(like.numel()).reshape(like.shape).sin()
+    gaussian.secret_noise = lambda like: torch.arange(like.numel()).reshape(like.shape).sin()
     with tempfile.TemporaryDirectory() as scratch:
         write_inputs(folder := Path(scratch))
         found = {c: fingerprint(c, folder) for c in cases() if re.search(given.only, c)}

@@ -16,8 +16,8 @@ import fedsift
 from fedsift.config.pairs import for_audit
 from fedsift.config.parse import parse
 from fedsift.config.sources import gather
-from fedsift.data.inputs import Inputs
-from fedsift.models.network import Model, infer
+from fedsift.data.readers.python_objects import Inputs
+from fedsift.models.networks.network import Model, infer
 from fedsift.sim.simulation import simulate
 
 SETS = {"heart": {}, "adult": {}, "trec": {}, "worse, IID": FIVE | {"data.limit": 2000}}

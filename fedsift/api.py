@@ -18,7 +18,7 @@ from fedsift.core.errors import InputError
 from fedsift.core.interrupts import sigterm_interrupts
 from fedsift.core.numpy_errors import default_numpy_errors
 from fedsift.core.optional import require
-from fedsift.data.inputs import Inputs
+from fedsift.data.readers.python_objects import Inputs
 from fedsift.store.claim import resumed, run_folder, wants_resume
 from fedsift.store.result_file import read_result
 
@@ -26,8 +26,8 @@ if TYPE_CHECKING:
     import pandas as pd
     from numpy.typing import NDArray
 
-    from fedsift.models.predictions import Predictions
-    from fedsift.models.predictor import Predictor
+    from fedsift.models.inference.predictions import Predictions
+    from fedsift.models.inference.predictor import Predictor
 
 Folder = str | os.PathLike[str]
 OnRound = Callable[[dict[str, Any]], object]
@@ -87,15 +87,15 @@ def run(
     config = parse(resumed(folder, inputs.taken_from(given)))
     read, notes = None, list[str]()
     if config.data.is_table() and not config.data.is_deployed():
-        with _importing("fedsift.data.reading"):
-            from fedsift.data.reading import read_rows
+        with _importing("fedsift.data.readers.any_table"):
+            from fedsift.data.readers.any_table import read_rows
 
         read = read_rows(config.data, inputs.frames, notes), notes
 
     # These load torch and Flower, which `import fedsift` and a refusal should not wait for.
-    with _importing("fedsift.sim.launch"):
+    with _importing("fedsift.engines.launch"):
         from fedsift.console.progress import show_progress
-        from fedsift.sim.launch import launch
+        from fedsift.engines.launch import launch
         from fedsift.sim.simulation import simulate
 
     resumable = _resumable(folder, bool(inputs.frames))
@@ -173,8 +173,8 @@ def sweep(
         InputError: A cell's setting or file is wrong. No cell has been started.
         RunError: The cluster could not be used.
     """
-    from fedsift.sim.sweeps.plan import read_plan
-    from fedsift.sim.sweeps.runner import list_cells, run_sweep
+    from fedsift.sweeps.plan import read_plan
+    from fedsift.sweeps.runner import list_cells, run_sweep
 
     planned = read_plan(plan, *overrides, settings, out=out)
     if dry_run:
@@ -290,7 +290,7 @@ class Run:
                 installed without its extra ``onnx``.
         """
         require("Exporting", "onnx", "onnxscript")
-        from fedsift.models.export import to_onnx
+        from fedsift.models.inference.export import to_onnx
         from fedsift.store.out_file import write_onnx
 
         content, notes = to_onnx(self._predictor.spec, self._predictor.model)
@@ -321,7 +321,7 @@ class Run:
         """Return the sites' audit files as one table with a ``site`` column, most suspect first."""
         import pandas as pd
 
-        from fedsift.data.audit_cells import saved_copies
+        from fedsift.data.decisions.audit_cells import saved_copies
         from fedsift.store.audit_file import read_audit
 
         inside = [site for site in self.result["sites"] if "folder" in site]  # unless deployed
@@ -378,7 +378,7 @@ class Run:
 
     @cached_property
     def _predictor(self) -> "Predictor":
-        from fedsift.models.predictor import Predictor
+        from fedsift.models.inference.predictor import Predictor
 
         return Predictor(self._folder, self._factory, self._device, self.result.get("model_sha256"))
 

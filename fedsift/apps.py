@@ -16,19 +16,19 @@ from fedsift.client.node import Node, create_client_app
 from fedsift.config.parse import parse
 from fedsift.config.sources import gather
 from fedsift.core.errors import InputError, RunError, tagged
-from fedsift.data.inputs import Inputs
+from fedsift.data.readers.python_objects import Inputs
 from fedsift.deploy.host import serve_site
 from fedsift.deploy.server import open_deployed
+from fedsift.messages import Call, Reply
 from fedsift.models.device import with_own_device
-from fedsift.runtime.masks import serve_simulated
-from fedsift.runtime.records import Call, Reply
+from fedsift.privacy.masks import serve_simulated
+from fedsift.reports.summary import headline
 from fedsift.runtime.transport import Transport
 from fedsift.server.app import create_server_app
 from fedsift.server.job import Job, Watcher
 from fedsift.sim.simulation import simulate
 from fedsift.store.claim import resumed, run_folder, wants_resume
 from fedsift.store.run_folder import RunFolder
-from fedsift.store.summary import headline
 from fedsift.strategies.choice import served
 
 log = logging.getLogger("flwr")

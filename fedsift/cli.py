@@ -158,8 +158,8 @@ def check_command(
 ) -> None:
     """Audit new labelled rows against a finished run, without training."""
     from fedsift.api import load
+    from fedsift.reports.summary import check_lines
     from fedsift.store.out_file import AUDIT, check_target, write_table
-    from fedsift.store.summary import check_lines
 
     finished = load(folder, model=model, device=device)
     target = check_target(out, file, AUDIT) if out else None
@@ -200,7 +200,7 @@ def report_command(
     ] = None,
 ) -> None:
     """Rebuild a folder's report, and a sweep's tables and figures."""
-    from fedsift.sim.sweeps.outputs import rebuild
+    from fedsift.sweeps.outputs import rebuild
 
     print(rebuild(folder, metric))
 

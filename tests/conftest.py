@@ -16,8 +16,8 @@ import fedsift
 from fedsift import apps
 from fedsift.config.sources import gather
 from fedsift.deploy import host
+from fedsift.messages import Call, Reply
 from fedsift.runtime.grid import WorkerGrid
-from fedsift.runtime.records import Call, Reply
 from tests.pretend_cuda import pretend_cuda
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -271,7 +271,9 @@ def stripes(tmp_path):
 
 @pytest.fixture(scope="module")
 def browser():
-    from playwright.sync_api import sync_playwright  # so that tests/test_cuda.py runs without it
+    from playwright.sync_api import (
+        sync_playwright,  # so that tests/models/test_cuda.py runs without it
+    )
 
     found = filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"]))
     if not (path := next(found, None)):

@@ -17,7 +17,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 from torch import nn
 
 import fedsift
-from fedsift.data.transforms import seeded_transforms
+from fedsift.data.images.transforms import seeded_transforms
 from fedsift.estimators import DPCLS, Sift
 from fedsift.models.device import seeded
 

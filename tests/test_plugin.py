@@ -16,7 +16,7 @@ from torch import nn
 import fedsift
 from fedsift import InputError, RunError, plugin
 from fedsift.config.parse import parse
-from fedsift.models.pretrained import starting_weights
+from fedsift.models.networks.pretrained import starting_weights
 from fedsift.sim.simulation import simulate
 
 EXAMPLES = Path(__file__).parents[1] / "examples" / "plugin"
@@ -180,12 +180,12 @@ def network(shape, outputs):
 base = {{"data.path": Rows(), "model.name": network, "strategy.name": Scaffold, "rounds": 2,
     "trainer.name": "jitter:Jitter", "sites.partition": [range(30), range(30, 60)],
     "audit.judge": "model", "workers": 1}}
-fedsift.sim = __import__("fedsift.sim.sweeps.outputs").sim
-fedsift.sim.sweeps.outputs._draw = lambda results: []
+fedsift.sim = __import__("fedsift.sweeps.outputs").sim
+fedsift.sweeps.outputs._draw = lambda results: []
 if sys.argv[1] == "again":
     print(json.dumps(fedsift.sweep({{"base": base}}, out="sweep", dry_run=True)["status"].tolist()))
 else:
-    from fedsift.runtime.cluster import open_ray
+    from fedsift.runtime.workers.cluster import open_ray
     with open_ray(None, 1, 2**27):
         found = [fedsift.run(base, engine=e, out=e)["model_sha256"] for e in ("local", "ray")]
         found += fedsift.sweep({{"base": base}}, engine="ray", out="sweep")["model_sha256"].tolist()

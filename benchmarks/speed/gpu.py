@@ -17,7 +17,7 @@ from scipy.io import savemat
 
 import fedsift
 from fedsift.models.device import choose_device, has_bfloat16
-from fedsift.models.network import Architecture, Network
+from fedsift.models.networks.network import Architecture, Network
 
 CLASSES = 10
 BATCH_SIZE = 625

@@ -8,7 +8,7 @@ import pyarrow as pa
 from pyarrow.csv import write_csv
 
 from fedsift.config.parse import parse
-from fedsift.models.pretrained import starting_weights
+from fedsift.models.networks.pretrained import starting_weights
 from fedsift.sim.simulation import simulate
 from fedsift.strategies.participants import sample
 

@@ -1,4 +1,4 @@
-"""Cohorts: small simulated sites that one node serves together, as `models.cohort` describes.
+"""Cohorts: small simulated sites that one node serves together, as `models.training.cohort` describes.
 
 The server forms them from the round's sites alone, so the number of workers changes nothing.
 """
@@ -16,13 +16,13 @@ from fedsift.config.schema import Config
 from fedsift.core.lazy_rows import take
 from fedsift.core.stats import SiteStats
 from fedsift.core.tensors import Tensors
-from fedsift.models.backbones import SHALLOW
-from fedsift.models.cohort import AnyCohort, Losses
 from fedsift.models.device import seeded
-from fedsift.models.loop import batches, descend, epochs_of, steps_for
-from fedsift.models.mlp_cohort import MlpCohort
-from fedsift.models.network import Architecture, infer
-from fedsift.models.optimizers import optimizer_for
+from fedsift.models.networks.backbones import SHALLOW
+from fedsift.models.networks.network import Architecture, infer
+from fedsift.models.training.cohort import AnyCohort, Losses
+from fedsift.models.training.loop import batches, descend, epochs_of, steps_for
+from fedsift.models.training.mlp_cohort import MlpCohort
+from fedsift.models.training.optimizers import optimizer_for
 
 LEAST_SITES = 32  # in a round; fewer gain little, and so keep the bits of their deployment
 MOST_SITES = 32  # in a cohort

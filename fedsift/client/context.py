@@ -17,12 +17,12 @@ from fedsift.core.lazy_rows import Rows
 from fedsift.core.site import Site
 from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Batch, Loss, Trainer
-from fedsift.methods.augment import augmented
-from fedsift.methods.paired import Alone
+from fedsift.evaluation.metrics.paired import Alone
 from fedsift.models.device import seeded
-from fedsift.models.loop import batches, descend, epochs_of, start_training, steps_for
-from fedsift.models.network import Network, infer, state_of
-from fedsift.models.optimizers import learning_rate, optimizer_for
+from fedsift.models.networks.network import Network, infer, state_of
+from fedsift.models.training.augment import augmented
+from fedsift.models.training.loop import batches, descend, epochs_of, start_training, steps_for
+from fedsift.models.training.optimizers import learning_rate, optimizer_for
 
 
 @dataclass(frozen=True)

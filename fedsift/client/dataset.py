@@ -11,15 +11,15 @@ from fedsift.config.schema import Config
 from fedsift.core.lazy_rows import LazyRows
 from fedsift.data.arrays import ArrayData
 from fedsift.data.columns.comparison import new_row_notes
+from fedsift.data.columns.encoders import ImageEncoder, MatrixEncoder, TableEncoder, TensorEncoder
 from fedsift.data.dataset import DataSchema, Dataset, TableSource
-from fedsift.data.encoders import ImageEncoder, MatrixEncoder, TableEncoder, TensorEncoder
-from fedsift.data.from_tables import like_public, table_dataset, table_source
-from fedsift.data.inputs import Frames
-from fedsift.data.loading import array_dataset, built_in_dataset, read_arrays
-from fedsift.data.reading import read_rows
+from fedsift.data.pipeline.from_arrays import array_dataset, built_in_dataset, read_arrays
+from fedsift.data.pipeline.from_tables import like_public, table_dataset, table_source
+from fedsift.data.readers.any_table import read_rows
+from fedsift.data.readers.python_objects import Frames
 from fedsift.data.site_data import SiteData
 from fedsift.data.tables import Indices, Table
-from fedsift.models.frozen import Frozen
+from fedsift.models.inference.frozen import Frozen
 
 
 @dataclass

@@ -16,9 +16,9 @@ from fedsift.config.schema import Config
 from fedsift.core.errors import InputError, Refusal
 from fedsift.core.site import Site
 from fedsift.core.tensors import Tensors, add_prefix, sha256_of, strip_prefix
-from fedsift.models.network import Network, state_of
-from fedsift.models.pretrained import StartingWeights
-from fedsift.models.roles import same_bits
+from fedsift.models.networks.network import Network, state_of
+from fedsift.models.networks.pretrained import StartingWeights
+from fedsift.models.networks.roles import same_bits
 
 _STORED, _DIGEST = "$fixed", "$fixed_sha256"  # in a site's state
 

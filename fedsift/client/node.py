@@ -28,13 +28,13 @@ from fedsift.core.task import Task, Values, check_tensors
 from fedsift.core.tensors import Tensors, add_prefix, on_cpu
 from fedsift.core.trainer import Trainer
 from fedsift.data.site_data import SiteData
+from fedsift.messages import ROLL_CALL, Call, Reply
 from fedsift.models.device import repeatable
-from fedsift.models.network import Network, state_of
+from fedsift.models.networks.network import Network, state_of
 from fedsift.models.spec import ModelSpec
-from fedsift.runtime.privacy import clipping
-from fedsift.runtime.records import ROLL_CALL, Call, Reply
-from fedsift.runtime.row_privacy import with_noise
-from fedsift.store.guarantee import what_left
+from fedsift.privacy.row_level import with_noise
+from fedsift.privacy.site_level import clipping
+from fedsift.reports.guarantee import what_left
 from fedsift.store.model_file import write_model
 from fedsift.store.review_file import StoredReview, save_review
 from fedsift.store.site_folder import SiteFolder

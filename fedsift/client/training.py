@@ -17,7 +17,7 @@ from fedsift.core.task import Like, Number, RowCount
 from fedsift.core.tensors import Array, Tensors, add_prefix, sha256_of, strip_prefix
 from fedsift.core.trainer import Loss, ModelOutputs, TrainerInputs
 from fedsift.methods.averaging import weighted_change
-from fedsift.models.network import infer
+from fedsift.models.networks.network import infer
 
 NEGLIGIBLE = 1e-12  # a weight whose square root and its gradient float32 can still hold
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import safetensors.torch
 
-from fedsift.runtime.records import Call, Reply
+from fedsift.messages import Call, Reply
 from fedsift.store.files import folder_names, write_durably
 
 FORMAT = "1"

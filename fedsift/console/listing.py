@@ -10,9 +10,9 @@ from rich.table import Table
 from fedsift.config.parse import fields
 from fedsift.config.registry import STRATEGIES, TRAINERS, Registry
 from fedsift.config.schema import Config
-from fedsift.data.built_in import DATA_SETS
-from fedsift.models.backbones import BACKBONES, LIBRARY, OWN
-from fedsift.models.frozen import SHORT_NAMES
+from fedsift.data.built_in.catalogue import DATA_SETS
+from fedsift.models.inference.frozen import SHORT_NAMES
+from fedsift.models.networks.backbones import BACKBONES, LIBRARY, OWN
 
 
 def show_listing() -> None:

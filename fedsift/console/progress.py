@@ -10,9 +10,9 @@ from rich.progress import Progress, TimeRemainingColumn
 from rich.table import Table
 
 from fedsift.console.bar import bar
+from fedsift.reports.next_steps import next_steps
+from fedsift.reports.summary import headline, order_words, ordered_sites, round_line, site_table
 from fedsift.server.job import Job, Watcher
-from fedsift.store.next_steps import next_steps
-from fedsift.store.summary import headline, order_words, ordered_sites, round_line, site_table
 
 SITES_SHOWN = 5
 

@@ -13,7 +13,7 @@ from scipy import sparse
 from fedsift.core.errors import InputError, nearest, some
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, single_labels
 from fedsift.data.graph import Adjacency
-from fedsift.data.labels import MAX_CLASSES
+from fedsift.data.labels.coding import MAX_CLASSES
 from fedsift.data.site_data import Features, allocate
 from fedsift.data.tables import Indices
 

@@ -14,7 +14,7 @@ import pandas as pd
 import pyarrow as pa
 
 from fedsift.data.cells import first_value
-from fedsift.data.labels import MAX_CLASSES
+from fedsift.data.labels.coding import MAX_CLASSES
 from fedsift.data.tables import Table
 
 Description = dict[str, Any]

@@ -13,7 +13,7 @@ from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels
 from fedsift.core.site import Groups
 from fedsift.data.cells import Mask, Values
-from fedsift.data.encoders import Encoder
+from fedsift.data.columns.encoders import Encoder
 from fedsift.data.graph import Adjacency
 from fedsift.data.sheet import Sheet
 from fedsift.data.site_data import Features, SiteData

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from fedsift.data.cells import BAR, Mask, tidy
 from fedsift.data.column_types import column_types
-from fedsift.data.images import Picture
-from fedsift.data.label_lists import unpacked_cells
+from fedsift.data.images.decoding import Picture
+from fedsift.data.labels.label_lists import unpacked_cells
 from fedsift.data.layout import REPEATED, UNNAMED
 from fedsift.data.tables import Indices, Table
 

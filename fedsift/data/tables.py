@@ -14,10 +14,11 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fedsift.core.errors import InputError, nearest
-from fedsift.data import cells, images
+from fedsift.data import cells
 from fedsift.data.cells import Mask, Values, folded
-from fedsift.data.given_tensors import GivenTensors
-from fedsift.data.items import Items
+from fedsift.data.images import decoding as images
+from fedsift.data.images.given_tensors import GivenTensors
+from fedsift.data.images.items import Items
 from fedsift.data.layout import Header, matrix_columns, spelled_like
 
 Indices = NDArray[np.int64]

@@ -23,12 +23,12 @@ from fedsift.data.digests import data_digests
 from fedsift.deploy.keys import masking_keys
 from fedsift.deploy.protocol import REFUSED, RunSpec, ScoringContext, join, score, score_curves
 from fedsift.deploy.rules import Rules
+from fedsift.messages import ROLL_CALL, Call, Reply
 from fedsift.models.device import with_own_device
-from fedsift.models.frozen import Frozen
-from fedsift.runtime.masks import SiteMasks, involves_masks
-from fedsift.runtime.privacy import bounds_of
-from fedsift.runtime.records import ROLL_CALL, Call, Reply
-from fedsift.runtime.row_privacy import budgets_of
+from fedsift.models.inference.frozen import Frozen
+from fedsift.privacy.masks import SiteMasks, involves_masks
+from fedsift.privacy.row_level import budgets_of
+from fedsift.privacy.site_level import bounds_of
 from fedsift.server.opening_tasks import OPENING_TASKS
 from fedsift.sim.dataset import NoisyDataset
 from fedsift.store.claim import join_run, joined_id

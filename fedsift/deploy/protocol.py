@@ -9,11 +9,11 @@ from torch import Tensor
 
 from fedsift.core.task import NON_NEGATIVE, Count, Number, Shape, Share, task
 from fedsift.core.tensors import Tensors
-from fedsift.methods.model_figures import COARSE_BINS
+from fedsift.evaluation.metrics.model_figures import COARSE_BINS
+from fedsift.evaluation.outcomes import audit_figures, label_figures, wrong_among_trained
+from fedsift.evaluation.scoring import FinalModel, confusion
 from fedsift.models.spec import ModelSpec
 from fedsift.sim.dataset import NoisyDataset
-from fedsift.sim.outcomes import audit_figures, label_figures, wrong_among_trained
-from fedsift.sim.scoring import FinalModel, confusion
 from fedsift.store.site_folder import SiteFolder
 
 REFUSED = "it refuses: "  # starts the reason of a site whose data or rules do not fit the run

@@ -7,7 +7,7 @@ from typing import Any
 from fedsift.config.parse import parse
 from fedsift.config.schema import Config, PrivacySettings
 from fedsift.core.errors import InputError, Refusal
-from fedsift.methods.privacy import cost_of, epsilon_of
+from fedsift.privacy.gaussian import cost_of, epsilon_of
 from fedsift.store.site_ledger import SiteLedger
 from fedsift.strategies.choice import why_open
 

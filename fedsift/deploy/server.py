@@ -15,11 +15,11 @@ from fedsift.core.errors import InputError, RunError, some
 from fedsift.core.stats import SiteStats
 from fedsift.core.tensors import Tensors
 from fedsift.data.columns.comparison import new_row_notes
+from fedsift.data.columns.encoders import MatrixEncoder, TableEncoder
 from fedsift.data.dataset import DataSchema, scorable_rows
 from fedsift.data.digests import data_digests
-from fedsift.data.encoders import MatrixEncoder, TableEncoder
-from fedsift.data.from_tables import read_test
-from fedsift.data.labels import in_order
+from fedsift.data.labels.coding import in_order
+from fedsift.data.pipeline.from_tables import read_test
 from fedsift.deploy.protocol import (
     REFUSED,
     CurvesRequest,
@@ -30,21 +30,21 @@ from fedsift.deploy.protocol import (
     score,
     score_curves,
 )
-from fedsift.methods.curves import class_figures
-from fedsift.methods.model_figures import SiteScores, has_learned
-from fedsift.methods.paired import Paired, PairedBrier
+from fedsift.evaluation.metrics.curves import class_figures
+from fedsift.evaluation.metrics.model_figures import SiteScores, has_learned
+from fedsift.evaluation.metrics.paired import Paired, PairedBrier
+from fedsift.evaluation.outcomes import Measured
+from fedsift.evaluation.scoring import FolderOf, Scorer
 from fedsift.models.device import with_own_device
-from fedsift.models.frozen import Frozen
-from fedsift.models.site_offsets import SiteOffsets, sites_of_rows
+from fedsift.models.inference.frozen import Frozen
+from fedsift.models.inference.site_offsets import SiteOffsets, sites_of_rows
 from fedsift.models.spec import ModelSpec
-from fedsift.models.trial import tried
+from fedsift.models.training.trial import tried
 from fedsift.runtime.federation import GridFederation
 from fedsift.runtime.internals.flower import shorten_waits
 from fedsift.runtime.transport import Transport
 from fedsift.server.job import Job, Watcher
 from fedsift.server.opening import Opening, ask_all
-from fedsift.sim.outcomes import Measured
-from fedsift.sim.scoring import FolderOf, Scorer
 from fedsift.store.claim import Start, read_start
 
 _GRACE_SECONDS = 60  # for sites to come back, before a run resumes without them

@@ -8,9 +8,9 @@ from typing import Any
 import httpx
 
 from fedsift.core.errors import InputError, RunError, raise_if_tagged, some
+from fedsift.reports.summary import headline, round_line
 from fedsift.runtime.internals.superlink import Control
 from fedsift.store.result_file import read_metrics, read_result
-from fedsift.store.summary import headline, round_line
 
 MOST_DEATHS = 5  # of the server in a row, without a round between them
 _LINK_SECONDS = 300

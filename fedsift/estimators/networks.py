@@ -17,11 +17,11 @@ from fedsift.config.schema import DataSettings
 from fedsift.config.sources import gather
 from fedsift.core.evidence import Evidence
 from fedsift.core.tensors import Array
-from fedsift.data.inputs import Inputs
 from fedsift.data.layout import matrix_columns
+from fedsift.data.readers.python_objects import Inputs
 from fedsift.estimators.base import Classifier, checked_graph
 from fedsift.models.device import repeatable
-from fedsift.models.predictor import Predictor
+from fedsift.models.inference.predictor import Predictor
 
 _ONE_SITE = {"sites.count": 1}
 # A run gets the evidence, whose classes are the numbers of its columns.

@@ -12,9 +12,9 @@ from fedsift.core.evidence import is_ambiguous, is_informative, memberships
 from fedsift.core.tensors import Array
 from fedsift.data.graph import undirected
 from fedsift.estimators.base import Classifier, checked_graph
-from fedsift.methods.dpcls import MAX_EXACT_ROWS, KernelRidge, disambiguate, project
+from fedsift.methods.dpcls.solver import MAX_EXACT_ROWS, KernelRidge, disambiguate, project
+from fedsift.methods.label_propagation import as_shares, propagate
 from fedsift.methods.neighbours import neighbour_graph
-from fedsift.methods.propagation import as_shares, propagate
 from fedsift.models.device import repeatable
 
 

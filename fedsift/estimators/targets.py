@@ -12,8 +12,8 @@ from fedsift.core.errors import InputError
 from fedsift.core.evidence import Evidence
 from fedsift.core.tensors import Array
 from fedsift.data.cells import Mask, spelled
-from fedsift.data.classes import looks_like_a_quantity, quantity_error
-from fedsift.data.label_marks import is_mark, marks_note, negative_marks
+from fedsift.data.labels.classes import looks_like_a_quantity, quantity_error
+from fedsift.data.labels.label_marks import is_mark, marks_note, negative_marks
 
 
 def dense(matrix: Any) -> Array:

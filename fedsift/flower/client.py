@@ -19,7 +19,7 @@ from fedsift.flower.unchanged import changed_arrays, whole_arrays
 from fedsift.methods.fedcova.coding_rate import CodingRateLoss
 from fedsift.methods.fedcova.covariance import CovarianceClassifier, Moments
 from fedsift.methods.triangles import unpacked
-from fedsift.methods.withholding import without_rare
+from fedsift.privacy.withholding import without_rare
 from fedsift.strategies.fedcova.corrector import classifier_for, propose, scores_for
 
 

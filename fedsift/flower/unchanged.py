@@ -10,7 +10,7 @@ from flwr.app import Array, ArrayRecord, Context
 from torch import nn
 
 from fedsift.core.strategy import from_record, to_record
-from fedsift.models.roles import same_bits
+from fedsift.models.networks.roles import same_bits
 
 _KEPT = "fedcova-unchanged"  # in a node's state
 

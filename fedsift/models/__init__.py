@@ -1,1 +1,4 @@
-"""The networks, and the device that they run on."""
+"""The networks, their training, and the use of a stored model.
+
+Start at `networks.network`. `training` takes the steps, and `inference` predicts and exports.
+"""

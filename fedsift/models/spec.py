@@ -6,8 +6,8 @@ from pydantic import BaseModel, FiniteFloat, model_validator
 
 from fedsift.config.kinds import Pooling
 from fedsift.config.schema import DataSettings
-from fedsift.data.encoders import Encoder
-from fedsift.models.network import Architecture
+from fedsift.data.columns.encoders import Encoder
+from fedsift.models.networks.network import Architecture
 
 CONVENTIONS = {"encoding", "decimal", "label"}  # keys under ``data``
 

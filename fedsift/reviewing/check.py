@@ -18,16 +18,16 @@ from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import Evidence, single_labels
 from fedsift.data.cells import folded
 from fedsift.data.dataset import TableSource
-from fedsift.data.from_tables import site_names_in, table_source
 from fedsift.data.identity import row_ids
-from fedsift.data.label_cells import names_no_class
-from fedsift.data.label_marks import marks_note
-from fedsift.data.labels import class_numbers, read_evidence
+from fedsift.data.labels.coding import class_numbers, read_evidence
+from fedsift.data.labels.label_cells import names_no_class
+from fedsift.data.labels.label_marks import marks_note
+from fedsift.data.pipeline.from_tables import site_names_in, table_source
 from fedsift.data.site_data import SiteData
 from fedsift.data.tables import Table
 from fedsift.methods.neighbours import Array
-from fedsift.models.frozen import Progress
-from fedsift.models.predictor import Predictor
+from fedsift.models.inference.frozen import Progress
+from fedsift.models.inference.predictor import Predictor
 from fedsift.store.audit_table import audit_table
 
 _LABEL_KEYS = "missing", "candidates", "label-kind"

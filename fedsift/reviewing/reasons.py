@@ -13,8 +13,8 @@ import pyarrow as pa
 from scipy import sparse
 
 from fedsift.data.cells import categories, folded, has_decimal_commas, numbers
+from fedsift.data.columns.words import WORD
 from fedsift.data.tables import Indices
-from fedsift.data.words import WORD
 from fedsift.methods.neighbours import Array
 
 SHOWN = 5

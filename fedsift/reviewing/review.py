@@ -10,7 +10,7 @@ import pandas as pd
 from fedsift.auditing.stages.feedback import LocalTeachers, fit_correction
 from fedsift.auditing.stages.sampling import Estimate, NoiseBound
 from fedsift.core.errors import InputError, nearest, some
-from fedsift.data.audit_cells import saved_copies
+from fedsift.data.decisions.audit_cells import saved_copies
 from fedsift.reviewing.corrected_table import CorrectedTable
 from fedsift.reviewing.site_review import SiteReview
 from fedsift.store.site_folder import SiteFolder

@@ -23,7 +23,7 @@ from starlette.staticfiles import StaticFiles
 
 from fedsift.core.decisions import DROPPED
 from fedsift.core.errors import InputError, StoreError
-from fedsift.data.images import encoded, open_picture
+from fedsift.data.images.decoding import encoded, open_picture
 from fedsift.reviewing.review import Review
 from fedsift.reviewing.site_review import SiteReview
 from fedsift.reviewing.views import Filters, overview, row_view

@@ -15,9 +15,9 @@ from fedsift.auditing.stages.verdicts import decide
 from fedsift.core.decisions import Decisions
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL
-from fedsift.data.audit_cells import NUMBER_COLUMNS, numbers_in
 from fedsift.data.cells import Values, folded
-from fedsift.data.images import Picture
+from fedsift.data.decisions.audit_cells import NUMBER_COLUMNS, numbers_in
+from fedsift.data.images.decoding import Picture
 from fedsift.data.site_data import SiteData
 from fedsift.reviewing.reasons import Signs
 from fedsift.store.audit_file import AuditFile, Conflict

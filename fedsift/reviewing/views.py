@@ -9,12 +9,12 @@ from pydantic import BaseModel, Field
 
 from fedsift.auditing.stages.sampling import NEXT_DECISIONS
 from fedsift.core.evidence import NO_LABEL
-from fedsift.data.labels import given_names
+from fedsift.data.labels.coding import given_names
+from fedsift.reports.noise_wording import noise_words
+from fedsift.reports.site_page import cell_text
 from fedsift.reviewing.reasons import similar_rows
 from fedsift.reviewing.review import Review
 from fedsift.reviewing.site_review import SiteReview
-from fedsift.store.noise_wording import noise_words
-from fedsift.store.site_page import cell_text
 
 PAGE_ROWS = 50
 

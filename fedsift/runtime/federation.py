@@ -15,8 +15,8 @@ from fedsift.core.exact_sum import SCALE, ExactSum, largest_term
 from fedsift.core.federation import Cohorts, Federation, Names, Summed
 from fedsift.core.stats import SiteStats
 from fedsift.core.task import Check, InvalidResult, Q, R, Shapes, Task, Values, check_tensors
-from fedsift.runtime.masks import CHECK, PUBLIC_KEY, UNMASK, MaskSpec, Secrets, unmask
-from fedsift.runtime.records import Call, Reply, pack_request
+from fedsift.messages import Call, Reply, pack_request
+from fedsift.privacy.masks import CHECK, PUBLIC_KEY, UNMASK, MaskSpec, Secrets, unmask
 from fedsift.runtime.transport import Transport
 
 log = logging.getLogger(__name__)
@@ -199,7 +199,7 @@ class GridFederation(Federation):
         return dict(sorted(values.items()))
 
     def _add_masked(self, exchange: _Exchange, total: ExactSum) -> None:
-        """Play both steps of `runtime.masks`. Only the total can be checked, and no site's part."""
+        """Play both steps of `privacy.masks`. Only the total can be checked, and no site's part."""
         hosts, call = exchange.hosts, exchange.call
         new = self._secrets(exchange, Call(PUBLIC_KEY), hosts.keys() - self._keys.keys())
         self._keys |= {site: own[site] for site, own in new.items()}

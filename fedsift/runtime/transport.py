@@ -10,8 +10,8 @@ from flwr.app import Message
 from flwr.serverapp import Grid
 
 from fedsift.core.errors import RunError, some
+from fedsift.messages import ROLL_CALL, Call, Reply, one_line
 from fedsift.runtime.internals.flower import is_unfinished, pulling_until
-from fedsift.runtime.records import ROLL_CALL, Call, Reply, one_line
 
 log = logging.getLogger("flwr")
 

@@ -9,9 +9,9 @@ from flwr.serverapp import Grid, ServerApp
 from fedsift.core.errors import RunError, StoreError
 from fedsift.core.federation import Federation
 from fedsift.models.device import repeatable
+from fedsift.privacy.row_level import RowPrivateFederation
+from fedsift.privacy.site_level import PrivateFederation
 from fedsift.runtime.federation import GridFederation
-from fedsift.runtime.privacy import PrivateFederation
-from fedsift.runtime.row_privacy import RowPrivateFederation
 from fedsift.runtime.transport import Transport
 from fedsift.server import fixed_tensors
 from fedsift.server.job import Job

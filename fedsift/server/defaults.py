@@ -11,10 +11,10 @@ from fedsift.config.schema import Config
 from fedsift.core.errors import InputError, nearest, some
 from fedsift.core.lazy_rows import MAX_FEATURE_BYTES
 from fedsift.core.stats import DatasetInfo
-from fedsift.models import whole
-from fedsift.models.backbones import LIBRARY, RESNETS, SHALLOW, backbone_of
 from fedsift.models.device import has_bfloat16
-from fedsift.models.network import Architecture, Network
+from fedsift.models.networks import whole
+from fedsift.models.networks.backbones import LIBRARY, RESNETS, SHALLOW, backbone_of
+from fedsift.models.networks.network import Architecture, Network
 from fedsift.strategies.choice import sites_in_a_round, strategy_for, why_open
 
 MAX_COVARIANCE_VALUES = 2**25

@@ -10,10 +10,10 @@ from fedsift.client import transcript
 from fedsift.config.schema import Config
 from fedsift.core.stats import SiteStats
 from fedsift.core.tensors import Tensors
-from fedsift.models.pretrained import StartingWeights
-from fedsift.models.site_offsets import SiteOffsets
+from fedsift.messages import Call, Reply
+from fedsift.models.inference.site_offsets import SiteOffsets
+from fedsift.models.networks.pretrained import StartingWeights
 from fedsift.models.spec import ModelSpec
-from fedsift.runtime.records import Call, Reply
 from fedsift.store.claim import Start, claimed
 from fedsift.store.run_folder import RunFolder
 from fedsift.store.site_folder import SiteFolder

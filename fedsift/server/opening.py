@@ -18,23 +18,23 @@ from fedsift.core.federation import Federation, LocalFederation
 from fedsift.core.stats import DatasetInfo, SiteStats
 from fedsift.core.task import Q, R, Task
 from fedsift.data.arrays import FEATURELESS
-from fedsift.data.built_in import DATA_SETS
-from fedsift.data.classes import find_classes
+from fedsift.data.built_in.catalogue import DATA_SETS
 from fedsift.data.columns.agreement import Choices, agree, number_columns
 from fedsift.data.columns.comparison import label_notes, site_notes
-from fedsift.data.columns.matrices import sizes_differ
-from fedsift.data.columns.summaries import Question, Summary, common_shape
-from fedsift.data.dataset import DataSchema
-from fedsift.data.encoders import (
+from fedsift.data.columns.encoders import (
     ImageEncoder,
     MatrixEncoder,
     TableEncoder,
     TensorEncoder,
     row_shape,
 )
-from fedsift.data.labels import in_order
+from fedsift.data.columns.matrices import sizes_differ
+from fedsift.data.columns.summaries import Question, Summary, common_shape
+from fedsift.data.dataset import DataSchema
+from fedsift.data.labels.classes import find_classes
+from fedsift.data.labels.coding import in_order
 from fedsift.data.layout import common_layout, matrix_columns
-from fedsift.models.frozen import Frozen
+from fedsift.models.inference.frozen import Frozen
 from fedsift.models.spec import CONVENTIONS, ModelSpec
 from fedsift.server import opening_tasks as tasks
 from fedsift.server.defaults import architecture_for, resolve_defaults

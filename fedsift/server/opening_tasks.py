@@ -11,14 +11,14 @@ from fedsift.core.errors import Refusal
 from fedsift.core.evidence import single_labels
 from fedsift.core.stats import SiteStats
 from fedsift.core.task import Count, task
-from fedsift.data.classes import count_labels
 from fedsift.data.columns.comparison import Oddities, compare, site_notes, units_of
+from fedsift.data.columns.encoders import TableEncoder
 from fedsift.data.columns.matrices import ColumnSizes
 from fedsift.data.columns.summaries import Categories, Question, Sizes, Summary
 from fedsift.data.columns.survey import common_categories, summarise
 from fedsift.data.dataset import DataSchema, Dataset
-from fedsift.data.encoders import TableEncoder
-from fedsift.data.items import range_of
+from fedsift.data.images.items import range_of
+from fedsift.data.labels.classes import count_labels
 from fedsift.data.layout import Header
 from fedsift.data.tables import Indices, Table
 from fedsift.server.pieces import histograms

@@ -13,9 +13,10 @@ from fedsift.core.federation import Federation
 from fedsift.core.stats import DatasetInfo
 from fedsift.core.task import Shape, task
 from fedsift.data.dataset import DataSchema
-from fedsift.methods import hiding, quantiles
+from fedsift.methods import quantiles
 from fedsift.methods.neighbours import Array
-from fedsift.models.heads import Pieces
+from fedsift.models.networks.heads import Pieces
+from fedsift.privacy import hiding
 
 _MOST_PIECES, _MOST_IN_ALL = 16, 1024
 _MOST_CELLS, _ROWS_A_CELL = 64, 8

@@ -12,11 +12,11 @@ from fedsift.core.errors import some
 from fedsift.core.federation import Federation
 from fedsift.core.strategy import Metrics, Outcome
 from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
-from fedsift.methods.paired import Paired
+from fedsift.evaluation.metrics.paired import Paired
+from fedsift.reports.report import render_report
 from fedsift.runtime.federation import Failure, Ledger
 from fedsift.server.job import Job
 from fedsift.store.model_file import write_model
-from fedsift.store.report import render_report
 from fedsift.store.result_file import FORMAT, versions
 
 _DECIDED_TEST_ROWS = 20  # from which they correct the accuracy

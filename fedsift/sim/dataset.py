@@ -19,17 +19,17 @@ from fedsift.core.evidence import (
 )
 from fedsift.core.seeds import generator
 from fedsift.data.dataset import DataSchema, Dataset, DatasetGraph
-from fedsift.data.labels import in_order
+from fedsift.data.labels.coding import in_order
+from fedsift.data.pipeline.splits import Names
 from fedsift.data.site_data import SiteData
-from fedsift.data.splits import Names
 from fedsift.data.tables import Indices
-from fedsift.models.site_offsets import sites_of_rows
+from fedsift.evaluation.outcomes import Truth
+from fedsift.evaluation.scoring import Scorer
+from fedsift.models.inference.site_offsets import sites_of_rows
 from fedsift.models.spec import ModelSpec
 from fedsift.sim.graphs import rewire, share_between, site_graphs
 from fedsift.sim.noise import add_label_noise, named_rates, site_rates
-from fedsift.sim.outcomes import Truth
 from fedsift.sim.partitions import numbered_sites, rows_by_site
-from fedsift.sim.scoring import Scorer
 from fedsift.sim.transitions import transition_matrix
 
 MAX_BOUNDARY_VALUES = 2**25

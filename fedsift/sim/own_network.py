@@ -12,15 +12,15 @@ from fedsift.config.own_code import is_reference
 from fedsift.config.pairs import possible_trainers
 from fedsift.config.schema import Config, listed
 from fedsift.core.lazy_rows import LazyRows
-from fedsift.data.encoders import TensorEncoder
-from fedsift.data.given_tensors import GIVEN
-from fedsift.data.inputs import Frames
+from fedsift.data.columns.encoders import TensorEncoder
+from fedsift.data.images.given_tensors import GIVEN
+from fedsift.data.readers.python_objects import Frames
 from fedsift.data.site_data import Features, SiteData
-from fedsift.models.architecture import Architecture
-from fedsift.models.backbones import backbone_of
+from fedsift.models.networks.architecture import Architecture
+from fedsift.models.networks.backbones import backbone_of
+from fedsift.models.networks.whole import NetworkError
 from fedsift.models.spec import ModelSpec
-from fedsift.models.trial import TRIAL_ROWS, tried
-from fedsift.models.whole import NetworkError
+from fedsift.models.training.trial import TRIAL_ROWS, tried
 
 T = TypeVar("T")
 

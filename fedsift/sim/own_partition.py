@@ -12,8 +12,8 @@ from fedsift.config.schema import IN_MEMORY
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL
 from fedsift.data.dataset import Dataset
-from fedsift.data.inputs import Frames, from_python
 from fedsift.data.paths import one_file
+from fedsift.data.readers.python_objects import Frames, from_python
 from fedsift.data.tables import Indices
 
 _KEY = "sites.partition"

@@ -14,8 +14,8 @@ from fedsift.core.optional import require
 from fedsift.core.seeds import generator
 from fedsift.data.dataset import Dataset
 from fedsift.data.graph import Adjacency
-from fedsift.data.inputs import Frames
-from fedsift.data.labels import in_order
+from fedsift.data.labels.coding import in_order
+from fedsift.data.readers.python_objects import Frames
 from fedsift.data.tables import Indices
 from fedsift.sim.own_partition import UNUSED, own_owners
 

@@ -7,9 +7,9 @@ from fedsift.client.dataset import DataContext
 from fedsift.client.node import answer
 from fedsift.config.schema import Config
 from fedsift.core.federation import Federation
+from fedsift.messages import Call, Reply
+from fedsift.privacy.masks import serve_simulated
 from fedsift.runtime.federation import GridFederation
-from fedsift.runtime.masks import serve_simulated
-from fedsift.runtime.records import Call, Reply
 from fedsift.runtime.transport import Transport
 from fedsift.server.opening_tasks import OPENING_TASKS
 

@@ -15,15 +15,16 @@ from fedsift.core.evidence import NO_LABEL, is_informative
 from fedsift.core.federation import Federation, LocalFederation
 from fedsift.core.seeds import generator
 from fedsift.core.stats import SiteStats
+from fedsift.data.columns.encoders import TensorEncoder
 from fedsift.data.dataset import DataSchema, Dataset
 from fedsift.data.digests import data_digests
-from fedsift.data.encoders import TensorEncoder
-from fedsift.data.inputs import Frames
-from fedsift.data.labels import label_type
+from fedsift.data.labels.coding import label_type
+from fedsift.data.readers.python_objects import Frames
 from fedsift.data.site_data import SiteData
 from fedsift.data.tables import Table
+from fedsift.evaluation.scoring import Scorer
 from fedsift.models.device import choose_device
-from fedsift.models.frozen import Frozen, Progress
+from fedsift.models.inference.frozen import Frozen, Progress
 from fedsift.models.spec import ModelSpec
 from fedsift.server.job import Job, Watcher
 from fedsift.server.opening import Opening
@@ -31,7 +32,6 @@ from fedsift.sim.dataset import NoisyDataset
 from fedsift.sim.own_network import tried_at_sites, with_tensors_as_given
 from fedsift.sim.partitions import site_settings
 from fedsift.sim.recorded_opening import Messages, recorded
-from fedsift.sim.scoring import Scorer
 from fedsift.store.claim import Start
 
 

@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from fedsift.config.schema import NoiseSettings
 from fedsift.core.errors import InputError, nearest, some
-from fedsift.data.array_table import read_npy
 from fedsift.data.cells import folded, has_decimal_commas, numbers, tidy
-from fedsift.data.delimited import read_cells
 from fedsift.data.paths import one_file
-from fedsift.data.sheet_layout import without_blank_rows
-from fedsift.data.text_file import read_utf8
+from fedsift.data.readers.array_table import read_npy
+from fedsift.data.readers.delimited import read_cells
+from fedsift.data.readers.sheet_layout import without_blank_rows
+from fedsift.data.readers.text_file import read_utf8
 
 Matrix = NDArray[np.float64]
 

@@ -14,7 +14,7 @@ from filelock import FileLock, Timeout
 
 from fedsift.core.decisions import Decisions
 from fedsift.core.errors import InputError, StoreError
-from fedsift.data.audit_cells import (
+from fedsift.data.decisions.audit_cells import (
     COLUMNS,
     DECISION_WORDS,
     KEY_COLUMNS,
@@ -23,10 +23,10 @@ from fedsift.data.audit_cells import (
     read_copies,
     saved_copies,
 )
-from fedsift.data.decision_reader import DecisionReader
-from fedsift.data.labels import label_key
+from fedsift.data.decisions.decision_reader import DecisionReader
+from fedsift.data.decisions.spreadsheets import as_saved, unprotected
+from fedsift.data.labels.coding import label_key
 from fedsift.data.site_data import SiteData
-from fedsift.data.spreadsheets import as_saved, unprotected
 from fedsift.store.audit_table import CLASS_COLUMNS, audit_csv, row_keys, with_numbers
 from fedsift.store.files import PRIVATE_FILE, unbatched_writes, write_durably
 

@@ -12,13 +12,13 @@ from fedsift.auditing.stages.sampling import Mask
 from fedsift.auditing.stages.verdicts import Verdicts
 from fedsift.core.decisions import DROPPED, UNSURE, Decisions
 from fedsift.core.evidence import Labels
-from fedsift.data.audit_cells import NUMBER_COLUMNS
 from fedsift.data.cells import folded
-from fedsift.data.decision_reader import NO_CLASS
+from fedsift.data.decisions.audit_cells import NUMBER_COLUMNS
+from fedsift.data.decisions.decision_reader import NO_CLASS
+from fedsift.data.decisions.spreadsheets import Spellings
 from fedsift.data.identity import id_hashes, is_fingerprint
-from fedsift.data.labels import given_names
+from fedsift.data.labels.coding import given_names
 from fedsift.data.site_data import SiteData
-from fedsift.data.spreadsheets import Spellings
 from fedsift.store.csv_text import header_line, lines, texts
 
 CLASS_COLUMNS = ("given", "suggested", "original")

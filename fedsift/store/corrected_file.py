@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL, Labels
 from fedsift.data.cells import Mask
-from fedsift.data.labels import class_numbers
+from fedsift.data.labels.coding import class_numbers
 from fedsift.data.sheet import Sheet, written_name
 from fedsift.data.site_data import SiteData
 from fedsift.store.csv_text import header_line, lines

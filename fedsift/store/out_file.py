@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from fedsift.core.errors import InputError
-from fedsift.data.audit_cells import read_listed
+from fedsift.data.decisions.audit_cells import read_listed
 from fedsift.data.paths import expand
 from fedsift.store.csv_text import to_csv
 from fedsift.store.files import write_atomically
@@ -40,7 +40,7 @@ def _holds_decisions(path: Path) -> bool:
 
 def write_onnx(out: str | os.PathLike[str], content: bytes) -> None:
     """Write an exported model. Only an earlier export, or an empty .onnx file, is replaced."""
-    from fedsift.models.export import is_our_export  # which needs the extra ``onnx``
+    from fedsift.models.inference.export import is_our_export  # which needs the extra ``onnx``
 
     path = Path(out).expanduser()
     if path.exists():

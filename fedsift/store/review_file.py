@@ -20,7 +20,7 @@ from fedsift.core.errors import InputError, StoreError
 from fedsift.core.tensors import Tensors
 from fedsift.data.sheet import Sheet
 from fedsift.data.site_data import SiteData
-from fedsift.methods.paired import Alone
+from fedsift.evaluation.metrics.paired import Alone
 from fedsift.store.migrations import review_from_1
 from fedsift.store.tensor_file import load_tensors, save_tensors
 

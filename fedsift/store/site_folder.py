@@ -18,16 +18,16 @@ from fedsift.auditing.stages.verdicts import Verdicts
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import Labels
 from fedsift.core.tensors import Tensors
-from fedsift.data.audit_cells import AUDIT_FILE, saved_copies
+from fedsift.data.decisions.audit_cells import AUDIT_FILE, saved_copies
 from fedsift.data.paths import CHANGES_FILE
 from fedsift.data.site_data import SiteData
-from fedsift.methods.paired import Alone
+from fedsift.evaluation.metrics.paired import Alone
+from fedsift.reports.site_page import render_site_page
 from fedsift.store.audit_file import LOCK_FILE, AuditContents, AuditFile
 from fedsift.store.audit_table import audit_table, audit_text
 from fedsift.store.changes_file import changes_text
 from fedsift.store.corrected_file import as_file, find_changes, is_applied
 from fedsift.store.files import names_in, remove_drafts, write_atomically, write_durably
-from fedsift.store.site_page import render_site_page
 from fedsift.store.tensor_file import load_tensors, save_tensors
 
 FORMAT = "1"  # of state.safetensors

@@ -11,7 +11,7 @@ from fedsift.config.registry import STRATEGIES
 from fedsift.core.federation import Summed, add_up
 from fedsift.core.tensors import Tensors
 from fedsift.methods.averaging import apply_mean_change
-from fedsift.models.roles import Role
+from fedsift.models.networks.roles import Role
 from fedsift.strategies.fedavg import FedAvg, FedAvgState, S
 
 Changes = dict[str, Tensors]  # by site

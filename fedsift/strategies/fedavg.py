@@ -21,8 +21,8 @@ from fedsift.core.tensors import Tensors, on_cpu
 from fedsift.core.trainer import Loss, TrainerInputs
 from fedsift.methods.averaging import apply_mean_change
 from fedsift.methods.losses import row_losses
-from fedsift.models.network import Network
-from fedsift.models.roles import Layout
+from fedsift.models.networks.network import Network
+from fedsift.models.networks.roles import Layout
 from fedsift.models.spec import ModelSpec
 from fedsift.strategies.participants import able_sites, sample, training_metrics
 from fedsift.strategies.stopping import EarlyStopping, ScoredUpdate, stopping_scores

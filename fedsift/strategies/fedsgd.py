@@ -19,9 +19,9 @@ from fedsift.core.stats import DatasetInfo
 from fedsift.core.task import task
 from fedsift.core.tensors import Tensors
 from fedsift.methods.averaging import apply_mean_change, weighted_change
-from fedsift.models.network import state_of
-from fedsift.models.optimizers import optimizer_for
-from fedsift.models.roles import widened
+from fedsift.models.networks.network import state_of
+from fedsift.models.networks.roles import widened
+from fedsift.models.training.optimizers import optimizer_for
 from fedsift.strategies.fedavg import FedAvg, FedAvgState
 from fedsift.strategies.stopping import ScoredUpdate, stopping_scores
 

@@ -1,4 +1,4 @@
-"""FedAvg and FedCova in the forms that `runtime.privacy` can protect (McMahan et al., ICLR 2018).
+"""FedAvg and FedCova in the forms that `privacy.site_level` can protect (McMahan et al., ICLR 2018).
 
 Every site counts the same, as its rows are a secret too: w ← w + (Σ_k clip(w_k − w) + noise) / K.
 All else that the server keeps follows from such noisy sums.
@@ -21,8 +21,8 @@ from fedsift.core.task import Clipped, Like, Shape, Task, task
 from fedsift.core.tensors import Tensors
 from fedsift.methods.averaging import apply_mean_change, weighted_change
 from fedsift.methods.fedcova.covariance import Moments
-from fedsift.methods.privacy import denoised_covariances
 from fedsift.methods.triangles import packed
+from fedsift.privacy.gaussian import denoised_covariances
 from fedsift.strategies.fedavg import FedAvg
 from fedsift.strategies.fedcova.corrector import classifier_for
 from fedsift.strategies.fedcova.model import CovarianceModel, covariance_model, sent_memberships

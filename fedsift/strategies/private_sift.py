@@ -33,7 +33,7 @@ from fedsift.core.stats import DatasetInfo
 from fedsift.core.strategy import Metrics, Outcome, State, Strategy
 from fedsift.core.task import PerRow, Q, R, Shape, Task, task
 from fedsift.core.tensors import Tensors
-from fedsift.data.encoders import usual_length
+from fedsift.data.columns.encoders import usual_length
 from fedsift.methods.neighbours import Array
 from fedsift.methods.ridge import RidgeSolver
 from fedsift.methods.triangles import packed, unpacked

@@ -29,10 +29,10 @@ from fedsift.core.strategy import Metrics, Outcome, State, Strategy
 from fedsift.core.task import SEMIDEFINITE, Like, Number, RowCount, Shape, task
 from fedsift.core.tensors import Array, Tensors
 from fedsift.core.trainer import TrainerInputs
-from fedsift.methods import hiding
 from fedsift.methods.ridge import RidgeSolver, free_intercept, solve_wide, with_intercept
-from fedsift.models.backbones import BACKBONES
-from fedsift.models.heads import Fourier
+from fedsift.models.networks.backbones import BACKBONES
+from fedsift.models.networks.heads import Fourier
+from fedsift.privacy import hiding
 from fedsift.strategies.participants import able_sites, sample, training_metrics
 
 MAX_FEATURES = 8192  # their Gram matrix is 256 MiB

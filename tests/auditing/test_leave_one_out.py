@@ -13,7 +13,7 @@ from fedsift.auditing.stages.leave_one_out import (
     products,
     reliability,
 )
-from fedsift.methods import hiding
+from fedsift.privacy import hiding
 
 
 def regression_data(rows, width):

@@ -16,7 +16,7 @@ from fedsift.data.dataset import Dataset
 from fedsift.data.sheet import Sheet
 from fedsift.data.site_data import SiteData
 from fedsift.data.tables import Table
-from fedsift.sim import scoring
+from fedsift.evaluation import scoring
 
 HOLDERS = (Node, SiteData, Sheet, Table, Dataset, scoring.Scorer, scoring.Truth, pd.DataFrame)
 

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from fedsift.core.codec import pack, parse, unpack
 from fedsift.core.federation import add_up
 from fedsift.core.task import InvalidResult, Like, RowCount, Shape, task
-from fedsift.runtime.records import Call, Reply, pack_request
+from fedsift.messages import Call, Reply, pack_request
 
 KEYS = st.text(max_size=3) | st.sampled_from(["$tensor", "$set", "a.b", "a"]) | st.integers()
 PLAIN = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()

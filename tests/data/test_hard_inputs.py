@@ -12,8 +12,8 @@ from scipy.io import savemat
 import fedsift
 from fedsift import InputError
 from fedsift.config.parse import parse
-from fedsift.data.frames import as_frame
-from fedsift.data.images import list_images, pixels
+from fedsift.data.images.decoding import list_images, pixels
+from fedsift.data.readers.frames import as_frame
 from fedsift.sim.simulation import simulate
 
 NAMES = ["cat", "dog", "eel"]

@@ -6,9 +6,9 @@ import pytest
 
 from fedsift.data import tables
 from fedsift.data.cells import categories, unit_of
-from fedsift.data.dates import look_like_dates
-from fedsift.data.reading import read_table
-from fedsift.data.words import count_words
+from fedsift.data.columns.dates import look_like_dates
+from fedsift.data.columns.words import count_words
+from fedsift.data.readers.any_table import read_table
 
 CELLS = ["North", " north ", "NA", None, "1.0", "3 kg", "2024-01-31", "東京 都", "-", "$4", "1e3"]
 

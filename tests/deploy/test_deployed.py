@@ -14,7 +14,7 @@ from scipy.io import savemat
 import fedsift
 from fedsift import InputError, RunError
 from fedsift.config.parse import parse
-from fedsift.runtime.records import Reply
+from fedsift.messages import Reply
 from fedsift.server import opening
 from fedsift.server.defaults import resolve_defaults
 

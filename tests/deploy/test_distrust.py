@@ -14,8 +14,8 @@ from fedsift.auditing.tasks import audit
 from fedsift.client.node import Node
 from fedsift.core.errors import Refusal
 from fedsift.methods.ridge import RidgeSolver
+from fedsift.privacy.masks import UNMASK, MaskSpec
 from fedsift.runtime import federation
-from fedsift.runtime.masks import UNMASK, MaskSpec
 from fedsift.store.run_folder import RunFolder
 from fedsift.store.site_ledger import SiteLedger
 from fedsift.strategies import private_sift

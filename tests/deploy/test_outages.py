@@ -14,8 +14,8 @@ from flwr.superlink.grid.http_grid import HttpGrid
 from flwr.supernode import fleet_http_connection
 
 from fedsift.deploy import gate
+from fedsift.messages import Call, Reply
 from fedsift.runtime.internals import flower, superlink, supernode
-from fedsift.runtime.records import Call, Reply
 from fedsift.runtime.transport import Transport
 
 

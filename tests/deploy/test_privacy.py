@@ -11,7 +11,7 @@ from benchmarks.attacks import read
 from fedsift import InputError
 from fedsift.deploy.creation import create
 from fedsift.deploy.keys import ROSTER, masking_keys, write_rosters, write_site_keys
-from fedsift.runtime.records import Reply
+from fedsift.messages import Reply
 
 SHORT = {"data.label": "label", "rounds": 3, "model.hidden": 8, "strategy.name": "fedavg"}
 SHORT |= {"audit.judge": "model"}

@@ -4,8 +4,8 @@ from scipy.optimize import minimize
 from scipy.spatial.distance import cdist, pdist
 from sklearn.linear_model import Ridge
 
-from fedsift.methods.dpcls import KernelRidge, disambiguate, project
-from fedsift.methods.dpcls_sets import SetDissimilarity, common_sets, membership
+from fedsift.methods.dpcls.candidate_sets import SetDissimilarity, common_sets, membership
+from fedsift.methods.dpcls.solver import KernelRidge, disambiguate, project
 from fedsift.methods.neighbours import laplacian, neighbour_graph
 from fedsift.methods.ridge import RidgeSolver, free_intercept, solve_wide, with_intercept
 

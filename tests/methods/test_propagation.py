@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 from scipy import sparse
 
+from fedsift.methods.label_propagation import balanced, by_certainty, propagate
 from fedsift.methods.neighbours import neighbour_graph
-from fedsift.methods.propagation import balanced, by_certainty, propagate
 
 SOLVERS = ["direct", "iterative"]
 

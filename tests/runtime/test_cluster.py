@@ -16,10 +16,10 @@ from ray.cluster_utils import Cluster
 import fedsift
 from fedsift.config.parse import parse
 from fedsift.core import lazy_rows
-from fedsift.runtime import actor_pool
+from fedsift.engines import node_rows, on_ray
 from fedsift.runtime.grid import WorkerGrid
+from fedsift.runtime.workers import actor_pool
 from fedsift.server import defaults
-from fedsift.sim import node_rows, on_ray
 from fedsift.sim.simulation import simulate
 from fedsift.strategies.fedavg import FedAvg
 

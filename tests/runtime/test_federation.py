@@ -14,12 +14,12 @@ from fedsift.auditing.tasks.audit import audit
 from fedsift.client.trainers.dpcls import list_sets
 from fedsift.core.stats import SiteStats
 from fedsift.core.task import SEMIDEFINITE, InvalidResult, Number, RowCount, Shape, task
-from fedsift.methods import hiding
+from fedsift.engines.worker import Worker
+from fedsift.messages import ROLL_CALL, Call, Reply
+from fedsift.privacy import hiding
 from fedsift.runtime.federation import GridFederation
 from fedsift.runtime.grid import WorkerGrid
-from fedsift.runtime.records import ROLL_CALL, Call, Reply
 from fedsift.runtime.transport import Transport
-from fedsift.sim.worker import Worker
 from fedsift.strategies import fedavg
 from fedsift.strategies.fedcova.tasks import ClassMoments
 

@@ -16,12 +16,12 @@ from torch import nn
 
 import fedsift
 from fedsift.data.paths import cache_folder
-from fedsift.runtime import stalls
+from fedsift.engines import choice as engines
 from fedsift.runtime.grid import WorkerGrid
 from fedsift.runtime.internals.ray import quiet_ray
 from fedsift.runtime.transport import Transport
+from fedsift.runtime.workers import stalls
 from fedsift.server.job import Watcher
-from fedsift.sim import engines
 
 # Partial participation moves sites between workers, and corrections give them state to keep.
 SETTINGS = {"rounds": 8, "sites.fraction": 0.7, "strategy.correct-start": 0.25}

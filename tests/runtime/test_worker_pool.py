@@ -14,9 +14,9 @@ import psutil
 import pytest
 
 from fedsift.core.errors import RunError
-from fedsift.runtime import stalls
-from fedsift.runtime.worker_pool import WorkerLostError, WorkerPool
-from fedsift.runtime.worker_process import Spawner, StartError, fork_worker
+from fedsift.runtime.workers import stalls
+from fedsift.runtime.workers.worker_pool import WorkerLostError, WorkerPool
+from fedsift.runtime.workers.worker_process import Spawner, StartError, fork_worker
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="forks")
 
@@ -115,8 +115,8 @@ def test_busy_workers_end_with_a_killed_parent(start):
     program = f"""if True:
         import time
         from functools import partial
-        from fedsift.runtime.worker_pool import WorkerPool
-        from fedsift.runtime.worker_process import Spawner, fork_worker
+        from fedsift.runtime.workers.worker_pool import WorkerPool
+        from fedsift.runtime.workers.worker_process import Spawner, fork_worker
         work = lambda _: (print(flush=True), time.sleep(600))
         pool = WorkerPool({start}, 600, replace_dead=False)
         pool.start(1)

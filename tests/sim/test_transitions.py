@@ -7,7 +7,7 @@ import pytest
 from fedsift import InputError
 from fedsift.config.parse import parse
 from fedsift.config.schema import NoiseSettings
-from fedsift.data.inputs import Inputs
+from fedsift.data.readers.python_objects import Inputs
 from fedsift.sim.noise import site_rates
 from fedsift.sim.simulation import simulate
 from fedsift.sim.transitions import transition_matrix

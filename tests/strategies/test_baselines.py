@@ -15,7 +15,7 @@ from fedsift.client.context import TaskContext
 from fedsift.client.node import Node
 from fedsift.config.parse import parse
 from fedsift.core.tensors import strip_prefix
-from fedsift.models.network import state_of
+from fedsift.models.networks.network import state_of
 from fedsift.sim.simulation import simulate
 from fedsift.strategies.baselines import fedcorr, fedned, fednoro, rofl
 

@@ -8,7 +8,7 @@ from sklearn.mixture import GaussianMixture
 
 from fedsift.config.strategies import FedGRSettings
 from fedsift.methods.mixture import lower_chances
-from fedsift.models.network import Architecture, Network, state_of
+from fedsift.models.networks.network import Architecture, Network, state_of
 from fedsift.strategies.baselines.fedgr import RevisedLoss
 
 

@@ -12,8 +12,8 @@ from scipy import stats
 from fedsift import InputError, RunError
 from fedsift.core.errors import Refusal
 from fedsift.core.exact_sum import ExactSum
-from fedsift.methods import privacy
-from fedsift.runtime.privacy import PrivateFederation, bounds_of
+from fedsift.privacy import gaussian as privacy
+from fedsift.privacy.site_level import PrivateFederation, bounds_of
 from fedsift.strategies import fedavg
 from fedsift.strategies.private import PRIVATE, train
 

@@ -16,9 +16,9 @@ from fedsift import InputError, RunError
 from fedsift.auditing.tasks.audit import audit as audit_task
 from fedsift.core.errors import Refusal
 from fedsift.core.site import Site
-from fedsift.methods import privacy
-from fedsift.runtime import row_privacy
-from fedsift.runtime.records import Reply
+from fedsift.messages import Reply
+from fedsift.privacy import gaussian as privacy
+from fedsift.privacy import row_level as row_privacy
 from fedsift.strategies.private_sift import PrivateSift, Scale
 
 RELEASES = [task for task in PrivateSift.tasks if task.arrays]

@@ -8,10 +8,10 @@ from sklearn.linear_model import Ridge
 
 from fedsift.config.parse import parse
 from fedsift.core.tensors import strip_prefix
-from fedsift.models.heads import Fourier
-from fedsift.runtime.records import Reply
+from fedsift.engines.worker import Worker
+from fedsift.messages import Reply
+from fedsift.models.networks.heads import Fourier
 from fedsift.sim.simulation import simulate
-from fedsift.sim.worker import Worker
 
 DIGITS = {"trainer.name": "dpcls", "noise.kind": "candidates", "noise.rate": 0.2, "rounds": 6}
 DIGITS |= {"sites.count": 4, "noise.sites": 1, "data.limit": 300, "model.hidden": 128}

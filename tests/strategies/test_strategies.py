@@ -12,14 +12,14 @@ from fedsift.config.parse import parse
 from fedsift.config.strategies import FedCovaSettings
 from fedsift.core.strategy import from_record, to_record
 from fedsift.core.tensors import strip_prefix
+from fedsift.engines.worker import Worker
 from fedsift.methods.fedcova.covariance import Moments
 from fedsift.models.device import repeatable
-from fedsift.models.network import Network, infer, state_of
+from fedsift.models.networks.network import Network, infer, state_of
 from fedsift.runtime.federation import GridFederation
 from fedsift.runtime.grid import WorkerGrid
 from fedsift.runtime.transport import Transport
 from fedsift.sim.simulation import simulate
-from fedsift.sim.worker import Worker
 from fedsift.store.run_folder import RunFolder
 from fedsift.strategies.fedcova.strategy import FedCova
 

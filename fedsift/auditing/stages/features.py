@@ -1,7 +1,7 @@
 """Stage 1, features: fixed random vectors φ(x), on which a linear model can fit curves.
 
 They learn from no label, so they cannot memorise a wrong one. Sums of φφᵀ leave the sites, so their
-number is limited by how many rows hide each other in those sums: see `methods.hiding`.
+number is limited by how many rows hide each other in those sums: see `privacy.hiding`.
 """
 
 import math
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fedsift.core.seeds import generator
 from fedsift.core.tensors import Array
-from fedsift.methods import hiding
+from fedsift.privacy import hiding
 
 KERNELS = {  # the weights of an `Expansion`'s four blocks
     "linear": (1, 0, 0, 0),

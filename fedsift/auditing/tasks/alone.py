@@ -19,9 +19,9 @@ from fedsift.core.stats import SPARSE
 from fedsift.core.tensors import Array, Tensors
 from fedsift.core.trainer import Batch
 from fedsift.data.cells import Mask
-from fedsift.methods.model_figures import brier_scores
-from fedsift.methods.paired import Alone, Paired, PairedBrier
-from fedsift.models.network import Network, infer, state_of
+from fedsift.evaluation.metrics.model_figures import brier_scores
+from fedsift.evaluation.metrics.paired import Alone, Paired, PairedBrier
+from fedsift.models.networks.network import Network, infer, state_of
 
 # In a site's state, from which the scorer compares the two models again:
 PREDICTED = "alone.predicted"  # 2 × held classes, by the shared model and by the site's own

@@ -40,7 +40,7 @@ from fedsift.core.task import (
 )
 from fedsift.core.tensors import Array
 from fedsift.models.spec import ModelSpec
-from fedsift.store.summary import what_was_marked
+from fedsift.reports.summary import what_was_marked
 
 LABEL_LIKELIHOODS = "likelihoods"
 """In a site's state: n × C for its training rows, if a calibrated model was trained on those."""

@@ -22,10 +22,10 @@ from fedsift.core.federation import Federation, Summed
 from fedsift.core.stats import label_counts
 from fedsift.core.task import Q, R, Task
 from fedsift.core.tensors import Array
-from fedsift.methods import hiding
 from fedsift.methods.ridge import RidgeSolver
 from fedsift.methods.triangles import unpacked
 from fedsift.models.spec import ModelSpec
+from fedsift.privacy import hiding
 
 JUDGE_TASKS = (
     regression.judge_inputs,

@@ -23,7 +23,7 @@ from fedsift.core.lazy_rows import as_rows
 from fedsift.core.site import Site
 from fedsift.core.task import task
 from fedsift.core.tensors import Array
-from fedsift.models.network import infer
+from fedsift.models.networks.network import infer
 
 EXTERNAL_SCORES = "external scores"
 """In a site's state, under fedcova-plus: n × C calibrated logits that favour no class."""

@@ -17,9 +17,9 @@ from fedsift.auditing.tasks.site_regression import (
 from fedsift.client.context import AuditContext
 from fedsift.core.task import NON_NEGATIVE, SEMIDEFINITE, RowCount, Shape, task
 from fedsift.core.tensors import Array
-from fedsift.methods import hiding
 from fedsift.methods.ridge import RidgeSolver
 from fedsift.methods.triangles import packed
+from fedsift.privacy import hiding
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,12 @@ from fedsift.core.lazy_rows import HELD_BYTES, LazyRows, as_rows
 from fedsift.core.seeds import generator
 from fedsift.core.site import Site
 from fedsift.core.tensors import Array
-from fedsift.data.given_tensors import as_images
+from fedsift.data.images.given_tensors import as_images
 from fedsift.data.site_data import Features
 from fedsift.data.tables import Indices
-from fedsift.methods import hiding
 from fedsift.methods.pta import Diffusion
 from fedsift.methods.ridge import RidgeSolver
+from fedsift.privacy import hiding
 
 # In a site's state:
 FITTED = "judge.fitted"  # n × C, the judge's output for each row, without that row's label

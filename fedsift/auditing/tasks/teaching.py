@@ -19,7 +19,7 @@ from fedsift.core.federation import Federation
 from fedsift.core.site import Site
 from fedsift.core.task import NON_NEGATIVE, Q, R, Shape, Task, task
 from fedsift.core.tensors import Array
-from fedsift.methods import hiding
+from fedsift.privacy import hiding
 
 _JITTER = 0.7  # of a usual value; a residual is √2 at most, so a row shows to half a deviation
 

@@ -13,7 +13,7 @@ from fedsift.core.stats import DatasetInfo
 from fedsift.core.trainer import Batch
 from fedsift.methods.clex import draw_others, exchange, inconsistency, suppression
 from fedsift.methods.losses import cross_entropy
-from fedsift.models.network import Network
+from fedsift.models.networks.network import Network
 
 _NORM = 3
 

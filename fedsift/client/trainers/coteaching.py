@@ -10,7 +10,7 @@ from fedsift.core.errors import InputError
 from fedsift.core.stats import DatasetInfo
 from fedsift.core.trainer import Batch, Trainer
 from fedsift.methods.losses import cross_entropy, ramp, small_losses
-from fedsift.models.network import Network
+from fedsift.models.networks.network import Network
 
 
 class CoTeaching(Trainer):

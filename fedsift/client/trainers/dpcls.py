@@ -1,4 +1,4 @@
-"""DPCLS, for candidate sets. The maths is in `methods.dpcls` and `methods.dpcls_sets`.
+"""DPCLS, for candidate sets. The maths is in `methods.dpcls.solver` and `methods.dpcls.candidate_sets`.
 
 In the cross-site form, each site first lists its common candidate sets. In every round, it adds up
 its soft labels over the rows of each set that the server chose: the totals T.
@@ -25,8 +25,8 @@ from fedsift.core.stats import DatasetInfo, label_counts
 from fedsift.core.task import ClassIndex, RowCount, task
 from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
 from fedsift.core.trainer import ModelOutputs
-from fedsift.methods.dpcls import MAX_EXACT_ROWS, Candidates, KernelRidge, disambiguate
-from fedsift.methods.dpcls_sets import SetDissimilarity, common_sets, membership
+from fedsift.methods.dpcls.candidate_sets import SetDissimilarity, common_sets, membership
+from fedsift.methods.dpcls.solver import MAX_EXACT_ROWS, Candidates, KernelRidge, disambiguate
 from fedsift.methods.neighbours import Array
 
 _LEAST_EXACT_ROWS = 50

@@ -17,9 +17,9 @@ from fedsift.core.stats import DatasetInfo
 from fedsift.core.trainer import Batch, Trainer
 from fedsift.methods.losses import cross_entropy
 from fedsift.methods.pta import Diffusion
-from fedsift.models.backbones import SHALLOW
-from fedsift.models.network import Network
-from fedsift.models.sparse_matrix import SparseMatrix
+from fedsift.models.networks.backbones import SHALLOW
+from fedsift.models.networks.network import Network
+from fedsift.models.networks.sparse_matrix import SparseMatrix
 
 
 class Mlp(Trainer):

@@ -1,4 +1,4 @@
-"""Label propagation, for missing labels. The maths is in `methods.propagation`."""
+"""Label propagation, for missing labels. The maths is in `methods.label_propagation`."""
 
 import math
 from collections.abc import Callable
@@ -16,9 +16,9 @@ from fedsift.core.evidence import NO_LABEL, from_labels, memberships
 from fedsift.core.site import Site
 from fedsift.core.stats import DatasetInfo
 from fedsift.core.trainer import ModelOutputs
+from fedsift.methods.label_propagation import as_shares, balanced, by_certainty, propagate
 from fedsift.methods.neighbours import Array, neighbour_graph
-from fedsift.methods.propagation import as_shares, balanced, by_certainty, propagate
-from fedsift.models.backbones import backbone_of
+from fedsift.models.networks.backbones import backbone_of
 
 MAX_DIRECT_ROWS = 10_000  # the factors of a well-connected graph are nearly dense
 _SETTLED = 1e-4

@@ -14,7 +14,7 @@ from fedsift.config.trainers import GceSettings, MixupSettings, SceSettings
 from fedsift.core.evidence import is_ambiguous
 from fedsift.core.trainer import Batch, Trainer
 from fedsift.methods.losses import cross_entropy, mixup_loss, row_losses
-from fedsift.models.network import Network
+from fedsift.models.networks.network import Network
 
 
 class SoftLabelTrainer(Trainer):

@@ -13,9 +13,9 @@ from fedsift.core.site import Site
 from fedsift.core.stats import SPARSE, DatasetInfo
 from fedsift.data.graph import Adjacency
 from fedsift.methods.neighbours import neighbour_graph
-from fedsift.models.heads import Shallow, scaled
-from fedsift.models.network import Network
-from fedsift.models.sparse_matrix import SparseMatrix
+from fedsift.models.networks.heads import Shallow, scaled
+from fedsift.models.networks.network import Network
+from fedsift.models.networks.sparse_matrix import SparseMatrix
 
 MAX_ROWS = 200_000  # the search compares every pair
 

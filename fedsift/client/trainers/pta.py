@@ -14,11 +14,11 @@ from fedsift.config.trainers import PtaSettings
 from fedsift.core.site import Site
 from fedsift.core.stats import DatasetInfo
 from fedsift.core.trainer import Batch, ModelOutputs
+from fedsift.methods.label_propagation import as_shares
 from fedsift.methods.neighbours import Array
-from fedsift.methods.propagation import as_shares
 from fedsift.methods.pta import Diffusion, adaptive_loss, exponent
-from fedsift.models.backbones import SHALLOW
-from fedsift.models.network import Network
+from fedsift.models.networks.backbones import SHALLOW
+from fedsift.models.networks.network import Network
 
 _LOSS_WEIGHT = {"adaptive": 0.05, "static": 0.05, "dynamic": 10.0}
 

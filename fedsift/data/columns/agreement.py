@@ -9,9 +9,9 @@ from typing import Any, Protocol
 import numpy as np
 
 from fedsift.core.errors import InputError, some
-from fedsift.data import encoders
 from fedsift.data.cells import YES_NO, Values
-from fedsift.data.columns import summaries
+from fedsift.data.columns import encoders, summaries
+from fedsift.data.columns.encoders import Profile
 from fedsift.data.columns.leakage import gives_label_away, is_counter, is_named_identifier
 from fedsift.data.columns.matrices import sizes_differ
 from fedsift.data.columns.summaries import (
@@ -21,9 +21,8 @@ from fedsift.data.columns.summaries import (
     NumberSums,
     Question,
 )
-from fedsift.data.encoders import Profile
+from fedsift.data.columns.vectors import parts
 from fedsift.data.layout import UNNAMED
-from fedsift.data.vectors import parts
 
 _IDENTIFIER = "identifiers"
 _LEAK = "they give the label away"

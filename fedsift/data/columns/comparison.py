@@ -14,11 +14,11 @@ from pydantic import Field
 
 from fedsift.core.errors import some
 from fedsift.data.cells import categories
+from fedsift.data.columns.encoders import CategoryColumn, NumberColumn, Profile, TableEncoder
 from fedsift.data.columns.summaries import COMMON_ROWS
 from fedsift.data.columns.survey import profile
-from fedsift.data.encoders import CategoryColumn, NumberColumn, Profile, TableEncoder
+from fedsift.data.columns.vectors import with_parts
 from fedsift.data.tables import Table
-from fedsift.data.vectors import with_parts
 
 Oddity = Literal["empty", "zero", "numbers", "text", "larger", "smaller", "outliers", "unseen"]
 

@@ -17,9 +17,9 @@ from torch import Tensor
 from fedsift.core.task import NON_NEGATIVE, Shape
 from fedsift.core.wide_sum import DIGITS, SMALLEST, from_digits
 from fedsift.data.cells import Values
-from fedsift.data.encoders import Profile
-from fedsift.data.image_column import MAX_SIDE
-from fedsift.data.words import BUCKETS, FINE_BUCKETS
+from fedsift.data.columns.encoders import Profile
+from fedsift.data.columns.image_column import MAX_SIDE
+from fedsift.data.columns.words import BUCKETS, FINE_BUCKETS
 
 COMMON_ROWS = 5  # a value with fewer rows at a site is not named
 MAX_CATEGORIES = 100

@@ -14,6 +14,8 @@ from fedsift.core.evidence import NO_LABEL, Labels
 from fedsift.core.wide_sum import DIGITS, to_digits
 from fedsift.data.cells import Values, categories, folded
 from fedsift.data.columns import summaries
+from fedsift.data.columns.dates import day_order, days, is_order_open, look_like_dates
+from fedsift.data.columns.encoders import Profile
 from fedsift.data.columns.summaries import (
     COMMON_ROWS,
     CellCounts,
@@ -21,10 +23,8 @@ from fedsift.data.columns.summaries import (
     NumberSums,
     powers,
 )
-from fedsift.data.dates import day_order, days, is_order_open, look_like_dates
-from fedsift.data.encoders import Profile
+from fedsift.data.columns.words import BUCKETS, count_words, hashed_pieces, hashed_words
 from fedsift.data.tables import Indices, Table
-from fedsift.data.words import BUCKETS, count_words, hashed_pieces, hashed_words
 
 Texts = NDArray[np.object_]
 

@@ -27,7 +27,7 @@ from fedsift.core.trainer import Batch
 from fedsift.methods.averaging import apply_mean_change, weighted_change
 from fedsift.methods.losses import mixup_loss, row_losses, squared_distance
 from fedsift.methods.mixture import upper_component
-from fedsift.models.network import Network
+from fedsift.models.networks.network import Network
 from fedsift.strategies.fedavg import FedAvg, FedAvgState, train
 from fedsift.strategies.participants import sample, training_metrics
 

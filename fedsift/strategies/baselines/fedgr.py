@@ -28,7 +28,7 @@ from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
 from fedsift.core.trainer import Batch
 from fedsift.methods.losses import row_losses
 from fedsift.methods.mixture import lower_chances
-from fedsift.models.network import Network, infer
+from fedsift.models.networks.network import Network, infer
 from fedsift.strategies.fedavg import FedAvg, FedAvgState, scored_update
 from fedsift.strategies.stopping import ScoredUpdate
 

@@ -22,12 +22,12 @@ from fedsift.core.stats import DatasetInfo
 from fedsift.core.task import task
 from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Batch
-from fedsift.data.built_in import load_built_in
+from fedsift.data.built_in.catalogue import load_built_in
 from fedsift.methods.averaging import apply_mean_change, weighted_change
 from fedsift.methods.losses import row_losses
 from fedsift.models.device import seeded
-from fedsift.models.network import Network, infer, state_of
-from fedsift.models.optimizers import Adam
+from fedsift.models.networks.network import Network, infer, state_of
+from fedsift.models.training.optimizers import Adam
 from fedsift.strategies.aggregator import PerSite, changes_in, weighted_mean
 from fedsift.strategies.fedavg import FedAvgState, train
 

@@ -23,9 +23,9 @@ from fedsift.core.trainer import Batch, Loss
 from fedsift.methods.averaging import apply_mean_change
 from fedsift.methods.losses import cross_entropy, ramp
 from fedsift.methods.mixture import upper_component
-from fedsift.methods.withholding import without_rare
-from fedsift.models.network import Network
-from fedsift.models.roles import Role
+from fedsift.models.networks.network import Network
+from fedsift.models.networks.roles import Role
+from fedsift.privacy.withholding import without_rare
 from fedsift.strategies.aggregator import Gathered, PerSite, changes_in, weighted_mean
 from fedsift.strategies.fedavg import FedAvgState, scored_update
 from fedsift.strategies.stopping import ScoredUpdate

@@ -7,7 +7,7 @@ from fedsift.client.training import ModelRequest
 from fedsift.core.task import task
 from fedsift.core.trainer import Batch
 from fedsift.methods.losses import squared_distance
-from fedsift.models.network import Network
+from fedsift.models.networks.network import Network
 from fedsift.strategies.fedavg import FedAvg, FedAvgState, scored_update
 from fedsift.strategies.stopping import ScoredUpdate
 

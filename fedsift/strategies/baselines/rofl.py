@@ -20,8 +20,8 @@ from fedsift.core.task import NON_NEGATIVE, Like, Shape, task
 from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Batch
 from fedsift.methods.losses import cross_entropy, ramp, small_losses
-from fedsift.methods.withholding import is_common
-from fedsift.models.network import Network
+from fedsift.models.networks.network import Network
+from fedsift.privacy.withholding import is_common
 from fedsift.strategies.fedavg import FedAvg, FedAvgState, scored_update
 from fedsift.strategies.stopping import ScoredUpdate
 

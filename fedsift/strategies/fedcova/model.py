@@ -18,7 +18,7 @@ from fedsift.core.tensors import Array, Tensors, add_prefix
 from fedsift.methods.fedcova.coding_rate import CodingRateLoss
 from fedsift.methods.fedcova.covariance import EMPTY, CovarianceClassifier, Moments
 from fedsift.methods.triangles import unpacked
-from fedsift.methods.withholding import without_rare
+from fedsift.privacy.withholding import without_rare
 from fedsift.strategies.fedcova.corrector import classifier_for, scores_for
 
 

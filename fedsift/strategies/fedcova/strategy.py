@@ -34,7 +34,7 @@ from fedsift.core.trainer import TrainerInputs
 from fedsift.methods.averaging import apply_mean_change
 from fedsift.methods.fedcova.covariance import Moments
 from fedsift.methods.triangles import packed
-from fedsift.models.backbones import BACKBONES
+from fedsift.models.networks.backbones import BACKBONES
 from fedsift.models.spec import ModelSpec
 from fedsift.strategies.fedcova import withheld
 from fedsift.strategies.fedcova.corrector import Disagreement, accept, classifier_for, moved_anchors

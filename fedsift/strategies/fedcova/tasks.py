@@ -15,7 +15,7 @@ from fedsift.core.task import ROUNDING, Check, Like, Shapes, indefinite, task
 from fedsift.core.tensors import Tensors
 from fedsift.methods.fedcova import covariance
 from fedsift.methods.triangles import unpacked
-from fedsift.models.network import infer
+from fedsift.models.networks.network import infer
 from fedsift.strategies.fedcova.corrector import Disagreement, propose
 from fedsift.strategies.fedcova.model import CovarianceModel, sent_memberships
 

@@ -7,7 +7,7 @@ from fedsift.config.schema import Config
 from fedsift.core.errors import some
 from fedsift.core.stats import SiteStats, label_counts
 from fedsift.methods.fedcova.covariance import EMPTY, Moments
-from fedsift.methods.hiding import hidden_rows
+from fedsift.privacy.hiding import hidden_rows
 
 Sites = Mapping[str, SiteStats]
 

@@ -23,8 +23,8 @@ from fedsift.core.evidence import NO_LABEL, is_informative
 from fedsift.core.site import Site
 from fedsift.core.task import NON_NEGATIVE, ROUNDING, Check, Like, Shape, Shapes, indefinite, task
 from fedsift.core.tensors import Array, Tensors
-from fedsift.methods import hiding
 from fedsift.methods.triangles import unpacked
+from fedsift.privacy import hiding
 from fedsift.strategies.fedcova_plus.model import LIKELIHOODS, POSTERIOR, ExternalModel, probe_rows
 
 # The blends that are tried. None is 0: the network has trained on the labels that choose the blend,

@@ -13,10 +13,10 @@ from fedsift.core.evidence import NO_LABEL
 from fedsift.core.seeds import generator
 from fedsift.core.site import Site
 from fedsift.core.tensors import Tensors, add_prefix
-from fedsift.methods import hiding
 from fedsift.methods.fedcova.covariance import EMPTY, IMPOSSIBLE
 from fedsift.methods.fedcova.discriminant import PooledMoments, discriminant, discriminant_scores
-from fedsift.methods.withholding import without_rare
+from fedsift.privacy import hiding
+from fedsift.privacy.withholding import without_rare
 
 # In a site's state, from its first correction on. Both are n × C.
 POSTERIOR = "plus.posterior"  # the probabilities of each row's true class

@@ -37,12 +37,12 @@ from fedsift.core.seeds import generator
 from fedsift.core.stats import DatasetInfo, label_counts
 from fedsift.core.strategy import Metrics, Outcome
 from fedsift.core.tensors import Array, Tensors, add_prefix
-from fedsift.methods import hiding
 from fedsift.methods.averaging import apply_mean_change, nesterov_step
 from fedsift.methods.fedcova import memory
 from fedsift.methods.fedcova.discriminant import PooledMoments, leading_basis
 from fedsift.methods.fedcova.targets import class_targets
-from fedsift.models.network import Network
+from fedsift.models.networks.network import Network
+from fedsift.privacy import hiding
 from fedsift.strategies.fedavg import FedAvg, FedAvgState
 from fedsift.strategies.fedcova_plus.correction import (
     DISCRIMINANT_SHARES,

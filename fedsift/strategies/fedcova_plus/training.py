@@ -17,7 +17,7 @@ from fedsift.core.site import Site
 from fedsift.core.task import NON_NEGATIVE, Shape, task
 from fedsift.core.trainer import Batch, Loss
 from fedsift.methods.losses import noise_corrected_losses
-from fedsift.models.network import Network
+from fedsift.models.networks.network import Network
 from fedsift.strategies.fedavg import update_on_device
 from fedsift.strategies.fedcova_plus.model import LIKELIHOODS, POSTERIOR, class_weights, probe_rows
 from fedsift.strategies.stopping import ScoredUpdate

@@ -15,9 +15,9 @@ from fedsift.core.federation import Federation
 from fedsift.core.site import BELIEVED
 from fedsift.core.task import NON_NEGATIVE, Shape, task
 from fedsift.core.tensors import Array
-from fedsift.methods import hiding
 from fedsift.methods.logistic import LogisticFit, LossSums, loss_sums
-from fedsift.methods.withholding import exposed_classes
+from fedsift.privacy import hiding
+from fedsift.privacy.withholding import exposed_classes
 from fedsift.strategies.sift.labels import (
     MAX_VALIDATION_ROWS,
     PRIOR,

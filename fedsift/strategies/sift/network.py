@@ -21,10 +21,10 @@ from fedsift.core.site import BELIEVED, Site
 from fedsift.core.task import NON_NEGATIVE, Shape, task
 from fedsift.core.tensors import Array, Tensors
 from fedsift.core.trainer import Batch
-from fedsift.methods import hiding
 from fedsift.methods.losses import noise_corrected_losses
-from fedsift.models.heads import Piecewise
-from fedsift.models.network import Network, infer
+from fedsift.models.networks.heads import Piecewise
+from fedsift.models.networks.network import Network, infer
+from fedsift.privacy import hiding
 from fedsift.strategies.fedavg import scored_update
 from fedsift.strategies.sift.labels import (
     TILT,

@@ -28,7 +28,7 @@ from fedsift.config.schema import Config
 from fedsift.core.stats import DatasetInfo, label_counts
 from fedsift.core.strategy import Metrics, Outcome
 from fedsift.core.tensors import Tensors
-from fedsift.methods import hiding
+from fedsift.privacy import hiding
 from fedsift.strategies.baselines.fedavgm import FedAvgM
 from fedsift.strategies.from_flower import OptimizerState
 from fedsift.strategies.sift import labels, linear, network

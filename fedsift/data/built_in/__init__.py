@@ -1,0 +1,1 @@
+"""The data sets that `data.name` names. Start at `catalogue`."""

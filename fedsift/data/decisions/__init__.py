@@ -1,0 +1,1 @@
+"""A reviewer's decisions, from an edited audit file to the rows. Start at `decision_reader`."""

@@ -1,0 +1,1 @@
+"""Images as files, bytes or Python objects. Start at `decoding`."""

@@ -1,0 +1,178 @@
+"""Find the classes among the labels of all sites, or refuse labels that are no classes."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+
+import numpy as np
+import pandas as pd
+
+from fedsift.config.schema import DataSettings
+from fedsift.core.errors import InputError, some
+from fedsift.data.cells import YES_NO, Values, numbers
+from fedsift.data.labels.coding import (
+    MAX_CLASSES,
+    candidate_names,
+    in_order,
+    is_negative_code,
+    label_key,
+)
+from fedsift.data.labels.label_marks import (
+    doubtful_classes_note,
+    kept_marks_note,
+    marks_note,
+    negative_marks,
+)
+from fedsift.data.labels.quantities import MAX_GRADES, is_level, is_numbering, is_quantity
+
+_LIST_SEPARATORS = ";,# "
+_OTHER_JOINERS = "/+&"  # which real classes have too, such as the grade 3+4 and the genotype A/G
+_MOSTLY_LISTS = 0.25  # the share of the distinct labels from which the lists are no slips
+
+
+def count_labels(labels: pd.Series, column: str) -> Counter[str]:
+    """Return how often each name occurs. If they are no classes, that would give the cells away."""
+    labels = candidate_names(labels)
+    counts = Counter(labels[labels != ""].value_counts().to_dict())
+    _check_class_count(len(set(map(label_key, counts)) - {"-1"}), counts.total(), column)
+    return counts
+
+
+def find_classes(
+    counts: Counter[str], marks: Counter[str], column: str, data: DataSettings, notes: list[str]
+) -> list[str]:
+    """Return the classes in order, each in its most common spelling.
+
+    Args:
+        counts: The sum of the sites' `count_labels`.
+        marks: The sum of their `LabelColumn.marks`.
+        column: The name of the labels' column or array.
+        data: The keys ``missing``, ``label-kind`` and ``path``.
+        notes: Gets what was merged or taken for no label, and what is in doubt.
+
+    Raises:
+        InputError: If the labels are a quantity or lists, or make too few or too many classes.
+    """
+    rows, merged = _merge_spellings(counts)
+    negatives = negative_marks(rows, data, from_arrays=not data.is_table())
+    marks = marks + Counter({name: rows.pop(name) for name in negatives})
+    classes = in_order(rows)
+    notes += marks_note(marks, column)
+    if merged:
+        notes.append(f"These labels are read as others: {some(merged, 30)}.")
+    if len(classes) < 2:
+        problem = f"data.label: {column!r} needs two or more classes; it has {classes}."
+        raise InputError(" ".join([problem, *notes]))
+    if data.is_table():  # a graph may have as few labels as classes
+        _check_class_count(len(classes), counts.total(), column)
+        notes += kept_marks_note(marks, data)
+    notes += doubtful_classes_note(classes, column, data)
+    if data.label_kind == "auto":
+        if looks_like_a_quantity(rows):
+            raise quantity_error(
+                f"data.label: {column!r}", len(rows), "set data.label-kind=classes"
+            )
+        notes += _unordered_note(rows, column)
+        notes += _check_joined(classes, column)
+    return classes
+
+
+def looks_like_a_quantity(rows: Mapping[str, int]) -> bool:
+    """Say whether labels, with the number of rows that have each, are a count or a measurement."""
+    values = _as_numbers(list(rows))
+    if values is None:
+        return False
+    order = values.argsort()
+    return is_quantity(values[order], np.array(list(rows.values()))[order])
+
+
+def quantity_error(subject: str, values: int, remedy: str) -> InputError:
+    """Return the refusal of a quantity. ``remedy`` is how to say that it holds classes."""
+    return InputError(
+        f"{subject} looks like a count or a measurement, with {values:,} values. fedsift predicts "
+        "classes, and knows no order among them: group the values into a few ranges. If each "
+        f"number is a class, {remedy}."
+    )
+
+
+def _as_numbers(names: list[str]) -> Values | None:
+    """Return None if some are words, or are written as only codes are: 007, or 2.1 beside 2.10."""
+    values, _ = numbers(pd.Series(names, dtype=object))
+    is_padded = any(re.match(r"0\d", name) for name in names)
+    if np.isnan(values).any() or is_padded or len(set(values)) < len(values):
+        return None
+    return values
+
+
+def _unordered_note(rows: Mapping[str, int], column: str) -> list[str]:
+    """Not every quantity can be told from codes, or from numbered classes of unequal sizes."""
+    values = _as_numbers(list(rows))
+    if values is None or len(values) <= MAX_GRADES:
+        return []
+    if is_numbering(np.sort(values)) and is_level(np.array(list(rows.values()))):
+        return []
+    return [
+        f"The {len(values):,} numbers in {column!r} are read as classes, without any order. If "
+        "they are a count or a measurement, group them into a few ranges first."
+    ]
+
+
+def _merge_spellings(counts: Counter[str]) -> tuple[Counter[str], list[str]]:
+    """Return the rows of each label under its commonest spelling, and name those that changed."""
+    commonest_first = sorted(counts, key=lambda name: (-counts[name], name))
+    keys = {name: label_key(name) for name in commonest_first}
+    words = {key for key in keys.values() if not is_negative_code(key)}
+    if words <= YES_NO.keys():
+        keys = {name: YES_NO.get(key, key) for name, key in keys.items()}
+    # Whole numbers get a .0 from programs that store them beside missing values.
+    whole = all(re.fullmatch(r"[+-]?\d+(\.0)?", name) for name in keys)
+
+    spellings: dict[str, str] = {}
+    rows = Counter[str]()
+    merged = []
+    for name, key in keys.items():
+        spelling = spellings.setdefault(key, name.removesuffix(".0") if whole else name)
+        rows[spelling] += counts[name]
+        if spelling != name:
+            merged.append(f"{name!r} as {spelling!r} ({counts[name]:,} rows)")
+    return rows, merged
+
+
+def _check_joined(classes: list[str], column: str) -> list[str]:
+    """Refuse labels of which many are lists, such as ``cat;dog``. Return notes on a few."""
+    notes = []
+    for separator in _LIST_SEPARATORS + _OTHER_JOINERS:
+        joined = _joined_names(classes, separator)
+        many = len(joined) >= max(2, _MOSTLY_LISTS * len(classes))
+        if many and separator in _LIST_SEPARATORS:
+            raise InputError(
+                f"data.label: {len(joined):,} of the {len(classes):,} values in {column!r} are "
+                f"lists with {separator!r} between their items, such as tags or several people's "
+                f"answers. If exactly one item of each is true, set data.candidates='{separator}'. "
+                "If each list is a class of its own, set data.label-kind=classes."
+            )
+        if joined and separator != " ":
+            notes.append(
+                f"These are read as classes of their own: {some(map(repr, joined))}. If each lists "
+                f"the classes that a row may have, set data.candidates='{separator}'."
+            )
+    return notes
+
+
+def _joined_names(classes: list[str], separator: str) -> list[str]:
+    """Return the names whose every piece also stands alone, or both first and later in a name."""
+    pieces = {name: [label_key(piece) for piece in name.split(separator)] for name in classes}
+    alone = {own[0] for own in pieces.values() if len(own) == 1}
+    first = {own[0] for own in pieces.values()}
+    later = {piece for own in pieces.values() for piece in own[1:]}
+    items = alone | (first & later)
+    return [name for name, own in pieces.items() if len(own) > 1 and items.issuperset(own)]
+
+
+def _check_class_count(values: int, rows: int, column: str) -> None:
+    if values > min(MAX_CLASSES, max(20, rows // 2)):
+        raise InputError(
+            f"data.label: {column!r} has {values:,} values in {rows:,} rows, so it does not look "
+            "like classes, but like a measurement, a count or an identifier. The limit is "
+            f"{MAX_CLASSES:,} classes, and half of the rows."
+        )

@@ -1,0 +1,110 @@
+"""Which labels mean that a row has no label. Every entry point asks here."""
+
+import re
+import string
+from collections.abc import Collection, Mapping
+
+import numpy as np
+import pandas as pd
+
+from fedsift.config.schema import DataSettings
+from fedsift.core.errors import some
+from fedsift.data.cells import ERRORS, MISSING, folded, numbers
+from fedsift.data.labels.coding import is_negative_code, label_key
+
+_STATA = [f".{letter}" for letter in ("", *string.ascii_lowercase)]
+_DEFAULT_MARKS = {*MISSING, *ERRORS, *_STATA} - {"-"}  # "-" can be a class, beside "+"
+_DOUBTFUL_WORDS = {"none", "unknown", "unlabeled", "unlabelled", "missing"}
+_DOUBTFUL_NUMBER = re.compile(r"99+|255")  # as in surveys, and in segmentation masks
+
+
+def is_mark(name: str, data: DataSettings) -> bool:
+    """Say whether a label means no label, whatever the others are. See also `negative_marks`."""
+    if data.missing is None:
+        return folded(name) in _DEFAULT_MARKS
+    return label_key(name) in map(label_key, data.missing)
+
+
+def might_be_a_class(mark: str, data: DataSettings) -> bool:
+    """Say whether a mark is only assumed to be one. ``NA`` may be Namibia, but ``?`` is no name."""
+    return data.missing is None and (mark[:1].isalpha() or is_negative_code(mark))
+
+
+def negative_marks(names: Collection[str], data: DataSettings, from_arrays: bool) -> list[str]:
+    """Return the negative whole numbers that mean no label, such as -1, -100 and -999.
+
+    They are classes only on a scale around zero, such as -1 and 1, or -2 to 2.
+
+    Args:
+        names: The distinct labels, of all sites.
+        data: With ``data.missing``, the user has named the marks, and there are no others.
+        from_arrays: For an estimator's ``y``, and an .npz or .mat file's vector. Their convention
+            is scikit-learn's, by which -1 is no label even beside only 0 and 1.
+    """
+    negatives = sorted(filter(is_negative_code, names), key=_value, reverse=True)
+    others = [name for name in names if name not in negatives]
+    if data.missing is not None or not negatives:
+        return []
+    values, _ = numbers(pd.Series(others, dtype=object))
+    if np.isnan(values).any():
+        return negatives
+
+    # Walk down from zero, in steps no longer than those between the other classes.
+    longest_step = np.diff(np.sort(np.append(values, 0))).max(initial=1)
+    on_scale, lowest = [], 0
+    for name in negatives:
+        if lowest - _value(name) <= longest_step:
+            on_scale.append(name)
+            lowest = _value(name)
+    if len(on_scale) == 1 and len(others) > 1:
+        is_lopsided = values.min() >= 0 and values.max() > -lowest
+        if is_lopsided or (from_arrays and lowest == -1):
+            on_scale = []
+    if len(others) + len(on_scale) < 2:
+        return []
+    return [name for name in negatives if name not in on_scale]
+
+
+def _value(name: str) -> int:
+    return int(label_key(name))
+
+
+def marks_note(marks: Mapping[str, int], column: str) -> list[str]:
+    """Return a note that counts the rows with each mark, if there are any."""
+    if not marks:
+        return []
+    counted = some((f"{name!r} ({count:,} rows)" for name, count in sorted(marks.items())), 30)
+    return [
+        f"In {column!r}, these are read as no label: {counted}. If one is a class, list the "
+        "others in data.missing, or set data.missing=[]."
+    ]
+
+
+def kept_marks_note(marks: Collection[str], data: DataSettings) -> list[str]:
+    """Return a note on the marks that corrected.csv does not overwrite, if there are any."""
+    kept = [repr(mark) for mark in sorted(marks) if might_be_a_class(mark, data)]
+    if not kept:
+        return []
+    return [
+        f"corrected.csv keeps {some(kept, 30)}, which might be a class. To have such cells "
+        "filled, list every mark for no label in data.missing."
+    ]
+
+
+def doubtful_classes_note(classes: list[str], column: str, data: DataSettings) -> list[str]:
+    """Return a note on the classes that are often a mark for no label, if there are any."""
+    if data.missing is not None or len(classes) <= 2:
+        return []
+    keys = set(map(label_key, classes))
+    doubtful = []
+    for name in classes:
+        key = label_key(name)
+        stands_apart = _DOUBTFUL_NUMBER.fullmatch(key) and str(int(key) - 1) not in keys
+        if key in _DOUBTFUL_WORDS or stands_apart or is_negative_code(name):
+            doubtful.append(repr(name))
+    if not doubtful:
+        return []
+    return [
+        f"In {column!r}, these are read as classes: {some(doubtful)}. If one means no label, "
+        "list it in data.missing."
+    ]

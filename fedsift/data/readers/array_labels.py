@@ -1,0 +1,56 @@
+"""Read the labels in an .npz or .mat file, or in a graph from Python, by the rules for tables."""
+
+from collections import Counter
+
+import numpy as np
+import pandas as pd
+from scipy import sparse
+
+from fedsift.config.schema import DataSettings
+from fedsift.core.evidence import Evidence
+from fedsift.data.arrays import Arrays
+from fedsift.data.cells import Values
+from fedsift.data.labels.classes import find_classes
+from fedsift.data.labels.coding import candidate_names, read_evidence
+from fedsift.data.labels.label_cells import read_labels
+
+
+def array_labels(
+    file: Arrays, name: str, rows: int, data: DataSettings, notes: list[str]
+) -> tuple[list[str], Evidence]:
+    """Return the classes, and the rows × classes evidence.
+
+    Args:
+        file: The arrays.
+        name: That of a vector of names or numbers, or of a matrix that marks each row's classes.
+        rows: How many rows the file has.
+        data: The keys by which labels are read.
+        notes: Gets what was merged or taken for no label.
+    """
+    stored = file.read(name)
+    if stored.dtype.kind in "US" and stored.size == rows:
+        if stored.dtype.kind == "S":
+            stored = np.char.decode(stored, errors="replace")
+        cells = pd.Series(stored.ravel(), dtype=object)
+    elif file.by_row(name, rows).shape[1] > 1:
+        evidence = file.indicators(name, rows)
+        return [str(place) for place in range(evidence.shape[1])], evidence
+    else:
+        cells = pd.Series(class_numbers_in(file, name, rows))
+    column = read_labels(cells, name, data)
+    counts = Counter(filter(None, candidate_names(column.labels)))
+    classes = find_classes(counts, column.marks, name, data, notes)
+    file.check_classes(name, len(classes))
+    return classes, read_evidence(column.labels, classes)
+
+
+def class_numbers_in(file: Arrays, name: str, rows: int) -> Values:
+    """Return a vector of numbers as floats, with any NaN. The classes -1 and 1 become 0 and 1."""
+    vector = file.by_row(name, rows)
+    values = np.ravel(vector.toarray() if sparse.issparse(vector) else vector).astype(float)
+    known = values[~np.isnan(values)]
+    if (known != known.round()).any() or (np.abs(known) > 2**53).any():
+        raise file.fault(name, "should hold one whole number for each row, not a measurement")
+    if set(np.unique(values)) == {-1, 1}:
+        return np.asarray(values.clip(min=0))
+    return np.asarray(values)

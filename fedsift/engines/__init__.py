@@ -1,0 +1,1 @@
+"""Where a simulation's sites run: in this process, on workers or on Ray. Start at `launch`."""

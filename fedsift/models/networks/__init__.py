@@ -1,0 +1,1 @@
+"""What a network is made of. Start at `network`, which joins a backbone and a head."""

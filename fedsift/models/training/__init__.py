@@ -1,0 +1,1 @@
+"""How a network takes its steps. Start at `loop`."""

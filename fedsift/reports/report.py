@@ -1,0 +1,142 @@
+"""report.html: one self-contained page, made of totals only."""
+
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from fedsift.evaluation.metrics.model_figures import share_interval
+from fedsift.reports import summary
+from fedsift.reports.html import render
+from fedsift.reports.line_charts import calibration_svg, curves_svg
+from fedsift.reports.next_steps import next_steps
+
+MOST_SITES = 200
+MOST_CLASSES = 40
+MOST_CURVES = 12
+
+_TEMPLATE = """{% extends "layout" %}{% block content %}
+{# Each count is shaded by its share of its row. #}
+{% macro heat(corner, rows) %}{% call table("heat", [corner] + classes) %}
+{% for name, counts in rows %}{% set total = counts|sum or 1 %}
+<tr><td>{{ name }}</td>{% for count in counts %}{% set shade = (count / total) ** 0.5 %}
+{% set ink = "#fff" if shade > 0.7 else "inherit" if count else "#99a" %}
+<td><span style="background: rgb(30 90 170 / {{ "%.2f" % shade }}); color: {{ ink }}">
+  {{- count|grouped }}</span></td>{% endfor %}</tr>
+{% endfor %}{% endcall %}{% endmacro %}
+{% set largest %}{% if result.classes|length > classes|length %}
+ The {{ classes|length }} largest classes are shown.{% endif %}{% endset %}
+<ol id="next" class="lead">{% for step in steps %}<li>{{ step }}</li>{% endfor %}</ol>
+{% call table() %}{% for name, value in summary.headline(result) %}
+<tr><td>{{ name }}</td><td>{{ value }}</td></tr>{% endfor %}{% endcall %}
+{% set given = ", against their given labels" if result.get("test_labels") == "given" else "" %}
+{% set header, rows = summary.site_table(sites) %}
+<section id="noise"><h2>Noise by site</h2>
+<p>{{ summary.order_words(result) }}
+{% if "noise" in header %}The noise is an estimate of the share of wrong labels, and "at least"
+holds with 95% confidence. After a review, there is a 95% interval.
+{% endif %}
+{{ "Names link to their pages." if "folder" in sites[0] else "Their pages stay with them." }}
+{%- if result.sites|length > sites|length %} The first {{ sites|length }} are shown.{% endif %}</p>
+{% call table("rows", header + ["probably → labelled"]) %}{% for site in sites %}
+<tr>{% for text in rows[loop.index0] %}<td>
+  {%- if loop.first and "folder" in site -%}
+    <a href="{{ site.folder|urlencode }}/audit.html">{{ text }}</a>
+  {%- elif header[loop.index0] == "noise" and "estimated_noise" in site -%}
+    {{ bar(site.estimated_noise, text) }}
+  {%- else %}{{ text }}{% endif %}</td>{% endfor %}
+<td><span class="wrapped">{{ summary.confused(site) }}</span></td></tr>
+{% endfor %}{% endcall %}</section>
+{% set header, rows = summary.model_table(sites) %}
+{% if "Brier" in header %}<section id="model-by-site"><h2>The model by site</h2>
+<p>On each site's own {{ result.scored_on }} rows{{ given }}, unless they are very few. A lower
+Brier score is better. "Predicted" is the model's mean
+{% if result.classes|length == 2 %}risk of {{ rarer_class }}, and "observed" is its rate,
+{% else %}confidence, and "observed" is its accuracy,
+{% endif %}with a 95% interval.
+{%- if "Brier alone" in header %} "Alone" is the site's own model, where a class is rare there.
+{%- endif %}</p>
+{% call table("rows", header) %}{% for cells in rows %}
+<tr>{% for text in cells %}<td>{{ text }}</td>{% endfor %}</tr>
+{% endfor %}{% endcall %}</section>{% endif %}
+{% if counts %}<section id="classes"><h2>Sites and classes</h2><p>Labels as given.{{ largest }}</p>
+{{ heat("site", counts) }}</section>{% endif %}
+{% if confusion %}<section id="confusion"><h2>Confusion matrix</h2>
+<p>{{ result.scored_on|capitalize }} rows by their label, down, and the model's prediction,
+across.{{ largest }}</p>{{ heat("label", confusion) }}</section>{% endif %}
+{% if by_class %}<section id="by-class"><h2>By class</h2>
+<p>On the {{ result.scored_on }} rows{{ given }}.{{ largest }}</p>
+{% call table(header=["class", "rows", "precision", "recall", "ROC-AUC"]) %}
+{% for own in by_class %}<tr><td>{{ own["class"] }}</td>
+{% for key in ["rows", "precision", "recall"] %}<td>{{ summary.show(own[key]) }}</td>{% endfor %}
+<td>{{ "–" if own.roc_auc is none else "%.3f" % own.roc_auc }}</td></tr>
+{% endfor %}{% endcall %}</section>{% endif %}
+{% if calibration %}<section id="calibration"><h2>Calibration</h2>
+<p>How often the probabilities of {{ result.calibration["class"] or "all classes" }} came
+true{{ given }}, with 95% intervals.
+{%- if given %} The model aims at the true classes, so wrong labels flatten this curve.
+{%- endif %}</p>
+{{ svg(calibration) }}</section>{% endif %}
+{% if result.get("thresholds") %}<section id="thresholds"><h2>Thresholds</h2>
+<p>If {{ result.calibration["class"] }} is predicted from this probability, by fedsift predict
+--threshold CLASS=P.</p>
+{% call table(header=["threshold", "precision", "recall"]) %}{% for own in result.thresholds %}
+<tr><td>{{ "%.2f" % own.threshold }}</td><td>{{ summary.show(own.precision) }}</td>
+<td>{{ summary.show(own.recall) }}</td></tr>{% endfor %}{% endcall %}</section>{% endif %}
+<section id="curves"><h2>Training</h2><p>After each round.</p>
+{% if curves %}{{ svg(curves) }}{% else %}<p>Nothing was measured.</p>{% endif %}</section>
+{% if result.notes %}
+<section id="notes"><h2>Notes</h2><p>What was inferred, skipped or left out.</p>
+<ul>{% for note in result.notes %}<li>{{ note }}</li>{% endfor %}</ul></section>{% endif %}
+{% endblock %}"""
+
+
+def render_report(result: dict[str, Any], history: list[dict[str, Any]]) -> str:
+    sites, classes = summary.ordered_sites(result)[:MOST_SITES], result["classes"]
+    counted = {site["name"]: site["counts"] for site in sites if "counts" in site}
+    totals = np.sum([[0] * len(classes), *counted.values()], 0)
+    common = np.sort(np.argsort(-totals, kind="stable")[:MOST_CLASSES]).tolist()
+    counts = [(name, [own[n] for n in common]) for name, own in counted.items()]
+    matrix = result["confusion"]
+    confusion = matrix and [(classes[row], [matrix[row][n] for n in common]) for row in common]
+    heat = {"classes": [classes[n] for n in common], "counts": counts, "confusion": confusion}
+    values: dict[str, Any] = {
+        "result": result,
+        "sites": sites,
+        "curves": _curves(history, result["scored_on"]),
+    }
+    by_class = result.get("by_class")
+    values |= {"by_class": by_class and [by_class[n] for n in common], "steps": next_steps(result)}
+    values["calibration"] = _calibration(result["calibration"]) if "calibration" in result else None
+    calibrated = (site["calibration"]["class"] for site in sites if "calibration" in site)
+    values["rarer_class"] = next(calibrated, None)
+    return render(_TEMPLATE, "fedsift report", summary=summary, **values, **heat)
+
+
+def _calibration(calibration: dict[str, Any]) -> str:
+    points = []
+    intervals = []
+    for point in calibration["points"]:
+        points.append((point["predicted"], point["observed"]))
+        intervals.append(share_interval(point["observed"] * point["rows"], point["rows"]))
+    return calibration_svg(points, intervals)
+
+
+def _curves(history: list[dict[str, Any]], scored_on: str) -> str | None:
+    titles = {
+        "accuracy": f"{scored_on} accuracy",
+        "stopping_accuracy": "accuracy on the stopping nodes",
+        "loss": "training loss",
+        "orthogonality": "orthogonality of the classes",
+        "relabelled": "labels that the corrector changed",
+        "relabel_precision": "share of those that are right",
+    }
+    shown = {"round", "sites", "rows", "seconds", "balanced_accuracy", "correcting_sites", *titles}
+    own = (key for line in history for key in line if type(line[key]) in (int, float))
+    titles |= {key: key for key in own if key not in shown}
+    curves = {
+        title: points
+        for key, title in titles.items()
+        if (points := {line["round"]: line[key] for line in history if line.get(key) is not None})
+    }
+    return curves_svg(dict(islice(curves.items(), MOST_CURVES)))

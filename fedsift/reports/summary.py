@@ -1,0 +1,178 @@
+"""A result in words, for the terminal and the report alike."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from fedsift.core.errors import some
+from fedsift.reports.guarantee import in_a_line
+from fedsift.reports.noise_wording import (
+    clearly_noisier,
+    noise_cell,
+    noise_words,
+    overall_noise,
+    site_noise,
+)
+
+_ACTIONS = "relabel", "review", "fill"
+
+
+def show(value: Any) -> str:
+    if value is None:
+        return "–"
+    if isinstance(value, float):
+        return f"{value:.1%}"
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def what_was_marked(sites: Iterable[Mapping[str, Any]]) -> str:
+    """Say in a sentence what an audit did, from each site's totals of the actions."""
+    counts = Counter[str]()
+    for site in sites:
+        counts.update({action: site[action] for action in _ACTIONS})
+    marked = [f"{rows:,} to {action}" for action, rows in counts.items() if rows]
+    if not marked:
+        return "No row is flagged or filled."
+    return f"Rows marked all the same: {', '.join(marked)}."
+
+
+def _sets_words(result: dict[str, Any]) -> str:
+    """Say what was assumed of the rows with several labels, and which rows the scores are of."""
+    words = f"{result['label_sets']:,} rows have several; exactly one of each was taken to be true"
+    if result["accuracy"] is None:
+        return words
+    if result["test_labels"] == "true":
+        return f"{words}. Accuracy is on the {result['scored_on']} rows' true labels"
+    return f"{words}. Accuracy is only on {result['scored_on']} rows with a single label"
+
+
+def round_line(metrics: dict[str, Any], of: int | None = None) -> str:
+    words = [f"Round {metrics['round']}" + (f"/{of}" if of else "")]
+    shown = ("loss", "accuracy", "stopping_accuracy")
+    words += [f"{key} {metrics[key]:.3f}" for key in shown if metrics.get(key)]
+    if "failed" in metrics:
+        words.append(f"{len(metrics['failed'])} site(s) failed")
+    return "  ".join(words)
+
+
+def headline(result: dict[str, Any]) -> list[list[str]]:
+    """Return a name and a value for each main metric that the run has."""
+    sites, labels = result["sites"], result.get("labels", {})
+    rows = sum(site["rows"] or 0 for site in sites)
+    counts = {"sites": len(sites), "rows": rows, "rounds": result["rounds"]}
+    counts = {name.removesuffix("s") if n == 1 else name: n for name, n in counts.items()}
+    size = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
+    lines = [["Run", f"{result['strategy']}: {size}, {result['seconds']['total']:.0f} s"]]
+    if result["accuracy"] is not None:
+        scores = f"{show(result['accuracy'])} (balanced {show(result['balanced_accuracy'])})"
+        if result.get("test_labels") == "given":
+            scores += " against the given labels, wrong ones included"
+        lines.append([f"{result['scored_on'].capitalize()} accuracy", scores])
+    if result.get("label_sets"):
+        lines.append(["Sets of labels", _sets_words(result)])
+    if (auc := result.get("roc_auc")) is not None:
+        lines.append(["ROC-AUC", f"{auc:.3f}"])
+    if own := result.get("accuracy_reviewed"):
+        interval = f"95% interval {show(own['low'])} to {show(own['high'])}"
+        rows_used = f"by {own['rows']:,} decided test rows"
+        lines.append(["Reviewed accuracy", f"{show(own['estimate'])} ({interval}), {rows_used}"])
+    if result.get("model_learned") is False:
+        lines.append(["Model", "has not learned: not clearly better than the class shares"])
+    noise = overall_noise(result)
+    if noise and "privacy" not in result:
+        lines.append([*noise_words(noise)])
+    if labels.get("wrong_before") is not None:
+        before, after = show(labels["wrong_before"]), show(labels["wrong_after"])
+        lines.append(["Wrong labels", f"{before} before, {after} after"])
+    if labels.get("missing") or labels.get("ambiguous"):
+        shares = f"{show(labels['missing'])} missing, {show(labels['ambiguous'])} ambiguous"
+        lines.append(["Open labels", f"{shares}; {show(labels['filled_right'])} of fills right"])
+    actions = [f"{sum(site.get(action, 0) for site in sites):,} to {action}" for action in _ACTIONS]
+    lines.append(["Privacy", in_a_line(result.get("privacy_level", "open"), result.get("privacy"))])
+    if "privacy" in result:
+        actions = ["the totals stay at the sites"]
+    auroc = result.get("audit", {}).get("auroc")
+    lines.append(["Audit", ", ".join(actions) + ("" if auroc is None else f"; AUROC {auroc:.3f}")])
+    return lines
+
+
+def check_lines(actions: list[str], notes: list[str], noise: dict[str, Any]) -> list[str]:
+    """Return what ``fedsift check`` says of the rows that have these actions."""
+    counts = ", ".join(f"{actions.count(action):,} to {action}" for action in _ACTIONS)
+    figures = [": ".join(noise_words(noise)), f"Audit: {len(actions):,} rows; {counts}"]
+    return [f"Note: {note}" for note in notes] + figures
+
+
+def ordered_sites(result: dict[str, Any]) -> list[dict[str, Any]]:
+    """Return the clearly noisier sites, then those that surely have noise, and then the rest."""
+    noisier = clearly_noisier(result["sites"])
+    names = {site["name"] for site in noisier}
+    others = [site for site in result["sites"] if site["name"] not in names]
+    return noisier + sorted(others, key=lambda site: not site_noise(site)["low"])
+
+
+def order_words(result: dict[str, Any]) -> str:
+    """Say what the order of `ordered_sites` means."""
+    noisier = [site["name"] for site in clearly_noisier(result["sites"])]
+    if noisier:
+        return f"Clearly noisier than the cleaner sites, and so listed first: {some(noisier)}."
+    return "No site is known to be noisier than another, so their order says nothing."
+
+
+def site_table(sites: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
+    """Return a header and a row for each site, with its audit and its accuracies."""
+    return _table([_site_cells(site) for site in sites])
+
+
+def model_table(sites: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
+    """Return a header and a row for each site, with the scores of the model's probabilities."""
+    return _table([_probability_cells(site) for site in sites])
+
+
+def _table(rows: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
+    """Take each row's cells by their column. A column that no row can fill is left out."""
+    header = [name for name in rows[0] if any(row[name] is not None for row in rows)]
+    return header, [[show(row[name]) for name in header] for row in rows]
+
+
+def _site_cells(site: dict[str, Any]) -> dict[str, Any]:
+    has_finds = "next_finds" in site and "estimated_noise" in site
+    return {
+        "site": site["name"],
+        "rows": site["rows"],
+        "noise": noise_cell(site),
+        "wrong before": site.get("wrong_before"),
+        "wrong after": site.get("wrong_after"),
+        "relabel": site.get("relabel"),
+        "review": site.get("review"),
+        "wrong in next 50": round(site["next_finds"]) if has_finds else None,
+        "accuracy": site.get("accuracy"),
+        "alone": site.get("accuracy_alone"),
+    }
+
+
+def _probability_cells(site: dict[str, Any]) -> dict[str, str | None]:
+    cells = {
+        "site": site["name"],
+        "ROC-AUC": _three_decimals(site.get("roc_auc")),
+        "ROC-AUC alone": _three_decimals(site.get("roc_auc_alone")),
+        "Brier": _three_decimals(site.get("brier")),
+        "Brier alone": _three_decimals(site.get("brier_alone")),
+        "predicted": None,
+        "observed": None,
+    }
+    if calibration := site.get("calibration"):
+        interval = f"{calibration['low']:.0%} to {calibration['high']:.0%}"
+        cells["predicted"] = show(calibration["predicted"])
+        cells["observed"] = f"{show(calibration['observed'])} ({interval})"
+    return cells
+
+
+def _three_decimals(value: float | None) -> str | None:
+    return None if value is None else f"{value:.3f}"
+
+
+def confused(site: dict[str, Any]) -> str:
+    """Name a site's two commonest mistakes."""
+    pairs = site.get("confusions", [])[:2]
+    return ", ".join(f"{pair['probably']} → {pair['given']} ({pair['rows']:,})" for pair in pairs)

@@ -1,0 +1,79 @@
+"""The sweep folder: sweep.json, which lists the cells, and a run folder for each under cells/."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from fedsift.core.errors import InputError
+from fedsift.store.claim import run_folder
+from fedsift.store.files import write_atomically
+from fedsift.store.result_file import read_result
+from fedsift.sweeps.cells import Cell, Layout
+
+FORMAT = 1  # of sweep.json, which also stands for the cells' ids
+
+_OUTPUTS = ("cells", "figures", "tensorboard", "results.csv", "tables.md", "tables.tex")
+
+
+class SweepFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.manifest = path / "sweep.json"
+        # It is removed when sweep.json or results.csv changes, and written after the figures.
+        self.report = path / "report.html"
+
+    def cell(self, cell: Cell) -> Path:
+        return self.path / "cells" / cell.id
+
+    def check(self) -> None:
+        """Refuse a folder in which a sweep would overwrite something else."""
+        if os.path.lexists(self.manifest):
+            self.layout()
+            return
+        run_folder(self.path)
+        if found := [name for name in _OUTPUTS if os.path.lexists(self.path / name)]:
+            raise InputError(f"{self.path} already holds {found[0]}. Choose another folder.")
+
+    @contextmanager
+    def claimed(self, layout: Layout) -> Iterator[None]:
+        """Hold the folder against other sweeps, and make this the one that it describes."""
+        try:
+            lock = FileLock(self.path / ".lock").acquire(blocking=False)
+        except Timeout:
+            raise InputError(f"Another sweep is running in {self.path}.") from None
+        except OSError as error:
+            raise InputError(f"Cannot start a sweep in {self.path}: {error.strerror}.") from None
+        with lock:
+            text = json.dumps({"format": FORMAT} | asdict(layout), indent=1) + "\n"
+            if not self.manifest.exists() or self.manifest.read_bytes() != text.encode():
+                self.report.unlink(missing_ok=True)
+                write_atomically(self.manifest, text, shared=True)
+            yield
+
+    def layout(self) -> Layout:
+        try:
+            stored = json.loads(self.manifest.read_bytes())
+            if (found := stored["format"]) == FORMAT:
+                cells = [Cell(**cell) for cell in stored["cells"]]
+                return Layout(
+                    cells, stored["varied"], stored["baseline"], stored.get("metric", "accuracy")
+                )
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{self.manifest} is damaged ({error!r}).") from None
+        raise InputError(f"{self.path} has format {found!r}; this fedsift reads format {FORMAT}.")
+
+    def result(self, cell: Cell) -> dict[str, Any] | None:
+        """Return a finished cell's result.json."""
+        path = self.cell(cell)
+        return read_result(path, path) if (path / "result.json").exists() else None
+
+    def error(self, cell: Cell) -> str | None:
+        """Return the message of a cell that failed: the first line of its error.txt."""
+        path = self.cell(cell) / "error.txt"
+        return path.read_text("utf-8").partition("\n")[0] if path.exists() else None

@@ -1,0 +1,73 @@
+import io
+
+import numpy as np
+import pandas as pd
+import pytest
+from PIL import Image
+
+from fedsift import InputError
+from fedsift.data.images.decoding import decode, encoded, list_images, pixels
+from fedsift.data.site_data import allocate
+
+
+@pytest.mark.parametrize("mode", ["L", "LA", "P", "RGB", "RGBA", "CMYK", "I;16"])
+def test_images_of_any_size_and_mode_get_one_shape(mode):
+    image = Image.new("L", (9, 7), 50).convert(mode)
+    if mode == "I;16":
+        image = Image.fromarray(np.full((7, 9), 50 * 256, np.uint16))
+    np.testing.assert_array_equal(pixels(encoded(image, "TIFF"), (3, 4, 6)), np.full((3, 4, 6), 50))
+
+
+def test_an_image_is_turned_as_its_exif_says():
+    upright = np.arange(24, dtype=np.uint8).reshape(4, 6)
+    exif, stored = Image.Exif(), io.BytesIO()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(upright)).save(stored, "PNG", exif=exif)
+    assert decode(stored.getvalue(), 224, 0).description == (1, 4, 6, 0, 0)
+    np.testing.assert_array_equal(pixels(stored.getvalue(), (1, 4, 6))[0], upright)
+
+
+@pytest.mark.parametrize("damage", [lambda _: None, lambda _: b"text", lambda good: good[:60]])
+def test_a_damaged_image_has_no_shape(png, damage):
+    good = png(np.random.default_rng(0).integers(256, size=(8, 8), dtype=np.uint8))
+    assert decode(good, 4, 0).description == (1, 4, 4, 0, 0)
+    assert decode(damage(good), 4, 0) is None
+
+
+@pytest.mark.parametrize("mode", ["L", "LA", "P", "RGB", "RGBA", "CMYK"])
+def test_kept_pixels_are_those_of_a_second_decoding(mode):
+    colours = np.random.default_rng(0).integers(256, size=(7, 9, 3), dtype=np.uint8)
+    stored = encoded(Image.fromarray(colours).convert(mode), "TIFF")
+    kept = decode(stored, 224, 1000).pixels
+    np.testing.assert_array_equal(kept, pixels(stored, kept.shape))
+    assert decode(stored, 224, 10).pixels is None
+
+
+def test_a_run_decodes_each_small_image_once(run, png, monkeypatch):
+    rng = np.random.default_rng(7)
+    cells = [png(rng.integers(256, size=(8, 8), dtype=np.uint8)) for _ in range(600)]
+    table = pd.DataFrame({"image": cells, "label": ["a", "b"] * 300})
+    opened = []
+
+    def counted(source, formats, real=Image.open):
+        opened.append(source.getvalue())
+        return real(source, formats=formats)
+
+    monkeypatch.setattr(Image, "open", counted)
+    run({"data.path": table, "data.label": "label", "rounds": 1})
+    assert set(opened) == set(cells)
+    assert len(opened) < 1.5 * len(cells)  # a page of suspects shows a few of them
+
+
+def test_a_folder_is_listed_without_hidden_files_or_loops(tmp_path):
+    for name in ("x/cat/1.PNG", "x/cat/._1.png", "x/cat/Thumbs.db", ".git/2.png", "loose.jpg"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    (tmp_path / "x" / "back").symlink_to(tmp_path)
+    listed = list_images(tmp_path).to_numpy().tolist()
+    assert listed == [["loose.jpg", "", ""], ["x/cat/1.PNG", "cat", "x"]]
+
+
+def test_features_past_the_limit_are_refused():
+    with pytest.raises(InputError, match=r"data\.limit"):
+        allocate(100_000, (3, 224, 224), np.uint8)

@@ -1,0 +1,122 @@
+"""From a sweep file to cells, and what makes a cell the same."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from fedsift import InputError
+from fedsift.config.parse import parse
+from fedsift.sweeps.plan import read_plan
+
+EXAMPLES = Path(__file__).parents[2] / "examples" / "sweeps"
+
+
+def cells(source, *overrides):
+    return read_plan(source, *overrides, out="unused").layout.cells
+
+
+def ids(source, *overrides):
+    return [cell.id for cell in cells(source, *overrides)]
+
+
+def test_variants_cases_the_grid_and_seeds_multiply():
+    found = cells(
+        {
+            "seeds": [3, 1],
+            "base": {"rounds": 5, "sites": {"count": 4}},
+            "grid": {"noise": {"rate": np.array([0.1, 0.2])}, "trainer.epochs": range(1, 3)},
+            "variants": {"my_own": {"strategy.name": "fedavg", "rounds": ""}, "plain": {}},
+            "cases": {"even": {"sites.partition": "iid"}, "uneven": {"sites.partition": "shards"}},
+        }
+    )
+    assert len({cell.id for cell in found}) == len(found) == 32
+    assert found[0].name == "my_own, epochs=1 · even, τ=0.1 · seed 3"
+    assert "rounds" not in found[0].settings
+    assert found[-1].settings == {
+        **{"audit.judge": "model", "rounds": 5, "sites.count": 4, "noise.rate": 0.2},
+        **{"trainer.epochs": 2, "sites.partition": "shards"},
+    }
+
+
+def test_sift_alone_keeps_the_kernel_judge_in_a_sweep():
+    found = cells({"seeds": 1, "grid": {"strategy.name": ["sift", "fedavg"]}})
+    assert [cell.settings.get("audit.judge") for cell in found] == [None, "model"]
+
+
+def test_an_override_holds_for_every_cell():
+    found = cells(EXAMPLES / "quick.toml", "noise.rate=0.2", "strategy.name=solo", "seeds=4,5")
+    assert {(c.method, c.settings["noise.rate"], c.seed) for c in found} == {
+        ("solo", 0.2, 4),
+        ("solo", 0.2, 5),
+    }
+    assert {cell.seed for cell in cells({"seeds": 3})} == {0, 1, 2}
+    assert {cell.seed for cell in cells({"seeds": 3}, "seed=7")} == {7}
+
+
+@pytest.mark.parametrize(
+    ("sweep", "message"),
+    [
+        ({"rounds": 3}, r"'rounds' is not a part.*\[base\]"),
+        ({"variant": {}}, "Did you mean 'variants'"),
+        ({"base": 3}, "base must be a table"),
+        ({"grid": {"noise.rate": 0.3}}, r"grid\.noise\.rate must be a list"),
+        ({"grid": {"noise.rate": []}}, "one or more"),
+        ({"grid": {"noise.rate": [0.3, 0.3]}}, "twice"),
+        ({"grid": {"noise.rate": [0.3, 3]}}, r"τ=3 · seed 0: noise\.rate"),
+        ({"grid": {"noise.rte": [0.3]}}, r"Did you mean 'noise\.rate'"),
+        ({"grid": {"strategy.name": ["fedavg", "krun"]}}, "Did you mean 'krum'"),
+        ({"grid": {"workers": [1, 2]}}, "for the whole sweep"),
+        ({"grid": {"rounds": [1]}, "variants": {"a": {"rounds": 2}}}, "both grid and variants"),
+        ({"grid": {"rounds": range(1, 5000)}, "seeds": 3}, "limit is 10,000"),
+        ({"grid": {"seed": [1]}, "seeds": [2]}, "either"),
+        ({"seeds": [0, -1]}, "seed"),
+        ({"seeds": 10**12}, "limit is 10,000"),
+        ({"variants": {"fedavg": {}}}, "sets nothing"),
+        ({"variants": [{"rounds": 1}]}, "named tables"),
+        ({"variants": {"a": {}, "b": {}}, "baseline": "c"}, "no method is called 'c'"),
+    ],
+)
+def test_a_bad_sweep_is_refused(sweep, message):
+    with pytest.raises(InputError, match=message):
+        cells(sweep)
+
+
+def test_an_empty_file_is_refused(tmp_path):
+    (tmp_path / "s.toml").touch()
+    with pytest.raises(InputError, match="is empty"):
+        cells(tmp_path / "s.toml")
+
+
+def test_a_cell_is_the_same_however_it_is_written_or_run():
+    (usual,) = ids({"base": {"noise.rate": 1, "strategy.alpha": 2}})
+    assert usual == "8c66d06a06bf"  # stored sweeps depend on it
+    assert ids({}, "strategy.alpha=2.0", "noise.rate=1.0", "workers=2") == [usual]
+    assert ids({"variants": {"x": {"noise": {"rate": 1.0}, "strategy.alpha": 2.0}}}) == [usual]
+    assert ids({}, "strategy.alpha=3", "noise.rate=1") != [usual]
+
+
+def test_a_cell_follows_the_content_of_its_data_not_its_place(blobs, saved, stripes, tmp_path):
+    table = blobs(list("ab") * 10)
+    other = table.assign(label=table["label"].shift(1, fill_value="a"))
+    before = ids({"base": saved(table)})
+    (moved := tmp_path / "moved").mkdir()
+    shutil.copy(tmp_path / "rows.csv", moved)
+    assert ids({"base": saved(table)}, f"data.path={moved}/*.csv") == before
+    assert ids({"base": saved(other)}) != before
+
+    frames = [ids({"base": {"data.path": t, "data.label": "label"}}) for t in (table, other)]
+    assert (
+        ids({"base": {"data.path": table.copy(), "data.label": "label"}}) == frames[0] != frames[1]
+    )
+
+    before = ids({"base": {"data.path": stripes}})
+    (stripes / "down" / "1.png").rename(stripes / "across" / "1.png")
+    assert ids({"base": {"data.path": stripes}}) != before
+
+
+@pytest.mark.parametrize("example", sorted(EXAMPLES.rglob("*.toml")), ids=lambda path: path.name)
+def test_the_ready_sweeps_are_valid(example):
+    found = cells(example, "seeds=1")
+    assert len({parse(cell.settings).model_dump_json() for cell in found}) == len(found) > 1
