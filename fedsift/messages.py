@@ -1,12 +1,19 @@
-"""Calls and replies as Flower's records: a key for each field, and one array of named tensors.
+"""The messages between the server and a node, `Call` and `Reply`, and their form as Flower records.
 
-A SuperLink makes HTTP calls for every record and every array. With an array for each field and a
-`MetricRecord` beside the `ConfigRecord`, a deployed round took a quarter longer.
+Each travels as a `RecordDict` with up to two records:
+
+- ``config`` has a key for each field of the message, and a key ``fields.NAME`` for each field of
+  the task's request or result. A scalar is stored as it is, and any other value as JSON in bytes.
+- ``arrays`` has a single array, ``all``, which is a safetensors file of all the tensors.
+
+They are packed so because a SuperLink makes HTTP calls for every record and every array. With an
+array for each field and a `MetricRecord` beside the `ConfigRecord`, a deployed round took a
+quarter longer.
 """
 
 import hashlib
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any
@@ -19,139 +26,206 @@ from fedsift.core.codec import pack, unpack
 from fedsift.core.task import Values
 from fedsift.core.tensors import Tensors
 
-ROLL_CALL = "roll_call"  # asks a node which sites it hosts
-_MOST_LETTERS = 600
-_MOST_METRICS = 1000
+ROLL_CALL = "roll_call"  # the task that asks a node which sites it hosts
+
+_FIELD_PREFIX = "fields."
+_OPTIONAL_REPLY_FIELDS = ("logged", "earlier_sites", "traceback")  # sent only if not empty
+# Limits on what is accepted from a peer.
+_MAX_TEXT_LENGTH = 600
+_MAX_METRICS_PER_SITE = 1000
 
 
 @dataclass(frozen=True)
 class Call:
-    """A request on its way to one node."""
+    """A request on its way to one node.
+
+    Attributes:
+        task: The name of the task to run.
+        round: The number of the round.
+        sites: The sites to serve. Each has two versions of its state: the one to go on from, and
+            that of the last checkpoint.
+        exchange: The number of this exchange, which is the version of any new state.
+        largest: The bound on every number in a site's arrays.
+        cohorts: The groups of sites that are served together.
+        least: The minimum number of sites whose answers a sum needs.
+        masks: For a masked sum, its `MaskSpec` as JSON.
+        run: All that a node needs to set itself up, as JSON.
+        fields: The request without its tensors, from `pack_request`.
+        arrays: The request's tensors, from `pack_request`.
+    """
 
     task: str
     round: int = 0
-    # The sites to serve. For each, the version of its state to go on from, and that of the last
-    # checkpoint. Any new state takes the number of this exchange.
     sites: Mapping[str, Sequence[int]] = field(default_factory=dict)
     exchange: int = 0
-    largest: float = 0.0  # the bound on every number in a site's arrays
-    cohorts: Sequence[Sequence[str]] = ()  # those of the sites that are served together
-    least: int = 1  # the sites whose answers a sum needs
-    masks: str = ""  # of a masked sum, its `MaskSpec` as JSON
-    run: str = ""  # all that a node needs to set itself up, as JSON
-    fields: Values = field(default_factory=dict)  # of the request, from `pack_request`
+    largest: float = 0.0
+    cohorts: Sequence[Sequence[str]] = ()
+    least: int = 1
+    masks: str = ""
+    run: str = ""
+    fields: Values = field(default_factory=dict)
     arrays: ArrayRecord | None = None
 
     def to_record(self) -> RecordDict:
-        header = {name: value for name, value in vars(self).items() if name != "arrays"}
-        return _records(header, self.arrays)
+        """Return the call as the content of a Flower message."""
+        header = dict(vars(self))
+        del header["fields"], header["arrays"]
+        return _to_records(header, self.fields, self.arrays)
 
     @classmethod
     def from_record(cls, content: RecordDict) -> "Call":
-        return cls(**_header(content), arrays=content.array_records.get("arrays"))
+        """Read a call from the content of a Flower message."""
+        return cls(**_read_header(content), arrays=content.array_records.get("arrays"))
 
     def request(self) -> Any:
-        """Return the request's fields, for `codec.parse`."""
-        return unpack(self.fields, self.tensors()) if self.fields else None
+        """Return the request's fields with their tensors, for `codec.parse`, or else None."""
+        if not self.fields:
+            return None
+        return unpack(self.fields, self.tensors())
 
     def tensors(self) -> Tensors:
-        return _tensors(self.arrays)
+        """Decode the request's tensors."""
+        return _decode_tensors(self.arrays)
 
     def digest(self) -> str:
-        """Hash what is asked, which is the same for every site."""
-        asked = json.dumps([self.task, self.round, self.run, self.fields], sort_keys=True)
-        digest = hashlib.sha256(asked.encode())
-        digest.update(self.arrays["all"].data if self.arrays else b"")
+        """Return a hash of what is asked, which is the same at every site."""
+        question = json.dumps([self.task, self.round, self.run, self.fields], sort_keys=True)
+        digest = hashlib.sha256(question.encode())
+        if self.arrays:
+            digest.update(self.arrays["all"].data)
         return digest.hexdigest()
 
 
 def pack_request(request: Any) -> tuple[Values, ArrayRecord | None, int]:
-    """Return a request's fields and arrays for a `Call`, and the bytes of those arrays."""
+    """Return a request as a `Call`'s ``fields`` and ``arrays``, and its tensors' size in bytes."""
     tensors: Tensors = {}
     fields = pack(request, tensors) or {}
-    return fields, _arrays(tensors), sum(tensor.nbytes for tensor in tensors.values())
+    size = sum(tensor.nbytes for tensor in tensors.values())
+    return fields, _encode_tensors(tensors), size
 
 
 @dataclass(frozen=True)
 class Reply:
-    """The results of one node's sites."""
+    """The results of one node's sites.
 
-    tensors: Tensors = field(default_factory=dict)  # of its one site, or an `ExactSum.partial`
-    values: dict[str, Values] = field(default_factory=dict)  # by site, for those that answered
-    failures: dict[str, str] = field(default_factory=dict)  # by site, the reason
-    saved: list[str] = field(default_factory=list)  # the sites that stored a new state
-    disk_failed: bool = False  # if so, that is the one failure, and no site has answered
-    secrets: dict[str, str] = field(default_factory=dict)  # by site: see `privacy.masks`
-    logged: dict[str, dict[str, float]] = field(default_factory=dict)  # by site: see `Site.log`
-    earlier_sites: list[str] = field(default_factory=list)  # see `SiteMasks.serve`
-    traceback: str = ""  # in a simulation, of a failure in the user's own code
+    Attributes:
+        tensors: The arrays of the node's one site, or an `ExactSum.partial` over its sites.
+        values: For each site that answered, the rest of its result.
+        failures: For each site that did not, the reason.
+        saved: The sites that stored a new state.
+        disk_failed: Whether a write failed. If so, that is the one failure, and no site answered.
+        secrets: For each site, what it adds to a masked sum's exchange. See `privacy.masks`.
+        logged: For each site, the metrics that it passed to `Site.log`.
+        earlier_sites: The sites over which the same sum was opened before. See `SiteMasks.serve`.
+        traceback: In a simulation, that of a failure in the user's own code.
+    """
+
+    tensors: Tensors = field(default_factory=dict)
+    values: dict[str, Values] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)
+    saved: list[str] = field(default_factory=list)
+    disk_failed: bool = False
+    secrets: dict[str, str] = field(default_factory=dict)
+    logged: dict[str, dict[str, float]] = field(default_factory=dict)
+    earlier_sites: list[str] = field(default_factory=list)
+    traceback: str = ""
 
     def to_record(self) -> RecordDict:
-        """Each field of the values is a list over the sites."""
-        rows = list(self.values.values())
-        columns = {name: [row[name] for row in rows] for name in (rows[0] if rows else ())}
-        header = {"sites": [*self.values], "failures": self.failures, "saved": self.saved}
-        own = {"disk_failed": self.disk_failed, "secrets": self.secrets, "fields": columns}
-        optional = "logged", "earlier_sites", "traceback"
-        rare = {name: getattr(self, name) for name in optional if getattr(self, name)}
-        return _records({**header, **own, **rare}, _arrays(self.tensors))
+        """Return the reply as the content of a Flower message.
+
+        The values travel as columns: each field of the result is a list over the sites.
+        """
+        results = list(self.values.values())
+        field_names = results[0] if results else ()
+        columns = {name: [result[name] for result in results] for name in field_names}
+        header = {
+            "sites": list(self.values),
+            "failures": self.failures,
+            "saved": self.saved,
+            "disk_failed": self.disk_failed,
+            "secrets": self.secrets,
+        }
+        for name in _OPTIONAL_REPLY_FIELDS:
+            if getattr(self, name):
+                header[name] = getattr(self, name)
+        return _to_records(header, columns, _encode_tensors(self.tensors))
 
     @classmethod
     def from_record(cls, content: RecordDict) -> "Reply":
-        columns = (header := _header(content))["fields"]
-        sites = enumerate(map(str, header["sites"]))
-        values = {site: {name: c[place] for name, c in columns.items()} for place, site in sites}
+        """Read a reply from the content of a Flower message.
+
+        The sender is not trusted, so types are forced and texts are cleaned. A malformed reply
+        may raise any exception. The values are checked later, against the task's result type.
+        """
+        header = _read_header(content)
+        columns = header["fields"]
+        values = {}
+        for index, site in enumerate(header["sites"]):
+            values[str(site)] = {name: column[index] for name, column in columns.items()}
         failures = {site: one_line(str(reason)) for site, reason in header["failures"].items()}
-        saved = [site for site in header["saved"] if site in values]
-        tensors = _tensors(content.array_records.get("arrays"))
-        secrets = {site: str(secret) for site, secret in header["secrets"].items()}
-        logged = {
-            site: {one_line(name): float(own[name]) for name in islice(own, _MOST_METRICS)}
-            for site, own in header.get("logged", {}).items()
-            if site in values
-        }
         return cls(
-            tensors,
-            values,
-            failures,
-            saved,
+            values=values,
+            failures=failures,
+            saved=[site for site in header["saved"] if site in values],
+            tensors=_decode_tensors(content.array_records.get("arrays")),
+            secrets={site: str(secret) for site, secret in header["secrets"].items()},
+            logged=_clean_metrics(header.get("logged", {}), values),
             disk_failed=bool(header["disk_failed"]),
-            secrets=secrets,
-            logged=logged,
             earlier_sites=[str(site) for site in header.get("earlier_sites", ())],
             traceback=str(header.get("traceback", "")),
         )
 
 
 def one_line(text: str) -> str:
-    """Make a peer's words fit for a note or a terminal."""
-    return "".join(filter(str.isprintable, " ".join(text.split())))[:_MOST_LETTERS]
+    """Cut a peer's text to one short line of printable characters, for a note or a terminal."""
+    single_spaced = " ".join(text.split())
+    printable = "".join(filter(str.isprintable, single_spaced))
+    return printable[:_MAX_TEXT_LENGTH]
 
 
-def _records(header: Values, arrays: ArrayRecord | None) -> RecordDict:
-    """Each of the ``fields`` gets a key of its own. Any value but a scalar is JSON, in bytes."""
-    flat = {f"fields.{name}": value for name, value in header.pop("fields").items()} | header
+def _clean_metrics(logged: Values, answered: Container[str]) -> dict[str, dict[str, float]]:
+    """Keep a limited number of metrics, as floats, for each site that answered."""
+    cleaned = {}
+    for site, metrics in logged.items():
+        if site in answered:
+            names = islice(metrics, _MAX_METRICS_PER_SITE)
+            cleaned[site] = {one_line(name): float(metrics[name]) for name in names}
+    return cleaned
+
+
+def _to_records(header: Values, fields: Values, arrays: ArrayRecord | None) -> RecordDict:
+    prefixed_fields = {_FIELD_PREFIX + name: value for name, value in fields.items()}
     config = ConfigRecord()
-    for key, value in flat.items():
-        config[key] = value if isinstance(value, int | float | str) else json.dumps(value).encode()
-    return RecordDict({"config": config, **({"arrays": arrays} if arrays else {})})
+    for key, value in (prefixed_fields | header).items():
+        is_scalar = isinstance(value, int | float | str)
+        config[key] = value if is_scalar else json.dumps(value).encode()
+    if arrays:
+        return RecordDict({"config": config, "arrays": arrays})
+    return RecordDict({"config": config})
 
 
-def _header(content: RecordDict) -> Values:
+def _read_header(content: RecordDict) -> Values:
+    """Decode the ``config`` record, with the task's fields gathered under ``"fields"``."""
     header: Values = {"fields": {}}
-    for key, value in content.config_records["config"].items():
-        own = header["fields"] if key.startswith("fields.") else header
-        own[key.removeprefix("fields.")] = json.loads(value) if isinstance(value, bytes) else value
+    for key, stored in content.config_records["config"].items():
+        value = json.loads(stored) if isinstance(stored, bytes) else stored
+        if key.startswith(_FIELD_PREFIX):
+            header["fields"][key.removeprefix(_FIELD_PREFIX)] = value
+        else:
+            header[key] = value
     return header
 
 
-def _arrays(tensors: Tensors) -> ArrayRecord | None:
+def _encode_tensors(tensors: Tensors) -> ArrayRecord | None:
     if not tensors:
         return None
-    file = safetensors.numpy.save({name: t.contiguous().numpy() for name, t in tensors.items()})
-    return ArrayRecord({"all": Array("uint8", (len(file),), "safetensors", file)})
+    arrays = {name: tensor.contiguous().numpy() for name, tensor in tensors.items()}
+    content = safetensors.numpy.save(arrays)
+    return ArrayRecord({"all": Array("uint8", (len(content),), "safetensors", content)})
 
 
-def _tensors(arrays: ArrayRecord | None) -> Tensors:
-    found = safetensors.numpy.load(arrays["all"].data) if arrays else {}
-    return {name: torch.from_numpy(array) for name, array in found.items()}
+def _decode_tensors(record: ArrayRecord | None) -> Tensors:
+    if not record:
+        return {}
+    arrays = safetensors.numpy.load(record["all"].data)
+    return {name: torch.from_numpy(array) for name, array in arrays.items()}

@@ -1,4 +1,4 @@
-"""The connection to the nodes: which are there, which sites they host, and their replies."""
+"""The server's connection to the nodes: it finds their sites, and exchanges messages with them."""
 
 import logging
 import math
@@ -13,98 +13,165 @@ from fedsift.core.errors import RunError, some
 from fedsift.messages import ROLL_CALL, Call, Reply, one_line
 from fedsift.runtime.internals.flower import is_unfinished, pulling_until
 
+_CONNECT_POLL_SECONDS = 0.25
+_MAX_REPLY_POLL_SECONDS = 0.2
+
 log = logging.getLogger("flwr")
 
 
 class Transport:
-    """In a simulation, any node serves any site, and one that fails ends the run.
+    """Sends calls to nodes through a Flower grid, and collects their replies.
 
-    In a deployment, each of ``deployed`` is a node of its own that may be slow, die and return.
+    In a simulation, any node serves any site, and a node that fails ends the run. In a deployment,
+    each site is a node of its own that may be slow, die and return, and then only its calls fail.
+
+    Attributes:
+        run: What every call carries as its `Call.run`.
+        deployed: The names of the deployed sites. It is empty in a simulation.
+        timeout: The seconds to wait for nodes to connect and, in a deployment, for replies.
+        listener: Is given every call with its reply, as for a transcript.
     """
 
     def __init__(
         self, grid: Grid, run: str = "", deployed: Sequence[str] = (), timeout: float = 120
     ) -> None:
-        self.run = run  # see `Call.run`
+        self.run = run
         self.deployed = deployed
         self.timeout = timeout
         self.listener: Callable[[Call, Reply], None] = lambda call, reply: None
         self._grid = grid
-        self._hosted: dict[int, Collection[str]] = {}  # by node, the newest last
+        self._sites_by_node: dict[int, Collection[str]] = {}  # The newest node is the last.
 
     def hosts(
         self, sites: Collection[str], least: int, seconds: float = math.inf
     ) -> dict[str, list[int]]:
-        """Return the nodes for each site that has any. Wait a while for ``least`` such sites."""
-        deadline, awaited = time.monotonic() + min(seconds, self.timeout), list[str]()
+        """Wait for sites to connect, and return the nodes that can serve each.
+
+        Args:
+            sites: The sites to look for.
+            least: The number of connected sites at which the wait ends.
+            seconds: The longest wait, if that is to be less than the timeout.
+
+        Returns:
+            The ids of the nodes for each site that has any. After a timeout, there are fewer
+            such sites than were waited for.
+        """
+        deadline = time.monotonic() + min(seconds, self.timeout)
+        last_absent: list[str] = []
         while True:
-            nodes = self._connected()
-            hosts = {s: found for s in sites if (found := [n for n in nodes if s in nodes[n]])}
+            hosts = self._current_hosts(sites)
             if len(hosts) >= least or time.monotonic() > deadline:
-                # A node that has died counts as connected for a minute, beside its successor.
-                return {s: found[-1:] for s, found in hosts.items()} if self.deployed else hosts
-            if self.deployed and awaited != (awaited := [s for s in sites if s not in hosts]):
-                log.info("Waiting for %s to connect.", some(awaited))
-            time.sleep(0.25)
+                return hosts
+            absent = [site for site in sites if site not in hosts]
+            if self.deployed and absent != last_absent:
+                log.info("Waiting for %s to connect.", some(absent))
+            last_absent = absent
+            time.sleep(_CONNECT_POLL_SECONDS)
 
     def call(
         self, calls: Sequence[tuple[int, Call]], meanwhile: Callable[[], None] = lambda: None
     ) -> Iterator[Reply]:
-        """Send each call to its node, and yield the replies in the same order."""
-        messages = [self._message(node, call) for node, call in calls]
-        replies = {m.metadata.reply_to_message_id: m for m in self._deliver(messages, meanwhile)}
+        """Send each call to its node, and yield the replies in the same order.
+
+        Args:
+            calls: Pairs of a node's id and its call.
+            meanwhile: Is called once the calls are out, while the nodes work.
+
+        Yields:
+            A reply for every call. If none came that can be read, it fails all the call's sites.
+        """
+        messages = [self._to_message(node, call) for node, call in calls]
+        responses = {
+            response.metadata.reply_to_message_id: response
+            for response in self._exchange(messages, meanwhile)
+        }
         for message, (_, call) in zip(messages, calls, strict=True):
-            reply = self._opened(replies.pop(message.metadata.message_id, None))
-            if isinstance(reply, str):
-                reply = Reply(failures=dict.fromkeys(call.sites, reply))
+            # Each response is dropped as it is read, to free its arrays.
+            reply = self._to_reply(call, responses.pop(message.metadata.message_id, None))
             self.listener(replace(call, run=self.run), reply)
             yield reply
 
-    def _message(self, node: int, call: Call) -> Message:
-        # A call that is no longer awaited is not delivered to a node that returns.
+    def _to_message(self, node: int, call: Call) -> Message:
+        # It expires, so that a node that returns does not get a call that nobody awaits.
         ttl = self.timeout + 5 if self.deployed else None
         content = replace(call, run=self.run).to_record()
-        kind = "train" if call.task == "train" else "query"
-        return Message(content, node, kind, ttl=ttl, group_id=str(call.round))
+        message_type = "train" if call.task == "train" else "query"
+        return Message(content, node, message_type, ttl=ttl, group_id=str(call.round))
 
-    def _deliver(self, messages: list[Message], meanwhile: Callable[[], None]) -> list[Message]:
-        """Return the replies that come in time. Flower's own loop would look only every 3 s."""
-        started, replies = time.monotonic(), list[Message]()
+    def _exchange(self, messages: list[Message], meanwhile: Callable[[], None]) -> list[Message]:
+        """Push messages, and return the responses that come in time.
+
+        Flower's own loop for this would look only every 3 s.
+        """
+        started = time.monotonic()
         deadline = started + self.timeout if self.deployed else math.inf
-        awaited = set(filter(None, self._grid.push_messages(messages)))
+        pending_ids = set(filter(None, self._grid.push_messages(messages)))
         meanwhile()
-        while awaited:
-            now = time.monotonic()  # so the last look is after any upload that has held it up
-            with pulling_until(deadline):
-                replies += self._grid.pull_messages(list(awaited))
-            awaited -= {reply.metadata.reply_to_message_id for reply in replies}
-            if not awaited or now > deadline:
-                break
-            time.sleep(0.2 if self.deployed else min(0.01 + (now - started) / 10, 0.2))
-        return replies
 
-    def _opened(self, reply: Message | None) -> Reply | str:
-        """Return a reply's content, or why there is none."""
-        if reply is None or (self.deployed and is_unfinished(reply)):
-            return f"no reply came within {self.timeout:g} s"
-        if reply.has_error():
-            reason = one_line((reply.error.reason or "").strip().rpartition("\n")[2]) or "an error"
+        responses: list[Message] = []
+        while pending_ids:
+            # A stalled upload can hold a pull up until the deadline. The time is taken before the
+            # pull, so that one more follows, and finds the responses that came during the stall.
+            pull_started = time.monotonic()
+            with pulling_until(deadline):
+                responses += self._grid.pull_messages(list(pending_ids))
+            pending_ids -= {response.metadata.reply_to_message_id for response in responses}
+            if not pending_ids or pull_started > deadline:
+                break
+            time.sleep(self._poll_interval(waited=pull_started - started))
+        return responses
+
+    def _poll_interval(self, waited: float) -> float:
+        """Return the seconds until the next pull. A simulation looks often at first."""
+        if self.deployed:
+            return _MAX_REPLY_POLL_SECONDS
+        return min(0.01 + waited / 10, _MAX_REPLY_POLL_SECONDS)
+
+    def _to_reply(self, call: Call, response: Message | None) -> Reply:
+        """Return a response's content, or a failure that says why there is none."""
+        if response is None or (self.deployed and is_unfinished(response)):
+            return _failure(call, f"no reply came within {self.timeout:g} s")
+        if response.has_error():
+            last_line = (response.error.reason or "").strip().rpartition("\n")[2]
+            reason = one_line(last_line) or "an error"
             if not self.deployed:
                 raise RunError(f"A node failed: {reason}")
-            return reason
+            return _failure(call, reason)
         try:
-            return Reply.from_record(reply.content)
-        except Exception as error:  # whatever a parser makes of nonsense
-            return f"its reply cannot be read ({type(error).__name__})"
+            return Reply.from_record(response.content)
+        except Exception as error:  # A parser may raise anything at a malformed reply.
+            return _failure(call, f"its reply cannot be read ({type(error).__name__})")
 
-    def _connected(self) -> dict[int, Collection[str]]:
-        """Return the sites of each node that is there. A new one is asked, if it has no name."""
-        names = {node.node_id: node.name for node in self._grid.get_nodes()}
-        # A node whose key was registered under a name is that site, and can speak for no other.
-        self._hosted |= {node: [name] for node, name in names.items() if name and self.deployed}
-        if new := sorted(names.keys() - self._hosted.keys()):
-            replies = self.call([(node, Call(ROLL_CALL)) for node in new])
-            for node, reply in zip(new, replies, strict=True):
-                claimed = set(reply.values)
-                self._hosted[node] = claimed - set(names.values()) if self.deployed else claimed
-        return {node: sites for node, sites in self._hosted.items() if node in names}
+    def _current_hosts(self, sites: Collection[str]) -> dict[str, list[int]]:
+        sites_by_node = self._connected_nodes()
+        hosts = {}
+        for site in sites:
+            nodes = [node for node, hosted in sites_by_node.items() if site in hosted]
+            if nodes:
+                # A deployed node that has died counts as connected for a minute, beside its
+                # successor. So only the newest is used.
+                hosts[site] = nodes[-1:] if self.deployed else nodes
+        return hosts
+
+    def _connected_nodes(self) -> dict[int, Collection[str]]:
+        """Return the sites that each connected node hosts."""
+        node_names = {node.node_id: node.name for node in self._grid.get_nodes()}
+        if self.deployed:
+            # A node whose key was registered under a name is that site, and can speak for no other.
+            for node, name in node_names.items():
+                if name:
+                    self._sites_by_node[node] = [name]
+
+        unknown_nodes = sorted(node_names.keys() - self._sites_by_node.keys())
+        if unknown_nodes:
+            replies = self.call([(node, Call(ROLL_CALL)) for node in unknown_nodes])
+            for node, reply in zip(unknown_nodes, replies, strict=True):
+                claimed_sites = set(reply.values)
+                if self.deployed:  # A node without a name cannot claim a registered site.
+                    claimed_sites -= set(node_names.values())
+                self._sites_by_node[node] = claimed_sites
+        return {node: sites for node, sites in self._sites_by_node.items() if node in node_names}
+
+
+def _failure(call: Call, reason: str) -> Reply:
+    return Reply(failures=dict.fromkeys(call.sites, reason))
