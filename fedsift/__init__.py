@@ -2,6 +2,8 @@
 
 The names in ``__all__``, here and in `fedsift.plugin`, `fedsift.flower` and `fedsift.estimators`,
 are the whole Python interface. Other submodules are internal.
+
+To read the code, start with `fedsift.api`. docs/architecture.md has a map of the packages.
 """
 
 from importlib import import_module
@@ -13,7 +15,9 @@ __all__ = ["InputError", "Run", "RunError", "audit", "load", "review", "run", "s
 
 if TYPE_CHECKING:
     from fedsift.api import Run, audit, load, review, run, sweep
-else:  # loaded on first use, so that the models can be imported where only PyTorch is installed
+else:
+    # `fedsift.api` is loaded on first use, so that the models can be imported where only PyTorch
+    # is installed.
 
     def __getattr__(name: str) -> object:
         if name not in __all__:

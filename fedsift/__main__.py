@@ -1,4 +1,4 @@
-"""``python -m fedsift``."""
+"""Run the ``fedsift`` command as ``python -m fedsift``."""
 
 from fedsift.cli import main
 

@@ -1,4 +1,8 @@
-"""The ``fedsift`` command."""
+"""The ``fedsift`` command. Each subcommand parses its arguments and calls `fedsift.api`.
+
+A command imports what it needs when it is called, so that ``--help`` and a refusal of bad settings
+do not wait for PyTorch. A command's docstring is its help text.
+"""
 
 import atexit
 import gc
@@ -13,8 +17,8 @@ import typer
 from fedsift.config.own_code import traceback_of
 from fedsift.core.errors import InputError, RunError
 from fedsift.core.ownership import as_command
-from fedsift.deploy.commands import Label, Resume
-from fedsift.deploy.commands import app as deploy
+from fedsift.deploy.commands import LabelOption, ResumeOption
+from fedsift.deploy.commands import app as deploy_app
 
 app = typer.Typer(
     help="Train one model across sites with imperfect labels, and find the labels to fix.",
@@ -23,15 +27,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-app.add_typer(deploy, name="deploy")
+app.add_typer(deploy_app, name="deploy")
 
-Finished = Annotated[str, typer.Argument(metavar="DIR", help="A finished run.")]
-Factory = Annotated[
+RunArgument = Annotated[str, typer.Argument(metavar="DIR", help="A finished run.")]
+ModelOption = Annotated[
     str | None,
     typer.Option(metavar="MODULE:FUNCTION", help="For a network of your own: what builds it."),
 ]
-Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="Where the model runs.")]
-Out = Annotated[
+DeviceOption = Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="Where the model runs.")]
+OutOption = Annotated[
     str | None,
     typer.Option(metavar="DIR", help="The run folder; by default a new one under runs/."),
 ]
@@ -45,13 +49,13 @@ def run_command(
             metavar="[CONFIG.toml] [KEY=VALUE ...]", help="`fedsift list` has the keys."
         ),
     ] = None,
-    out: Out = None,
-    resume: Resume = False,
+    out: OutOption = None,
+    resume: ResumeOption = False,
 ) -> None:
     """Train a model and audit each site's labels. With no settings, run the demo."""
     from fedsift.api import run
 
-    with _showing_notes():
+    with _explain_interrupt():
         run(*settings or [], out=out, resume=resume, progress=True)
 
 
@@ -64,17 +68,17 @@ def audit_command(
             help="Tables or folders of images. Each is a site; a single one is split at random.",
         ),
     ],
-    label: Label = None,
+    label: LabelOption = None,
     site: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="The column that names each row's site.")
     ] = None,
-    out: Out = None,
-    resume: Resume = False,
+    out: OutOption = None,
+    resume: ResumeOption = False,
 ) -> None:
     """Train on your own files, and list each site's suspect labels."""
     from fedsift.api import audit
 
-    with _showing_notes():
+    with _explain_interrupt():
         audit(*words, label=label, site=site, out=out, resume=resume, progress=True)
 
 
@@ -94,7 +98,7 @@ def review_command(
 
 @app.command("predict")
 def predict_command(
-    folder: Finished,
+    folder: RunArgument,
     file: Annotated[
         str, typer.Argument(metavar="FILE", help="A table, an image, or a folder of images.")
     ],
@@ -109,21 +113,18 @@ def predict_command(
         list[str] | None,
         typer.Option(metavar="CLASS=P", help="Predict this class from this probability."),
     ] = None,
-    model: Factory = None,
-    device: Device = "auto",
+    model: ModelOption = None,
+    device: DeviceOption = "auto",
 ) -> None:
     """Give each row a class and a confidence."""
     from fedsift.api import load
     from fedsift.store.out_file import PREDICTIONS, check_target, write_table
 
-    finished = load(folder, model=model, device=device)
+    finished_run = load(folder, model=model, device=device)
     target = check_target(out, file, PREDICTIONS) if out else None
-    try:
-        least = {name: float(p) for name, p in (word.rsplit("=", 1) for word in threshold or ())}
-    except ValueError:
-        raise InputError("--threshold: expected CLASS=P, such as sick=0.2.") from None
-    predictions = finished.predict(
-        file, progress=bool(out), probabilities=probabilities, threshold=least
+    thresholds = _parse_thresholds(threshold or [])
+    predictions = finished_run.predict(
+        file, progress=bool(out), probabilities=probabilities, threshold=thresholds
     )
     for note in predictions.attrs["notes"]:
         print(f"Note: {note}", file=sys.stderr)
@@ -132,19 +133,22 @@ def predict_command(
 
 @app.command("export")
 def export_command(
-    folder: Finished,
+    folder: RunArgument,
     out: Annotated[str, typer.Option(metavar="MODEL.onnx", help="Where to write.")],
-    model: Factory = None,
+    model: ModelOption = None,
 ) -> None:
     """Write the model with its encoding of columns as ONNX, to run without fedsift."""
     from fedsift.api import load
 
-    print(*load(folder, model=model, device="cpu").export(out), f"Wrote {out}.", sep="\n")
+    finished_run = load(folder, model=model, device="cpu")
+    for note in finished_run.export(out):
+        print(note)
+    print(f"Wrote {out}.")
 
 
 @app.command("check")
 def check_command(
-    folder: Finished,
+    folder: RunArgument,
     file: Annotated[str, typer.Argument(metavar="FILE", help="A table, or folders of images.")],
     label: Annotated[
         str | None, typer.Option(metavar="COLUMN", help="By default, the run's.")
@@ -153,18 +157,20 @@ def check_command(
         str | None,
         typer.Option(metavar="AUDIT.csv", help="Where to write; by default, to the screen."),
     ] = None,
-    model: Factory = None,
-    device: Device = "auto",
+    model: ModelOption = None,
+    device: DeviceOption = "auto",
 ) -> None:
     """Audit new labelled rows against a finished run, without training."""
     from fedsift.api import load
     from fedsift.reports.summary import check_lines
     from fedsift.store.out_file import AUDIT, check_target, write_table
 
-    finished = load(folder, model=model, device=device)
+    finished_run = load(folder, model=model, device=device)
     target = check_target(out, file, AUDIT) if out else None
-    write_table(target, checked := finished.check(file, label, progress=bool(out)))
-    print(*check_lines(checked["action"].tolist(), **checked.attrs), sep="\n", file=sys.stderr)
+    audit = finished_run.check(file, label, progress=bool(out))
+    write_table(target, audit)
+    summary = check_lines(audit["action"].tolist(), **audit.attrs)
+    print(*summary, sep="\n", file=sys.stderr)
 
 
 @app.command("sweep")
@@ -188,7 +194,10 @@ def sweep_command(
     from fedsift.api import sweep
 
     runs = sweep(plan, *settings or [], out=out, address=address, dry_run=dry_run, progress=True)
-    if not dry_run and (failed := runs["error"].count()):
+    if dry_run:
+        return
+    failed = runs["error"].count()
+    if failed:
         raise RunError(f"{failed} of {len(runs)} cells failed. Running it again retries them.")
 
 
@@ -213,25 +222,44 @@ def list_command() -> None:
     show_listing()
 
 
+def _parse_thresholds(options: list[str]) -> dict[str, float]:
+    """Read each CLASS=P. A class's name may itself contain an equals sign."""
+    thresholds = {}
+    for option in options:
+        try:
+            name, probability = option.rsplit("=", 1)
+            thresholds[name] = float(probability)
+        except ValueError:
+            raise InputError("--threshold: expected CLASS=P, such as sick=0.2.") from None
+    return thresholds
+
+
 @contextmanager
-def _showing_notes() -> Iterator[None]:
-    """Typer ends at Ctrl-C without a word."""
+def _explain_interrupt() -> Iterator[None]:
+    """At Ctrl-C, print the interrupt's notes, which say how to resume. Typer would be silent."""
     try:
         yield
     except KeyboardInterrupt as interrupt:
-        print(*getattr(interrupt, "__notes__", ["Stopped before the run began."]), file=sys.stderr)
+        notes = getattr(interrupt, "__notes__", ["Stopped before the run began."])
+        print(*notes, file=sys.stderr)
         raise
 
 
 def main() -> None:
-    atexit.register(gc.freeze)  # else ending would take half a second, to free what ends anyway
-    typer.core.HAS_RICH = False  # else the plain help has rich's escapes, as in \[required]
-    if isinstance(sys.stdout, io.TextIOWrapper):  # a name may not fit the terminal's encoding
+    """Run the command. Bad input ends it with status 2, and a run that fails with status 1."""
+    # Otherwise the exit would take half a second, to collect objects that are about to vanish.
+    atexit.register(gc.freeze)
+    # Otherwise the plain help has rich's escapes, as in \[required].
+    typer.core.HAS_RICH = False
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # The name of a site or a class may not fit the terminal's encoding.
         sys.stdout.reconfigure(errors="backslashreplace")
+
     try:
         with as_command():
             app(prog_name="fedsift")
     except (InputError, RunError, OSError) as error:
-        own = traceback_of(error) if isinstance(error, OSError) else ""
-        print(f"Error: {own or error}", file=sys.stderr)
+        # An OSError from the user's own code is shown with the lines that raised it.
+        user_traceback = traceback_of(error) if isinstance(error, OSError) else ""
+        print(f"Error: {user_traceback or error}", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,3 +1,5 @@
+"""The ``fedsift`` command: its output, its exit status, and what it loads."""
+
 import os
 import shlex
 import signal

@@ -1,8 +1,15 @@
-"""``fedsift deploy``. Its hidden commands are the services that `deploy.services` starts."""
+"""The ``fedsift deploy`` commands.
+
+Users call ``init`` and ``up``. The hidden commands are the services that `deploy.services`
+defines. Compose files that users have stored name them and their options, so those must stay.
+
+Each command imports what it needs when it is called, so that ``--help`` is quick.
+"""
 
 import logging
 import shlex
 import sys
+from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Annotated
@@ -17,17 +24,21 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 
-Words = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE ...]")]
-Run = Annotated[str, typer.Option(metavar="NAME", help="The run's folder, under each runs/.")]
-Resume = Annotated[bool, typer.Option("--resume", help="Go on from the run's last checkpoint.")]
-Label = Annotated[
+RunOption = Annotated[str, typer.Option(metavar="NAME", help="The run's folder, under each runs/.")]
+ResumeOption = Annotated[
+    bool, typer.Option("--resume", help="Go on from the run's last checkpoint.")
+]
+LabelOption = Annotated[
     str | None,
     typer.Option(metavar="COLUMN", help="The column to train on: a name, or a number from 1."),
 ]
-Text = Annotated[str, typer.Option()]
-Port = Annotated[int, typer.Option()]
-Keys = Annotated[Path | None, typer.Option()]
-Insecure = Annotated[bool, typer.Option("--insecure")]
+TextOption = Annotated[str, typer.Option()]
+RepeatedOption = Annotated[list[str] | None, typer.Option()]
+PortOption = Annotated[int, typer.Option()]
+KeysOption = Annotated[Path | None, typer.Option()]
+InsecureOption = Annotated[bool, typer.Option("--insecure")]
+
+_DEMO_FOLDER = "runs/deployed-demo"
 
 
 @app.command("init")
@@ -40,7 +51,7 @@ def init_command(
             help="A table or a folder of images for each site on this machine, and any settings.",
         ),
     ] = None,
-    label: Label = None,
+    label: LabelOption = None,
     remote: Annotated[
         list[str] | None,
         typer.Option(metavar="NAME", help="A site that keeps its data elsewhere. May be repeated."),
@@ -63,8 +74,10 @@ def init_command(
     print(f"Wrote {folder}. Start it with `fedsift deploy up {out}`, or with docker compose there.")
     print("Each site's deployment.toml says what it requires. Unless that is privacy.level=masked,")
     print("the server can name a method that shows it the site's own sums, such as krum.")
-    if own := references_in(gather(folder / "server/run.toml")):
-        print(f"Each site's deployment.toml allows {', '.join(own)}. Install that code on every")
+
+    user_code = ", ".join(references_in(gather(folder / "server/run.toml")))
+    if user_code:
+        print(f"Each site's deployment.toml allows {user_code}. Install that code on every")
         print("machine, or at a site put its modules into code/, in the site's folder.")
     if remote:
         print(f"Move each remote site's folder from {folder / 'sites'} to its machine. It puts its")
@@ -82,94 +95,132 @@ def up_command(
             help="A folder from `deploy init`, or one site's. Without one, the demo runs.",
         ),
     ] = None,
-    run: Run = "main",
-    resume: Resume = False,
+    run: RunOption = "main",
+    resume: ResumeOption = False,
 ) -> None:
     """Run a deployment's services as local processes, and stop them all at the end."""
     from fedsift.deploy import demo, local
     from fedsift.deploy.manifest import Manifest
     from fedsift.store.claim import named_run
 
-    settings = [word for word in words or [] if "=" in word and not Path(word).is_dir()]
-    if len(folders := [word for word in words or [] if word not in settings]) > 1:
-        raise InputError(f"Expected one folder and KEY=VALUE settings, not {folders[1]!r}.")
-    folder = Path(folders[0] if folders else "runs/deployed-demo").expanduser().absolute()
-    manifest = Manifest.read(folder) if folders else demo.MANIFEST
+    folder_names, settings = _split_arguments(words or [])
+    if folder_names:
+        folder = Path(folder_names[0]).expanduser().absolute()
+        manifest = Manifest.read(folder)
+    else:
+        folder = Path(_DEMO_FOLDER).absolute()
+        manifest = demo.MANIFEST
+
     if manifest.server:
+        # The submit service checks this too, but only once the SuperLink has started.
         named_run(folder / manifest.server.folder / "runs", run, resume)
     elif settings:
         raise InputError("A site takes its settings from the server.")
+
+    submit_arguments = [*settings, f"--run={run}"]
+    if resume:
+        submit_arguments.append("--resume")
     try:
-        status = local.up(manifest, folder, [*settings, f"--run={run}", *["--resume"] * resume])
-    except SystemExit:  # at a signal
-        again = shlex.join([*folders, *settings, f"--run={run}", "--resume"])
+        status = local.up(manifest, folder, submit_arguments)
+    except SystemExit:  # A signal has asked this process to end.
         if manifest.server:
-            print(f"Stopped. To go on: fedsift deploy up {again}", file=sys.stderr)
+            to_resume = shlex.join([*folder_names, *settings, f"--run={run}", "--resume"])
+            print(f"Stopped. To go on: fedsift deploy up {to_resume}", file=sys.stderr)
         raise
     sys.exit(status)
 
 
 @app.command("gate", hidden=True)
 def gate_command(
-    host: Text, port: Port, link: Text, keys: Keys = None, insecure: Insecure = False
+    host: TextOption,
+    port: PortOption,
+    link: TextOption,
+    keys: KeysOption = None,
+    insecure: InsecureOption = False,
 ) -> None:
+    """Listen for sites at --host and --port, and forward their calls to the SuperLink at --link."""
     from fedsift.deploy.gate import serve_gate
 
-    serve_gate(host, port, link, _keys(keys, insecure))
+    _check_security_options(keys, insecure)
+    serve_gate(host, port, link, keys)
 
 
 @app.command("submit", hidden=True)
 def submit_command(
-    link: Text,
-    runs: Text,
-    words: Words = None,
-    run: Run = "main",
-    resume: Resume = False,
-    keys: Keys = None,
-    insecure: Insecure = False,
+    link: TextOption,
+    runs: TextOption,
+    words: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE ...]")] = None,
+    run: RunOption = "main",
+    resume: ResumeOption = False,
+    keys: KeysOption = None,
+    insecure: InsecureOption = False,
 ) -> None:
+    """Start a run on the SuperLink at --link, and follow it in its folder under --runs."""
     from fedsift.config.sources import merged
     from fedsift.deploy.submit import submit
-    from fedsift.runtime.internals.superlink import Control
+    from fedsift.runtime.internals.superlink import ControlClient
     from fedsift.store.claim import named_run
 
-    with closing(Control(link, _keys(keys, insecure))) as control:
-        submit(control, merged(*words or []), named_run(Path(runs), run, resume), resume)
+    _check_security_options(keys, insecure)
+    with closing(ControlClient(link, keys)) as control:
+        settings = merged(*words or [])
+        run_folder = named_run(Path(runs), run, resume)
+        submit(control, settings, run_folder, resume)
 
 
 @app.command("site", hidden=True)
 def site_command(
-    name: Text,
-    gate: Text,
-    data: Text,
-    folder: Text,
-    port: Port,
-    require: Annotated[list[str] | None, typer.Option()] = None,
-    allow: Annotated[list[str] | None, typer.Option()] = None,
-    keys: Keys = None,
-    insecure: Insecure = False,
+    name: TextOption,
+    gate: TextOption,
+    data: TextOption,
+    folder: TextOption,
+    port: PortOption,
+    require: RepeatedOption = None,
+    allow: RepeatedOption = None,
+    keys: KeysOption = None,
+    insecure: InsecureOption = False,
     demo: Annotated[bool, typer.Option("--demo")] = False,
 ) -> None:
+    """Connect one site to the gate, and answer the server's calls until it is stopped."""
     from fedsift.config.sources import merged
-    from fedsift.deploy.demo import write_share
+    from fedsift.deploy.demo import write_site_data
     from fedsift.deploy.processes import exit_on_signals
     from fedsift.deploy.site import SiteService
 
-    log = logging.getLogger("fedsift")
-    log.addHandler(handler := logging.StreamHandler())
-    log.setLevel(logging.INFO)
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    _log_with_times()
     if demo:
-        write_share(name, Path(data))
-    required = {f"require.{key}": value for key, value in merged(*require or []).items()}
-    required["allow"] = ",".join(allow or ())
+        write_site_data(name, Path(data))
+
+    node_config = {"site": name, "data": data, "folder": folder}
+    for key, value in merged(*require or []).items():
+        node_config[f"require.{key}"] = value
+    node_config["allow"] = ",".join(allow or ())
+    # The modules that the site allows may be installed, or may lie in its code/ folder.
     sys.path.append(str(Path(folder, "code").absolute()))
-    node_config = {"site": name, "data": data, "folder": folder} | required
+
     exit_on_signals()
-    SiteService(gate, port, _keys(keys, insecure), node_config).serve()
+    _check_security_options(keys, insecure)
+    SiteService(gate, port, keys, node_config).serve()
 
 
-def _keys(keys: Path | None, insecure: bool) -> Path | None:
+def _split_arguments(words: Sequence[str]) -> tuple[list[str], list[str]]:
+    """Return the folders, of which there is one at most, and the KEY=VALUE settings."""
+    settings = [word for word in words if "=" in word and not Path(word).is_dir()]
+    folders = [word for word in words if word not in settings]
+    if len(folders) > 1:
+        raise InputError(f"Expected one folder and KEY=VALUE settings, not {folders[1]!r}.")
+    return folders, settings
+
+
+def _check_security_options(keys: Path | None, insecure: bool) -> None:
+    """Require exactly one of the two, so that no service runs without TLS by an oversight."""
     if bool(keys) == insecure:
         raise InputError("Give either --keys or --insecure.")
-    return keys
+
+
+def _log_with_times() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log = logging.getLogger("fedsift")
+    log.addHandler(handler)
+    log.setLevel(logging.INFO)

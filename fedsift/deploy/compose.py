@@ -1,4 +1,4 @@
-"""The services as a Docker Compose file, and the image that they run in."""
+"""Write a deployment's services as a Docker Compose file, and the image that they run in."""
 
 import os
 import shutil
@@ -8,9 +8,10 @@ from typing import Any
 
 import tomli_w
 import yaml
+from typing_extensions import override
 
 from fedsift.deploy.manifest import LOOPBACK, PORT, Manifest
-from fedsift.deploy.services import ENVIRONMENT, Mount, Service, services
+from fedsift.deploy.services import ENVIRONMENT, Mount, Platform, Service, define_services
 
 IMAGE_USER = 1000
 
@@ -31,110 +32,162 @@ USER {IMAGE_USER}
 CMD ["fedsift", "--help"]
 """
 
-_RUN = "--run=${FEDSIFT_RUN:-main}"
-_HEADER = """\
+_RUN_OPTION = "--run=${FEDSIFT_RUN:-main}"  # Compose fills in the variable.
+_SERVER_HEADER = """\
 # Written by fedsift, from the definition that `fedsift deploy up` runs.
 #   docker compose run --build --rm submit    # starts all, and ends with the run's status
 #   docker compose down
 """
 _SITE_HEADER = "# Written by fedsift. Start the site with: docker compose up --build --detach\n"
+_SERVER_PORTS = {"superlink": 8000, "gate": PORT}
+_SITE_PORT = 9094
 
 
-class _Containers:
+class _ContainerPlatform(Platform):
+    """Each service has a container of its own, so ports are fixed and its name is its host."""
+
+    @override
     def path(self, mount: Mount) -> str:
         return mount.target
 
+    @override
     def port(self, service: str) -> int:
-        return {"superlink": 8000, "gate": PORT}.get(service, 9094)
+        return _SERVER_PORTS.get(service, _SITE_PORT)
 
+    @override
     def host(self, service: str) -> str:
         return service
 
+    @override
     def interface(self, service: str) -> str:
         return "0.0.0.0"
 
 
 def compose_file(manifest: Manifest) -> str:
-    # A run that the folder holds goes on, so that `up` can follow any crash.
-    listed = services(manifest, _Containers(), [_RUN, "--resume"])
-    content: dict[str, Any] = {"services": {s.name: _entry(s, manifest) for s in listed}}
-    if submit := content["services"].get("submit"):  # so that `run submit` starts them
-        others = {s.name: {"condition": "service_started"} for s in listed if s.port}
-        submit["depends_on"] = others | submit["depends_on"]
-    content["networks"] = {name: {} for service in listed for name in service.networks}
+    """Return the text of the docker-compose.yml that starts a manifest's services."""
+    # The run is always resumed if the folder holds one, so that `up` can follow any crash.
+    services = define_services(manifest, _ContainerPlatform(), [_RUN_OPTION, "--resume"])
+    entries = {service.name: _service_entry(service, manifest) for service in services}
+    if "submit" in entries:
+        # So that `docker compose run submit` starts every other service.
+        others = [service.name for service in services if service.port]
+        started = {name: {"condition": "service_started"} for name in others}
+        entries["submit"]["depends_on"] = started | entries["submit"]["depends_on"]
+
+    content: dict[str, Any] = {"services": entries}
+    content["networks"] = {name: {} for service in services for name in service.networks}
     if manifest.demo:
-        content["volumes"] = {_volume(m): {} for service in listed for m in service.mounts}
-    text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True, width=1000)
-    return (_HEADER if manifest.server else _SITE_HEADER) + str(text)
+        mounts = [mount for service in services for mount in service.mounts]
+        content["volumes"] = {_volume_name(mount): {} for mount in mounts}
+
+    header = _SERVER_HEADER if manifest.server else _SITE_HEADER
+    return header + str(yaml.safe_dump(content, sort_keys=False, allow_unicode=True, width=1000))
 
 
-def _entry(service: Service, manifest: Manifest) -> dict[str, Any]:
+def container_user() -> tuple[int, int]:
+    """Return the user and group that containers run as: the current ones, unless that is root."""
+    user = os.getuid() if hasattr(os, "getuid") else 0
+    if user == 0:
+        return IMAGE_USER, IMAGE_USER
+    return user, os.getgid()
+
+
+def write_image(folder: Path) -> None:
+    """Copy the installed fedsift into a folder that `docker build` or `pip install` can take.
+
+    That gives every site the very version that the server has.
+    """
+    shutil.copytree(
+        Path(__file__).parents[1],
+        folder / "fedsift",
+        ignore=shutil.ignore_patterns("__pycache__"),
+        copy_function=shutil.copyfile,
+    )
+    installed = metadata.distribution("fedsift")
+    requirements = installed.requires or ()
+    project = {
+        "name": "fedsift",
+        "version": installed.version,
+        "requires-python": installed.metadata["Requires-Python"],
+        "dependencies": [line for line in requirements if "extra ==" not in line],
+        "scripts": {point.name: point.value for point in installed.entry_points},
+    }
+    build_system = {"requires": ["hatchling"], "build-backend": "hatchling.build"}
+    files = {
+        "pyproject.toml": tomli_w.dumps({"build-system": build_system, "project": project}),
+        "README.md": f"fedsift {installed.version}, as it was installed at the server.\n",
+        "Dockerfile": DOCKERFILE,
+    }
+    for name, text in files.items():
+        (folder / name).write_text(text, "utf-8")
+
+
+def _service_entry(service: Service, manifest: Manifest) -> dict[str, Any]:
     entry: dict[str, Any] = {
         "build": "." if manifest.demo else "./image",
-        "command": [word if word == _RUN else _literal(word) for word in service.command],
-        "environment": dict(ENVIRONMENT),  # a shared one would be written as an alias
+        "command": [word if word == _RUN_OPTION else _escape(word) for word in service.command],
+        "environment": dict(ENVIRONMENT),  # A shared dict would be written as a YAML alias.
         "init": True,
         "cap_drop": ["ALL"],
         "networks": service.networks,
         "restart": "unless-stopped" if service.port else "no",
     }
     if not manifest.demo:
-        entry["user"] = f"${{FEDSIFT_USER:-{':'.join(map(str, owner()))}}}"
+        user, group = container_user()
+        entry["user"] = f"${{FEDSIFT_USER:-{user}:{group}}}"
     if service.mounts:
-        entry["volumes"] = [_mounted(mount, manifest.demo) for mount in service.mounts]
-    if service.after:
-        entry["depends_on"] = {name: {"condition": "service_healthy"} for name in service.after}
+        describe_mount = _named_volume if manifest.demo else _bind_mount
+        entry["volumes"] = [describe_mount(mount) for mount in service.mounts]
+    if service.depends_on:
+        entry["depends_on"] = {
+            name: {"condition": "service_healthy"} for name in service.depends_on
+        }
     if service.port:
-        # Podman would split it at any space.
-        probe = f"__import__('socket').create_connection(('127.0.0.1',{service.port}),3)"
-        times = {"interval": "5s", "timeout": "5s", "retries": 3, "start_period": "120s"}
-        entry["healthcheck"] = {"test": ["CMD", "python", "-c", probe]} | times
+        entry["healthcheck"] = _health_check(service.port)
     if service.name == "gate" and not manifest.demo:
         interface = "127.0.0.1:" if manifest.host in LOOPBACK else ""
         entry["ports"] = [f"{interface}{manifest.port}:{service.port}"]
     return entry
 
 
-def _mounted(mount: Mount, demo: bool) -> dict[str, Any] | str:
-    if demo:
-        return f"{_volume(mount)}:{mount.target}{'' if mount.writable else ':ro'}"
+def _health_check(port: int) -> dict[str, Any]:
+    # The probe has no spaces, as Podman would split it at them.
+    probe = f"__import__('socket').create_connection(('127.0.0.1',{port}),3)"
+    return {
+        "test": ["CMD", "python", "-c", probe],
+        "interval": "5s",
+        "timeout": "5s",
+        "retries": 3,
+        "start_period": "120s",
+    }
+
+
+def _bind_mount(mount: Mount) -> dict[str, Any]:
     source = mount.source if Path(mount.source).is_absolute() else f"./{mount.source}"
-    paths = {"source": _literal(source), "target": _literal(mount.target)}
-    return {"type": "bind", **paths, "read_only": not mount.writable}
+    return {
+        "type": "bind",
+        "source": _escape(source),
+        "target": _escape(mount.target),
+        "read_only": not mount.writable,
+    }
 
 
-def _volume(mount: Mount) -> str:
-    kind, _, name = mount.source.partition("/")
-    return f"{name}-{'state' if kind == 'sites' else kind}" if kind != "server" else name
+def _named_volume(mount: Mount) -> str:
+    """Mount one of the demo's volumes. The demo touches no folder of the machine."""
+    mode = "" if mount.writable else ":ro"
+    return f"{_volume_name(mount)}:{mount.target}{mode}"
 
 
-def _literal(text: str) -> str:
+def _volume_name(mount: Mount) -> str:
+    """Name the demo's volume for ``server/runs``, ``sites/NAME`` or ``data/NAME``."""
+    parent, _, name = mount.source.partition("/")
+    if parent == "server":
+        return name
+    if parent == "sites":
+        return f"{name}-state"
+    return f"{name}-{parent}"
+
+
+def _escape(text: str) -> str:
+    """Keep Compose from reading a dollar sign as the start of a variable."""
     return text.replace("$", "$$")
-
-
-def owner() -> tuple[int, int]:
-    """Return the user and group that containers run as: this one, unless it is root."""
-    user = os.getuid() if hasattr(os, "getuid") else 0
-    return (user, os.getgid()) if user else (IMAGE_USER, IMAGE_USER)
-
-
-def write_image(folder: Path) -> None:
-    """Write what `docker build` or `pip install` needs to make this very fedsift elsewhere."""
-    package, unwanted = Path(__file__).parents[1], shutil.ignore_patterns("__pycache__")
-    shutil.copytree(package, folder / "fedsift", ignore=unwanted, copy_function=shutil.copyfile)
-    installed = metadata.distribution("fedsift")
-    project = {
-        "name": "fedsift",
-        "version": installed.version,
-        "requires-python": installed.metadata["Requires-Python"],
-        "dependencies": [need for need in installed.requires or () if "extra ==" not in need],
-        "scripts": {point.name: point.value for point in installed.entry_points},
-    }
-    build = {"requires": ["hatchling"], "build-backend": "hatchling.build"}
-    files = {
-        "pyproject.toml": tomli_w.dumps({"build-system": build, "project": project}),
-        "README.md": f"fedsift {installed.version}, as it was installed at the server.\n",
-        "Dockerfile": DOCKERFILE,
-    }
-    for name, text in files.items():
-        (folder / name).write_text(text, "utf-8")

@@ -1,4 +1,4 @@
-"""The deployed demo: digits at three sites, with the noise of ``fedsift run``."""
+"""The deployment that runs when none is named: digits at three sites, with noisy labels."""
 
 from pathlib import Path
 
@@ -8,8 +8,12 @@ from fedsift.store.files import write_atomically
 
 SITES = ("site-0", "site-1", "site-2")
 SETTINGS = (
-    *("data.path=sites:*", f"sites.names={','.join(SITES)}", "data.label=digit"),
-    *("noise.kind=symmetric", "audit.judge=model", "privacy.level=auto"),
+    "data.path=sites:*",
+    f"sites.names={','.join(SITES)}",
+    "data.label=digit",
+    "noise.kind=symmetric",  # as in the demo of ``fedsift run``
+    "audit.judge=model",
+    "privacy.level=auto",
 )
 MANIFEST = Manifest(
     server=ServerEntry(folder="server"),
@@ -18,12 +22,13 @@ MANIFEST = Manifest(
 )
 
 
-def write_share(site: str, folder: Path) -> None:
+def write_site_data(site: str, folder: Path) -> None:
     """Write a site's third of the digits, unless the folder has data already."""
     if any(folder.glob("[!.]*")):
         return
     from sklearn.datasets import load_digits
 
-    table = load_digits(as_frame=True).frame.rename(columns={"target": "digit"}).astype(int)
-    owners = generator(0, "demo").permutation(len(table)) % len(SITES)
-    write_atomically(folder / "digits.csv", table[owners == SITES.index(site)].to_csv(index=False))
+    digits = load_digits(as_frame=True).frame.rename(columns={"target": "digit"}).astype(int)
+    site_of_row = generator(0, "demo").permutation(len(digits)) % len(SITES)
+    site_rows = digits[site_of_row == SITES.index(site)]
+    write_atomically(folder / "digits.csv", site_rows.to_csv(index=False))

@@ -1,4 +1,8 @@
-"""``fedsift deploy up``: the services as processes of this machine."""
+"""``fedsift deploy up``: run a deployment's services as processes of this machine.
+
+This does what Docker Compose would: it starts each service once those that it depends on are
+healthy, restarts one that dies, and stops them all at the end.
+"""
 
 import os
 import socket
@@ -10,117 +14,223 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+from typing_extensions import override
+
 from fedsift.core.errors import InputError, RunError
 from fedsift.deploy import processes
 from fedsift.deploy.manifest import LOOPBACK, Manifest
-from fedsift.deploy.services import ENVIRONMENT, Mount, Service, services
+from fedsift.deploy.services import (
+    ENVIRONMENT,
+    SITE_FOLDER_TARGET,
+    Mount,
+    Platform,
+    Service,
+    define_services,
+)
 from fedsift.store.files import open_private_log
 
-MOST_RESTARTS = 3  # of a service that never gets healthy
-START_SECONDS = 600  # for a service that others wait for to open its port
+MAX_RESTARTS = 3  # of a service that never gets healthy
+START_SECONDS = 600  # within which a service that others depend on must open its port
+
+_BAD_INPUT_STATUS = 2  # with which fedsift exits at an `InputError`
+_STOP_SECONDS = 3
+_POLL_SECONDS = 0.1
 
 
-class _LocalPlace:
-    def __init__(self, manifest: Manifest, folder: Path, held: ExitStack) -> None:
-        """Ports are ``held`` until all have been drawn, so that none is drawn twice."""
-        self._folder, self._held = folder, held
-        self._open = manifest.host not in LOOPBACK
+def up(manifest: Manifest, folder: Path, submit_arguments: Sequence[str]) -> int:
+    """Run a manifest's services until the run has ended. A site alone runs until it is stopped.
+
+    Args:
+        manifest: The services to start.
+        folder: The folder from which the manifest's paths start.
+        submit_arguments: More settings and options for ``fedsift deploy submit``.
+
+    Returns:
+        The exit status for the command, which is that of the run.
+    """
+    with ExitStack() as reservations:
+        platform = LocalPlatform(manifest, folder, reservations)
+        services = define_services(manifest, platform, submit_arguments)
+    _prepare_mounts(services, platform)
+
+    children = {}
+    for service in services:
+        log = _log_path(service, folder) if manifest.server else None
+        children[service.name] = ServiceProcess(service, log)
+
+    processes.exit_on_signals()
+    with tempfile.TemporaryDirectory(prefix="fedsift-", ignore_cleanup_errors=True) as flower_home:
+        try:
+            return supervise(children, _environment(flower_home))
+        finally:
+            started = [child.process for child in children.values() if child.process]
+            processes.stop(started, _STOP_SECONDS)
+
+
+class LocalPlatform(Platform):
+    """Services share this machine, so each gets a free port, and files stay where they are.
+
+    Only the gate listens beyond loopback, and only if the manifest has an outside address.
+
+    Args:
+        manifest: The deployment.
+        folder: The folder from which the manifest's paths start.
+        reservations: Keeps each chosen port bound, so that none is chosen twice. Close it before
+            the services start.
+    """
+
+    def __init__(self, manifest: Manifest, folder: Path, reservations: ExitStack) -> None:
+        self._folder = folder
+        self._reservations = reservations
+        self._is_public = manifest.host not in LOOPBACK
         self._ports: dict[str, int] = {}
         if manifest.server and not manifest.demo:
-            self._ports["gate"] = self._draw("gate", manifest.port)
+            self._reserve_port("gate", manifest.port)
 
+    @override
     def path(self, mount: Mount) -> str:
         return str(self._folder / mount.source)
 
+    @override
     def port(self, service: str) -> int:
-        return self._ports.get(service) or self._ports.setdefault(service, self._draw(service, 0))
+        if service not in self._ports:
+            self._reserve_port(service, 0)
+        return self._ports[service]
 
+    @override
     def host(self, service: str) -> str:
         return LOOPBACK[0]
 
+    @override
     def interface(self, service: str) -> str:
-        return "0.0.0.0" if service == "gate" and self._open else LOOPBACK[0]
+        return "0.0.0.0" if service == "gate" and self._is_public else LOOPBACK[0]
 
-    def _draw(self, service: str, port: int) -> int:
+    def _reserve_port(self, service: str, port: int) -> None:
+        """Bind a port for a service. With 0, the system chooses a free one."""
         try:
             listener = socket.create_server((self.interface(service), port))
         except OSError as error:
             reason = os.strerror(error.errno or 0)
             raise InputError(f"Cannot listen on port {port}: {reason}.") from None
-        return int(self._held.enter_context(listener).getsockname()[1])
+        self._reservations.enter_context(listener)
+        self._ports[service] = listener.getsockname()[1]
 
 
 @dataclass
-class _Running:
+class ServiceProcess:
+    """A service and the state of its latest process.
+
+    Attributes:
+        service: What to run.
+        log: The file for its output, or None for the terminal.
+        process: None until it is first started.
+        healthy: Whether this process has opened its port.
+        attempts: How often it has been started since it was last healthy.
+        started: When it was last started, by `time.monotonic`.
+    """
+
     service: Service
-    log: Path | None  # None for the terminal
+    log: Path | None
     process: "subprocess.Popen[bytes] | None" = None
     healthy: bool = False
-    failures: int = 0  # since it was last healthy
-    started: float = 0  # by `time.monotonic`
+    attempts: int = 0
+    started: float = 0
 
     def start(self, environment: dict[str, str]) -> None:
-        with open_private_log(self.log) if self.log else nullcontext() as file:
-            self.process = processes.start(self.service.command, environment, file)
-        self.healthy, self.failures = False, self.failures + 1
+        """Start a new process for the service, and say so on the terminal."""
+        with open_private_log(self.log) if self.log else nullcontext() as log_file:
+            self.process = processes.start(self.service.command, environment, log_file)
+        self.healthy = False
+        self.attempts += 1
         self.started = time.monotonic()
         where = f", logging to {self.log}" if self.log else ""
         print(f"Started {self.service.name} as process {self.process.pid}{where}", flush=True)
 
-    def check(self) -> None:
+    def update_health(self) -> None:
+        """Mark the service as healthy if it has opened its port."""
+        if self.healthy or not self.service.port:
+            return
         with socket.socket() as probe:
-            if not probe.connect_ex((LOOPBACK[0], self.service.port)):
-                self.healthy, self.failures = True, 0
+            if probe.connect_ex((LOOPBACK[0], self.service.port)) == 0:
+                self.healthy = True
+                self.attempts = 0
+
+    def check_start_timeout(self) -> None:
+        """Raise `RunError` if the process is alive, but has taken too long to open its port."""
+        is_alive = self.process is not None and self.process.poll() is None
+        if is_alive and not self.healthy and time.monotonic() - self.started > START_SECONDS:
+            name = self.service.name
+            raise RunError(f"{name} has not opened its port within {START_SECONDS} seconds.")
+
+    def ends_deployment(self, status: int) -> bool:
+        """Say whether the process's exit status is the result of the whole command.
+
+        That holds for ``submit``, which has no port. It also holds for a site that runs alone
+        and refuses its input, as that has printed its own error on the terminal.
+        """
+        return not self.service.port or (status == _BAD_INPUT_STATUS and not self.log)
+
+    def check_restartable(self, status: int) -> None:
+        """Raise an error, with the last line of the log, if another start would be of no use."""
+        if status != _BAD_INPUT_STATUS and self.attempts <= MAX_RESTARTS:
+            return
+        message = [f"{self.service.name} cannot start."]
+        if self.log:
+            message += self.log.read_text(errors="replace").splitlines()[-1:]
+        error_type = InputError if status == _BAD_INPUT_STATUS else RunError
+        raise error_type(" ".join(message))
 
 
-def up(manifest: Manifest, folder: Path, words: Sequence[str]) -> int:
-    """Run until the run has ended, and return its status. A site alone runs until it is stopped."""
-    with ExitStack() as held:
-        place = _LocalPlace(manifest, folder, held)
-        listed = services(manifest, place, words)
-    for mount in (mount for service in listed for mount in service.mounts):
-        if mount.writable:
-            Path(place.path(mount)).mkdir(parents=True, exist_ok=True)
-        elif not Path(place.path(mount)).exists():
-            raise InputError(f"{place.path(mount)} is missing. Mend its path in deployment.toml.")
-    running = {s.name: _Running(s, _log_of(s, place) if manifest.server else None) for s in listed}
-    processes.exit_on_signals()
-    with tempfile.TemporaryDirectory(prefix="fedsift-", ignore_cleanup_errors=True) as home:
-        direct = ",".join([*LOOPBACK, os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")])
-        try:
-            return _supervise(running, ENVIRONMENT | {"FLWR_HOME": home, "no_proxy": direct})
-        finally:
-            processes.stop([each.process for each in running.values() if each.process], 3)
+def supervise(children: dict[str, ServiceProcess], environment: dict[str, str]) -> int:
+    """Start and restart the services, by name, until one ends the deployment. Return its status.
 
-
-def _log_of(service: Service, place: _LocalPlace) -> Path | None:
-    """A site's log may quote its rows, so it stays in the site's folder."""
-    if not service.port:
-        return None
-    own = [mount for mount in service.mounts if mount.target == "/site"]
-    folder = Path(place.path(own[0] if own else Mount("server", "")))
-    return folder / ("site.log" if own else f"{service.name}.log")
-
-
-def _supervise(running: dict[str, _Running], environment: dict[str, str]) -> int:
-    awaited = {name for each in running.values() for name in each.service.after}
+    The caller stops those that are still running.
+    """
+    awaited = {name for child in children.values() for name in child.service.depends_on}
     while True:
         for name in awaited:
-            each = running[name]
-            is_late = not each.healthy and time.monotonic() - each.started > START_SECONDS
-            if each.process and each.process.poll() is None and is_late:
-                raise RunError(f"{name} has not opened its port within {START_SECONDS} seconds.")
-        for each in running.values():
-            status = each.process.poll() if each.process else None
-            if status is not None and (not each.service.port or (status == 2 and not each.log)):
-                return status if status >= 0 else 1
-            if status is not None and (each.failures > MOST_RESTARTS or status == 2):
-                kind = InputError if status == 2 else RunError
-                last = each.log.read_text(errors="replace").splitlines()[-1:] if each.log else []
-                raise kind(" ".join([f"{each.service.name} cannot start.", *last]))
-            if each.process and status is None:
-                if each.service.port and not each.healthy:
-                    each.check()
-            elif each.process or all(running[name].healthy for name in each.service.after):
-                each.start(environment)
-        time.sleep(0.1)
+            children[name].check_start_timeout()
+
+        for child in children.values():
+            if child.process is None:
+                if all(children[name].healthy for name in child.service.depends_on):
+                    child.start(environment)
+                continue
+            status = child.process.poll()
+            if status is None:
+                child.update_health()
+            elif child.ends_deployment(status):
+                return status if status >= 0 else 1  # A negative one names a signal.
+            else:
+                child.check_restartable(status)
+                child.start(environment)
+        time.sleep(_POLL_SECONDS)
+
+
+def _prepare_mounts(services: Sequence[Service], platform: Platform) -> None:
+    """Create the folders that the services write to, and check that what they read exists."""
+    for service in services:
+        for mount in service.mounts:
+            path = Path(platform.path(mount))
+            if mount.writable:
+                path.mkdir(parents=True, exist_ok=True)
+            elif not path.exists():
+                raise InputError(f"{path} is missing. Mend its path in deployment.toml.")
+
+
+def _log_path(service: Service, folder: Path) -> Path | None:
+    """Return a service's log file, or None for ``submit``, which prints to the terminal."""
+    if not service.port:
+        return None
+    for mount in service.mounts:
+        if mount.target == SITE_FOLDER_TARGET:
+            # A site's log may quote its rows, so it stays in the site's folder.
+            return folder / mount.source / "site.log"
+    return folder / "server" / f"{service.name}.log"
+
+
+def _environment(flower_home: str) -> dict[str, str]:
+    """Return the services' variables. They reach each other directly, whatever proxy is set."""
+    user_exceptions = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
+    no_proxy = ",".join([*LOOPBACK, user_exceptions])
+    return ENVIRONMENT | {"FLWR_HOME": flower_home, "no_proxy": no_proxy}

@@ -1,4 +1,4 @@
-"""Child processes that do not outlive their parent."""
+"""Start and stop child processes that do not outlive their parent."""
 
 import ctypes
 import os
@@ -6,55 +6,74 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
+from types import FrameType
 from typing import IO
 
 import psutil
 
-_PR_SET_PDEATHSIG = 1
+_PR_SET_PDEATHSIG = 1  # from <linux/prctl.h>
 
 
 def start(
     command: list[str], environment: Mapping[str, str] | None = None, log: IO[bytes] | None = None
 ) -> "subprocess.Popen[bytes]":
-    """Programs are sought beside this Python first, so that no environment need be activated."""
-    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
-    prctl = ctypes.CDLL(None).prctl if sys.platform == "linux" else None
+    """Start a child process.
+
+    Args:
+        command: The program and its arguments. The program is sought beside this Python first,
+            so that no virtual environment need be activated.
+        environment: Variables to add to those of this process.
+        log: The file for its output. By default, it shares this process's.
+    """
+    search_path = os.pathsep.join([str(Path(sys.executable).parent), os.environ.get("PATH", "")])
     return subprocess.Popen(
         command,
-        env={**os.environ, **(environment or {}), "PATH": path},
+        env={**os.environ, **(environment or {}), "PATH": search_path},
         stdin=subprocess.DEVNULL,
         stdout=log,
         stderr=log,
-        start_new_session=True,  # Ctrl-C is for the parent, which stops them in good order
-        # Linux ends the child even when its parent is killed outright.
-        preexec_fn=prctl and (lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)),
+        start_new_session=True,  # Ctrl-C is for the parent, which stops its children in good order.
+        preexec_fn=_die_with_parent_hook(),
     )
 
 
-def stop(children: Iterable["subprocess.Popen[bytes]"], seconds: float) -> None:
-    """Ask them to end. After so long, kill what remains of them and their descendants."""
+def stop(children: Iterable["subprocess.Popen[bytes]"], timeout: float) -> None:
+    """Ask children to end. After ``timeout`` seconds, kill them and their descendants."""
     living = [child for child in children if child.poll() is None]
-    family: list[psutil.Process] = []
+    descendants: list[psutil.Process] = []
     for child in living:
-        with suppress(psutil.Error):
-            family += psutil.Process(child.pid).children(recursive=True)
+        with suppress(psutil.Error):  # They are listed first, as an orphan cannot be traced.
+            descendants += psutil.Process(child.pid).children(recursive=True)
         child.terminate()
-    deadline = time.monotonic() + seconds
+
+    deadline = time.monotonic() + timeout
     for child in living:
         with suppress(subprocess.TimeoutExpired):
             child.wait(max(deadline - time.monotonic(), 0))
         child.kill()
         child.wait()
-    for process in family:
+    for process in descendants:
         with suppress(psutil.Error):
             process.kill()
 
 
 def exit_on_signals() -> None:
-    """Have a request to end unwind the stack, so that `stop` is reached."""
+    """Have SIGINT, SIGTERM and SIGHUP raise `SystemExit`, so that a call to `stop` is reached."""
     for name in ("SIGINT", "SIGTERM", "SIGHUP"):
-        if number := getattr(signal, name, None):
-            signal.signal(number, lambda number, frame: sys.exit(128 + number))
+        if hasattr(signal, name):  # Windows has no SIGHUP.
+            signal.signal(getattr(signal, name), _exit)
+
+
+def _exit(signal_number: int, frame: FrameType | None) -> None:
+    sys.exit(128 + signal_number)  # the status that a shell gives
+
+
+def _die_with_parent_hook() -> Callable[[], object] | None:
+    """Return what a new child runs so that Linux ends it even if its parent is killed outright."""
+    if sys.platform != "linux":
+        return None
+    prctl = ctypes.CDLL(None).prctl
+    return lambda: prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -1,4 +1,11 @@
-"""The services of a deployment. Docker Compose and ``fedsift deploy up`` both run these."""
+"""The definition of a deployment's services: their commands, folders, ports and order.
+
+Docker Compose (`deploy.compose`) and ``fedsift deploy up`` (`deploy.local`) both run what
+`define_services` returns. They differ only in their `Platform`.
+
+There are two networks. Sites are on ``sites``, the SuperLink and ``submit`` are on ``control``,
+and only the gate is on both.
+"""
 
 import re
 from collections.abc import Sequence
@@ -11,108 +18,219 @@ from fedsift.deploy.manifest import Manifest, ServerEntry, SiteEntry
 
 ENVIRONMENT = {
     "FLWR_DISABLE_UPDATE_CHECK": "1",
-    "FLWR_LOG_LEVEL": "WARNING",  # else the SuperLink logs every poll
+    "FLWR_LOG_LEVEL": "WARNING",  # Otherwise the SuperLink logs every poll.
     "FLWR_TELEMETRY_ENABLED": "0",
     "PYTHONUNBUFFERED": "1",
 }
+SITE_FOLDER_TARGET = "/site"  # where a site's container finds the site's folder
+
+_MAX_SLUG_LENGTH = 30
 
 
 @dataclass(frozen=True)
 class Mount:
-    source: str  # from the manifest's folder
-    target: str  # in a container
+    """A file or folder that a service needs.
+
+    Attributes:
+        source: Its path on the machine, absolute or relative to the manifest's folder.
+        target: Its path in a container.
+        writable: Whether the service may change it.
+    """
+
+    source: str
+    target: str
     writable: bool = False
 
 
 @dataclass(frozen=True)
 class Service:
+    """One process of a deployment.
+
+    Attributes:
+        name: Its name in the compose file, and in logs.
+        command: The program and its arguments.
+        networks: The compose networks that it is on.
+        mounts: All that a container of it can see of the machine's files.
+        port: The service counts as healthy once this is open. Only ``submit`` has none, and it
+            is the only service that ends by itself.
+        depends_on: The services that must be healthy before it starts.
+    """
+
     name: str
     command: list[str]
     networks: list[str]
     mounts: list[Mount]
-    port: int | None = None  # it is healthy once this is open; the one without a port ends
-    after: Sequence[str] = ()  # the services that must be healthy first
+    port: int | None = None
+    depends_on: Sequence[str] = ()
 
 
-class Place(Protocol):
-    """What differs between containers and local processes."""
+class Platform(Protocol):
+    """The paths and addresses, which differ between containers and local processes."""
 
-    def path(self, mount: Mount) -> str: ...
+    def path(self, mount: Mount) -> str:
+        """Return the path at which a service finds a mounted file or folder."""
 
-    def port(self, service: str) -> int: ...
+    def port(self, service: str) -> int:
+        """Return the port on which a service listens. It is the same at every call."""
 
     def host(self, service: str) -> str:
-        """Return the name by which other services reach it."""
+        """Return the host name by which other services reach a service."""
 
     def interface(self, service: str) -> str:
-        """Return the address on which it listens."""
+        """Return the address on which a service listens."""
 
 
-def services(manifest: Manifest, place: Place, words: Sequence[str]) -> list[Service]:
-    """``words`` are more arguments for the service that submits the run."""
-    sites = [_site(manifest, place, number, site) for number, site in enumerate(manifest.sites)]
+def define_services(
+    manifest: Manifest, platform: Platform, submit_arguments: Sequence[str]
+) -> list[Service]:
+    """Return the services that a manifest starts: its sites, and the server's three if it has one.
+
+    Args:
+        manifest: That of a whole deployment, or of one site's folder.
+        platform: Where the services will run.
+        submit_arguments: More settings and options for ``fedsift deploy submit``.
+    """
+    sites = [_site(manifest, platform, number, site) for number, site in enumerate(manifest.sites)]
     if not manifest.server:
         return sites
-    link, gate, submit = _server(manifest, manifest.server, place, words)
-    return [link, gate, *sites, submit]
+    mounts = _ServerMounts(manifest.server, manifest.demo)
+    return [
+        _superlink(mounts, platform),
+        _gate(mounts, platform),
+        *sites,
+        _submit(mounts, platform, submit_arguments),
+    ]
 
 
-def _server(
-    manifest: Manifest, server: ServerEntry, place: Place, words: Sequence[str]
-) -> tuple[Service, Service, Service]:
-    runs = Mount(f"{server.folder}/runs", "/server/runs", writable=True)
-    keys = Mount(f"{server.folder}/keys", "/server/keys")
-    config = Mount(f"{server.folder}/run.toml", "/server/run.toml")
-    files = {k: Mount(p, f"/files/{k}/{PurePath(p).name}") for k, p in server.files.items()}
-    key_folder, port = place.path(keys), place.port("superlink")
-    if manifest.demo:
-        secrets, read, security, tls = [], [], ["--insecure"], ["--insecure"]
-        settings = list(demo.SETTINGS)
-    else:
-        secrets, read, security = [keys], [config, *files.values()], [f"--keys={key_folder}"]
-        tls = [
+class _ServerMounts:
+    """The server's files. The demo has only runs/: no keys, no run.toml and no other files."""
+
+    def __init__(self, server: ServerEntry, is_demo: bool) -> None:
+        self.runs = Mount(f"{server.folder}/runs", "/server/runs", writable=True)
+        self.keys: Mount | None = None
+        self.by_setting: dict[str, Mount] = {}  # the files that settings name
+        self.is_demo = is_demo
+        if is_demo:
+            return
+        self.keys = Mount(f"{server.folder}/keys", "/server/keys")
+        self.by_setting["config"] = Mount(f"{server.folder}/run.toml", "/server/run.toml")
+        for key, path in server.files.items():
+            self.by_setting[key] = Mount(path, f"/files/{key}/{PurePath(path).name}")
+
+    @property
+    def secrets(self) -> list[Mount]:
+        return [self.keys] if self.keys else []
+
+
+def _superlink(mounts: _ServerMounts, platform: Platform) -> Service:
+    """Define the SuperLink. It runs the ServerApp, so it needs the files that the run reads."""
+    command = ["flower-superlink", *_listening_options("superlink", platform)]
+    if mounts.keys:
+        key_folder = platform.path(mounts.keys)
+        command += [
             f"--ssl-ca-certfile={key_folder}/ca.pem",
             f"--ssl-certfile={key_folder}/server.pem",
             f"--ssl-keyfile={key_folder}/server.key",
             "--enable-supernode-auth",
         ]
-        settings = [f"config={place.path(config)}"]
-        settings += [f"{key}={place.path(mount)}" for key, mount in files.items()]
-    link = [f"--link={place.host('superlink')}:{port}", *security]
-    listen = [f"--host={place.interface('superlink')}", f"--port={port}"]
-    superlink = ["flower-superlink", *listen, *tls, "--disable-runtime-dependency-installation"]
-    public = [f"--host={place.interface('gate')}", f"--port={place.port('gate')}"]
-    gate = ["fedsift", "deploy", "gate", *public, *link]
-    submit = ["fedsift", "deploy", "submit", *link, f"--runs={place.path(runs)}", *settings, *words]
-    read_only_runs = Mount(runs.source, runs.target)
-    return (
-        Service("superlink", superlink, ["control"], [runs, *secrets, *read], port),
-        Service("gate", gate, ["control", "sites"], secrets, place.port("gate"), ["superlink"]),
-        Service("submit", submit, ["control"], [read_only_runs, *secrets], after=["superlink"]),
+    else:
+        command.append("--insecure")
+    command.append("--disable-runtime-dependency-installation")
+    return Service(
+        "superlink",
+        command,
+        networks=["control"],
+        mounts=[mounts.runs, *mounts.secrets, *mounts.by_setting.values()],
+        port=platform.port("superlink"),
     )
 
 
-def _site(manifest: Manifest, place: Place, number: int, site: SiteEntry) -> Service:
-    name = f"site-{number}"
-    if site.name != name and (slug := re.sub("[^a-z0-9]+", "-", site.name.lower())[:30].strip("-")):
-        name += f"-{slug}"
-    folder = Mount(site.folder, "/site", writable=True)
-    target = "/data" if manifest.demo else f"/data/{PurePath(site.data).name}"
-    data = Mount(site.data, target, writable=manifest.demo)
-    gate = f"{manifest.host}:{manifest.port}"
+def _gate(mounts: _ServerMounts, platform: Platform) -> Service:
+    command = ["fedsift", "deploy", "gate"]
+    command += _listening_options("gate", platform)
+    command += _link_options(mounts, platform)
+    return Service(
+        "gate",
+        command,
+        networks=["control", "sites"],
+        mounts=mounts.secrets,
+        port=platform.port("gate"),
+        depends_on=["superlink"],
+    )
+
+
+def _submit(mounts: _ServerMounts, platform: Platform, arguments: Sequence[str]) -> Service:
+    """Define the service that starts the run. It names the run's files, but does not read them."""
+    command = ["fedsift", "deploy", "submit", *_link_options(mounts, platform)]
+    command.append(f"--runs={platform.path(mounts.runs)}")
+    if mounts.is_demo:
+        command += demo.SETTINGS
+    command += [f"{key}={platform.path(mount)}" for key, mount in mounts.by_setting.items()]
+    command += arguments
+    read_only_runs = Mount(mounts.runs.source, mounts.runs.target)
+    return Service(
+        "submit",
+        command,
+        networks=["control"],
+        mounts=[read_only_runs, *mounts.secrets],
+        depends_on=["superlink"],
+    )
+
+
+def _listening_options(service: str, platform: Platform) -> list[str]:
+    return [f"--host={platform.interface(service)}", f"--port={platform.port(service)}"]
+
+
+def _link_options(mounts: _ServerMounts, platform: Platform) -> list[str]:
+    """Return the options by which one of the server's services reaches the SuperLink."""
+    security = f"--keys={platform.path(mounts.keys)}" if mounts.keys else "--insecure"
+    return [f"--link={_address('superlink', platform)}", security]
+
+
+def _address(service: str, platform: Platform) -> str:
+    return f"{platform.host(service)}:{platform.port(service)}"
+
+
+def _site(manifest: Manifest, platform: Platform, number: int, site: SiteEntry) -> Service:
+    name = _site_service_name(number, site.name)
+    folder = Mount(site.folder, SITE_FOLDER_TARGET, writable=True)
+    if manifest.demo:  # whose sites write their own data
+        data = Mount(site.data, "/data", writable=True)
+        security = ["--insecure", "--demo"]
+    else:
+        data = Mount(site.data, f"/data/{PurePath(site.data).name}")
+        security = [f"--keys={platform.path(folder)}/keys"]
+
     if manifest.server:
-        gate = f"{place.host('gate')}:{place.port('gate')}"
-    command = [
-        *("fedsift", "deploy", "site", f"--name={site.name}", f"--gate={gate}"),
-        *(f"--data={place.path(data)}", f"--folder={place.path(folder)}"),
-        f"--port={place.port(name)}",
-        *(f"--require={key}={_word(value)}" for key, value in site.require.items()),
-        *(f"--allow={name}" for name in site.allow),
-        *(["--insecure", "--demo"] if manifest.demo else [f"--keys={place.path(folder)}/keys"]),
+        gate_address = _address("gate", platform)
+        depends_on = ["gate"]
+    else:
+        gate_address = f"{manifest.host}:{manifest.port}"
+        depends_on = []
+
+    command = ["fedsift", "deploy", "site"]
+    command += [
+        f"--name={site.name}",
+        f"--gate={gate_address}",
+        f"--data={platform.path(data)}",
+        f"--folder={platform.path(folder)}",
+        f"--port={platform.port(name)}",
     ]
-    after = ["gate"] if manifest.server else []
-    return Service(name, command, ["sites"], [data, folder], place.port(name), after)
+    command += [f"--require={key}={_setting_text(value)}" for key, value in site.require.items()]
+    command += [f"--allow={reference}" for reference in site.allow]
+    command += security
+    return Service(name, command, ["sites"], [data, folder], platform.port(name), depends_on)
 
 
-def _word(value: object) -> str:
+def _site_service_name(number: int, site_name: str) -> str:
+    """Return a name that Compose accepts, such as ``site-0-st-mary``. The number is unique."""
+    numbered = f"site-{number}"
+    slug = re.sub("[^a-z0-9]+", "-", site_name.lower())[:_MAX_SLUG_LENGTH].strip("-")
+    if site_name == numbered or not slug:
+        return numbered
+    return f"{numbered}-{slug}"
+
+
+def _setting_text(value: object) -> str:
+    """Write a setting's value as the command line takes it."""
     return ",".join(map(str, value)) if isinstance(value, list) else str(value)

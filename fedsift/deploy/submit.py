@@ -1,7 +1,6 @@
-"""Submit the run, follow it, resume it when the server dies, and end with its true status."""
+"""Submit a run, follow it, resume it when the server dies, and end with its true status."""
 
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -9,28 +8,80 @@ import httpx
 
 from fedsift.core.errors import InputError, RunError, raise_if_tagged, some
 from fedsift.reports.summary import headline, round_line
-from fedsift.runtime.internals.superlink import Control
+from fedsift.runtime.internals.superlink import ControlClient
 from fedsift.store.result_file import read_metrics, read_result
 
-MOST_DEATHS = 5  # of the server in a row, without a round between them
-_LINK_SECONDS = 300
+MAX_CRASHES = 5  # of the server in a row, without a round between them
+
+_SUPERLINK_TIMEOUT_SECONDS = 300
+_POLL_SECONDS = 0.5
+_MAX_SITES_NAMED = 20
 
 
-def submit(control: Control, settings: dict[str, Any], out: Path, resume: bool) -> None:
-    follower, deaths = _Follower(control, out), 0
+def submit(control: ControlClient, settings: dict[str, Any], out: Path, resume: bool) -> None:
+    """Run on a SuperLink to the end, printing the progress and then a summary.
+
+    Args:
+        control: The connection to the SuperLink.
+        settings: The run's settings, by their dotted keys.
+        out: The run's folder. The ServerApp writes it, and this process reads it.
+        resume: Whether to go on from a checkpoint in that folder. After a crash, it always does.
+
+    Raises:
+        InputError: If the run refuses its settings or its data.
+        RunError: If the run fails or is stopped, or the server keeps crashing.
+    """
+    monitor = _RunMonitor(control, out)
+    crashes = 0
     while True:
-        rounds = follower.rounds
-        _await_link(control)
+        rounds_before = monitor.rounds_shown
+        _wait_for_superlink(control)
         try:
-            death = follower.follow(_start(control, settings | {"out": str(out), "resume": resume}))
-        except httpx.HTTPError:  # it is down, or has restarted and forgotten the run
-            death = "the SuperLink has gone"
-        if not death:
+            run_id = _start_run(control, settings | {"out": str(out), "resume": resume})
+            crash = monitor.follow(run_id)
+        except httpx.HTTPError:  # It is down, or has restarted and forgotten the run.
+            crash = "the SuperLink has gone"
+        if crash is None:
             break
-        resume, deaths = True, 1 if follower.rounds > rounds else deaths + 1
-        if deaths == MOST_DEATHS:
-            raise RunError(f"The server died {deaths} times in a row: {death}")
-        print(f"Resuming, as {death}.")
+
+        if monitor.rounds_shown > rounds_before:
+            crashes = 0
+        crashes += 1
+        if crashes == MAX_CRASHES:
+            raise RunError(f"The server died {crashes} times in a row: {crash}")
+        print(f"Resuming, as {crash}.")
+        resume = True
+    _print_summary(out)
+
+
+def _wait_for_superlink(control: ControlClient) -> None:
+    deadline = time.monotonic() + _SUPERLINK_TIMEOUT_SECONDS
+    while True:
+        try:
+            control.online_nodes()
+            return
+        except httpx.HTTPError as error:
+            if time.monotonic() > deadline:
+                raise RunError(f"The SuperLink cannot be reached: {error}") from None
+            time.sleep(_POLL_SECONDS)
+
+
+def _start_run(control: ControlClient, settings: dict[str, Any]) -> int:
+    """Start a run and return its id. Its bundle holds no code, and names the installed apps."""
+    control.stop_runs()  # Any that is still going has lost its submitter.
+    app = {
+        "publisher": "fedsift",
+        "components": {
+            "serverapp": "fedsift.apps:server_app",
+            "clientapp": "fedsift.apps:client_app",
+        },
+        "config": settings,
+    }
+    project = {"project": {"name": "fedsift", "version": "1.0.0"}, "tool": {"flwr": {"app": app}}}
+    return control.start_run(project)
+
+
+def _print_summary(out: Path) -> None:
     result = read_result(out, out)
     for note in result["notes"]:
         print(f"Note: {note}")
@@ -40,65 +91,58 @@ def submit(control: Control, settings: dict[str, Any], out: Path, resume: bool) 
     print(f"{'Audits':16}runs/{out.name}/audit.csv, in each site's folder")
 
 
-def _await_link(control: Control) -> None:
-    deadline = time.monotonic() + _LINK_SECONDS
-    while True:
-        try:
-            control.online_nodes()
-            return
-        except httpx.HTTPError as error:
-            if time.monotonic() > deadline:
-                raise RunError(f"The SuperLink cannot be reached: {error}") from None
-            time.sleep(0.5)
-
-
-def _start(control: Control, settings: dict[str, Any]) -> int:
-    """The bundle holds no code. It names the apps of the fedsift that is installed."""
-    control.stop_runs()  # whose submitter has died
-    components = {"serverapp": "fedsift.apps:server_app", "clientapp": "fedsift.apps:client_app"}
-    app = {"publisher": "fedsift", "components": components, "config": settings}
-    project = {"project": {"name": "fedsift", "version": "1.0.0"}, "tool": {"flwr": {"app": app}}}
-    return control.start_run(project)
-
-
-class _Follower:
+class _RunMonitor:
     """Prints the rounds as the run folder gets them, and the sites as they come and go."""
 
-    def __init__(self, control: Control, out: Path) -> None:
-        self._control, self._out = control, out
-        self._nodes = ""
-        self.rounds = len(self._lines())
+    def __init__(self, control: ControlClient, out: Path) -> None:
+        self._control = control
+        self._out = out
+        self._last_nodes_line = ""
+        self.rounds_shown = len(self._read_rounds())  # A resumed run's are not printed again.
 
-    def follow(self, run_id: int) -> str:
-        """Wait for the run's end. If the server died, return how."""
-        while not (ending := self._control.ending(run_id)):
-            self._show()
-            time.sleep(0.5)
-        self._show()
-        status, details = ending
+    def follow(self, run_id: int) -> str | None:
+        """Wait for a run's end. Return None if it completed, or how the server crashed.
+
+        An error of the run itself is raised, as resuming would only repeat it.
+        """
+        while True:
+            outcome = self._control.run_outcome(run_id)
+            self._print_connected_sites()
+            self._print_new_rounds()
+            if outcome:
+                break
+            time.sleep(_POLL_SECONDS)
+
+        status, details = outcome
         if status == "completed":
-            return ""
+            return None
         raise_if_tagged(details)
         if status == "stopped":
             raise RunError("The run was stopped.")
         if "exception" not in details:
             return f"the ServerApp has gone ({details})"
-        print(self._control.log(run_id))
+        print(self._control.run_log(run_id))
         raise RunError(details)
 
-    def _show(self) -> None:
-        online = self._control.online_nodes()
-        shown = f"Connected: {some(online, 20) if all(online) else len(online)}"
-        if online and shown != self._nodes:
-            print(shown)
-        self._nodes, lines = shown, self._lines()
-        for line in lines[self.rounds :]:
-            print(round_line(line))
-            for site, reason in line.get("failed", {}).items():
-                print(f"  {site}: {reason}")
-        self.rounds = len(lines)
+    def _print_connected_sites(self) -> None:
+        names = self._control.online_nodes()
+        # Nodes without keys have no names, and are only counted.
+        connected = some(names, _MAX_SITES_NAMED) if all(names) else len(names)
+        line = f"Connected: {connected}"
+        if names and line != self._last_nodes_line:
+            print(line)
+        self._last_nodes_line = line
 
-    def _lines(self) -> list[dict[str, Any]]:
-        with suppress(InputError):
+    def _print_new_rounds(self) -> None:
+        rounds = self._read_rounds()
+        for metrics in rounds[self.rounds_shown :]:
+            print(round_line(metrics))
+            for site, reason in metrics.get("failed", {}).items():
+                print(f"  {site}: {reason}")
+        self.rounds_shown = len(rounds)
+
+    def _read_rounds(self) -> list[dict[str, Any]]:
+        try:
             return read_metrics(self._out)
-        return []
+        except InputError:  # There is no metrics.jsonl before the first round.
+            return []

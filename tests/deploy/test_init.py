@@ -15,57 +15,57 @@ from fedsift.deploy import compose, demo, local
 from fedsift.deploy.creation import create
 from fedsift.deploy.keys import registered_sites
 from fedsift.deploy.manifest import Manifest
-from fedsift.deploy.services import services
+from fedsift.deploy.services import define_services
 
 ROOT = Path(__file__).parents[2]
-ODD = "../St $Mary: <b>"
+ODD_NAME = "../St $Mary: <b>"
 
 
 @pytest.fixture
-def made(clinics, tmp_path):
+def deployment(clinics, tmp_path):
     words = [*map(str, clinics.values()), f"data.test={clinics['north']}", "data.drop=x1,x2"]
-    create(words, "label", [ODD], None, tmp_path / "out")
+    create(words, "label", [ODD_NAME], None, tmp_path / "out")
     return tmp_path / "out"
 
 
-def read(folder):
+def compose_services(folder):
     return yaml.safe_load((folder / "docker-compose.yml").read_text())["services"]
 
 
 def test_the_checkouts_files_are_the_definitions():
     assert (ROOT / "docker-compose.yml").read_text() == compose.compose_file(demo.MANIFEST)
     assert (ROOT / "Dockerfile").read_text() == compose.DOCKERFILE
-    assert not [service for service in read(ROOT).values() if "ports" in service]
+    assert not [service for service in compose_services(ROOT).values() if "ports" in service]
 
 
-def test_running_submit_starts_every_service_so_that_no_exit_need_stop_the_rest(made):
-    for folder in (ROOT, made):
-        services = read(folder)
+def test_running_submit_starts_every_service_so_that_no_exit_need_stop_the_rest(deployment):
+    for folder in (ROOT, deployment):
+        services = compose_services(folder)
         assert services.pop("submit")["depends_on"].keys() == services.keys()
         assert "--exit-code-from" not in (folder / "docker-compose.yml").read_text()
 
 
-def test_docker_compose_accepts_every_file(made):
+def test_docker_compose_accepts_every_file(deployment):
     if not (program := shutil.which("docker-compose")):
         pytest.skip("docker-compose is not on the path")
     commands = []
-    for folder in [ROOT, made, *made.glob("sites/*")]:
+    for folder in [ROOT, deployment, *deployment.glob("sites/*")]:
         text = subprocess.check_output([program, "config", "--format=json"], cwd=folder)
         for service in json.loads(text)["services"].values():
             assert Path(service["build"]["context"], "Dockerfile").exists()
             bound = [m["source"] for m in service.get("volumes", ()) if m["type"] == "bind"]
             assert all(Path(source).exists() for source in bound)
             commands += service["command"]
-    assert f"--name={ODD}" in [word.replace("$$", "$") for word in commands]
+    assert f"--name={ODD_NAME}" in [word.replace("$$", "$") for word in commands]
 
 
-def test_containers_run_what_local_processes_do_and_see_only_their_own(made):
-    containers, manifest = read(made), Manifest.read(made)
-    with ExitStack() as held:
-        here = services(
-            manifest, local._LocalPlace(manifest, made, held), ["--run=main", "--resume"]
-        )
-    for service in here:
+def test_containers_run_what_local_processes_do_and_see_only_their_own(deployment):
+    containers = compose_services(deployment)
+    manifest = Manifest.read(deployment)
+    with ExitStack() as reservations:
+        platform = local.LocalPlatform(manifest, deployment, reservations)
+        local_services = define_services(manifest, platform, ["--run=main", "--resume"])
+    for service in local_services:
         container = containers.pop(service.name)
         assert [word.split("=")[0] for word in service.command] == [
             word.split("=")[0] for word in container["command"]
@@ -83,20 +83,25 @@ def test_containers_run_what_local_processes_do_and_see_only_their_own(made):
             ["127.0.0.1:9092:9092"] if service.name == "gate" else None
         )
     assert not containers
-    assert read(made)["superlink"]["networks"] == ["control"]
+    assert compose_services(deployment)["superlink"]["networks"] == ["control"]
 
 
-def test_each_site_gets_a_whole_folder_with_no_key_but_its_own(made):
-    assert set(registered_sites(made / "server/keys").values()) == {"north", "south", "west", ODD}
+def test_each_site_gets_a_whole_folder_with_no_key_but_its_own(deployment):
+    assert set(registered_sites(deployment / "server/keys").values()) == {
+        "north",
+        "south",
+        "west",
+        ODD_NAME,
+    }
     secrets = [
         path
-        for path in made.rglob("*.*")
+        for path in deployment.rglob("*.*")
         if path.is_file() and b"PRIVATE KEY-" in path.read_bytes()
     ]
     assert sorted(path.name for path in secrets) == ["node.key"] * 4 + ["server.key"]
     assert len({path.read_bytes() for path in secrets}) == 5
     assert {path.stat().st_mode & 0o777 for path in secrets} == {0o600}
-    for folder in made.glob("sites/*"):
+    for folder in deployment.glob("sites/*"):
         (site,) = Manifest.read(folder).sites
         assert site.require == {
             "data.label": "label",
@@ -116,7 +121,7 @@ def test_a_simulations_config_is_deployed_unchanged(run, flower_apps, clinics, t
     create([f"{simulated['out']}/config.toml"], None, [], "example.org:443", tmp_path / "out")
     result = flower_apps(clinics).run({"config": tmp_path / "out/server/run.toml"})
     assert result["model_sha256"] == simulated["model_sha256"]
-    assert read(tmp_path / "out")["gate"]["ports"] == ["443:9092"]
+    assert compose_services(tmp_path / "out")["gate"]["ports"] == ["443:9092"]
 
 
 @pytest.mark.parametrize(
@@ -139,9 +144,9 @@ def test_bad_input_is_refused_and_nothing_is_written(clinics, tmp_path, change, 
     assert not (tmp_path / "new").exists()
 
 
-def test_keys_are_never_overwritten(made):
+def test_keys_are_never_overwritten(deployment):
     with pytest.raises(InputError, match="not empty"):
-        create([], "label", ["a", "b"], None, made)
+        create([], "label", ["a", "b"], None, deployment)
 
 
 @pytest.mark.parametrize(

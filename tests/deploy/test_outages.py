@@ -22,21 +22,21 @@ from fedsift.runtime.transport import Transport
 @pytest.fixture
 def through_gate(monkeypatch):
     """Make calls, each a name, a body and a node. The SuperLink gives ``answers`` in turn."""
-    monkeypatch.setattr(gate, "_HOLD_SECONDS", 0)
+    monkeypatch.setattr(gate, "HOLD_SECONDS", 0)
 
     async def post_all(calls, answers):
-        door = gate.Gate("superlink", None)
+        proxy = gate.Gate("superlink", None)
         link = httpx.MockTransport(lambda request: httpx.Response(**answers.pop(0)))
-        door._client = httpx.AsyncClient(transport=link, base_url="http://superlink")
-        site = httpx.AsyncClient(transport=httpx.ASGITransport(door.app), base_url="http://gate")
-        found = []
+        proxy._client = httpx.AsyncClient(transport=link, base_url="http://superlink")
+        site = httpx.AsyncClient(transport=httpx.ASGITransport(proxy.app), base_url="http://gate")
+        responses = []
         for name, body, node in calls:
             headers = {superlink.NODE_HEADER: node}
             answer = await site.post(superlink.FLEET_PATH + name, content=body, headers=headers)
-            found.append(answer.text if answer.is_success else answer.status_code)
+            responses.append(answer.text if answer.is_success else answer.status_code)
             await asyncio.sleep(0.001)
         assert not answers
-        return found
+        return responses
 
     def through_gate(calls, answers):
         whole = [
@@ -73,7 +73,7 @@ def test_a_supernode_outlasts_a_slow_handshake_but_not_a_wrong_certificate(monke
     monkeypatch.setattr(fleet_http_connection, name, getattr(fleet_http_connection, name))
     slow = httpx.ConnectTimeout("_ssl.c:989: The handshake operation timed out")
     assert getattr(fleet_http_connection, name)().should_giveup(slow)
-    supernode.outlast_outages()
+    supernode.retry_transient_errors()
     gives_up = getattr(fleet_http_connection, name)().should_giveup
     assert not gives_up(slow)
     assert not gives_up(httpx.WriteError("EOF occurred in violation of protocol (_ssl.c:2427)"))

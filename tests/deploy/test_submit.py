@@ -5,12 +5,15 @@ import pytest
 
 from fedsift import InputError, RunError
 from fedsift.core.errors import tagged
-from fedsift.deploy.submit import MOST_DEATHS, submit
+from fedsift.deploy.submit import MAX_CRASHES, submit
 
 
 class SuperLink:
-    def __init__(self, *endings):
-        self.endings, self.submitted = list(endings), []
+    """Fails each run with the next of its outcomes. At None, it cannot be reached."""
+
+    def __init__(self, *outcomes):
+        self.outcomes = list(outcomes)
+        self.submitted = []
 
     def online_nodes(self):
         return []
@@ -22,8 +25,9 @@ class SuperLink:
         self.submitted.append(project["tool"]["flwr"]["app"]["config"]["resume"])
         return 1
 
-    def ending(self, run_id):
-        if (details := self.endings.pop(0)) is None:
+    def run_outcome(self, run_id):
+        details = self.outcomes.pop(0)
+        if details is None:
             raise httpx.ConnectError("refused")
         return "failed", details
 
@@ -39,5 +43,5 @@ def test_a_death_is_resumed_but_the_runs_own_error_is_passed_on(tmp_path, kind):
 
 
 def test_a_server_that_keeps_dying_is_given_up(tmp_path):
-    with pytest.raises(RunError, match=f"died {MOST_DEATHS} times"):
-        submit(SuperLink(*[None] * MOST_DEATHS), {}, tmp_path, resume=False)
+    with pytest.raises(RunError, match=f"died {MAX_CRASHES} times"):
+        submit(SuperLink(*[None] * MAX_CRASHES), {}, tmp_path, resume=False)

@@ -26,9 +26,9 @@ def test_a_service_that_never_listens_is_not_awaited_for_ever(monkeypatch):
         Service("link", idle, [], [], free_port()),
         Service("job", idle, [], [], None, ["link"]),
     )
-    running = {service.name: local._Running(service, None) for service in services}
+    running = {service.name: local.ServiceProcess(service, None) for service in services}
     with pytest.raises(RunError, match="link has not opened its port"):
-        local._supervise(running, {})
+        local.supervise(running, {})
     processes.stop([running["link"].process], 1)
 
 

@@ -41,7 +41,8 @@ def test_a_message_takes_its_sender_and_its_id_from_where_we_put_them():
     from flwr.common.constant import SUPERLINK_NODE_ID
 
     flower.act_as_server(flower.Run.create_empty(run_id=7))
-    flower.set_message_id(message := Message(RecordDict(), 5, "query"), "mine")
+    message = Message(RecordDict(), 5, "query")
+    flower.set_message_id(message, "mine")
     reply = Message(RecordDict(), reply_to=message).metadata
     assert (reply.run_id, reply.dst_node_id) == (7, SUPERLINK_NODE_ID)
     assert reply.reply_to_message_id == "mine"
@@ -64,7 +65,7 @@ def test_a_restored_server_optimiser_steps_like_one_that_was_kept(create):
         strategy, weights, state = create(), {"w": torch.ones(3)}, {}
         for round in (1, 2, 3):
             strategy = create() if renewed else strategy
-            flower.restore(strategy, round, to_record(weights), state if restored else {})
+            flower.restore_optimizer(strategy, round, to_record(weights), state if restored else {})
             weights = aggregate(strategy, round, [{"w": torch.arange(3.0) * round}])
             state = flower.optimizer_state(strategy)
         return weights["w"].tolist()
@@ -100,7 +101,7 @@ def test_ray_still_has_the_switches_that_keep_it_quiet():
 
 
 def test_a_supernode_ends_although_a_thread_is_left():
-    *python, main = supernode.SUPERNODE
+    *python, main = supernode.SUPERNODE_COMMAND
     stuck = "import threading; threading.Thread(target=threading.Event().wait).start()"
     ended = subprocess.run([*python, stuck + main, "--help"], capture_output=True, timeout=120)
     assert b"--superlink" in ended.stdout

@@ -1,7 +1,7 @@
-"""The SuperNode's runtime API, through which a process beside it takes its messages.
+"""Start a SuperNode, and take its messages through its runtime API from a process beside it.
 
-Flower's own client of it starts a process for each message, and runs the code that the server
-sends. A site must do neither.
+Flower's own client of that API starts a process for each message, and runs the code that the
+server sends. A site must do neither.
 """
 
 import logging
@@ -25,79 +25,114 @@ from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 from flwr.supernode.runtime.run_clientapp import pull_task_input, push_message, push_task_output
 
-_BROKEN = (httpx.ReadError, httpx.WriteError)  # of a connection that had been made
+# A timeout, or a break in a connection that had been made. A wrong certificate is neither.
+_TRANSIENT_ERRORS = (httpx.TimeoutException, httpx.ReadError, httpx.WriteError)
 
 # A SuperNode that is refused in two threads at once interrupts its own exit. Its other threads
-# would then keep it alive, and nothing would start it again.
-_MAIN = """
+# would then keep it alive, and nothing would start it again. Hence the `os._exit`.
+_SUPERNODE_SCRIPT = """
 import os, traceback
 from flwr.supernode.cli import flower_supernode
-from fedsift.runtime.internals.supernode import outlast_outages
+from fedsift.runtime.internals.supernode import retry_transient_errors
 try:
-    outlast_outages()
+    retry_transient_errors()
     flower_supernode()
 except Exception:
     traceback.print_exc()
 finally:
     os._exit(1)
 """
-SUPERNODE = (sys.executable, "-P", "-u", "-c", _MAIN)
-"""The command ``flower-supernode``, which here ends with its main thread."""
+SUPERNODE_COMMAND = (sys.executable, "-P", "-u", "-c", _SUPERNODE_SCRIPT)
+"""The command ``flower-supernode``, changed to outlast outages and to end with its main thread."""
+
+log = logging.getLogger(__name__)
 
 
-def outlast_outages() -> None:
-    """A SuperNode drops its message at any error that mentions TLS, such as a slow handshake."""
+def retry_transient_errors() -> None:
+    """Have the SuperNode of this process retry after a timeout or a broken connection.
 
-    def patient() -> RetryInvoker:
+    It would drop its message at any error that mentions TLS, such as a slow handshake.
+    """
+
+    def make_invoker() -> RetryInvoker:
         invoker = make_simple_http_retry_invoker()
-        gives_up, passing = invoker.should_giveup, (httpx.TimeoutException, *_BROKEN)
-        assert gives_up
-        invoker.should_giveup = lambda error: not isinstance(error, passing) and gives_up(error)
+        flower_gives_up = invoker.should_giveup
+        assert flower_gives_up
+
+        def should_give_up(error: Exception) -> bool:
+            return not isinstance(error, _TRANSIENT_ERRORS) and flower_gives_up(error)
+
+        invoker.should_giveup = should_give_up
         return invoker
 
-    vars(fleet_http_connection)["make_simple_http_retry_invoker"] = patient
+    vars(fleet_http_connection)["make_simple_http_retry_invoker"] = make_invoker
 
 
-def error_reply(message: Message, reason: str) -> Message:
-    return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+def deactivate_node(
+    address: str, authority: bytes, key: EllipticCurvePrivateKey, node_id: int
+) -> None:
+    """Tell the SuperLink that a node has gone.
 
+    For a minute, it would take a killed node for alive, and refuse its key to a new one.
 
-def sign_off(link: str, authority: bytes, key: EllipticCurvePrivateKey, node_id: int) -> None:
-    """The SuperLink takes a killed node for alive, and would refuse its key, for a minute."""
-    signed = [NodeAuthHttpInterceptor(key, key.public_key())]
-    with FleetHttpClient.from_server_address(link, False, authority, signed) as fleet:
+    Args:
+        address: Where the fleet API is served, as HOST:PORT.
+        authority: The certificate that has signed the server's.
+        key: The node's private key.
+        node_id: The id that the node had.
+    """
+    interceptors = [NodeAuthHttpInterceptor(key, key.public_key())]
+    insecure = False
+    with FleetHttpClient.from_server_address(address, insecure, authority, interceptors) as fleet:
         fleet.DeactivateNode(DeactivateNodeRequest(node_id=node_id))
 
 
 def runtime_client(port: int, token: str = "") -> RuntimeHttpClient:
-    signed = [RuntimeTokenHttpInterceptor(token)] if token else []
-    return RuntimeHttpClient(f"http://127.0.0.1:{port}", interceptors=signed, verify=False)
+    """Connect to the SuperNode at a loopback port. Calls about one task need that task's token."""
+    interceptors = [RuntimeTokenHttpInterceptor(token)] if token else []
+    return RuntimeHttpClient(f"http://127.0.0.1:{port}", interceptors=interceptors, verify=False)
 
 
-def serve_one(
+def serve_one_message(
     client: RuntimeHttpClient, port: int, answer: Callable[[Message, Context], Message]
 ) -> bool:
-    """Answer a message of the SuperNode at this port. Say whether it had one."""
+    """Answer the SuperNode's next message, and say whether it had one.
+
+    Args:
+        client: A `runtime_client` without a token.
+        port: The port of the same SuperNode.
+        answer: Returns the reply to a message.
+    """
     try:
         task = client.AcquireTask(AcquireTaskRequest(supported_task_types=[TaskType.CLIENT_APP]))
-    except httpx.HTTPError:  # the SuperNode is starting, or has ended
+    except httpx.HTTPError:  # The SuperNode is starting, or has ended.
         return False
     if not task.token:
         return False
 
-    def beat() -> bool:  # without which the SuperNode gives a long task up
-        with suppress(httpx.HTTPError):
-            own.SendTaskHeartbeat(SendTaskHeartbeatRequest())
-        return True
-
-    with runtime_client(port, task.token) as own:
-        (heartbeats := HeartbeatSender(beat)).start()
+    with runtime_client(port, task.token) as task_client:
+        # Without heartbeats, the SuperNode gives up on a long task.
+        heartbeats = HeartbeatSender(lambda: _send_heartbeat(task_client))
+        heartbeats.start()
         try:
-            message, context, _, _ = pull_task_input(own)
-            push_message(own, answer(message, context), context)
-            push_task_output(own, None, SubStatus.COMPLETED, "")
+            message, context, _, _ = pull_task_input(task_client)
+            reply = answer(message, context)
+            push_message(task_client, reply, context)
+            push_task_output(task_client, None, SubStatus.COMPLETED, "")
         except (httpx.HTTPError, RuntimeError) as error:
-            logging.getLogger(__name__).warning("A message was lost: %s", error)
+            log.warning("A message was lost: %s", error)
         finally:
             heartbeats.stop()
+    return True
+
+
+def error_reply(message: Message, reason: str) -> Message:
+    """Return the reply that Flower would send if the ClientApp had raised an exception."""
+    return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
+
+
+def _send_heartbeat(task_client: RuntimeHttpClient) -> bool:
+    """Send one heartbeat. It always reports success, so that the next is sent as usual."""
+    with suppress(httpx.HTTPError):
+        task_client.SendTaskHeartbeat(SendTaskHeartbeatRequest())
     return True
