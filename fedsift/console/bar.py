@@ -1,12 +1,23 @@
-"""The progress bar, which shows only on a terminal."""
+"""The progress bar that runs and sweeps share. It imports only rich, so it is quick to load."""
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, ProgressColumn, TextColumn
 
 
-def bar(time_left: ProgressColumn, wanted: bool) -> Progress:
-    # Names are text, not markup.
-    console = Console(markup=False, emoji=False, highlight=False, quiet=not wanted)
-    columns = TextColumn("{task.description}"), BarColumn(), time_left
-    hidden = not (wanted and console.is_terminal)
-    return Progress(*columns, console=console, transient=True, disable=hidden)
+def progress_bar(time_column: ProgressColumn, enabled: bool) -> Progress:
+    """Return a bar that shows only on a terminal, and vanishes when it stops.
+
+    Args:
+        time_column: The column that shows the remaining time.
+        enabled: If false, neither the bar nor its console prints anything.
+    """
+    # The names of sites and classes are plain text, which rich must not read as markup.
+    console = Console(markup=False, emoji=False, highlight=False, quiet=not enabled)
+    return Progress(
+        TextColumn("{task.description}"),
+        BarColumn(),
+        time_column,
+        console=console,
+        transient=True,
+        disable=not (enabled and console.is_terminal),
+    )

@@ -1,6 +1,7 @@
-"""What speaks for one class or another, among the other rows of a site.
+"""Evidence for one class or another that a reviewer can check: similar rows, and shared signs.
 
-These are things that a reviewer can check. They are not the judge's own computation.
+A *sign* is something that a row has or lacks: a word, a category, or a range of a number. All of
+this comes from the other rows of the same site. It is not the judge's own computation.
 """
 
 import re
@@ -17,72 +18,112 @@ from fedsift.data.columns.words import WORD
 from fedsift.data.tables import Indices
 from fedsift.methods.neighbours import Array
 
-SHOWN = 5
+MAX_SHOWN = 5  # similar rows, and signs
 
-_BANDS = np.linspace(0, 1, 6)  # a number is known by its fifth of the column
-_CLEAR = 2  # standard errors between two classes' shares
+_QUINTILE_EDGES = np.linspace(0, 1, 6)
+_MIN_Z_SCORE = 2  # A sign is shown if the two classes differ by more standard errors than this.
 
 
 def similar_rows(inputs: Array, place: int) -> Indices:
-    """Return the places of the nearest other rows, nearest first."""
+    """Return the places of the rows nearest to one row of n × d ``inputs``, nearest first."""
+    # These are the squared distances, less the row's own squared norm, which changes no order.
     distances = np.einsum("nd,nd->n", inputs, inputs) - 2 * inputs @ inputs[place]
     distances[place] = np.inf
-    return np.asarray(distances.argsort(kind="stable")[: min(SHOWN, len(inputs) - 1)])
+    count = min(MAX_SHOWN, len(inputs) - 1)
+    return np.asarray(distances.argsort(kind="stable")[:count])
 
 
 @dataclass(frozen=True)
 class Sign:
+    """A sign that a row has, and how common it is in each of two classes.
+
+    Attributes:
+        column: The name of its column.
+        value: The word, category or range, as it is shown.
+        shares: For each of the two classes, the share of its other rows that have the sign.
+    """
+
     column: str
     value: str
-    shares: list[float]  # of the two classes' other rows that have it
+    shares: list[float]
 
 
-class Signs:
-    """Each row's words, categories and bands of numbers."""
+class SignIndex:
+    """Which of a site's rows have which signs.
+
+    Args:
+        cells: The site's rows, as the user gave them.
+        kinds: The kind of each column that is a feature, as in `StoredReview.columns`.
+    """
 
     def __init__(self, cells: pa.Table, kinds: dict[str, str]) -> None:
-        """``kinds`` is that of `StoredReview.columns`."""
-        self._names: list[tuple[str, str]] = []
+        self._names: list[tuple[str, str]] = []  # each sign's column and value
         blocks = [sparse.csr_array((len(cells), 0))]
-        for column, values in _values(cells, {folded(name): k for name, k in kinds.items()}):
-            codes, distinct = pd.factorize(values)
-            shape = len(cells), len(distinct)
-            blocks.append(sparse.csr_array((np.ones(len(codes)), (values.index, codes)), shape))
+        for column, signs in _signs_by_column(cells, kinds):
+            codes, distinct = pd.factorize(signs)
+            entries = (np.ones(len(codes)), (signs.index, codes))
+            blocks.append(sparse.csr_array(entries, (len(cells), len(distinct))))
             self._names += [(column, value) for value in distinct]
-        self._marks = sparse.hstack(blocks, format="csr").sign()
+        # Rows × signs, of 0 and 1. A word that a row repeats counts once.
+        self._has_sign = sparse.hstack(blocks, format="csr").sign()
 
-    def telling(self, place: int, weights: Array) -> list[Sign]:
-        """Return the row's signs that best tell two classes apart; n × 2 ``weights`` are theirs."""
-        own, weights = self._marks[[place]].indices, weights.astype(np.float64)
+    def most_distinctive(self, place: int, weights: Array) -> list[Sign]:
+        """Return those of a row's signs that best tell two classes apart, the best first.
+
+        Signs are ranked by the two-proportion z-score |p₁ − p₂| / √(p (1 − p) (1/n₁ + 1/n₂)). Here
+        n₁ and n₂ are the classes' sizes, p₁ and p₂ their shares of rows with the sign, and p is
+        the share in both together, with one row added that has the sign and one that lacks it.
+
+        Args:
+            place: The row, which is left out of all counts.
+            weights: n × 2, how much each row belongs to each of the two classes.
+        """
+        row_signs = self._has_sign[[place]].indices
+        weights = weights.astype(np.float64)
         weights[place] = 0
-        counts, totals = self._marks[:, own].T @ weights, weights.sum(0) + 1e-9
-        shares, pooled = counts / totals, (counts.sum(1) + 1) / (totals.sum() + 2)
-        errors = np.sqrt(pooled * (1 - pooled) * (1 / totals).sum())
-        gaps = np.abs(shares[:, 0] - shares[:, 1]) / errors
-        best = [at for at in (-gaps).argsort(kind="stable")[:SHOWN] if gaps[at] > _CLEAR]
-        return [Sign(*self._names[int(own[at])], shares[at].tolist()) for at in best]
+
+        counts = self._has_sign[:, row_signs].T @ weights
+        class_sizes = weights.sum(0) + 1e-9
+        shares = counts / class_sizes
+        pooled_shares = (counts.sum(1) + 1) / (class_sizes.sum() + 2)
+        standard_errors = np.sqrt(pooled_shares * (1 - pooled_shares) * (1 / class_sizes).sum())
+        z_scores = np.abs(shares[:, 0] - shares[:, 1]) / standard_errors
+
+        signs = []
+        for index in (-z_scores).argsort(kind="stable")[:MAX_SHOWN]:
+            if z_scores[index] > _MIN_Z_SCORE:
+                column, value = self._names[int(row_signs[index])]
+                signs.append(Sign(column, value, shares[index].tolist()))
+        return signs
 
 
-def _values(cells: pa.Table, kinds: dict[str, str]) -> Iterator[tuple[str, pd.Series]]:
-    """Yield each column's signs, indexed by their rows."""
+def _signs_by_column(cells: pa.Table, kinds: dict[str, str]) -> Iterator[tuple[str, pd.Series]]:
+    """Yield each feature's name and its signs, indexed by their rows. Dates have no signs."""
+    kinds = {folded(name): kind for name, kind in kinds.items()}
     for name in cells.column_names:
-        if (kind := kinds.get(folded(name))) in (None, "date"):
+        kind = kinds.get(folded(name))
+        if kind in (None, "date"):
             continue
         column = cells[name].to_pandas()
         if kind == "number":
-            yield name, _bands(pd.Series(numbers(column, bool(has_decimal_commas(column)))[0]))
+            values = numbers(column, bool(has_decimal_commas(column)))[0]
+            yield name, _quintile_names(pd.Series(values))
         elif kind == "category":
             yield name, categories(column).replace("", "empty")
         else:
-            yield (
-                name,
-                "“" + categories(column).map(re.compile(WORD).findall).explode().dropna() + "”",
-            )
+            words = categories(column).map(re.compile(WORD).findall).explode().dropna()
+            yield name, "“" + words + "”"
 
 
-def _bands(values: pd.Series) -> pd.Series:
-    if values.nunique() <= len(_BANDS):
-        return values.map("{:.6g}".format).where(values.notna(), "empty")
-    bands = values.groupby(np.searchsorted(values.quantile(_BANDS[1:-1]), values))
-    low, high = (bands.transform(end).map("{:.6g}".format) for end in ("min", "max"))
-    return low.where(low == high, low + " to " + high).where(values.notna(), "empty")
+def _quintile_names(values: pd.Series) -> pd.Series:
+    """Name each number by the range of its quintile, or by itself if the column has few values."""
+    as_text = "{:.6g}".format
+    if values.nunique() <= len(_QUINTILE_EDGES):
+        names = values.map(as_text)
+    else:
+        inner_edges = values.quantile(_QUINTILE_EDGES[1:-1])
+        quintiles = values.groupby(np.searchsorted(inner_edges, values))
+        low = quintiles.transform("min").map(as_text)
+        high = quintiles.transform("max").map(as_text)
+        names = low.where(low == high, low + " to " + high)
+    return names.where(values.notna(), "empty")

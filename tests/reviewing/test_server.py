@@ -13,7 +13,7 @@ from starlette.testclient import TestClient
 
 import fedsift
 from fedsift.core.decisions import DROPPED, UNSURE
-from fedsift.reviewing.reasons import Signs, similar_rows
+from fedsift.reviewing.reasons import SignIndex, similar_rows
 from fedsift.reviewing.review import Review
 from fedsift.reviewing.server import create_app
 
@@ -152,8 +152,8 @@ def test_the_reasons_are_counted_on_the_other_rows():
     ill = np.arange(40) < 20
     texts = np.where(np.arange(40) < 15, "High fever today", "a walk today")
     cells = pa.table({"Note": texts, "age": np.where(ill, 80, 20), "ward": ["x", "y"] * 20})
-    signs = Signs(cells, {"note": "words", "age": "number", "ward": "category"})
-    found = signs.telling(0, np.column_stack([ill, ~ill]))
+    signs = SignIndex(cells, {"note": "words", "age": "number", "ward": "category"})
+    found = signs.most_distinctive(0, np.column_stack([ill, ~ill]))
     assert [(sign.column, sign.value) for sign in found] == [
         ("age", "80"),
         ("Note", "“high”"),
