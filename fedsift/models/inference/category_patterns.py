@@ -16,14 +16,17 @@ from fedsift.data.cells import folded
 
 _INVISIBLE = r"[\x{200b}\x{feff}]*"  # which may stand anywhere
 _CODE_POINTS = 0x30000  # past these, no character has a case or a decomposition
-_MAX_MARK_ORDERS = 24  # all orders of up to four accents on one letter
+_MAX_ACCENT_ORDERS = 24  # all orders of up to four accents on one letter
 
 
 def category_pattern(value: str) -> str:
     """Return a pattern that fully matches the cells which `cells.categories` reads as a value."""
-    space = f"(?:{_any_of(_characters_by_folding()[''])})"
-    words = [_word(_decomposed(word)) for word in value.split()]
+    space_characters = _characters_by_folding()[""]
+    space = f"(?:{_any_of(space_characters)})"
+    words = [_word_pattern(_decomposed(word)) for word in value.split()]
+    # A spreadsheet's cell may have an apostrophe before what would read as a formula.
     formula_guard = "'?" if value.startswith(tuple("-=+@'")) else ""
+    # A whole number may be written as 3.0 or 3,00.
     is_whole_number = re.fullmatch(r"[+-]?\d+", value)
     decimal_zeros = f"(?:[.,]0+{_INVISIBLE})?" if is_whole_number else ""
     body = formula_guard + f"{space}+".join(words) + decimal_zeros
@@ -49,29 +52,42 @@ def _characters_by_folding() -> dict[str, str]:
 
 
 def _any_of(characters: str) -> str:
+    """Match one of some characters, and any invisible ones after it."""
     codes = "".join(f"\\x{{{ord(character):x}}}" for character in characters)
     return f"[{codes}]{_INVISIBLE}"
 
 
-def _word(word: str) -> str:
+def _word_pattern(word: str) -> str:
     """Match a decomposed word. A letter with several accents may have them in another order."""
+    pattern = ""
+    pending = ""  # the letters since the last one with several accents
+    for letter in _split_letters(word):
+        accent_count = len(letter) - 1
+        if accent_count <= 1:
+            pending += letter
+            continue
+        alternatives = [_spellings(form) for form in _accent_orders(letter)]
+        pattern += _spellings(pending) + _either(alternatives)
+        pending = ""
+    return pattern + _spellings(pending)
+
+
+def _split_letters(word: str) -> list[str]:
+    """Split a decomposed word into letters, each a base character followed by its accents."""
     letters: list[str] = []
     for character in word:
         if letters and unicodedata.combining(character):
             letters[-1] += character
         else:
             letters.append(character)
-    pattern = pending = ""
-    for letter in letters:
-        if len(letter) <= 2:
-            pending += letter
-            continue
-        orders = map("".join, islice(permutations(letter[1:]), _MAX_MARK_ORDERS))
-        forms = {letter[0] + marks for marks in orders}
-        equivalent = sorted(form for form in forms if _decomposed(form) == letter)
-        pattern += _spellings(pending) + _either([_spellings(form) for form in equivalent])
-        pending = ""
-    return pattern + _spellings(pending)
+    return letters
+
+
+def _accent_orders(letter: str) -> list[str]:
+    """Return a letter with its accents in each order that Unicode takes for the same letter."""
+    orders = islice(permutations(letter[1:]), _MAX_ACCENT_ORDERS)
+    forms = {letter[0] + "".join(accents) for accents in orders}
+    return sorted(form for form in forms if _decomposed(form) == letter)
 
 
 def _spellings(text: str) -> str:
@@ -81,17 +97,23 @@ def _spellings(text: str) -> str:
     Halving keeps the pattern small even where such characters could overlap, as in "ssss".
     """
     characters = _characters_by_folding()
-    if len(text) <= 1:
-        return text and _any_of(text + characters.get(text, ""))
+    if not text:
+        return ""
+    if len(text) == 1:
+        return _any_of(text + characters.get(text, ""))
     middle = len(text) // 2
     options = [_spellings(text[:middle]) + _spellings(text[middle:])]
     for start in range(middle):
         for end in range(middle + 1, len(text) + 1):
-            if covering := characters.get(text[start:end]):
-                before, after = _spellings(text[:start]), _spellings(text[end:])
+            covering = characters.get(text[start:end])
+            if covering:
+                before = _spellings(text[:start])
+                after = _spellings(text[end:])
                 options.append(before + _any_of(covering) + after)
     return _either(options)
 
 
 def _either(patterns: list[str]) -> str:
-    return patterns[0] if len(patterns) == 1 else f"(?:{'|'.join(patterns)})"
+    if len(patterns) == 1:
+        return patterns[0]
+    return f"(?:{'|'.join(patterns)})"
