@@ -1,6 +1,6 @@
-"""Write the parts of the manual that follow from the code: the keys, and what leaves a site.
+"""Regenerate the manual's tables of keys and of what leaves a site, from the code's docstrings.
 
-.venv/bin/python scripts/reference.py
+Run it as ``.venv/bin/python scripts/reference.py``.
 """
 
 import re
@@ -21,66 +21,95 @@ from fedsift.strategies.private import PRIVATE
 from fedsift.strategies.private_sift import PrivateSift
 
 DOCS = Path(__file__).parents[1] / "docs"
+_GENERATED_PART = re.compile(r"(<!-- scripts/reference.py -->\n).*(<!-- end -->)", re.DOTALL)
 
 
-def table(header: list[str], rows: Iterable[Iterable[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "".join(
-        "| " + " | ".join(c.replace("|", r"\|") for c in line) + " |\n" for line in lines
-    )
+def pages() -> dict[Path, str]:
+    """Return the text of each page, with the part between its two markers brought up to date."""
+    generated_parts = {DOCS / "keys.md": key_tables(), DOCS / "privacy.md": message_table()}
+    texts = {}
+    for path, generated in generated_parts.items():
+        before, start_marker, end_marker, after = _GENERATED_PART.split(path.read_text("utf-8"))
+        texts[path] = before + start_marker + generated + end_marker + after
+    return texts
 
 
-def keys() -> str:
-    """A key that several methods have with the same meaning stands once."""
-    general, users = fields(Config), {}
+def key_tables() -> str:
+    """Return a table of the general keys, and one of the keys of single methods.
+
+    A key that has the same default and meaning in several methods is listed once.
+    """
+    general = fields(Config)
+    methods_by_row: dict[tuple[str, ...], list[str]] = {}
     for registry in (STRATEGIES, TRAINERS):
-        for name in registry.built_in:
-            own = fields(registry.line(name).settings, registry.key.removesuffix("name"))
-            for row in describe_keys({key: own[key] for key in own if key not in general}):
-                users.setdefault(row, []).append(name)
-    common = [(f"`{key}`", *rest) for key, *rest in describe_keys(general)]
-    own = [(", ".join(names), f"`{key}`", *rest) for (key, *rest), names in users.items()]
-    header = ["key", "default", "meaning"]
-    return f"{table(header, common)}\n## Keys of single methods\n\n{table(['with', *header], own)}"
+        prefix = registry.key.removesuffix("name")
+        for method in registry.built_in:
+            all_fields = fields(registry.line(method).settings, prefix)
+            extra_fields = {key: field for key, field in all_fields.items() if key not in general}
+            for row in describe_keys(extra_fields):
+                methods_by_row.setdefault(row, []).append(method)
+
+    general_rows = [
+        (f"`{key}`", default, meaning) for key, default, meaning in describe_keys(general)
+    ]
+    method_rows = [
+        (", ".join(methods), f"`{key}`", default, meaning)
+        for (key, default, meaning), methods in methods_by_row.items()
+    ]
+    general_table = markdown_table(["key", "default", "meaning"], general_rows)
+    method_table = markdown_table(["with", "key", "default", "meaning"], method_rows)
+    return f"{general_table}\n## Keys of single methods\n\n{method_table}"
 
 
-def tasks_by_user() -> dict[Task, list[str]]:
-    """Return every task that a site may run, and what it comes with."""
-    groups = {"every run": [*OWN_TASKS.values(), audit], "the kernel judge": JUDGE_TASKS}
-    groups["the model as judge"] = MODEL_JUDGE_TASKS
-    groups["decisions"] = TEACHING_TASKS
+def message_table() -> str:
+    """Return a table of what a site sends for each task."""
+    users_by_row: dict[tuple[str, ...], list[str]] = {}
+    for task, users in users_by_task().items():
+        values = task.values_type.model_fields
+        description = "Nothing."
+        if task.arrays or values:
+            description = task.result_type.__doc__.split("\n")[0].replace("``", "`")
+        row = (f"`{task.name}`", _code_list(task.arrays), _code_list(values), description)
+        users_by_row.setdefault(row, []).extend(users)
+    rows = [(", ".join(users), *row) for row, users in users_by_row.items()]
+    return markdown_table(["with", "task", "arrays", "values", "what a site sends"], rows)
+
+
+def users_by_task() -> dict[Task, list[str]]:
+    """Return every task that a site may run, with the methods and features that use it."""
+    tasks_by_user = {
+        "every run": [*OWN_TASKS.values(), audit],
+        "the kernel judge": JUDGE_TASKS,
+        "the model as judge": MODEL_JUDGE_TASKS,
+        "decisions": TEACHING_TASKS,
+    }
+    already_listed = (*JUDGE_TASKS, *TEACHING_TASKS)
     for name in STRATEGIES.built_in:
-        own = getattr(STRATEGIES[name], "tasks", WithAggregator.tasks)
-        groups[name] = [task for task in own if task not in (*JUDGE_TASKS, *TEACHING_TASKS)]
-    groups |= {name: TRAINERS[name].tasks for name in TRAINERS.built_in}
-    private = PRIVATE | {"sift": PrivateSift}
-    groups |= {f"private {name}": [*own.tasks, audit_privately] for name, own in private.items()}
+        tasks = getattr(STRATEGIES[name], "tasks", WithAggregator.tasks)
+        tasks_by_user[name] = [task for task in tasks if task not in already_listed]
+    for name in TRAINERS.built_in:
+        tasks_by_user[name] = TRAINERS[name].tasks
+    for name, strategy in (PRIVATE | {"sift": PrivateSift}).items():
+        tasks_by_user[f"private {name}"] = [*strategy.tasks, audit_privately]
+
     users: dict[Task, list[str]] = {}
-    for user, tasks in groups.items():
+    for user, tasks in tasks_by_user.items():
         for task in tasks:
             users.setdefault(task, []).append(user)
     return users
 
 
-def messages() -> str:
-    rows: dict[tuple[str, ...], list[str]] = {}
-    for task, users in tasks_by_user().items():
-        names = [[task.name], task.arrays, task.values_type.model_fields]
-        what = task.result_type.__doc__ if any(names[1:]) else "Nothing."
-        cells = (", ".join(f"`{name}`" for name in group) for group in names)
-        rows.setdefault((*cells, what.split("\n")[0].replace("``", "`")), []).extend(users)
-    header = ["with", "task", "arrays", "values", "what a site sends"]
-    return table(header, [(", ".join(users), *row) for row, users in rows.items()])
+def markdown_table(header: list[str], rows: Iterable[Iterable[str]]) -> str:
+    """Return a Markdown table, with any ``|`` in a cell escaped."""
+    lines = []
+    for row in [header, ["---"] * len(header), *rows]:
+        cells = [cell.replace("|", r"\|") for cell in row]
+        lines.append("| " + " | ".join(cells) + " |\n")
+    return "".join(lines)
 
 
-def pages() -> dict[Path, str]:
-    """Return each page, with what stands between its two marks brought up to date."""
-    marked = re.compile(r"(<!-- scripts/reference.py -->\n).*(<!-- end -->)", re.DOTALL)
-    written = {}
-    for path, text in {DOCS / "keys.md": keys(), DOCS / "privacy.md": messages()}.items():
-        before, start, end, after = marked.split(path.read_text("utf-8"))
-        written[path] = before + start + text + end + after
-    return written
+def _code_list(names: Iterable[str]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
 
 
 if __name__ == "__main__":

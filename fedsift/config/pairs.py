@@ -1,88 +1,102 @@
-"""Which trainers go with which strategy, and the keys that they bring."""
+"""Decide which trainers go with which strategy, and which ``trainer.*`` keys a run accepts."""
 
 from functools import cache
-from typing import Any
 
 from pydantic import create_model
 
-from fedsift.config.own_code import is_reference
 from fedsift.config.registry import STRATEGIES, TRAINERS
-from fedsift.config.schema import Config, StrategySettings, TrainerSettings, key_of
+from fedsift.config.schema import Config, StrategySettings, TrainerSettings
+from fedsift.config.user_code import is_reference
 from fedsift.core.errors import InputError, nearest
 
-PICKED = ("pta", "dpcls", "labelprop")  # what auto may pick, beside the strategy's own
+_AUTO_TRAINERS = ("pta", "dpcls", "labelprop")  # what auto may pick, beside the strategy's default
 
 
-def for_audit(given: dict[str, Any]) -> dict[str, Any]:
-    """Add the audit's defaults to the user's keys.
+def choose_strategy(requested: object, trainer: str, site_trainers: list[str]) -> str:
+    """Return the name of the run's strategy, after checking that it can run every trainer.
 
-    The strategy is auto, unless a key calls for another: a trainer that brings its own, a key that
-    is not sift's, or differential privacy. A key of fedcova-plus that fedcova lacks calls for that.
+    Args:
+        requested: ``strategy.name``. If it is None, the trainer decides.
+        trainer: ``trainer.name``, which may be ``auto``.
+        site_trainers: The trainers that single sites have chosen in ``sites.trainers``.
+
+    Raises:
+        InputError: A name is unknown, or the strategy cannot run one of the trainers.
     """
-    defaults: dict[str, Any] = {"audit.all-rows": True, "privacy.level": "auto"}
-    other_keys = {key for key in given if key.startswith("strategy.")} - _keys_of("sift")
-    has_trainer = given.get("trainer.name", "auto") != "auto"
-    if other_keys & (_keys_of("fedcova-plus") - _keys_of("fedcova")):
-        defaults["strategy.name"] = "fedcova-plus"
-    elif not (other_keys or has_trainer or "privacy.epsilon" in given):
-        defaults["strategy.name"] = "auto"
-    return defaults | given
-
-
-def _keys_of(strategy: str) -> set[str]:
-    return {f"strategy.{key_of(name)}" for name in STRATEGIES.line(strategy).settings.model_fields}
-
-
-def paired_strategy(named: object, trainer: str, chosen: list[str]) -> str:
-    """Return the strategy, which a trainer named alone brings along. Refuse unfit pairs.
-
-    ``chosen`` are the trainers that single sites have chosen.
-    """
-    for name in chosen:
-        if name not in (known := ["auto", *TRAINERS.names()]) and not is_reference(name):
-            raise InputError(f"sites.trainers: {name!r} is unknown. {nearest(name, known)}")
-    partner = StrategySettings().name
-    if trainer != "auto":
-        partner = TRAINERS.line(trainer).strategy
-        if not all(name == "auto" or _runs(partner, name) for name in chosen):
-            partner = "fedavg"
-    strategy = str(named or partner)
-    for name in [trainer, *chosen]:
-        if name != "auto" and not _runs(strategy, name):
-            pairs = [f"{other} + {name}" for other in STRATEGIES.names() if _runs(other, name)]
-            pairs += [f"{strategy} + {t}" for t in TRAINERS.names() if _runs(strategy, t)]
-            own = strategy == "fedcova" and name not in TRAINERS.built_in
-            raise InputError(
-                f"strategy.name={strategy} cannot run the trainer {name}"
-                f"{', which does not set runs_under_fedcova' * own}. "
-                f"These pairs work: {', '.join(pairs)}."
-            )
+    _check_names(site_trainers)
+    default = _default_strategy(trainer, site_trainers)
+    strategy = str(requested or default)
+    for name in [trainer, *site_trainers]:
+        if name != "auto" and not _can_run(strategy, name):
+            raise InputError(_mismatch_message(strategy, name))
     return strategy
 
 
-def _runs(strategy: str, trainer: str) -> bool:
-    return STRATEGIES.line(strategy).runs(trainer)
-
-
-def trainer_settings(strategy: str, trainer: str, chosen: list[str]) -> type[TrainerSettings]:
-    """Return the section that has the keys of every trainer which some site may use."""
-    sections = [TRAINERS.line(name).settings for name in _usable(strategy, {trainer, *chosen})]
-    return _joined(tuple(dict.fromkeys(sections)))
+def trainer_settings(
+    strategy: str, trainer: str, site_trainers: list[str]
+) -> type[TrainerSettings]:
+    """Return a section that has the keys of every trainer that some site may use."""
+    names = _expand_auto(strategy, {trainer, *site_trainers})
+    sections = [TRAINERS.line(name).settings for name in names]
+    return _combine_sections(tuple(dict.fromkeys(sections)))
 
 
 def possible_trainers(config: Config) -> list[str]:
-    """Return every trainer that some site may use."""
-    named = {config.trainer.name, *(config.sites.trainers or {}).values()}
-    return _usable(config.strategy.name, named)
+    """Return the sorted names of all trainers that some site may use."""
+    site_trainers = config.sites.trainers or {}
+    return _expand_auto(config.strategy.name, {config.trainer.name, *site_trainers.values()})
 
 
-def _usable(strategy: str, names: set[str]) -> list[str]:
-    if "auto" in names:
-        names |= {STRATEGIES.line(strategy).trainer, *(n for n in PICKED if _runs(strategy, n))}
-    return sorted(names - {"auto"})
+def _check_names(site_trainers: list[str]) -> None:
+    for name in site_trainers:
+        known = ["auto", *TRAINERS.names()]
+        if name not in known and not is_reference(name):
+            raise InputError(f"sites.trainers: {name!r} is unknown. {nearest(name, known)}")
+
+
+def _default_strategy(trainer: str, site_trainers: list[str]) -> str:
+    """Return the trainer's usual strategy, or FedAvg if that cannot run some site's trainer."""
+    if trainer == "auto":
+        return StrategySettings().name
+    strategy = TRAINERS.line(trainer).strategy
+    if all(name == "auto" or _can_run(strategy, name) for name in site_trainers):
+        return strategy
+    return "fedavg"
+
+
+def _can_run(strategy: str, trainer: str) -> bool:
+    return STRATEGIES.line(strategy).runs(trainer)
+
+
+def _mismatch_message(strategy: str, trainer: str) -> str:
+    pairs = [f"{other} + {trainer}" for other in STRATEGIES.names() if _can_run(other, trainer)]
+    pairs += [f"{strategy} + {other}" for other in TRAINERS.names() if _can_run(strategy, other)]
+    problem = f"strategy.name={strategy} cannot run the trainer {trainer}"
+    if strategy == "fedcova" and trainer not in TRAINERS.built_in:
+        problem += ", which does not set runs_under_fedcova"
+    return f"{problem}. These pairs work: {', '.join(pairs)}."
+
+
+def _expand_auto(strategy: str, trainers: set[str]) -> list[str]:
+    """Replace ``auto`` with every trainer that it may pick under this strategy."""
+    names = trainers - {"auto"}
+    if "auto" in trainers:
+        names.add(STRATEGIES.line(strategy).trainer)
+        names.update(name for name in _AUTO_TRAINERS if _can_run(strategy, name))
+    return sorted(names)
 
 
 @cache
-def _joined(sections: tuple[type[TrainerSettings], ...]) -> type[TrainerSettings]:
-    leaves = [s for s in sections if not any(o is not s and issubclass(o, s) for o in sections)]
-    return leaves[0] if len(leaves) == 1 else create_model("Trainers", __base__=tuple(leaves))
+def _combine_sections(sections: tuple[type[TrainerSettings], ...]) -> type[TrainerSettings]:
+    """Return a section that inherits from all of these."""
+    # A class cannot list a base before that base's subclass, and the subclass has its keys anyway.
+    bases = []
+    for section in sections:
+        has_subclass = any(
+            other is not section and issubclass(other, section) for other in sections
+        )
+        if not has_subclass:
+            bases.append(section)
+    if len(bases) == 1:
+        return bases[0]
+    return create_model("Trainers", __base__=tuple(bases))

@@ -1,7 +1,8 @@
-"""Strategies and trainers by name.
+"""Find strategies and trainers by name, in `STRATEGIES` and `TRAINERS`.
 
-A method's line holds all that settings are checked against, so that a refusal loads no PyTorch.
-Its module is imported when its class is first asked for.
+Each built-in method has a line in a table below. The line holds everything that settings are
+checked against, so bad settings are refused without loading PyTorch. A method's module is imported
+only when its class is asked for, as in ``STRATEGIES["fedavg"]``.
 """
 
 from __future__ import annotations
@@ -12,9 +13,7 @@ from importlib.metadata import entry_points
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, cast
 
-from fedsift.config import own_code
-from fedsift.config import strategies as s
-from fedsift.config import trainers as t
+from fedsift.config import strategies, trainers, user_code
 from fedsift.config.kinds import Head
 from fedsift.config.schema import StrategySettings, TrainerSettings
 from fedsift.core.errors import InputError, nearest
@@ -22,18 +21,34 @@ from fedsift.core.errors import InputError, nearest
 if TYPE_CHECKING:
     from fedsift.core.trainer import Trainer
 
+_BOTH_HEADS: tuple[Head, ...] = ("linear", "covariance")
+
 
 @dataclass(frozen=True)
 class StrategyLine:
-    target: str  # module:class, inside the registry's package
+    """What is known of a strategy without importing it.
+
+    Attributes:
+        target: Its ``module:class``, relative to `fedsift.strategies`.
+        settings: The section that declares its ``strategy.*`` keys.
+        head: What its network ends in.
+        trainer: The trainer that ``trainer.name=auto`` picks for a site with single labels.
+        exclusive: Whether it runs with that trainer only.
+        deploys: Whether it can run in a deployment.
+        reference: Whether it is a yardstick, to which the simulator gives what no federated method
+            may have, such as the true labels.
+    """
+
+    target: str
     settings: type[StrategySettings] = StrategySettings
     head: Head = "linear"
-    trainer: str = "ce"  # what trainer.name=auto picks for single labels
-    exclusive: bool = False  # if so, it runs with no trainer but that
+    trainer: str = "ce"
+    exclusive: bool = False
     deploys: bool = True
-    reference: bool = False  # whether the simulator gives it what no federated method may have
+    reference: bool = False
 
     def runs(self, trainer: str) -> bool:
+        """Say whether this strategy can run the trainer of that name."""
         if self.exclusive:
             return trainer == self.trainer
         return self.head in TRAINERS.line(trainer).heads
@@ -41,122 +56,194 @@ class StrategyLine:
 
 @dataclass(frozen=True)
 class TrainerLine:
+    """What is known of a trainer without importing it.
+
+    Attributes:
+        target: Its ``module:class``, relative to `fedsift.client.trainers`.
+        settings: The section that declares its ``trainer.*`` keys.
+        heads: The heads that it can train. It runs with the strategies that have one of them.
+        strategy: The strategy of a run that names this trainer and no strategy.
+    """
+
     target: str
     settings: type[TrainerSettings] = TrainerSettings
-    heads: tuple[Head, ...] = ("linear",)  # it runs with the strategies that have one
-    strategy: str = "fedavg"  # the one that it gets when named alone
+    heads: tuple[Head, ...] = ("linear",)
+    strategy: str = "fedavg"
 
 
-T = TypeVar("T")
-L = TypeVar("L", StrategyLine, TrainerLine)
+MethodT = TypeVar("MethodT")
+LineT = TypeVar("LineT", StrategyLine, TrainerLine)
+
+
+@dataclass(frozen=True)
+class Registry(Generic[MethodT, LineT]):
+    """All strategies, or all trainers.
+
+    A name is that of a built-in method, that of an installed plug-in's entry point, or a reference
+    to the user's class, as ``package.module:Class``.
+
+    Attributes:
+        key: The setting that names a method of this kind.
+        entry_point_group: The group in which plug-ins declare their methods.
+        package: The package to which the targets of ``built_in`` are relative.
+        built_in: The line of each built-in method, by name.
+        default_line: The line of a class that inherits from no built-in method.
+        base_names: The classes that a method must inherit from, for a message.
+        base_attributes: A class that has one of these attributes counts as inheriting from them.
+        stand_ins: For a name that the data will decide, the method whose keys apply until then.
+    """
+
+    key: str
+    entry_point_group: str
+    package: str
+    built_in: dict[str, LineT]
+    default_line: LineT
+    base_names: str
+    base_attributes: tuple[str, ...]
+    stand_ins: dict[str, str] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> type[MethodT]:
+        """Import a method's class.
+
+        Raises:
+            InputError: The name is unknown, or the class is not a complete method of this kind.
+        """
+        name = self.stand_ins.get(name, name)
+        target = self.target(name)
+        if name in self.built_in:
+            return cast(type[MethodT], _import_built_in(target))
+        if name == target:
+            method = user_code.resolve(self.key, target)
+        else:  # an entry point
+            method = user_code.load(self.key, target)
+
+        is_class = isinstance(method, type)
+        if not (is_class and any(hasattr(method, each) for each in self.base_attributes)):
+            raise InputError(f"{self.key}: {name} is no subclass of {self.base_names}.")
+        missing = list(getattr(method, "__abstractmethods__", ()))
+        if missing:
+            raise InputError(f"{self.key}: {name} lacks the method {missing[0]}.")
+        return cast(type[MethodT], method)
+
+    def names(self) -> list[str]:
+        """Return the names of the built-in methods, and then those of installed plug-ins."""
+        return list(self.built_in | _installed(self.entry_point_group))
+
+    def target(self, name: str) -> str:
+        """Return a method's full ``module:class``, without importing it."""
+        name = self.stand_ins.get(name, name)
+        if name in self.built_in:
+            return f"{self.package}.{self.built_in[name].target}"
+        if user_code.is_reference(name):
+            return name
+        plugins = _installed(self.entry_point_group)
+        if name not in plugins:
+            raise InputError(f"{self.key}: {name!r} is unknown. {nearest(name, self.names())}")
+        return plugins[name]
+
+    def line(self, name: str) -> LineT:
+        """Return a method's line.
+
+        A method that is not built in is imported for this. It gets the line of its nearest built-in
+        ancestor, with its own ``Settings`` class if it has one.
+        """
+        name = self.stand_ins.get(name, name)
+        if name in self.built_in:
+            return self.built_in[name]
+        method = self[name]
+        line = self._inherited_line(method)
+        if isinstance(line, TrainerLine) and getattr(method, "runs_under_fedcova", False):
+            line = replace(line, heads=_BOTH_HEADS)
+        return replace(line, settings=getattr(method, "Settings", line.settings))
+
+    def _inherited_line(self, method: type) -> LineT:
+        lines_by_target = {self.target(name): line for name, line in self.built_in.items()}
+        for ancestor in method.__mro__:
+            target = f"{ancestor.__module__}:{ancestor.__name__}"
+            if target in lines_by_target:
+                return lines_by_target[target]
+        return self.default_line
 
 
 @cache
 def _installed(group: str) -> dict[str, str]:
+    """Return the ``module:class`` of each installed entry point in a group, by name."""
     return {point.name: point.value for point in entry_points(group=group)}
 
 
-@dataclass(frozen=True)
-class Registry(Generic[T, L]):
-    """The built-in methods of one kind, and those that are entry points, and the user's own."""
-
-    key: str
-    group: str
-    package: str
-    plain: L
-    built_in: dict[str, L]
-    bases: str  # for a message
-    marks: tuple[str, ...]  # the attributes by which those classes are known
-    stand_ins: dict[str, str] = field(default_factory=dict)  # for names that the data will decide
-
-    def names(self) -> list[str]:
-        return list(self.built_in | _installed(self.group))
-
-    def target(self, name: str) -> str:
-        """Return a method's ``module:class``, without importing it."""
-        name = self.stand_ins.get(name, name)
-        if name in self.built_in:
-            return f"{self.package}.{self.built_in[name].target}"
-        if own_code.is_reference(name):
-            return name
-        if name not in _installed(self.group):
-            raise InputError(f"{self.key}: {name!r} is unknown. {nearest(name, self.names())}")
-        return _installed(self.group)[name]
-
-    def line(self, name: str) -> L:
-        """Another package's method has its own ``Settings``, and else the line of its parent."""
-        name = self.stand_ins.get(name, name)
-        if name in self.built_in:
-            return self.built_in[name]
-        lines = {self.target(known): line for known, line in self.built_in.items()}
-        parents = (f"{parent.__module__}:{parent.__name__}" for parent in self[name].__mro__)
-        line = next((lines[parent] for parent in parents if parent in lines), self.plain)
-        if isinstance(line, TrainerLine) and getattr(self[name], "runs_under_fedcova", False):
-            line = replace(line, heads=_EITHER)
-        return replace(line, settings=getattr(self[name], "Settings", line.settings))
-
-    def __getitem__(self, name: str) -> type[T]:
-        name = self.stand_ins.get(name, name)
-        target = self.target(name)
-        if name in self.built_in:
-            return cast(type[T], _resolved(target))
-        found = (own_code.resolve if name == target else own_code.load)(self.key, target)
-        if not (isinstance(found, type) and any(hasattr(found, each) for each in self.marks)):
-            raise InputError(f"{self.key}: {name} is no subclass of {self.bases}.")
-        for method in getattr(found, "__abstractmethods__", ()):
-            raise InputError(f"{self.key}: {name} lacks the method {method}.")
-        return cast(type[T], found)
-
-
-_resolved = cache(resolve_name)  # it is asked for each site in each round
+_import_built_in = cache(resolve_name)  # a class is asked for at each site in each round
 
 _STRATEGIES = {  # each is a `Strategy`, or an `Aggregator`
-    "fedcova": StrategyLine("fedcova.strategy:FedCova", s.FedCovaSettings, "covariance", "cova"),
-    "fedcova-plus": StrategyLine("fedcova_plus.strategy:FedCovaPlus", s.FedCovaPlusSettings),
-    "sift": StrategyLine("sift.strategy:Sift", s.FedAvgMSettings),
+    "fedcova": StrategyLine(
+        "fedcova.strategy:FedCova", strategies.FedCovaSettings, head="covariance", trainer="cova"
+    ),
+    "fedcova-plus": StrategyLine(
+        "fedcova_plus.strategy:FedCovaPlus", strategies.FedCovaPlusSettings
+    ),
+    "sift": StrategyLine("sift.strategy:Sift", strategies.FedAvgMSettings),
     "fedavg": StrategyLine("fedavg:FedAvg"),
     "fedsgd": StrategyLine("fedsgd:FedSgd"),
     "ridge": StrategyLine("ridge:Ridge", trainer="dpcls", exclusive=True),
     "solo": StrategyLine("solo:Solo", deploys=False),
-    "fedcorr": StrategyLine("baselines.fedcorr:FedCorr", s.FedCorrSettings, exclusive=True),
-    "fednoro": StrategyLine("baselines.fednoro:FedNoRo", s.FedNoRoSettings, exclusive=True),
-    "rofl": StrategyLine("baselines.rofl:RoFL", s.RoFLSettings, exclusive=True),
-    "fedned": StrategyLine("baselines.fedned:FedNed", s.FedNedSettings, exclusive=True),
-    "fedgr": StrategyLine("baselines.fedgr:FedGR", s.FedGRSettings, exclusive=True),
-    "fedprox": StrategyLine("baselines.fedprox:FedProx", s.FedProxSettings),
-    "fedavgm": StrategyLine("baselines.fedavgm:FedAvgM", s.FedAvgMSettings),
-    "fedadam": StrategyLine("baselines.fedadam:FedAdam", s.FedAdamSettings),
+    "fedcorr": StrategyLine(
+        "baselines.fedcorr:FedCorr", strategies.FedCorrSettings, exclusive=True
+    ),
+    "fednoro": StrategyLine(
+        "baselines.fednoro:FedNoRo", strategies.FedNoRoSettings, exclusive=True
+    ),
+    "rofl": StrategyLine("baselines.rofl:RoFL", strategies.RoFLSettings, exclusive=True),
+    "fedned": StrategyLine("baselines.fedned:FedNed", strategies.FedNedSettings, exclusive=True),
+    "fedgr": StrategyLine("baselines.fedgr:FedGR", strategies.FedGRSettings, exclusive=True),
+    "fedprox": StrategyLine("baselines.fedprox:FedProx", strategies.FedProxSettings),
+    "fedavgm": StrategyLine("baselines.fedavgm:FedAvgM", strategies.FedAvgMSettings),
+    "fedadam": StrategyLine("baselines.fedadam:FedAdam", strategies.FedAdamSettings),
     "median": StrategyLine("baselines.coordinatewise:Median"),
-    "trimmed-mean": StrategyLine("baselines.coordinatewise:TrimmedMean", s.TrimmedMeanSettings),
-    "krum": StrategyLine("baselines.krum:Krum", s.KrumSettings),
+    "trimmed-mean": StrategyLine(
+        "baselines.coordinatewise:TrimmedMean", strategies.TrimmedMeanSettings
+    ),
+    "krum": StrategyLine("baselines.krum:Krum", strategies.KrumSettings),
     "clean": StrategyLine("baselines.references:Clean", deploys=False, reference=True),
     "pooled": StrategyLine("baselines.references:Pooled", deploys=False, reference=True),
 }
-_EITHER: tuple[Head, ...] = ("linear", "covariance")
+
 _TRAINERS = {
     "ce": TrainerLine("losses:CrossEntropy"),
     "cova": TrainerLine("losses:Cova", heads=("covariance",), strategy="fedcova"),
-    "dpcls": TrainerLine("dpcls:Dpcls", t.DpclsSettings, _EITHER, "ridge"),
-    "labelprop": TrainerLine("labelprop:LabelProp", t.LabelPropSettings, _EITHER, "fedcova"),
-    "pta": TrainerLine("pta:Pta", t.PtaSettings, _EITHER, "fedsgd"),
-    "clex": TrainerLine("clex:Clex", t.ClexSettings, _EITHER),
-    "mlp": TrainerLine("graph_baselines:Mlp", t.DiffusionSettings, strategy="fedsgd"),
-    "sgc": TrainerLine("graph_baselines:Sgc", t.DiffusionSettings, strategy="fedsgd"),
-    "appnp": TrainerLine("graph_baselines:Appnp", t.DiffusionSettings, strategy="fedsgd"),
-    "dagnn": TrainerLine("graph_baselines:Dagnn", t.DiffusionSettings, strategy="fedsgd"),
-    "gce": TrainerLine("losses:Gce", t.GceSettings),
-    "sce": TrainerLine("losses:Sce", t.SceSettings),
-    "mixup": TrainerLine("losses:Mixup", t.MixupSettings),
-    "coteaching": TrainerLine("coteaching:CoTeaching", t.CoTeachingSettings),
+    "dpcls": TrainerLine(
+        "dpcls:Dpcls", trainers.DpclsSettings, heads=_BOTH_HEADS, strategy="ridge"
+    ),
+    "labelprop": TrainerLine(
+        "labelprop:LabelProp", trainers.LabelPropSettings, heads=_BOTH_HEADS, strategy="fedcova"
+    ),
+    "pta": TrainerLine("pta:Pta", trainers.PtaSettings, heads=_BOTH_HEADS, strategy="fedsgd"),
+    "clex": TrainerLine("clex:Clex", trainers.ClexSettings, heads=_BOTH_HEADS),
+    "mlp": TrainerLine("graph_baselines:Mlp", trainers.DiffusionSettings, strategy="fedsgd"),
+    "sgc": TrainerLine("graph_baselines:Sgc", trainers.DiffusionSettings, strategy="fedsgd"),
+    "appnp": TrainerLine("graph_baselines:Appnp", trainers.DiffusionSettings, strategy="fedsgd"),
+    "dagnn": TrainerLine("graph_baselines:Dagnn", trainers.DiffusionSettings, strategy="fedsgd"),
+    "gce": TrainerLine("losses:Gce", trainers.GceSettings),
+    "sce": TrainerLine("losses:Sce", trainers.SceSettings),
+    "mixup": TrainerLine("losses:Mixup", trainers.MixupSettings),
+    "coteaching": TrainerLine("coteaching:CoTeaching", trainers.CoTeachingSettings),
 }
+
 STRATEGIES: Registry[Any, StrategyLine] = Registry(
-    *("strategy.name", "fedsift.strategies", "fedsift.strategies", StrategyLine(""), _STRATEGIES),
-    bases="fedsift.plugin.FedAvg or Aggregator",
-    marks=("state_type", "combined"),
+    key="strategy.name",
+    entry_point_group="fedsift.strategies",
+    package="fedsift.strategies",
+    built_in=_STRATEGIES,
+    default_line=StrategyLine(target=""),
+    base_names="fedsift.plugin.FedAvg or Aggregator",
+    base_attributes=("state_type", "combined"),
     stand_ins={"auto": "sift"},
 )
+
 TRAINERS: Registry[Trainer, TrainerLine] = Registry(
-    *("trainer.name", "fedsift.trainers", "fedsift.client.trainers", TrainerLine(""), _TRAINERS),
-    bases="fedsift.plugin.Trainer",
-    marks=("soft_labels",),
+    key="trainer.name",
+    entry_point_group="fedsift.trainers",
+    package="fedsift.client.trainers",
+    built_in=_TRAINERS,
+    default_line=TrainerLine(target=""),
+    base_names="fedsift.plugin.Trainer",
+    base_attributes=("soft_labels",),
 )

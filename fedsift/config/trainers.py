@@ -1,4 +1,8 @@
-"""The trainers' own keys. Among those that `auto` may pick, a name has one meaning."""
+"""The ``trainer.*`` keys of each built-in trainer.
+
+With ``trainer.name=auto``, the keys of all trainers that it may pick share one section. Among those
+trainers, a name must therefore have one meaning.
+"""
 
 from typing import Literal
 
@@ -8,95 +12,133 @@ from fedsift.config.schema import TrainerSettings
 
 
 class NeighbourSettings(TrainerSettings):
+    """The keys of the trainers that build a nearest-neighbour graph."""
+
     neighbours: int = Field(10, ge=1, le=100)
-    """How many nearest rows each row is joined to, where there is no graph."""
+    """The number of nearest neighbours that each row is joined to, if the data has no graph."""
 
 
 class InferringSettings(NeighbourSettings):
+    """The keys of the trainers that infer labels with the help of the shared network."""
+
     warm_up: float = Field(0.25, ge=0, le=1)
-    """The share of the rounds before the shared network's opinion counts."""
+    """The share of the rounds before the shared network's predictions are used to infer labels."""
 
 
 class DpclsSettings(InferringSettings):
+    """The keys of DPCLS, which learns from candidate sets."""
+
     exact: bool = False
-    """The solver over all pairs of a site's rows; true where that is quick and sound."""
+    """Use the exact solver, over all pairs of a site's rows. It is the default where it is quick
+    and valid.
+    """
     kernel: Literal["rbf", "linear"] = "rbf"
-    """Of the ridge regression."""
+    """The kernel of the ridge regression."""
     ridge: float = Field(0.05, gt=0, le=1e9)
-    """λ, the regression's penalty."""
+    """The penalty λ of the ridge regression."""
     alpha: float = Field(0.01, ge=0, le=1000)
-    """α, how strongly dissimilar rows are kept from sharing a class. 0 is the ablation."""
+    """The weight α that keeps dissimilar rows from sharing a class. 0 is the ablation."""
     beta: float = Field(0.001, ge=0, le=1000)
-    """β, how far dissimilarity spreads along the neighbour graph."""
+    """The weight β that sets how far dissimilarity spreads along the neighbour graph."""
     max_sets: int = Field(256, ge=0, le=4096)
-    """How many candidate sets, commonest first, the sites compare their rows with."""
+    """The maximum number of candidate sets, most common first, that sites compare their rows with.
+    """
 
 
 class LabelPropSettings(InferringSettings):
+    """The keys of label propagation."""
+
     solver: Literal["iterative", "direct"] = "iterative"
-    """Conjugate gradients, or a sparse factorisation."""
+    """How the linear system is solved: by conjugate gradients (iterative), or by a sparse
+    factorisation (direct).
+    """
     space: Literal["input", "encoder"] | None = None
-    """Where neighbours are sought; encoder for a convolutional network, else input."""
+    """The space in which neighbours are found. The default is encoder for a convolutional network,
+    and otherwise input.
+    """
     model_share: float = Field(0.2, ge=0, lt=1)
-    """Without a graph, the chance at each step that a walk takes the model's opinion."""
+    """Without a graph, the probability at each step that a random walk takes the model's
+    prediction.
+    """
     refreshes: int = Field(3, ge=1)
     """Without a graph, how many times labels are propagated after the warm-up."""
     exchanges: int = Field(200, ge=2)
-    """The most exchanges in which walks cross sites."""
+    """The maximum number of exchanges in which random walks cross between sites."""
 
 
 class DiffusionSettings(TrainerSettings):
+    """The keys of the trainers that propagate along a graph's edges."""
+
     steps: int = Field(10, ge=1, le=1000)
-    """K, the steps of propagation; 2 for sgc."""
+    """The number K of propagation steps. The default for sgc is 2."""
     teleport: float = Field(0.1, ge=0, le=1)
-    """The share that returns to the start at each step."""
+    """The probability of returning to the starting node at each step of propagation."""
     penalty: float = Field(0.005, ge=0)
     """The L2 penalty on the first layer's weights."""
 
 
 class PtaSettings(NeighbourSettings, DiffusionSettings):
+    """The keys of PTA, which propagates labels and then trains on them."""
+
     form: Literal["adaptive", "static", "dynamic"] = "adaptive"
-    """How soft labels are weighted by the model's belief: PTA, PTS or PTD."""
+    """How soft labels are weighted by the model's predictions: adaptive is PTA, static is PTS, and
+    dynamic is PTD.
+    """
     fast: bool = False
-    """Predict with the network alone, without propagating."""
+    """Predict with the network alone, without propagating its predictions."""
 
 
 class ClexSettings(TrainerSettings):
+    """The keys of CLEX, which trains on two augmented views of each image."""
+
     exchange: float = Field(0.5, ge=0, le=1)
-    """The share of the other classes whose logits the two views swap. 0 is the ablation."""
+    """The share of the non-target classes whose logits the two views swap. 0 is the ablation."""
     normalise: bool = True
     """Whether logits are divided by their p-norm before suppression."""
     p: float | None = Field(None, ge=1, le=100)
-    """The order of that norm; 3."""
+    """The order p of the norm by which logits are divided. The default is 3."""
     suppression: float = Field(1.0, ge=0)
-    """The weight of pushing down the other classes."""
+    """The weight of the loss that suppresses the non-target classes."""
     spared: int = Field(1, ge=0)
-    """How many of them, drawn at random, are not pushed down. 0 is the ablation."""
+    """The number of non-target classes, drawn at random, that are not suppressed. 0 is the
+    ablation.
+    """
     consistency: float = Field(2.0, ge=0)
-    """The weight of the two views' agreement on where each class is seen."""
+    """The weight of the two views' agreement on where in the image each class is seen."""
     cross_entropy: float = Field(0.4, ge=0)
     """The weight of each view's cross-entropy."""
 
 
 class CoTeachingSettings(TrainerSettings):
+    """The keys of co-teaching."""
+
     forget_rate: float | None = Field(None, ge=0, lt=1)
-    """The share of each batch that is dropped; ρτ under simulated noise, else 0.2."""
+    """The share of each batch that is dropped as probably mislabelled. The default is the mean rate
+    of the simulated noise (ρτ), and otherwise 0.2.
+    """
     warm_up: float = Field(0.25, ge=0, le=1)
-    """The share of the rounds over which that share rises from 0."""
+    """The share of the rounds over which the forget rate rises from 0."""
 
 
 class GceSettings(TrainerSettings):
+    """The keys of the generalised cross-entropy loss."""
+
     q: float = Field(0.7, gt=0, le=1)
-    """The exponent: near 0 it is cross-entropy, and at 1 the mean absolute error."""
+    """The exponent of the loss. Near 0 it gives cross-entropy, and at 1 the mean absolute error."""
 
 
 class MixupSettings(TrainerSettings):
+    """The keys of mixup."""
+
     mixup: float = Field(1.0, gt=0, le=1000)
-    """α of the Beta distribution; the larger, the more evenly two rows are blended."""
+    """The α of mixup's Beta distribution. The larger it is, the more evenly two rows are blended.
+    """
 
 
 class SceSettings(TrainerSettings):
+    """The keys of the symmetric cross-entropy loss."""
+
     cross_entropy: float = Field(0.1, ge=0)
-    """α, the weight of cross-entropy."""
+    """The weight α of cross-entropy."""
     reverse: float = Field(1.0, ge=0)
-    """β, the weight of reverse cross-entropy."""
+    """The weight β of reverse cross-entropy."""

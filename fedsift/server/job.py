@@ -1,4 +1,4 @@
-"""What the server needs for a run, and the two outsiders that it talks to."""
+"""A run that is ready to train, and the interfaces of its scorer and its progress display."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -14,23 +14,31 @@ from fedsift.messages import Call, Reply
 from fedsift.models.inference.site_offsets import SiteOffsets
 from fedsift.models.networks.pretrained import StartingWeights
 from fedsift.models.spec import ModelSpec
-from fedsift.store.claim import Start, claimed
+from fedsift.store.claim import claim_run_folder
 from fedsift.store.run_folder import RunFolder
 from fedsift.store.site_folder import SiteFolder
+from fedsift.store.start_file import Start
 
 
 class Scorer(Protocol):
-    """Holds the test rows and any true labels. Strategies never get it."""
+    """Scores a run against the test rows and any true labels. Strategies never get it.
 
-    def accuracy(self, state: Tensors) -> dict[str, float | None]: ...
+    In its methods, ``state`` is the model's tensors, ``folder_of`` returns a site's folder, and
+    ``versions`` says which of each site's stored states to read.
+    """
+
+    def accuracy(self, state: Tensors) -> dict[str, float | None]:
+        """Return the model's scores on the test rows, under their names in metrics.jsonl."""
 
     def relabel_precision(
         self, versions: dict[str, int], folder_of: Callable[[str], SiteFolder]
-    ) -> float | None: ...
+    ) -> float | None:
+        """Return the share of the labels changed by the sites that are right, if that is known."""
 
     def wrong_in_training(
         self, versions: dict[str, int], folder_of: Callable[[str], SiteFolder]
-    ) -> float | None: ...
+    ) -> float | None:
+        """Return the share of the labels that the method trains on that are wrong, if known."""
 
     def final(
         self,
@@ -43,26 +51,46 @@ class Scorer(Protocol):
 
 
 class Watcher:
-    """Is told of a run's progress. This one shows nothing."""
+    """Receives a run's progress. This base class ignores it, and subclasses display it.
 
-    on_round: Callable[[dict[str, Any]], object] | None = None  # the user's
+    Attributes:
+        on_round: The user's callback, which gets each round's line of metrics.jsonl.
+    """
+
+    on_round: Callable[[dict[str, Any]], object] | None = None
 
     def features_made(self, done: int, total: int) -> None:
-        """Take how far a frozen encoder has come."""
+        """Receive the progress of a frozen encoder."""
 
     def run_started(self, job: "Job") -> None:
-        """Take a job that has passed every check."""
+        """Receive the job, once it has passed every check."""
 
     def round_ended(self, metrics: dict[str, Any]) -> None:
-        """Take one line of metrics.jsonl."""
+        """Receive one line of metrics.jsonl."""
 
     def run_ended(self, result: dict[str, Any]) -> None:
-        """Take the content of result.json."""
+        """Receive the content of result.json."""
 
 
 @dataclass
 class Job:
-    """A run that has been opened. Use it inside `hold`."""
+    """Everything that the server needs to train. Use it inside `hold`.
+
+    Attributes:
+        config: The settings, with every default resolved.
+        spec: The network, the classes, and how rows are encoded.
+        sites: Each site's totals, by name.
+        scorer: Scores the model after each round.
+        start: The run's id, notes and digests of the data.
+        out: The path of the run folder.
+        watcher: Receives the progress.
+        started: When the command began, by `time.monotonic`.
+        absentees: In a simulation, returns the sites that miss a round, each with the reason.
+        opening: In a simulation, the messages so far, which go into the sites' transcripts.
+        weights: The network's starting weights. `hold` sets it.
+        folder: The run folder. `hold` sets it.
+        checkpoint: The checkpoint to resume from, or None. `hold` sets it.
+    """
 
     config: Config
     spec: ModelSpec
@@ -71,31 +99,36 @@ class Job:
     start: Start
     out: Path
     watcher: Watcher
-    started: float  # by `time.monotonic`
-    absentees: Callable[[int], dict[str, str]] = lambda round: {}  # a simulation's, and why
-    opening: Sequence[tuple[Call, Reply]] = ()  # a simulation's messages so far, for its transcript
+    started: float
+    absentees: Callable[[int], dict[str, str]] = lambda round: {}
+    opening: Sequence[tuple[Call, Reply]] = ()
 
     @contextmanager
     def hold(self, resume: bool) -> Iterator[Self]:
-        """Hold the run folder. A resumed run takes its ``start`` and ``checkpoint`` from there."""
-        self.weights = StartingWeights.of(self.spec.architecture, self.config)  # the last refusal
-        with claimed(self.out, self.config, self.start, resume) as self.start:
-            inside = [] if self.config.data.is_deployed() else list(self.sites)
-            self.folder = RunFolder(self.out, inside)
+        """Lock the run folder. A resumed run takes its ``start`` and ``checkpoint`` from there."""
+        # Bad weights are the last input that can be refused, and nothing has been written yet.
+        self.weights = StartingWeights.of(self.spec.architecture, self.config)
+        with claim_run_folder(self.out, self.config, self.start, resume) as start:
+            self.start = start
+            local_sites = [] if self.config.data.is_deployed() else list(self.sites)
+            self.folder = RunFolder(self.out, local_sites)
             self.checkpoint = self.folder.read_checkpoint()
             self.watcher.run_started(self)
             yield self
 
     def record(self, call: Call, reply: Reply) -> None:
-        """Add a message to a simulated site's transcript."""
+        """Add a call and its reply to the transcript of each simulated site that it was for."""
         for site in call.sites:
             transcript.record(self.folder.site(site).path, call, reply)
 
     @property
     def rounds_done(self) -> int:
-        """Before this process took the run up."""
-        return int(self.checkpoint["metrics"].count("\n")) if self.checkpoint else 0
+        """The number of rounds that had been completed before this process resumed the run."""
+        if not self.checkpoint:
+            return 0
+        return int(self.checkpoint["metrics"].count("\n"))
 
     @property
     def finished(self) -> bool:
+        """Whether the run has written its result.json."""
         return (self.out / "result.json").exists()

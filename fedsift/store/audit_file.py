@@ -1,6 +1,7 @@
-"""The owner of a site's audit.csv, which holds a person's decisions.
+"""Read and replace a site's audit.csv, without losing a person's decisions.
 
-Whoever writes the file does so through `AuditFile`, which replaces only what it has read.
+People edit the file in spreadsheets while fedsift may also write it. `AuditFile` therefore replaces
+only a version that it has read.
 """
 
 from collections.abc import Iterator
@@ -35,20 +36,28 @@ _LOCK_SECONDS = 30
 
 
 class Conflict(StoreError):
-    """Somebody has changed a decision that the writer has not seen."""
+    """Somebody has saved a change that the writer has not seen."""
 
 
 @dataclass(frozen=True)
 class AuditContents:
-    """What a site's audit files hold, for its n rows."""
+    """What audit.csv and its saved copies hold, for a site's n rows.
 
-    cells: pd.DataFrame  # those of audit.csv, by place, with each decision as it was written
-    decisions: Decisions  # of all saved copies
-    copies: dict[int, str]  # by place, the other file that holds a decision on that row
+    A row's place is its index among the site's rows, from 0 to n - 1.
+
+    Attributes:
+        cells: The cells of audit.csv, indexed by place, with each decision as it was written.
+        decisions: The decisions in all of the files.
+        copies: For each place that a copy decides, the path of that copy.
+    """
+
+    cells: pd.DataFrame
+    decisions: Decisions
+    copies: dict[int, str]
 
     @property
     def added_columns(self) -> pd.DataFrame:
-        """Those that a person has added, such as remarks."""
+        """The columns that a person has added, such as remarks."""
         return self.cells.drop(columns=list(COLUMNS), errors="ignore")
 
 
@@ -63,7 +72,7 @@ class AuditFile:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Keep fedsift's other processes from writing. A spreadsheet knows of no lock."""
+        """Keep fedsift's other processes from writing. Spreadsheets ignore this lock."""
         lock = FileLock(self.path.with_name(LOCK_FILE), _LOCK_SECONDS, mode=PRIVATE_FILE)
         try:
             with lock:
@@ -72,34 +81,33 @@ class AuditFile:
             raise StoreError(f"Another review is writing to {self.path.parent}.") from None
 
     def has_changed(self) -> bool:
-        """Say whether the files are no longer those that were last read or written."""
+        """Say whether any file has changed since it was last read or written here."""
         return self._version() != self._version_read
 
     def read(self, as_audited: pd.DataFrame) -> AuditContents:
-        """Read the files.
+        """Read audit.csv and its copies, and match their lines to the site's rows.
 
         Args:
-            as_audited: The site's `audit_table` by place, for any rows and columns that a
-                spreadsheet has lost.
+            as_audited: The site's `audit_table`, sorted by place. It supplies any rows and columns
+                that a spreadsheet has lost.
 
         Raises:
-            InputError: A decision cannot be applied to its row.
+            InputError: The file is missing, or a decision cannot be applied to its row.
         """
-        site = self._site
         version = self._version()
         copies = read_copies(self.path)
         if not copies:
             raise InputError(f"{self.path} is gone.")
+
+        site = self._site
         evidence = site.decisions.undone(site.evidence) if site.decisions else site.evidence
         reader = DecisionReader([copies], row_keys(site), evidence, self._classes)
+        # The reader lists the lines of audit.csv first, and then those of the other copies.
+        main_cells = copies[0].cells
+        main_lines = reader.lines[: len(main_cells)]
+        decided_elsewhere = reader.lines[len(main_cells) :].query("decided")
 
-        saved = copies[0].cells
-        lines = reader.lines[: len(saved)]
-        saved = saved.assign(decision=saved["decision"].where(lines["decided"], ""))
-        kept = lines[lines["place"] >= 0].sort_values("decided", ascending=False, kind="stable")
-        kept = kept.drop_duplicates("place")
-        saved = saved.loc[kept.index].set_axis(kept["place"].to_numpy())
-
+        saved = _index_by_place(main_cells, main_lines)
         cells = as_audited.copy()
         for name in saved.columns.difference(KEY_COLUMNS, sort=False):
             column = saved[name]
@@ -107,14 +115,12 @@ class AuditFile:
                 column = column.map({cell: reader.class_name(cell) for cell in column.unique()})
             cells[name] = column.reindex(cells.index).fillna(cells.get(name, ""))
 
-        others = reader.lines[len(copies[0].cells) :].query("decided")
         self._version_read = version
-        return AuditContents(
-            cells, reader.decisions, dict(zip(others["place"], others["path"], strict=True))
-        )
+        paths = dict(zip(decided_elsewhere["place"], decided_elsewhere["path"], strict=True))
+        return AuditContents(cells, reader.decisions, copies=paths)
 
     def replace(self, cells: pd.DataFrame) -> None:
-        """Write audit.csv's cells, which are on disk on return. Call it inside `locked`.
+        """Write audit.csv at once and durably, most suspect row first. Call it inside `locked`.
 
         Raises:
             Conflict: A file has been saved since it was read.
@@ -128,8 +134,27 @@ class AuditFile:
         self._version_read = self._version()
 
     def _version(self) -> object:
-        statuses = {copy.name: copy.stat() for copy in saved_copies(self.path)}
-        return {name: (s.st_ino, s.st_mtime_ns, s.st_size) for name, s in statuses.items()}
+        """Return a value that changes whenever one of the files is saved, added or removed."""
+        version = {}
+        for copy in saved_copies(self.path):
+            status = copy.stat()
+            version[copy.name] = (status.st_ino, status.st_mtime_ns, status.st_size)
+        return version
+
+
+def _index_by_place(cells: pd.DataFrame, lines: pd.DataFrame) -> pd.DataFrame:
+    """Return a file's cells with one line for each of the site's rows that it lists.
+
+    Args:
+        cells: The file's cells.
+        lines: For each of its lines, ``place`` (negative if it matches no row) and ``decided``.
+            Of several lines for one row, the first with a decision is used.
+    """
+    cells = cells.assign(decision=cells["decision"].where(lines["decided"], ""))
+    matched = lines[lines["place"] >= 0]
+    decided_first = matched.sort_values("decided", ascending=False, kind="stable")
+    chosen = decided_first.drop_duplicates("place")
+    return cells.loc[chosen.index].set_axis(chosen["place"].to_numpy())
 
 
 def read_audit(path: Path) -> pd.DataFrame:
@@ -138,23 +163,28 @@ def read_audit(path: Path) -> pd.DataFrame:
     Raises:
         InputError: A copy cannot be read, or decides a row differently.
     """
-    first, *others = read_copies(path)
-    table = _plain_cells(first.cells)
+    main, *copies = read_copies(path)
+    table = _plain_cells(main.cells)
     keys = [name for name in ("file", "row") if name in table]
-    for other in others:
-        if not {*keys, "decision"} <= set(other.cells):
-            raise InputError(f"{other.path} lacks the columns of {first.path.name}.")
-        decided = _plain_cells(other.cells).query("decision != ''").drop_duplicates(keys)
-        copy = table[keys].merge(decided, how="left").fillna("")
-        both = (table["decision"] != "") & (copy["decision"] != "")
-        for row in table["row"][both & (_meanings(table) != _meanings(copy))]:
-            raise InputError(f"{first.path} and {other.path.name} decide row {row} differently.")
-        table["decision"] = table["decision"].where(table["decision"] != "", copy["decision"])
+    for copy in copies:
+        if not {*keys, "decision"} <= set(copy.cells):
+            raise InputError(f"{copy.path} lacks the columns of {main.path.name}.")
+        decided = _plain_cells(copy.cells).query("decision != ''").drop_duplicates(keys)
+        aligned = table[keys].merge(decided, how="left").fillna("")
+
+        has_decision = table["decision"] != ""
+        decided_in_both = has_decision & (aligned["decision"] != "")
+        differs = _canonical_decisions(table) != _canonical_decisions(aligned)
+        conflicts = table["row"][decided_in_both & differs]
+        if len(conflicts):
+            row = conflicts.iloc[0]
+            raise InputError(f"{main.path} and {copy.path.name} decide row {row} differently.")
+        table["decision"] = table["decision"].where(has_decision, aligned["decision"])
     return with_numbers(table)
 
 
 def _plain_cells(cells: pd.DataFrame) -> pd.DataFrame:
-    """Return the cells with no brackets around classes, and no marks in empty decisions."""
+    """Remove the brackets that protect class names, and blank the cells that decide nothing."""
     names = cells.columns.intersection([*CLASS_COLUMNS, "decision"])
     cells = cells.assign(**{name: cells[name].map(unprotected) for name in names})
     if "decision" in cells:
@@ -163,8 +193,8 @@ def _plain_cells(cells: pd.DataFrame) -> pd.DataFrame:
     return cells
 
 
-def _meanings(cells: pd.DataFrame) -> pd.Series:
-    """Return each decision so that equal ones are spelled alike, as ``keep`` and its class."""
+def _canonical_decisions(cells: pd.DataFrame) -> pd.Series:
+    """Spell equal decisions alike. For example, ``keep`` becomes the name of the given class."""
     decisions = cells["decision"].map(label_key)
     for word, column in DECISION_WORDS.items():
         decisions = decisions.mask(decisions == word, cells[column].map(label_key))

@@ -1,4 +1,4 @@
-"""The columns of audit.csv, and its text. `store.audit_file` owns the file."""
+"""Build the columns and the text of audit.csv. `store.audit_file` reads and replaces the file."""
 
 from collections.abc import Mapping
 from functools import lru_cache
@@ -19,127 +19,150 @@ from fedsift.data.decisions.spreadsheets import Spellings
 from fedsift.data.identity import id_hashes, is_fingerprint
 from fedsift.data.labels.coding import given_names
 from fedsift.data.site_data import SiteData
-from fedsift.store.csv_text import header_line, lines, texts
+from fedsift.store.csv_text import body_lines, cell_texts, header_line
 
 CLASS_COLUMNS = ("given", "suggested", "original")
 
 Columns = dict[str, NDArray[Any]]
-"""By name, whole numbers or text for each row of a site, in the site's order."""
+"""Columns by name. Each has a whole number or a text for every row, in the site's order."""
+
+
+def audit_table(site: SiteData, classes: list[str], verdicts: Verdicts) -> pd.DataFrame:
+    """Return audit.csv's cells, most suspect first. The index is each row's place at the site."""
+    table = pd.DataFrame(_audit_columns(site, classes, verdicts))
+    return table.iloc[_most_suspect_first(verdicts)]
+
+
+def audit_text(site: SiteData, classes: list[str], verdicts: Verdicts) -> str:
+    """Return the text of a new audit.csv.
+
+    It bypasses `audit_table`, as making a data frame takes longer than all else at a small site.
+    """
+    order = _most_suspect_first(verdicts)
+    columns = _audit_columns(site, classes, verdicts)
+    return _to_csv({name: _as_texts(column[order]) for name, column in columns.items()}, classes)
+
+
+def audit_csv(table: pd.DataFrame, classes: list[str]) -> str:
+    """Return the text of an `audit_table`, to which a person may have added columns."""
+    return _to_csv({str(name): cell_texts(column) for name, column in table.items()}, classes)
+
+
+def _audit_columns(site: SiteData, classes: list[str], verdicts: Verdicts) -> Columns:
+    """Return the columns in the file's order. Only the user's own data has those for decisions."""
+    decisions = site.decisions or Decisions.none(site.evidence)
+    keys = _key_columns(site)
+    given = given_names(site.evidence, classes)
+    original = given
+    if site.decisions:
+        original = given_names(decisions.undone(site.evidence), classes)
+    is_queued = verdicts.places > 0
+
+    columns: Columns = {
+        "row": keys["row"],
+        "given": np.where(decisions.dropped, original, given),
+        "suggested": np.array(classes, dtype=object)[verdicts.suggested],
+        "confidence": _format_numbers(verdicts.confidence),
+        "suspicion": _format_numbers(verdicts.suspicion),
+        "action": verdicts.action,
+    }
+    if site.sheet:
+        columns["decision"] = decision_words(decisions.answers, classes)
+    for name in ("file", "image", "id"):
+        if name in keys:
+            columns[name] = keys[name]
+    columns["ask"] = _format_numbers(verdicts.places, is_queued, "%d")
+    if site.sheet:
+        columns["chance"] = _format_numbers(verdicts.chances, is_queued)
+        columns["weight"] = _format_numbers(decisions.weights, decisions.weights > 0)
+        columns["original"] = original
+    if "site" in keys:
+        columns["site"] = keys["site"]
+    if site.ids is not None and not is_fingerprint(site.ids[0]):
+        columns["id_hash"] = id_hashes(site.ids)
+    return columns
 
 
 def row_keys(site: SiteData) -> pd.DataFrame:
-    """Return the columns by which a decision finds its row."""
+    """Return the columns by which a saved decision is matched to its row."""
     return pd.DataFrame(_key_columns(site))
 
 
 def _key_columns(site: SiteData) -> Columns:
+    row_count = len(site.rows)
     keys: Columns = {"row": site.rows}
     if site.files is not None:
         keys["file"] = site.files
     if site.sheet and site.sheet.paths:
-        images = site.sheet.take(np.arange(len(site.rows)))[site.sheet.image]
+        images = site.sheet.take(np.arange(row_count))[site.sheet.image]
         keys["image"] = np.array(images.to_pylist(), object)
     keys["id"] = site.rows if site.ids is None else site.ids
     if site.site_in_id:
-        keys["site"] = np.full(len(site.rows), site.name, object)
+        keys["site"] = np.full(row_count, site.name, object)
     return keys
 
 
 def decision_words(
     answers: Labels, classes: list[str], protected: bool = True
 ) -> NDArray[np.object_]:
-    """Spell each answer. A class's name wins over a word, which then needs brackets.
+    """Return the cell of the ``decision`` column for each answer.
+
+    If a class has the same name as a word such as ``drop``, the word is put in parentheses.
 
     Args:
-        protected: Whether classes are spelled so that no spreadsheet confuses them.
+        answers: For each row, a class number, `DROPPED`, `UNSURE`, or `NO_LABEL` for no answer.
+        classes: The names of the classes.
+        protected: Whether to spell classes so that no spreadsheet confuses them.
     """
     spellings = _protected_classes(tuple(classes)) if protected else {}
     names = [spellings.get(name, name) for name in classes]
-    taken = set(map(folded, classes))
-    words = {answer: f"({word})" if word in taken else word for word, answer in NO_CLASS.items()}
-    return np.array([*names, words[DROPPED], words[UNSURE], ""], object)[answers]
+    folded_classes = set(map(folded, classes))
+    words = {}
+    for word, answer in NO_CLASS.items():
+        words[answer] = f"({word})" if word in folded_classes else word
+    # The three answers that are no class are negative, so they index from the end.
+    cells = np.array([*names, words[DROPPED], words[UNSURE], ""], object)
+    return cells[answers]
 
 
-def audit_table(site: SiteData, classes: list[str], verdicts: Verdicts) -> pd.DataFrame:
-    """Return audit.csv's cells, most suspect first. The index is each row's place at the site."""
-    return pd.DataFrame(_audit_columns(site, classes, verdicts)).iloc[_order(verdicts)]
-
-
-def audit_text(site: SiteData, classes: list[str], verdicts: Verdicts) -> str:
-    """Return a new audit.csv. It makes no data frame, which takes longer than a small site does."""
-    order = _order(verdicts)
-    columns = _audit_columns(site, classes, verdicts)
-    return _csv({name: _texts(column[order]) for name, column in columns.items()}, classes)
-
-
-def audit_csv(table: pd.DataFrame, classes: list[str]) -> str:
-    """Return the text of an `audit_table`, to which a person may have added columns."""
-    return _csv({str(name): texts(column) for name, column in table.items()}, classes)
-
-
-def _csv(columns: Mapping[str, list[str]], classes: list[str]) -> str:
-    protected = _protected_classes(tuple(classes))
-    written = dict(columns)
-    if protected:
-        for name in written.keys() & CLASS_COLUMNS:
-            written[name] = [protected.get(cell, cell) for cell in written[name]]
-    return header_line(written) + lines(written.values())
+def _to_csv(columns: Mapping[str, list[str]], classes: list[str]) -> str:
+    spellings = _protected_classes(tuple(classes))
+    columns = dict(columns)
+    if spellings:
+        for name in columns.keys() & CLASS_COLUMNS:
+            columns[name] = [spellings.get(cell, cell) for cell in columns[name]]
+    return header_line(columns) + body_lines(columns.values())
 
 
 @lru_cache(maxsize=1)
 def _protected_classes(classes: tuple[str, ...]) -> dict[str, str]:
-    """Return how to write the classes that a spreadsheet would confuse. Most runs have none."""
+    """Return a safe spelling for each class that a spreadsheet would confuse, usually none."""
     spellings = Spellings(classes)
-    written = {name: spellings.protected(name) for name in classes}
-    return {name: cell for name, cell in written.items() if cell != name}
+    cells = {name: spellings.protected(name) for name in classes}
+    return {name: cell for name, cell in cells.items() if cell != name}
 
 
-def _audit_columns(site: SiteData, classes: list[str], verdicts: Verdicts) -> Columns:
-    decisions, keys = site.decisions or Decisions.none(site.evidence), _key_columns(site)
-    given = original = given_names(site.evidence, classes)
-    if site.decisions:
-        original = given_names(decisions.undone(site.evidence), classes)
-    columns: Columns = {
-        "row": keys["row"],
-        "given": np.where(decisions.dropped, original, given),
-        "suggested": np.array(classes, dtype=object)[verdicts.suggested],
-        "confidence": _written(verdicts.confidence),
-        "suspicion": _written(verdicts.suspicion),
-        "action": verdicts.action,
-    }
-    if site.sheet:
-        columns["decision"] = decision_words(decisions.answers, classes)
-    columns |= {name: keys[name] for name in ("file", "image", "id") if name in keys}
-    columns["ask"] = _written(verdicts.places, asked := verdicts.places > 0, "%d")
-    if site.sheet:
-        columns["chance"] = _written(verdicts.chances, asked)
-        columns["weight"] = _written(decisions.weights, decisions.weights > 0)
-        columns["original"] = original
-    columns |= keys  # only the site's name is new
-    if site.ids is not None and not is_fingerprint(site.ids[0]):
-        columns["id_hash"] = id_hashes(site.ids)
-    return columns
-
-
-def _order(verdicts: Verdicts) -> NDArray[np.intp]:
+def _most_suspect_first(verdicts: Verdicts) -> NDArray[np.intp]:
     return np.argsort(-verdicts.suspicion, kind="stable")
 
 
-def _written(
+def _format_numbers(
     numbers: NDArray[Any], where: Mask | slice = slice(None), style: str = "%.6g"
 ) -> NDArray[np.object_]:
-    """Return the chosen numbers as text, and the others as empty cells."""
-    cells, chosen = np.full(len(numbers), "", object), tuple(numbers[where].tolist())
-    cells[where] = (f"{style} " * len(chosen) % chosen).split()
+    """Return the numbers that ``where`` selects as text, and the others as empty cells."""
+    selected = tuple(numbers[where].tolist())
+    template = f"{style} " * len(selected)  # one formatting call is faster than one for each number
+    cells = np.full(len(numbers), "", object)
+    cells[where] = (template % selected).split()
     return cells
 
 
-def _texts(cells: NDArray[Any]) -> list[str]:
+def _as_texts(cells: NDArray[Any]) -> list[str]:
     return ["" if cell is None else str(cell) for cell in cells.tolist()]
 
 
 def with_numbers(table: pd.DataFrame) -> pd.DataFrame:
-    """Return audit.csv's cells with numbers in the columns that hold them, and NaN for none."""
+    """Convert the numeric columns of audit.csv's cells to numbers. Empty cells become missing."""
     names = table.columns.intersection(["row", *NUMBER_COLUMNS])
     numbers = {name: pd.to_numeric(table[name], errors="coerce") for name in names}
     for name in names.intersection(["confidence", "suspicion", "chance", "weight"]):

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 Board = Callable[[dict[str, Any]], None]
-"""Takes one round's line."""
+"""A function that logs one round's line of metrics.jsonl."""
 
 
 @contextmanager
 def open_board(folder: Path | None) -> Iterator[Board]:
-    """Without a folder, nothing is logged."""
+    """Yield a function that logs to this folder. Without a folder, the function does nothing."""
     if folder is None:
         yield lambda line: None
         return
@@ -19,8 +19,10 @@ def open_board(folder: Path | None) -> Iterator[Board]:
     from tensorboardX.summary import scalar
 
     def log(line: dict[str, Any]) -> None:
-        labels = {f"labels.{name}": share for name, share in line.get("labels", {}).items()}
-        for name, value in (line | labels).items():
+        metrics = dict(line)
+        for name, share in line.get("labels", {}).items():
+            metrics[f"labels.{name}"] = share
+        for name, value in metrics.items():
             if name != "round" and isinstance(value, int | float):
                 writer.add_summary(scalar(name, value), line["round"])
 

@@ -1,8 +1,9 @@
 """checkpoint.safetensors: the server's state after a round.
 
-It holds ``state``, the fields of the strategy's `State`; ``ledger``, those of the federation's
-`Ledger`; and ``metrics``, the text of metrics.jsonl. A tensor is named by the fields that lead to
-it. To rename or remove a field, raise the format and add a migration.
+Its content has three entries: ``state``, the fields of the strategy's `State`; ``ledger``, the
+fields of the federation's `Ledger`; and ``metrics``, the text of metrics.jsonl. A tensor's name is
+the path of fields that leads to it. To rename or remove a field, raise `FORMAT` and add a
+migration.
 """
 
 import json
@@ -19,20 +20,27 @@ FORMAT = "2"
 
 
 def save_checkpoint(path: Path, content: dict[str, Any]) -> None:
+    """Write a checkpoint durably. It may hold whatever `core.codec.pack` takes."""
     tensors: Tensors = {}
     text = json.dumps(pack(content, tensors))
     save_tensors(path, FORMAT, tensors, content=text)
 
 
 def load_checkpoint(path: Path) -> dict[str, Any] | None:
-    """A dataclass comes back as a dict of its fields."""
+    """Return a checkpoint's content, or None if there is no such file.
+
+    A dataclass comes back as a dict of its fields.
+
+    Raises:
+        InputError: The file is damaged, or has a later format.
+    """
     if not path.exists():
         return None
     try:
-        tensors, texts = load_tensors(path, "1", FORMAT)
-        if texts["format"] == "1":
-            return checkpoint_from_1(json.loads(texts["state"]), tensors)
-        return dict(unpack(json.loads(texts["content"]), tensors))
+        tensors, metadata = load_tensors(path, "1", FORMAT)
+        if metadata["format"] == "1":
+            return checkpoint_from_1(json.loads(metadata["state"]), tensors)
+        return dict(unpack(json.loads(metadata["content"]), tensors))
     except (KeyError, StoreError, ValueError) as error:
         advice = "Restore that file, or remove it to start again from the first round."
         raise InputError(f"Cannot resume: {str(error).rstrip('.')}. {advice}") from None

@@ -1,132 +1,79 @@
-"""Claim a folder for a run, or to resume it. Light to import, so that a refusal is quick."""
+"""Choose a run's folder, and lock it to start or resume the run. Start at `claim_run_folder`.
 
-import json
+This module loads neither PyTorch nor pandas, so that a folder in use is refused quickly.
+"""
+
 import os
-import secrets
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-import tomli_w
 from filelock import FileLock, Timeout
-from pydantic import BaseModel, Field
 
 from fedsift.config.schema import Config
-from fedsift.config.sources import FORMAT, gather
+from fedsift.config.sources import gather
 from fedsift.core.errors import InputError, StoreError, some
-from fedsift.store.added_keys import ADDED_KEYS
-from fedsift.store.files import folder_names, write_durably
+from fedsift.store.config_file import all_settings, read_settings, write_config
+from fedsift.store.files import folder_names
+from fedsift.store.migrations import migrate_run, rows_differ_by_release
+from fedsift.store.start_file import Start
 
-# What a run leaves that is killed before its config.toml.
-_STARTED = ("start.json", "opening.json", "sites")
+# All that a run leaves behind if it is killed before it has written its config.toml.
+_EARLY_FILES = ("start.json", "opening.json", "sites")
 _RUN_FILES = (
-    *("config.toml", "metrics.jsonl", "checkpoint.safetensors", "result.json", "report.html"),
-    *("model.safetensors", "model.json", "sweep.json", *_STARTED),
+    "config.toml",
+    "metrics.jsonl",
+    "checkpoint.safetensors",
+    "result.json",
+    "report.html",
+    "model.safetensors",
+    "model.json",
+    "sweep.json",
+    *_EARLY_FILES,
 )
-_MAY_CHANGE = (
-    *("engine", "workers", "ray.address", "device", "tensorboard"),
-    *("sites.quorum", "sites.timeout"),
+_MAY_CHANGE_ON_RESUME = (
+    "engine",
+    "workers",
+    "ray.address",
+    "device",
+    "tensorboard",
+    "sites.quorum",
+    "sites.timeout",
 )
-_LOCK_SECONDS = 10  # a killed server may take a moment to let go
-
-
-class Start(BaseModel):
-    """What a run began with, beside its settings.
-
-    All but ``opening`` is start.json, which may be shared. ``opening`` names each column's common
-    categories, and so is a private file, opening.json. Format 1 had it inside start.json.
-    """
-
-    format: Literal[1, 2] = 2
-    id: str = Field(default_factory=lambda: secrets.token_hex(4), pattern="^[0-9a-f]{8}$")
-    notes: list[str] = []
-    digests: dict[str, str] = {}  # of the data, under the names that a message gives its parts
-    opening: dict[str, Any] = {}  # in a deployment: its `RunSpec`, and the sites' totals
-
-    def write(self, folder: Path) -> None:
-        text = self.model_dump_json(indent=2, exclude={"opening"}) + "\n"
-        write_durably(folder / "start.json", text, shared=True)
-        if self.opening:
-            write_durably(folder / "opening.json", json.dumps(self.opening, indent=2) + "\n")
-
-
-def wants_resume(given: dict[str, Any]) -> bool:
-    """Take ``resume`` out of the settings, where it may stand beside ``out``."""
-    if (word := str(given.pop("resume", False)).lower()) not in ("true", "false"):
-        raise InputError(f"resume: expected true or false, not {word!r}.")
-    return word == "true"
-
-
-def run_folder(out: str | os.PathLike[str] | None, resume: bool = False) -> Path:
-    """Return the absolute path for a run, refusing one where it would overwrite something."""
-    if not out:
-        if resume:
-            raise InputError("To resume, name the run's folder with --out.")
-        return Path("runs", f"{datetime.now():%Y%m%d-%H%M%S-%f}"[:-3]).absolute()
-    path = Path(out).expanduser().absolute()
-    found = [name for name in _RUN_FILES if os.path.lexists(path / name)]
-    ours = "start.json" in found and ("config.toml" in found or set(found) <= set(_STARTED))
-    if found and not (resume and ours):
-        advice = ", or add --resume" if ours and "result.json" not in found else ""
-        raise InputError(f"{path} already holds a run ({found[0]}). Choose another folder{advice}.")
-    if os.path.isfile(path):  # noqa: PTH113  (Path.is_file raises on a name that is too long)
-        raise InputError(f"{path} is a file. Choose a folder for the run.")
-    return path
-
-
-def named_run(runs: Path, name: str, resume: bool) -> Path:
-    """Return the folder of a deployment's run, whose name each site uses for its own."""
-    if folder_names([name])[name] != name:
-        raise InputError(f"--run: {name!r} is no plain name for a folder.")
-    if not resume and (runs / name / "start.json").exists():
-        raise InputError(f"{runs / name} holds a run. Add --resume, or name another with --run.")
-    return run_folder(runs / name, resume)
-
-
-def read_start(path: Path) -> Start | None:
-    """Return the start of the run in a folder, if it got as far as its config.toml."""
-    return _parsed_start(path) if os.path.isfile(path / "config.toml") else None  # noqa: PTH113
-
-
-def resumed(path: Path, given: dict[str, Any]) -> dict[str, Any]:
-    """Return the settings of the run in a folder, if it has one, with the given ones on top."""
-    if not read_start(path):
-        return given
-    stored = ADDED_KEYS | gather(path / "config.toml")
-    chosen = {key: value for key, value in given.items() if value != "auto" or key in _MAY_CHANGE}
-    # With another method or data set, the stored keys would be refused for a less clear reason.
-    names = [key for key in chosen if key.endswith(".name")]
-    _refuse_changes(path, stored, stored | {key: chosen[key] for key in names})
-    return stored | chosen
+_LOCK_SECONDS = 10  # how long a resumed run waits for a killed server to release the lock
 
 
 @contextmanager
-def claimed(path: Path, config: Config, start: Start, resume: bool) -> Iterator[Start]:
-    """Hold the run folder, which no other process can meanwhile. Yield the run's first start."""
-    settings = config.model_dump(mode="json", by_alias=True, exclude_none=True)
+def claim_run_folder(path: Path, config: Config, start: Start, resume: bool) -> Iterator[Start]:
+    """Lock a run folder against other processes, and start or resume the run in it.
+
+    Args:
+        path: The folder, which is created if need be.
+        config: The settings, with every default resolved.
+        start: What the run begins with, if it is new.
+        resume: Whether to continue a run that is in the folder.
+
+    Yields:
+        ``start`` for a new run, and the stored start for a resumed one.
+
+    Raises:
+        InputError: The folder is in use or cannot be written, or the settings or the data differ
+            from those that the stored run started with.
+    """
     lock = FileLock(path / ".lock")
     try:
         try:
             path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(_LOCK_SECONDS * resume)
-            if earlier := read_start(run_folder(path, resume)):
-                _refuse_changes(path, gather(path / "config.toml"), gather(settings))
-                if _is_read_differently(earlier, start):
-                    earlier = _migrated(path, earlier, start, config)
-                else:
-                    _refuse_changed_data(earlier.digests, start.digests)
-            else:
-                start.write(path)
-                text = tomli_w.dumps({"format": FORMAT} | settings)
-                write_durably(path / "config.toml", text, shared=True)
+            lock.acquire(_LOCK_SECONDS if resume else 0)
+            start = _start_or_resume(path, config, start, resume)
         except Timeout:
             raise InputError(f"{path} already holds a run, which is still going.") from None
         except (OSError, StoreError) as error:
             reason = getattr(error.__cause__ or error, "strerror", error)
             raise InputError(f"Cannot start a run in {path}: {reason}.") from None
-        yield earlier or start
+        yield start
     finally:
         if lock.is_locked:
             with suppress(OSError):
@@ -134,81 +81,138 @@ def claimed(path: Path, config: Config, start: Start, resume: bool) -> Iterator[
             lock.release()
 
 
-def _is_read_differently(earlier: Start, start: Start) -> bool:
-    """Say whether an earlier release began the run with other rows, though no file has changed."""
-    if earlier.format == start.format or earlier.digests == start.digests:
-        return False
-    return _of_files(start.digests) == _of_files(earlier.digests)
+def _start_or_resume(path: Path, config: Config, start: Start, resume: bool) -> Start:
+    # The folder is checked again, as another run may have taken it before the lock was acquired.
+    stored = read_start(choose_run_folder(path, resume))
+    if stored is None:
+        start.write(path)
+        write_config(path, config)
+        return start
+    _refuse_changed_settings(path, read_settings(path), gather(all_settings(config)))
+    if rows_differ_by_release(stored, start):
+        return migrate_run(path, stored, start, config)
+    _refuse_changed_data(stored.digests, start.digests)
+    return stored
 
 
-def _migrated(path: Path, earlier: Start, start: Start, config: Config) -> Start:
-    """Return the start of such a run. If it is unfinished, it goes back to its first round.
+def choose_run_folder(out: str | os.PathLike[str] | None, resume: bool = False) -> Path:
+    """Return the absolute path of a run's folder. By default it is a new one under ``runs/``.
 
-    Its checkpoint and its sites' states are of rows that no longer exist in that form. But under
-    differential privacy, the rounds so far have spent their ε. And the first release's rows always
-    differ, as it rounded the columns' scales otherwise. Both go on from their checkpoints.
+    Raises:
+        InputError: The run would overwrite something there.
     """
-    of_first_release = "data.words" not in gather(path / "config.toml")
-    has_other_labels = config.audit.all_rows and config.noise.kind != "none"
-    only_rounded = of_first_release and not (config.data.decisions or has_other_labels)
-    if (path / "result.json").exists() or config.privacy.epsilon or only_rounded:
-        return earlier
-    note = "The run began again, as its rows are not those that an earlier release began with."
-    migrated = start.model_copy(update={"id": earlier.id, "notes": [*start.notes, note]})
-    (path / "checkpoint.safetensors").unlink(missing_ok=True)
-    migrated.write(path)
-    return migrated
+    if not out:
+        if resume:
+            raise InputError("To resume, name the run's folder with --out.")
+        to_milliseconds = f"{datetime.now():%Y%m%d-%H%M%S-%f}"[:-3]
+        return Path("runs", to_milliseconds).absolute()
+
+    path = Path(out).expanduser().absolute()
+    existing = [name for name in _RUN_FILES if os.path.lexists(path / name)]
+    was_killed_early = set(existing) <= set(_EARLY_FILES)
+    can_resume = "start.json" in existing and ("config.toml" in existing or was_killed_early)
+    if existing and not (resume and can_resume):
+        advice = "Choose another folder"
+        if can_resume and "result.json" not in existing:
+            advice += ", or add --resume"
+        raise InputError(f"{path} already holds a run ({existing[0]}). {advice}.")
+    if os.path.isfile(path):  # noqa: PTH113  (Path.is_file raises on a name that is too long)
+        raise InputError(f"{path} is a file. Choose a folder for the run.")
+    return path
+
+
+def named_run(runs: Path, name: str, resume: bool) -> Path:
+    """Return the server's folder for a deployment's run. Each site's folder gets the same name."""
+    if folder_names([name])[name] != name:
+        raise InputError(f"--run: {name!r} is no plain name for a folder.")
+    if not resume and (runs / name / "start.json").exists():
+        raise InputError(f"{runs / name} holds a run. Add --resume, or name another with --run.")
+    return choose_run_folder(runs / name, resume)
+
+
+def pop_resume(settings: dict[str, Any]) -> bool:
+    """Remove ``resume``, which is no key of `Config`, from the settings. Return its value."""
+    word = str(settings.pop("resume", False)).lower()
+    if word not in ("true", "false"):
+        raise InputError(f"resume: expected true or false, not {word!r}.")
+    return word == "true"
+
+
+def read_start(path: Path) -> Start | None:
+    """Return the start of the run in a folder, or None if it has no config.toml yet."""
+    if not os.path.isfile(path / "config.toml"):  # noqa: PTH113
+        return None
+    return Start.read(path)
+
+
+def with_stored_settings(path: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    """Put the user's settings on top of those of the run in a folder, if it holds one.
+
+    ``auto`` keeps the stored choice, except for a key that may change when a run is resumed.
+    """
+    if read_start(path) is None:
+        return settings
+    stored = read_settings(path)
+    overrides = {
+        key: value
+        for key, value in settings.items()
+        if value != "auto" or key in _MAY_CHANGE_ON_RESUME
+    }
+    # With another method or data set, the stored keys would be refused for a less clear reason.
+    names = {key: value for key, value in overrides.items() if key.endswith(".name")}
+    _refuse_changed_settings(path, stored, stored | names)
+    return stored | overrides
 
 
 def join_run(path: Path, id: str, digests: dict[str, str]) -> None:
-    """Hold a deployed site's folder for a run. That of an earlier run of its name is set aside."""
+    """Make a deployed site's folder that of the run with this id.
+
+    If the folder belongs to another run of the same name, it is first renamed to ``NAME~ID``.
+
+    Raises:
+        InputError: The site has joined this run before, and its data has changed since.
+    """
     start = Start(id=id, digests=digests)
     if (path / "start.json").exists():
-        earlier = _parsed_start(path)
-        if earlier.id == id:
-            if not _is_read_differently(earlier, start):  # if so, it goes on with its new rows
-                _refuse_changed_data(earlier.digests, digests)
+        stored = Start.read(path)
+        if stored.id == id:
+            # If only the release has changed the rows, the site continues with its new ones.
+            if not rows_differ_by_release(stored, start):
+                _refuse_changed_data(stored.digests, digests)
             return
-        path.rename(path.with_name(f"{path.name}~{earlier.id}"))
-    if (early := path.with_name(f"{path.name}~{id}")).exists() and not path.exists():
-        early.rename(path)  # with its transcript so far
+        path.rename(path.with_name(f"{path.name}~{stored.id}"))
+
+    # While another run had the folder, this run's transcript was written beside it.
+    waiting_folder = path.with_name(f"{path.name}~{id}")
+    if waiting_folder.exists() and not path.exists():
+        waiting_folder.rename(path)
     start.write(path)
 
 
 def joined_id(path: Path) -> str | None:
-    """Return the id of the run that holds a deployed site's folder."""
-    return _parsed_start(path).id if (path / "start.json").exists() else None
+    """Return the id of the run that a deployed site's folder belongs to, if any."""
+    if not (path / "start.json").exists():
+        return None
+    return Start.read(path).id
 
 
-def _parsed_start(path: Path) -> Start:
-    file = path / "start.json"
-    try:
-        start = Start.model_validate_json(file.read_bytes())
-        file = path / "opening.json"
-        if file.exists():
-            start.opening = json.loads(file.read_bytes())
-    except (OSError, ValueError):
-        raise InputError(f"{file} is damaged, or of a later format.") from None
-    return start
+def _refuse_changed_data(stored: Mapping[str, str], current: Mapping[str, str]) -> None:
+    changed = [name for name in {**stored, **current} if stored.get(name) != current.get(name)]
+    if not changed:
+        return
+    # A changed file shifts the scale of its columns, and so changes the rows of every site.
+    # Naming only the file is clearer.
+    changed_files = [name for name in changed if Path(name).is_absolute()]
+    raise InputError(
+        f"The data has changed since the run started: {some(changed_files or changed)}."
+    )
 
 
-def _of_files(digests: Mapping[str, str]) -> dict[str, str]:
-    return {name: digest for name, digest in digests.items() if Path(name).is_absolute()}
-
-
-def _refuse_changed_data(before: Mapping[str, str], now: Mapping[str, str]) -> None:
-    changed = [name for name in {**before, **now} if before.get(name) != now.get(name)]
-    # A changed file shifts the scale of its columns, and so the rows of every site.
-    if changed := [name for name in changed if Path(name).is_absolute()] or changed:
-        raise InputError(f"The data has changed since the run started: {some(changed)}.")
-
-
-def _refuse_changes(path: Path, stored: dict[str, Any], now: dict[str, Any]) -> None:
-    stored, now = (ADDED_KEYS | settings for settings in (stored, now))
+def _refuse_changed_settings(path: Path, stored: dict[str, Any], current: dict[str, Any]) -> None:
     changes = [
-        f"{key} was {stored.get(key, 'unset')} and is now {now.get(key, 'unset')}"
-        for key in stored | now
-        if key not in _MAY_CHANGE and stored.get(key) != now.get(key)
+        f"{key} was {stored.get(key, 'unset')} and is now {current.get(key, 'unset')}"
+        for key in stored | current
+        if key not in _MAY_CHANGE_ON_RESUME and stored.get(key) != current.get(key)
     ]
     if changes:
         raise InputError(f"Cannot resume {path} with other settings: {some(changes, 4)}.")

@@ -1,4 +1,7 @@
-"""A site's own table, with its labels corrected. Start at `find_changes`."""
+"""corrected.csv, a site's table with corrected labels, and changes.csv, which lists the changes.
+
+Start at `find_changes`. Both files are made from its result alone, so they cannot disagree.
+"""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -13,24 +16,25 @@ import pyarrow.parquet
 from numpy.typing import NDArray
 
 from fedsift.core.decisions import Decisions
-from fedsift.core.evidence import NO_LABEL, Labels
+from fedsift.core.evidence import NO_LABEL, Labels, single_labels
 from fedsift.data.cells import Mask
 from fedsift.data.labels.coding import class_numbers
+from fedsift.data.paths import CHANGES_COLUMNS
 from fedsift.data.sheet import Sheet, written_name
 from fedsift.data.site_data import SiteData
-from fedsift.store.csv_text import header_line, lines
-
-_TEXT = pa.large_string()
+from fedsift.store.csv_text import body_lines, header_line
 
 
 @dataclass(frozen=True)
 class Changes:
     """How the corrected table differs from the source, for n rows in the order of the source.
 
-    Every corrected table, and changes.csv, is made from this alone. So they cannot disagree.
+    Attributes:
+        new_labels: (n,) Each row's new label cell, or None if its cell stays.
+        dropped: (n,) Whether each row is left out.
     """
 
-    new_labels: NDArray[np.object_]  # each row's new label cell, or None if its cell stays
+    new_labels: NDArray[np.object_]
     dropped: Mask
 
     def __getitem__(self, rows: slice | NDArray[np.int64]) -> "Changes":
@@ -38,11 +42,11 @@ class Changes:
 
     @property
     def relabelled(self) -> Mask:
-        """Mark the rows that get a new label cell."""
+        """(n,) Whether each row gets a new label cell."""
         return np.asarray(pd.notna(self.new_labels))
 
     def applied(self, batches: Iterable[pa.RecordBatch], label: str) -> Iterator[pa.RecordBatch]:
-        """Yield the n rows with the new cells in the column ``label``, and without the dropped."""
+        """Yield the source's rows with the column ``label`` corrected, and without dropped rows."""
         start = 0
         for batch in batches:
             changes = self[start : start + len(batch)]
@@ -60,10 +64,10 @@ def find_changes(site: SiteData, classes: list[str], suggested: Labels, accepted
     protected cell, such as a list of tags, or an ``NA`` that might be a class.
 
     Args:
-        site: Its n rows, which must have a sheet.
+        site: A site with n rows. It must have a sheet, which holds the source's cells.
         classes: The names of the classes.
-        suggested: n, the audit's class for each row.
-        accepted: n, the rows that get that class unless a person has answered, from `is_applied`.
+        suggested: (n,) The audit's class for each row.
+        accepted: (n,) Whether a row gets that class, unless a person has decided. See `is_applied`.
     """
     sheet = site.sheet
     assert sheet
@@ -73,20 +77,22 @@ def find_changes(site: SiteData, classes: list[str], suggested: Labels, accepted
         by_audit &= ~sheet.protected
     new_classes = np.where(by_audit, suggested, decisions.answers)[sheet.order]
 
-    changes = Changes(np.full(len(new_classes), None, object), decisions.dropped[sheet.order])
+    new_labels = np.full(len(new_classes), None, object)
+    dropped = decisions.dropped[sheet.order]
     rows = np.flatnonzero(new_classes >= 0)
     if not len(rows):
-        return changes
+        return Changes(new_labels, dropped)
 
     new_classes = new_classes[rows]
-    new_cells = _spellings(sheet, classes)[new_classes]
+    new_cells = _site_spellings(sheet, classes)[new_classes]
     old_cells = np.array(sheet.texts(sheet.label, rows), object)
     differs = new_cells != old_cells
     # A label that a person has confirmed stays as it is, even if it has a rare spelling.
     checked = differs & decisions[sheet.order[rows]].checked
-    differs[checked] = _class_numbers(list(old_cells[checked]), classes) != new_classes[checked]
-    changes.new_labels[rows[differs]] = new_cells[differs]
-    return changes
+    old_classes = _class_numbers(list(old_cells[checked]), classes)
+    differs[checked] = old_classes != new_classes[checked]
+    new_labels[rows[differs]] = new_cells[differs]
+    return Changes(new_labels, dropped)
 
 
 def is_applied(actions: NDArray[np.str_]) -> Mask:
@@ -94,46 +100,89 @@ def is_applied(actions: NDArray[np.str_]) -> Mask:
     return np.asarray((actions == "relabel") | (actions == "fill"))
 
 
-def _spellings(sheet: Sheet, classes: list[str]) -> NDArray[np.object_]:
-    """Return each class's commonest cell at the site, or its name if the site has none."""
+def _site_spellings(sheet: Sheet, classes: list[str]) -> NDArray[np.object_]:
+    """Return each class's most common spelling at the site, or its name if the site has none."""
     numbers = _class_numbers(list(sheet.spellings), classes)
-    commonest: dict[int, str] = {}
+    spellings: dict[int, str] = {}
     for number, cell in zip(numbers.tolist(), sheet.spellings.values(), strict=True):
-        commonest.setdefault(number, cell)
-    return np.array([commonest.get(number, name) for number, name in enumerate(classes)], object)
+        spellings.setdefault(number, cell)  # the sheet lists the most common first
+    return np.array([spellings.get(number, name) for number, name in enumerate(classes)], object)
 
 
 def _class_numbers(labels: list[str], classes: list[str]) -> Labels:
     """Return the class that each label names. Any other label gets a number that is no class's."""
-    numbers = _numbers_met(tuple(classes))
-    new_labels = list(set(labels) - numbers.keys())
-    if new_labels:
-        found = class_numbers(pd.Series(new_labels, dtype=object), list(classes))
-        numbers.update(zip(new_labels, found.tolist(), strict=True))
-    return np.array([numbers[label] for label in labels], np.int64)
+    cache = _class_number_cache(tuple(classes))
+    uncached = list(set(labels) - cache.keys())
+    if uncached:
+        numbers = class_numbers(pd.Series(uncached, dtype=object), list(classes))
+        cache.update(zip(uncached, numbers.tolist(), strict=True))
+    return np.array([cache[label] for label in labels], np.int64)
 
 
 @lru_cache(maxsize=1)
-def _numbers_met(classes: tuple[str, ...]) -> dict[str, int]:
-    """Return where labels' class numbers are kept. Finding them is slow, and sites share most."""
+def _class_number_cache(classes: tuple[str, ...]) -> dict[str, int]:
+    """Return a shared cache from label to class. Looking one up is slow, and sites share most."""
     return {}
 
 
 def as_file(batches: Iterator[pa.RecordBatch], header: bool) -> tuple[str, bytes | Iterable[str]]:
-    """Return the file's name and content."""
+    """Return the name and the content of the corrected table's file.
+
+    It is corrected.csv, in pieces of text, unless a column holds lists or bytes. CSV cannot hold
+    those, so it is then corrected.parquet.
+
+    Args:
+        batches: The corrected rows, in at least one batch.
+        header: Whether a CSV file starts with the columns' names.
+    """
     first = next(batches)
     if any(pa.types.is_nested(kind) or kind == pa.binary() for kind in first.schema.types):
-        sink = pa.BufferOutputStream()  # CSV cannot hold these
+        sink = pa.BufferOutputStream()
         pa.parquet.write_table(pa.Table.from_batches([first, *batches]), sink)
         return "corrected.parquet", sink.getvalue().to_pybytes()
-    names = map(written_name, first.schema.names)
+
+    first_line = header_line(map(written_name, first.schema.names)) if header else ""
     body = (
-        lines(map(_texts, batch.columns), are_source_cells=True)
+        body_lines(map(_as_texts, batch.columns), are_source_cells=True)
         for batch in chain([first], batches)
     )
-    return "corrected.csv", chain([header_line(names) * header], body)
+    return "corrected.csv", chain([first_line], body)
 
 
-def _texts(cells: pa.Array) -> list[str]:
-    text = cells if cells.type in (pa.string(), _TEXT) else cells.cast(_TEXT)
-    return list((text.fill_null("") if text.null_count else text).to_numpy(zero_copy_only=False))
+def _as_texts(cells: pa.Array) -> list[str]:
+    if cells.type not in (pa.string(), pa.large_string()):
+        cells = cells.cast(pa.large_string())
+    if cells.null_count:
+        cells = cells.fill_null("")
+    return list(cells.to_numpy(zero_copy_only=False))
+
+
+def changes_text(site: SiteData, changes: Changes) -> str:
+    """Return the text of changes.csv: each changed or dropped row, in the order of the source.
+
+    ``from`` and ``to`` are the label cells of the source and of the corrected table. A row is
+    identified by the same columns as in audit.csv.
+    """
+    sheet = site.sheet
+    assert sheet
+    changed = np.flatnonzero(changes.relabelled | changes.dropped)  # in the order of the source
+    places = sheet.order[changed]  # the same rows, as the site numbers them
+
+    decisions = (site.decisions or Decisions.none(site.evidence))[places]
+    had_label = single_labels(decisions.undone(site.evidence[places])) != NO_LABEL
+    actions = np.where(had_label, "relabel", "fill")
+    actions = np.where(decisions.dropped, "drop", actions)
+    deciders = np.where(decisions.answers == NO_LABEL, "audit", "person")
+
+    rows = [str(row) for row in site.rows[places].tolist()]
+    old_cells = sheet.texts(sheet.label, changed)
+    new_cells = [cell or "" for cell in changes.new_labels[changed]]
+    cells = [rows, old_cells, new_cells, deciders.tolist(), actions.tolist()]
+    columns = dict(zip(CHANGES_COLUMNS, cells, strict=True))
+    if site.files is not None:
+        columns["file"] = site.files[places].tolist()
+    if sheet.image and sheet.paths:
+        columns["image"] = sheet.texts(sheet.image, changed)
+    if site.ids is not None:
+        columns["id"] = site.ids[places].tolist()
+    return header_line(columns) + body_lines(columns.values(), are_source_cells=True)

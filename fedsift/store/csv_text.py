@@ -1,6 +1,6 @@
-"""CSV in which users' text stays text.
+"""Write CSV in which no cell can run as a spreadsheet formula.
 
-It is plain Python, as pandas and Arrow take longer to start on a small site than this to finish.
+This is plain Python, as pandas and Arrow take longer to start on a small site than this to finish.
 """
 
 import re
@@ -8,50 +8,62 @@ from collections.abc import Iterable
 
 import pandas as pd
 
-_QUOTED = '",;\t\r'  # and the line feed; the other separators are for spreadsheets
-_NEEDS_QUOTES = re.compile(f"[{_QUOTED}\n]")
-_FORMULA = re.compile(r"[ \t\n\f\r]*+[-=+@]|'")
-_NUMBER = re.compile(r"[ \t\n\f\r]*+[+-][0-9.,' ]*+(?:[eE][+-]?[0-9]+)?[ \t\n\f\r%€]*+")
-_DOUBTFUL_START = re.compile(r"\n(?:[ \f=+@']|-(?![0-9.]*+\n))")  # among cells between line feeds
+# A cell with one of these, or with a line feed, is quoted. Spreadsheets may split at ; and tab.
+_SPECIAL_CHARACTERS = '",;\t\r'
+_NEEDS_QUOTES = re.compile(f"[{_SPECIAL_CHARACTERS}\n]")
+# The start of a formula, or an apostrophe, which readers remove as an escape.
+_FORMULA_START = re.compile(r"[ \t\n\f\r]*+[-=+@]|'")
+# A number such as -1, +1,5e3 or -20 %, which starts like a formula but is harmless.
+_SIGNED_NUMBER = re.compile(r"[ \t\n\f\r]*+[+-][0-9.,' ]*+(?:[eE][+-]?[0-9]+)?[ \t\n\f\r%€]*+")
+# In a column whose cells stand between line feeds, a cell that may start a formula.
+_POSSIBLE_FORMULA = re.compile(r"\n(?:[ \f=+@']|-(?![0-9.]*+\n))")
 
 
 def to_csv(table: pd.DataFrame) -> str:
-    return header_line(table.columns) + lines(texts(cells) for _, cells in table.items())
+    """Return a table as CSV, with a header and without its index."""
+    columns = (cell_texts(cells) for _, cells in table.items())
+    return header_line(table.columns) + body_lines(columns)
 
 
-def texts(cells: pd.Series) -> list[str]:
-    """Return the cells as text, and a missing one as empty."""
+def cell_texts(cells: pd.Series) -> list[str]:
+    """Return a column's cells as text. A missing value becomes an empty cell."""
     return list(cells.astype("string").to_numpy(object, na_value=""))
 
 
 def header_line(names: Iterable[str]) -> str:
-    return ",".join(_escaped_column(list(names))) + "\n"
+    """Return the line that names the columns."""
+    return ",".join(_escape_column(list(names))) + "\n"
 
 
-def lines(columns: Iterable[list[str]], *, are_source_cells: bool = False) -> str:
+def body_lines(columns: Iterable[list[str]], *, are_source_cells: bool = False) -> str:
     """Return a line for each row of these columns.
 
     Args:
+        columns: The cells of each column, all of one length.
         are_source_cells: Whether the cells are as a user's file had them. A leading apostrophe
-            then stays as it is. In a name, it is doubled, as readers take the first one off.
+            then stays as it is. Otherwise it is doubled, as readers remove the first one.
     """
-    escaped = [_escaped_column(cells, are_source_cells) for cells in columns]
-    return "\n".join([*map(",".join, zip(*escaped, strict=True)), ""])
+    escaped = [_escape_column(cells, are_source_cells) for cells in columns]
+    rows = zip(*escaped, strict=True)
+    return "\n".join([*map(",".join, rows), ""])
 
 
-def _escaped_column(cells: list[str], are_source_cells: bool = False) -> list[str]:
-    """Most columns need no change, which one look at all their text shows."""
+def _escape_column(cells: list[str], are_source_cells: bool = False) -> list[str]:
+    # Most columns need no change, and one search of their joined text shows that.
     text = "\n".join(["", *cells, ""])
-    needs_quotes = text.count("\n") > len(cells) + 1 or any(map(text.__contains__, _QUOTED))
-    if not (needs_quotes or _DOUBTFUL_START.search(text)):
+    has_line_feed = text.count("\n") > len(cells) + 1
+    needs_quotes = has_line_feed or any(character in text for character in _SPECIAL_CHARACTERS)
+    if not (needs_quotes or _POSSIBLE_FORMULA.search(text)):
         return cells
-    escaped = {cell: _escaped(cell, are_source_cells) for cell in set(cells)}
+    escaped = {cell: _escape_cell(cell, are_source_cells) for cell in set(cells)}
     return [escaped[cell] for cell in cells]
 
 
-def _escaped(cell: str, is_source_cell: bool = False) -> str:
-    """Put an apostrophe before what a spreadsheet would run as a formula, but not before -1."""
-    is_guarded = is_source_cell and cell.startswith("'")
-    if _FORMULA.match(cell) and not (is_guarded or _NUMBER.fullmatch(cell)):
+def _escape_cell(cell: str, is_source_cell: bool = False) -> str:
+    """Put an apostrophe before what a spreadsheet would run as a formula, and quote if need be."""
+    is_escaped = is_source_cell and cell.startswith("'")
+    if _FORMULA_START.match(cell) and not (is_escaped or _SIGNED_NUMBER.fullmatch(cell)):
         cell = f"'{cell}"
-    return '"' + cell.replace('"', '""') + '"' if _NEEDS_QUOTES.search(cell) else cell
+    if _NEEDS_QUOTES.search(cell):
+        return '"' + cell.replace('"', '""') + '"'
+    return cell

@@ -1,6 +1,7 @@
-"""Write files whole or not at all, and give users' text safe names as folders.
+"""Write files whole or not at all, and turn users' names into safe names for folders.
 
-A file is readable by its owner alone, unless its writer says that it holds nothing of any row.
+A file is first written as a hidden draft beside its target, and then renamed. Only its owner can
+read it, unless the writer passes ``shared=True`` to say that it holds nothing of any row.
 """
 
 import ctypes
@@ -20,27 +21,35 @@ from fedsift.core.errors import StoreError
 PRIVATE_FILE = 0o600
 PRIVATE_FOLDER = 0o700
 
-_SHARED_FILE = 0o666  # which the user's umask narrows
+_SHARED_FILE = 0o666  # the user's umask narrows these two
 _SHARED_FOLDER = 0o777
-_MANY_FILES = 64  # from which one sync of the file system beats one for each
-_DRAFT = re.compile(r"\..*\..*\.[0-9].*", re.DOTALL)
+_MIN_FILES_FOR_SYNCFS = 64  # from here on, one sync of the file system beats one for each file
+_DRAFT_NAME = re.compile(r"\..*\..*\.[0-9].*", re.DOTALL)  # as in .result.json.PID
 
-_batch = ContextVar[dict[Path, Path] | None]("batch", default=None)  # each draft's target
+# Inside `batched_writes`, the target of each draft that has been written so far.
+_batch = ContextVar[dict[Path, Path] | None]("batch", default=None)
 
 
 def write_atomically(
     path: Path, content: str | bytes | Iterable[str], *, shared: bool = False
 ) -> None:
-    """Replace the file in one step, so that no reader and no crash meets half of it.
+    """Replace a file in one step, so that neither a reader nor a crash finds half of it.
 
     Args:
+        path: The file. Its folder is created if need be.
+        content: Bytes, or text in one piece or many, which is written as UTF-8.
         shared: Whether other users may read the file, as far as the umask lets them.
+
+    Raises:
+        StoreError: The file cannot be written. Any earlier version of it is unchanged.
     """
-    draft, batch = path.with_name(f".{path.name}.{os.getpid()}"), _batch.get()
+    draft = path.with_name(f".{path.name}.{os.getpid()}")
+    pieces = [content] if isinstance(content, str | bytes) else content
+    batch = _batch.get()
     try:
-        with _writing(path):
-            with _created(draft, shared) as file:
-                for piece in [content] if isinstance(content, str | bytes) else content:
+        with _as_store_error(path):
+            with _create(draft, shared) as file:
+                for piece in pieces:
                     file.write(piece.encode() if isinstance(piece, str) else piece)
                 if batch is None:
                     file.flush()
@@ -52,12 +61,12 @@ def write_atomically(
     except BaseException:
         if batch:
             batch.pop(draft, None)
-        _remove([draft])
+        _discard([draft])
         raise
 
 
 def write_durably(path: Path, content: str | bytes, *, shared: bool = False) -> None:
-    """Do the same, and see to it that a power cut cannot undo it."""
+    """Write a file as `write_atomically` does, and make sure that a power cut cannot undo that."""
     write_atomically(path, content, shared=shared)
     if _batch.get() is None:
         _sync_folder(path.parent)
@@ -76,7 +85,7 @@ def batched_writes() -> Iterator[None]:
         yield
         _commit(batch)
     except BaseException:
-        _remove(batch)
+        _discard(batch)
         raise
     finally:
         _batch.reset(token)
@@ -93,22 +102,29 @@ def unbatched_writes() -> Iterator[None]:
 
 
 def _commit(batch: dict[Path, Path]) -> None:
-    """The contents reach the disk before the names do, so a power cut leaves no empty file."""
-    at_once = len(batch) >= _MANY_FILES and _sync_file_system(next(iter(batch)))
+    """Rename a batch's drafts to their targets.
+
+    The contents reach the disk before the new names do, so a power cut leaves no empty file.
+    """
+    is_large = len(batch) >= _MIN_FILES_FOR_SYNCFS
+    contents_synced = is_large and _sync_file_system(next(iter(batch)))
     for draft, path in batch.items():
-        with _writing(path):
-            if not at_once:
+        with _as_store_error(path):
+            if not contents_synced:
                 with draft.open("rb+") as file:
                     os.fsync(file.fileno())
             draft.replace(path)
-    if not (at_once and _sync_file_system(path)):
+
+    names_synced = contents_synced and _sync_file_system(next(iter(batch.values())))
+    if not names_synced:
         folders = {path.parent for path in batch.values()}
-        for folder in folders | {folder.parent for folder in folders}:  # as they may be new
+        parents = {folder.parent for folder in folders}  # as the folders may be new too
+        for folder in folders | parents:
             _sync_folder(folder)
 
 
 def _sync_file_system(path: Path) -> bool:
-    """Sync all of the one that holds this file, and say if that worked. Only Linux can."""
+    """Sync the whole file system that holds this file, and say if that worked. Only Linux can."""
     if sys.platform != "linux":
         return False
     with suppress(OSError), path.open("rb") as file:
@@ -125,7 +141,7 @@ def _sync_folder(path: Path) -> None:
             os.close(folder)
 
 
-def _created(path: Path, shared: bool) -> BinaryIO:
+def _create(path: Path, shared: bool) -> BinaryIO:
     """Open a new file, and make its folder if need be. It has its permissions from the start."""
     opener = partial(os.open, mode=_SHARED_FILE if shared else PRIVATE_FILE)
     try:
@@ -143,21 +159,21 @@ def open_private_log(path: Path) -> BinaryIO:
 
 
 @contextmanager
-def _writing(path: Path) -> Iterator[None]:
+def _as_store_error(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
         raise StoreError(f"Cannot write {path}: {error.strerror or error}.") from error
 
 
-def _remove(drafts: Iterable[Path]) -> None:
+def _discard(drafts: Iterable[Path]) -> None:
     for draft in drafts:
         with suppress(OSError):
             draft.unlink()
 
 
 def names_in(folder: Path) -> list[str]:
-    """List a folder, which may not exist yet."""
+    """Return the names in a folder, or none if it does not exist or cannot be read."""
     try:
         return os.listdir(folder)  # noqa: PTH208  (names are enough, and far cheaper)
     except (FileNotFoundError, NotADirectoryError, PermissionError):
@@ -165,19 +181,24 @@ def names_in(folder: Path) -> list[str]:
 
 
 def remove_drafts(folder: Path, names: Iterable[str]) -> None:
-    """Remove what killed writers have left among these files of a folder."""
-    for name in filter(_DRAFT.fullmatch, names):
+    """Remove the drafts that killed writers have left. ``names`` is the folder's `names_in`."""
+    for name in filter(_DRAFT_NAME.fullmatch, names):
         (folder / name).unlink(missing_ok=True)
 
 
 def folder_names(names: Iterable[str]) -> dict[str, str]:
-    """Give each name a folder that is safe and distinct, even where case is ignored."""
+    """Return a safe folder name for each name.
+
+    A name that had to be changed, or that differs from an earlier one only in case, gets a short
+    hash appended. The folders are thus distinct even on a file system that ignores case.
+    """
     folders: dict[str, str] = {}
     taken: set[str] = set()
     for name in names:
         folder = re.sub(r"[^\w .-]", "_", name)[:48].strip(". -")
         if folder != name or folder.casefold() in taken:
-            folder = f"{folder or 'site'}~{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+            digest = hashlib.sha256(name.encode()).hexdigest()[:8]
+            folder = f"{folder or 'site'}~{digest}"
         folders[name] = folder
         taken.add(folder.casefold())
     return folders

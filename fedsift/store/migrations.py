@@ -1,59 +1,181 @@
-"""Read the older versions of stored formats."""
+"""Convert what earlier releases stored into the current formats.
 
-from typing import Any
+Each reader calls its migration at once, so no other code needs to know of an earlier format.
+tests/releases holds folders that each release wrote. Resuming a run imports this module before
+any data is read, so it loads NumPy and PyTorch only where they are needed.
+"""
 
-import numpy as np
+from __future__ import annotations
 
-from fedsift.core.evidence import NO_LABEL
-from fedsift.core.tensors import Tensors
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-_RENAMED = {"finished": "done", "unfit": "judge_error", "optimizer.kept": "optimizer"}
-_OF_EVERY_AGGREGATOR = ("finished", "sets", "stopping", "labels_changed")
+from fedsift.config.schema import Config
+from fedsift.config.sources import gather
+from fedsift.store.start_file import Start
+
+if TYPE_CHECKING:
+    from fedsift.core.tensors import Tensors
+
+# config.toml
+
+# The keys that were added after each release, with the values that describe how that release ran.
+ADDED_AFTER_FIRST_RELEASE: dict[str, object] = {
+    "audit.alone": False,
+    "data.copies": "each",
+    "data.graph": True,
+    "data.scale": "none",
+    "data.words": "all",
+    "model.pooling": "plain",
+    "noise.draw": "exact",
+    "privacy.least-sites": 2,
+    "privacy.level": "open",
+    "privacy.transcript": False,
+    "privacy.unit": "site",
+    "trainer.rate-decay": 0.9,
+}
+ADDED_AFTER_SECOND_RELEASE: dict[str, object] = {
+    "data.label-kind": "classes",
+    "model.skip": False,
+}
+
+
+def migrate_settings(stored: dict[str, Any]) -> dict[str, Any]:
+    """Add the keys that an earlier release's config.toml lacks, with the values that it ran with.
+
+    Their defaults would give another run. A current file has all these keys, so it is not changed.
+    """
+    return ADDED_AFTER_FIRST_RELEASE | ADDED_AFTER_SECOND_RELEASE | stored
+
+
+def _is_from_first_release(folder: Path) -> bool:
+    return "data.words" not in gather(folder / "config.toml")
+
+
+# start.json
+
+
+def rows_differ_by_release(stored: Start, current: Start) -> bool:
+    """Say whether an earlier release began a run with other rows, though no file has changed."""
+    if stored.format == current.format or stored.digests == current.digests:
+        return False
+    return stored.file_digests() == current.file_digests()
+
+
+def migrate_run(folder: Path, stored: Start, current: Start, config: Config) -> Start:
+    """Prepare to resume a run for which `rows_differ_by_release` holds, and return its start.
+
+    The run usually goes back to its first round, as its checkpoint and its sites' states describe
+    rows that do not exist in that form.
+    """
+    if _keeps_its_progress(folder, config):
+        return stored
+    note = "The run began again, as its rows are not those that an earlier release began with."
+    restart = current.model_copy(update={"id": stored.id, "notes": [*current.notes, note]})
+    (folder / "checkpoint.safetensors").unlink(missing_ok=True)
+    restart.write(folder)
+    return restart
+
+
+def _keeps_its_progress(folder: Path, config: Config) -> bool:
+    if (folder / "result.json").exists():
+        return True
+    if config.privacy.epsilon:  # the rounds so far have spent their part of the budget
+        return True
+    # The first release rounded the columns' scales in another way, so its rows always differ.
+    # That alone is harmless. Decisions, or noise on held-out rows, also change rows or labels.
+    has_other_labels = config.audit.all_rows and config.noise.kind != "none"
+    return _is_from_first_release(folder) and not (config.data.decisions or has_other_labels)
+
+
+# checkpoint.safetensors
+
+_RENAMED_FIELDS = {"finished": "done", "unfit": "judge_error", "optimizer.kept": "optimizer"}
+_COMMON_ATTRIBUTES = ("finished", "sets", "stopping", "labels_changed")  # of every aggregator
 
 
 def checkpoint_from_1(packed: Any, tensors: Tensors) -> dict[str, Any]:
-    """Format 1 held attributes by their paths. A state takes the fields that it has from these."""
-    old = _unpacked(packed, tensors)
-    memory = old["memory"]
-    ledger = {name: memory.pop(f"courier.{name}") for name in ("exchanges", "versions", "failures")}
-    ledger |= {f"bytes_{way}": size for way, size in memory.pop("courier.bytes").items()}
-    if "shares" in memory:  # under differential privacy
-        ledger["releases"] = memory.get("releases", 0)
-    state = {_RENAMED.get(path, path): value for path, value in memory.items()}
-    state |= {"weights": old["weights"], "trainer": {}}
-    state["memory"] = {path: memory[path] for path in memory if path not in _OF_EVERY_AGGREGATOR}
-    if sets := memory["sets"]["arrays"]:
-        state["trainer"]["constants"] = {"dpcls.sets": sets["sets.classes"]}
-        state["trainer"]["totals"] = {"dpcls.totals": sets["sets.totals"]}
-    if flower := [path for path in memory if path.startswith("flower.")]:
-        state["optimizer"] = {path.removeprefix("flower."): memory[path] for path in flower}
+    """Convert a checkpoint of format 1, which held the strategy's attributes by their dotted paths.
+
+    The new state offers every attribute as a field. A strategy's `State` takes those that it has.
+    """
+    old = _unpack_format_1(packed, tensors)
+    attributes = old["memory"]
+    ledger = _pop_ledger(attributes)
+
+    state = {_RENAMED_FIELDS.get(path, path): value for path, value in attributes.items()}
+    state["weights"] = old["weights"]
+    state["memory"] = {  # what a plug-in's aggregator kept
+        path: value for path, value in attributes.items() if path not in _COMMON_ATTRIBUTES
+    }
+
+    state["trainer"] = {}
+    candidate_sets = attributes["sets"]["arrays"]
+    if candidate_sets:
+        state["trainer"]["constants"] = {"dpcls.sets": candidate_sets["sets.classes"]}
+        state["trainer"]["totals"] = {"dpcls.totals": candidate_sets["sets.totals"]}
+
+    server_optimizer = {
+        path.removeprefix("flower."): value
+        for path, value in attributes.items()
+        if path.startswith("flower.")
+    }
+    if server_optimizer:
+        state["optimizer"] = server_optimizer
     return {"state": state, "ledger": ledger, "metrics": old["metrics"]}
 
 
-def review_from_1(content: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 had lower probabilities in the place of relabels, and bounded no noise.
-
-    Its relabels aimed at a mean of 0.95, so each row that reaches that by itself stays one.
-    """
-    old = content["grounds"]["beliefs"]
-    assured = old["assured"]
-    beliefs = {
-        "posterior": old["posterior"],
-        "relabels": np.where(assured.max(1) >= 0.95, assured.argmax(1), NO_LABEL),
-        "kept": old["kept"],
-        "conflicting": np.zeros(len(assured), bool),
-        "measures": old["learned"],
-    }
-    return content | {"grounds": content["grounds"] | {"beliefs": beliefs}}
+def _pop_ledger(attributes: dict[str, Any]) -> dict[str, Any]:
+    """Remove the federation's attributes, and return them as the fields of a `Ledger`."""
+    ledger = {}
+    for name in ("exchanges", "versions", "failures"):
+        ledger[name] = attributes.pop(f"courier.{name}")
+    for direction, byte_count in attributes.pop("courier.bytes").items():
+        ledger[f"bytes_{direction}"] = byte_count
+    if "shares" in attributes:  # under differential privacy
+        ledger["releases"] = attributes.get("releases", 0)
+    return ledger
 
 
-def _unpacked(value: Any, tensors: Tensors) -> Any:
-    """All but plain values were a pair: a kind, and its content."""
+def _unpack_format_1(value: Any, tensors: Tensors) -> Any:
+    """Decode a value. All but numbers, text and None were stored as ``[kind, content]``."""
     if not isinstance(value, list):
         return value
     kind, content = value
-    if kind in ("tensor", "array"):
-        return tensors[content] if kind == "tensor" else tensors[content].numpy()
+    if kind == "tensor":
+        return tensors[content]
+    if kind == "array":
+        return tensors[content].numpy()
     if kind == "dict":
-        return {_unpacked(key, tensors): _unpacked(item, tensors) for key, item in content}
-    return {"list": list, "tuple": tuple, "set": set}[kind](_unpacked(c, tensors) for c in content)
+        return {
+            _unpack_format_1(key, tensors): _unpack_format_1(item, tensors) for key, item in content
+        }
+    container = {"list": list, "tuple": tuple, "set": set}[kind]
+    return container(_unpack_format_1(item, tensors) for item in content)
+
+
+# review.safetensors
+
+
+def review_from_1(content: dict[str, Any]) -> dict[str, Any]:
+    """Convert the content of a review.safetensors of format 1.
+
+    That format had no bounds on the noise, and stored cautious class probabilities in place of
+    relabels. Its relabels aimed at a mean probability of 0.95, so a row that reaches 0.95 by itself
+    stays a relabel. Only some of its files have the comparison with a site's own model.
+    """
+    import numpy as np
+
+    from fedsift.core.evidence import NO_LABEL
+
+    old = content["grounds"]["beliefs"]
+    cautious = old["assured"]
+    beliefs = {
+        "posterior": old["posterior"],
+        "relabels": np.where(cautious.max(1) >= 0.95, cautious.argmax(1), NO_LABEL),
+        "kept": old["kept"],
+        "conflicting": np.zeros(len(cautious), bool),
+        "measures": old["learned"],
+    }
+    grounds = content["grounds"] | {"beliefs": beliefs}
+    return content | {"grounds": grounds, "alone": content.get("alone")}

@@ -1,4 +1,4 @@
-"""model.safetensors and model.json: a run's model, or a site's adapted one."""
+"""model.safetensors and model.json: a run's shared model, or one that a site has adapted."""
 
 import hashlib
 from pathlib import Path
@@ -12,10 +12,12 @@ from fedsift.store.files import write_atomically
 
 
 def write_model(folder: Path, state: Tensors, spec: ModelSpec) -> str:
-    """Return the SHA-256 of model.safetensors."""
+    """Write a model's tensors and its description. Return the SHA-256 of model.safetensors."""
     # safetensors refuses views, and a tensor that stands under several names.
-    apart = {name: t.clone(memory_format=torch.contiguous_format) for name, t in state.items()}
-    content = safetensors.torch.save(apart)
+    copies = {
+        name: tensor.clone(memory_format=torch.contiguous_format) for name, tensor in state.items()
+    }
+    content = safetensors.torch.save(copies)
     write_atomically(folder / "model.safetensors", content)
     digest = hashlib.sha256(content).hexdigest()
     stored = spec.model_copy(update={"model_sha256": digest})

@@ -1,4 +1,4 @@
-"""Where ``fedsift predict``, ``check`` and ``export`` write."""
+"""Write the output of ``fedsift predict``, ``check`` and ``export``, and overwrite nothing else."""
 
 import os
 import sys
@@ -12,25 +12,44 @@ from fedsift.data.paths import expand
 from fedsift.store.csv_text import to_csv
 from fedsift.store.files import write_atomically
 
-PREDICTIONS, AUDIT = "earlier predictions", "an earlier check"
+# The kinds of table that a command may replace, as a message words them.
+PREDICTIONS = "earlier predictions"
+AUDIT = "an earlier check"
 
 _HEADERS = {PREDICTIONS: b"row,predicted,confidence", AUDIT: b"row,given,suggested,confidence"}
 
 
 def check_target(out: str, source: str, kind: str) -> Path:
-    """Return the path to write to. Only a file of that kind is replaced, and no decision."""
+    """Return the path that ``--out`` names, after checking that nothing of value would be lost.
+
+    Args:
+        out: The value of ``--out``.
+        source: The path or glob of the command's input, which is never replaced.
+        kind: `PREDICTIONS` or `AUDIT`. Only an empty file, or one of this kind, is replaced.
+
+    Raises:
+        InputError: The path is a folder, another kind of file, or a file that holds decisions.
+    """
     path = Path(out).expanduser()
     if path.is_dir():
         raise InputError(f"--out: {out} is a folder. Name a file.")
     if path.is_file() and path.stat().st_size:
-        with path.open("rb") as file:
-            replaceable = file.read(len(_HEADERS[kind])) == _HEADERS[kind]
-        of_a_run = kind == AUDIT and path.name == "audit.csv" and path.with_suffix(".html").exists()
-        if not replaceable or of_a_run or any(map(path.samefile, expand([source], "FILE"))):
+        if not _is_earlier_output(path, source, kind):
             raise InputError(f"--out: {out} exists, and is not {kind}. Name another.")
         if kind == AUDIT and _holds_decisions(path):
             raise InputError(f"--out: {out} holds decisions. Name another.")
     return path
+
+
+def _is_earlier_output(path: Path, source: str, kind: str) -> bool:
+    header = _HEADERS[kind]
+    with path.open("rb") as file:
+        if file.read(len(header)) != header:
+            return False
+    # A run's own audit.csv has the header of a check too.
+    if kind == AUDIT and path.name == "audit.csv" and path.with_suffix(".html").exists():
+        return False
+    return not any(map(path.samefile, expand([source], "FILE")))
 
 
 def _holds_decisions(path: Path) -> bool:
@@ -52,6 +71,7 @@ def write_onnx(out: str | os.PathLike[str], content: bytes) -> None:
 
 
 def write_table(path: Path | None, table: pd.DataFrame) -> None:
+    """Write a table as CSV. Without a path, it goes to standard output."""
     text = to_csv(table)
     if path is None:
         sys.stdout.write(text)

@@ -1,4 +1,4 @@
-"""Read result.json and metrics.jsonl. Light to import, so that it does not wait for torch."""
+"""Read result.json and metrics.jsonl. This module loads no PyTorch, so it is quick to import."""
 
 import json
 import platform
@@ -10,33 +10,51 @@ from typing import Any
 
 from fedsift.core.errors import InputError
 
-FORMAT = 1  # of result.json, which also stands for metrics.jsonl and the audit files
+FORMAT = 1  # of result.json, which also covers metrics.jsonl and the audit files
 _PACKAGES = (
-    *("fedsift", "torch", "torchvision", "timm", "numpy"),
-    *("scipy", "scikit-learn", "flwr", "ray"),
+    "fedsift",
+    "torch",
+    "torchvision",
+    "timm",
+    "numpy",
+    "scipy",
+    "scikit-learn",
+    "flwr",
+    "ray",
 )
 
 
 @cache
-def versions() -> dict[str, str]:
-    """Return those of the software that a result depends on."""
-    found = {"python": platform.python_version()}
+def software_versions() -> dict[str, str]:
+    """Return the versions of Python and of the installed packages that a result depends on."""
+    versions = {"python": platform.python_version()}
     for name in _PACKAGES:
         with suppress(metadata.PackageNotFoundError):  # a Flower bundle is not installed
-            found[name] = metadata.version(name)
-    return found
+            versions[name] = metadata.version(name)
+    return versions
 
 
 def read_result(folder: Path, named: object) -> dict[str, Any]:
-    """``named`` is the folder as the user gave it, for messages."""
+    """Return the content of a run's result.json.
+
+    Args:
+        folder: The run folder.
+        named: The folder as the user wrote it, for messages.
+
+    Raises:
+        InputError: The file is missing or damaged, or has another format.
+    """
     try:
         result: dict[str, Any] = json.loads((folder / "result.json").read_bytes())
     except OSError:
         raise InputError(f"{named} holds no finished run: it has no result.json.") from None
     except ValueError as error:
         raise InputError(f"{folder / 'result.json'} is damaged ({error}).") from None
-    if (found := result.get("format") if isinstance(result, dict) else None) != FORMAT:
-        raise InputError(f"{named} has format {found!r}; this fedsift reads format {FORMAT}.")
+    stored_format = result.get("format") if isinstance(result, dict) else None
+    if stored_format != FORMAT:
+        raise InputError(
+            f"{named} has format {stored_format!r}; this fedsift reads format {FORMAT}."
+        )
     return result
 
 

@@ -1,4 +1,4 @@
-"""The run folder."""
+"""The files that the server writes into a run's folder while it trains, and at the end."""
 
 import json
 from collections.abc import Mapping
@@ -11,22 +11,33 @@ from fedsift.store.site_folder import SiteFolder
 
 
 class RunFolder:
+    """A run's folder.
+
+    Args:
+        path: Its path.
+        sites: The sites whose folders are inside it. Deployed sites have theirs elsewhere.
+    """
+
     def __init__(self, path: Path, sites: list[str]) -> None:
-        """``sites`` are those whose folders are inside it, which deployed ones are not."""
-        self.path, self.sites = path, sites
+        self.path = path
+        self.sites = sites
         self._checkpoint = path / "checkpoint.safetensors"
         self._folders = folder_names(sites)
 
     def site(self, name: str) -> SiteFolder:
+        """Return a simulated site's folder."""
         return SiteFolder(self.path.joinpath("sites", self._folders[name]))
 
     def read_checkpoint(self) -> dict[str, Any] | None:
+        """Return the content of the checkpoint, or None if there is none."""
         return load_checkpoint(self._checkpoint)
 
     def write_checkpoint(self, state: dict[str, Any]) -> None:
+        """Replace the checkpoint. `store.checkpoint` describes its content."""
         save_checkpoint(self._checkpoint, state)
 
     def write_metrics(self, lines: str) -> None:
+        """Replace metrics.jsonl with this text."""
         write_atomically(self.path / "metrics.jsonl", lines, shared=True)
 
     def write_result(self, result: dict[str, Any], report: str) -> None:
@@ -36,7 +47,11 @@ class RunFolder:
         write_atomically(self.path / "result.json", text + "\n", shared=True)
 
     def settle(self, versions: Mapping[str, int]) -> None:
-        """Remove what only an unfinished run needs. ``versions`` are those of the sites' states."""
+        """Remove what only an unfinished run needs: the checkpoint, drafts and outdated states.
+
+        Args:
+            versions: For each site, the version of its state to keep.
+        """
         for name, version in versions.items():
             self.site(name).settle(version)
         self._checkpoint.unlink(missing_ok=True)

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from fedsift import InputError
-from fedsift.config.pairs import for_audit
+from fedsift.config.implied import with_audit_defaults
 from fedsift.config.parse import fields, parse
 from fedsift.config.registry import STRATEGIES, TRAINERS
 from fedsift.config.schema import Config
@@ -137,4 +137,4 @@ def test_the_examples_are_valid(example):
     ],
 )
 def test_an_audit_leaves_the_strategy_to_the_data_unless_a_key_calls_for_one(words, strategy):
-    assert parse(for_audit(gather(*words.split()))).strategy.name == strategy
+    assert parse(with_audit_defaults(gather(*words.split()))).strategy.name == strategy

@@ -20,7 +20,7 @@ from fedsift.deploy.manifest import Manifest
 from fedsift.privacy.gaussian import cost_of
 from fedsift.privacy.masks import MaskSpec
 from fedsift.reviewing.review import Review
-from fedsift.store.added_keys import ADDED_KEYS
+from fedsift.store.migrations import ADDED_AFTER_FIRST_RELEASE, ADDED_AFTER_SECOND_RELEASE
 from fedsift.store.site_ledger import SiteLedger
 from fedsift.sweeps.outputs import rebuild
 
@@ -206,7 +206,9 @@ def test_a_run_on_text_from_before_the_privacy_keys_resumes_as_it_began(flower_a
     with pytest.raises(fedsift.RunError):
         paused.run(settings)
     lines = (path := paused.out / "config.toml").read_text().splitlines()
-    added = {key.partition(".")[2] for key in ADDED_KEYS}
+    added = {
+        key.partition(".")[2] for key in ADDED_AFTER_FIRST_RELEASE | ADDED_AFTER_SECOND_RELEASE
+    }
     path.write_text("\n".join(line for line in lines if line.partition(" ")[0] not in added))
     paused.meddle = lambda call, node: None
     resumed = paused.run("resume=true", "privacy.level=auto")
