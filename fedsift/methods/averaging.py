@@ -1,4 +1,7 @@
-"""Federated averaging of a network's state (McMahan et al., 2017), written as a sum of changes."""
+"""Federated averaging of a network's state (McMahan et al., 2017), written as a sum of changes.
+
+Site k trains the weights w to w_k on its n_k rows. The mean is w + Σ n_k (w_k − w) / Σ n_k.
+"""
 
 from collections.abc import Mapping
 
@@ -9,12 +12,12 @@ from torch import Tensor
 def weighted_change(
     before: Mapping[str, Tensor], after: Mapping[str, Tensor], rows: int
 ) -> dict[str, Tensor]:
-    """Return one site's term of the average: its change to each tensor, times its rows."""
+    """Return one site's term of the sum, n_k (w_k − w), for each tensor."""
     return {name: difference(after[name], old).mul_(rows) for name, old in before.items()}
 
 
 def difference(after: Tensor, before: Tensor) -> Tensor:
-    """Return it in float32, which need not be able to hold the two themselves."""
+    """Return ``after − before`` in float32, even of values that float32 cannot hold exactly."""
     if before.dtype == torch.float32:
         return after - before
     return (after.double() - before.double()).float()
@@ -23,12 +26,20 @@ def difference(after: Tensor, before: Tensor) -> Tensor:
 def apply_mean_change(
     before: Mapping[str, Tensor], summed: Mapping[str, Tensor], rows: float
 ) -> dict[str, Tensor]:
-    """Return the row-weighted mean of the sites' states. Integer buffers stay integers."""
+    """Return the row-weighted mean of the sites' states. Integer buffers stay integers.
+
+    Args:
+        before: w, the state from which the sites started.
+        summed: The sum of their `weighted_change`.
+        rows: Σ n_k.
+    """
     averaged = {}
     for name, old in before.items():
         change = summed[name] / rows
-        mean = old + change if old.is_floating_point() else (old + change.double()).round()
-        averaged[name] = mean.to(old.dtype)
+        if old.is_floating_point():
+            averaged[name] = (old + change).to(old.dtype)
+        else:
+            averaged[name] = (old + change.double()).round().to(old.dtype)
     return averaged
 
 
@@ -39,7 +50,9 @@ def nesterov_step(
     rate: float,
     momentum: float,
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Step from ``before`` towards the sites' ``mean``: v ← βv + Δ, and w ← w + η(Δ + βv).
+    """Take the server's step with Nesterov's momentum: v ← βv + Δ, and w ← w + η(Δ + βv).
+
+    Δ is ``mean − before``, η is ``rate``, and β is ``momentum``.
 
     Returns:
         The new weights, and the new velocity. A velocity that is missing counts as zero.

@@ -1,8 +1,17 @@
-"""The parts of CLEX (complementary label exchange, CVPR 2026).
+"""The parts of CLEX (complementary label exchange, CVPR 2026), for images with noisy labels.
 
-An image and its mirror image give logits z and z′, m × C each. ``allowed`` (m × C) marks each
-row's label, or its candidates. Whatever the label's faults, most other classes are surely wrong,
-so CLEX learns mainly by pushing those down.
+Even if a label is wrong, most of the other classes, its complementary classes, are surely wrong
+too. So CLEX learns mainly by pushing those down. A batch of images and their mirror images give
+logits z and z′, m × C each. Then:
+
+1. Swap the logits of ⌊0.5(C − 1)⌋ random complementary classes between z and z′.
+2. Normalise for scale: p̂ = softmax(z / ‖z‖₃).
+3. Suppress a random set R of C − 2 complementary classes, by Σ_{j∈R} log p̂_j + log p̂′_j. One is
+   spared, as it may be the true class.
+4. Make the two views' class activation maps agree.
+
+The total is suppression + 0.4 × cross-entropy + 2 × consistency, which `client.trainers.clex` adds
+up. The authors' code is not public, so these details follow descriptions of the paper.
 """
 
 import numpy as np
@@ -10,32 +19,48 @@ import torch
 from torch import Tensor
 
 
-def draw_others(allowed: Tensor, counts: Tensor | int, rng: np.random.Generator) -> Tensor:
-    """Mark this many random classes in each row, among those that are not allowed."""
-    keys = torch.from_numpy(rng.random(allowed.shape)).to(allowed.device) + allowed
-    return (keys.argsort(1).argsort(1) < counts) & ~allowed
+def draw_complementary_classes(
+    allowed: Tensor, counts: Tensor | int, rng: np.random.Generator
+) -> Tensor:
+    """Return an m × C mask of random complementary classes, for steps 1 and 3.
+
+    Args:
+        allowed: m × C, marks each row's label, or its candidates. These are never drawn.
+        counts: How many classes to draw: one number, or m × 1.
+        rng: Draws them.
+    """
+    draws = torch.from_numpy(rng.random(allowed.shape)).to(allowed.device)
+    sort_keys = draws + allowed  # the allowed classes sort last
+    ranks = sort_keys.argsort(1).argsort(1)
+    return (ranks < counts) & ~allowed
 
 
-def exchange(logits: Tensor, mirrored: Tensor, swapped: Tensor) -> tuple[Tensor, Tensor]:
-    """Swap the marked logits between the two views."""
+def exchange_logits(logits: Tensor, mirrored: Tensor, swapped: Tensor) -> tuple[Tensor, Tensor]:
+    """Return z and z′, with the entries that the mask ``swapped`` marks exchanged (step 1)."""
     return mirrored.where(swapped, logits), logits.where(swapped, mirrored)
 
 
-def suppression(logits: Tensor, suppressed: Tensor, p: float | None = 3) -> Tensor:
-    """Return the mean over rows of Σ log p̂_j on the marked classes, p̂ = softmax(z / ‖z‖_p).
+def suppression_loss(logits: Tensor, suppressed: Tensor, p: float | None = 3) -> Tensor:
+    """Return one view's mean over rows of Σ_{j∈R} log p̂_j (steps 2 and 3).
 
-    The norm bounds this loss, which without ``p`` can fall for ever by scaling z.
+    Args:
+        logits: m × C, z.
+        suppressed: m × C, marks R.
+        p: The order of the norm in p̂ = softmax(z / ‖z‖_p), or None for no norm. The norm bounds
+            this loss, which otherwise can fall for ever by scaling z.
     """
     if p:
         logits = torch.nn.functional.normalize(logits, p=p)
     return (logits.log_softmax(1) * suppressed).sum(1).mean()
 
 
-def inconsistency(maps: Tensor, weights: Tensor) -> Tensor:
-    """Return the mean squared difference of the two views' class activation maps.
+def consistency_loss(maps: Tensor, weights: Tensor) -> Tensor:
+    """Return the mean squared difference of the two views' class activation maps (step 4).
 
-    ``maps`` is 2m × channels × H × W: those of the images, then those of their mirror images.
-    The classifier's ``weights`` (C × channels) get no gradient, or they would simply shrink.
+    Args:
+        maps: 2m × channels × H × W, the feature maps of the images, then of their mirror images.
+        weights: C × channels, of the classifier. They get no gradient, or they would just shrink.
     """
-    plain, mirrored = torch.einsum("mkhw,ck->mchw", maps, weights.detach()).chunk(2)
-    return (plain - mirrored.flip(3)).square().mean()
+    activation_maps = torch.einsum("mkhw,ck->mchw", maps, weights.detach())
+    original, mirrored = activation_maps.chunk(2)
+    return (original - mirrored.flip(3)).square().mean()

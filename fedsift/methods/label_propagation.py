@@ -1,22 +1,31 @@
 """Label propagation (Zhu and Ghahramani, 2002), on a sparse graph.
 
-With weights W and P = D⁻¹W, an unlabelled row's scores say where a random walk from it is
-absorbed: F_u = (I − P_uu)⁻¹ P_ul Y_l. Times D, that is a symmetric system in the Laplacian.
+W holds the graph's weights, the diagonal D its degrees, and P = D⁻¹W the steps of a random walk.
+The labelled rows l absorb the walk. The scores F_u of the unlabelled rows u are the probabilities
+that a walk from there ends at each class:
 
-A walk may also leave the graph, for another site's nodes or for a model's opinion. ``leak`` (n)
-is the weight of a row's links to the outside, and ``inflow`` (n × C) the weighted sum of the
-scores at their far ends.
+    F_u = (I − P_uu)⁻¹ P_ul Y_l
+
+Multiplied by D, that is a symmetric system in the Laplacian, which is what `propagate` solves:
+
+    (D_uu − W_uu) F_u = W_ul Y_l
+
+Beyond the paper, a walk may leave the graph, for another site's nodes or for a model's prediction.
+Such links add their weight (the *leak*) to D, and the weighted scores at their far ends (the
+*inflow*) to the right side.
 """
 
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 from scipy.sparse.linalg import splu
 from scipy.special import entr
 
-from fedsift.methods.neighbours import Array, conjugate_gradients
+from fedsift.core.arrays import FloatArray
+from fedsift.methods.neighbours import conjugate_gradients
 
 Solver = Literal["iterative", "direct"]
 
@@ -26,51 +35,77 @@ _VALUES_PER_SOLVE = 2**22  # bounds the memory of a large graph with many classe
 
 def propagate(
     weights: sparse.csr_array,
-    labels: Array,
+    labels: FloatArray,
     solver: Solver = "iterative",
-    leak: Array | None = None,
-    inflow: Array | None = None,
-) -> Array:
-    """Return n × C scores. ``weights`` is symmetric; a row of zeros in ``labels`` is unlabelled.
+    leak: FloatArray | None = None,
+    inflow: FloatArray | None = None,
+) -> FloatArray:
+    """Spread the labels over the graph.
 
-    A row from which no walk is absorbed keeps its zeros, which mark it as having no evidence.
+    Args:
+        weights: n × n, W, which is symmetric.
+        labels: n × C, Y. A row of zeros is unlabelled.
+        solver: Conjugate gradients, or a sparse LU factorisation. They give the same scores.
+        leak: n, the weight of each row's links out of the graph.
+        inflow: n × C, the weighted sum of the scores at the far ends of those links.
+
+    Returns:
+        n × C scores. A labelled row keeps its label. A row from which no walk is absorbed keeps
+        its zeros, which mark it as having no evidence.
     """
     scores = labels.astype(np.float64)
-    labelled = labels.any(1)
-    leak = np.zeros(len(labels)) if leak is None else leak
-    _, components = connected_components(weights, directed=False)
-    free = np.flatnonzero(~labelled & np.isin(components, components[labelled | (leak > 0)]))
-    if not len(free):
+    if leak is None:
+        leak = np.zeros(len(labels))
+    unknown = _solvable_rows(weights, np.asarray(labels.any(1)), leak)
+    if not len(unknown):
         return scores
-    links = weights[free].astype(np.float64)
-    right = links @ scores if inflow is None else links @ scores + inflow[free]
-    system = sparse.csr_array(sparse.diags_array(links.sum(1) + leak[free]) - links[:, free])
+
+    links = weights[unknown].astype(np.float64)
+    right_side = links @ scores  # W_ul Y_l, as the unlabelled rows of ``scores`` are zero
+    if inflow is not None:
+        right_side = right_side + inflow[unknown]
+    degrees = sparse.diags_array(links.sum(1) + leak[unknown])
+    system = sparse.csr_array(degrees - links[:, unknown])
+
     if solver == "direct":
-        scores[free] = splu(system.tocsc(), "MMD_AT_PLUS_A", diag_pivot_thresh=0).solve(right)
+        factors = splu(system.tocsc(), "MMD_AT_PLUS_A", diag_pivot_thresh=0)
+        scores[unknown] = factors.solve(right_side)
     else:
-        width = max(1, _VALUES_PER_SOLVE // len(free))
-        for start in range(0, right.shape[1], width):
-            block = slice(start, start + width)
-            scores[free, block] = conjugate_gradients(system, right[:, block], _TOLERANCE)
+        classes_per_solve = max(1, _VALUES_PER_SOLVE // len(unknown))
+        for start in range(0, right_side.shape[1], classes_per_solve):
+            block = slice(start, start + classes_per_solve)
+            scores[unknown, block] = conjugate_gradients(system, right_side[:, block], _TOLERANCE)
     return np.maximum(scores, 0, out=scores)
 
 
-def as_shares(scores: Array) -> Array:
+def _solvable_rows(
+    weights: sparse.csr_array, is_labelled: NDArray[np.bool_], leak: FloatArray
+) -> NDArray[np.intp]:
+    """Return the unlabelled rows from which a walk can end. On others, the system is singular."""
+    _, components = connected_components(weights, directed=False)
+    absorbing_components = components[is_labelled | (leak > 0)]
+    return np.flatnonzero(~is_labelled & np.isin(components, absorbing_components))
+
+
+def normalise_rows(scores: FloatArray) -> FloatArray:
     """Scale each row to sum to 1. A row of zeros stays so."""
     totals = scores.sum(1, keepdims=True)
     return np.asarray(scores / np.where(totals > 0, totals, 1))
 
 
-def by_certainty(shares: Array) -> Array:
-    """Weight each row of shares by 1 − entropy / log C."""
-    certainty = 1 - entr(shares).sum(1, keepdims=True) / np.log(shares.shape[1])
+def weight_by_certainty(shares: FloatArray) -> FloatArray:
+    """Weight each row of n × C probabilities by 1 − entropy / log C."""
+    entropy = entr(shares).sum(1, keepdims=True)
+    certainty = 1 - entropy / np.log(shares.shape[1])
     return np.asarray(shares * certainty.clip(min=0))
 
 
-def balanced(soft: Array) -> Array:
-    """Give the classes equal weight in all, but raise none more than twofold.
+def balance_classes(soft: FloatArray) -> FloatArray:
+    """Give the classes of n × C soft labels equal total weight, but raise none more than twofold.
 
     Walks favour the classes that happen to have more labels, or labels in better places.
     """
-    mass = soft.sum(0)
-    return np.asarray(soft * mass.mean() / np.maximum(mass, mass.mean() / 2 or 1))
+    class_weights = soft.sum(0)
+    mean_weight = class_weights.mean()
+    min_divisor = mean_weight / 2 or 1
+    return np.asarray(soft * mean_weight / np.maximum(class_weights, min_divisor))

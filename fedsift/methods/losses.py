@@ -1,4 +1,8 @@
-"""Losses on m × C logits. A row's ``targets`` are above zero for its label, or its candidates."""
+"""The losses that several methods share.
+
+They take m × C logits, and m × C ``targets`` that are above zero for a row's label, or for each of
+its candidates. `row_losses` and `noise_corrected_losses` also take a cohort's k × m × C.
+"""
 
 from collections.abc import Callable, Mapping
 
@@ -8,13 +12,23 @@ from torch import Tensor, nn
 
 
 def row_losses(logits: Tensor, targets: Tensor) -> Tensor:
-    """Return −log of the probability that each row's candidates have together."""
-    candidates = logits.masked_fill(targets == 0, -float("inf"))
-    return logits.logsumexp(-1) - candidates.logsumexp(-1)
+    """Return each row's −log Σ p(c | x) over its candidates c. For one label, cross-entropy."""
+    candidate_logits = logits.masked_fill(targets == 0, -float("inf"))
+    return logits.logsumexp(-1) - candidate_logits.logsumexp(-1)
 
 
-def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
-    return row_losses(logits, targets).mean()
+def cross_entropy(logits: Tensor, targets: Tensor, shares: Tensor | None = None) -> Tensor:
+    """Return the mean of `row_losses`: one number for a site, or k for a cohort of sites.
+
+    Args:
+        logits: m × C, or a cohort's k × m × C.
+        targets: Of the same shape.
+        shares: For a cohort, k × m: each row's share of its site's mean, and 0 for padding.
+    """
+    losses = row_losses(logits, targets)
+    if shares is None:
+        return losses.mean()
+    return (losses * shares).sum(1)
 
 
 def noise_corrected_losses(
@@ -23,7 +37,7 @@ def noise_corrected_losses(
     """Return each row's (1 − b) · −log Σ_c p(c | x) L[c] + b · −Σ_c q[c] log p(c | x).
 
     The first part is the likelihood of the given label, through a noise matrix (Patrini et al.,
-    CVPR 2017). The second is cross-entropy on what a judge makes of the row.
+    CVPR 2017). The second is cross-entropy on the estimated probabilities of the true class.
 
     Args:
         logits: … × C.
@@ -37,33 +51,45 @@ def noise_corrected_losses(
     return (1 - blend) * through_matrix + blend * on_posterior
 
 
-def small_losses(logits: Tensor, targets: Tensor, forget: float) -> Tensor:
-    """Return the places of the rows that remain, one at least, when the worst share is dropped."""
+def small_loss_indices(logits: Tensor, targets: Tensor, forget: float) -> Tensor:
+    """Drop the share ``forget`` of rows with the largest losses. Return the others' indices.
+
+    At least one row remains.
+    """
     order = row_losses(logits.detach(), targets).argsort(stable=True)
-    return order[: max(1, int((1 - forget) * len(order)))]
+    keep_count = max(1, int((1 - forget) * len(order)))
+    return order[:keep_count]
 
 
 def mixup_loss(
     network: Callable[[Tensor], Tensor], rows: Tensor, targets: Tensor, alpha: float, rng: Generator
 ) -> Tensor:
-    """Blend each row with another of the batch, by λ ~ Beta(α, α), and their losses alike."""
+    """Return the loss of mixup, which blends each row x with a random partner x′ of its batch.
+
+    With one λ ~ Beta(α, α) for the batch, the network is given λx + (1 − λ)x′, and the loss is
+    λ · CE(y) + (1 − λ) · CE(y′).
+    """
     share = float(rng.beta(alpha, alpha))
     partners = torch.from_numpy(rng.permutation(len(rows))).to(rows.device)
-    rows = rows / 255 if rows.dtype == torch.uint8 else rows
+    if rows.dtype == torch.uint8:
+        rows = rows / 255
     logits = network(rows[partners].lerp(rows, share))
-    return cross_entropy(logits, targets[partners]).lerp(cross_entropy(logits, targets), share)
+    partner_loss = cross_entropy(logits, targets[partners])
+    return partner_loss.lerp(cross_entropy(logits, targets), share)
 
 
 def squared_distance(network: nn.Module, weights: Mapping[str, Tensor]) -> Tensor:
-    """Return ‖w − w₀‖² over the parameters: how far training has moved from these weights."""
+    """Return the proximal term ‖w − w₀‖², from the network's parameters w to the weights w₀."""
     terms = []
     for name, parameter in network.named_parameters():
         start = weights[name].to(parameter.device)
-        now = torch.view_as_real(parameter) if parameter.is_complex() else parameter
-        terms.append(nn.functional.mse_loss(now.to(start.dtype), start, reduction="sum"))
+        current = torch.view_as_real(parameter) if parameter.is_complex() else parameter
+        terms.append(nn.functional.mse_loss(current.to(start.dtype), start, reduction="sum"))
     return torch.stack(terms).sum()
 
 
-def ramp(round: int, rounds: float) -> float:
-    """Rise evenly from 0 in the first round to 1 after this many."""
-    return min((round - 1) / rounds, 1) if rounds else 1
+def linear_ramp(round: int, rounds: float) -> float:
+    """Return a loss's weight that rises evenly from 0 in the first round to 1 after ``rounds``."""
+    if not rounds:
+        return 1
+    return min((round - 1) / rounds, 1)

@@ -1,4 +1,4 @@
-"""Symmetric matrices as their lower triangles, the form in which they are sent."""
+"""Symmetric matrices as their lower triangles, which halves what is sent."""
 
 import math
 from functools import lru_cache
@@ -7,21 +7,26 @@ import torch
 from torch import Tensor
 
 
-def packed(matrices: Tensor) -> Tensor:
-    """Return symmetric d × d matrices as their lower triangles, which halves what is sent."""
-    return matrices.flatten(-2).index_select(-1, _places(matrices.shape[-1])[0])
+def pack_triangles(matrices: Tensor) -> Tensor:
+    """Return symmetric … × d × d matrices as … × d(d + 1)/2 lower triangles."""
+    packing, _ = _indices(matrices.shape[-1])
+    return matrices.flatten(-2).index_select(-1, packing)
 
 
-def unpacked(triangles: Tensor) -> Tensor:
-    """Undo `packed`."""
+def unpack_triangles(triangles: Tensor) -> Tensor:
+    """Return the symmetric … × d × d matrices whose lower triangles these are."""
     side = math.isqrt(2 * triangles.shape[-1])
-    return triangles.index_select(-1, _places(side)[1]).view(*triangles.shape[:-1], side, side)
+    _, unpacking = _indices(side)
+    return triangles.index_select(-1, unpacking).view(*triangles.shape[:-1], side, side)
 
 
 @lru_cache(maxsize=4)
-def _places(side: int) -> tuple[Tensor, Tensor]:
+def _indices(side: int) -> tuple[Tensor, Tensor]:
     """Return where a triangle's values are in its flat matrix, and the matrix's in the triangle."""
     rows, columns = torch.tril_indices(side, side)
-    inside = torch.empty(side, side, dtype=torch.int64)
-    inside[rows, columns] = inside[columns, rows] = torch.arange(len(rows))
-    return rows * side + columns, inside.flatten()
+    packing = rows * side + columns
+    positions = torch.arange(len(rows))
+    unpacking = torch.empty(side, side, dtype=torch.int64)
+    unpacking[rows, columns] = positions
+    unpacking[columns, rows] = positions
+    return packing, unpacking.flatten()

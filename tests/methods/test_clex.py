@@ -2,27 +2,32 @@ import numpy as np
 import pytest
 import torch
 
-from fedsift.methods.clex import draw_others, exchange, inconsistency, suppression
+from fedsift.methods.clex import (
+    consistency_loss,
+    draw_complementary_classes,
+    exchange_logits,
+    suppression_loss,
+)
 
 
 def test_other_classes_are_drawn_evenly_and_candidates_never():
     allowed = torch.tensor([[1, 0, 0, 1, 0, 0]] * 4000).bool()
-    drawn = draw_others(allowed, 3, np.random.default_rng(0))
+    drawn = draw_complementary_classes(allowed, 3, np.random.default_rng(0))
     assert (drawn.sum(1) == 3).all()
     np.testing.assert_allclose(drawn.float().mean(0), [0, 0.75, 0.75, 0, 0.75, 0.75], atol=0.03)
-    assert torch.equal(draw_others(allowed, 6, np.random.default_rng(0)), ~allowed)
+    assert torch.equal(draw_complementary_classes(allowed, 6, np.random.default_rng(0)), ~allowed)
 
 
 def test_only_the_marked_logits_change_sides():
-    views = exchange(torch.tensor([1, 2]), torch.tensor([3, 4]), torch.tensor([False, True]))
+    views = exchange_logits(torch.tensor([1, 2]), torch.tensor([3, 4]), torch.tensor([False, True]))
     assert [view.tolist() for view in views] == [[1, 4], [3, 2]]
 
 
 def test_suppression_ignores_scale_once_normalised():
     logits, marked = torch.tensor([[3.0, 4, 5]]), torch.tensor([[True, True, False]])  # ‖z‖₃ = 6
     expected = 7 / 6 - 2 * np.log(np.exp([3 / 6, 4 / 6, 5 / 6]).sum())
-    assert float(suppression(100 * logits, marked)) == pytest.approx(expected)
-    assert float(suppression(100 * logits, marked, p=None)) == pytest.approx(-300)
+    assert float(suppression_loss(100 * logits, marked)) == pytest.approx(expected)
+    assert float(suppression_loss(100 * logits, marked, p=None)) == pytest.approx(-300)
 
 
 def test_maps_are_mirrored_into_line_and_the_classifier_is_left_alone():
@@ -30,6 +35,6 @@ def test_maps_are_mirrored_into_line_and_the_classifier_is_left_alone():
         torch.arange(24.0).view(2, 2, 2, 3),
         torch.tensor([[1.0, 2]], requires_grad=True),
     )
-    assert inconsistency(torch.cat([maps, maps.flip(3)]), weights) == 0
-    shifted = inconsistency(torch.cat([maps + 1, maps.flip(3)]), weights)
+    assert consistency_loss(torch.cat([maps, maps.flip(3)]), weights) == 0
+    shifted = consistency_loss(torch.cat([maps + 1, maps.flip(3)]), weights)
     assert (shifted, shifted.requires_grad) == (9, False)

@@ -4,8 +4,13 @@ import torch
 from scipy.linalg import fractional_matrix_power
 from scipy.stats import multivariate_normal
 
-from fedsift.methods.fedcova.covariance import CovarianceClassifier, Moments, class_scores, thinned
-from fedsift.methods.triangles import packed, unpacked
+from fedsift.methods.fedcova.covariance import (
+    CovarianceClassifier,
+    Moments,
+    class_scores,
+    subsample_memberships,
+)
+from fedsift.methods.triangles import pack_triangles, unpack_triangles
 
 
 @pytest.fixture
@@ -73,15 +78,15 @@ def test_a_class_missing_from_a_round_keeps_its_older_moments(rows):
 def test_a_triangle_holds_a_symmetric_matrix(side):
     matrices = torch.randn(3, side, side, generator=torch.Generator().manual_seed(side))
     matrices = matrices + matrices.mT
-    assert packed(matrices).shape == (3, side * (side + 1) // 2)
-    assert torch.equal(unpacked(packed(matrices)), matrices)
+    assert pack_triangles(matrices).shape == (3, side * (side + 1) // 2)
+    assert torch.equal(unpack_triangles(pack_triangles(matrices)), matrices)
 
 
 def test_a_thinned_site_keeps_its_counts_and_on_average_each_rows_weight():
     shared = torch.tensor([[0.5, 0.5, 0], [0, 0, 0]])
     memberships = torch.cat([torch.eye(3)[[0] * 20 + [1] * 3], shared])
     rng = np.random.default_rng(0)
-    draws = torch.stack([thinned(memberships, 5, rng) for _ in range(1000)])
+    draws = torch.stack([subsample_memberships(memberships, 5, rng) for _ in range(1000)])
     assert (draws[:, :20, 0].count_nonzero(1) == 5).all()
     assert (draws[:, 20:] == memberships[20:]).all()
     assert (draws.sum(1) == memberships.sum(0)).all()

@@ -5,8 +5,7 @@ from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
 from fedsift.methods.averaging import nesterov_step
 from fedsift.methods.fedcova.discriminant import PooledMoments, discriminant_scores, leading_basis
-from fedsift.methods.fedcova.memory import score_weight
-from fedsift.methods.fedcova.targets import class_targets
+from fedsift.methods.fedcova.plus import class_targets, score_weight
 from fedsift.methods.losses import noise_corrected_losses
 
 

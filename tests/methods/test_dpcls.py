@@ -4,8 +4,8 @@ from scipy.optimize import minimize
 from scipy.spatial.distance import cdist, pdist
 from sklearn.linear_model import Ridge
 
-from fedsift.methods.dpcls.candidate_sets import SetDissimilarity, common_sets, membership
-from fedsift.methods.dpcls.solver import KernelRidge, disambiguate, project
+from fedsift.methods.dpcls.candidate_sets import SetDissimilarity, distinct_sets, set_membership
+from fedsift.methods.dpcls.solver import KernelRidge, disambiguate, project_to_simplex
 from fedsift.methods.neighbours import laplacian, neighbour_graph
 from fedsift.methods.ridge import RidgeSolver, free_intercept, solve_wide, with_intercept
 
@@ -21,7 +21,7 @@ L = laplacian(WEIGHTS).toarray()
 def test_the_projection_is_the_nearest_point_of_the_candidates_simplex():
     points = ROWS[:12] / 2
     for point, held, ours in zip(
-        points, CANDIDATES, project(points, CANDIDATES[:12]), strict=False
+        points, CANDIDATES, project_to_simplex(points, CANDIDATES[:12]), strict=False
     ):
         nearest = minimize(
             lambda f, point=point: ((f - point) ** 2).sum(),
@@ -56,7 +56,7 @@ def test_the_solver_follows_the_papers_steps():
     while True:
         p = regress(f)
         for _ in range(5):
-            f = f / 2 + project(p - alpha * (a + a.T) / 2 @ f, CANDIDATES) / 2
+            f = f / 2 + project_to_simplex(p - alpha * (a + a.T) / 2 @ f, CANDIDATES) / 2
         d = (mu * a - phi) @ np.linalg.inv(2 * beta * L + mu * np.eye(60))
         a = np.where(START @ START.T == 0, 1, (d + (phi - alpha * f @ f.T) / mu).clip(0, 1))
         phi, mu = phi + mu * (d - a), 1.1 * mu
@@ -67,15 +67,15 @@ def test_the_solver_follows_the_papers_steps():
 
 def test_the_cross_site_form_follows_its_steps():
     regress, alpha, beta = KernelRidge(ROWS).predict, 0.01, 0.001
-    sets, counts = common_sets(CANDIDATES)
+    sets, counts = distinct_sets(CANDIDATES)
     members = (sets[:, None] == CANDIDATES).all(2)
-    np.testing.assert_array_equal(membership(CANDIDATES, sets).toarray(), members)
+    np.testing.assert_array_equal(set_membership(CANDIDATES, sets).toarray(), members)
     ours = SetDissimilarity.start(CANDIDATES, len(sets))
     f, a, phi = START, ours.bounded, ours.multipliers
     for passes in range(30):
         p, t, mu = regress(f), members @ f, 1e-4 * 1.1**passes
         ours = ours.step(passes, p, CANDIDATES, WEIGHTS, sets, t)
-        f = 0.3 * f + 0.7 * project(p - alpha * a @ t, CANDIDATES)
+        f = 0.3 * f + 0.7 * project_to_simplex(p - alpha * a @ t, CANDIDATES)
         d = np.linalg.solve(2 * beta * L + mu * np.eye(60), mu * a - phi)
         a = (d + (phi - alpha * f @ (t / counts[:, None]).T) / mu).clip(0, 1)
         a[START @ sets.T == 0] = 1

@@ -10,6 +10,7 @@ from torch.nn.functional import cross_entropy, one_hot
 from fedsift.config.parse import parse
 from fedsift.config.registry import TRAINERS
 from fedsift.core.trainer import Batch, TrainerInputs
+from fedsift.methods import losses
 from fedsift.methods.losses import mixup_loss, squared_distance
 from fedsift.methods.mixture import upper_component
 
@@ -78,3 +79,14 @@ def test_the_mixture_marks_the_upper_group_and_nothing_among_equals():
     assert upper_component([0.1, 5, 0.2, 5.2, 0.15]).tolist() == [False, True, False, True, False]
     for points in ([], [3.0], [3.0, 3.0]):
         assert not upper_component(points).any()
+
+
+def test_a_cohorts_cross_entropy_is_each_sites_without_its_padding():
+    logits = torch.arange(18.0).sin().view(2, 3, 3)
+    targets = torch.eye(3).expand(2, 3, 3)
+    shares = torch.tensor([[1 / 3, 1 / 3, 1 / 3], [1 / 2, 1 / 2, 0]])
+    full = losses.cross_entropy(logits[0], targets[0])
+    padded = losses.cross_entropy(logits[1, :2], targets[1, :2])
+    torch.testing.assert_close(
+        losses.cross_entropy(logits, targets, shares), torch.stack([full, padded])
+    )

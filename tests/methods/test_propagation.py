@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import sparse
 
-from fedsift.methods.label_propagation import balanced, by_certainty, propagate
+from fedsift.methods.label_propagation import balance_classes, propagate, weight_by_certainty
 from fedsift.methods.neighbours import neighbour_graph
 
 SOLVERS = ["direct", "iterative"]
@@ -50,7 +50,7 @@ def test_components_without_a_label_have_no_evidence_until_a_model_is_linked(sol
 
 def test_certainty_runs_from_one_hot_to_uniform():
     shares = np.array([[1, 0, 0, 0], [0.5, 0.5, 0, 0], [0.25] * 4, [0] * 4])
-    np.testing.assert_allclose(by_certainty(shares).sum(1), [1, 0.5, 0, 0], atol=1e-12)
+    np.testing.assert_allclose(weight_by_certainty(shares).sum(1), [1, 0.5, 0, 0], atol=1e-12)
 
 
 def test_the_neighbour_graph_is_symmetric_with_gaussian_weights():
@@ -68,5 +68,5 @@ def test_identical_rows_are_joined(rows):
 
 def test_balancing_evens_the_classes_but_leaves_a_faint_one_faint():
     soft = np.array([[6, 0, 0, 0], [3, 2.9, 0.1, 0]])
-    np.testing.assert_allclose(balanced(soft).sum(0), [3, 3, 0.2, 0])
-    assert not balanced(np.zeros((2, 3))).any()
+    np.testing.assert_allclose(balance_classes(soft).sum(0), [3, 3, 0.2, 0])
+    assert not balance_classes(np.zeros((2, 3))).any()

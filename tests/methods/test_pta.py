@@ -3,7 +3,7 @@ import pytest
 import torch
 
 from fedsift.methods.neighbours import neighbour_graph
-from fedsift.methods.pta import Diffusion, adaptive_loss, exponent
+from fedsift.methods.pta import Diffusion, adaptive_loss, weight_exponent
 
 WEIGHTS = neighbour_graph(np.random.default_rng(0).normal(size=(30, 2)), 3)
 LOOPED = WEIGHTS.toarray() + np.eye(30)
@@ -31,7 +31,7 @@ def test_labelled_rows_are_reset_in_each_step():
 def test_the_weights_get_no_gradient(form, gamma):
     rng = torch.Generator().manual_seed(0)
     logits, soft = torch.randn(2, 5, 3, generator=rng)
-    adaptive_loss(logits.requires_grad_(), soft.abs(), exponent(form, 200)).backward()
+    adaptive_loss(logits.requires_grad_(), soft.abs(), weight_exponent(form, 200)).backward()
     belief = logits.detach().softmax(1)
     weights = soft.abs() * belief**gamma
     torch.testing.assert_close(logits.grad, (belief * weights.sum(1, keepdim=True) - weights) / 5)

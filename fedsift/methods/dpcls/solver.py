@@ -1,11 +1,21 @@
 """DPCLS (Jia, Yang and Dong, NeurIPS 2023): learning from candidate sets.
 
-    min ‖P − F‖² + λ‖W‖² + α‖D ⊙ FFᵀ‖₁ + β tr(DLDᵀ)
+    minimise     ‖P − F‖² + λ‖W‖² + α‖D ⊙ FFᵀ‖₁ + β tr(DLDᵀ)
+    subject to   rows of F sum to 1,  0 ≤ F ≤ Y,  D₀ ≤ D ≤ 1
 
-F (``confidences``) shares each row among its candidates, and P is a ridge regression's fit to
-it. D is a dissimilarity: 1 between rows whose sets are disjoint, and spread from there along the
-neighbour graph, whose Laplacian is L. An augmented Lagrangian keeps A, a copy of D that meets the
-bounds, with multipliers Φ and a penalty μ.
+    Y    n × C   candidates      1 for each class that a row may have
+    F    n × C   confidences     how each row is shared among its candidates
+    P    n × C   fitted          a ridge regression's fit to F, with weights W
+    D    n × n   dissimilarity   how surely two rows differ in class
+    D₀   n × n   disjoint        1 for the pairs that share no candidate, and so surely differ
+    L    n × n                   the Laplacian of the neighbour graph
+
+The β term spreads D from D₀ along the graph. The α term then stops dissimilar rows from having
+similar confidences. The solver is an augmented Lagrangian, which adds:
+
+    A    n × n   bounded         a copy of D that meets the bounds
+    Φ    n × n   multipliers     of the constraint D = A
+    μ            penalty         on D − A, which grows with each pass
 """
 
 from collections.abc import Callable
@@ -16,98 +26,150 @@ from numpy.typing import NDArray
 from scipy import sparse
 from scipy.linalg import lu_factor, lu_solve
 
-from fedsift.methods.label_propagation import as_shares
-from fedsift.methods.neighbours import Array, laplacian
+from fedsift.core.arrays import FloatArray
+from fedsift.methods.label_propagation import normalise_rows
+from fedsift.methods.neighbours import laplacian
 
 Kernel = Literal["rbf", "linear"]
 Candidates = NDArray[np.bool_]
+"""Candidate sets: a row for each set, and a column for each class."""
 
-MAX_EXACT_ROWS = 3000  # the time grows with the cube
-MAX_PASSES = 300
-CONVERGED = 1e-5
-
-
-def penalty(passes: int) -> float:
-    """Return μ after this many passes."""
-    return float(min(1e-4 * 1.1 ** min(passes, 400), 1e10))
-
-
-def project(points: Array, candidates: Candidates) -> Array:
-    """Return the nearest rows that are non-negative, sum to 1 and are 0 off the candidates."""
-    masked = np.where(candidates, points, -np.inf)
-    falling = -np.sort(-masked, axis=1)
-    shifts = (falling.cumsum(1) - 1) / np.arange(1, points.shape[1] + 1, dtype=points.dtype)
-    return np.asarray((masked - shifts.max(1, keepdims=True)).clip(min=0))
-
-
-def disjoint(first: Candidates, second: Candidates) -> NDArray[np.bool_]:
-    """Mark the pairs of sets that share no class, and so surely differ."""
-    return np.asarray(first.astype(np.float32) @ second.T.astype(np.float32) == 0)
-
-
-class KernelRidge:
-    """Kernel ridge regression with an intercept. The system is factored once."""
-
-    def __init__(self, rows: Array, kernel: Kernel = "rbf", ridge: float = 0.05) -> None:
-        self._rows = rows.astype(np.float64)
-        self._kernel = kernel
-        count = len(rows)
-        self._width = np.sqrt(self._distances(rows)).sum() / max(1, count * (count - 1)) or 1.0
-        self._gram = self._similarities(rows)
-        self._factors = lu_factor(self._gram - self._gram.mean(0) + ridge * np.eye(count))
-
-    def predict(self, targets: Array, rows: Array | None = None) -> Array:
-        """Fit to n × C targets. Return the scores of other rows, or of the training rows."""
-        lu, pivots = self._factors  # SciPy writes to the pivots, which joblib may map read-only
-        weights = lu_solve((lu, pivots.copy()), targets - targets.mean(0), check_finite=False)
-        fitted = self._gram @ weights
-        scores = fitted if rows is None else self._similarities(rows) @ weights
-        return np.asarray(scores + (targets - fitted).mean(0))
-
-    def _distances(self, rows: Array) -> Array:
-        centre = self._rows.mean(0)  # a common offset would swamp the differences
-        own, other = self._rows - centre, rows - centre
-        squares = (other**2).sum(1)[:, None] + (own**2).sum(1) - 2 * other @ own.T
-        return np.asarray(squares.clip(min=0))
-
-    def _similarities(self, rows: Array) -> Array:
-        if self._kernel == "linear":
-            return np.asarray(rows @ self._rows.T)
-        return np.asarray(np.exp(-self._distances(rows) / (2 * self._width**2)))
+MAX_EXACT_ROWS = 3000  # the solver takes cubic time
+_MAX_PASSES = 300
+_CONFIDENCE_STEPS = 5  # in each pass
+_TOLERANCE = 1e-5  # of ‖D − A‖∞
 
 
 def disambiguate(
     candidates: Candidates,
-    regress: Callable[[Array], Array],
+    regress: Callable[[FloatArray], FloatArray],
     weights: sparse.csr_array,
     alpha: float = 0.01,
     beta: float = 0.001,
-) -> Array:
-    """Run the alternating solver, with D over all pairs of rows. Return F.
+) -> FloatArray:
+    """Run the alternating solver, with D over all pairs of rows. Return the n × C confidences F.
 
-    ``regress`` takes F to P, and ``weights`` is the neighbour graph.
+    Args:
+        candidates: n × C, Y.
+        regress: Takes F to P, as `KernelRidge.predict` does.
+        weights: n × n, the neighbour graph.
+        alpha: α, how hard dissimilar rows push each other's confidences apart.
+        beta: β, how smooth D is along the graph.
+
+    Raises:
+        ValueError: For more than `MAX_EXACT_ROWS` rows.
     """
-    count = len(candidates)
-    if count > MAX_EXACT_ROWS:
+    row_count = len(candidates)
+    if row_count > MAX_EXACT_ROWS:
         raise ValueError(
-            f"The exact solver takes at most {MAX_EXACT_ROWS:,} rows, not {count:,}. "
+            f"The exact solver takes at most {MAX_EXACT_ROWS:,} rows, not {row_count:,}. "
             "SetDissimilarity grows with rows × candidate sets instead."
         )
-    stiffness, modes = (a.astype(np.float32) for a in np.linalg.eigh(laplacian(weights).toarray()))
-    known = disjoint(candidates, candidates).astype(np.float32)
-    confidences = as_shares(candidates.astype(np.float32))
-    bounded, multipliers = np.zeros((2, count, count), np.float32)
-    for passes in range(MAX_PASSES):
-        mu = penalty(passes)
+    # L is diagonalised once, which inverts 2βL + μI for every μ.
+    eigenvalues, eigenvectors = np.linalg.eigh(laplacian(weights).toarray())
+    eigenvalues = eigenvalues.astype(np.float32).clip(min=0)
+    eigenvectors = eigenvectors.astype(np.float32)
+
+    disjoint = disjoint_pairs(candidates, candidates).astype(np.float32)
+    confidences = normalise_rows(candidates.astype(np.float32))
+    bounded = np.zeros((row_count, row_count), np.float32)
+    multipliers = np.zeros((row_count, row_count), np.float32)
+    for passes in range(_MAX_PASSES):
+        mu = penalty_after(passes)
+
+        # 1. P: fit the regression to F.
         fitted = regress(confidences).astype(np.float32)
-        push = (bounded + bounded.T) * (alpha / 2)
-        for _ in range(5):
-            confidences = (confidences + project(fitted - push @ confidences, candidates)) / 2
-        damped = modes / np.sqrt(2 * beta * stiffness.clip(min=0) + mu)
-        smooth = (mu * bounded - multipliers) @ (damped @ damped.T)
-        bounded = smooth + (multipliers - alpha * confidences @ confidences.T) / mu
-        bounded = bounded.clip(known, 1)
-        multipliers += mu * (smooth - bounded)
-        if np.abs(smooth - bounded).max() < CONVERGED:
+
+        # 2. F = argmin ‖F − P‖² + α‖A ⊙ FFᵀ‖₁, by steps F ← ½F + ½ proj(P − αAF). A is symmetrised.
+        repulsion = (bounded + bounded.T) * (alpha / 2)
+        for _ in range(_CONFIDENCE_STEPS):
+            projected = project_to_simplex(fitted - repulsion @ confidences, candidates)
+            confidences = (confidences + projected) / 2
+
+        # 3. D = (μA − Φ)(2βL + μI)⁻¹.
+        inverse_root = eigenvectors / np.sqrt(2 * beta * eigenvalues + mu)
+        dissimilarity = (mu * bounded - multipliers) @ (inverse_root @ inverse_root.T)
+
+        # 4. A = clip(D + (Φ − αFFᵀ)/μ, D₀, 1), and Φ ← Φ + μ(D − A).
+        bounded = dissimilarity + (multipliers - alpha * confidences @ confidences.T) / mu
+        bounded = bounded.clip(disjoint, 1)
+        multipliers += mu * (dissimilarity - bounded)
+
+        if np.abs(dissimilarity - bounded).max() < _TOLERANCE:
             break
     return confidences
+
+
+def penalty_after(passes: int) -> float:
+    """Return μ after this many passes. It starts at 10⁻⁴, and grows by a tenth, up to 10¹⁰."""
+    growth = 1.1 ** min(passes, 400)  # the limit is reached by then, and more could overflow
+    return float(min(1e-4 * growth, 1e10))
+
+
+def project_to_simplex(points: FloatArray, candidates: Candidates) -> FloatArray:
+    """Return the nearest n × C rows that are non-negative, sum to 1, and are 0 off the candidates.
+
+    The projection is max(x − θ, 0), where θ is the maximum over k of (the sum of the k largest
+    entries − 1) / k.
+    """
+    masked = np.where(candidates, points, -np.inf)
+    descending = -np.sort(-masked, axis=1)
+    ranks = np.arange(1, points.shape[1] + 1, dtype=points.dtype)
+    thresholds = ((descending.cumsum(1) - 1) / ranks).max(1, keepdims=True)
+    return np.asarray((masked - thresholds).clip(min=0))
+
+
+def disjoint_pairs(first: Candidates, second: Candidates) -> NDArray[np.bool_]:
+    """Return D₀: for each set of ``first`` and each of ``second``, whether they share no class."""
+    shared_classes = first.astype(np.float32) @ second.T.astype(np.float32)
+    return np.asarray(shared_classes == 0)
+
+
+class KernelRidge:
+    """Kernel ridge regression with an intercept: the solver's first step.
+
+    With K the kernel matrix, and 1 a column of ones:
+
+        H = (K + λI − 11ᵀK/n)⁻¹(F − 11ᵀF/n)        b = mean(F − KH)        P = KH + b
+
+    The matrix is factored once, and then serves any targets F.
+
+    Args:
+        rows: n × d, the training rows.
+        kernel: ``rbf`` is exp(−distance² / 2σ²), where σ is the mean distance between two rows.
+        ridge: λ.
+    """
+
+    def __init__(self, rows: FloatArray, kernel: Kernel = "rbf", ridge: float = 0.05) -> None:
+        self._rows = rows.astype(np.float64)
+        self._kernel = kernel
+        row_count = len(rows)
+        pair_count = max(1, row_count * (row_count - 1))
+        mean_distance = np.sqrt(self._squared_distances(rows)).sum() / pair_count
+        self._sigma = mean_distance or 1.0
+        self._gram = self._kernel_matrix(rows)
+        self._factors = lu_factor(self._gram - self._gram.mean(0) + ridge * np.eye(row_count))
+
+    def predict(self, targets: FloatArray, rows: FloatArray | None = None) -> FloatArray:
+        """Fit to n × C targets. Return the scores of ``rows``, by default the training rows."""
+        lu, pivots = self._factors
+        pivots = pivots.copy()  # SciPy writes to the pivots, which joblib may map read-only
+        coefficients = lu_solve((lu, pivots), targets - targets.mean(0), check_finite=False)
+        fitted = self._gram @ coefficients
+        intercept = (targets - fitted).mean(0)
+        scores = fitted if rows is None else self._kernel_matrix(rows) @ coefficients
+        return np.asarray(scores + intercept)
+
+    def _kernel_matrix(self, rows: FloatArray) -> FloatArray:
+        """Return the kernel between each of these rows and each training row."""
+        if self._kernel == "linear":
+            return np.asarray(rows @ self._rows.T)
+        return np.asarray(np.exp(-self._squared_distances(rows) / (2 * self._sigma**2)))
+
+    def _squared_distances(self, rows: FloatArray) -> FloatArray:
+        """Return the squared distance from each of these rows to each training row."""
+        centre = self._rows.mean(0)  # a common offset would swamp the differences
+        training = self._rows - centre
+        queries = rows - centre
+        squares = (queries**2).sum(1)[:, None] + (training**2).sum(1) - 2 * queries @ training.T
+        return np.asarray(squares.clip(min=0))

@@ -20,8 +20,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from fedsift.methods.fedcova.covariance import EMPTY, IMPOSSIBLE
-from fedsift.methods.triangles import packed, unpacked
+from fedsift.methods.fedcova.covariance import EMPTY_COUNT, IMPOSSIBLE_SCORE, rounding_error
+from fedsift.methods.triangles import pack_triangles, unpack_triangles
 
 _RELATIVE_ROUNDING = 1e-6
 
@@ -42,33 +42,35 @@ class PooledMoments:
 
     @classmethod
     def of(cls, features: Tensor, weights: Tensor) -> Self:
-        """``features`` is n × d. ``weights`` is n × C; a row of zeros is left out."""
+        """Sum the moments of n × d features with n × C weights q. A row of zeros is left out."""
         features = features.double()
         weights = weights.double()
         weighted = features * weights.sum(1, keepdim=True)
         return cls(weights.sum(0), weights.T @ features, weighted.T @ features)
 
     def to_arrays(self) -> dict[str, Tensor]:
-        return {"counts": self.counts, "sums": self.sums, "triangle": packed(self.scatter)}
+        """Return the form in which moments are sent, with the scatter as its lower triangle."""
+        return {"counts": self.counts, "sums": self.sums, "triangle": pack_triangles(self.scatter)}
 
     @classmethod
     def from_arrays(cls, arrays: Mapping[str, Tensor]) -> Self:
-        scatter = unpacked(arrays["triangle"].double())
+        """Rebuild moments from the result of `to_arrays`, or from a sum of such results."""
+        scatter = unpack_triangles(arrays["triangle"].double())
         return cls(arrays["counts"].double(), arrays["sums"].double(), scatter)
 
     def __sub__(self, part: Self) -> "PooledMoments":
-        """Return the moments of the other rows, without what rounding leaves of a class."""
+        """Take some rows' moments out. A class of which only rounding error remains is emptied."""
         counts = self.counts - part.counts
-        remains = counts > EMPTY * self.counts.clamp(min=1).sqrt()
+        remains = counts > rounding_error(self.counts)
         sums = (self.sums - part.sums) * remains[:, None]
         return PooledMoments(counts * remains, sums, self.scatter - part.scatter)
 
     def means(self) -> Tensor:
         """Return the C × d class means; zeros for a class without rows."""
-        return self.sums / self.counts.clamp(min=EMPTY)[:, None]
+        return self.sums / self.counts.clamp(min=EMPTY_COUNT)[:, None]
 
     def covariance(self) -> Tensor:
-        """Return Σ, as if d more rows had spread evenly in all directions. So it has an inverse."""
+        """Return the d × d Σ, made invertible as if d more rows had spread evenly all round."""
         dim = len(self.scatter)
         rows = self.counts.sum().clamp(min=1)
         within = (self.scatter - self.sums.T @ self.means()) / rows
@@ -84,30 +86,33 @@ def discriminant(
     """Return the classifier as a linear layer: C × d weights and C biases, in double precision.
 
     Args:
-        moments: Those of the rows that describe the classes.
-        spare: Those that stand in, for a class of which ``moments`` has no row.
-        shares: The C shares π, if not those of these rows.
+        moments: The sums over the rows that describe the classes.
+        spare: The sums to fall back on, for a class of which ``moments`` has no row.
+        shares: The C class priors π. By default, the classes' shares of the counts.
 
-    A class of which neither has a row gets the bias `IMPOSSIBLE`.
+    A class of which neither has a row gets the bias `IMPOSSIBLE_SCORE`.
     """
-    is_known = moments.counts > EMPTY
+    is_known = moments.counts > EMPTY_COUNT
     counts = moments.counts.where(is_known, spare.counts)
     means = moments.means().where(is_known[:, None], spare.means())
-    covariance = (moments if is_known.any() else spare).covariance()
+    covariance = moments.covariance() if is_known.any() else spare.covariance()
+    total_count = counts.sum().clamp(min=EMPTY_COUNT)
+
     # Any common origin gives the same probabilities. This one keeps the numbers small.
-    origin = counts @ means / counts.sum().clamp(min=EMPTY)
+    origin = counts @ means / total_count
     weight = torch.linalg.solve(covariance, (means - origin).T).T
     if shares is None:
-        shares = counts / counts.sum().clamp(min=EMPTY)
+        shares = counts / total_count
     bias = shares.log() - ((means + origin) * weight).sum(1) / 2
-    return weight, bias.masked_fill(counts <= EMPTY, IMPOSSIBLE)
+    return weight, bias.masked_fill(counts <= EMPTY_COUNT, IMPOSSIBLE_SCORE)
 
 
 def discriminant_scores(
     features: Tensor, moments: PooledMoments, spare: PooledMoments, shares: Tensor | None = None
 ) -> Tensor:
     """Return the `discriminant`'s n × C scores of n × d features."""
-    return linear(features.double(), *discriminant(moments, spare, shares)).float()
+    weight, bias = discriminant(moments, spare, shares)
+    return linear(features.double(), weight, bias).float()
 
 
 def leading_basis(directions: Tensor, width: int, random: Tensor) -> Tensor:
@@ -115,5 +120,6 @@ def leading_basis(directions: Tensor, width: int, random: Tensor) -> Tensor:
 
     The others come from the d × ``width`` matrix ``random``.
     """
-    basis: Tensor = torch.linalg.qr(torch.hstack([directions.T, random])[:, :width]).Q
+    columns = torch.hstack([directions.T, random])[:, :width]
+    basis: Tensor = torch.linalg.qr(columns).Q
     return basis.contiguous()
