@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from fedsift.evaluation.metrics.ranking import ranking_metrics
+from fedsift.evaluation.metrics.curves import ranking_metrics
 
 
 @pytest.mark.parametrize("levels", [1, 2, 7, 10**6])  # few make ties

@@ -5,20 +5,19 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from fedsift.core.arrays import FloatArray
 from fedsift.core.evidence import Labels
-from fedsift.evaluation.metrics.curves import Counts
-from fedsift.evaluation.metrics.ranking import ranking_metrics
-from fedsift.methods.neighbours import Array
+from fedsift.evaluation.metrics.curves import Counts, ranking_metrics
 
 MIN_TEST_ROWS = 20  # for any figure on probabilities; totals over fewer would show single rows
 DECIMALS = 4  # of a figure that leaves a site; further digits would tell only of single rows
 COARSE_BINS = 32  # of probability, as deployed sites count; finer ones would show single rows
 
-_Z = 1.96
+Z_95 = 1.96  # standard deviations, to each side of a 95% interval
 _MIN_MINORITY_ROWS = 30  # outside the commonest class, to conclude that nothing was learned
 
 
-def brier_scores(probabilities: Array, labels: Labels) -> Array:
+def brier_scores(probabilities: FloatArray, labels: Labels) -> FloatArray:
     """Return each row's Σ (pⱼ − yⱼ)², halved for two classes, as scikit-learn does.
 
     Args:
@@ -31,38 +30,46 @@ def brier_scores(probabilities: Array, labels: Labels) -> Array:
     return np.asarray(squares / 2 if class_count == 2 else squares)
 
 
-def mean_roc_auc(probabilities: Array, labels: Labels, min_rows: int) -> float | None:
+def mean_roc_auc(probabilities: FloatArray, labels: Labels, min_rows: int) -> float | None:
     """Return the mean ROC-AUC of each class against the rest, or None if no class has one.
 
     A class counts if it and the rest each have ``min_rows``. With one row, the figure would be
     that row's rank.
     """
     aucs = []
-    for number in range(probabilities.shape[1]):
-        is_class = labels == number
+    for label in range(probabilities.shape[1]):
+        is_class = labels == label
         if min(is_class.sum(), (~is_class).sum()) >= min_rows:
-            aucs.append(ranking_metrics(is_class, probabilities[:, number])["auroc"])
+            aucs.append(ranking_metrics(is_class, probabilities[:, label])["auroc"])
     return round(float(np.mean(aucs)), DECIMALS) if aucs else None
 
 
 def share_interval(hits: float, rows: float) -> tuple[float, float]:
     """Return the 95% interval of Agresti and Coull for the share hits / rows."""
     centre = (hits + 2) / (rows + 4)
-    margin = _Z * math.sqrt(centre * (1 - centre) / (rows + 4))
+    margin = Z_95 * math.sqrt(centre * (1 - centre) / (rows + 4))
     return max(centre - margin, 0.0), min(centre + margin, 1.0)
 
 
 class SiteScores(NamedTuple):
-    """The model on one site's test rows: the few rounded totals that may leave the site."""
+    """A model's scores on one site's test rows, as the few rounded totals that may leave the site.
+
+    Attributes:
+        rows: The number of test rows.
+        brier: The mean of `brier_scores`.
+        roc_auc: From `mean_roc_auc`.
+        predicted: Of two classes, the mean probability of the second; else the mean confidence.
+        observed_rows: Of two classes, the rows of the second; else the rows predicted correctly.
+    """
 
     rows: int
     brier: float
     roc_auc: float | None
-    predicted: float  # the mean probability of the second of two classes, or else the confidence
-    observed_rows: int  # the rows of that class, or else those that are predicted rightly
+    predicted: float
+    observed_rows: int
 
     @classmethod
-    def of(cls, probabilities: Array, labels: Labels, min_class_rows: int) -> Self | None:
+    def of(cls, probabilities: FloatArray, labels: Labels, min_class_rows: int) -> Self | None:
         """Score n × C probabilities against n labels. Return None for very few rows."""
         if len(labels) < MIN_TEST_ROWS:
             return None
@@ -110,7 +117,7 @@ class SiteScores(NamedTuple):
 
 
 def has_learned(confusion: Counts, curves: Counts | None) -> bool | None:
-    """Say whether a model does clearly better on the test rows than giving the class shares.
+    """Say whether a model clearly beats one that predicts the class shares for every test row.
 
     The shares are the same for every row, so they tell no class from another. A model has learned
     if its predictions or its probabilities do. The Brier score would not serve: wrong test labels
@@ -143,10 +150,10 @@ def has_learned(confusion: Counts, curves: Counts | None) -> bool | None:
 def _counts_by_prediction(confusion: Counts) -> Counts:
     """Return C × 2 × 2 `Counts`, whose two bins say whether the class was predicted."""
     hits = confusion.diagonal()[:-1]
-    misses = confusion.sum(1)[:-1] - hits
-    false_alarms = confusion.sum(0)[:-1] - hits
-    rest = confusion.sum() - hits - misses - false_alarms
-    return np.array([[rest, false_alarms], [misses, hits]]).transpose(2, 0, 1)
+    false_negatives = confusion.sum(1)[:-1] - hits
+    false_positives = confusion.sum(0)[:-1] - hits
+    true_negatives = confusion.sum() - hits - false_negatives - false_positives
+    return np.array([[true_negatives, false_positives], [false_negatives, hits]]).transpose(2, 0, 1)
 
 
 def _separates_classes(counts: Counts) -> bool:
@@ -162,4 +169,4 @@ def _separates_classes(counts: Counts) -> bool:
     statistic = (counts[:, 1] * centred_ranks).sum()
     pairs = counts[:, 0].sum(1) * counts[:, 1].sum(1)
     variances = pairs * (by_bin * centred_ranks**2).sum(1) / (rows * (rows - 1)).clip(min=1)
-    return bool(statistic > _Z * math.sqrt(2 * variances.sum()))
+    return bool(statistic > Z_95 * math.sqrt(2 * variances.sum()))

@@ -1,4 +1,4 @@
-"""Two models on the same test rows."""
+"""Comparisons of two models on the same test rows, with 95% intervals for their difference."""
 
 import math
 from typing import Any, NamedTuple, Self
@@ -7,67 +7,89 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import stdtrit
 
+from fedsift.core.arrays import FloatArray
 from fedsift.core.evidence import NO_LABEL, Labels
-from fedsift.evaluation.metrics.model_figures import DECIMALS, brier_scores, mean_roc_auc
-from fedsift.methods.neighbours import Array
+from fedsift.evaluation.metrics.model_figures import DECIMALS, Z_95, brier_scores, mean_roc_auc
 
 
 class Paired(NamedTuple):
-    """The rows, by which of the models gets them right."""
+    """The test rows, counted by which of two models predicts them correctly.
+
+    Attributes:
+        both: The rows that both models get right.
+        first: The rows that only the first gets right.
+        second: The rows that only the second gets right.
+        neither: The rows that both get wrong.
+    """
 
     both: int
-    first: int  # and not the second
+    first: int
     second: int
     neither: int
 
     @classmethod
     def of(cls, labels: NDArray[Any], first: NDArray[Any], second: NDArray[Any]) -> Self:
-        """Take the models' predictions. A row without a label, which is -1, does not count."""
-        kinds = 2 * (first != labels) + (second != labels)
-        return cls(*np.bincount(kinds[labels >= 0], minlength=4).tolist())
+        """Compare two models' n predictions with n labels. Rows without one (-1) are skipped."""
+        field_indices = 2 * (first != labels) + (second != labels)
+        counts = np.bincount(field_indices[labels >= 0], minlength=4)
+        return cls(*counts.tolist())
 
     @property
     def accuracies(self) -> tuple[float, float]:
-        return (self.both + self.first) / sum(self), (self.both + self.second) / sum(self)
+        """The accuracies of the first model and of the second."""
+        rows = sum(self)
+        return (self.both + self.first) / rows, (self.both + self.second) / rows
 
     @property
     def lead(self) -> dict[str, float]:
-        """The first's lead, with the 95% interval of Agresti and Min (2005)."""
-        gap, rows = self.first - self.second, sum(self) + 2
-        margin = 1.96 * math.sqrt(self.first + self.second + 1 - gap**2 / rows)
-        low, high = max((gap - margin) / rows, -1), min((gap + margin) / rows, 1)
-        return {"estimate": gap / sum(self), "low": low, "high": high}
+        """The first model's lead in accuracy, with the 95% interval of Agresti and Min (2005)."""
+        rows = sum(self)
+        gap = self.first - self.second
+        adjusted_rows = rows + 2  # the interval adds half a row to each of the four counts
+        margin = Z_95 * math.sqrt(self.first + self.second + 1 - gap**2 / adjusted_rows)
+        low = max((gap - margin) / adjusted_rows, -1)
+        high = min((gap + margin) / adjusted_rows, 1)
+        return {"estimate": gap / rows, "low": low, "high": high}
 
     def figures(self) -> dict[str, Any]:
-        """Return result.json's, where the first is the shared model and the second a site's own."""
-        accuracy, alone = self.accuracies
+        """Return result.json's figures, for the shared model (first) against a local one."""
+        accuracy, accuracy_alone = self.accuracies
         return {
             "accuracy": accuracy,
-            "accuracy_alone": alone,
+            "accuracy_alone": accuracy_alone,
             "gain": self.lead,
             "test_rows": sum(self),
         }
 
 
 class PairedBrier(NamedTuple):
-    """The models' Brier scores and ROC-AUCs, which tell them apart where a class is rare."""
+    """Two models' Brier scores and ROC-AUCs, which tell them apart even where a class is rare.
+
+    Attributes:
+        rows: The number of labelled test rows.
+        first: The first model's mean Brier score.
+        second: The second model's.
+        margin: Half the width of the 95% interval for their difference.
+        first_auc: The first model's `mean_roc_auc`.
+        second_auc: The second model's.
+    """
 
     rows: int
     first: float
     second: float
-    margin: float  # half the width of the 95% interval for their difference
+    margin: float
     first_auc: float | None
     second_auc: float | None
 
     @classmethod
-    def of(cls, labels: Labels, first: Array, second: Array, min_class_rows: int) -> Self:
+    def of(cls, labels: Labels, first: FloatArray, second: FloatArray, min_class_rows: int) -> Self:
         """Compare two models' probabilities by a paired t interval.
 
         Args:
             labels: n, of which two or more must not be `NO_LABEL`. Only those count.
             first: n × C probabilities.
-            second: Likewise.
-            min_class_rows: What a class needs, to count towards the ROC-AUC.
+            second: n × C probabilities.
+            min_class_rows: The rows that a class needs, to count towards the ROC-AUC.
         """
         is_labelled = labels != NO_LABEL
         labels = labels[is_labelled]
@@ -90,12 +112,12 @@ class PairedBrier(NamedTuple):
 
     @property
     def lead(self) -> dict[str, float]:
-        """By how much the first's score is lower, with a 95% interval."""
+        """The first model's lead, which is by how much its score is lower, with a 95% interval."""
         gap = self.second - self.first
         return {"estimate": gap, "low": gap - self.margin, "high": gap + self.margin}
 
     def figures(self) -> dict[str, Any]:
-        """Return result.json's, where the first is the shared model and the second a site's own."""
+        """Return result.json's figures, for the shared model (first) against a local one."""
         return {
             "brier_alone": self.second,
             "roc_auc_alone": self.second_auc,
@@ -103,34 +125,44 @@ class PairedBrier(NamedTuple):
         }
 
 
-def _expected_variance(first: Array, second: Array) -> float:
+def _expected_variance(first: FloatArray, second: FloatArray) -> float:
     """Return the variance of a row's difference, were labels drawn from the models' mean.
 
     The difference depends on the label y only through 2 (first[y] − second[y]), or half of that
     for two classes.
     """
-    chances = (first + second) / 2
+    probabilities = (first + second) / 2
     gaps = (first - second) * (1 if first.shape[1] == 2 else 2)
-    variances = (chances * gaps**2).sum(1) - (chances * gaps).sum(1) ** 2
+    variances = (probabilities * gaps**2).sum(1) - (probabilities * gaps).sum(1) ** 2
     return float(variances.mean())
 
 
 class Alone(NamedTuple):
-    """How the shared model compares at a site. review.safetensors stores the fields in order."""
+    """How the shared model compares with a site's local one.
 
-    model: str  # what the site's best model alone is
-    shared: Paired  # the shared model, against that
-    adapted: Paired | None  # the shared model after more training here, against the shared one
-    # Where a class is rare, the same two comparisons by the Brier score. Then these decide.
+    review.safetensors stores the fields in this order.
+
+    Attributes:
+        model: The name of the best model that the site can train alone.
+        shared: The shared model, against that local one.
+        adapted: The shared model after more training at this site, against the shared one.
+        brier: Where a class is rare, ``shared`` by the Brier score. It then decides.
+        adapted_brier: Likewise for ``adapted``.
+    """
+
+    model: str
+    shared: Paired
+    adapted: Paired | None
     brier: PairedBrier | None = None
     adapted_brier: PairedBrier | None = None
 
     @property
     def lead(self) -> dict[str, float]:
-        """The shared model's lead over the site's own, by the figure that decides."""
+        """The shared model's lead over the local one: by Brier score if known, else by accuracy."""
         return (self.brier or self.shared).lead
 
     @property
     def adapted_wins(self) -> bool:
+        """Whether more training at this site makes the shared model significantly better."""
         comparison = self.adapted_brier or self.adapted
         return comparison is not None and comparison.lead["low"] > 0
