@@ -1,10 +1,12 @@
-"""Cohorts: small simulated sites that one node serves together, as `models.training.cohort` describes.
+"""Cohorts: small simulated sites that one node trains together, because that is faster.
 
-The server forms them from the round's sites alone, so the number of workers changes nothing.
+The server calls `form_cohorts`, with the round's sites alone, so the number of workers changes
+nothing. A node then calls `train_cohort`. `models.training.cohort` has the computation.
 """
 
 import math
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,95 +16,146 @@ from torch import Tensor
 from fedsift.client.context import TaskContext
 from fedsift.config.schema import Config
 from fedsift.core.lazy_rows import take
+from fedsift.core.site import Site
 from fedsift.core.stats import SiteStats
 from fedsift.core.tensors import Tensors
 from fedsift.models.device import seeded
+from fedsift.models.networks.architecture import Architecture
 from fedsift.models.networks.backbones import SHALLOW
-from fedsift.models.networks.network import Architecture, infer
-from fedsift.models.training.cohort import AnyCohort, Losses
-from fedsift.models.training.loop import batches, descend, epochs_of, steps_for
+from fedsift.models.networks.network import infer
+from fedsift.models.training.cohort import CohortLoss, VmapCohort
+from fedsift.models.training.loop import (
+    epochs_of_round,
+    shuffled_batches,
+    steps_per_epoch,
+    take_steps,
+)
 from fedsift.models.training.mlp_cohort import MlpCohort
 from fedsift.models.training.optimizers import optimizer_for
 
-LEAST_SITES = 32  # in a round; fewer gain little, and so keep the bits of their deployment
-MOST_SITES = 32  # in a cohort
-MOST_ROWS = 256  # at a site; more keep a core busy by themselves
-MOST_VALUES = 2**20  # of a site's inputs and hidden units, as a cohort holds all at once
-MOST_WEIGHTS = 2**18  # with more, or with convolutions, copies take longer than they save
-
-
-def _is_plain_mlp(config: Config) -> bool:
-    settings = config.trainer
-    return config.model.name == "mlp" and settings.optimizer == "sgd" and not settings.max_gradient
+MIN_ROUND_SITES = 32  # fewer gain little, so they train alone and match a deployment bit for bit
+_MAX_COHORT_SITES = 32
+_MAX_SITE_ROWS = 256  # more keep a core busy by themselves
+_MAX_SITE_VALUES = 2**20  # of a site's inputs and hidden units, as a cohort holds all at once
+_MAX_WEIGHTS = 2**18  # with more, or with convolutions, copies take longer than they save
 
 
 def form_cohorts(
     config: Config, network: Architecture, weights: Tensors, sites: Mapping[str, SiteStats]
 ) -> list[list[str]]:
-    """Group those of a round's ``sites`` that can train together."""
-    settings, of_covariances = config.trainer, network.head == "covariance"
-    shapes = [*(tensor.shape for tensor in weights.values()), *(network.fixed or {}).values()]
-    light = sum(math.prod(s) if len(s) <= 2 else math.inf for s in shapes) <= MOST_WEIGHTS
-    suits = (light or _is_plain_mlp(config)) and settings.augment == "none" and not network.twin
-    if len(sites) < LEAST_SITES or not suits or settings.optimizer == "muon":
+    """Return the names of a round's sites that can train together, cohort by cohort.
+
+    A site that is in no cohort trains alone.
+    """
+    if len(sites) < MIN_ROUND_SITES or not _can_train_in_cohorts(config, network, weights):
         return []
-    width = math.prod(network.shape) + network.hidden
-    width += network.classes * network.dim * of_covariances
-    most_rows, trainer = min(MOST_ROWS, MOST_VALUES // width), "cova" if of_covariances else "ce"
-    padded = _is_plain_mlp(config) or network.name in ("piecewise", *SHALLOW)
-    alike: dict[int, list[str]] = {}
-    for name, site in sorted(sites.items(), key=lambda item: (item[1].labelled, item[0])):
-        small = site.labelled >= 2 and site.rows <= most_rows
-        if small and site.trainer == trainer and not site.stopping:
-            key = steps_for(site.labelled, settings.batch_size) if padded else site.labelled
-            alike.setdefault(key, []).append(name)
-    cohorts = []
-    for names in alike.values():
-        # A power of two, so that workers share them evenly.
-        count = 2 ** max(0, math.ceil(math.log2(len(names) / MOST_SITES)))
-        cohorts += [
-            names[len(names) * n // count : len(names) * (n + 1) // count] for n in range(count)
-        ]
-    return cohorts
+    max_rows = _max_site_rows(network)
+    trainer = "cova" if network.head == "covariance" else "ce"
+    # Where padding changes nothing, sites need only take equally many steps. Any other network may
+    # mix its rows, so its sites need equally many of them.
+    allows_padding = _is_plain_mlp(config) or network.name in ("piecewise", *SHALLOW)
 
-
-def cohort_outputs(contexts: Sequence[TaskContext], weights: Tensors) -> tuple[Tensor, ...]:
-    """Return each site's `TaskContext.outputs`."""
-    rows = [context.site.rows for context in contexts]
-    joined = torch.cat([block for own in rows for block in own.split(MOST_ROWS)])
-    return torch.split(infer(contexts[0].network(weights), joined), [*map(len, rows)])
+    groups: dict[int, list[str]] = {}
+    for name in sorted(sites, key=lambda name: (sites[name].labelled, name)):
+        site = sites[name]
+        if site.labelled < 2 or site.rows > max_rows or site.trainer != trainer or site.stopping:
+            continue
+        steps = steps_per_epoch(site.labelled, config.trainer.batch_size)
+        groups.setdefault(steps if allows_padding else site.labelled, []).append(name)
+    return [cohort for names in groups.values() for cohort in _split_evenly(names)]
 
 
 def train_cohort(
     contexts: Sequence[TaskContext],
     weights: Tensors,
-    loss: Losses,
+    loss: CohortLoss,
     targets: Sequence[Tensor] | None = None,
 ) -> list[dict[str, Any]]:
-    """Return the fields of each site's `Update`, of which ``change`` is the sum over all.
+    """Train a cohort's sites on their labelled rows for one round.
 
-    ``targets`` stand in for the sites' memberships, though those say which rows train.
+    Args:
+        contexts: One for each site.
+        weights: The weights from which all sites start.
+        loss: Gives the sites' mean losses on one batch each.
+        targets: Each site's n × C targets, by default its memberships. Either way, the memberships
+            say which rows train.
+
+    Returns:
+        The fields of each site's `Update`. In every one, ``change`` is the sum over all the sites.
     """
-    config, first, rows, chosen = contexts[0].config, contexts[0].site, [], []
-    for place, site in enumerate(context.site for context in contexts):
+    config = contexts[0].config
+    sites = [context.site for context in contexts]
+    rows = []
+    labelled_targets = []
+    for index, site in enumerate(sites):
         memberships = site.memberships
         labelled = torch.from_numpy(np.flatnonzero(memberships.numpy().any(1)))
-        rng = None if isinstance(site.rows, Tensor) else site.rng("transform")
-        rows.append(take(site.rows, labelled, rng))
-        chosen.append((targets[place] if targets else memberships).index_select(0, labelled))
-    kind = MlpCohort if _is_plain_mlp(config) else AnyCohort
-    cohort = kind(contexts[0].network(weights), rows)
-    size, epochs = config.trainer.batch_size, epochs_of(first.round, config.trainer.epochs)
-    passes = [
-        batches(np.arange(len(own)), size, epochs, context.site.rng())
-        for context, own in zip(contexts, rows, strict=True)
+        site_targets = targets[index] if targets else memberships
+        rows.append(_take_rows(site, labelled))
+        labelled_targets.append(site_targets.index_select(0, labelled))
+
+    cohort_class = MlpCohort if _is_plain_mlp(config) else VmapCohort
+    cohort = cohort_class(contexts[0].network(weights), rows)
+    epochs = epochs_of_round(sites[0].round, config.trainer.epochs)
+    batches = [
+        shuffled_batches(np.arange(len(site_rows)), config.trainer.batch_size, epochs, site.rng())
+        for site, site_rows in zip(sites, rows, strict=True)
     ]
-    optimizer = optimizer_for(cohort, config, first.round, stacked=True)
-    with seeded(first.rng("dropout"), config.device):
-        means = descend(cohort.losses(passes, chosen, loss), optimizer).tolist()
-    summed = cohort.summed_change()
-    change = {name: summed[name] for name in weights}
+    optimizer = optimizer_for(cohort, config, sites[0].round, stacked=True)
+    with seeded(sites[0].rng("dropout"), config.device):
+        losses = cohort.losses(batches, labelled_targets, loss)
+        mean_losses = take_steps(losses, optimizer).tolist()
+
+    summed_change = cohort.summed_change()
+    change = {name: summed_change[name] for name in weights}
     return [
-        {"rows": len(own), "loss": mean * len(own), "change": change}
-        for own, mean in zip(rows, means, strict=True)
+        {"rows": len(site_rows), "loss": mean_loss * len(site_rows), "change": change}
+        for site_rows, mean_loss in zip(rows, mean_losses, strict=True)
     ]
+
+
+def cohort_outputs(contexts: Sequence[TaskContext], weights: Tensors) -> tuple[Tensor, ...]:
+    """Return each site's `TaskContext.outputs`, from one pass over all their rows."""
+    rows = [context.site.rows for context in contexts]
+    # `split` turns lazy rows into tensors.
+    all_rows = torch.cat([block for site_rows in rows for block in site_rows.split(_MAX_SITE_ROWS)])
+    outputs = infer(contexts[0].network(weights), all_rows)
+    return torch.split(outputs, [len(site_rows) for site_rows in rows])
+
+
+def _can_train_in_cohorts(config: Config, network: Architecture, weights: Tensors) -> bool:
+    """Say whether the run's network and training settings suit cohorts."""
+    if config.trainer.augment != "none" or config.trainer.optimizer == "muon" or network.twin:
+        return False
+    if _is_plain_mlp(config):
+        return True
+    shapes = [*(tensor.shape for tensor in weights.values()), *(network.fixed or {}).values()]
+    has_convolutions = any(len(shape) > 2 for shape in shapes)
+    return not has_convolutions and sum(math.prod(shape) for shape in shapes) <= _MAX_WEIGHTS
+
+
+def _is_plain_mlp(config: Config) -> bool:
+    """Say whether `MlpCohort` applies: to the MLP, under SGD without clipping."""
+    settings = config.trainer
+    return config.model.name == "mlp" and settings.optimizer == "sgd" and not settings.max_gradient
+
+
+def _max_site_rows(network: Architecture) -> int:
+    """Return the most rows that a site in a cohort may have."""
+    values_per_row = math.prod(network.shape) + network.hidden
+    if network.head == "covariance":
+        values_per_row += network.classes * network.dim
+    return min(_MAX_SITE_ROWS, _MAX_SITE_VALUES // values_per_row)
+
+
+def _split_evenly(names: list[str]) -> list[list[str]]:
+    """Split sites into cohorts. Their number is a power of two, so workers share them evenly."""
+    count = 2 ** max(0, math.ceil(math.log2(len(names) / _MAX_COHORT_SITES)))
+    bounds = [len(names) * index // count for index in range(count + 1)]
+    return [names[start:end] for start, end in pairwise(bounds)]
+
+
+def _take_rows(site: Site, indices: Tensor) -> Tensor:
+    """Return some of a site's rows. Lazy rows may have a random transform, so need a generator."""
+    rng = None if isinstance(site.rows, Tensor) else site.rng("transform")
+    return take(site.rows, indices, rng)

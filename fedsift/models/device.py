@@ -28,7 +28,8 @@ def choose_device(wanted: str) -> Literal["cpu", "cuda"]:
         raise InputError(f"device: expected auto, cpu or cuda, not {wanted!r}.")
     if wanted == "cpu":
         return "cpu"
-    if not (fault := _cuda_fault()):
+    fault = _cuda_fault()
+    if not fault:
         return "cuda"
     if wanted == "cuda":
         raise InputError(f"device=cuda, but {fault}. Use device=cpu.")
@@ -37,9 +38,10 @@ def choose_device(wanted: str) -> Literal["cpu", "cuda"]:
     return "cpu"
 
 
-def with_own_device(config: "Config") -> "Config":
+def with_local_device(config: "Config") -> "Config":
     """Fit settings that another machine has chosen to this one, which may lack its GPU."""
-    if config.device != "cuda" or not (fault := _cuda_fault()):
+    fault = _cuda_fault() if config.device == "cuda" else ""
+    if not fault:
         return config.model_copy(update={"device": choose_device(config.device)})
     log.warning("The run has device=cuda, but this node uses its CPU, as %s.", fault)
     precision = config.precision if has_bfloat16("cpu") else "full"
@@ -47,7 +49,10 @@ def with_own_device(config: "Config") -> "Config":
 
 
 def _cuda_fault() -> str:
-    """Say why CUDA cannot be used. PyTorch also lists cards that it has no code for."""
+    """Return why CUDA cannot be used, or an empty string if it can.
+
+    PyTorch also lists cards that it has no code for, so this tries one operation.
+    """
     if not torch.cuda.is_available():
         return _NO_CUDA
     try:
@@ -61,11 +66,15 @@ def has_bfloat16(device: str) -> bool:
     """Say whether the hardware multiplies in bfloat16. Where that is emulated, it is slower."""
     if device == "cuda":
         return torch.cuda.get_device_capability() >= (8, 0)
-    return bool(getattr(torch.cpu, "_is_avx512_bf16_supported", bool)())
+    is_supported = getattr(torch.cpu, "_is_avx512_bf16_supported", None)  # private to PyTorch
+    return is_supported is not None and bool(is_supported())
 
 
 def seeded(rng: np.random.Generator, device: str = "cpu") -> AbstractContextManager[None]:
-    """Let torch's layers, which draw from its global generator, follow a keyed one for a while."""
+    """Seed the global generators from ``rng`` inside a ``with`` block, and restore them after it.
+
+    PyTorch's layers take no generator, so this is how dropout and initial weights follow the seed.
+    """
     only_torch = not own_code.is_loaded()  # fedsift's own code draws from no other global one
     return seeded_globals(int(rng.integers(2**63)), device, only_torch)
 
@@ -87,23 +96,29 @@ def exact_on(device: str) -> Iterator[None]:
 
     A layer of the user's that cannot repeat gives PyTorch's warning.
     """
-    with ExitStack() as stack:
+    with ExitStack() as undo:
         if device == "cuda":
-            os.environ.setdefault(CUBLAS_WORKSPACE, ":4096:8")  # cuBLAS repeats only with this
-            if not torch.get_deterministic_debug_mode():
-                torch.set_deterministic_debug_mode("warn")
-                stack.callback(torch.set_deterministic_debug_mode, "default")
-            for owner, name in (
-                (torch.backends.cudnn, "benchmark"),
-                (torch.backends.cudnn, "allow_tf32"),
-                (torch.backends.cuda.matmul, "allow_tf32"),
-                # That mode would fill each new tensor with NaN, which slows a step by a fifth.
-                (torch.utils.deterministic, "fill_uninitialized_memory"),
-            ):
-                with suppress(RuntimeError):  # if the caller has set ``fp32_precision``, it stays
-                    stack.callback(setattr, owner, name, getattr(owner, name))
-                    setattr(owner, name, False)
+            _make_cuda_deterministic(undo)
         yield
+
+
+def _make_cuda_deterministic(undo: ExitStack) -> None:
+    """Change PyTorch's settings for CUDA, and have ``undo`` restore them."""
+    os.environ.setdefault(CUBLAS_WORKSPACE, ":4096:8")  # cuBLAS repeats only with this
+    if not torch.get_deterministic_debug_mode():
+        torch.set_deterministic_debug_mode("warn")
+        undo.callback(torch.set_deterministic_debug_mode, "default")
+    switched_off = (
+        (torch.backends.cudnn, "benchmark"),
+        (torch.backends.cudnn, "allow_tf32"),
+        (torch.backends.cuda.matmul, "allow_tf32"),
+        # Deterministic mode would fill each new tensor with NaN, which slows a step by a fifth.
+        (torch.utils.deterministic, "fill_uninitialized_memory"),
+    )
+    for owner, name in switched_off:
+        with suppress(RuntimeError):  # if the caller has set ``fp32_precision``, it stays
+            undo.callback(setattr, owner, name, getattr(owner, name))
+            setattr(owner, name, False)
 
 
 @contextmanager

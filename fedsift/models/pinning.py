@@ -28,32 +28,34 @@ class _ProcessSettings:
             os.register_at_fork(after_in_child=self.reset)
 
     def reset(self) -> None:
-        self.callers_threads: int | None = None
+        """Start with no thread inside `pinned`, and nothing to restore."""
+        self.callers_thread_count: int | None = None
         self._lock = threading.Lock()
         self._undo = ExitStack()
         self._holders = 0
 
     @contextmanager
     def pinned(self) -> Iterator[None]:
+        """Keep the process's settings pinned while this thread is inside."""
         try:
             with self._lock:
                 self._holders += 1
                 if self._holders == 1:
-                    self._take_over()
+                    self._save_callers_settings()
                 _pin_process(self._undo)
             yield
         finally:
             with self._lock:
                 self._holders = max(self._holders - 1, 0)  # a fork may have reset the count
                 if self._holders == 0:
-                    self.callers_threads = None
+                    self.callers_thread_count = None
                     self._undo.close()
 
-    def _take_over(self) -> None:
+    def _save_callers_settings(self) -> None:
         """Save the settings that fedsift itself changes later: the threads, and those for CUDA."""
         undo = self._undo
-        self.callers_threads = torch.get_num_threads()
-        undo.callback(torch.set_num_threads, self.callers_threads)
+        self.callers_thread_count = torch.get_num_threads()
+        undo.callback(torch.set_num_threads, self.callers_thread_count)
         _pin(undo, torch.get_deterministic_debug_mode, torch.set_deterministic_debug_mode, 0)
         if CUBLAS_WORKSPACE not in os.environ:
             undo.callback(os.environ.pop, CUBLAS_WORKSPACE, None)
@@ -76,10 +78,11 @@ def pinned_settings() -> Iterator[None]:
 
 def allowed_threads() -> int:
     """Return how many threads the calling program lets PyTorch use, even while that is pinned."""
-    return _process_settings.callers_threads or torch.get_num_threads()
+    return _process_settings.callers_thread_count or torch.get_num_threads()
 
 
 def _pin_thread(undo: ExitStack) -> None:
+    """Pin the settings that belong to the current thread."""
     _pin(undo, torch.get_num_threads, torch.set_num_threads, 1)
     _limit_pools(undo, "openmp")
     _pin(undo, _flushes_denormals, torch.set_flush_denormal, False)
@@ -90,11 +93,13 @@ def _pin_thread(undo: ExitStack) -> None:
         _pin(undo, is_enabled, partial(torch.set_autocast_enabled, device), False)
     if torch.get_default_device().type != "cpu":  # this context slows every operation
         undo.enter_context(torch.device("cpu"))
-    if sklearn := sys.modules.get("sklearn"):
+    sklearn = sys.modules.get("sklearn")  # slow to import, and unchanged if nobody has done so
+    if sklearn:
         undo.enter_context(sklearn.config_context(transform_output="default", assume_finite=False))
 
 
 def _pin_process(undo: ExitStack) -> None:
+    """Pin the settings that all threads share."""
     _limit_pools(undo, "blas")
     _pin(undo, torch.get_default_dtype, torch.set_default_dtype, torch.float32)
     _pin(undo, torch.is_anomaly_enabled, torch.set_anomaly_enabled, False)
@@ -132,11 +137,12 @@ def _pin_attribute(undo: ExitStack, owner: Any, name: str, value: Any) -> None:
 
 
 def _flushes_denormals() -> bool:
-    """Try it, as `torch.set_flush_denormal` has no getter."""
+    """Say whether denormals are flushed to zero, by making one: PyTorch has no getter for it."""
     return sys.float_info.min / 2 == 0
 
 
 def _limit_pools(undo: ExitStack, kind: str) -> None:
+    """Limit the thread pools of one kind, ``blas`` or ``openmp``, to one thread."""
     for pool in _thread_pools(len(sys.modules)):
         if pool.user_api == kind:
             _pin(undo, pool.get_num_threads, pool.set_num_threads, 1)
@@ -144,7 +150,10 @@ def _limit_pools(undo: ExitStack, kind: str) -> None:
 
 @lru_cache(maxsize=1)
 def _thread_pools(module_count: int) -> list[Any]:
-    """Find the loaded BLAS and OpenMP libraries. That is slow, so only an import repeats it."""
+    """Find the loaded BLAS and OpenMP libraries.
+
+    That is slow. ``module_count`` is only the cache's key, so that an import repeats the search.
+    """
     import scipy.linalg  # noqa: F401  (its BLAS is found only once it is loaded)
     from threadpoolctl import ThreadpoolController
 

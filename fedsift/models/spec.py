@@ -7,40 +7,68 @@ from pydantic import BaseModel, FiniteFloat, model_validator
 from fedsift.config.kinds import Pooling
 from fedsift.config.schema import DataSettings
 from fedsift.data.columns.encoders import Encoder
-from fedsift.models.networks.network import Architecture
+from fedsift.models.networks.architecture import Architecture
 
-CONVENTIONS = {"encoding", "decimal", "label"}  # keys under ``data``
+CONVENTIONS = {"encoding", "decimal", "label"}
+"""The keys under ``data`` that a model remembers, so as to read new files as it read its own."""
 
 
 class BackboneSpec(BaseModel):
-    """Which frozen encoder made the features."""
+    """The frozen encoder that made a model's features.
 
-    name: str  # on Hugging Face, or a folder
-    revision: str | None  # on Hugging Face
-    sha256: str  # of its weights
-    resolution: int | None  # None for text
-    pooling: Pooling = "plain"  # the only one that the first release had
-    settings_sha256: str | None = None  # of its settings and tokenizer, where that was recorded
+    Attributes:
+        name: Its name on Hugging Face, or its folder.
+        revision: Its revision on Hugging Face.
+        sha256: The hash of its weights.
+        resolution: The side of the images that it is given; None for text.
+        pooling: How its outputs become one vector. A stored model that names none used ``plain``.
+        settings_sha256: The hash of its settings and tokenizer, where that was recorded.
+    """
+
+    name: str
+    revision: str | None
+    sha256: str
+    resolution: int | None
+    pooling: Pooling = "plain"
+    settings_sha256: str | None = None
 
 
 class ModelSpec(BaseModel):
-    """The content of model.json."""
+    """The content of model.json.
+
+    Attributes:
+        format: The version of this file's format.
+        architecture: How to build the network.
+        classes: The C names, in the order of the scores.
+        encoder: How to turn a user's rows into numbers.
+        backbone: The frozen encoder that comes before the network, if any.
+        layout: The training file's columns, by which a file without a header is read.
+        unused: The label and site columns among them, which such a file may lack.
+        graph: Whether the model was trained with edges.
+        temperature: The probabilities are softmax(scores / temperature).
+        site_offsets: For each site, C numbers that are added to those logits.
+        site_column: The column that named the run's sites.
+        files_are_sites: Whether each file or data frame was a site, which took its name.
+        label_type: The type that the labels had in a data frame or array.
+        conventions: The values of those `CONVENTIONS` that were set.
+        model_sha256: The hash of model.safetensors. If None, only result.json has it.
+    """
 
     format: Literal[1] = 1
     architecture: Architecture
     classes: list[str]
     encoder: Encoder
     backbone: BackboneSpec | None = None
-    layout: list[str] = []  # the training file's columns, by which a file without a header is read
-    unused: list[str] = []  # its label's and site's columns, which such a file may lack
-    graph: bool = False  # whether it was trained with edges
-    temperature: float = 1.0  # softmax(scores / temperature) gives probabilities
-    site_offsets: dict[str, list[FiniteFloat]] = {}  # by site, C numbers added to those logits
-    site_column: str | None = None  # the column that named the run's sites
-    files_are_sites: bool = False  # whether each file or data frame was a site, of its name
-    label_type: Literal["text", "integer", "floating", "boolean"] = "text"  # in a frame or array
-    conventions: dict[str, str] = {}  # those of `CONVENTIONS` that were set
-    model_sha256: str | None = None  # of model.safetensors; older runs have it in result.json alone
+    layout: list[str] = []
+    unused: list[str] = []
+    graph: bool = False
+    temperature: float = 1.0
+    site_offsets: dict[str, list[FiniteFloat]] = {}
+    site_column: str | None = None
+    files_are_sites: bool = False
+    label_type: Literal["text", "integer", "floating", "boolean"] = "text"
+    conventions: dict[str, str] = {}
+    model_sha256: str | None = None
 
     @model_validator(mode="after")
     def _check_offsets(self) -> Self:
@@ -51,10 +79,10 @@ class ModelSpec(BaseModel):
 
     @property
     def names_sites(self) -> bool:
-        """Whether a row can name its site. None can where a simulation shared out the rows."""
+        """Whether a new row can name its site. It cannot if a simulation made the sites up."""
         return self.site_column is not None or self.files_are_sites
 
     @property
     def reading(self) -> DataSettings:
-        """The keys by which new files are read."""
+        """The settings with which new files are read."""
         return DataSettings.model_validate(self.conventions)

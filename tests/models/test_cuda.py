@@ -209,5 +209,5 @@ def test_a_node_that_lacks_the_gpu_does_not_emulate_its_bfloat16(
     no_gpu, monkeypatch, native, precision
 ):
     monkeypatch.setattr(device, "has_bfloat16", lambda name: native)
-    own = device.with_own_device(parse({"device": "cuda", "precision": "mixed"}))
+    own = device.with_local_device(parse({"device": "cuda", "precision": "mixed"}))
     assert (own.device, own.precision) == ("cpu", precision)

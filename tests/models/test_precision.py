@@ -10,7 +10,8 @@ import torch
 
 import fedsift
 from fedsift.methods.fedcova.coding_rate import CodingRateLoss
-from fedsift.models.networks.network import Architecture, Network
+from fedsift.models.networks.architecture import Architecture
+from fedsift.models.networks.network import Network
 from fedsift.server import defaults
 
 CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")

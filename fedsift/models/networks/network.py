@@ -1,4 +1,12 @@
-"""The network that sites train, and the whole model that predicts."""
+"""The `Network` that sites train, the `Model` that predicts, and running either on many rows.
+
+    rows ──backbone──▶ maps ──head──▶ outputs ──classifier──▶ class scores
+    └──────────────── Network ──────────────┘
+    └───────────────────────────── Model ────────────────────────────────┘
+
+Usually the outputs are the class scores already. Under FedCova they are features of unit length,
+and the classifier is made from their covariances.
+"""
 
 import math
 from collections.abc import Callable, Iterable, Iterator
@@ -10,6 +18,7 @@ from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
+from typing_extensions import override
 
 from fedsift.config import own_code
 from fedsift.core.errors import Refusal, some
@@ -18,9 +27,9 @@ from fedsift.core.seeds import generator
 from fedsift.core.tensors import Tensors
 from fedsift.methods.fedcova.covariance import CovarianceClassifier
 from fedsift.models.device import exact_on, one_thread, repeatable, seeded
-from fedsift.models.networks import heads, whole
-from fedsift.models.networks.architecture import Architecture as Architecture
-from fedsift.models.networks.backbones import SHALLOW, backbone_of
+from fedsift.models.networks import external, heads
+from fedsift.models.networks.architecture import Architecture
+from fedsift.models.networks.backbones import SHALLOW, BuiltBackbone, backbone_of
 from fedsift.models.networks.roles import Layout, complete_state, same_bits, unsaved_buffers
 from fedsift.models.networks.sparse_matrix import SparseMatrix
 
@@ -31,174 +40,238 @@ _ROWS_PER_PASS = 2**11
 
 
 class Network(nn.Module):
-    """A backbone and a head. Gives class scores, or unit-length features."""
+    """A backbone and a head, which give class scores or unit-length features.
+
+    Args:
+        architecture: What to build.
+        seed: The seed of the initial weights, by default the architecture's.
+        draw: The purpose that keys their generator, so that a twin gets other weights.
+
+    Attributes:
+        backbone: Turns rows into feature maps. An external network is all backbone.
+        head: Turns those into the outputs. It is None where ``pooled`` does so.
+        pooled: A classifier with class activation maps, if the architecture asks for one. Beside
+            features for a covariance classifier, it is a second output.
+        gate: The layer with which DAGNN weighs its steps of propagation, in the ``gated`` model.
+        twin: A second network, for a trainer that trains two side by side.
+        mixed: Whether to multiply in bfloat16. See `placed`.
+        layout: The names and roles of all tensors.
+    """
 
     def __init__(
         self, architecture: Architecture, seed: int | None = None, draw: str = "weights"
     ) -> None:
         super().__init__()
-        seed = architecture.seed if seed is None else seed
-        self.architecture = a = architecture
-        self._kind, normalise = backbone_of(a.name), a.pretrained and not a.normalised
-        if own_code.is_reference(a.name):  # importing it may draw or seed, so that comes first
-            own_code.resolve("model.name", a.name)
+        if seed is None:
+            seed = architecture.seed
+        self.architecture = architecture
+        self._kind = backbone_of(architecture.name)
+        self._is_external = self._kind.build is None
+        if own_code.is_reference(architecture.name):
+            # Importing the user's code may draw or seed, so that comes before our seeding.
+            own_code.resolve("model.name", architecture.name)
+
         with seeded(generator(seed, draw)), one_thread():
-            if self._kind.build:
-                built = self._kind.build(a.shape, a.pretrained, normalise)
-            else:
-                built = whole.build(a, normalise), 0, a.outputs
-            self.backbone, channels, self._width = built
-            # Beside features for a covariance classifier, the pooled head is a second output.
-            self.head = None if a.pooled and a.head == "linear" else _head(a, self._width)
-            self.pooled = heads.PooledHead(channels, a.classes) if a.pooled else None
-            self.gate = nn.Linear(a.classes, 1) if a.name == "gated" else None
-        self.twin = Network(replace(a, twin=False), seed, "twin") if a.twin else None
+            self.backbone, channels, self._head_width = _build_backbone(architecture)
+            self.head = _build_head(architecture, self._head_width)
+            classes = architecture.classes
+            self.pooled = heads.PooledHead(channels, classes) if architecture.pooled else None
+            self.gate = nn.Linear(classes, 1) if architecture.name == "gated" else None
+        self.twin: Network | None = None
+        if architecture.twin:
+            self.twin = Network(replace(architecture, twin=False), seed, "twin")
+
         self.mixed = False
-        self.layout = Layout(self, a.fixed)
+        self.layout = Layout(self, architecture.fixed)
         self._loaded_fixed: Tensors = {}
-        self._kept_in_eval: list[nn.Module] = []
-        self._unsaved: Tensors = {}
-        if not self._kind.build:
-            self._kept_in_eval = whole.kept_in_eval(self.backbone)
-            self._unsaved = {name: t.clone() for name, t in unsaved_buffers(self).items()}
+        self._layers_in_eval: list[nn.Module] = []
+        self._initial_unsaved: Tensors = {}
+        if self._is_external:
+            self._layers_in_eval = external.layers_kept_in_eval(self.backbone)
+            for name, buffer in unsaved_buffers(self).items():
+                self._initial_unsaved[name] = buffer.clone()
             self.register_load_state_dict_pre_hook(complete_state)
             self.train()
 
-    def train(self, mode: bool = True) -> Self:
-        """Set the mode, except of the layers that the factory has put in eval mode to stay."""
-        super().train(mode)
-        for layer in self._kept_in_eval:
-            layer.eval()
-        return self
+    @override
+    def forward(self, rows: Tensor | SparseMatrix) -> Tensor:
+        """Return the n × outputs outputs of scaled table rows, or of images (bytes, or 0 to 1)."""
+        if isinstance(rows, SparseMatrix):
+            assert self.head
+            return self.finish(self.head(rows))
+        return self.from_maps(self.maps(rows))
 
-    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
-        """Yield only those that train. So a method finds each among the weights that it is sent."""
-        for name, parameter in super().named_parameters(*args, **kwargs):
-            if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
-                yield name, parameter
+    def maps(self, rows: Tensor) -> Tensor:
+        """Return the backbone's output, which is the first half of `forward`."""
+        if self._kind.needs_images and not self._is_external:
+            # Pooling is far faster so. `contiguous` would leave grey images as they are.
+            rows = rows.clone(memory_format=torch.channels_last)
+        if rows.dtype == torch.uint8 and not self.architecture.as_given:
+            rows = rows.float().div_(255)
+        if self._is_external:
+            return external.outputs_of(self.backbone, self.architecture, rows, self.mixed)
+
+        low, high = self.architecture.value_range or (0, 0)
+        if min(abs(low), abs(high)) > high - low > 0:  # an offset would swamp what varies
+            rows = (rows - (low + high) / 2) * (2 / (high - low))
+        if self.mixed and self._kind.needs_images:
+            with torch.autocast(rows.device.type, torch.bfloat16):
+                return cast(Tensor, self.backbone(rows)).float()
+        return cast(Tensor, self.backbone(rows))
+
+    def from_maps(self, maps: Tensor) -> Tensor:
+        """Return the outputs for the backbone's `maps`, which is the second half of `forward`."""
+        if self.head is None:
+            assert self.pooled
+            outputs, _ = self.pooled(maps)
+        elif isinstance(self.head, heads.Dense):
+            hidden = self.head.hidden(self._head_inputs(maps), self.mixed)
+            outputs = self.head[-1](hidden)
+        else:
+            outputs = self.head(self._head_inputs(maps))
+        return self.finish(outputs)
+
+    def _head_inputs(self, maps: Tensor) -> Tensor:
+        """Pool the maps, or flatten them if the head takes every cell."""
+        if maps.ndim == 4 and self._kind.needs_images and maps.shape[1] == self._head_width:
+            return self._kind.pool(maps)
+        return maps.flatten(1)
+
+    def finish(self, outputs: Tensor) -> Tensor:
+        """Scale the head's outputs to unit length, if they are for a covariance classifier."""
+        if self.architecture.head == "covariance":
+            return nn.functional.normalize(outputs, dim=-1)
+        return outputs
+
+    def features(self, rows: Tensor) -> Tensor:
+        """Return what `last_layer` is given, or the outputs if there is no such layer."""
+        maps = self.maps(rows)
+        if self.architecture.head == "linear":
+            if isinstance(self.head, heads.Dense):
+                return self.head.hidden(self._head_inputs(maps), self.mixed)
+            if isinstance(self.head, nn.Linear):
+                return self._head_inputs(maps)
+            if self.pooled:
+                _, widened_maps = self.pooled(maps)
+                return cast(Tensor, widened_maps.mean((2, 3)))
+        return self.from_maps(maps)
+
+    def embedding(self, rows: Tensor) -> Tensor:
+        """Return the `features` at unit length."""
+        return nn.functional.normalize(self.features(rows))
+
+    @property
+    def last_layer(self) -> nn.Module:
+        """The linear classifier that turns `features` into the outputs, or else an identity."""
+        if self.architecture.head == "linear":
+            if isinstance(self.head, heads.Dense):
+                return self.head[-1]
+            if isinstance(self.head, nn.Linear):
+                return self.head
+            if self.pooled:
+                return self.pooled.classifier
+        return nn.Identity()
+
+    def penalised(self, loss: Tensor) -> Tensor:
+        """Return a mean loss, plus the L1 penalty of ``model.sparsity`` if there is one."""
+        if isinstance(self.head, heads.Piecewise) and self.architecture.sparsity:
+            return loss + self.architecture.sparsity * self.head.l1_norm()
+        return loss
+
+    def with_twin(self) -> list["Network"]:
+        """Return this network, and its twin if it has one."""
+        return [self] if self.twin is None else [self, self.twin]
+
+    def placed(self, device: str, precision: str) -> Self:
+        """Move the network to a device, set its precision, and return it.
+
+        Under ``mixed``, the backbone and a wide first layer multiply in bfloat16. The weights stay
+        in float32, and so do the last layer and all that follows it.
+        """
+        for network in self.with_twin():
+            network.mixed = precision == "mixed"
+        return self.to(device)
 
     def load(self, weights: Tensors) -> Self:
-        """Take weights, with the fixed ones, and forget what the last rows have left behind."""
+        """Load the shared and the fixed weights, and return the network.
+
+        Buffers that are not saved go back to their initial values, so that nothing remains of the
+        rows that the network saw last.
+        """
         self.load_state_dict(self.layout.to_state(weights))
         self._loaded_fixed = {name: weights[name] for name in self.layout.fixed}
-        for name, start in self._unsaved.items():
-            layer, _, buffer = name.rpartition(".")
+        for name, initial in self._initial_unsaved.items():
+            layer_name, _, buffer_name = name.rpartition(".")
             device = next(self.parameters()).device
-            setattr(self.get_submodule(layer), buffer, start.to(device, copy=True))
+            setattr(self.get_submodule(layer_name), buffer_name, initial.to(device, copy=True))
         return self
 
     def check_fixed(self) -> None:
         """Refuse to go on if training has written to a tensor that the sites do not share."""
         if not self._loaded_fixed:
             return
-        now = self.layout.to_weights(self.state_dict(), self._loaded_fixed)
-        if changed := [n for n, t in self._loaded_fixed.items() if not same_bits(t, now[n])]:
+        current = self.layout.to_weights(self.state_dict(), self._loaded_fixed)
+        changed = [
+            name
+            for name, loaded in self._loaded_fixed.items()
+            if not same_bits(loaded, current[name])
+        ]
+        if changed:
             raise Refusal(
                 f"the network has changed {some(changed, 3)}, which its trial took for constant. "
                 "Have it write to them in every training step, if only with .add_(0)."
             )
 
-    def placed(self, device: str, precision: str) -> Self:
-        """Under ``mixed``, the backbone and a wide first layer multiply in bfloat16.
+    @override
+    def train(self, mode: bool = True) -> Self:
+        """Set the mode, except of the layers that the user's factory means to stay in eval mode."""
+        super().train(mode)
+        for layer in self._layers_in_eval:
+            layer.eval()
+        return self
 
-        The weights stay in float32, and so do the last layer and all that follows it.
-        """
-        self.mixed = precision == "mixed"
-        if self.twin:
-            self.twin.mixed = self.mixed
-        return self.to(device)
-
-    def forward(self, rows: Tensor | SparseMatrix) -> Tensor:
-        """``rows`` holds scaled table rows, or images as bytes or from 0 to 1."""
-        if isinstance(rows, SparseMatrix):
-            assert self.head
-            return self.finished(self.head(rows))
-        return self.from_maps(self.maps(rows))
-
-    def maps(self, rows: Tensor) -> Tensor:
-        """Return the backbone's output."""
-        if self._kind.needs_images and self._kind.build:
-            # Pooling is far faster so. `contiguous` would leave grey images as they are.
-            rows = rows.clone(memory_format=torch.channels_last)
-        if rows.dtype == torch.uint8 and not self.architecture.as_given:
-            rows = rows.float().div_(255)
-        if not self._kind.build:
-            return whole.outputs_of(self.backbone, self.architecture, rows, self.mixed)
-        low, high = self.architecture.value_range or (0, 0)
-        if min(abs(low), abs(high)) > high - low > 0:  # an offset would swamp what varies
-            rows = (rows - (low + high) / 2) * (2 / (high - low))
-        if not (self.mixed and self._kind.needs_images):
-            return cast(Tensor, self.backbone(rows))
-        with torch.autocast(rows.device.type, torch.bfloat16):
-            return cast(Tensor, self.backbone(rows)).float()
-
-    def from_maps(self, maps: Tensor) -> Tensor:
-        if self.head is None:
-            assert self.pooled
-            return self.finished(self.pooled(maps)[0])
-        if isinstance(self.head, heads.Dense):
-            return self.finished(self.head[-1](self.head.hidden(self._flat(maps), self.mixed)))
-        return self.finished(self.head(self._flat(maps)))
-
-    def features(self, rows: Tensor) -> Tensor:
-        """Return what `last_layer` is given, or the outputs if there is no such layer."""
-        maps = self.maps(rows)
-        if self.architecture.head == "linear" and isinstance(self.head, heads.Dense):
-            return self.head.hidden(self._flat(maps), self.mixed)
-        if self.architecture.head == "linear" and isinstance(self.head, nn.Linear):
-            return self._flat(maps)
-        if self.architecture.head == "linear" and self.pooled:
-            return cast(Tensor, self.pooled(maps)[1].mean((2, 3)))
-        return self.from_maps(maps)
-
-    @property
-    def last_layer(self) -> nn.Module:
-        """The linear classifier that turns `features` into the outputs."""
-        if self.architecture.head == "linear" and isinstance(self.head, heads.Dense):
-            return self.head[-1]
-        if self.architecture.head == "linear" and isinstance(self.head, nn.Linear):
-            return self.head
-        return self.pooled.classifier if self.pooled and self.head is None else nn.Identity()
-
-    def penalised(self, loss: Tensor) -> Tensor:
-        """Add ``model.sparsity`` to a mean loss."""
-        if not (isinstance(self.head, heads.Piecewise) and self.architecture.sparsity):
-            return loss
-        return loss + self.architecture.sparsity * self.head.size()
-
-    def embedding(self, rows: Tensor) -> Tensor:
-        """Return the features at unit length."""
-        return nn.functional.normalize(self.features(rows))
-
-    def _flat(self, maps: Tensor) -> Tensor:
-        """Pool the maps, unless the head takes every cell of them."""
-        is_pooled = maps.ndim == 4 and self._kind.needs_images and maps.shape[1] == self._width
-        return self._kind.pool(maps) if is_pooled else maps.flatten(1)
-
-    def finished(self, outputs: Tensor) -> Tensor:
-        unit_length = self.architecture.head == "covariance"
-        return nn.functional.normalize(outputs, dim=-1) if unit_length else outputs
+    @override
+    def named_parameters(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Parameter]]:
+        """Yield only the parameters that train, so that each is among the shared weights."""
+        for name, parameter in super().named_parameters(*args, **kwargs):
+            if parameter.requires_grad and not nn.parameter.is_lazy(parameter):
+                yield name, parameter
 
 
-def _head(a: Architecture, width: int) -> nn.Module:
-    if not backbone_of(a.name).build:
+def _build_backbone(architecture: Architecture) -> BuiltBackbone:
+    build = backbone_of(architecture.name).build
+    normalise = architecture.pretrained and not architecture.normalised
+    if build is None:
+        return external.build(architecture, normalise), 0, architecture.outputs
+    return build(architecture.shape, architecture.pretrained, normalise)
+
+
+def _build_head(architecture: Architecture, width: int) -> nn.Module | None:
+    """Return the head for ``width`` inputs, or None if a `heads.PooledHead` takes its place."""
+    name = architecture.name
+    hidden = architecture.hidden
+    outputs = architecture.outputs
+    if architecture.pooled and architecture.head == "linear":
+        return None
+    if backbone_of(name).build is None:  # an external network has its own last layer
         return nn.Identity()
-    outputs = a.outputs
-    if a.name == "fourier":
-        return heads.Fourier(width, a.hidden, outputs)
-    if a.name == "piecewise":
-        pieces = a.pieces or heads.Pieces()
-        return heads.Piecewise(width, a.hidden, outputs, pieces, a.dropout, a.skip)
-    if a.name in SHALLOW:
-        widths = [width, outputs] if a.name == "linear" else [width, a.hidden, outputs]
-        return heads.Shallow(widths, a.dropout, a.scaling)
-    if not a.hidden:
+    if name == "fourier":
+        return heads.Fourier(width, hidden, outputs)
+    if name == "piecewise":
+        pieces = architecture.pieces or heads.Pieces()
+        return heads.Piecewise(
+            width, hidden, outputs, pieces, architecture.dropout, architecture.skip
+        )
+    if name in SHALLOW:
+        widths = [width, outputs] if name == "linear" else [width, hidden, outputs]
+        return heads.Shallow(widths, architecture.dropout, architecture.scaling)
+    if not hidden:
         return nn.Linear(width, outputs)
-    return heads.Dense(width, a.hidden, outputs)
+    return heads.Dense(width, hidden, outputs)
 
 
 class Model(nn.Module):
-    """The network, then the covariance classifier if it has one. Gives class scores."""
+    """The network, followed by the covariance classifier if it has one. It gives class scores."""
 
     def __init__(self, architecture: Architecture) -> None:
         super().__init__()
@@ -207,14 +280,16 @@ class Model(nn.Module):
         if architecture.head == "covariance":
             self.classifier = CovarianceClassifier(architecture.classes, architecture.dim)
 
+    @override
     def forward(self, rows: Tensor) -> Tensor:
         return cast(Tensor, self.classifier(self.network(rows)))
 
 
 def state_of(network: Network, names: Iterable[str] | None = None) -> Tensors:
-    """Return a copy of the weights that travel in each round, or of those with these names."""
-    layout = network.layout
-    weights = layout.to_weights(network.state_dict(), layout.shared if names is None else names)
+    """Return a copy on the CPU of the named weights; by default, those that the sites share."""
+    if names is None:
+        names = network.layout.shared
+    weights = network.layout.to_weights(network.state_dict(), names)
     return {name: tensor.to("cpu", copy=True) for name, tensor in weights.items()}
 
 
@@ -228,32 +303,40 @@ def infer(
     """Return a module's outputs for any number of rows, on the CPU.
 
     Args:
-        module: It is left in eval mode.
-        rows: On any device.
-        method: The module's method that takes a batch.
-        threads: They take whole batches, so their number changes no bit.
+        module: The module to run, which is left in eval mode.
+        rows: The rows, on any device.
+        method: The name of the module's method that takes a batch.
+        threads: How many to use. Each takes whole batches, so their number changes no bit.
         transform: Is applied to each batch first. One that draws needs a single thread.
     """
     module.eval()
     device = next(module.parameters()).device
-    values = _VALUES_PER_PASS_ON_GPU if device.type == "cuda" else _VALUES_PER_PASS
-    size = max(1, min(values // math.prod(rows.shape[1:]), _ROWS_PER_PASS))
-    batches = rows.split(size)
+    max_values = _VALUES_PER_PASS_ON_GPU if device.type == "cuda" else _VALUES_PER_PASS
+    batch_size = max(1, min(max_values // math.prod(rows.shape[1:]), _ROWS_PER_PASS))
+    batches = rows.split(batch_size)
 
-    def outputs(batch: Tensor) -> Tensor:
+    def run_batch(batch: Tensor) -> Tensor:
         with torch.no_grad():
-            return cast(Tensor, getattr(module, method)(transform(batch.to(device))).cpu())
+            outputs: Tensor = getattr(module, method)(transform(batch.to(device)))
+            return outputs.cpu()
 
     with exact_on(device.type), ExitStack() as stack:
         if own_code.is_loaded():  # a user's network may draw random numbers even in eval mode
             stack.enter_context(seeded(generator(0, "inference"), device.type))
-        if threads > 1 and len(rows) > size and not isinstance(rows, LazyRows):
+        if threads > 1 and len(rows) > batch_size and not isinstance(rows, LazyRows):
+            run_pinned = repeatable(device.type)(run_batch)  # each thread has its own settings
             with one_thread(), ThreadPoolExecutor(threads, "infer") as pool:
-                return torch.cat(list(pool.map(repeatable(device.type)(outputs), batches)))
-        # Small outputs that stayed in a list would keep the freed batches between them in memory.
-        found = map(outputs, batches)
-        first = next(found)
-        joined = first.new_empty(len(rows), *first.shape[1:])
-        for place, block in zip(joined.split(size), chain([first], found), strict=True):
-            place.copy_(block)
-        return joined
+                return torch.cat(list(pool.map(run_pinned, batches)))
+        return _concatenate(map(run_batch, batches), len(rows), batch_size)
+
+
+def _concatenate(blocks: Iterator[Tensor], row_count: int, block_size: int) -> Tensor:
+    """Copy blocks into one tensor as they are made.
+
+    Small blocks that stayed in a list would keep the freed batches between them in memory.
+    """
+    first = next(blocks)
+    result = first.new_empty(row_count, *first.shape[1:])
+    for destination, block in zip(result.split(block_size), chain([first], blocks), strict=True):
+        destination.copy_(block)
+    return result

@@ -20,6 +20,8 @@ _UNSET = 2.0**-30
 
 
 class Role(Enum):
+    """What training does to a tensor, which decides whether the sites share it."""
+
     TRAINED = "a parameter that the optimiser moves"
     STATISTIC = "anything else that training writes to, such as BatchNorm's running mean"
     FROZEN = "a parameter that training leaves alone"
@@ -32,7 +34,7 @@ def is_storable(value: object) -> bool:
 
 
 def widened(tensor: Tensor) -> Tensor:
-    """Return it dense, real and in at least single precision. Most tensors are so already.
+    """Return the tensor dense, real and in at least single precision. Most are so already.
 
     A complex tensor gains a last dimension of two. Integers and booleans keep their type.
     """
@@ -47,7 +49,7 @@ def widened(tensor: Tensor) -> Tensor:
 
 
 def same_bits(first: Tensor, second: Tensor) -> bool:
-    """Unlike `torch.equal`, this takes NaN to equal itself."""
+    """Say whether two tensors are identical. Unlike in `torch.equal`, NaN equals itself."""
     if first.shape != second.shape or first.dtype != second.dtype:
         return False
     return torch.equal(bytes_of(first), bytes_of(second))
@@ -57,45 +59,52 @@ class Layout:
     """The names, types and roles of a network's tensors.
 
     Args:
-        network: As it was built.
-        fixed: The names of the tensors that training leaves alone, which `models.training.trial` finds.
-            Without a trial, those are the parameters that need no gradient.
+        network: The network as it was built, before any training.
+        fixed: The names of the tensors that training leaves alone, which `models.training.trial`
+            finds. Without a trial, those are the parameters that need no gradient.
 
     Attributes:
-        roles: For each tensor, under the first of its names, in the order of the ``state_dict``.
+        roles: Each tensor's role, under the first of its names, in the ``state_dict``'s order.
         shared: The names of the trained tensors and the statistics, which travel in each round.
-        fixed: Those of the frozen and constant tensors, which do not.
+        fixed: The names of the frozen and constant tensors, which do not.
+        is_plain: Whether the shared weights are the whole ``state_dict``, with no conversion.
     """
 
     def __init__(self, network: nn.Module, fixed: Collection[str] | None = None) -> None:
-        named = dict(nn.Module.named_parameters(network))  # which a subclass may filter
-        parameters = set(map(id, named.values()))
+        # A subclass's `named_parameters` may leave the frozen ones out.
+        parameters = dict(nn.Module.named_parameters(network))
+        parameter_ids = {id(parameter) for parameter in parameters.values()}
         if fixed is None:
-            fixed = {name for name, parameter in named.items() if not parameter.requires_grad}
+            fixed = {name for name, parameter in parameters.items() if not parameter.requires_grad}
         self.roles: dict[str, Role] = {}
-        self._first_names: dict[str, str] = {}  # for every name of every tensor
+        self.is_plain = True
+        self._first_names: dict[str, str] = {}  # from every name of a tensor to its first
         self._dtypes: dict[str, torch.dtype] = {}
-        self._not_finite: Tensors = {}  # the starting values, of shared tensors that have such
-        self.is_plain = True  # whether the shared weights are the whole state, just as they are
+        self._not_finite: Tensors = {}  # the starting values of shared tensors with inf or NaN
 
-        names_by_identity: dict[int, str] = {}
+        names_by_id: dict[int, str] = {}
         state = network.state_dict(keep_vars=True)
         for name, tensor in state.items():
             if not is_storable(tensor):
                 continue
-            self._first_names[name] = names_by_identity.setdefault(id(tensor), name)
-            if self._first_names[name] != name:
-                self.is_plain = False
-                continue
-            self.roles[name] = _role(tensor, id(tensor) in parameters, name in fixed)
-            self._dtypes[name] = tensor.dtype
-            start = widened(tensor.detach())
-            if name not in fixed and not start.sum().isfinite():
-                self._not_finite[name] = start.clone()
-            if name in fixed or name in self._not_finite or start.dtype != tensor.dtype:
+            first_name = names_by_id.setdefault(id(tensor), name)
+            self._first_names[name] = first_name
+            if first_name == name:
+                self._add(name, tensor, id(tensor) in parameter_ids, name in fixed)
+            else:  # a tied tensor
                 self.is_plain = False
         self.shared = self.named(Role.TRAINED, Role.STATISTIC)
         self.fixed = self.named(Role.FROZEN, Role.CONSTANT)
+
+    def _add(self, name: str, tensor: Tensor, is_parameter: bool, is_fixed: bool) -> None:
+        """Record a tensor's role, and what it takes to restore the tensor from its weight."""
+        self.roles[name] = _role(tensor, is_parameter, is_fixed)
+        self._dtypes[name] = tensor.dtype
+        start = widened(tensor.detach())
+        if not is_fixed and not start.sum().isfinite():
+            self._not_finite[name] = start.clone()
+        if is_fixed or name in self._not_finite or start.dtype != tensor.dtype:
+            self.is_plain = False
 
     def named(self, *roles: Role) -> list[str]:
         """Return the names of the tensors that have any of these roles."""
@@ -104,7 +113,7 @@ class Layout:
     def parameters_in(self, weights: Mapping[str, Tensor]) -> list[str]:
         """Return the names of those weights that an optimiser on the server keeps a state for.
 
-        The checkpoints of earlier releases have frozen parameters among their weights.
+        A stored checkpoint may have frozen parameters among its weights, and a state for each.
         """
         return [name for name in self.named(Role.TRAINED, Role.FROZEN) if name in weights]
 
@@ -112,8 +121,9 @@ class Layout:
         """Return these tensors of a ``state_dict`` as weights. They may share its memory."""
         weights = {name: widened(state[name]) for name in names}
         for name in self._not_finite.keys() & weights.keys():
-            unset = ~self._not_finite[name].isfinite().to(weights[name].device)
-            weights[name] = weights[name].masked_fill(unset & ~weights[name].isfinite(), _UNSET)
+            weight = weights[name]
+            started_unset = ~self._not_finite[name].isfinite().to(weight.device)
+            weights[name] = weight.masked_fill(started_unset & ~weight.isfinite(), _UNSET)
         return weights
 
     def to_state(self, weights: Mapping[str, Tensor]) -> Tensors:
@@ -138,7 +148,7 @@ def _role(tensor: Tensor, is_parameter: bool, is_fixed: bool) -> Role:
 
 
 def complete_state(network: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
-    """A hook for ``load_state_dict``, for what a file of dense tensors cannot hold.
+    """Add to a state what a file of dense tensors cannot hold, as a hook of ``load_state_dict``.
 
     A sparse buffer becomes sparse again. An entry that is no tensor stays as it was built.
     """

@@ -17,11 +17,12 @@ from itertools import pairwise
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from typing_extensions import override
 
 _WIDTHS = 32, 64, 128
 _MAX_SIDE = 32  # of the maps that the stages are given; larger ones are halved first
 _MOMENTUM = 0.3  # of the running statistics, as a site takes few steps in a round
-_FIRST_WEIGHT = 1e-6  # of the statistics that an untrained network has
+_FIRST_WEIGHT = 1e-6  # of the starting statistics, against those of the first batch
 _PATCH_NOISE = 5e-4  # a variance; whitening does not amplify what varies less
 _FEATURE_SCALE = 0.25  # keeps the first logits small
 
@@ -47,10 +48,11 @@ class PooledBatchNorm(nn.BatchNorm2d):
         self.register_buffer("running_square", torch.full((channels,), _FIRST_WEIGHT))
         self.register_buffer("running_weight", torch.tensor(_FIRST_WEIGHT))
 
+    @override
     def forward(self, maps: Tensor) -> Tensor:
         mean = self.running_mean / self.running_weight
         variance = (self.running_square / self.running_weight - mean.square()).clamp(min=0)
-        # In training, this overwrites those two with the batch's own.
+        # In training, a momentum of 1 overwrites ``mean`` and ``variance`` with the batch's.
         normalised = functional.batch_norm(
             maps, mean, variance, self.weight, self.bias, self.training, momentum=1.0, eps=self.eps
         )
@@ -72,11 +74,13 @@ class WhitenedPatches(nn.Module):
 
     def __init__(self, channels: int) -> None:
         super().__init__()
-        basis = torch.kron(_cosine_basis(channels), torch.kron(_cosine_basis(2), _cosine_basis(2)))
+        spatial_basis = torch.kron(_cosine_basis(2), _cosine_basis(2))
+        basis = torch.kron(_cosine_basis(channels), spatial_basis)
         filters = torch.cat([basis, -basis]).view(-1, channels, 2, 2)
         self.register_buffer("filters", filters, persistent=False)
         self.norm = PooledBatchNorm(len(filters), _PATCH_NOISE, affine=False)
 
+    @override
     def forward(self, images: Tensor) -> Tensor:
         padding = images.shape[2] % 2, images.shape[3] % 2
         coefficients = functional.conv2d(images, self.filters, stride=2, padding=padding)
@@ -85,23 +89,29 @@ class WhitenedPatches(nn.Module):
 
 def _cosine_basis(size: int) -> Tensor:
     """Return the size × size orthonormal matrix of the DCT-II, with a row for each frequency."""
-    places = torch.arange(size)
-    return functional.normalize(torch.cos(math.pi * places[:, None] * (places + 0.5) / size))
+    indices = torch.arange(size)
+    return functional.normalize(torch.cos(math.pi * indices[:, None] * (indices + 0.5) / size))
 
 
 class Residual(nn.Sequential):
+    """Layers whose output is added to their input."""
+
+    @override
     def forward(self, maps: Tensor) -> Tensor:
         changed: Tensor = super().forward(maps)
         return maps + changed
 
 
-def _convolution(
-    channels: int, wider: int, stride: int = 1, pooled: bool = False
+def _convolution_block(
+    channels: int, out_channels: int, stride: int = 1, pooled: bool = False
 ) -> list[nn.Module]:
-    """Pooling comes before BatchNorm and ReLU, which leaves them a quarter of the work."""
-    convolution = nn.Conv2d(channels, wider, 3, stride, padding=1, bias=False)
+    """Return a 3 × 3 convolution, max pooling if ``pooled``, BatchNorm and ReLU.
+
+    Pooling comes before the last two, which leaves them a quarter of the work.
+    """
+    convolution = nn.Conv2d(channels, out_channels, 3, stride, padding=1, bias=False)
     pooling = [nn.MaxPool2d(2, ceil_mode=True)] if pooled else []
-    return [convolution, *pooling, PooledBatchNorm(wider), nn.ReLU(inplace=True)]
+    return [convolution, *pooling, PooledBatchNorm(out_channels), nn.ReLU(inplace=True)]
 
 
 def small_resnet(shape: tuple[int, ...], *_: bool) -> tuple[nn.Module, int, int]:
@@ -111,13 +121,13 @@ def small_resnet(shape: tuple[int, ...], *_: bool) -> tuple[nn.Module, int, int]
     channels = len(patches.filters)
     side = math.ceil(max(shape[1:]) / 2)
     while side > _MAX_SIDE:
-        layers += _convolution(channels, _WIDTHS[0], stride=2)
+        layers += _convolution_block(channels, _WIDTHS[0], stride=2)
         channels = _WIDTHS[0]
         side = math.ceil(side / 2)
-    layers += _convolution(channels, _WIDTHS[0])
-    for narrower, wider in pairwise(_WIDTHS):
-        layers += _convolution(narrower, wider, pooled=True)
-        layers.append(Residual(*_convolution(wider, wider)))
+    layers += _convolution_block(channels, _WIDTHS[0])
+    for in_channels, out_channels in pairwise(_WIDTHS):
+        layers += _convolution_block(in_channels, out_channels, pooled=True)
+        layers.append(Residual(*_convolution_block(out_channels, out_channels)))
     return nn.Sequential(*layers), _WIDTHS[-1], _WIDTHS[-1]
 
 

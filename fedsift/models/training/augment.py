@@ -14,16 +14,27 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 
-def augmented(images: Tensor, names: str, rng: np.random.Generator, padding: int | None) -> Tensor:
-    """Apply the steps of ``trainer.augment`` in turn."""
+def augment_images(
+    images: Tensor, names: str, rng: np.random.Generator, padding: int | None
+) -> Tensor:
+    """Apply the steps of ``trainer.augment`` in turn.
+
+    Args:
+        images: n × channels × H × W.
+        names: The steps, joined by hyphens as in ``crop-flip``, or ``none``.
+        rng: Draws for all steps but ``rand``.
+        padding: The maximum shift of ``crop`` and ``shift`` in pixels, or None for their default.
+    """
+    if names == "none":
+        return images
     steps: dict[str, Callable[[Tensor, np.random.Generator], Tensor]] = {
         "crop": partial(crop, margin=padding),
         "shift": partial(shift, margin=padding),
         "flip": flip,
         "erase": erase,
-        "rand": rand,
+        "rand": rand_augment,
     }
-    for name in names.split("-") if names != "none" else ():
+    for name in names.split("-"):
         images = steps[name](images, rng)
     return images
 
@@ -31,7 +42,7 @@ def augmented(images: Tensor, names: str, rng: np.random.Generator, padding: int
 def crop(images: Tensor, rng: np.random.Generator, margin: int | None = None) -> Tensor:
     """Shift each image by up to ``margin``, or an eighth of its side, filling in with black."""
     margin = margin or max(1, min(images.shape[2:]) // 8)
-    return _windows(pad(images, (margin,) * 4), margin, rng)
+    return _random_windows(pad(images, (margin,) * 4), margin, rng)
 
 
 def shift(images: Tensor, rng: np.random.Generator, margin: int | None = None) -> Tensor:
@@ -41,44 +52,54 @@ def shift(images: Tensor, rng: np.random.Generator, margin: int | None = None) -
     """
     side = min(images.shape[2:])
     margin = min(margin or max(1, side // 10), side - 1)
-    return _windows(pad(images, (margin,) * 4, mode="reflect"), margin, rng)
+    return _random_windows(pad(images, (margin,) * 4, mode="reflect"), margin, rng)
 
 
-def _windows(padded: Tensor, margin: int, rng: np.random.Generator) -> Tensor:
+def _random_windows(padded: Tensor, margin: int, rng: np.random.Generator) -> Tensor:
     """Cut an image of the original size out of each padded one, at a random place."""
     count = len(padded)
     height, width = (side - 2 * margin for side in padded.shape[2:])
-    top, left = _beside(padded, rng.integers(2 * margin + 1, size=(2, count)))
+    corners = rng.integers(2 * margin + 1, size=(2, count))
+    top, left = _to_device_of(padded, corners)
     windows = padded.unfold(2, height, 1).unfold(3, width, 1)
     return windows[torch.arange(count, device=padded.device), :, top, left]
 
 
 def flip(images: Tensor, rng: np.random.Generator) -> Tensor:
     """Mirror each image, left to right, with probability one half."""
-    mirrored = _beside(images, rng.random(len(images)) < 0.5)
+    mirrored = _to_device_of(images, rng.random(len(images)) < 0.5)
     return images.flip(3).where(mirrored[:, None, None, None], images)
 
 
 def erase(images: Tensor, rng: np.random.Generator) -> Tensor:
     """Black out a box of 2% to 25% of the area, in half of the images (Zhong et al., 2020)."""
     count = len(images)
-    area = rng.uniform(0.02, 0.25, count) * (rng.random(count) < 0.5)
+    height, width = images.shape[2:]
+    area = rng.uniform(0.02, 0.25, count)
+    area = area * (rng.random(count) < 0.5)  # the other half get an empty box
     aspect = np.exp(rng.uniform(-1.2, 1.2, count))
-    spans = []
-    for side, share in zip(images.shape[2:], np.sqrt([area * aspect, area / aspect]), strict=True):
-        offsets = (np.arange(side) + 0.5) / side - (rng.random(count) * (1 - share))[:, None]
-        spans.append((offsets >= 0) & (offsets < share[:, None]))
-    boxes = _beside(images, spans[0][:, None, :, None] & spans[1][:, None, None, :])
+    in_rows = _random_spans(height, np.sqrt(area * aspect), rng)
+    in_columns = _random_spans(width, np.sqrt(area / aspect), rng)
+    boxes = _to_device_of(images, in_rows[:, None, :, None] & in_columns[:, None, None, :])
     return images.masked_fill(boxes, 0)
 
 
-def rand(images: Tensor, rng: np.random.Generator) -> Tensor:
-    """RandAugment (Cubuk et al., 2020). It draws from torch's generator, which training seeds."""
+def _random_spans(side: int, lengths: NDArray[Any], rng: np.random.Generator) -> NDArray[Any]:
+    """Return n × side masks, each of one run of pixels whose length is that share of the side."""
+    starts = rng.random(len(lengths)) * (1 - lengths)
+    pixel_centres = (np.arange(side) + 0.5) / side
+    offsets = pixel_centres - starts[:, None]
+    return np.asarray((offsets >= 0) & (offsets < lengths[:, None]))
+
+
+def rand_augment(images: Tensor, rng: np.random.Generator) -> Tensor:
+    """Apply RandAugment (Cubuk et al., 2020), by torch's generator, which training seeds."""
     from torchvision.transforms.v2 import RandAugment  # slow to import
 
-    return torch.stack(list(map(RandAugment(), images)))
+    transform = RandAugment()
+    return torch.stack([transform(image) for image in images])
 
 
-def _beside(images: Tensor, draws: NDArray[Any]) -> Tensor:
+def _to_device_of(images: Tensor, draws: NDArray[Any]) -> Tensor:
     """Put draws on the images' device, without waiting for the work that a GPU has yet to do."""
     return torch.from_numpy(draws).to(images.device, non_blocking=True)

@@ -17,24 +17,25 @@ from fedsift.core.errors import some
 from fedsift.core.seeds import generator
 from fedsift.methods.losses import cross_entropy
 from fedsift.models.device import repeatable, seeded
+from fedsift.models.networks.architecture import Architecture
 from fedsift.models.networks.backbones import backbone_of
-from fedsift.models.networks.network import Architecture, Network, infer, state_of
+from fedsift.models.networks.external import NetworkError, explain_failures, flags_and_counts
+from fedsift.models.networks.network import Network, infer, state_of
 from fedsift.models.networks.roles import Role, is_storable, same_bits, unsaved_buffers
-from fedsift.models.networks.whole import NetworkError, explained, settings_of
-from fedsift.models.training.loop import BATCH_NORMS, descend
+from fedsift.models.training.loop import BATCH_NORMS, take_steps
 from fedsift.models.training.optimizers import optimizer_for
 
 TRIAL_ROWS = 6
 _WATCHED_BATCHES = 128  # for a network that counts its batches, and may write only on some
 
 
-def tried(
+def run_trial(
     architecture: Architecture, config: Config, notes: list[str], rows: Tensor | None = None
 ) -> Architecture:
     """Return the architecture with what the trial has found. fedsift's own networks need none.
 
     Args:
-        architecture: Of the run.
+        architecture: The network to try.
         config: The run's settings, for the seed and the optimiser.
         notes: Gets a line for each warning.
         rows: Up to `TRIAL_ROWS` encoded rows. Without any, random ones are used.
@@ -45,21 +46,23 @@ def tried(
     if backbone_of(architecture.name).build:
         return architecture
     architecture = replace(architecture, seed=config.seed, fixed={})
-    network = Network(architecture)  # which imports the user's code, so that `seeded` covers it
+    network = Network(architecture)  # this imports the user's code, which `seeded` must know of
     with repeatable(), seeded(generator(0, "trial")):
         are_real = rows is not None
-        rows = _random_rows(architecture) if rows is None else rows
-        rows = rows[torch.arange(TRIAL_ROWS) % len(rows)]
+        if rows is None:
+            rows = _random_rows(architecture)
+        rows = rows[torch.arange(TRIAL_ROWS) % len(rows)]  # repeat them if they are too few
         network = _with_working_dtype(network, rows, are_real)
-        with explained(network.architecture, "in a training step"):
+        with explain_failures(network.architecture, "in a training step"):
             fixed, warnings = _train(network, rows, config)
             if is_reference(architecture.name):  # the user's own code, which the user can mend
                 warnings += _likely_mistakes(network, rows)
                 notes += [f"The network {warning}" for warning in warnings]
-        with explained(network.architecture, "as it is saved and loaded"):
+        with explain_failures(network.architecture, "as it is saved and loaded"):
             _save_and_load(network)
     state = network.state_dict()
-    return replace(network.architecture, fixed={name: tuple(state[name].shape) for name in fixed})
+    fixed_shapes = {name: tuple(state[name].shape) for name in fixed}
+    return replace(network.architecture, fixed=fixed_shapes)
 
 
 def _random_rows(architecture: Architecture) -> Tensor:
@@ -74,18 +77,21 @@ def _with_working_dtype(network: Network, rows: Tensor, are_real: bool) -> Netwo
     try:
         _check_scores(network, rows, are_real)
     except NetworkError:
-        floats = [weight for weight in network.backbone.parameters() if weight.is_floating_point()]
-        given_integers = architecture.as_given and not architecture.row_dtype.is_floating_point
-        if given_integers or not floats or floats[0].dtype == architecture.row_dtype:
+        weight_dtypes = [
+            weight.dtype for weight in network.backbone.parameters() if weight.is_floating_point()
+        ]
+        takes_integers = architecture.as_given and not architecture.row_dtype.is_floating_point
+        if takes_integers or not weight_dtypes or weight_dtypes[0] == architecture.row_dtype:
             raise
-        dtype = str(floats[0].dtype).removeprefix("torch.")
+        dtype = str(weight_dtypes[0]).removeprefix("torch.")
         network = Network(replace(architecture, dtype=dtype))
         _check_scores(network, rows, are_real)
     return network
 
 
 def _check_scores(network: Network, rows: Tensor, are_real: bool) -> None:
-    with explained(network.architecture):
+    """Raise a `NetworkError` if the network cannot score these rows, or gives NaN for real ones."""
+    with explain_failures(network.architecture):
         start = state_of(network, network.layout.roles)
         infer(network, rows[:2])  # a batch of another size, which no dimension can match by chance
         scores = infer(network, rows)
@@ -97,34 +103,37 @@ def _check_scores(network: Network, rows: Tensor, are_real: bool) -> None:
 def _train(network: Network, rows: Tensor, config: Config) -> tuple[list[str], list[str]]:
     """Take one step. Return the names of the tensors that it leaves alone, and any warnings."""
     network.train()
-    watch = _Watch(network)
-    unused = _step(network, rows, config)
-    _provoke_rare_writes(network, rows, watch)
+    detector = _WriteDetector(network)
+    unused = _take_one_step(network, rows, config)
+    _provoke_rare_writes(network, rows, detector)
 
-    untouched = watch.untouched()
+    untouched = detector.untouched()
     # A buffer that may have been written is shared, to be safe. Not so under differential privacy,
     # where sharing it would add noise to what may be a constant.
     if not config.privacy.epsilon:
-        untouched -= watch.buffers_of_writing_layers()
+        untouched -= detector.buffers_of_writing_layers()
 
     warnings = []
     if unused:
-        warnings.append(f"has parameters that got no gradient in its trial: {_listed(unused)}.")
-    if lost := [key for key in unsaved_buffers(network) if key not in untouched]:
+        warnings.append(f"has parameters that got no gradient in its trial: {_name_list(unused)}.")
+    unsaved = [key for key in unsaved_buffers(network) if key not in untouched]
+    if unsaved:
         warnings.append(
             f"writes to buffers with persistent=False, which are neither shared nor stored: "
-            f"{_listed(lost)}."
+            f"{_name_list(unsaved)}."
         )
     return [key for key in network.layout.roles if key in untouched], warnings
 
 
-def _step(network: Network, rows: Tensor, config: Config) -> list[str]:
+def _take_one_step(network: Network, rows: Tensor, config: Config) -> list[str]:
     """Take one step of the run's optimiser. Return the parameters that got no gradient."""
-    name, outputs = network.architecture.name, network.architecture.outputs
+    name = network.architecture.name
+    outputs = network.architecture.outputs
     targets = torch.eye(outputs)[torch.arange(len(rows)) % outputs]
-    loss = torch.stack([cross_entropy(each(rows), targets) for each in _with_twin(network)]).sum()
+    losses = [cross_entropy(member(rows), targets) for member in network.with_twin()]
+    loss = torch.stack(losses).sum()
     if loss.requires_grad:
-        descend([loss], None)
+        take_steps([loss], None)
     parameters = dict(network.named_parameters())
     unused = [key for key, weight in parameters.items() if weight.grad is None]
     if len(unused) == len(parameters):
@@ -134,27 +143,27 @@ def _step(network: Network, rows: Tensor, config: Config) -> list[str]:
 
 
 @torch.no_grad()
-def _provoke_rare_writes(network: Network, rows: Tensor, watch: "_Watch") -> None:
+def _provoke_rare_writes(network: Network, rows: Tensor, detector: "_WriteDetector") -> None:
     """Run more batches through a network that may write to a buffer on only some of them."""
-    counts_batches = bool(watch.untouched()) and watch.counts_batches()
+    counts_batches = bool(detector.untouched()) and detector.counts_batches()
     for _ in range(_WATCHED_BATCHES):
-        if not (counts_batches or watch.skipped_layers):
+        if not (counts_batches or detector.skipped_layers):
             break
-        for each in _with_twin(network):
-            each(rows)
+        for member in network.with_twin():
+            member(rows)
 
 
-def _with_twin(network: Network) -> list[Network]:
-    """Return the network, and the second one if the trainer trains two side by side."""
-    return [network] if network.twin is None else [network, network.twin]
+class _WriteDetector:
+    """Detects a network's writes to the tensors that no optimiser moves.
 
-
-class _Watch:
-    """Sees which tensors, of those that no optimiser moves, a network writes to."""
+    Attributes:
+        skipped_layers: The training layers with buffers that no batch has reached yet, as under
+            stochastic depth.
+    """
 
     def __init__(self, network: Network) -> None:
         self._network = network
-        self._first_settings = self._settings()
+        self._first_flags = self._flags()
         # Both the version and the values are compared. BatchNorm writes without raising the
         # version, and another write may leave the values as they were.
         self._before = {
@@ -162,7 +171,6 @@ class _Watch:
             for name, tensor in self._tensors().items()
             if network.layout.roles.get(name) is not Role.TRAINED
         }
-        # The training layers with buffers that no batch has reached, as under stochastic depth.
         self.skipped_layers = {
             layer
             for layer in network.backbone.modules()
@@ -183,9 +191,11 @@ class _Watch:
         return {name for name in buffers if name.rpartition(".")[0] in layers}
 
     def untouched(self) -> set[str]:
-        now, names = self._tensors(), set()
+        """Return the names of the tensors that nothing has written to, or would train."""
+        current = self._tensors()
+        names = set()
         for name, (tensor, version, values) in self._before.items():
-            unwritten = now[name] is tensor and tensor._version == version
+            unwritten = current[name] is tensor and tensor._version == version
             if unwritten and not tensor.requires_grad and same_bits(tensor.to_dense(), values):
                 names.add(name)
         return names
@@ -193,8 +203,8 @@ class _Watch:
     def counts_batches(self) -> bool:
         """Say whether anything but BatchNorm keeps a count, in a tensor or a plain attribute."""
         counters = [name for name in self._written() if self._before[name][0].numel() == 1]
-        own = [name for name in counters if not name.endswith("num_batches_tracked")]
-        return bool(own) or self._settings() != self._first_settings
+        has_counter = any(not name.endswith("num_batches_tracked") for name in counters)
+        return has_counter or self._flags() != self._first_flags
 
     def _written(self) -> set[str]:
         return self._before.keys() - self.untouched()
@@ -204,45 +214,47 @@ class _Watch:
         saved = {name: state[name] for name in self._network.layout.roles}
         return saved | unsaved_buffers(self._network)
 
-    def _settings(self) -> list[dict[str, int]]:
-        return [settings_of(layer) for layer in self._network.modules()]
+    def _flags(self) -> list[dict[str, int]]:
+        return [flags_and_counts(layer) for layer in self._network.modules()]
 
 
 @torch.no_grad()
 def _likely_mistakes(network: Network, rows: Tensor) -> Iterator[str]:
     """Yield what seems amiss, each as the rest of a sentence about the network."""
 
-    def outputs(places: list[int], seed: int = 0) -> Tensor:
+    def outputs(indices: list[int], seed: int = 0) -> Tensor:
         with seeded(generator(seed, "trial")):
-            return network.maps(rows[places])
+            return network.maps(rows[indices])
 
     def differ(first: Tensor, second: Tensor) -> bool:
         return not torch.allclose(first, second, rtol=1e-4, atol=1e-6, equal_nan=True)
 
     network.eval()
-    usual = outputs([0, 1, 2, 3])
-    if differ(usual, outputs([0, 1, 2, 3], seed=1)):
+    reference = outputs([0, 1, 2, 3])
+    if differ(reference, outputs([0, 1, 2, 3], seed=1)):
         yield (
             "gives random outputs in eval mode, so its predictions and the audit are noisy. If it "
             "calls functional.dropout, pass training=self.training."
         )
-    heeds_later = differ(usual[:2], outputs([0, 1, 4, 5])[:2])
-    heeds_earlier = differ(usual[2:], outputs([4, 5, 2, 3])[2:])
-    if heeds_later or heeds_earlier:
+    depends_on_later = differ(reference[:2], outputs([0, 1, 4, 5])[:2])
+    depends_on_earlier = differ(reference[2:], outputs([4, 5, 2, 3])[2:])
+    if depends_on_later or depends_on_earlier:
         yield (
             "mixes the rows of a batch, so a prediction depends on the rows beside it. An LSTM or "
             "attention layer may lack batch_first=True, or a reduction may run over dimension 0."
         )
-    if usual.min() >= 0 and torch.allclose(usual.sum(1), torch.ones(()), atol=1e-2):
+    if reference.min() >= 0 and torch.allclose(reference.sum(1), torch.ones(()), atol=1e-2):
         yield "seems to end in a softmax, which makes it learn poorly. Return the logits."
-    if moving := _frozen_with_moving_statistics(network):
+    moving = _frozen_with_moving_statistics(network)
+    if moving:
         yield (
             f"has frozen BatchNorm layers whose statistics still follow the rows: "
-            f"{_listed(moving)}. To keep those too, call .eval() on the layers in the factory."
+            f"{_name_list(moving)}. To keep those too, call .eval() on the layers in the factory."
         )
 
 
 def _frozen_with_moving_statistics(network: Network) -> list[str]:
+    """Return the BatchNorm layers whose weights are frozen, but not their running statistics."""
     return [
         name
         for name, layer in network.train().backbone.named_modules()
@@ -259,16 +271,18 @@ def _save_and_load(network: Network) -> None:
     built = Network(network.architecture)
     state = {name: value for name, value in network.state_dict().items() if is_storable(value)}
     built_names = built.state_dict().keys()
-    if new := [name for name in state if name not in built_names]:
+    new = [name for name in state if name not in built_names]
+    if new:
         raise NetworkError(
-            f"model.name: {network.architecture.name} makes tensors as it trains: {_listed(new)}. "
-            "Register them when it is built."
+            f"model.name: {network.architecture.name} makes tensors as it trains: "
+            f"{_name_list(new)}. Register them when it is built."
         )
     built.load(state_of(network, network.layout.roles))
+    # safetensors cannot store every type, so try one value of each.
     dtypes = {tensor.dtype for tensor in state.values()}
     safetensors.torch.save({str(dtype): torch.zeros(1, dtype=dtype) for dtype in dtypes})
 
 
-def _listed(names: list[str]) -> str:
+def _name_list(names: list[str]) -> str:
     """Name tensors or layers as the user's own network does."""
     return some([name.removeprefix("backbone.") for name in names], 4)

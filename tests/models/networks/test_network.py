@@ -5,8 +5,9 @@ from scipy import sparse
 
 from fedsift import InputError
 from fedsift.models.device import one_thread, repeatable
-from fedsift.models.networks.heads import Fourier, scaled
-from fedsift.models.networks.network import Architecture, Network, infer
+from fedsift.models.networks.architecture import Architecture
+from fedsift.models.networks.heads import Fourier, scale_rows
+from fedsift.models.networks.network import Network, infer
 from fedsift.models.networks.pretrained import load_pretrained
 from fedsift.models.networks.sparse_matrix import SparseMatrix
 
@@ -57,7 +58,7 @@ def test_fourier_features_approach_the_rbf_kernel():
 def test_sparse_rows_give_the_outputs_and_gradients_of_dense_ones(scaling):
     rows = torch.tensor(sparse.random(20, 30, 0.05, random_state=0).toarray()).float()
     shallow = network("shallow", (30,), scaling=scaling)
-    outputs = shallow(rows), shallow(SparseMatrix.of(scaled(rows, scaling).numpy(), "cpu"))
+    outputs = shallow(rows), shallow(SparseMatrix.of(scale_rows(rows, scaling).numpy(), "cpu"))
     torch.testing.assert_close(*outputs)
     weight = shallow.head.first.weight
     torch.testing.assert_close(*(torch.autograd.grad(o.square().sum(), weight) for o in outputs))

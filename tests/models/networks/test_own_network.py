@@ -15,7 +15,8 @@ import fedsift
 from fedsift import InputError
 from fedsift.cli import app
 from fedsift.deploy.creation import create
-from fedsift.models.networks.network import Architecture, Network
+from fedsift.models.networks.architecture import Architecture
+from fedsift.models.networks.network import Network
 
 SMALL = {"rounds": 2, "data.limit": 120, "sites.count": 2, "sites.partition": "iid"}
 MODULE = """from torch import nn

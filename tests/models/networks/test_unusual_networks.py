@@ -147,7 +147,7 @@ def test_a_cohort_trains_such_a_network_as_its_sites_would(run, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("fedsift.client.context.TaskContext.fit", None)  # no site trains by itself
         together = stored(run(settings))
-    monkeypatch.setattr("fedsift.client.cohorts.LEAST_SITES", 99)
+    monkeypatch.setattr("fedsift.client.cohorts.MIN_ROUND_SITES", 99)
     torch.testing.assert_close(together, stored(run(settings)))
 
 

@@ -12,7 +12,7 @@ from fedsift.client import cohorts
 from fedsift.config.parse import parse
 from fedsift.core.site import Site
 from fedsift.core.stats import SiteStats
-from fedsift.models.networks.network import Architecture
+from fedsift.models.networks.architecture import Architecture
 from fedsift.strategies import fedavg
 from fedsift.strategies.fedcova import tasks as fedcova
 from fedsift.strategies.sift import network as sift
@@ -72,7 +72,7 @@ CASES = {
 def assert_alike(run, metrics, monkeypatch, trained, *settings):
     together = run(*settings)
     sizes = trained.copy()
-    monkeypatch.setattr(cohorts, "LEAST_SITES", 1000)
+    monkeypatch.setattr(cohorts, "MIN_ROUND_SITES", 1000)
     alone = run(*settings)
     assert trained == sizes
 

@@ -8,9 +8,10 @@ from torch.nn.functional import dropout
 from fedsift import InputError
 from fedsift.config import own_code
 from fedsift.config.parse import parse
-from fedsift.models.networks.network import Architecture, Network
+from fedsift.models.networks.architecture import Architecture
+from fedsift.models.networks.network import Network
 from fedsift.models.networks.roles import Role
-from fedsift.models.training.trial import tried
+from fedsift.models.training.trial import run_trial
 
 
 class Net(nn.Module):
@@ -32,7 +33,7 @@ class Net(nn.Module):
 def trial(network):
     """Return the architecture that the trial finds, and its notes."""
     name, notes = own_code.register(lambda shape, outputs: network, {}), []
-    return tried(Architecture(name, (4,), 8, 8, "linear", 3), parse({}), notes), notes
+    return run_trial(Architecture(name, (4,), 8, 8, "linear", 3), parse({}), notes), notes
 
 
 def plain(net, rows):
