@@ -16,6 +16,7 @@ from fedsift.config.parse import parse
 from fedsift.config.sources import Source, gather, is_setting
 from fedsift.core.errors import InputError
 from fedsift.core.interrupts import sigterm_interrupts
+from fedsift.core.notes import collect_notes, discard_notes
 from fedsift.core.numpy_errors import default_numpy_errors
 from fedsift.core.optional import require
 from fedsift.data.readers.python_objects import Inputs
@@ -85,12 +86,13 @@ def run(
     folder = run_folder(out or (named and str(named)), resume)
     inputs = Inputs()
     config = parse(resumed(folder, inputs.taken_from(given)))
-    read, notes = None, list[str]()
+    read = None
     if config.data.is_table() and not config.data.is_deployed():
         with _importing("fedsift.data.readers.any_table"):
             from fedsift.data.readers.any_table import read_rows
 
-        read = read_rows(config.data, inputs.frames, notes), notes
+        with collect_notes() as notes:  # read first, so that a bad file is refused at once
+            read = read_rows(config.data, inputs.frames), notes
 
     # These load torch and Flower, which `import fedsift` and a refusal should not wait for.
     with _importing("fedsift.engines.launch"):
@@ -278,7 +280,7 @@ class Run:
 
         inputs = Inputs()
         paths = inputs.paths_for(rows)
-        with show_progress(self._folder, progress) as watcher:
+        with discard_notes(), show_progress(self._folder, progress) as watcher:
             return self._predictor.embed(paths, inputs.frames, watcher.features_made)
 
     @_isolated()
@@ -308,14 +310,23 @@ class Run:
         from fedsift.reviewing.check import check
         from fedsift.store.audit_table import with_numbers
 
-        inputs, notes, predictor = Inputs(), list[str](), self._predictor
+        inputs = Inputs()
+        predictor = self._predictor
         given = inputs.taken_from({"data.path": rows, "data.label": label})
-        read = predictor.read(given["data.path"], inputs.frames, notes), given["data.label"]
-        with show_progress(self._folder, progress) as watcher:
-            run = self._folder, self.result, predictor
-            cells, noise = check(*run, *read, watcher.features_made, notes)
-        (table := with_numbers(cells)).attrs.update(notes=notes, noise=noise)
-        return table
+        with collect_notes() as notes:
+            table = predictor.read(given["data.path"], inputs.frames)
+            with show_progress(self._folder, progress) as watcher:
+                cells, noise = check(
+                    self._folder,
+                    self.result,
+                    predictor,
+                    table,
+                    given["data.label"],
+                    watcher.features_made,
+                )
+        audited = with_numbers(cells)
+        audited.attrs.update(notes=notes, noise=noise)
+        return audited
 
     def audits(self) -> "pd.DataFrame":
         """Return the sites' audit files as one table with a ``site`` column, most suspect first."""
@@ -369,12 +380,11 @@ class Run:
     def _predictions(self, rows: Any, progress: bool) -> tuple["Predictions", list[str]]:
         from fedsift.console.progress import show_progress
 
-        inputs, notes = Inputs(), list[str]()
+        inputs = Inputs()
         paths = inputs.paths_for(rows)
-        with show_progress(self._folder, progress) as watcher:
-            return self._predictor.predict(
-                paths, inputs.frames, watcher.features_made, notes
-            ), notes
+        with collect_notes() as notes, show_progress(self._folder, progress) as watcher:
+            predictions = self._predictor.predict(paths, inputs.frames, watcher.features_made)
+        return predictions, notes
 
     @cached_property
     def _predictor(self) -> "Predictor":

@@ -1,133 +1,139 @@
-"""A user's rows on their way from the files to the sites: read, labelled, split and encoded."""
+"""A site's data on its way through `fedsift.data.pipeline`, between the server's questions."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Self
+from dataclasses import dataclass
 
 import numpy as np
 
 from fedsift.config.schema import Config
-from fedsift.core.lazy_rows import LazyRows
-from fedsift.data.arrays import ArrayData
-from fedsift.data.columns.comparison import new_row_notes
-from fedsift.data.columns.encoders import ImageEncoder, MatrixEncoder, TableEncoder, TensorEncoder
-from fedsift.data.dataset import DataSchema, Dataset, TableSource
-from fedsift.data.pipeline.from_arrays import array_dataset, built_in_dataset, read_arrays
-from fedsift.data.pipeline.from_tables import like_public, table_dataset, table_source
-from fedsift.data.readers.any_table import read_rows
+from fedsift.data import pipeline
+from fedsift.data.columns.encoders import Encoder, MatrixEncoder
+from fedsift.data.dataset import DataSchema, Dataset, LabelledRows, TableSource
 from fedsift.data.readers.python_objects import Frames
 from fedsift.data.site_data import SiteData
 from fedsift.data.tables import Indices, Table
 from fedsift.models.inference.frozen import Frozen
 
+SiteRows = Mapping[str, Indices]
+"""Each site's places in a `Dataset`. A site's training rows come first."""
 
-@dataclass
+
 class LocalDataset:
-    """The data that one process reads: one site's, or without ``site`` that of a simulation.
+    """The data that one process reads: that of one site, or of all sites of a simulation.
 
-    Each stage is worked out once, when the agreed ``schema`` has come far enough for it.
+    Each method runs the pipeline up to one step, and keeps the result for later calls. So a site
+    reads its files once while a run is opened, and one that has restarted catches up from the
+    schema that comes with the next request. The first schema that reaches a step decides it.
+
+    Args:
+        config: The settings by which the data is read, before the data has chosen any default.
+        frozen: The network of ``model.backbone``, if there is one.
+        site: The site that holds all the rows. A simulation gives none, and shares them out.
+        frames: The objects that the user gave from Python.
+        table: ``data.path``, if it has been read already.
     """
 
-    config: Config
-    frozen: Frozen | None
-    notes: list[str]  # they name files and rows, so they stay in this process
-    site: str | None = None
-    frames: Frames | None = None
-    schema: DataSchema = DataSchema()  # noqa: RUF009  (it is frozen)
+    def __init__(
+        self,
+        config: Config,
+        frozen: Frozen | None,
+        site: str | None = None,
+        frames: Frames | None = None,
+        table: Table | None = None,
+    ) -> None:
+        self.config = config
+        self.frozen = frozen
+        self.site = site
+        self.frames = frames
+        self._source: Table | LabelledRows | None = table
+        self._laid_out: TableSource | None = None
+        self._split: Dataset | None = None
+        self._site_rows: SiteRows | None = None
+        self._encoded: Dataset | None = None
+        self._sites: dict[str, SiteData] | None = None
 
-    def given(self, schema: DataSchema) -> Self:
-        self.schema = schema
-        return self
+    def read(self) -> Table | LabelledRows:
+        """Return the table or the arrays, as they were read."""
+        if self._source is None:
+            self._source = pipeline.read(self.config, self.frames)
+        return self._source
 
-    @cached_property
-    def table(self) -> Table:
-        return read_rows(self.config.data, self.frames, self.notes)
+    def laid_out(self, schema: DataSchema) -> TableSource:
+        """Return the table under the schema's layout, with the part that each column plays."""
+        if self._laid_out is None:
+            table = self.read()
+            assert isinstance(table, Table)
+            self._laid_out = pipeline.lay_out(table, schema.layout, self.config)
+        return self._laid_out
 
-    @cached_property
-    def arrays(self) -> ArrayData:
-        return read_arrays(self.config.data, self.frames, self.notes)
+    def split(self, schema: DataSchema) -> Dataset:
+        """Return the rows, labelled by the schema's classes and split, but not yet encoded."""
+        if self._split is None:
+            self._split = self._label_and_split(schema)
+        return self._split
 
-    @cached_property
-    def source(self) -> TableSource:
-        """The table under the agreed layout, with the part that each column plays."""
-        data, layout = self.config.data, self.schema.layout
-        if self.config.privacy.public:  # otherwise the server has compared the sites' headers
-            return table_source(like_public(self.table, layout, data, self.notes), data, self.notes)
-        return table_source(self.table.laid_out(layout), data, self.notes)
+    def site_rows(self, schema: DataSchema) -> SiteRows:
+        """Return each site's places in the result of `split`."""
+        if self._site_rows is None:
+            self._site_rows = self._share(self.split(schema))
+        return self._site_rows
 
-    @cached_property
-    def rows(self) -> Dataset:
-        """The rows with their labels and their split. A table has no features yet."""
-        config, classes = self.config, self.schema.classes
-        if config.data.name:
-            return built_in_dataset(config.data.name, config)
-        if config.data.is_table():
-            return table_dataset(self.source, config, self.frames, self.notes, classes, self.site)
-        arrays = self.arrays.among(classes)
-        del self.arrays  # so that the features are not held twice
-        return array_dataset(arrays, config, self.notes)
+    def encoded(self, schema: DataSchema) -> Dataset:
+        """Return the result of `split`, with the features that the schema's encoder makes."""
+        if self._encoded is None:
+            assert schema.encoder
+            dataset = self.split(schema)
+            site_rows = self.site_rows(schema).values()
+            self._prepare_frozen(dataset, schema.encoder)
+            self._encoded = pipeline.encode(
+                dataset, schema.encoder, site_rows, self.config, self.frozen
+            )
+        return self._encoded
 
-    @cached_property
-    def site_rows(self) -> Mapping[str, Indices]:
-        """Each site's places among `rows`. Its training rows come first."""
-        assert self.site
-        return {self.site: np.arange(len(self.rows.rows))}
+    def sites(self, schema: DataSchema) -> dict[str, SiteData]:
+        """Return what each site trains on, which has no true labels."""
+        if self._sites is None:
+            self._sites = self._make_sites(self.encoded(schema), self.site_rows(schema))
+        return self._sites
 
-    @cached_property
-    def encoded(self) -> Dataset:
-        """`rows`, with the agreed encoder's features. Each site encodes its own."""
-        rows, frozen, encoder = self.rows, self.frozen, self.schema.encoder
-        if isinstance(encoder, MatrixEncoder):
-            features, test = map(encoder.scaled, (rows.features, rows.test_features))
-            return replace(rows, features=features, test_features=test)
-        if not encoder:
-            return rows
-        if isinstance(encoder, ImageEncoder | TensorEncoder) and not frozen:
-            return self._with_pixels(rows, encoder)
-        if frozen:
-            frozen.suit_images(encoder, self.config.model.resolution)
-            frozen.expect((len(rows.rows) + len(rows.test_labels)) * encoder.passes())
-        features = encoder.allocate(len(rows.rows))
-        if cells := rows.cells:
-            for own in self.site_rows.values():
-                features[own] = encoder.encode(cells.table.take(own), frozen)
-            test = encoder.encode(cells.test, frozen)
-            if self.config.data.test and len(cells.test) and isinstance(encoder, TableEncoder):
-                self.notes += new_row_notes(cells.test, encoder)
-            cells.table.parsed.clear()
-            cells.test.parsed.clear()
+    def _prepare_frozen(self, dataset: Dataset, encoder: Encoder) -> None:
+        if self.frozen and not isinstance(encoder, MatrixEncoder):
+            self.frozen.suit_images(encoder, self.config.model.resolution)
+            self.frozen.expect((len(dataset.rows) + len(dataset.test_labels)) * encoder.passes())
+
+    # A simulation overrides the three methods below.
+
+    def _label_and_split(self, schema: DataSchema) -> Dataset:
+        source = self.read()
+        if isinstance(source, Table):
+            unlabelled: TableSource | LabelledRows = self.laid_out(schema)
         else:
-            assert isinstance(encoder, ImageEncoder)
-            for own in self.site_rows.values():
-                features[own] = encoder.encode_pictures(rows.features[own], frozen)
-            test = encoder.encode_pictures(rows.test_features, frozen)
-        return replace(rows, features=features, test_features=test)
+            unlabelled = source
+            self._source = None  # the split copies the features, which should not be held twice
+        rows = pipeline.label(unlabelled, schema.classes, self.config, self.frames, self.site)
+        return pipeline.split(rows, self.config, self.frames, self.site)
 
-    def _with_pixels(self, rows: Dataset, encoder: ImageEncoder | TensorEncoder) -> Dataset:
-        both = rows.features, rows.test_features
-        if cells := rows.cells:
-            both = encoder.encode(cells.table), encoder.encode(cells.test)
-            cells.table.parsed.clear()
-        features, test = (f.held_if_small() if isinstance(f, LazyRows) else f for f in both)
-        if isinstance(features, LazyRows) and not features.random:
-            size = f"{features.nbytes / 2**30:,.1f} GiB"
-            self.notes.append(f"The images would take {size}, so each is read when it is needed.")
-        return replace(rows, features=features, test_features=test)
+    def _share(self, dataset: Dataset) -> SiteRows:
+        assert self.site
+        return {self.site: np.arange(len(dataset.rows))}
 
-    @cached_property
-    def sites(self) -> dict[str, SiteData]:
-        return {name: self.encoded.site(name, own) for name, own in self.site_rows.items()}
+    def _make_sites(self, dataset: Dataset, site_rows: SiteRows) -> dict[str, SiteData]:
+        return {name: dataset.site(name, places) for name, places in site_rows.items()}
 
 
 @dataclass(frozen=True)
 class DataContext:
-    """What a task of `server.opening` is given at a site."""
+    """What a task of `server.opening_tasks` is given at a site."""
 
     dataset: LocalDataset
     site: str
 
     def training_rows(self, schema: DataSchema) -> tuple[Dataset, Indices]:
-        dataset = self.dataset.given(schema)
-        rows, own = dataset.rows, dataset.site_rows[self.site]
-        return rows, own[own < rows.trained]
+        """Return the process's split rows, and the places of those that train at this site."""
+        rows = self.dataset.split(schema)
+        places = self.dataset.site_rows(schema)[self.site]
+        return rows, places[places < rows.trained]
+
+    def site_data(self, schema: DataSchema) -> SiteData:
+        """Return this site's encoded rows."""
+        return self.dataset.sites(schema)[self.site]

@@ -1,18 +1,16 @@
 """What .mat and .npz files have in common: named arrays of features, labels and splits."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import cached_property
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
 from fedsift.core.errors import InputError, nearest, some
-from fedsift.core.evidence import NO_LABEL, Evidence, Labels, single_labels
-from fedsift.data.graph import Adjacency
+from fedsift.core.evidence import Evidence
 from fedsift.data.labels.coding import MAX_CLASSES
 from fedsift.data.site_data import Features, allocate
 from fedsift.data.tables import Indices
@@ -22,52 +20,11 @@ FEATURELESS = "The nodes have no features, so only the trainer labelprop can tel
 
 @dataclass(frozen=True)
 class Split:
+    """The places of the rows that train, that are scored, and that decide when to stop."""
+
     train: Indices
     test: Indices
     stopping: Indices = field(default_factory=lambda: np.zeros(0, np.int64))
-
-
-@dataclass(frozen=True)
-class ArrayData:
-    """All of a file's rows, with their labels in the forms that splits and scores need."""
-
-    features: Features
-    classes: list[str]
-    evidence: Evidence
-    truth: Labels | None
-    splits: list[Split]
-    graph: Adjacency | None = None
-
-    @cached_property
-    def given(self) -> Labels:
-        return single_labels(self.evidence)
-
-    @property
-    def scoring(self) -> Labels:
-        """What test rows are scored on."""
-        return self.given if self.truth is None else self.truth
-
-    @property
-    def strata(self) -> Labels:
-        """What partitions go by: the single label, else the truth if it is known."""
-        return np.where(self.given == NO_LABEL, self.scoring, self.given)
-
-    @property
-    def groups(self) -> Labels:
-        """What test rows are drawn by. Of the truth, it shows only whether there is one."""
-        only_true = (self.given == NO_LABEL) & (self.scoring != NO_LABEL)
-        return np.where(only_true, self.evidence.shape[1], self.given)
-
-    def among(self, classes: list[str]) -> Self:
-        """Return the same rows, with their classes numbered as in a list that has them all."""
-        if classes == self.classes:
-            return self
-        places = np.array([*map(classes.index, self.classes), NO_LABEL])
-        evidence = np.zeros((len(self.evidence), len(classes)), bool)
-        evidence[:, places[:-1]] = self.evidence
-        evidence[self.evidence.all(1)] = True
-        truth = None if self.truth is None else places[self.truth]
-        return replace(self, classes=classes, evidence=evidence, truth=truth)
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,11 @@
-"""The rows that one process has read, with any true labels. Methods cannot import this."""
+"""The values that the steps of `fedsift.data.pipeline` hand to each other.
+
+They may hold true labels, so no method can import this module.
+"""
 
 from collections import Counter
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -10,18 +14,19 @@ from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
 from fedsift.core.decisions import Decisions
-from fedsift.core.evidence import NO_LABEL, Evidence, Labels
+from fedsift.core.evidence import NO_LABEL, Evidence, Labels, single_labels
 from fedsift.core.site import Groups
+from fedsift.data.arrays import Split
 from fedsift.data.cells import Mask, Values
 from fedsift.data.columns.encoders import Encoder
 from fedsift.data.graph import Adjacency
 from fedsift.data.sheet import Sheet
 from fedsift.data.site_data import Features, SiteData
-from fedsift.data.tables import Indices, Table
+from fedsift.data.tables import Indices, Names, Table
 
 
 class DataSchema(BaseModel):
-    """How all sites have agreed to read their rows."""
+    """How all sites have agreed to read their rows. The fields are settled in this order."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -78,6 +83,60 @@ class TableSource:
 
 
 @dataclass(frozen=True)
+class LabelledRows:
+    """All n rows of a table or of a file of arrays, with their labels, before they are split.
+
+    Attributes:
+        features: n × d, or n images. A table's are n × 0, as it is encoded last.
+        classes: The names of the C classes.
+        evidence: n × C, as the source gives it: before any ``decisions``.
+        truth: The n true labels, if they are known. One of C or more is in ``other_labels``.
+        splits: The splits that the file brings with it.
+        graph: The edges, if the rows are nodes.
+        test_set: The features and labels of a built-in data set's separate test rows.
+        cells: The table that the rows are from. Only a table has the attributes that follow.
+        other_labels: The true labels that name no class.
+        sites: Each row's site, if a column or its file names one.
+        ids: What tells the rows apart. See `fedsift.data.identity`.
+        decisions: What a reviewer has decided on each row.
+    """
+
+    features: Features
+    classes: list[str]
+    evidence: Evidence
+    truth: Labels | None
+    splits: list[Split] = field(default_factory=list)
+    graph: Adjacency | None = None
+    test_set: tuple[Features, Labels] | None = None
+    cells: TableSource | None = None
+    other_labels: list[str] = field(default_factory=list)
+    sites: Names | None = None
+    ids: Names | None = None
+    decisions: Decisions | None = None
+
+    @cached_property
+    def given(self) -> Labels:
+        """Each row's single label, or ``NO_LABEL`` if it has none or several."""
+        return single_labels(self.evidence)
+
+    @property
+    def scored_labels(self) -> Labels:
+        """The labels that test rows are scored on: the true ones, if they are known."""
+        return self.given if self.truth is None else self.truth
+
+    @property
+    def strata(self) -> Labels:
+        """The labels that partitions go by: the single label, else the truth if it is known."""
+        return np.where(self.given == NO_LABEL, self.scored_labels, self.given)
+
+    @property
+    def test_strata(self) -> Labels:
+        """The labels that test rows are drawn by. They show only whether a row has a true label."""
+        only_true = (self.given == NO_LABEL) & (self.scored_labels != NO_LABEL)
+        return np.where(only_true, self.evidence.shape[1], self.given)
+
+
+@dataclass(frozen=True)
 class Dataset:
     """The sites' rows before they are shared among sites, and the test rows.
 
@@ -87,7 +146,7 @@ class Dataset:
     classes: list[str]
     features: Features
     evidence: Evidence
-    strata: Labels  # see `ArrayData.strata`
+    strata: Labels  # see `LabelledRows.strata`
     truth: Labels | None
     rows: Indices
     trained: int  # this many first rows train; the rest are only audited
@@ -103,20 +162,18 @@ class Dataset:
     graph: DatasetGraph | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # the keys that the file decided
 
-    def site(self, name: str, own: Indices) -> SiteData:
-        """Return a copy of these rows, without their true labels."""
-        by_row = ("features", "evidence", "rows", "files", "decisions", "ids", "groups")
-        parts = {key: getattr(self, key) for key in by_row}
+    def site(self, name: str, places: Indices) -> SiteData:
+        """Return a copy of the rows at these places, without their true labels."""
         return SiteData(
             name,
-            **{key: part[own] for key, part in parts.items() if part is not None},
-            held=int((own >= self.trained).sum()),
-            sheet=self.cells.sheet(own) if self.cells else None,
+            features=self.features[places],
+            evidence=self.evidence[places],
+            rows=self.rows[places],
+            files=None if self.files is None else self.files[places],
+            decisions=None if self.decisions is None else self.decisions[places],
+            ids=None if self.ids is None else self.ids[places],
+            groups=None if self.groups is None else self.groups[places],
+            held=int((places >= self.trained).sum()),
+            sheet=self.cells.sheet(places) if self.cells else None,
             site_in_id=bool(self.cells and self.cells.site_in_id),
         )
-
-
-def scorable_rows(labels: Labels, notes: list[str]) -> Indices:
-    if unscored := int((labels == NO_LABEL).sum()):
-        notes.append(f"{unscored:,} test rows have no single label and are not scored.")
-    return np.flatnonzero(labels != NO_LABEL)

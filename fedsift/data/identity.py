@@ -14,10 +14,9 @@ from numpy.typing import NDArray
 from fedsift.core.errors import InputError
 from fedsift.data.cells import folded, is_nested, names, tidy
 from fedsift.data.dataset import TableSource
-from fedsift.data.tables import Indices, Table
+from fedsift.data.tables import Indices, Names, Table
 
 Hashes = NDArray[np.uint64]
-Names = NDArray[np.object_]
 
 _BITS = 40  # of a number, which a spreadsheet keeps
 _FINGERPRINT = re.compile(r"(r[0-9a-f]{16})(?:-[0-9]+of[0-9]+)?")

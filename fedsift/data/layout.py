@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from pydantic import BaseModel, Field
 
 from fedsift.core.errors import InputError, some
+from fedsift.core.notes import add_note
 from fedsift.data.cells import folded
 
 UNNAMED = "(unnamed "
@@ -22,9 +23,7 @@ def matrix_columns(count: int) -> list[str]:
     return [f"x{number + 1}" for number in range(count)]
 
 
-def common_layout(
-    headers: Mapping[str, Header], known: Collection[str], notes: list[str]
-) -> list[str]:
+def common_layout(headers: Mapping[str, Header], known: Collection[str]) -> list[str]:
     """Return the columns of all. None may lack one of the ``known`` that another has."""
     first = next((name for name, header in headers.items() if header.named), next(iter(headers)))
     model = headers[first].columns
@@ -47,7 +46,7 @@ def common_layout(
         if needed := [column for column in lacking if folded(column) in wanted]:
             raise InputError(f"{name} has no column {needed[0]!r}, which other files have.")
         if lacking:
-            notes.append(f"{name} lacks these columns, which count as missing: {some(lacking)}.")
+            add_note(f"{name} lacks these columns, which count as missing: {some(lacking)}.")
     return layout
 
 

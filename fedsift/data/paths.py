@@ -6,16 +6,13 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from fedsift.core.errors import InputError
+from fedsift.data.formats import FORMATS, InFolder
 
 MAX_BYTES = 2 * 2**30
 MAX_COLUMNS = 10_000
 MAX_CELLS = 2**29
 
-WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
-STATS = {f".{kind}": kind for kind in ("dta", "sav", "por", "sas7bdat")}  # and pyreadstat's names
-STATS |= {".zsav": "sav", ".xpt": "xport"}
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip")
-_TABLES = (".csv", ".tsv", ".tab", ".data", ".parquet", ".jsonl", ".ndjson", *WORKBOOKS)
 
 CHANGES_FILE = "changes.csv"  # which a run writes beside each corrected table
 CHANGES_COLUMNS = ("row", "from", "to", "decided_by", "action")  # its first ones
@@ -97,13 +94,22 @@ def site_names(is_file: Mapping[str, bool]) -> list[str]:
 def _tables_in(folder: Path) -> list[Path]:
     """Beside a plain table, a compressed or other file of the same name is taken for its copy."""
     visible = [file for file in folder.iterdir() if not file.name.startswith((".", "~$"))]
-    plain = [file for file in visible if file.suffix.lower() in _TABLES]
-    stems, kinds = {file.stem for file in plain}, {*_TABLES, *STATS, *[".npz"] * (not plain)}
-    inner = {file: unpacked_name(file) for file in visible}
-    others = [
-        f for f, name in inner.items() if name.suffix.lower() in kinds and name.stem not in stems
-    ]
+    plain = [file for file in visible if _in_folder(file) is InFolder.ALWAYS]
+    plain_stems = {file.stem for file in plain}
+    accepted = {InFolder.ALWAYS, InFolder.UNLESS_COPY}
+    if not plain:
+        accepted.add(InFolder.IF_NO_OTHER)
+    others = []
+    for file in visible:
+        unpacked = unpacked_name(file)
+        if _in_folder(unpacked) in accepted and unpacked.stem not in plain_stems:
+            others.append(file)
     return sorted(plain + others)
+
+
+def _in_folder(file: Path) -> InFolder:
+    format = FORMATS.get(file.suffix.lower())
+    return format.in_folder if format else InFolder.NEVER
 
 
 def _check_size(paths: list[Path], source: str) -> None:

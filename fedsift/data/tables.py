@@ -22,6 +22,7 @@ from fedsift.data.images.items import Items
 from fedsift.data.layout import Header, matrix_columns, spelled_like
 
 Indices = NDArray[np.int64]
+Names = NDArray[np.object_]
 T = TypeVar("T")
 
 _SAMPLE_ROWS = 200

@@ -17,12 +17,13 @@ from fedsift.config import own_code
 from fedsift.config.schema import AT_SITES, Config
 from fedsift.config.sources import gather
 from fedsift.core.errors import InputError, Refusal, StoreError
+from fedsift.core.notes import collect_notes
 from fedsift.core.task import InvalidResult, Task
-from fedsift.data.dataset import DataSchema
 from fedsift.data.digests import data_digests
 from fedsift.deploy.keys import masking_keys
-from fedsift.deploy.protocol import REFUSED, RunSpec, ScoringContext, join, score, score_curves
+from fedsift.deploy.protocol import REFUSED, RunSpec, ScoringContext, join
 from fedsift.deploy.rules import Rules
+from fedsift.deploy.scoring import score, score_curves
 from fedsift.messages import ROLL_CALL, Call, Reply
 from fedsift.models.device import with_own_device
 from fedsift.models.inference.frozen import Frozen
@@ -30,7 +31,7 @@ from fedsift.privacy.masks import SiteMasks, involves_masks
 from fedsift.privacy.row_level import budgets_of
 from fedsift.privacy.site_level import bounds_of
 from fedsift.server.opening_tasks import OPENING_TASKS
-from fedsift.sim.dataset import NoisyDataset
+from fedsift.sim.dataset import NoisyDataset, schema_of
 from fedsift.store.claim import join_run, joined_id
 from fedsift.store.files import folder_names
 from fedsift.store.site_folder import SiteFolder
@@ -85,20 +86,23 @@ class Host:
 
     def _answer(self, call: Call, spec: RunSpec) -> Reply:
         try:
-            if not self._run or self._run.spec.id != spec.id:
-                self._run = _Run(self, spec)
-            self._run.spec = spec
-            if involves_masks(call):
-                return self.masks.serve(call, self._run.serve)
-            return self._run.serve(call)
+            with collect_notes() as notes:
+                reply = self._serve_run(call, spec)
         except Exception as error:
             self._run = None  # so that a mended file is read again
             vars(self).pop("masks", None)
             return Reply(failures={self.name: _explain(error)})
-        finally:
-            notes = self._run.dataset.notes if self._run else []
-            while notes:
-                log.info("Note: %s", notes.pop(0))
+        for note in notes:  # which may name files and quote cells, and so are never sent
+            log.info("Note: %s", note)
+        return reply
+
+    def _serve_run(self, call: Call, spec: RunSpec) -> Reply:
+        if not self._run or self._run.spec.id != spec.id:
+            self._run = _Run(self, spec)
+        self._run.spec = spec
+        if involves_masks(call):
+            return self.masks.serve(call, self._run.serve)
+        return self._run.serve(call)
 
     def _has_joined(self, spec: RunSpec) -> bool:
         return joined_id(self.run_folder(spec)) == spec.id
@@ -112,9 +116,7 @@ class _Run:
         self._folder = SiteFolder(host.run_folder(spec))
         config = _localised(host.rules.checked(spec.given, spec.given), host.data, host.folder)
         self._given = spec.given
-        if (frozen := Frozen.of(config)) and spec.model and spec.model.backbone:
-            frozen.pooling = spec.model.backbone.pooling  # an older run's settings lack the key
-        self.dataset = NoisyDataset(config, frozen, [], host.name)
+        self.dataset = NoisyDataset(config, Frozen.of(config), host.name)
 
     def serve(self, call: Call) -> Reply:
         """Check the site's rules and book the call's ε, and only then compute anything.
@@ -174,7 +176,7 @@ class _Run:
         if ours.difference(theirs) if ours and theirs else ours or theirs:
             raise Refusal("its copy of model.backbone is not the server's.")
         unchecked = config.privacy.level == "masked" and host.masks.roster is None
-        sites = dataset.given(DataSchema.model_validate(dict(model))).sites
+        sites = dataset.sites(schema_of(model))
         digests = data_digests(dataset.config.data.model_copy(update={"test": None}), sites)
         host.rules.check_budget(self.spec.id, config.privacy)
         try:

@@ -20,6 +20,7 @@ from sklearn.utils.validation import (
 from fedsift.config.schema import DataSettings
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, from_labels, is_informative
+from fedsift.core.notes import collect_notes, discard_notes
 from fedsift.core.tensors import Array
 from fedsift.data.cells import Mask
 from fedsift.estimators.targets import (
@@ -83,7 +84,8 @@ class Classifier(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
         numbers = pd.Index(self.classes_).get_indexer(y)
         # Beside the classes, a mark is told as it was in training, however few rows are scored.
         beside_classes = np.concatenate([y, self.classes_], dtype=object)
-        unlabelled = unlabelled_rows(beside_classes, self._label_settings(), [])[: len(y)]
+        with discard_notes():
+            unlabelled = unlabelled_rows(beside_classes, self._label_settings())[: len(y)]
         return (numbers >= 0) | ~unlabelled, numbers == predicted
 
     @abstractmethod
@@ -114,7 +116,9 @@ class Classifier(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
     def _read_labels(self, y: Array, is_categorical: bool) -> Evidence:
         """Set ``classes_`` from a vector, and return its evidence."""
         data = self._label_settings()
-        labelled = ~unlabelled_rows(y, data, self.notes_)
+        with collect_notes() as notes:
+            labelled = ~unlabelled_rows(y, data)
+        self.notes_ += notes
         labels = y[labelled] if labelled.any() else y
         if labels.dtype == object:  # as None among numbers makes it
             labels = pd.Series(labels).infer_objects().to_numpy()

@@ -78,7 +78,7 @@ class _Trained(Classifier):
     def _probabilities(self, rows: Array) -> Array:
         inputs, found = Inputs(), np.zeros((len(rows), len(self.classes_)))
         paths = inputs.paths_for(rows)
-        predictions = self._predictor.predict(paths, inputs.frames, lambda done, total: None, [])
+        predictions = self._predictor.predict(paths, inputs.frames, lambda done, total: None)
         found[:, self._columns] = predictions.probabilities
         return found
 

@@ -10,6 +10,7 @@ from scipy import sparse
 from fedsift.config.schema import DataSettings
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import Evidence
+from fedsift.core.notes import add_notes
 from fedsift.core.tensors import Array
 from fedsift.data.cells import Mask, spelled
 from fedsift.data.labels.classes import looks_like_a_quantity, quantity_error
@@ -40,13 +41,13 @@ def candidate_sets(y: Array) -> Evidence:
     return np.asarray((y == 1) | ~y.any(1, keepdims=True))
 
 
-def unlabelled_rows(y: Array, data: DataSettings, notes: list[str]) -> Mask:
+def unlabelled_rows(y: Array, data: DataSettings) -> Mask:
     """Mark the entries of a vector that are missing, or a mark such as -1, -100 or ``NA``."""
     names = spelled(pd.Series(y.tolist(), dtype=object))
     counts = names[names != ""].value_counts()
     marks = [name for name in counts.index if is_mark(name, data)]
     marks += negative_marks(list(counts.index.drop(marks)), data, from_arrays=True)
-    notes += marks_note(counts[marks].to_dict(), "y")
+    add_notes(marks_note(counts[marks].to_dict(), "y"))
     return np.asarray(names.isin(["", *marks]))
 
 

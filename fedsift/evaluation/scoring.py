@@ -1,7 +1,8 @@
 """Score a model on the test rows, and the sites' audits against the true labels.
 
 The scorer stands outside the federation. It reads what the sites wrote into their folders, and
-nothing that it sees affects training. In a deployment, each site has one for its own rows.
+nothing that it sees affects training. In a deployment, each site has one for its own rows, and
+`fedsift.deploy.scoring` adds up their counts.
 """
 
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 import torch
+from numpy.typing import NDArray
 
 from fedsift.auditing.tasks.alone import PREDICTED, PROBABILITIES, TEST_LABELS
 from fedsift.config.schema import Config
@@ -20,8 +22,8 @@ from fedsift.core.evidence import NO_LABEL, Labels, single_labels
 from fedsift.core.lazy_rows import Rows, as_rows
 from fedsift.core.site import PROPOSED
 from fedsift.core.tensors import Tensors, where_it_fits
-from fedsift.data.pipeline.splits import Names
 from fedsift.data.site_data import Features
+from fedsift.data.tables import Names
 from fedsift.evaluation.metrics.curves import Counts, class_figures, count_by_probability
 from fedsift.evaluation.metrics.model_figures import MIN_TEST_ROWS, SiteScores, has_learned
 from fedsift.evaluation.metrics.paired import Paired, PairedBrier
@@ -56,6 +58,8 @@ class FinalModel:
 
 @dataclass
 class Scorer:
+    """Holds the test rows and any true labels of the sites in one process."""
+
     spec: ModelSpec
     config: Config
     features: Features  # of the test rows
@@ -112,29 +116,32 @@ class Scorer:
     ) -> tuple[dict[str, Any], dict[str, Any]]:
         """Score the model and the audits, for all sites together and for each."""
         model = FinalModel(state, temperature, site_offsets)
+        classes = self.spec.classes
         predicted, labels = self.predictions(model, folder_of)
         overall: dict[str, Any] = accuracies(predicted, labels)
-        counts = confusion(predicted, labels, len(self.spec.classes))
-        overall["confusion"] = counts[:-1, :-1].tolist() if counts[:-1, :-1].any() else None
-        overall["model_learned"] = None
-        if overall["confusion"]:
+        overall |= {"confusion": None, "model_learned": None}
+        counts = confusion(predicted, labels, len(classes))
+        if counts[:-1, :-1].any():
             curves = self.by_probability(model, _BINS) if len(self.labels) else None
-            overall["by class"] = class_figures(counts, curves, self.spec.classes)
-            overall["model_learned"] = has_learned(counts, curves)
+            overall |= confusion_figures(counts, curves, classes)
+
         by_site: dict[str, Any] = {name: {} for name in self.site_names}
         if self.truths:
             outcome = self.outcome(folder_of, *self.truths)
-            overall |= {"labels": _means(label_figures(outcome))}
-            overall |= {"audit": _means(audit_figures(outcome))}
-            figures = site_label_figures(outcome, len(self.truths))
-            by_site |= zip(self.truths, map(_means, figures), strict=True)
-        if overall["confusion"]:
-            for name, scores in self.site_scores(model).items():
-                by_site[name] |= scores.figures(self.spec.classes, overall["confusion"])
-        if not self.config.data.is_deployed():  # where the sites' folders are not the server's
-            for name in by_site:
-                for comparison in self.alone(folder_of, name):
-                    by_site[name] |= comparison.figures() if comparison else {}
+            overall["labels"] = _means(label_figures(outcome))
+            overall["audit"] = _means(audit_figures(outcome))
+            label_shares = site_label_figures(outcome, len(self.truths))
+            by_site |= zip(self.truths, map(_means, label_shares), strict=True)
+
+        scores = self.site_scores(model) if overall["confusion"] else {}
+        has_site_folders = not self.config.data.is_deployed()
+        for name, figures in by_site.items():
+            by_accuracy, by_brier = (
+                self.alone(folder_of, name) if has_site_folders else (None, None)
+            )
+            figures |= site_figures(
+                scores.get(name), by_accuracy, by_brier, classes, overall["confusion"]
+            )
         return overall, by_site
 
     def site_scores(self, model: FinalModel) -> dict[str, SiteScores]:
@@ -218,11 +225,61 @@ class Scorer:
 
 
 def accuracies(predicted: Labels, labels: Labels) -> dict[str, float | None]:
+    """Return the accuracy of these predictions, plain and as the mean over classes."""
     if not len(labels):
         return {"accuracy": None, "balanced_accuracy": None}
-    right, (_, classes) = predicted == labels, np.unique(labels, return_inverse=True)
-    by_class = np.bincount(classes, right) / np.bincount(classes)
-    return {"accuracy": float(right.mean()), "balanced_accuracy": float(by_class.mean())}
+    _, classes = np.unique(labels, return_inverse=True)
+    return accuracies_by_counts(np.bincount(classes, predicted == labels), np.bincount(classes))
+
+
+def accuracies_by_counts(right: NDArray[Any], rows: NDArray[Any]) -> dict[str, float | None]:
+    """Return the same from each class's number of right predictions, and of test rows."""
+    tested = rows > 0
+    return {
+        "accuracy": float(right.sum() / rows.sum()),
+        "balanced_accuracy": float((right[tested] / rows[tested]).mean()),
+    }
+
+
+def confusion_figures(counts: Labels, curves: Counts | None, classes: list[str]) -> dict[str, Any]:
+    """Return what result.json says of a model by class.
+
+    Args:
+        counts: (C + 1) × (C + 1), as `confusion` gives them.
+        curves: The test rows by probability, as `Scorer.by_probability` gives them, if known.
+        classes: The C names.
+    """
+    return {
+        "confusion": counts[:-1, :-1].tolist(),
+        "by class": class_figures(counts, curves, classes),
+        "model_learned": has_learned(counts, curves),
+    }
+
+
+def site_figures(
+    scores: SiteScores | None,
+    by_accuracy: Paired | None,
+    by_brier: PairedBrier | None,
+    classes: list[str],
+    overall_confusion: list[list[int]],
+) -> dict[str, Any]:
+    """Return what result.json says of the model at one site.
+
+    Args:
+        scores: From `Scorer.site_scores`.
+        by_accuracy: The first result of `Scorer.alone`.
+        by_brier: Its second result.
+        classes: The C names.
+        overall_confusion: C × C, of the test rows of all sites.
+    """
+    figures: dict[str, Any] = {}
+    if scores:
+        figures |= scores.figures(classes, overall_confusion)
+    if by_accuracy:
+        figures |= by_accuracy.figures()
+    if by_brier:
+        figures |= by_brier.figures()
+    return figures
 
 
 def confusion(predicted: Labels, labels: Labels, classes: int) -> Labels:

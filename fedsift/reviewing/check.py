@@ -16,13 +16,14 @@ from fedsift.config.schema import DataSettings
 from fedsift.config.sources import gather
 from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import Evidence, single_labels
+from fedsift.core.notes import add_note, add_notes
 from fedsift.data.cells import folded
 from fedsift.data.dataset import TableSource
 from fedsift.data.identity import row_ids
 from fedsift.data.labels.coding import class_numbers, read_evidence
 from fedsift.data.labels.label_cells import names_no_class
 from fedsift.data.labels.label_marks import marks_note
-from fedsift.data.pipeline.from_tables import site_names_in, table_source
+from fedsift.data.roles import assign_roles, site_names_in
 from fedsift.data.site_data import SiteData
 from fedsift.data.tables import Table
 from fedsift.methods.neighbours import Array
@@ -40,11 +41,10 @@ def check(
     table: Table,
     label: str | None,
     progress: Progress,
-    notes: list[str],
 ) -> tuple[pd.DataFrame, dict[str, Any]]:
     """Return audit.csv's cells, and the noise as result.json has it."""
     stored, classes = gather(folder / "config.toml"), predictor.spec.classes
-    cells = _with_roles(table.named_like(predictor.spec.layout, []), stored, label, notes)
+    cells = _with_roles(table.named_like(predictor.spec.layout, []), stored, label)
     table, evidence = cells.table, read_evidence(cells.labels, classes)
     numbers = class_numbers(cells.labels, known := list(classes))
     strange = numbers >= len(classes)
@@ -54,19 +54,19 @@ def check(
             f"which are {some(classes)}."
         )
     negative = names_no_class(cells.labels, evidence) & ~strange
-    notes += marks_note(cells.marks + Counter(cells.labels[negative]), cells.roles["data.label"])
+    add_notes(marks_note(cells.marks + Counter(cells.labels[negative]), cells.roles["data.label"]))
     if known[len(classes) :]:
-        notes.append(
+        add_note(
             f"The run has no class {some(map(repr, known[len(classes) :]))}. The {strange.sum():,} "
             "rows with only such a label are marked for review, and are no part of the estimate."
         )
-    _, features, scores = predictor.scores(table, progress, notes, set(cells.roles.values()))
+    _, features, scores = predictor.scores(table, progress, set(cells.roles.values()))
     inputs = np.asarray(features) if features.ndim == 2 else scores.numpy()
     beliefs = believe_new(inputs, scores.numpy(), evidence, bool(result.get("model_learned")))
     beliefs = replace(beliefs, kept=beliefs.kept | strange)
     verdicts = decide(beliefs, evidence, None, int(stored["seed"]), "check")
 
-    sites = site_names_in(table, cells.roles["data.site"], notes) if cells.site_in_id else None
+    sites = site_names_in(table, cells.roles["data.site"]) if cells.site_in_id else None
     files = table.files if len(table.parts) > 1 else None
     named: Any = {"ids": row_ids(cells, sites), "sheet": cells.sheet(np.arange(len(table)))}
     site = SiteData("", scores.numpy(), evidence, table.rows, files, **named)
@@ -101,9 +101,7 @@ def believe_new(
     )
 
 
-def _with_roles(
-    table: Table, stored: dict[str, Any], label: str | None, notes: list[str]
-) -> TableSource:
+def _with_roles(table: Table, stored: dict[str, Any], label: str | None) -> TableSource:
     """Give the columns the roles that they had in the run, so that rows get the same ids."""
     present = set(map(folded, table.columns))
 
@@ -116,4 +114,4 @@ def _with_roles(
         roles["label"] = table.column(str(label or stored.get("data.label", "label")), "--label")
     chosen = {key: list(filter(has, stored.get(f"data.{key}", ()))) for key in ("drop", "keep")}
     labels = {key: stored[f"data.{key}"] for key in _LABEL_KEYS if f"data.{key}" in stored}
-    return table_source(table, DataSettings.model_validate(roles | chosen | labels), notes)
+    return assign_roles(table, DataSettings.model_validate(roles | chosen | labels))

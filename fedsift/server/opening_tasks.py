@@ -9,6 +9,7 @@ from fedsift.client.dataset import DataContext
 from fedsift.client.trainers.choice import trainer_for
 from fedsift.core.errors import Refusal
 from fedsift.core.evidence import single_labels
+from fedsift.core.notes import add_notes
 from fedsift.core.stats import SiteStats
 from fedsift.core.task import Count, task
 from fedsift.data.columns.comparison import Oddities, compare, site_notes, units_of
@@ -16,7 +17,7 @@ from fedsift.data.columns.encoders import TableEncoder
 from fedsift.data.columns.matrices import ColumnSizes
 from fedsift.data.columns.summaries import Categories, Question, Sizes, Summary
 from fedsift.data.columns.survey import common_categories, summarise
-from fedsift.data.dataset import DataSchema, Dataset
+from fedsift.data.dataset import DataSchema, Dataset, LabelledRows
 from fedsift.data.images.items import range_of
 from fedsift.data.labels.classes import count_labels
 from fedsift.data.layout import Header
@@ -26,7 +27,10 @@ from fedsift.server.pieces import histograms
 
 @task
 def header(context: DataContext, request: None) -> Header:
-    return context.dataset.table.header
+    """Read the site's table, and name its columns."""
+    table = context.dataset.read()
+    assert isinstance(table, Table)
+    return table.header
 
 
 @dataclass(frozen=True)
@@ -44,7 +48,8 @@ class Columns:
 
 @task
 def columns(context: DataContext, schema: DataSchema) -> Columns:
-    source = context.dataset.given(schema).source
+    """Lay out the site's table, and count its labels."""
+    source = context.dataset.laid_out(schema)
     labels = count_labels(source.labels, source.roles["data.label"])
     parts = source.columns, source.keep, list(source.roles.values()), source.image
     return Columns(*parts, labels, source.marks, source.vectors)
@@ -60,13 +65,16 @@ class ArrayLayout:
 
 @task
 def array_layout(context: DataContext, request: None) -> ArrayLayout:
-    dataset = context.dataset
-    arrays = dataset.rows if dataset.config.data.name else dataset.arrays
+    """Read the site's arrays, and describe them."""
+    arrays = context.dataset.read()
+    assert isinstance(arrays, LabelledRows)
     return ArrayLayout(list(arrays.features.shape[1:]), arrays.classes)
 
 
 @dataclass(frozen=True)
 class Survey:
+    """A question about some columns, and the schema by which the rows are read."""
+
     agreed: DataSchema
     question: Question
 
@@ -82,17 +90,20 @@ class Survey:
 
 @task
 def summary(context: DataContext, survey: Survey) -> Summary:
+    """Summarise some columns of the site's training rows."""
     rows, table, own = survey.cells_at(context)
     return summarise(table, single_labels(rows.evidence[own]), rows.classes, survey.question)
 
 
 @task
 def categories(context: DataContext, survey: Survey) -> Categories:
+    """Name the common categories in some columns of the site's training rows."""
     return common_categories(survey.cells_at(context)[1], survey.question.look)
 
 
 @task
 def oddities(context: DataContext, schema: DataSchema) -> Oddities:
+    """Compare the site's training rows with the totals of all sites."""
     assert isinstance(schema.encoder, TableEncoder)
     agreed = schema.model_copy(update={"encoder": None})  # no row is to be encoded yet
     rows, table, _ = Survey(agreed, Question(look=[*schema.encoder.profiles])).cells_at(context)
@@ -100,18 +111,22 @@ def oddities(context: DataContext, schema: DataSchema) -> Oddities:
         return Oddities({}, {}, units_of(table, schema.encoder, inside=True))
     found = compare(table, schema.encoder, inside=True)
     if context.dataset.site:  # a deployed site's own log says it too
-        context.dataset.notes += site_notes({context.site: Oddities(found.clear, {}, {})})[0]
+        notes, _ = site_notes({context.site: Oddities(found.clear, {}, {})})
+        add_notes(notes)
     return Oddities({}, {}, found.units) if rows.sites is None else found
 
 
 @dataclass(frozen=True)
 class Matrix:
+    """The schema by which a matrix is read, and its number of columns."""
+
     agreed: DataSchema
     width: int
 
 
 @task
 def column_sizes(context: DataContext, request: Matrix) -> ColumnSizes:
+    """Measure the size of the values in each column of the site's matrix."""
     rows, own = context.training_rows(request.agreed)
     if rows.features.ndim != 2:
         raise Refusal("it holds no matrix.")
@@ -120,6 +135,7 @@ def column_sizes(context: DataContext, request: Matrix) -> ColumnSizes:
 
 @task
 def image_sizes(context: DataContext, schema: DataSchema) -> Sizes:
+    """Describe the sizes and pixel ranges of the site's training images."""
     rows, own = context.training_rows(schema)
     assert rows.cells
     assert rows.cells.shapes is not None
@@ -131,7 +147,8 @@ def image_sizes(context: DataContext, schema: DataSchema) -> Sizes:
 
 @task
 def site_stats(context: DataContext, schema: DataSchema) -> SiteStats:
-    site = context.dataset.given(schema).sites[context.site]
+    """Encode the site's rows, and report its totals."""
+    site = context.site_data(schema)
     return site.stats(trainer_for(context.dataset.config, site))
 
 

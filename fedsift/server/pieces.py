@@ -47,7 +47,7 @@ class Histograms:
 
 @task
 def histograms(context: DataContext, request: Cells) -> Histograms:
-    site = context.dataset.given(request.agreed).sites[context.site]
+    site = context.site_data(request.agreed)
     values = site.features[: len(site.without_held()), request.places]
     counts = quantiles.histograms(values, request.edges)
     rng = hiding.private_generator("histograms", values, request.edges)

@@ -1,6 +1,6 @@
 """Give a network of the user's own its tensors as they came, and try it on a site's real rows."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ from fedsift.config.own_code import is_reference
 from fedsift.config.pairs import possible_trainers
 from fedsift.config.schema import Config, listed
 from fedsift.core.lazy_rows import LazyRows
+from fedsift.core.notes import add_note, add_notes
 from fedsift.data.columns.encoders import TensorEncoder
 from fedsift.data.images.given_tensors import GIVEN
 from fedsift.data.readers.python_objects import Frames
@@ -26,7 +27,9 @@ T = TypeVar("T")
 
 
 def with_tensors_as_given(
-    open_run: Callable[[TensorEncoder | None, list[str]], T], config: Config, frames: Frames | None
+    open_run: Callable[[TensorEncoder | None, Sequence[str]], T],
+    config: Config,
+    frames: Frames | None,
 ) -> T:
     """Open a run on the tensors as they came, if its network can take them.
 
@@ -79,7 +82,7 @@ def _tensor_encoder(config: Config, frames: Frames) -> TensorEncoder | None:
 
 
 def tried_at_sites(
-    spec: ModelSpec, config: Config, sites: Iterable[SiteData], test: Features, notes: list[str]
+    spec: ModelSpec, config: Config, sites: Iterable[SiteData], test: Features
 ) -> Architecture:
     """Return the architecture after `trial.tried`. Under differential privacy no row is used.
 
@@ -91,14 +94,16 @@ def tried_at_sites(
     if isinstance(spec.encoder, TensorEncoder):
         architecture = replace(architecture, as_given=True, dtype=spec.encoder.dtype)
         _refuse_mixup(architecture, config)
-        notes.append(
+        add_note(
             f"The rows reach the network unscaled, as they came: {spec.encoder.dtype} of shape "
             f"{spec.encoder.shape}."
         )
     rows = None if config.privacy.epsilon else _trial_rows(list(sites), test, architecture.as_given)
-    found = tried(architecture, config, notes, rows)
+    warnings: list[str] = []
+    found = tried(architecture, config, warnings, rows)
+    add_notes(warnings)
     if found.dtype != architecture.dtype:
-        notes.append(f"The rows are converted to {found.dtype}, the type of the network's weights.")
+        add_note(f"The rows are converted to {found.dtype}, the type of the network's weights.")
     return found
 
 

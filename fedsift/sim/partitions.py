@@ -10,6 +10,7 @@ from fedsift.config.parse import parse
 from fedsift.config.schema import Config, SiteSettings, is_own_partition
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import Labels
+from fedsift.core.notes import add_note
 from fedsift.core.optional import require
 from fedsift.core.seeds import generator
 from fedsift.data.dataset import Dataset
@@ -24,7 +25,7 @@ Rng = np.random.Generator
 _ROWS_A_SITE = 200  # of a file that is split at random; fewer would make most categories rare
 
 
-def site_settings(config: Config, dataset: Dataset, notes: list[str]) -> dict[str, Any]:
+def site_settings(config: Config, dataset: Dataset) -> dict[str, Any]:
     """Return the keys for how the user's own rows are shared, if none says so."""
     if config.sites.partition or config.data.site:
         return {}
@@ -32,7 +33,6 @@ def site_settings(config: Config, dataset: Dataset, notes: list[str]) -> dict[st
         return {"sites.partition": "files"}
     rows = min(dataset.source_rows, config.data.limit or dataset.source_rows)
     count = min(max(rows // _ROWS_A_SITE, 2), 10)
-    notes.append(f"No column names the sites, so the rows are shared at random among {count}.")
     return {"sites.partition": "iid", "sites.count": count}
 
 
@@ -41,13 +41,17 @@ def numbered_sites(count: int) -> list[str]:
 
 
 def rows_by_site(
-    dataset: Dataset, config: Config, notes: list[str], frames: Frames | None = None
+    dataset: Dataset, config: Config, frames: Frames | None = None
 ) -> dict[str, Indices]:
     """Return the rows of each site that has any. Its training rows come first."""
-    if chosen := site_settings(config, dataset, notes):
+    chosen = site_settings(config, dataset)
+    if chosen:
         config = parse(config.flat() | chosen)
+    if "sites.count" in chosen:
+        count = chosen["sites.count"]
+        add_note(f"No column names the sites, so the rows are shared at random among {count}.")
     if (own := config.sites.partition) and is_own_partition(own):
-        owners, names = _own(own, dataset, config, frames, notes)
+        owners, names = _own(own, dataset, config, frames)
     elif dataset.sites is None:
         assert config.sites.count
         names = numbered_sites(config.sites.count)
@@ -67,12 +71,12 @@ def rows_by_site(
         zip(names, np.split(owners.argsort(kind="stable"), ends[:-1])[1:], strict=True)
     )
     if empty := [name for name, rows in site_rows.items() if not len(rows)]:
-        notes.append(f"Skipped, as they hold no rows: {', '.join(empty)}.")
+        add_note(f"Skipped, as they hold no rows: {', '.join(empty)}.")
     return {name: rows for name, rows in site_rows.items() if len(rows)}
 
 
 def _own(
-    name: str, dataset: Dataset, config: Config, frames: Frames | None, notes: list[str]
+    name: str, dataset: Dataset, config: Config, frames: Frames | None
 ) -> tuple[Owners, list[str]]:
     owners, sites = own_owners(name, dataset, frames)
     names = numbered_sites(sites) if isinstance(sites, int) else sites
@@ -81,7 +85,7 @@ def _own(
     if not len(used := owners[: dataset.trained][owners[: dataset.trained] != UNUSED]):
         raise InputError("sites.partition names no training row.")
     if unused := dataset.trained - len(used):
-        notes.append(f"{unused:,} training rows are at no site of sites.partition, and unused.")
+        add_note(f"{unused:,} training rows are at no site of sites.partition, and unused.")
     rest = generator(config.data_seed, "partition").choice(used, len(dataset.rows) - len(owners))
     owners = np.concatenate([owners, rest])
     return np.where(np.isin(owners, used), owners, UNUSED), names  # a site needs a training row

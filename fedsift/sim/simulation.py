@@ -1,18 +1,23 @@
 """Build the simulated sites from a config, and open their run."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from pathlib import Path
+from typing import Any
 
 import joblib
 import numpy as np
+from typing_extensions import override
 
 from fedsift.client.dataset import DataContext
+from fedsift.client.node import answer
 from fedsift.config.schema import Config, listed
 from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import NO_LABEL, is_informative
 from fedsift.core.federation import Federation, LocalFederation
+from fedsift.core.notes import add_note, add_notes, collect_notes, notes_so_far
 from fedsift.core.seeds import generator
 from fedsift.core.stats import SiteStats
 from fedsift.data.columns.encoders import TensorEncoder
@@ -23,32 +28,54 @@ from fedsift.data.readers.python_objects import Frames
 from fedsift.data.site_data import SiteData
 from fedsift.data.tables import Table
 from fedsift.evaluation.scoring import Scorer
+from fedsift.messages import Call, Reply
 from fedsift.models.device import choose_device
 from fedsift.models.inference.frozen import Frozen, Progress
+from fedsift.models.networks.architecture import Architecture
 from fedsift.models.spec import ModelSpec
+from fedsift.privacy.masks import serve_simulated
+from fedsift.runtime.federation import GridFederation
+from fedsift.runtime.transport import Transport
 from fedsift.server.job import Job, Watcher
-from fedsift.server.opening import Opening
-from fedsift.sim.dataset import NoisyDataset
+from fedsift.server.opening import Sites, Stats, open_run
+from fedsift.server.opening_tasks import OPENING_TASKS
+from fedsift.sim.dataset import NoisyDataset, schema_of
 from fedsift.sim.own_network import tried_at_sites, with_tensors_as_given
 from fedsift.sim.partitions import site_settings
-from fedsift.sim.recorded_opening import Messages, recorded
 from fedsift.store.claim import Start
+
+Messages = list[tuple[Call, Reply]]
 
 
 @dataclass(frozen=True)
 class Simulation:
+    """A simulated run that has been opened, and is ready to train.
+
+    Attributes:
+        config: The settings, with every default.
+        spec: The model, and how rows are read for it.
+        stats: What the server may know of each site.
+        sites: The sites that hold rows.
+        scorer: The only part that holds true labels.
+        notes: What was inferred, skipped or left out so far.
+        opening: Under ``privacy.transcript``, the messages by which the run was opened.
+        auto_device: Whether the user left the device open.
+        from_python: Whether data frames, arrays or a partition were given as objects.
+    """
+
     config: Config
     spec: ModelSpec
     stats: dict[str, SiteStats]
-    sites: dict[str, SiteData]  # those that hold rows
-    scorer: Scorer  # alone in holding true labels
+    sites: dict[str, SiteData]
+    scorer: Scorer
     notes: list[str]
-    opening: Messages  # under privacy.transcript
-    auto_device: bool  # whether the user left the device open
-    from_python: bool  # whether data frames, arrays or a partition were given as objects
+    opening: Messages
+    auto_device: bool
+    from_python: bool
 
     @cached_property
     def digests(self) -> dict[str, str]:
+        """Hashes of the data, by which a resumed run sees whether it has changed."""
         return data_digests(self.config.data, self.sites)
 
     def driver_config(self) -> Config:
@@ -56,12 +83,19 @@ class Simulation:
         return self.config.model_copy(update={"device": self.scorer.config.device})
 
     def job(self, out: Path, watcher: Watcher, started: float) -> Job:
-        """Hand the server all of it but the sites."""
-        config, stats = self.config, self.stats
-        start = Start(notes=self.notes, digests=self.digests)
-        away = partial(absentees, config, stats)
-        known = config, self.spec, stats, self.scorer, start
-        return Job(*known, out, watcher, started, away, self.opening)
+        """Return what the server needs: all but the sites' rows."""
+        return Job(
+            self.config,
+            self.spec,
+            self.stats,
+            self.scorer,
+            Start(notes=self.notes, digests=self.digests),
+            out,
+            watcher,
+            started,
+            absentees=partial(absentees, self.config, self.stats),
+            opening=self.opening,
+        )
 
 
 def simulate(
@@ -71,76 +105,163 @@ def simulate(
     read: tuple[Table, list[str]] | None = None,
     may_join: bool = True,
 ) -> Simulation:
-    """Load and share out the data, and add noise. Bad input is refused here, before any start.
+    """Load and share out the data, add noise, and open the run.
 
-    ``read`` is ``data.path`` with its notes, if that has been read already. Without
-    ``may_join``, ``ray.address`` does nothing.
+    Args:
+        config: The settings as the user gave them.
+        frames: The objects that the user gave from Python, which settings refer to by name.
+        progress: Is told how far a frozen encoder has come.
+        read: ``data.path`` and the notes on reading it, if it has been read already.
+        may_join: False to ignore ``ray.address``.
+
+    Raises:
+        InputError: A setting or a file is wrong. No folder or worker exists yet.
     """
     if config.data.is_deployed():
         raise InputError("These settings are a deployment's, whose data is at its sites.")
-    open_run = partial(_simulate, config, frames, progress, read, may_join)
-    return with_tensors_as_given(open_run, config, frames)
+    table, reading_notes = read or (None, [])
+
+    def attempt(tensors: TensorEncoder | None, first_notes: Sequence[str]) -> Simulation:
+        with collect_notes():  # so that the notes of a failed attempt are dropped with it
+            add_notes([*reading_notes, *first_notes])
+            return _simulate(config, frames, progress, table, may_join, tensors)
+
+    return with_tensors_as_given(attempt, config, frames)
 
 
 def _simulate(
     config: Config,
     frames: Frames | None,
     progress: Progress,
-    read: tuple[Table, list[str]] | None,
+    table: Table | None,
     may_join: bool,
     tensors: TensorEncoder | None,
-    notes: list[str],
 ) -> Simulation:
-    wanted, joins = config.device, may_join and config.ray.cluster() and config.engine != "local"
-    cluster_gpus = joins and wanted == "cuda"  # this machine then needs none
-    config = config.model_copy(update={"device": choose_device("auto" if cluster_gpus else wanted)})
-    if joins and config.precision == "auto" and "cuda" in (wanted, config.device):
+    wanted_device = config.device
+    joins_cluster = may_join and config.ray.cluster() and config.engine != "local"
+    uses_cluster_gpus = joins_cluster and wanted_device == "cuda"  # this machine then needs none
+    device = choose_device("auto" if uses_cluster_gpus else wanted_device)
+    config = config.model_copy(update={"device": device})
+    if joins_cluster and config.precision == "auto" and "cuda" in (wanted_device, device):
         config = config.model_copy(update={"precision": "full"})  # the GPUs there are unknown
-    messages = Messages()
-    dataset = NoisyDataset(config, Frozen.of(config, progress), notes, frames=frames)
-    if read:
-        dataset.table, notes[:0] = read
 
-    def connect(schema: DataSchema) -> Federation:
-        names: Iterable[str] = ["all files"]
-        if dataset.given(schema).schema.classes:
-            names = dataset.sites if schema.encoder else dataset.site_rows
-        contexts = {name: DataContext(dataset, name) for name in names}
-        if config.privacy.transcript and schema.classes:
-            return recorded(contexts, config, messages)
-        return LocalFederation(contexts)
+    dataset = NoisyDataset(config, Frozen.of(config, progress), frames=frames, table=table)
+    sites = _SimulatedSites(dataset)
+    opened = open_run(config, sites, dataset.frozen, tensors)
 
-    opening = Opening(config, connect, dataset.frozen, notes, tensors)
-    schema, stats = opening.agree()
-    _check_labels(dataset.sites.values(), dataset.rows, notes)
-    decided = dataset.rows.settings | site_settings(config, dataset.rows, [])
-    dataset.config, spec, stats = opening.resolve(schema, stats, decided)
-    sites, test = dataset.sites.values(), dataset.encoded.test_features
-    spec.architecture = tried_at_sites(spec, dataset.config, sites, test, notes)
-    if frames and (cells := dataset.rows.cells) and listed(config.data.path)[0] in frames:
+    spec = opened.spec
+    schema = schema_of(spec)
+    cells = dataset.split(schema).cells
+    if frames and cells and listed(config.data.path)[0] in frames:
         spec.label_type = label_type(cells.table.cells(cells.roles["data.label"]))
-    scorer, config = dataset.scorer(spec), dataset.config
-    if cluster_gpus and config.device == "cpu":
+    config = opened.config
+    scorer = dataset.scorer(spec, config)
+    if uses_cluster_gpus and config.device == "cpu":
         config = config.model_copy(update={"device": "cuda"})
         scorer.threads = joblib.cpu_count()  # one would hold up the GPUs
-    given = wanted == "auto", bool(frames)
-    return Simulation(config, spec, stats, dataset.sites, scorer, notes, messages, *given)
+    return Simulation(
+        config,
+        spec,
+        opened.stats,
+        dataset.sites(schema),
+        scorer,
+        notes=notes_so_far(),
+        opening=sites.messages,
+        auto_device=wanted_device == "auto",
+        from_python=bool(frames),
+    )
 
 
-def _check_labels(sites: Iterable[SiteData], dataset: Dataset, notes: list[str]) -> None:
+@dataclass(frozen=True)
+class _SimulatedSites(Sites):
+    """Sites in this process, so that bad input ends a run before any worker starts.
+
+    Attributes:
+        dataset: The rows of all sites.
+        messages: Under ``privacy.transcript``, all that has been said. No run folder exists yet.
+    """
+
+    dataset: NoisyDataset
+    messages: Messages = field(default_factory=list)
+
+    @override
+    def connect(self, schema: DataSchema) -> Federation:
+        dataset = self.dataset
+        if not schema.classes:
+            # The rows may be shared out by their labels, so there are no sites yet.
+            return LocalFederation({"all files": DataContext(dataset, "all files")})
+        names = dataset.sites(schema) if schema.encoder else dataset.site_rows(schema)
+        contexts = {name: DataContext(dataset, name) for name in names}
+        config = dataset.config
+        if not config.privacy.transcript:
+            # Plain calls save packing each result, and masks that would only cancel.
+            return LocalFederation(contexts)
+        transport = _RecordingTransport(contexts, config.seed, self.messages)
+        return GridFederation.before_stats(transport, contexts, 1, config.privacy)
+
+    @override
+    def check(self, schema: DataSchema, stats: Stats) -> None:
+        _check_labels(self.dataset.sites(schema).values(), self.dataset.split(schema))
+
+    @override
+    def settings_from_data(self, schema: DataSchema) -> dict[str, Any]:
+        rows = self.dataset.split(schema)
+        return rows.settings | site_settings(self.dataset.config, rows)
+
+    @override
+    def try_network(self, schema: DataSchema, spec: ModelSpec, config: Config) -> Architecture:
+        sites = self.dataset.sites(schema).values()
+        return tried_at_sites(spec, config, sites, self.dataset.encoded(schema).test_features)
+
+
+class _RecordingTransport(Transport):
+    """Calls the sites in this process with a deployment's messages, and keeps those."""
+
+    def __init__(self, contexts: Mapping[str, DataContext], seed: int, messages: Messages) -> None:
+        self.run = ""
+        self.deployed = ()
+        self._contexts = contexts
+        self._seed = seed
+        self._messages = messages
+
+    @override
+    def hosts(
+        self, sites: Collection[str], least: int, seconds: float = math.inf
+    ) -> dict[str, list[int]]:
+        return {site: [0] for site in sites}
+
+    @override
+    def call(
+        self, calls: Sequence[tuple[int, Call]], meanwhile: Callable[[], None] = lambda: None
+    ) -> Iterator[Reply]:
+        for _, call in calls:
+            reply = serve_simulated(self._seed, self._serve, call)
+            self._messages.append((call, reply))
+            yield reply
+
+    def _serve(self, call: Call) -> Reply:
+        (task,) = (task for task in OPENING_TASKS if task.name == call.task)
+        (site,) = call.sites
+        return answer(task, self._contexts[site], call)
+
+
+def _check_labels(sites: Iterable[SiteData], dataset: Dataset) -> None:
+    """Refuse a run without any label. Note missing labels, rare classes and a lack of test rows."""
     evidence = np.concatenate([site.training_evidence() for site in sites])
     informative = is_informative(evidence)
     if not informative.any():
         raise InputError("No training row has a label. Lower noise.rate or raise data.limit.")
-    if unlabelled := int((~is_informative(dataset.evidence[: dataset.trained])).sum()):
-        notes.append(f"{unlabelled:,} training rows have no label; the audit suggests one.")
+    unlabelled = int((~is_informative(dataset.evidence[: dataset.trained])).sum())
+    if unlabelled:
+        add_note(f"{unlabelled:,} training rows have no label; the audit suggests one.")
     counts = evidence[informative].sum(0)
-    for rows, words in enumerate(["no training row", "only one training row"]):
-        if rare := [repr(dataset.classes[j]) for j in np.flatnonzero(counts == rows)]:
-            notes.append(f"Classes with {words}: {some(rare)}.")
-    tested = dataset.graph.test_labels if dataset.graph else dataset.test_labels
-    if (tested == NO_LABEL).all():
-        notes.append("There are no test rows, so accuracy is not measured.")
+    for rows, words in [(0, "no training row"), (1, "only one training row")]:
+        rare = [repr(dataset.classes[number]) for number in np.flatnonzero(counts == rows)]
+        if rare:
+            add_note(f"Classes with {words}: {some(rare)}.")
+    test_labels = dataset.graph.test_labels if dataset.graph else dataset.test_labels
+    if (test_labels == NO_LABEL).all():
+        add_note("There are no test rows, so accuracy is not measured.")
 
 
 def absentees(config: Config, sites: Iterable[str], round: int) -> dict[str, str]:

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from fedsift.config.schema import NoiseSettings
 from fedsift.core.errors import InputError, nearest, some
+from fedsift.core.notes import discard_notes
 from fedsift.data.cells import folded, has_decimal_commas, numbers, tidy
 from fedsift.data.paths import one_file
 from fedsift.data.readers.array_table import read_npy
@@ -58,7 +59,8 @@ def _read(name: str, classes: list[str]) -> Matrix:
     if (path := one_file(name, "noise.matrix")).suffix.lower() == ".npy":
         cells = pd.DataFrame(np.atleast_2d(read_npy(path)).tolist())
     else:
-        cells = without_blank_rows(read_cells(path, read_utf8(path, None, []), []))
+        with discard_notes():
+            cells = without_blank_rows(read_cells(path, read_utf8(path, None)))
         cells = cells.loc[:, (cells.apply(tidy) != "").any()]
     down, across = (int(size == len(classes) + 1) for size in cells.shape)
     rows = _order(cells.iloc[down:, 0], classes, path) if across else None

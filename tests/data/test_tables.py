@@ -19,7 +19,7 @@ def table(tmp_path):
     for name in "ab":
         cells = {"mixed": rng.choice(CELLS, 40), "plain": rng.normal(size=40)}
         pd.DataFrame(cells).to_csv(tmp_path / f"{name}.csv", index=False)
-    return read_table([str(tmp_path / "*.csv")], "data.path", ["mixed"], [])
+    return read_table([str(tmp_path / "*.csv")], "data.path", ["mixed"])
 
 
 @pytest.mark.parametrize("few", [2, 100])

@@ -3,7 +3,7 @@ import pytest
 
 from fedsift.config.schema import SiteSettings
 from fedsift.data.graph import undirected
-from fedsift.data.pipeline.splits import benchmark_split
+from fedsift.data.splits import benchmark_split
 from fedsift.sim.graphs import rewire, share_between
 from fedsift.sim.partitions import partition
 

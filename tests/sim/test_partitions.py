@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from fedsift.config.schema import SiteSettings
-from fedsift.data.pipeline.splits import hold_out
+from fedsift.data.splits import hold_out
 from fedsift.sim.partitions import partition
 
 KINDS = ["iid", "dirichlet", "bernoulli-dirichlet", "shards", "quantity"]

@@ -9,6 +9,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from fedsift.core.errors import InputError, some
+from fedsift.core.notes import add_note, add_notes
 from fedsift.data.cells import YES_NO, Values
 from fedsift.data.columns import encoders, summaries
 from fedsift.data.columns.encoders import Profile
@@ -56,10 +57,8 @@ class Choices:
     dates: str | None = None  # ``data.dates``
 
 
-def agree(
-    sites: Sites, columns: list[str], choices: Choices, notes: list[str]
-) -> encoders.TableEncoder:
-    """Return the encoder. What is left out, and why, goes into ``notes``."""
+def agree(sites: Sites, columns: list[str], choices: Choices) -> encoders.TableEncoder:
+    """Return the encoder. Notes say what is left out, and why."""
     first = sites.summary(Question(look=columns))
     vectors = {name: parts(name, length) for name, length in choices.vectors.items()}
     keep = {*choices.keep, *chain(*vectors.values())}
@@ -115,23 +114,23 @@ def agree(
     if 2 * len(leaks) <= len(fitted) or len(leaks) < min(3, len(fitted)):
         left |= dict.fromkeys(leaks, _LEAK)
     else:  # the classes are simply far apart
-        notes.append(f"Kept, though each decides the label alone: {some(leaks)}.")
+        add_note(f"Kept, though each decides the label alone: {some(leaks)}.")
 
     used = {name: kinds[name] for name in fitted if name not in left}
     remarks = _left_out(left, columns)
     if not used:
         raise InputError(" ".join(["No column is left to learn from.", *remarks]))
-    notes += _inferred(used, totals, vectors, choices) + remarks
+    add_notes(_inferred(used, totals, vectors, choices) + remarks)
     for name in used:
         if getattr(fitted[name], "merged", None):
-            notes.append(f"In {name!r}, the spellings of yes and no are read as two categories.")
+            add_note(f"In {name!r}, the spellings of yes and no are read as two categories.")
     for names in vectors.values():
         sizes = np.array([(p.rows, p.sized, p.logs) for p in map(profiles.__getitem__, names)]).T
         if choices.scale == "common" or (choices.scale == "auto" and not sizes_differ(*sizes)):
             fitted |= _on_one_scale([n for n in names if n in used], stats, sums, rows)
     identifiers = [name for name in left if left[name] == _IDENTIFIER and not choices.grouped]
     for name in [name for name in identifiers if 2 * totals[name].repeated > totals[name].filled]:
-        notes.append(
+        add_note(
             f"The identifier {name!r} repeats. If its rows belong together, set data.group={name}, "
             "or they will vouch for each other's labels and flatter the test accuracy."
         )

@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from fedsift.core.errors import InputError, some
+from fedsift.core.notes import add_note
 from fedsift.data.cells import Values
 from fedsift.data.images.decoding import Decoded, Picture, decode, on_all_cores
 from fedsift.data.tables import Table
@@ -22,17 +23,17 @@ log = logging.getLogger(__name__)
 _descriptions: dict[bytes, tuple[float, ...]] = {}  # by digest
 
 
-def image_column(table: Table, columns: list[str], notes: list[str]) -> str | None:
+def image_column(table: Table, columns: list[str]) -> str | None:
     """Return the column that holds or names images. It is then the only feature."""
     found = [name for name in columns if table.holds_images(name)]
     if len(found) > 1:
         raise InputError(f"{table.source}: {some(found)} all hold images. data.drop all but one.")
     if found and not table.parts[0].is_folder and (others := [n for n in columns if n != found[0]]):
-        notes.append(f"The images in {found[0]!r} are the only feature. Left out: {some(others)}.")
+        add_note(f"The images in {found[0]!r} are the only feature. Left out: {some(others)}.")
     return found[0] if found else None
 
 
-def readable(table: Table, column: str, notes: list[str]) -> tuple[Table, Values]:
+def readable(table: Table, column: str) -> tuple[Table, Values]:
     """Return the rows whose image can be read, and each one's `Decoded.description`.
 
     Small images' pixels stay with the table, so that `pictures_at` need not decode them again.
@@ -51,7 +52,7 @@ def readable(table: Table, column: str, notes: list[str]) -> tuple[Table, Values
             raise InputError(f"{table.source}: all {message}, such as {named[0]}.")
         # A file's name may say whose image it is, so only the log has it.
         log.warning("Skipped, as %s: %s.", message, "; ".join(named))
-        notes.append(f"Skipped, as {message}: {'; '.join(at.values())}.")
+        add_note(f"Skipped, as {message}: {'; '.join(at.values())}.")
     return table.take(good), np.array([image.description for image in decoded if image])
 
 

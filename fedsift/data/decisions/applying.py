@@ -8,9 +8,9 @@ import pandas as pd
 from fedsift.config.schema import Config
 from fedsift.core.decisions import Decisions
 from fedsift.core.errors import InputError, some
-from fedsift.data.arrays import ArrayData
+from fedsift.core.notes import add_note
 from fedsift.data.cells import Mask
-from fedsift.data.dataset import TableSource
+from fedsift.data.dataset import LabelledRows, TableSource
 from fedsift.data.decisions.audit_cells import (
     AUDIT_FILE,
     TABLE_SUFFIXES,
@@ -20,40 +20,33 @@ from fedsift.data.decisions.audit_cells import (
 )
 from fedsift.data.decisions.decision_reader import DecisionReader
 from fedsift.data.decisions.row_matching import files_tell_rows_apart
-from fedsift.data.identity import Names
 from fedsift.data.paths import CHANGES_FILE, is_list_of_changes, matching
+from fedsift.data.tables import Names
 
 _NEW_ROWS = 0.05  # the share of a site's rows for which a sample of the others may still stand
 _OTHER_TABLES = ("corrected", "changes")  # the stems of those that a run writes beside audit.csv
 
 
-def table_decisions(
-    cells: TableSource,
-    ids: Names,
-    sites: Names | None,
-    file: ArrayData,
-    config: Config,
-    notes: list[str],
-    required: bool,
-) -> Decisions:
-    """Return the decisions on each of a table's n rows.
+def table_decisions(rows: LabelledRows, config: Config, required: bool) -> Decisions:
+    """Return the decisions on each of a table's rows.
 
     Args:
-        cells: The table.
-        ids: n, as `identity.row_ids` gives them.
-        sites: n, if a column or its file names each row's site.
-        file: The rows' classes, and their labels before any decision.
+        rows: The table, with its ids, its sites, and its labels before any decision.
+        config: For ``data.decisions``, and how the earlier audit was made.
         required: Whether files without any decision are refused.
 
     Raises:
         InputError: A decision cannot be applied to its row.
     """
+    assert rows.cells
+    assert rows.ids is not None
     source = str(config.data.decisions)
-    paths = _audit_paths(source, notes)
+    paths = _audit_paths(source)
     audits = [read_copies(path, config.data.encoding) for path in paths]
-    keys = _row_keys(cells, ids, sites, [saved for copies in audits for saved in copies])
+    files = [saved for copies in audits for saved in copies]
+    keys = _row_keys(rows.cells, rows.ids, rows.sites, files)
     labels_as_listed = config.noise.kind == "none"
-    reader = DecisionReader(audits, keys, file.evidence, file.classes, labels_as_listed)
+    reader = DecisionReader(audits, keys, rows.evidence, rows.classes, labels_as_listed)
 
     decisions = reader.decisions
     if required and not reader.lines["decided"].any():
@@ -62,18 +55,18 @@ def table_decisions(
             "column called decision, or use fedsift review."
         )
     fixed = int(decisions.fixed.sum())
-    changed = int((decisions.answers != file.given)[decisions.fixed].sum())
-    notes.append(f"Decisions fix {fixed:,} labels, and change {changed:,} of them.")
+    changed = int((decisions.answers != rows.given)[decisions.fixed].sum())
+    add_note(f"Decisions fix {fixed:,} labels, and change {changed:,} of them.")
     if dropped := int(decisions.dropped.sum()):
-        notes.append(f"Decisions drop {dropped:,} rows, from training, scores and corrected files.")
+        add_note(f"Decisions drop {dropped:,} rows, from training, scores and corrected files.")
     if deleted := int((reader.lines["decided"] & (reader.lines["place"] < 0)).sum()):
-        notes.append(f"{deleted:,} decisions to drop a row, or unsure, are on rows that are gone.")
+        add_note(f"{deleted:,} decisions to drop a row, or unsure, are on rows that are gone.")
     if config.audit.all_rows:  # else an audit file need not list them all
-        _discard_stale_samples(decisions, reader.listed, sites, notes)
+        _discard_stale_samples(decisions, reader.listed, rows.sites)
     return decisions
 
 
-def _audit_paths(source: str, notes: list[str]) -> list[Path]:
+def _audit_paths(source: str) -> list[Path]:
     """Return a file for each audit. ``source`` is a run's folder, a site's, a file or a glob."""
     paths = []
     for path in matching(source):
@@ -85,7 +78,7 @@ def _audit_paths(source: str, notes: list[str]) -> list[Path]:
         folders = sorted(path.glob("sites/*")) or [path]
         paths += [folder / AUDIT_FILE for folder in folders]
         if unread := [file.name for folder in folders for file in _renamed_copies(folder)]:
-            notes.append(f"Not read for decisions, unless data.decisions names it: {some(unread)}.")
+            add_note(f"Not read for decisions, unless data.decisions names it: {some(unread)}.")
 
     firsts = [copies[0] for copies in map(saved_copies, paths) if copies]
     if not firsts:
@@ -123,15 +116,13 @@ def _row_keys(
     return keys
 
 
-def _discard_stale_samples(
-    decisions: Decisions, listed: Mask, sites: Names | None, notes: list[str]
-) -> None:
+def _discard_stale_samples(decisions: Decisions, listed: Mask, sites: Names | None) -> None:
     """Set the sample's weights to 0 at each site that has many rows which no audit has listed."""
     by_site = pd.Series(~listed).groupby(np.zeros(len(listed)) if sites is None else sites)
     stale = by_site.transform("mean").to_numpy() > _NEW_ROWS
     if decisions.weights[stale].any():
         decisions.weights[stale] = 0
-        notes.append(
+        add_note(
             f"{(stale & ~listed).sum():,} rows are in no audit file, so the decisions "
             "are no sample of their sites' rows. They teach, but measure no noise."
         )

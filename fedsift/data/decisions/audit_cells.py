@@ -9,8 +9,9 @@ import numpy as np
 import pandas as pd
 
 from fedsift.config.schema import DataSettings
+from fedsift.core.notes import discard_notes
 from fedsift.data.cells import Values, folded
-from fedsift.data.paths import WORKBOOKS
+from fedsift.data.formats import WORKBOOKS
 from fedsift.data.readers.any_table import read_table
 
 AUDIT_FILE = "audit.csv"
@@ -66,7 +67,8 @@ def read_listed(path: Path, encoding: str | None = None) -> pd.DataFrame:
         InputError: The file is no table, or lacks a column that every audit file has.
     """
     settings = DataSettings(encoding=encoding)
-    table = read_table([str(path)], _KEY, ["decision", "suggested"], [], data=settings)
+    with discard_notes():
+        table = read_table([str(path)], _KEY, ["decision", "suggested"], data=settings)
     headers = set(map(folded, table.columns))
     present = [name for name in COLUMNS if name in headers]
     usual_names = {table.named(name, _KEY): name for name in (*_REQUIRED, *present)}

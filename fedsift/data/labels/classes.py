@@ -9,6 +9,7 @@ import pandas as pd
 
 from fedsift.config.schema import DataSettings
 from fedsift.core.errors import InputError, some
+from fedsift.core.notes import add_note, add_notes, notes_so_far
 from fedsift.data.cells import YES_NO, Values, numbers
 from fedsift.data.labels.coding import (
     MAX_CLASSES,
@@ -39,16 +40,17 @@ def count_labels(labels: pd.Series, column: str) -> Counter[str]:
 
 
 def find_classes(
-    counts: Counter[str], marks: Counter[str], column: str, data: DataSettings, notes: list[str]
+    counts: Counter[str], marks: Counter[str], column: str, data: DataSettings
 ) -> list[str]:
     """Return the classes in order, each in its most common spelling.
+
+    Notes say what was merged or taken for no label, and what is in doubt.
 
     Args:
         counts: The sum of the sites' `count_labels`.
         marks: The sum of their `LabelColumn.marks`.
         column: The name of the labels' column or array.
         data: The keys ``missing``, ``label-kind`` and ``path``.
-        notes: Gets what was merged or taken for no label, and what is in doubt.
 
     Raises:
         InputError: If the labels are a quantity or lists, or make too few or too many classes.
@@ -57,23 +59,23 @@ def find_classes(
     negatives = negative_marks(rows, data, from_arrays=not data.is_table())
     marks = marks + Counter({name: rows.pop(name) for name in negatives})
     classes = in_order(rows)
-    notes += marks_note(marks, column)
+    add_notes(marks_note(marks, column))
     if merged:
-        notes.append(f"These labels are read as others: {some(merged, 30)}.")
+        add_note(f"These labels are read as others: {some(merged, 30)}.")
     if len(classes) < 2:
         problem = f"data.label: {column!r} needs two or more classes; it has {classes}."
-        raise InputError(" ".join([problem, *notes]))
+        raise InputError(" ".join([problem, *notes_so_far()]))
     if data.is_table():  # a graph may have as few labels as classes
         _check_class_count(len(classes), counts.total(), column)
-        notes += kept_marks_note(marks, data)
-    notes += doubtful_classes_note(classes, column, data)
+        add_notes(kept_marks_note(marks, data))
+    add_notes(doubtful_classes_note(classes, column, data))
     if data.label_kind == "auto":
         if looks_like_a_quantity(rows):
             raise quantity_error(
                 f"data.label: {column!r}", len(rows), "set data.label-kind=classes"
             )
-        notes += _unordered_note(rows, column)
-        notes += _check_joined(classes, column)
+        add_notes(_unordered_note(rows, column))
+        add_notes(_check_joined(classes, column))
     return classes
 
 

@@ -1,1 +1,4 @@
-"""One reader for each file format. Start at `any_table`, which picks the reader for a path."""
+"""One reader for each file format, and for Python's own objects.
+
+Start at `any_table`, which picks a reader from `fedsift.data.formats` and joins several files.
+"""

@@ -1,8 +1,9 @@
 """Read the user's files, folders or data frames as one table."""
 
+import importlib
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -11,193 +12,214 @@ import pandas as pd
 
 from fedsift.config.schema import IN_MEMORY, DataSettings, listed
 from fedsift.core.errors import InputError, some
-from fedsift.data.cells import folded, has_decimal_commas, in_one_piece, is_arrow_text
+from fedsift.core.notes import add_note, add_notes, collect_notes
+from fedsift.data.cells import folded, in_one_piece, is_arrow_text
+from fedsift.data.formats import FORMATS, PARQUET, TEXT
 from fedsift.data.images import decoding as images
 from fedsift.data.images.given_tensors import GIVEN
 from fedsift.data.images.items import ITEMS
 from fedsift.data.layout import REPEATED, UNNAMED, Header, common_layout, spelled_like
-from fedsift.data.paths import STATS, WORKBOOKS, check_width, expand, relative_names, unpacked_name
-from fedsift.data.readers import json_lines
-from fedsift.data.readers.delimited import count_lines, read_cells
-from fedsift.data.readers.frames import GIVEN_DTYPES, NOTES, as_frame
-from fedsift.data.readers.parquet_file import is_parquet, read_parquet
+from fedsift.data.paths import check_width, expand, relative_names
+from fedsift.data.readers.base import FileTable, ReadOptions
+from fedsift.data.readers.frames import GIVEN_DTYPES, NOTES
+from fedsift.data.readers.parquet_file import is_parquet
 from fedsift.data.readers.python_objects import Frames, from_python
-from fedsift.data.readers.sheet_layout import find_table
-from fedsift.data.readers.stats_file import read_stats
-from fedsift.data.readers.text_file import read_utf8
-from fedsift.data.readers.workbook import read_workbook
 from fedsift.data.tables import Part, Table
 
+Reader = Callable[[Path, ReadOptions], FileTable]
 
-@dataclass
+
+@dataclass(frozen=True)
 class _File:
+    """A file, folder or data frame that has been read."""
+
+    name: str
     path: Path
-    frame: pd.DataFrame
-    has_header: bool = True
-    comma: bool = False
-    inferred: list[str] = field(default_factory=list)
+    table: FileTable
+    remarks: list[str]  # what its reader had to infer
+    given_names: list[Any]  # of its columns, as they came
 
-    def part(self, name: str) -> Part:
-        is_file, is_folder = self.path.is_file(), self.path.is_dir()
-        folder = self.path if is_folder else self.path.parent
-        kind = self.has_header, self.comma, is_file, is_folder
-        attrs = self.frame.attrs
-        return Part(name, len(self.frame), folder, *kind, attrs.get(ITEMS), attrs.get(GIVEN))
+    @property
+    def frame(self) -> pd.DataFrame:
+        return self.table.frame
+
+    def part(self) -> Part:
+        is_folder = self.path.is_dir()
+        return Part(
+            self.name,
+            size=len(self.frame),
+            folder=self.path if is_folder else self.path.parent,
+            has_header=self.table.has_header,
+            comma=self.table.decimal_comma,
+            is_file=self.path.is_file(),
+            is_folder=is_folder,
+            items=self.frame.attrs.get(ITEMS),
+            given=self.frame.attrs.get(GIVEN),
+        )
 
 
-def read_rows(data: DataSettings, frames: Frames | None, notes: list[str]) -> Table:
-    return read_table(listed(data.path), "data.path", data.named_columns(), notes, frames, data)
+def read_rows(data: DataSettings, frames: Frames | None) -> Table:
+    """Read the table that ``data.path`` names."""
+    return read_table(listed(data.path), "data.path", data.named_columns(), frames, data)
 
 
 def read_table(
     patterns: Sequence[str],
     key: str,
     known: Collection[str],
-    notes: list[str],
     frames: Frames | None = None,
     data: DataSettings = DataSettings(),  # noqa: B008  (it is frozen)
     for_model: bool = False,
 ) -> Table:
-    """Read files, folders and globs. Columns are matched by name across them.
+    """Read files, folders and globs as one table. Columns are matched by name across them.
 
-    ``known`` are names that a header is expected to have, and no file may lack one that another
-    has. Rows ``for_model`` to predict may lack them, and may be a single column or image.
+    Args:
+        patterns: Paths and globs, or else names in ``frames``.
+        key: The setting that gave the patterns, for messages.
+        known: Names that a header is expected to have. No file may lack one that another has.
+        frames: The objects that the user gave from Python.
+        data: The settings by which files are read.
+        for_model: Whether the rows are to be predicted. They may then lack ``known`` columns, and
+            may be a single column or image.
     """
     if all(pattern.startswith(IN_MEMORY) for pattern in patterns):
-        names = [pattern.removeprefix(IN_MEMORY) for pattern in patterns]
-        given = {name: from_python(frames, key, name) for name in patterns}
-        files = [_File(Path.cwd() / name.replace("/", "")[:99], given[name]) for name in patterns]
-        notes += [note for frame in given.values() for note in frame.attrs.get(NOTES, ())]
-        source = some(names)
+        files = _read_frames(patterns, key, frames)
+        source = some([file.name for file in files])
     else:
-        try:
-            files = [_read(path, known, data, for_model) for path in expand(patterns, key)]
-        except OSError as error:
-            raise InputError(f"{error.filename}: {error.strerror or error}.") from None
-        names = relative_names([file.path for file in files])
+        files = _read_files(patterns, key, ReadOptions(data, known, for_model))
         source = some(patterns, 2)
-    given_names: dict[str, Any] = {}
-    given_dtypes: dict[str, str] = {}
-    for file, name in zip(files, names, strict=True):
-        header = file.frame.columns.tolist()
-        file.frame = _checked(file, name, () if for_model else known)
-        for column, given_name in zip(file.frame.columns.tolist(), header, strict=True):
-            given_names.setdefault(column, given_name)
-        for place, dtype in file.frame.attrs.get(GIVEN_DTYPES, {}).items():
-            given_dtypes.setdefault(file.frame.columns[place], dtype)
-    _note_inferred(files, names, notes)
-    parts = [file.part(name) for file, name in zip(files, names, strict=True)]
-    frame = _joined(files, names, () if for_model else known, notes)
-    files.clear()  # so that each column's pieces are freed as it is joined
-    for name in [name for name, kind in frame.dtypes.items() if is_arrow_text(kind)]:
+
+    required = () if for_model else known
+    files = [_with_distinct_names(file, required) for file in files]
+    _note_remarks(files)
+    given_names, given_dtypes = _columns_as_given(files)
+    parts = [file.part() for file in files]
+    frame = _concatenated(files, required)
+    del files  # so that each column's pieces are freed as it is joined
+    for name in [name for name, dtype in frame.dtypes.items() if is_arrow_text(dtype)]:
         # Arrow would join them again for each site that takes its rows.
         frame[name] = in_one_piece(frame[name])
     rows = np.arange(len(frame))
     return Table(source, frame, parts, rows, given_names=given_names, given_dtypes=given_dtypes)
 
 
-def _read(path: Path, known: Collection[str], data: DataSettings, for_model: bool) -> _File:
-    suffix, inferred = path.suffix.lower(), list[str]()
+def _read_frames(patterns: Sequence[str], key: str, frames: Frames | None) -> list[_File]:
+    by_pattern = {pattern: from_python(frames, key, pattern) for pattern in patterns}
+    for frame in by_pattern.values():
+        add_notes(frame.attrs.get(NOTES, ()))
+    files = []
+    for pattern in patterns:
+        frame = by_pattern[pattern]
+        path = Path.cwd() / pattern.replace("/", "")[:99]  # relative paths start at its parent
+        name = pattern.removeprefix(IN_MEMORY)
+        files.append(_File(name, path, FileTable(frame), [], frame.columns.tolist()))
+    return files
+
+
+def _read_files(patterns: Sequence[str], key: str, options: ReadOptions) -> list[_File]:
+    files = []
+    try:
+        paths = expand(patterns, key)
+        for path, name in zip(paths, relative_names(paths), strict=True):
+            with collect_notes() as remarks:
+                table = _reader_for(path, options)(path, options)
+            files.append(_File(name, path, table, remarks, table.frame.columns.tolist()))
+    except OSError as error:
+        raise InputError(f"{error.filename}: {error.strerror or error}.") from None
+    return files
+
+
+def _reader_for(path: Path, options: ReadOptions) -> Reader:
+    """Choose a reader by the file's suffix. Parquet is also recognised by its first bytes."""
+    suffix = path.suffix.lower()
     if path.is_dir():
-        return _File(path, _image_folder(path, data, inferred), inferred=inferred)
-    if for_model and suffix in images.SUFFIXES:
-        return _File(path, pd.DataFrame({"image": [path.name]}, dtype=object))
-    if suffix in STATS:
-        frame = read_stats(path, data.encoding, data.named_columns(), inferred)
-        return _File(path, frame, inferred=inferred)
-    if suffix in (".npy", ".npz"):
-        from fedsift.data.readers.array_table import read_npy, read_npz_table  # which loads torch
-
-        frame = as_frame(read_npy(path)) if suffix == ".npy" else read_npz_table(path, inferred)
-        return _File(path, frame, inferred=inferred)
-    if is_parquet(path):
-        return _File(path, read_parquet(path))
-    if suffix in WORKBOOKS:
-        grid, has_fractions = read_workbook(path, data.sheet, known, inferred)
-        frame, has_header = find_table(grid, known, inferred)
-        comma = not has_fractions and _has_commas(frame, data, inferred)
-        return _File(path, frame, has_header, comma, inferred)
-    text, suffix = read_utf8(path, data.encoding, inferred), unpacked_name(path).suffix.lower()
-    if suffix in json_lines.SUFFIXES or text[:1024].lstrip().startswith(b'{"'):
-        return _File(path, json_lines.read_json_lines(path, text), inferred=inferred)
-    first = folded(b"".join(text[:1024].strip().splitlines()[:1]).decode(errors="ignore"))
-    single = for_model and first.strip('"') in map(folded, known)
-    grid = read_cells(path, text, inferred, known, single)
-    frame, has_header = find_table(grid, known, inferred)
-    used = len(frame) + has_header
-    if text.strip().count(b"\n") + 1 != used and (lines := count_lines(text)) > used:
-        inferred.append(f"in all {len(frame):,} rows of data in {lines:,} lines")
-    return _File(path, frame, has_header, _has_commas(frame, data, inferred), inferred)
+        return _read_image_folder
+    if options.for_model and suffix in images.SUFFIXES:
+        return _read_single_image
+    format = PARQUET if is_parquet(path) else FORMATS.get(suffix, TEXT)
+    module, function = format.reader.split(":")
+    reader: Reader = getattr(importlib.import_module(f"fedsift.data.readers.{module}"), function)
+    return reader
 
 
-def _has_commas(frame: pd.DataFrame, data: DataSettings, inferred: list[str]) -> bool:
-    """Say whether a file's numbers have decimal commas."""
-    rows = frame.iloc[:: 1 + frame.size // 20_000]
-    sample = pd.Series(rows.to_numpy(object).ravel(), dtype=str)
-    if comma := has_decimal_commas(sample):
-        inferred.append("decimal commas")
-    if comma is not None or data.decimal:
-        return data.decimal == "comma" if comma is None else comma
-    ambiguous = sample.str.fullmatch(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*").to_numpy(bool)
-    if ambiguous.any():
-        columns = rows.columns[ambiguous.reshape(rows.shape).any(axis=0)]
-        inferred.append(
-            f"a comma before three digits in {some(map(repr, columns))}, read as thousands "
-            "(data.decimal=comma reads a fraction)"
-        )
-    return False
+def _read_single_image(path: Path, options: ReadOptions) -> FileTable:
+    return FileTable(pd.DataFrame({"image": [path.name]}, dtype=object))
 
 
-def _image_folder(path: Path, data: DataSettings, inferred: list[str]) -> pd.DataFrame:
-    if (frame := images.list_images(path, top=data.label == "top")).empty:
+def _read_image_folder(path: Path, options: ReadOptions) -> FileTable:
+    frame = images.list_images(path, top=options.data.label == "top")
+    if frame.empty:
         raise InputError(f"{path} holds neither tables nor images.")
     if not frame["site"].any():
-        return frame.drop(columns="site")
-    if not data.site:
-        inferred.append(
+        return FileTable(frame.drop(columns="site"))
+    if not options.data.site:
+        add_note(
             f"nested folders, of which the inner ones, such as {frame['label'].iloc[-1]!r}, "
             "are the classes (data.label=top takes the outer ones, and --site makes them sites)"
         )
-    return frame
+    return FileTable(frame)
 
 
-def _note_inferred(files: list[_File], names: list[str], notes: list[str]) -> None:
-    alike: dict[str, list[str]] = {}
-    for file, name in zip(files, names, strict=True):
-        if file.inferred:
-            alike.setdefault(", ".join(dict.fromkeys(file.inferred)), []).append(name)
-    notes += [f"Found in {some(group)}: {inferred}." for inferred, group in alike.items()]
+def _with_distinct_names(file: _File, required: Collection[str]) -> _File:
+    """Give each column a name of its own. A ``required`` name must not be repeated."""
+    if file.frame.empty:
+        raise InputError(f"{file.name} has no rows.")
+    check_width(file.frame.shape[1], file.name)
 
-
-def _checked(file: _File, name: str, known: Collection[str]) -> pd.DataFrame:
-    """Give each column a name of its own. One of the ``known`` must not be in doubt."""
-    if (frame := file.frame).empty:
-        raise InputError(f"{name} has no rows.")
-    check_width(frame.shape[1], name)
-    # A column without a name is a saved index, or what a trailing separator leaves.
-    columns = [" ".join(str(c).split()) or f"{UNNAMED}{n})" for n, c in enumerate(frame, 1)]
-    seen, wanted = Counter[str](), set(map(folded, known))
-    for place, column in enumerate(columns):
+    required_names = set(map(folded, required))
+    seen = Counter[str]()
+    columns = []
+    for number, given_name in enumerate(file.frame, 1):
+        # A column without a name is a saved index, or what a trailing separator leaves.
+        column = " ".join(str(given_name).split()) or f"{UNNAMED}{number})"
         seen[column] += 1
-        if seen[column] > 1 and folded(column) in wanted:
+        if seen[column] > 1 and folded(column) in required_names:
             raise InputError(
-                f"{name}: more than one column is called {column!r}. Give its number instead."
+                f"{file.name}: more than one column is called {column!r}. Give its number instead."
             )
-        if seen[column] > 1:
-            columns[place] = f"{column}{REPEATED}{seen[column]})"
-    if again := [repr(column) for column in columns if REPEATED in column]:
-        file.inferred.append(f"columns with the name of another, read as {some(again, 3)}")
-    return frame.set_axis(columns, axis=1).reset_index(drop=True)
+        columns.append(column if seen[column] == 1 else f"{column}{REPEATED}{seen[column]})")
+
+    remarks = list(file.remarks)
+    renamed = [repr(column) for column in columns if REPEATED in column]
+    if renamed:
+        remarks.append(f"columns with the name of another, read as {some(renamed, 3)}")
+    frame = file.frame.set_axis(columns, axis=1).reset_index(drop=True)
+    return replace(file, table=replace(file.table, frame=frame), remarks=remarks)
 
 
-def _joined(
-    files: list[_File], names: list[str], known: Collection[str], notes: list[str]
-) -> pd.DataFrame:
+def _note_remarks(files: list[_File]) -> None:
+    """Add one note for each group of files on which the readers had the same remarks."""
+    names_by_remarks: dict[str, list[str]] = {}
+    for file in files:
+        if file.remarks:
+            remarks = ", ".join(dict.fromkeys(file.remarks))
+            names_by_remarks.setdefault(remarks, []).append(file.name)
+    for remarks, names in names_by_remarks.items():
+        add_note(f"Found in {some(names)}: {remarks}.")
+
+
+def _columns_as_given(files: list[_File]) -> tuple[dict[str, Any], dict[str, str]]:
+    """Return `Table.given_names` and `Table.given_dtypes`. The first file with a column decides."""
+    names: dict[str, Any] = {}
+    dtypes: dict[str, str] = {}
+    for file in files:
+        columns = file.frame.columns.tolist()
+        for column, given_name in zip(columns, file.given_names, strict=True):
+            names.setdefault(column, given_name)
+        for place, dtype in file.frame.attrs.get(GIVEN_DTYPES, {}).items():
+            dtypes.setdefault(columns[place], dtype)
+    return names, dtypes
+
+
+def _concatenated(files: list[_File], required: Collection[str]) -> pd.DataFrame:
     """Put the files one under the other. A column that a file lacks is missing in its rows."""
     if len(files) == 1:
         return files[0].frame
-    headers = [Header(columns=list(file.frame), named=file.has_header) for file in files]
-    layout = common_layout(dict(zip(names, headers, strict=True)), known, notes)
-    pairs = zip(files, headers, strict=True)
-    frames = [file.frame.set_axis(spelled_like(header, layout), axis=1) for file, header in pairs]
+    headers = [Header(columns=list(file.frame), named=file.table.has_header) for file in files]
+    names = [file.name for file in files]
+    layout = common_layout(dict(zip(names, headers, strict=True)), required)
+    frames = [
+        file.frame.set_axis(spelled_like(header, layout), axis=1)
+        for file, header in zip(files, headers, strict=True)
+    ]
     return pd.concat(frames, ignore_index=True)[layout]

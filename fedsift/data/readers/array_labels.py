@@ -16,7 +16,7 @@ from fedsift.data.labels.label_cells import read_labels
 
 
 def array_labels(
-    file: Arrays, name: str, rows: int, data: DataSettings, notes: list[str]
+    file: Arrays, name: str, rows: int, data: DataSettings
 ) -> tuple[list[str], Evidence]:
     """Return the classes, and the rows × classes evidence.
 
@@ -25,7 +25,6 @@ def array_labels(
         name: That of a vector of names or numbers, or of a matrix that marks each row's classes.
         rows: How many rows the file has.
         data: The keys by which labels are read.
-        notes: Gets what was merged or taken for no label.
     """
     stored = file.read(name)
     if stored.dtype.kind in "US" and stored.size == rows:
@@ -39,7 +38,7 @@ def array_labels(
         cells = pd.Series(class_numbers_in(file, name, rows))
     column = read_labels(cells, name, data)
     counts = Counter(filter(None, candidate_names(column.labels)))
-    classes = find_classes(counts, column.marks, name, data, notes)
+    classes = find_classes(counts, column.marks, name, data)
     file.check_classes(name, len(classes))
     return classes, read_evidence(column.labels, classes)
 

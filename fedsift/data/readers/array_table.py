@@ -9,7 +9,9 @@ import pandas as pd
 from scipy import sparse
 
 from fedsift.core.errors import InputError, some
+from fedsift.core.notes import add_note
 from fedsift.data.paths import check_cells
+from fedsift.data.readers.base import FileTable, ReadOptions
 from fedsift.data.readers.frames import as_frame
 from fedsift.data.readers.npz_file import open_npz
 
@@ -23,7 +25,12 @@ def read_npy(path: Path) -> Any:
         ) from None
 
 
-def read_npz_table(path: Path, inferred: list[str]) -> pd.DataFrame:
+def read_npy_table(path: Path, options: ReadOptions) -> FileTable:
+    """Read an array whose first axis is the rows."""
+    return FileTable(as_frame(read_npy(path)))
+
+
+def read_npz_table(path: Path, options: ReadOptions) -> FileTable:
     """Each array with as many rows as the largest one is a column: of values, vectors or images."""
     with open_npz(path) as file:
         arrays = {name: file.read(name) for name in file.names}
@@ -32,8 +39,9 @@ def read_npz_table(path: Path, inferred: list[str]) -> pd.DataFrame:
     rows = max(shapes, key=np.prod)[0]
     others = [name for name, array in arrays.items() if array.shape[:1] != (rows,)]
     if others:
-        inferred.append(f"arrays without its {rows:,} rows, which were left out ({some(others)})")
-    return pd.DataFrame({n: _column(a, path) for n, a in arrays.items() if n not in others})
+        add_note(f"arrays without its {rows:,} rows, which were left out ({some(others)})")
+    columns = {name: _column(array, path) for name, array in arrays.items() if name not in others}
+    return FileTable(pd.DataFrame(columns))
 
 
 def _column(array: Any, path: Path) -> Any:

@@ -16,6 +16,7 @@ import pyarrow.compute as pc
 import pyarrow.csv
 
 from fedsift.core.errors import InputError
+from fedsift.core.notes import add_note, add_notes
 from fedsift.data.cells import folded
 from fedsift.data.paths import check_width
 
@@ -39,14 +40,15 @@ class _Layout:
 
 
 def read_cells(
-    path: Path, text: bytes, inferred: list[str], known: Collection[str] = (), single: bool = False
+    path: Path, text: bytes, known: Collection[str] = (), single: bool = False
 ) -> pd.DataFrame:
     """Split a file into a grid of text. Any header stays a row.
+
+    A note is added for each way in which the file differs from plain CSV.
 
     Args:
         path: The file, for messages.
         text: Its content, in UTF-8.
-        inferred: Gets a remark on each way in which the file differs from plain CSV.
         known: Names that a header is expected to have.
         single: Whether the file is known to have just one column.
 
@@ -59,17 +61,17 @@ def read_cells(
         raise InputError(f"{path}: found no table of two or more columns.")
     check_width(layout.width, path)
     if layout.separator != ",":
-        inferred.append(f"{SEPARATORS[layout.separator]} between cells")
+        add_note(f"{SEPARATORS[layout.separator]} between cells")
     if titles := sum(bool(line.strip()) for line in lines[: layout.start]):
-        inferred.append(f"{titles} line(s) of title")
+        add_note(f"{titles} line(s) of title")
     table = None
     if layout.separator != " " and not _has_padded_quotes(lines[:1000], layout.separator):
         skipped = len("".join(lines[: layout.start]).encode())
         table = _split_even(pa.py_buffer(text)[skipped:], layout)
     if b'"' in text and (table is None or _has_line_breaks(table)):
-        layout = _with_checked_quotes(path, text, layout, inferred)
+        layout = _with_checked_quotes(path, text, layout)
     if table is None or not layout.quotes:
-        table = _split_untidy(path, text, layout, inferred)
+        table = _split_untidy(path, text, layout)
     return table.to_pandas(types_mapper=lambda _: pd.StringDtype("pyarrow"))
 
 
@@ -176,7 +178,7 @@ def _has_line_breaks(table: pa.Table) -> bool:
     return any(pc.any(pc.match_substring_regex(c, "[\r\n]")).as_py() for c in table.columns)
 
 
-def _with_checked_quotes(path: Path, text: bytes, layout: _Layout, inferred: list[str]) -> _Layout:
+def _with_checked_quotes(path: Path, text: bytes, layout: _Layout) -> _Layout:
     """A quotation mark that opens a cell by accident swallows all lines up to the next one."""
     spans = {line: count for line, count, _ in _rows(_lines(text), layout) if count > 1}
     if not spans:
@@ -188,16 +190,14 @@ def _with_checked_quotes(path: Path, text: bytes, layout: _Layout, inferred: lis
     # Tab-separated files often have no quoting, so two stray marks may pair up by chance.
     paired_by_chance = layout.separator == "\t" and spans[longest] > 2
     if even and (broken or paired_by_chance):
-        inferred.append(
-            f"a quotation mark in line {[*broken, longest][0] + 1:,} that is plain text"
-        )
+        add_note(f"a quotation mark in line {[*broken, longest][0] + 1:,} that is plain text")
         return plain
     if broken:
         raise InputError(
             f"{path}, line {broken[0] + 1:,}: a quotation mark opens a cell that swallows "
             f"{spans[broken[0]] - 1:,} more line(s). Remove it, or put the whole cell in quotes."
         )
-    inferred.append(
+    add_note(
         f"{len(spans):,} row(s) of several lines, the longest of {spans[longest]:,} from line "
         f"{longest + 1:,}"
     )
@@ -231,8 +231,8 @@ def _split_even(text: pa.Buffer, layout: _Layout) -> pa.Table | None:
         return None
 
 
-def _split_untidy(path: Path, text: bytes, layout: _Layout, inferred: list[str]) -> pa.Table:
-    rows = _evened(path, text, layout, inferred)
+def _split_untidy(path: Path, text: bytes, layout: _Layout) -> pa.Table:
+    rows = _evened(path, text, layout)
     batches = []
     while batch := list(islice(rows, _BATCH_ROWS)):
         arrays = [pa.array(cells, pa.large_string()) for cells in zip(*batch, strict=True)]
@@ -241,7 +241,7 @@ def _split_untidy(path: Path, text: bytes, layout: _Layout, inferred: list[str])
     return pa.Table.from_batches(batches, schema)
 
 
-def _evened(path: Path, text: bytes, layout: _Layout, inferred: list[str]) -> Iterator[list[str]]:
+def _evened(path: Path, text: bytes, layout: _Layout) -> Iterator[list[str]]:
     """Yield rows of the table's width. Refuse a row whose cells could belong to other columns."""
     width = layout.width
     comments = short_rows = 0
@@ -272,4 +272,4 @@ def _evened(path: Path, text: bytes, layout: _Layout, inferred: list[str]) -> It
         "line(s) of notes at the end": len(footer),
         "row(s) that stop before the header's last columns, which are read as empty": short_rows,
     }
-    inferred += [f"{count:,} {kind}" for kind, count in counts.items() if count]
+    add_notes([f"{count:,} {kind}" for kind, count in counts.items() if count])

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedsift.core.errors import InputError
+from fedsift.core.notes import add_note, discard_notes
 from fedsift.data.cells import numbers, tidy
 from fedsift.data.graph import Adjacency, undirected
 from fedsift.data.readers.array_table import read_npy
@@ -31,9 +32,7 @@ def node_column(table: Table, wanted: str | None) -> str | None:
     return next((name for name in table.columns if name.casefold() in _NODE_COLUMNS), None)
 
 
-def read_edges(
-    path: Path, table: Table, column: str | None, encoding: str | None, notes: list[str]
-) -> Adjacency:
+def read_edges(path: Path, table: Table, column: str | None, encoding: str | None) -> Adjacency:
     """Read pairs of nodes, with or without a header and weights."""
     nodes = pd.Index(tidy(table.cells(column) if column else pd.Series(range(len(table)))))
     if nodes.has_duplicates:
@@ -69,7 +68,7 @@ def read_edges(
     if weight is not None and np.isnan(weights).any():
         row = int(np.isnan(weights).argmax())
         raise InputError(f"{path}, row {row}: the weight {cells.iat[row, weight]!r} is no number.")
-    notes.append(f"Read {len(cells):,} edges from {path.name}.")
+    add_note(f"Read {len(cells):,} edges from {path.name}.")
     return undirected(places[0], places[1], weights, len(table), str(path))
 
 
@@ -85,14 +84,16 @@ def _places(ends: pd.Series, nodes: pd.Index) -> Indices:
 
 
 def _read_text(path: Path, nodes: pd.Index, encoding: str | None) -> pd.DataFrame:
-    text = read_utf8(path, encoding, [])
+    with discard_notes():
+        text = read_utf8(path, encoding)
     if not nodes.str.startswith(("#", "%")).any():
         text = re.sub(rb"(?:^|(?<=[\r\n]))[#%][^\r\n]*", b"", text)
     if len(lines := text.strip().split(b"\n", 2)) == 2:  # which may be far wider than a table
         rows = [re.split(r"[,;\s]+", line.decode().strip()) for line in lines]
         if len(rows[0]) == len(rows[1]) > 3:
             text = "\n".join(map(",".join, zip(*rows, strict=True))).encode()
-    cells = without_blank_rows(read_cells(path, text, []))
+    with discard_notes():
+        cells = without_blank_rows(read_cells(path, text))
     if cells.empty:
         return cells
     if (_places(tidy(cells.iloc[0, :2]), nodes) < 0).all():  # a header names no nodes

@@ -8,8 +8,9 @@ import pandas as pd
 from fedsift.config.schema import DataSettings
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import Labels, single_labels
-from fedsift.data.arrays import ArrayData, Arrays
+from fedsift.data.arrays import Arrays
 from fedsift.data.cells import spelled
+from fedsift.data.dataset import LabelledRows
 from fedsift.data.labels.coding import class_numbers
 from fedsift.data.readers.array_labels import array_labels, class_numbers_in
 from fedsift.data.site_data import Features
@@ -21,7 +22,7 @@ _TRAIN = ("tr_idx", "train_idx", "trainIndex", "idx_train")
 _TEST = ("te_idx", "test_idx", "testIndex", "idx_test")
 
 
-def read_mat(path: Path, data: DataSettings, notes: list[str]) -> ArrayData:
+def read_mat(path: Path, data: DataSettings) -> LabelledRows:
     """``data.label`` and ``data.true-label`` name variables, where the usual names will not do."""
     label, true_label = data.label, data.true_label
     file = _open(path)
@@ -34,12 +35,12 @@ def read_mat(path: Path, data: DataSettings, notes: list[str]) -> ArrayData:
     rows = max(set(shapes[0]) & set(shapes[1]), default=0)
     if not rows:
         raise file.fault(given, f"has shape {shapes[1]}, but {features!r} has {shapes[0]}")
-    classes, evidence = array_labels(file, given, rows, data, notes)
+    classes, evidence = array_labels(file, given, rows, data)
     by_column = file.by_row(given, rows).shape[1] > 1
     matrix = file.features(features, rows)
     truth = _truth(file, true, rows, classes, by_column) if true and true != given else None
     splits = file.splits([file.find(_TRAIN), file.find(_TEST)], rows, first=1)
-    return ArrayData(matrix, classes, evidence, truth, splits)
+    return LabelledRows(matrix, classes, evidence, truth, splits)
 
 
 def mat_features(path: Path, width: int) -> Features:

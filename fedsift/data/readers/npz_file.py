@@ -18,7 +18,9 @@ from fedsift.config.schema import DataSettings
 from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, single_labels
 from fedsift.core.lazy_rows import MAX_FEATURE_BYTES
-from fedsift.data.arrays import FEATURELESS, ArrayData, Arrays
+from fedsift.core.notes import add_note, discard_notes
+from fedsift.data.arrays import FEATURELESS, Arrays
+from fedsift.data.dataset import LabelledRows
 from fedsift.data.graph import Adjacency, undirected
 from fedsift.data.readers.array_labels import array_labels
 from fedsift.data.site_data import Features
@@ -35,32 +37,32 @@ _CSR_PARTS = ("data", "indices", "indptr", "shape")
 _DAMAGED = (OSError, EOFError, RuntimeError, TokenError, TypeError, zipfile.BadZipFile, zlib.error)
 
 
-def read_npz(path: Path, data: DataSettings, notes: list[str]) -> ArrayData:
+def read_npz(path: Path, data: DataSettings) -> LabelledRows:
     with open_npz(path) as file:
-        return read_graph(file, data, notes)
+        return read_graph(file, data)
 
 
-def read_graph(file: Arrays, data: DataSettings, notes: list[str]) -> ArrayData:
+def read_graph(file: Arrays, data: DataSettings) -> LabelledRows:
     """``data.label`` and ``data.true-label`` name arrays, where the usual names will not do."""
     label = data.label
     given = file.named(label, "data.label") if label else file.require(LABELS, "labels")
     nodes = max(file.read(given).shape, default=0)
     graph = edges_in(file, nodes)
-    classes, evidence = _labels(file, given, nodes, data, notes)
+    classes, evidence = _labels(file, given, nodes, data)
     truth = _truth(file, data, nodes, classes) if data.true_label else None
     if described := file.find(_FEATURES):
         features = file.features(described, nodes)
     else:  # a constant feature, so that a network can still be built
         features = np.ones((nodes, 1), np.float32)
-        notes.append(FEATURELESS)
+        add_note(FEATURELESS)
     split_names = list(map(file.find, _SPLITS))
     splits = file.splits(split_names, nodes, first=0)
     used = [given, described, *map(file.find, (ADJACENCY + EDGES, _WEIGHTS, ["class_names"]))]
     used += split_names if splits else []
     used += [file.find([data.true_label])] if data.true_label else []
     if unused := [name for name in file.names if name not in used]:
-        notes.append(f"These arrays of {file.path.name} were not used: {some(unused)}.")
-    return ArrayData(features, classes, evidence, truth, splits, graph)
+        add_note(f"These arrays of {file.path.name} were not used: {some(unused)}.")
+    return LabelledRows(features, classes, evidence, truth, splits, graph)
 
 
 def npz_features(path: Path, width: int) -> Features:
@@ -129,11 +131,9 @@ def edges_in(file: Arrays, nodes: int) -> Adjacency:
     return join(ends[0], ends[1], weights)
 
 
-def _labels(
-    file: Arrays, name: str, nodes: int, data: DataSettings, notes: list[str]
-) -> tuple[list[str], Evidence]:
+def _labels(file: Arrays, name: str, nodes: int, data: DataSettings) -> tuple[list[str], Evidence]:
     """Return the classes and the evidence. Numbered classes take the file's ``class_names``."""
-    classes, evidence = array_labels(file, name, nodes, data, notes)
+    classes, evidence = array_labels(file, name, nodes, data)
     try:
         titles = _text(file.read(file.require(["class_names"], "names of classes")))
     except InputError:  # absent, or pickled
@@ -152,8 +152,8 @@ def _text(stored: Any) -> list[str]:
 
 def _truth(file: Arrays, data: DataSettings, nodes: int, classes: list[str]) -> Labels:
     """Number the true labels by their place in ``classes``, and any other name after them."""
-    named, evidence = _labels(
-        file, file.named(str(data.true_label), "data.true-label"), nodes, data, []
-    )
+    name = file.named(str(data.true_label), "data.true-label")
+    with discard_notes():  # which would be taken for notes on the given labels
+        named, evidence = _labels(file, name, nodes, data)
     places = pd.Index(list(dict.fromkeys(classes + named))).get_indexer(named)
     return np.asarray(np.append(places, NO_LABEL)[single_labels(evidence)], np.int64)

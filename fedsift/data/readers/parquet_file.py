@@ -9,11 +9,18 @@ import pyarrow.parquet
 
 from fedsift.core.errors import InputError, first_line
 from fedsift.data.paths import MAX_CELLS, check_cells
+from fedsift.data.readers.base import FileTable, ReadOptions
 
 _UNCONVERTIBLE = (pa.ArrowException, ValueError, OverflowError)
 
 
+def read_parquet_table(path: Path, options: ReadOptions) -> FileTable:
+    """Read a Parquet file, whose columns have their names and types."""
+    return FileTable(read_parquet(path))
+
+
 def is_parquet(path: Path) -> bool:
+    """Say whether a file is Parquet, by its first bytes or its suffix."""
     with path.open("rb") as file:
         return file.read(4) == b"PAR1" or path.suffix.lower() == ".parquet"
 

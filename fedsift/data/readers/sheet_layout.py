@@ -8,7 +8,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fedsift.data.cells import Mask, folded, names, tidy
+from fedsift.core.errors import some
+from fedsift.core.notes import add_note, add_notes
+from fedsift.data.cells import Mask, folded, has_decimal_commas, names, tidy
 
 Grid = NDArray[np.object_]
 
@@ -19,9 +21,7 @@ _TOTAL = re.compile(r"((grand |sub-?)?totals?|summe|gesamt):?", re.I)
 _MAYBE_TOTAL = re.compile(r"(sum|mean|average):?", re.I)  # these can be categories too
 
 
-def find_table(
-    grid: pd.DataFrame, known: Collection[str], inferred: list[str]
-) -> tuple[pd.DataFrame, bool]:
+def find_table(grid: pd.DataFrame, known: Collection[str]) -> tuple[pd.DataFrame, bool]:
     """Return the data rows under their column names, and whether a header gave those.
 
     ``known`` are names that the header is expected to have. Without a header, the columns are
@@ -33,11 +33,11 @@ def find_table(
     top = tidy(pd.Series(top.ravel())).to_numpy(object).reshape(top.shape)
     start, has_header = _first_row(top, known)
     if start:
-        inferred.append(f"{start} row(s) of title")
+        add_note(f"{start} row(s) of title")
     header = [" ".join(cell.split()) for cell in grid.iloc[start]]
     grid, top = grid.iloc[start + has_header :], top[start + has_header :]
     if not has_header:
-        inferred.append("no header")
+        add_note("no header")
     units = 0
     while has_header and units < _MOST_UNITS and len(top) > 3 + units and _is_units(top[units:]):
         units += 1
@@ -48,9 +48,33 @@ def find_table(
     while len(grid) > 3 and (kind := _footer(grid.tail(_SAMPLE_ROWS))):
         skipped[kind] += 1
         grid = grid.iloc[:-1]
-    inferred += [f"{count:,} row(s) {kind}" for kind, count in skipped.items() if count]
+    add_notes([f"{count:,} row(s) {kind}" for kind, count in skipped.items() if count])
     grid = grid.reset_index(drop=True)
     return (grid.set_axis(header, axis=1) if has_header else grid), has_header
+
+
+def uses_decimal_commas(frame: pd.DataFrame, setting: str | None) -> bool:
+    """Say whether a file's numbers have decimal commas.
+
+    The ``setting`` ``data.decimal`` decides only where the cells leave that open.
+    """
+    rows = frame.iloc[:: 1 + frame.size // 20_000]
+    sample = pd.Series(rows.to_numpy(object).ravel(), dtype=str)
+    by_cells = has_decimal_commas(sample)
+    if by_cells:
+        add_note("decimal commas")
+    if by_cells is not None:
+        return by_cells
+    if setting:
+        return setting == "comma"
+    ambiguous = sample.str.fullmatch(r"\s*[+-]?[1-9]\d{0,2},\d{3}\s*").to_numpy(bool)
+    if ambiguous.any():
+        columns = rows.columns[ambiguous.reshape(rows.shape).any(axis=0)]
+        add_note(
+            f"a comma before three digits in {some(map(repr, columns))}, read as thousands "
+            "(data.decimal=comma reads a fraction)"
+        )
+    return False
 
 
 def without_blank_rows(grid: pd.DataFrame) -> pd.DataFrame:

@@ -1,43 +1,42 @@
 """Read the files of Stata, SPSS and SAS."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
 from fedsift.core.errors import InputError, some
+from fedsift.core.notes import add_note
 from fedsift.data.cells import folded, tidy
-from fedsift.data.paths import STATS, check_cells
+from fedsift.data.paths import check_cells
+from fedsift.data.readers.base import FileTable, ReadOptions
+
+_PYREADSTAT_NAMES = {".zsav": "sav", ".xpt": "xport"}  # of the formats, where not their suffix
 
 
-def read_stats(
-    path: Path, encoding: str | None, roles: Collection[str], inferred: list[str]
-) -> pd.DataFrame:
+def read_stats(path: Path, options: ReadOptions) -> FileTable:
     """Read a file, with each code as its value label, and every kind of missing as missing.
 
     A column in which most distinct values have no label is a measurement, and stays numbers.
-
-    Args:
-        path: The file.
-        encoding: ``data.encoding``, in place of the one that the file declares.
-        roles: The columns of labels, sites and ids, by name or number. They are no measurements.
-        inferred: Gets a remark if a measurement's labelled codes are read as missing.
+    A column of labels, sites or ids is never a measurement.
     """
     import pyreadstat
 
-    read = getattr(pyreadstat, f"read_{(kind := STATS[path.suffix.lower()])}")
-    options = {} if kind == "por" else {"encoding": encoding}
+    suffix = path.suffix.lower()
+    kind = _PYREADSTAT_NAMES.get(suffix, suffix.removeprefix("."))
+    read = getattr(pyreadstat, f"read_{kind}")
+    encoding = {} if kind == "por" else {"encoding": options.data.encoding}
     try:
-        _, about = read(str(path), metadataonly=True, **options)
+        _, about = read(str(path), metadataonly=True, **encoding)
         check_cells(about.number_rows or 0, about.number_columns, path)
-        frame, about = read(str(path), **options)
+        frame, about = read(str(path), **encoding)
     except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError) as error:
         raise InputError(
             f"{path}: not readable as a {path.suffix} file ({error}). If its text is the cause, "
             "set data.encoding."
         ) from None
-    wanted = set(map(folded, roles))
+    wanted = set(map(folded, options.data.named_columns()))
     with_gaps = []
     for name, labels in about.variable_value_labels.items():
         codes = frame[name]
@@ -48,8 +47,8 @@ def read_stats(
             frame[name] = codes.mask(codes.isin(missing))
             with_gaps.append(repr(name))
     if with_gaps:
-        inferred.append(f"labelled codes among the numbers of {some(with_gaps)}, read as missing")
-    return frame
+        add_note(f"labelled codes among the numbers of {some(with_gaps)}, read as missing")
+    return FileTable(frame)
 
 
 def _is_measurement(codes: pd.Series, labels: Mapping[Any, str]) -> bool:

@@ -1,4 +1,4 @@
-"""Read a text file, which may be compressed, as UTF-8."""
+"""Read a text file, which may be compressed and in any common encoding, as a table."""
 
 import lzma
 import zipfile
@@ -10,7 +10,13 @@ import chardet
 from xopen import xopen
 
 from fedsift.core.errors import InputError, some
-from fedsift.data.paths import MAX_BYTES
+from fedsift.core.notes import add_note
+from fedsift.data.cells import folded
+from fedsift.data.paths import MAX_BYTES, unpacked_name
+from fedsift.data.readers import json_lines
+from fedsift.data.readers.base import FileTable, ReadOptions
+from fedsift.data.readers.delimited import count_lines, read_cells
+from fedsift.data.readers.sheet_layout import find_table, uses_decimal_commas
 
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
 # Windows' code page for each of these scripts. Two for one script would be mistaken for each other.
@@ -26,13 +32,34 @@ _DOS_END_OF_FILE = "\x1a"
 _DAMAGED = (EOFError, RuntimeError, lzma.LZMAError, zipfile.BadZipFile, zlib.error, OSError)
 
 
-def read_utf8(path: Path, named: str | None, inferred: list[str]) -> bytes:
+def read_text_table(path: Path, options: ReadOptions) -> FileTable:
+    """Read JSON records, or cells with a separator between them, such as CSV."""
+    text = read_utf8(path, options.data.encoding)
+    suffix = unpacked_name(path).suffix.lower()
+    if suffix in json_lines.SUFFIXES or text[:1024].lstrip().startswith(b'{"'):
+        return FileTable(json_lines.read_json_lines(path, text))
+
+    known = options.known_columns
+    first_line = b"".join(text[:1024].strip().splitlines()[:1]).decode(errors="ignore")
+    is_one_column = options.for_model and folded(first_line).strip('"') in map(folded, known)
+    frame, has_header = find_table(read_cells(path, text, known, is_one_column), known)
+
+    lines_used = len(frame) + has_header
+    if text.strip().count(b"\n") + 1 != lines_used:  # a quick test, before the exact count
+        lines = count_lines(text)
+        if lines > lines_used:
+            add_note(f"in all {len(frame):,} rows of data in {lines:,} lines")
+    return FileTable(frame, has_header, uses_decimal_commas(frame, options.data.decimal))
+
+
+def read_utf8(path: Path, named: str | None) -> bytes:
     """Return a file's text as UTF-8, without a byte order mark.
+
+    A note is added if a code page has to be guessed.
 
     Args:
         path: The file, which may be compressed.
         named: ``data.encoding``. It holds for any file that is neither ASCII nor Unicode.
-        inferred: Gets a remark if the code page of such a file is guessed, for lack of ``named``.
 
     Raises:
         InputError: The file is too large, is damaged, or is not text in that encoding.
@@ -62,7 +89,7 @@ def read_utf8(path: Path, named: str | None, inferred: list[str]) -> bytes:
     if "\0" in text:
         raise InputError(f"{path}: neither text, a workbook nor Parquet, as it holds a zero byte.")
     if encoding in _CODE_PAGES and not named and not text.isascii():
-        inferred.append(
+        add_note(
             f"text that is not Unicode, read as {_CODE_PAGES[encoding]} (if that is wrong, set "
             "data.encoding or save it as UTF-8)"
         )

@@ -1,4 +1,4 @@
-"""Read a sheet of an Excel or OpenDocument workbook as a grid of text."""
+"""Read a sheet of an Excel or OpenDocument workbook."""
 
 import zipfile
 from collections.abc import Collection
@@ -7,15 +7,24 @@ from pathlib import Path
 import pandas as pd
 
 from fedsift.core.errors import InputError, nearest
+from fedsift.core.notes import add_note
 from fedsift.data.cells import folded
 from fedsift.data.paths import check_cells
+from fedsift.data.readers.base import FileTable, ReadOptions
+from fedsift.data.readers.sheet_layout import find_table, uses_decimal_commas
 
 MAX_UNPACKED_BYTES = 2**29
 
 
-def read_workbook(
-    path: Path, named: str | None, known: Collection[str], inferred: list[str]
-) -> tuple[pd.DataFrame, bool]:
+def read_workbook(path: Path, options: ReadOptions) -> FileTable:
+    """Read the table on one sheet, with every cell as text."""
+    grid, has_fractions = _read_sheet(path, options.data.sheet, options.known_columns)
+    frame, has_header = find_table(grid, options.known_columns)
+    decimal_comma = not has_fractions and uses_decimal_commas(frame, options.data.decimal)
+    return FileTable(frame, has_header, decimal_comma)
+
+
+def _read_sheet(path: Path, named: str | None, known: Collection[str]) -> tuple[pd.DataFrame, bool]:
     """Read the ``named`` sheet, or else the largest visible one, best one with a ``known`` name.
 
     Returns:
@@ -50,7 +59,7 @@ def read_workbook(
 
     chosen = max(sheets, key=rank)
     if len(names) > 1 and not named:
-        inferred.append(f"{len(names)} sheets, of which only {chosen!r} was read (see data.sheet)")
+        add_note(f"{len(names)} sheets, of which only {chosen!r} was read (see data.sheet)")
     check_cells((sheet := sheets[chosen]).height, sheet.width, path)
     stored = sheet.to_python()
     has_fractions = any(isinstance(cell, float) and cell % 1 for row in stored for cell in row)

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from fedsift.config.own_code import is_reference
 from fedsift.core.errors import InputError, some
 from fedsift.core.lazy_rows import LazyRows
+from fedsift.core.notes import add_note, add_notes, discard_notes
 from fedsift.core.tensors import Array, Tensors
 from fedsift.data.arrays import Arrays
 from fedsift.data.cells import names
@@ -67,15 +68,13 @@ class Predictor:
             raise InputError(f"The model in {folder} cannot be read: {error}") from None
         self.model.to(self._device)
 
-    def predict(
-        self, paths: list[str], frames: Frames, progress: Progress, notes: list[str]
-    ) -> Predictions:
-        matrix = self._from_matrix_file(paths, notes)
+    def predict(self, paths: list[str], frames: Frames, progress: Progress) -> Predictions:
+        matrix = self._from_matrix_file(paths)
         if matrix is not None:
-            scores = self._scored(matrix, notes)
+            scores = self._scored(matrix)
             return Predictions(self.spec, scores.softmax(1).numpy(), np.arange(len(scores)))
-        table = self.read(paths, frames, notes)
-        usable, _, scores = self.scores(table, progress, notes)
+        table = self.read(paths, frames)
+        usable, _, scores = self.scores(table, progress)
         probabilities = np.full((len(table), len(self.spec.classes)), np.nan)
         probabilities[usable.picked] = scores.softmax(1).numpy()
         sources: dict[str, Any] = {"file": table.files} if len(table.parts) > 1 else {}
@@ -84,44 +83,44 @@ class Predictor:
 
     def embed(self, paths: list[str], frames: Frames, progress: Progress) -> Array:
         """Return the n × d inputs of the model's classifier, with NaN for an unreadable row."""
-        matrix = self._from_matrix_file(paths, [])
+        matrix = self._from_matrix_file(paths)
         if matrix is not None:
             return _inferred(self.model.network, matrix, "features").numpy()
-        table = self.read(paths, frames, [])
-        usable, _, inputs = self._encoded(table, progress, [], ())
+        table = self.read(paths, frames)
+        usable, _, inputs = self._encoded(table, progress, ())
         features = _inferred(self.model.network, inputs, "features").numpy()
         embedded = np.full((len(table), features.shape[1]), np.nan, features.dtype)
         embedded[usable.picked] = features
         return embedded
 
-    def read(self, paths: list[str], frames: Frames, notes: list[str]) -> Table:
+    def read(self, paths: list[str], frames: Frames) -> Table:
         known = self.spec.layout or [getattr(self.spec.encoder, "column", "")]
-        return read_table(paths, "FILE", known, notes, frames, self.spec.reading, for_model=True)
+        return read_table(paths, "FILE", known, frames, self.spec.reading, for_model=True)
 
     def scores(
-        self, table: Table, progress: Progress, notes: list[str], unused: Collection[str] = ()
+        self, table: Table, progress: Progress, unused: Collection[str] = ()
     ) -> tuple[Table, Features, Tensor]:
         """Return the rows that can be read, their features, and their n × C calibrated logits.
 
         A row that names a known site has that site's offsets added.
         A model of a plain matrix takes all columns but the ``unused``.
         """
-        usable, named, features = self._encoded(table, progress, notes, unused)
-        scores = self._scored(features, notes)
+        usable, named, features = self._encoded(table, progress, unused)
+        scores = self._scored(features)
         if self.spec.site_offsets:
-            scores += torch.from_numpy(offsets_of_new_rows(named, self.spec, notes))
+            scores += torch.from_numpy(offsets_of_new_rows(named, self.spec))
         return usable, features, scores
 
-    def _from_matrix_file(self, paths: list[str], notes: list[str]) -> Features | None:
+    def _from_matrix_file(self, paths: list[str]) -> Features | None:
         """Return the scaled rows of a single .mat or .npz file, if the model takes a matrix."""
         encoder = self.spec.encoder
         reader = {".mat": mat_features, ".npz": npz_features}.get(Path(paths[0]).suffix.lower())
         if not (reader and isinstance(encoder, MatrixEncoder) and len(paths) == 1):
             return None
-        return _scaled(reader(one_file(paths[0], "FILE"), encoder.width), encoder, notes)
+        return _scaled(reader(one_file(paths[0], "FILE"), encoder.width), encoder)
 
     def _encoded(
-        self, table: Table, progress: Progress, notes: list[str], unused: Collection[str]
+        self, table: Table, progress: Progress, unused: Collection[str]
     ) -> tuple[Table, Table, Features]:
         """Return the rows that can be read, the same with training's names, and their features."""
         encoder = self.spec.encoder
@@ -129,17 +128,17 @@ class Predictor:
             self._frozen.progress = progress
             self._frozen.expect(len(table) * encoder.passes())
         if isinstance(encoder, ImageEncoder):
-            usable, features = self._from_images(table, encoder, notes)
+            usable, features = self._from_images(table, encoder)
             table = usable
         elif isinstance(encoder, TableEncoder):
             usable = table
             table = self._with_column_names(table, encoder)
-            features = self._from_columns(table, encoder, notes)
+            features = self._from_columns(table, encoder)
         elif isinstance(encoder, TensorEncoder):
             usable, features = table, self._from_tensors(table, encoder)
         else:
             usable = table
-            features = _scaled(_from_matrix(table, encoder.width, unused), encoder, notes)
+            features = _scaled(_from_matrix(table, encoder.width, unused), encoder)
         return usable, table, features
 
     @cached_property
@@ -152,13 +151,13 @@ class Predictor:
         frozen.resolution = spec.resolution
         return frozen
 
-    def _from_images(
-        self, table: Table, encoder: ImageEncoder, notes: list[str]
-    ) -> tuple[Table, Features]:
+    def _from_images(self, table: Table, encoder: ImageEncoder) -> tuple[Table, Features]:
         named = [encoder.column] if encoder.column in table.columns else table.columns
-        if not (column := image_column(table, named, [])):
+        with discard_notes():  # that other columns are left out is no news after training
+            column = image_column(table, named)
+        if not column:
             raise InputError(f"The model needs images, but {table.source} holds or names none.")
-        usable, _ = readable(table, column, notes)
+        usable, _ = readable(table, column)
         return usable, encoder.model_copy(update={"column": column}).encode(usable, self._frozen)
 
     def _with_column_names(self, table: Table, encoder: TableEncoder) -> Table:
@@ -170,9 +169,9 @@ class Predictor:
             return replace(table, frame=frame, parts_of_vectors=frozenset(own))
         return table.named_like(self.spec.layout, self.spec.unused, used)
 
-    def _from_columns(self, table: Table, encoder: TableEncoder, notes: list[str]) -> Features:
+    def _from_columns(self, table: Table, encoder: TableEncoder) -> Features:
         table = with_parts(table, encoder.vectors)
-        notes += new_row_notes(table, encoder)
+        add_notes(new_row_notes(table, encoder))
         features = encoder.encode(table, self._frozen)
         for column in encoder.columns:
             name = table.named(column.name, "FILE")
@@ -183,7 +182,7 @@ class Predictor:
                 cells = table.cells(name)
                 unread = int((np.isnan(days(cells, column.day_first)) & (names(cells) != "")).sum())
             if unread:
-                notes.append(f"In {name!r}, {unread:,} cell(s) are not {kind}s: read as missing.")
+                add_note(f"In {name!r}, {unread:,} cell(s) are not {kind}s: read as missing.")
         return features
 
     def _from_tensors(self, table: Table, encoder: TensorEncoder) -> Features:
@@ -192,9 +191,9 @@ class Predictor:
             table = table.named_like(self.spec.layout, self.spec.unused, names)
         return encoder.encode(table)
 
-    def _scored(self, features: Features, notes: list[str]) -> Tensor:
+    def _scored(self, features: Features) -> Tensor:
         if self.spec.graph:
-            notes.append("The model was trained on a graph. Without edges it is less accurate.")
+            add_note("The model was trained on a graph. Without edges it is less accurate.")
         scores = _inferred(self.model, features).double() / self.spec.temperature
         if count := int(scores.isnan().any(1).sum()):
             raise InputError(f"The network gives NaN for {count:,} rows. Do they hold NaN?")
@@ -227,12 +226,10 @@ def _with_factory(architecture: Architecture, factory: str | None) -> Architectu
     return replace(architecture, name=str(factory))
 
 
-def _scaled(matrix: Features, encoder: MatrixEncoder, notes: list[str]) -> Features:
+def _scaled(matrix: Features, encoder: MatrixEncoder) -> Features:
     features = encoder.scaled(matrix)
     if encoder.columns and (far := np.flatnonzero((np.abs(features) >= CLIP).mean(0) > 0.5)).size:
-        notes.append(
-            f"Check {some(encoder.columns[n].name for n in far)}: far from the training rows."
-        )
+        add_note(f"Check {some(encoder.columns[n].name for n in far)}: far from the training rows.")
     return features
 
 

@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 
 from fedsift.core.errors import some
+from fedsift.core.notes import add_note
 from fedsift.data.cells import Values, folded, tidy
 from fedsift.data.labels.coding import name_cells
 from fedsift.data.paths import site_names
-from fedsift.data.pipeline.splits import Names
-from fedsift.data.tables import Indices, Part, Table
+from fedsift.data.tables import Indices, Names, Part, Table
 from fedsift.models.spec import ModelSpec
 
 SiteOffsets = Mapping[str, list[float]]
@@ -69,7 +69,7 @@ def offsets_of_rows(sites: Names, offsets: SiteOffsets) -> Values:
     return np.where(numbers[:, None] >= 0, by_site[numbers], 0)
 
 
-def offsets_of_new_rows(table: Table, spec: ModelSpec, notes: list[str]) -> Values:
+def offsets_of_new_rows(table: Table, spec: ModelSpec) -> Values:
     """Return the n × C offsets of rows that are to be predicted, and note any unknown site."""
     sites = sites_of_rows(table, spec)
     has_column = site_column(table, spec) is not None
@@ -78,7 +78,7 @@ def offsets_of_new_rows(table: Table, spec: ModelSpec, notes: list[str]) -> Valu
         sites = np.where(unnamed[table.part_numbers], "", sites)
     unknown = sites[(site_numbers(sites, spec.site_offsets) < 0) & (sites != "")]
     if has_column and len(unknown):
-        notes.append(
+        add_note(
             f"The model does not know the site of {len(unknown):,} row(s): "
             f"{some(map(repr, pd.unique(unknown)))}. They are predicted without a site's offsets."
         )

@@ -4,6 +4,7 @@ import pytest
 
 from fedsift import InputError
 from fedsift.core.federation import add_up
+from fedsift.core.notes import collect_notes
 from fedsift.data.columns.agreement import Choices, agree
 from fedsift.data.columns.survey import common_categories, summarise
 from fedsift.data.readers.any_table import read_table
@@ -17,7 +18,7 @@ NAMES = np.array(CLASSES)[LABELS]
 
 
 def table_of(columns):
-    return read_table(["memory:t"], "data.path", [], [], {"memory:t": pd.DataFrame(columns)})
+    return read_table(["memory:t"], "data.path", [], {"memory:t": pd.DataFrame(columns)})
 
 
 class Sites:
@@ -38,8 +39,11 @@ class Sites:
 
 def agreed(columns, sites=3, **choices):
     """Return the encoder, the notes, and the sites with all that they sent."""
-    sites, notes = Sites(table := table_of(columns), sites), []
-    return agree(sites, table.columns, Choices(**choices), notes), " ".join(notes), sites
+    table = table_of(columns)
+    sites = Sites(table, sites)
+    with collect_notes() as notes:
+        encoder = agree(sites, table.columns, Choices(**choices))
+    return encoder, " ".join(notes), sites
 
 
 @pytest.mark.parametrize("sites", [1, 3, 20])

@@ -4,6 +4,7 @@ import pytest
 
 from fedsift import InputError
 from fedsift.config.schema import DataSettings
+from fedsift.core.notes import collect_notes
 from fedsift.data.labels.classes import count_labels, find_classes
 from fedsift.data.labels.coding import class_numbers, read_evidence
 from fedsift.data.labels.label_cells import read_labels
@@ -11,10 +12,12 @@ from fedsift.data.labels.label_cells import read_labels
 
 def read(cells, **keys):
     """Return the labels, the classes and the notes."""
-    data, notes = DataSettings(path="rows.csv", **keys), []
+    data = DataSettings(path="rows.csv", **keys)
     column = read_labels(pd.Series(cells), "label", data)
     counts = count_labels(column.labels, "label")
-    return column.labels, find_classes(counts, column.marks, "label", data, notes), notes
+    with collect_notes() as notes:
+        classes = find_classes(counts, column.marks, "label", data)
+    return column.labels, classes, notes
 
 
 @pytest.mark.parametrize(

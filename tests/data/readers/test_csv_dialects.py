@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fedsift import InputError
+from fedsift.core.notes import collect_notes
 from fedsift.data.readers.any_table import read_table
 
 PIECES = [*",;\t| \"'\n#\\=+-.", ", ", ', "', "\r\n", "word", "two words", "7", "1,5", "é", "日本"]
@@ -16,8 +17,8 @@ NAMES = ["text", "body mass", "size, kg", "a;b", "a|b", 'say "x"', "# of rooms",
 MTURK = ["HITId", "Input.text", "Answer.topic", "Approve", "Reject"]
 
 
-def read(path, label="label", notes=None):
-    return read_table([str(path)], "data.path", [label], [] if notes is None else notes).frame
+def read(path, label="label"):
+    return read_table([str(path)], "data.path", [label]).frame
 
 
 @st.composite
@@ -77,10 +78,11 @@ def write_batch(path, rows, title=""):
 
 @pytest.mark.parametrize("title", ["", "Batch 7\n"])
 def test_rows_may_all_stop_before_the_headers_last_columns(tmp_path, title):
-    rows, notes = [[f"3H{n}", "my parcel is late", "shipping"] for n in range(5)], []
+    rows = [[f"3H{n}", "my parcel is late", "shipping"] for n in range(5)]
     rejected = ["3H5", "wrong fee", "billing", "", "spam"]
     write_batch(tmp_path / "batch.csv", [*rows, rejected], title)
-    table = read(tmp_path / "batch.csv", "Answer.topic", notes)
+    with collect_notes() as notes:
+        table = read(tmp_path / "batch.csv", "Answer.topic")
     assert list(table) == MTURK
     assert table.to_numpy().tolist() == [*([*row, "", ""] for row in rows), rejected]
     assert "5 row(s) that stop before" in notes[0]

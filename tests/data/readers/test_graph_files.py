@@ -5,6 +5,7 @@ from scipy import sparse
 
 from fedsift import InputError
 from fedsift.config.schema import DataSettings
+from fedsift.core.notes import collect_notes
 from fedsift.data.readers.any_table import read_table
 from fedsift.data.readers.edge_list import node_column, read_edges
 from fedsift.data.readers.npz_file import read_npz
@@ -31,7 +32,7 @@ def parts(stem, matrix):
 def read(tmp_path):
     def read(arrays):
         np.savez(tmp_path / "g.npz", **arrays)
-        return read_npz(tmp_path / "g.npz", DataSettings(), [])
+        return read_npz(tmp_path / "g.npz", DataSettings())
 
     return read
 
@@ -90,8 +91,8 @@ def edges(tmp_path):
             (tmp_path / "edges").write_text(content)
         else:
             content.to_parquet(tmp_path / "edges")
-        table = read_table([str(tmp_path / "nodes.csv")], "data.path", ["y"], [])
-        return read_edges(tmp_path / "edges", table, node_column(table, None), None, []).toarray()
+        table = read_table([str(tmp_path / "nodes.csv")], "data.path", ["y"])
+        return read_edges(tmp_path / "edges", table, node_column(table, None), None).toarray()
 
     return edges
 
@@ -152,7 +153,8 @@ def test_other_names_for_the_validation_split_are_honoured(read, name):
 )
 def test_arrays_that_are_not_used_are_named(tmp_path, arrays, unused):
     np.savez(tmp_path / "g.npz", **PLAIN, **arrays)
-    read_npz(tmp_path / "g.npz", DataSettings(), notes := [])
+    with collect_notes() as notes:
+        read_npz(tmp_path / "g.npz", DataSettings())
     assert notes == [f"These arrays of g.npz were not used: {unused}."]
 
 

@@ -26,7 +26,7 @@ def cells(parts):
 def read(tmp_path):
     def read(label=None, **changes):
         savemat(tmp_path / "a.mat", {k: v for k, v in (PLAIN | changes).items() if v is not None})
-        return read_mat(tmp_path / "a.mat", DataSettings(label=label), [])
+        return read_mat(tmp_path / "a.mat", DataSettings(label=label))
 
     return read
 
@@ -96,4 +96,4 @@ def test_a_bad_file_is_refused(read, changes, message):
 def test_another_kind_of_file_is_refused(tmp_path, content, message):
     (tmp_path / "a.mat").write_bytes(content)
     with pytest.raises(InputError, match=message):
-        read_mat(tmp_path / "a.mat", DataSettings(), [])
+        read_mat(tmp_path / "a.mat", DataSettings())

@@ -10,6 +10,7 @@ import pytest
 
 from fedsift import InputError
 from fedsift.config.schema import DataSettings
+from fedsift.core.notes import collect_notes
 from fedsift.data import paths
 from fedsift.data.cells import names, numbers
 from fedsift.data.readers import text_file
@@ -56,10 +57,10 @@ SAVED = {
 }
 
 
-def read(tmp_path, content, label="label", name="rows.csv", notes=None, **keys):
+def read(tmp_path, content, label="label", name="rows.csv", **keys):
     (tmp_path / name).write_bytes(content)
-    notes, data = [] if notes is None else notes, DataSettings(**keys)
-    return read_table([str(tmp_path / name)], "data.path", [label], notes, data=data)
+    data = DataSettings(**keys)
+    return read_table([str(tmp_path / name)], "data.path", [label], data=data)
 
 
 def assert_clean(table):
@@ -75,9 +76,9 @@ def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, form):
 
 
 def test_what_was_inferred_is_said(tmp_path):
-    notes = []
     text = "Export\n" + CLEAN.replace(",", ";").replace(".", ",")
-    read(tmp_path, text.encode("cp1252"), notes=notes)
+    with collect_notes() as notes:
+        read(tmp_path, text.encode("cp1252"))
     for words in ("rows.csv", "Windows-1252", "semicolons", "1 line(s) of title", "decimal commas"):
         assert words in notes[0]
 
@@ -87,7 +88,7 @@ def test_a_workbook_is_read_from_the_sheet_that_has_the_label(tmp_path):
         pd.DataFrame({"about": ["label"] * 3}).to_excel(book, sheet_name="Read me")
         ROWS.to_excel(book, sheet_name="Rows", startrow=3, startcol=1, index=False)
         book.sheets["Rows"]["A1"] = "Our export"
-    assert_clean(read_table([str(tmp_path / "book.xlsx")], "data.path", ["label"], []))
+    assert_clean(read_table([str(tmp_path / "book.xlsx")], "data.path", ["label"]))
 
 
 def test_json_records_may_nest_and_differ(tmp_path):
@@ -106,8 +107,9 @@ def test_json_records_may_nest_and_differ(tmp_path):
     ["+POSITIVE", "~{<:Ky2;S{#~}", "\x1b$B$3$s\x1b(B", "<meta charset=koi8-r>é", "Ã©tÃ© 日本 🙂"],
 )
 def test_ascii_and_utf8_are_never_changed(tmp_path, cell, encoding):
-    content, notes = f"text,label\n{cell},a\n" + "-NEGATIVE,b\n+POSITIVE,a\n" * 15, []
-    table = read(tmp_path, content.encode(), notes=notes, encoding=encoding)
+    content = f"text,label\n{cell},a\n" + "-NEGATIVE,b\n+POSITIVE,a\n" * 15
+    with collect_notes() as notes:
+        table = read(tmp_path, content.encode(), encoding=encoding)
     assert table.cells("text")[0] == cell
     assert notes == []
 
@@ -131,8 +133,9 @@ def test_one_accent_in_a_file_is_windows_1252(tmp_path, cell):
     ],
 )
 def test_text_in_another_script_is_recognised_with_a_note(tmp_path, encoding, cell):
-    content, notes = "text,label\n" + f"{cell},a\n" * 9, []
-    assert read(tmp_path, content.encode(encoding), notes=notes).cells("text")[0] == cell
+    content = "text,label\n" + f"{cell},a\n" * 9
+    with collect_notes() as notes:
+        assert read(tmp_path, content.encode(encoding)).cells("text")[0] == cell
     assert "data.encoding" in notes[0]
 
 
@@ -141,8 +144,9 @@ def test_text_in_another_script_is_recognised_with_a_note(tmp_path, encoding, ce
     [("cp1251", "очень хороший товар"), ("shift-jis", "日本\\a~"), ("utf-8", "\x1b[31mred\x1b[0m")],
 )
 def test_a_named_encoding_is_obeyed(tmp_path, encoding, cell):
-    content, notes = f"text,label\n{cell},a\n".encode(encoding), []
-    assert read(tmp_path, content, notes=notes, encoding=encoding).cells("text")[0] == cell
+    content = f"text,label\n{cell},a\n".encode(encoding)
+    with collect_notes() as notes:
+        assert read(tmp_path, content, encoding=encoding).cells("text")[0] == cell
     assert notes == []
 
 
@@ -197,8 +201,8 @@ def test_files_are_matched_by_column_name_and_keep_their_own_conventions(tmp_pat
     (tmp_path / "a.csv").write_text("body mass,y,z,label\n1.5,0,0,p\n2,0,0,q\n")
     (tmp_path / "b.csv").write_text("Label;Body_Mass;y\nr;3,5;0\n")
     for pattern in (tmp_path, tmp_path / "*.csv"):
-        notes = []
-        table = read_table([str(pattern)], "data.path", ["label"], notes)
+        with collect_notes() as notes:
+            table = read_table([str(pattern)], "data.path", ["label"])
         assert table.numbers("body mass")[0].tolist() == [1.5, 2, 3.5]
         assert (table.files.tolist(), table.rows.tolist()) == (["a.csv"] * 2 + ["b.csv"], [0, 1, 0])
         assert "b.csv lacks these columns, which count as missing: z." in notes
@@ -216,27 +220,29 @@ def test_files_that_do_not_match_are_refused(tmp_path, other, message):
     (tmp_path / "a.csv").write_text("x,y,label\n1,2,p\n")
     (tmp_path / "b.csv").write_text(other)
     with pytest.raises(InputError, match=message):
-        read_table([str(tmp_path)], "data.path", ["label"], [])
+        read_table([str(tmp_path)], "data.path", ["label"])
 
 
 def test_files_past_the_limit_are_refused_unread(tmp_path):
     with (tmp_path / "huge.csv").open("wb") as file:
         file.truncate(paths.MAX_BYTES + 1)
     with pytest.raises(InputError, match="the limit is 2 GiB"):
-        read_table([str(tmp_path)], "data.path", ["label"], [])
+        read_table([str(tmp_path)], "data.path", ["label"])
 
 
 def test_an_assumed_encoding_is_noted_and_a_key_settles_it(tmp_path):
-    text, notes = "town,label\nŁódź,a\nKraków,b\n", []
-    read(tmp_path, text.encode("cp1250"), notes=notes)
+    text = "town,label\nŁódź,a\nKraków,b\n"
+    with collect_notes() as notes:
+        read(tmp_path, text.encode("cp1250"))
     assert "data.encoding" in notes[0]
     for content in (text.encode("cp1250"), text.encode(), text.encode("utf-16")):
         assert read(tmp_path, content, encoding="cp1250").cells("town")[0] == "Łódź"
 
 
 def test_a_stray_byte_in_utf8_is_not_passed_over(tmp_path):
-    content, notes = "name,label\nJosé,a\n".encode() + b"Ren\xe9e,b\n", []
-    read(tmp_path, content, notes=notes)
+    content = "name,label\nJosé,a\n".encode() + b"Ren\xe9e,b\n"
+    with collect_notes() as notes:
+        read(tmp_path, content)
     assert "data.encoding" in notes[0]
     with pytest.raises(InputError, match=r"line 3\. Set data\.encoding"):
         read(tmp_path, content, encoding="utf-8")
@@ -244,9 +250,10 @@ def test_a_stray_byte_in_utf8_is_not_passed_over(tmp_path):
 
 @pytest.mark.parametrize("closing", ['"c d', 'c d"', "c d"])
 def test_a_stray_quotation_mark_swallows_no_rows(tmp_path, closing):
-    texts, notes = ["a b", '"a b', "b c", "a c", closing, "d"], []
+    texts = ["a b", '"a b', "b c", "a c", closing, "d"]
     content = "text\tlabel\n" + "".join(f"{text}\tx\n" for text in texts)
-    assert read(tmp_path, content.encode(), notes=notes).cells("text").tolist() == texts
+    with collect_notes() as notes:
+        assert read(tmp_path, content.encode()).cells("text").tolist() == texts
     assert "line 3" in notes[0]
 
 
@@ -256,15 +263,17 @@ def test_a_surveys_questions_under_the_header_are_no_data(tmp_path):
 
 
 def test_every_line_that_gives_no_row_is_counted(tmp_path):
-    notes, content = [], b'Export\nx,y,label\n1,"a\nb",p\n# checked\n2,c,q\n3,d,p\n4,e,q\nTotal,,\n'
-    assert read(tmp_path, content, notes=notes).cells("y").tolist() == ["a\nb", "c", "d", "e"]
+    content = b'Export\nx,y,label\n1,"a\nb",p\n# checked\n2,c,q\n3,d,p\n4,e,q\nTotal,,\n'
+    with collect_notes() as notes:
+        assert read(tmp_path, content).cells("y").tolist() == ["a\nb", "c", "d", "e"]
     for words in ("title", "several lines", "comment", "totals", "4 rows of data in 9 lines"):
         assert words in notes[0]
 
 
 def test_a_number_that_could_be_either_is_named_and_a_key_settles_it(tmp_path):
-    content, notes = b"x;label\n2,511;a\n", []
-    assert read(tmp_path, content, notes=notes).numbers("x")[0] == [2511]
+    content = b"x;label\n2,511;a\n"
+    with collect_notes() as notes:
+        assert read(tmp_path, content).numbers("x")[0] == [2511]
     assert "data.decimal=comma" in notes[0]
     assert read(tmp_path, content, decimal="comma").numbers("x")[0] == [2.511]
     assert read(tmp_path, b"x,y,label\n1.911,0.5,a\n", decimal="comma").numbers("x")[0] == [1.911]
@@ -274,7 +283,7 @@ def test_a_number_that_could_be_either_is_named_and_a_key_settles_it(tmp_path):
 def test_decimal_commas_in_a_workbook_hold_for_its_text_alone(tmp_path, cell, number):
     rows = pd.DataFrame({"x": [cell], "y": ["0,5"], "label": ["a"]})
     rows.to_excel(tmp_path / "book.xlsx", index=False)
-    table = read_table([str(tmp_path / "book.xlsx")], "data.path", ["label"], [])
+    table = read_table([str(tmp_path / "book.xlsx")], "data.path", ["label"])
     assert [table.numbers(name)[0][0] for name in "xy"] == [number, 0.5]
 
 
@@ -303,7 +312,7 @@ def test_other_programs_files_are_found_in_a_folder_and_read(tmp_path, kind):
         pyreadstat.write_xport(ROWS, path)
     else:
         ROWS.to_csv(path, index=False)
-    assert_clean(table := read_table([str(tmp_path)], "data.path", ["label"], []))
+    assert_clean(table := read_table([str(tmp_path)], "data.path", ["label"]))
     assert paths.site_names({table.parts[0].name: True}) == ["north"]
 
 

@@ -11,13 +11,14 @@ import pytest
 
 from fedsift import InputError
 from fedsift.config.schema import DataSettings
+from fedsift.core.notes import collect_notes
 from fedsift.data.columns.dates import days
 from fedsift.data.readers.any_table import read_rows
 
 
-def read(path, notes=None):
+def read(path):
     data = DataSettings(path=str(path), label="label")
-    return read_rows(data, None, [] if notes is None else notes)
+    return read_rows(data, None)
 
 
 def read_column(tmp_path, column):
@@ -74,9 +75,10 @@ def test_a_measurement_with_a_few_labelled_codes_stays_numbers(tmp_path, kind):
     }
     frame = pd.DataFrame({name: codes for name, (codes, _) in columns.items()})
     labels = {name: labels for name, (_, labels) in columns.items()}
-    path, notes = str(tmp_path / f"survey.{kind}"), []
+    path = str(tmp_path / f"survey.{kind}")
     getattr(pyreadstat, f"write_{kind}")(frame, path, variable_value_labels=labels)
-    table = read(path, notes)
+    with collect_notes() as notes:
+        table = read(path)
     np.testing.assert_equal(table.cells("age").to_numpy(), [31, np.nan, 45, np.nan, 52, 67])
     np.testing.assert_equal(table.cells("children").to_numpy(), [0, 1, 2, 3, np.nan, 1])
     assert table.cells("agrees").tolist() == [1, 2, 3, 4, 5, 3]

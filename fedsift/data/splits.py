@@ -1,27 +1,136 @@
-"""Which rows train, and which are scored."""
+"""The rules by which rows go to training or to scoring. `pipeline.split` applies them."""
 
 from dataclasses import replace
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from scipy.sparse.csgraph import connected_components
 
 from fedsift.config.schema import Config, DataSettings
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL, Labels
+from fedsift.core.notes import add_note
 from fedsift.core.seeds import generator
+from fedsift.core.site import Groups
 from fedsift.data.arrays import Split
-from fedsift.data.cells import Mask
+from fedsift.data.cells import Mask, names
+from fedsift.data.columns.leakage import is_called_identifier
+from fedsift.data.dataset import LabelledRows, TableSource
 from fedsift.data.graph import Adjacency
-from fedsift.data.tables import Indices, Table
+from fedsift.data.identity import Hashes, row_hashes
+from fedsift.data.tables import Indices, Names, Table
 
 LABELS_PER_CLASS = 20
 KNOWN_NODES = 1500
 STOPPING_NODES = 500
 _ROWS_TO_DRAW = 20
+_AGREEING = 0.95  # of a site's sets of equal rows, for them to be copies and not several answers
 
-Names = NDArray[np.object_]
+
+def split_table(
+    rows: LabelledRows, config: Config, hashes: Hashes | None
+) -> tuple[Split, Groups | None]:
+    """Split a table so that the rows of a group, or a row and its copies, stay on one side.
+
+    The draw goes by the labels before any decision, so that a review changes no row's side.
+
+    Args:
+        rows: The table's rows.
+        config: The run's settings.
+        hashes: Those of the rows' content, if copies are to be found by them.
+
+    Returns:
+        The split, and the groups if there are any.
+    """
+    assert rows.cells
+    sites = rows.sites
+    groups = None
+    if "data.group" in rows.cells.roles:
+        group_names = _group_names(rows)
+        groups = Groups(pd.factorize(group_names)[0], copies=False)[:]
+        split = split_by_group(group_names, config, sites)
+    elif config.privacy.per_row:
+        split = split_by_content(rows.cells.table, config, sites)
+    else:
+        if hashes is not None:
+            groups = _copies(hashes, rows.given, sites)
+        split = _split_at_random(rows, groups, config)
+
+    if rows.decisions:
+        dropped = rows.decisions.dropped
+        split = Split(split.train[~dropped[split.train]], split.test[~dropped[split.test]])
+    if sites is not None and not config.privacy.per_row:
+        split = with_every_site(split, sites)
+    return split, groups
+
+
+def content_columns(cells: TableSource) -> list[str]:
+    """Return the columns in which copies are equal: all but those that number the rows."""
+    frame = cells.table.frame
+    numbering = [
+        column
+        for column in cells.columns
+        if is_called_identifier(column) and frame[column].astype(str).is_unique
+    ]
+    return [column for column in cells.columns if column not in numbering] or cells.columns
+
+
+def hashes_for_copies(cells: TableSource, content: list[str], config: Config) -> Hashes | None:
+    """Return a hash of each row's ``content``, unless the settings rule out looking for copies."""
+    if "data.group" in cells.roles or config.data.copies == "each" or config.privacy.per_row:
+        return None
+    return row_hashes(cells.table, content)
+
+
+def _group_names(rows: LabelledRows) -> Names:
+    """Return the cells of ``data.group``. A row without one is a group of its own."""
+    assert rows.cells
+    assert rows.ids is not None
+    column = rows.cells.roles["data.group"]
+    groups = names(rows.cells.table.cells(column)).to_numpy(object)
+    return np.asarray(np.where(groups == "", "\n" + rows.ids, groups))
+
+
+def _copies(hashes: Hashes, labels: Labels, sites: Names | None) -> Groups | None:
+    """Return each row with its copies as a group, or None if no row has a copy."""
+    groups = Groups(_first_copies(hashes, labels, sites), copies=True)
+    count = int((~groups.leading).sum())
+    if not count:
+        return None
+    add_note(
+        f"{count:,} rows repeat another, label and all. They count once in the audit, and "
+        "stay together, so that no test row repeats a training row. data.copies=each "
+        "undoes that."
+    )
+    return groups
+
+
+def _first_copies(hashes: Hashes, labels: Labels, sites: Names | None) -> Indices:
+    """Return, for each row, the place of the first row of which it is a copy, or its own.
+
+    Equal rows may also be several people's answers on one item, or different cases in a table of
+    few categories. But those disagree at times, or are many.
+    """
+    rows = pd.DataFrame({"hash": hashes, "label": labels, "place": np.arange(len(labels))})
+    rows["site"] = 0 if sites is None else pd.factorize(sites)[0]
+    equal = rows.groupby(["site", "hash"])
+    sizes, firsts = equal["place"].transform("size"), equal["place"].transform("first")
+    agree = equal["label"].transform("nunique") == 1
+    agreeing = agree.astype(float).where((sizes > 1) & (firsts == rows["place"]))
+    usually = agreeing.groupby(rows["site"]).transform("mean") >= _AGREEING
+    return np.asarray(firsts.where(agree & usually & (sizes <= Groups.MAX_COPIES), rows["place"]))
+
+
+def _split_at_random(rows: LabelledRows, groups: Groups | None, config: Config) -> Split:
+    """Draw a side for the first row of each group. The other rows follow it."""
+    firsts = groups.firsts if groups else np.arange(len(rows.evidence))
+    leaders, leader_of_row = np.unique(firsts, return_inverse=True)
+    fixed_split = everything(len(leaders)) if config.data.test else None
+    leader_sites = None if rows.sites is None else rows.sites[leaders]
+    drawn = split_rows(rows.test_strata[leaders], config, fixed_split, leader_sites)
+    train = np.flatnonzero(np.isin(leader_of_row, drawn.train))
+    test = np.flatnonzero(np.isin(leader_of_row, drawn.test))
+    return Split(train, test)
 
 
 def hold_out(labels: Labels, fraction: float, rng: np.random.Generator) -> tuple[Indices, Indices]:
@@ -35,7 +144,7 @@ def hold_out(labels: Labels, fraction: float, rng: np.random.Generator) -> tuple
     return np.sort(order[~held]), np.sort(order[held])
 
 
-def own_split(splits: list[Split], data: DataSettings) -> Split | None:
+def stored_split(splits: list[Split], data: DataSettings) -> Split | None:
     """Return the file's split that ``data.split`` asks for, if the file has any."""
     if data.split is not None and data.split >= len(splits):
         held = f"has splits 0 to {len(splits) - 1}" if splits else "has no splits of its own"

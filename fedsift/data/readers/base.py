@@ -1,0 +1,42 @@
+"""What the reader of a file format takes and returns.
+
+A reader raises `InputError` for a file that it cannot read. It reports what it had to infer with
+`add_note`, as a phrase such as ``"no header"`` that can follow "Found in rows.csv:".
+"""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import pandas as pd
+
+from fedsift.config.schema import DataSettings
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    """What is known of a file before it is read.
+
+    Attributes:
+        data: The user's settings, such as ``encoding``, ``sheet`` and ``decimal``.
+        known_columns: Names that a header is expected to have.
+        for_model: Whether the rows are to be predicted. They may then be a single column or image.
+    """
+
+    data: DataSettings
+    known_columns: Collection[str]
+    for_model: bool
+
+
+@dataclass(frozen=True)
+class FileTable:
+    """The rows of one file.
+
+    Attributes:
+        frame: The cells, as text or with their own types. Names may be empty or repeated.
+        has_header: False if the file does not name its columns, which are then numbered from 1.
+        decimal_comma: Whether numbers that are written as text have decimal commas.
+    """
+
+    frame: pd.DataFrame
+    has_header: bool = True
+    decimal_comma: bool = False
