@@ -12,11 +12,11 @@ import torch
 from fedsift.config import own_code
 from fedsift.config.schema import Config
 from fedsift.core.lazy_rows import LazyRows
-from fedsift.core.optional import callers_ray, is_installed
+from fedsift.core.optional import callers_ray
 from fedsift.core.ownership import is_command
 from fedsift.data.images.decoding import PictureReader
 from fedsift.models.networks.backbones import backbone_of
-from fedsift.runtime.workers.worker_process import can_spawn
+from fedsift.runtime.workers.worker_process import can_spawn, parallel_engine
 from fedsift.sim.simulation import Simulation
 
 Engine = Literal["auto", "fork", "spawn", "ray", "local"]
@@ -47,7 +47,8 @@ def with_engine(simulation: Simulation) -> Simulation:
     workers = worker_count(simulation)
     if engine == "auto":
         engine = _quickest_engine(simulation) if workers > 1 else "local"
-    chosen = {"engine": engine, "workers": None if engine in ("local", "auto") else workers}
+    starts_here = engine in ("local", "auto")
+    chosen = {"engine": engine, "workers": None if starts_here else workers}
     return replace(simulation, config=config.model_copy(update=chosen))
 
 
@@ -55,39 +56,39 @@ def worker_count(simulation: Simulation) -> int:
     """Return ``workers``, or by default one for each core or GPU, and at most one for each site."""
     config = simulation.config
     # Each process on a GPU holds a context of its own, so sharing one is left as a choice.
-    usable = torch.cuda.device_count() if config.device == "cuda" else joblib.cpu_count()
+    available = torch.cuda.device_count() if config.device == "cuda" else joblib.cpu_count()
     if multiprocessing.parent_process() is not None:  # the caller's own pool fills the cores
-        usable = 1
-    return int(min(config.workers or usable, len(simulation.sites)))
+        available = 1
+    return int(min(config.workers or available, len(simulation.sites)))
 
 
 def can_fork(config: Config) -> bool:
-    """Only a process that has run nothing but fedsift is safe to fork.
+    """Say whether this process is safe to fork.
 
-    Even then, macOS's own libraries crash in the child, and so do CUDA and its autograd.
+    It must have run nothing but fedsift. Even then, macOS's libraries crash in the child, and so
+    do CUDA and its autograd.
     """
     has_users_code = own_code.is_loaded() or bool(own_code.references_in(config.flat()))
-    is_ours = is_command() and not has_users_code
-    return is_ours and sys.platform == "linux" and not torch.cuda.device_count()
+    runs_only_fedsift = is_command() and not has_users_code
+    return runs_only_fedsift and sys.platform == "linux" and not torch.cuda.device_count()
 
 
 def _quickest_engine(simulation: Simulation) -> Engine:
     config = simulation.config
     if can_fork(config):
         return "fork"
-    spawns = can_spawn(on_gpu=config.device == "cuda")
+    may_spawn = can_spawn(on_gpu=config.device == "cuda")
     if not _is_large(simulation):
         # In this process, the user's code can be debugged.
-        return "auto" if spawns and not _runs_users_code(simulation) else "local"
-    if spawns and not callers_ray():
-        return "spawn"
-    if is_installed("ray"):
-        return "ray"
-    log.warning("Ray is not installed, so the sites take turns on one core.")
-    return "local"
+        return "auto" if may_spawn and not _runs_users_code(simulation) else "local"
+    engine = parallel_engine(may_spawn and not callers_ray())
+    if engine == "local":
+        log.warning("Ray is not installed, so the sites take turns on one core.")
+    return engine
 
 
 def _is_large(simulation: Simulation) -> bool:
+    """Say whether the user has asked for workers, or the job is sure to repay their start."""
     config = simulation.config
     values = sum(site.features.size for site in simulation.sites.values())
     passes = config.rounds * config.trainer.epochs * config.sites.fraction

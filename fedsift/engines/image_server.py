@@ -9,16 +9,23 @@ import ray
 from numpy.typing import NDArray
 
 from fedsift.data.site_data import SiteData
-from fedsift.runtime.workers.carried import Carried
+from fedsift.runtime.workers.user_code import UserCode
 
 
 class ImageServer:
-    def __init__(self, sites: list[Any], code: Carried) -> None:
-        """``sites`` has one reference, as they can be unpickled only once the code is found."""
+    """A Ray actor on the driver's node, which reads batches of images for other nodes."""
+
+    def __init__(self, sites: list[Any], code: UserCode) -> None:
+        """Load the sites.
+
+        ``sites`` is a list of one reference. The list keeps Ray from unpickling the sites before
+        the user's code has been received.
+        """
         code.receive()
         self._sites = ray.get(sites[0])
 
     def read(self, site: str, numbers: NDArray[np.int64], rng: Any) -> Any:
+        """Return the images of these rows of a site."""
         return self._sites[site].features.read(numbers, rng)
 
 
@@ -26,8 +33,9 @@ def served_by(server: Any, sites: dict[str, SiteData]) -> dict[str, SiteData]:
     """Return these sites, whose features are `LazyRows`, with the server as their reader."""
     served = {}
     for name, site in sites.items():
-        lazy: Any = site.features
-        served[name] = replace(site, features=replace(lazy, read=partial(_fetch, server, name)))
+        lazy_rows: Any = site.features
+        features = replace(lazy_rows, read=partial(_fetch, server, name))
+        served[name] = replace(site, features=features)
     return served
 
 

@@ -1,7 +1,7 @@
-"""Run the apps on a simulation's engine."""
+"""Run a simulation: start its engine's workers, and run the ServerApp against them."""
 
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 
@@ -26,11 +26,20 @@ from fedsift.sim.simulation import Simulation
 def launch(
     simulation: Simulation, out: Path, watcher: Watcher, started: float, resume: bool = False
 ) -> None:
-    pa.default_memory_pool().release_unused()  # what reading took, before workers need it
+    """Run a simulation to its end.
+
+    Args:
+        simulation: The settings, the sites and the scorer.
+        out: The run folder.
+        watcher: Is told of the run's progress.
+        started: When the run began, by `time.monotonic`.
+        resume: Whether to go on from the run that ``out`` holds.
+    """
+    pa.default_memory_pool().release_unused()  # the workers need the memory that reading took
     simulation = with_engine(simulation)
     if simulation.config.engine == "ray":
         require("A run on Ray", "ray")
-    # On one thread, scoring would hold up one worker alone.
+    # Scoring runs beside the workers. On one thread, its whole cost would fall on one of them.
     if simulation.config.device == "cpu" and simulation.config.engine != "local":
         simulation.scorer.threads = min(worker_count(simulation), joblib.cpu_count())
     with ExitStack() as stack:
@@ -38,29 +47,37 @@ def launch(
         job.config = simulation.driver_config()  # config.toml keeps the workers' device
         grid = WorkerGrid([]) if job.finished else stack.enter_context(_grid(simulation, out))
         context = Context(grid.run.run_id, SERVER_NODE, {}, RecordDict(), {})
-        create_server_app(lambda *_: nullcontext((job, Transport(grid))))(grid, context)
+        server_app = create_server_app(lambda *_: nullcontext((job, Transport(grid))))
+        server_app(grid, context)
+
+
+def _grid(simulation: Simulation, out: Path) -> AbstractContextManager[WorkerGrid]:
+    """Return a context that starts the engine's workers, gives a grid over them, and ends them."""
+    engine = simulation.config.engine
+    if engine == "ray":
+        from fedsift.engines.on_ray import ray_grid  # no other run imports Ray
+
+        return ray_grid(simulation, out)
+    if engine in ("spawn", "auto"):
+        return _spawned_grid(simulation, out)
+    worker = Worker(simulation.config.flat(), simulation.spec, simulation.sites, out)
+    if engine == "local":
+        return nullcontext(WorkerGrid([lambda message: partial(worker.handle, message)]))
+    return _forked_grid(simulation, worker)
 
 
 @contextmanager
-def _grid(simulation: Simulation, out: Path) -> Iterator[WorkerGrid]:
-    config = simulation.config
-    if config.engine == "ray":
-        from fedsift.engines.on_ray import ray_grid  # no other run imports Ray
+def _spawned_grid(simulation: Simulation, out: Path) -> Iterator[WorkerGrid]:
+    with closing(SpawnedWorkers(simulation, out, worker_count(simulation))) as workers:
+        if simulation.config.engine == "spawn":
+            workers.start_now()
+        yield workers.grid()
 
-        with ray_grid(simulation, out) as grid:
-            yield grid
-        return
-    if config.engine in ("spawn", "auto"):
-        with closing(SpawnedWorkers(simulation, out, worker_count(simulation))) as workers:
-            if config.engine == "spawn":
-                workers.start_now()
-            yield workers.grid()
-        return
-    worker = Worker(config.flat(), simulation.spec, simulation.sites, out)
-    if config.engine == "local":
-        yield WorkerGrid([lambda message: partial(worker.handle, message)])
-        return
-    pool = WorkerPool(partial(fork_worker, worker.handle), config.sites.timeout, replace_dead=False)
+
+@contextmanager
+def _forked_grid(simulation: Simulation, worker: Worker) -> Iterator[WorkerGrid]:
+    start_worker = partial(fork_worker, worker.handle)
+    pool = WorkerPool(start_worker, simulation.config.sites.timeout, replace_dead=False)
     with closing(pool):
         pool.start(worker_count(simulation))
         yield WorkerGrid([partial(pool.call, slot) for slot in pool.slots()], pool.slots)

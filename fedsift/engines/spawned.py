@@ -1,4 +1,4 @@
-"""A run's workers as new interpreters, with this process serving the sites until they are ready."""
+"""Run the sites on spawned workers, and in this process until those are ready."""
 
 import logging
 import time
@@ -13,7 +13,7 @@ from fedsift.config.own_code import references_in
 from fedsift.core.errors import InputError
 from fedsift.engines.worker import Worker
 from fedsift.runtime.grid import Pending, WorkerGrid
-from fedsift.runtime.workers.carried import Carried
+from fedsift.runtime.workers.user_code import UserCode
 from fedsift.runtime.workers.worker_pool import WorkerPool
 from fedsift.runtime.workers.worker_process import Handler, Spawner, StartError
 from fedsift.sim.simulation import Simulation
@@ -38,23 +38,25 @@ class SpawnedWorkers:
         self._resources = ExitStack()
         self._starting_pool: WorkerPool | None = None
         self._ready_pool: WorkerPool | None = None
-        self._tried = False
+        self._start_attempted = False
         self._seconds_served = 0.0
 
     def grid(self) -> WorkerGrid:
+        """Return a grid that sends to this process at first, and later to the workers."""
         return WorkerGrid([partial(self._send, slot) for slot in range(self._count)], self._slots)
 
     def start_now(self) -> None:
         """Start the workers, and wait for them."""
-        self._advance(wait=True)
+        self._start_or_poll(wait=True)
 
     def close(self) -> None:
+        """End any workers."""
         self._resources.close()
 
     def _slots(self) -> list[int]:
         """Return the slots that can take a message. The server asks before each exchange."""
         if self._seconds_served > _START_SECONDS:
-            self._advance(wait=False)
+            self._start_or_poll(wait=False)
         return self._ready_pool.slots() if self._ready_pool else [0]
 
     def _send(self, slot: int, message: Message) -> Pending:
@@ -73,11 +75,11 @@ class SpawnedWorkers:
     def _local_worker(self) -> Worker:
         return Worker(*self._arguments)
 
-    def _advance(self, wait: bool) -> None:
+    def _start_or_poll(self, wait: bool) -> None:
         """Start the workers unless that has been tried, and switch to them once they are ready."""
         try:
-            if not self._tried:
-                self._tried = True
+            if not self._start_attempted:
+                self._start_attempted = True
                 self._starting_pool = self._start_pool()
             pool = self._starting_pool
             if pool is None:
@@ -93,10 +95,10 @@ class SpawnedWorkers:
         if pool.is_ready():
             self._ready_pool = pool
             self._starting_pool = None
-            vars(self).pop("_local_worker", None)  # with its caches
+            vars(self).pop("_local_worker", None)  # which frees its caches
 
     def _start_pool(self) -> WorkerPool:
-        code = Carried.of(references_in(self._config.flat()))
+        code = UserCode.of(references_in(self._config.flat()))
         spawner = Spawner(partial(_make_handler, code, *self._arguments))
         self._resources.enter_context(closing(spawner))
         pool = WorkerPool(spawner, self._config.sites.timeout, replace_dead=False)
@@ -105,6 +107,6 @@ class SpawnedWorkers:
         return pool
 
 
-def _make_handler(code: Carried, *arguments: Any) -> Handler:
+def _make_handler(code: UserCode, *arguments: Any) -> Handler:
     code.receive()
     return Worker(*arguments).handle

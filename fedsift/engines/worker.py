@@ -1,8 +1,4 @@
-"""A worker: the ClientApp with its node in memory, and the files that it needs on a cluster.
-
-A cluster's worker may not see the run folder, so the sites' files travel with each message. The
-run folder stays their only home, and a worker can be lost at any moment.
-"""
+"""A simulation's worker: the ClientApp, with a node that holds every site in memory."""
 
 import tempfile
 from pathlib import Path
@@ -14,79 +10,18 @@ from fedsift.client.node import Node, create_client_app
 from fedsift.config.parse import parse
 from fedsift.core.errors import StoreError
 from fedsift.data.site_data import SiteData
+from fedsift.engines.site_files import SiteFiles, files_to_return, write_files
 from fedsift.messages import Call, Reply
 from fedsift.models.spec import ModelSpec
 from fedsift.privacy.masks import serve_simulated
-from fedsift.store.files import batched_writes, write_durably
+from fedsift.store.files import batched_writes
 from fedsift.store.run_folder import RunFolder
 from fedsift.strategies.choice import served
 
-SiteFiles = dict[str, dict[str, bytes]]
-"""By site, its files by name."""
-
-
-def outgoing(folder: RunFolder, call: Call) -> SiteFiles:
-    """Return the state that each site is to go on from, and any audit of a stopped run."""
-    by_site: SiteFiles = {}
-    for site, versions in call.sites.items():
-        files = folder.site(site).saved_audits()
-        if versions and versions[0]:
-            path = folder.site(site).state_path(versions[0])
-            files[path.name] = _read(path)
-        by_site[site] = files
-    return by_site
-
-
-def unpack(folder: RunFolder, by_site: SiteFiles) -> None:
-    with batched_writes():
-        for site, files in by_site.items():
-            for name, content in files.items():
-                write_durably(folder.site(site).path / name, content)
-
-
-def returning(folder: RunFolder, call: Call, received: SiteFiles) -> SiteFiles:
-    """Return what the sites have written into a worker's scratch folder."""
-    written: SiteFiles = {}
-    for site in call.sites:
-        for path in folder.site(site).path.glob("[!.]*"):
-            content = _read(path)
-            if content != received.get(site, {}).get(path.name):
-                written.setdefault(site, {})[path.name] = content
-    return written
-
-
-def store(folder: RunFolder, call: Call, sent: SiteFiles, by_site: SiteFiles) -> None:
-    """Leave the run folder as the sites would have, had they written there.
-
-    Raises:
-        StoreError: A person has changed an audit since it was ``sent``.
-    """
-    for site, files in by_site.items():
-        own = folder.site(site)
-        if own.audit_path.name in files and not own.saved_audits().items() <= sent[site].items():
-            raise StoreError(f"{own.audit_path} was changed while the run went on.")
-    unpack(folder, by_site)
-    for site in by_site:
-        folder.site(site).keep_only({call.exchange, *call.sites[site]})
-
-
-def _read(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError as error:
-        raise StoreError(f"{path} is missing or damaged ({error.strerror}).") from None
-
-
-def _serve(node: Node, call: Call) -> Reply:
-    """Write all the sites' files as one batch, which is on disk before the reply leaves."""
-    try:
-        with batched_writes():
-            return serve_simulated(node.config.seed, node.serve, call)
-    except StoreError as error:
-        return Reply(failures={next(iter(call.sites)): str(error)}, disk_failed=True)
-
 
 class Worker:
+    """Answers the server's messages for any site, and keeps the sites' files in the run folder."""
+
     def __init__(
         self, settings: dict[str, Any], spec: ModelSpec, sites: dict[str, SiteData], out: Path
     ) -> None:
@@ -96,14 +31,28 @@ class Worker:
         self._app = create_client_app(lambda call, _: _serve(node, call))
 
     def handle(self, message: Message) -> Message:
-        address = message.metadata
-        context = Context(address.run_id, address.dst_node_id, {}, RecordDict(), {})
+        """Pass a message to the ClientApp, and return its reply."""
+        metadata = message.metadata
+        context = Context(metadata.run_id, metadata.dst_node_id, {}, RecordDict(), {})
         return self._app(message, context)
 
     def handle_remote(self, message: Message, files: SiteFiles) -> tuple[Message, SiteFiles]:
-        """Do the same with a scratch folder in the run folder's place, and return what is new."""
+        """Handle a message on a machine that may not see the run folder.
+
+        The sites work on ``files`` in a scratch folder. What they write is returned with the reply.
+        """
         with tempfile.TemporaryDirectory(prefix="fedsift-sites-") as scratch:
             self._folder.path = Path(scratch)
-            unpack(self._folder, files)
-            reply, call = self.handle(message), Call.from_record(message.content)
-            return reply, returning(self._folder, call, files)
+            write_files(self._folder, files)
+            reply = self.handle(message)
+            call = Call.from_record(message.content)
+            return reply, files_to_return(self._folder, call, files)
+
+
+def _serve(node: Node, call: Call) -> Reply:
+    """Serve a call. The sites' files are written as one batch, before the reply leaves."""
+    try:
+        with batched_writes():
+            return serve_simulated(node.config.seed, node.serve, call)
+    except StoreError as error:
+        return Reply(failures={next(iter(call.sites)): str(error)}, disk_failed=True)

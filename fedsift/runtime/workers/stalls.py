@@ -23,7 +23,7 @@ def stall_limit(timeout: float) -> float:
 class StallClock:
     """Counts for how long a process has used no processor time.
 
-    It counts ticks and not the time of day, so suspending the whole run adds nothing.
+    It counts ticks and not elapsed time, so suspending the whole run is not taken for a stall.
     """
 
     def __init__(self, process: psutil.Process) -> None:
@@ -32,7 +32,7 @@ class StallClock:
         self.seconds = 0.0
 
     def tick(self) -> None:
-        """Look at the process. Call this every `POLL_SECONDS`."""
+        """Check the process's processor time. Call this every `POLL_SECONDS`."""
         cpu_seconds = self._cpu_seconds
         with suppress(psutil.Error):
             times = self._process.cpu_times()

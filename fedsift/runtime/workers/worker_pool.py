@@ -14,13 +14,14 @@ from fedsift.core.errors import RunError
 from fedsift.runtime.workers.stalls import POLL_SECONDS, StallClock, stall_limit
 from fedsift.runtime.workers.worker_process import StartError, WorkerProcess, receive, send
 
-_MAX_REPLACEMENTS = 1  # for one job, as the job may be what ends its workers
+# How often one job may get a new worker. The job itself may be what kills its workers.
+_MAX_REPLACEMENTS = 1
 
 log = logging.getLogger(__name__)
 
 
 class WorkerLostError(RunError):
-    """A job has cost a worker, and then that worker's replacement."""
+    """Both a job's worker and that worker's replacement died or stalled on the job."""
 
 
 @dataclass(eq=False)
@@ -35,16 +36,18 @@ class Job:
 
 @dataclass
 class _Worker:
-    child: WorkerProcess
+    process: WorkerProcess
     clock: StallClock
     ready: bool = False
-    replacements: int = 0  # of its predecessors that never became ready
-    # It is sent only the first. With two on the way, each side could wait for the other to read.
+    replacements: int = 0  # how many workers before it in the slot never became ready
+    # Only the first job is sent. With two on the way, each side could wait for the other to read.
     jobs: deque[Job] = field(default_factory=deque)
 
 
 class WorkerPool:
-    """Workers in numbered slots. Each has a queue, so that a site stays with its caches.
+    """A pool of worker processes in numbered slots.
+
+    Each slot has a queue of its own, so that a site stays with the worker that has its caches.
 
     Args:
         start_worker: Takes a folder for temporary files, and starts a worker.
@@ -73,6 +76,7 @@ class WorkerPool:
         return sorted(self._workers)
 
     def idle_slots(self) -> list[int]:
+        """Return the slots whose worker has no job."""
         return [slot for slot in self.slots() if not self._workers[slot].jobs]
 
     def is_ready(self) -> bool:
@@ -109,24 +113,25 @@ class WorkerPool:
             for slot, worker in self._workers.items()
             if worker.jobs or not worker.ready
         }
-        readable = wait([worker.child.connection for worker in awaited.values()], seconds)
+        readable = wait([worker.process.connection for worker in awaited.values()], seconds)
         tick_is_due = time.monotonic() - self._last_tick >= POLL_SECONDS
         if tick_is_due:
             self._last_tick = time.monotonic()
         for slot, worker in awaited.items():
             if self._workers.get(slot) is not worker:  # it was lost while taking another's jobs
                 continue
-            if worker.child.connection in readable:
+            if worker.process.connection in readable:
                 self._receive(slot)
             elif tick_is_due:
                 worker.clock.tick()
                 if worker.clock.seconds >= self._stall_limit:
-                    self._lose(slot, stalled=True)
+                    self._handle_loss(slot, stalled=True)
 
     def close(self) -> None:
+        """Kill the workers, and remove their temporary files."""
         while self._workers:
             _, worker = self._workers.popitem()
-            worker.child.end()
+            worker.process.end()
         self._scratch.cleanup()
 
     def _start(self, slot: int) -> _Worker:
@@ -147,16 +152,16 @@ class WorkerPool:
         worker = self._workers[slot]
         worker.clock.seconds = 0
         try:
-            send(worker.child.connection, worker.jobs[0].message)
+            send(worker.process.connection, worker.jobs[0].message)
         except OSError as error:
-            self._lose(slot, stalled=isinstance(error, TimeoutError))
+            self._handle_loss(slot, stalled=isinstance(error, TimeoutError))
 
     def _receive(self, slot: int) -> None:
         worker = self._workers[slot]
         try:
-            message = receive(worker.child.connection)
+            message = receive(worker.process.connection)
         except OSError as error:
-            self._lose(slot, stalled=isinstance(error, TimeoutError))
+            self._handle_loss(slot, stalled=isinstance(error, TimeoutError))
             return
         if isinstance(message, StartError):
             raise message
@@ -168,26 +173,26 @@ class WorkerPool:
         if worker.jobs:
             self._send_next(slot)
 
-    def _lose(self, slot: int, stalled: bool) -> None:
+    def _handle_loss(self, slot: int, stalled: bool) -> None:
         """End a worker, and queue its jobs again."""
         worker = self._workers.pop(slot)
-        fate = f"died {worker.child.end()}"
+        cause = f"died {worker.process.end()}"
         if stalled:
-            fate = f"made no progress for {self._stall_limit:g} seconds (see sites.timeout)"
+            cause = f"made no progress for {self._stall_limit:g} seconds (see sites.timeout)"
         if stalled or self._replace_dead or not worker.ready:
-            self._replace(slot, worker, fate)
+            self._replace(slot, worker, cause)
         elif self._workers:
-            log.warning("A worker %s. The others serve its sites.", fate)
+            log.warning("A worker %s. The others serve its sites.", cause)
         else:
-            raise RunError(f"Every worker is lost; the last {fate}. Fewer take less memory.")
+            raise RunError(f"Every worker is lost; the last {cause}. Fewer take less memory.")
         for job in worker.jobs:
             self._queue(slot, job)
 
-    def _replace(self, slot: int, lost: _Worker, fate: str) -> None:
-        """Start another worker in the slot. The job at hand fails if it has had its second try."""
+    def _replace(self, slot: int, lost: _Worker, cause: str) -> None:
+        """Start another worker in the slot. Fail the current job if this was its second attempt."""
         if not lost.ready and lost.replacements == _MAX_REPLACEMENTS:
-            raise StartError(f"A worker cannot start: it {fate}.")
-        log.warning("A worker %s, and is replaced.", fate)
+            raise StartError(f"A worker cannot start: it {cause}.")
+        log.warning("A worker %s, and is replaced.", cause)
         successor = self._start(slot)
         if not lost.ready:
             successor.replacements = lost.replacements + 1
@@ -195,5 +200,7 @@ class WorkerPool:
             lost.jobs[0].replacements += 1
         else:
             job = lost.jobs.popleft()
-            job.reply = WorkerLostError(f"Two workers were lost to the same work; the last {fate}.")
+            job.reply = WorkerLostError(
+                f"Two workers were lost to the same work; the last {cause}."
+            )
             job.done = True

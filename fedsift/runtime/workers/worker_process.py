@@ -21,12 +21,13 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import cloudpickle
 import psutil
 
 from fedsift.core.errors import RunError
+from fedsift.core.optional import is_installed
 
 Handler = Callable[[Any], Any]
 """Takes a message, and returns the reply."""
@@ -55,7 +56,10 @@ class StartError(RunError):
 
 @dataclass(frozen=True)
 class WorkerProcess:
-    """The parent's side of a worker. Its first message is None when it is ready, or an error."""
+    """The parent's handle on a worker.
+
+    The worker's first message is None when it is ready, or else a `StartError`.
+    """
 
     process: psutil.Process
     connection: socket.socket
@@ -78,7 +82,8 @@ def send(connection: socket.socket, message: Any) -> None:
     for part in (len(content).to_bytes(_HEADER_BYTES), content):
         remaining = memoryview(part)
         while remaining:
-            remaining = remaining[connection.send(remaining) :]
+            count = connection.send(remaining)
+            remaining = remaining[count:]
 
 
 def receive(connection: socket.socket) -> Any:
@@ -102,7 +107,7 @@ def fork_worker(handler: Handler, scratch: str) -> WorkerProcess:
     """Start a copy of this process, which keeps its temporary files in the folder ``scratch``."""
     libc = ctypes.CDLL(None)
     if hasattr(libc, "malloc_trim"):
-        libc.malloc_trim(0)  # glibc keeps what reading has freed
+        libc.malloc_trim(0)  # return to the system the memory that reading the data has freed
     parent_end, child_end = socket.socketpair()
     # Python warns of the progress display's thread, whose locks `_prepare_process` avoids.
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
@@ -115,8 +120,20 @@ def fork_worker(handler: Handler, scratch: str) -> WorkerProcess:
 
 
 def can_spawn(on_gpu: bool) -> bool:
-    """Windows cannot hand a worker its socket, and only Ray assigns GPUs to workers."""
+    """Say whether a `Spawner` can provide the workers.
+
+    Windows cannot hand a worker its socket, and only Ray assigns GPUs to workers.
+    """
     return os.name == "posix" and not on_gpu
+
+
+def parallel_engine(may_spawn: bool) -> Literal["spawn", "ray", "local"]:
+    """Return the quickest engine that works without forking, for a run or a sweep."""
+    if may_spawn:
+        return "spawn"
+    if is_installed("ray"):
+        return "ray"
+    return "local"
 
 
 class Spawner:
@@ -127,7 +144,7 @@ class Spawner:
     """
 
     def __init__(self, make_handler: Callable[[], Handler]) -> None:
-        """``make_handler`` is pickled with all that it holds, and called once in each worker.
+        """Pickle ``make_handler`` with all that it holds. Each worker calls it once.
 
         Raises:
             StartError: It cannot be pickled or stored.
@@ -135,7 +152,9 @@ class Spawner:
         self._file = tempfile.TemporaryFile(prefix="fedsift-")  # noqa: SIM115  (see `close`)
         self._spans: list[tuple[int, int]] = []
         try:
-            pickled = cloudpickle.dumps(make_handler, 5, lambda array: self._append(array.raw()))
+            pickled = cloudpickle.dumps(
+                make_handler, protocol=5, buffer_callback=lambda array: self._append(array.raw())
+            )
             self._append(pickled)
             index_start = self._file.tell()
             self._file.write(json.dumps(self._spans).encode())
@@ -169,18 +188,21 @@ class Spawner:
         return WorkerProcess(process, parent_end)
 
     def close(self) -> None:
+        """Release the shared file. No worker can be started afterwards."""
         with suppress(OSError):  # it flushes what a full disk has refused
             self._file.close()
 
     def _append(self, content: bytes | memoryview) -> None:
-        self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
+        """Write a part of the file at the next aligned position, and record where it lies."""
+        padding = -self._file.tell() % _ALIGNMENT
+        self._file.write(bytes(padding))
         start = self._file.tell()
         self._file.write(content)
         self._spans.append((start, self._file.tell()))
 
 
 def serve_spawned(socket_number: int, file_number: int, scratch: str) -> NoReturn:
-    """Be the worker that a `Spawner` has started."""
+    """Load the handler from a `Spawner`'s file, and answer messages. This is a worker's main."""
 
     def load_handler() -> Handler:
         content = memoryview(mmap.mmap(file_number, 0, access=mmap.ACCESS_COPY))
@@ -188,7 +210,8 @@ def serve_spawned(socket_number: int, file_number: int, scratch: str) -> NoRetur
         spans = json.loads(bytes(content[index_start:-_HEADER_BYTES]))
         *arrays, pickled = (content[start:end] for start, end in spans)
         gc.disable()  # it would take a third of the imports' time, and find nothing
-        handler: Handler = pickle.loads(pickled, buffers=arrays)()
+        make_handler = pickle.loads(pickled, buffers=arrays)
+        handler: Handler = make_handler()
         gc.enable()
         return handler
 
@@ -220,6 +243,7 @@ def _serve(
 
 
 def _prepare_process(scratch: str) -> None:
+    """Set up a new worker's temporary folder, signals, memory allocator and output."""
     tempfile.tempdir = scratch  # a worker is killed, so it cleans nothing up
     for request in (signal.SIGINT, signal.SIGTERM):  # the parent hears it too, and ends the worker
         signal.signal(request, signal.SIG_IGN)

@@ -1,4 +1,4 @@
-"""Take the user's own code to workers that are not copies of this process."""
+"""Send the user's networks and methods to workers that are not forks of this process."""
 
 import copyreg
 import dataclasses
@@ -14,19 +14,29 @@ import cloudpickle
 from fedsift.config import own_code
 from fedsift.core.errors import InputError
 
-# A dataclass that travels by value would get a copy of this marker, which is known by its identity.
+# A dataclass that is pickled by value would get a copy of MISSING, which is compared by identity.
 copyreg.pickle(type(dataclasses.MISSING), lambda _: (getattr, (dataclasses, "MISSING")))
 
 
 @dataclass(frozen=True)
-class Carried:
-    """What has a module is imported from the same folders. The rest travels by value."""
+class UserCode:
+    """The user's functions and classes, ready to be sent to a worker.
+
+    Attributes:
+        folders: The sender's ``sys.path``, from which the worker imports whatever has a module.
+        pickled: The objects by name. Those without a module are pickled by value.
+    """
 
     folders: list[str]
     pickled: bytes
 
     @classmethod
     def of(cls, names: Iterable[str]) -> Self:
+        """Pack the objects that these names refer to.
+
+        Raises:
+            InputError: One of them cannot be pickled.
+        """
         code = {name: own_code.resolve("A worker", name) for name in names}
         try:
             pickled = cloudpickle.dumps(code)
@@ -36,5 +46,6 @@ class Carried:
         return cls([str(Path(folder).absolute()) for folder in sys.path], pickled)
 
     def receive(self) -> None:
+        """Make the objects available in this process, under their names."""
         sys.path += [folder for folder in self.folders if folder not in sys.path]
         own_code.GIVEN.update(pickle.loads(self.pickled))
