@@ -1,4 +1,4 @@
-"""What left a site and what protects it, in plain words."""
+"""Say in plain words what a site has sent, and what protects it."""
 
 from fedsift.config.schema import Config
 
@@ -11,8 +11,8 @@ _FIGURES = (
 _MODEL = "The server and every site get the trained model, which can show that a row was used."
 
 
-def in_a_line(level: str, privacy: dict[str, object] | None) -> str:
-    """``privacy`` is that of result.json."""
+def privacy_line(level: str, privacy: dict[str, object] | None) -> str:
+    """Sum up a run's privacy, from the ``privacy_level`` and ``privacy`` of its result.json."""
     sums = "masked sums" if level == "masked" else "open: the server saw each site's sums"
     if not privacy:
         return sums
@@ -20,43 +20,52 @@ def in_a_line(level: str, privacy: dict[str, object] | None) -> str:
     return f"ε = {privacy['epsilon']:.3g} at δ = {privacy['delta']:g} for each {unit}; {sums}"
 
 
-def what_left(config: Config, keys_checked: bool = True) -> list[str]:
-    """Return the paragraphs of a site's page."""
-    privacy = config.privacy
-    lines = ["No row, and no verdict on a row, was sent. This page and audit.csv stay here."]
+def privacy_paragraphs(config: Config, keys_checked: bool = True) -> list[str]:
+    """Return the paragraphs under "What left this site" on a site's page.
+
+    Args:
+        config: The run's settings.
+        keys_checked: Whether the site has checked the other sites' keys against a roster.
+    """
+    opening = "No row, and no verdict on a row, was sent. This page and audit.csv stay here."
     if not config.data.is_deployed():
-        lines[0] = f"This run was a simulation on one machine, of the following. {lines[0]}"
-    if privacy.level == "masked":
-        lines.append(
-            "Sums over this site's rows left under masks. The server could read only totals over "
-            f"{privacy.least_sites} sites or more. Sites that know each other's parts can work out "
-            "the rest of a total."
-        )
-        if not keys_checked:
-            lines[-1] += (
-                " This site has no roster, so it took the server's word for the others' keys."
-            )
-    else:
-        lines.append(
+        opening = f"This run was a simulation on one machine, of the following. {opening}"
+    paragraphs = [opening, _on_masks(config, keys_checked), *_on_guarantee(config)]
+    if config.privacy.transcript:
+        paragraphs.append("Every message is in sent/ and received/, beside this page.")
+    return paragraphs
+
+
+def _on_masks(config: Config, keys_checked: bool) -> str:
+    if config.privacy.level != "masked":
+        return (
             "Sums over this site's rows left without masks, so the server could read them. "
             "It may be able to rebuild rows from them."
         )
+    text = (
+        "Sums over this site's rows left under masks. The server could read only totals over "
+        f"{config.privacy.least_sites} sites or more. Sites that know each other's parts can work "
+        "out the rest of a total."
+    )
+    if not keys_checked:
+        text += " This site has no roster, so it took the server's word for the others' keys."
+    return text
+
+
+def _on_guarantee(config: Config) -> list[str]:
+    privacy = config.privacy
     bound = f"differential privacy with ε = {privacy.epsilon or 0:g} and δ = {privacy.delta:g}"
     if privacy.per_row:
-        lines.append(
+        return [
             f"Proved: each row has {bound}, also from the server and from any one other site. "
             "The sites added the noise themselves. No other figure left."
-        )
-    elif privacy.per_site:
-        lines.append(
+        ]
+    if privacy.per_site:
+        return [
             f"Proved: this whole site has {bound}, from all but the server, which added the noise. "
             "No other figure left."
-        )
-    elif privacy.level == "masked":
+        ]
+    if privacy.level == "masked":
         tested = "Tested, but not proved: the totals are too narrow to rebuild a row from."
-        lines += [_FIGURES, f"{tested} {_MODEL}"]
-    else:
-        lines += [_FIGURES, f"There is no guarantee. {_MODEL}"]
-    if privacy.transcript:
-        lines.append("Every message is in sent/ and received/, beside this page.")
-    return lines
+        return [_FIGURES, f"{tested} {_MODEL}"]
+    return [_FIGURES, f"There is no guarantee. {_MODEL}"]

@@ -53,9 +53,12 @@ svg { max-width: 100%; height: auto }
 """
 
 _ENVIRONMENT = Environment(
-    loader=DictLoader({"layout": _LAYOUT}), autoescape=True, undefined=StrictUndefined
+    loader=DictLoader({"layout": _LAYOUT}),
+    autoescape=True,
+    undefined=StrictUndefined,
+    trim_blocks=True,
+    keep_trailing_newline=True,
 )
-_ENVIRONMENT.trim_blocks = _ENVIRONMENT.keep_trailing_newline = True
 _ENVIRONMENT.filters |= {"grouped": "{:,}".format, "percent": "{:.1%}".format}
 _compiled = cache(_ENVIRONMENT.from_string)  # a simulation may write thousands of sites' pages
 

@@ -24,8 +24,9 @@ def noise_words(noise: Noise) -> tuple[str, str]:
         return "Reviewed noise", f"{noise['estimate']:.1%} of labels still wrong ({interval})"
     if noise["estimate"] is None:
         return "Noise", f"cannot tell: {REVIEW_A_SAMPLE}"
-    words = f"about {_rounded(noise['estimate'])}"
-    if bound := _lower_bound(noise):
+    words = f"about {_percentage(noise['estimate'])}"
+    bound = _lower_bound(noise)
+    if bound:
         words += f", and at least {bound}"
     elif noise["low"] == 0:
         words += ", and possibly none"
@@ -39,15 +40,16 @@ def noise_cell(site: SiteResult) -> str | None:
         return f"{noise['estimate']:.1%} ({noise['low']:.0%} to {noise['high']:.0%})"
     if noise["estimate"] is None:
         return "cannot tell" if any(site.get("counts", ())) else None
-    if bound := _lower_bound(noise):
-        return f"{_rounded(noise['estimate'])}, at least {bound}"
-    return _rounded(noise["estimate"])
+    bound = _lower_bound(noise)
+    if bound:
+        return f"{_percentage(noise['estimate'])}, at least {bound}"
+    return _percentage(noise["estimate"])
 
 
 def site_noise(site: SiteResult) -> Noise:
     """Return a site's noise, whichever release stored it. ``low`` is None if there is no bound."""
-    first_release = {"estimate": site.get("estimated_noise"), "low": None, "basis": "visible"}
-    noise: Noise = site.get("noise", first_release)
+    oldest_format = {"estimate": site.get("estimated_noise"), "low": None, "basis": "visible"}
+    noise: Noise = site.get("noise", oldest_format)
     return noise if "noisier" in site else _without_old_bound(noise)
 
 
@@ -64,7 +66,7 @@ def is_clean(totals: dict[str, Any], noise: Noise) -> bool:
 
     Args:
         totals: The site's ``rows``, and how many of them to ``relabel``.
-        noise: The site's.
+        noise: The site's noise.
     """
     if noise["estimate"] is None or noise["low"] != 0:
         return False
@@ -88,13 +90,13 @@ def clearly_noisier(sites: list[SiteResult]) -> list[SiteResult]:
 
 
 def _without_old_bound(noise: Noise) -> Noise:
-    """Results without ``noisier`` repeat a visible estimate as ``low``, which bounds nothing."""
+    """Drop a false ``low``. Results without ``noisier`` only repeat the estimate there."""
     if noise["basis"] == "visible" and noise["low"] == noise["estimate"]:
         return noise | {"low": None}
     return noise
 
 
-def _rounded(share: float) -> str:
+def _percentage(share: float) -> str:
     return f"{share:.1%}" if share < _SMALL_SHARE else f"{share:.0%}"
 
 
@@ -103,4 +105,4 @@ def _lower_bound(noise: Noise) -> str | None:
     low = noise["low"] or 0
     steps = 1000 if low < _SMALL_SHARE else 100
     whole_steps = math.floor(round(low * steps, 9))  # 0.29 × 100 is just under 29
-    return _rounded(whole_steps / steps) if whole_steps else None
+    return _percentage(whole_steps / steps) if whole_steps else None

@@ -1,4 +1,4 @@
-"""report.html: one self-contained page, made of totals only."""
+"""Render a run's report.html: one self-contained page, made of totals only."""
 
 from itertools import islice
 from typing import Any
@@ -11,9 +11,9 @@ from fedsift.reports.html import render
 from fedsift.reports.line_charts import calibration_svg, curves_svg
 from fedsift.reports.next_steps import next_steps
 
-MOST_SITES = 200
-MOST_CLASSES = 40
-MOST_CURVES = 12
+_MAX_SITES = 200
+_MAX_CLASSES = 40
+_MAX_CURVES = 12
 
 _TEMPLATE = """{% extends "layout" %}{% block content %}
 {# Each count is shaded by its share of its row. #}
@@ -45,7 +45,7 @@ holds with 95% confidence. After a review, there is a 95% interval.
   {%- elif header[loop.index0] == "noise" and "estimated_noise" in site -%}
     {{ bar(site.estimated_noise, text) }}
   {%- else %}{{ text }}{% endif %}</td>{% endfor %}
-<td><span class="wrapped">{{ summary.confused(site) }}</span></td></tr>
+<td><span class="wrapped">{{ summary.commonest_mistakes(site) }}</span></td></tr>
 {% endfor %}{% endcall %}</section>
 {% set header, rows = summary.model_table(sites) %}
 {% if "Brier" in header %}<section id="model-by-site"><h2>The model by site</h2>
@@ -67,9 +67,10 @@ across.{{ largest }}</p>{{ heat("label", confusion) }}</section>{% endif %}
 {% if by_class %}<section id="by-class"><h2>By class</h2>
 <p>On the {{ result.scored_on }} rows{{ given }}.{{ largest }}</p>
 {% call table(header=["class", "rows", "precision", "recall", "ROC-AUC"]) %}
-{% for own in by_class %}<tr><td>{{ own["class"] }}</td>
-{% for key in ["rows", "precision", "recall"] %}<td>{{ summary.show(own[key]) }}</td>{% endfor %}
-<td>{{ "–" if own.roc_auc is none else "%.3f" % own.roc_auc }}</td></tr>
+{% for scores in by_class %}<tr><td>{{ scores["class"] }}</td>
+{% for key in ["rows", "precision", "recall"] %}
+<td>{{ summary.format_value(scores[key]) }}</td>{% endfor %}
+<td>{{ "–" if scores.roc_auc is none else "%.3f" % scores.roc_auc }}</td></tr>
 {% endfor %}{% endcall %}</section>{% endif %}
 {% if calibration %}<section id="calibration"><h2>Calibration</h2>
 <p>How often the probabilities of {{ result.calibration["class"] or "all classes" }} came
@@ -80,9 +81,9 @@ true{{ given }}, with 95% intervals.
 {% if result.get("thresholds") %}<section id="thresholds"><h2>Thresholds</h2>
 <p>If {{ result.calibration["class"] }} is predicted from this probability, by fedsift predict
 --threshold CLASS=P.</p>
-{% call table(header=["threshold", "precision", "recall"]) %}{% for own in result.thresholds %}
-<tr><td>{{ "%.2f" % own.threshold }}</td><td>{{ summary.show(own.precision) }}</td>
-<td>{{ summary.show(own.recall) }}</td></tr>{% endfor %}{% endcall %}</section>{% endif %}
+{% call table(header=["threshold", "precision", "recall"]) %}{% for point in result.thresholds %}
+<tr><td>{{ "%.2f" % point.threshold }}</td><td>{{ summary.format_value(point.precision) }}</td>
+<td>{{ summary.format_value(point.recall) }}</td></tr>{% endfor %}{% endcall %}</section>{% endif %}
 <section id="curves"><h2>Training</h2><p>After each round.</p>
 {% if curves %}{{ svg(curves) }}{% else %}<p>Nothing was measured.</p>{% endif %}</section>
 {% if result.notes %}
@@ -92,25 +93,41 @@ true{{ given }}, with 95% intervals.
 
 
 def render_report(result: dict[str, Any], history: list[dict[str, Any]]) -> str:
-    sites, classes = summary.ordered_sites(result)[:MOST_SITES], result["classes"]
-    counted = {site["name"]: site["counts"] for site in sites if "counts" in site}
-    totals = np.sum([[0] * len(classes), *counted.values()], 0)
-    common = np.sort(np.argsort(-totals, kind="stable")[:MOST_CLASSES]).tolist()
-    counts = [(name, [own[n] for n in common]) for name, own in counted.items()]
-    matrix = result["confusion"]
-    confusion = matrix and [(classes[row], [matrix[row][n] for n in common]) for row in common]
-    heat = {"classes": [classes[n] for n in common], "counts": counts, "confusion": confusion}
-    values: dict[str, Any] = {
-        "result": result,
-        "sites": sites,
-        "curves": _curves(history, result["scored_on"]),
-    }
-    by_class = result.get("by_class")
-    values |= {"by_class": by_class and [by_class[n] for n in common], "steps": next_steps(result)}
-    values["calibration"] = _calibration(result["calibration"]) if "calibration" in result else None
-    calibrated = (site["calibration"]["class"] for site in sites if "calibration" in site)
-    values["rarer_class"] = next(calibrated, None)
-    return render(_TEMPLATE, "fedsift report", summary=summary, **values, **heat)
+    """Return the page, from result.json and the lines of metrics.jsonl."""
+    sites = summary.ordered_sites(result)[:_MAX_SITES]
+    classes = result["classes"]
+    counts_by_site = {site["name"]: site["counts"] for site in sites if "counts" in site}
+    largest = _largest_classes(list(counts_by_site.values()), len(classes))
+
+    def of_largest(by_class: list[Any] | None) -> list[Any]:
+        return [by_class[number] for number in largest] if by_class else []
+
+    confusion = []
+    if result["confusion"]:
+        confusion = [(classes[row], of_largest(result["confusion"][row])) for row in largest]
+    calibrated_classes = (site["calibration"]["class"] for site in sites if "calibration" in site)
+    return render(
+        _TEMPLATE,
+        "fedsift report",
+        summary=summary,
+        result=result,
+        sites=sites,
+        steps=next_steps(result),
+        classes=of_largest(classes),
+        counts=[(name, of_largest(counts)) for name, counts in counts_by_site.items()],
+        confusion=confusion,
+        by_class=of_largest(result.get("by_class")),
+        rarer_class=next(calibrated_classes, None),
+        calibration=_calibration(result["calibration"]) if "calibration" in result else None,
+        curves=_curves(history, result["scored_on"]),
+    )
+
+
+def _largest_classes(site_counts: list[list[int]], class_count: int) -> list[int]:
+    """Return the numbers of the classes with the most rows, in ascending order."""
+    totals = np.sum([[0] * class_count, *site_counts], axis=0)
+    by_size = np.argsort(-totals, kind="stable")
+    return sorted(by_size[:_MAX_CLASSES].tolist())
 
 
 def _calibration(calibration: dict[str, Any]) -> str:
@@ -123,6 +140,7 @@ def _calibration(calibration: dict[str, Any]) -> str:
 
 
 def _curves(history: list[dict[str, Any]], scored_on: str) -> str | None:
+    """Draw the known metrics by round, and then any other number that the method has logged."""
     titles = {
         "accuracy": f"{scored_on} accuracy",
         "stopping_accuracy": "accuracy on the stopping nodes",
@@ -131,12 +149,14 @@ def _curves(history: list[dict[str, Any]], scored_on: str) -> str | None:
         "relabelled": "labels that the corrector changed",
         "relabel_precision": "share of those that are right",
     }
-    shown = {"round", "sites", "rows", "seconds", "balanced_accuracy", "correcting_sites", *titles}
-    own = (key for line in history for key in line if type(line[key]) in (int, float))
-    titles |= {key: key for key in own if key not in shown}
-    curves = {
-        title: points
-        for key, title in titles.items()
-        if (points := {line["round"]: line[key] for line in history if line.get(key) is not None})
-    }
-    return curves_svg(dict(islice(curves.items(), MOST_CURVES)))
+    not_drawn = {"round", "sites", "rows", "seconds", "balanced_accuracy", "correcting_sites"}
+    for line in history:
+        for key, value in line.items():
+            if type(value) in (int, float) and key not in not_drawn:
+                titles.setdefault(key, key)
+    curves = {}
+    for key, title in titles.items():
+        by_round = {line["round"]: line[key] for line in history if line.get(key) is not None}
+        if by_round:
+            curves[title] = by_round
+    return curves_svg(dict(islice(curves.items(), _MAX_CURVES)))

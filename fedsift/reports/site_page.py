@@ -1,25 +1,29 @@
-"""audit.html: a site's own page. It shows rows, so it stays at the site."""
+"""Render a site's audit.html. The page shows rows, so it stays at the site."""
 
 import base64
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fedsift.auditing.stages.thresholds import REVIEW_ABOVE
 from fedsift.auditing.stages.verdicts import Verdicts
 from fedsift.data.images.decoding import Picture, encoded, open_picture
 from fedsift.data.labels.coding import given_names
 from fedsift.data.site_data import SiteData
-from fedsift.evaluation.metrics.paired import Alone
-from fedsift.reports.alone_section import comparison_table
+from fedsift.evaluation.metrics.paired import Alone, Paired, PairedBrier
 from fedsift.reports.html import render
 from fedsift.reports.next_steps import site_next_step
 from fedsift.reports.noise_wording import is_clean, noise_words
 
-MOST_ROWS = 50
-MOST_COLUMNS = 30
-_DOUBTFUL = 0.1  # the suspicion from which a row is listed
-_THUMBNAIL = 96
-_MOST_LETTERS = 400
+_MAX_ROWS = 50
+_MAX_COLUMNS = 30
+_MAX_CELL_LENGTH = 400
+_MIN_LISTED_SUSPICION = 0.1
+_THUMBNAIL_PIXELS = 96
+
+_DIFFERENCE = "against the shared model, with a 95% interval"
+_ADAPTED = "Shared, then adapted here"
 
 _TEMPLATE = """{% extends "layout" %}{% block content %}
 <p id="next" class="lead">{{ next_step }}
@@ -70,7 +74,7 @@ write keep, accept or a class under decision. The next run takes it as data.deci
   {%- else %}{{ text }}{% endif %}</td>{% endfor %}</tr>
 {% endfor %}{% endcall %}</section>{% endif %}
 <section id="privacy"><h2>What left this site</h2>
-{% for paragraph in left %}<p>{{ paragraph }}</p>
+{% for paragraph in privacy %}<p>{{ paragraph }}</p>
 {% endfor %}</section>
 {% endblock %}"""
 
@@ -78,71 +82,171 @@ write keep, accept or a class under decision. The next run takes it as data.deci
 def render_site_page(
     site: SiteData, classes: list[str], verdicts: Verdicts, left: list[str], alone: Alone | None
 ) -> str:
-    shares = verdicts.joint / verdicts.joint.sum(1, keepdims=True).clip(min=1)
-    totals, noise = verdicts.totals(), verdicts.noise_figures()
+    """Return a site's page.
+
+    Args:
+        site: The site's rows.
+        classes: The names of the classes.
+        verdicts: The audit of those rows.
+        left: The paragraphs that say what left the site.
+        alone: The comparison of the shared model with a local one, if the site has made it.
+    """
+    totals = verdicts.totals()
+    noise = verdicts.noise_figures()
     clean = is_clean(totals, noise)
-    summary = {
-        "next_step": site_next_step(totals, noise),
-        "totals": totals,
-        "noise": noise_words(noise),
-        "clean": clean,
-        "classes": classes,
-        "shares": shares,
-        "alone": alone,
-        "comparison": comparison_table(alone) if alone else None,
-        "left": left,
-    }
-    least = REVIEW_ABOVE if clean else _DOUBTFUL if verdicts.measures else -1
-    suspects = _suspects(site, classes, verdicts, least) | {"has_sheet": bool(site.sheet)}
-    return render(_TEMPLATE, f"Label audit: {site.name}", **summary, **suspects)
+    if clean:
+        min_suspicion = REVIEW_ABOVE
+    elif verdicts.measures:
+        min_suspicion = _MIN_LISTED_SUSPICION
+    else:
+        min_suspicion = -1  # the suspicions only rank the rows, so no threshold applies
+    header, rows = _suspects_table(site, classes, verdicts, min_suspicion)
+    return render(
+        _TEMPLATE,
+        f"Label audit: {site.name}",
+        next_step=site_next_step(totals, noise),
+        totals=totals,
+        noise=noise_words(noise),
+        clean=clean,
+        classes=classes,
+        shares=verdicts.joint / verdicts.joint.sum(1, keepdims=True).clip(min=1),
+        alone=alone,
+        comparison=comparison_table(alone) if alone else None,
+        header=header,
+        rows=rows,
+        has_sheet=bool(site.sheet),
+        privacy=left,
+    )
 
 
-def _suspects(
-    site: SiteData, classes: list[str], verdicts: Verdicts, least: float
-) -> dict[str, object]:
-    """Return the table's header and rows. A row has the audit's cells, then the user's own."""
-    shown = np.argsort(-verdicts.suspicion, kind="stable")[:MOST_ROWS]
-    if not len(shown := shown[verdicts.suspicion[shown] > least]):
-        return {"rows": []}
-    columns = {"row": site.rows[shown].tolist()}
+def _suspects_table(
+    site: SiteData, classes: list[str], verdicts: Verdicts, min_suspicion: float
+) -> tuple[list[str], list[Any]]:
+    """Return the header and the rows of the most suspect labels.
+
+    A row is a pair: the audit's cells with their columns' names, and the text of the user's cells.
+    """
+    listed = np.argsort(-verdicts.suspicion, kind="stable")[:_MAX_ROWS]
+    listed = listed[verdicts.suspicion[listed] > min_suspicion]
+    if not len(listed):
+        return [], []
+    sheet = site.sheet
+    user_columns = sheet.take(listed).to_pydict() if sheet else {}
+
+    pictures: list[Picture | None] = []
+    if sheet and sheet.image and sheet.paths:
+        pictures = [sheet.paths[position] for position in listed]
+    elif sheet and sheet.image:
+        pictures = user_columns.pop(sheet.image)
+    elif site.features.ndim == 4:
+        pictures = list(site.features[listed])
+
+    columns = {"row": site.rows[listed].tolist()}
     if site.files is not None and (site.files != site.files[0]).any():
-        columns["file"] = site.files[shown].tolist()
-    cells = site.sheet.take(shown).to_pydict() if site.sheet else {}
-    pictures: list[Picture | None] = list(site.features[shown]) if site.features.ndim == 4 else []
-    if (sheet := site.sheet) and sheet.image:
-        pictures = [sheet.paths[p] for p in shown] if sheet.paths else cells.pop(sheet.image)
+        columns["file"] = site.files[listed].tolist()
     if pictures:
-        columns["image"] = [_thumbnail(picture) for picture in pictures]
-        if site.features.ndim == 4:  # a cluster's worker may have these pixels, but not the file
-            pixels = zip(columns["image"], site.features[shown], strict=True)
-            columns["image"] = [found or _thumbnail(own) for found, own in pixels]
-    columns["given"] = given_names(site.evidence[shown], classes).tolist()
-    columns["suggested"] = [classes[number] for number in verdicts.suggested[shown]]
-    columns["suspicion"] = verdicts.suspicion[shown].tolist()
-    columns["action"] = verdicts.action[shown].tolist()
-    others = [name for name in cells if sheet and name != sheet.label][:MOST_COLUMNS]
-    rows = [
-        (zip(columns, values, strict=True), [cell_text(cells[name][place]) for name in others])
-        for place, values in enumerate(zip(*columns.values(), strict=True))
-    ]
-    return {"header": [*columns, *others], "rows": rows}
+        columns["image"] = _thumbnails(site, listed, pictures)
+    columns["given"] = given_names(site.evidence[listed], classes).tolist()
+    columns["suggested"] = [classes[number] for number in verdicts.suggested[listed]]
+    columns["suspicion"] = verdicts.suspicion[listed].tolist()
+    columns["action"] = verdicts.action[listed].tolist()
+
+    user_names = [name for name in user_columns if sheet and name != sheet.label][:_MAX_COLUMNS]
+    rows = []
+    for position, values in enumerate(zip(*columns.values(), strict=True)):
+        audit_cells = zip(columns, values, strict=True)
+        user_cells = [cell_text(user_columns[name][position]) for name in user_names]
+        rows.append((audit_cells, user_cells))
+    return [*columns, *user_names], rows
 
 
-def cell_text(cell: object, most: int = _MOST_LETTERS) -> str:
+def cell_text(cell: object, max_length: int = _MAX_CELL_LENGTH) -> str:
+    """Return a cell of the user's table as short text."""
     if cell is None:
         return ""
-    rounded = isinstance(cell, float) and not cell.is_integer()
-    text = f"{cell:.6g}" if rounded else str(cell).removesuffix(".0" * isinstance(cell, float))
-    return text if len(text) <= most else f"{text[:most]}…"
+    if not isinstance(cell, float):
+        text = str(cell)
+    elif cell.is_integer():
+        text = str(cell).removesuffix(".0")
+    else:
+        text = f"{cell:.6g}"
+    return text if len(text) <= max_length else f"{text[:max_length]}…"
+
+
+def _thumbnails(site: SiteData, listed: NDArray[Any], pictures: list[Picture | None]) -> list[str]:
+    urls = [_thumbnail(picture) for picture in pictures]
+    if site.features.ndim != 4:
+        return urls
+    # A cluster's worker may have an image's pixels, but not its file.
+    images = site.features[listed]
+    return [url or _thumbnail(pixels) for url, pixels in zip(urls, images, strict=True)]
 
 
 def _thumbnail(picture: Picture | None) -> str:
-    """Return a data URL."""
+    """Return a small copy of a picture as a data URL, or an empty string if its file is gone."""
     try:
         assert picture is not None  # rows without one were skipped
-        image = open_picture(picture, _THUMBNAIL)
+        image = open_picture(picture, _THUMBNAIL_PIXELS)
     except OSError:  # its file has gone since it was read
         return ""
-    image.thumbnail((_THUMBNAIL, _THUMBNAIL))
-    kind = "png" if max(image.size) < _THUMBNAIL else "jpeg"
+    image.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
+    kind = "png" if max(image.size) < _THUMBNAIL_PIXELS else "jpeg"
     return f"data:image/{kind};base64,{base64.b64encode(encoded(image, kind)).decode()}"
+
+
+def comparison_table(alone: Alone) -> list[list[str]]:
+    """Return the table under "Did federating help?": a header, and a row for each model."""
+    site_model = f"This site alone: {alone.model}"
+    if alone.brier:
+        return _by_brier_score(site_model, alone.brier, alone.adapted_brier)
+    return _by_accuracy(site_model, alone.shared, alone.adapted)
+
+
+def _by_accuracy(site_model: str, shared: Paired, adapted: Paired | None) -> list[list[str]]:
+    shared_accuracy, site_accuracy = shared.accuracies
+    rows = [
+        ["model", "accuracy", _DIFFERENCE],
+        ["Shared", f"{shared_accuracy:.1%}", ""],
+        [site_model, f"{site_accuracy:.1%}", _percentage_points(_negated(shared.lead))],
+    ]
+    if adapted:
+        rows.append([_ADAPTED, f"{adapted.accuracies[0]:.1%}", _percentage_points(adapted.lead)])
+    return rows
+
+
+def _by_brier_score(
+    site_model: str, shared: PairedBrier, adapted: PairedBrier | None
+) -> list[list[str]]:
+    """Compare by Brier score. The better model has the lower score, so a negative difference."""
+    rows = [
+        ["model", "ROC-AUC", "Brier score", _DIFFERENCE],
+        ["Shared", _auc(shared.first_auc), f"{shared.first:.4f}", ""],
+        [
+            site_model,
+            _auc(shared.second_auc),
+            f"{shared.second:.4f}",
+            _brier_difference(shared.lead),
+        ],
+    ]
+    if adapted:
+        difference = _brier_difference(_negated(adapted.lead))
+        rows.append([_ADAPTED, _auc(adapted.first_auc), f"{adapted.first:.4f}", difference])
+    return rows
+
+
+def _negated(lead: dict[str, float]) -> dict[str, float]:
+    # Subtracting from 0 never gives a negative zero.
+    return {"estimate": 0 - lead["estimate"], "low": 0 - lead["high"], "high": 0 - lead["low"]}
+
+
+def _percentage_points(lead: dict[str, float]) -> str:
+    points = {name: 100 * share for name, share in lead.items()}
+    return "{estimate:+.1f} points ({low:+.1f} to {high:+.1f})".format(**points)
+
+
+def _brier_difference(lead: dict[str, float]) -> str:
+    return "{estimate:+.4f} ({low:+.4f} to {high:+.4f})".format(**lead)
+
+
+def _auc(value: float | None) -> str:
+    return "–" if value is None else f"{value:.3f}"

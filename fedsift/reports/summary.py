@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from fedsift.core.errors import some
-from fedsift.reports.guarantee import in_a_line
+from fedsift.reports.guarantee import privacy_line
 from fedsift.reports.noise_wording import (
     clearly_noisier,
     noise_cell,
@@ -17,7 +17,8 @@ from fedsift.reports.noise_wording import (
 _ACTIONS = "relabel", "review", "fill"
 
 
-def show(value: Any) -> str:
+def format_value(value: Any) -> str:
+    """Format a table's cell: a float as a percentage, and None as a dash."""
     if value is None:
         return "–"
     if isinstance(value, float):
@@ -47,9 +48,11 @@ def _sets_words(result: dict[str, Any]) -> str:
 
 
 def round_line(metrics: dict[str, Any], of: int | None = None) -> str:
-    words = [f"Round {metrics['round']}" + (f"/{of}" if of else "")]
-    shown = ("loss", "accuracy", "stopping_accuracy")
-    words += [f"{key} {metrics[key]:.3f}" for key in shown if metrics.get(key)]
+    """Return a line of progress, from a line of metrics.jsonl and the total number of rounds."""
+    words = [f"Round {metrics['round']}/{of}" if of else f"Round {metrics['round']}"]
+    for key in ("loss", "accuracy", "stopping_accuracy"):
+        if metrics.get(key):
+            words.append(f"{key} {metrics[key]:.3f}")
     if "failed" in metrics:
         words.append(f"{len(metrics['failed'])} site(s) failed")
     return "  ".join(words)
@@ -57,43 +60,82 @@ def round_line(metrics: dict[str, Any], of: int | None = None) -> str:
 
 def headline(result: dict[str, Any]) -> list[list[str]]:
     """Return a name and a value for each main metric that the run has."""
-    sites, labels = result["sites"], result.get("labels", {})
+    privacy = privacy_line(result.get("privacy_level", "open"), result.get("privacy"))
+    return [
+        ["Run", _run_words(result)],
+        *_model_lines(result),
+        *_label_lines(result),
+        ["Privacy", privacy],
+        ["Audit", _audit_words(result)],
+    ]
+
+
+def _run_words(result: dict[str, Any]) -> str:
+    sites = result["sites"]
     rows = sum(site["rows"] or 0 for site in sites)
-    counts = {"sites": len(sites), "rows": rows, "rounds": result["rounds"]}
-    counts = {name.removesuffix("s") if n == 1 else name: n for name, n in counts.items()}
-    size = ", ".join(f"{count:,} {name}" for name, count in counts.items() if count)
-    lines = [["Run", f"{result['strategy']}: {size}, {result['seconds']['total']:.0f} s"]]
+    sizes = []
+    for noun, count in (("site", len(sites)), ("row", rows), ("round", result["rounds"])):
+        if count == 1:
+            sizes.append(f"1 {noun}")
+        elif count:
+            sizes.append(f"{count:,} {noun}s")
+    return f"{result['strategy']}: {', '.join(sizes)}, {result['seconds']['total']:.0f} s"
+
+
+def _model_lines(result: dict[str, Any]) -> list[list[str]]:
+    lines = []
     if result["accuracy"] is not None:
-        scores = f"{show(result['accuracy'])} (balanced {show(result['balanced_accuracy'])})"
+        balanced = format_value(result["balanced_accuracy"])
+        scores = f"{format_value(result['accuracy'])} (balanced {balanced})"
         if result.get("test_labels") == "given":
             scores += " against the given labels, wrong ones included"
         lines.append([f"{result['scored_on'].capitalize()} accuracy", scores])
     if result.get("label_sets"):
         lines.append(["Sets of labels", _sets_words(result)])
-    if (auc := result.get("roc_auc")) is not None:
-        lines.append(["ROC-AUC", f"{auc:.3f}"])
-    if own := result.get("accuracy_reviewed"):
-        interval = f"95% interval {show(own['low'])} to {show(own['high'])}"
-        rows_used = f"by {own['rows']:,} decided test rows"
-        lines.append(["Reviewed accuracy", f"{show(own['estimate'])} ({interval}), {rows_used}"])
+    if result.get("roc_auc") is not None:
+        lines.append(["ROC-AUC", f"{result['roc_auc']:.3f}"])
+    reviewed = result.get("accuracy_reviewed")
+    if reviewed:
+        estimate = format_value(reviewed["estimate"])
+        interval = f"{format_value(reviewed['low'])} to {format_value(reviewed['high'])}"
+        rows_used = f"by {reviewed['rows']:,} decided test rows"
+        lines.append(["Reviewed accuracy", f"{estimate} (95% interval {interval}), {rows_used}"])
     if result.get("model_learned") is False:
         lines.append(["Model", "has not learned: not clearly better than the class shares"])
+    return lines
+
+
+def _label_lines(result: dict[str, Any]) -> list[list[str]]:
+    lines = []
     noise = overall_noise(result)
     if noise and "privacy" not in result:
-        lines.append([*noise_words(noise)])
+        lines.append(list(noise_words(noise)))
+    labels = result.get("labels", {})
     if labels.get("wrong_before") is not None:
-        before, after = show(labels["wrong_before"]), show(labels["wrong_after"])
+        before = format_value(labels["wrong_before"])
+        after = format_value(labels["wrong_after"])
         lines.append(["Wrong labels", f"{before} before, {after} after"])
     if labels.get("missing") or labels.get("ambiguous"):
-        shares = f"{show(labels['missing'])} missing, {show(labels['ambiguous'])} ambiguous"
-        lines.append(["Open labels", f"{shares}; {show(labels['filled_right'])} of fills right"])
-    actions = [f"{sum(site.get(action, 0) for site in sites):,} to {action}" for action in _ACTIONS]
-    lines.append(["Privacy", in_a_line(result.get("privacy_level", "open"), result.get("privacy"))])
-    if "privacy" in result:
-        actions = ["the totals stay at the sites"]
-    auroc = result.get("audit", {}).get("auroc")
-    lines.append(["Audit", ", ".join(actions) + ("" if auroc is None else f"; AUROC {auroc:.3f}")])
+        missing = format_value(labels["missing"])
+        ambiguous = format_value(labels["ambiguous"])
+        fills = f"{format_value(labels['filled_right'])} of fills right"
+        lines.append(["Open labels", f"{missing} missing, {ambiguous} ambiguous; {fills}"])
     return lines
+
+
+def _audit_words(result: dict[str, Any]) -> str:
+    if "privacy" in result:
+        words = "the totals stay at the sites"
+    else:
+        totals = []
+        for action in _ACTIONS:
+            count = sum(site.get(action, 0) for site in result["sites"])
+            totals.append(f"{count:,} to {action}")
+        words = ", ".join(totals)
+    auroc = result.get("audit", {}).get("auroc")
+    if auroc is not None:
+        words += f"; AUROC {auroc:.3f}"
+    return words
 
 
 def check_lines(actions: list[str], notes: list[str], noise: dict[str, Any]) -> list[str]:
@@ -130,9 +172,9 @@ def model_table(sites: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]
 
 
 def _table(rows: list[dict[str, Any]]) -> tuple[list[str], list[list[str]]]:
-    """Take each row's cells by their column. A column that no row can fill is left out."""
+    """Turn rows of values by column into a header and text. Empty columns are left out."""
     header = [name for name in rows[0] if any(row[name] is not None for row in rows)]
-    return header, [[show(row[name]) for name in header] for row in rows]
+    return header, [[format_value(row[name]) for name in header] for row in rows]
 
 
 def _site_cells(site: dict[str, Any]) -> dict[str, Any]:
@@ -161,10 +203,11 @@ def _probability_cells(site: dict[str, Any]) -> dict[str, str | None]:
         "predicted": None,
         "observed": None,
     }
-    if calibration := site.get("calibration"):
+    calibration = site.get("calibration")
+    if calibration:
         interval = f"{calibration['low']:.0%} to {calibration['high']:.0%}"
-        cells["predicted"] = show(calibration["predicted"])
-        cells["observed"] = f"{show(calibration['observed'])} ({interval})"
+        cells["predicted"] = format_value(calibration["predicted"])
+        cells["observed"] = f"{format_value(calibration['observed'])} ({interval})"
     return cells
 
 
@@ -172,7 +215,7 @@ def _three_decimals(value: float | None) -> str | None:
     return None if value is None else f"{value:.3f}"
 
 
-def confused(site: dict[str, Any]) -> str:
+def commonest_mistakes(site: dict[str, Any]) -> str:
     """Name a site's two commonest mistakes."""
     pairs = site.get("confusions", [])[:2]
     return ", ".join(f"{pair['probably']} → {pair['given']} ({pair['rows']:,})" for pair in pairs)

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 
 from fedsift.evaluation.metrics.paired import Alone, Paired, PairedBrier
-from fedsift.reports.alone_section import comparison_table
 from fedsift.reports.next_steps import next_steps, site_next_step
 from fedsift.reports.noise_wording import noise_words
 from fedsift.reports.report import render_report
+from fedsift.reports.site_page import comparison_table
 from fedsift.reports.summary import check_lines, headline, ordered_sites, site_table
 from fedsift.store.review_file import load_review
 
