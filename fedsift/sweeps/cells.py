@@ -13,40 +13,62 @@ _SYMBOLS = {"noise.sites": "ρ", "noise.rate": "τ", "sites.count": "sites"}
 
 @dataclass(frozen=True)
 class Cell:
-    """One run. Methods are a table's rows, and conditions its columns."""
+    """One run of a sweep.
 
-    id: str  # follows from all that decides the result, and names the run folder
+    Attributes:
+        id: A hash of all that decides the result. It names the run folder.
+        method: The cell's row in a table.
+        condition: The cell's column in a table.
+        seed: The run's seed.
+        settings: The run's other settings, by dotted key.
+    """
+
+    id: str
     method: str
     condition: Condition
     seed: int
-    settings: dict[str, Any]  # without the seed
+    settings: dict[str, Any]
 
     @property
     def name(self) -> str:
-        return " · ".join(filter(None, [self.method, label(self.condition), f"seed {self.seed}"]))
+        """The cell's name in messages, as in ``fedavg · τ=0.4 · seed 0``."""
+        parts = [self.method, label(self.condition), f"seed {self.seed}"]
+        return " · ".join(part for part in parts if part)
 
 
 @dataclass(frozen=True)
 class Layout:
-    """All that the outputs need, beside the runs themselves."""
+    """The content of sweep.json: all that the outputs need, beside the runs themselves.
+
+    Attributes:
+        cells: Every cell, finished or not.
+        varied: The keys that the grid, a variant or a case sets.
+        baseline: The method that the others are compared with, seed by seed.
+        metric: The metric of the main tables.
+    """
 
     cells: list[Cell]
-    varied: list[str]  # the keys that the grid, a variant or a case sets
-    baseline: str  # the method that the others are paired with
-    metric: str = "accuracy"  # of the main tables
+    varied: list[str]
+    baseline: str
+    metric: str = "accuracy"
 
 
-def shown(value: Any) -> str:
+def format_setting(value: Any) -> str:
+    """Return a setting's value as it appears in names and tables."""
     if isinstance(value, list):
-        return "+".join(map(shown, value))
-    return str(value).lower() if isinstance(value, bool) else str(value) or "default"
+        return "+".join(map(format_setting, value))
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) or "default"
 
 
 def label(values: dict[str, Any]) -> str:
-    """Name a point of the grid briefly, as in ``dirichlet, τ=0.4``. A word stands for itself."""
-    return ", ".join(
-        value.removeprefix(IN_MEMORY)
-        if isinstance(value, str) and value
-        else f"{_SYMBOLS.get(key, key.rpartition('.')[2])}={shown(value)}"
-        for key, value in values.items()
-    )
+    """Name a point of the grid briefly, as in ``dirichlet, τ=0.4``. A string needs no key."""
+    parts = []
+    for key, value in values.items():
+        if isinstance(value, str) and value:
+            parts.append(value.removeprefix(IN_MEMORY))
+        else:
+            short_key = _SYMBOLS.get(key, key.rpartition(".")[2])
+            parts.append(f"{short_key}={format_setting(value)}")
+    return ", ".join(parts)

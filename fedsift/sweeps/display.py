@@ -9,70 +9,95 @@ from rich import box
 from rich.progress import ProgressColumn, Task
 from rich.table import Table
 from rich.text import Text
+from typing_extensions import override
 
 from fedsift.console.bar import bar
 from fedsift.sweeps.cells import Cell
 from fedsift.sweeps.tables import ResultTable
 
+_LOG_FILE_WIDTH = 200
 
-def seconds_left(waiting: Counter[str], took: dict[str, list[float]], workers: int) -> float | None:
-    """Expect each waiting cell to take as long as its method's others, or as the usual method."""
-    if not (means := {method: fmean(seconds) for method, seconds in took.items()}):
+
+def seconds_left(
+    waiting: Counter[str], durations: dict[str, list[float]], workers: int
+) -> float | None:
+    """Estimate the time that is left, or return None if no cell has finished.
+
+    Args:
+        waiting: The number of unfinished cells of each method.
+        durations: The seconds of each method's finished cells. A method that has none is expected
+            to take the mean over the methods.
+        workers: How many cells run at once.
+    """
+    means = {method: fmean(seconds) for method, seconds in durations.items()}
+    if not means:
         return None
-    usual = fmean(means.values())
-    work = sum(count * means.get(method, usual) for method, count in waiting.items())
-    return work / max(min(workers, waiting.total()), 1)
+    overall_mean = fmean(means.values())
+    work = sum(count * means.get(method, overall_mean) for method, count in waiting.items())
+    busy_workers = max(min(workers, waiting.total()), 1)
+    return work / busy_workers
 
 
 class Display(ProgressColumn):
-    def __init__(self, wanted: bool) -> None:
+    """Prints a sweep's progress. It is also the column of the bar that shows the time left."""
+
+    def __init__(self, enabled: bool) -> None:
         super().__init__()
-        self.progress = bar(self, wanted)
+        self.progress = bar(self, enabled)
         self._task = self.progress.add_task("Checking the cells", total=None)
         self._waiting: Counter[str] = Counter()
-        self._took: dict[str, list[float]] = defaultdict(list)
+        self._durations: dict[str, list[float]] = defaultdict(list)
         self._total = 0
-        self._end: float | None = None
+        self._expected_end: float | None = None
 
+    @override
     def render(self, task: Task | None = None) -> Text:
-        if self._end is None or not self._waiting.total():
+        if self._expected_end is None or not self._waiting.total():
             return Text()
-        return Text(f"about {timedelta(seconds=max(round(self._end - time.monotonic()), 1))} left")
+        seconds = max(round(self._expected_end - time.monotonic()), 1)
+        return Text(f"about {timedelta(seconds=seconds)} left")
 
     def say(self, line: str, style: str = "") -> None:
+        """Print a line above the bar."""
         self.progress.console.print(line, style=style, soft_wrap=True)
 
-    def start(self, waiting: list[Cell], earlier: list[tuple[Cell, float]], workers: int) -> None:
-        """``earlier`` has the seconds of the cells that are finished already."""
-        self._waiting, self._total = Counter(cell.method for cell in waiting), len(waiting)
-        for cell, seconds in earlier:
-            self._took[cell.method].append(seconds)
-        self.say(f"Running {len(waiting):,} cells, {workers} at a time; {len(earlier):,} are done.")
+    def start(self, waiting: list[Cell], done: list[tuple[Cell, float]], workers: int) -> None:
+        """Announce the cells to run. ``done`` has the finished cells, each with its seconds."""
+        self._waiting = Counter(cell.method for cell in waiting)
+        self._total = len(waiting)
+        for cell, seconds in done:
+            self._durations[cell.method].append(seconds)
+        self.say(f"Running {len(waiting):,} cells, {workers} at a time; {len(done):,} are done.")
         self._update(workers)
 
-    def cell_ended(self, cell: Cell, words: str, seconds: float | None, workers: int) -> None:
-        """A cell that failed has no ``seconds``."""
+    def cell_ended(self, cell: Cell, status: str, seconds: float | None, workers: int) -> None:
+        """Print how a cell has ended. ``seconds`` is None if it has failed."""
         self._waiting[cell.method] -= 1
         if seconds is not None:
-            self._took[cell.method].append(seconds)
-        ended, left = self._update(workers), self.render().plain
-        line = f"[{ended}/{self._total}] {cell.name}: {words}" + (f" ({left})" if left else "")
+            self._durations[cell.method].append(seconds)
+        ended = self._update(workers)
+        line = f"[{ended}/{self._total}] {cell.name}: {status}"
+        time_left = self.render().plain
+        if time_left:
+            line += f" ({time_left})"
         self.say(line, "red" if seconds is None else "")
 
     def show(self, table: ResultTable) -> None:
+        """Print a table of results."""
         self.say(f"\n{table.title}")
         drawn = Table(box=box.SIMPLE_HEAD)
-        for place, name in enumerate(table.header):
-            drawn.add_column(name, justify="right" if place else "left", overflow="fold")
+        for column, name in enumerate(table.header):
+            drawn.add_column(name, justify="right" if column else "left", overflow="fold")
         for row in table.rows:
             drawn.add_row(*row)
         console = self.progress.console
-        console.width = console.width if console.is_terminal else 200
+        console.width = console.width if console.is_terminal else _LOG_FILE_WIDTH
         console.print(drawn)
 
     def _update(self, workers: int) -> int:
-        left = seconds_left(self._waiting, self._took, workers)
-        self._end = None if left is None else time.monotonic() + left
+        """Update the bar and the expected end. Return how many cells have ended."""
+        seconds = seconds_left(self._waiting, self._durations, workers)
+        self._expected_end = None if seconds is None else time.monotonic() + seconds
         ended = self._total - self._waiting.total()
         line = f"{ended:,}/{self._total:,} cells" if ended < self._total else "Writing the report"
         self.progress.update(self._task, completed=ended, total=self._total, description=line)

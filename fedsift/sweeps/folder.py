@@ -22,13 +22,17 @@ _OUTPUTS = ("cells", "figures", "tensorboard", "results.csv", "tables.md", "tabl
 
 
 class SweepFolder:
+    """The paths in a sweep's folder, and the reading of its manifest and its cells' results."""
+
     def __init__(self, path: Path) -> None:
         self.path = path
         self.manifest = path / "sweep.json"
-        # It is removed when sweep.json or results.csv changes, and written after the figures.
+        # The report is removed when sweep.json or results.csv changes, and is written after the
+        # figures. So if it exists, they are up to date.
         self.report = path / "report.html"
 
     def cell(self, cell: Cell) -> Path:
+        """Return a cell's run folder."""
         return self.path / "cells" / cell.id
 
     def check(self) -> None:
@@ -37,12 +41,13 @@ class SweepFolder:
             self.layout()
             return
         run_folder(self.path)
-        if found := [name for name in _OUTPUTS if os.path.lexists(self.path / name)]:
-            raise InputError(f"{self.path} already holds {found[0]}. Choose another folder.")
+        for name in _OUTPUTS:
+            if os.path.lexists(self.path / name):
+                raise InputError(f"{self.path} already holds {name}. Choose another folder.")
 
     @contextmanager
     def claimed(self, layout: Layout) -> Iterator[None]:
-        """Hold the folder against other sweeps, and make this the one that it describes."""
+        """Lock the folder against other sweeps, and write this layout to its sweep.json."""
         try:
             lock = FileLock(self.path / ".lock").acquire(blocking=False)
         except Timeout:
@@ -57,19 +62,24 @@ class SweepFolder:
             yield
 
     def layout(self) -> Layout:
+        """Read sweep.json.
+
+        Raises:
+            InputError: It is damaged, or has another format.
+        """
         try:
             stored = json.loads(self.manifest.read_bytes())
-            if (found := stored["format"]) == FORMAT:
+            version = stored["format"]
+            if version == FORMAT:
                 cells = [Cell(**cell) for cell in stored["cells"]]
-                return Layout(
-                    cells, stored["varied"], stored["baseline"], stored.get("metric", "accuracy")
-                )
+                metric = stored.get("metric", "accuracy")
+                return Layout(cells, stored["varied"], stored["baseline"], metric)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{self.manifest} is damaged ({error!r}).") from None
-        raise InputError(f"{self.path} has format {found!r}; this fedsift reads format {FORMAT}.")
+        raise InputError(f"{self.path} has format {version!r}; this fedsift reads format {FORMAT}.")
 
     def result(self, cell: Cell) -> dict[str, Any] | None:
-        """Return a finished cell's result.json."""
+        """Return a cell's result.json, or None if the cell has not finished."""
         path = self.cell(cell)
         return read_result(path, path) if (path / "result.json").exists() else None
 

@@ -8,12 +8,16 @@ import json
 import os
 import re
 import sys
+from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import joblib
+import numpy as np
 
 from fedsift.config import own_code
 from fedsift.config.registry import STRATEGIES, TRAINERS
@@ -21,57 +25,83 @@ from fedsift.config.schema import IN_MEMORY
 from fedsift.core.errors import InputError
 from fedsift.data.images.items import ITEMS
 from fedsift.data.paths import expand
-from fedsift.sweeps.code_digest import code_digest
 
 _FILES = ("data.path", "data.test", "data.edges", "data.decisions")
 # These name files only where the path is absolute.
 _MAYBE_FILES = ("model.weights", "model.backbone", "noise.matrix", "sites.partition")
 
 
-class Identity:
+# The special methods that count as the author's in a class's hash.
+_AUTHORED_METHODS = ("__init__", "__call__", "__getitem__", "__len__")
+
+
+class CellHasher:
+    """Computes cells' ids, and reads each data file only once for that.
+
+    Args:
+        frames: The data that was passed from Python, by its name in the settings.
+        out: The sweep's folder, which is left out if it lies inside a data folder.
+    """
+
     def __init__(self, frames: dict[str, Any], out: Path) -> None:
         self._frames = frames
         self._out = out.resolve()
         self._digests: dict[tuple[str, ...], str] = {}
 
-    def of(self, settings: dict[str, Any], seeds: list[int]) -> dict[int, str]:
+    def ids(self, settings: dict[str, Any], seeds: list[int]) -> dict[int, str]:
         """Return the id for each seed. Files count by their content, wherever they lie."""
         parts = {key: _canonical(value) for key, value in settings.items()}
         for key in settings.keys() & {*_FILES, *_MAYBE_FILES}:
-            paths = (settings[key],) if isinstance(settings[key], str) else tuple(settings[key])
-            if key in _FILES or os.path.isabs(first := str(paths[0])) or first in self._frames:  # noqa: PTH117
+            value = settings[key]
+            paths = (value,) if isinstance(value, str) else tuple(value)
+            if key in _FILES or self._names_data(str(paths[0])):
                 if paths not in self._digests:
-                    self._digests[paths] = self._digest(paths)
+                    self._digests[paths] = self._data_digest(paths)
                 parts[key] = self._digests[paths]
         parts.pop("data.download", None)
-        if "data.name" in parts:  # the same set, in whichever folder
+        if "data.name" in parts:  # a built-in set is the same in any folder
             parts.pop("data.path", None)
-        text = json.dumps([parts, _added_code(settings)], sort_keys=True)
+        text = json.dumps([parts, _user_code_digests(settings)], sort_keys=True)
         return {seed: hashlib.sha256(f"{text}{seed}".encode()).hexdigest()[:12] for seed in seeds}
 
-    def _digest(self, patterns: tuple[str, ...]) -> str:
-        if patterns[0].startswith(IN_MEMORY) and not hasattr(self._frames[patterns[0]], "columns"):
-            return str(joblib.hash(self._frames[patterns[0]]))
-        if patterns[0].startswith(IN_MEMORY):
-            columns = [
-                (path, name, cells.tolist() if cells.dtype.kind == "O" else cells.to_numpy())
-                for path in patterns
-                for name, cells in self._frames[path].items()
-            ]
-            items = (self._frames[path].attrs.get(ITEMS) for path in patterns)
-            images = [code_digest(own.rows) for own in items if own and not own.as_bytes]
-            return str(joblib.hash(columns + images))
+    def _names_data(self, value: str) -> bool:
+        return os.path.isabs(value) or value in self._frames  # noqa: PTH117
+
+    def _data_digest(self, paths: tuple[str, ...]) -> str:
+        if not paths[0].startswith(IN_MEMORY):
+            return self._files_digest(paths)
+        if hasattr(self._frames[paths[0]], "columns"):
+            return self._frames_digest(paths)
+        return str(joblib.hash(self._frames[paths[0]]))
+
+    def _frames_digest(self, paths: tuple[str, ...]) -> str:
+        columns: list[Any] = []
+        image_digests = []
+        for path in paths:
+            frame = self._frames[path]
+            for name, column in frame.items():
+                values = column.tolist() if column.dtype.kind == "O" else column.to_numpy()
+                columns.append((path, name, values))
+            images = frame.attrs.get(ITEMS)
+            if images and not images.as_bytes:
+                image_digests.append(_code_digest(images.rows))
+        return str(joblib.hash(columns + image_digests))
+
+    def _files_digest(self, patterns: tuple[str, ...]) -> str:
         try:
-            found = expand(patterns, "")
+            paths = expand(patterns, "")
         except InputError:  # the check of the cell reports it, unless a cluster has the files
             return str(patterns)
-        root, digest = os.path.commonpath([path.parent for path in found]), hashlib.sha256()
-        for path in found:
-            for file in sorted(path.rglob("[!.]*")) if path.is_dir() else [path]:
-                if not file.resolve().is_relative_to(self._out):
-                    with suppress(OSError), file.open("rb") as content:
-                        digest.update(hashlib.file_digest(content, "sha256").digest())
-                        digest.update(os.fsencode(file.relative_to(root).as_posix()))
+        root = os.path.commonpath([path.parent for path in paths])
+        digest = hashlib.sha256()
+        for path in paths:
+            files = sorted(path.rglob("[!.]*")) if path.is_dir() else [path]
+            for file in files:
+                if file.resolve().is_relative_to(self._out):
+                    continue
+                with suppress(OSError), file.open("rb") as content:
+                    digest.update(hashlib.file_digest(content, "sha256").digest())
+                    digest.update(os.fsencode(file.relative_to(root).as_posix()))
         return digest.hexdigest()
 
 
@@ -83,7 +113,7 @@ def _canonical(value: Any) -> Any:
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
-def _added_code(settings: dict[str, Any]) -> list[str]:
+def _user_code_digests(settings: dict[str, Any]) -> list[str]:
     """Hash each method or network of the user's own, as its author may be editing it."""
     trainers = [settings.get("trainer.name"), *settings.get("sites.trainers", {}).values()]
     digests = []
@@ -91,15 +121,94 @@ def _added_code(settings: dict[str, Any]) -> list[str]:
         for name in names:
             if name in registry.names() and name not in registry.built_in:
                 with suppress(ImportError, OSError, AttributeError, TypeError):
-                    spec: Any = find_spec(registry.target(name).partition(":")[0])
+                    module_name = registry.target(name).partition(":")[0]
+                    spec: Any = find_spec(module_name)
                     digests.append(hashlib.sha256(Path(spec.origin).read_bytes()).hexdigest())
-    return digests + [_own_digest(name) for name in own_code.references_in(settings)]
+    return digests + [_reference_digest(name) for name in own_code.references_in(settings)]
 
 
-def _own_digest(name: str) -> str:
-    """A module counts whole. Of a script or a notebook, only what the object uses does."""
+def _reference_digest(name: str) -> str:
+    """Hash the code that a setting refers to.
+
+    A module counts whole. Of a script or a notebook, only what the object uses counts.
+    """
     code = own_code.resolve("A sweep", name)
     module = sys.modules.get(name.partition(":")[0])
-    if module and module.__name__ != "__main__" and not re.search("[<#]", name) and module.__file__:
+    is_importable = not re.search("[<#]", name)
+    if module and module.__name__ != "__main__" and is_importable and module.__file__:
         return hashlib.sha256(Path(module.__file__).read_bytes()).hexdigest()
-    return code_digest(code)
+    return _code_digest(code)
+
+
+def _code_digest(code: Any) -> str:
+    """Hash a function, class or object by what it does, so that editing it changes the hash."""
+    return str(joblib.hash(_hashable(code, {})))
+
+
+def _hashable(value: Any, seen: dict[int, Any]) -> Any:
+    """Reduce a value to plain data, following what it uses as far as installed code.
+
+    ``seen`` has the objects visited so far. It ends cycles, and keeps their ids from being reused.
+    """
+    if isinstance(value, str | bytes | int | float | None):
+        return value
+    if id(value) in seen:
+        return None
+    seen[id(value)] = value
+    follow = partial(_hashable, seen=seen)
+    if isinstance(value, CodeType):
+        return value.co_code, value.co_names, follow(value.co_consts)
+    if isinstance(value, partial):
+        return follow([value.func, value.args, value.keywords])
+    if isinstance(value, type | FunctionType) and own_code.is_installed(value.__module__ or ""):
+        return value.__module__, value.__qualname__
+    if isinstance(value, FunctionType):
+        return follow(_function_parts(value))
+    if isinstance(value, type):
+        members = {name: member for name, member in vars(value).items() if _is_authored(name)}
+        return follow([value.__bases__, members, repr(getattr(value, "model_fields", None))])
+    if isinstance(value, Mapping):
+        return [(str(name), follow(item)) for name, item in value.items()]
+    if isinstance(value, list | tuple):
+        return list(map(follow, value))
+    if isinstance(value, set | frozenset):
+        return sorted(map(str, value))
+    if hasattr(value, "__array__"):
+        return np.asarray(value.detach().cpu() if hasattr(value, "detach") else value)
+    wrapped = getattr(value, "__func__", None) or getattr(value, "fget", None)
+    if wrapped:  # a method or a property
+        return follow(wrapped)
+    return follow([type(value), _public_attributes(value)])
+
+
+def _function_parts(function: FunctionType) -> list[Any]:
+    """Return a function's code and defaults, and the closure and globals that it uses."""
+    names = _names_used(function.__code__)
+    used = {name: function.__globals__[name] for name in names if name in function.__globals__}
+    closure = [cell.cell_contents for cell in function.__closure__ or ()]
+    return [function.__code__, function.__defaults__, function.__kwdefaults__, closure, used]
+
+
+def _names_used(code: CodeType) -> list[str]:
+    names = list(code.co_names)
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            names += _names_used(constant)
+    return names
+
+
+def _public_attributes(value: Any) -> dict[str, Any]:
+    """Return an object's public attributes, without cached ones. A module counts as having none."""
+    if isinstance(value, ModuleType):
+        return {}
+    attributes = {}
+    for name, attribute in getattr(value, "__dict__", {}).items():
+        is_cached = isinstance(getattr(type(value), name, None), cached_property)
+        if not name.startswith("_") and not is_cached:
+            attributes[name] = attribute
+    return attributes
+
+
+def _is_authored(name: str) -> bool:
+    """Say whether a class's author, and not Python or pydantic, is likely to have set this."""
+    return name in _AUTHORED_METHODS or not name.startswith(("__", "_abc", "model_"))

@@ -15,26 +15,38 @@ from fedsift.config.sources import Source, gather, merged, read_toml
 from fedsift.core.errors import InputError, nearest
 from fedsift.data.readers.python_objects import Inputs
 from fedsift.store.claim import run_folder
-from fedsift.sweeps.cells import Cell, Layout, label, shown
-from fedsift.sweeps.identity import Identity
+from fedsift.sweeps.cells import Cell, Layout, format_setting, label
+from fedsift.sweeps.identity import CellHasher
 
 FORMAT = 1  # of a sweep file
 MAX_CELLS = 10_000
 
 _PARTS = ("base", "grid", "variants", "cases", "seeds", "baseline", "metric")
-_OF_THE_SWEEP = ("engine", "workers", "ray.address", "tensorboard")  # and of no cell
-_OF_A_METHOD = ("strategy.", "trainer.", "model.")
+_SWEEP_KEYS = ("engine", "workers", "ray.address", "tensorboard")  # which belong to no cell
+_METHOD_PREFIXES = ("strategy.", "trainer.", "model.")  # of the keys that make a table's row
 
 Settings = dict[str, Any]
 Grid = dict[str, list[Any]]
-Named = dict[str, Settings]  # the variants, or the cases
+NamedSettings = dict[str, Settings]  # the variants, or the cases
 
 
 @dataclass(frozen=True)
 class Plan:
+    """A sweep's cells, and where and how to run them.
+
+    Attributes:
+        layout: The cells, and how tables arrange them.
+        out: The sweep's folder.
+        frames: The data that was passed from Python, by its name in the cells' settings.
+        engine: ``auto``, ``spawn``, ``ray`` or ``local``.
+        workers: The maximum number of cells at a time, if the user has set one.
+        tensorboard: Whether to log the cells' curves.
+        address: A Ray cluster, if the settings name one.
+    """
+
     layout: Layout
     out: Path
-    frames: dict[str, Any]  # tables that came from Python
+    frames: dict[str, Any]
     engine: str
     workers: int | None
     tensorboard: bool
@@ -42,85 +54,195 @@ class Plan:
 
 
 def read_plan(source: Source, *overrides: Source, out: str | os.PathLike[str] | None) -> Plan:
-    """``overrides`` hold for every cell: they take a key out of the grid, variants and cases."""
-    parts = dict(source) if isinstance(source, Mapping) else read_toml(Path(source), FORMAT)
-    if not parts and not isinstance(source, Mapping):
-        raise InputError(f"{source} is empty. A sweep has a grid, variants or seeds.")
-    for name in parts.keys() - _PARTS:
-        raise InputError(
-            f"{name!r} is not a part of a sweep; a run's keys go under [base]. "
-            + nearest(str(name), _PARTS)
-        )
+    """Expand a sweep into a cell for each case, variant, point of the grid and seed.
+
+    Args:
+        source: A sweep file, or a mapping with the same parts.
+        *overrides: Settings for every cell. They take their keys out of the grid, the variants and
+            the cases.
+        out: The sweep's folder. By default it is named in the settings, or after the file.
+
+    Raises:
+        InputError: The sweep is malformed or too large, or a cell's settings are invalid.
+    """
+    parts = _read_parts(source)
     fixed = merged(*overrides)
-    parts |= {name: fixed.pop(name) for name in ("seeds", "baseline", "metric") if name in fixed}
+    for name in ("seeds", "baseline", "metric"):
+        if name in fixed:
+            parts[name] = fixed.pop(name)
+
     inputs = Inputs()
     base = gather(_table(parts.get("base", {}), "base"), fixed)
-    named = base.pop("out", None)
-    folder = _folder(out or named, source)
-    whole = parse_general({key: base.pop(key) for key in _OF_THE_SWEEP if key in base})
-    base = _plain(inputs.taken_from(base), "base")
+    out_in_settings = base.pop("out", None)
+    folder = _output_folder(out or out_in_settings, source)
+    sweep_config = parse_general({key: base.pop(key) for key in _SWEEP_KEYS if key in base})
+    base = _as_json(inputs.taken_from(base), "base")
 
-    grid = _without(fixed, _table(parts.get("grid", {}), "grid"))
-    grid = {key: _values(_names(key, each, inputs), f"grid.{key}") for key, each in grid.items()}
-    seeds = _seeds(parts.get("seeds"), grid.pop("seed", None), base.pop("seed", 0), "seed" in fixed)
-    variants, cases = (
-        _named(parts.get(part, {}), part, fixed, inputs) for part in ("variants", "cases")
+    grid = _read_grid(parts.get("grid", {}), fixed, inputs)
+    seeds = _read_seeds(
+        parts.get("seeds"), grid.pop("seed", None), base.pop("seed", 0), is_fixed="seed" in fixed
     )
-    varied = _varied({"grid": [grid], "variants": variants.values(), "cases": cases.values()})
-    _refuse_empty(variants, base)
+    variants = _read_named(parts.get("variants", {}), "variants", fixed, inputs)
+    cases = _read_named(parts.get("cases", {}), "cases", fixed, inputs)
+    varied = _varied_keys({"grid": [grid], "variants": variants.values(), "cases": cases.values()})
+    _refuse_empty_variants(variants, base)
     count = math.prod(map(len, [variants, cases, seeds, *grid.values()]))
     if count > MAX_CELLS:
         raise InputError(f"The sweep has {count:,} cells; the limit is {MAX_CELLS:,}.")
 
-    cells = _cells(base, grid, variants, cases, seeds, Identity(inputs.frames, folder))
-    baseline = _baseline(parts.get("baseline"), cells, bool(fixed))
-    layout = Layout(cells, varied, baseline, str(parts.get("metric", "accuracy")))
-    engine = "auto" if whole.engine == "fork" else whole.engine  # as a run's config.toml may say
-    where = engine, whole.workers, whole.tensorboard, whole.ray.cluster()
-    return Plan(layout, folder, inputs.frames, *where)
+    cells = _expand(base, grid, variants, cases, seeds, CellHasher(inputs.frames, folder))
+    baseline = _choose_baseline(parts.get("baseline"), cells, has_overrides=bool(fixed))
+    return Plan(
+        layout=Layout(cells, varied, baseline, str(parts.get("metric", "accuracy"))),
+        out=folder,
+        frames=inputs.frames,
+        # A sweep never forks, but a run's config.toml, given as an override, may say so.
+        engine="auto" if sweep_config.engine == "fork" else sweep_config.engine,
+        workers=sweep_config.workers,
+        tensorboard=sweep_config.tensorboard,
+        address=sweep_config.ray.cluster(),
+    )
 
 
-def _cells(
-    base: Settings, grid: Grid, variants: Named, cases: Named, seeds: list[int], identity: Identity
+def _read_parts(source: Source) -> dict[str, Any]:
+    parts = dict(source) if isinstance(source, Mapping) else read_toml(Path(source), FORMAT)
+    if not parts and not isinstance(source, Mapping):
+        raise InputError(f"{source} is empty. A sweep has a grid, variants or seeds.")
+    for name in parts:
+        if name not in _PARTS:
+            raise InputError(
+                f"{name!r} is not a part of a sweep; a run's keys go under [base]. "
+                + nearest(str(name), _PARTS)
+            )
+    return parts
+
+
+def _output_folder(out: Any, source: Source) -> Path:
+    if not out and isinstance(source, Mapping):
+        return run_folder(None)
+    folder = out or Path("runs", Path(str(source)).stem)
+    return Path(folder).expanduser().absolute()
+
+
+def _read_grid(table: Any, fixed: Settings, inputs: Inputs) -> Grid:
+    grid = {}
+    for key, values in _without(_table(table, "grid"), fixed).items():
+        if isinstance(values, list | tuple):  # Python objects among them are replaced by names
+            values = [inputs.named({key: value})[key] for value in values]
+        grid[key] = _distinct_values(values, f"grid.{key}")
+    return grid
+
+
+def _read_seeds(seeds: Any, in_grid: list[Any] | None, base_seed: Any, is_fixed: bool) -> list[int]:
+    """Return the seeds, from whichever place sets them.
+
+    Args:
+        seeds: The sweep's ``seeds``: a count or a list, perhaps as text from the command line.
+        in_grid: The grid's values of ``seed``.
+        base_seed: The base's ``seed``.
+        is_fixed: Whether an override has set ``base_seed``, which then wins over the others.
+    """
+    if seeds is not None and in_grid:
+        raise InputError("Give either seeds, or seed in the grid.")
+    if isinstance(seeds, str):
+        words = [word for word in seeds.strip("[]").split(",") if word.strip()]
+        seeds = int(seeds) if seeds.isdecimal() else words
+    if isinstance(seeds, int) and not isinstance(seeds, bool):
+        seeds = range(seeds)
+    if in_grid:
+        seeds = in_grid
+    if is_fixed or seeds is None:
+        seeds = [base_seed]
+    parsed = [parse_general({"seed": seed}).seed for seed in _distinct_values(seeds, "seeds")]
+    return _distinct_values(parsed, "seeds")
+
+
+def _read_named(tables: Any, part: str, fixed: Settings, inputs: Inputs) -> NamedSettings:
+    """Return the variants or the cases. If there are none, return an empty one without a name."""
+    if not isinstance(tables, Mapping):
+        raise InputError(f"{part} must be named tables, as in [{part}.NAME].")
+    named = {}
+    for name, table in tables.items():
+        where = f"{part}.{name}"
+        settings = inputs.named(_table(table, where))
+        named[str(name)] = _as_json(_without(settings, fixed), where)
+    return named or {"": {}}
+
+
+def _varied_keys(parts: dict[str, Iterable[Settings]]) -> list[str]:
+    """Return the keys that these parts set. Refuse a key that two of them set."""
+    owners: dict[str, str] = {}
+    for part, tables in parts.items():
+        for key in itertools.chain(*tables):
+            if key in (*_SWEEP_KEYS, "seed", "out"):
+                raise InputError(f"{key} cannot be set under {part}: it is for the whole sweep.")
+            if owners.setdefault(key, part) != part:
+                raise InputError(f"{key} is set under both {owners[key]} and {part}. Keep one.")
+    return list(owners)
+
+
+def _refuse_empty_variants(variants: NamedSettings, base: Settings) -> None:
+    """Refuse an empty ``[variants.fedavg]``, which would credit FedAvg with another's results."""
+    base_methods = _method_name(base).split(", ")
+    for name, settings in variants.items():
+        if name in STRATEGIES.names() and not settings and name not in base_methods:
+            raise InputError(f'variants.{name} sets nothing. Give it strategy.name = "{name}".')
+
+
+def _expand(
+    base: Settings,
+    grid: Grid,
+    variants: NamedSettings,
+    cases: NamedSettings,
+    seeds: list[int],
+    hasher: CellHasher,
 ) -> list[Cell]:
     cells = []
     for case, variant, *values in itertools.product(cases, variants, *grid.values()):
         point = dict(zip(grid, values, strict=True))
-        given = gather(base, point, cases[case], variants[variant])
-        if given.get("strategy.name") != "sift":  # or all would get the kernel judge's same audit
-            given.setdefault("audit.judge", "model")
-        own = {key: value for key, value in point.items() if key.startswith(_OF_A_METHOD)}
-        method = ", ".join(filter(None, [variant, label(own)])) or _method_in(given)
-        condition = ({"case": case} if case else {}) | _without(own, point)
+        settings = gather(base, point, cases[case], variants[variant])
+        # Under the kernel judge, every method would get the same audit.
+        if settings.get("strategy.name") != "sift":
+            settings.setdefault("audit.judge", "model")
+        of_method = {key: value for key, value in point.items() if key.startswith(_METHOD_PREFIXES)}
+        method = ", ".join(filter(None, [variant, label(of_method)])) or _method_name(settings)
+        condition = {"case": case} if case else {}
+        condition.update(_without(point, of_method))
         try:
-            settings = _checked(given)
+            settings = _validated(settings)
         except InputError as error:
-            raise InputError(f"{Cell('', method, condition, seeds[0], {}).name}: {error}") from None
-        ids = identity.of(settings, seeds)
+            name = Cell("", method, condition, seeds[0], {}).name
+            raise InputError(f"{name}: {error}") from None
+        ids = hasher.ids(settings, seeds)
         cells += [Cell(ids[seed], method, condition, seed, settings) for seed in seeds]
     if len({cell.name for cell in cells}) < len(cells):
         raise InputError("Two cells have the same name. Rename a variant or a case.")
     return cells
 
 
-def _checked(given: Settings) -> Settings:
+def _validated(settings: Settings) -> Settings:
     """Check what can be checked at once. Return the settings typed, and with absolute paths."""
-    typed = parse_general(given).flat()
+    typed = parse_general(settings).flat()
     for registry in (STRATEGIES, TRAINERS):
-        if (name := str(given.get(registry.key, "auto"))) != "auto":
-            registry.target(name)
-    return {key: typed.get(key, value) for key, value in given.items()}
+        name = str(settings.get(registry.key, "auto"))
+        if name != "auto":
+            registry.target(name)  # which refuses an unknown name
+    return {key: typed.get(key, value) for key, value in settings.items()}
 
 
-def _method_in(settings: Settings) -> str:
+def _method_name(settings: Settings) -> str:
     names = (str(settings.get(key, "auto")) for key in ("strategy.name", "trainer.name"))
     return ", ".join(name for name in names if name != "auto") or "fedcova"
 
 
-def _folder(out: Any, source: Source) -> Path:
-    if not out and isinstance(source, Mapping):
-        return run_folder(None)
-    return Path(out or Path("runs", Path(str(source)).stem)).expanduser().absolute()
+def _choose_baseline(name: Any, cells: list[Cell], has_overrides: bool) -> str:
+    methods = list(dict.fromkeys(cell.method for cell in cells))
+    if name in methods:
+        return str(name)
+    is_overridden = has_overrides and len(methods) == 1  # overrides may have removed the baseline
+    if name is not None and not is_overridden:
+        raise InputError(f"baseline: no method is called {name!r}. {nearest(str(name), methods)}")
+    return "fedavg" if "fedavg" in methods else methods[0]
 
 
 def _table(value: Any, where: str) -> Settings:
@@ -129,12 +251,24 @@ def _table(value: Any, where: str) -> Settings:
     return merged(value)
 
 
-def _without(keys: Settings, settings: Settings) -> Settings:
-    return {key: value for key, value in settings.items() if key not in keys}
+def _without(settings: Settings, excluded: Settings) -> Settings:
+    return {key: value for key, value in settings.items() if key not in excluded}
 
 
-def _plain(value: Any, where: str) -> Any:
-    """Return a value as JSON would hold it. NumPy's numbers and paths are taken too."""
+def _distinct_values(values: Any, where: str) -> list[Any]:
+    """Return an iterable's values as a list. Refuse an empty one, or one with a value twice."""
+    is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
+    values = list(itertools.islice(values, MAX_CELLS + 1)) if is_list else []
+    if not values:
+        raise InputError(f"{where} must be a list of one or more values.")
+    values = _as_json(values, where)
+    if len(set(map(format_setting, values))) < len(values):
+        raise InputError(f"{where} lists a value twice.")
+    return list(values)
+
+
+def _as_json(value: Any, where: str) -> Any:
+    """Return a value as JSON would hold it. Paths and NumPy's scalars and vectors are allowed."""
 
     def convert(other: Any) -> Any:
         if isinstance(other, os.PathLike):
@@ -144,65 +278,3 @@ def _plain(value: Any, where: str) -> Any:
         raise InputError(f"{where}: a {type(other).__name__} is not valid here.")
 
     return json.loads(json.dumps(value, default=convert))
-
-
-def _names(key: str, values: Any, inputs: Inputs) -> Any:
-    listed = isinstance(values, list | tuple)
-    return [inputs.named({key: value})[key] for value in values] if listed else values
-
-
-def _values(values: Any, where: str) -> list[Any]:
-    listed = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
-    values = list(itertools.islice(values, MAX_CELLS + 1)) if listed else []
-    if not values:
-        raise InputError(f"{where} must be a list of one or more values.")
-    if len(set(map(shown, plain := _plain(values, where)))) < len(values):
-        raise InputError(f"{where} lists a value twice.")
-    return list(plain)
-
-
-def _seeds(seeds: Any, in_grid: list[Any] | None, single: Any, pinned: bool) -> list[int]:
-    if seeds is not None and in_grid:
-        raise InputError("Give either seeds, or seed in the grid.")
-    if isinstance(seeds, str):  # from the command line
-        words = [word for word in seeds.strip("[]").split(",") if word.strip()]
-        seeds = int(seeds) if seeds.isdecimal() else words
-    if isinstance(seeds, int) and not isinstance(seeds, bool):
-        seeds = range(seeds)
-    chosen = [single] if pinned else in_grid or ([single] if seeds is None else seeds)
-    return _values([parse_general({"seed": s}).seed for s in _values(chosen, "seeds")], "seeds")
-
-
-def _named(tables: Any, part: str, fixed: Settings, inputs: Inputs) -> Named:
-    """Return the variants or the cases; one without a name, if there are none."""
-    if not isinstance(tables, Mapping):
-        raise InputError(f"{part} must be named tables, as in [{part}.NAME].")
-    named = {str(n): inputs.named(_table(table, f"{part}.{n}")) for n, table in tables.items()}
-    return {n: _plain(_without(fixed, t), f"{part}.{n}") for n, t in named.items()} or {"": {}}
-
-
-def _varied(parts: dict[str, Iterable[Settings]]) -> list[str]:
-    owners: dict[str, str] = {}
-    for part, tables in parts.items():
-        for key in itertools.chain(*tables):
-            if key in (*_OF_THE_SWEEP, "seed", "out"):
-                raise InputError(f"{key} cannot be set under {part}: it is for the whole sweep.")
-            if owners.setdefault(key, part) != part:
-                raise InputError(f"{key} is set under both {owners[key]} and {part}. Keep one.")
-    return list(owners)
-
-
-def _refuse_empty(variants: Named, base: Settings) -> None:
-    """An empty ``[variants.fedavg]`` would print another method's results under that name."""
-    for name, settings in variants.items():
-        if name in STRATEGIES.names() and not settings and name not in _method_in(base).split(", "):
-            raise InputError(f'variants.{name} sets nothing. Give it strategy.name = "{name}".')
-
-
-def _baseline(named: Any, cells: list[Cell], overridden: bool) -> str:
-    methods = list(dict.fromkeys(cell.method for cell in cells))
-    if named in methods:
-        return str(named)
-    if named is not None and not (overridden and len(methods) == 1):
-        raise InputError(f"baseline: no method is called {named!r}. {nearest(str(named), methods)}")
-    return "fedavg" if "fedavg" in methods else methods[0]

@@ -1,21 +1,35 @@
-"""A sweep's cells as Ray tasks of one core each."""
+"""Run a sweep's cells as Ray tasks of one core each.
+
+A run uses `ActorPool`, because its workers hold the sites' rows from round to round. Cells share
+nothing, so they are plain tasks. Ray then does the queueing, each cell can ask for a GPU or not,
+and the cells that wait make an autoscaling cluster grow.
+"""
 
 import time
 from collections.abc import Iterable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
 import ray
+from typing_extensions import override
 
 from fedsift.core.errors import InputError, RunError
-from fedsift.runtime.workers.carried import Carried
-from fedsift.runtime.workers.cluster import NO_GPU, StallWatch, gpu_share, open_ray, this_worker
+from fedsift.runtime.workers.cluster import (
+    NO_GPU,
+    StallWatch,
+    gpu_share,
+    open_ray,
+    requested_workers,
+    starts_private_ray,
+    this_worker,
+)
+from fedsift.runtime.workers.user_code import UserCode
 from fedsift.sweeps.cells import Cell
 from fedsift.sweeps.plan import Plan
-from fedsift.sweeps.tasks import Outcome
-from fedsift.sweeps.workers import Call, Task, Workers, longest_timeout, users_code
+from fedsift.sweeps.tasks import CellOutcome
+from fedsift.sweeps.workers import Arguments, CellTask, Workers, longest_timeout, user_code
 
 _STORE_BYTES = 2**28  # Ray spills past it
 _CANCEL_SECONDS = 5
@@ -25,21 +39,30 @@ _MIN_WAIT_SECONDS = 60  # for room, as `sites.timeout` may only define simulated
 @contextmanager
 def ray_workers(plan: Plan, address: str | None, cores: int) -> Iterator[Workers]:
     """Use the caller's Ray, or the cluster at ``address``, or else a new Ray of ``cores``."""
-    with open_ray(address, cores, _STORE_BYTES), closing(_RayWorkers(plan)) as workers:
-        cuda = any(cell.settings.get("device") == "cuda" for cell in plan.layout.cells)
-        if address and cuda and not workers.gpus():
-            raise InputError(NO_GPU)
-        yield workers
+    is_private = starts_private_ray(address)
+    with open_ray(address, cores, _STORE_BYTES):
+        workers = _RayWorkers(plan)
+        try:
+            needs_gpu = any(cell.settings.get("device") == "cuda" for cell in plan.layout.cells)
+            if address and needs_gpu and not workers.gpus():
+                raise InputError(NO_GPU)
+            yield workers
+        finally:
+            # A private Ray is about to be killed, with its tasks. Cancelling them first would gain
+            # nothing, and Ray can abort this process in a race after a forced cancellation.
+            if not is_private:
+                workers.cancel_unfinished()
 
 
-def _on_worker(task: Task, code: Carried, frames: list[Any], *call: Any) -> Iterator[Any]:
+def _on_worker(task: CellTask, code: UserCode, frames: list[Any], *arguments: Any) -> Iterator[Any]:
     """Yield where this runs, and then the task's outcome.
 
-    ``frames`` has one reference, as they can be unpickled only once the code is found.
+    ``frames`` is a list of one reference. The list keeps Ray from unpickling the frames before the
+    user's code has been received.
     """
     yield this_worker()
     code.receive()
-    yield task(ray.get(frames[0]), *call)
+    yield task(ray.get(frames[0]), *arguments)
 
 
 def _discard(stream: Any, seconds: float) -> None:
@@ -53,36 +76,43 @@ def _discard(stream: Any, seconds: float) -> None:
 
 @dataclass
 class _Attempt:
-    call: Call
+    arguments: Arguments
     is_retry: bool
     watch: StallWatch | None = None  # once a worker has taken it
 
 
 class _RayWorkers(Workers):
+    """Submits the cells to Ray. One whose worker dies or stalls is tried once more."""
+
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan)
-        self._shared = ray.put(users_code(plan)), [ray.put(plan.frames)]
+        self._code = ray.put(user_code(plan))
+        self._frames = ray.put(plan.frames)
         self._timeout = longest_timeout(plan)
         # Without max_calls=0, Ray would import torch anew for each task that has a GPU.
         self._remote: Any = ray.remote(num_cpus=1, max_retries=0, max_calls=0)(_on_worker)
         self._attempts: dict[Any, _Attempt] = {}  # by the stream of what `_on_worker` yields
 
+    @override
     def count(self) -> int:
         cores = int(ray.cluster_resources().get("CPU", 0)) or 1
-        return min(self._plan.workers or int(self.gpus()) or cores, cores)
+        return min(requested_workers(self._plan.workers, self.gpus(), cores), cores)
 
     def gpus(self) -> float:
-        wanted = any(cell.settings.get("device") != "cpu" for cell in self._plan.layout.cells)
-        return float(ray.cluster_resources().get("GPU", 0)) if wanted else 0
+        """Return the number of the cluster's GPUs, or 0 if every cell asks for the CPU."""
+        may_use_gpu = any(cell.settings.get("device") != "cpu" for cell in self._plan.layout.cells)
+        return float(ray.cluster_resources().get("GPU", 0)) if may_use_gpu else 0
 
-    def each(self, task: Task, calls: Iterable[Call]) -> Iterator[tuple[Cell, Outcome]]:
+    @override
+    def run(self, task: CellTask, calls: Iterable[Arguments]) -> Iterator[tuple[Cell, CellOutcome]]:
         waiting = iter(calls)
         last_active = time.monotonic()
         while True:
             # Some tasks wait in Ray's queue, where they make a cluster that can grow do so.
-            room = (self._plan.workers or 2 * self.count()) - len(self._attempts)
-            for call in islice(waiting, max(room, 0)):
-                self._submit(task, _Attempt(call, is_retry=False))
+            max_submitted = self._plan.workers or 2 * self.count()
+            room = max_submitted - len(self._attempts)
+            for arguments in islice(waiting, max(room, 0)):
+                self._submit(task, _Attempt(arguments, is_retry=False))
             if not self._attempts:
                 return
             streams, _ = ray.wait(list(self._attempts), timeout=1)
@@ -96,7 +126,8 @@ class _RayWorkers(Workers):
             elif time.monotonic() - last_active > max(self._timeout, _MIN_WAIT_SECONDS):
                 raise RunError("Ray had no room for a cell within sites.timeout.")
 
-    def close(self) -> None:
+    def cancel_unfinished(self) -> None:
+        """Stop the cells that still run or wait, on a Ray that outlives the sweep."""
         for stream in self._attempts:
             with suppress(Exception):  # the cluster may be what has failed
                 ray.cancel(stream, force=True)
@@ -104,13 +135,14 @@ class _RayWorkers(Workers):
         for stream in self._attempts:
             _discard(stream, max(deadline - time.monotonic(), 0))
 
-    def _submit(self, task: Task, attempt: _Attempt) -> None:
-        on_cpu = attempt.call[0].settings.get("device") == "cpu"
+    def _submit(self, task: CellTask, attempt: _Attempt) -> None:
+        on_cpu = attempt.arguments[0].settings.get("device") == "cpu"
         share = 0 if on_cpu else gpu_share(self.count(), self.gpus())
-        stream = self._remote.options(num_gpus=share).remote(task, *self._shared, *attempt.call)
+        function = self._remote.options(num_gpus=share)
+        stream = function.remote(task, self._code, [self._frames], *attempt.arguments)
         self._attempts[stream] = attempt
 
-    def _read(self, task: Task, stream: Any) -> Iterator[tuple[Cell, Outcome]]:
+    def _read(self, task: CellTask, stream: Any) -> Iterator[tuple[Cell, CellOutcome]]:
         """Take a task's next message. Yield its cell's outcome, if that is now known."""
         attempt = self._attempts[stream]
         try:
@@ -121,11 +153,11 @@ class _RayWorkers(Workers):
             _discard(stream, _CANCEL_SECONDS)
             if not attempt.is_retry:
                 del self._attempts[stream]
-                self._submit(task, _Attempt(attempt.call, is_retry=True))
+                self._submit(task, _Attempt(attempt.arguments, is_retry=True))
                 return
-            message = Outcome(f"Its Ray worker died, perhaps for lack of memory.\n\n{error}")
-        if isinstance(message, Outcome):
+            message = CellOutcome(f"Its Ray worker died, perhaps for lack of memory.\n\n{error}")
+        if isinstance(message, CellOutcome):
             del self._attempts[stream]
-            yield attempt.call[0], message
+            yield attempt.arguments[0], message
         else:
             attempt.watch = StallWatch(message, self._timeout)

@@ -1,4 +1,8 @@
-"""What a worker does with a cell. The imports that load torch wait until it has one."""
+"""What a worker does with a cell: check it, or run it.
+
+Each task takes ``frames``, the data that was passed from Python, and then the cell. The imports
+that load PyTorch are inside the functions, so that the sweep's own process starts fast.
+"""
 
 import shutil
 import tempfile
@@ -19,13 +23,21 @@ _LATE_IMPORTS = ("sklearn.mixture",)
 
 
 @dataclass(frozen=True)
-class Outcome:
-    error: str | None = None  # a line, then any traceback
-    files: dict[str, bytes] = field(default_factory=dict)  # from a node without the sweep's disk
-    skipped_download: str | None = None  # what a dry run would have had to fetch
+class CellOutcome:
+    """What a task reports of a cell.
+
+    Attributes:
+        error: A line that says why the cell has failed, and then any traceback.
+        files: The run folder's files, from a node that cannot see the sweep's disk.
+        skipped_download: What a dry run would have had to fetch.
+    """
+
+    error: str | None = None
+    files: dict[str, bytes] = field(default_factory=dict)
+    skipped_download: str | None = None
 
 
-def check_cell(frames: dict[str, Any], cell: Cell) -> Outcome:
+def check_cell(frames: dict[str, Any], cell: Cell) -> CellOutcome:
     """Do all that a run does before it trains, and write nothing."""
     from fedsift.models.device import repeatable
     from fedsift.models.networks.pretrained import starting_weights
@@ -36,31 +48,40 @@ def check_cell(frames: dict[str, Any], cell: Cell) -> Outcome:
             simulation = simulate(parse(cell.settings | {"seed": cell.seed}), frames)
             starting_weights(simulation.spec.architecture, simulation.config)
     except InputError as error:
-        return Outcome(str(error))
-    return Outcome()
+        return CellOutcome(str(error))
+    return CellOutcome()
 
 
-def check_cell_offline(frames: dict[str, Any], cell: Cell) -> Outcome:
+def check_cell_offline(frames: dict[str, Any], cell: Cell) -> CellOutcome:
     """Check a cell as far as that is possible without a download."""
     try:
         with without_downloads():
             return check_cell(frames, cell)
     except DownloadSkippedError as skipped:
-        return Outcome(skipped_download=str(skipped))
+        return CellOutcome(skipped_download=str(skipped))
 
 
-def run_cell(frames: dict[str, Any], cell: Cell, folder: Path, mark: Path) -> Outcome:
-    """Run a cell in its folder. A node that cannot see ``mark`` there sends the files back."""
-    if mark.exists():
+def run_cell(frames: dict[str, Any], cell: Cell, folder: Path, marker: Path) -> CellOutcome:
+    """Run a cell in its folder.
+
+    ``marker`` is a file that the sweep has just made. A node that cannot see it does not share the
+    sweep's disk, so it runs the cell in a scratch folder and sends the files back.
+    """
+    if marker.exists():
         shutil.rmtree(folder, ignore_errors=True)  # what a killed or failed attempt has left
-        return Outcome(_attempt(frames, cell, folder))
+        return CellOutcome(_attempt(frames, cell, folder))
     with tempfile.TemporaryDirectory(prefix="fedsift-") as scratch:
-        error = _attempt(frames, cell, root := Path(scratch))
-        paths = filter(Path.is_file, root.rglob("*"))
-        return Outcome(error, {p.relative_to(root).as_posix(): p.read_bytes() for p in paths})
+        root = Path(scratch)
+        error = _attempt(frames, cell, root)
+        files = {}
+        for path in root.rglob("*"):
+            if path.is_file():
+                files[path.relative_to(root).as_posix()] = path.read_bytes()
+        return CellOutcome(error, files)
 
 
 def _attempt(frames: dict[str, Any], cell: Cell, folder: Path) -> str | None:
+    """Run a cell in this process. If it fails, return the text for its error.txt."""
     from fedsift.engines.launch import launch
     from fedsift.models.device import repeatable
     from fedsift.server.job import Watcher
@@ -74,6 +95,8 @@ def _attempt(frames: dict[str, Any], cell: Cell, folder: Path) -> str | None:
             config = parse(cell.settings | {"seed": cell.seed, "engine": "local"})
             launch(simulate(config, frames), folder, Watcher(), started)
     except Exception as error:
-        kind = "" if isinstance(error, InputError | RunError) else f"{type(error).__name__}: "
-        return f"{kind}{' '.join(str(error).split())}\n\n{traceback.format_exc()}"
+        message = " ".join(str(error).split())
+        if not isinstance(error, InputError | RunError):
+            message = f"{type(error).__name__}: {message}"
+        return f"{message}\n\n{traceback.format_exc()}"
     return None

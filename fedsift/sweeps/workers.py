@@ -1,22 +1,30 @@
-"""Where cells run. The base class runs them one after another, in this process."""
+"""Run a sweep's cells in this process, or on a `WorkerPool`. `ray_workers` runs them on Ray."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
 from typing import Any
+
+from typing_extensions import override
 
 from fedsift.config.own_code import references_in
 from fedsift.config.schema import SiteSettings
-from fedsift.runtime.workers.carried import Carried
+from fedsift.runtime.workers.user_code import UserCode
+from fedsift.runtime.workers.worker_pool import Job, WorkerLostError, WorkerPool
+from fedsift.runtime.workers.worker_process import Handler, Spawner
 from fedsift.sweeps.cells import Cell
 from fedsift.sweeps.plan import Plan
-from fedsift.sweeps.tasks import Outcome
+from fedsift.sweeps.tasks import CellOutcome
 
-Task = Callable[..., Outcome]
-Call = tuple[Any, ...]
+CellTask = Callable[..., CellOutcome]
+"""A function of `sweeps.tasks`."""
+
+Arguments = tuple[Any, ...]
 """A cell, and then a task's other arguments."""
 
 
 class Workers:
-    """Runs tasks in this process."""
+    """Runs tasks one after another in this process. Subclasses run them in parallel."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -25,18 +33,74 @@ class Workers:
         """Return how many cells can run at once."""
         return 1
 
-    def each(self, task: Task, calls: Iterable[Call]) -> Iterator[tuple[Cell, Outcome]]:
-        """Yield the outcomes in the order in which they end."""
-        for call in calls:
-            yield call[0], task(self._plan.frames, *call)
+    def run(self, task: CellTask, calls: Iterable[Arguments]) -> Iterator[tuple[Cell, CellOutcome]]:
+        """Call a task with each tuple of arguments. Yield each cell and outcome as it ends."""
+        for arguments in calls:
+            yield arguments[0], task(self._plan.frames, *arguments)
 
 
-def users_code(plan: Plan) -> Carried:
+@contextmanager
+def spawned_workers(plan: Plan, count: int) -> Iterator[Workers]:
+    """Start ``count`` worker processes of one core each, and end them after the block."""
+    make_handler = partial(_make_handler, user_code(plan), plan.frames)
+    with closing(Spawner(make_handler)) as spawner:
+        pool = WorkerPool(spawner, longest_timeout(plan), replace_dead=True)
+        with closing(pool):
+            pool.start(count)
+            yield _PoolWorkers(plan, pool)
+
+
+def user_code(plan: Plan) -> UserCode:
     """Return the user's networks and methods that any cell names, ready to be sent to a worker."""
-    return Carried.of({name for cell in plan.layout.cells for name in references_in(cell.settings)})
+    names = {name for cell in plan.layout.cells for name in references_in(cell.settings)}
+    return UserCode.of(names)
 
 
 def longest_timeout(plan: Plan) -> float:
     """Return the largest ``sites.timeout`` of the cells."""
     default = SiteSettings().timeout
     return max(float(cell.settings.get("sites.timeout", default)) for cell in plan.layout.cells)
+
+
+class _PoolWorkers(Workers):
+    """Gives the next cell to each idle worker. The pool deals with dead and stalled ones."""
+
+    def __init__(self, plan: Plan, pool: WorkerPool) -> None:
+        super().__init__(plan)
+        self._pool = pool
+
+    @override
+    def count(self) -> int:
+        return len(self._pool.slots())
+
+    @override
+    def run(self, task: CellTask, calls: Iterable[Arguments]) -> Iterator[tuple[Cell, CellOutcome]]:
+        waiting = iter(calls)
+        running: dict[Job, Cell] = {}
+        while True:
+            for slot, arguments in zip(self._pool.idle_slots(), waiting, strict=False):
+                job = self._pool.submit(slot, (task, arguments))
+                running[job] = arguments[0]
+            if not running:
+                return
+            self._pool.poll()
+            finished = [job for job in running if job.done]
+            for job in finished:
+                yield running.pop(job), self._outcome(job)
+
+    def _outcome(self, job: Job) -> CellOutcome:
+        try:
+            outcome: CellOutcome = self._pool.result(job)
+        except WorkerLostError as error:
+            return CellOutcome(str(error))
+        return outcome
+
+
+def _make_handler(code: UserCode, frames: dict[str, Any]) -> Handler:
+    code.receive()
+
+    def handle(message: tuple[CellTask, Arguments]) -> CellOutcome:
+        task, arguments = message
+        return task(frames, *arguments)
+
+    return handle

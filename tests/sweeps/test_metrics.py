@@ -8,7 +8,7 @@ from scipy import stats
 import fedsift
 from fedsift import InputError, plugin
 from fedsift.sweeps import outputs
-from fedsift.sweeps.significance import holm, interval, p_value
+from fedsift.sweeps.tables import holm, interval, p_value
 
 BASE = {"rounds": 2, "sites.count": 2, "data.limit": 100, "model.hidden": 16, "engine": "local"}
 

@@ -134,8 +134,8 @@ def test_report_rebuilds_a_moved_sweep_and_a_single_run(tmp_path):
 
 
 def test_a_node_without_the_sweeps_disk_sends_its_files_back(tmp_path, monkeypatch, blobs):
-    def far_away(frames, cell, folder, mark):
-        return tasks.run_cell(frames, cell, Path("/absent/cell"), Path("/absent/mark"))
+    def far_away(frames, cell, folder, marker):
+        return tasks.run_cell(frames, cell, Path("/absent/cell"), Path("/absent/marker"))
 
     monkeypatch.setattr(runner, "run_cell", far_away)
     table = blobs(list("ab") * 40)
