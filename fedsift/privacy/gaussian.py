@@ -1,4 +1,8 @@
-"""The Gaussian mechanism: clipping, noise that nobody can repeat, and what it adds up to."""
+"""The Gaussian mechanism: clipping, noise that nobody can repeat, and accounting.
+
+The *cost* of a release is (sensitivity / σ)². The costs of several releases add up exactly (Dong,
+Roth and Su, 2022), so budgets are kept as costs, and turned into ε only for display.
+"""
 
 import math
 import os
@@ -13,50 +17,58 @@ from fedsift.core.exact_sum import SCALE
 
 
 def clipped(tensors: Mapping[str, Tensor], bound: float, fill: bool = False) -> dict[str, Tensor]:
-    """Shorten the tensors, as one vector, to the bound; with ``fill``, also lengthen them to it.
+    """Scale tensors down, as one vector, so that its Euclidean length is at most ``bound``.
 
-    They keep within it when rounded for `ExactSum`. A vector that is not finite becomes zeros.
+    The length stays within the bound when the result is rounded for `ExactSum`. A vector that is
+    not finite becomes zeros. With ``fill``, a shorter vector is scaled up to the bound.
     """
-    length = math.hypot(*(float(tensor.double().norm()) for tensor in tensors.values()))
+    norms = [float(tensor.double().norm()) for tensor in tensors.values()]
+    length = math.hypot(*norms)
     if not 0 < length < math.inf:
         return {name: torch.zeros(tensor.shape) for name, tensor in tensors.items()}
-    rounding = math.sqrt(sum(map(torch.numel, tensors.values()))) / SCALE + 1e-6 * bound
+
+    entries = sum(tensor.numel() for tensor in tensors.values())
+    rounding = math.sqrt(entries) / SCALE + 1e-6 * bound
     factor = max(bound - rounding, 0) / length
-    factor = factor if fill else min(factor, 1)
+    if not fill:
+        factor = min(factor, 1)
     return {name: (tensor.double() * factor).float() for name, tensor in tensors.items()}
 
 
 def secret_noise(like: Tensor) -> Tensor:
-    """Return standard normal values from the operating system's secure source, and from no seed."""
-    bits = np.frombuffer(os.urandom(8 * like.numel()), np.uint64) >> 12
-    noise: Tensor = torch.special.ndtri(torch.from_numpy((bits + 0.5) / 2**52))
+    """Return standard normal noise of a tensor's shape, from the system's secure random source."""
+    bits = np.frombuffer(os.urandom(8 * like.numel()), np.uint64) >> 12  # 52 bits each
+    uniform = torch.from_numpy((bits + 0.5) / 2**52)
+    noise: Tensor = torch.special.ndtri(uniform)
     return noise.reshape(like.shape)
 
 
 @cache
 def cost_of(epsilon: float, delta: float) -> float:
-    """Return the (sensitivity / σ)² of one Gaussian release with this guarantee.
-
-    The costs of several releases add up, exactly (Dong, Roth and Su, 2022).
-    """
+    """Return the total cost that the guarantee (ε, δ) allows."""
     from dp_accounting import get_sigma_gaussian  # slow to import
 
     return float(get_sigma_gaussian(epsilon, delta)) ** -2
 
 
 def epsilon_of(cost: float, delta: float) -> float:
-    from dp_accounting import get_epsilon_gaussian
+    """Return the ε that releases with this total cost have spent. It inverts `cost_of`."""
+    from dp_accounting import get_epsilon_gaussian  # slow to import
 
-    return float(get_epsilon_gaussian(cost**-0.5, delta)) if cost else 0.0
+    if not cost:
+        return 0.0
+    return float(get_epsilon_gaussian(cost**-0.5, delta))
 
 
 def denoised_covariances(noisy: Tensor, deviation: float) -> Tensor:
-    """Return C × d × d matrices that are positive semi-definite and have trace 1.
+    """Turn noisy C × d × d matrices into positive semi-definite ones with a trace of 1.
 
-    Noise of this deviation in each entry alone gives eigenvalues up to σ√(2d), so those are cut.
+    Noise with a standard deviation of σ in each entry gives eigenvalues of up to σ√(2d) by itself,
+    so that much is subtracted from each eigenvalue.
     """
-    values, directions = torch.linalg.eigh((noisy + noisy.mT) / 2)
-    values = (values - deviation * math.sqrt(2 * noisy.shape[-1])).clamp(min=0) + 1e-9
-    values /= values.sum(-1, keepdim=True)
-    covariances: Tensor = (directions * values[:, None]) @ directions.mT
+    eigenvalues, directions = torch.linalg.eigh((noisy + noisy.mT) / 2)
+    noise_floor = deviation * math.sqrt(2 * noisy.shape[-1])
+    eigenvalues = (eigenvalues - noise_floor).clamp(min=0) + 1e-9
+    eigenvalues /= eigenvalues.sum(-1, keepdim=True)
+    covariances: Tensor = (directions * eigenvalues[:, None]) @ directions.mT
     return covariances

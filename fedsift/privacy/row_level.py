@@ -1,88 +1,86 @@
-"""Row-level differential privacy, around the federation. The server is not trusted.
+"""Differential privacy for single rows. The server is not trusted.
 
 A site sends only array fields that are marked `PerRow`, and no values. It adds its share of the
-Gaussian noise before the masks. A total over t sites or more then has all the noise even without
-one site's share, which that site knows.
+Gaussian noise before the masks. For a sum that needs t sites, each adds 1 / (t − 1) of the
+variance. The total then has all the noise even for a site that subtracts its own share.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
-from fedsift.config.schema import PrivacySettings
-from fedsift.core.errors import Refusal, RunError
-from fedsift.core.federation import Cohorts, Federation, Names, Summed
-from fedsift.core.task import PerRow, Q, R, Shapes, Task
+from typing_extensions import override
+
+from fedsift.core.errors import Refusal
+from fedsift.core.federation import Summed
+from fedsift.core.task import PerRow, Q, R, Task
 from fedsift.core.tensors import Tensors
-from fedsift.privacy import gaussian as privacy
-from fedsift.privacy.protected import marks_of, protected
-from fedsift.runtime.federation import GridFederation
+from fedsift.privacy import gaussian
+from fedsift.privacy.mechanism import MAX_SHARE, Account, Mechanism, marks_of
+
+
+class RowLevel(Mechanism):
+    """Sites add the noise. Each field of a sum spends the share of the budget that it declares."""
+
+    unit = "row"
+    substitute = "noise"
+
+    @override
+    def check(self, task: Task[Any, Any]) -> None:
+        budgets_of(task)
+
+    @override
+    def site_step(self, task: Task[Any, Any], min_answers: int) -> Callable[[Tensors], Tensors]:
+        min_sites = self.settings.least_sites
+        if min_answers < min_sites:
+            raise Refusal(f"it adds noise only for sums of {min_sites} sites or more.")
+        deviations = self._site_deviations(task, min_answers)
+
+        def add_noise(arrays: Tensors) -> Tensors:
+            noisy = {}
+            for field, tensor in arrays.items():
+                finite = tensor.double().nan_to_num(0, 0, 0)
+                noisy[field] = finite + deviations[field] * gaussian.secret_noise(tensor)
+            return noisy
+
+        return add_noise
+
+    @override
+    def reserve(self, task: Task[Any, Any], account: Account) -> bool:
+        """Book the sum at once, as sites spend by answering. Deployed ones also keep accounts."""
+        share = sum(budgets_of(task).values())
+        if account.spent + share > MAX_SHARE:
+            return False
+        account.spent += share
+        return True
+
+    @override
+    def release(
+        self, task: Task[Q, R], summed: Summed[R], min_answers: int, account: Account
+    ) -> Summed[R]:
+        deviations = {
+            field: at_one_site * math.sqrt(len(summed.sites))
+            for field, at_one_site in self._site_deviations(task, min_answers).items()
+        }
+        return Summed(summed.total, summed.sites, deviations)
+
+    @override
+    def cost_so_far(self, account: Account) -> float:
+        return self.total_cost * account.spent
+
+    @override
+    def noise_multiplier(self, account: Account) -> float:
+        """Return that of all the sums so far, taken as one release."""
+        return float(self.cost_so_far(account) ** -0.5)
+
+    def _site_deviations(self, task: Task[Any, Any], min_answers: int) -> dict[str, float]:
+        """Return the standard deviation of the noise that one site adds to each field."""
+        return {
+            field: (self.total_cost * share * (min_answers - 1)) ** -0.5
+            for field, share in budgets_of(task).items()
+        }
 
 
 def budgets_of(task: Task[Any, Any]) -> dict[str, float]:
-    """Return each field's share of the run's budget. Refuse a task with a field that has none."""
+    """Return each field's share of the run's budget, or raise `Refusal` if one has none."""
     return {field: mark.budget for field, mark in marks_of(task, PerRow).items()}
-
-
-def _deviations(task: Task[Any, Any], settings: PrivacySettings, least: int) -> dict[str, float]:
-    """Return that of one site's noise, by field."""
-    assert settings.epsilon
-    cost = privacy.cost_of(settings.epsilon, settings.delta)
-    return {field: (cost * own * (least - 1)) ** -0.5 for field, own in budgets_of(task).items()}
-
-
-def with_noise(
-    task: Task[Q, R], settings: PrivacySettings, shapes: Shapes, least: int
-) -> Task[Q, R]:
-    """At a site: return the task with noise on its result, which is zeros in place of a failure."""
-    if not budgets_of(task):
-        return task
-    if least < settings.least_sites:
-        raise Refusal(f"it adds noise only for sums of {settings.least_sites} sites or more.")
-    deviations = _deviations(task, settings, least)
-
-    def add_noise(sums: Tensors) -> Tensors:
-        return {
-            n: t.double().nan_to_num(0, 0, 0) + deviations[n] * privacy.secret_noise(t)
-            for n, t in sums.items()
-        }
-
-    return protected(task, shapes, add_noise, "noise")
-
-
-class RowPrivateFederation(Federation):
-    """Keeps the account of what has been asked for. Deployed sites keep their own."""
-
-    def __init__(self, inner: GridFederation, settings: PrivacySettings) -> None:
-        self._inner, self._settings, self.sites = inner, settings, inner.sites
-
-    def sum(
-        self, task: Task[Q, R], request: Q, sites: Names | None = None, cohorts: Cohorts = ()
-    ) -> Summed[R] | None:
-        inner, share = self._inner, sum(budgets_of(task).values())
-        if inner.ledger.spent + share > 1 + 1e-9:
-            raise RunError("The strategy asks for more sums than privacy.epsilon pays for.")
-        inner.ledger.spent += share
-        if not (summed := inner.sum(task, request, sites)):
-            return None
-        least = inner.least_answers(task, len(self.sites if sites is None else sites))
-        each, count = _deviations(task, self._settings, least), len(summed.sites)
-        return Summed(
-            summed.total, summed.sites, {f: d * math.sqrt(count) for f, d in each.items()}
-        )
-
-    def gather(self, task: Task[Q, R], request: Q, sites: Names | None = None) -> dict[str, R]:
-        budgets_of(task)
-        return self._inner.gather(task, request, sites)
-
-    def wait_for(self, sites: Names) -> None:
-        self._inner.wait_for(sites)
-
-    def last_failure(self) -> str:
-        return self._inner.last_failure()
-
-    def guarantee(self) -> dict[str, Any]:
-        epsilon, delta = self._settings.epsilon, self._settings.delta
-        assert epsilon
-        cost = privacy.cost_of(epsilon, delta) * self._inner.ledger.spent
-        spent = {"epsilon": privacy.epsilon_of(cost, delta), "delta": delta}
-        return spent | {"noise_multiplier": cost**-0.5, "unit": "row"}

@@ -4,23 +4,37 @@ import math
 import secrets
 from collections.abc import Sequence
 
-PRIME = 2**255 - 19
+PRIME = 2**255 - 19  # all arithmetic is modulo this
 
 
 def split(secret: int, count: int, threshold: int) -> list[int]:
-    """Return the values at 1 to ``count`` of a random polynomial that is ``secret`` at 0."""
-    coefficients = [*(secrets.randbelow(PRIME) for _ in range(threshold - 1)), secret]
+    """Split a secret into ``count`` shares, of which any ``threshold`` give it back.
+
+    The shares are the values at 1, …, ``count`` of a random polynomial that is ``secret`` at 0.
+    """
+    coefficients = [secrets.randbelow(PRIME) for _ in range(threshold - 1)]
+    coefficients.append(secret)
     shares = [0] * count
-    for coefficient in coefficients:
-        shares = [(share * place + coefficient) % PRIME for place, share in enumerate(shares, 1)]
+    for coefficient in coefficients:  # Horner's rule, at all points at once
+        shares = [(share * point + coefficient) % PRIME for point, share in enumerate(shares, 1)]
     return shares
 
 
-def combine(places: Sequence[int], shares: Sequence[Sequence[int]]) -> list[int]:
-    """Return several secrets, each from its shares at these places, which count from 1."""
-    weights = [
-        math.prod(x for x in places if x != place)
-        * pow(math.prod(x - place for x in places if x != place), -1, PRIME)
-        for place in places
+def combine(points: Sequence[int], shares_by_secret: Sequence[Sequence[int]]) -> list[int]:
+    """Recover several secrets, by Lagrange interpolation at 0.
+
+    Args:
+        points: Which of the shares from `split` are known, counted from 1.
+        shares_by_secret: For each secret, its shares at those points.
+    """
+    weights = [_lagrange_weight(point, points) for point in points]
+    return [
+        sum(weight * share for weight, share in zip(weights, shares, strict=True)) % PRIME
+        for shares in shares_by_secret
     ]
-    return [sum(w * s for w, s in zip(weights, own, strict=True)) % PRIME for own in shares]
+
+
+def _lagrange_weight(point: int, points: Sequence[int]) -> int:
+    others = [other for other in points if other != point]
+    denominator = math.prod(other - point for other in others)
+    return math.prod(others) * pow(denominator, -1, PRIME)
