@@ -29,7 +29,7 @@ class State:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class TrainingOutcome:
     """What training ends with."""
 
     model: Tensors | None  # the state of the `Model` that predicts; None if each site has its own
@@ -86,7 +86,7 @@ class Strategy(FlowerStrategy, Generic[S]):
         """Play round ``number``, from 1. Leave ``state`` as it is, and return the next one."""
 
     def model(self, state: S) -> Tensors | None:
-        """Return the model that is scored after a round, as in `Outcome`."""
+        """Return the model that is scored after a round, as in `TrainingOutcome`."""
         return add_prefix("network", state.weights)
 
     def scored(self, state: S, later: S) -> tuple[Tensors | None, Metrics]:
@@ -97,8 +97,8 @@ class Strategy(FlowerStrategy, Generic[S]):
         """After a round that reports ``relabelled``: the sites that are to adopt new labels."""
         return []
 
-    def finish(self, state: S) -> Outcome:
-        return Outcome(self.model(state), self.model_type(state.weights))
+    def finish(self, state: S) -> TrainingOutcome:
+        return TrainingOutcome(self.model(state), self.model_type(state.weights))
 
     # Flower's loop, `start(grid, ...)`, makes two exchanges in a round and a method any number.
     # So the whole round is played in `aggregate_train`, over a federation on the same grid.

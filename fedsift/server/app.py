@@ -1,4 +1,4 @@
-"""The ServerApp."""
+"""The ServerApp: it connects to the sites, trains, and concludes the run."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -7,10 +7,8 @@ from flwr.app import Context
 from flwr.serverapp import Grid, ServerApp
 
 from fedsift.core.errors import RunError, StoreError
-from fedsift.core.federation import Federation
 from fedsift.models.device import repeatable
-from fedsift.privacy.row_level import RowPrivateFederation
-from fedsift.privacy.site_level import PrivateFederation
+from fedsift.privacy.differential import protect_federation
 from fedsift.runtime.federation import GridFederation
 from fedsift.runtime.transport import Transport
 from fedsift.server import fixed_tensors
@@ -22,10 +20,11 @@ from fedsift.store.result_file import read_result
 from fedsift.strategies.choice import strategy_for
 
 Prepare = Callable[[Grid, Context], AbstractContextManager[tuple[Job, Transport]]]
-"""Checks the settings and the data, and holds the run folder."""
+"""Opens a run: it checks the settings and the data, and holds the run folder until the end."""
 
 
 def create_server_app(prepare: Prepare) -> ServerApp:
+    """Return the ServerApp. Simulations and deployments differ only in how they ``prepare``."""
     app = ServerApp()
 
     @app.main()
@@ -43,22 +42,27 @@ def create_server_app(prepare: Prepare) -> ServerApp:
 
 def _run(job: Job, transport: Transport) -> None:
     config = job.config
-    federation = GridFederation(transport, job.sites, config.sites.quorum, config.privacy)
-    if config.privacy.transcript and not transport.deployed:  # where each site keeps its own
-        transport.listener = job.record
-        for message in job.opening:
-            job.record(*message)
-    if not transport.hosts(job.sites, 1):  # the nodes start up here, and not in the first round
-        raise RunError(f"No node connected within {transport.timeout:g} seconds.")
-    wrapped: Federation = federation
-    if config.privacy.per_site:
-        wrapped = PrivateFederation(federation, config)
-    elif config.privacy.per_row:
-        wrapped = RowPrivateFederation(federation, config.privacy)
-    logs = job.out / "tensorboard" if config.tensorboard else None
-    with repeatable(config.device), open_board(logs) as board:
-        strategy = strategy_for(config)(config, job.spec, wrapped)
+    federation = _connect(job, transport)
+    protected = protect_federation(federation, config)  # all that the strategy and the audit see
+    board_folder = job.out / "tensorboard" if config.tensorboard else None
+    with repeatable(config.device), open_board(board_folder) as board:
+        strategy = strategy_for(config)(config, job.spec, protected)
         outcome, history = train(job, strategy, federation, board)
-        conclude(job, wrapped, federation.ledger, outcome, history)
-    job.folder.settle({name: federation.ledger.versions.get(name, 0) for name in job.folder.sites})
+        conclude(job, protected, federation.ledger, outcome, history)
+
+    final_versions = {name: federation.ledger.versions.get(name, 0) for name in job.folder.sites}
+    job.folder.settle(final_versions)
     (job.out / fixed_tensors.FILE).unlink(missing_ok=True)
+
+
+def _connect(job: Job, transport: Transport) -> GridFederation:
+    """Return the federation once a node is there, so that no round's time includes its start."""
+    privacy = job.config.privacy
+    federation = GridFederation(transport, job.sites, job.config.sites.quorum, privacy)
+    if privacy.transcript and not transport.deployed:  # a deployed site keeps its own transcript
+        transport.listener = job.record
+        for call, reply in job.opening:
+            job.record(call, reply)
+    if not transport.hosts(job.sites, 1):
+        raise RunError(f"No node connected within {transport.timeout:g} seconds.")
+    return federation

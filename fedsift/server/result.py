@@ -10,7 +10,7 @@ from fedsift.auditing.tasks.audit import Audits, AuditTotals, audit_sites
 from fedsift.config.schema import DataSettings
 from fedsift.core.errors import some
 from fedsift.core.federation import Federation
-from fedsift.core.strategy import Metrics, Outcome
+from fedsift.core.strategy import Metrics, TrainingOutcome
 from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
 from fedsift.evaluation.metrics.paired import Paired
 from fedsift.reports.report import render_report
@@ -19,57 +19,74 @@ from fedsift.server.job import Job
 from fedsift.store.model_file import write_model
 from fedsift.store.result_file import FORMAT, versions
 
-_DECIDED_TEST_ROWS = 20  # from which they correct the accuracy
+_MIN_REVIEWED_TEST_ROWS = 20  # for an estimate of the accuracy against reviewed labels
+
+Figures = dict[str, Any]  # a part of result.json
 
 
 def conclude(
-    job: Job, wrapped: Federation, ledger: Ledger, outcome: Outcome, history: list[Metrics]
+    job: Job,
+    federation: Federation,
+    ledger: Ledger,
+    outcome: TrainingOutcome,
+    history: list[Metrics],
 ) -> None:
-    audited = audit_sites(wrapped, job.config, job.spec, outcome)
-    totals = audited.totals
-    audits = {name: _site_figures(own, job.spec.classes) for name, own in totals.items()}
-    temperatures = [own.temperature for own in totals.values() if own.temperature]
-    sites: dict[str, dict[str, Any]] = {}
-    for name, stats in job.sites.items():
-        sites[name] = {"name": name, "rows": stats.rows or None, "trainer": stats.trainer}
-        if job.folder.sites:
-            sites[name]["folder"] = job.folder.site(name).path.relative_to(job.out).as_posix()
-        sites[name] |= audits.get(name, {})
+    """Audit the labels, score and save the model, and write result.json and the report.
 
-    model, own_scores = outcome.model, dict[str, float]()
+    Args:
+        job: The run.
+        federation: Its sites, behind any differential privacy.
+        ledger: The record of its exchanges, to which the audit still adds.
+        outcome: What training has ended with.
+        history: The lines of metrics.jsonl.
+    """
+    config = job.config
+    audits = audit_sites(federation, config, job.spec, outcome)
+    sites = {name: _site_entry(job, name, audits) for name in job.sites}
+
+    model = outcome.model
+    local_scores: dict[str, float] = {}
     if model is None:
-        model, own_scores = _score_own_models(job, sites)
-    temperature = 1.0 if outcome.calibrated or not temperatures else statistics.median(temperatures)
-    site_offsets = {name: site.offsets for name, site in totals.items() if site.offsets}
-    scores, by_site = job.scorer.final(model, temperature, site_offsets, job.folder.site)
-    by_class = scores.pop("by class", {})
-    if "labels" in scores:
+        model, local_scores = _score_local_models(job, sites)
+
+    temperature = _temperature(outcome, audits)
+    site_offsets = {name: site.offsets for name, site in audits.totals.items() if site.offsets}
+    scores, site_scores = job.scorer.final(model, temperature, site_offsets, job.folder.site)
+    class_scores = scores.pop("by class", {})
+    scoring_notes = scores.pop("notes", [])
+    has_truth = "labels" in scores
+    if has_truth:
         scores["labels"].setdefault("wrong_in_training", None)
-        scores["labels"] |= history[-1].get("labels", {})
+        scores["labels"].update(history[-1].get("labels", {}))
+    for name, site in sites.items():
+        site.update(site_scores.get(name, {}))
+        site.setdefault("accuracy", None)
+        site.setdefault("accuracy_alone", None)
+
     spec = job.spec.model_copy(update={"temperature": temperature, "site_offsets": site_offsets})
-    notes = job.start.notes + outcome.notes + audited.notes + scores.pop("notes", [])
-    earlier = sum(line["seconds"] for line in history[: job.rounds_done])
+    model_sha256 = write_model(job.out, model, spec)
+
+    guarantee = federation.guarantee()
+    notes = job.start.notes + outcome.notes + audits.notes + scoring_notes
     result = {
         "format": FORMAT,
-        "strategy": job.config.strategy.name,
-        **scores | own_scores,
-        "scored_on": "validation" if job.config.data.validation_fraction else "test",
+        "strategy": config.strategy.name,
+        **scores,
+        **local_scores,
+        "scored_on": "validation" if config.data.validation_fraction else "test",
         "classes": job.spec.classes,
         "rounds": len(history),
-        "model_sha256": write_model(job.out, model, spec),
-        "seconds": {
-            "total": time.monotonic() - job.started + earlier,
-            "rounds": sum(line["seconds"] for line in history),
-        },
+        "model_sha256": model_sha256,
+        "seconds": _seconds(job, history),
         "exchanges": ledger.exchanges,
         "bytes": {"up": ledger.bytes_up, "down": ledger.bytes_down},
-        **({"privacy": proved} if (proved := wrapped.guarantee()) else {}),
+        **({"privacy": guarantee} if guarantee else {}),
         "notes": [*notes, *_failure_notes(ledger.failures)],
-        "sites": [_with_accuracies(site | by_site.get(name, {})) for name, site in sites.items()],
-        "privacy_level": job.config.privacy.level,
-        **_estimates(audited, job.config.data, "labels" in scores),
-        **by_class,
-        "reviewable": job.config.data.is_table(),
+        "sites": list(sites.values()),
+        "privacy_level": config.privacy.level,
+        **_label_estimates(audits, config.data, has_truth),
+        **class_scores,
+        "reviewable": config.data.is_table(),
         "versions": versions(),
     }
     label_sets = sum(stats.sets for stats in job.sites.values())
@@ -78,59 +95,107 @@ def conclude(
     job.folder.write_result(result, render_report(result, history))
 
 
-def _site_figures(totals: AuditTotals, classes: list[str]) -> dict[str, Any]:
+def _site_entry(job: Job, name: str, audits: Audits) -> Figures:
+    """Return a site's entry in result.json, before any scores."""
+    stats = job.sites[name]
+    entry: Figures = {"name": name, "rows": stats.rows or None, "trainer": stats.trainer}
+    if job.folder.sites:  # a deployed site's folder is on its own machine
+        entry["folder"] = job.folder.site(name).path.relative_to(job.out).as_posix()
+    if name in audits.totals:
+        entry.update(_audit_figures(audits.totals[name], job.spec.classes))
+    return entry
+
+
+def _audit_figures(totals: AuditTotals, classes: list[str]) -> Figures:
+    """Return what a site has reported of its audit, without the figures that it lacks."""
     noise = Estimate(*totals.wrong).share(NoiseBound(*totals.bound))
-    figures = {
-        name: getattr(totals, name) for name in ("rows", "counts", "relabel", "review", "fill")
-    }
-    figures["estimated_noise"] = noise["estimate"]
-    figures["confusions"] = [
-        {"probably": classes[true], "given": classes[given], "rows": rows}
-        for true, given, rows in totals.confusions
+    confusions = [
+        {"probably": classes[probable], "given": classes[given], "rows": rows}
+        for probable, given, rows in totals.confusions
     ]
-    figures |= {"no_evidence": totals.no_evidence, "agreement": totals.agreement}
-    figures |= {"noise": noise, "noisier": totals.noisier, "next_finds": totals.next_finds}
+    figures = {
+        "rows": totals.rows,
+        "counts": totals.counts,
+        "relabel": totals.relabel,
+        "review": totals.review,
+        "fill": totals.fill,
+        "estimated_noise": noise["estimate"],
+        "confusions": confusions,
+        "no_evidence": totals.no_evidence,
+        "agreement": totals.agreement,
+        "noise": noise,
+        "noisier": totals.noisier,
+        "next_finds": totals.next_finds,
+    }
     if totals.alone and sum(totals.alone):
-        figures |= Paired(*totals.alone).figures() | {"adapted": totals.adapted}
+        figures.update(Paired(*totals.alone).figures())
+        figures["adapted"] = totals.adapted
     return {name: value for name, value in figures.items() if value is not None}
 
 
-def _with_accuracies(site: dict[str, Any]) -> dict[str, Any]:
-    return site | {key: site.get(key) for key in ("accuracy", "accuracy_alone")}
+def _score_local_models(job: Job, sites: dict[str, Figures]) -> tuple[Tensors, dict[str, float]]:
+    """Where no model is shared, score each site's, and add the scores to its entry in ``sites``.
+
+    Returns:
+        The largest site's model, and the means of the scores.
+    """
+    largest_model: Tensors = {}
+    site_scores = []
+    for name in sorted(sites, key=lambda name: sites[name]["rows"]):
+        weights = strip_prefix("network", job.folder.site(name).load_state())
+        if weights:
+            largest_model = job.weights.whole(add_prefix("network", weights))
+            scores = job.scorer.accuracy(largest_model)
+            sites[name].update(scores)
+            site_scores.append(scores)
+
+    means = {}
+    for metric in site_scores[0]:
+        values = [scores[metric] for scores in site_scores]
+        known = [value for value in values if value is not None]
+        if known:
+            means[metric] = statistics.fmean(known)
+    return largest_model, means
 
 
-def _estimates(audited: Audits, data: DataSettings, has_truth: bool) -> dict[str, Any]:
-    """Return the noise over all sites, what the test labels are worth, and any better score."""
-    sites = audited.totals.values()
-    noise = Estimate.total(Estimate(*site.wrong) for site in sites)
-    true = has_truth or data.name or data.true_label
-    figures: dict[str, Any] = {"noise": noise.share(audited.bound)}
-    figures["test_labels"] = "true" if true else "given"
-    right = Estimate.total(Estimate(*site.right) for site in sites if site.right)
-    held_are_scored = not (data.test or data.limit or data.validation_fraction)
-    if held_are_scored and not true and right.sampled >= _DECIDED_TEST_ROWS:
-        interval = {name: right.share()[name] for name in ("estimate", "low", "high")}
-        figures["accuracy_reviewed"] = interval | {"rows": int(right.sampled)}
+def _temperature(outcome: TrainingOutcome, audits: Audits) -> float:
+    """Return the softmax temperature of the saved model: the median of those the sites fitted."""
+    fitted = [site.temperature for site in audits.totals.values() if site.temperature]
+    if outcome.calibrated or not fitted:
+        return 1.0
+    return statistics.median(fitted)
+
+
+def _seconds(job: Job, history: list[Metrics]) -> dict[str, float]:
+    before_resuming = sum(line["seconds"] for line in history[: job.rounds_done])
+    return {
+        "total": time.monotonic() - job.started + before_resuming,
+        "rounds": sum(line["seconds"] for line in history),
+    }
+
+
+def _label_estimates(audits: Audits, data: DataSettings, has_truth: bool) -> Figures:
+    """Return the noise over all sites, the kind of test labels, and any reviewed accuracy."""
+    sites = audits.totals.values()
+    wrong_labels = Estimate.total(Estimate(*site.wrong) for site in sites)
+    test_labels_are_true = has_truth or data.name or data.true_label
+    figures: Figures = {
+        "noise": wrong_labels.share(audits.bound),
+        "test_labels": "true" if test_labels_are_true else "given",
+    }
+
+    right_predictions = Estimate.total(Estimate(*site.right) for site in sites if site.right)
+    scores_held_out_rows = not (data.test or data.limit or data.validation_fraction)
+    has_enough_reviews = right_predictions.sampled >= _MIN_REVIEWED_TEST_ROWS
+    if scores_held_out_rows and has_enough_reviews and not test_labels_are_true:
+        accuracy = right_predictions.share()
+        interval = {name: accuracy[name] for name in ("estimate", "low", "high")}
+        figures["accuracy_reviewed"] = interval | {"rows": int(right_predictions.sampled)}
     return figures
 
 
-def _score_own_models(
-    job: Job, sites: dict[str, dict[str, Any]]
-) -> tuple[Tensors, dict[str, float]]:
-    """Score each site's own model. Return the largest site's, and the mean of the scores."""
-    largest: Tensors = {}
-    scores = []
-    for name in sorted(sites, key=lambda name: sites[name]["rows"]):
-        if weights := strip_prefix("network", job.folder.site(name).load_state()):
-            model = job.weights.whole(add_prefix("network", weights))
-            scores.append(job.scorer.accuracy(model))
-            sites[name] |= scores[-1]
-            largest = model
-    known = {key: [v for score in scores if (v := score[key]) is not None] for key in scores[0]}
-    return largest, {key: statistics.fmean(values) for key, values in known.items() if values}
-
-
 def _failure_notes(failures: list[Failure]) -> Iterator[str]:
+    """Yield one note for each site and task that had failures, with the latest reason."""
     grouped: dict[tuple[str, str], list[Failure]] = {}
     for failure in failures:
         grouped.setdefault((failure.site, failure.task), []).append(failure)

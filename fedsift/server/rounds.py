@@ -1,4 +1,4 @@
-"""The round loop, and its checkpoints."""
+"""The round loop, with its checkpoints and metrics.jsonl."""
 
 import json
 import math
@@ -10,164 +10,253 @@ from typing import Any
 
 from fedsift.core.codec import parse
 from fedsift.core.errors import InputError, RunError
-from fedsift.core.strategy import Metrics, Outcome, State, Strategy
+from fedsift.core.strategy import Metrics, State, Strategy, TrainingOutcome
 from fedsift.core.tensors import Tensors
 from fedsift.runtime.federation import GridFederation, Ledger
 from fedsift.server.fixed_tensors import share_fixed_tensors
 from fedsift.server.job import Job
 from fedsift.store.board import Board
 
-PATIENCE = 3  # rounds in a row that do not count, before the run gives up
-# The names that a round's line gets later.
-_OWN = ("accuracy", "balanced_accuracy", "seconds", "note", "failed", "labels")
+MAX_IDLE_ROUNDS = 3  # in a row that do not count, before the run gives up
 
-
-class Progress:
-    """How far a run has come. A round is first stored, and scored while the next one runs."""
-
-    def __init__(
-        self, job: Job, strategy: Strategy[Any], federation: GridFederation, board: Board
-    ) -> None:
-        """Go on from the job's checkpoint, if it has one."""
-        self._job, self._strategy, self._federation, self._board = job, strategy, federation, board
-        self.state: State | None = None
-        self.history: list[Metrics] = []
-        self._shown = ""  # the text of metrics.jsonl
-        self._waiting = False  # whether the last round has yet to be shown
-        if stored := job.checkpoint:
-            try:
-                self.state = parse(strategy.state_type, stored["state"])
-                federation.ledger = parse(Ledger, stored["ledger"])
-            except (KeyError, ValueError):
-                raise InputError("Cannot resume: the checkpoint is not this strategy's.") from None
-            if any(
-                job.weights.shared[n].shape != t.shape
-                for n, t in self.state.weights.items()
-                if n in job.weights.shared
-            ):
-                raise InputError(
-                    "Cannot resume: the run had misread its files, which now give other classes or "
-                    "features. Start it again."
-                )
-            federation.checkpointed = dict(federation.ledger.versions)
-            self.history = list(map(json.loads, stored["metrics"].split("\n")[:-1]))
-            self._shown = "".join(map(_text, self.history[:-1]))
-            self._waiting = strategy.scored_late
-        share_fixed_tensors(job, federation, self.state)
-        strategy.fixed = job.weights.fixed
-        if self.state and not self._waiting:
-            self._score(strategy.model(self.state), {})
-
-    def add(self, state: State, line: Metrics, checkpoint: bool) -> None:
-        """Take a round's outcome. Nothing shows it before any checkpoint has been written."""
-        self.state, self._waiting, ledger = state, True, self._federation.ledger
-        self.history.append(line)
-        if checkpoint:
-            content = {"state": state, "ledger": ledger, "metrics": self._shown + _text(line)}
-            self._job.folder.write_checkpoint(content)
-            self._federation.checkpointed = dict(ledger.versions)
-
-    def show(self) -> None:
-        """Score and tell of the last round, if its model is complete without the next one."""
-        if self._waiting and not self._strategy.scored_late:
-            self.show_with(self._strategy.model(self.state))
-
-    def show_before(self, later: State | None) -> None:
-        """Do so at the latest, as the next round has ended: with this state, or by failing."""
-        self.show()
-        if self._waiting:
-            self.show_with(*self._strategy.scored(self.state, later) if later else (None,))
-
-    def show_with(self, model: Tensors | None, figures: Metrics | None = None) -> None:
-        if self._waiting:
-            self._waiting = False
-            self._score(model, figures or {})
-            self._board(self.history[-1])
-            self._job.watcher.round_ended(self.history[-1])
-            if on_round := self._job.watcher.on_round:
-                on_round(deepcopy(self.history[-1]))
-
-    def _score(self, model: Tensors | None, figures: Metrics) -> None:
-        if model is not None:
-            self.history[-1] |= self._job.scorer.accuracy(self._job.weights.whole(model)) | figures
-        elif self._strategy.scored_late:
-            self.history[-1] |= {"accuracy": None, "balanced_accuracy": None}
-        self._shown += _text(self.history[-1])
-        self._job.folder.write_metrics(self._shown)
+# A round's line gets these later, so a figure that a site logs cannot take their names.
+_RESERVED_NAMES = ("accuracy", "balanced_accuracy", "seconds", "note", "failed", "labels")
 
 
 def train(
     job: Job, strategy: Strategy[Any], federation: GridFederation, board: Board
-) -> tuple[Outcome, list[Metrics]]:
-    """Run the rounds that remain, and finish. Also return the lines of metrics.jsonl."""
-    progress, idle = Progress(job, strategy, federation, board), 0
-    failures, state = federation.ledger.failures, progress.state
-    federation.meanwhile = progress.show
-    for number in range(job.rounds_done + 1, job.config.rounds + 1):
+) -> tuple[TrainingOutcome, list[Metrics]]:
+    """Run the rounds that remain, and have the strategy finish.
+
+    Returns:
+        What training ends with, and the lines of metrics.jsonl.
+
+    Raises:
+        RunError: If too few sites train for `MAX_IDLE_ROUNDS` rounds in a row.
+    """
+    recorder = RoundRecorder(job, strategy, federation, board)
+    if job.checkpoint:
+        recorder.restore(job.checkpoint)
+    state = recorder.state
+    share_fixed_tensors(job, federation, state)
+    strategy.fixed = job.weights.fixed
+    recorder.rescore_restored()
+    federation.meanwhile = recorder.publish_if_ready
+
+    first_round = job.rounds_done + 1
+    idle_rounds = 0
+    for number in range(first_round, job.config.rounds + 1):
         if state and state.done:
             break
         if federation.transport.deployed:  # where the next exchange may have to wait for a quorum
-            progress.show()
-        started, earlier = time.monotonic(), len(failures)
+            recorder.publish_if_ready()
+
+        started = time.monotonic()
+        earlier_failures = len(federation.ledger.failures)
         if not state:
             state = strategy.init(job.weights.shared)
-        elif number == job.rounds_done + 1:
+        elif number == first_round:
             strategy.resume(state)
         federation.start_round(number)
         federation.absent = job.absentees(number)
         try:
             state, metrics = strategy.round(state, number)
-            progress.show_before(state)
+            recorder.flush(state)
         finally:
-            progress.show_before(None)
-        line = _line(number, metrics, federation)
-        if sites := line.get("relabelled") and strategy.relabelling(state):
-            states = {site: federation.ledger.versions[site] for site in sites}
-            line["relabel_precision"] = job.scorer.relabel_precision(states, job.folder.site)
-        wrong = job.scorer.wrong_in_training(federation.ledger.versions, job.folder.site)
-        if wrong is not None:
-            line["labels"] = {"wrong_in_training": wrong}
-        if not line.get("sites") or line.get("rows") == 0:
-            line["note"] = f"{federation.shortfall or 'No site trained.'} The model is unchanged."
-        if failed := {failure.site: failure.reason for failure in failures[earlier:]}:
-            line["failed"] = failed
-        line["seconds"], idle = time.monotonic() - started, 0 if line.get("sites") else idle + 1
-        progress.add(state, line, checkpoint=not idle)  # so a resumed run tries those rounds again
-        if idle == min(PATIENCE, job.config.rounds):
-            progress.show_before(None)
+            recorder.flush(None)  # if the round has failed, the one before is still published
+
+        line = _metrics_line(number, metrics, federation)
+        _add_label_scores(line, job, strategy, state, federation.ledger)
+        _add_problems(line, federation, earlier_failures)
+        line["seconds"] = time.monotonic() - started
+
+        # An idle round gets no checkpoint, so that a resumed run tries it again.
+        idle_rounds = 0 if line.get("sites") else idle_rounds + 1
+        recorder.add(state, line, checkpoint=idle_rounds == 0)
+        if idle_rounds == min(MAX_IDLE_ROUNDS, job.config.rounds):
+            recorder.flush(None)
             cause = federation.last_failure()
-            raise RunError(f"Too few sites could train, for {idle} round(s) in a row. {cause}")
-    progress.show()
+            raise RunError(
+                f"Too few sites could train, for {idle_rounds} round(s) in a row. {cause}"
+            )
+    return _finish(job, strategy, federation, recorder), recorder.history
+
+
+class RoundRecorder:
+    """Stores each round, and publishes it while the sites work on the next.
+
+    To *publish* a round is to score its model, write its line to metrics.jsonl, and tell the
+    watcher. Until then it is *pending*. Its checkpoint is written first, which differential
+    privacy relies on.
+
+    Attributes:
+        state: The strategy's state after the last round; None before the first.
+        history: The line of each round so far.
+    """
+
+    def __init__(
+        self, job: Job, strategy: Strategy[Any], federation: GridFederation, board: Board
+    ) -> None:
+        self.state: State | None = None
+        self.history: list[Metrics] = []
+        self._job = job
+        self._strategy = strategy
+        self._federation = federation
+        self._board = board
+        self._published_text = ""  # of metrics.jsonl
+        self._is_pending = False
+
+    def restore(self, checkpoint: Mapping[str, Any]) -> None:
+        """Take the state, the federation's ledger and the history from a checkpoint."""
+        try:
+            state: State = parse(self._strategy.state_type, checkpoint["state"])
+            ledger = parse(Ledger, checkpoint["ledger"])
+        except (KeyError, ValueError):
+            raise InputError("Cannot resume: the checkpoint is not this strategy's.") from None
+        expected = self._job.weights.shared
+        for name, tensor in state.weights.items():
+            if name in expected and expected[name].shape != tensor.shape:
+                raise InputError(
+                    "Cannot resume: the run had misread its files, which now give other classes or "
+                    "features. Start it again."
+                )
+
+        self.state = state
+        self._federation.ledger = ledger
+        self._federation.checkpointed = dict(ledger.versions)
+        self.history = [json.loads(line) for line in checkpoint["metrics"].split("\n")[:-1]]
+        # The last line was stored before it was scored.
+        self._published_text = "".join(_json_line(line) for line in self.history[:-1])
+        self._is_pending = self._strategy.scored_late
+
+    def rescore_restored(self) -> None:
+        """Score the round from `restore`, if any, unless its model needs the next exchange."""
+        if self.state and not self._is_pending:
+            self._score(self._strategy.model(self.state), {})
+
+    def add(self, state: State, line: Metrics, checkpoint: bool) -> None:
+        """Take a round that has ended, and write its checkpoint if asked. It is then pending."""
+        self.state = state
+        self.history.append(line)
+        self._is_pending = True
+        if checkpoint:
+            ledger = self._federation.ledger
+            metrics = self._published_text + _json_line(line)
+            self._job.folder.write_checkpoint(
+                {"state": state, "ledger": ledger, "metrics": metrics}
+            )
+            self._federation.checkpointed = dict(ledger.versions)
+
+    def publish_if_ready(self) -> None:
+        """Publish the pending round, if its model is complete without the next exchange."""
+        if self._is_pending and not self._strategy.scored_late:
+            self.publish(self._strategy.model(self.state), {})
+
+    def flush(self, next_state: State | None) -> None:
+        """Publish the pending round in any case.
+
+        Args:
+            next_state: The state after the following round, or None if there is none. Without it,
+                a strategy that is `scored_late` has no model, and the round gets no score.
+        """
+        self.publish_if_ready()
+        if not self._is_pending:
+            return
+        if next_state is None:
+            self.publish(None, {})
+        else:
+            model, figures = self._strategy.scored(self.state, next_state)
+            self.publish(model, figures)
+
+    def publish(self, model: Tensors | None, figures: Metrics) -> None:
+        """Publish the pending round, if there is one, with this model and figures on it."""
+        if not self._is_pending:
+            return
+        self._is_pending = False
+        self._score(model, figures)
+        line = self.history[-1]
+        self._board(line)
+        watcher = self._job.watcher
+        watcher.round_ended(line)
+        if watcher.on_round:
+            watcher.on_round(deepcopy(line))
+
+    def _score(self, model: Tensors | None, figures: Metrics) -> None:
+        """Complete the last line, and write metrics.jsonl."""
+        line = self.history[-1]
+        if model is not None:
+            line.update(self._job.scorer.accuracy(self._job.weights.whole(model)))
+            line.update(figures)
+        elif self._strategy.scored_late:
+            line.update(accuracy=None, balanced_accuracy=None)
+        self._published_text += _json_line(line)
+        self._job.folder.write_metrics(self._published_text)
+
+
+def _finish(
+    job: Job, strategy: Strategy[Any], federation: GridFederation, recorder: RoundRecorder
+) -> TrainingOutcome:
+    """Have the strategy finish with all sites, and publish the last round."""
+    recorder.publish_if_ready()
     federation.absent = {}
     federation.start_round(job.config.rounds)
     try:
-        federation.wait_for(list(job.sites))  # else some would miss their audits
-        outcome = strategy.finish(state)
-        progress.show_with(outcome.model, outcome.metrics)
+        federation.wait_for(list(job.sites))  # or some would miss their audits
+        outcome = strategy.finish(recorder.state)
+        recorder.publish(outcome.model, outcome.metrics)
     finally:
-        progress.show_before(None)
-    if outcome.model is not None:
-        outcome = replace(outcome, model=job.weights.whole(outcome.model))
-    return outcome, progress.history
+        recorder.flush(None)
+    if outcome.model is None:
+        return outcome
+    return replace(outcome, model=job.weights.whole(outcome.model))
 
 
-def _line(number: int, metrics: Metrics, federation: GridFederation) -> Metrics:
+def _metrics_line(number: int, metrics: Metrics, federation: GridFederation) -> Metrics:
     """Join the strategy's metrics with those that the sites logged, all as JSON can hold them."""
     line = {"round": number, "sites": len(federation.answered)} | metrics
     for name, mean in federation.logged_means().items():
-        line[f"site_{name}" if name in {*line, *_OWN} else name] = mean
-    return dict(_plain(line))
+        is_taken = name in line or name in _RESERVED_NAMES
+        line[f"site_{name}" if is_taken else name] = mean
+    return dict(_as_json_value(line))
 
 
-def _plain(value: Any) -> Any:
+def _add_label_scores(
+    line: Metrics, job: Job, strategy: Strategy[Any], state: State, ledger: Ledger
+) -> None:
+    """Add how right the new labels and the training labels are, where the truth is known."""
+    relabelling = strategy.relabelling(state) if line.get("relabelled") else []
+    if relabelling:
+        versions = {site: ledger.versions[site] for site in relabelling}
+        line["relabel_precision"] = job.scorer.relabel_precision(versions, job.folder.site)
+    wrong = job.scorer.wrong_in_training(ledger.versions, job.folder.site)
+    if wrong is not None:
+        line["labels"] = {"wrong_in_training": wrong}
+
+
+def _add_problems(line: Metrics, federation: GridFederation, earlier_failures: int) -> None:
+    """Add a note if nothing trained, and the failures past the ledger's ``earlier_failures``."""
+    if not line.get("sites") or line.get("rows") == 0:
+        cause = federation.shortfall or "No site trained."
+        line["note"] = f"{cause} The model is unchanged."
+    failures = federation.ledger.failures[earlier_failures:]
+    if failures:
+        line["failed"] = {failure.site: failure.reason for failure in failures}
+
+
+def _as_json_value(value: Any) -> Any:
+    """Turn arrays into lists, numbers that are not finite into None, and other objects to text."""
     if isinstance(value, Mapping):
-        return {str(name): _plain(item) for name, item in value.items()}
-    if isinstance(value := value.tolist() if hasattr(value, "tolist") else value, list | tuple):
-        return list(map(_plain, value))
+        return {str(name): _as_json_value(item) for name, item in value.items()}
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, list | tuple):
+        return [_as_json_value(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
         return None
-    return value if isinstance(value, int | float | str | None) else str(value)
+    if isinstance(value, int | float | str | None):
+        return value
+    return str(value)
 
 
-def _text(line: Metrics) -> str:
+def _json_line(line: Metrics) -> str:
     return json.dumps(line, allow_nan=False, ensure_ascii=False) + "\n"
