@@ -1,4 +1,9 @@
-"""The server's side: Flower's FedAvg, with the covariances and the corrector around it."""
+"""The server's side: Flower's FedAvg, with the covariances and the corrector around it.
+
+Of the round in `strategies.fedcova.algorithm`, Flower's FedAvg has the nodes train and averages
+their encoders. This class then queries the nodes for their covariances under the new encoder, as
+in the paper, and hands the sum to `server_step`.
+"""
 
 import logging
 from collections.abc import Iterable
@@ -10,20 +15,23 @@ from flwr.app import ArrayRecord, ConfigRecord, Message, MessageType, MetricReco
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result
 from torch import Tensor
+from torch.nn.functional import normalize
+from typing_extensions import override
 
 from fedsift.config.parse import validated
 from fedsift.config.strategies import FedCovaSettings
 from fedsift.core.errors import InputError, RunError
 from fedsift.core.tensors import Tensors
-from fedsift.flower.records import TERMS, Terms, tensors_in
-from fedsift.flower.unchanged import KeptByNodes
+from fedsift.flower.records import VALUES_KEY, Instructions, tensors_in
+from fedsift.flower.unchanged import NodeCopies
 from fedsift.methods.fedcova.covariance import CovarianceClassifier, Moments
 from fedsift.methods.triangles import packed
-from fedsift.strategies.fedcova.corrector import Disagreement, accept, classifier_for, moved_anchors
+from fedsift.strategies.fedcova.algorithm import Covariances, classifier_for, server_step
+from fedsift.strategies.fedcova.corrector import Disagreement
 
 log = logging.getLogger("flwr")
 
-_KEYS = FedCovaSettings.model_fields.keys() - {"name", "sample"}
+_FEDCOVA_OPTIONS = FedCovaSettings.model_fields.keys() - {"name", "sample"}
 
 
 class FedCova(FedAvg):
@@ -36,7 +44,7 @@ class FedCova(FedAvg):
     privacy: those would not protect the covariances, and they hide the number of rounds.
 
     Args:
-        num_classes: The labels run from 0 to this less one.
+        num_classes: The labels run from 0 to ``num_classes - 1``.
         least_rows: A node sends no sums for a class of which it has fewer rows.
         options: The arguments of Flower's `FedAvg`, such as ``fraction_train``, and fedsift's
             keys for FedCova, such as ``tolerance``, ``corrector`` or ``correct_start``.
@@ -48,121 +56,175 @@ class FedCova(FedAvg):
     """
 
     def __init__(self, num_classes: int, *, least_rows: int = 3, **options: Any) -> None:
-        super().__init__(**{name: options[name] for name in options.keys() - _KEYS})
+        for_fedavg = {name: options[name] for name in options.keys() - _FEDCOVA_OPTIONS}
+        for_fedcova = {name: options[name] for name in options.keys() & _FEDCOVA_OPTIONS}
+        super().__init__(**for_fedavg)
         if num_classes < 2:
             raise InputError(f"num_classes must be 2 or more, not {num_classes}.")
-        self.settings = validated(FedCovaSettings, {n: options[n] for n in options.keys() & _KEYS})
-        keys = {"network_key": self.arrayrecord_key, "weight_key": self.weighted_by_key}
-        self._terms = Terms(
-            settings=self.settings, classes=num_classes, least_rows=least_rows, **keys
-        )
+        self.settings = validated(FedCovaSettings, for_fedcova)
         self.classifier: CovarianceClassifier | None = None
         self.history: dict[int, dict[str, Any]] = {}
-        self._started = False
+        self._instructions = Instructions(
+            settings=self.settings,
+            classes=num_classes,
+            least_rows=least_rows,
+            network_key=self.arrayrecord_key,
+            weight_key=self.weighted_by_key,
+        )
+        self._is_running = False
 
+    @override
     def start(
         self,
         grid: Grid,
         initial_arrays: ArrayRecord,
         num_rounds: int = 3,
         timeout: float = 3600,
-        *others: Any,
-        **named: Any,
+        *args: Any,
+        **kwargs: Any,
     ) -> Result:
-        self._rounds, self._timeout, self._terms.adopting = num_rounds, timeout, ()
-        self._moments: Moments | None = None
-        self._anchors: Tensor | None = None
-        self._trained: list[int] = []
-        self._kept, self._sent = KeptByNodes(), initial_arrays
-        self.classifier, self.history = None, {}
-        self._started = True
+        """Run Flower's loop, from a fresh state."""
+        self.classifier = None
+        self.history = {}
+        self._instructions.adopting = ()
+        self._rounds = num_rounds
+        self._timeout = timeout
+        self._covariances: Covariances | None = None
+        self._trained_nodes: list[int] = []
+        self._sent_arrays = initial_arrays
+        self._node_copies = NodeCopies()
+        self._is_running = True
         try:
-            return super().start(grid, initial_arrays, num_rounds, timeout, *others, **named)
+            return super().start(grid, initial_arrays, num_rounds, timeout, *args, **kwargs)
         finally:
-            self._started = False
+            self._is_running = False
 
     def classify(self, outputs: Tensor) -> Tensor:
         """Return n × C class scores for the network's n × d outputs."""
         if self.classifier is None:
             raise RunError("There is no classifier before the first round has ended.")
-        scores: Tensor = self.classifier(torch.nn.functional.normalize(outputs.cpu().float()))
+        scores: Tensor = self.classifier(normalize(outputs.cpu().float()))
         return scores
 
+    @override
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        if not self._started:
+        """Send the anchors of the loss along with the network."""
+        if not self._is_running:
             raise InputError(
                 "FedCova cannot run inside another strategy, such as a wrapper for differential "
                 "privacy: the wrapper would not protect its class covariances, and does not tell "
                 "it the number of rounds. Call FedCova's own start(). For differential privacy, "
                 "use fedsift.run with strategy.name=fedcova and privacy.epsilon."
             )
-        self._sent = arrays
-        anchors = {} if self._anchors is None else {"anchors": packed(self._anchors)}
-        return self._with(super().configure_train(server_round, arrays, config, grid), anchors)
+        self._sent_arrays = arrays
+        tensors = {}
+        if self._covariances is not None:
+            tensors["anchors"] = packed(self._covariances.anchors)
+        messages = super().configure_train(server_round, arrays, config, grid)
+        return self._prepared(messages, self._instructions, tensors)
 
+    @override
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        """Average the tensors that any node has changed, and keep the others as they were sent."""
         replies = sorted(replies, key=lambda reply: reply.metadata.src_node_id)
-        contents = {r.metadata.src_node_id: r.content for r in replies if not r.has_error()}
-        self._trained, key = list(contents), self.arrayrecord_key
-        changes = {node: content.array_records[key] for node, content in contents.items()}
-        for node, changed in self._kept.completed(self._sent, changes).items():
-            contents[node][key] = changed
-        mean, metrics = super().aggregate_train(server_round, replies)
-        return None if mean is None else ArrayRecord({**self._sent, **mean}), metrics
+        contents = {
+            reply.metadata.src_node_id: reply.content for reply in replies if not reply.has_error()
+        }
+        self._trained_nodes = list(contents)
 
+        key = self.arrayrecord_key
+        changes = {node: content.array_records[key] for node, content in contents.items()}
+        completed = self._node_copies.complete_replies(self._sent_arrays, changes)
+        for node, arrays in completed.items():
+            contents[node][key] = arrays
+        mean, metrics = super().aggregate_train(server_round, replies)
+        if mean is None:
+            return None, metrics
+        return ArrayRecord({**self._sent_arrays, **mean}), metrics
+
+    @override
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        """Flower calls this once the round's network is known, so the classifier is made here."""
-        due = server_round in self.settings.correction_rounds(self._rounds)
-        everyone = due or server_round == self._rounds or not self._trained
-        nodes = sorted(grid.get_node_ids()) if everyone else self._trained
-        replies = self._query(grid, nodes, arrays, self._terms, {})
-        sums = list(map(tensors_in, replies.values()))
-        total = {name: sum(own[name] for own in sums[1:]) + sums[0][name] for name in sums[0]}
-        moments = Moments.from_arrays(total)
-        self._moments = moments = moments.filled_from(self._moments or moments)
-        before = torch.zeros_like(moments.scatters) if self._anchors is None else self._anchors
-        self._anchors = moved_anchors(self.settings, before, moments)
-        self.classifier = classifier_for(self.settings, moments)
-        figures = self.history[server_round] = {"orthogonality": self.classifier.orthogonality()}
-        if due and len(replies) > 1:
-            terms = self._terms.model_copy(
-                update={"adopting": (), "counts": total["given"].tolist()}
-            )
-            ask = partial(self._ask, grid, arrays, terms, moments.to_arrays())
-            changes = accept(self.settings, list(map(str, replies)), ask)
-            self._terms.adopting = list(map(int, changes))
-            figures |= {"correcting_sites": len(changes), "relabelled": sum(changes.values())}
-        log.info("FedCova: %s", figures)
+        """Finish FedCova's round first. This is Flower's first call with the averaged network."""
+        moments = self._finish_round(server_round, arrays, grid)
         messages = super().configure_evaluate(server_round, arrays, config, grid)
-        return self._with(messages, moments.to_arrays())
+        return self._prepared(messages, self._instructions, moments.to_arrays())
 
-    def _ask(
+    def _finish_round(self, number: int, arrays: ArrayRecord, grid: Grid) -> Moments:
+        """Aggregate the covariances, correct labels if that is due, and return the new moments."""
+        nodes = self._nodes_to_query(number, grid)
+        replies = self._query(grid, nodes, arrays, self._instructions, {})
+        total = _sum_of_tensors(replies.values())
+        summed = Moments.from_arrays(total)
+        previous = self._covariances or Covariances(summed, torch.zeros_like(summed.scatters))
+
+        step = server_step(
+            self.settings,
+            previous,
+            summed,
+            number=number,
+            rounds=self._rounds,
+            sites=[str(node) for node in replies],
+            ask_sites=partial(self._ask_for_proposals, grid, arrays, total["given"].tolist()),
+        )
+        self._covariances = step.covariances
+        if step.corrections is not None:
+            self._instructions.adopting = [int(node) for node in step.corrections]
+
+        self.classifier = classifier_for(self.settings, step.covariances.moments)
+        self.history[number] = {"orthogonality": self.classifier.orthogonality(), **step.metrics()}
+        log.info("FedCova: %s", self.history[number])
+        return step.covariances.moments
+
+    def _nodes_to_query(self, number: int, grid: Grid) -> list[int]:
+        """Return the nodes that have trained, or all for a correction and for the last round."""
+        needs_all = (
+            number in self.settings.correction_rounds(self._rounds) or number == self._rounds
+        )
+        if needs_all or not self._trained_nodes:
+            return sorted(grid.get_node_ids())
+        return self._trained_nodes
+
+    def _ask_for_proposals(
         self,
         grid: Grid,
         arrays: ArrayRecord,
-        terms: Terms,
-        moments: Tensors,
-        nodes: list[str],
+        label_counts: list[int],
+        moments: Moments,
+        sites: list[str],
         external: bool,
     ) -> dict[str, Disagreement]:
-        terms = terms.model_copy(update={"external": external})
-        replies = self._query(grid, list(map(int, nodes)), arrays, terms, moments)
-        values: dict[int, Any] = {n: own.metric_records[TERMS] for n, own in replies.items()}
-        return {str(node): Disagreement(**own) for node, own in values.items()}
+        """Have nodes propose labels. The corrector knows each node by its number, as text."""
+        instructions = self._instructions.model_copy(
+            update={"adopting": (), "counts": label_counts, "external": external}
+        )
+        nodes = [int(site) for site in sites]
+        replies = self._query(grid, nodes, arrays, instructions, moments.to_arrays())
+        answers = {}
+        for node, content in replies.items():
+            values: Any = content.metric_records[VALUES_KEY]
+            answers[str(node)] = Disagreement(**values)
+        return answers
 
     def _query(
-        self, grid: Grid, nodes: list[int], arrays: ArrayRecord, terms: Terms, tensors: Tensors
+        self,
+        grid: Grid,
+        nodes: list[int],
+        arrays: ArrayRecord,
+        instructions: Instructions,
+        tensors: Tensors,
     ) -> dict[int, RecordDict]:
+        """Send a query for `FedCovaClient.answer`, and return the replies in the nodes' order."""
         content = RecordDict({self.arrayrecord_key: arrays})
         queries = [Message(content, node, MessageType.QUERY) for node in nodes]
-        messages = self._with(queries, tensors, terms)
-        answers, reason = {}, "None replied in time."
+        messages = self._prepared(queries, instructions, tensors)
+        answers = {}
+        reason = "None replied in time."
         for reply in grid.send_and_receive(messages, timeout=self._timeout):
             if reply.has_error():
                 reason = str(reply.error.reason)
@@ -176,14 +238,20 @@ class FedCova(FedAvg):
             )
         return dict(sorted(answers.items()))
 
-    def _with(
-        self, messages: Iterable[Message], tensors: Tensors, terms: Terms | None = None
+    def _prepared(
+        self, messages: Iterable[Message], instructions: Instructions, tensors: Tensors
     ) -> list[Message]:
         """Add FedCova's records to each message, and take out the arrays that its node holds."""
-        records, key = (terms or self._terms).records(tensors), self.arrayrecord_key
+        records = instructions.to_records(tensors)
+        key = self.arrayrecord_key
         messages = list(messages)
         for message in messages:  # they share one content, so each gets a new one
-            node, content = message.metadata.dst_node_id, message.content
-            lacking = self._kept.lacking(node, content.array_records[key])
-            message.content = RecordDict({**content, **records, key: lacking})
+            node = message.metadata.dst_node_id
+            arrays = self._node_copies.arrays_to_send(node, message.content.array_records[key])
+            message.content = RecordDict({**message.content, **records, key: arrays})
         return messages
+
+
+def _sum_of_tensors(contents: Iterable[RecordDict]) -> Tensors:
+    first, *others = [tensors_in(content) for content in contents]
+    return {name: sum(other[name] for other in others) + first[name] for name in first}

@@ -1,7 +1,11 @@
-"""FedAvg and FedCova in the forms that `privacy.site_level` can protect (McMahan et al., ICLR 2018).
+"""FedAvg and FedCova in the forms that `privacy.site_level` can protect.
 
-Every site counts the same, as its rows are a secret too: w ← w + (Σ_k clip(w_k − w) + noise) / K.
-All else that the server keeps follows from such noisy sums.
+Each of the K sites counts the same, as its number of rows is secret (McMahan et al., ICLR 2018):
+
+    w ← w + (Σ_k clip(w_k − w) + noise) / K
+
+All else that the server keeps follows from such noisy sums. No noise is added here: a field's
+`Clipped` mark gives its share of the budget, and the federation does the rest.
 """
 
 import math
@@ -10,26 +14,33 @@ from typing import Annotated, Any, ClassVar
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from fedsift.client.context import TaskContext
 from fedsift.client.training import ModelRequest, SharedModel, infer_labels
 from fedsift.config.schema import Config
 from fedsift.core.federation import Summed
 from fedsift.core.stats import DatasetInfo
-from fedsift.core.strategy import Metrics, Outcome, State, Strategy
+from fedsift.core.strategy import Metrics, State, Strategy, TrainingOutcome
 from fedsift.core.task import Clipped, Like, Shape, Task, task
 from fedsift.core.tensors import Tensors
 from fedsift.methods.averaging import apply_mean_change, weighted_change
 from fedsift.methods.fedcova.covariance import Moments
-from fedsift.methods.triangles import packed
 from fedsift.privacy.gaussian import denoised_covariances
 from fedsift.strategies.fedavg import FedAvg
-from fedsift.strategies.fedcova.corrector import classifier_for
-from fedsift.strategies.fedcova.model import CovarianceModel, covariance_model, sent_memberships
+from fedsift.strategies.fedcova.algorithm import Covariances, classifier_for
+from fedsift.strategies.fedcova.model import (
+    CovarianceModel,
+    anchors_to_send,
+    model_state,
+    sent_memberships,
+)
 from fedsift.strategies.fedcova.strategy import FedCova
 from fedsift.strategies.participants import sample
 
-_LEAST_VARIANCE = 0.01  # of BatchNorm, which noise could make negative
+# Noise could make these negative:
+_MIN_VARIANCE = 0.01  # of a normalising layer
+_MIN_CLASS_SHARE = 0.01
 
 
 @dataclass(frozen=True)
@@ -40,22 +51,21 @@ class ClippedUpdate:
     shares: Annotated[Tensor, Shape("classes"), Clipped(0.02)]
 
 
-def _real(weights: Tensors) -> Tensors:
-    """Leave out counters and flags. They would use up the clipped length, and noise ruins them."""
-    return {name: tensor for name, tensor in weights.items() if tensor.is_floating_point()}
-
-
 @task
 def train(context: TaskContext, request: ModelRequest) -> ClippedUpdate:
+    """Train the shared network. The change is not weighted by the site's rows."""
     infer_labels(context, request.model)
-    trained, _, _ = context.train(weights := request.model.weights)
-    change = weighted_change(weights, weights | _real(trained), 1)
+    weights = request.model.weights
+    trained, _, _ = context.train(weights)
+    change = weighted_change(weights, weights | _floating_point(trained), 1)
     counts = context.site.memberships.sum(0)
     return ClippedUpdate(change, counts / counts.sum().clamp(min=1))
 
 
 @dataclass(frozen=True, kw_only=True)
 class ScattersRequest(ModelRequest):
+    """A request to train, and to sum zzᵀ over each class's ``dim`` features."""
+
     dim: int
 
 
@@ -70,98 +80,150 @@ class ClippedScatters:
 
 @task
 def train_covariances(context: TaskContext, request: ScattersRequest) -> ClippedScatters:
+    """Train the encoder, and sum the class covariances under the encoder as it arrived."""
     update = train.run(context, request)
-    moments = Moments.of(context.outputs(request.model.weights), sent_memberships(context))
+    features = context.outputs(request.model.weights)
+    moments = Moments.of(features, sent_memberships(context))
     return ClippedScatters(update.change, update.shares, moments.scatters)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PrivateState(State):
-    shares: Tensor  # summed over the sites, and averaged over the releases
+    """The noisy figures that the server keeps beside the weights.
+
+    Attributes:
+        shares: C, the sites' class shares, summed over the sites and averaged over the releases.
+        releases: The number of noisy sums so far.
+        scatters: Under FedCova, C × d × d, the moving average of the noisy Σ zzᵀ.
+        variance: The variance of the noise in each entry of ``scatters``.
+    """
+
+    shares: Tensor
     releases: int = 0
-    scatters: Tensor | None = None  # under fedcova, the moving average of their noisy sums
-    variance: float = 0.0  # of the noise in it
+    scatters: Tensor | None = None
+    variance: float = 0.0
 
 
 class PrivateFedAvg(Strategy[PrivateState]):
+    """Average the sites' clipped changes, with equal weights."""
+
     config: Config
     tasks: ClassVar[tuple[Task[Any, Any], ...]] = (train,)
-    state_type, model_defaults = PrivateState, FedAvg.model_defaults
+    state_type = PrivateState
     model_type: ClassVar[type[SharedModel]] = SharedModel
+    model_defaults = FedAvg.model_defaults
 
     @classmethod
+    @override
     def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
         return {"rounds": 20, "trainer.epochs": 5}
 
+    @override
     def init(self, weights: Tensors) -> PrivateState:
         return PrivateState(weights=weights, shares=torch.zeros(len(self.spec.classes)))
 
+    @override
     def round(self, state: PrivateState, number: int) -> tuple[PrivateState, Metrics]:
+        (training_task,) = self.tasks
         sites = sample(self.config, sorted(self.federation.sites), number)
-        if not (noisy := self.federation.sum(self.tasks[0], self.request(state), sites)):
+        noisy = self.federation.sum(training_task, self.request(state), sites)
+        if noisy is None:
             return state, {"sites": 0}
-        moved = apply_mean_change(_real(state.weights), noisy.total.change, len(sites))
+
+        moved = apply_mean_change(_floating_point(state.weights), noisy.total.change, len(sites))
         weights = state.weights | moved
-        for name in weights:
-            layer, _, statistic = name.rpartition(".")
-            if statistic == "running_var":
-                weights[name].clamp_(min=_LEAST_VARIANCE)
-            elif statistic == "running_square":
-                weight = weights[f"{layer}.running_weight"].clamp_(min=_LEAST_VARIANCE)
-                mean = weights[f"{layer}.running_mean"] / weight
-                weights[name].clamp_(min=weight * (mean**2 + _LEAST_VARIANCE))
-        return self.averaged(replace(state, weights=weights), noisy), {"sites": len(noisy.sites)}
+        _keep_variances_positive(weights)
+        state = self.update_averages(replace(state, weights=weights), noisy)
+        return state, {"sites": len(noisy.sites)}
+
+    @override
+    def finish(self, state: PrivateState) -> TrainingOutcome:
+        shared = self.request(replace(state, done=True)).model
+        return TrainingOutcome(self.model(state), shared, class_shares=state.shares.tolist())
 
     def request(self, state: PrivateState) -> ModelRequest:
+        """Return what the sites are sent. If the state is ``done``, the model is the audit's."""
         return ModelRequest(model=SharedModel(state.weights))
 
-    def averaged(self, state: PrivateState, noisy: Summed[Any]) -> PrivateState:
-        """Take in the noisy sums beside the network's."""
-        shares = state.shares.lerp(noisy.total.shares.float(), 1 / (state.releases + 1))
-        return replace(state, shares=shares, releases=state.releases + 1)
-
-    def finish(self, state: PrivateState) -> Outcome:
-        shared = self.request(replace(state, done=True)).model
-        return Outcome(self.model(state), shared, [], state.shares.tolist())
+    def update_averages(self, state: PrivateState, noisy: Summed[Any]) -> PrivateState:
+        """Return the state with a round's noisy sums taken in, other than the network's change."""
+        releases = state.releases + 1
+        shares = state.shares.lerp(noisy.total.shares.float(), 1 / releases)
+        return replace(state, shares=shares, releases=releases)
 
 
 class PrivateFedCova(PrivateFedAvg):
-    """Without the corrector, which would rank the sites."""
+    """FedCova's loss and classifier, on covariances that are estimated from noisy sums.
 
-    tasks, model_type = (train_covariances,), CovarianceModel
+    It differs from `fedcova.algorithm` in two steps. In step 2, one round's sum is too noisy for a
+    classifier, so the moving average serves as both Σ_j and G_j, after denoising. Step 3 is left
+    out, as the corrector would rank the sites.
+    """
+
+    tasks = (train_covariances,)
+    model_type = CovarianceModel
     model_defaults = FedCova.model_defaults
 
     @classmethod
+    @override
     def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
         dim = min(max(len(info.counts), 16), 128)
-        own = {"strategy.corrector": False, "model.dim": dim, "privacy.clip": 0.3}
-        return super().defaults(config, info) | own
+        defaults = {"strategy.corrector": False, "model.dim": dim, "privacy.clip": 0.3}
+        return super().defaults(config, info) | defaults
 
+    @override
     def request(self, state: PrivateState) -> ModelRequest:
-        covariances, moments = self._covariances(state)
-        anchors = None if state.done else packed(self.settings.anchor * covariances)
-        model = CovarianceModel(state.weights, self.settings, anchors, moments.to_arrays())
+        covariances = self._denoised(state)
+        anchors = None if state.done else anchors_to_send(self.settings, covariances.anchors)
+        moments = covariances.moments.to_arrays()
+        model = CovarianceModel(state.weights, self.settings, anchors, moments)
         return ScattersRequest(model=model, dim=self.spec.architecture.dim)
 
-    def averaged(self, state: PrivateState, noisy: Summed[Any]) -> PrivateState:
-        keep, latest = self.settings.anchor_momentum, noisy.total.scatters.float()
-        before = torch.zeros_like(latest) if state.scatters is None else state.scatters
-        variance = keep**2 * state.variance + ((1 - keep) * noisy.noise["scatters"]) ** 2
-        state = replace(state, scatters=before.lerp(latest, 1 - keep), variance=variance)
-        return super().averaged(state, noisy)
+    @override
+    def update_averages(self, state: PrivateState, noisy: Summed[Any]) -> PrivateState:
+        momentum = self.settings.anchor_momentum
+        latest = noisy.total.scatters.float()
+        previous = torch.zeros_like(latest) if state.scatters is None else state.scatters
+        scatters = previous.lerp(latest, 1 - momentum)
+        variance = momentum**2 * state.variance + ((1 - momentum) * noisy.noise["scatters"]) ** 2
+        state = replace(state, scatters=scatters, variance=variance)
+        return super().update_averages(state, noisy)
 
+    @override
     def model(self, state: PrivateState) -> Tensors:
-        classifier = classifier_for(self.settings, self._covariances(state)[1])
-        return covariance_model(state.weights, classifier)
+        classifier = classifier_for(self.settings, self._denoised(state).moments)
+        return model_state(state.weights, classifier)
 
-    def _covariances(self, state: PrivateState) -> tuple[Tensor, Moments]:
-        classes, dim = len(state.shares), self.spec.architecture.dim
-        counts, covariances = state.shares, torch.zeros(classes, dim, dim)
-        if state.scatters is not None:
-            counts = counts.clamp(min=0.01)
+    def _denoised(self, state: PrivateState) -> Covariances:
+        """Return the estimate of the covariances, which is zero before the first release."""
+        classes = len(state.shares)
+        if state.scatters is None:
+            dim = self.spec.architecture.dim
+            counts = state.shares
+            covariances = torch.zeros(classes, dim, dim)
+        else:
+            counts = state.shares.clamp(min=_MIN_CLASS_SHARE)
             covariances = denoised_covariances(state.scatters, math.sqrt(state.variance))
-        scatters = covariances * counts[:, None, None]
-        return covariances, Moments(counts, torch.zeros(classes, 0), scatters)
+        no_means = torch.zeros(classes, 0)
+        moments = Moments(counts, no_means, covariances * counts[:, None, None])
+        return Covariances(moments, anchors=covariances)
 
 
 PRIVATE: dict[str, type[Strategy[Any]]] = {"fedavg": PrivateFedAvg, "fedcova": PrivateFedCova}
+
+
+def _floating_point(weights: Tensors) -> Tensors:
+    """Leave out counters and flags. They would use up the clipped length, and noise ruins them."""
+    return {name: tensor for name, tensor in weights.items() if tensor.is_floating_point()}
+
+
+def _keep_variances_positive(weights: Tensors) -> None:
+    """Raise, in place, each running variance that noise has pushed below `_MIN_VARIANCE`."""
+    for name, tensor in weights.items():
+        layer, _, statistic = name.rpartition(".")
+        if statistic == "running_var":
+            tensor.clamp_(min=_MIN_VARIANCE)
+        elif statistic == "running_square":  # the variance is square / weight − mean²
+            weight = weights[f"{layer}.running_weight"].clamp_(min=_MIN_VARIANCE)
+            mean = weights[f"{layer}.running_mean"] / weight
+            tensor.clamp_(min=weight * (mean**2 + _MIN_VARIANCE))

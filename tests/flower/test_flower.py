@@ -17,7 +17,7 @@ from fedsift.flower import FedCova, FedCovaClient
 from fedsift.flower.records import tensors_in
 from fedsift.methods.fedcova.covariance import Moments
 from fedsift.runtime.grid import WorkerGrid
-from fedsift.strategies.fedcova.corrector import classifier_for
+from fedsift.strategies.fedcova.algorithm import classifier_for
 
 NODES = 4
 

@@ -1,10 +1,14 @@
 import torch
 
-from fedsift.strategies.fedcova.corrector import corrected, noisiest
+from fedsift.strategies.fedcova.corrector import corrected_labels, noisiest_sites
 
 
 def test_the_noisiest_half_is_rounded_up_and_ties_go_by_name():
-    assert noisiest({"d": 0.1, "c": 0.5, "b": 0.5, "a": 0.9, "e": 0.5}, 0.5) == ["a", "b", "c"]
+    assert noisiest_sites({"d": 0.1, "c": 0.5, "b": 0.5, "a": 0.9, "e": 0.5}, 0.5) == [
+        "a",
+        "b",
+        "c",
+    ]
 
 
 def test_only_the_more_confident_half_of_the_disputed_rows_changes():
@@ -22,5 +26,14 @@ def test_only_the_more_confident_half_of_the_disputed_rows_changes():
         ]
     )
     eligible = torch.arange(8) != 6
-    assert corrected(labels, probabilities, eligible, 0.5, 0.5).tolist() == [1, 1, 0, 0, 0, 0, 0, 1]
+    assert corrected_labels(labels, probabilities, eligible, 0.5, 0.5).tolist() == [
+        1,
+        1,
+        0,
+        0,
+        0,
+        0,
+        0,
+        1,
+    ]
     assert labels.tolist() == [0, 0, 0, 0, 0, 0, 0, 1]

@@ -11,7 +11,7 @@ from fedsift.config.parse import parse
 from fedsift.config.strategies import FedCovaSettings
 from fedsift.methods.fedcova.covariance import CovarianceClassifier, Moments
 from fedsift.sim.simulation import simulate
-from fedsift.strategies.fedcova.corrector import Disagreement, accept
+from fedsift.strategies.fedcova.corrector import Disagreement, choose_sites
 
 PAPER = {"trainer.schedule": "constant", "strategy.temperature": 10, "strategy.guard": False}
 
@@ -64,7 +64,7 @@ def test_only_the_noisiest_sites_need_be_judged_without_their_own_covariances():
         asked.append((sites, external))
         return {site: Disagreement(int(site) / 10, 1, 1 + external) for site in sites}
 
-    assert accept(FedCovaSettings(external=1), list("1234"), ask) == {"3": 1, "4": 2}
+    assert choose_sites(FedCovaSettings(external=1), list("1234"), ask) == {"3": 1, "4": 2}
     assert asked == [(list("1234"), False), (["4"], True)]
 
 

@@ -8,7 +8,7 @@ from fedsift.config.parse import parse
 from fedsift.config.strategies import FedCovaSettings
 from fedsift.methods.fedcova.covariance import Moments
 from fedsift.strategies.fedcova import tasks
-from fedsift.strategies.fedcova.corrector import moved_anchors
+from fedsift.strategies.fedcova.algorithm import moved_anchors
 
 
 def test_an_anchor_starts_from_its_classs_first_covariance_and_then_moves_slowly():

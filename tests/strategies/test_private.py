@@ -13,7 +13,8 @@ from fedsift import InputError, RunError
 from fedsift.core.errors import Refusal
 from fedsift.core.exact_sum import ExactSum
 from fedsift.privacy import gaussian as privacy
-from fedsift.privacy.site_level import PrivateFederation, bounds_of
+from fedsift.privacy.differential import PrivateFederation
+from fedsift.privacy.site_level import bounds_of
 from fedsift.strategies import fedavg
 from fedsift.strategies.private import PRIVATE, train
 

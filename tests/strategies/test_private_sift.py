@@ -19,6 +19,7 @@ from fedsift.core.site import Site
 from fedsift.messages import Reply
 from fedsift.privacy import gaussian as privacy
 from fedsift.privacy import row_level as row_privacy
+from fedsift.privacy.differential import PrivateFederation
 from fedsift.strategies.private_sift import PrivateSift, Scale
 
 RELEASES = [task for task in PrivateSift.tasks if task.arrays]
@@ -63,14 +64,14 @@ def test_the_noise_of_the_fewest_sites_but_one_meets_epsilon(
     monkeypatch.setattr(privacy, "secret_noise", torch.ones_like)
     for task in RELEASES:  # so that all that a site sends is its noise
         monkeypatch.setattr(task, "run", lambda *_: 1 / 0)
-    add = row_privacy.RowPrivateFederation.sum
+    add = PrivateFederation.sum
 
     def listen(federation, task, *rest):
         total = task.tensors((summed := add(federation, task, *rest)).total)
         noises.extend(float(tensor.min()) / 3 for tensor in total.values())
         return replace(summed, total=task.join({n: t + real(t) for n, t in total.items()}, {}))
 
-    monkeypatch.setattr(row_privacy.RowPrivateFederation, "sum", listen)
+    monkeypatch.setattr(PrivateFederation, "sum", listen)
     result = flower_apps(clinics).run(private, {"sites.quorum": quorum})
     cost = sum(1 / ((least - 1) * deviation**2) for deviation in noises)
     assert privacy.epsilon_of(cost, 1e-5) == pytest.approx(4, rel=1e-4)

@@ -1,5 +1,10 @@
-"""FedCova, as published. Start at `strategy`, which has the round.
+"""FedCova, as published. Start at `algorithm`, which has the paper's round.
 
-`tasks` is what a site does in it, and `model` what a site is sent. `corrector` chooses the sites
-and rows that are relabelled. `withheld` says what privacy keeps out of the covariances.
+- `strategy` plays that round over a federation, and `tasks` is what a site does in it.
+- `corrector` chooses the sites and the rows that are relabelled.
+- `model` is what a site is sent.
+- `withheld` says what the limits of privacy keep out of the covariances.
+
+`strategies.private` and `fedsift.flower` hold what differs under differential privacy, and in a
+Flower app of your own.
 """

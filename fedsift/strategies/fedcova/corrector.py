@@ -1,4 +1,11 @@
-"""Which sites and which rows FedCova's external corrector relabels (arXiv 2603.04062)."""
+"""Which sites and which rows FedCova's external corrector relabels (arXiv 2603.04062).
+
+A correction has two halves. Each site judges its labels and prepares new ones, in `propose`. The
+server then picks the sites that are to adopt theirs, in `choose_sites`.
+
+``strategy.guard`` adds two checks that the paper lacks: a row must be probably wrong, and some
+site must agree with the classifier well enough to vouch for it.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -18,36 +25,61 @@ from fedsift.config.strategies import FedCovaSettings
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.task import Number, RowCount, Share
 from fedsift.core.tensors import Array
-from fedsift.methods.fedcova.covariance import CovarianceClassifier, Moments, class_scores
 
-
-def classifier_for(settings: FedCovaSettings, moments: Moments) -> CovarianceClassifier:
-    ridge = settings.ridge(moments.scatters.shape[-1])
-    return CovarianceClassifier.fit(moments, ridge, settings.classifier, settings.alpha)
-
-
-def scores_for(settings: FedCovaSettings, moments: Moments, features: Tensor) -> Tensor:
-    """Return what `classifier_for` would make of these features, sooner."""
-    ridge = settings.ridge(features.shape[1])
-    return class_scores(features, moments, ridge, settings.classifier, settings.alpha)
-
-
-def moved_anchors(settings: FedCovaSettings, anchors: Tensor, moments: Moments) -> Tensor:
-    """Return the moving average G (C × d × d) after one more round.
-
-    A class whose anchor is still zero starts from its covariance.
-    """
-    keep = settings.anchor_momentum * anchors.flatten(1).any(1)[:, None, None]
-    return keep * anchors + (1 - keep) * moments.covariances()
+_EM_STEPS = 2  # as many as the audit takes
 
 
 @dataclass(frozen=True)
 class Disagreement:
-    """How often others dispute its labels, how far it agrees with them, and how many it changes."""
+    """How often others dispute its labels, how far it agrees with them, and how many it changes.
 
-    rate: Share | None = None  # None if it has no label that they could check
+    Attributes:
+        rate: The share of the site's labels that are not the classifier's first choice. None if
+            it has no label that the classifier could check.
+        agreement: Cohen's κ between its given labels and the classifier, where that is sure.
+        changes: The number of labels that its proposal would change.
+    """
+
+    rate: Share | None = None
     agreement: Number = 0.0
     changes: RowCount = 0
+
+
+def choose_sites(
+    settings: FedCovaSettings,
+    sites: list[str],
+    ask: Callable[[list[str], bool], dict[str, Disagreement]],
+) -> dict[str, int]:
+    """At the server: have the sites propose labels, and choose those that are to adopt theirs.
+
+    Args:
+        settings: FedCova's settings.
+        sites: The sites to judge.
+        ask: Has some sites `propose`, and returns their answers. Its second argument says whether
+            each is judged by the external classifier, or else by the whole federation's.
+
+    Returns:
+        For each chosen site, the number of labels that it will change.
+    """
+    all_are_external = settings.external is None
+    answers = ask(sites, all_are_external)
+    rates = {site: answer.rate for site, answer in answers.items() if answer.rate is not None}
+
+    # If no site vouches for the classifier, it may not have learned, and all labels look wrong.
+    is_vouched_for = any(answers[site].agreement >= LEAST_KAPPA for site in rates)
+    if settings.guard and not is_vouched_for:
+        return {}
+
+    chosen = noisiest_sites(rates, settings.correct_sites)
+    if settings.external and chosen:
+        answers.update(ask(chosen[: settings.external], True))
+    return {site: answers[site].changes for site in sorted(chosen) if answers[site].changes}
+
+
+def noisiest_sites(rates: Mapping[str, float], share: float) -> list[str]:
+    """Return this share of the sites, rounded up, with the highest rates. Ties go by name."""
+    ranked = sorted(rates, key=lambda site: (-rates[site], site))
+    return ranked[: math.ceil(share * len(ranked))]
 
 
 def propose(
@@ -58,94 +90,100 @@ def propose(
     counts: list[int],
     fixed: Tensor | None = None,
 ) -> tuple[Tensor, Disagreement]:
-    """At a site: return new ``labels`` (n), by the federation's n × C ``scores``.
+    """At a site: judge its labels by the classifier's scores, and propose new ones.
 
-    ``given`` are the labels before any correction, and ``counts`` the federation's, by class.
-    The ``fixed`` rows keep their labels.
+    Args:
+        settings: FedCova's settings.
+        scores: n × C, the class scores of the site's rows.
+        labels: n, the labels after all corrections so far.
+        given: n, the labels before any correction.
+        counts: C, the given labels of all sites, by class.
+        fixed: n, marks the rows that must keep their labels.
+
+    Returns:
+        The n proposed labels, and what the server is told of them.
     """
-    judged = eligible = (labels != NO_LABEL) & ~torch.from_numpy(
-        unverifiable(given.numpy(), counts)
-    )
-    if not judged.any():
+    is_unverifiable = torch.from_numpy(unverifiable(given.numpy(), counts))
+    is_judged = (labels != NO_LABEL) & ~is_unverifiable
+    if not is_judged.any():
         return labels, Disagreement()
-    # These take the given labels: the corrected ones agree with the classifier by design.
+
+    # The guard looks at the given labels, as corrected ones agree with the classifier by design.
     scaled = Scores.from_model(scores.numpy(), None)
     agreement = _sure_agreement(scaled, given.numpy())
+    is_eligible = is_judged
     if settings.guard:
         is_doubted = torch.from_numpy(_label_probabilities(scaled, given.numpy()) < 0.5)
-        eligible = judged & (is_doubted | (labels != given))
+        is_eligible = is_judged & (is_doubted | (labels != given))
     if fixed is not None:
-        eligible = eligible & ~fixed
-    chances = (scores / (settings.temperature or scaled.usual_temperature)).softmax(1)
-    proposed = corrected(labels, chances, eligible, settings.threshold, settings.correct_rows)
-    rate = float((scores.argmax(1) != labels)[judged].double().mean())
-    return proposed, Disagreement(rate, agreement, int((proposed != labels).sum()))
+        is_eligible = is_eligible & ~fixed
+
+    temperature = settings.temperature or scaled.usual_temperature
+    probabilities = (scores / temperature).softmax(1)
+    proposed = corrected_labels(
+        labels, probabilities, is_eligible, settings.threshold, settings.correct_rows
+    )
+    is_disputed = scores.argmax(1) != labels
+    rate = float(is_disputed[is_judged].double().mean())
+    changes = int((proposed != labels).sum())
+    return proposed, Disagreement(rate, agreement, changes)
+
+
+def corrected_labels(
+    labels: Tensor, probabilities: Tensor, is_eligible: Tensor, threshold: float, share: float
+) -> Tensor:
+    """Return the labels, with the most confident ``share`` of the disputed ones replaced.
+
+    A row is disputed if its most probable class is not its label, is held at this site, and has a
+    probability above ``threshold``.
+
+    Args:
+        labels: n, the current labels.
+        probabilities: n × C, the classifier's.
+        is_eligible: n, marks the rows that may change.
+        threshold: The probability that a new label must exceed.
+        share: The share of the disputed rows to change, rounded up.
+    """
+    new_labels = labels.numpy().copy()  # NumPy is faster than PyTorch on a small site
+    confidence = probabilities.numpy().max(1)
+    predicted = probabilities.numpy().argmax(1)
+    class_counts = np.bincount(new_labels[new_labels != NO_LABEL], minlength=probabilities.shape[1])
+    is_held = class_counts[predicted] > 0
+    is_sure = is_eligible.numpy() & (confidence > threshold)
+    disputed = np.flatnonzero(is_sure & (predicted != new_labels) & is_held)
+
+    ranked = disputed[np.argsort(-confidence[disputed], kind="stable")]
+    chosen = ranked[: math.ceil(share * len(disputed))]
+    new_labels[chosen] = predicted[chosen]
+    return torch.from_numpy(new_labels)
 
 
 def _label_probabilities(scores: Scores, labels: Array) -> Array:
-    """Return the probability that each of n labels is right, if the scores can be trusted."""
+    """Return the probability that each of n labels is right, under the audit's noise model."""
     classes = scores.values.shape[1]
-    is_single = labels != NO_LABEL
-    even = smoothed_shares(np.zeros(classes))
-    model = noise.shared_model(scores, even, None)
-    for _ in range(2):  # as many steps of EM as the audit takes
-        pair_counts = model.pair_counts(scores[is_single], labels[is_single])
-        model = noise.shared_model(scores, even, pair_counts)
+    has_label = labels != NO_LABEL
+    even_shares = smoothed_shares(np.zeros(classes))
+    model = noise.shared_model(scores, even_shares, None)
+    for _ in range(_EM_STEPS):
+        pair_counts = model.pair_counts(scores[has_label], labels[has_label])
+        model = noise.shared_model(scores, even_shares, pair_counts)
     posterior = noise.posterior(model.prior(scores), model.matrix.T[labels])
     return np.asarray(posterior[np.arange(len(labels)), labels])
 
 
 def _sure_agreement(scores: Scores, labels: Array) -> float:
-    """Return Cohen's κ on the surer half of the labelled rows.
+    """Return Cohen's κ on the half of the labelled rows where the classifier is surest.
 
-    A few more rows count as agreeing by chance, so that a handful proves nothing.
+    A few more rows count as agreeing by chance, so that a handful of rows proves nothing.
     """
-    rows = np.flatnonzero(labels != NO_LABEL)
-    rows = rows[scores[rows].sureness().argsort(kind="stable")[len(rows) // 2 :]]
+    labelled = np.flatnonzero(labels != NO_LABEL)
+    by_sureness = scores[labelled].sureness().argsort(kind="stable")
+    rows = labelled[by_sureness[len(labelled) // 2 :]]
     predicted = scores[rows].predicted()
+
     classes = scores.values.shape[1]
-    counts = (np.bincount(each, minlength=classes) for each in (predicted, labels[rows]))
-    kappa = cohens_kappa(float((predicted == labels[rows]).sum()), *counts)
+    predicted_counts = np.bincount(predicted, minlength=classes)
+    label_counts = np.bincount(labels[rows], minlength=classes)
+    agreeing = float((predicted == labels[rows]).sum())
+    kappa = cohens_kappa(agreeing, predicted_counts, label_counts)
     return kappa * len(rows) / (len(rows) + LEAST_WITNESSES)
-
-
-Ask = Callable[[list[str], bool], dict[str, Disagreement]]
-"""Has these sites `propose`; if told so, by the covariances of all other sites."""
-
-
-def accept(settings: FedCovaSettings, sites: list[str], ask: Ask) -> dict[str, int]:
-    """On the server: return the sites that are to adopt new labels, and each one's number."""
-    answers = ask(sites, settings.external is None)
-    rates = {site: own.rate for site, own in answers.items() if own.rate is not None}
-    # If no site vouches for the classifier, it may not have learned, and all labels look wrong.
-    if settings.guard and not any(answers[site].agreement >= LEAST_KAPPA for site in rates):
-        return {}
-    chosen = noisiest(rates, settings.correct_sites)
-    if settings.external and chosen:
-        answers |= ask(chosen[: settings.external], True)
-    return {site: answers[site].changes for site in sorted(chosen) if answers[site].changes}
-
-
-def noisiest(disagreement: Mapping[str, float], share: float) -> list[str]:
-    """Return the given share of sites, rounded up, that disagree most with everybody else."""
-    ranked = sorted(disagreement, key=lambda site: (-disagreement[site], site))
-    return ranked[: math.ceil(share * len(ranked))]
-
-
-def corrected(
-    labels: Tensor, probabilities: Tensor, eligible: Tensor, threshold: float, share: float
-) -> Tensor:
-    """Return ``labels`` (n) with the most confident share of the disputed ones replaced.
-
-    An eligible row is disputed when its most probable class in ``probabilities`` (n × C) is
-    above the threshold, is held at this site and is not its label.
-    """
-    new, chances = labels.numpy().copy(), probabilities.numpy()  # quicker on a small site
-    confidence, predicted = chances.max(1), chances.argmax(1)
-    held = np.bincount(new[new != NO_LABEL], minlength=chances.shape[1])[predicted] > 0
-    sure = eligible.numpy() & (confidence > threshold)
-    disputed = np.flatnonzero(sure & (predicted != new) & held)
-    ranked = disputed[np.argsort(-confidence[disputed], kind="stable")]
-    chosen = ranked[: math.ceil(share * len(disputed))]
-    new[chosen] = predicted[chosen]
-    return torch.from_numpy(new)

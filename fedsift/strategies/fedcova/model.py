@@ -1,4 +1,4 @@
-"""An encoder with class covariances, as the sites of FedCova are sent it."""
+"""An encoder with class covariances, as FedCova sends it to the sites and as it is saved."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,6 +7,7 @@ from functools import cache, cached_property
 import numpy as np
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from fedsift.auditing.stages.scores import Scores
 from fedsift.client.context import TaskContext
@@ -17,81 +18,110 @@ from fedsift.core.lazy_rows import Rows
 from fedsift.core.tensors import Array, Tensors, add_prefix
 from fedsift.methods.fedcova.coding_rate import CodingRateLoss
 from fedsift.methods.fedcova.covariance import EMPTY, CovarianceClassifier, Moments
-from fedsift.methods.triangles import unpacked
-from fedsift.privacy.withholding import without_rare
-from fedsift.strategies.fedcova.corrector import classifier_for, scores_for
-
-
-def sent_memberships(context: TaskContext) -> Tensor:
-    """Return the site's n × C weights, without the classes that are too rare to send sums for."""
-    return without_rare(context.site.memberships, context.config.privacy.least_rows)
+from fedsift.methods.triangles import packed, unpacked
+from fedsift.strategies.fedcova.algorithm import classifier_for, covariance_loss, scores_for
 
 
 @dataclass(frozen=True)
 class CovarianceModel(SharedModel):
-    """The encoder, with as much of the covariances as the task needs."""
+    """The encoder, with as much of the covariances as a task needs.
+
+    Attributes:
+        settings: FedCova's settings.
+        anchors: For training, the result of `anchors_to_send`.
+        moments: For classifying, the federation's moments, from `Moments.to_arrays`.
+        included: The sites whose rows are in those moments.
+        coarse: The classes that are described by their means only: see `withheld.coarse_classes`.
+    """
 
     settings: FedCovaSettings
-    anchors: Tensor | None = None  # the multiples of G_j in the loss, as triangles
-    moments: Tensors = field(default_factory=dict)  # the federation's, from `Moments.to_arrays`
-    included: frozenset[str] = frozenset()  # the sites whose rows are in them
-    coarse: list[int] = field(default_factory=list)  # see `Moments.coarsely`
-    has_priors = False  # even the Gaussian rule's count for little beside its distances
+    anchors: Tensor | None = None
+    moments: Tensors = field(default_factory=dict)
+    included: frozenset[str] = frozenset()
+    coarse: list[int] = field(default_factory=list)
 
+    has_priors = False  # even the Gaussian rule's priors count for little beside its distances
+
+    @override
     def head_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return self._loss_on(outputs.device)(outputs, targets)
 
+    @override
     def scores(self, context: TaskContext) -> Tensor:
         return self.scores_of(context, self.features(context))
 
+    @override
     def scores_of(self, context: TaskContext, features: Tensor) -> Tensor:
-        """Score single labels with the external classifier, to which they added nothing.
+        """Score rows with a single label by the external classifier, to which they added nothing.
 
-        Other rows get the whole federation's. Every site has some weight on its false candidates,
-        so without this site, a class that it alone truly holds would be described by those.
+        Other rows get the whole federation's classifier. Every site has some weight on its false
+        candidates, so without this site, those would describe a class that it alone truly holds.
         """
-        site, settings, moments = context.site, self.settings, self._moments
+        site = context.site
+        moments = self._moments
         if (moments.counts <= EMPTY).any():  # every site withholds some class, or lacks it
-            moments = moments.filled_from(Moments.of(features, site.memberships, settings.means))
-        scores, sent = torch.empty(len(features), len(moments.counts)), sent_memberships(context)
+            local = Moments.of(features, site.memberships, self.settings.means)
+            moments = moments.filled_from(local)
+
         # A site that withholds all its classes has nothing to take out, and needs no refit.
-        external = (site.labels != NO_LABEL) & (site.name in self.included and bool(sent.any()))
-        if external.any():
-            others = moments.without(self.sent(features, sent))
-            if external.all():
-                return scores_for(settings, others, features)
-            scores[external] = scores_for(settings, others, features[external])
-        whole = self._whole if moments is self._moments else classifier_for(settings, moments)
-        scores[~external] = whole(features[~external])
+        memberships = sent_memberships(context)
+        has_contributed = site.name in self.included and bool(memberships.any())
+        is_external = (site.labels != NO_LABEL) & has_contributed
+        scores = torch.empty(len(features), len(moments.counts))
+        if is_external.any():
+            of_other_sites = moments.without(self.site_moments(features, memberships))
+            if is_external.all():
+                return scores_for(self.settings, of_other_sites, features)
+            scores[is_external] = scores_for(self.settings, of_other_sites, features[is_external])
+
+        if moments is self._moments:
+            classifier = self._classifier
+        else:
+            classifier = classifier_for(self.settings, moments)
+        scores[~is_external] = classifier(features[~is_external])
         return scores
 
-    def sent(self, features: Tensor, memberships: Tensor) -> Moments:
-        return Moments.coarsely(features, memberships, self.settings.means, self.coarse)
-
+    @override
     def probabilities(self, context: TaskContext) -> Array:
         scores = Scores.from_model(self.scores(context).numpy(), None)
         return np.exp(scores.log_probabilities())
 
+    @override
     def classify(self, context: TaskContext, rows: Rows) -> Tensor:
-        scores: Tensor = self._whole(super().classify(context, rows))
+        features = super().classify(context, rows)  # the network ends in the features
+        scores: Tensor = self._classifier(features)
         return scores
+
+    def site_moments(self, features: Tensor, memberships: Tensor) -> Moments:
+        """Return the moments that a site sends for n × d features and n × C class weights."""
+        return Moments.coarsely(features, memberships, self.settings.means, self.coarse)
 
     @cached_property
     def _moments(self) -> Moments:
         return Moments.from_arrays(self.moments)
 
     @cached_property
-    def _whole(self) -> CovarianceClassifier:
+    def _classifier(self) -> CovarianceClassifier:
         return classifier_for(self.settings, self._moments)
 
     @cached_property
     def _loss_on(self) -> Callable[[torch.device], CodingRateLoss]:
+        """A function that gives the loss on a device, and builds it only once."""
         assert self.anchors is not None
         anchors = unpacked(self.anchors)
-        ridge = self.settings.ridge(anchors.shape[-1])
-        return cache(lambda device: CodingRateLoss(anchors.to(device), ridge))
+        return cache(lambda device: covariance_loss(self.settings, anchors.to(device)))
 
 
-def covariance_model(weights: Tensors, classifier: CovarianceClassifier) -> Tensors:
-    """Return the state of the `Model`: the encoder, and the classifier."""
+def anchors_to_send(settings: FedCovaSettings, anchors: Tensor) -> Tensor:
+    """Return the C × d × d anchors G, weighted as the loss takes them, as lower triangles."""
+    return packed(settings.anchor * anchors)
+
+
+def sent_memberships(context: TaskContext) -> Tensor:
+    """Return the site's n × C class weights, without the classes that are too rare to send."""
+    return context.limits.without_rare_classes(context.site.memberships)
+
+
+def model_state(weights: Tensors, classifier: CovarianceClassifier) -> Tensors:
+    """Return the state of the `Model` that predicts: the encoder, and the classifier."""
     return add_prefix("network", weights) | add_prefix("classifier", classifier.state_dict())

@@ -1,16 +1,11 @@
-"""FedCova (Zhong, Yuan and Zhang, arXiv 2603.04062): classes told apart by their covariances.
-
-With z a row's features, m_j the rows of class j, and t = e / d:
-
-    covariances   Σ_j = Σ_k Σ_{z of class j at site k} zzᵀ / m_j
-    loss          `CodingRateLoss`, anchored on G_j ← 0.7 G_j + 0.3 Σ_j, from the untrained Σ_j
-    classifier    score_j(z) = −(zᵀ(Σ_j + tI)^(−α) z)^(1/α)
-    corrector     site k is judged by Σ_j^(−k) = (Σ_j − p Σ_j^k) / (1 − p), p its share of class j
+"""FedCova's round over a federation. `algorithm` has the steps and their equations.
 
 An ordinary round is one exchange: a site sums its covariances under the encoder that it has just
 received, and then trains that encoder. So a round's model is complete, and scored, one exchange
-later. A correction adds an exchange, in which each site proposes new labels. The noisiest sites are
-told to adopt theirs with the next request that they get.
+later, and the anchors start from the untrained encoder's covariances.
+
+A correction adds an exchange, in which each site proposes new labels. The noisiest sites are told
+to adopt theirs with the next request that they get.
 """
 
 import math
@@ -21,6 +16,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from fedsift.client.cohorts import form_cohorts
 from fedsift.client.trainers.exchanges import init_trainers, propagate, trainers_of
@@ -28,17 +24,24 @@ from fedsift.config.schema import Config
 from fedsift.config.strategies import FedCovaSettings
 from fedsift.core.federation import Summed
 from fedsift.core.stats import DatasetInfo, label_counts
-from fedsift.core.strategy import Metrics, Outcome, State, Strategy
+from fedsift.core.strategy import Metrics, State, Strategy, TrainingOutcome
 from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import TrainerInputs
 from fedsift.methods.averaging import apply_mean_change
 from fedsift.methods.fedcova.covariance import Moments
-from fedsift.methods.triangles import packed
 from fedsift.models.networks.backbones import BACKBONES
 from fedsift.models.spec import ModelSpec
+from fedsift.privacy.limits import Limits
 from fedsift.strategies.fedcova import withheld
-from fedsift.strategies.fedcova.corrector import Disagreement, accept, classifier_for, moved_anchors
-from fedsift.strategies.fedcova.model import CovarianceModel, covariance_model
+from fedsift.strategies.fedcova.algorithm import (
+    Covariances,
+    aggregate,
+    classifier_for,
+    is_correction_round,
+    server_step,
+)
+from fedsift.strategies.fedcova.corrector import Disagreement
+from fedsift.strategies.fedcova.model import CovarianceModel, anchors_to_send, model_state
 from fedsift.strategies.fedcova.tasks import (
     CorrectionRequest,
     CovarianceUpdate,
@@ -49,18 +52,53 @@ from fedsift.strategies.fedcova.tasks import (
 )
 from fedsift.strategies.participants import able_sites, sample, training_metrics
 
-_LEAST_SAMPLE = 32  # rows of a class, at one site
+_MIN_SAMPLE = 32  # rows of a class, at one site
 
 
 @dataclass(frozen=True, kw_only=True)
 class FedCovaState(State):
+    """What FedCova keeps from round to round.
+
+    Attributes:
+        trainer: What the sites' trainers get from the server.
+        moments: The sums by class, under the encoder of the round before.
+        anchors: C × d × d, the moving averages G_j of the covariances.
+        included: The sites whose rows are in the moments.
+        adopting: The sites that have yet to adopt their new labels.
+        labels_changed: Whether any have changed since the trainers last spread them across sites.
+        relabelled: The number of labels changed so far; None before the first correction.
+    """
+
     trainer: TrainerInputs
-    moments: Moments  # under the encoder of the round before
-    anchors: Tensor  # G, C × d × d
-    included: list[str] = field(default_factory=list)  # the sites whose rows are in the moments
-    adopting: list[str] = field(default_factory=list)  # those yet to adopt their new labels
-    labels_changed: bool = True  # since trainers last spread them across sites
-    relabelled: int | None = None  # so far; None before the first correction
+    moments: Moments
+    anchors: Tensor
+    included: list[str] = field(default_factory=list)
+    adopting: list[str] = field(default_factory=list)
+    labels_changed: bool = True
+    relabelled: int | None = None
+
+    @property
+    def covariances(self) -> Covariances:
+        """The moments and the anchors, as `algorithm` takes them."""
+        return Covariances(self.moments, self.anchors)
+
+    def with_covariances(self, covariances: Covariances, sites: list[str]) -> "FedCovaState":
+        """Return the state after these sites have sent moments, and so adopted any new labels."""
+        answered = set(sites)
+        still_adopting = [site for site in self.adopting if site not in answered]
+        return replace(
+            self,
+            moments=covariances.moments,
+            anchors=covariances.anchors,
+            included=sites,
+            adopting=still_adopting,
+            labels_changed=still_adopting != self.adopting,
+        )
+
+    def with_corrections(self, corrections: dict[str, int]) -> "FedCovaState":
+        """Return the state in which these sites are each to change so many labels."""
+        relabelled = (self.relabelled or 0) + sum(corrections.values())
+        return replace(self, adopting=list(corrections), relabelled=relabelled)
 
 
 class FedCova(Strategy[FedCovaState]):
@@ -87,9 +125,10 @@ class FedCova(Strategy[FedCovaState]):
     }
 
     @classmethod
+    @override
     def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
-        """The published rule ignores how common a class is, which real tables cannot afford."""
         defaults: dict[str, Any] = {}
+        # The published rule ignores how common a class is, which real tables cannot afford.
         is_uneven = max(info.counts) > 2 * min(info.counts)
         if is_uneven and config.data.is_table() and not (info.images or info.graph):
             defaults["strategy.classifier"] = "gaussian"
@@ -98,11 +137,13 @@ class FedCova(Strategy[FedCovaState]):
             defaults["model.dim"] = max_dim
         return defaults
 
+    @override
     def init(self, weights: Tensors) -> FedCovaState:
         trainer = init_trainers(self.federation, self.config)
-        empty = self._no_moments
-        return FedCovaState(weights=weights, trainer=trainer, moments=empty, anchors=empty.scatters)
+        zeros = self._zero_moments
+        return FedCovaState(weights=weights, trainer=trainer, moments=zeros, anchors=zeros.scatters)
 
+    @override
     def round(self, state: FedCovaState, number: int) -> tuple[FedCovaState, Metrics]:
         if state.labels_changed:
             propagate(self.federation)
@@ -111,119 +152,153 @@ class FedCova(Strategy[FedCovaState]):
         # 1. Each site sums its class covariances, and trains the encoder on the covariance loss.
         update = self._train_sites(state, number)
         metrics = training_metrics(update)
-        if not (update and update.total.rows):
+        if update is None or not update.total.rows:
             return state, metrics
+        included = list(update.sites)
 
         # 2. The server aggregates the covariances, and moves the anchors towards them.
-        state = self._with_moments(state, update)
-
-        # 3. Now and then, the noisiest sites take labels from the external classifier.
-        if self._is_correction_round(number):
-            state, corrections = self._correct(state)
-            metrics |= corrections
+        # 3. In some rounds, the noisiest sites take labels from the external classifier.
+        step = server_step(
+            self.settings,
+            state.covariances,
+            Moments.from_arrays(update.total.moments),
+            number=number,
+            rounds=self.config.rounds,
+            sites=list(self.federation.sites),
+            ask_sites=partial(self._ask_for_proposals, state.weights, included),
+        )
+        state = state.with_covariances(step.covariances, included)
+        if step.corrections is not None:
+            state = state.with_corrections(step.corrections)
 
         # 4. The server averages the encoders. That comes last, as the moments are the old one's.
         weights = apply_mean_change(state.weights, update.total.change, update.total.rows)
         trainer = state.trainer.after(update.total.statistics)
-        return replace(state, weights=weights, trainer=trainer), metrics
+        return replace(state, weights=weights, trainer=trainer), metrics | step.metrics()
 
+    @override
     def scored(self, state: FedCovaState, later: FedCovaState) -> tuple[Tensors | None, Metrics]:
         if later.moments is state.moments:  # the later round did not count
             return None, {}
         classifier = classifier_for(self.settings, later.moments)
         figures = {"orthogonality": classifier.orthogonality()}
-        return covariance_model(state.weights, classifier), figures
+        return model_state(state.weights, classifier), figures
 
+    @override
     def relabelling(self, state: FedCovaState) -> list[str]:
         return state.adopting
 
-    def finish(self, state: FedCovaState) -> Outcome:
+    @override
+    def finish(self, state: FedCovaState) -> TrainingOutcome:
         """Refresh the moments, from all sites and under the final encoder."""
-        request = self._request(state, CovarianceModel(state.weights, self.settings))
-        cohorts = self._cohorts(state, self.federation.sites)
+        sites = self.federation.sites
+        request = self._moments_request(state, CovarianceModel(state.weights, self.settings))
+        cohorts = self._cohorts(state.weights, sites)
         summed = self.federation.sum(class_moments, request, cohorts=cohorts)
-        last = self._with_moments(state, summed or self.federation.fail("describe their classes"))
-        model, metrics = self.scored(state, last)
+        if summed is None:
+            self.federation.fail("describe their classes")
+        moments = Moments.from_arrays(summed.total.moments)
+        covariances = aggregate(self.settings, state.covariances, moments)
+        final = state.with_covariances(covariances, list(summed.sites))
+
+        model, metrics = self.scored(state, final)
+        shared = self._judging_model(final.weights, final.moments, final.included)
         notes = withheld.notes_on_withheld(
-            self.config, self.federation.sites, self.spec.classes, last.moments, self._coarse
+            Limits.of(self.config), sites, self.spec.classes, final.moments, self._coarse_classes
         )
-        return Outcome(model, self._external(last), notes + self._idle_note(last), metrics=metrics)
+        return TrainingOutcome(
+            model, shared, notes + self._notes_on_idle_corrector(final), metrics=metrics
+        )
 
     def _train_sites(self, state: FedCovaState, number: int) -> Summed[CovarianceUpdate] | None:
-        settings = self.settings
+        """Take step 1, with this round's sites."""
         sites = sample(self.config, able_sites(self.federation), number)
-        model = CovarianceModel(state.weights, settings, packed(settings.anchor * state.anchors))
-        sampled_rows = None
+        anchors = anchors_to_send(self.settings, state.anchors)
+        model = CovarianceModel(state.weights, self.settings, anchors)
+        sample_size = None
         if any(trainer.infers_labels for trainer in trainers_of(self.federation).values()):
-            model = replace(model, moments=state.moments.to_arrays())
-        elif settings.sample and not self._is_correction_round(number):
-            # The covariances then only anchor the loss, so a sample of each class will do.
-            share = math.ceil(settings.sample * self.spec.architecture.dim / len(sites))
-            sampled_rows = max(share, _LEAST_SAMPLE, self.config.privacy.least_rows)
-        request = replace(self._request(state, model), sample=sampled_rows, trainer=state.trainer)
-        cohorts = [] if state.trainer.totals else self._cohorts(state, sites)
+            model = replace(model, moments=state.moments.to_arrays())  # they need the classifier
+        else:
+            sample_size = self._sample_size(number, len(sites))
+
+        request = self._moments_request(state, model)
+        request = replace(request, sample=sample_size, trainer=state.trainer)
+        cohorts = [] if state.trainer.totals else self._cohorts(state.weights, sites)
         return self.federation.sum(train, request, sites, cohorts)
 
-    def _is_correction_round(self, number: int) -> bool:
-        is_due = number in self.settings.correction_rounds(self.config.rounds)
-        return is_due and len(self.federation.sites) > 1
+    def _sample_size(self, number: int, training_sites: int) -> int | None:
+        """Return how many rows of each class a site is to sum over, or None for all.
 
-    def _correct(self, state: FedCovaState) -> tuple[FedCovaState, Metrics]:
-        """Have all sites propose labels, and choose those that are to adopt theirs."""
-        changes = accept(self.settings, list(self.federation.sites), partial(self._ask, state))
-        metrics = {"correcting_sites": len(changes), "relabelled": sum(changes.values())}
-        relabelled = (state.relabelled or 0) + metrics["relabelled"]
-        return replace(state, adopting=list(changes), relabelled=relabelled), metrics
+        Between corrections the covariances only anchor the loss, so a sample will do.
+        """
+        site_count = len(self.federation.sites)
+        corrects = is_correction_round(self.settings, number, self.config.rounds, site_count)
+        if corrects or not self.settings.sample:
+            return None
+        per_site = math.ceil(self.settings.sample * self.spec.architecture.dim / training_sites)
+        return max(per_site, _MIN_SAMPLE, Limits.of(self.config).min_rows)
 
-    def _request(self, state: FedCovaState, model: CovarianceModel) -> MomentsRequest:
-        shapes = {name: list(t.shape) for name, t in self._no_moments.to_arrays().items()}
-        return MomentsRequest(
-            model=replace(model, coarse=self._coarse), shapes=shapes, adopting=state.adopting
+    def _ask_for_proposals(
+        self,
+        weights: Tensors,
+        included: list[str],
+        moments: Moments,
+        sites: list[str],
+        external: bool,
+    ) -> dict[str, Disagreement]:
+        """Make the exchange of step 3. The rows of the ``included`` sites are in ``moments``."""
+        model = self._judging_model(weights, moments, included if external else [])
+        request = CorrectionRequest(model=model, counts=label_counts(self.federation.sites))
+        summed = self.federation.sum(propose_labels, request, sites, self._cohorts(weights, sites))
+        if summed is None:
+            return {}
+        return {site: Disagreement(**values) for site, values in summed.sites.items()}
+
+    def _moments_request(self, state: FedCovaState, model: CovarianceModel) -> MomentsRequest:
+        shapes = {name: list(zero.shape) for name, zero in self._zero_moments.to_arrays().items()}
+        model = replace(model, coarse=self._coarse_classes)
+        return MomentsRequest(model=model, shapes=shapes, adopting=state.adopting)
+
+    def _judging_model(
+        self, weights: Tensors, moments: Moments, included: list[str]
+    ) -> CovarianceModel:
+        """Return the model that judges labels. Each ``included`` site takes its own part out."""
+        return CovarianceModel(
+            weights,
+            self.settings,
+            moments=moments.to_arrays(),
+            included=frozenset(included),
+            coarse=self._coarse_classes,
         )
 
-    def _with_moments(self, state: FedCovaState, summed: Summed[Any]) -> FedCovaState:
-        # Under partial participation, a round may see no row of some class.
-        moments = Moments.from_arrays(summed.total.moments).filled_from(state.moments)
-        waiting = [site for site in state.adopting if site not in summed.sites]
-        anchors = moved_anchors(self.settings, state.anchors, moments)
-        state = replace(state, moments=moments, anchors=anchors, included=list(summed.sites))
-        return replace(state, adopting=waiting, labels_changed=waiting != state.adopting)
-
-    def _ask(
-        self, state: FedCovaState, sites: list[str], external: bool
-    ) -> dict[str, Disagreement]:
-        model = self._external(state if external else replace(state, included=[]))
-        request = CorrectionRequest(model=model, counts=label_counts(self.federation.sites))
-        summed = self.federation.sum(propose_labels, request, sites, self._cohorts(state, sites))
-        return {site: Disagreement(**own) for site, own in summed.sites.items()} if summed else {}
-
-    def _cohorts(self, state: FedCovaState, sites: Iterable[str]) -> list[list[str]]:
+    def _cohorts(self, weights: Tensors, sites: Iterable[str]) -> list[list[str]]:
         stats = {name: self.federation.sites[name] for name in sites}
-        return form_cohorts(self.config, self.spec.architecture, state.weights, stats)
+        return form_cohorts(self.config, self.spec.architecture, weights, stats)
 
-    def _external(self, state: FedCovaState) -> CovarianceModel:
-        moments, included = state.moments.to_arrays(), frozenset(state.included)
-        return CovarianceModel(state.weights, self.settings, None, moments, included, self._coarse)
+    def _notes_on_idle_corrector(self, state: FedCovaState) -> list[str]:
+        """Warn if a fixed temperature may have kept the corrector from changing any label.
 
-    def _idle_note(self, state: FedCovaState) -> list[str]:
-        """Scores differ by d / e at most, and by far less while the classes share directions."""
-        settings, dim = self.settings, self.spec.architecture.dim
+        Scores differ by d / e at most, and by far less while the classes share directions.
+        """
+        settings = self.settings
         if state.relabelled != 0 or not settings.temperature:
             return []
         return [
             "The corrector changed no label. If there are wrong ones, "
             f"strategy.temperature={settings.temperature:g} may leave every class "
             f"below strategy.threshold={settings.threshold:g}. The published 10 needs "
-            f"model.dim=128 (here {dim}) and classes that are nearly orthogonal. Unset, it is "
-            "calibrated."
+            f"model.dim=128 (here {self.spec.architecture.dim}) and classes that are nearly "
+            "orthogonal. Unset, it is calibrated."
         ]
 
     @cached_property
-    def _coarse(self) -> list[int]:
+    def _coarse_classes(self) -> list[int]:
         dim = self.spec.architecture.dim
         return withheld.coarse_classes(self.config, self.federation.sites, dim)
 
     @cached_property
-    def _no_moments(self) -> Moments:
-        classes, dim = self.spec.architecture.classes, self.spec.architecture.dim
-        return Moments.of(torch.zeros(0, dim), torch.zeros(0, classes), self.settings.means)
+    def _zero_moments(self) -> Moments:
+        """The moments of no rows."""
+        no_features = torch.zeros(0, self.spec.architecture.dim)
+        no_memberships = torch.zeros(0, self.spec.architecture.classes)
+        return Moments.of(no_features, no_memberships, self.settings.means)

@@ -1,4 +1,7 @@
-"""What a site does under FedCova: it sums its class covariances, trains, and proposes labels."""
+"""What a site does under FedCova: it sums its class covariances, trains, and proposes labels.
+
+Each task also has a form for cohorts, which gives the same for many small sites in one pass.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -22,22 +25,43 @@ from fedsift.strategies.fedcova.model import CovarianceModel, sent_memberships
 
 @dataclass(frozen=True, kw_only=True)
 class MomentsRequest(ModelRequest):
+    """A request for the sums by class.
+
+    Attributes:
+        shapes: The shapes of those sums.
+        adopting: The sites that are to adopt their proposed labels first.
+        sample: The maximum number of a class's rows to sum over; None for all.
+    """
+
     shapes: Shapes
-    adopting: list[str]  # the sites that are to adopt their proposed labels first
-    sample: int | None = None  # the most rows of a class to sum over
+    adopting: list[str]
+    sample: int | None = None
 
     @cached_property
     def adopting_set(self) -> set[str]:
+        """The ``adopting`` sites, for a fast look-up on a node with many sites."""
         return set(self.adopting)
 
 
-def _impossible(moments: Tensors, rows: float) -> str | None:
-    """Features have unit length, so a class's Σ zzᵀ has a trace of its count at most."""
-    counts, scatters = moments["counts"], unpacked(moments["triangles"])
+@dataclass(frozen=True, kw_only=True)
+class CorrectionRequest(ModelRequest):
+    """A request to propose labels. ``counts`` are the given labels of all sites, by class."""
+
+    counts: list[int]
+
+
+def _fault_in_moments(moments: Tensors, rows: float) -> str | None:
+    """Say why so many rows cannot have these moments, if they cannot.
+
+    Features have unit length, so the trace of a class's Σ zzᵀ is its count at most.
+    """
+    counts = moments["counts"]
+    scatters = unpacked(moments["triangles"])
     slack = ROUNDING * (counts.sum() + 100)
     if (counts < 0).any() or counts.sum() > rows + slack:
         return "has a negative count, or more rows than the site"
-    if (scatters.diagonal(dim1=1, dim2=2).sum(1) > counts + slack).any():
+    traces = scatters.diagonal(dim1=1, dim2=2).sum(1)
+    if (traces > counts + slack).any():
         return "is too large for its counts"
     return indefinite(scatters, rows)
 
@@ -46,7 +70,7 @@ def _impossible(moments: Tensors, rows: float) -> str | None:
 class ClassMoments:
     """For each class, its count and the lower triangle of Σ zzᵀ; with strategy.means, also Σ z."""
 
-    moments: Annotated[Tensors, Like("shapes"), Check(_impossible)]
+    moments: Annotated[Tensors, Like("shapes"), Check(_fault_in_moments)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,23 +78,66 @@ class CovarianceUpdate(Update, ClassMoments):
     """The change to the encoder times the rows that trained; the moments of `class_moments`."""
 
 
-def _adopt_if_told(context: TaskContext, request: MomentsRequest) -> None:
+@task
+def train(context: TaskContext, request: MomentsRequest) -> CovarianceUpdate:
+    """Sum the class covariances under the encoder that has just arrived, and then train it."""
+    _adopt_labels_if_chosen(context, request)
+    infer_labels(context, request.model)
+    moments = _training_moments(context, request)
+    update = local_update(context, request)
+    return CovarianceUpdate(moments=moments, **vars(update))
+
+
+@task
+def propose_labels(context: TaskContext, request: CorrectionRequest) -> Disagreement:
+    """Judge the labels by the external classifier, and store new ones in case they are wanted."""
+    features = _training_features(context, request.model)
+    return _store_proposal(context, request, features)
+
+
+@task
+def class_moments(context: TaskContext, request: MomentsRequest) -> ClassMoments:
+    """Sum over all rows without augmentation, as the final model and the audit take them so."""
+    _adopt_labels_if_chosen(context, request)
+    model = _model_in(request)
+    moments = model.site_moments(model.features(context), sent_memberships(context))
+    return ClassMoments(moments=moments.to_arrays())
+
+
+def _model_in(request: ModelRequest) -> CovarianceModel:
+    assert isinstance(request.model, CovarianceModel)
+    return request.model
+
+
+def _adopt_labels_if_chosen(context: TaskContext, request: MomentsRequest) -> None:
     if context.site.name in request.adopting_set:
         context.site.relabel(context.site.state[PROPOSED])
 
 
-def _summed_weights(context: TaskContext, request: MomentsRequest) -> Tensor:
+def _training_moments(context: TaskContext, request: MomentsRequest) -> Tensors:
+    model = _model_in(request)
+    memberships = _sampled_memberships(context, request)
+    is_summed = memberships.any(1)
+    if request.sample and is_summed.any() and not is_summed.all():  # encode only the sample
+        features = _training_features(context, model, is_summed)
+        memberships = memberships[is_summed]
+    else:
+        features = _training_features(context, model)
+    return model.site_moments(features, memberships).to_arrays()
+
+
+def _sampled_memberships(context: TaskContext, request: MomentsRequest) -> Tensor:
     """Return the rows' n × C weights in the sums, which may be those of a sample."""
-    sent = sent_memberships(context)
-    if not request.sample or sent.numpy().sum(0).max() <= request.sample:
-        return sent
-    return covariance.thinned(sent, request.sample, context.site.rng("sample"))
+    memberships = sent_memberships(context)
+    if not request.sample or memberships.numpy().sum(0).max() <= request.sample:
+        return memberships
+    return covariance.thinned(memberships, request.sample, context.site.rng("sample"))
 
 
 def _training_features(
     context: TaskContext, model: SharedModel, chosen: Tensor | None = None
 ) -> Tensor:
-    """Return the features of all rows, or of those that a mask has ``chosen``.
+    """Return the features of all rows, or of those that are marked in ``chosen``.
 
     Images are augmented, as in the authors' code. Each task of a round gets the same draw, so
     that the corrector takes out of the total just what the site has put in.
@@ -82,39 +149,26 @@ def _training_features(
         rows = rows[chosen]
     if context.config.trainer.augment != "none":
         return context.augmented_outputs(weights, rows)
-    return context.outputs(weights) if chosen is None else infer(context.network(weights), rows)
+    if chosen is None:
+        return context.outputs(weights)
+    return infer(context.network(weights), rows)
 
 
-def _training_moments(context: TaskContext, request: MomentsRequest) -> Tensors:
-    model = request.model
-    assert isinstance(model, CovarianceModel)
-    sent = _summed_weights(context, request)
-    chosen = sent.any(1)
-    if request.sample and chosen.any() and not chosen.all():
-        return model.sent(_training_features(context, model, chosen), sent[chosen]).to_arrays()
-    return model.sent(_training_features(context, model), sent).to_arrays()
+def _store_proposal(
+    context: TaskContext, request: CorrectionRequest, features: Tensor
+) -> Disagreement:
+    site = context.site
+    scores = _model_in(request).scores_of(context, features)
+    fixed = None if site.fixed is None else torch.tensor(site.fixed)
+    proposed, disagreement = propose(
+        context.settings, scores, site.labels, site.given, request.counts, fixed
+    )
+    if disagreement.changes:  # a site without any is never chosen
+        site.store({PROPOSED: proposed.clone()})
+    return disagreement
 
 
-def _cohort_moments(contexts: list[TaskContext], request: MomentsRequest) -> Tensors:
-    for context in contexts:
-        _adopt_if_told(context, request)
-    model = request.model
-    assert isinstance(model, CovarianceModel)
-    features = cohort_outputs(contexts, model.weights)
-    sent = [_summed_weights(context, request) for context in contexts]
-    if not model.coarse:
-        return model.sent(torch.cat(features), torch.cat(sent)).to_arrays()
-    by_site = [model.sent(*pair).to_arrays() for pair in zip(features, sent, strict=True)]
-    return {name: torch.stack([site[name] for site in by_site]).sum(0) for name in by_site[0]}
-
-
-@task
-def train(context: TaskContext, request: MomentsRequest) -> CovarianceUpdate:
-    """Sum the class covariances under the encoder that has just arrived, and then train it."""
-    _adopt_if_told(context, request)
-    infer_labels(context, request.model)
-    moments = _training_moments(context, request)
-    return CovarianceUpdate(moments=moments, **vars(local_update(context, request)))
+# The forms for cohorts. Each site's result holds the whole cohort's arrays: see `Task.for_cohorts`.
 
 
 @train.for_cohorts
@@ -123,18 +177,19 @@ def _train_together(contexts: list[TaskContext], request: MomentsRequest) -> lis
         return request.model.head_loss(features, targets * shares[..., None])
 
     moments = _cohort_moments(contexts, request)
-    trained = train_cohort(contexts, request.model.weights, losses)
-    return [CovarianceUpdate(moments=moments, **own) for own in trained]
+    updates = train_cohort(contexts, request.model.weights, losses)
+    return [CovarianceUpdate(moments=moments, **update) for update in updates]
 
 
-@task
-def class_moments(context: TaskContext, request: MomentsRequest) -> ClassMoments:
-    """Sum over the rows as they are, since the final model and the audit take them so."""
-    _adopt_if_told(context, request)
-    model = request.model
-    assert isinstance(model, CovarianceModel)
-    moments = model.sent(model.features(context), sent_memberships(context))
-    return ClassMoments(moments=moments.to_arrays())
+@propose_labels.for_cohorts
+def _propose_together(
+    contexts: list[TaskContext], request: CorrectionRequest
+) -> list[Disagreement]:
+    features_by_site = cohort_outputs(contexts, request.model.weights)
+    return [
+        _store_proposal(context, request, features)
+        for context, features in zip(contexts, features_by_site, strict=True)
+    ]
 
 
 @class_moments.for_cohorts
@@ -142,32 +197,18 @@ def _describe_together(contexts: list[TaskContext], request: MomentsRequest) -> 
     return [ClassMoments(moments=_cohort_moments(contexts, request))] * len(contexts)
 
 
-@dataclass(frozen=True, kw_only=True)
-class CorrectionRequest(ModelRequest):
-    counts: list[int]  # the federation's given labels, by class
+def _cohort_moments(contexts: list[TaskContext], request: MomentsRequest) -> Tensors:
+    for context in contexts:
+        _adopt_labels_if_chosen(context, request)
+    model = _model_in(request)
+    features = cohort_outputs(contexts, model.weights)
+    memberships = [_sampled_memberships(context, request) for context in contexts]
+    if not model.coarse:
+        return model.site_moments(torch.cat(features), torch.cat(memberships)).to_arrays()
 
-
-def _proposal(context: TaskContext, request: CorrectionRequest, features: Tensor) -> Disagreement:
-    assert isinstance(request.model, CovarianceModel)
-    site, scores = context.site, request.model.scores_of(context, features)
-    fixed = None if site.fixed is None else torch.tensor(site.fixed)
-    proposed, answer = propose(
-        context.settings, scores, site.labels, site.given, request.counts, fixed
-    )
-    if answer.changes:  # no other site is told to adopt them
-        site.store({PROPOSED: proposed.clone()})
-    return answer
-
-
-@task
-def propose_labels(context: TaskContext, request: CorrectionRequest) -> Disagreement:
-    """Judge the labels by the external classifier, and store new ones in case they are wanted."""
-    return _proposal(context, request, _training_features(context, request.model))
-
-
-@propose_labels.for_cohorts
-def _propose_together(
-    contexts: list[TaskContext], request: CorrectionRequest
-) -> list[Disagreement]:
-    features = cohort_outputs(contexts, request.model.weights)
-    return [_proposal(c, request, own) for c, own in zip(contexts, features, strict=True)]
+    # A coarse class is described by each site's own mean, so the rows cannot be pooled.
+    by_site = [
+        model.site_moments(site_features, site_memberships).to_arrays()
+        for site_features, site_memberships in zip(features, memberships, strict=True)
+    ]
+    return {name: torch.stack([site[name] for site in by_site]).sum(0) for name in by_site[0]}

@@ -1,4 +1,9 @@
-"""What FedCova leaves out of its covariances so that no row shows, and how it tells the user."""
+"""What FedCova leaves out of its covariances so that no row shows, and how it tells the user.
+
+Σ zzᵀ over fewer rows than features gives the span of those rows. Where rows must stay hidden,
+FedCova therefore takes fewer features (`max_dim`). A class that still has too few rows is described
+by its mean alone (`coarse_classes`).
+"""
 
 import math
 from collections.abc import Mapping
@@ -7,63 +12,76 @@ from fedsift.config.schema import Config
 from fedsift.core.errors import some
 from fedsift.core.stats import SiteStats, label_counts
 from fedsift.methods.fedcova.covariance import EMPTY, Moments
-from fedsift.privacy.hiding import hidden_rows
+from fedsift.privacy.hiding import anonymity_set_size
+from fedsift.privacy.limits import Limits
 
 Sites = Mapping[str, SiteStats]
 
-_LEAST_DIM = 8  # to which masks narrow the features
-_MUCH_WITHHELD = 0.1  # the share of the labels at which a note says so
+_MIN_DIM = 8  # the features are never narrowed below this
+_NOTABLE_SHARE = 0.1  # of the labels; if more are withheld, a note says so
 
 
 def max_dim(config: Config, sites: Sites) -> float:
-    """Return the most features that the classes' rows can hide. Without masks, there is no limit.
+    """Return the maximum number of features that the classes' rows can hide, or infinity.
 
-    Fewer features cost less accuracy than `coarse_classes` do.
+    Fewer features cost less accuracy than `coarse_classes` do. But there are never fewer features
+    than classes, and a very small class does not narrow them for all others.
     """
-    if config.privacy.level != "masked":
+    if not Limits.of(config).must_hide_rows:
         return math.inf
-    hidden = _hidden_by_class(config, sites)
-    enough = min((rows for rows in hidden if rows > _LEAST_DIM), default=0)
-    return max(math.ceil(enough) - 1, _LEAST_DIM, len(hidden))
+    set_sizes = _anonymity_set_sizes(config, sites)
+    smallest = min((size for size in set_sizes if size > _MIN_DIM), default=0)
+    return max(math.ceil(smallest) - 1, _MIN_DIM, len(set_sizes))
 
 
 def coarse_classes(config: Config, sites: Sites, dim: int) -> list[int]:
-    """Under masks, return the classes that have no more rows to hide in than there are features."""
-    if config.privacy.level != "masked":
+    """Return the classes that have too few rows to hide in a covariance of ``dim`` features."""
+    if not Limits.of(config).must_hide_rows:
         return []
-    return [j for j, rows in enumerate(_hidden_by_class(config, sites)) if rows <= dim]
+    set_sizes = _anonymity_set_sizes(config, sites)
+    return [label for label, size in enumerate(set_sizes) if size <= dim]
 
 
 def notes_on_withheld(
-    config: Config, sites: Sites, classes: list[str], moments: Moments, coarse: list[int]
+    limits: Limits, sites: Sites, classes: list[str], moments: Moments, coarse: list[int]
 ) -> list[str]:
     """Say what the final ``moments`` lack, where that may cost accuracy."""
-    least_rows = config.privacy.least_rows
-    totals = label_counts(sites)
     notes = []
-    withheld = sum(n for site in sites.values() for n in site.counts if n < least_rows)
-    if withheld > _MUCH_WITHHELD * sum(totals):
+    totals = label_counts(sites)
+    withheld = sum(
+        count for site in sites.values() for count in site.counts if not limits.allows_sum(count)
+    )
+    if withheld > _NOTABLE_SHARE * sum(totals):
         notes.append(
             f"{withheld / sum(totals):.0%} of the labels are of classes with fewer than "
-            f"{least_rows} rows at their site, whose covariances are withheld. "
+            f"{limits.min_rows} rows at their site, whose covariances are withheld. "
             "privacy.least-rows=1 may be more accurate, but gives those rows' features away."
         )
-    counts = zip(classes, totals, moments.counts, strict=True)
-    unseen = [repr(name) for name, given, sent in counts if given and sent <= EMPTY]
+    unseen = [
+        repr(name)
+        for name, labelled, sent in zip(classes, totals, moments.counts, strict=True)
+        if labelled and sent <= EMPTY
+    ]
     if unseen:
         notes.append(f"Never predicted, as every site withholds them: {some(unseen)}.")
     if coarse:
+        names = [repr(classes[label]) for label in coarse]
         notes.append(
             "Too few rows hide each other for a covariance, so privacy.level=masked describes "
-            f"these classes by their means: {some([repr(classes[j]) for j in coarse])}."
+            f"these classes by their means: {some(names)}."
         )
     return notes
 
 
-def _hidden_by_class(config: Config, sites: Sites) -> list[float]:
-    """Return about how many rows hide each other in each class's sums, in a round."""
-    spread = [[n + s.ambiguous / len(s.counts) for n in s.counts] for s in sites.values()]
-    sent = (
-        [n for n in rows if n >= config.privacy.least_rows] for rows in zip(*spread, strict=True)
-    )
-    return [config.sites.fraction * hidden_rows(rows) for rows in sent]
+def _anonymity_set_sizes(config: Config, sites: Sites) -> list[float]:
+    """Return about how many rows hide each other in each class's sums, in one round."""
+    limits = Limits.of(config)
+    rows_by_site = [  # rows with candidate sets count as spread evenly over the classes
+        [count + site.ambiguous / len(site.counts) for count in site.counts]
+        for site in sites.values()
+    ]
+    sizes = []
+    for class_rows in zip(*rows_by_site, strict=True):
+        sent = [rows for rows in class_rows if limits.allows_sum(rows)]
+        sizes.append(config.sites.fraction * anonymity_set_size(sent))
+    return sizes
