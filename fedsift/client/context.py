@@ -23,6 +23,7 @@ from fedsift.models.networks.network import Network, infer, state_of
 from fedsift.models.training.augment import augmented
 from fedsift.models.training.loop import batches, descend, epochs_of, start_training, steps_for
 from fedsift.models.training.optimizers import learning_rate, optimizer_for
+from fedsift.privacy.limits import Limits
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,11 @@ class TaskContext:
     def settings(self) -> Any:
         """The strategy's own keys."""
         return self.config.strategy
+
+    @property
+    def limits(self) -> Limits:
+        """What the site may send."""
+        return Limits.of(self.config)
 
     @property
     def learning_rate(self) -> float:
@@ -119,6 +125,11 @@ class AuditContext:
     alone: Alone | None = None
     adapted: Tensors | None = None  # the whole state of a network that does better here
     temperature: float = 1  # for that
+
+    @property
+    def limits(self) -> Limits:
+        """What the site may send."""
+        return self.training.limits
 
     @property
     def held(self) -> int:

@@ -32,8 +32,8 @@ from fedsift.messages import ROLL_CALL, Call, Reply
 from fedsift.models.device import repeatable
 from fedsift.models.networks.network import Network, state_of
 from fedsift.models.spec import ModelSpec
-from fedsift.privacy.row_level import with_noise
-from fedsift.privacy.site_level import clipping
+from fedsift.privacy.differential import protect_task
+from fedsift.privacy.limits import Limits
 from fedsift.reports.guarantee import what_left
 from fedsift.store.model_file import write_model
 from fedsift.store.review_file import StoredReview, save_review
@@ -79,10 +79,7 @@ class Node:
         task, classes = self.task(call.task), len(self.spec.classes)
         request = parse(task.request_type, call.request(), model_type=self.model_type)
         shapes = task.shapes(request, classes)
-        if self.config.privacy.per_site:
-            task = clipping(task, self.config, shapes)
-        elif self.config.privacy.per_row:
-            task = with_noise(task, self.config.privacy, shapes, call.least)
+        task = protect_task(task, self.config, shapes, call.least)
         sent = request if isinstance(request, ModelRequest) else ModelRequest(model=SharedModel({}))
         inputs = self.config, sent.trainer, sent.model.head_loss
         trainers = cache(lambda name: TRAINERS[name](*inputs))
@@ -111,7 +108,7 @@ class Node:
                     self.folder_of(name).save_state(state.tensors, call.exchange, call.sites[name])
                     _keep(self._caches[name, "state"], call.exchange, state.tensors)
                     saved.append(name)
-                if state.logged and not self.config.privacy.epsilon:
+                if state.logged and Limits.of(self.config).allows_exact_figures:
                     logged[name] = {
                         key: sum(each) / len(each) for key, each in state.logged.items()
                     }

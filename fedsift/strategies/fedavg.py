@@ -15,7 +15,7 @@ from fedsift.client.trainers.exchanges import init_trainers, propagate
 from fedsift.client.training import ModelRequest, SharedModel, infer_labels, local_update
 from fedsift.config.schema import Config
 from fedsift.core.federation import Summed
-from fedsift.core.strategy import Metrics, Outcome, State, Strategy
+from fedsift.core.strategy import Metrics, State, Strategy, TrainingOutcome
 from fedsift.core.task import Task, task
 from fedsift.core.tensors import Tensors, on_cpu
 from fedsift.core.trainer import Loss, TrainerInputs
@@ -124,7 +124,7 @@ class FedAvg(Strategy[S]):
         mean = apply_mean_change(state.weights, update.total.change, update.total.rows)
         return replace(state, weights=mean)
 
-    def finish(self, state: S) -> Outcome:
+    def finish(self, state: S) -> TrainingOutcome:
         weights = state.stopping.weights if state.stopping.outdone else state.weights
         return super().finish(replace(state, weights=weights))
 

@@ -30,7 +30,7 @@ from fedsift.core.evidence import NO_LABEL
 from fedsift.core.federation import Summed
 from fedsift.core.site import Site
 from fedsift.core.stats import DatasetInfo
-from fedsift.core.strategy import Metrics, Outcome, State, Strategy
+from fedsift.core.strategy import Metrics, State, Strategy, TrainingOutcome
 from fedsift.core.task import PerRow, Q, R, Shape, Task, task
 from fedsift.core.tensors import Tensors
 from fedsift.data.columns.encoders import usual_length
@@ -199,7 +199,7 @@ class PrivateSift(Strategy[PrivateSiftState]):
     def round(self, state: PrivateSiftState, number: int) -> tuple[PrivateSiftState, Metrics]:
         return replace(state, done=True), {"sites": state.sites}
 
-    def finish(self, state: PrivateSiftState) -> Outcome:
+    def finish(self, state: PrivateSiftState) -> TrainingOutcome:
         if self.config.audit.judge == "kernel":
             self.federation.gather(judge_privately, state.fit)
         scale = state.fit.scale

@@ -25,7 +25,7 @@ from fedsift.core.errors import InputError, RunError
 from fedsift.core.evidence import is_informative
 from fedsift.core.federation import Summed
 from fedsift.core.stats import DatasetInfo
-from fedsift.core.strategy import Metrics, Outcome, State, Strategy
+from fedsift.core.strategy import Metrics, State, Strategy, TrainingOutcome
 from fedsift.core.task import SEMIDEFINITE, Like, Number, RowCount, Shape, task
 from fedsift.core.tensors import Array, Tensors
 from fedsift.core.trainer import TrainerInputs
@@ -33,6 +33,7 @@ from fedsift.methods.ridge import RidgeSolver, free_intercept, solve_wide, with_
 from fedsift.models.networks.backbones import BACKBONES
 from fedsift.models.networks.heads import Fourier
 from fedsift.privacy import hiding
+from fedsift.privacy.limits import Limits
 from fedsift.strategies.participants import able_sites, sample, training_metrics
 
 MAX_FEATURES = 8192  # their Gram matrix is 256 MiB
@@ -95,7 +96,7 @@ class RowSums:
 @task
 def row_sums(context: TaskContext, request: RidgeRequest) -> RowSums:
     rows = context.site.flat_rows()
-    rows = rows if len(rows) >= context.config.privacy.least_rows else rows[:0]
+    rows = rows if context.limits.allows_sum(len(rows)) else rows[:0]
     squares = float(np.einsum("ij,ij->", rows, rows, dtype=np.float64))
     return RowSums(torch.from_numpy(rows.sum(0, dtype=np.float64)), len(rows), squares)
 
@@ -168,8 +169,9 @@ class Ridge(Strategy[RidgeState]):
 
     @classmethod
     def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
-        masked = config.privacy.level == "masked"
-        return {"model.hidden": min(_hidden_features(info), _USUAL_FEATURES)} if masked else {}
+        if not Limits.of(config).must_hide_rows:
+            return {}
+        return {"model.hidden": min(_hidden_features(info), _USUAL_FEATURES)}
 
     @classmethod
     def check(cls, config: Config, info: DatasetInfo) -> None:
@@ -215,10 +217,10 @@ class Ridge(Strategy[RidgeState]):
             state = replace(state, trainer=state.trainer.after(update.total.statistics))
         return state, training_metrics(update)
 
-    def finish(self, state: RidgeState) -> Outcome:
+    def finish(self, state: RidgeState) -> TrainingOutcome:
         network, notes = self.spec.architecture, []
         narrow = network.name == "fourier" and network.hidden < _USUAL_FEATURES
-        if narrow and self.config.privacy.level == "masked":
+        if narrow and Limits.of(self.config).must_hide_rows:
             notes.append(
                 f"ridge has {network.hidden:,} features, so that the rows hide each other. With "
                 "privacy.level=open it has more, which is more accurate but gives rows away. "
@@ -238,8 +240,10 @@ class Ridge(Strategy[RidgeState]):
         """Sum and factor ΦᵀΦ. It is too large for checkpoints, so a resumed run asks again."""
         self.federation.wait_for(state.included)
         request = _request(state.weights, _SIGMA)
-        if self.config.privacy.level == "masked":
-            hidden = hiding.hidden_rows([site.labelled for site in self.federation.sites.values()])
+        if Limits.of(self.config).must_hide_rows:
+            hidden = hiding.anonymity_set_size(
+                [site.labelled for site in self.federation.sites.values()]
+            )
             inputs = math.prod(self.spec.architecture.shape)
             request = replace(request, jitter=hiding.jitter(request.width, inputs, hidden))
         summed = self.federation.sum(gram, request, state.included)
@@ -257,7 +261,9 @@ class Ridge(Strategy[RidgeState]):
 def _hidden_features(info: DatasetInfo) -> int:
     """The changes in ΦᵀF are sums over the rows with a candidate set alone, if there are any."""
     sites = info.sites.values()
-    hidden = [hiding.hidden_rows([getattr(s, n) for s in sites]) for n in ("ambiguous", "labelled")]
+    hidden = [
+        hiding.anonymity_set_size([getattr(s, n) for s in sites]) for n in ("ambiguous", "labelled")
+    ]
     values = sum(s.nonzero for s in sites) / sum(s.rows + s.held for s in sites)
     return hiding.gram_width(min(filter(None, hidden), default=0), values or math.prod(info.shape))
 

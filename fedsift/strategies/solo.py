@@ -10,7 +10,7 @@ from fedsift.client.training import ModelRequest, SharedModel, Trained, infer_la
 from fedsift.config.schema import Config
 from fedsift.core.errors import InputError
 from fedsift.core.stats import DatasetInfo
-from fedsift.core.strategy import Metrics, Outcome, State, Strategy
+from fedsift.core.strategy import Metrics, State, Strategy, TrainingOutcome
 from fedsift.core.task import task
 from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
 from fedsift.strategies.participants import able_sites, sample, training_metrics
@@ -69,5 +69,5 @@ class Solo(Strategy[State]):
     def model(self, state: State) -> None:
         return None
 
-    def finish(self, state: State) -> Outcome:
-        return Outcome(None, OwnModel({}))
+    def finish(self, state: State) -> TrainingOutcome:
+        return TrainingOutcome(None, OwnModel({}))

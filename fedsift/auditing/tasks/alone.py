@@ -68,7 +68,7 @@ def compare_alone(context: AuditContext, model: SharedModel, shared: Array) -> N
     comparison = Alone(name, Paired.of(test_labels, *predicted), adapted=None)
 
     by_brier = has_rare_class(labels[rows])
-    min_rows = context.training.config.privacy.least_rows
+    min_rows = context.limits.min_rows
     if by_brier:
         site.store({PROBABILITIES: torch.from_numpy(both), TEST_LABELS: torch.tensor(test_labels)})
         brier = PairedBrier.of(test_labels, both[0], both[1], min_rows)

@@ -27,7 +27,7 @@ from fedsift.core.errors import some
 from fedsift.core.evidence import NO_LABEL, Labels, class_counts, single_labels
 from fedsift.core.federation import Federation
 from fedsift.core.stats import label_counts
-from fedsift.core.strategy import Outcome
+from fedsift.core.strategy import TrainingOutcome
 from fedsift.core.task import (
     BY_CLASS,
     ClassCounts,
@@ -40,6 +40,7 @@ from fedsift.core.task import (
 )
 from fedsift.core.tensors import Array
 from fedsift.models.spec import ModelSpec
+from fedsift.privacy.limits import Limits
 from fedsift.reports.summary import what_was_marked
 
 LABEL_LIKELIHOODS = "likelihoods"
@@ -208,7 +209,7 @@ class Audits:
 
 
 def audit_sites(
-    federation: Federation, config: Config, spec: ModelSpec, outcome: Outcome
+    federation: Federation, config: Config, spec: ModelSpec, outcome: TrainingOutcome
 ) -> Audits:
     """Fit a judge, unless the strategy has, and have the sites write their audits."""
     propagate(federation, outcome.shared)
@@ -248,7 +249,11 @@ def audit_sites(
 
 
 def _judge_for(
-    federation: Federation, config: Config, spec: ModelSpec, outcome: Outcome, notes: list[str]
+    federation: Federation,
+    config: Config,
+    spec: ModelSpec,
+    outcome: TrainingOutcome,
+    notes: list[str],
 ) -> Judge:
     """Return the kernel judge, if it is wanted and able, and else the model."""
     if config.audit.judge == "kernel":
@@ -288,5 +293,5 @@ def _judge_notes(judge: Judge, config: Config, marked: str) -> Iterator[str]:
         yield (
             "The decisions fixed only their own rows. To teach the kernel judge takes "
             f"{LEAST_DECISIONS} on labelled training rows, from sites that each have "
-            f"{config.privacy.least_rows}."
+            f"{Limits.of(config).min_rows}."
         )

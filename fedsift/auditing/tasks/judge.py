@@ -179,7 +179,7 @@ def _setup_for(inputs: Summed[regression.InputSums], seed: int, all_rows: bool) 
         variances.astype(np.float32),
         nonzero_shares=total.nonzero / total.rows,
         rows=total.rows,
-        hidden_rows=hiding.hidden_rows(site_rows) / hiding.copies(total.sketch),
+        hidden_rows=hiding.anonymity_set_size(site_rows) / hiding.copies_per_row(total.sketch),
         classes=len(total.counts),
     )
     return Setup(features, total.counts / total.rows, all_rows)

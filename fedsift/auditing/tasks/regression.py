@@ -36,7 +36,7 @@ class InputSums:
     squares: Annotated[Array, Shape("inputs"), NON_NEGATIVE]
     counts: Annotated[Array, Shape("classes"), NON_NEGATIVE]
     nonzero: Annotated[Array, Shape("inputs"), NON_NEGATIVE]
-    sketch: Annotated[Array, Shape(1 + hiding.SKETCH)]
+    sketch: Annotated[Array, Shape(1 + hiding.SKETCH_LENGTH)]
     groups: Annotated[Array, Shape(1), NON_NEGATIVE]
     rows: RowCount
 

@@ -104,7 +104,7 @@ def summed_rows(context: AuditContext, all_rows: bool) -> Indices:
     site = context.site if all_rows else context.training.site
     labels = without_copies(site.unreviewed())
     counts = np.bincount(labels[labels != NO_LABEL], minlength=site.evidence.shape[1])
-    is_common = counts >= context.training.config.privacy.least_rows
+    is_common = context.limits.allows_sum(counts)
     return np.flatnonzero(is_common[labels] & (labels != NO_LABEL))
 
 

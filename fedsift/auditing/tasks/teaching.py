@@ -63,7 +63,7 @@ def teaching_rows(context: AuditContext, judge: Judge) -> Mask:
     if not (judge.setup and judge.assessment):  # nothing of them leaves the site
         return teaching
     teaching[len(teaching) - context.held :] &= judge.setup.all_rows
-    return np.asarray(teaching & (teaching.sum() >= context.training.config.privacy.least_rows))
+    return np.asarray(teaching & context.limits.allows_sum(int(teaching.sum())))
 
 
 def lesson_rows(context: AuditContext, judge: Judge) -> JudgedRows:

@@ -4,6 +4,7 @@ from fedsift.config.registry import STRATEGIES
 from fedsift.config.schema import Config
 from fedsift.core.evidence import is_ambiguous, is_informative
 from fedsift.data.site_data import SiteData, is_featureless
+from fedsift.privacy.limits import Limits
 
 AMBIGUOUS_ABOVE = 0.1  # of the labelled rows
 UNLABELLED_ABOVE = 0.5
@@ -19,7 +20,8 @@ def named_trainer(config: Config, site: str) -> str:
 
 def trainer_for(config: Config, site: SiteData) -> str:
     """Return the site's trainer. For auto, it follows from the site's own evidence."""
-    if config.trainer_at(site.name) != "auto" or config.privacy.epsilon:  # a pick tells of labels
+    may_pick = Limits.of(config).allows_exact_figures  # a pick tells of the site's labels
+    if config.trainer_at(site.name) != "auto" or not may_pick:
         return named_trainer(config, site.name)
     strategy = STRATEGIES.line(config.strategy.name)
     evidence = site.without_held()

@@ -1,4 +1,4 @@
-"""DPCLS, for candidate sets. The maths is in `methods.dpcls.solver` and `methods.dpcls.candidate_sets`.
+"""DPCLS, for candidate sets. The maths is in `methods.dpcls`.
 
 In the cross-site form, each site first lists its common candidate sets. In every round, it adds up
 its soft labels over the rows of each set that the server chose: the totals T.
@@ -28,6 +28,7 @@ from fedsift.core.trainer import ModelOutputs
 from fedsift.methods.dpcls.candidate_sets import SetDissimilarity, common_sets, membership
 from fedsift.methods.dpcls.solver import MAX_EXACT_ROWS, Candidates, KernelRidge, disambiguate
 from fedsift.methods.neighbours import Array
+from fedsift.privacy.limits import Limits
 
 _LEAST_EXACT_ROWS = 50
 _QUICK_EXACT_ROWS = 1500  # at one site, or as much work spread over several
@@ -46,7 +47,7 @@ class CommonSets:
 def list_sets(context: TaskContext, request: None) -> CommonSets:
     settings, evidence = cast(DpclsSettings, context.config.trainer), context.site.evidence
     sets, rows = common_sets(evidence[is_informative(evidence)])
-    sent = min(settings.max_sets, int((rows >= context.config.privacy.least_rows).sum()))
+    sent = min(settings.max_sets, int(context.limits.allows_sum(rows).sum()))
     return CommonSets([(np.flatnonzero(sets[n]).tolist(), int(rows[n])) for n in range(sent)])
 
 
@@ -75,7 +76,7 @@ class Dpcls(SoftLabelTrainer):
             else:  # the paper's values suit the exact form
                 defaults |= {"trainer.alpha": 0.02, "trainer.ridge": 0.075}
                 few = len(sizes) <= _FEW_SITES and sizes.sum() <= _FEW_ROWS
-                if few and config.privacy.level == "open":
+                if few and not Limits.of(config).must_hide_rows:
                     defaults["model.hidden"] = 4096
         return defaults
 
@@ -107,7 +108,7 @@ class Dpcls(SoftLabelTrainer):
     def statistics(cls, site: Site, config: Config, constants: Tensors) -> Tensors:
         sets = constants["sets"].numpy() > 0
         inside = site.cached("sets", lambda: membership(site.evidence, sets))
-        enough = inside.sum(1) >= config.privacy.least_rows
+        enough = Limits.of(config).allows_sum(inside.sum(1))
         return {"totals": torch.from_numpy(inside @ site.memberships.numpy() * enough[:, None])}
 
     def soft_labels(self, site: Site, model: ModelOutputs) -> Array | None:

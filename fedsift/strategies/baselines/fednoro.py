@@ -25,7 +25,6 @@ from fedsift.methods.losses import cross_entropy, ramp
 from fedsift.methods.mixture import upper_component
 from fedsift.models.networks.network import Network
 from fedsift.models.networks.roles import Role
-from fedsift.privacy.withholding import without_rare
 from fedsift.strategies.aggregator import Gathered, PerSite, changes_in, weighted_mean
 from fedsift.strategies.fedavg import FedAvgState, scored_update
 from fedsift.strategies.stopping import ScoredUpdate
@@ -94,7 +93,7 @@ class ClassLosses:
 
 @task
 def class_losses(context: TaskContext, request: ModelRequest) -> ClassLosses:
-    targets = without_rare(context.site.memberships, context.config.privacy.least_rows)
+    targets = context.limits.without_rare_classes(context.site.memberships)
     summed = -(targets * request.model.scores(context).log_softmax(1)).sum(0)
     return ClassLosses((summed / targets.sum(0).clamp(min=1e-12)).tolist())
 

@@ -21,7 +21,6 @@ from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Batch
 from fedsift.methods.losses import cross_entropy, ramp, small_losses
 from fedsift.models.networks.network import Network
-from fedsift.privacy.withholding import is_common
 from fedsift.strategies.fedavg import FedAvg, FedAvgState, scored_update
 from fedsift.strategies.stopping import ScoredUpdate
 
@@ -88,7 +87,7 @@ def train(context: TaskContext, request: CentroidRequest) -> CentroidUpdate:
     update = scored_update(context, request, loss)
     own = loss.centroids.cpu()
     likeness = cosine_similarity(shared, own).clamp(min=0).where(shared.any(1), own.any(1))
-    likeness = likeness * is_common(site.memberships, config.privacy.least_rows)
+    likeness = likeness * context.limits.common_classes(site.memberships)
     return CentroidUpdate(**vars(update), centroids=likeness[:, None] * own, likeness=likeness)
 
 

@@ -37,7 +37,7 @@ _SCORES_WEIGHT = "plus.scores-weight"  # in a site's state: that of all correcti
 class RowSketch:
     """A sum of random signs over its rows, which tells how many sites hold a usual row."""
 
-    sketch: Annotated[Array, Shape(1 + hiding.SKETCH)]
+    sketch: Annotated[Array, Shape(1 + hiding.SKETCH_LENGTH)]
 
 
 @task

@@ -16,7 +16,6 @@ from fedsift.core.tensors import Tensors, add_prefix
 from fedsift.methods.fedcova.covariance import EMPTY, IMPOSSIBLE
 from fedsift.methods.fedcova.discriminant import PooledMoments, discriminant, discriminant_scores
 from fedsift.privacy import hiding
-from fedsift.privacy.withholding import without_rare
 
 # In a site's state, from its first correction on. Both are n × C.
 POSTERIOR = "plus.posterior"  # the probabilities of each row's true class
@@ -71,7 +70,7 @@ class ExternalModel(SharedModel):
         Two totals may differ in one row's class. The jitter, which only this site can repeat, keeps
         their difference from being that row's features.
         """
-        weights = without_rare(class_weights(context.site), context.config.privacy.least_rows)
+        weights = context.limits.without_rare_classes(class_weights(context.site))
         features = self._narrowed(self.features(context))
         rng = hiding.private_generator(context.site.name, features.numpy(), weights.numpy())
         noise = torch.from_numpy(rng.standard_normal(tuple(features.shape), np.float32))

@@ -35,7 +35,7 @@ from fedsift.config.strategies import FedCovaPlusSettings
 from fedsift.core.federation import Summed
 from fedsift.core.seeds import generator
 from fedsift.core.stats import DatasetInfo, label_counts
-from fedsift.core.strategy import Metrics, Outcome
+from fedsift.core.strategy import Metrics, TrainingOutcome
 from fedsift.core.tensors import Array, Tensors, add_prefix
 from fedsift.methods.averaging import apply_mean_change, nesterov_step
 from fedsift.methods.fedcova import memory
@@ -43,6 +43,7 @@ from fedsift.methods.fedcova.discriminant import PooledMoments, leading_basis
 from fedsift.methods.fedcova.targets import class_targets
 from fedsift.models.networks.network import Network
 from fedsift.privacy import hiding
+from fedsift.privacy.limits import Limits
 from fedsift.strategies.fedavg import FedAvg, FedAvgState
 from fedsift.strategies.fedcova_plus.correction import (
     DISCRIMINANT_SHARES,
@@ -93,7 +94,7 @@ class FedCovaPlus(FedAvg[PlusState]):
         return replace(
             super().init(weights),
             class_shares=self._label_shares.tolist(),
-            copies=hiding.copies(np.asarray(sketches.total.sketch)),
+            copies=hiding.copies_per_row(np.asarray(sketches.total.sketch)),
         )
 
     def round(self, state: PlusState, number: int) -> tuple[PlusState, Metrics]:
@@ -145,7 +146,7 @@ class FedCovaPlus(FedAvg[PlusState]):
         )
         return replace(state, weights=mean | stepped, velocity=velocity)
 
-    def finish(self, state: PlusState) -> Outcome:
+    def finish(self, state: PlusState) -> TrainingOutcome:
         """Score the rows once more for the audit, and choose the model's classifier."""
         state = replace(state, weights=super().finish(state).shared.weights)
         model = self._external_classifier(state)
@@ -153,7 +154,7 @@ class FedCovaPlus(FedAvg[PlusState]):
             self.federation.fail("describe their classes")
         self._correct(state, model, is_last=True)
         weights = model.with_blend_in(self._classifier) if self._classifier else model.weights
-        return Outcome(add_prefix("network", weights), ExternalModel(weights))
+        return TrainingOutcome(add_prefix("network", weights), ExternalModel(weights))
 
     def _external_classifier(self, state: PlusState) -> ExternalModel | None:
         """Steps 1a and 1b. Return None if too few sites answer."""
@@ -192,12 +193,12 @@ class FedCovaPlus(FedAvg[PlusState]):
     def _summed_counts(self, sites: list[str]) -> Array:
         """Return their labels by site and class, without those that are too rare to be sent."""
         counts = np.array([self.federation.sites[site].counts for site in sites])
-        return np.asarray(counts * (counts >= self.config.privacy.least_rows))
+        return np.asarray(counts * Limits.of(self.config).allows_sum(counts))
 
     def _safe_width(self, sites: list[str], copies: float) -> int:
         candidate_sets = [self.federation.sites[site].ambiguous for site in sites]
         site_rows = self._summed_counts(sites).sum(1) + candidate_sets
-        hidden_rows = hiding.hidden_rows(site_rows.tolist()) / copies
+        hidden_rows = hiding.anonymity_set_size(site_rows.tolist()) / copies
         width = hiding.gram_width(hidden_rows, math.prod(self.spec.architecture.shape))
         return min(max(width, 1), self._feature_width)
 

@@ -17,7 +17,7 @@ from fedsift.core.task import NON_NEGATIVE, Shape, task
 from fedsift.core.tensors import Array
 from fedsift.methods.logistic import LogisticFit, LossSums, loss_sums
 from fedsift.privacy import hiding
-from fedsift.privacy.withholding import exposed_classes
+from fedsift.privacy.limits import Limits
 from fedsift.strategies.sift.labels import (
     MAX_VALIDATION_ROWS,
     PRIOR,
@@ -63,7 +63,7 @@ class LinearRequest:
     Attributes:
         model: The weights of a network `linear`.
         jitter: Its deviation on a gradient's entry, for residuals whose squares add up to C.
-        exposed: C, from `withholding.exposed_classes`.
+        exposed: C, from `Limits.exposed_classes`.
         calibration_share: Of the rows, on which to try temperatures; 0 but in the last step.
     """
 
@@ -100,7 +100,7 @@ def train_linear(context: TaskContext, request: LinearRequest) -> LinearSums:
     linear = request.linear
     logits = linear.logits(site.features)
     counts = class_counts(site.evidence)
-    is_withheld = request.exposed & (counts < context.config.privacy.least_rows)
+    is_withheld = request.exposed & ~context.limits.allows_sum(counts)
     takes_part = ~is_withheld[site.given.numpy()] | (site.given.numpy() == NO_LABEL)
     sums = loss_sums(site.features, logits, weighted_likelihoods(site) * takes_part[:, None])
 
@@ -122,7 +122,7 @@ def train_linear(context: TaskContext, request: LinearRequest) -> LinearSums:
 
 
 def fit_linear(
-    federation: Federation, sites: list[str], kernel: KernelJudge, least_rows: int
+    federation: Federation, sites: list[str], kernel: KernelJudge, limits: Limits
 ) -> LinearModel:
     """Fit and calibrate the logistic regression, in `STEPS` exchanges."""
     setup, assessment = kernel.judge.setup, kernel.judge.assessment
@@ -139,7 +139,7 @@ def fit_linear(
     )
     jitter = plan.usual_value * hiding.gradient_jitter(plan.hidden_rows)
     site_counts = np.array([federation.sites[site].counts for site in sites])
-    exposed = exposed_classes(site_counts, least_rows)
+    exposed = limits.exposed_classes(site_counts)
 
     for number in range(1, STEPS + 1):
         model = SharedModel(_as_model(fit).as_layer(LAYER))

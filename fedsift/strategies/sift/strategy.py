@@ -26,9 +26,10 @@ from fedsift.auditing.tasks.teaching import TEACHING_TASKS, teach
 from fedsift.client.training import ModelRequest
 from fedsift.config.schema import Config
 from fedsift.core.stats import DatasetInfo, label_counts
-from fedsift.core.strategy import Metrics, Outcome
+from fedsift.core.strategy import Metrics, TrainingOutcome
 from fedsift.core.tensors import Tensors
 from fedsift.privacy import hiding
+from fedsift.privacy.limits import Limits
 from fedsift.strategies.baselines.fedavgm import FedAvgM
 from fedsift.strategies.from_flower import OptimizerState
 from fedsift.strategies.sift import labels, linear, network
@@ -112,7 +113,7 @@ class Sift(FedAvgM[SiftState]):
             with_jitter=not self._rows_span_inputs,
         )
 
-    def finish(self, state: SiftState) -> Outcome:
+    def finish(self, state: SiftState) -> TrainingOutcome:
         notes = []
         if state.judge_error:
             notes.append(f"sift trained on the labels as given: {state.judge_error}.")
@@ -142,8 +143,7 @@ class Sift(FedAvgM[SiftState]):
         if not self._starts_linear:
             return state
 
-        least_rows = self.config.privacy.least_rows
-        model = linear.fit_linear(self.federation, self.able, kernel, least_rows)
+        model = linear.fit_linear(self.federation, self.able, kernel, Limits.of(self.config))
         state = replace(state, linear_model=model)
         if self.spec.architecture.name == "linear":
             return replace(state, weights=model.as_layer(linear.LAYER), trains_network=False)
