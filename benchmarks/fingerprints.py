@@ -12,6 +12,7 @@ import hashlib
 import json
 import re
 import tempfile
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -72,7 +73,8 @@ def cases() -> list[str]:
         "data.path=images audit.all-rows=true rounds=2 strategy.name=sift",
         "data.path=images rounds=4 strategy.name=fedcova-plus model.name=resnet6 sites.count=3",
         f"{TABLE} strategy.name=sift audit.all-rows=true privacy.level=masked",
-        f"{TABLE} strategy.name=sift privacy.level=masked privacy.epsilon=4 privacy.unit=row",
+        "data.path=site-*.csv data.label=label strategy.name=sift privacy.level=masked "
+        "privacy.epsilon=4 privacy.unit=row privacy.public=site-a.csv",
     ]
 
 
@@ -112,7 +114,7 @@ def fingerprint(case: str, folder: Path) -> dict:
             return {"error": str(error)}
         audits = b"".join(map(Path.read_bytes, sorted(Path(out).glob("sites/*/*.csv"))))
         lines = Path(out, "metrics.jsonl").read_text().splitlines()
-        result["config"] = Path(out, "config.toml").read_text()
+        result["config"] = tomllib.loads(Path(out, "config.toml").read_text())
     result["audits"] = hashlib.sha256(audits.replace(bytes(folder), b"")).hexdigest()
     result["metrics"] = [json.loads(line) | {"seconds": 0} for line in lines]
     del result["seconds"], result["out"]

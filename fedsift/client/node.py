@@ -15,10 +15,10 @@ from fedsift.auditing.stages.verdicts import Verdicts
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.trainers.choice import trainer_for
 from fedsift.client.training import ModelRequest, SharedModel
-from fedsift.config.own_code import traceback_of
 from fedsift.config.pairs import possible_trainers
 from fedsift.config.registry import TRAINERS
 from fedsift.config.schema import Config
+from fedsift.config.user_code import traceback_of
 from fedsift.core.codec import parse
 from fedsift.core.errors import InputError, Refusal, StoreError
 from fedsift.core.exact_sum import NodeSum, largest_term
@@ -34,7 +34,7 @@ from fedsift.models.networks.network import Network, state_of
 from fedsift.models.spec import ModelSpec
 from fedsift.privacy.differential import protect_task
 from fedsift.privacy.limits import Limits
-from fedsift.reports.guarantee import what_left
+from fedsift.reports.guarantee import privacy_paragraphs
 from fedsift.store.model_file import write_model
 from fedsift.store.review_file import StoredReview, save_review
 from fedsift.store.site_folder import SiteFolder
@@ -145,7 +145,7 @@ class Node:
 
     def _write_audit(self, data: SiteData, audit: AuditContext, verdicts: Verdicts) -> None:
         folder, classes = self.folder_of(data.name), self.spec.classes
-        left = what_left(self.config, self.keys_checked)
+        left = privacy_paragraphs(self.config, self.keys_checked)
         last_digest = self._audit_digests.get(data.name)
         try:
             digest = folder.write_audit(data, classes, verdicts, left, audit.alone, last_digest)

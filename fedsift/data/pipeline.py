@@ -22,7 +22,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedsift.config.schema import GRAPH_IN_MEMORY, IN_MEMORY, Config, DataSettings, listed
+from fedsift.config.schema import GRAPH_IN_MEMORY, IN_MEMORY, Config, DataSettings, as_tuple
 from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, from_labels, is_informative
 from fedsift.core.lazy_rows import LazyRows
@@ -422,7 +422,7 @@ def read_test(
         key, column = "data.true-label", schema.unused[1]
     else:
         key, column = "data.label", schema.unused[0]
-    test = read_table(listed(data.test), "data.test", [column], frames, data)
+    test = read_table(as_tuple(data.test), "data.test", [column], frames, data)
     test = test.named_like(schema.layout, schema.unused)
     if image:
         test, _ = readable(test, test.named(image, "data.test"))

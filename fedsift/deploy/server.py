@@ -25,12 +25,12 @@ from fedsift.data.pipeline import read_test, scorable_rows
 from fedsift.deploy.protocol import REFUSED, RunSpec, join
 from fedsift.deploy.scoring import DeployedScorer
 from fedsift.evaluation.scoring import Scorer
-from fedsift.models.device import with_own_device
+from fedsift.models.device import with_local_device
 from fedsift.models.inference.frozen import Frozen
 from fedsift.models.inference.site_offsets import sites_of_rows
 from fedsift.models.networks.architecture import Architecture
 from fedsift.models.spec import ModelSpec
-from fedsift.models.training.trial import tried
+from fedsift.models.training.trial import run_trial
 from fedsift.runtime.federation import GridFederation
 from fedsift.runtime.internals.flower import shorten_waits
 from fedsift.runtime.transport import Transport
@@ -38,7 +38,8 @@ from fedsift.server.agreement import ask_all
 from fedsift.server.job import Job, Watcher
 from fedsift.server.opening import Sites, Stats, open_run
 from fedsift.sim.dataset import schema_of
-from fedsift.store.claim import Start, read_start
+from fedsift.store.claim import read_start
+from fedsift.store.start_file import Start
 
 _GRACE_SECONDS = 60  # for sites to come back, before a run resumes without them
 
@@ -54,7 +55,7 @@ def open_deployed(
     """
     shorten_waits()
     names = in_order(config.sites.names or ())
-    on_device = with_own_device(config)
+    on_device = with_local_device(config)
     transport = Transport(grid, deployed=names, timeout=config.sites.timeout)
     frozen = Frozen.of(on_device)
     earlier_start = read_start(out)
@@ -144,7 +145,7 @@ class _DeployedSites(Sites):
     @override
     def try_network(self, schema: DataSchema, spec: ModelSpec, config: Config) -> Architecture:
         warnings: list[str] = []
-        architecture = tried(spec.architecture, config, warnings)  # on random rows
+        architecture = run_trial(spec.architecture, config, warnings)  # on random rows
         add_notes(warnings)
         return architecture
 

@@ -17,8 +17,8 @@ from fedsift.data.digests import whole_digests
 from fedsift.data.site_data import SiteData
 from fedsift.engines.image_server import ImageServer, served_by
 from fedsift.models.spec import ModelSpec
-from fedsift.runtime.workers.carried import Carried
 from fedsift.runtime.workers.cluster import on_node, this_node
+from fedsift.runtime.workers.user_code import UserCode
 from fedsift.sim.dataset import rebuilt_sites
 from fedsift.sim.simulation import Simulation
 
@@ -65,7 +65,7 @@ class NodeRows:
 class RowSupply:
     """The driver's side. It has each other node read once, when the first worker lands there."""
 
-    def __init__(self, simulation: Simulation, code: Carried, other_nodes: bool) -> None:
+    def __init__(self, simulation: Simulation, code: UserCode, other_nodes: bool) -> None:
         config, sites = simulation.config, simulation.sites
         self._code, self._timeout, self._images = code, config.sites.timeout, None
         self._shipped = ray.put(sites)
@@ -100,7 +100,7 @@ class RowSupply:
 
 
 def _read(
-    code: Carried,
+    code: UserCode,
     settings: dict[str, Any],
     spec: ModelSpec,
     lazy: list[Any],

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from fedsift.auditing.tasks.alone import PREDICTED, PROBABILITIES, TEST_LABELS
 from fedsift.config.schema import Config
+from fedsift.core.arrays import FloatArray
 from fedsift.core.evidence import NO_LABEL, Labels, single_labels
 from fedsift.core.lazy_rows import Rows, as_rows
 from fedsift.core.site import PROPOSED
@@ -36,7 +37,6 @@ from fedsift.evaluation.outcomes import (
     site_label_figures,
     wrong_among_trained,
 )
-from fedsift.methods.neighbours import Array
 from fedsift.models.inference.site_offsets import SiteOffsets, offsets_of_rows, site_numbers
 from fedsift.models.networks.network import Model, infer
 from fedsift.models.spec import ModelSpec
@@ -159,7 +159,7 @@ class Scorer:
                 by_site[name] = scores
         return by_site
 
-    def probabilities(self, model: FinalModel) -> Array:
+    def probabilities(self, model: FinalModel) -> FloatArray:
         """Return the test rows' n × C probabilities, in full precision as `predict` has them."""
         class_count = len(self.spec.classes)
         if not len(self.labels):

@@ -19,7 +19,7 @@ from fedsift.flower.records import TENSORS_KEY, VALUES_KEY, Instructions, tensor
 from fedsift.flower.unchanged import changed_arrays, whole_arrays
 from fedsift.methods.fedcova.coding_rate import CodingRateLoss
 from fedsift.methods.fedcova.covariance import CovarianceClassifier, Moments
-from fedsift.methods.triangles import unpacked
+from fedsift.methods.triangles import unpack_triangles
 from fedsift.privacy.limits import Limits
 from fedsift.strategies.fedcova.algorithm import classifier_for, covariance_loss, scores_for
 from fedsift.strategies.fedcova.corrector import propose
@@ -142,7 +142,7 @@ class FedCovaClient:
     def _anchors(self, dim: int) -> Tensor:
         """Return the C × d × d anchors of the loss. In the first round they are zero."""
         if "anchors" in self._received:
-            return unpacked(self._received["anchors"])
+            return unpack_triangles(self._received["anchors"])
         return torch.zeros(self._instructions.classes, dim, dim)
 
     @cached_property

@@ -18,14 +18,14 @@ from torch import Tensor
 from torch.nn.functional import normalize
 from typing_extensions import override
 
-from fedsift.config.parse import validated
+from fedsift.config.parse import parse_section
 from fedsift.config.strategies import FedCovaSettings
 from fedsift.core.errors import InputError, RunError
 from fedsift.core.tensors import Tensors
 from fedsift.flower.records import VALUES_KEY, Instructions, tensors_in
 from fedsift.flower.unchanged import NodeCopies
 from fedsift.methods.fedcova.covariance import CovarianceClassifier, Moments
-from fedsift.methods.triangles import packed
+from fedsift.methods.triangles import pack_triangles
 from fedsift.strategies.fedcova.algorithm import Covariances, classifier_for, server_step
 from fedsift.strategies.fedcova.corrector import Disagreement
 
@@ -61,7 +61,7 @@ class FedCova(FedAvg):
         super().__init__(**for_fedavg)
         if num_classes < 2:
             raise InputError(f"num_classes must be 2 or more, not {num_classes}.")
-        self.settings = validated(FedCovaSettings, for_fedcova)
+        self.settings = parse_section(FedCovaSettings, for_fedcova)
         self.classifier: CovarianceClassifier | None = None
         self.history: dict[int, dict[str, Any]] = {}
         self._instructions = Instructions(
@@ -121,7 +121,7 @@ class FedCova(FedAvg):
         self._sent_arrays = arrays
         tensors = {}
         if self._covariances is not None:
-            tensors["anchors"] = packed(self._covariances.anchors)
+            tensors["anchors"] = pack_triangles(self._covariances.anchors)
         messages = super().configure_train(server_round, arrays, config, grid)
         return self._prepared(messages, self._instructions, tensors)
 

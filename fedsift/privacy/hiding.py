@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsift.methods.neighbours import Array
+from fedsift.core.arrays import FloatArray
 
 SKETCH_LENGTH = 256  # the signs in a `sketch`; its estimate is good to a tenth
 _MAX_SKETCHED_ROWS = 20_000  # at a site; so many hide each other, whoever else has them
@@ -85,7 +85,7 @@ def gradient_jitter(rows: float) -> float:
     return 0.5 / math.sqrt(max(rows, 1))
 
 
-def class_sum_jitter(weights: Array) -> Array:
+def class_sum_jitter(weights: FloatArray) -> FloatArray:
     """Return the standard deviation of each of n rows' jitter, for sums by n × C ``weights``.
 
     In each class's sum it comes to half of one row's spread, from this site alone. Other sites'
@@ -95,7 +95,7 @@ def class_sum_jitter(weights: Array) -> Array:
     return np.asarray(0.5 / np.sqrt(rows_of_its_class.clip(min=1)))
 
 
-def blurred(change: Array, purpose: str) -> Array:
+def blurred(change: FloatArray, purpose: str) -> FloatArray:
     """Return the change to a layer, with jitter of half its root mean square."""
     noise = private_generator(purpose, change).standard_normal(change.shape, np.float32)
     deviation = 0.5 * np.sqrt(np.square(change).mean())
@@ -115,7 +115,7 @@ def secret(*arrays: NDArray[Any]) -> NDArray[np.int64]:
     return private_generator("secret", *arrays).integers(2**63, size=4)
 
 
-def sketch(rows: Array) -> Array:
+def sketch(rows: FloatArray) -> FloatArray:
     """Summarise a site's rows, so that the server can tell whether sites hold the same ones.
 
     Annotators label the same items, and a row's copies do not hide it. Each distinct row decides
@@ -133,7 +133,7 @@ def sketch(rows: Array) -> Array:
     return np.append(len(bits), summed_signs)
 
 
-def copies_per_row(summed_sketches: Array) -> float:
+def copies_per_row(summed_sketches: FloatArray) -> float:
     """Estimate how many sites hold a usual row, from the sum of each site's `sketch`."""
     rows = max(summed_sketches[0], 1)
     estimate = float(np.square(summed_sketches[1:]).mean() / rows)

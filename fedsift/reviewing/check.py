@@ -14,6 +14,7 @@ from fedsift.auditing.stages.scores import Scores
 from fedsift.auditing.stages.verdicts import Beliefs, conflicting_copies, decide, equal_rows
 from fedsift.config.schema import DataSettings
 from fedsift.config.sources import gather
+from fedsift.core.arrays import FloatArray
 from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import Evidence, single_labels
 from fedsift.core.notes import add_note, add_notes
@@ -26,7 +27,6 @@ from fedsift.data.labels.label_marks import marks_note
 from fedsift.data.roles import assign_roles, site_names_in
 from fedsift.data.site_data import SiteData
 from fedsift.data.tables import Table
-from fedsift.methods.neighbours import Array
 from fedsift.models.inference.frozen import Progress
 from fedsift.models.inference.predictor import Predictor
 from fedsift.store.audit_table import audit_table
@@ -79,7 +79,7 @@ def check(
 
 
 def believe_new(
-    inputs: Array, logits: Array, evidence: Evidence, model_has_learned: bool
+    inputs: FloatArray, logits: FloatArray, evidence: Evidence, model_has_learned: bool
 ) -> Beliefs:
     """Audit rows as one site, by n × C logits from a model that has never seen them.
 

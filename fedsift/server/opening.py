@@ -25,7 +25,8 @@ from fedsift.models.networks.architecture import Architecture
 from fedsift.models.spec import CONVENTIONS, ModelSpec
 from fedsift.server import opening_tasks as tasks
 from fedsift.server.agreement import Connect, agree_on_schema, ask_all
-from fedsift.server.defaults import architecture_for, resolve_defaults
+from fedsift.server.architecture import architecture_for
+from fedsift.server.defaults import resolve_defaults
 from fedsift.server.pieces import agree_on_pieces
 
 Stats = dict[str, SiteStats]

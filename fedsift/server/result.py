@@ -17,7 +17,7 @@ from fedsift.reports.report import render_report
 from fedsift.runtime.federation import Failure, Ledger
 from fedsift.server.job import Job
 from fedsift.store.model_file import write_model
-from fedsift.store.result_file import FORMAT, versions
+from fedsift.store.result_file import FORMAT, software_versions
 
 _MIN_REVIEWED_TEST_ROWS = 20  # for an estimate of the accuracy against reviewed labels
 
@@ -87,7 +87,7 @@ def conclude(
         **_label_estimates(audits, config.data, has_truth),
         **class_scores,
         "reviewable": config.data.is_table(),
-        "versions": versions(),
+        "versions": software_versions(),
     }
     label_sets = sum(stats.sets for stats in job.sites.values())
     if label_sets:

@@ -7,7 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from fedsift.config.parse import parse
-from fedsift.config.schema import Config, SiteSettings, is_own_partition
+from fedsift.config.schema import Config, SiteSettings, is_user_partition
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import Labels
 from fedsift.core.notes import add_note
@@ -50,7 +50,7 @@ def rows_by_site(
     if "sites.count" in chosen:
         count = chosen["sites.count"]
         add_note(f"No column names the sites, so the rows are shared at random among {count}.")
-    if (own := config.sites.partition) and is_own_partition(own):
+    if (own := config.sites.partition) and is_user_partition(own):
         owners, names = _own(own, dataset, config, frames)
     elif dataset.sites is None:
         assert config.sites.count

@@ -13,7 +13,7 @@ from typing_extensions import override
 
 from fedsift.client.dataset import DataContext
 from fedsift.client.node import answer
-from fedsift.config.schema import Config, listed
+from fedsift.config.schema import Config, as_tuple
 from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import NO_LABEL, is_informative
 from fedsift.core.federation import Federation, LocalFederation
@@ -42,7 +42,7 @@ from fedsift.server.opening_tasks import OPENING_TASKS
 from fedsift.sim.dataset import NoisyDataset, schema_of
 from fedsift.sim.own_network import tried_at_sites, with_tensors_as_given
 from fedsift.sim.partitions import site_settings
-from fedsift.store.claim import Start
+from fedsift.store.start_file import Start
 
 Messages = list[tuple[Call, Reply]]
 
@@ -152,7 +152,7 @@ def _simulate(
     spec = opened.spec
     schema = schema_of(spec)
     cells = dataset.split(schema).cells
-    if frames and cells and listed(config.data.path)[0] in frames:
+    if frames and cells and as_tuple(config.data.path)[0] in frames:
         spec.label_type = label_type(cells.table.cells(cells.roles["data.label"]))
     config = opened.config
     scorer = dataset.scorer(spec, config)

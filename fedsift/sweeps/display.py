@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 from typing_extensions import override
 
-from fedsift.console.bar import bar
+from fedsift.console.bar import progress_bar
 from fedsift.sweeps.cells import Cell
 from fedsift.sweeps.tables import ResultTable
 
@@ -43,7 +43,7 @@ class Display(ProgressColumn):
 
     def __init__(self, enabled: bool) -> None:
         super().__init__()
-        self.progress = bar(self, enabled)
+        self.progress = progress_bar(self, enabled)
         self._task = self.progress.add_task("Checking the cells", total=None)
         self._waiting: Counter[str] = Counter()
         self._durations: dict[str, list[float]] = defaultdict(list)

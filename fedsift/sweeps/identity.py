@@ -19,7 +19,7 @@ from typing import Any
 import joblib
 import numpy as np
 
-from fedsift.config import own_code
+from fedsift.config import user_code
 from fedsift.config.registry import STRATEGIES, TRAINERS
 from fedsift.config.schema import IN_MEMORY
 from fedsift.core.errors import InputError
@@ -124,7 +124,7 @@ def _user_code_digests(settings: dict[str, Any]) -> list[str]:
                     module_name = registry.target(name).partition(":")[0]
                     spec: Any = find_spec(module_name)
                     digests.append(hashlib.sha256(Path(spec.origin).read_bytes()).hexdigest())
-    return digests + [_reference_digest(name) for name in own_code.references_in(settings)]
+    return digests + [_reference_digest(name) for name in user_code.references_in(settings)]
 
 
 def _reference_digest(name: str) -> str:
@@ -132,7 +132,7 @@ def _reference_digest(name: str) -> str:
 
     A module counts whole. Of a script or a notebook, only what the object uses counts.
     """
-    code = own_code.resolve("A sweep", name)
+    code = user_code.resolve("A sweep", name)
     module = sys.modules.get(name.partition(":")[0])
     is_importable = not re.search("[<#]", name)
     if module and module.__name__ != "__main__" and is_importable and module.__file__:
@@ -160,7 +160,7 @@ def _hashable(value: Any, seen: dict[int, Any]) -> Any:
         return value.co_code, value.co_names, follow(value.co_consts)
     if isinstance(value, partial):
         return follow([value.func, value.args, value.keywords])
-    if isinstance(value, type | FunctionType) and own_code.is_installed(value.__module__ or ""):
+    if isinstance(value, type | FunctionType) and user_code.is_installed(value.__module__ or ""):
         return value.__module__, value.__qualname__
     if isinstance(value, FunctionType):
         return follow(_function_parts(value))

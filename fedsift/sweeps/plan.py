@@ -11,10 +11,10 @@ from typing import Any
 
 from fedsift.config.parse import parse_general
 from fedsift.config.registry import STRATEGIES, TRAINERS
-from fedsift.config.sources import Source, gather, merged, read_toml
+from fedsift.config.sources import Source, gather, gather_with_empty_values, read_toml
 from fedsift.core.errors import InputError, nearest
 from fedsift.data.readers.python_objects import Inputs
-from fedsift.store.claim import run_folder
+from fedsift.store.claim import choose_run_folder
 from fedsift.sweeps.cells import Cell, Layout, format_setting, label
 from fedsift.sweeps.identity import CellHasher
 
@@ -66,7 +66,7 @@ def read_plan(source: Source, *overrides: Source, out: str | os.PathLike[str] | 
         InputError: The sweep is malformed or too large, or a cell's settings are invalid.
     """
     parts = _read_parts(source)
-    fixed = merged(*overrides)
+    fixed = gather_with_empty_values(*overrides)
     for name in ("seeds", "baseline", "metric"):
         if name in fixed:
             parts[name] = fixed.pop(name)
@@ -119,7 +119,7 @@ def _read_parts(source: Source) -> dict[str, Any]:
 
 def _output_folder(out: Any, source: Source) -> Path:
     if not out and isinstance(source, Mapping):
-        return run_folder(None)
+        return choose_run_folder(None)
     folder = out or Path("runs", Path(str(source)).stem)
     return Path(folder).expanduser().absolute()
 
@@ -248,7 +248,7 @@ def _choose_baseline(name: Any, cells: list[Cell], has_overrides: bool) -> str:
 def _table(value: Any, where: str) -> Settings:
     if not isinstance(value, Mapping):
         raise InputError(f"{where} must be a table of keys, as in [{where}].")
-    return merged(value)
+    return gather_with_empty_values(value)
 
 
 def _without(settings: Settings, excluded: Settings) -> Settings:

@@ -7,8 +7,8 @@ from typing import Any
 
 from typing_extensions import override
 
-from fedsift.config.own_code import references_in
 from fedsift.config.schema import SiteSettings
+from fedsift.config.user_code import references_in
 from fedsift.runtime.workers.user_code import UserCode
 from fedsift.runtime.workers.worker_pool import Job, WorkerLostError, WorkerPool
 from fedsift.runtime.workers.worker_process import Handler, Spawner

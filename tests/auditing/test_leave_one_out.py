@@ -74,7 +74,7 @@ def test_a_blend_is_least_squares_without_negative_weights():
 def test_the_sketch_counts_how_many_sites_hold_a_row(holders):
     rows = np.random.default_rng(0).normal(size=(5, 400, 3))[np.arange(5) // holders]
     total = sum(hiding.sketch(np.vstack([own, own[:99]])) for own in rows)
-    assert hiding.copies(total) == pytest.approx(holders, rel=0.25)
+    assert hiding.copies_per_row(total) == pytest.approx(holders, rel=0.25)
 
 
 def test_the_blocks_approach_their_kernels():

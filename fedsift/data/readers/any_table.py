@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedsift.config.schema import IN_MEMORY, DataSettings, listed
+from fedsift.config.schema import IN_MEMORY, DataSettings, as_tuple
 from fedsift.core.errors import InputError, some
 from fedsift.core.notes import add_note, add_notes, collect_notes
 from fedsift.data.cells import folded, in_one_piece, is_arrow_text
@@ -60,7 +60,7 @@ class _File:
 
 def read_rows(data: DataSettings, frames: Frames | None) -> Table:
     """Read the table that ``data.path`` names."""
-    return read_table(listed(data.path), "data.path", data.named_columns(), frames, data)
+    return read_table(as_tuple(data.path), "data.path", data.named_columns(), frames, data)
 
 
 def read_table(

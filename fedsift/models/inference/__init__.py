@@ -1,1 +1,4 @@
-"""Using a network that does not train: predictions, frozen encoders and ONNX. Start at `predictor`."""
+"""Using a network that does not train: predictions, frozen encoders and ONNX.
+
+Start at `predictor`.
+"""

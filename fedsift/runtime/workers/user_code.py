@@ -11,7 +11,7 @@ from typing import Self
 
 import cloudpickle
 
-from fedsift.config import own_code
+from fedsift.config import user_code
 from fedsift.core.errors import InputError
 
 # A dataclass that is pickled by value would get a copy of MISSING, which is compared by identity.
@@ -37,7 +37,7 @@ class UserCode:
         Raises:
             InputError: One of them cannot be pickled.
         """
-        code = {name: own_code.resolve("A worker", name) for name in names}
+        code = {name: user_code.resolve("A worker", name) for name in names}
         try:
             pickled = cloudpickle.dumps(code)
         except Exception as error:  # whatever an object's own pickling raises
@@ -48,4 +48,4 @@ class UserCode:
     def receive(self) -> None:
         """Make the objects available in this process, under their names."""
         sys.path += [folder for folder in self.folders if folder not in sys.path]
-        own_code.GIVEN.update(pickle.loads(self.pickled))
+        user_code.REGISTERED.update(pickle.loads(self.pickled))

@@ -17,8 +17,8 @@ from fedsift.core.evidence import NO_LABEL
 from fedsift.core.lazy_rows import Rows
 from fedsift.core.tensors import Array, Tensors, add_prefix
 from fedsift.methods.fedcova.coding_rate import CodingRateLoss
-from fedsift.methods.fedcova.covariance import EMPTY, CovarianceClassifier, Moments
-from fedsift.methods.triangles import packed, unpacked
+from fedsift.methods.fedcova.covariance import EMPTY_COUNT, CovarianceClassifier, Moments
+from fedsift.methods.triangles import pack_triangles, unpack_triangles
 from fedsift.strategies.fedcova.algorithm import classifier_for, covariance_loss, scores_for
 
 
@@ -59,7 +59,7 @@ class CovarianceModel(SharedModel):
         """
         site = context.site
         moments = self._moments
-        if (moments.counts <= EMPTY).any():  # every site withholds some class, or lacks it
+        if (moments.counts <= EMPTY_COUNT).any():  # every site withholds some class, or lacks it
             local = Moments.of(features, site.memberships, self.settings.means)
             moments = moments.filled_from(local)
 
@@ -108,13 +108,13 @@ class CovarianceModel(SharedModel):
     def _loss_on(self) -> Callable[[torch.device], CodingRateLoss]:
         """A function that gives the loss on a device, and builds it only once."""
         assert self.anchors is not None
-        anchors = unpacked(self.anchors)
+        anchors = unpack_triangles(self.anchors)
         return cache(lambda device: covariance_loss(self.settings, anchors.to(device)))
 
 
 def anchors_to_send(settings: FedCovaSettings, anchors: Tensor) -> Tensor:
     """Return the C × d × d anchors G, weighted as the loss takes them, as lower triangles."""
-    return packed(settings.anchor * anchors)
+    return pack_triangles(settings.anchor * anchors)
 
 
 def sent_memberships(context: TaskContext) -> Tensor:

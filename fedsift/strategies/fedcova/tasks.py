@@ -17,7 +17,7 @@ from fedsift.core.site import PROPOSED
 from fedsift.core.task import ROUNDING, Check, Like, Shapes, indefinite, task
 from fedsift.core.tensors import Tensors
 from fedsift.methods.fedcova import covariance
-from fedsift.methods.triangles import unpacked
+from fedsift.methods.triangles import unpack_triangles
 from fedsift.models.networks.network import infer
 from fedsift.strategies.fedcova.corrector import Disagreement, propose
 from fedsift.strategies.fedcova.model import CovarianceModel, sent_memberships
@@ -56,7 +56,7 @@ def _fault_in_moments(moments: Tensors, rows: float) -> str | None:
     Features have unit length, so the trace of a class's Σ zzᵀ is its count at most.
     """
     counts = moments["counts"]
-    scatters = unpacked(moments["triangles"])
+    scatters = unpack_triangles(moments["triangles"])
     slack = ROUNDING * (counts.sum() + 100)
     if (counts < 0).any() or counts.sum() > rows + slack:
         return "has a negative count, or more rows than the site"
@@ -131,7 +131,7 @@ def _sampled_memberships(context: TaskContext, request: MomentsRequest) -> Tenso
     memberships = sent_memberships(context)
     if not request.sample or memberships.numpy().sum(0).max() <= request.sample:
         return memberships
-    return covariance.thinned(memberships, request.sample, context.site.rng("sample"))
+    return covariance.subsample_memberships(memberships, request.sample, context.site.rng("sample"))
 
 
 def _training_features(

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from fedsift.config.schema import Config
 from fedsift.core.errors import some
 from fedsift.core.stats import SiteStats, label_counts
-from fedsift.methods.fedcova.covariance import EMPTY, Moments
+from fedsift.methods.fedcova.covariance import EMPTY_COUNT, Moments
 from fedsift.privacy.hiding import anonymity_set_size
 from fedsift.privacy.limits import Limits
 
@@ -60,7 +60,7 @@ def notes_on_withheld(
     unseen = [
         repr(name)
         for name, labelled, sent in zip(classes, totals, moments.counts, strict=True)
-        if labelled and sent <= EMPTY
+        if labelled and sent <= EMPTY_COUNT
     ]
     if unseen:
         notes.append(f"Never predicted, as every site withholds them: {some(unseen)}.")

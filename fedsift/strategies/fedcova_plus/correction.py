@@ -23,7 +23,7 @@ from fedsift.core.evidence import NO_LABEL, is_informative
 from fedsift.core.site import Site
 from fedsift.core.task import NON_NEGATIVE, ROUNDING, Check, Like, Shape, Shapes, indefinite, task
 from fedsift.core.tensors import Array, Tensors
-from fedsift.methods.triangles import unpacked
+from fedsift.methods.triangles import unpack_triangles
 from fedsift.privacy import hiding
 from fedsift.strategies.fedcova_plus.model import LIKELIHOODS, POSTERIOR, ExternalModel, probe_rows
 
@@ -54,7 +54,7 @@ def _impossible(moments: Tensors, rows: float) -> str | None:
     counts = moments["counts"]
     if (counts < 0).any() or counts.sum() > rows + ROUNDING * (counts.sum() + 100):
         return "has a negative count, or more rows than the site"
-    return indefinite(unpacked(moments["triangle"]), rows)
+    return indefinite(unpack_triangles(moments["triangle"]), rows)
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ import fedsift
 from fedsift.core.decisions import DROPPED, UNSURE
 from fedsift.data.decisions.row_matching import NOT_FOUND, Twin, follow_twins
 from fedsift.data.decisions.spreadsheets import Spellings
-from fedsift.engines.worker import Worker, outgoing, store
+from fedsift.engines.site_files import files_to_send, store_returned_files
+from fedsift.engines.worker import Worker
 from fedsift.messages import Call
 from fedsift.reviewing.review import Review
 from fedsift.store.audit_file import Conflict
@@ -207,12 +208,12 @@ def test_a_worker_that_cannot_see_the_run_folder_keeps_them_too(tmp_path):
 
     def as_on_a_cluster(worker, message):
         call = Call.from_record(message.content)
-        sent = outgoing(folder, call)
+        sent = files_to_send(folder, call)
         with patch.object(Worker, "handle", at_once):
             reply, files = worker.handle_remote(message, sent)
         if call.task == "audit" and meanwhile:
             meanwhile.pop()()
-        store(folder, call, sent, files)
+        store_returned_files(folder, call, sent, files)
         return reply
 
     with patch.object(Worker, "handle", as_on_a_cluster):

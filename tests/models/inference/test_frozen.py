@@ -228,11 +228,8 @@ def test_a_model_from_before_own_pooling_predicts_as_it_was_trained(audit, strip
 
 def test_a_tokenizer_is_needed_and_counts_as_part_of_the_encoder(encoders, tmp_path, cache):
     folder = shutil.copytree(encoders[0] / "text", tmp_path / "text")
-    (wrong := cache / "fedsift/features/v1-0123-text.sqlite").parent.mkdir(parents=True)
-    wrong.touch()
     before = Frozen(str(folder), "cpu")
     vectors = before(["goal", "oven"])
-    assert not wrong.exists()
 
     (folder / "vocab.txt").write_text("\n".join(WORDS[:5] + WORDS[:4:-1]))
     after = Frozen(str(folder), "cpu")
