@@ -28,12 +28,15 @@ PAPERS_ACCURACY = 64.99  # of FedCova on the hardest cell, with ResNet-18 for 50
 SITES = {"sites.count": 20, "sites.partition": "bernoulli-dirichlet", "rounds": 30}
 SYMMETRIC = {"noise.kind": "symmetric", "noise.sites": 0.8, "noise.rate": 0.7}
 ASYMMETRIC = {"noise.kind": "asymmetric", "noise.sites": 0.6, "noise.rate": 0.7}
-# The paper's optimiser, augmentation and rounds. A fifth of its rows in a fifth of its batches take
-# as many steps, and leave a site few enough rows for resnet6 to memorise.
+# The paper's optimiser, augmentation and rounds, on few enough rows for resnet6 to memorise. As in
+# the paper, a site takes four steps a round. Scoring takes 2,000 other training images.
 PAPERS_OPTIMISER = {
     **{key: value for key, value in PUBLISHED_FEDCOVA.items() if key.startswith("trainer.")},
-    **{"data.limit": 10_000, "trainer.batch-size": 125, "rounds": 500},
+    **{"data.limit": 5000, "sites.count": 10, "trainer.batch-size": 125, "rounds": 500},
+    "data.test-fraction": 0.04,
 }
+LONGER = {"rounds": 120, "trainer.crop-padding": 4, "trainer.weight-decay": 0.01}
+SMALLER = {"data.limit": 20_000, "sites.count": 10, "rounds": 15}
 
 
 def images(data: Path, name: str, label: str, truth: str) -> dict:
@@ -47,18 +50,17 @@ def images(data: Path, name: str, label: str, truth: str) -> dict:
 def cases(data: Path) -> dict[str, dict]:
     cifar = images(data, "cifar10n", "clean_label", "clean_label")
     del cifar["data.true-label"]
+    without_test_file = {key: value for key, value in cifar.items() if key != "data.test"}
     return {
         "hardest": cifar | SYMMETRIC,
         "asymmetric": cifar | ASYMMETRIC,
         "clean": cifar,
         "worst-answers": images(data, "cifar10n", "worse_label", "clean_label"),
-        "faces": images(data, "faces", "fer_label", "ferplus_label"),
-        "fashion": SITES | SYMMETRIC | {"data.name": "fashion-mnist", "data.limit": 20_000},
-        "smaller": cifar | SYMMETRIC | {"data.limit": 20_000, "sites.count": 10, "rounds": 15},
-        "longer": cifar
-        | SYMMETRIC
-        | {"rounds": 150, "trainer.crop-padding": 4, "trainer.weight-decay": 0.01},
-        "papers-optimiser": cifar | SYMMETRIC | PAPERS_OPTIMISER,
+        "smaller": cifar | SYMMETRIC | SMALLER,
+        "faces": images(data, "faces", "fer_label", "ferplus_label") | SMALLER,
+        "fashion": SITES | SYMMETRIC | SMALLER | {"data.name": "fashion-mnist"},
+        "longer": cifar | SYMMETRIC | LONGER,
+        "papers-optimiser": without_test_file | SYMMETRIC | PAPERS_OPTIMISER,
     }
 
 
