@@ -1,4 +1,4 @@
-"""What a person has decided about rows."""
+"""The decisions that a person has made about a site's rows, while reviewing an audit."""
 
 from dataclasses import dataclass
 from typing import Any, Self
@@ -8,41 +8,58 @@ from numpy.typing import NDArray
 
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, from_labels, single_labels
 
-UNSURE, DROPPED = -2, -3
+# The answers other than a class:
+UNSURE = -2  # the reviewer could not tell
+DROPPED = -3  # the row is to be left out
 
 
 @dataclass(frozen=True)
 class Decisions:
-    answers: Labels  # a class, ``UNSURE``, ``DROPPED``, or ``NO_LABEL`` for a row that waits
-    before: Evidence  # of the answered rows, as it came
-    weights: NDArray[np.float64]  # see `sampling.sample_weights`
+    """A reviewer's answers for n rows. Indexing selects rows.
+
+    Attributes:
+        answers: n, each a class, ``UNSURE``, ``DROPPED``, or ``NO_LABEL`` if not yet reviewed.
+        before: n × C, the evidence that the answered rows had before their review.
+        weights: n, each row's weight in estimates from the review's sample. See `sample_weights`
+            in `auditing.stages`.
+    """
+
+    answers: Labels
+    before: Evidence
+    weights: NDArray[np.float64]
 
     @classmethod
     def none(cls, evidence: Evidence) -> Self:
-        return cls(np.full(len(evidence), NO_LABEL), evidence, np.zeros(len(evidence)))
+        """Return the decisions of rows that nobody has reviewed."""
+        row_count = len(evidence)
+        return cls(np.full(row_count, NO_LABEL), evidence, np.zeros(row_count))
 
     def __getitem__(self, rows: Any) -> "Decisions":
         return Decisions(self.answers[rows], self.before[rows], self.weights[rows])
 
     @property
     def fixed(self) -> NDArray[np.bool_]:
-        """Mark the rows that have been given a class."""
+        """A mask of the rows whose class the reviewer has decided."""
         return np.asarray(self.answers >= 0)
 
     @property
     def dropped(self) -> NDArray[np.bool_]:
+        """A mask of the rows that the reviewer has dropped."""
         return np.asarray(self.answers == DROPPED)
 
     @property
     def checked(self) -> NDArray[np.bool_]:
-        """Mark the fixed rows that came with a single label, which was thus right or wrong."""
-        return np.asarray(self.fixed & (single_labels(self.before) != NO_LABEL))
+        """A mask of the fixed rows that had a single label, which thus proved right or wrong."""
+        had_label = single_labels(self.before) != NO_LABEL
+        return np.asarray(self.fixed & had_label)
 
     def applied(self, evidence: Evidence) -> Evidence:
         """Return the evidence with the decided classes. A dropped row has no label."""
         decided = from_labels(self.answers.clip(min=NO_LABEL), evidence.shape[1])
-        return np.where((self.fixed | self.dropped)[:, None], decided, evidence)
+        is_decided = self.fixed | self.dropped
+        return np.where(is_decided[:, None], decided, evidence)
 
     def undone(self, evidence: Evidence) -> Evidence:
         """Return the evidence as it was before any decision."""
-        return np.where((self.fixed | self.dropped)[:, None], self.before, evidence)
+        is_decided = self.fixed | self.dropped
+        return np.where(is_decided[:, None], self.before, evidence)

@@ -13,6 +13,7 @@ class DownloadSkippedError(Exception):
 
 @contextmanager
 def without_downloads() -> Iterator[None]:
+    """Forbid downloads inside the block: `before_download` raises there."""
     token = _allowed.set(False)
     try:
         yield

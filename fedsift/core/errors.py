@@ -1,4 +1,7 @@
-"""The two ways in which a run can fail."""
+"""fedsift's exceptions, and helpers for wording their messages.
+
+A run fails in one of two ways: with an `InputError` before it starts, or a `RunError` after.
+"""
 
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -9,7 +12,10 @@ class InputError(ValueError):
 
 
 class Refusal(InputError):
-    """A deployed site declines. The message holds nothing of its rows, so the server may see it."""
+    """A deployed site declines a request.
+
+    The server gets to see the message, so it must hold nothing of the site's rows.
+    """
 
 
 class RunError(RuntimeError):
@@ -20,32 +26,40 @@ class StoreError(RunError):
     """A file of the run could not be written, or read back."""
 
 
-def tagged(error: InputError | RunError) -> str:
-    """Return an error as text that keeps its kind, since Flower passes on only text."""
-    return f"[{'InputError' if isinstance(error, InputError) else 'RunError'}] {error}"
+def tag_error(error: InputError | RunError) -> str:
+    """Return an error's message with its kind in front, since Flower passes on only text."""
+    kind = "InputError" if isinstance(error, InputError) else "RunError"
+    return f"[{kind}] {error}"
 
 
 def raise_if_tagged(text: str) -> None:
+    """Raise the original error, if the text contains a message from `tag_error`."""
     for kind in (InputError, RunError):
-        if (tag := f"[{kind.__name__}] ") in text:
-            raise kind(text.partition(tag)[2])
+        tag = f"[{kind.__name__}] "
+        if tag in text:
+            _, _, message = text.partition(tag)
+            raise kind(message)
 
 
 def nearest(word: str, choices: Iterable[str]) -> str:
-    """Return a sentence that points from a mistyped word to the choice that was meant."""
+    """Return a sentence that suggests the choice nearest to a mistyped word, or lists them all."""
     choices = list(choices)
-    if matches := get_close_matches(word, choices, n=1):
+    matches = get_close_matches(word, choices, n=1)
+    if matches:
         return f"Did you mean {matches[0]!r}?"
     return f"Choose from: {some(choices, 20)}."
 
 
-def some(names: Iterable[str], most: int = 8) -> str:
-    """Join names for a message, counting those past the first few."""
+def some(names: Iterable[str], limit: int = 8) -> str:
+    """Join up to ``limit`` names for a message, and count the rest: "a, b and 3 more"."""
     names = list(names)
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + more
+    listed = ", ".join(names[:limit])
+    if len(names) > limit:
+        return f"{listed} and {len(names) - limit} more"
+    return listed
 
 
 def first_line(error: BaseException) -> str:
-    """Return the gist of another library's error."""
-    return (str(error).strip().splitlines() or [type(error).__name__])[0]
+    """Return the first line of an error's message, or the name of its type if it has none."""
+    lines = str(error).strip().splitlines()
+    return lines[0] if lines else type(error).__name__

@@ -10,9 +10,11 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from fedsift.core.tensors import joined, parted
+from fedsift.core.tensors import flatten_tensors, unflatten_tensors
 
 SCALE = 2.0**24
+
+_Layout = tuple[tuple[str, torch.Size], ...]  # the names and shapes of some tensors, in order
 
 
 def largest_term(terms: int) -> float:
@@ -21,7 +23,11 @@ def largest_term(terms: int) -> float:
 
 
 class ExactSum:
-    """A running sum of named tensors."""
+    """A running sum of named tensors, which does not depend on the order of its terms.
+
+    Attributes:
+        partial: The sums so far, as int64 multiples of 1 / ``SCALE``.
+    """
 
     def __init__(self) -> None:
         self.partial: dict[str, Tensor] = {}
@@ -42,23 +48,26 @@ class ExactSum:
 
 
 class NodeSum:
-    """A node's sum over its sites. Terms that are on a GPU are added there, as one vector."""
+    """An exact sum over a node's sites. Terms on a GPU are added there, as one vector."""
 
     def __init__(self) -> None:
         self._on_cpu = ExactSum()
-        self._on_gpu: dict[tuple[tuple[str, torch.Size], ...], ExactSum] = {}  # by their shapes
+        self._on_gpu: dict[_Layout, ExactSum] = {}
 
     def add(self, tensors: Mapping[str, Tensor]) -> None:
         """Add one site's float32 terms."""
         on_gpu = {name: tensor for name, tensor in tensors.items() if tensor.is_cuda}
-        self._on_cpu.add({name: t for name, t in tensors.items() if name not in on_gpu})
+        on_cpu = {name: tensor for name, tensor in tensors.items() if name not in on_gpu}
+        self._on_cpu.add(on_cpu)
         if on_gpu:
-            shapes = tuple((name, tensor.shape) for name, tensor in on_gpu.items())
-            self._on_gpu.setdefault(shapes, ExactSum()).add({"all": joined(on_gpu.values())})
+            layout = tuple((name, tensor.shape) for name, tensor in on_gpu.items())
+            gpu_sum = self._on_gpu.setdefault(layout, ExactSum())
+            gpu_sum.add({"all": flatten_tensors(on_gpu.values())})
 
     def partial(self) -> dict[str, Tensor]:
         """Return the `ExactSum.partial` of all terms, on the CPU."""
         while self._on_gpu:
-            shapes, summed = self._on_gpu.popitem()
-            self._on_cpu.add(parted(summed.partial["all"].cpu(), dict(shapes)))
+            layout, gpu_sum = self._on_gpu.popitem()
+            vector = gpu_sum.partial["all"].cpu()
+            self._on_cpu.add(unflatten_tensors(vector, dict(layout)))
         return self._on_cpu.partial

@@ -1,9 +1,21 @@
-"""The only way from the server to the sites."""
+"""The federation: the only way from the server to the sites.
+
+All that leaves a site passes through `Federation.sum` or `Federation.gather`. Validation, masks,
+privacy noise and the byte count wrap those two, so a method need not know of them::
+
+    summed = federation.sum(mean_row, Width(8))
+    if summed:
+        mean = summed.total.sums / summed.total.rows
+
+`fedsift.runtime` implements it over Flower and Ray.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NoReturn
+
+from typing_extensions import override
 
 from fedsift.core.errors import RunError
 from fedsift.core.exact_sum import ExactSum
@@ -12,67 +24,88 @@ from fedsift.core.task import Q, R, Task, Values
 from fedsift.core.tensors import Tensors
 
 Names = Sequence[str]
+"""The names of some sites."""
 Cohorts = Sequence[Names]
+"""Groups of small simulated sites. A node computes each group in one go, which is faster."""
 
 
 @dataclass(frozen=True)
 class Summed(Generic[R]):
-    total: R  # its arrays are in double precision
-    sites: dict[str, Values]  # those that answered, in order, each with its own values
-    noise: dict[str, float] = field(default_factory=dict)  # by field, that of any privacy noise
+    """The sum of the sites' results for one task.
+
+    Attributes:
+        total: A result whose fields are the sums, with its arrays as float64 tensors. A value
+            that is not a number at every site has the total None.
+        sites: The values of each site that answered, in order.
+        noise: By field, the scale of any noise that differential privacy has added.
+    """
+
+    total: R
+    sites: dict[str, Values]
+    noise: dict[str, float] = field(default_factory=dict)
 
     @classmethod
     def of(cls, task: Task[Q, R], tensors: Tensors, sites: dict[str, Values]) -> "Summed[R]":
-        """The total of a value that is not a number at every site is None."""
-        columns = {
-            name: [own[name] for own in sites.values()] for name in next(iter(sites.values()))
-        }
-        totals = {
-            name: sum(column) if all(isinstance(v, int | float) for v in column) else None
-            for name, column in columns.items()
-        }
+        """Build it from arrays that are summed already, and the values of at least one site."""
+        totals: Values = {}
+        field_names = next(iter(sites.values()))
+        for name in field_names:
+            by_site = [values[name] for values in sites.values()]
+            are_numbers = all(isinstance(value, int | float) for value in by_site)
+            totals[name] = sum(by_site) if are_numbers else None
         return cls(task.join(tensors, totals), sites)
 
 
-def add_up(task: Task[Q, R], results: Mapping[str, R]) -> Summed[R] | None:
-    """Return what `Federation.sum` would have, from the results of `Federation.gather`."""
-    return _add_up(task, results.items())
-
-
-def _add_up(task: Task[Q, R], results: Iterable[tuple[str, R]]) -> Summed[R] | None:
-    total, sites = ExactSum(), {}
-    for site, result in results:
-        tensors, sites[site] = task.split(result)
-        total.add(tensors)
-    return Summed.of(task, total.total(), sites) if sites else None
-
-
 class Federation(ABC):
-    """Has ``sites``, or all, run a task. One that fails or sends an invalid result is left out."""
+    """The server's handle on the sites, through which it runs tasks there.
+
+    One request to some sites, with their results, is an *exchange*. A site that fails or sends an
+    invalid result is left out of it. The exchange counts only if a *quorum* of sites has answered.
+
+    Attributes:
+        sites: By name, the totals that each site reported before the first round.
+    """
 
     sites: Mapping[str, SiteStats]
 
     @abstractmethod
     def gather(self, task: Task[Q, R], request: Q, sites: Names | None = None) -> dict[str, R]:
-        """Return each site's result, in the order of their names. Short of the quorum, none."""
+        """Run a task at some sites, and return each one's result.
+
+        Args:
+            task: What the sites run.
+            request: Its argument, the same for all sites.
+            sites: The sites to ask, by default all.
+
+        Returns:
+            The results, in the order of the sites' names. It is empty if the quorum was missed.
+        """
 
     def sum(
         self, task: Task[Q, R], request: Q, sites: Names | None = None, cohorts: Cohorts = ()
     ) -> Summed[R] | None:
-        """Return the sum of the results, or None short of the quorum.
+        """Run a task at some sites, and return the sum of their results.
 
-        A simulation may serve each of ``cohorts`` in one call of `Task.run_cohort`.
+        Args:
+            task: What the sites run.
+            request: Its argument, the same for all sites.
+            sites: The sites to ask, by default all.
+            cohorts: Groups of those sites. A simulation may serve each group in one call of
+                `Task.run_cohort`.
+
+        Returns:
+            The sum, or None if the quorum was missed.
         """
         return add_up(task, self.gather(task, request, sites))
 
     def start_round(self, number: int) -> None:
-        """Key the sites' random draws to this round. Before the first, it is 0."""
+        """Set the round that keys the sites' random draws. Before the first round, it is 0."""
 
     def wait_for(self, sites: Names) -> None:
-        """Give these sites time to connect, where a quorum of them would not do."""
+        """Give these sites time to connect, for an exchange in which a quorum is not enough."""
 
     def last_failure(self) -> str:
-        """Say why the last exchange did not count."""
+        """Return the reason why the last exchange did not count."""
         return ""
 
     def guarantee(self) -> dict[str, Any]:
@@ -80,25 +113,58 @@ class Federation(ABC):
         return {}
 
     def fail(self, purpose: str) -> NoReturn:
-        """End the run, for want of an exchange that it cannot do without."""
+        """Raise `RunError`, because an exchange that the run needs has failed.
+
+        Args:
+            purpose: Completes the sentence "The sites could not ...".
+        """
         raise RunError(f"The sites could not {purpose}. {self.last_failure()}")
 
 
 class LocalFederation(Federation):
-    """A simulation opens its run through one, so bad input ends it before any worker starts."""
+    """A federation that calls tasks directly, in this process, and lets their errors through.
+
+    A simulation opens its run through one, so that bad input ends it before any worker starts.
+
+    Args:
+        contexts: By site, the first argument of its tasks.
+    """
 
     def __init__(self, contexts: Mapping[str, Any]) -> None:
-        self._contexts, self.sites = contexts, dict.fromkeys(contexts, SiteStats(trainer=""))
+        self._contexts = contexts
+        self.sites = dict.fromkeys(contexts, SiteStats(trainer=""))
 
+    @override
     def sum(
         self, task: Task[Q, R], request: Q, sites: Names | None = None, cohorts: Cohorts = ()
     ) -> Summed[R] | None:
-        names = sorted(self.sites if sites is None else sites)  # one result is held at a time
-        return _add_up(task, ((site, task.run(self._contexts[site], request)) for site in names))
+        names = sorted(self.sites if sites is None else sites)
+        # A generator, so that only one result is in memory at a time.
+        results = ((site, task.run(self._contexts[site], request)) for site in names)
+        return _add_up(task, results)
 
+    @override
     def gather(self, task: Task[Q, R], request: Q, sites: Names | None = None) -> dict[str, R]:
         results = {}
         for site in sorted(self.sites if sites is None else sites):
             tensors, values = task.split(task.run(self._contexts[site], request))
-            results[site] = task.join(tensors, task.checked_values(values, rows=0, classes=0))
+            values = task.checked_values(values, rows=0, classes=0)
+            results[site] = task.join(tensors, values)
         return results
+
+
+def add_up(task: Task[Q, R], results: Mapping[str, R]) -> Summed[R] | None:
+    """Sum the results of `Federation.gather` as `Federation.sum` would. None if there are none."""
+    return _add_up(task, results.items())
+
+
+def _add_up(task: Task[Q, R], results: Iterable[tuple[str, R]]) -> Summed[R] | None:
+    array_sum = ExactSum()
+    values_by_site = {}
+    for site, result in results:
+        tensors, values = task.split(result)
+        array_sum.add(tensors)
+        values_by_site[site] = values
+    if not values_by_site:
+        return None
+    return Summed.of(task, array_sum.total(), values_by_site)

@@ -1,6 +1,5 @@
-"""Packages that some installs lack: extras, and those without a wheel for every system."""
+"""Check for packages that an install may lack: extras, and those without a wheel everywhere."""
 
-import sys
 from importlib.util import find_spec
 
 from fedsift.core.errors import InputError
@@ -16,15 +15,17 @@ _ADVICE["onnxscript"] = _ADVICE["onnx"]
 
 
 def is_installed(package: str) -> bool:
+    """Say whether a package can be imported, without importing it."""
     return find_spec(package) is not None
 
 
 def require(purpose: str, *packages: str) -> None:
+    """Raise `InputError`, with advice on installing, if one of the packages is missing.
+
+    Args:
+        purpose: What needs them. The message starts with it.
+        *packages: Their import names, each of which needs an entry in ``_ADVICE``.
+    """
     for package in packages:
         if not is_installed(package):
             raise InputError(f"{purpose} needs {package}, which is missing. {_ADVICE[package]}")
-
-
-def callers_ray() -> bool:
-    """Say whether this program has started a Ray, without importing it."""
-    return bool((ray := sys.modules.get("ray")) and ray.is_initialized())

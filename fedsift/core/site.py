@@ -16,40 +16,55 @@ from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL, Evidence
 from fedsift.core.lazy_rows import LazyRows, Rows
 from fedsift.core.seeds import generator
-from fedsift.core.tensors import Tensors, where_it_fits
+from fedsift.core.tensors import Tensors, to_device_if_fits
 
 T = TypeVar("T")
 
-# In a site's state:
-PROPOSED = "proposed"  # n, the labels that it will adopt, if the server says so
-BELIEVED = "believed"  # n × C, a method's weights on each row's class, in place of `memberships`
+# Keys of a site's state that several methods share.
+PROPOSED = "proposed"
+"""n new labels, which the site adopts if the server says so."""
+CLASS_PROBABILITIES = "believed"
+"""n × C, a method's estimate of each row's class, which it uses in place of `Site.memberships`."""
 
 
 @dataclass(frozen=True)
 class SiteGraph:
     """A site's part of a graph, as SciPy's sparse arrays.
 
-    The nodes with an edge to another site are numbered across the federation, from 0 to B. If
-    such edges are dropped, B is 0.
+    A node with an edge to another site is a *boundary node*. The federation's B boundary nodes are
+    numbered from 0. If edges between sites are dropped, B is 0.
+
+    Attributes:
+        inner: n × n, the edges between the site's nodes.
+        outer: n × B, the edges to other sites' nodes.
+        slots: n × B, with a 1 that links each of the site's boundary nodes to its number.
     """
 
-    inner: Any  # n × n, between the site's own nodes
-    outer: Any  # n × B, to other sites' nodes
-    slots: Any  # n × B, a 1 at the number of each own node on the boundary
+    inner: Any
+    outer: Any
+    slots: Any
 
     def leak(self) -> NDArray[np.float64]:
-        """Return the weight of each node's edges to other sites."""
+        """Return the total weight of each node's edges to other sites."""
         return np.asarray(self.outer.sum(1), np.float64)
 
 
 @dataclass(frozen=True)
 class Groups:
-    """The rows that belong together, and so must not vouch for each other."""
+    """Groups of related rows, such as one patient's visits. Indexing selects rows.
 
-    MAX_COPIES: ClassVar[int] = 10  # more equal rows than that are different cases
+    A row must not vouch for the labels of its own group, so cross-validation leaves out whole
+    groups.
 
-    firsts: NDArray[np.int64]  # for each row, the place of its group's first row
-    copies: bool  # whether a group's rows are all the same, and count once
+    Attributes:
+        firsts: n, the index of the first row in each row's group. It serves as the group's id.
+        copies: Whether a group's rows are all equal, and so count once.
+    """
+
+    MAX_COPIES: ClassVar[int] = 10  # more equal rows than this are taken for different cases
+
+    firsts: NDArray[np.int64]
+    copies: bool
 
     def __getitem__(self, rows: Any) -> "Groups":
         _, firsts, groups = np.unique(self.firsts[rows], return_index=True, return_inverse=True)
@@ -57,96 +72,79 @@ class Groups:
 
     @property
     def leading(self) -> NDArray[np.bool_]:
-        """Mark each group's first row."""
+        """A mask of each group's first row."""
         return np.asarray(self.firsts == np.arange(len(self.firsts)))
 
 
 @dataclass
 class SiteState:
-    """What a site keeps between tasks. It is stored, as the next may reach another worker."""
+    """The tensors that a site keeps between tasks, as one task sees them.
+
+    The node saves them after the task, because the site's next task may reach another worker.
+
+    Attributes:
+        load: Reads the saved tensors. It is called only if the task uses them.
+        changed: Whether they need saving.
+        logged: The numbers that this task has passed to `Site.log`, by name.
+    """
 
     load: Callable[[], Tensors]
     changed: bool = False
-    logged: dict[str, list[float]] = field(default_factory=dict)  # in this task; see `Site.log`
+    logged: dict[str, list[float]] = field(default_factory=dict)
 
     @cached_property
     def tensors(self) -> Tensors:
+        """The state, loaded on first use."""
         return self.load()
 
 
 @dataclass(frozen=True)
 class Site:
+    """One data holder's n rows, their labels, and its state.
+
+    A new one is made for each task. What a later task needs goes into `store`, or into `cached` if
+    it can be computed again.
+
+    The labels come in four forms. ``evidence`` is what the data says, and `given` its single
+    labels. `labels` are those after any correction, and `memberships` are the targets for training.
+
+    Attributes:
+        name: The site's name.
+        features: The rows as the network takes them. Images may be `LazyRows`.
+        evidence: n × C, with any decisions applied. See `core.evidence`.
+        decisions: What a reviewer has decided, if anything.
+        graph: The site's edges, if its rows are the nodes of a graph.
+        seed: The run's seed.
+        round: The current round, from 1. It is 0 before the first.
+        groups: The rows that belong together, if any do.
+        prepare: Turns ``features`` into `prepared` rows, if they are a user's own tensors.
+    """
+
     name: str
-    features: NDArray[Any]  # the rows as the network takes them; maybe `LazyRows`
+    features: NDArray[Any]
     evidence: Evidence
-    decisions: Decisions | None  # ``evidence`` has them already
+    decisions: Decisions | None
     graph: SiteGraph | None
     seed: int
     round: int
     _state: SiteState
-    _cache: dict[str, tuple[object, Any]]
+    _cache: dict[str, tuple[object, Any]]  # by key, a version and a value
     groups: Groups | None = None
-    # Where the features are a user's own tensors: what turns them into `prepared` ones.
     prepare: Callable[[NDArray[Any]], NDArray[Any]] | None = None
 
-    @property
-    def fixed(self) -> NDArray[np.bool_] | None:
-        """The rows whose labels a person has decided."""
-        return self.decisions.fixed if self.decisions else None
-
-    def unreviewed(self) -> "Site":
-        """Return the site with the single labels that decisions have replaced.
-
-        A review takes out the wrong labels that are easy to see. A judge of what is left would
-        conclude that there are none.
-        """
-        if not (decisions := self.decisions):
-            return self
-        before = np.where(decisions.checked[:, None], decisions.before, self.evidence)
-        return replace(self, evidence=before, decisions=None, _cache=self.cached("before", dict))
-
-    def rng(self, purpose: str = "train") -> np.random.Generator:
-        """Return the site's generator for this round, from its start."""
-        return generator(self.seed, purpose, self.name, self.round)
-
-    @property
-    def state(self) -> Tensors:
-        return self._state.tensors
-
-    def store(self, tensors: Tensors) -> None:
-        """Add to the state. It lasts only if the server accepts the task's result."""
-        self.state.update({name: tensor.detach().cpu() for name, tensor in tensors.items()})
-        self._state.changed = True
-
-    def log(self, **metrics: SupportsFloat) -> None:
-        """Report numbers. The round's metrics get each one's mean, over the calls and the sites."""
-        for name, value in metrics.items():
-            number = float(value.detach() if isinstance(value, Tensor) else value)
-            self._state.logged.setdefault(name, []).append(number)
-
-    def forget(self, *names: str) -> None:
-        for name in names:
-            self.state.pop(name, None)
-        self._state.changed = True
-
-    def cached(self, key: str, make: Callable[[], T], version: object = None) -> T:
-        """Return a value that follows from the data alone, or from it and ``version``.
-
-        It stays in the node's memory, and any other node would make the same.
-        """
-        if key not in self._cache or self._cache[key][0] != version:
-            self._cache[key] = version, make()
-        value: T = self._cache[key][1]
-        return value
+    # Rows
 
     @property
     def rows(self) -> Rows:
-        """The features. Never write to them: under Ray, a machine's workers share their memory."""
+        """The features as a tensor, or as `LazyRows`.
+
+        Never write to them: under Ray, a machine's workers share their memory.
+        """
         return self.cached("rows", lambda: _without_copy(self.features))
 
     def rows_on(self, device: str) -> Rows:
-        """Return them on the device. They stay on a GPU while it has room to spare."""
-        return self.cached(device, lambda: where_it_fits(self.rows, device))
+        """Return `rows` on a device, where they stay. If a GPU is short of memory, on the CPU."""
+        return self.cached(device, lambda: to_device_if_fits(self.rows, device))
 
     @property
     def prepared(self) -> NDArray[Any]:
@@ -154,43 +152,122 @@ class Site:
         return self.prepare(self.features) if self.prepare else self.features
 
     def flat_rows(self) -> NDArray[Any]:
-        """Return them as n × d numbers."""
+        """Return the `prepared` rows as n × d numbers, with 8-bit pixels scaled to [0, 1]."""
         flat = np.asarray(self.prepared).reshape(len(self.evidence), -1)
-        return flat / np.float32(255) if flat.dtype == np.uint8 else flat
+        if flat.dtype == np.uint8:
+            return flat / np.float32(255)
+        return flat
+
+    # Labels
 
     @property
     def given(self) -> Tensor:
-        """The given labels, which never change; ``NO_LABEL`` for a row without a single one."""
+        """The n given labels, which never change; ``NO_LABEL`` for a row without a single one."""
         return self.cached("given", lambda: torch.from_numpy(evidence.single_labels(self.evidence)))
 
     @property
     def labels(self) -> Tensor:
-        """The labels that training uses: the given ones, until `relabel` replaces them."""
+        """The n labels that training uses: the given ones, until `relabel` replaces them."""
         return self.state.get("labels", self.given)
 
     def relabel(self, labels: Tensor) -> None:
+        """Replace `labels`, for this task and later ones."""
         self.store({"labels": labels.clone()})
-
-    def hard_memberships(self) -> NDArray[np.float32]:
-        """Return n × C weights from the current labels, and from the evidence where it has none."""
-        if "labels" not in self.state:
-            return evidence.memberships(self.evidence)
-        if (labels := self.labels.numpy()).min(initial=0) != NO_LABEL:
-            return np.asarray(labels[:, None] == np.arange(self.evidence.shape[1]), np.float32)
-        current = evidence.from_labels(labels, self.evidence.shape[1])
-        return evidence.memberships(np.where((labels != NO_LABEL)[:, None], current, self.evidence))
 
     @property
     def memberships(self) -> Tensor:
-        """The same, with the trainer's soft labels for the rows without a single label."""
+        """The n × C targets for training. A row of zeros does not train.
+
+        They are `hard_memberships`, with any soft labels that the trainer has inferred for the rows
+        without a single label.
+        """
         hard = torch.from_numpy(self.hard_memberships())
         if "soft" not in self.state:
             return hard
-        return hard.where((self.labels != NO_LABEL)[:, None], self.state["soft"])
+        has_label = self.labels != NO_LABEL
+        return hard.where(has_label[:, None], self.state["soft"])
+
+    def hard_memberships(self) -> NDArray[np.float32]:
+        """Return n × C weights: one-hot for a row's current label, else equal among candidates."""
+        if "labels" not in self.state:
+            return evidence.memberships(self.evidence)
+        labels = self.labels.numpy()
+        class_count = self.evidence.shape[1]
+        all_labelled = labels.min(initial=0) != NO_LABEL
+        if all_labelled:
+            return np.asarray(labels[:, None] == np.arange(class_count), np.float32)
+        relabelled = evidence.from_labels(labels, class_count)
+        has_label = labels != NO_LABEL
+        return evidence.memberships(np.where(has_label[:, None], relabelled, self.evidence))
+
+    @property
+    def fixed(self) -> NDArray[np.bool_] | None:
+        """A mask of the rows whose labels a person has decided, or None without decisions."""
+        return self.decisions.fixed if self.decisions else None
+
+    def unreviewed(self) -> "Site":
+        """Return the site with its single labels as they were before any decision.
+
+        A review takes out the wrong labels that are easy to see. An audit of the labels that
+        remain would conclude that none is wrong. The result shares this site's state.
+        """
+        decisions = self.decisions
+        if not decisions:
+            return self
+        before = np.where(decisions.checked[:, None], decisions.before, self.evidence)
+        separate_cache: dict[str, tuple[object, Any]] = self.cached("before", dict)
+        return replace(self, evidence=before, decisions=None, _cache=separate_cache)
+
+    # State, random draws and metrics
+
+    @property
+    def state(self) -> Tensors:
+        """The tensors that tasks have stored. Change them only through `store` and `forget`."""
+        return self._state.tensors
+
+    def store(self, tensors: Tensors) -> None:
+        """Add tensors to the state. They last only if the server accepts the task's result."""
+        self.state.update({name: tensor.detach().cpu() for name, tensor in tensors.items()})
+        self._state.changed = True
+
+    def forget(self, *names: str) -> None:
+        """Remove these tensors from the state, if it has them."""
+        for name in names:
+            self.state.pop(name, None)
+        self._state.changed = True
+
+    def cached(self, key: str, make: Callable[[], T], version: object = None) -> T:
+        """Return the result of ``make``, computing it only once for each node.
+
+        The value stays in the node's memory and is not saved, so any other node must be able to
+        make the same one.
+
+        Args:
+            key: The value's name.
+            make: Computes it, from the site's data and ``version`` alone.
+            version: When this changes, the value is computed again.
+        """
+        if key not in self._cache or self._cache[key][0] != version:
+            self._cache[key] = (version, make())
+        value: T = self._cache[key][1]
+        return value
+
+    def rng(self, purpose: str = "train") -> np.random.Generator:
+        """Return a generator for this site, round and purpose. Each call starts its draws anew."""
+        return generator(self.seed, purpose, self.name, self.round)
+
+    def log(self, **metrics: SupportsFloat) -> None:
+        """Report numbers. The round's metrics get each one's mean, over the calls and the sites."""
+        for name, value in metrics.items():
+            if isinstance(value, Tensor):
+                value = value.detach()
+            self._state.logged.setdefault(name, []).append(float(value))
 
 
 def _without_copy(array: NDArray[Any] | LazyRows) -> Rows:
+    """Return a tensor that shares the array's memory. Lazy rows are returned as they are."""
     if isinstance(array, LazyRows):
         return array
-    with warnings.catch_warnings(action="ignore", category=UserWarning):  # that it is read-only
+    # PyTorch warns if the array is read-only.
+    with warnings.catch_warnings(action="ignore", category=UserWarning):
         return torch.from_numpy(array)

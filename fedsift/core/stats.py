@@ -1,4 +1,4 @@
-"""What the server knows of each site, and what defaults may depend on."""
+"""What the server knows about the data before training: each site's totals, and a summary."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,31 +6,45 @@ from typing import Self
 
 from pydantic import BaseModel, ConfigDict, model_validator
 
-from fedsift.core.task import Count
+from fedsift.core.result_fields import Count
 
-SPARSE = 0.1  # the share of values up to which rows count as mostly zero
+SPARSE = 0.1  # rows count as sparse if a smaller share of their values is non-zero
 
 
 class SiteStats(BaseModel):
-    """A site's totals, which it reports before the first round."""
+    """A site's totals, which it reports before the first round.
+
+    Attributes:
+        trainer: The name of its trainer.
+        rows: Its training rows.
+        held: Its held-out rows, which are only audited.
+        labelled: The rows that train on a label or a candidate set.
+        stopping: The rows whose labels only decide when to stop.
+        counts: Its single labels, by class.
+        sets: The rows, held out or not, with several labels.
+        boundary: The nodes of the whole graph with an edge that is honoured across sites.
+        nonzero: The non-zero values among its features.
+        negative: Whether any of those is negative.
+        featureless: Whether its rows have no features.
+    """
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     trainer: str
-    rows: Count = 0  # that train
-    held: Count = 0  # that are only audited
-    labelled: Count = 0  # that train on a label or a candidate set
-    stopping: Count = 0  # whose labels only decide when to stop
-    counts: list[Count] = []  # single labels, by class
-    sets: Count = 0  # rows, held out or not, with several labels
-    boundary: Count = 0  # the whole graph's nodes with an edge that is honoured across sites
-    nonzero: Count = 0  # values among its features
-    negative: bool = False  # whether any of them is
+    rows: Count = 0
+    held: Count = 0
+    labelled: Count = 0
+    stopping: Count = 0
+    counts: list[Count] = []
+    sets: Count = 0
+    boundary: Count = 0
+    nonzero: Count = 0
+    negative: bool = False
     featureless: bool = False
 
     @property
     def ambiguous(self) -> int:
-        """The rows with a candidate set."""
+        """The number of training rows with a candidate set."""
         return self.labelled + self.stopping - sum(self.counts)
 
     @model_validator(mode="after")
@@ -42,29 +56,45 @@ class SiteStats(BaseModel):
 
 @dataclass(frozen=True)
 class DatasetInfo:
-    shape: tuple[int, ...]  # of one row
-    graph: bool  # the user gave one
-    mirrors: bool  # a mirror image has the same class
+    """A summary of all sites' data, by which methods choose defaults and check their settings.
+
+    Attributes:
+        shape: The shape of one row.
+        graph: Whether the user gave a graph.
+        mirrors: Whether an image keeps its class when it is mirrored.
+        sites: Each site's totals.
+        words: Whether the features are the words of free text, and perhaps categories.
+        numbers: For a plain table, the indices of the features that come from numeric columns.
+        floats: Whether the images were given from Python, as floats.
+        normalised: Whether those floats are on another scale than 0 to 1.
+    """
+
+    shape: tuple[int, ...]
+    graph: bool
+    mirrors: bool
     sites: Mapping[str, SiteStats]
-    words: bool = False  # the features are words of free text, and perhaps categories
-    numbers: tuple[int, ...] | None = None  # a plain table's: the features that are numbers
-    floats: bool = False  # images come as floats, from Python
-    normalised: bool = False  # and not from 0 to 1
+    words: bool = False
+    numbers: tuple[int, ...] | None = None
+    floats: bool = False
+    normalised: bool = False
 
     @property
     def images(self) -> bool:
+        """Whether the rows are images."""
         return len(self.shape) == 3
 
     @property
     def sparse(self) -> bool:
         """Whether the rows are like counts of words: mostly zero, and never negative."""
         sites = self.sites.values()
-        values = sum(s.rows + s.held for s in sites) * self.shape[0]
-        few = sum(s.nonzero for s in sites) < SPARSE * values
-        return few and not self.images and not any(s.negative for s in sites)
+        value_count = sum(site.rows + site.held for site in sites) * self.shape[0]
+        is_mostly_zero = sum(site.nonzero for site in sites) < SPARSE * value_count
+        has_negatives = any(site.negative for site in sites)
+        return is_mostly_zero and not self.images and not has_negatives
 
     @property
     def featureless(self) -> bool:
+        """Whether no site's rows have features."""
         return all(site.featureless for site in self.sites.values())
 
     @property
@@ -74,18 +104,21 @@ class DatasetInfo:
 
     @property
     def labelled(self) -> dict[str, int]:
-        """By site, the rows with a label or a candidate set."""
-        return {name: s.labelled + s.stopping for name, s in self.sites.items()}
+        """Each site's number of training rows with a label or a candidate set."""
+        return {name: site.labelled + site.stopping for name, site in self.sites.items()}
 
     @property
     def rows(self) -> dict[str, int]:
+        """Each site's number of training rows."""
         return {name: site.rows for name, site in self.sites.items()}
 
     @property
     def counts(self) -> list[int]:
+        """The number of single labels of each class, over all sites."""
         return label_counts(self.sites)
 
 
 def label_counts(sites: Mapping[str, SiteStats]) -> list[int]:
-    """Return the single labels of all sites, by class."""
-    return [sum(column) for column in zip(*(site.counts for site in sites.values()), strict=True)]
+    """Return the number of single labels of each class, over all sites."""
+    counts_by_site = [site.counts for site in sites.values()]
+    return [sum(class_counts) for class_counts in zip(*counts_by_site, strict=True)]

@@ -1,19 +1,16 @@
-"""Named tensors: a network's weights, a site's state, a group of sums."""
+"""Helpers for dicts of named tensors, such as a network's weights or a site's state."""
 
 import hashlib
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
 
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from fedsift.core.lazy_rows import Rows
 
-Array = NDArray[Any]
 Tensors = dict[str, Tensor]
-"""On the CPU, unless a function says otherwise."""
+"""Tensors by name. They are on the CPU, unless a function says otherwise."""
 
 
 def add_prefix(prefix: str, state: Mapping[str, Tensor]) -> Tensors:
@@ -24,16 +21,18 @@ def add_prefix(prefix: str, state: Mapping[str, Tensor]) -> Tensors:
 def strip_prefix(prefix: str, state: Mapping[str, Tensor]) -> Tensors:
     """Return the tensors whose names start with ``prefix.``, without it."""
     start = f"{prefix}."
-    return {name[len(start) :]: tensor for name, tensor in state.items() if name.startswith(start)}
+    return {
+        name.removeprefix(start): tensor for name, tensor in state.items() if name.startswith(start)
+    }
 
 
-def joined(tensors: Iterable[Tensor]) -> Tensor:
+def flatten_tensors(tensors: Iterable[Tensor]) -> Tensor:
     """Return all values as one vector, on which a GPU needs one kernel in place of many."""
     return torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
-def parted(vector: Tensor, shapes: Mapping[str, Sequence[int]]) -> Tensors:
-    """Undo `joined`: return views of the vector, with these names and shapes."""
+def unflatten_tensors(vector: Tensor, shapes: Mapping[str, Sequence[int]]) -> Tensors:
+    """Undo `flatten_tensors`: return views of the vector, with these names and shapes."""
     parts = vector.split([math.prod(shape) for shape in shapes.values()])
     pairs = zip(shapes.items(), parts, strict=True)
     return {name: part.view(tuple(shape)) for (name, shape), part in pairs}
@@ -50,7 +49,10 @@ def bytes_of(tensor: Tensor) -> Tensor:
 
 
 def sha256_of(tensors: Tensors, prefix: bytes = b"") -> bytes:
-    """Hash ``prefix``, then each tensor's name, type, shape and values. Files store this."""
+    """Return the SHA-256 of ``prefix`` and of each tensor's name, type, shape and values.
+
+    Stored files hold such digests, so the way in which it is computed must not change.
+    """
     digest = hashlib.sha256(prefix)
     for name, tensor in sorted(tensors.items()):
         digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
@@ -59,9 +61,11 @@ def sha256_of(tensors: Tensors, prefix: bytes = b"") -> bytes:
     return digest.digest()
 
 
-def where_it_fits(rows: Rows, device: str) -> Rows:
+def to_device_if_fits(rows: Rows, device: str) -> Rows:
     """Move rows to a GPU, unless that would leave less than half of its memory for training."""
     if device != "cuda" or not isinstance(rows, Tensor):
         return rows
-    free, whole = torch.cuda.mem_get_info()
-    return rows.to(device) if free - rows.nbytes > whole / 2 else rows
+    free_bytes, total_bytes = torch.cuda.mem_get_info()
+    if free_bytes - rows.nbytes > total_bytes / 2:
+        return rows.to(device)
+    return rows

@@ -1,4 +1,14 @@
-"""A trainer supplies the training loop with a loss, and may supply the labels."""
+"""A trainer is a method's site side: it decides what a site does with its rows.
+
+fedsift owns the training loop, and a trainer supplies its loss. A trainer may also infer labels for
+the rows that lack one, and exchange statistics of its own. The smallest is::
+
+    class Plain(Trainer):
+        def loss(self, network, batch):
+            return self.strategy_loss(network(batch.rows), batch.targets)
+
+`fedsift.client.trainers` has the built-in ones.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -9,86 +19,132 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from torch import Tensor
 
+from fedsift.core.arrays import Array
 from fedsift.core.federation import Federation
 from fedsift.core.lazy_rows import take
 from fedsift.core.site import Site
 from fedsift.core.stats import DatasetInfo
 from fedsift.core.task import Task
-from fedsift.core.tensors import Array, Tensors
+from fedsift.core.tensors import Tensors
 
 HeadLoss = Callable[[Tensor, Tensor], Tensor]
+"""Takes a network's outputs for m rows and their m × C soft labels, and returns the mean loss."""
 
 
 @dataclass
 class Batch:
+    """The m rows of one training step.
+
+    Attributes:
+        site: The site that they come from.
+        indices: m, their indices among the site's rows, on the CPU.
+        targets: m × C soft labels, on the device. A row's sum is its weight.
+        epoch: The number of the pass over the rows, from 0 and counted across rounds.
+        rng: The generator for any draws that the loss makes.
+    """
+
     site: Site
-    indices: Tensor  # m, among the site's rows
-    targets: Tensor  # m × C; a row's sum is its weight
-    epoch: int  # from 0, and counted across rounds
+    indices: Tensor
+    targets: Tensor
+    epoch: int
     rng: np.random.Generator
     _augment: Callable[[Tensor], Tensor]
 
     @cached_property
     def rows(self) -> Tensor:
-        rows = take(self.site.rows_on(self.targets.device.type), self.indices, self.rng)
-        return self._augment(rows.to(self.targets.device))
+        """The network's inputs, augmented and on the device. They are read on first use."""
+        device = self.targets.device
+        rows = take(self.site.rows_on(device.type), self.indices, self.rng)
+        return self._augment(rows.to(device))
 
 
 Loss = Callable[[Any, Batch], Tensor]
-"""Takes the network, and returns the batch's mean loss."""
+"""Takes the network and a batch, and returns the batch's mean loss."""
 
 
 @dataclass(frozen=True)
 class ModelOutputs:
-    """What the shared model makes of a site's rows. Each call is a pass over them."""
+    """The shared model's outputs for a site's rows, on demand. Each call is a pass over them.
 
-    probabilities: Callable[[], Array]  # n × C
-    embeddings: Callable[[], Tensor]  # n × d, of unit length
+    Attributes:
+        probabilities: Returns n × C class probabilities.
+        embeddings: Returns n × d features, of unit length.
+    """
+
+    probabilities: Callable[[], Array]
+    embeddings: Callable[[], Tensor]
 
 
 @dataclass(frozen=True)
 class TrainerInputs:
-    """What trainers get from the server. Each tensor's name starts with its trainer's."""
+    """What trainers get from the server. Each tensor's name starts with that of its trainer.
 
-    rows: int | None = None  # at all sites together
-    constants: Tensors = field(default_factory=dict)  # from `Trainer.init`
-    totals: Tensors = field(default_factory=dict)  # the last round's sum of `Trainer.statistics`
+    Attributes:
+        rows: The number of rows at all sites together.
+        constants: What `Trainer.init` has returned for the whole run.
+        totals: The last round's sum of `Trainer.statistics`.
+    """
+
+    rows: int | None = None
+    constants: Tensors = field(default_factory=dict)
+    totals: Tensors = field(default_factory=dict)
 
     def after(self, statistics: Tensors) -> Self:
+        """Return the inputs for the next round, given this round's summed statistics."""
         return replace(self, totals={name: total.float() for name, total in statistics.items()})
 
 
 class Trainer(ABC):
-    """Made once for a request, and used for each site of a node that has this trainer.
+    """The base class of all trainers. A subclass needs only `loss`.
 
-    ``config`` is the run's `Config`. ``head_loss`` is the strategy's loss on a network's outputs
-    and m × C soft labels.
+    A node makes one instance for each request, and uses it for all its sites that have this
+    trainer. So keep a site's data in `Site.store`, and not on ``self``.
+
+    Args:
+        config: The run's `Config`.
+        inputs: What the server has sent for trainers.
+        head_loss: The strategy's loss, which `strategy_loss` calls.
+
+    Attributes:
+        infers_labels: Whether `soft_labels` returns any.
+        overweighs: Whether a row's soft labels may add up to more than 1.
+        needs_labels: Whether a site without labels skips training.
+        crosses_sites: Whether it can honour a graph's edges between sites.
+        runs_under_fedcova: For a trainer of your own, whether `loss` uses `strategy_loss`.
+        tasks: The tasks of its own exchanges.
     """
 
-    infers_labels: ClassVar[bool] = False  # whether `soft_labels` returns any
-    overweighs: ClassVar[bool] = False  # whether a row's soft labels may add up to more than 1
-    needs_labels: ClassVar[bool] = True  # whether a site without any sits out
-    crosses_sites: ClassVar[bool] = False  # whether it can honour edges between sites
-    runs_under_fedcova: ClassVar[bool] = False  # for your own: whether `loss` uses `strategy_loss`
-    tasks: ClassVar[tuple[Task[Any, Any], ...]] = ()  # those of its own exchanges
+    infers_labels: ClassVar[bool] = False
+    overweighs: ClassVar[bool] = False
+    needs_labels: ClassVar[bool] = True
+    crosses_sites: ClassVar[bool] = False
+    runs_under_fedcova: ClassVar[bool] = False
+    tasks: ClassVar[tuple[Task[Any, Any], ...]] = ()
 
     def __init__(self, config: Any, inputs: TrainerInputs, head_loss: HeadLoss) -> None:
-        self.config, self.device = config, config.device
-        # Private, so that they take no name from a subclass in another package.
-        self._inputs, self._head_loss = inputs, head_loss
+        self.config = config
+        self.device = config.device
+        # These are private, so that they cannot clash with a name in a user's subclass.
+        self._inputs = inputs
+        self._head_loss = head_loss
 
     @cached_property
     def settings(self) -> Any:
+        """The ``trainer`` section of the run's settings."""
         return self.config.trainer
+
+    # Before the run
 
     @classmethod
     def defaults(cls, config: Any, info: DatasetInfo) -> dict[str, Any]:
-        """Return the keys whose defaults differ for this trainer, on such data."""
+        """Return the defaults that differ for this trainer on this data, by dotted key."""
         return {}
 
     @classmethod
     def check(cls, config: Any, info: DatasetInfo) -> None:
-        """Raise `InputError` if it cannot run. ``info`` covers the sites that use it."""
+        """Raise `InputError` if the trainer cannot run. ``info`` covers the sites that use it."""
+
+    # At a site
 
     @abstractmethod
     def loss(self, network: Any, batch: Batch) -> Tensor:
@@ -99,32 +155,47 @@ class Trainer(ABC):
         return self._head_loss(outputs, targets)
 
     def soft_labels(self, site: Site, model: ModelOutputs) -> Array | None:
-        """Return n × C weights for the rows without a single label. Called before each round."""
-        return None
+        """Infer labels for the rows without a single label. It is called before each round.
 
-    def outputs(self, network: Any, site: Site) -> Tensor | None:
-        """Return the network's outputs for every row, if a plain forward pass would not do."""
-        return None
-
-    def predict(self, site: Site, probabilities: Callable[[], Array]) -> Array | None:
-        """Improve on the model's n × C probabilities for the site's own rows, if it can.
-
-        A row of zeros says that it has no evidence on that row.
+        Returns:
+            n × C weights, of which only those rows' are used, or None to infer nothing.
         """
         return None
 
-    # Its own exchanges. These are called if any site has this trainer.
+    def outputs(self, network: Any, site: Site) -> Tensor | None:
+        """Return the network's outputs for every row, or None if a plain forward pass will do."""
+        return None
+
+    def predict(self, site: Site, probabilities: Callable[[], Array]) -> Array | None:
+        """Improve on the model's predictions for the site's rows, for example along a graph.
+
+        Args:
+            site: The site.
+            probabilities: Returns the model's n × C probabilities.
+
+        Returns:
+            n × C probabilities, with zeros for a row on which the trainer has no evidence. None
+            leaves the model's as they are.
+        """
+        return None
+
+    # The trainer's own exchanges. These are called if any site has this trainer.
 
     @classmethod
     def init(cls, federation: Federation, config: Any) -> tuple[Tensors, Tensors]:
-        """On the server: return the constants and first totals of its `TrainerInputs`."""
+        """Return the constants and the first totals of `TrainerInputs`. It runs on the server."""
         return {}, {}
 
     @classmethod
     def statistics(cls, site: Site, config: Any, constants: Tensors) -> Tensors:
-        """At every site that has trained: return its part of the next totals."""
+        """Return a site's part of the next totals. It runs at every site that has trained."""
         return {}
 
     @classmethod
     def propagate(cls, federation: Federation, model: Any) -> None:
-        """On the server: spread the labels across sites, or at the end a `SharedModel`'s scores."""
+        """Spread labels across the sites of a graph. It runs on the server.
+
+        Args:
+            federation: The way to the sites.
+            model: At the end of a run, the `SharedModel` whose scores are spread instead.
+        """
