@@ -1,32 +1,114 @@
-"""What a method of your own builds on. docs/extending.md names the members that are stable."""
+"""What a strategy or a trainer of your own builds on.
+
+The built-in baselines and trainers take nothing else from the framework, so they serve as examples.
+docs/extending.md explains these names, and says which of their members are stable.
+"""
 
 from fedsift.client.context import TaskContext
-from fedsift.client.training import ModelRequest
-from fedsift.config.schema import StrategySettings, TrainerSettings
+from fedsift.client.trainers.base import SoftLabelTrainer
+from fedsift.client.trainers.shallow import all_logits, first_layer_norm
+from fedsift.client.training import AnyModel, ModelRequest, SharedModel, Trained
+from fedsift.config.schema import Config, StrategySettings, TrainerSettings
+from fedsift.core.errors import InputError
+from fedsift.core.evidence import NO_LABEL, is_ambiguous, is_informative
+from fedsift.core.federation import Federation, Summed
+from fedsift.core.seeds import generator
+from fedsift.core.site import BELIEVED as REVISED_LABELS
 from fedsift.core.site import Site
-from fedsift.core.task import Like, Shape, task
-from fedsift.core.tensors import Tensors
-from fedsift.core.trainer import Batch, Trainer
-from fedsift.strategies.aggregator import Aggregator
+from fedsift.core.stats import DatasetInfo
+from fedsift.core.task import (
+    BY_CLASS,
+    NON_NEGATIVE,
+    ClassIndex,
+    Like,
+    Number,
+    RowCount,
+    Shape,
+    Share,
+    task,
+)
+from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
+from fedsift.core.trainer import Batch, ModelOutputs, Trainer
+from fedsift.models.device import seeded
+from fedsift.models.networks.backbones import SHALLOW
+from fedsift.models.networks.network import Network, infer, state_of
+from fedsift.models.networks.sparse_matrix import SparseMatrix
+from fedsift.models.training.optimizers import Adam
+from fedsift.privacy.limits import Limits
+from fedsift.strategies.aggregator import Aggregator, PerSite, site_changes, weighted_mean
 from fedsift.strategies.fedavg import FedAvg, FedAvgState
 from fedsift.strategies.fedavg import scored_update as local_update
+from fedsift.strategies.from_flower import OptimizerState, ServerOptimizer, aggregate_with_flower
+from fedsift.strategies.participants import sample_sites
+from fedsift.strategies.public_data import public_images
 from fedsift.strategies.stopping import ScoredUpdate as Update
 
-__all__ = [
-    "Aggregator",
+__all__ = [  # noqa: RUF022 (grouped by use)
+    # Settings, and what they may depend on
+    "Config",
+    "DatasetInfo",
+    "InputError",
+    "StrategySettings",
+    "TrainerSettings",
+    # Trainers
     "Batch",
+    "ModelOutputs",
+    "SoftLabelTrainer",
+    "Trainer",
+    # Strategies
+    "Aggregator",
     "FedAvg",
     "FedAvgState",
-    "Like",
+    "OptimizerState",
+    "PerSite",
+    "ServerOptimizer",
+    # At the server
+    "Federation",
+    "Summed",
+    "aggregate_with_flower",
+    "public_images",
+    "sample_sites",
+    "site_changes",
+    "weighted_mean",
+    # Tasks, their requests and their results
+    "AnyModel",
+    "Limits",
     "ModelRequest",
-    "Shape",
-    "Site",
-    "StrategySettings",
+    "SharedModel",
     "TaskContext",
-    "Tensors",
-    "Trainer",
-    "TrainerSettings",
+    "Trained",
     "Update",
     "local_update",
     "task",
+    # The types and checks of a result's fields
+    "BY_CLASS",
+    "ClassIndex",
+    "Like",
+    "NON_NEGATIVE",
+    "Number",
+    "RowCount",
+    "Shape",
+    "Share",
+    "Tensors",
+    # A site's labels and state
+    "NO_LABEL",
+    "REVISED_LABELS",
+    "Site",
+    "add_prefix",
+    "is_ambiguous",
+    "is_informative",
+    "strip_prefix",
+    # Networks
+    "Adam",
+    "Network",
+    "infer",
+    "state_of",
+    # Shallow networks on graphs
+    "SHALLOW",
+    "SparseMatrix",
+    "all_logits",
+    "first_layer_norm",
+    # Random draws that repeat
+    "generator",
+    "seeded",
 ]

@@ -1,1 +1,6 @@
-"""A file or a package for each strategy: its state, its site tasks and its round."""
+"""Strategies, which decide what the sites exchange and how the server combines it.
+
+Each has a file or a package with its site tasks, its state and its round. Start with `fedavg`,
+which most others extend. `choice` finds a run's strategy. `participants`, `stopping`, `aggregator`,
+`from_flower` and `public_data` are parts that several can use.
+"""

@@ -1,4 +1,4 @@
-"""Which strategy a run uses, and which tasks its nodes therefore serve."""
+"""Find a run's strategy, whether it can be masked, and the tasks that its nodes must serve."""
 
 from typing import Any
 
@@ -12,40 +12,52 @@ from fedsift.core.stats import DatasetInfo
 from fedsift.core.strategy import Strategy
 from fedsift.core.task import Task
 from fedsift.strategies.aggregator import Aggregator, WithAggregator
-from fedsift.strategies.participants import able_among, sample
+from fedsift.strategies.participants import able_among, sample_sites
 from fedsift.strategies.private import PRIVATE
 from fedsift.strategies.private_sift import PrivateSift
 
 
 def strategy_for(config: Config) -> type[Strategy[Any]]:
-    name = config.strategy.name
+    """Return the class that runs ``strategy.name``, in its private form if the run needs that."""
     if config.privacy.per_row:
         return PrivateSift
-    named: type[Strategy[Any]] = PRIVATE[name] if config.privacy.epsilon else STRATEGIES[name]
-    return WithAggregator if issubclass(named, Aggregator) else named
+    if config.privacy.epsilon:
+        return PRIVATE[config.strategy.name]
+    method: type[Strategy[Any]] = STRATEGIES[config.strategy.name]
+    return WithAggregator if issubclass(method, Aggregator) else method
 
 
 def why_open(config: Config, info: DatasetInfo | None = None) -> str:
-    """Say why a run cannot be masked. Without ``info``, say it as far as the settings show."""
-    if reason := strategy_for(config).why_open(config, info):
+    """Say why a run cannot be masked, or return "" if it can.
+
+    Without ``info``, the answer goes only as far as the settings show.
+    """
+    reason = strategy_for(config).why_open(config, info)
+    if reason:
         return f"strategy.name={config.strategy.name} {reason}"
     if config.sites.crossing == "honour":
         return "sites.crossing=honour sends values for single nodes"
-    return "only one site trains in a round" if sites_in_a_round(config, info) == 1 else ""
+    if sites_in_a_round(config, info) == 1:
+        return "only one site trains in a round"
+    return ""
 
 
 def sites_in_a_round(config: Config, info: DatasetInfo | None) -> int:
-    """Return 0 if it is not known yet."""
-    names = able_among(info.sites) if info else config.sites.names or ()
-    return len(sample(config, names, 0))
+    """Return the number of sites that train in each round, or 0 if it is not known yet."""
+    names = able_among(info.sites) if info else config.sites.names
+    return len(sample_sites(config, names or (), 0))
 
 
 def served(config: Config) -> tuple[list[Task[Any, Any]], type[Any]]:
-    """Return the tasks and the type of model for a `Node`."""
+    """Return the tasks that a `Node` serves in this run, and the type of model in its requests."""
     strategy = strategy_for(config)
-    audits: list[Task[Any, Any]] = [audit, *MODEL_JUDGE_TASKS]
+    return [*strategy.tasks, *_audit_tasks(config), *FIXED_TASKS], strategy.model_type
+
+
+def _audit_tasks(config: Config) -> list[Task[Any, Any]]:
     if config.privacy.epsilon:
-        audits = [audit_privately]
-    elif config.audit.judge == "kernel":
-        audits += [*JUDGE_TASKS, *TEACHING_TASKS]
-    return [*strategy.tasks, *audits, *FIXED_TASKS], strategy.model_type
+        return [audit_privately]
+    tasks: list[Task[Any, Any]] = [audit, *MODEL_JUDGE_TASKS]
+    if config.audit.judge == "kernel":
+        tasks += [*JUDGE_TASKS, *TEACHING_TASKS]
+    return tasks

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import nn
+from typing_extensions import override
 
 from fedsift.client.context import TaskContext
 from fedsift.client.training import ModelRequest, infer_labels, statistics_at
@@ -28,52 +29,71 @@ from fedsift.strategies.stopping import ScoredUpdate, stopping_scores
 
 @task
 def train(context: TaskContext, request: ModelRequest) -> ScoredUpdate:
-    """Return the gradient as each parameter's ``change``, and the real change of each statistic."""
+    """Compute the site's gradient, without taking a step.
+
+    For a parameter, ``change`` holds n_k ∇F_k(w). For a statistic, such as BatchNorm's running
+    mean, it holds n_k times the real change.
+    """
     infer_labels(context, request.model)
     weights = request.model.weights
     scores = stopping_scores(context, weights)
+
     network = context.network(weights)
     rows, loss = context.fit(network, step=False)
     change = weighted_change(weights, state_of(network, weights), rows)
     for name, parameter in network.named_parameters():
         gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
         change[name] = widened(gradient).cpu() * rows
+
     statistics = statistics_at(context, request)
     return ScoredUpdate(rows=rows, loss=loss, change=change, statistics=statistics, **scores)
 
 
 @dataclass(frozen=True, kw_only=True)
 class FedSgdState(FedAvgState):
-    optimizer: list[Tensors] = field(default_factory=list)  # its state, for each parameter
+    """FedAvg's state, and that of the server's optimiser for each parameter."""
+
+    optimizer: list[Tensors] = field(default_factory=list)
 
 
 class FedSgd(FedAvg[FedSgdState]):
     """Average the sites' gradients, and take one step on the server."""
 
-    tasks, state_type = (train,), FedSgdState
+    tasks = (train,)
+    state_type = FedSgdState
     model_defaults: ClassVar[dict[str, dict[str, Any]]] = {}
 
-    @classmethod
-    def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
-        return {"rounds": 200, "trainer.optimizer": "adam", "trainer.learning-rate": 0.01}
-
-    @classmethod
-    def check(cls, config: Config, info: DatasetInfo) -> None:
-        if config.trainer.epochs != 1:
-            raise InputError("trainer.epochs must be 1 under fedsgd, where a round is one step.")
-
+    @override
     def aggregate(self, state: FedSgdState, number: int, update: Summed[Any]) -> FedSgdState:
-        summed, rows = update.total.change, update.total.rows
+        summed = update.total.change
+        rows = update.total.rows
+
+        # The optimiser works in place, so it gets copies of the weights and of its state.
         names = self.layout.parameters_in(state.weights)
         parameters = nn.ParameterList(state.weights[name].clone() for name in names)
         for name, parameter in zip(names, parameters, strict=True):
             parameter.grad = (summed[name] / rows).to(parameter.dtype)
         optimizer = optimizer_for(parameters, self.config, number)
         if state.optimizer:
-            optimizer.state = [{n: t.clone() for n, t in own.items()} for own in state.optimizer]
+            optimizer.state = [_clone(parameter_state) for parameter_state in state.optimizer]
         optimizer.step()
-
         stepped = {name: weight.detach() for name, weight in zip(names, parameters, strict=True)}
-        statistics = {name: t for name, t in state.weights.items() if name not in stepped}
-        weights = state.weights | apply_mean_change(statistics, summed, rows) | stepped
-        return replace(state, weights=weights, optimizer=optimizer.state)
+
+        statistics = {name: tensor for name, tensor in state.weights.items() if name not in stepped}
+        averaged = apply_mean_change(statistics, summed, rows)
+        return replace(state, weights=state.weights | averaged | stepped, optimizer=optimizer.state)
+
+    @classmethod
+    @override
+    def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
+        return {"rounds": 200, "trainer.optimizer": "adam", "trainer.learning-rate": 0.01}
+
+    @classmethod
+    @override
+    def check(cls, config: Config, info: DatasetInfo) -> None:
+        if config.trainer.epochs != 1:
+            raise InputError("trainer.epochs must be 1 under fedsgd, where a round is one step.")
+
+
+def _clone(tensors: Tensors) -> Tensors:
+    return {name: tensor.clone() for name, tensor in tensors.items()}

@@ -1,4 +1,4 @@
-"""Which sites train in a round, and what metrics.jsonl says of them."""
+"""Choose the sites that train in a round, and report on them in metrics.jsonl."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -12,19 +12,24 @@ from fedsift.core.strategy import Metrics
 
 
 def able_sites(federation: Federation) -> list[str]:
+    """Return the sorted names of the federation's sites that are able to train."""
     return able_among(federation.sites)
 
 
 def able_among(sites: Mapping[str, SiteStats]) -> list[str]:
-    """Return the sites that have something to learn from."""
-    return sorted(n for n, s in sites.items() if s.labelled or not TRAINERS[s.trainer].needs_labels)
+    """Return the sorted names of the sites that have labels, or a trainer that needs none."""
+    return sorted(
+        name
+        for name, site in sites.items()
+        if site.labelled or not TRAINERS[site.trainer].needs_labels
+    )
 
 
-def sample(config: Config, sites: Sequence[Any], round: int) -> list[Any]:
-    """Draw ``sites.fraction`` of them, in their order."""
+def sample_sites(config: Config, sites: Sequence[Any], round: int) -> list[Any]:
+    """Draw the share ``sites.fraction`` of the sites, at least one. They keep their order."""
     count = max(1, int(config.sites.fraction * len(sites) + 0.5))
-    order = generator(config.seed, "participants", round=round).permutation(len(sites))
-    return [sites[place] for place in sorted(order[:count].tolist())]
+    shuffled = generator(config.seed, "participants", round=round).permutation(len(sites))
+    return [sites[index] for index in sorted(shuffled[:count].tolist())]
 
 
 def training_metrics(summed: Summed[Any] | None) -> Metrics:
@@ -32,5 +37,7 @@ def training_metrics(summed: Summed[Any] | None) -> Metrics:
     if not summed:
         return {"sites": 0, "rows": 0}
     rows = summed.total.rows
-    loss = {"loss": summed.total.loss / rows} if rows else {}
-    return {"sites": len(summed.sites), "rows": rows, **loss}
+    metrics = {"sites": len(summed.sites), "rows": rows}
+    if rows:
+        metrics["loss"] = summed.total.loss / rows
+    return metrics

@@ -168,7 +168,7 @@ def test_rofl_drops_large_losses_and_gives_pseudo_labels_where_the_centroid_disa
     rows = torch.tensor([[3.0, 1], [1, 3], [1, 1.2], [0, 9]])
     targets, pseudo = torch.eye(2)[[0, 1, 0, 0]], torch.eye(2)[[1, 0, 1, 1]]
     network = SimpleNamespace(features=lambda rows: rows, last_layer=lambda hidden: hidden)
-    loss = rofl.CentroidLoss(rofl.RoFLSettings(), torch.eye(2), pseudo, forget=0.25, progress=1)
+    loss = rofl.CentroidLoss(rofl.RoFLSettings(), torch.eye(2), pseudo, forget_rate=0.25, progress=1)
 
     found = loss(network, SimpleNamespace(rows=rows, targets=targets, indices=torch.arange(4)))
 

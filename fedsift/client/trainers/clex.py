@@ -1,11 +1,15 @@
-"""CLEX, for images with wrong labels. The maths is in `methods.clex`."""
+"""CLEX (complementary label exchange, CVPR 2026), for images with wrong labels.
+
+`Clex.loss` follows the numbered steps of `methods.clex`, which has the formulas.
+"""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
-from fedsift.client.trainers.losses import SoftLabelTrainer
+from fedsift.client.trainers.base import SoftLabelTrainer
 from fedsift.config.schema import Config
 from fedsift.config.trainers import ClexSettings
 from fedsift.core.errors import InputError
@@ -20,7 +24,7 @@ from fedsift.methods.clex import (
 from fedsift.methods.losses import cross_entropy
 from fedsift.models.networks.network import Network
 
-_NORM = 3
+_DEFAULT_NORM_ORDER = 3
 
 
 class Clex(SoftLabelTrainer):
@@ -28,46 +32,78 @@ class Clex(SoftLabelTrainer):
 
     settings: ClexSettings
 
+    @override
+    def loss(self, network: Network, batch: Batch) -> Tensor:
+        assert network.pooled
+        settings = self.settings
+
+        # One pass gives z and z′, the logits of the images and of their mirror images.
+        backbone_maps = network.maps(torch.cat([batch.rows, batch.rows.flip(3)]))
+        logits, feature_maps = network.pooled(backbone_maps)
+        views = logits.chunk(2)
+
+        # The classes that step 1 swaps, and the set R that step 3 suppresses.
+        swapped, suppressed = self._draw_classes(batch)
+
+        # Step 4: the two views should see each class in the same place.
+        consistency = consistency_loss(feature_maps, network.pooled.classifier.weight)
+        loss = settings.consistency * consistency
+
+        # Steps 1 to 3: swap, normalise and suppress. Cross-entropy takes the logits as they were.
+        exchanged_views = exchange_logits(views[0], views[1], swapped)
+        for view, exchanged in zip(views, exchanged_views, strict=True):
+            loss = loss + settings.cross_entropy * cross_entropy(view, batch.targets)
+            suppression = suppression_loss(exchanged, suppressed, self._norm_order)
+            loss = loss + settings.suppression * suppression
+
+        # Under FedCova, the features that its classifier uses need their own loss too.
+        if network.architecture.head == "covariance":
+            features = network.from_maps(backbone_maps)
+            loss = loss + self.strategy_loss(features, batch.targets.repeat(2, 1))
+        return loss
+
+    def _draw_classes(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        """Return two m × C masks of complementary classes: those to swap, and those to suppress."""
+        allowed = batch.targets > 0
+        complementary_counts = (~allowed).sum(1, keepdim=True)
+
+        swap_counts = (self.settings.exchange * complementary_counts).floor()
+        swapped = draw_complementary_classes(allowed, swap_counts, batch.rng)
+
+        # With two classes there is one complementary class, and it is not spared.
+        suppress_counts = (complementary_counts - self.settings.spared).clamp(min=1)
+        suppressed = draw_complementary_classes(allowed, suppress_counts, batch.rng)
+        return swapped, suppressed
+
+    @property
+    def _norm_order(self) -> float | None:
+        """The p of the norm in step 2, or None if that step is turned off."""
+        if not self.settings.normalise:
+            return None
+        return self.settings.p or _DEFAULT_NORM_ORDER
+
     @classmethod
+    @override
     def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
         if not info.images:
             raise InputError("The trainer clex needs images, but the data is a table.")
         pretrained = config.model.pretrained
-        return {
+        defaults = {
             "model.name": "resnet18" if pretrained else "cnn",
             "model.pooled": True,
-            **({} if config.strategy.name == "fedsgd" else {"rounds": 24}),
+            "rounds": 24,
             "trainer.optimizer": "adam",
             "trainer.learning-rate": 1e-3 if pretrained else 4e-3,
             "trainer.batch-size": 32,
             "trainer.epochs": 1,
             "trainer.augment": "erase" if pretrained else "none",
         }
+        if config.strategy.name == "fedsgd":  # its round is a single step, so it needs far more
+            del defaults["rounds"]
+        return defaults
 
     @classmethod
+    @override
     def check(cls, config: Config, info: DatasetInfo) -> None:
         if not config.model.pooled:
             raise InputError("The trainer clex needs model.pooled=true.")
-
-    def loss(self, network: Network, batch: Batch) -> Tensor:
-        assert network.pooled
-        settings, targets = self.settings, batch.targets
-        both = network.maps(torch.cat([batch.rows, batch.rows.flip(3)]))
-        logits, maps = network.pooled(both)
-        allowed = targets > 0
-        others = (~allowed).sum(1, keepdim=True)
-        swapped = draw_complementary_classes(
-            allowed, (settings.exchange * others).floor(), batch.rng
-        )
-        # With two classes there is one other, and it is not spared.
-        suppressed = draw_complementary_classes(
-            allowed, (others - settings.spared).clamp(min=1), batch.rng
-        )
-        views, p = logits.chunk(2), (settings.p or _NORM) if settings.normalise else None
-        loss = settings.consistency * consistency_loss(maps, network.pooled.classifier.weight)
-        for view, mixed in zip(views, exchange_logits(views[0], views[1], swapped), strict=True):
-            loss = loss + settings.cross_entropy * cross_entropy(view, targets)
-            loss = loss + settings.suppression * suppression_loss(mixed, suppressed, p)
-        if network.architecture.head == "covariance":
-            loss = loss + self._head_loss(network.from_maps(both), targets.repeat(2, 1))
-        return loss

@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import Tensor
+from typing_extensions import override
 
 from fedsift.config.schema import Config
 from fedsift.config.trainers import CoTeachingSettings
@@ -18,23 +19,29 @@ class CoTeaching(Trainer):
 
     settings: CoTeachingSettings
 
+    @override
+    def loss(self, network: Network, batch: Batch) -> Tensor:
+        assert network.twin
+        targets = batch.targets
+        ramp = linear_ramp(batch.site.round, self.settings.warm_up * self.config.rounds)
+        forget_rate = self.config.noise.assumed_share(self.settings.forget_rate) * ramp
+
+        first_logits = network(batch.rows)
+        second_logits = network.twin(batch.rows)
+        rows_for_second = small_loss_indices(first_logits, targets, forget_rate)
+        rows_for_first = small_loss_indices(second_logits, targets, forget_rate)
+
+        first_loss = cross_entropy(first_logits[rows_for_first], targets[rows_for_first])
+        second_loss = cross_entropy(second_logits[rows_for_second], targets[rows_for_second])
+        return first_loss + second_loss
+
     @classmethod
+    @override
     def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
         return {"model.twin": True}
 
     @classmethod
+    @override
     def check(cls, config: Config, info: DatasetInfo) -> None:
         if not config.model.twin:
             raise InputError("The trainer coteaching needs model.twin=true.")
-
-    def loss(self, network: Network, batch: Batch) -> Tensor:
-        assert network.twin
-        settings, targets = self.settings, batch.targets
-        forget = self.config.noise.assumed_share(settings.forget_rate)
-        forget *= linear_ramp(batch.site.round, settings.warm_up * self.config.rounds)
-        first, second = network(batch.rows), network.twin(batch.rows)
-        for_second, for_first = (
-            small_loss_indices(each, targets, forget) for each in (first, second)
-        )
-        loss = cross_entropy(first[for_first], targets[for_first])
-        return loss + cross_entropy(second[for_second], targets[for_second])

@@ -9,19 +9,23 @@ from fedsift.core.trainer import Trainer, TrainerInputs
 
 
 def trainers_of(federation: Federation) -> dict[str, type[Trainer]]:
-    return {name: TRAINERS[name] for name in sorted({s.trainer for s in federation.sites.values()})}
+    """Return the class of each trainer that any site uses, in the order of their names."""
+    names = {site.trainer for site in federation.sites.values()}
+    return {name: TRAINERS[name] for name in sorted(names)}
 
 
 def init_trainers(federation: Federation, config: Config) -> TrainerInputs:
-    constants, totals = Tensors(), Tensors()
+    """Call each trainer's `Trainer.init`, and put its name before the names of its tensors."""
+    constants: Tensors = {}
+    totals: Tensors = {}
     for name, trainer in trainers_of(federation).items():
-        fixed, first = trainer.init(federation, config)
-        constants |= add_prefix(name, fixed)
-        totals |= add_prefix(name, first)
+        trainer_constants, first_totals = trainer.init(federation, config)
+        constants |= add_prefix(name, trainer_constants)
+        totals |= add_prefix(name, first_totals)
     return TrainerInputs(constants=constants, totals=totals)
 
 
 def propagate(federation: Federation, model: SharedModel | None = None) -> None:
-    """Have trainers spread the labels across sites, or with ``model`` its scores."""
+    """Have trainers spread the labels across sites or, if a ``model`` is passed, its scores."""
     for trainer in trainers_of(federation).values():
         trainer.propagate(federation, model)

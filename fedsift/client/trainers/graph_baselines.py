@@ -1,14 +1,17 @@
-"""The networks that PTA is measured against. They propagate inside the forward pass.
+"""The graph networks that PTA is measured against: MLP, SGC, APPNP and DAGNN.
 
-So they use only the edges within a site: any other would cost exchanges in every step.
+They propagate inside the forward pass, by the normalised adjacency matrix Â of `methods.pta`. So
+they use only the edges within a site: any other would cost exchanges in every step.
 """
 
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
-from fedsift.client.trainers.on_graph import all_logits, first_layer_norm, recipe
+from fedsift.client.trainers.on_graph import full_batch_defaults
+from fedsift.client.trainers.shallow import all_logits, first_layer_norm
 from fedsift.config.schema import Config
 from fedsift.config.trainers import DiffusionSettings
 from fedsift.core.errors import InputError
@@ -23,19 +26,53 @@ from fedsift.models.networks.sparse_matrix import SparseMatrix
 
 
 class Mlp(Trainer):
-    """PTA's baseline that ignores the edges."""
+    """PTA's baseline that ignores the edges.
+
+    The other baselines differ from it in `spread`.
+
+    Attributes:
+        models: The values of ``model.name`` that it can train. The first is the default.
+        published_rate: Adam's learning rate in the published setting.
+        extra_defaults: The other keys whose defaults differ.
+    """
 
     settings: DiffusionSettings
     models: ClassVar[tuple[str, ...]] = SHALLOW
-    rate: ClassVar[float] = 0.01
-    changes: ClassVar[dict[str, Any]] = {"model.dropout": 0.5}
+    published_rate: ClassVar[float] = 0.01
+    extra_defaults: ClassVar[dict[str, Any]] = {"model.dropout": 0.5}
+
+    def spread(self, network: Network, logits: Tensor, adjacency: SparseMatrix) -> Tensor:
+        """Return the n × C logits after propagation by ``adjacency``, which is Â."""
+        return logits
+
+    @override
+    def loss(self, network: Network, batch: Batch) -> Tensor:
+        logits = self._propagated_logits(network, batch.site)
+        loss = cross_entropy(logits[batch.indices], batch.targets)
+        return loss + self.settings.penalty * first_layer_norm(network)
+
+    @override
+    @torch.no_grad()
+    def outputs(self, network: Network, site: Site) -> Tensor:
+        return self._propagated_logits(network.eval(), site).cpu()
+
+    def _propagated_logits(self, network: Network, site: Site) -> Tensor:
+        def normalised_adjacency() -> SparseMatrix:
+            assert site.graph
+            return SparseMatrix.of(Diffusion(site.graph.inner).matrix, self.device)
+
+        adjacency = site.cached("normalised", normalised_adjacency)
+        return self.spread(network, all_logits(network, site, self.device), adjacency)
 
     @classmethod
+    @override
     def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
-        defaults = recipe(config, info, cls.rate) | {"model.name": cls.models[0]}
-        return defaults | cls.changes
+        defaults = full_batch_defaults(config, info, cls.published_rate)
+        defaults["model.name"] = cls.models[0]
+        return defaults | cls.extra_defaults
 
     @classmethod
+    @override
     def check(cls, config: Config, info: DatasetInfo) -> None:
         name = cls.__name__.lower()
         if not info.graph:
@@ -43,51 +80,34 @@ class Mlp(Trainer):
         if config.model.name not in cls.models:
             raise InputError(f"The trainer {name} needs model.name={cls.models[0]}.")
 
-    def spread(self, network: Network, logits: Tensor, graph: SparseMatrix) -> Tensor:
-        """Return the logits after propagation under Â."""
-        return logits
-
-    def loss(self, network: Network, batch: Batch) -> Tensor:
-        loss = cross_entropy(self._logits(network, batch.site)[batch.indices], batch.targets)
-        return loss + self.settings.penalty * first_layer_norm(network)
-
-    @torch.no_grad()
-    def outputs(self, network: Network, site: Site) -> Tensor:
-        return self._logits(network.eval(), site).cpu()
-
-    def _logits(self, network: Network, site: Site) -> Tensor:
-        def normalised() -> SparseMatrix:
-            assert site.graph
-            return SparseMatrix.of(Diffusion(site.graph.inner).matrix, self.device)
-
-        graph = site.cached("normalised", normalised)
-        return self.spread(network, all_logits(network, site, self.device), graph)
-
 
 class Sgc(Mlp):
     """SGC (Wu et al., 2019): a linear model on propagated features."""
 
     models = ("linear",)
-    rate = 0.2
-    changes: ClassVar[dict[str, Any]] = {"trainer.steps": 2, "trainer.penalty": 5e-6}
+    published_rate = 0.2
+    extra_defaults: ClassVar[dict[str, Any]] = {"trainer.steps": 2, "trainer.penalty": 5e-6}
 
-    def spread(self, network: Network, logits: Tensor, graph: SparseMatrix) -> Tensor:
-        # Â^K(XW) = (Â^K X)W, and the logits are far narrower than the features.
+    @override
+    def spread(self, network: Network, logits: Tensor, adjacency: SparseMatrix) -> Tensor:
+        """Return (Â^K X)W + b, computed as Â^K(XW) + b, since XW is far narrower than X."""
         bias = network.get_parameter("head.first.bias")
-        logits = logits - bias
+        propagated = logits - bias
         for _ in range(self.settings.steps):
-            logits = graph @ logits
-        return logits + bias
+            propagated = adjacency @ propagated
+        return propagated + bias
 
 
 class Appnp(Mlp):
     """APPNP (Gasteiger et al., 2019): personalised PageRank over an MLP's logits."""
 
-    def spread(self, network: Network, logits: Tensor, graph: SparseMatrix) -> Tensor:
-        spread = logits
+    @override
+    def spread(self, network: Network, logits: Tensor, adjacency: SparseMatrix) -> Tensor:
+        """Repeat Z ← (1 − a) ÂZ + a H, where H is the logits and a the teleport probability."""
+        propagated = logits
         for _ in range(self.settings.steps):
-            spread = (graph @ spread).lerp(logits, self.settings.teleport)
-        return spread
+            propagated = (adjacency @ propagated).lerp(logits, self.settings.teleport)
+        return propagated
 
 
 class Dagnn(Mlp):
@@ -95,11 +115,13 @@ class Dagnn(Mlp):
 
     models = ("gated",)
 
-    def spread(self, network: Network, logits: Tensor, graph: SparseMatrix) -> Tensor:
+    @override
+    def spread(self, network: Network, logits: Tensor, adjacency: SparseMatrix) -> Tensor:
+        """Return Σ_k sigmoid(gate(Â^k H)) Â^k H over k from 0 to K, where H is the logits."""
         assert network.gate
-        depths = [logits]
+        by_depth = [logits]
         for _ in range(self.settings.steps):
-            depths.append(graph @ depths[-1])
-        stacked = torch.stack(depths)
-        retained: Tensor = network.gate(stacked).sigmoid() * stacked
-        return retained.sum(0)
+            by_depth.append(adjacency @ by_depth[-1])
+        stacked = torch.stack(by_depth)
+        gated: Tensor = network.gate(stacked).sigmoid() * stacked
+        return gated.sum(0)

@@ -1,4 +1,14 @@
-"""Label propagation, for missing labels. The maths is in `methods.label_propagation`."""
+"""Label propagation (Zhu and Ghahramani, 2002), for missing labels.
+
+A row without a label takes the classes at which a random walk from it ends. Those soft labels train
+the shared model. `methods.label_propagation` solves for them, on one of two graphs:
+
+- The user's graph. The walks need no model, so they are solved once for a set of labels. They may
+  cross sites, through `relay`.
+- Without one, the site's nearest-neighbour graph. A site's few labels may miss whole classes, so a
+  walk may also end at the shared model's prediction. These walks start after a warm-up, and are
+  refreshed a few times as the model improves.
+"""
 
 import math
 from collections.abc import Callable
@@ -6,14 +16,16 @@ from typing import Any, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
+from scipy import sparse
+from typing_extensions import override
 
-from fedsift.client.trainers.on_graph import check_size, nearest_graph
+from fedsift.client.trainers.on_graph import check_size, largest_site, nearest_graph
 from fedsift.client.trainers.relay import GraphTrainer, Step
 from fedsift.config.schema import Config
 from fedsift.config.trainers import LabelPropSettings
-from fedsift.core.arrays import FloatArray
 from fedsift.core.errors import InputError
-from fedsift.core.evidence import NO_LABEL, from_labels, memberships
+from fedsift.core.evidence import NO_LABEL
 from fedsift.core.site import Site
 from fedsift.core.stats import DatasetInfo
 from fedsift.core.trainer import ModelOutputs
@@ -24,10 +36,9 @@ from fedsift.methods.label_propagation import (
     weight_by_certainty,
 )
 from fedsift.methods.neighbours import neighbour_graph
-from fedsift.models.networks.backbones import backbone_of
 
 MAX_DIRECT_ROWS = 10_000  # the factors of a well-connected graph are nearly dense
-_SETTLED = 1e-4
+_TOLERANCE = 1e-4  # walks across sites have converged when no score changes by this much
 
 
 class LabelProp(GraphTrainer):
@@ -36,98 +47,129 @@ class LabelProp(GraphTrainer):
     settings: LabelPropSettings
     stages = ("labels",)
 
-    @classmethod
-    def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
-        if info.graph:
-            return {"patience": 0}  # its predictions hardly depend on the network
-        if config.strategy.name in ("fedavg", "solo"):  # the warm-up has few rows, so few steps
-            changed = {"epochs": 5, "neighbours": 5, "model-share": 0.1, "refreshes": 10}
-            return {f"trainer.{key}": value for key, value in changed.items()}
-        return {}
-
-    @classmethod
-    def check(cls, config: Config, info: DatasetInfo) -> None:
-        if not info.graph:
-            check_size(info.rows)
-        site, rows = max(info.rows.items(), key=lambda item: item[1])
-        if cast(LabelPropSettings, config.trainer).solver == "direct" and rows > MAX_DIRECT_ROWS:
-            raise InputError(
-                f"trainer.solver=direct takes at most {MAX_DIRECT_ROWS:,} rows at a site, and "
-                f"{site} has {rows:,}. Use iterative."
-            )
-
-    def soft_labels(self, site: Site, model: ModelOutputs) -> FloatArray | None:
-        stage = self._stage(site)
+    @override
+    def soft_labels(self, site: Site, model: ModelOutputs) -> NDArray[Any] | None:
+        """Propagate the labels, and weight each row by its certainty. None keeps the last ones."""
+        refreshes_due = self._refreshes_due(site)
         if site.graph:
-            shares = self._on_given_graph(site)
-            if stage and not (reached := shares.any(1, keepdims=True)).all():
-                shares = np.where(reached, shares, model.probabilities())
-        elif stage > site.state.get("stage", 0):
-            site.store({"stage": torch.tensor(stage)})
-            shares = self._on_nearest(site, model)
+            scores = self._walk_on_users_graph(site)
+            is_reached = scores.any(1, keepdims=True)
+            if refreshes_due and not is_reached.all():  # a component without any label
+                scores = np.where(is_reached, scores, model.probabilities())
+        elif refreshes_due > site.state.get("stage", 0):
+            site.store({"stage": torch.tensor(refreshes_due)})
+            scores = self._walk_on_nearest_neighbours(site, model)
         else:
             return None
-        soft = weight_by_certainty(normalise_rows(shares * site.evidence))
-        # Class covariances ignore how common a class is, but a linear head would learn it.
-        return soft if site.graph or self.head == "covariance" else balance_classes(soft)
 
-    def predict(self, site: Site, probabilities: Callable[[], FloatArray]) -> FloatArray | None:
+        soft_labels = weight_by_certainty(normalise_rows(scores * site.evidence))
+        # Class covariances ignore how common a class is, but a linear head would learn it.
+        if site.graph or self.head == "covariance":
+            return soft_labels
+        return balance_classes(soft_labels)
+
+    @override
+    def predict(self, site: Site, probabilities: Callable[[], NDArray[Any]]) -> NDArray[Any] | None:
+        """On the user's graph, predict by the walks alone."""
         if not site.graph:
             return None
-        shares = self._on_given_graph(site)
+        scores = self._walk_on_users_graph(site)
         # A labelled node is judged by its neighbours, as every other node already is.
-        around = normalise_rows(site.graph.inner @ shares)
-        return np.where((site.labels.numpy() != NO_LABEL)[:, None], around, shares)
+        neighbours_scores = normalise_rows(site.graph.inner @ scores)
+        is_labelled = site.labels.numpy() != NO_LABEL
+        return np.where(is_labelled[:, None], neighbours_scores, scores)
 
-    def step(self, site: Site, step: Step, model: ModelOutputs | None) -> tuple[FloatArray, bool]:
-        """Solve for the site's own nodes, with its neighbours' latest scores held fixed."""
-        assert site.graph
-        before, inflow = site.state.get("relayed.labels"), step.inflow(site.graph)
-        scores = propagate(
-            site.graph.inner, _clamped(site), self.settings.solver, site.graph.leak(), inflow
-        ).astype(np.float32)
-        site.store({"relayed.labels": torch.from_numpy(scores)})
-        if inflow is None or before is None:
-            return scores, False
-        last = step.number + 1 >= self.settings.exchanges
-        return scores, last or float(np.abs(scores - before.numpy()).max()) < _SETTLED
-
-    def _stage(self, site: Site) -> int:
-        """Return 0 in the warm-up, and then how many refreshes have been due.
-
-        A site's few labels may miss whole classes, so walks wait for a model that knows them.
-        """
+    def _refreshes_due(self, site: Site) -> int:
+        """Return how many refreshes have been due by this round, which is 0 in the warm-up."""
         warm_up = self.settings.warm_up * self.config.rounds
         if site.round <= warm_up:
             return 0
         progress = (site.round - warm_up) / (self.config.rounds - warm_up)
         return math.ceil(self.settings.refreshes * progress)
 
-    def _on_given_graph(self, site: Site) -> FloatArray:
-        def walk() -> FloatArray:
+    def _walk_on_users_graph(self, site: Site) -> NDArray[Any]:
+        """Return n × C probabilities, with zeros for a node from which no label can be reached."""
+        relayed = site.state.get("relayed.labels")
+        if relayed is not None:
+            return normalise_rows(relayed.numpy())
+
+        def walk() -> NDArray[Any]:
             assert site.graph
-            scores = propagate(site.graph.inner, _clamped(site), self.settings.solver)
+            scores = propagate(site.graph.inner, _one_hot_labels(site), self.settings.solver)
             return normalise_rows(scores).astype(np.float32)
 
-        if (relayed := site.state.get("relayed.labels")) is not None:
-            return normalise_rows(relayed.numpy())
         return site.cached("walks", walk, version=site.labels.numpy().tobytes())
 
-    def _on_nearest(self, site: Site, model: ModelOutputs) -> FloatArray:
-        """Link each row to the model's opinion of it (Zhu, Ghahramani and Lafferty, 2003)."""
-        settings = self.settings
-        learned = backbone_of(self.config.model.name).needs_images
-        if settings.space == "encoder" or (settings.space is None and learned):
-            embeddings = model.embeddings().numpy()
-            weights = neighbour_graph(embeddings, settings.neighbours)
-        else:
-            weights = nearest_graph(site, settings.neighbours)
-        believed = model.probabilities()
-        leak = weights.sum(1) * settings.model_share / (1 - settings.model_share)
-        scores = propagate(weights, _clamped(site), settings.solver, leak, leak[:, None] * believed)
-        return np.where(scores.any(1, keepdims=True), scores, believed)
+    def _walk_on_nearest_neighbours(self, site: Site, model: ModelOutputs) -> NDArray[Any]:
+        """Return n × C scores of walks that may also end at the model's prediction for a row.
+
+        Each row is linked to that prediction, as in Zhu, Ghahramani and Lafferty (2003). The link's
+        weight gives it the probability ``model_share`` at each step.
+        """
+        weights = self._neighbour_graph(site, model)
+        probabilities = model.probabilities()
+        model_share = self.settings.model_share
+        leak = weights.sum(1) * model_share / (1 - model_share)
+        inflow = leak[:, None] * probabilities
+        scores = propagate(weights, _one_hot_labels(site), self.settings.solver, leak, inflow)
+        return np.where(scores.any(1, keepdims=True), scores, probabilities)
+
+    def _neighbour_graph(self, site: Site, model: ModelOutputs) -> sparse.csr_array:
+        """Join each row to its nearest neighbours, among the inputs or the network's embeddings."""
+        space = self.settings.space
+        if space == "encoder" or (space is None and self.is_convolutional):
+            return neighbour_graph(model.embeddings().numpy(), self.settings.neighbours)
+        return nearest_graph(site, self.settings.neighbours)
+
+    @override
+    def step(self, site: Site, step: Step, model: ModelOutputs | None) -> tuple[NDArray[Any], bool]:
+        """Solve for the site's nodes, with the latest scores at other sites held fixed."""
+        assert site.graph
+        previous = site.state.get("relayed.labels")
+        inflow = step.inflow(site)
+        labels = _one_hot_labels(site)
+        scores = propagate(site.graph.inner, labels, self.settings.solver, site.graph.leak(), inflow)
+        scores = scores.astype(np.float32)
+        site.store({"relayed.labels": torch.from_numpy(scores)})
+
+        if inflow is None or previous is None:
+            return scores, False
+        if step.number + 1 >= self.settings.exchanges:
+            return scores, True
+        largest_change = float(np.abs(scores - previous.numpy()).max())
+        return scores, largest_change < _TOLERANCE
+
+    @classmethod
+    @override
+    def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
+        if info.graph:
+            return {"patience": 0}  # its predictions hardly depend on the network
+        if config.strategy.name in ("fedavg", "solo"):  # the warm-up has few rows, so few steps
+            return {
+                "trainer.epochs": 5,
+                "trainer.neighbours": 5,
+                "trainer.model-share": 0.1,
+                "trainer.refreshes": 10,
+            }
+        return {}
+
+    @classmethod
+    @override
+    def check(cls, config: Config, info: DatasetInfo) -> None:
+        if not info.graph:
+            check_size(info.rows)
+        site, rows = largest_site(info.rows)
+        if cast(LabelPropSettings, config.trainer).solver == "direct" and rows > MAX_DIRECT_ROWS:
+            raise InputError(
+                f"trainer.solver=direct takes at most {MAX_DIRECT_ROWS:,} rows at a site, and "
+                f"{site} has {rows:,}. Use iterative."
+            )
 
 
-def _clamped(site: Site) -> FloatArray:
-    """Return the single labels, one-hot. A candidate set only limits its row's result."""
-    return memberships(from_labels(site.labels.numpy(), site.evidence.shape[1]))
+def _one_hot_labels(site: Site) -> NDArray[np.float32]:
+    """Return Y, n × C, with zeros for a row without a single label.
+
+    So a candidate set absorbs no walk. It only limits the classes that its own row may get.
+    """
+    classes = np.arange(site.evidence.shape[1])
+    return np.asarray(site.labels.numpy()[:, None] == classes, np.float32)

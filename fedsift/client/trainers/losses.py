@@ -1,50 +1,38 @@
-"""Trainers that are only a loss.
+"""Trainers that are only a loss. Below, p is the probability that the model gives the label.
 
 Generalised cross-entropy is by Zhang and Sabuncu (NeurIPS 2018), symmetric cross-entropy by Wang
 et al. (ICCV 2019), and mixup by Zhang et al. (ICLR 2018).
 """
 
-from functools import cached_property
-
 from torch import Tensor, nn
+from typing_extensions import override
 
-from fedsift.config.registry import STRATEGIES
-from fedsift.config.schema import Config
+from fedsift.client.trainers.base import SoftLabelTrainer
 from fedsift.config.trainers import GceSettings, MixupSettings, SceSettings
 from fedsift.core.evidence import is_ambiguous
 from fedsift.core.trainer import Batch, Trainer
 from fedsift.methods.losses import cross_entropy, mixup_loss, row_losses
 from fedsift.models.networks.network import Network
 
-
-class SoftLabelTrainer(Trainer):
-    """The base of those that run under any strategy: on its own loss, with soft labels."""
-
-    config: Config
-
-    @cached_property
-    def head(self) -> str:
-        return STRATEGIES.line(self.config.strategy.name).head
-
-    def loss(self, network: Network, batch: Batch) -> Tensor:
-        return self._head_loss(network(batch.rows), batch.targets)
-
-
-class Cova(SoftLabelTrainer):
-    """The covariance loss: each class into few directions, and the classes apart."""
-
-
-LOG_ZERO = -4  # A, in symmetric cross-entropy
+LOG_ZERO = -4  # A, which stands for log 0 in symmetric cross-entropy
 
 
 class CrossEntropy(Trainer):
     """Cross-entropy on the given label, or on the total probability of a candidate set."""
 
+    @override
     def loss(self, network: Network, batch: Batch) -> Tensor:
-        site, logits = batch.site, network(batch.rows)
-        if site.cached("has sets", lambda: is_ambiguous(site.evidence).any()):
+        site = batch.site
+        logits = network(batch.rows)
+        has_candidate_sets = site.cached("has sets", lambda: is_ambiguous(site.evidence).any())
+        if has_candidate_sets:
             return cross_entropy(logits, batch.targets)
-        return nn.functional.cross_entropy(logits, batch.targets.argmax(1))  # the same, but fused
+        # For single labels this is the same loss, in one fused operation.
+        return nn.functional.cross_entropy(logits, batch.targets.argmax(1))
+
+
+class Cova(SoftLabelTrainer):
+    """The covariance loss: each class into few directions, and the classes apart."""
 
 
 class Gce(Trainer):
@@ -52,9 +40,12 @@ class Gce(Trainer):
 
     settings: GceSettings
 
+    @override
     def loss(self, network: Network, batch: Batch) -> Tensor:
         q = self.settings.q
-        return -(-q * row_losses(network(batch.rows), batch.targets)).expm1().mean() / q
+        minus_log_p = row_losses(network(batch.rows), batch.targets)
+        power_less_one = (-q * minus_log_p).expm1()  # p^q − 1
+        return -power_less_one.mean() / q
 
 
 class Sce(Trainer):
@@ -62,11 +53,12 @@ class Sce(Trainer):
 
     settings: SceSettings
 
+    @override
     def loss(self, network: Network, batch: Batch) -> Tensor:
-        settings = self.settings
         forward = row_losses(network(batch.rows), batch.targets)
-        reverse = -LOG_ZERO * (1 - (-forward).exp())  # −Σ p log y, where y is 0 or 1
-        return (settings.cross_entropy * forward + settings.reverse * reverse).mean()
+        p = (-forward).exp()
+        reverse = -LOG_ZERO * (1 - p)  # −Σ_c p_c log y_c, where y_c is 0 or 1
+        return (self.settings.cross_entropy * forward + self.settings.reverse * reverse).mean()
 
 
 class Mixup(Trainer):
@@ -74,6 +66,6 @@ class Mixup(Trainer):
 
     settings: MixupSettings
 
+    @override
     def loss(self, network: Network, batch: Batch) -> Tensor:
-        alpha = self.settings.mixup
-        return mixup_loss(network, batch.rows, batch.targets, alpha, batch.rng)
+        return mixup_loss(network, batch.rows, batch.targets, self.settings.mixup, batch.rng)

@@ -1,17 +1,29 @@
-"""PTA, for graphs. The maths is in `methods.pta`."""
+"""PTA: propagation, then training adaptively (Dong et al., WWW 2021), for graphs.
+
+The paper's three steps, whose formulas are in `methods.pta`, are three methods of `Pta`:
+
+1. `Pta.soft_labels` propagates the given labels.
+2. `Pta.loss` trains a plain network on them, each weighted by the network's belief in it.
+3. `Pta.predict` propagates the network's probabilities.
+
+If edges between sites are honoured, `Pta.step` does the propagation of steps 1 and 3 through
+`relay`, and leaves the result in the site's state. Data without a graph gets nearest neighbours.
+"""
 
 from collections.abc import Callable
 from typing import Any, cast
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from typing_extensions import override
 
-from fedsift.client.trainers import on_graph
+from fedsift.client.trainers.on_graph import check_size, full_batch_defaults, nearest_graph
 from fedsift.client.trainers.relay import GraphTrainer, Step
+from fedsift.client.trainers.shallow import all_logits, first_layer_norm
 from fedsift.config.schema import Config
 from fedsift.config.trainers import PtaSettings
-from fedsift.core.arrays import FloatArray
 from fedsift.core.site import Site
 from fedsift.core.stats import DatasetInfo
 from fedsift.core.trainer import Batch, ModelOutputs
@@ -20,95 +32,122 @@ from fedsift.methods.pta import Diffusion, adaptive_loss, weight_exponent
 from fedsift.models.networks.backbones import SHALLOW
 from fedsift.models.networks.network import Network
 
-_LOSS_WEIGHT = {"adaptive": 0.05, "static": 0.05, "dynamic": 10.0}
+_PUBLISHED_LOSS_WEIGHTS = {"adaptive": 0.05, "static": 0.05, "dynamic": 10.0}
 
 
 class Pta(GraphTrainer):
     """For graphs: propagate the labels, then train on them as the model comes to believe them."""
 
     settings: PtaSettings
-    overweighs = True  # a node with many labelled neighbours
+    overweighs = True  # the soft labels of a node with many labelled neighbours sum to more than 1
     stages = ("labels", "scores")
 
-    @classmethod
-    def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
-        if config.strategy.name == "fedcova" or config.model.name not in ("auto", *SHALLOW):
-            return {}
-        static = cast(PtaSettings, config.trainer).form == "static"
-        return on_graph.recipe(config, info, 0.01 if static else 0.1)
-
-    @classmethod
-    def check(cls, config: Config, info: DatasetInfo) -> None:
-        if not info.graph:
-            on_graph.check_size(info.rows)
-
-    def soft_labels(self, site: Site, model: ModelOutputs) -> FloatArray:
-        def diffuse() -> FloatArray:
-            start = site.hard_memberships()
-            return self._diffusion(site).run(start, self.settings.steps, clamp=True)
-
-        if (relayed := site.state.get("relayed.labels")) is not None:
-            soft = relayed.numpy()
-        else:
-            soft = site.cached("diffused", diffuse, version=site.labels.numpy().tobytes())
-        # The covariance loss has no probabilities of its own to weight the labels by.
+    @override
+    def soft_labels(self, site: Site, model: ModelOutputs) -> NDArray[Any]:
+        """Return the propagated labels y (step 1)."""
+        soft_labels = self._propagated_labels(site)
+        # The covariance loss has no probabilities f of its own, so under FedCova the weights f^γ
+        # of step 2 are applied here, once in a round, from the shared model.
         if self.head == "covariance" and site.round > 1:
             epoch = (site.round - 1) * self.settings.epochs
-            soft = soft * model.probabilities() ** weight_exponent(self.settings.form, epoch)
-        return np.asarray(soft)
+            gamma = weight_exponent(self.settings.form, epoch)
+            soft_labels = soft_labels * model.probabilities() ** gamma
+        return np.asarray(soft_labels)
 
+    @override
     def loss(self, network: Network, batch: Batch) -> Tensor:
+        """Return the adaptive loss, plus the penalty on the first layer (step 2)."""
         if network.architecture.head == "covariance":
             return super().loss(network, batch)
-        if self._takes_whole(network):
-            logits = on_graph.all_logits(network, batch.site, self.device)[batch.indices]
+        if self._is_full_batch(network):
+            logits = all_logits(network, batch.site, self.device)[batch.indices]
         else:
             logits = network(batch.rows)
-        settings = self.settings
-        loss = adaptive_loss(logits, batch.targets, weight_exponent(settings.form, batch.epoch))
-        # The published loss is weight / C times a sum over all nodes. Dividing all of it by
-        # that factor gives a mean, which sites can average.
-        nodes = self._inputs.rows or len(batch.site.evidence)
-        factor = _LOSS_WEIGHT[settings.form] / logits.shape[1] * nodes
-        return loss + settings.penalty / factor * on_graph.first_layer_norm(network)
+        gamma = weight_exponent(self.settings.form, batch.epoch)
+        loss = adaptive_loss(logits, batch.targets, gamma)
 
-    def outputs(self, network: Network, site: Site) -> Tensor | None:
-        if not self._takes_whole(network):
-            return None
-        with torch.no_grad():
-            return on_graph.all_logits(network.eval(), site, self.device).cpu()
+        # The published loss is weight / C times a sum over all nodes, plus the penalty. Dividing
+        # both by weight / C × nodes turns the sum into a mean, which sites can average.
+        node_count = self.inputs.rows or len(batch.site.evidence)
+        class_count = logits.shape[1]
+        published_scale = _PUBLISHED_LOSS_WEIGHTS[self.settings.form] / class_count * node_count
+        return loss + self.settings.penalty / published_scale * first_layer_norm(network)
 
-    def predict(self, site: Site, probabilities: Callable[[], FloatArray]) -> FloatArray | None:
+    @override
+    def predict(self, site: Site, probabilities: Callable[[], NDArray[Any]]) -> NDArray[Any] | None:
+        """Propagate the network's probabilities (step 3). The fast mode skips this."""
         if self.settings.fast:
             return None
-        if (relayed := site.state.get("relayed.scores")) is not None:
+        relayed = site.state.get("relayed.scores")
+        if relayed is not None:
             return normalise_rows(relayed.numpy())
         return normalise_rows(self._diffusion(site).run(probabilities(), self.settings.steps))
 
-    def step(self, site: Site, step: Step, model: ModelOutputs | None) -> tuple[FloatArray, bool]:
+    @override
+    def step(self, site: Site, step: Step, model: ModelOutputs | None) -> tuple[NDArray[Any], bool]:
+        """Make one step of the diffusion across sites. Step 0 only sends the starting values."""
         assert site.graph
-        stage, settings = step.stage, self.settings
-        diffusion = Diffusion(site.graph.inner, settings.teleport, site.graph.leak())
-        if (inflow := step.inflow(site.graph)) is None:
-            start = values = model.probabilities() if model else site.hard_memberships()
+        diffusion = Diffusion(site.graph.inner, self.settings.teleport, site.graph.leak())
+        values_key = f"relayed.{step.stage}"
+        inflow = step.inflow(site)
+        if inflow is None:
+            start = model.probabilities() if model else site.hard_memberships()
+            values = start
         else:
-            start, values = (site.state[f"relayed.{key}"].numpy() for key in ("start", stage))
-            values = diffusion.step(values, start, stage == "labels", inflow)
-        kept = {"relayed.start": start, f"relayed.{stage}": values}
-        site.store({key: torch.tensor(a, dtype=torch.float32) for key, a in kept.items()})
-        steps = 0 if stage == "scores" and settings.fast else settings.steps
-        return diffusion.scale * values, step.number >= steps
+            start = site.state["relayed.start"].numpy()
+            previous = site.state[values_key].numpy()
+            values = diffusion.step(previous, start, clamp=step.stage == "labels", inflow=inflow)
+        site.store({"relayed.start": torch.tensor(start, dtype=torch.float32)})
+        site.store({values_key: torch.tensor(values, dtype=torch.float32)})
+
+        is_skipped = step.stage == "scores" and self.settings.fast
+        finished = is_skipped or step.number >= self.settings.steps
+        return diffusion.scale * values, finished
+
+    @override
+    def outputs(self, network: Network, site: Site) -> Tensor | None:
+        if not self._is_full_batch(network):
+            return None
+        with torch.no_grad():
+            return all_logits(network.eval(), site, self.device).cpu()
+
+    def _propagated_labels(self, site: Site) -> NDArray[Any]:
+        """Return y, n × C: as relayed across sites, or else from the site's own edges."""
+        relayed = site.state.get("relayed.labels")
+        if relayed is not None:
+            return relayed.numpy()
+
+        def diffuse() -> NDArray[Any]:
+            start = site.hard_memberships()
+            return self._diffusion(site).run(start, self.settings.steps, clamp=True)
+
+        return site.cached("diffused", diffuse, version=site.labels.numpy().tobytes())
 
     def _diffusion(self, site: Site) -> Diffusion:
+        """Return the diffusion within a site, on the user's graph or on nearest neighbours."""
+
         def build() -> Diffusion:
-            given = site.graph
-            weights = (
-                given.inner if given else on_graph.nearest_graph(site, self.settings.neighbours)
-            )
-            return Diffusion(weights, self.settings.teleport)
+            if site.graph:
+                return Diffusion(site.graph.inner, self.settings.teleport)
+            return Diffusion(nearest_graph(site, self.settings.neighbours), self.settings.teleport)
 
         return site.cached("diffusion", build)
 
-    def _takes_whole(self, network: Network) -> bool:
-        plain = self.settings.augment == "none" and not self.settings.batch_size
-        return plain and network.architecture.name in SHALLOW
+    def _is_full_batch(self, network: Network) -> bool:
+        """Say whether each step gives a shallow network all of a site's rows, as they are."""
+        takes_all_rows = self.settings.augment == "none" and not self.settings.batch_size
+        return takes_all_rows and network.architecture.name in SHALLOW
+
+    @classmethod
+    @override
+    def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
+        if config.strategy.name == "fedcova" or config.model.name not in ("auto", *SHALLOW):
+            return {}
+        is_static = cast(PtaSettings, config.trainer).form == "static"
+        return full_batch_defaults(config, info, published_rate=0.01 if is_static else 0.1)
+
+    @classmethod
+    @override
+    def check(cls, config: Config, info: DatasetInfo) -> None:
+        if not info.graph:
+            check_size(info.rows)

@@ -3,8 +3,10 @@
 1. For T₁ rounds, the sites train one after another, with mixup and a pull β μ_k ‖w_k − w‖², μ_k
    being a site's estimated noise. A mixture on their summed intrinsic dimensions marks the noisy
    ones, which relabel their rows of largest loss.
-2. FedAvg on the sites with μ_k ≤ κ. Then the others relabel all rows that the model is sure of.
+2. FedAvg on the sites with μ_k ≤ κ. Then the noisy sites relabel all rows that the model is sure of.
 3. FedAvg on all sites.
+
+Stages 2 and 3 share the remaining rounds equally.
 """
 
 from dataclasses import dataclass, field, replace
@@ -12,15 +14,15 @@ from typing import Annotated, Any
 
 import torch
 from torch import Tensor
+from typing_extensions import override
 
 from fedsift.client.context import TaskContext
 from fedsift.client.training import ModelRequest, Trained
 from fedsift.config.strategies import FedCorrSettings
 from fedsift.core.evidence import NO_LABEL
-from fedsift.core.federation import add_up
 from fedsift.core.seeds import generator
+from fedsift.core.site import Site
 from fedsift.core.stats import DatasetInfo
-from fedsift.core.strategy import Metrics
 from fedsift.core.task import Like, Number, Share, task
 from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Batch
@@ -28,26 +30,22 @@ from fedsift.methods.averaging import apply_mean_change, weighted_change
 from fedsift.methods.losses import mixup_loss, row_losses, squared_distance
 from fedsift.methods.mixture import upper_component
 from fedsift.models.networks.network import Network
-from fedsift.strategies.fedavg import FedAvg, FedAvgState, train
-from fedsift.strategies.participants import sample, training_metrics
+from fedsift.strategies.fedavg import FedAvg, FedAvgState
+from fedsift.strategies.participants import sample_sites
 
+# For the intrinsic dimension:
 _NEIGHBOURS = 20
-_MEASURED_ROWS = 4000  # distances are taken between all pairs of these
+_MAX_POINTS = 4000  # distances are taken between all pairs of these
 
 
-def intrinsic_dimension(points: Tensor) -> float:
-    """Return the mean over the points of −1 / mean log(r_i / r_k), r_i being the i-th distance."""
-    points = points[:: 1 + (len(points) - 1) // _MEASURED_ROWS].double()
-    if (count := min(_NEIGHBOURS, len(points) - 1)) < 2:
-        return 0.0
-    radii = torch.cdist(points, points).topk(count + 1, largest=False).values[:, 1:]
-    logs = (radii / (radii[:, -1:] + 1e-6) + 1e-6).log().mean(1)  # equal points have no log
-    return float((-1 / logs.clamp(max=-1e-3)).mean())
+# At a site.
 
 
 @dataclass(frozen=True, kw_only=True)
 class TurnRequest(ModelRequest):
-    noise: float  # μ_k
+    """A request to one site to take its turn in stage 1. ``noise`` is its μ_k."""
+
+    noise: float
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,18 +58,44 @@ class Turn(Trained):
 
 @task
 def train_in_turn(context: TaskContext, request: TurnRequest) -> Turn:
-    settings, weights = context.settings, request.model.weights
-    pull: float = settings.proximal * request.noise
+    """Train with mixup and the proximal term. Keep each row's loss for `estimate_noise`."""
+    settings = context.settings
+    weights = request.model.weights
+    proximal_weight: float = settings.proximal * request.noise
 
     def loss(network: Network, batch: Batch) -> Tensor:
-        mixed = mixup_loss(network, batch.rows, batch.targets, settings.mixup, batch.rng)
-        return mixed + pull * squared_distance(network, weights) if pull else mixed
+        mixup = mixup_loss(network, batch.rows, batch.targets, settings.mixup, batch.rng)
+        if not proximal_weight:
+            return mixup
+        return mixup + proximal_weight * squared_distance(network, weights)
 
-    trained, rows, summed = context.train(weights, loss)
-    logits, targets = context.outputs(trained), context.site.memberships
+    trained, rows, summed_loss = context.train(weights, loss)
+    logits = context.outputs(trained)
+    targets = context.site.memberships
     context.site.store({"losses": row_losses(logits, targets).where(targets.any(1), 0)})
-    change, dimension = weighted_change(weights, trained, 1), intrinsic_dimension(logits.softmax(1))
-    return Turn(rows=rows, loss=summed, change=change, dimension=dimension)
+    return Turn(
+        rows=rows,
+        loss=summed_loss,
+        change=weighted_change(weights, trained, 1),
+        dimension=intrinsic_dimension(logits.softmax(1)),
+    )
+
+
+def intrinsic_dimension(points: Tensor) -> float:
+    """Return the mean local intrinsic dimension of n points, or 0 if there are fewer than three.
+
+    A point's is −1 / mean_i log(r_i / r_k), where r_i is the distance to its i-th of k neighbours.
+    """
+    stride = 1 + (len(points) - 1) // _MAX_POINTS
+    points = points[::stride].double()
+    neighbours = min(_NEIGHBOURS, len(points) - 1)
+    if neighbours < 2:
+        return 0.0
+    nearest = torch.cdist(points, points).topk(neighbours + 1, largest=False).values
+    radii = nearest[:, 1:]  # the first is the point itself
+    ratios = radii / (radii[:, -1:] + 1e-6) + 1e-6  # equal points would have no log
+    mean_logs = ratios.log().mean(1).clamp(max=-1e-3)
+    return float((-1 / mean_logs).mean())
 
 
 @dataclass(frozen=True)
@@ -83,77 +107,122 @@ class NoiseEstimate:
 
 @task
 def estimate_noise(context: TaskContext, request: ModelRequest) -> NoiseEstimate:
-    """Also relabel the rows with the largest losses."""
-    single = (context.site.labels != NO_LABEL).nonzero().flatten()
-    losses = context.site.state["losses"][single]
-    noisy = int(upper_component(losses.numpy()).sum())
-    worst = losses.argsort(descending=True, stable=True)
-    _relabel(context, request, single[worst[: int(context.settings.correct_rows * noisy)]])
-    return NoiseEstimate(noisy / max(len(single), 1))
+    """Estimate μ_k from the losses of the site's last turn, and relabel the largest of them."""
+    labelled = _single_label_rows(context.site)
+    losses = context.site.state["losses"][labelled]
+    noisy_count = int(upper_component(losses.numpy()).sum())
+
+    largest_first = losses.argsort(descending=True, stable=True)
+    relabel_count = int(context.settings.correct_rows * noisy_count)
+    _relabel_if_confident(context, request, labelled[largest_first[:relabel_count]])
+    return NoiseEstimate(noisy_count / max(len(labelled), 1))
 
 
 @task
 def relabel(context: TaskContext, request: ModelRequest) -> None:
-    _relabel(context, request, (context.site.labels != NO_LABEL).nonzero().flatten())
+    """Relabel every row that the shared model is sure of, at the end of stage 2."""
+    _relabel_if_confident(context, request, _single_label_rows(context.site))
 
 
-def _relabel(context: TaskContext, request: ModelRequest, rows: Tensor) -> None:
-    site, (confidence, predicted) = context.site, request.model.scores(context).softmax(1).max(1)
-    chosen = torch.zeros(len(predicted), dtype=torch.bool).index_fill(0, rows, True)
-    chosen &= confidence > context.settings.threshold
+def _relabel_if_confident(context: TaskContext, request: ModelRequest, indices: Tensor) -> None:
+    """Give these rows the shared model's class, where it is sure and no person has decided."""
+    site = context.site
+    confidence, predicted = request.model.scores(context).softmax(1).max(1)
+    is_listed = torch.zeros(len(predicted), dtype=torch.bool).index_fill(0, indices, True)
+    is_relabelled = is_listed & (confidence > context.settings.threshold)
     if site.fixed is not None:
-        chosen &= ~torch.tensor(site.fixed)
-    site.relabel(predicted.where(chosen, site.labels))
+        is_relabelled = is_relabelled & ~torch.tensor(site.fixed)
+    site.relabel(predicted.where(is_relabelled, site.labels))
+
+
+def _single_label_rows(site: Site) -> Tensor:
+    """Return the indices of the rows that have a single label."""
+    return (site.labels != NO_LABEL).nonzero().flatten()
+
+
+# At the server.
 
 
 @dataclass(frozen=True, kw_only=True)
 class FedCorrState(FedAvgState):
-    dimensions: dict[str, float] = field(default_factory=dict)  # summed over the passes
-    noise: dict[str, float] = field(default_factory=dict)  # μ_k of the sites that are marked noisy
+    """FedAvg's state, and what stage 1 has found.
+
+    Attributes:
+        dimensions: Each site's intrinsic dimension, summed over its turns.
+        noise: μ_k, for the sites that are marked noisy.
+    """
+
+    dimensions: dict[str, float] = field(default_factory=dict)
+    noise: dict[str, float] = field(default_factory=dict)
 
 
 class FedCorr(FedAvg[FedCorrState]):
     """Find noisy sites by the dimension of their predictions, and relabel them from clean ones."""
 
     settings: FedCorrSettings
-    tasks, state_type = (train, train_in_turn, estimate_noise, relabel), FedCorrState
+    tasks = (*FedAvg.tasks, train_in_turn, estimate_noise, relabel)
+    state_type = FedCorrState
 
-    @classmethod
-    def why_open(cls, config: Any, info: DatasetInfo | None) -> str:
-        return "passes each site's network on to the next"
-
-    def round(self, state: FedCorrState, number: int) -> tuple[FedCorrState, Metrics]:
-        if number <= self._passes:
-            return self._pass(state, number)
-        if number == self._last_clean_round + 1 and state.noise:
+    @override
+    def round(self, state: FedCorrState, number: int) -> tuple[FedCorrState, dict[str, Any]]:
+        if number <= self._end_of_stage_1:
+            state, metrics = self._train_in_turns(state, number)
+            state = self._estimate_noise(state)
+            return state, metrics | {"noisy_sites": len(state.noise)}
+        if number == self._end_of_stage_2 + 1 and state.noise:
             self.federation.gather(relabel, self.request(state), list(state.noise))
         return super().round(state, number)
 
+    @override
     def participants(self, state: FedCorrState, number: int) -> list[str]:
-        clean = [s for s in self.able if state.noise.get(s, 0) <= self.settings.clean_below]
-        able = (clean or self.able) if number <= self._last_clean_round else self.able
-        return sample(self.config, able, number)
+        """In stage 2, draw from the clean sites, if there are any."""
+        clean = [site for site in self.able if state.noise.get(site, 0) <= self.settings.clean_below]
+        if clean and number <= self._end_of_stage_2:
+            return sample_sites(self.config, clean, number)
+        return sample_sites(self.config, self.able, number)
 
-    def _pass(self, state: FedCorrState, number: int) -> tuple[FedCorrState, Metrics]:
-        dimensions, turns = dict(state.dimensions), dict[str, Turn]()
-        for place in generator(self.config.seed, "pass", round=number).permutation(len(self.able)):
-            noise = state.noise.get(site := self.able[place], 0)
-            request = TurnRequest(**vars(self.request(state)), noise=noise)
-            if summed := self.federation.sum(train_in_turn, request, [site]):
-                turn = summed.total
-                state = replace(state, weights=apply_mean_change(state.weights, turn.change, 1))
-                dimensions[site] = dimensions.get(site, 0) + turn.dimension
-                turns[site] = replace(turn, change={})
-        upper = upper_component(list(dimensions.values()))
-        noisy = [site for site, up in zip(dimensions, upper, strict=True) if up]
-        found = self.federation.gather(estimate_noise, self.request(state), noisy) if noisy else {}
-        state = replace(state, dimensions=dimensions, noise={s: f.noise for s, f in found.items()})
-        return state, training_metrics(add_up(train_in_turn, turns)) | {"noisy_sites": len(found)}
+    def _train_in_turns(
+        self, state: FedCorrState, number: int
+    ) -> tuple[FedCorrState, dict[str, Any]]:
+        """Pass the network through all sites, in a random order. Also return the metrics."""
+        dimensions = dict(state.dimensions)
+        summed_losses = []
+        rows = 0
+        for index in generator(self.config.seed, "pass", round=number).permutation(len(self.able)):
+            site = self.able[index]
+            request = TurnRequest(**vars(self.request(state)), noise=state.noise.get(site, 0))
+            reply = self.federation.sum(train_in_turn, request, [site])
+            if reply is None:
+                continue
+            turn = reply.total
+            state = replace(state, weights=apply_mean_change(state.weights, turn.change, 1))
+            dimensions[site] = dimensions.get(site, 0) + turn.dimension
+            summed_losses.append(turn.loss)
+            rows += turn.rows
+
+        metrics: dict[str, Any] = {"sites": len(summed_losses), "rows": rows}
+        if rows:
+            metrics["loss"] = sum(summed_losses) / rows
+        return replace(state, dimensions=dimensions), metrics
+
+    def _estimate_noise(self, state: FedCorrState) -> FedCorrState:
+        """Mark the sites of high dimension as noisy, and have them estimate their μ_k."""
+        marks = upper_component(list(state.dimensions.values()))
+        noisy = [site for site, is_noisy in zip(state.dimensions, marks, strict=True) if is_noisy]
+        if not noisy:
+            return replace(state, noise={})
+        estimates = self.federation.gather(estimate_noise, self.request(state), noisy)
+        return replace(state, noise={site: reply.noise for site, reply in estimates.items()})
 
     @property
-    def _passes(self) -> int:
+    def _end_of_stage_1(self) -> int:
         return min(self.settings.passes, max(self.config.rounds // 3, 1))
 
     @property
-    def _last_clean_round(self) -> int:
-        return (self.config.rounds + self._passes + 1) // 2
+    def _end_of_stage_2(self) -> int:
+        return (self.config.rounds + self._end_of_stage_1 + 1) // 2
+
+    @classmethod
+    @override
+    def why_open(cls, config: Any, info: DatasetInfo | None) -> str:
+        return "passes each site's network on to the next"

@@ -8,19 +8,21 @@ from fedsift.core.task import task
 from fedsift.core.trainer import Batch
 from fedsift.methods.losses import squared_distance
 from fedsift.models.networks.network import Network
-from fedsift.strategies.fedavg import FedAvg, FedAvgState, scored_update
-from fedsift.strategies.stopping import ScoredUpdate
+from fedsift.strategies.fedavg import FedAvg, FedAvgState
+from fedsift.strategies.fedavg import scored_update as local_update
+from fedsift.strategies.stopping import ScoredUpdate as Update
 
 
 @task
-def train(context: TaskContext, request: ModelRequest) -> ScoredUpdate:
+def train(context: TaskContext, request: ModelRequest) -> Update:
+    """Train on the trainer's loss, plus the proximal term."""
     mu: float = context.settings.proximal
 
     def loss(network: Network, batch: Batch) -> Tensor:
-        own = context.trainer.loss(network, batch)
-        return own + mu / 2 * squared_distance(network, request.model.weights)
+        trainer_loss = context.trainer.loss(network, batch)
+        return trainer_loss + mu / 2 * squared_distance(network, request.model.weights)
 
-    return scored_update(context, request, loss)
+    return local_update(context, request, loss)
 
 
 class FedProx(FedAvg[FedAvgState]):
