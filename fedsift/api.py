@@ -44,14 +44,14 @@ def _isolated() -> Iterator[None]:
 
 
 @contextmanager
-def _isolated_early() -> Iterator[None]:
-    """Do the same without importing PyTorch, for which a refusal should not wait."""
+def _isolated_without_torch() -> Iterator[None]:
+    """Act as `_isolated`, but do not import PyTorch, for which a refusal should not wait."""
     with _isolated() if "torch" in sys.modules else default_numpy_errors():
         yield
 
 
 @sigterm_interrupts()
-@_isolated_early()
+@_isolated_without_torch()
 def run(
     *sources: Source,
     out: Folder | None = None,
@@ -80,31 +80,34 @@ def run(
         RunError: Training could not go on.
     """
     started = time.monotonic()
-    given = gather(*sources, settings)
-    named = given.pop("out", None)
-    resume = pop_resume(given) or resume
-    folder = choose_run_folder(out or (named and str(named)), resume)
+    user_settings = gather(*sources, settings)
+    out_setting = user_settings.pop("out", None)
+    if out_setting and not out:
+        out = str(out_setting)
+    resume = pop_resume(user_settings) or resume
+    folder = choose_run_folder(out or None, resume)
     inputs = Inputs()
-    config = parse(with_stored_settings(folder, inputs.taken_from(given)))
-    read = None
+    config = parse(with_stored_settings(folder, inputs.taken_from(user_settings)))
+
+    table_and_notes = None
     if config.data.is_table() and not config.data.is_deployed():
-        with _importing("fedsift.data.readers.any_table"):
+        with _fast_import("fedsift.data.readers.any_table"):
             from fedsift.data.readers.any_table import read_rows
 
         with collect_notes() as notes:  # read first, so that a bad file is refused at once
-            read = read_rows(config.data, inputs.frames), notes
+            table_and_notes = read_rows(config.data, inputs.frames), notes
 
     # These load torch and Flower, which `import fedsift` and a refusal should not wait for.
-    with _importing("fedsift.engines.launch"):
+    with _fast_import("fedsift.engines.launch"):
         from fedsift.console.progress import show_progress
         from fedsift.engines.launch import launch
         from fedsift.sim.simulation import simulate
 
-    resumable = _resumable(folder, bool(inputs.frames))
-    with _isolated(), resumable, show_progress(folder, progress) as watcher:
+    resume_hint = _explain_how_to_resume(folder, bool(inputs.frames))
+    with _isolated(), resume_hint, show_progress(folder, progress) as watcher:
         watcher.on_round = on_round
-        simulation = simulate(config, inputs.frames, watcher.features_made, read)
-        del read  # so that the cells are not held while the sites train
+        simulation = simulate(config, inputs.frames, watcher.features_made, table_and_notes)
+        del table_and_notes  # so that the cells are not held while the sites train
         launch(simulation, folder, watcher, started, resume)
     return load(folder).result | {"out": str(folder)}
 
@@ -130,20 +133,28 @@ def audit(
         label: The column to train on, by its name or its number from 1, or the labels
             themselves. Folders of images need none.
         site: The column that names each row's site, or the names themselves.
+        out: The run folder, as for `run`.
+        resume: Go on with the run in ``out``, if there is one.
+        progress: Show the live progress and the closing summary.
+        on_round: Is called with each round's line of metrics.jsonl, as a dict.
+        settings: More keys, as for `run`.
     """
     sources = [table for table in tables if is_setting(table)]
     rows = [table for table in tables if not is_setting(table)]
-    given = with_audit_defaults(gather(*sources, settings))
-    data = {"data.path": rows[0] if len(rows) == 1 else rows or None}
-    data |= {"data.label": label, "data.site": site}
-    given |= {key: value for key, value in data.items() if value is not None}
-    if "data.path" not in given:
+    run_settings = with_audit_defaults(gather(*sources, settings))
+    data: Any = rows or None
+    if len(rows) == 1:
+        data = rows[0]
+    for key, value in [("data.path", data), ("data.label", label), ("data.site", site)]:
+        if value is not None:
+            run_settings[key] = value
+    if "data.path" not in run_settings:
         raise InputError("There is nothing to audit: give one or more tables.")
-    return run(given, out=out, resume=resume, progress=progress, on_round=on_round)
+    return run(run_settings, out=out, resume=resume, progress=progress, on_round=on_round)
 
 
 @sigterm_interrupts()
-@_isolated_early()
+@_isolated_without_torch()
 def sweep(
     plan: Source,
     *overrides: Source,
@@ -159,13 +170,14 @@ def sweep(
     Args:
         plan: A sweep file, or a mapping with the same ``base``, ``grid``, ``variants``,
             ``cases``, ``seeds``, ``baseline`` and ``metric``.
-        overrides: Settings as `run` takes them, which hold for every cell. So do ``settings``.
+        overrides: Settings as `run` takes them, which hold for every cell.
         out: The sweep folder. By default, one under ``runs/`` with the name of the sweep file.
         address: An existing Ray cluster, as ``ray.init`` takes it.
         dry_run: Only check the cells, and return each with its ``status``.
         progress: Show each cell as it ends, the time left, and the closing table.
         on_round: When a cell ends, is called with each of its rounds' metrics, beside its
             ``method``, ``condition`` and ``seed``.
+        settings: More keys, which hold for every cell.
 
     Returns:
         The rows of results.csv, with the folder's path under ``attrs["out"]``. A cell that
@@ -208,8 +220,9 @@ def load(
     """Open a finished run, or a site's folder that holds an adapted model.
 
     Args:
+        folder: The run's folder, or the site's.
         model: For a network of your own, its factory or ``"package.module:function"``. Without
-            it, such a model cannot be used, as no code is imported on a folder's word.
+            it, such a model cannot be used, as code that only a folder names is never imported.
         device: Where the model predicts: ``"auto"``, ``"cpu"`` or ``"cuda"``.
 
     Raises:
@@ -217,7 +230,8 @@ def load(
     """
     path = Path(folder).expanduser().absolute()
     factory = Inputs().named({"model.name": model})["model.name"]
-    if (path / "audit.csv").exists() and (path / "model.json").exists():
+    is_site_folder = (path / "audit.csv").exists() and (path / "model.json").exists()
+    if is_site_folder:
         return Run(path, {"sites": []}, factory, device)
     return Run(path, read_result(path, folder), factory, device)
 
@@ -228,7 +242,9 @@ class Run:
     def __init__(
         self, folder: Path, result: dict[str, Any], factory: str | None = None, device: str = "auto"
     ) -> None:
-        self._folder, self._factory, self._device = folder, factory, device
+        self._folder = folder
+        self._factory = factory
+        self._device = device
         self.result = result
 
     @_isolated()
@@ -246,13 +262,16 @@ class Run:
         ``attrs["notes"]`` of the result says what was inferred, skipped, or unlike training.
 
         Args:
+            rows: The rows to predict.
+            progress: Show the progress of a frozen encoder.
             probabilities: Add a column ``p_<class>`` for each class.
             threshold: By class, the probability from which it is predicted.
             keep_index: Give the result a data frame's own index, in place of one from 0.
         """
         predictions, notes = self._predictions(rows, progress)
         table = predictions.table(threshold or {}, probabilities)
-        if (index := _index_of(rows)) is not None and keep_index:
+        index = _index_of(rows)
+        if index is not None and keep_index:
             table = table.set_axis(index)
         elif index is not None and not index.equals(table.index):
             notes.append("The result is numbered from 0. keep_index=True keeps the frame's index.")
@@ -312,16 +331,16 @@ class Run:
 
         inputs = Inputs()
         predictor = self._predictor
-        given = inputs.taken_from({"data.path": rows, "data.label": label})
+        settings = inputs.taken_from({"data.path": rows, "data.label": label})
         with collect_notes() as notes:
-            table = predictor.read(given["data.path"], inputs.frames)
+            table = predictor.read(settings["data.path"], inputs.frames)
             with show_progress(self._folder, progress) as watcher:
                 cells, noise = check(
                     self._folder,
                     self.result,
                     predictor,
                     table,
-                    given["data.label"],
+                    settings["data.label"],
                     watcher.features_made,
                 )
         audited = with_numbers(cells)
@@ -335,15 +354,17 @@ class Run:
         from fedsift.data.decisions.audit_cells import saved_copies
         from fedsift.store.audit_file import read_audit
 
-        inside = [site for site in self.result["sites"] if "folder" in site]  # unless deployed
-        paths = {site["name"]: self._folder / site["folder"] / "audit.csv" for site in inside}
-        tables = [
-            read_audit(path).assign(site=name) for name, path in paths.items() if saved_copies(path)
-        ]
+        tables = []
+        for site in self.result["sites"]:
+            if "folder" not in site:  # a deployed site keeps its audit
+                continue
+            path = self._folder / site["folder"] / "audit.csv"
+            if saved_copies(path):
+                tables.append(read_audit(path).assign(site=site["name"]))
         if not tables:
             raise InputError(f"{self._folder} holds no audit files.")
         table = pd.concat(tables)
-        if "id" in table:  # which came later than ``site``
+        if "id" in table:  # ``site`` goes before it, so that its position is the same without ids
             table.insert(table.columns.get_loc("id"), "site", table.pop("site"))
         return table.sort_values("suspicion", ascending=False, ignore_index=True, kind="stable")
 
@@ -394,7 +415,7 @@ class Run:
 
 
 @contextmanager
-def _resumable(folder: Path, from_python: bool) -> Iterator[None]:
+def _explain_how_to_resume(folder: Path, from_python: bool) -> Iterator[None]:
     """Have Ctrl-C say how to go on, once there is a run to go on with."""
     try:
         yield
@@ -408,18 +429,20 @@ def _resumable(folder: Path, from_python: bool) -> Iterator[None]:
 
 
 @contextmanager
-def _importing(module: str) -> Iterator[None]:
+def _fast_import(module: str) -> Iterator[None]:
     """Hold off the garbage collector, which would take a third of the time and find nothing.
 
     That is done only for the first import. Freezing resets the collector's counts, so that in a
     loop of short runs it would never come to free the earlier ones.
     """
-    callers_own = not gc.isenabled() or gc.get_freeze_count() > 0
+    caller_manages_gc = not gc.isenabled() or gc.get_freeze_count() > 0
     with ExitStack() as stack:
-        if module not in sys.modules and not callers_own:
+        if module not in sys.modules and not caller_manages_gc:
             gc.disable()
-            for step in (gc.enable, gc.unfreeze, gc.freeze):  # which marks what is new as old
-                stack.callback(step)
+            # These run in reverse order. Freezing and unfreezing marks the new objects as old.
+            stack.callback(gc.enable)
+            stack.callback(gc.unfreeze)
+            stack.callback(gc.freeze)
         yield
 
 

@@ -11,6 +11,7 @@ from typing import Any
 
 from flwr.app import Context
 from flwr.serverapp import Grid
+from typing_extensions import override
 
 from fedsift.client.node import Node, create_client_app
 from fedsift.config.parse import parse
@@ -35,31 +36,40 @@ log = logging.getLogger("flwr")
 
 
 class _FlowerLog(Watcher):
+    """Writes a run's progress to Flower's log."""
+
+    @override
     def round_ended(self, metrics: dict[str, Any]) -> None:
         log.info("%s", json.dumps(metrics))
 
+    @override
     def run_ended(self, result: dict[str, Any]) -> None:
-        for line in result["notes"] + [": ".join(pair) for pair in headline(result)]:
+        summary = [": ".join(pair) for pair in headline(result)]
+        for line in result["notes"] + summary:
             log.info("%s", line)
 
 
 @contextmanager
-def _opened(grid: Grid, context: Context) -> Iterator[tuple[Job, Transport]]:
-    started, settings, watcher = time.monotonic(), gather(context.run_config), _FlowerLog()
+def _open_job(grid: Grid, context: Context) -> Iterator[tuple[Job, Transport]]:
+    """Open the run that Flower's run config describes, and hold its folder."""
+    started = time.monotonic()
+    settings = gather(context.run_config)
+    watcher = _FlowerLog()
     try:
         if "config" in settings:
-            settings = gather(Path(str(settings.pop("config"))), settings)
+            config_file = Path(str(settings.pop("config")))
+            settings = gather(config_file, settings)
         resume = pop_resume(settings)
         out = choose_run_folder(str(settings.pop("out", "")), resume)
         log.info("The run folder is %s", out)
         inputs = Inputs()
-        if (
-            config := parse(with_stored_settings(out, inputs.taken_from(settings)))
-        ).data.is_deployed():
+        config = parse(with_stored_settings(out, inputs.taken_from(settings)))
+        if config.data.is_deployed():
             with open_deployed(grid, config, out, watcher, started, resume) as opened:
                 yield opened
         else:
-            job = simulate(config, inputs.frames, may_join=False).job(out, watcher, started)
+            simulation = simulate(config, inputs.frames, may_join=False)
+            job = simulation.job(out, watcher, started)
             with job.hold(resume):
                 run = {"given": settings, "settings": job.config.flat(), "out": str(out)}
                 yield job, Transport(grid, json.dumps(run))
@@ -68,23 +78,25 @@ def _opened(grid: Grid, context: Context) -> Iterator[tuple[Job, Transport]]:
 
 
 @lru_cache(maxsize=1)
-def _simulated_node(run: str) -> Node:
-    """Every node builds the same sites from the seed, so any node can serve any site."""
-    given, inputs = json.loads(run), Inputs()
-    inputs.taken_from(given["given"])
-    simulation = simulate(
-        with_local_device(parse(given["settings"])), inputs.frames, may_join=False
-    )
-    config, folder = simulation.config, RunFolder(Path(given["out"]), list(simulation.sites))
-    return Node(config, simulation.spec, simulation.sites, folder.site, *served(config))
+def _simulated_node(run_json: str) -> Node:
+    """Build all sites of a simulated run. Every node does so, and so can serve any site."""
+    run = json.loads(run_json)
+    inputs = Inputs()
+    inputs.taken_from(run["given"])  # loads the Python objects that the settings refer to
+    config = with_local_device(parse(run["settings"]))
+    simulation = simulate(config, inputs.frames, may_join=False)
+    folder = RunFolder(Path(run["out"]), list(simulation.sites))
+    tasks, model_type = served(simulation.config)
+    return Node(simulation.config, simulation.spec, simulation.sites, folder.site, tasks, model_type)
 
 
 def _serve(call: Call, context: Context) -> Reply:
+    """Answer a call as a deployed site if the node's config names one, or else as simulated sites."""
     if "site" in context.node_config:
         return serve_site(call, context)
     node = _simulated_node(call.run)
     return serve_simulated(node.config.seed, node.serve, call)
 
 
-server_app = create_server_app(_opened)
+server_app = create_server_app(_open_job)
 client_app = create_client_app(_serve)

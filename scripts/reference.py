@@ -15,7 +15,7 @@ from fedsift.config.registry import STRATEGIES, TRAINERS
 from fedsift.config.schema import Config
 from fedsift.console.listing import describe_keys
 from fedsift.core.task import Task
-from fedsift.deploy.host import OWN_TASKS
+from fedsift.deploy.host import HOST_TASKS
 from fedsift.strategies.aggregator import WithAggregator
 from fedsift.strategies.private import PRIVATE
 from fedsift.strategies.private_sift import PrivateSift
@@ -78,7 +78,7 @@ def message_table() -> str:
 def users_by_task() -> dict[Task, list[str]]:
     """Return every task that a site may run, with the methods and features that use it."""
     tasks_by_user = {
-        "every run": [*OWN_TASKS.values(), audit],
+        "every run": [*HOST_TASKS.values(), audit],
         "the kernel judge": JUDGE_TASKS,
         "the model as judge": MODEL_JUDGE_TASKS,
         "decisions": TEACHING_TASKS,

@@ -12,7 +12,7 @@ from fedsift.data.dataset import DataSchema, Dataset, LabelledRows, TableSource
 from fedsift.data.readers.python_objects import Frames
 from fedsift.data.site_data import SiteData
 from fedsift.data.tables import Indices, Table
-from fedsift.models.inference.frozen import Frozen
+from fedsift.models.inference.frozen import FrozenEncoder
 
 SiteRows = Mapping[str, Indices]
 """Each site's places in a `Dataset`. A site's training rows come first."""
@@ -36,7 +36,7 @@ class LocalDataset:
     def __init__(
         self,
         config: Config,
-        frozen: Frozen | None,
+        frozen: FrozenEncoder | None,
         site: str | None = None,
         frames: Frames | None = None,
         table: Table | None = None,
@@ -101,7 +101,7 @@ class LocalDataset:
             self.frozen.suit_images(encoder, self.config.model.resolution)
             self.frozen.expect((len(dataset.rows) + len(dataset.test_labels)) * encoder.passes())
 
-    # A simulation overrides the three methods below.
+    # `sim.dataset.NoisyDataset` overrides the three methods below.
 
     def _label_and_split(self, schema: DataSchema) -> Dataset:
         source = self.read()
@@ -123,7 +123,7 @@ class LocalDataset:
 
 @dataclass(frozen=True)
 class DataContext:
-    """What a task of `server.opening_tasks` is given at a site."""
+    """The context in which a task of `server.opening_tasks` runs: the data, and the site's name."""
 
     dataset: LocalDataset
     site: str

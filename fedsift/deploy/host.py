@@ -1,4 +1,7 @@
-"""A deployed site: it opens a run under its own rules, and then serves as a `Node` of one site."""
+"""A deployed site: it opens a run under its own rules, and then serves as a `Node` of one site.
+
+Start at `Host.serve`. A `Host` lasts as long as the site's process, and a `_Run` for one run.
+"""
 
 import json
 import logging
@@ -26,7 +29,8 @@ from fedsift.deploy.rules import Rules
 from fedsift.deploy.scoring import score, score_curves
 from fedsift.messages import ROLL_CALL, Call, Reply
 from fedsift.models.device import with_local_device
-from fedsift.models.inference.frozen import Frozen
+from fedsift.models.inference.frozen import FrozenEncoder
+from fedsift.models.spec import BackboneSpec
 from fedsift.privacy.masks import SiteMasks, involves_masks
 from fedsift.privacy.row_level import budgets_of
 from fedsift.privacy.site_level import bounds_of
@@ -38,36 +42,43 @@ from fedsift.store.site_folder import SiteFolder
 from fedsift.store.site_ledger import SiteLedger
 from fedsift.strategies.choice import served
 
-OWN_TASKS: dict[str, Task[Any, Any]] = {
+HOST_TASKS: dict[str, Task[Any, Any]] = {
     task.name: task for task in (*OPENING_TASKS, join, score, score_curves)
 }
+"""The tasks that open and score a run, by name. All other tasks go to the `Node`."""
+
 log = logging.getLogger(__name__)
 
 
 class Host:
-    """``node_config`` has the ``site``, its ``data`` and its ``folder``.
+    """Answers the server's calls at one deployed site.
 
-    Under ``require.``, it may have settings without which the site takes part in no run.
-    ``allow`` names, between commas, the only code beside fedsift's that a run may have it import.
+    Args:
+        node_config: Flower's config of this node. It has the name of the ``site``, the path of its
+            ``data``, and its ``folder``. Keys that start with ``require.`` are settings without
+            which the site takes part in no run. ``allow`` lists, between commas, the only code
+            beside fedsift's that a run may have it import.
     """
 
     def __init__(self, node_config: Mapping[str, Any]) -> None:
-        self.name, self.data = str(node_config["site"]), str(node_config["data"])
+        self.name = str(node_config["site"])
+        self.data = str(node_config["data"])
         self.folder = Path(node_config["folder"])
         required = {
-            k.removeprefix("require."): v for k, v in node_config.items() if "require." in k
+            key.removeprefix("require."): value for key, value in node_config.items() if "require." in key
         }
         self.ledger = SiteLedger(self.folder / "privacy.sqlite")
         self.rules = Rules(gather(required), self.ledger)
-        self._allowed = str(node_config.get("allow", "")).split(",")
+        self._allowed_code = str(node_config.get("allow", "")).split(",")
         self._run: _Run | None = None
 
     def serve(self, call: Call) -> Reply:
+        """Answer one call. An error becomes a failure in the reply, and is not raised."""
         if call.task == ROLL_CALL:
             return Reply(values={self.name: {}})
         try:
             spec = RunSpec.model_validate_json(call.run)
-            with user_code.allow_only(self._allowed):
+            with user_code.allow_only(self._allowed_code):
                 reply = self._answer(call, spec)
             if self.rules.wants_transcript(spec.given):  # no reply leaves that is not on record
                 transcript.record(self.run_folder(spec, joined=self._has_joined(spec)), call, reply)
@@ -76,12 +87,17 @@ class Host:
         return reply
 
     def run_folder(self, spec: RunSpec, joined: bool = True) -> Path:
-        """Until the site joins a run, an earlier run may have the folder of that name."""
+        """Return the site's folder for a run.
+
+        Until the site has joined the run, an earlier run may hold the folder of that name, so the
+        run's id is appended.
+        """
         name = folder_names([spec.name])[spec.name]
         return self.folder / "runs" / (name if joined else f"{name}~{spec.id}")
 
     @cached_property
     def masks(self) -> SiteMasks:
+        """The site's side of masked sums, with the keys from its folder."""
         return SiteMasks(self.name, *masking_keys(self.folder), self.ledger)
 
     def _answer(self, call: Call, spec: RunSpec) -> Reply:
@@ -90,7 +106,7 @@ class Host:
                 reply = self._serve_run(call, spec)
         except Exception as error:
             self._run = None  # so that a mended file is read again
-            vars(self).pop("masks", None)
+            vars(self).pop("masks", None)  # and so are the keys
             return Reply(failures={self.name: _explain(error)})
         for note in notes:  # which may name files and quote cells, and so are never sent
             log.info("Note: %s", note)
@@ -112,24 +128,28 @@ class _Run:
     """A site's part in one run."""
 
     def __init__(self, host: Host, spec: RunSpec) -> None:
-        self._host, self.spec = host, spec
+        self._host = host
+        self.spec = spec
         self._folder = SiteFolder(host.run_folder(spec))
-        config = _localised(host.rules.checked(spec.given, spec.given), host.data, host.folder)
-        self._given = spec.given
-        self.dataset = NoisyDataset(config, Frozen.of(config), host.name)
+        checked_config = host.rules.checked(spec.given, spec.given)
+        config = _with_site_paths(checked_config, host.data, host.folder)
+        self._first_settings = spec.given  # later calls replace `spec`, but cannot replace these
+        self.dataset = NoisyDataset(config, FrozenEncoder.of(config), host.name)
 
     def serve(self, call: Call) -> Reply:
         """Check the site's rules and book the call's ε, and only then compute anything.
 
         Otherwise a failure, which may depend on the rows, would tell of them for free.
         """
-        if call.cohorts or [*call.sites] != [self._host.name]:
+        if call.cohorts or list(call.sites) != [self._host.name]:
             raise Refusal("it answers only for itself.")
-        if task := OWN_TASKS.get(call.task):
+        task = HOST_TASKS.get(call.task)
+        if task:
             self._require_masks(task, call, self.dataset.config)
-            return self._own_task(task, call)
+            return self._serve_host_task(task, call)
 
-        task, config = self._node.task(call.task), self._node.config
+        task = self._node.task(call.task)
+        config = self._node.config
         self._require_masks(task, call, config)
         privacy = config.privacy
         if task.arrays and privacy.epsilon:
@@ -141,10 +161,13 @@ class _Run:
         return reply
 
     def _require_masks(self, task: Task[Any, Any], call: Call, config: Config) -> None:
-        """No arrays leave without the masks that the run's settings promise."""
-        privacy, alone = config.privacy, len(config.sites.names or ()) == 1
-        promised = privacy.level == "masked" or (privacy.level == "auto" and not alone)
-        if task.arrays and promised and not (call.masks and call.least >= privacy.least_sites):
+        """Refuse to send arrays without the masks that the run's settings promise."""
+        privacy = config.privacy
+        is_only_site = len(config.sites.names or ()) == 1
+        promises_masks = privacy.level == "masked" or (privacy.level == "auto" and not is_only_site)
+        if not (task.arrays and promises_masks):
+            return
+        if not (call.masks and call.least >= privacy.least_sites):
             raise Refusal(f"it sends sums only masked, among {privacy.least_sites} sites or more.")
 
     def _without_outcome(self, call: Call, reply: Reply) -> Reply:
@@ -156,12 +179,13 @@ class _Run:
         name = self._host.name
         if not reply.saved:
             versions = call.sites[name]
-            self._folder.save_state(self._folder.load_state(versions[0]), call.exchange, versions)
+            unchanged_state = self._folder.load_state(versions[0])
+            self._folder.save_state(unchanged_state, call.exchange, versions)
         return Reply(values={name: {}}, saved=[name])
 
-    def _own_task(self, task: Task[Any, Any], call: Call) -> Reply:
+    def _serve_host_task(self, task: Task[Any, Any], call: Call) -> Reply:
         if self.dataset.config.privacy.epsilon:
-            bounds_of(task)
+            bounds_of(task)  # refuses a task whose result has no bound
         context: object = DataContext(self.dataset, self._host.name)
         if task.context_type is ScoringContext:
             context = ScoringContext(self.dataset, self._node.spec, self._folder)
@@ -169,42 +193,68 @@ class _Run:
 
     @cached_property
     def _node(self) -> Node:
-        host, dataset, model = self._host, self.dataset, self.spec.model
+        """The node that runs the methods' tasks. Making it joins the run, if the rules allow."""
+        host = self._host
+        model = self.spec.model
         assert model
-        config = host.rules.checked(self.spec.settings, self._given)
-        ours, theirs = dataset.frozen, model.backbone
-        if ours.difference(theirs) if ours and theirs else ours or theirs:
+        config = host.rules.checked(self.spec.settings, self._first_settings)
+        if not _is_same_backbone(self.dataset.frozen, model.backbone):
             raise Refusal("its copy of model.backbone is not the server's.")
-        unchecked = config.privacy.level == "masked" and host.masks.roster is None
-        sites = dataset.sites(schema_of(model))
-        digests = data_digests(dataset.config.data.model_copy(update={"test": None}), sites)
+        keys_checked = config.privacy.level != "masked" or host.masks.roster is not None
+
+        sites = self.dataset.sites(schema_of(model))
+        site_data = self.dataset.config.data.model_copy(update={"test": None})  # that is the server's
+        digests = data_digests(site_data, sites)
         host.rules.check_budget(self.spec.id, config.privacy)
         try:
             join_run(self._folder.path, self.spec.id, digests)
         except InputError as error:
             raise Refusal(error) from None
+
         config = with_local_device(config)
-        own = lambda name: self._folder  # noqa: E731
-        return Node(config, model, sites, own, *served(config), _explain, not unchecked)
+        tasks, model_type = served(config)
+        return Node(
+            config,
+            model,
+            sites,
+            folder_of=lambda site: self._folder,
+            tasks=tasks,
+            model_type=model_type,
+            explain=_explain,
+            keys_checked=keys_checked,
+        )
 
 
-def _localised(config: Config, data: str, folder: Path) -> Config:
+def _is_same_backbone(frozen: FrozenEncoder | None, expected: BackboneSpec | None) -> bool:
+    if frozen and expected:
+        return not frozen.difference(expected)
+    return frozen is None and expected is None
+
+
+def _with_site_paths(config: Config, data_path: str, folder: Path) -> Config:
     """Put the site's own paths and device in place of the server's."""
-    wanted = config.data
-    if not wanted.is_deployed():
+    requested = config.data
+    if not requested.is_deployed():
         raise InputError("The server asks for data of its own choice.")
-    paths = {"edges": wanted.edges, "decisions": wanted.decisions}.items()
-    own = {key: str(folder / path.removeprefix(AT_SITES)) for key, path in paths if path}
-    if not wanted.is_table() and os.path.isdir(data):  # noqa: PTH112
-        data = str(next(iter(sorted(Path(data).glob(f"*{wanted.suffix()}"))), data))
-    settings = wanted.model_copy(update=own | {"path": data})
-    if settings.is_table() != wanted.is_table() or settings.is_graph() != wanted.is_graph():
-        raise InputError(f"data.path is {wanted.path}, but {data} is of another kind.")
-    return with_local_device(config.model_copy(update={"data": settings}))
+
+    # Arrays may be given as the folder that holds their file.
+    if not requested.is_table() and os.path.isdir(data_path):  # noqa: PTH112
+        array_files = sorted(Path(data_path).glob(f"*{requested.suffix()}"))
+        if array_files:
+            data_path = str(array_files[0])
+    paths = {"path": data_path}
+    for key, path in [("edges", requested.edges), ("decisions", requested.decisions)]:
+        if path:
+            paths[key] = str(folder / path.removeprefix(AT_SITES))
+
+    local = requested.model_copy(update=paths)
+    if local.is_table() != requested.is_table() or local.is_graph() != requested.is_graph():
+        raise InputError(f"data.path is {requested.path}, but {data_path} is of another kind.")
+    return with_local_device(config.model_copy(update={"data": local}))
 
 
 def _explain(error: Exception) -> str:
-    """Log a failure here. Return what the server is told, as a message may quote a row."""
+    """Log a failure at the site. Return a reason for the server, which cannot quote a row."""
     expected = isinstance(error, InputError | StoreError)
     log.error("Error: %s", error, exc_info=None if expected else error)
     if isinstance(error, InputError):
@@ -217,10 +267,12 @@ def _explain(error: Exception) -> str:
 
 @lru_cache(maxsize=16)
 def host_for(node_config: str) -> Host:
+    """Return the one `Host` for a node's config, which is given as JSON so that it can be a key."""
     return Host(json.loads(node_config))
 
 
 def serve_site(call: Call, context: Context) -> Reply:
+    """Answer a call at the site that the node's config names."""
     return host_for(json.dumps(context.node_config)).serve(call)
 
 

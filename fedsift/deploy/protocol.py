@@ -20,8 +20,8 @@ class RunSpec(BaseModel):
     The aliases of its fields are its keys in opening.json.
 
     Attributes:
-        name: That of its folder, at the server and at each site.
-        id: Tells it from an earlier run of the same name.
+        name: The name of the run's folder, at the server and at each site.
+        id: Distinguishes the run from an earlier one of the same name.
         given: The settings by which sites read their data.
         settings: Once the run is open, the same with the defaults that suit the data.
         model: Once the run is open, its model.
@@ -37,7 +37,7 @@ class RunSpec(BaseModel):
 
     @model_validator(mode="after")
     def _migrate_pooling(self) -> Self:
-        """Migrate a run of the first release, which pooled plainly and had no key to say so."""
+        """Have the sites pool as the stored model does, if its run has no ``model.pooling`` key."""
         backbone = self.model.backbone if self.model else None
         if backbone and backbone.pooling == "plain":
             self.given.setdefault("model.pooling", "plain")
@@ -46,7 +46,10 @@ class RunSpec(BaseModel):
 
 @dataclass(frozen=True)
 class ScoringContext:
-    """A site that has joined the run. It may know true labels, so no method's task gets it."""
+    """The context of the scoring tasks at a site that has joined the run.
+
+    It may hold true labels, so no method's task gets it.
+    """
 
     dataset: NoisyDataset
     spec: ModelSpec

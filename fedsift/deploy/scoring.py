@@ -58,12 +58,21 @@ class EvalRequest:
 
 @dataclass(frozen=True)
 class EvalResult:
-    """Its test rows by label and prediction, and rounded scores; more with true labels."""
+    """The site's test rows by label and prediction, and rounded scores; more with true labels.
+
+    Attributes:
+        confusion: (C + 1) × (C + 1) counts, as `evaluation.scoring.confusion` gives them.
+        labels: With true labels, the shares of wrong or missing labels, each with its row count.
+        audit: With true labels, how well the audit ranks the wrong ones, in the same form.
+        alone: A `Paired`, which compares the shared model with the site's own by accuracy.
+        scores: A `SiteScores`, if the site has enough test rows.
+        alone_brier: A `PairedBrier`, which makes that comparison by the Brier score.
+    """
 
     confusion: list[list[Count]]
     labels: dict[str, tuple[Number, Count]] = field(default_factory=dict)
     audit: dict[str, tuple[Number, Count]] = field(default_factory=dict)
-    alone: tuple[Count, Count, Count, Count] | None = None  # a `Paired`
+    alone: tuple[Count, Count, Count, Count] | None = None
     scores: SiteScoresFields | None = None
     alone_brier: PairedBrierFields | None = None
 
@@ -77,7 +86,7 @@ def score(context: ScoringContext, request: EvalRequest) -> EvalResult:
     predicted, test_labels = scorer.predictions(model, context.folder_of)
     counts = confusion(predicted, test_labels, len(context.spec.classes))
     scores = scorer.site_scores(model).get(site)
-    alone, alone_brier = scorer.alone(context.folder_of, site)
+    alone, alone_brier = scorer.compare_with_local(context.folder_of, site)
     result = EvalResult(counts.tolist(), alone=alone, scores=scores, alone_brier=alone_brier)
     if not scorer.truths:
         return result
@@ -110,12 +119,12 @@ def score_curves(context: ScoringContext, request: CurvesRequest) -> Curves:
 
 @dataclass(frozen=True)
 class DeployedScorer:
-    """The `fedsift.server.job.Scorer` of a deployment.
+    """The `fedsift.server.job.RunScorer` of a deployment.
 
     Attributes:
         sites: The sites, which are asked for their counts once the run has ended.
         config: The run's settings.
-        server_scorer: Has the rows of ``data.test``, which are the server's. There may be none.
+        server_scorer: The scorer for the rows of ``data.test``, which are the server's. There may be none.
     """
 
     sites: Federation

@@ -26,7 +26,7 @@ from fedsift.deploy.protocol import REFUSED, RunSpec, join
 from fedsift.deploy.scoring import DeployedScorer
 from fedsift.evaluation.scoring import Scorer
 from fedsift.models.device import with_local_device
-from fedsift.models.inference.frozen import Frozen
+from fedsift.models.inference.frozen import FrozenEncoder
 from fedsift.models.inference.site_offsets import sites_of_rows
 from fedsift.models.networks.architecture import Architecture
 from fedsift.models.spec import ModelSpec
@@ -55,9 +55,9 @@ def open_deployed(
     """
     shorten_waits()
     names = in_order(config.sites.names or ())
-    on_device = with_local_device(config)
+    local_config = with_local_device(config)
     transport = Transport(grid, deployed=names, timeout=config.sites.timeout)
-    frozen = Frozen.of(on_device)
+    frozen = FrozenEncoder.of(local_config)
     earlier_start = read_start(out)
     with collect_notes() as notes:
         if earlier_start:
@@ -67,13 +67,14 @@ def open_deployed(
         run = RunSpec.model_validate(start.opening["terms"])
         assert run.model
         transport.run = run.model_dump_json()
-        server_scorer = _server_scorer(on_device, run.model, frozen)
+        server_scorer = _server_scorer(local_config, run.model, frozen)
     start.notes += notes
-    start.digests = data_digests(config.data.model_copy(update={"path": None, "edges": None}), {})
+    server_data = config.data.model_copy(update={"path": None, "edges": None})
+    start.digests = data_digests(server_data, {})
 
     members = start.opening["members"]
     stats = {name: SiteStats.model_validate(stored) for name, stored in members.items()}
-    sites = _Federation.before_stats(transport, names, quorum=0, privacy=config.privacy)
+    sites = _UncountedFederation.before_stats(transport, names, quorum=0, privacy=config.privacy)
     scorer = DeployedScorer(sites, config, server_scorer)
     job = Job(config, run.model, stats, scorer, start, out, watcher, started)
     with job.hold(resume):
@@ -81,18 +82,19 @@ def open_deployed(
             transport.hosts(names, len(names), _GRACE_SECONDS)
             sites.gather(join, None)
             sites.raise_refusals()
-        job.config = config.model_copy(update={"device": on_device.device})  # not in config.toml
+        # The device is set after `hold` has written config.toml, so that it is not stored there.
+        job.config = config.model_copy(update={"device": local_config.device})
         yield job, transport
 
 
 def _open_new_run(
-    transport: Transport, config: Config, name: str, frozen: Frozen | None
+    transport: Transport, config: Config, name: str, frozen: FrozenEncoder | None
 ) -> tuple[Config, Start]:
     """Open a run and have all sites join it. Return its settings, and what it starts with."""
     start = Start()
     run = RunSpec(name=name, id=start.id, given=config.flat())
     transport.run = run.model_dump_json()
-    federation = _Federation.before_stats(transport, transport.deployed, 1, config.privacy)
+    federation = _UncountedFederation.before_stats(transport, transport.deployed, 1, config.privacy)
     opened = open_run(config, _DeployedSites(federation, config), frozen)
 
     run.model = opened.spec
@@ -106,7 +108,7 @@ def _open_new_run(
     return opened.config, start
 
 
-class _Federation(GridFederation):
+class _UncountedFederation(GridFederation):
     """The sites before and after training. These exchanges are not counted in result.json."""
 
     def raise_refusals(self) -> None:
@@ -137,29 +139,34 @@ class _DeployedSites(Sites):
     def check(self, schema: DataSchema, stats: Stats) -> None:
         for name, site in stats.items():
             is_possible = site.trainer in possible_trainers(self.config) and not site.boundary
-            if not (is_possible and site.rows and len(site.counts) == len(schema.classes)):
+            counts_fit = site.rows and len(site.counts) == len(schema.classes)
+            if not (is_possible and counts_fit):
                 raise RunError(f"{name}'s totals are invalid.")
         if not any(site.labelled for site in stats.values()):
             raise InputError("No training row has a label.")
 
     @override
     def try_network(self, schema: DataSchema, spec: ModelSpec, config: Config) -> Architecture:
-        warnings: list[str] = []
-        architecture = run_trial(spec.architecture, config, warnings)  # on random rows
-        add_notes(warnings)
-        return architecture
+        return run_trial(spec.architecture, config)  # on random rows
 
 
-def _server_scorer(config: Config, spec: ModelSpec, frozen: Frozen | None) -> Scorer:
+def _server_scorer(config: Config, spec: ModelSpec, frozen: FrozenEncoder | None) -> Scorer:
     """Return a scorer for the rows of ``data.test``, which are the server's. There may be none."""
     if not config.data.test or config.data.validation_fraction:
-        return Scorer(spec, config, np.zeros(0), np.zeros(0, np.int64), np.zeros(0, object), [])
+        return Scorer(
+            spec,
+            config,
+            features=np.zeros(0),
+            labels=np.zeros(0, np.int64),
+            test_sites=np.zeros(0, object),
+            site_names=[],
+        )
     encoder = spec.encoder
     assert not isinstance(encoder, MatrixEncoder)
     if frozen:
         frozen.suit_images(encoder, config.model.resolution)
-    image = getattr(encoder, "column", None)
-    table, labels, _ = read_test(config.data, schema_of(spec), image, spec.classes, None)
+    image_column = getattr(encoder, "column", None)
+    table, labels, _ = read_test(config.data, schema_of(spec), image_column, spec.classes, None)
     rows = scorable_rows(labels)
     if isinstance(encoder, TableEncoder):
         add_notes(new_row_notes(table, encoder))

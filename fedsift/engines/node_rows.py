@@ -28,25 +28,37 @@ Sites = dict[str, SiteData]
 
 
 def held_bytes(sites: Mapping[str, SiteData]) -> int:
-    own = sites.values()
-    size = sum(site.evidence.nbytes for site in own)
-    size += sum(site.features.nbytes for site in own if not isinstance(site.features, LazyRows))
-    return size + sum(site.sheet.packed.nbytes for site in own if site.sheet)
+    """Return the memory that the sites' rows take. Images that are read on demand take none."""
+    size = 0
+    for site in sites.values():
+        size += site.evidence.nbytes
+        if not isinstance(site.features, LazyRows):
+            size += site.features.nbytes
+        if site.sheet:
+            size += site.sheet.packed.nbytes
+    return size
 
 
 @dataclass(frozen=True)
 class NodeRows:
-    """Where the workers of one node find the sites."""
+    """Where the workers of one node find the sites.
 
-    shipped: Any  # a reference to the driver's copy
-    reading: Any = None  # one to the result of the node's `_read`
-    timeout: float | None = None  # for that result
-    images: Any = None  # the `ImageServer`, if the rows are lazy
+    Attributes:
+        shipped: Ray's reference to the driver's copy.
+        reading: Ray's reference to the result of `_read`, if the node reads the rows itself.
+        timeout: The seconds to wait for that result.
+        images: The driver's `ImageServer`, if the rows are images that are read on demand.
+    """
+
+    shipped: Any
+    reading: Any = None
+    timeout: float | None = None
+    images: Any = None
 
     def get(self) -> tuple[Sites, str | None]:
         """Return the sites, and a warning if the node should have read them but could not."""
         try:
-            own = self.reading and ray.get(self.reading, timeout=self.timeout)
+            local_sites = self.reading and ray.get(self.reading, timeout=self.timeout)
         except ray.exceptions.RayTaskError as error:
             reason = str(error.cause) if isinstance(error.cause, InputError) else repr(error.cause)
         except ray.exceptions.GetTimeoutError:
@@ -54,7 +66,7 @@ class NodeRows:
         except ray.exceptions.RayError as error:
             reason = f"The reading process ended with {type(error).__name__}."
         else:
-            return own or ray.get(self.shipped), None
+            return local_sites or ray.get(self.shipped), None
         node = f"The Ray node {ray.util.get_node_ip_address()} ({this_node()[:8]})"
         if self.images:
             warning = f"{node} gets every batch of images from this machine, which is slow."
@@ -63,40 +75,59 @@ class NodeRows:
 
 
 class RowSupply:
-    """The driver's side. It has each other node read once, when the first worker lands there."""
+    """The driver's side. It has each other node read once, when the first worker lands there.
+
+    Args:
+        simulation: The opened run, with the driver's copy of the sites.
+        code: The user's code, which reading may need.
+        other_nodes: Whether the cluster has any node beside the driver's.
+    """
 
     def __init__(self, simulation: Simulation, code: UserCode, other_nodes: bool) -> None:
-        config, sites = simulation.config, simulation.sites
-        self._code, self._timeout, self._images = code, config.sites.timeout, None
+        config = simulation.config
+        sites = simulation.sites
+        self._code = code
+        self._timeout = config.sites.timeout
+        self._settings = config.flat()
+        self._spec = simulation.spec
+        self._image_server: Any = None
         self._shipped = ray.put(sites)
-        self._nodes = {this_node(): NodeRows(self._shipped)}
-        self._lazy = any(isinstance(site.features, LazyRows) for site in sites.values())
+        self._rows_by_node = {this_node(): NodeRows(self._shipped)}
+        self._is_lazy = any(isinstance(site.features, LazyRows) for site in sites.values())
+
         # Running a frozen encoder again would cost more than sending its vectors.
-        readable = not (simulation.from_python or config.model.backbone)
-        reads = other_nodes and (self._lazy or (readable and held_bytes(sites) >= LARGE_BYTES))
-        self._digests = whole_digests(sites, simulation.digests) if reads else None
-        self._run = config.flat(), simulation.spec
+        can_reread = not (simulation.from_python or config.model.backbone)
+        self._digests: dict[str, str] | None = None  # set only if other nodes read the rows
+        if other_nodes and (self._is_lazy or (can_reread and held_bytes(sites) >= LARGE_BYTES)):
+            self._digests = whole_digests(sites, simulation.digests)
 
     def for_node(self, node: str) -> NodeRows:
+        """Return where a node's workers find the sites. The first call starts any reading there."""
         if self._digests is None:
             return NodeRows(self._shipped)
-        if node not in self._nodes:
-            if self._lazy and not self._images:
-                server = on_node(this_node(), ImageServer)
-                self._images = server.remote([self._shipped], self._code)
-            # The process sees the true labels, so it ends with this call and never hosts a worker.
-            read = on_node(node, _read, max_calls=1, max_retries=0)
-            lazy = [self._shipped] if self._lazy else []
-            reading = read.remote(self._code, *self._run, lazy, self._digests)
-            self._nodes[node] = NodeRows(self._shipped, reading, self._timeout, self._images)
-        return self._nodes[node]
+        if node not in self._rows_by_node:
+            self._rows_by_node[node] = self._start_reading(node)
+        return self._rows_by_node[node]
 
     def close(self) -> None:
+        """Stop the image server, and any reading that is still going on."""
         with suppress(Exception):  # the cluster may be what has failed
-            if self._images:
-                ray.kill(self._images)
-            for reading in filter(None, (rows.reading for rows in self._nodes.values())):
-                ray.cancel(reading, force=True)
+            if self._image_server:
+                ray.kill(self._image_server)
+            for rows in self._rows_by_node.values():
+                if rows.reading:
+                    ray.cancel(rows.reading, force=True)
+
+    def _start_reading(self, node: str) -> NodeRows:
+        # A reference is passed in a list, as Ray would otherwise replace it with its value.
+        if self._is_lazy and not self._image_server:
+            server = on_node(this_node(), ImageServer)
+            self._image_server = server.remote([self._shipped], self._code)
+        # The process sees the true labels, so it ends with this call and never hosts a worker.
+        read = on_node(node, _read, max_calls=1, max_retries=0)
+        lazy = [self._shipped] if self._is_lazy else []
+        reading = read.remote(self._code, self._settings, self._spec, lazy, self._digests)
+        return NodeRows(self._shipped, reading, self._timeout, self._image_server)
 
 
 def _read(
@@ -106,13 +137,17 @@ def _read(
     lazy: list[Any],
     digests: dict[str, str],
 ) -> Sites | None:
-    """Return the sites as this node reads them, if they are the driver's.
+    """Read the sites on this node, and check that they are the same as the driver's.
 
-    ``lazy`` may refer to sites that only list their images. Then those are checked, and no more.
+    ``lazy`` may hold a reference to sites that only list their images. Then this node's copies of
+    those images are checked, and None is returned.
     """
     code.receive()
     sites = ray.get(lazy[0]) if lazy else rebuilt_sites(parse(settings), spec)
-    found = whole_digests(sites)
-    if other := [name for name in digests | found if digests.get(name) != found.get(name)]:
-        raise InputError(f"Its files give other rows for {some(other)}.")
+    local_digests = whole_digests(sites)
+    differing = [
+        name for name in digests | local_digests if digests.get(name) != local_digests.get(name)
+    ]
+    if differing:
+        raise InputError(f"Its files give other rows for {some(differing)}.")
     return None if lazy else sites

@@ -35,10 +35,11 @@ from fedsift.models.device import repeatable
 
 
 class Classifier(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
-    """``y`` holds labels, or is an n × C matrix that marks each row's candidates with 1.
+    """The base of fedsift's estimators, which take wrong, ambiguous or missing labels.
 
-    NaN, None, ``NA`` and marks such as −1 and −100 are no label, as in a file. With a matrix, the
-    classes are 0 to C − 1.
+    ``y`` holds labels, or is an n × C matrix that marks each row's candidates with 1. NaN, None,
+    ``NA`` and marks such as −1 and −100 are no label, as in a file. With a matrix, the classes are
+    0 to C − 1.
     """
 
     def predict(self, X: Any) -> Array:
@@ -50,7 +51,8 @@ class Classifier(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
     def predict_proba(self, X: Any) -> Array:
         """Return n × C probabilities, in the order of ``classes_``."""
         check_is_fitted(self)
-        return self._probabilities(dense(validate_data(self, X, reset=False, **self._checks())))
+        rows = validate_data(self, X, reset=False, **self._validation_options())
+        return self._probabilities(dense(rows))
 
     def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
         """Return the accuracy on the rows that have a label.
@@ -82,24 +84,25 @@ class Classifier(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
     def _compare(self, y: Array, predicted: Labels) -> tuple[Mask, Mask]:
         """Mark the rows that have a label, and those whose label is the predicted class."""
         numbers = pd.Index(self.classes_).get_indexer(y)
-        # Beside the classes, a mark is told as it was in training, however few rows are scored.
+        # With the classes appended, a mark is recognised as in training, however few rows are scored.
         beside_classes = np.concatenate([y, self.classes_], dtype=object)
         with discard_notes():
             unlabelled = unlabelled_rows(beside_classes, self._label_settings())[: len(y)]
         return (numbers >= 0) | ~unlabelled, numbers == predicted
 
     @abstractmethod
-    def _probabilities(self, rows: Array) -> Array: ...
+    def _probabilities(self, rows: Array) -> Array:
+        """Return the n × C probabilities of rows that have been validated."""
 
     def _label_settings(self) -> DataSettings:
         """Return the keys by which ``y`` is read."""
         return DataSettings()
 
-    def _training(self, X: Any, y: Any) -> tuple[Array, Evidence]:
+    def _read_training_data(self, X: Any, y: Any) -> tuple[Array, Evidence]:
         """Check the input, and set ``classes_`` and ``notes_``. Return the rows and evidence."""
         if y is None:
             validate_data(self, X, y)  # which refuses it in scikit-learn's words
-        rows = validate_data(self, X, ensure_min_samples=2, **self._checks())
+        rows = validate_data(self, X, ensure_min_samples=2, **self._validation_options())
         targets = as_targets(y)
         check_consistent_length(rows, targets)
         self.notes_: list[str] = []
@@ -130,7 +133,7 @@ class Classifier(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
         numbers = np.where(labelled, pd.Index(self.classes_).get_indexer(y), NO_LABEL)
         return from_labels(numbers, len(self.classes_))
 
-    def _checks(self) -> dict[str, Any]:
+    def _validation_options(self) -> dict[str, Any]:
         tags = self.__sklearn_tags__().input_tags
         finite = "allow-nan" if tags.allow_nan else True
         return {"accept_sparse": "csr", "allow_nd": tags.three_d_array, "ensure_all_finite": finite}
@@ -142,6 +145,7 @@ class Classifier(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
 
 
 def checked_graph(adjacency: Any, nodes: int) -> sparse.csr_array:
+    """Return an adjacency matrix as a sparse array, after checking that it is nodes × nodes."""
     matrix = sparse.csr_array(check_array(adjacency, accept_sparse="csr", input_name="adjacency"))
     if matrix.shape != (nodes, nodes):
         raise InputError(f"adjacency has shape {matrix.shape}, but there are {nodes:,} rows.")

@@ -29,22 +29,31 @@ Measured = tuple[float, int]
 
 @dataclass(frozen=True)
 class Truth:
-    """One site's true labels, beside the evidence that it was given."""
+    """One site's true labels, beside the evidence that it was given.
+
+    Attributes:
+        labels: The n true classes, with ``NO_LABEL`` where one is not known.
+        evidence: n × C, the labels as the site has them.
+        rows: Each row's number in its source, as in audit.csv.
+        files: Each row's file, if the source has several.
+        training_labels: The given single labels of the training rows, which come first.
+    """
 
     labels: Labels
     evidence: Evidence
-    rows: NDArray[np.int64]  # with ``files``, their places in the source, as in audit.csv
+    rows: NDArray[np.int64]
     files: NDArray[np.object_] | None
-    training_labels: Labels  # the single ones, of the rows that train; those come first
+    training_labels: Labels
 
     @classmethod
     def of(cls, site: SiteData, labels: Labels) -> "Truth":
+        """Pair a site's rows with their true labels."""
         training_labels = single_labels(site.training_evidence())
         return cls(labels, site.evidence, site.rows, site.files, training_labels)
 
 
 def wrong_among_trained(truth: Truth, state: Tensors) -> tuple[int, int]:
-    """Count the wrong labels among those that a site in this state trains on, and then all.
+    """Return how many of the labels that a site trains on are wrong, and how many there are.
 
     A soft label counts as its likeliest class. A row without a true label does not count.
     """
@@ -59,6 +68,7 @@ def wrong_among_trained(truth: Truth, state: Tensors) -> tuple[int, int]:
 
 
 def _likeliest(weights: Array) -> Labels:
+    """Return each row's class of highest weight, or ``NO_LABEL`` for a row of zeros."""
     return np.where(weights.any(1), weights.argmax(1), NO_LABEL)
 
 
@@ -72,9 +82,10 @@ def read_outcome(
     starts = np.cumsum([0, *(len(truth.labels) for truth in truths)])
     evidence = np.concatenate([truth.evidence for truth in truths])
     given = single_labels(evidence)
-    final, suspicion = given.copy(), np.zeros(len(given))
+    final = given.copy()
+    suspicion = np.zeros(len(given))
     for sites, content in _joined_files(audits):
-        audit = _in_site_order(_verdicts(content), [truths[site] for site in sites])
+        audit = _in_site_order(_read_verdicts(content), [truths[site] for site in sites])
         places = np.concatenate([np.arange(starts[site], starts[site + 1]) for site in sites])
         changed = audit["action"].isin(["relabel", "fill"]).to_numpy()
         final[places[changed]] = pd.Index(classes).get_indexer(audit["suggested"][changed])
@@ -91,25 +102,29 @@ def read_outcome(
 
 
 def _joined_files(audits: Sequence[Path]) -> Iterator[tuple[list[int], io.BytesIO]]:
-    """Yield the numbers of some files that have the same header, and one CSV with their rows."""
-    sites, header, content = list[int](), b"", io.BytesIO()
+    """Join audit files with the same header into batches. Yield each one's sites, and its CSV."""
+    sites: list[int] = []
+    batch_header = b""
+    batch = io.BytesIO()
     for site, path in enumerate(audits):
         try:
-            own, _, body = path.read_bytes().partition(b"\n")
+            header, _, body = path.read_bytes().partition(b"\n")
         except FileNotFoundError:  # a failed site has none
             continue
-        if sites and (own != header or content.tell() > _BATCH_BYTES):
-            yield sites, io.BytesIO(content.getvalue())
-            sites, content = [], io.BytesIO()
+        if sites and (header != batch_header or batch.tell() > _BATCH_BYTES):
+            yield sites, io.BytesIO(batch.getvalue())
+            sites = []
+            batch = io.BytesIO()
         if not sites:
-            content.write((header := own) + b"\n")
+            batch_header = header
+            batch.write(header + b"\n")
         sites.append(site)
-        content.write(body)
+        batch.write(body)
     if sites:
-        yield sites, io.BytesIO(content.getvalue())
+        yield sites, io.BytesIO(batch.getvalue())
 
 
-def _verdicts(content: io.BytesIO) -> pd.DataFrame:
+def _read_verdicts(content: io.BytesIO) -> pd.DataFrame:
     """Read back the verdicts that the sites have just written. No decision is read here."""
     types = {"file": str, "action": str, "suggested": str}
     table = pd.read_csv(content, usecols=_COLUMNS.__contains__, dtype=types, keep_default_na=False)
@@ -121,14 +136,19 @@ def _verdicts(content: io.BytesIO) -> pd.DataFrame:
 
 def _in_site_order(audit: pd.DataFrame, truths: list[Truth]) -> pd.DataFrame:
     """Put the rows of these sites' audits, which are most suspect first, in the sites' order."""
-    site = np.arange(len(truths)).repeat([len(truth.rows) for truth in truths])
-    if len(audit) == len(site):
-        listed, wanted = [site, audit["row"]], [site, np.concatenate([t.rows for t in truths])]
-        if files := [truth.files for truth in truths if truth.files is not None]:
-            listed, wanted = [*listed, audit["file"]], [*wanted, np.concatenate(files)]
-        found = pd.MultiIndex.from_arrays(listed).get_indexer(pd.MultiIndex.from_arrays(wanted))
-        if (found >= 0).all():
-            return audit.iloc[found]
+    site_numbers = np.arange(len(truths)).repeat([len(truth.rows) for truth in truths])
+    if len(audit) == len(site_numbers):
+        # A row is known by its site, its number and any file.
+        audit_keys = [site_numbers, audit["row"]]
+        truth_keys = [site_numbers, np.concatenate([truth.rows for truth in truths])]
+        files = [truth.files for truth in truths if truth.files is not None]
+        if files:
+            audit_keys.append(audit["file"])
+            truth_keys.append(np.concatenate(files))
+        audit_index = pd.MultiIndex.from_arrays(audit_keys)
+        places = audit_index.get_indexer(pd.MultiIndex.from_arrays(truth_keys))
+        if (places >= 0).all():
+            return audit.iloc[places]
     raise StoreError("A site's audit.csv was changed before it could be scored.")
 
 
@@ -137,30 +157,39 @@ def label_figures(outcome: pd.DataFrame) -> dict[str, Measured]:
     return site_label_figures(outcome.assign(site=0), 1)[0]
 
 
-def site_label_figures(outcome: pd.DataFrame, sites: int) -> list[dict[str, Measured]]:
+def site_label_figures(outcome: pd.DataFrame, site_count: int) -> list[dict[str, Measured]]:
     """Return `label_figures` for each site."""
-    names = "site", "true", "given", "final", "candidates"
-    site, true, given, final, candidates = (outcome[name].to_numpy() for name in names)
+    site = outcome["site"].to_numpy()
+    true = outcome["true"].to_numpy()
+    given = outcome["given"].to_numpy()
+    final = outcome["final"].to_numpy()
+    candidates = outcome["candidates"].to_numpy()
 
-    def shares(marked: NDArray[np.bool_], among: NDArray[np.bool_]) -> Iterator[Measured]:
-        hits, rows = (np.bincount(site[own], minlength=sites) for own in (marked & among, among))
-        return zip((hits / rows.clip(min=1)).tolist(), rows.tolist(), strict=True)
+    def shares(marked: NDArray[np.bool_], among: NDArray[np.bool_]) -> list[Measured]:
+        hits = np.bincount(site[marked & among], minlength=site_count)
+        rows = np.bincount(site[among], minlength=site_count)
+        return list(zip((hits / rows.clip(min=1)).tolist(), rows.tolist(), strict=True))
 
-    single, every = (true != NO_LABEL) & (given != NO_LABEL), np.ones(len(site), bool)
-    filled = (true != NO_LABEL) & (given == NO_LABEL) & (final != NO_LABEL)
+    all_rows = np.ones(len(site), bool)
+    is_single = (true != NO_LABEL) & (given != NO_LABEL)
+    is_filled = (true != NO_LABEL) & (given == NO_LABEL) & (final != NO_LABEL)
     figures = {
-        "wrong_before": shares(given != true, single),
-        "wrong_after": shares(final != true, single),
-        "missing": shares(candidates == 0, every),
-        "ambiguous": shares(candidates > 1, every),
-        "filled_right": shares(final == true, filled),
+        "wrong_before": shares(given != true, among=is_single),
+        "wrong_after": shares(final != true, among=is_single),
+        "missing": shares(candidates == 0, among=all_rows),
+        "ambiguous": shares(candidates > 1, among=all_rows),
+        "filled_right": shares(final == true, among=is_filled),
     }
-    return [dict(zip(figures, own, strict=True)) for own in zip(*figures.values(), strict=True)]
+    return [
+        {name: by_site[number] for name, by_site in figures.items()} for number in range(site_count)
+    ]
 
 
 def audit_figures(outcome: pd.DataFrame) -> dict[str, Measured]:
     """Return how well the suspicion finds the wrong ones among the single labels."""
-    true, given, suspicion = (outcome[name].to_numpy() for name in ("true", "given", "suspicion"))
+    true = outcome["true"].to_numpy()
+    given = outcome["given"].to_numpy()
+    suspicion = outcome["suspicion"].to_numpy()
     single = (true != NO_LABEL) & (given != NO_LABEL)
     wrong = (given != true)[single]
     if wrong.all() or not wrong.any():

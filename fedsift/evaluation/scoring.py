@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -42,7 +42,7 @@ from fedsift.models.networks.network import Model, infer
 from fedsift.models.spec import ModelSpec
 from fedsift.store.site_folder import SiteFolder
 
-_BINS = 4096  # of probability
+_PROBABILITY_BINS = 4096
 
 FolderOf = Callable[[str], SiteFolder]
 
@@ -56,60 +56,90 @@ class FinalModel:
     site_offsets: SiteOffsets
 
 
+class _CachedScores(NamedTuple):
+    """The test rows' n × C scores under the model that was run last."""
+
+    state: Tensors
+    precision: str
+    scores: torch.Tensor
+
+
+class _LabelCounts(NamedTuple):
+    """How many labels a site trains on in one version of its state, and how many are wrong."""
+
+    version: int
+    wrong: int
+    total: int
+
+
 @dataclass
 class Scorer:
-    """Holds the test rows and any true labels of the sites in one process."""
+    """Scores a model and the audits, with the test rows and any true labels of one process.
+
+    Attributes:
+        spec: The model's description.
+        config: The run's settings.
+        features: The n encoded test rows.
+        labels: Their n labels.
+        test_sites: Each test row's site, or "" if that is not known.
+        site_names: The sites to score.
+        truths: The true labels of each site for which they are known.
+        test_nodes: For a graph, each site's labels of test nodes, with ``NO_LABEL`` for the others.
+        threads: The number of threads that run the model.
+    """
 
     spec: ModelSpec
     config: Config
-    features: Features  # of the test rows
+    features: Features
     labels: Labels
-    test_sites: Names  # each test row's site, or "" if that is not known
-    site_names: list[str]  # those to score
+    test_sites: Names
+    site_names: list[str]
     truths: dict[str, Truth] = field(default_factory=dict)
-    test_nodes: dict[str, Labels] = field(default_factory=dict)  # ``NO_LABEL`` for any other node
+    test_nodes: dict[str, Labels] = field(default_factory=dict)
     threads: int = 1
-    _last: tuple[Tensors, str, torch.Tensor] | None = None  # a model, a precision and its scores
-    # By site: a version of its state, and the wrong and all labels that it then trains on.
-    _trained_on: dict[str, tuple[int, int, int]] = field(default_factory=dict)
+    _cached: _CachedScores | None = None
+    _label_counts: dict[str, _LabelCounts] = field(default_factory=dict)  # the latest, by site
 
     @cached_property
     def _model(self) -> Model:
         return Model(self.spec.architecture).to(self.config.device)
 
     @cached_property
-    def _placed(self) -> Rows:
+    def _rows_on_device(self) -> Rows:
         return where_it_fits(as_rows(self.features), self.config.device)
 
     def accuracy(self, state: Tensors) -> dict[str, float | None]:
         """Return a model's accuracy, plain and as the mean over classes, on the test rows."""
         if not len(self.labels):
             return {"accuracy": None, "balanced_accuracy": None}
-        return accuracies(self._scores(state, self.config.precision).argmax(1).numpy(), self.labels)
+        predicted = self._scores(state, self.config.precision).argmax(1).numpy()
+        return accuracies(predicted, self.labels)
 
     def relabel_precision(self, versions: dict[str, int], folder_of: FolderOf) -> float | None:
-        """Return the share that is right, of the changes that these states of sites propose."""
-        right = []
+        """Return the share of right labels among the changes that the sites' states propose."""
+        are_right: list[bool] = []
         for name in versions.keys() & self.truths.keys():
-            state, truth = folder_of(name).load_state(versions[name]), self.truths[name]
-            count = len(proposed := state[PROPOSED].numpy())
-            before = np.asarray(state.get("labels", single_labels(truth.evidence[:count])))
-            changed = (proposed != before) & (proposed != NO_LABEL)
-            right += (proposed == truth.labels[:count])[
-                changed & (truth.labels[:count] >= 0)
-            ].tolist()
-        return fmean(right) if right else None
+            state = folder_of(name).load_state(versions[name])
+            truth = self.truths[name]
+            proposed = state[PROPOSED].numpy()
+            row_count = len(proposed)
+            true_labels = truth.labels[:row_count]
+            current = np.asarray(state.get("labels", single_labels(truth.evidence[:row_count])))
+            is_change = (proposed != current) & (proposed != NO_LABEL)
+            is_scored = is_change & (true_labels >= 0)
+            are_right += (proposed == true_labels)[is_scored].tolist()
+        return fmean(are_right) if are_right else None
 
     def wrong_in_training(self, versions: dict[str, int], folder_of: FolderOf) -> float | None:
         """Return the share of wrong labels among those that these states of the sites train on."""
         for name, truth in self.truths.items():
             version = versions.get(name, 0)
-            if name not in self._trained_on or self._trained_on[name][0] != version:
+            if name not in self._label_counts or self._label_counts[name].version != version:
                 state = folder_of(name).load_state(version) if version else {}
-                self._trained_on[name] = version, *wrong_among_trained(truth, state)
-        wrong = sum(wrong for _, wrong, _ in self._trained_on.values())
-        rows = sum(rows for _, _, rows in self._trained_on.values())
-        return wrong / rows if rows else None
+                self._label_counts[name] = _LabelCounts(version, *wrong_among_trained(truth, state))
+        wrong = sum(counts.wrong for counts in self._label_counts.values())
+        total = sum(counts.total for counts in self._label_counts.values())
+        return wrong / total if total else None
 
     def final(
         self, state: Tensors, temperature: float, site_offsets: SiteOffsets, folder_of: FolderOf
@@ -122,23 +152,25 @@ class Scorer:
         overall |= {"confusion": None, "model_learned": None}
         counts = confusion(predicted, labels, len(classes))
         if counts[:-1, :-1].any():
-            curves = self.by_probability(model, _BINS) if len(self.labels) else None
+            curves = self.by_probability(model, _PROBABILITY_BINS) if len(self.labels) else None
             overall |= confusion_figures(counts, curves, classes)
 
         by_site: dict[str, Any] = {name: {} for name in self.site_names}
         if self.truths:
             outcome = self.outcome(folder_of, *self.truths)
-            overall["labels"] = _means(label_figures(outcome))
-            overall["audit"] = _means(audit_figures(outcome))
+            overall["labels"] = _values_or_none(label_figures(outcome))
+            overall["audit"] = _values_or_none(audit_figures(outcome))
             label_shares = site_label_figures(outcome, len(self.truths))
-            by_site |= zip(self.truths, map(_means, label_shares), strict=True)
+            for name, shares in zip(self.truths, label_shares, strict=True):
+                by_site[name] = _values_or_none(shares)
 
         scores = self.site_scores(model) if overall["confusion"] else {}
         has_site_folders = not self.config.data.is_deployed()
         for name, figures in by_site.items():
-            by_accuracy, by_brier = (
-                self.alone(folder_of, name) if has_site_folders else (None, None)
-            )
+            by_accuracy = None
+            by_brier = None
+            if has_site_folders:
+                by_accuracy, by_brier = self.compare_with_local(folder_of, name)
             figures |= site_figures(
                 scores.get(name), by_accuracy, by_brier, classes, overall["confusion"]
             )
@@ -155,7 +187,8 @@ class Scorer:
         by_site = {}
         for number, name in enumerate(self.site_names):
             rows = rows_by_number.get(number, [])
-            if scores := SiteScores.of(probabilities[rows], self.labels[rows], min_class_rows):
+            scores = SiteScores.of(probabilities[rows], self.labels[rows], min_class_rows)
+            if scores:
                 by_site[name] = scores
         return by_site
 
@@ -173,13 +206,13 @@ class Scorer:
         """Count the test rows in ``bins`` ranges of each class's probability."""
         return count_by_probability(self.probabilities(model), self.labels, bins)
 
-    def alone(self, folder_of: FolderOf, name: str) -> tuple[Paired | None, PairedBrier | None]:
-        """Compare the shared model with a site's own again, on its held-out rows.
+    def compare_with_local(self, folder_of: FolderOf, name: str) -> tuple[Paired | None, PairedBrier | None]:
+        """Compare the shared model with the one that a site trained alone, on its held-out rows.
 
         Returns:
-            The comparison by accuracy, if the true labels are known; the audit has reported that
-            on the given labels. Then that by the Brier score, if a class is rare at the site and
-            its figures may leave it.
+            Two comparisons, each of which may be None. The first is by accuracy, if the true
+            labels are known; the audit has reported that on the given labels. The second is by
+            the Brier score, if a class is rare at the site and its figures may leave the site.
         """
         if not (self.config.audit.alone and self.config.audit.all_rows):
             return None, None
@@ -190,7 +223,8 @@ class Scorer:
         labels = np.asarray(state.get(TEST_LABELS, []))
         if name in self.truths:
             predicted = state[PREDICTED].numpy()
-            labels = self.truths[name].labels[-predicted.shape[1] :]
+            held_count = predicted.shape[1]  # a site's held-out rows come last
+            labels = self.truths[name].labels[-held_count:]
             if (labels != NO_LABEL).any():
                 by_accuracy = Paired.of(labels, *predicted)
         may_leave = (labels != NO_LABEL).sum() >= MIN_TEST_ROWS and not self.config.privacy.epsilon
@@ -205,18 +239,22 @@ class Scorer:
             return self.probabilities(model).argmax(1), self.labels
         pairs = [np.zeros((2, 0), np.int64)]
         for name, labels in self.test_nodes.items():
-            failed = torch.full(labels.shape, NO_LABEL)
-            predicted = folder_of(name).load_state().get("predicted", failed).numpy()
+            no_predictions = torch.full(labels.shape, NO_LABEL)  # for a site that has failed
+            predicted = folder_of(name).load_state().get("predicted", no_predictions).numpy()
             pairs.append(np.stack([predicted, labels])[:, labels != NO_LABEL])
         predicted, labels = np.hstack(pairs)
         return predicted, labels
 
     def _scores(self, state: Tensors, precision: str) -> torch.Tensor:
-        if not (self._last and self._last[0] is state and self._last[1] == precision):
-            self._model.network.placed(self.config.device, precision)
-            self._model.load_state_dict(state)
-            self._last = state, precision, infer(self._model, self._placed, threads=self.threads)
-        return self._last[2]
+        """Return the test rows' n × C scores. Asking again for the same model costs nothing."""
+        cached = self._cached
+        if cached and cached.state is state and cached.precision == precision:
+            return cached.scores
+        self._model.network.placed(self.config.device, precision)
+        self._model.load_state_dict(state)
+        scores = infer(self._model, self._rows_on_device, threads=self.threads)
+        self._cached = _CachedScores(state, precision, scores)
+        return scores
 
     def outcome(self, folder_of: FolderOf, *names: str) -> pd.DataFrame:
         """Return, for each row of these sites, its true, given and final label and suspicion."""
@@ -233,7 +271,7 @@ def accuracies(predicted: Labels, labels: Labels) -> dict[str, float | None]:
 
 
 def accuracies_by_counts(right: NDArray[Any], rows: NDArray[Any]) -> dict[str, float | None]:
-    """Return the same from each class's number of right predictions, and of test rows."""
+    """Return `accuracies` from each class's number of right predictions, and of test rows."""
     tested = rows > 0
     return {
         "accuracy": float(right.sum() / rows.sum()),
@@ -267,8 +305,8 @@ def site_figures(
 
     Args:
         scores: From `Scorer.site_scores`.
-        by_accuracy: The first result of `Scorer.alone`.
-        by_brier: Its second result.
+        by_accuracy: The first result of `Scorer.compare_with_local`.
+        by_brier: The second result of that method.
         classes: The C names.
         overall_confusion: C × C, of the test rows of all sites.
     """
@@ -283,11 +321,15 @@ def site_figures(
 
 
 def confusion(predicted: Labels, labels: Labels, classes: int) -> Labels:
-    """Count rows by label, then prediction. A last row and column are for any other, or none."""
+    """Return the (C + 1) × (C + 1) counts of rows by label (row) and prediction (column).
+
+    The last row is for labels that are no class, and the last column for rows without a prediction.
+    """
     counts = np.zeros((classes + 1, classes + 1), np.int64)
     np.add.at(counts, (labels.clip(max=classes), predicted), 1)
     return counts
 
 
-def _means(figures: dict[str, Measured]) -> dict[str, float | None]:
+def _values_or_none(figures: dict[str, Measured]) -> dict[str, float | None]:
+    """Drop the row counts. A figure that was measured on no row becomes None."""
     return {name: value if rows else None for name, (value, rows) in figures.items()}

@@ -18,7 +18,7 @@ from fedsift.core.arrays import FloatArray
 from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import Evidence, single_labels
 from fedsift.core.notes import add_note, add_notes
-from fedsift.data.cells import folded
+from fedsift.data.cells import Mask, folded
 from fedsift.data.dataset import TableSource
 from fedsift.data.identity import row_ids
 from fedsift.data.labels.coding import class_numbers, read_evidence
@@ -42,50 +42,80 @@ def check(
     label: str | None,
     progress: Progress,
 ) -> tuple[pd.DataFrame, dict[str, Any]]:
-    """Return audit.csv's cells, and the noise as result.json has it."""
-    stored, classes = gather(folder / "config.toml"), predictor.spec.classes
-    cells = _with_roles(table.named_like(predictor.spec.layout, []), stored, label)
-    table, evidence = cells.table, read_evidence(cells.labels, classes)
-    numbers = class_numbers(cells.labels, known := list(classes))
-    strange = numbers >= len(classes)
-    if evidence.all():
-        raise InputError(
-            f"--label: no cell of {cells.roles['data.label']!r} names one of the run's classes, "
-            f"which are {some(classes)}."
-        )
-    negative = names_no_class(cells.labels, evidence) & ~strange
-    add_notes(marks_note(cells.marks + Counter(cells.labels[negative]), cells.roles["data.label"]))
-    if known[len(classes) :]:
-        add_note(
-            f"The run has no class {some(map(repr, known[len(classes) :]))}. The {strange.sum():,} "
-            "rows with only such a label are marked for review, and are no part of the estimate."
-        )
-    _, features, scores = predictor.scores(table, progress, set(cells.roles.values()))
-    inputs = np.asarray(features) if features.ndim == 2 else scores.numpy()
-    beliefs = believe_new(inputs, scores.numpy(), evidence, bool(result.get("model_learned")))
-    beliefs = replace(beliefs, kept=beliefs.kept | strange)
-    verdicts = decide(beliefs, evidence, None, int(stored["seed"]), "check")
-
-    sites = site_names_in(table, cells.roles["data.site"]) if cells.site_in_id else None
-    files = table.files if len(table.parts) > 1 else None
-    named: Any = {"ids": row_ids(cells, sites), "sheet": cells.sheet(np.arange(len(table)))}
-    site = SiteData("", scores.numpy(), evidence, table.rows, files, **named)
-    listed = audit_table(site, classes, verdicts)
-    for name in ("given", "original"):
-        listed.loc[np.flatnonzero(strange), name] = cells.labels.to_numpy()[strange]
-    if sites is not None:
-        listed["site"] = sites[listed.index]
-    return listed.reset_index(drop=True), verdicts.noise_figures()
-
-
-def believe_new(
-    inputs: FloatArray, logits: FloatArray, evidence: Evidence, model_has_learned: bool
-) -> Beliefs:
-    """Audit rows as one site, by n × C logits from a model that has never seen them.
+    """Audit new labelled rows as one site.
 
     Args:
-        inputs: n × d, by which equal rows are known.
-        model_has_learned: The run's word, as a few new rows could not show that by themselves.
+        folder: The finished run, whose config.toml says how labels are read.
+        result: The content of its result.json.
+        predictor: The run's model.
+        table: The new rows.
+        label: The label's column. By default, the run's.
+        progress: Receives the progress of a frozen encoder.
+
+    Returns:
+        The cells of an audit.csv, and the noise figures as result.json has them.
+    """
+    settings = gather(folder / "config.toml")
+    classes = predictor.spec.classes
+    source = _with_roles(table.named_like(predictor.spec.layout, []), settings, label)
+    table = source.table
+    evidence, has_unknown_class = _read_labels(source, classes)
+
+    _, features, scores = predictor.scores(table, progress, set(source.roles.values()))
+    logits = scores.numpy()
+    inputs = np.asarray(features) if features.ndim == 2 else logits
+    beliefs = assess_new_rows(inputs, logits, evidence, bool(result.get("model_learned")))
+    beliefs = replace(beliefs, kept=beliefs.kept | has_unknown_class)
+    verdicts = decide(beliefs, evidence, None, int(settings["seed"]), "check")
+
+    site_names = site_names_in(table, source.roles["data.site"]) if source.site_in_id else None
+    files = table.files if len(table.parts) > 1 else None
+    ids = row_ids(source, site_names)
+    sheet = source.sheet(np.arange(len(table)))
+    site = SiteData("", logits, evidence, table.rows, files, ids=ids, sheet=sheet)
+    audit = audit_table(site, classes, verdicts)
+    unknown_labels = source.labels.to_numpy()[has_unknown_class]
+    for column in ("given", "original"):
+        audit.loc[np.flatnonzero(has_unknown_class), column] = unknown_labels
+    if site_names is not None:
+        audit["site"] = site_names[audit.index]
+    return audit.reset_index(drop=True), verdicts.noise_figures()
+
+
+def _read_labels(source: TableSource, classes: list[str]) -> tuple[Evidence, Mask]:
+    """Return the n × C evidence, and mark the rows whose label is none of the run's classes."""
+    label_column = source.roles["data.label"]
+    evidence = read_evidence(source.labels, classes)
+    all_classes = list(classes)
+    numbers = class_numbers(source.labels, all_classes)  # appends the classes that are new
+    new_classes = all_classes[len(classes) :]
+    has_unknown_class = numbers >= len(classes)
+    if evidence.all():
+        raise InputError(
+            f"--label: no cell of {label_column!r} names one of the run's classes, "
+            f"which are {some(classes)}."
+        )
+
+    is_mark = names_no_class(source.labels, evidence) & ~has_unknown_class  # such as -1
+    add_notes(marks_note(source.marks + Counter(source.labels[is_mark]), label_column))
+    if new_classes:
+        add_note(
+            f"The run has no class {some(map(repr, new_classes))}. The {has_unknown_class.sum():,} "
+            "rows with only such a label are marked for review, and are no part of the estimate."
+        )
+    return evidence, has_unknown_class
+
+
+def assess_new_rows(
+    inputs: FloatArray, logits: FloatArray, evidence: Evidence, model_has_learned: bool
+) -> Beliefs:
+    """Judge the labels of n rows, by a model that has never seen them.
+
+    Args:
+        inputs: n × d, by which equal rows are recognised.
+        logits: n × C, the model's calibrated scores.
+        evidence: n × C, the given labels.
+        model_has_learned: As the run found it, since a few new rows could not show that.
     """
     class_shares = smoothed_shares(softmax(logits, axis=1).sum(0))
     labels = single_labels(evidence)
@@ -101,17 +131,24 @@ def believe_new(
     )
 
 
-def _with_roles(table: Table, stored: dict[str, Any], label: str | None) -> TableSource:
+def _with_roles(table: Table, settings: dict[str, Any], label: str | None) -> TableSource:
     """Give the columns the roles that they had in the run, so that rows get the same ids."""
     present = set(map(folded, table.columns))
 
-    def has(name: object) -> bool:
-        return folded(str(name)) in present
+    def is_present(column: object) -> bool:
+        return folded(str(column)) in present
 
-    keys = {key: stored.get(f"data.{key}") for key in ("true-label", "site", "id", "group")}
-    roles = {key: name for key, name in keys.items() if name and has(name)}
+    data: dict[str, Any] = {}
+    for key in ("true-label", "site", "id", "group"):
+        column = settings.get(f"data.{key}")
+        if column and is_present(column):
+            data[key] = column
     if not table.parts[0].is_folder:
-        roles["label"] = table.column(str(label or stored.get("data.label", "label")), "--label")
-    chosen = {key: list(filter(has, stored.get(f"data.{key}", ()))) for key in ("drop", "keep")}
-    labels = {key: stored[f"data.{key}"] for key in _LABEL_KEYS if f"data.{key}" in stored}
-    return assign_roles(table, DataSettings.model_validate(roles | chosen | labels))
+        label_column = label or settings.get("data.label", "label")
+        data["label"] = table.column(str(label_column), "--label")
+    for key in ("drop", "keep"):
+        data[key] = [column for column in settings.get(f"data.{key}", ()) if is_present(column)]
+    for key in _LABEL_KEYS:
+        if f"data.{key}" in settings:
+            data[key] = settings[f"data.{key}"]
+    return assign_roles(table, DataSettings.model_validate(data))

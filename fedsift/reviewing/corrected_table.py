@@ -42,7 +42,9 @@ class CorrectedTable:
         """Return the name and content of a file like a site's corrected.csv."""
         batches = self._changes.applied(self._cells.to_batches(), self._label)
         name, content = as_file(batches, self._sheets[0].has_header)
-        return name, content if isinstance(content, bytes) else "".join(content).encode()
+        if isinstance(content, bytes):
+            return name, content
+        return name, "".join(content).encode()
 
     def frame(self) -> pd.DataFrame:
         """Return the rows with the source's names and dtypes, indexed by their numbers in it."""
@@ -51,12 +53,13 @@ class CorrectedTable:
         if values.num_columns:
             values = values.take(self._order)
 
-        columns, names = [], []
+        columns = []
+        names = []
         for column in self._cells.column_names:
             description = descriptions.get(column, {})
             cells = restored_column(column, self._cells[column], values, description)
             columns.append(self._with_new_labels(cells) if column == self._label else cells)
-            names.append(_given_name(column, description))
+            names.append(_source_name(column, description))
 
         frame = pd.concat(columns, axis=1, ignore_index=True)
         frame = frame.set_axis(pd.Index(names), axis=1).set_axis(self._positions)
@@ -74,11 +77,11 @@ class CorrectedTable:
         examples = old_texts.dropna().drop_duplicates()
         relabelled = np.flatnonzero(self._changes.relabelled)
         new_texts = self._changes.new_labels[relabelled]
-        found = pd.Index(examples).get_indexer(new_texts)
-        has_example = found >= 0
+        example_places = pd.Index(examples).get_indexer(new_texts)
+        has_example = example_places >= 0
 
         sources = np.arange(len(labels))
-        sources[relabelled[has_example]] = examples.index[found[has_example]]
+        sources[relabelled[has_example]] = examples.index[example_places[has_example]]
         labels = labels.take(sources).reset_index(drop=True)
         if not has_example.all():
             if not isinstance(labels.dtype, pd.StringDtype):
@@ -102,7 +105,7 @@ def _sheet(site: SiteData) -> Sheet:
     return site.sheet
 
 
-def _given_name(column: str, description: Description) -> object:
+def _source_name(column: str, description: Description) -> object:
     name = description.get("name", written_name(column))
     return tuple(name) if isinstance(name, list) else name  # JSON has no tuples
 
@@ -110,12 +113,12 @@ def _given_name(column: str, description: Description) -> object:
 def _source_positions(sites: list[SiteData]) -> Indices:
     """Number the sheets' rows, site after site, by their places among all the source's rows.
 
-    Earlier releases did not store those. Their files are taken in the order of their names.
+    A stored sheet may lack those places. Then the files are taken in the order of their names.
     """
     stored = [site.sheet.positions for site in sites if site.sheet]
-    known = [positions for positions in stored if positions is not None]
-    if len(known) == len(sites):
-        return np.concatenate(known)
+    recorded = [positions for positions in stored if positions is not None]
+    if len(recorded) == len(sites):
+        return np.concatenate(recorded)
 
     by_site = []
     for site in sites:
@@ -134,8 +137,8 @@ def _stacked(tables: list[pa.Table]) -> pa.Table:
 
 
 def _stacked_column(parts: list[pa.ChunkedArray]) -> pa.ChunkedArray:
-    """Join the parts under a type that holds them all. That of lists may differ between sites."""
-    if len({part.type for part in parts}) > 1:  # a site that has no cell there says nothing of it
+    """Join the sites' parts of a column under a type that holds them all, or else as text."""
+    if len({part.type for part in parts}) > 1:  # the type of an all-null part does not count
         parts = [pa.nulls(len(part)) if part.null_count == len(part) else part for part in parts]
     tables = [pa.table({"cells": part}) for part in parts]
     try:

@@ -1,1 +1,5 @@
-"""What runs on the server: the ServerApp, its round loop and the result."""
+"""What runs on the server: opening a run, its round loop and its result.
+
+Start at `opening`, which agrees with the sites on their data and fills in the defaults. `app` is
+the ServerApp. It takes the opened run as a `job.Job`, calls `rounds.train`, and has `result` finish.
+"""

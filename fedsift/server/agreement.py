@@ -30,7 +30,7 @@ from fedsift.data.dataset import DataSchema
 from fedsift.data.labels.classes import find_classes
 from fedsift.data.labels.coding import in_order
 from fedsift.data.layout import common_layout, matrix_columns
-from fedsift.models.inference.frozen import Frozen
+from fedsift.models.inference.frozen import FrozenEncoder
 from fedsift.server import opening_tasks as tasks
 
 T = TypeVar("T")
@@ -40,7 +40,7 @@ Connect = Callable[[DataSchema], Federation]
 
 
 def agree_on_schema(
-    config: Config, connect: Connect, frozen: Frozen | None, tensors: TensorEncoder | None
+    config: Config, connect: Connect, frozen: FrozenEncoder | None, tensors: TensorEncoder | None
 ) -> DataSchema:
     """Return how all sites read their rows. The arguments are those of `opening.open_run`."""
     if config.data.is_table():
@@ -62,7 +62,8 @@ def ask_all(federation: Federation, task: Task[Q, R], request: Q) -> dict[str, R
     return {site: results[site] for site in federation.sites}
 
 
-def _total(federation: Federation, task: Task[Q, R], request: Q) -> R:
+def _sum_all(federation: Federation, task: Task[Q, R], request: Q) -> R:
+    """Return the sum of the sites' results, or end the run."""
     summed = federation.sum(task, request)
     if summed is None:
         federation.fail("start")
@@ -70,7 +71,7 @@ def _total(federation: Federation, task: Task[Q, R], request: Q) -> R:
 
 
 def _agree_on_tables(
-    config: Config, connect: Connect, frozen: Frozen | None, tensors: TensorEncoder | None
+    config: Config, connect: Connect, frozen: FrozenEncoder | None, tensors: TensorEncoder | None
 ) -> DataSchema:
     sites = connect(DataSchema())
     headers = ask_all(sites, tasks.header, None)
@@ -83,9 +84,14 @@ def _agree_on_tables(
     }
     _same_everywhere(roles, "features, label or images")
     columns = next(iter(columns_by_site.values()))
-    labels = sum((Counter(answer.labels) for answer in columns_by_site.values()), Counter[str]())
-    marks = sum((Counter(answer.marks) for answer in columns_by_site.values()), Counter[str]())
-    classes = find_classes(labels, marks, columns.unused[0], config.data)
+
+    label_counts = Counter[str]()
+    mark_counts = Counter[str]()
+    for answer in columns_by_site.values():
+        label_counts += Counter(answer.labels)
+        mark_counts += Counter(answer.marks)
+    label_column = columns.unused[0]
+    classes = find_classes(label_counts, mark_counts, label_column, config.data)
 
     schema = DataSchema(layout=layout, unused=columns.unused, classes=classes)
     encoder: Encoder
@@ -107,7 +113,7 @@ def _agree_on_arrays(config: Config, connect: Connect) -> DataSchema:
     if any(other != classes for other in other_lists):
         classes = in_order(set(classes).union(*other_lists))
 
-    if config.data.name:
+    if config.data.name:  # a built-in data set, which holds images
         return DataSchema(classes=classes, encoder=ImageEncoder(column="image", shape=shape))
     schema = DataSchema(classes=classes)
     encoder = _matrix_encoder(config, connect(schema), schema, width=shape[0])
@@ -119,7 +125,7 @@ def _table_encoder(
     sites: Federation,
     schema: DataSchema,
     columns: tasks.Columns,
-    frozen: Frozen | None,
+    frozen: FrozenEncoder | None,
 ) -> TableEncoder:
     data = config.data
     if frozen and frozen.for_images:
@@ -129,10 +135,10 @@ def _table_encoder(
         return TableEncoder(columns=[])
 
     choices = Choices(
-        columns.keep,
-        frozen.width if frozen else None,
-        data.words == "all",
-        config.privacy.least_rows,
+        keep=columns.keep,
+        embedded=frozen.width if frozen else None,
+        all_words=data.words == "all",
+        least_rows=config.privacy.least_rows,
         grouped=bool(data.group),
         vectors=columns.vectors,
         scale=data.scale,
@@ -151,7 +157,7 @@ def _table_encoder(
 
 
 def _image_encoder(
-    config: Config, sites: Federation, schema: DataSchema, column: str, frozen: Frozen | None
+    config: Config, sites: Federation, schema: DataSchema, column: str, frozen: FrozenEncoder | None
 ) -> ImageEncoder:
     sizes = list(ask_all(sites, tasks.image_sizes, schema).values())
     low = min(site.low for site in sizes)
@@ -188,7 +194,7 @@ def _matrix_encoder(
 ) -> MatrixEncoder:
     scale = config.data.scale
     if scale == "auto":
-        sizes = _total(sites, tasks.column_sizes, tasks.Matrix(schema, width))
+        sizes = _sum_all(sites, tasks.column_sizes, tasks.Matrix(schema, width))
         if sizes_differ(*sizes.sums.numpy()):
             scale = "columns"
             add_note(
@@ -209,7 +215,7 @@ class _ColumnSurvey:
     schema: DataSchema
 
     def summary(self, question: Question) -> Summary:
-        return _total(self.sites, tasks.summary, tasks.Survey(self.schema, question))
+        return _sum_all(self.sites, tasks.summary, tasks.Survey(self.schema, question))
 
     def categories(self, columns: list[str]) -> dict[str, list[str]]:
         survey = tasks.Survey(self.schema, Question(look=columns))

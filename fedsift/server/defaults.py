@@ -14,6 +14,7 @@ from fedsift.config.registry import STRATEGIES, TRAINERS
 from fedsift.config.schema import Config
 from fedsift.core.errors import InputError, nearest, some
 from fedsift.core.lazy_rows import MAX_FEATURE_BYTES
+from fedsift.core.notes import add_note, add_notes
 from fedsift.core.stats import DatasetInfo
 from fedsift.models.device import has_bfloat16
 from fedsift.models.networks.backbones import SHALLOW, backbone_of
@@ -31,16 +32,13 @@ _MIN_VALUES_FOR_MIXED_PRECISION = 10_000_000  # in the images of all sites toget
 _MIN_MIXED_MLP_BATCH = 64  # with fewer rows, converting the MLP's weights costs what it saves
 
 
-def resolve_defaults(
-    config: Config, info: DatasetInfo, decided: dict[str, Any], notes: list[str]
-) -> Config:
+def resolve_defaults(config: Config, info: DatasetInfo, decided: dict[str, Any]) -> Config:
     """Return the config with every default filled in, after checking it against the data.
 
     Args:
         config: The settings, as `config.parse` returns them.
         info: The shape of a row, and each site's totals and trainer.
         decided: The defaults that the data files give, such as ``data.split``, under dotted keys.
-        notes: Notes for the user about these choices are appended to it.
 
     Raises:
         InputError: A setting does not fit the data.
@@ -49,8 +47,8 @@ def resolve_defaults(
     if config.strategy.name == "auto":
         strategy = "fedcova-plus" if info.images else "sift"
         config = _with_choice(config, "strategy.name", strategy)
-    notes.extend(_trainer_notes(config, sites_by_trainer))
-    config = _with_privacy_level(config, info, notes)
+    add_notes(_trainer_notes(config, sites_by_trainer))
+    config = _with_privacy_level(config, info)
     config = _with_defaults(config, info, decided, list(sites_by_trainer))
 
     check_model(config, info)
@@ -234,16 +232,16 @@ def _is_faster_mixed(config: Config, info: DatasetInfo, model: str, batch_size: 
     return (backbone_of(model).needs_images or is_busy_mlp) and has_bfloat16(config.device)
 
 
-def _with_privacy_level(config: Config, info: DatasetInfo, notes: list[str]) -> Config:
+def _with_privacy_level(config: Config, info: DatasetInfo) -> Config:
     """Set ``privacy.level`` to ``masked`` or ``open``. The sites are always sent this key."""
-    level = _choose_privacy_level(config, info, notes)
+    level = _choose_privacy_level(config, info)
     origin = Origin.AUTO
     if level == config.privacy.level:
         origin = config.origins().get("privacy.level", Origin.SCHEMA)
     return _with_choice(config, "privacy.level", level, origin)
 
 
-def _choose_privacy_level(config: Config, info: DatasetInfo, notes: list[str]) -> str:
+def _choose_privacy_level(config: Config, info: DatasetInfo) -> str:
     privacy = config.privacy
     if privacy.level == "open":
         return "open"
@@ -252,7 +250,7 @@ def _choose_privacy_level(config: Config, info: DatasetInfo, notes: list[str]) -
         needs_masks = privacy.level == "masked" or privacy.per_row or privacy.least_sites > 2
         if needs_masks:
             raise InputError(f"The sums cannot be masked, as {obstacle}.")
-        notes.append(f"privacy.level=open, as {obstacle}. The server sees each site's sums.")
+        add_note(f"privacy.level=open, as {obstacle}. The server sees each site's sums.")
         return "open"
     site_count = sites_in_a_round(config, info)
     if site_count < privacy.least_sites:

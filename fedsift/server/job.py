@@ -20,8 +20,10 @@ from fedsift.store.site_folder import SiteFolder
 from fedsift.store.start_file import Start
 
 
-class Scorer(Protocol):
+class RunScorer(Protocol):
     """Scores a run against the test rows and any true labels. Strategies never get it.
+
+    A simulation uses `evaluation.scoring.Scorer`, and a deployment `deploy.scoring.DeployedScorer`.
 
     In its methods, ``state`` is the model's tensors, ``folder_of`` returns a site's folder, and
     ``versions`` says which of each site's stored states to read.
@@ -95,7 +97,7 @@ class Job:
     config: Config
     spec: ModelSpec
     sites: dict[str, SiteStats]
-    scorer: Scorer
+    scorer: RunScorer
     start: Start
     out: Path
     watcher: Watcher

@@ -20,7 +20,7 @@ from fedsift.data.built_in.catalogue import DATA_SETS
 from fedsift.data.columns.comparison import label_notes
 from fedsift.data.columns.encoders import ImageEncoder, TableEncoder, TensorEncoder, row_shape
 from fedsift.data.dataset import DataSchema
-from fedsift.models.inference.frozen import Frozen
+from fedsift.models.inference.frozen import FrozenEncoder
 from fedsift.models.networks.architecture import Architecture
 from fedsift.models.spec import CONVENTIONS, ModelSpec
 from fedsift.server import opening_tasks as tasks
@@ -68,13 +68,13 @@ class OpenedRun:
 
 
 def open_run(
-    config: Config, sites: Sites, frozen: Frozen | None, tensors: TensorEncoder | None = None
+    config: Config, sites: Sites, frozen: FrozenEncoder | None, tensors: TensorEncoder | None = None
 ) -> OpenedRun:
     """Ask the sites about their data, and settle all that depends on it.
 
     Args:
         config: The settings as the user gave them.
-        sites: Those of a simulation or of a deployment.
+        sites: The sites of a simulation or of a deployment.
         frozen: The network of ``model.backbone``, if there is one.
         tensors: The encoder to use if the rows are to reach the network as they came.
 
@@ -88,9 +88,7 @@ def open_run(
     sites.check(schema, stats)
 
     info = _dataset_info(config, schema, stats)
-    default_notes: list[str] = []
-    resolved = resolve_defaults(config, info, sites.settings_from_data(schema), default_notes)
-    add_notes(default_notes)
+    resolved = resolve_defaults(config, info, sites.settings_from_data(schema))
 
     architecture = _architecture(resolved, schema, info, sites.connect)
     spec = _model_spec(config, resolved, schema, architecture, frozen)
@@ -98,12 +96,12 @@ def open_run(
 
     if resolved.privacy.epsilon:  # the server may know no total
         zeros = [0] * len(schema.classes)
-        stats = {name: SiteStats(trainer=s.trainer, counts=zeros) for name, s in stats.items()}
+        stats = {name: SiteStats(trainer=site.trainer, counts=zeros) for name, site in stats.items()}
     return OpenedRun(resolved, spec, stats)
 
 
 def _survey(
-    config: Config, connect: Connect, frozen: Frozen | None, tensors: TensorEncoder | None
+    config: Config, connect: Connect, frozen: FrozenEncoder | None, tensors: TensorEncoder | None
 ) -> tuple[DataSchema, Stats]:
     """Return how every site reads its rows, and the totals by which defaults are chosen."""
     schema = agree_on_schema(config, connect, frozen, tensors)
@@ -117,9 +115,9 @@ def _survey(
 
 
 def _survey_public_rows(
-    config: Config, connect: Connect, frozen: Frozen | None, tensors: TensorEncoder | None
+    config: Config, connect: Connect, frozen: FrozenEncoder | None, tensors: TensorEncoder | None
 ) -> tuple[DataSchema, Stats]:
-    """Under differential privacy no site is asked. The public rows answer in their place."""
+    """Survey ``privacy.public`` in place of the sites, which differential privacy forbids asking."""
     data = config.data.model_copy(
         update={
             "path": config.privacy.public,
@@ -163,6 +161,7 @@ def _note_label_lists(stats: Stats) -> None:
 
 
 def _dataset_info(config: Config, schema: DataSchema, stats: Stats) -> DatasetInfo:
+    """Collect the facts about the data on which defaults depend."""
     data = config.data
     encoder = schema.encoder
     assert encoder
@@ -194,8 +193,9 @@ def _model_spec(
     resolved: Config,
     schema: DataSchema,
     architecture: Architecture,
-    frozen: Frozen | None,
+    frozen: FrozenEncoder | None,
 ) -> ModelSpec:
+    """Describe the model. ``config`` is as the user gave it, and ``resolved`` has the defaults."""
     data = config.data
     backbone = frozen.spec if frozen else None
     spec = ModelSpec(

@@ -35,14 +35,24 @@ def header(context: DataContext, request: None) -> Header:
 
 @dataclass(frozen=True)
 class Columns:
-    """The part that each column plays, and each label's count unless they look unlike classes."""
+    """The part that each column plays, and each label's count unless they look unlike classes.
+
+    Attributes:
+        features: The columns that may become features.
+        keep: The columns to use even if they look like identifiers or leaks.
+        unused: The columns with another role, such as the site's. The label's comes first.
+        image: The column that holds or names images, if any.
+        labels: The number of rows with each label.
+        marks: The number of rows with each spelling that is taken for no label.
+        vectors: The length of the vectors in each column that holds them.
+    """
 
     features: list[str]
     keep: list[str]
     unused: Annotated[list[str], Field(min_length=1)]
     image: str | None
     labels: dict[str, Count]
-    marks: dict[str, Count]  # the spellings that are taken for no label
+    marks: dict[str, Count]
     vectors: dict[str, Count]
 
 
@@ -51,8 +61,15 @@ def columns(context: DataContext, schema: DataSchema) -> Columns:
     """Lay out the site's table, and count its labels."""
     source = context.dataset.laid_out(schema)
     labels = count_labels(source.labels, source.roles["data.label"])
-    parts = source.columns, source.keep, list(source.roles.values()), source.image
-    return Columns(*parts, labels, source.marks, source.vectors)
+    return Columns(
+        features=source.columns,
+        keep=source.keep,
+        unused=list(source.roles.values()),
+        image=source.image,
+        labels=labels,
+        marks=source.marks,
+        vectors=source.vectors,
+    )
 
 
 @dataclass(frozen=True)
@@ -79,41 +96,60 @@ class Survey:
     question: Question
 
     def cells_at(self, context: DataContext) -> tuple[Dataset, Table, Indices]:
-        """Return the site's rows, the cells of those that train, and their places."""
-        rows, own = context.training_rows(self.agreed)
-        table = rows.cells.table.take(own) if rows.cells else Table.of_matrix(rows.features[own])
-        features = rows.cells.columns if rows.cells else table.columns
-        if not {*self.question.look, *self.question.measure} <= set(features):
+        """Return the dataset, the cells of the site's training rows, and their places in it.
+
+        Raises:
+            Refusal: The question names a column that is no feature, such as the label's.
+        """
+        dataset, places = context.training_rows(self.agreed)
+        if dataset.cells:
+            table = dataset.cells.table.take(places)
+            features = dataset.cells.columns
+        else:
+            table = Table.of_matrix(dataset.features[places])
+            features = table.columns
+        asked_columns = {*self.question.look, *self.question.measure}
+        if not asked_columns <= set(features):
             raise Refusal("it is asked about a column that is no feature.")
-        return rows, table, own
+        return dataset, table, places
 
 
 @task
 def summary(context: DataContext, survey: Survey) -> Summary:
     """Summarise some columns of the site's training rows."""
-    rows, table, own = survey.cells_at(context)
-    return summarise(table, single_labels(rows.evidence[own]), rows.classes, survey.question)
+    dataset, table, places = survey.cells_at(context)
+    labels = single_labels(dataset.evidence[places])
+    return summarise(table, labels, dataset.classes, survey.question)
 
 
 @task
 def categories(context: DataContext, survey: Survey) -> Categories:
     """Name the common categories in some columns of the site's training rows."""
-    return common_categories(survey.cells_at(context)[1], survey.question.look)
+    _, table, _ = survey.cells_at(context)
+    return common_categories(table, survey.question.look)
 
 
 @task
 def oddities(context: DataContext, schema: DataSchema) -> Oddities:
     """Compare the site's training rows with the totals of all sites."""
-    assert isinstance(schema.encoder, TableEncoder)
-    agreed = schema.model_copy(update={"encoder": None})  # no row is to be encoded yet
-    rows, table, _ = Survey(agreed, Question(look=[*schema.encoder.profiles])).cells_at(context)
-    if rows.sites is None and not context.dataset.site:  # random shares differ by chance alone
-        return Oddities({}, {}, units_of(table, schema.encoder, inside=True))
-    found = compare(table, schema.encoder, inside=True)
-    if context.dataset.site:  # a deployed site's own log says it too
-        notes, _ = site_notes({context.site: Oddities(found.clear, {}, {})})
+    encoder = schema.encoder
+    assert isinstance(encoder, TableEncoder)
+    without_encoder = schema.model_copy(update={"encoder": None})  # no row is to be encoded yet
+    survey = Survey(without_encoder, Question(look=list(encoder.profiles)))
+    dataset, table, _ = survey.cells_at(context)
+
+    is_deployed = bool(context.dataset.site)
+    data_names_sites = dataset.sites is not None
+    if not (data_names_sites or is_deployed):  # random shares differ by chance alone
+        return Oddities({}, {}, units_of(table, encoder, inside=True))
+
+    comparison = compare(table, encoder, inside=True)
+    if is_deployed:  # the site's own log says it too
+        notes, _ = site_notes({context.site: Oddities(comparison.clear, {}, {})})
         add_notes(notes)
-    return Oddities({}, {}, found.units) if rows.sites is None else found
+    if not data_names_sites:
+        return Oddities({}, {}, comparison.units)
+    return comparison
 
 
 @dataclass(frozen=True)
@@ -127,22 +163,23 @@ class Matrix:
 @task
 def column_sizes(context: DataContext, request: Matrix) -> ColumnSizes:
     """Measure the size of the values in each column of the site's matrix."""
-    rows, own = context.training_rows(request.agreed)
-    if rows.features.ndim != 2:
+    dataset, places = context.training_rows(request.agreed)
+    if dataset.features.ndim != 2:
         raise Refusal("it holds no matrix.")
-    return ColumnSizes.of(rows.features[own])
+    return ColumnSizes.of(dataset.features[places])
 
 
 @task
 def image_sizes(context: DataContext, schema: DataSchema) -> Sizes:
     """Describe the sizes and pixel ranges of the site's training images."""
-    rows, own = context.training_rows(schema)
-    assert rows.cells
-    assert rows.cells.shapes is not None
-    sizes, items = Sizes.of(rows.cells.shapes[own]), rows.cells.table.items
-    if not all(each.as_bytes for each in items):
-        return sizes.model_copy(update={"own": items[0].shape, "floats": range_of(items)})
-    return sizes
+    dataset, places = context.training_rows(schema)
+    assert dataset.cells
+    assert dataset.cells.shapes is not None
+    sizes = Sizes.of(dataset.cells.shapes[places])
+    items = dataset.cells.table.items
+    if all(source.as_bytes for source in items):
+        return sizes
+    return sizes.model_copy(update={"own": items[0].shape, "floats": range_of(items)})
 
 
 @task
@@ -153,6 +190,6 @@ def site_stats(context: DataContext, schema: DataSchema) -> SiteStats:
 
 
 OPENING_TASKS = (
-    *(header, columns, array_layout, summary, categories),
-    *(oddities, column_sizes, image_sizes, site_stats, histograms),
+    header, columns, array_layout, summary, categories,
+    oddities, column_sizes, image_sizes, site_stats, histograms,
 )

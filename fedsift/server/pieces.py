@@ -1,7 +1,7 @@
 """Agree on the pieces into which the model `piecewise` cuts each number."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 import numpy as np
@@ -18,23 +18,38 @@ from fedsift.methods import quantiles
 from fedsift.models.networks.heads import Pieces
 from fedsift.privacy import hiding
 
-_MOST_PIECES, _MOST_IN_ALL = 16, 1024
-_MOST_CELLS, _ROWS_A_CELL = 64, 8
+_MAX_PIECES_PER_COLUMN = 16
+_MAX_PIECES = 1024  # of all columns together
+
+_MIN_CELLS = 4  # of one column's histogram
+_MAX_CELLS = 64
+_ROWS_PER_CELL = 8
 
 
 @dataclass(frozen=True)
-class Cells:
+class HistogramRequest:
+    """A request for a histogram of each numeric feature.
+
+    Attributes:
+        agreed: The schema by which the rows are encoded.
+        places: The positions of the numeric features in an encoded row.
+        edges: columns × (cells + 1), the edges of each histogram's cells.
+        jitter: The standard deviation of the noise that the site adds to each count.
+    """
+
     agreed: DataSchema
-    places: list[int]  # of the features
-    edges: FloatArray  # places × (cells + 1)
+    places: list[int]
+    edges: FloatArray
     jitter: float
 
     @property
     def columns(self) -> int:
+        """The number of histograms."""
         return len(self.places)
 
     @property
     def cells(self) -> int:
+        """The number of cells in each histogram."""
         return int(self.edges.shape[1]) - 1
 
 
@@ -46,33 +61,63 @@ class Histograms:
 
 
 @task
-def histograms(context: DataContext, request: Cells) -> Histograms:
+def histograms(context: DataContext, request: HistogramRequest) -> Histograms:
+    """Count the site's training rows in each histogram's cells, and add jitter."""
     site = context.site_data(request.agreed)
-    values = site.features[: len(site.without_held()), request.places]
+    training_count = len(site.without_held())
+    values = site.features[:training_count, request.places]
     counts = quantiles.histograms(values, request.edges)
     rng = hiding.private_generator("histograms", values, request.edges)
-    return Histograms(torch.from_numpy(counts + request.jitter * rng.normal(size=counts.shape)))
+    jittered = counts + request.jitter * rng.normal(size=counts.shape)
+    return Histograms(torch.from_numpy(jittered))
 
 
 def agree_on_pieces(sites: Federation | None, schema: DataSchema, info: DatasetInfo) -> Pieces:
-    """There are no more than the rows can hide. Without ``sites``, numbers count as normal."""
-    hidden, places = hiding.anonymity_set_size([*info.rows.values()]), list(info.numbers or ())
-    room = min(hidden / 2 - math.prod(info.shape), _MOST_IN_ALL)
-    if not places or (count := min(int(room / len(places)), _MOST_PIECES)) < 2:
+    """Choose the knots at which each numeric feature is cut, near its quantiles over all sites.
+
+    Each piece is one more input, so there are only as many as the sites' rows can hide.
+
+    Args:
+        sites: The sites to ask for histograms. With None, each feature is taken to be normal.
+        schema: How the rows are encoded.
+        info: The sites' sizes, and which features are numeric.
+    """
+    places = list(info.numbers or ())
+    if not places:
         return Pieces()
-    found = [quantiles.normal_knots(count)] * len(places)
+    anonymity_set = hiding.anonymity_set_size(list(info.rows.values()))
+    spare_inputs = min(anonymity_set / 2 - math.prod(info.shape), _MAX_PIECES)
+    piece_count = min(int(spare_inputs / len(places)), _MAX_PIECES_PER_COLUMN)
+    if piece_count < 2:
+        return Pieces()
+
     if sites:
-        cells, jitter = (
-            min(max(int(hidden / _ROWS_A_CELL), 4), _MOST_CELLS),
-            len(info.sites) ** -0.5,
-        )
+        cell_count = min(max(int(anonymity_set / _ROWS_PER_CELL), _MIN_CELLS), _MAX_CELLS)
+        jitter = len(info.sites) ** -0.5 / 2  # so that the sum over all sites has a deviation of ½
+        first_edges = quantiles.first_edges(len(places), cell_count)
+        request = HistogramRequest(schema, places, first_edges, jitter)
+        by_column = _knots_from_histograms(sites, request, piece_count)
+    else:
+        by_column = [quantiles.normal_knots(piece_count)] * len(places)
+    knots, means = zip(*by_column, strict=True)
+    return Pieces(places, np.round(knots, 6).tolist(), np.round(means, 6).tolist())
 
-        def counted(edges: FloatArray) -> FloatArray:
-            summed = sites.sum(histograms, Cells(schema, places, edges, jitter / 2))
-            return (summed or sites.fail("start")).total.counts.numpy()
 
-        edges = quantiles.first_edges(len(places), cells)
-        edges = np.array([*map(quantiles.refine_edges, edges, counted(edges))])
-        found = [quantiles.knots(*own, count) for own in zip(edges, counted(edges), strict=True)]
-    knots, means = (np.round(part, 6).tolist() for part in zip(*found, strict=True))
-    return Pieces(places, knots, means)
+def _knots_from_histograms(
+    sites: Federation, request: HistogramRequest, piece_count: int
+) -> list[tuple[FloatArray, FloatArray]]:
+    """Return `quantiles.knots` for each column. A first histogram places the cells of a second."""
+    coarse_counts = _sum_histograms(sites, request)
+    edges = np.array(list(map(quantiles.refine_edges, request.edges, coarse_counts)))
+    counts = _sum_histograms(sites, replace(request, edges=edges))
+    return [
+        quantiles.knots(column_edges, column_counts, piece_count)
+        for column_edges, column_counts in zip(edges, counts, strict=True)
+    ]
+
+
+def _sum_histograms(sites: Federation, request: HistogramRequest) -> FloatArray:
+    summed = sites.sum(histograms, request)
+    if not summed:
+        sites.fail("start")
+    return summed.total.counts.numpy()

@@ -32,7 +32,7 @@ from fedsift.sim.noise import add_label_noise, named_rates, site_rates
 from fedsift.sim.partitions import numbered_sites, rows_by_site
 from fedsift.sim.transitions import transition_matrix
 
-MAX_BOUNDARY_VALUES = 2**25
+MAX_BOUNDARY_VALUES = 2**25  # boundary nodes × classes, which the sites of a graph exchange
 
 
 class NoisyDataset(LocalDataset):
@@ -47,7 +47,7 @@ class NoisyDataset(LocalDataset):
         dataset = self.encoded(schema)
         sites = self.sites(schema)
         site_rows = self.site_rows(schema)
-        final_rows = _final_rows(site_rows, self.config)
+        final_rows = _training_sites(site_rows, self.config)
         true_labels = _true_labels(dataset, self.config)
 
         truths = {}
@@ -87,7 +87,7 @@ class NoisyDataset(LocalDataset):
             add_note("As a reference, the sites train on the true labels.")
         if config.strategy.name == "pooled":
             add_note(f"As a reference, one site holds the rows and labels of all {len(site_rows)}.")
-        final_rows = _final_rows(site_rows, config)
+        final_rows = _training_sites(site_rows, config)
         sites = super()._make_sites(replace(dataset, evidence=evidence), final_rows)
         if dataset.graph:
             return _with_graphs(sites, final_rows, dataset.graph, len(dataset.classes), config)
@@ -121,7 +121,7 @@ def rebuilt_sites(config: Config, spec: ModelSpec) -> dict[str, SiteData]:
         return dataset.sites(schema_of(spec))
 
 
-def _final_rows(site_rows: SiteRows, config: Config) -> SiteRows:
+def _training_sites(site_rows: SiteRows, config: Config) -> SiteRows:
     """Return the sites that train. Under ``strategy.name=pooled``, one holds the rows of all."""
     if config.strategy.name != "pooled":
         return site_rows
@@ -129,7 +129,7 @@ def _final_rows(site_rows: SiteRows, config: Config) -> SiteRows:
 
 
 def _true_labels(dataset: Dataset, config: Config) -> Labels | None:
-    """Return the truth. Labels that get noise on purpose are scored against what they were."""
+    """Return the true labels, if known. Under added noise, they are the labels that were read."""
     if dataset.truth is None and config.noise.kind != "none":
         return single_labels(dataset.evidence)
     return dataset.truth
@@ -157,7 +157,7 @@ def _noisy_evidence(dataset: Dataset, site_rows: SiteRows, config: Config) -> Ev
     matrix = transition_matrix(noise, dataset.classes)
     evidence = dataset.evidence.copy()
     for name, places in site_rows.items():
-        # Rows that are only audited draw apart, so that auditing them changes no other label.
+        # Rows that are only audited have their own draws, so auditing them changes no other label.
         is_held = places >= dataset.trained
         for purpose, rows in [("noise", places[~is_held]), ("held rows' noise", places[is_held])]:
             if len(rows):
@@ -165,21 +165,25 @@ def _noisy_evidence(dataset: Dataset, site_rows: SiteRows, config: Config) -> Ev
                 evidence[rows] = add_label_noise(
                     noise, rates[name], evidence[rows], features, seed, name, matrix, purpose
                 )
-    return dataset.decisions.applied(evidence) if dataset.decisions else evidence
+    if dataset.decisions:
+        return dataset.decisions.applied(evidence)
+    return evidence
 
 
 def _noise_rates(sites: list[str], config: Config) -> Iterable[float]:
+    """Return each site's noise rate, in the order of ``sites``."""
     noise = config.noise
     if not noise.rates or noise.kind == "none":
         return site_rates(noise, len(sites), generator(config.data_seed, "noise rates"))
     # ``noise.rates`` also covers the numbered sites that were dealt no rows.
     numbered = numbered_sites(config.sites.count) if config.sites.count else []
-    were_dealt = numbered and set(sites) <= set(numbered)
-    rates = named_rates(noise.rates, numbered if were_dealt else sites)
+    are_numbered = numbered and set(sites) <= set(numbered)
+    rates = named_rates(noise.rates, numbered if are_numbered else sites)
     return [rates[name] for name in sites]
 
 
 def _with_edge_noise(dataset: Dataset, config: Config) -> Dataset:
+    """Rewire the share ``noise.edges`` of a graph's edges."""
     graph = dataset.graph
     if not (graph and config.noise.edges):
         return dataset

@@ -13,15 +13,22 @@ def rewire(graph: Adjacency, labels: Labels, share: float, rng: np.random.Genera
     """Move one end of a share of the edges to a random node of another class than the other end."""
     edges = sparse.triu(graph).tocoo()
     swap = rng.random(edges.nnz) < 0.5
-    kept, moved = np.where(swap, edges.row, edges.col), np.where(swap, edges.col, edges.row)
-    by_class = labels.argsort(kind="stable")
-    starts, ends = (np.searchsorted(labels[by_class], labels[kept], s) for s in ("left", "right"))
-    others = len(labels) - (ends - starts)
+    fixed_ends = np.where(swap, edges.row, edges.col)
+    moving_ends = np.where(swap, edges.col, edges.row)
+
+    # With the nodes sorted by class, find the span of each fixed end's class.
+    nodes_by_class = labels.argsort(kind="stable")
+    sorted_labels = labels[nodes_by_class]
+    class_starts = np.searchsorted(sorted_labels, labels[fixed_ends], "left")
+    class_ends = np.searchsorted(sorted_labels, labels[fixed_ends], "right")
+    outsider_counts = len(labels) - (class_ends - class_starts)
+
     chosen = rng.permutation(edges.nnz)[: round(share * edges.nnz)]
-    chosen = chosen[others[chosen] > 0]
-    # Counting on from the end of a class, round to its start, passes every other node.
-    moved[chosen] = by_class[(ends[chosen] + rng.integers(others[chosen])) % len(labels)]
-    return undirected(kept, moved, edges.data, len(labels), "noise.edges")
+    chosen = chosen[outsider_counts[chosen] > 0]
+    # Counting on from the end of a class, and wrapping around, passes every node outside it.
+    steps = rng.integers(outsider_counts[chosen])
+    moving_ends[chosen] = nodes_by_class[(class_ends[chosen] + steps) % len(labels)]
+    return undirected(fixed_ends, moving_ends, edges.data, len(labels), "noise.edges")
 
 
 def share_between(graph: Adjacency, groups: Indices) -> float:
@@ -31,24 +38,42 @@ def share_between(graph: Adjacency, groups: Indices) -> float:
 
 
 def site_graphs(graph: Adjacency, site_rows: list[Indices], honour: bool) -> list[SiteGraph]:
-    """Return each site's part. ``site_rows`` has each site's nodes, in its own order."""
-    owners, places = np.zeros((2, graph.shape[0]), np.int32)
+    """Cut a graph into each site's part.
+
+    Args:
+        graph: The edges between all nodes.
+        site_rows: Each site's nodes, in the site's order.
+        honour: Whether to keep the edges that cross sites. Otherwise they are dropped.
+    """
+    node_count = graph.shape[0]
+    owners = np.zeros(node_count, np.int32)
+    places = np.zeros(node_count, np.int32)  # each node's number at its site
     for site, nodes in enumerate(site_rows):
-        owners[nodes], places[nodes] = site, np.arange(len(nodes))
-    on_boundary = np.zeros(len(owners), bool)
+        owners[nodes] = site
+        places[nodes] = np.arange(len(nodes))
+
+    on_boundary = np.zeros(node_count, bool)
     if honour:
         edges = graph.tocoo()
-        on_boundary[edges.row[owners[edges.row] != owners[edges.col]]] = True
-    slots, boundary = on_boundary.cumsum(dtype=np.int32) - 1, int(on_boundary.sum())
+        is_crossing = owners[edges.row] != owners[edges.col]
+        on_boundary[edges.row[is_crossing]] = True
+    slots = on_boundary.cumsum(dtype=np.int32) - 1  # each boundary node's number among them all
+    boundary_size = int(on_boundary.sum())
 
     parts = []
     for site, nodes in enumerate(site_rows):
-        edges, count = graph[nodes].tocoo(), len(nodes)
-        inside = owners[edges.col] == site
-        crossing, own = ~inside & honour, np.flatnonzero(on_boundary[nodes])
-        inner = edges.data[inside], (edges.row[inside], places[edges.col[inside]])
-        outer = edges.data[crossing], (edges.row[crossing], slots[edges.col[crossing]])
-        marks = np.ones(len(own), np.float32), (own, slots[nodes[own]])
-        wide = (Adjacency(each, shape=(count, boundary)) for each in (outer, marks))
-        parts.append(SiteGraph(Adjacency(inner, shape=(count, count)), *wide))
+        edges = graph[nodes].tocoo()
+        is_inside = owners[edges.col] == site
+        inner_ends = edges.row[is_inside], places[edges.col[is_inside]]
+        inner = Adjacency((edges.data[is_inside], inner_ends), shape=(len(nodes), len(nodes)))
+
+        to_boundary = len(nodes), boundary_size
+        is_crossing = ~is_inside & honour
+        outer_ends = edges.row[is_crossing], slots[edges.col[is_crossing]]
+        outer = Adjacency((edges.data[is_crossing], outer_ends), shape=to_boundary)
+
+        boundary_places = np.flatnonzero(on_boundary[nodes])
+        ones = np.ones(len(boundary_places), np.float32)
+        slot_entries = boundary_places, slots[nodes[boundary_places]]
+        parts.append(SiteGraph(inner, outer, Adjacency((ones, slot_entries), shape=to_boundary)))
     return parts

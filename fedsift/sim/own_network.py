@@ -1,4 +1,4 @@
-"""Give a network of the user's own its tensors as they came, and try it on a site's real rows."""
+"""Give a user's network its tensors unchanged, and try it on a site's real rows."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
@@ -12,7 +12,7 @@ from fedsift.config.pairs import possible_trainers
 from fedsift.config.schema import Config, as_tuple
 from fedsift.config.user_code import is_reference
 from fedsift.core.lazy_rows import LazyRows
-from fedsift.core.notes import add_note, add_notes
+from fedsift.core.notes import add_note
 from fedsift.data.columns.encoders import TensorEncoder
 from fedsift.data.images.given_tensors import GIVEN
 from fedsift.data.readers.python_objects import Frames
@@ -31,10 +31,15 @@ def with_tensors_as_given(
     config: Config,
     frames: Frames | None,
 ) -> T:
-    """Open a run on the tensors as they came, if its network can take them.
+    """Open a run on the user's tensors as they came, if the network can take them.
 
-    One that cannot, such as a convolution that is given bytes, gets them as fedsift's own networks
-    do. ``open_run`` takes the encoder for the tensors, if any, and the run's first notes.
+    A network that cannot, such as a convolution that is given bytes, gets them encoded as fedsift's
+    own networks do. If that fails too, the first error is raised.
+
+    Args:
+        open_run: Opens the run, given the encoder for the tensors or None, and its first notes.
+        config: The settings as the user gave them.
+        frames: The objects that the user gave from Python.
     """
     encoder = _tensor_encoder(config, frames or {})
     if encoder is None:
@@ -53,27 +58,28 @@ def with_tensors_as_given(
 
 
 def _tensor_encoder(config: Config, frames: Frames) -> TensorEncoder | None:
-    """Return None unless all rows are tensors of one shape, which no setting asks to change."""
+    """Return an encoder if all rows are tensors of one shape, which no setting asks to change."""
     data = config.data
-    changed = (
+    is_transformed = (
         data.scale not in ("auto", "none")
         or data.image_size
         or config.model.backbone
         or config.trainer.augment not in (None, "none")
     )
-    if not is_reference(config.model.name) or changed or data.is_graph() or not data.is_table():
+    if not is_reference(config.model.name) or is_transformed:
+        return None
+    if data.is_graph() or not data.is_table():
         return None
 
-    def given(paths: Iterable[str]) -> list[Any]:
-        return [frames[path].attrs.get(GIVEN) if path in frames else None for path in paths]
-
-    parts = given(as_tuple(data.path))
+    parts = _source_tensors(as_tuple(data.path), frames)
     if not all(parts) or len({part.shape for part in parts}) != 1:
         return None
-    shape, dtypes = parts[0].shape, {part.dtype for part in parts}
-    has_files = config.privacy.public or not all(given(as_tuple(data.test)))
-    if has_files and len(shape) > 1:  # only a vector can be read from a file's columns
+    shape = parts[0].shape
+    reads_files = config.privacy.public or not all(_source_tensors(as_tuple(data.test), frames))
+    if reads_files and len(shape) > 1:  # only a vector can be read from a file's columns
         return None
+
+    dtypes = {part.dtype for part in parts}
     dtype = dtypes.pop() if len(dtypes) == 1 else "float64"
     are_images = len(shape) == 3 and shape[0] in (1, 3) and dtype == "float32"
     if are_images and not any(isinstance(part.rows, np.ndarray) for part in parts):
@@ -81,10 +87,15 @@ def _tensor_encoder(config: Config, frames: Frames) -> TensorEncoder | None:
     return TensorEncoder(shape=shape, dtype=dtype)
 
 
-def tried_at_sites(
+def _source_tensors(paths: Iterable[str], frames: Frames) -> list[Any]:
+    """Return the tensors behind each path, or None for a file or an ordinary data frame."""
+    return [frames[path].attrs.get(GIVEN) if path in frames else None for path in paths]
+
+
+def try_at_sites(
     spec: ModelSpec, config: Config, sites: Iterable[SiteData], test: Features
 ) -> Architecture:
-    """Return the architecture after `trial.tried`. Under differential privacy no row is used.
+    """Return the architecture after `run_trial` on real rows, or under privacy on random ones.
 
     The ``test`` rows only show whether the network can take them: the trial keeps no weight.
     """
@@ -98,13 +109,13 @@ def tried_at_sites(
             f"The rows reach the network unscaled, as they came: {spec.encoder.dtype} of shape "
             f"{spec.encoder.shape}."
         )
-    rows = None if config.privacy.epsilon else _trial_rows(list(sites), test, architecture.as_given)
-    warnings: list[str] = []
-    found = run_trial(architecture, config, warnings, rows)
-    add_notes(warnings)
-    if found.dtype != architecture.dtype:
-        add_note(f"The rows are converted to {found.dtype}, the type of the network's weights.")
-    return found
+    rows = None
+    if not config.privacy.epsilon:
+        rows = _trial_rows(list(sites), test, extremes=architecture.as_given)
+    tried = run_trial(architecture, config, rows)
+    if tried.dtype != architecture.dtype:
+        add_note(f"The rows are converted to {tried.dtype}, the type of the network's weights.")
+    return tried
 
 
 def _refuse_mixup(architecture: Architecture, config: Config) -> None:
@@ -116,7 +127,7 @@ def _refuse_mixup(architecture: Architecture, config: Config) -> None:
 def _trial_rows(sites: list[SiteData], test: Features, extremes: bool) -> Tensor:
     """Return the largest site's first rows.
 
-    With ``extremes``, they start with the rows that hold the least and the greatest value of all
+    With ``extremes``, they start with the rows that hold the minimum and the maximum value of all
     sites and the test rows. So the trial meets a NaN, or an id that the network's embedding lacks.
     """
     largest = max((site.features for site in sites), key=len)
@@ -124,12 +135,14 @@ def _trial_rows(sites: list[SiteData], test: Features, extremes: bool) -> Tensor
     if extremes and not isinstance(largest, LazyRows):
         parts = [*(site.features for site in sites), test]
         parts = [part for part in parts if len(part) and not isinstance(part, LazyRows)]
-        for place_of in (np.argmin, np.argmax):
-            found = np.stack([_row_with(place_of, part) for part in parts])
-            rows.insert(0, _row_with(place_of, found))
+        for find_extreme in (np.argmin, np.argmax):
+            extreme_rows = np.stack([_row_with(find_extreme, part) for part in parts])
+            rows.insert(0, _row_with(find_extreme, extreme_rows))
     return torch.from_numpy(np.stack(rows[:TRIAL_ROWS]))
 
 
-def _row_with(place_of: Callable[[Features], Any], rows: Features) -> Features:
-    row: Features = rows[np.unravel_index(place_of(rows), rows.shape)[0]]
+def _row_with(find_extreme: Callable[[Features], Any], rows: Features) -> Features:
+    """Return the row that holds the value which ``np.argmin`` or ``np.argmax`` finds."""
+    row_number = np.unravel_index(find_extreme(rows), rows.shape)[0]
+    row: Features = rows[row_number]
     return row

@@ -1,4 +1,4 @@
-"""A partition of the user's own: lists of row numbers, or a partitioner from flwr-datasets."""
+"""Read a user's partition: lists of row numbers, or a partitioner from flwr-datasets."""
 
 import copy
 import json
@@ -17,37 +17,55 @@ from fedsift.data.readers.python_objects import Frames, from_python
 from fedsift.data.tables import Indices
 
 _KEY = "sites.partition"
+
 UNUSED = -1
+"""Stands for the site of a row that is at none."""
 
 
-def own_owners(
+def read_partition(
     name: str, dataset: Dataset, frames: Frames | None
 ) -> tuple[Indices, list[str] | int]:
-    """Return the number of each first row's site, or `UNUSED`; and the sites' names or count."""
-    owners, sites = _owners_and_sites(_given(name, frames), dataset)
+    """Read the partition that ``sites.partition`` names: a JSON file or a Python object.
+
+    Returns:
+        The number of each row's site, or `UNUSED`. From a partitioner, that covers only the
+        training rows, which come first. Then the sites' names, or their count if they have none.
+
+    Raises:
+        InputError: The partition is malformed, or leaves out a row that has a decision.
+    """
+    owners, sites = _owners_and_sites(_load(name, frames), dataset)
     if dataset.decisions:
-        decided = dataset.decisions.answers[: len(owners)] != NO_LABEL
-        if unused := int((decided & (owners == UNUSED)).sum()):
+        is_decided = dataset.decisions.answers[: len(owners)] != NO_LABEL
+        lost_count = int((is_decided & (owners == UNUSED)).sum())
+        if lost_count:
             raise InputError(
-                f"{_KEY}: {unused:,} decided rows are at no site, so their decisions would be "
+                f"{_KEY}: {lost_count:,} decided rows are at no site, so their decisions would be "
                 "lost. Give them a site, or clear those decisions."
             )
     return owners, sites
 
 
-def _owners_and_sites(given: Any, dataset: Dataset) -> tuple[Indices, list[str] | int]:
-    if hasattr(given, "load_partition"):
-        parts = _by_partitioner(given, dataset)
-        return _owners(parts, dataset.trained), len(parts)
-    if isinstance(given, str) or not hasattr(given, "__len__") or not len(given):
+def _owners_and_sites(partition: Any, dataset: Dataset) -> tuple[Indices, list[str] | int]:
+    if hasattr(partition, "load_partition"):
+        parts = _run_partitioner(partition, dataset)
+        return _owners_from_parts(parts, dataset.trained), len(parts)
+    if isinstance(partition, str) or not hasattr(partition, "__len__") or not len(partition):
         raise InputError(f"{_KEY}: expected a partitioner, or a list of row numbers for each site.")
-    parts = list(given.values() if isinstance(given, Mapping) else given)
-    places = dataset.cells.table.picked if dataset.cells else dataset.rows
-    names = list(map(str, given)) if isinstance(given, Mapping) else len(parts)
-    return _owners(parts, dataset.source_rows)[places], names
+
+    sites: list[str] | int
+    if isinstance(partition, Mapping):
+        parts = list(partition.values())
+        sites = [str(name) for name in partition]
+    else:
+        parts = list(partition)
+        sites = len(parts)
+    # The user's numbers count the rows of the source, before they were split or limited.
+    source_numbers = dataset.cells.table.picked if dataset.cells else dataset.rows
+    return _owners_from_parts(parts, dataset.source_rows)[source_numbers], sites
 
 
-def _given(name: str, frames: Frames | None) -> Any:
+def _load(name: str, frames: Frames | None) -> Any:
     if name.startswith(IN_MEMORY):
         return from_python(frames, _KEY, name)
     if user_code.is_reference(name):
@@ -58,38 +76,49 @@ def _given(name: str, frames: Frames | None) -> Any:
         raise InputError(f"{_KEY}: {name} is not valid JSON ({error}).") from None
 
 
-def _owners(parts: list[Any], rows: int) -> Indices:
-    owners = np.full(rows, UNUSED)
+def _owners_from_parts(parts: list[Any], row_count: int) -> Indices:
+    """Turn each site's list of rows into each row's site."""
+    owners = np.full(row_count, UNUSED)
     for site, part in enumerate(parts):
-        numbers = np.asarray(
-            part if hasattr(part, "shape") or np.isscalar(part) else list(part or ())
-        )
-        if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
-            raise InputError(f"{_KEY}: part {site} is no list of whole row numbers.")
-        numbers = numbers.astype(np.int64)
-        for row in numbers[(numbers < 0) | (numbers >= rows)][:1]:
+        rows = _row_numbers(part, site)
+        out_of_range = rows[(rows < 0) | (rows >= row_count)]
+        if len(out_of_range):
+            row = out_of_range[0]
             raise InputError(
-                f"{_KEY}: part {site} has row {row}, but they go from 0 to {rows - 1}."
+                f"{_KEY}: part {site} has row {row}, but they go from 0 to {row_count - 1}."
             )
-        for row in numbers[owners[numbers] != UNUSED][:1]:
+        already_taken = rows[owners[rows] != UNUSED]
+        if len(already_taken):
+            row = already_taken[0]
             raise InputError(f"{_KEY}: row {row} is in parts {owners[row]} and {site}.")
-        owners[numbers] = site
+        owners[rows] = site
     return owners
 
 
-def _by_partitioner(partitioner: Any, dataset: Dataset) -> list[Any]:
-    """It gets the training rows' numbers, and the column that it goes by."""
-    import datasets  # which flwr-datasets brings
+def _row_numbers(part: Any, site: int) -> Indices:
+    if not (hasattr(part, "shape") or np.isscalar(part)):
+        part = list(part or ())
+    numbers = np.asarray(part)
+    if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
+        raise InputError(f"{_KEY}: part {site} is no list of whole row numbers.")
+    return numbers.astype(np.int64)
+
+
+def _run_partitioner(partitioner: Any, dataset: Dataset) -> list[Any]:
+    """Return each site's training rows. The partitioner sees only the column that it goes by."""
+    import datasets  # a dependency of flwr-datasets
 
     if partitioner.is_dataset_assigned():
         raise InputError(f"{_KEY}: this partitioner has a data set already. Give a new one.")
-    trained, by = np.arange(dataset.trained), getattr(partitioner, "_partition_by", "label")
-    values: Any = dataset.strata[trained]
-    if (cells := dataset.cells) and by not in ("label", cells.roles["data.label"]):
-        values = cells.table.take(trained).cells(cells.table.named(by, _KEY)).tolist()
+    rows = np.arange(dataset.trained)
+    column = getattr(partitioner, "_partition_by", "label")
+    values: Any = dataset.strata[rows]
+    cells = dataset.cells
+    if cells and column not in ("label", cells.roles["data.label"]):
+        values = cells.table.take(rows).cells(cells.table.named(column, _KEY)).tolist()
     try:
         partitioner = copy.deepcopy(partitioner)  # a data set can be assigned only once
-        partitioner.dataset = datasets.Dataset.from_dict({by: values, "fedsift row": trained})
+        partitioner.dataset = datasets.Dataset.from_dict({column: values, "fedsift row": rows})
         parts = map(partitioner.load_partition, range(partitioner.num_partitions))
         return [part["fedsift row"][:] for part in parts]
     except ValueError as error:

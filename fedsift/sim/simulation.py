@@ -30,7 +30,8 @@ from fedsift.data.tables import Table
 from fedsift.evaluation.scoring import Scorer
 from fedsift.messages import Call, Reply
 from fedsift.models.device import choose_device
-from fedsift.models.inference.frozen import Frozen, Progress
+from fedsift.models.inference.frozen import FrozenEncoder
+from fedsift.models.inference.frozen import Progress
 from fedsift.models.networks.architecture import Architecture
 from fedsift.models.spec import ModelSpec
 from fedsift.privacy.masks import serve_simulated
@@ -40,7 +41,7 @@ from fedsift.server.job import Job, Watcher
 from fedsift.server.opening import Sites, Stats, open_run
 from fedsift.server.opening_tasks import OPENING_TASKS
 from fedsift.sim.dataset import NoisyDataset, schema_of
-from fedsift.sim.own_network import tried_at_sites, with_tensors_as_given
+from fedsift.sim.own_network import try_at_sites, with_tensors_as_given
 from fedsift.sim.partitions import site_settings
 from fedsift.store.start_file import Start
 
@@ -110,7 +111,7 @@ def simulate(
     Args:
         config: The settings as the user gave them.
         frames: The objects that the user gave from Python, which settings refer to by name.
-        progress: Is told how far a frozen encoder has come.
+        progress: Receives the progress of a frozen encoder.
         read: ``data.path`` and the notes on reading it, if it has been read already.
         may_join: False to ignore ``ray.address``.
 
@@ -145,7 +146,7 @@ def _simulate(
     if joins_cluster and config.precision == "auto" and "cuda" in (wanted_device, device):
         config = config.model_copy(update={"precision": "full"})  # the GPUs there are unknown
 
-    dataset = NoisyDataset(config, Frozen.of(config, progress), frames=frames, table=table)
+    dataset = NoisyDataset(config, FrozenEncoder.of(config, progress), frames=frames, table=table)
     sites = _SimulatedSites(dataset)
     opened = open_run(config, sites, dataset.frozen, tensors)
 
@@ -153,12 +154,13 @@ def _simulate(
     schema = schema_of(spec)
     cells = dataset.split(schema).cells
     if frames and cells and as_tuple(config.data.path)[0] in frames:
+        # Predictions get the type that the labels had in the user's data frame or array.
         spec.label_type = label_type(cells.table.cells(cells.roles["data.label"]))
     config = opened.config
     scorer = dataset.scorer(spec, config)
     if uses_cluster_gpus and config.device == "cpu":
         config = config.model_copy(update={"device": "cuda"})
-        scorer.threads = joblib.cpu_count()  # one would hold up the GPUs
+        scorer.threads = joblib.cpu_count()  # scoring on one thread would hold up the GPUs
     return Simulation(
         config,
         spec,
@@ -211,7 +213,7 @@ class _SimulatedSites(Sites):
     @override
     def try_network(self, schema: DataSchema, spec: ModelSpec, config: Config) -> Architecture:
         sites = self.dataset.sites(schema).values()
-        return tried_at_sites(spec, config, sites, self.dataset.encoded(schema).test_features)
+        return try_at_sites(spec, config, sites, self.dataset.encoded(schema).test_features)
 
 
 class _RecordingTransport(Transport):
@@ -255,23 +257,28 @@ def _check_labels(sites: Iterable[SiteData], dataset: Dataset) -> None:
     if unlabelled:
         add_note(f"{unlabelled:,} training rows have no label; the audit suggests one.")
     counts = evidence[informative].sum(0)
-    for rows, words in [(0, "no training row"), (1, "only one training row")]:
-        rare = [repr(dataset.classes[number]) for number in np.flatnonzero(counts == rows)]
+    for count, description in [(0, "no training row"), (1, "only one training row")]:
+        rare = [repr(dataset.classes[number]) for number in np.flatnonzero(counts == count)]
         if rare:
-            add_note(f"Classes with {words}: {some(rare)}.")
+            add_note(f"Classes with {description}: {some(rare)}.")
     test_labels = dataset.graph.test_labels if dataset.graph else dataset.test_labels
     if (test_labels == NO_LABEL).all():
         add_note("There are no test rows, so accuracy is not measured.")
 
 
 def absentees(config: Config, sites: Iterable[str], round: int) -> dict[str, str]:
-    """Return the sites from which no answer comes in time, and why. Nobody waits for a delay."""
-    settings, absent = config.sites, {}
-    for site in sites if settings.dropout or settings.stragglers else ():
+    """Draw the sites that miss a round, each with its reason. No delay is really waited for."""
+    settings = config.sites
+    if not (settings.dropout or settings.stragglers):
+        return {}
+    absent = {}
+    for site in sites:
         rng = generator(config.seed, "faults", site, round)
-        away, slow = rng.random(2) < (settings.dropout, settings.stragglers)
-        if away:
+        drops_out, is_slow = rng.random(2) < (settings.dropout, settings.stragglers)
+        if drops_out:
             absent[site] = "it dropped out (simulated)"
-        elif slow and (delay := rng.exponential(settings.delay)) > settings.timeout:
-            absent[site] = f"it took {delay:.3g} s, and has {settings.timeout:g} (simulated)"
+        elif is_slow:
+            delay = rng.exponential(settings.delay)
+            if delay > settings.timeout:
+                absent[site] = f"it took {delay:.3g} s, and has {settings.timeout:g} (simulated)"
     return absent

@@ -1,4 +1,4 @@
-"""The C × C matrix of the noise that depends on the true class alone."""
+"""Make or read the transition matrix of noise that depends on the true class alone."""
 
 from pathlib import Path
 
@@ -18,19 +18,31 @@ from fedsift.data.readers.text_file import read_utf8
 
 Matrix = NDArray[np.float64]
 
-_ROUNDING = 0.011  # of a row's sum, as published matrices have few digits
+_ROW_SUM_TOLERANCE = 0.011  # as published matrices have few digits
 
 
 def transition_matrix(noise: NoiseSettings, classes: list[str]) -> Matrix | None:
-    """Return each true class's chances of every label, for a row that the noise hits."""
-    same = np.eye(len(classes))
+    """Return the C × C chances of each label (column) for each true class (row).
+
+    They apply to the rows that the noise hits. Kinds of noise that have no matrix give None.
+
+    Raises:
+        InputError: ``noise.matrix`` or ``noise.pairs`` does not fit the classes.
+    """
+    identity = np.eye(len(classes))
     if noise.kind == "flip":
-        return (1 - same) / (len(classes) - 1)
+        return (1 - identity) / (len(classes) - 1)
     if noise.kind == "pairs":
-        return same[_targets(noise.pairs, classes)]
+        return identity[_pair_targets(noise.pairs, classes)]
     if not noise.matrix:
         return None
-    rows = _read(noise.matrix, classes) if isinstance(noise.matrix, str) else noise.matrix
+    if isinstance(noise.matrix, str):
+        return _checked_matrix(_read_matrix(noise.matrix, classes), classes)
+    return _checked_matrix(noise.matrix, classes)
+
+
+def _checked_matrix(rows: Matrix | tuple[tuple[float, ...], ...], classes: list[str]) -> Matrix:
+    """Check the user's matrix, and scale each row to add up to exactly 1."""
     if len(rows) != len(classes) or any(np.shape(row) != (len(classes),) for row in rows):
         raise InputError(
             f"noise.matrix needs a row and a column for each of {len(classes)} classes: "
@@ -38,7 +50,8 @@ def transition_matrix(noise: NoiseSettings, classes: list[str]) -> Matrix | None
         )
     matrix = np.array(rows, float)
     for name, row in zip(classes, matrix, strict=True):
-        if not ((row >= 0).all() and abs(row.sum() - 1) < _ROUNDING):
+        is_distribution = (row >= 0).all() and abs(row.sum() - 1) < _ROW_SUM_TOLERANCE
+        if not is_distribution:
             raise InputError(
                 f"noise.matrix: each row must hold chances that add up to 1, but that of the true "
                 f"class {name!r} is {some(f'{chance:g}' for chance in row)}."
@@ -46,38 +59,59 @@ def transition_matrix(noise: NoiseSettings, classes: list[str]) -> Matrix | None
     return np.asarray(matrix / matrix.sum(1, keepdims=True))
 
 
-def _targets(pairs: dict[str, str] | None, classes: list[str]) -> list[int]:
+def _pair_targets(pairs: dict[str, str] | None, classes: list[str]) -> list[int]:
+    """Return the number of the class that each class flips to. By default that is the next one."""
     if not pairs:
         return [*range(1, len(classes)), 0]
-    for name in sorted({*pairs, *pairs.values()} - set(classes)):
+    unknown = {*pairs, *pairs.values()} - set(classes)
+    if unknown:
+        name = min(unknown)
         raise InputError(f"noise.pairs: no class is called {name!r}. {nearest(name, classes)}")
     return [classes.index(pairs.get(name, name)) for name in classes]
 
 
-def _read(name: str, classes: list[str]) -> Matrix:
-    """A first row or column beyond the C × C numbers must name the classes, in any order."""
-    if (path := one_file(name, "noise.matrix")).suffix.lower() == ".npy":
-        cells = pd.DataFrame(np.atleast_2d(read_npy(path)).tolist())
-    else:
-        with discard_notes():
-            cells = without_blank_rows(read_cells(path, read_utf8(path, None)))
-        cells = cells.loc[:, (cells.apply(tidy) != "").any()]
-    down, across = (int(size == len(classes) + 1) for size in cells.shape)
-    rows = _order(cells.iloc[down:, 0], classes, path) if across else None
-    columns = _order(cells.iloc[0, across:], classes, path) if down else None
-    body = cells.iloc[down:, across:]
-    flat = pd.Series(body.to_numpy(object).ravel(), dtype=str)
-    matrix = numbers(flat, bool(has_decimal_commas(flat)))[0].reshape(body.shape)
-    if (order := rows or columns) and matrix.shape == (len(classes), len(classes)):
-        return np.asarray(matrix[order][:, columns or order])
+def _read_matrix(name: str, classes: list[str]) -> Matrix:
+    """Read a matrix from a file, and put its rows and columns in the order of the classes.
+
+    A first row or column beyond the C × C numbers must name the classes, in any order. If the file
+    has only one of the two, that order holds for both rows and columns.
+    """
+    path = one_file(name, "noise.matrix")
+    cells = _read_matrix_cells(path)
+    class_count = len(classes)
+    first_row = 1 if cells.shape[0] == class_count + 1 else 0
+    first_column = 1 if cells.shape[1] == class_count + 1 else 0
+    row_order = _class_order(cells.iloc[first_row:, 0], classes, path) if first_column else None
+    column_order = _class_order(cells.iloc[0, first_column:], classes, path) if first_row else None
+
+    body = cells.iloc[first_row:, first_column:]
+    texts = pd.Series(body.to_numpy(object).ravel(), dtype=str)
+    values, _ = numbers(texts, bool(has_decimal_commas(texts)))
+    matrix = values.reshape(body.shape)
+    order = row_order or column_order
+    if order and matrix.shape == (class_count, class_count):
+        return np.asarray(matrix[order][:, column_order or order])
     return matrix
 
 
-def _order(cells: pd.Series, classes: list[str], path: Path) -> list[int]:
-    names = tidy(cells).map(folded).tolist()
-    for known in (list(map(folded, classes)), [str(number) for number in range(len(classes))]):
-        if sorted(names) == sorted(known):
-            return [names.index(name) for name in known]
+def _read_matrix_cells(path: Path) -> pd.DataFrame:
+    """Return the cells of a .npy file, or those of a text file without blank rows and columns."""
+    if path.suffix.lower() == ".npy":
+        return pd.DataFrame(np.atleast_2d(read_npy(path)).tolist())
+    with discard_notes():
+        cells = without_blank_rows(read_cells(path, read_utf8(path, None)))
+    is_filled_column = (cells.apply(tidy) != "").any()
+    return cells.loc[:, is_filled_column]
+
+
+def _class_order(cells: pd.Series, classes: list[str], path: Path) -> list[int]:
+    """Return the place of each class among these cells, which hold their names or numbers."""
+    headings = tidy(cells).map(folded).tolist()
+    class_names = [folded(name) for name in classes]
+    class_numbers = [str(number) for number in range(len(classes))]
+    for expected in (class_names, class_numbers):
+        if sorted(headings) == sorted(expected):
+            return [headings.index(heading) for heading in expected]
     raise InputError(
         f"noise.matrix: {path} has a row or column more than the {len(classes)} classes, and "
         f"{some(tidy(cells))} are not their names: {some(classes)}."

@@ -1,18 +1,25 @@
+from typing import get_args
+
 import numpy as np
 import pytest
 
-from fedsift.config.schema import NoiseSettings
+from fedsift.config.schema import NoiseKind, NoiseSettings
 from fedsift.core.evidence import from_labels, is_informative, single_labels
-from fedsift.sim.noise import add_label_noise, site_rates
+from fedsift.sim.noise import VAGUE_LABEL_KINDS, WRONG_LABEL_KINDS, add_label_noise, site_rates
+from fedsift.sim.transitions import transition_matrix
 
 LABELS = np.array([1, 4, 5, 8] * 2500)
 FEATURES = np.random.default_rng(0).normal(size=(10_000, 5))
 
 
 def spoiled(kind, rate=0.4, labels=LABELS, features=FEATURES):
-    return add_label_noise(
-        NoiseSettings(kind=kind), rate, from_labels(labels, 10), features, 0, "a"
-    )
+    noise = NoiseSettings(kind=kind, matrix=np.eye(10)[::-1].tolist() if kind == "matrix" else None)
+    matrix = transition_matrix(noise, list("0123456789"))
+    return add_label_noise(noise, rate, from_labels(labels, 10), features, 0, "a", matrix)
+
+
+def test_every_kind_in_the_settings_has_one_function():
+    assert sorted(get_args(NoiseKind)) == sorted(["none", *WRONG_LABEL_KINDS, *VAGUE_LABEL_KINDS])
 
 
 @pytest.mark.parametrize(("rate", "low", "high"), [(0.2, 0, 0.4), (0.7, 0.4, 1)])
@@ -64,7 +71,7 @@ def test_missing_labels_are_all_ones():
     assert spoiled("missing").all(1).mean() == pytest.approx(0.4, abs=0.015)
 
 
-@pytest.mark.parametrize("kind", ["symmetric", "asymmetric", "instance", "candidates", "missing"])
+@pytest.mark.parametrize("kind", [*WRONG_LABEL_KINDS, *VAGUE_LABEL_KINDS])
 def test_unlabelled_rows_stay_unlabelled(kind):
     labels = np.where(np.arange(10_000) % 3, LABELS, -1)
     assert not is_informative(spoiled(kind, 1.0, labels))[labels == -1].any()

@@ -40,7 +40,8 @@ from fedsift.data.readers.python_objects import Frames
 from fedsift.data.site_data import Features
 from fedsift.data.tables import Table
 from fedsift.models.device import choose_device, repeatable
-from fedsift.models.inference.frozen import Frozen, Progress
+from fedsift.models.inference.frozen import FrozenEncoder
+from fedsift.models.inference.frozen import Progress
 from fedsift.models.inference.predictions import Predictions
 from fedsift.models.inference.site_offsets import offsets_of_new_rows
 from fedsift.models.networks.architecture import Architecture
@@ -49,54 +50,70 @@ from fedsift.models.spec import ModelSpec
 
 
 class Predictor:
+    """Loads a stored model, and applies it to new rows after encoding them as in training.
+
+    In its methods, ``paths`` name files or keys of ``frames``, which holds the objects given from
+    Python, and ``progress`` receives the progress of a frozen encoder.
+
+    Args:
+        folder: The folder with model.json and model.safetensors.
+        factory: The user's ``package.module:function``, if the network is their own. Code that only
+            the folder names is never imported.
+        device: Where the model runs.
+        sha256: The hash of the weights, if result.json has it.
+
+    Raises:
+        InputError: The model cannot be read, or needs a factory that was not given.
+    """
     def __init__(
         self, folder: Path, factory: str | None, device: str, sha256: str | None = None
     ) -> None:
-        """A folder's own word is never a reason to import code. ``factory`` is the user's.
-
-        ``sha256`` is what result.json says of the model.
-        """
         self._device = choose_device(device)
         try:
             self.spec = ModelSpec.model_validate_json((folder / "model.json").read_bytes())
             self.model = Model(_with_factory(self.spec.architecture, factory))
-            self.model.load_state_dict(_weights(folder, sha256 or self.spec.model_sha256))
+            self.model.load_state_dict(_read_weights(folder, sha256 or self.spec.model_sha256))
         except ValidationError as error:
             first = error.errors()[0]
-            newer = "a newer fedsift wrote it" if first["loc"] == ("format",) else first["msg"]
-            raise InputError(f"{folder / 'model.json'} cannot be read: {newer}.") from None
+            reason = "a newer fedsift wrote it" if first["loc"] == ("format",) else first["msg"]
+            raise InputError(f"{folder / 'model.json'} cannot be read: {reason}.") from None
         except (OSError, RuntimeError, safetensors.SafetensorError) as error:
             raise InputError(f"The model in {folder} cannot be read: {error}") from None
         self.model.to(self._device)
 
     def predict(self, paths: list[str], frames: Frames, progress: Progress) -> Predictions:
-        matrix = self._from_matrix_file(paths)
+        """Return each row's class probabilities. They are NaN for an image that cannot be read."""
+        matrix = self._read_matrix_file(paths)
         if matrix is not None:
-            scores = self._scored(matrix)
+            scores = self._logits(matrix)
             return Predictions(self.spec, scores.softmax(1).numpy(), np.arange(len(scores)))
         table = self.read(paths, frames)
         usable, _, scores = self.scores(table, progress)
         probabilities = np.full((len(table), len(self.spec.classes)), np.nan)
         probabilities[usable.picked] = scores.softmax(1).numpy()
-        sources: dict[str, Any] = {"file": table.files} if len(table.parts) > 1 else {}
-        sources |= {"image": table.cells("image")} if table.parts[0].is_folder else {}
+        sources: dict[str, Any] = {}
+        if len(table.parts) > 1:
+            sources["file"] = table.files
+        if table.parts[0].is_folder:
+            sources["image"] = table.cells("image")
         return Predictions(self.spec, probabilities, table.rows, sources)
 
     def embed(self, paths: list[str], frames: Frames, progress: Progress) -> Array:
         """Return the n × d inputs of the model's classifier, with NaN for an unreadable row."""
-        matrix = self._from_matrix_file(paths)
+        matrix = self._read_matrix_file(paths)
         if matrix is not None:
-            return _inferred(self.model.network, matrix, "features").numpy()
+            return _infer(self.model.network, matrix, "features").numpy()
         table = self.read(paths, frames)
-        usable, _, inputs = self._encoded(table, progress, ())
-        features = _inferred(self.model.network, inputs, "features").numpy()
+        usable, _, inputs = self._encode(table, progress, ())
+        features = _infer(self.model.network, inputs, "features").numpy()
         embedded = np.full((len(table), features.shape[1]), np.nan, features.dtype)
         embedded[usable.picked] = features
         return embedded
 
     def read(self, paths: list[str], frames: Frames) -> Table:
-        known = self.spec.layout or [getattr(self.spec.encoder, "column", "")]
-        return read_table(paths, "FILE", known, frames, self.spec.reading, for_model=True)
+        """Read rows as the training files were read, without encoding them."""
+        known_columns = self.spec.layout or [getattr(self.spec.encoder, "column", "")]
+        return read_table(paths, "FILE", known_columns, frames, self.spec.reading, for_model=True)
 
     def scores(
         self, table: Table, progress: Progress, unused: Collection[str] = ()
@@ -106,21 +123,21 @@ class Predictor:
         A row that names a known site has that site's offsets added.
         A model of a plain matrix takes all columns but the ``unused``.
         """
-        usable, named, features = self._encoded(table, progress, unused)
-        scores = self._scored(features)
+        usable, named, features = self._encode(table, progress, unused)
+        scores = self._logits(features)
         if self.spec.site_offsets:
             scores += torch.from_numpy(offsets_of_new_rows(named, self.spec))
         return usable, features, scores
 
-    def _from_matrix_file(self, paths: list[str]) -> Features | None:
+    def _read_matrix_file(self, paths: list[str]) -> Features | None:
         """Return the scaled rows of a single .mat or .npz file, if the model takes a matrix."""
         encoder = self.spec.encoder
         reader = {".mat": mat_features, ".npz": npz_features}.get(Path(paths[0]).suffix.lower())
         if not (reader and isinstance(encoder, MatrixEncoder) and len(paths) == 1):
             return None
-        return _scaled(reader(one_file(paths[0], "FILE"), encoder.width), encoder)
+        return _scale_matrix(reader(one_file(paths[0], "FILE"), encoder.width), encoder)
 
-    def _encoded(
+    def _encode(
         self, table: Table, progress: Progress, unused: Collection[str]
     ) -> tuple[Table, Table, Features]:
         """Return the rows that can be read, the same with training's names, and their features."""
@@ -129,93 +146,94 @@ class Predictor:
             self._frozen.progress = progress
             self._frozen.expect(len(table) * encoder.passes())
         if isinstance(encoder, ImageEncoder):
-            usable, features = self._from_images(table, encoder)
+            usable, features = self._encode_images(table, encoder)
             table = usable
         elif isinstance(encoder, TableEncoder):
             usable = table
             table = self._with_column_names(table, encoder)
-            features = self._from_columns(table, encoder)
+            features = self._encode_columns(table, encoder)
         elif isinstance(encoder, TensorEncoder):
-            usable, features = table, self._from_tensors(table, encoder)
+            usable, features = table, self._encode_tensors(table, encoder)
         else:
             usable = table
-            features = _scaled(_from_matrix(table, encoder.width, unused), encoder)
+            features = _scale_matrix(_table_as_matrix(table, encoder.width, unused), encoder)
         return usable, table, features
 
     @cached_property
-    def _frozen(self) -> Frozen | None:
-        if (spec := self.spec.backbone) is None:
+    def _frozen(self) -> FrozenEncoder | None:
+        spec = self.spec.backbone
+        if spec is None:
             return None
-        frozen = Frozen(spec.name, self._device, spec.revision, pooling=spec.pooling)
-        if part := frozen.difference(spec):
+        frozen = FrozenEncoder(spec.name, self._device, spec.revision, pooling=spec.pooling)
+        part = frozen.difference(spec)
+        if part:
             raise InputError(f"The {part} of {spec.name} have changed since the model was trained.")
         frozen.resolution = spec.resolution
         return frozen
 
-    def _from_images(self, table: Table, encoder: ImageEncoder) -> tuple[Table, Features]:
+    def _encode_images(self, table: Table, encoder: ImageEncoder) -> tuple[Table, Features]:
         named = [encoder.column] if encoder.column in table.columns else table.columns
         with discard_notes():  # that other columns are left out is no news after training
             column = image_column(table, named)
         if not column:
             raise InputError(f"The model needs images, but {table.source} holds or names none.")
         usable, _ = readable(table, column)
-        return usable, encoder.model_copy(update={"column": column}).encode(usable, self._frozen)
+        encoder = encoder.model_copy(update={"column": column})
+        return usable, encoder.encode(usable, self._frozen)
 
     def _with_column_names(self, table: Table, encoder: TableEncoder) -> Table:
         """Give the columns of an array, or of a file without a header, their names in training."""
         used = [column.name for column in encoder.columns]
-        if len(encoder.vectors) == 1 and table.columns == matrix_columns(*encoder.vectors.values()):
-            own = parts(*next(iter(encoder.vectors.items())))  # an array stands for the vectors
-            frame = table.frame.set_axis(own, axis=1)
-            return replace(table, frame=frame, parts_of_vectors=frozenset(own))
+        if len(encoder.vectors) == 1:
+            ((vector_column, length),) = encoder.vectors.items()
+            if table.columns == matrix_columns(length):  # an array stands for that column
+                part_names = parts(vector_column, length)
+                frame = table.frame.set_axis(part_names, axis=1)
+                return replace(table, frame=frame, parts_of_vectors=frozenset(part_names))
         return table.named_like(self.spec.layout, self.spec.unused, used)
 
-    def _from_columns(self, table: Table, encoder: TableEncoder) -> Features:
+    def _encode_columns(self, table: Table, encoder: TableEncoder) -> Features:
         table = with_parts(table, encoder.vectors)
         add_notes(new_row_notes(table, encoder))
         features = encoder.encode(table, self._frozen)
-        for column in encoder.columns:
-            name = table.named(column.name, "FILE")
-            unread, kind = 0, column.kind
-            if column.kind == "number":
-                unread = int(table.numbers(name)[1].sum())
-            elif column.kind == "date":
-                cells = table.cells(name)
-                unread = int((np.isnan(days(cells, column.day_first)) & (names(cells) != "")).sum())
-            if unread:
-                add_note(f"In {name!r}, {unread:,} cell(s) are not {kind}s: read as missing.")
+        _note_unreadable_cells(table, encoder)
         return features
 
-    def _from_tensors(self, table: Table, encoder: TensorEncoder) -> Features:
+    def _encode_tensors(self, table: Table, encoder: TensorEncoder) -> Features:
         if encoder.columns and not all(part.given for part in table.parts):
-            names = [column.name for column in encoder.columns]
-            table = table.named_like(self.spec.layout, self.spec.unused, names)
+            used = [column.name for column in encoder.columns]
+            table = table.named_like(self.spec.layout, self.spec.unused, used)
         return encoder.encode(table)
 
-    def _scored(self, features: Features) -> Tensor:
+    def _logits(self, features: Features) -> Tensor:
+        """Return the n × C scores, divided by the model's temperature."""
         if self.spec.graph:
             add_note("The model was trained on a graph. Without edges it is less accurate.")
-        scores = _inferred(self.model, features).double() / self.spec.temperature
-        if count := int(scores.isnan().any(1).sum()):
+        scores = _infer(self.model, features).double() / self.spec.temperature
+        count = int(scores.isnan().any(1).sum())
+        if count:
             raise InputError(f"The network gives NaN for {count:,} rows. Do they hold NaN?")
         return scores
 
 
-def _inferred(module: nn.Module, features: Features, method: str = "forward") -> Tensor:
+def _infer(module: nn.Module, features: Features, method: str = "forward") -> Tensor:
     rows = features if isinstance(features, LazyRows) else torch.from_numpy(features)
     with repeatable():
         return infer(module, rows, method)
 
 
-def _weights(folder: Path, sha256: str | None) -> Tensors:
-    content = (path := folder / "model.safetensors").read_bytes()
+def _read_weights(folder: Path, sha256: str | None) -> Tensors:
+    path = folder / "model.safetensors"
+    content = path.read_bytes()
     if sha256 and hashlib.sha256(content).hexdigest() != sha256:
         raise InputError(f"{path} is damaged or replaced: it does not have the run's model_sha256.")
     return safetensors.torch.load(content)
 
 
 def _with_factory(architecture: Architecture, factory: str | None) -> Architecture:
-    if not is_reference(stored := architecture.name):
+    """Replace the stored name of a user's network with the factory that the user gives."""
+    stored = architecture.name
+    if not is_reference(stored):
         if factory:
             raise InputError(f"The model is fedsift's {stored}, and takes no network of yours.")
         return architecture
@@ -227,16 +245,37 @@ def _with_factory(architecture: Architecture, factory: str | None) -> Architectu
     return replace(architecture, name=str(factory))
 
 
-def _scaled(matrix: Features, encoder: MatrixEncoder) -> Features:
+def _note_unreadable_cells(table: Table, encoder: TableEncoder) -> None:
+    """Note the cells that hold no number or date, in the columns that did so in training."""
+    for column in encoder.columns:
+        name = table.named(column.name, "FILE")
+        if column.kind == "number":
+            _, is_unreadable = table.numbers(name)
+        elif column.kind == "date":
+            cells = table.cells(name)
+            is_unreadable = np.isnan(days(cells, column.day_first)) & (names(cells) != "")
+        else:
+            continue
+        count = int(is_unreadable.sum())
+        if count:
+            add_note(f"In {name!r}, {count:,} cell(s) are not {column.kind}s: read as missing.")
+
+
+def _scale_matrix(matrix: Features, encoder: MatrixEncoder) -> Features:
+    """Scale a matrix as in training, and note the columns in which most values are clipped."""
     features = encoder.scaled(matrix)
-    if encoder.columns and (far := np.flatnonzero((np.abs(features) >= CLIP).mean(0) > 0.5)).size:
-        add_note(f"Check {some(encoder.columns[n].name for n in far)}: far from the training rows.")
+    if encoder.columns:
+        clipped_shares = (np.abs(features) >= CLIP).mean(0)
+        far = [encoder.columns[place].name for place in np.flatnonzero(clipped_shares > 0.5)]
+        if far:
+            add_note(f"Check {some(far)}: far from the training rows.")
     return features
 
 
-def _from_matrix(table: Table, width: int, unused: Collection[str]) -> Features:
+def _table_as_matrix(table: Table, width: int, unused: Collection[str]) -> Features:
     columns = [name for name in table.columns if name not in unused]
-    if (found := len(columns)) != width:
-        raise InputError(f"The model needs {width} columns; {table.source} has {found}.")
+    if len(columns) != width:
+        raise InputError(f"The model needs {width} columns; {table.source} has {len(columns)}.")
     matrix = np.column_stack([table.numbers(name)[0] for name in columns])
-    return Arrays(Path(table.source), ["rows"], lambda _: matrix).features("rows", len(table))
+    arrays = Arrays(Path(table.source), ["rows"], lambda _: matrix)  # checks it like a file's matrix
+    return arrays.features("rows", len(table))

@@ -17,9 +17,8 @@ from fedsift.models.spec import ModelSpec
 SiteOffsets = Mapping[str, list[float]]
 """By site, the C numbers that are added to the logits after the temperature."""
 
-_NUMBERED_FRAME = re.compile(
-    r"table(-\d+)?"
-)  # what `data.readers.python_objects` calls a frame without a name
+# The names that `data.readers.python_objects` gives to data frames that have none.
+_NUMBERED_FRAME = re.compile(r"table(-\d+)?")
 
 
 def site_column(table: Table, spec: ModelSpec) -> str | None:
@@ -38,7 +37,8 @@ def sites_of_rows(table: Table, spec: ModelSpec) -> Names:
     The name is in the run's site column. Where each of the run's files was a site, it is the name
     of the row's file, or the key of its data frame.
     """
-    if column := site_column(table, spec):
+    column = site_column(table, spec)
+    if column:
         codes, written = pd.factorize(name_cells(table, column), use_na_sentinel=False)
         return np.asarray(tidy(pd.Series(written)).to_numpy(object)[codes])
     if spec.files_are_sites:
@@ -76,7 +76,8 @@ def offsets_of_new_rows(table: Table, spec: ModelSpec) -> Values:
     if not has_column:  # a frame's place in a list says nothing of its site
         unnamed = np.array([_is_unnamed(part) for part in table.parts])
         sites = np.where(unnamed[table.part_numbers], "", sites)
-    unknown = sites[(site_numbers(sites, spec.site_offsets) < 0) & (sites != "")]
+    has_no_offsets = site_numbers(sites, spec.site_offsets) < 0
+    unknown = sites[has_no_offsets & (sites != "")]
     if has_column and len(unknown):
         add_note(
             f"The model does not know the site of {len(unknown):,} row(s): "

@@ -1,7 +1,7 @@
 """Try a user's or a library's network before a run starts: one training step, on a few rows.
 
 The trial refuses a network that cannot train, finds the tensors that training leaves alone, and
-warns of mistakes that would otherwise only show as a poor model.
+adds a note for each mistake that would otherwise only show as a poor model.
 """
 
 from collections.abc import Iterator
@@ -14,6 +14,7 @@ from torch import Tensor
 from fedsift.config.schema import Config
 from fedsift.config.user_code import is_reference
 from fedsift.core.errors import some
+from fedsift.core.notes import add_notes
 from fedsift.core.seeds import generator
 from fedsift.methods.losses import cross_entropy
 from fedsift.models.device import repeatable, seeded
@@ -30,14 +31,13 @@ _WATCHED_BATCHES = 128  # for a network that counts its batches, and may write o
 
 
 def run_trial(
-    architecture: Architecture, config: Config, notes: list[str], rows: Tensor | None = None
+    architecture: Architecture, config: Config, rows: Tensor | None = None
 ) -> Architecture:
     """Return the architecture with what the trial has found. fedsift's own networks need none.
 
     Args:
         architecture: The network to try.
         config: The run's settings, for the seed and the optimiser.
-        notes: Gets a line for each warning.
         rows: Up to `TRIAL_ROWS` encoded rows. Without any, random ones are used.
 
     Raises:
@@ -57,7 +57,7 @@ def run_trial(
             fixed, warnings = _train(network, rows, config)
             if is_reference(architecture.name):  # the user's own code, which the user can mend
                 warnings += _likely_mistakes(network, rows)
-                notes += [f"The network {warning}" for warning in warnings]
+                add_notes(f"The network {warning}" for warning in warnings)
         with explain_failures(network.architecture, "as it is saved and loaded"):
             _save_and_load(network)
     state = network.state_dict()

@@ -13,7 +13,7 @@ import fedsift
 from fedsift.data.columns.encoders import ImageEncoder
 from fedsift.data.images.decoding import open_picture
 from fedsift.models.inference.encoder_networks import ImageNetwork
-from fedsift.models.inference.frozen import Frozen
+from fedsift.models.inference.frozen import FrozenEncoder
 from tests.pretend_cuda import pretend_cuda
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "goal", "team", "oven", "flour", "the"]
@@ -50,7 +50,7 @@ def encoders(tmp_path_factory):
 
 def test_timm_features_are_the_models_own(encoders):
     root, model = encoders
-    frozen = Frozen(str(root / "timm"), "cpu")
+    frozen = FrozenEncoder(str(root / "timm"), "cpu")
     frozen.suit_images(ImageEncoder(column="image", shape=(3, 32, 32)), 32)
     mean, deviation = (
         torch.tensor(model.pretrained_cfg[k])[:, None, None] for k in ("mean", "std")
@@ -62,7 +62,7 @@ def test_timm_features_are_the_models_own(encoders):
 
 def test_mixed_precision_gives_like_features_in_a_cache_of_its_own(encoders):
     full, mixed, again = (
-        Frozen(str(encoders[0] / "text"), "cpu", precision=precision)(["the goal", "oven"])
+        FrozenEncoder(str(encoders[0] / "text"), "cpu", precision=precision)(["the goal", "oven"])
         for precision in ("full", "mixed", "full")
     )
     np.testing.assert_allclose(mixed, full, atol=0.02)
@@ -71,18 +71,18 @@ def test_mixed_precision_gives_like_features_in_a_cache_of_its_own(encoders):
 
 
 def test_padding_changes_no_texts_features(encoders, cache):
-    alone = Frozen(str(encoders[0] / "text"), "cpu")(["goal"])
+    alone = FrozenEncoder(str(encoders[0] / "text"), "cpu")(["goal"])
     shutil.rmtree(cache)
-    padded = Frozen(str(encoders[0] / "text"), "cpu")(["goal", "the oven " * 300])
+    padded = FrozenEncoder(str(encoders[0] / "text"), "cpu")(["goal", "the oven " * 300])
     np.testing.assert_allclose(padded[:1], alone, atol=1e-3)
 
 
 def test_images_are_encoded_once_whatever_their_names(
     audit, encoders, stripes, monkeypatch, capsys
 ):
-    forward, seen = Frozen._forward, []
+    forward, seen = FrozenEncoder._forward, []
     monkeypatch.setattr(
-        Frozen, "_forward", lambda f, items: seen.extend(items) or forward(f, items)
+        FrozenEncoder, "_forward", lambda f, items: seen.extend(items) or forward(f, items)
     )
     settings = {"model": {"backbone": encoders[0] / "dino", "resolution": 28}}
     first = audit(stripes, progress=True, **settings)
@@ -139,9 +139,9 @@ def test_being_offline_gets_a_clear_message(audit, stripes, cache, monkeypatch):
 def test_cuda_gives_the_same_features(encoders, cache, name):
     items = ["the goal"] if name == "text" else [IMAGE]
     with nullcontext() if torch.cuda.is_available() else pretend_cuda():
-        on_cuda = Frozen(str(encoders[0] / name), "cuda")(items)
+        on_cuda = FrozenEncoder(str(encoders[0] / name), "cuda")(items)
     shutil.rmtree(cache)
-    np.testing.assert_allclose(Frozen(str(encoders[0] / name), "cpu")(items), on_cuda, atol=1e-3)
+    np.testing.assert_allclose(FrozenEncoder(str(encoders[0] / name), "cpu")(items), on_cuda, atol=1e-3)
 
 
 def tiny(kind, folder):
@@ -194,7 +194,7 @@ def tiny(kind, folder):
 def test_images_are_pooled_in_the_models_own_way_and_alike_each_time(tmp_path, cache, kind):
     own, found = tiny(kind, tmp_path / kind), []
     for _ in range(2):
-        frozen = Frozen(str(tmp_path / kind), "cpu")
+        frozen = FrozenEncoder(str(tmp_path / kind), "cpu")
         frozen.suit_images(ImageEncoder(column="image", shape=IMAGE.shape), None)
         found.append(frozen([IMAGE]))
         shutil.rmtree(cache)
@@ -208,7 +208,7 @@ def test_texts_are_pooled_in_the_models_own_way(tmp_path, kind):
     if kind == "bert":
         (folder / "1_Pooling").mkdir()
         (folder / "1_Pooling/config.json").write_text('{"pooling_mode_cls_token": true}')
-    found = Frozen(str(folder), "cpu")(["the goal", "oven oven oven"])
+    found = FrozenEncoder(str(folder), "cpu")(["the goal", "oven oven oven"])
     np.testing.assert_allclose(found[:1], own(torch.tensor([[2, 9, 5, 3]])), atol=1e-3)
 
 
@@ -228,19 +228,19 @@ def test_a_model_from_before_own_pooling_predicts_as_it_was_trained(audit, strip
 
 def test_a_tokenizer_is_needed_and_counts_as_part_of_the_encoder(encoders, tmp_path, cache):
     folder = shutil.copytree(encoders[0] / "text", tmp_path / "text")
-    before = Frozen(str(folder), "cpu")
+    before = FrozenEncoder(str(folder), "cpu")
     vectors = before(["goal", "oven"])
 
     (folder / "vocab.txt").write_text("\n".join(WORDS[:5] + WORDS[:4:-1]))
-    after = Frozen(str(folder), "cpu")
+    after = FrozenEncoder(str(folder), "cpu")
     assert not np.allclose(after(["goal", "oven"]), vectors)
     assert after.difference(before.spec) == "tokenizer or settings"
     (folder / "vocab.txt").unlink()
     with pytest.raises(fedsift.InputError, match="has no tokenizer"):
-        Frozen(str(folder), "cpu")
+        FrozenEncoder(str(folder), "cpu")
     (folder / "tokenizer_config.json").write_text("{}")
     with pytest.raises(fedsift.InputError, match=r"cannot serve as an encoder"):
-        Frozen(str(folder), "cpu")(["goal"])
+        FrozenEncoder(str(folder), "cpu")(["goal"])
 
 
 def test_an_encoder_that_would_be_partly_random_is_refused(encoders, tmp_path, monkeypatch):
@@ -249,7 +249,7 @@ def test_an_encoder_that_would_be_partly_random_is_refused(encoders, tmp_path, m
     del weights["layernorm.weight"]
     save_file(weights, folder / "model.safetensors", {"format": "pt"})
     with pytest.raises(fedsift.InputError, match=r"its weights lack layernorm\.weight"):
-        Frozen(str(folder), "cpu")([IMAGE])
+        FrozenEncoder(str(folder), "cpu")([IMAGE])
     monkeypatch.setattr(ImageNetwork, "forward", lambda network, pixels: torch.rand(1, 4))
     with pytest.raises(fedsift.InputError, match="the same on each call"):
-        Frozen(str(encoders[0] / "dino"), "cpu")([IMAGE])
+        FrozenEncoder(str(encoders[0] / "dino"), "cpu")([IMAGE])

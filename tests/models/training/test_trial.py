@@ -8,6 +8,7 @@ from torch.nn.functional import dropout
 from fedsift import InputError
 from fedsift.config import user_code
 from fedsift.config.parse import parse
+from fedsift.core.notes import collect_notes
 from fedsift.models.networks.architecture import Architecture
 from fedsift.models.networks.network import Network
 from fedsift.models.networks.roles import Role
@@ -32,8 +33,10 @@ class Net(nn.Module):
 
 def trial(network):
     """Return the architecture that the trial finds, and its notes."""
-    name, notes = user_code.register(lambda shape, outputs: network, {}), []
-    return run_trial(Architecture(name, (4,), 8, 8, "linear", 3), parse({}), notes), notes
+    name = user_code.register(lambda shape, outputs: network, {})
+    with collect_notes() as notes:
+        architecture = run_trial(Architecture(name, (4,), 8, 8, "linear", 3), parse({}))
+    return architecture, notes
 
 
 def plain(net, rows):
