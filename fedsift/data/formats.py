@@ -1,8 +1,22 @@
 """The file formats that hold tables, and the reader of each.
 
-To add a format, write a reader in `fedsift.data.readers` and give it a line in `FORMATS`. A reader
-is a function ``(path: Path, options: ReadOptions) -> FileTable``; `readers.base` has both types,
-and `readers.parquet_file.read_parquet_table` is a short example.
+To add a format, such as Feather:
+
+1. Write a function that reads one file, in ``fedsift/data/readers/feather_file.py``::
+
+       def read_feather_table(path: Path, options: ReadOptions) -> FileTable:
+           try:
+               frame = pd.read_feather(path)
+           except pa.ArrowException as error:
+               raise InputError(f"{path}: not readable as Feather ({error}).") from None
+           return FileTable(frame)
+
+   `readers.base` defines both types and lists a reader's duties. `readers.stats_file` is a short
+   reader that shows them all.
+2. Add a line to `FORMATS`: ``".feather": Format("feather_file:read_feather_table")``.
+
+Training, prediction, folders and globs then all take such files. Only a file's last suffix counts,
+so a compressed file such as rows.csv.gz always goes to the `TEXT` reader, which unpacks it.
 """
 
 from enum import Enum, auto
@@ -10,10 +24,10 @@ from typing import NamedTuple
 
 
 class InFolder(Enum):
-    """When a file is read, if the user names only the folder that it is in."""
+    """Whether a file is read when the user names its folder, and not the file itself."""
 
     ALWAYS = auto()
-    UNLESS_COPY = auto()  # not beside an ALWAYS file of the same name, which it is taken to repeat
+    UNLESS_COPY = auto()  # skipped beside an ALWAYS file of the same stem, as a copy of that file
     IF_NO_OTHER = auto()  # only if the folder has no ALWAYS file
     NEVER = auto()
 
@@ -24,7 +38,7 @@ class Format(NamedTuple):
     Attributes:
         reader: ``"module:function"`` under `fedsift.data.readers`. It is imported on first use,
             as some readers load PyTorch, and listing a folder should load none.
-        in_folder: Whether a folder stands for such a file.
+        in_folder: Whether such a file is read when the user names only its folder.
     """
 
     reader: str
@@ -60,3 +74,4 @@ FORMATS = {
 """The formats by their suffix, in lower case. A file with any other suffix is read as `TEXT`."""
 
 WORKBOOKS = tuple(suffix for suffix, format in FORMATS.items() if format is _WORKBOOK)
+"""The suffixes of Excel and OpenDocument workbooks."""

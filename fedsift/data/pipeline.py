@@ -47,11 +47,11 @@ from fedsift.data.identity import Hashes, row_hashes, row_ids
 from fedsift.data.labels.coding import class_numbers, read_evidence
 from fedsift.data.labels.label_cells import names_no_class, table_labels
 from fedsift.data.layout import Header, common_layout
-from fedsift.data.paths import one_file
+from fedsift.data.paths import existing_file
 from fedsift.data.readers.any_table import read_rows, read_table
 from fedsift.data.readers.edge_list import node_column, read_edges
 from fedsift.data.readers.mat_file import read_mat
-from fedsift.data.readers.npz_file import edges_in, read_graph, read_npz
+from fedsift.data.readers.npz_file import read_adjacency, read_graph, read_npz
 from fedsift.data.readers.python_objects import Frames, from_python
 from fedsift.data.roles import assign_roles, row_sites
 from fedsift.data.site_data import Features
@@ -72,7 +72,7 @@ def read(config: Config, frames: Frames | None) -> Table | LabelledRows:
         return read_rows(data, frames)
     if data.path == GRAPH_IN_MEMORY:
         return read_graph(_arrays_from_python(frames, "data.path", data.path), data)
-    path = one_file(str(data.path), "data.path")
+    path = existing_file(str(data.path), "data.path")
     if data.suffix() == ".mat":
         return read_mat(path, data)
     return read_npz(path, data)
@@ -210,8 +210,8 @@ def _arrays_from_python(frames: Frames | None, key: str, name: str) -> Arrays:
 
 def _read_edges(table: Table, source: str, data: DataSettings, frames: Frames | None) -> Adjacency:
     if source.startswith(IN_MEMORY):
-        return edges_in(_arrays_from_python(frames, "data.edges", source), len(table))
-    path = one_file(source, "data.edges")
+        return read_adjacency(_arrays_from_python(frames, "data.edges", source), len(table))
+    path = existing_file(source, "data.edges")
     return read_edges(path, table, node_column(table, data.node), data.encoding)
 
 

@@ -18,7 +18,7 @@ from fedsift.config.schema import AT_SITES, Config, DataSettings, as_tuple
 from fedsift.config.sources import FORMAT, gather, is_setting
 from fedsift.config.user_code import references_in
 from fedsift.core.errors import InputError, some
-from fedsift.data.paths import expand, relative_names, site_names
+from fedsift.data.paths import expand_paths, relative_names, site_names
 from fedsift.deploy.compose import compose_file, container_user, write_image
 from fedsift.deploy.keys import write_rosters, write_server_keys, write_site_keys
 from fedsift.deploy.manifest import LOOPBACK, PORT, Manifest, ServerEntry, SiteEntry
@@ -101,7 +101,7 @@ def _local_sites(files: list[str], given: dict[str, Any]) -> dict[str, Path]:
     named = DataSettings.model_validate({"path": files or given.get("data.path")})
     if named.is_deployed():
         return {}
-    paths = expand([str(Path(p).expanduser()) for p in as_tuple(named.path)], "data.path")
+    paths = expand_paths([str(Path(p).expanduser()) for p in as_tuple(named.path)], "data.path")
     kinds = {
         DataSettings(path=str(p), graph=not npz_table_settings(str(p))).suffix() for p in paths
     }

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from fedsift.auditing.stages.thresholds import REVIEW_ABOVE
 from fedsift.auditing.stages.verdicts import Verdicts
-from fedsift.data.images.decoding import Picture, encoded, open_picture
+from fedsift.data.images.decoding import Picture, encode_image, open_picture
 from fedsift.data.labels.coding import given_names
 from fedsift.data.site_data import SiteData
 from fedsift.evaluation.metrics.paired import Alone, Paired, PairedBrier
@@ -191,7 +191,7 @@ def _thumbnail(picture: Picture | None) -> str:
         return ""
     image.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
     kind = "png" if max(image.size) < _THUMBNAIL_PIXELS else "jpeg"
-    return f"data:image/{kind};base64,{base64.b64encode(encoded(image, kind)).decode()}"
+    return f"data:image/{kind};base64,{base64.b64encode(encode_image(image, kind)).decode()}"
 
 
 def comparison_table(alone: Alone) -> list[list[str]]:

@@ -24,7 +24,7 @@ from starlette.staticfiles import StaticFiles
 
 from fedsift.core.decisions import DROPPED
 from fedsift.core.errors import InputError, StoreError
-from fedsift.data.images.decoding import encoded, open_picture
+from fedsift.data.images.decoding import encode_image, open_picture
 from fedsift.reviewing.review import Review
 from fedsift.reviewing.site_review import SiteReview
 from fedsift.reviewing.views import Filters, overview, row_view
@@ -125,7 +125,7 @@ class _Handlers:
             raise HTTPException(404, "The row has no image.")
         image = open_picture(picture, _MAX_IMAGE_SIDE)
         image.thumbnail((_MAX_IMAGE_SIDE, _MAX_IMAGE_SIDE))
-        return Response(encoded(image), media_type="image/png")
+        return Response(encode_image(image), media_type="image/png")
 
     async def learn(self, request: Request) -> Response:
         return JSONResponse({"taught": self._review.learn()})

@@ -18,7 +18,7 @@ from fedsift.data.columns.matrices import ColumnSizes
 from fedsift.data.columns.summaries import Categories, Question, Sizes, Summary
 from fedsift.data.columns.survey import common_categories, summarise
 from fedsift.data.dataset import DataSchema, Dataset, LabelledRows
-from fedsift.data.images.items import range_of
+from fedsift.data.images.items import float_range
 from fedsift.data.labels.classes import count_labels
 from fedsift.data.layout import Header
 from fedsift.data.tables import Indices, Table
@@ -141,7 +141,7 @@ def image_sizes(context: DataContext, schema: DataSchema) -> Sizes:
     assert rows.cells.shapes is not None
     sizes, items = Sizes.of(rows.cells.shapes[own]), rows.cells.table.items
     if not all(each.as_bytes for each in items):
-        return sizes.model_copy(update={"own": items[0].shape, "floats": range_of(items)})
+        return sizes.model_copy(update={"own": items[0].shape, "floats": float_range(items)})
     return sizes
 
 

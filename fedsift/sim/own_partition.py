@@ -12,7 +12,7 @@ from fedsift.config.schema import IN_MEMORY
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL
 from fedsift.data.dataset import Dataset
-from fedsift.data.paths import one_file
+from fedsift.data.paths import existing_file
 from fedsift.data.readers.python_objects import Frames, from_python
 from fedsift.data.tables import Indices
 
@@ -53,7 +53,7 @@ def _given(name: str, frames: Frames | None) -> Any:
     if user_code.is_reference(name):
         return user_code.value_of(_KEY, name)
     try:
-        return json.loads(one_file(name, _KEY).read_bytes())
+        return json.loads(existing_file(name, _KEY).read_bytes())
     except (json.JSONDecodeError, UnicodeDecodeError) as error:
         raise InputError(f"{_KEY}: {name} is not valid JSON ({error}).") from None
 

@@ -10,7 +10,7 @@ from fedsift.config.schema import NoiseSettings
 from fedsift.core.errors import InputError, nearest, some
 from fedsift.core.notes import discard_notes
 from fedsift.data.cells import folded, has_decimal_commas, numbers, tidy
-from fedsift.data.paths import one_file
+from fedsift.data.paths import existing_file
 from fedsift.data.readers.array_table import read_npy
 from fedsift.data.readers.delimited import read_cells
 from fedsift.data.readers.sheet_layout import without_blank_rows
@@ -56,7 +56,7 @@ def _targets(pairs: dict[str, str] | None, classes: list[str]) -> list[int]:
 
 def _read(name: str, classes: list[str]) -> Matrix:
     """A first row or column beyond the C × C numbers must name the classes, in any order."""
-    if (path := one_file(name, "noise.matrix")).suffix.lower() == ".npy":
+    if (path := existing_file(name, "noise.matrix")).suffix.lower() == ".npy":
         cells = pd.DataFrame(np.atleast_2d(read_npy(path)).tolist())
     else:
         with discard_notes():

@@ -8,7 +8,7 @@ import pandas as pd
 
 from fedsift.core.errors import InputError
 from fedsift.data.decisions.audit_cells import read_listed
-from fedsift.data.paths import expand
+from fedsift.data.paths import expand_paths
 from fedsift.store.csv_text import to_csv
 from fedsift.store.files import write_atomically
 
@@ -49,7 +49,7 @@ def _is_earlier_output(path: Path, source: str, kind: str) -> bool:
     # A run's own audit.csv has the header of a check too.
     if kind == AUDIT and path.name == "audit.csv" and path.with_suffix(".html").exists():
         return False
-    return not any(map(path.samefile, expand([source], "FILE")))
+    return not any(map(path.samefile, expand_paths([source], "FILE")))
 
 
 def _holds_decisions(path: Path) -> bool:

@@ -24,7 +24,7 @@ from fedsift.config.registry import STRATEGIES, TRAINERS
 from fedsift.config.schema import IN_MEMORY
 from fedsift.core.errors import InputError
 from fedsift.data.images.items import ITEMS
-from fedsift.data.paths import expand
+from fedsift.data.paths import expand_paths
 
 _FILES = ("data.path", "data.test", "data.edges", "data.decisions")
 # These name files only where the path is absolute.
@@ -89,7 +89,7 @@ class CellHasher:
 
     def _files_digest(self, patterns: tuple[str, ...]) -> str:
         try:
-            paths = expand(patterns, "")
+            paths = expand_paths(patterns, "")
         except InputError:  # the check of the cell reports it, unless a cluster has the files
             return str(patterns)
         root = os.path.commonpath([path.parent for path in paths])

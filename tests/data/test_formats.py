@@ -1,3 +1,5 @@
+"""The table of file formats, and what it takes to add one."""
+
 import importlib
 import sys
 from types import SimpleNamespace

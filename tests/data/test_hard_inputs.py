@@ -12,7 +12,8 @@ from scipy.io import savemat
 import fedsift
 from fedsift import InputError
 from fedsift.config.parse import parse
-from fedsift.data.images.decoding import list_images, pixels
+from fedsift.data.images.decoding import resized_pixels
+from fedsift.data.images.folders import list_images
 from fedsift.data.readers.frames import as_frame
 from fedsift.sim.simulation import simulate
 
@@ -135,7 +136,7 @@ def test_an_image_from_python_is_turned_as_its_exif_says():
     exif[0x0112] = 6
     Image.fromarray(np.rot90(upright)).save(stored, "PNG", exif=exif)
     (cell,) = as_frame(pd.DataFrame({"image": [Image.open(stored)]}))["image"]
-    np.testing.assert_array_equal(pixels(cell, (1, 4, 6))[0], upright)
+    np.testing.assert_array_equal(resized_pixels(cell, (1, 4, 6))[0], upright)
 
 
 def test_a_folder_inside_a_class_is_no_class(tmp_path):

@@ -9,7 +9,7 @@ import pytest
 
 import fedsift
 from fedsift.core.errors import StoreError
-from fedsift.data.paths import expand
+from fedsift.data.paths import expand_paths
 from fedsift.reviewing.review import Review
 from fedsift.store import site_folder
 
@@ -151,12 +151,12 @@ def test_a_deployed_site_writes_it_for_its_owner_alone(audited, flower_apps):
 
 
 def test_a_glob_passes_over_it_but_not_over_a_users_file_of_that_name(out, tmp_path):
-    found = expand([str(out / "sites/*/c*.csv")], "data.path")
+    found = expand_paths([str(out / "sites/*/c*.csv")], "data.path")
     assert [path.name for path in found] == ["corrected.csv"] * 2
 
     for name in ("changes.csv", "corrected.csv"):
         (tmp_path / name).write_text("row,from,to\n1,a,b\n")
-    assert len(expand([str(tmp_path / "c*.csv")], "data.path")) == 2
+    assert len(expand_paths([str(tmp_path / "c*.csv")], "data.path")) == 2
 
 
 def test_an_image_is_listed_by_its_path(stripes, audit):

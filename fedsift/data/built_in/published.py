@@ -1,74 +1,113 @@
-"""Sets that only their authors hand out, read from the folders as they are published.
+"""List the image files of the sets that only their authors hand out.
 
-Each reader returns the classes, and the files and labels of the training and the test rows.
+Each reader takes the folder as it is published. It raises `FileNotFoundError` if the set's lists
+are not there, and `ValueError` if they name images that are missing.
 """
 
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 
 from fedsift.core.evidence import Labels
 
-Files = tuple[list[str], Labels]
-Listing = tuple[list[str], Files, Files]
-
-_GARMENTS = (
+_CLOTHING1M_CLASSES = (
     *("T-Shirt", "Shirt", "Knitwear", "Chiffon", "Sweater", "Hoodie", "Windbreaker"),
     *("Jacket", "Downcoat", "Suit", "Shawl", "Dress", "Vest", "Underwear"),
 )
-_RAF = ("surprise", "fear", "disgust", "happiness", "sadness", "anger", "neutral")
-_AFFECT = ("neutral", "happiness", "sadness", "surprise", "fear", "disgust", "anger", "contempt")
+_RAF_CLASSES = ("surprise", "fear", "disgust", "happiness", "sadness", "anger", "neutral")
+_AFFECTNET_CLASSES = (
+    "neutral",
+    "happiness",
+    "sadness",
+    "surprise",
+    "fear",
+    "disgust",
+    "anger",
+    "contempt",
+)
+
+
+class LabelledFiles(NamedTuple):
+    """The paths of some images, and each one's class number."""
+
+    files: list[str]
+    labels: Labels
+
+
+class Listing(NamedTuple):
+    """The class names of a data set, and its training and test images."""
+
+    classes: list[str]
+    train: LabelledFiles
+    test: LabelledFiles
 
 
 def clothing1m(folder: Path) -> Listing:
-    """Xiao et al. (CVPR 2015). The noisy labels train, and the clean test labels score."""
-    lists = folder / "annotations" if (folder / "annotations").is_dir() else folder
-    prefix = "" if (folder / "images").is_dir() else "images/"  # as the archives unpack
+    """List Clothing1M (Xiao et al., CVPR 2015): noisy training labels, and clean test labels."""
+    list_folder = folder / "annotations" if (folder / "annotations").is_dir() else folder
+    # The lists name files under images/, but the archives unpack without that folder.
+    absent_prefix = "" if (folder / "images").is_dir() else "images/"
 
-    def read(keys: str, labels: str) -> Files:
-        names = (lists / f"{keys}_key_list.txt").read_text("utf-8-sig").split()
-        known = _labels(lists / f"{labels}_label_kv.txt")
-        if (places := known.index.get_indexer(names)).min() < 0:
-            raise ValueError(f"{names[places.argmin()]} has no line in {labels}_label_kv.txt")
-        files = [f"{folder}/{name.removeprefix(prefix)}" for name in names]
-        return _found(files), known.to_numpy()[places]
+    def read(names_file: str, labels_file: str) -> LabelledFiles:
+        names = (list_folder / names_file).read_text("utf-8-sig").split()
+        labels = _read_label_list(list_folder / labels_file)
+        positions = labels.index.get_indexer(names)
+        if positions.min() < 0:
+            raise ValueError(f"{names[positions.argmin()]} has no line in {labels_file}")
+        files = [f"{folder}/{name.removeprefix(absent_prefix)}" for name in names]
+        _check_files_exist(files)
+        return LabelledFiles(files, labels.to_numpy()[positions])
 
-    return list(_GARMENTS), read("noisy_train", "noisy"), read("clean_test", "clean")
+    train = read("noisy_train_key_list.txt", "noisy_label_kv.txt")
+    test = read("clean_test_key_list.txt", "clean_label_kv.txt")
+    return Listing(list(_CLOTHING1M_CLASSES), train, test)
 
 
 def raf_db(folder: Path) -> Listing:
-    """Li, Deng and Du (CVPR 2017): the aligned faces of the basic emotions."""
-    labels = _labels(folder / "EmoLabel/list_patition_label.txt")  # so spelled
+    """List the aligned faces of RAF-DB's basic emotions (Li, Deng and Du, CVPR 2017)."""
+    all_labels = _read_label_list(folder / "EmoLabel/list_patition_label.txt")  # spelled so
 
-    def read(split: str) -> Files:
-        own = labels[labels.index.str.startswith(split)]
-        files = [f"{folder}/Image/aligned/{Path(name).stem}_aligned.jpg" for name in own.index]
-        return _found(files), own.to_numpy() - 1
+    def read(split: str) -> LabelledFiles:
+        labels = all_labels[all_labels.index.str.startswith(split)]
+        files = [f"{folder}/Image/aligned/{Path(name).stem}_aligned.jpg" for name in labels.index]
+        _check_files_exist(files)
+        return LabelledFiles(files, labels.to_numpy() - 1)  # the list counts from 1
 
-    return list(_RAF), read("train"), read("test")
+    return Listing(list(_RAF_CLASSES), read("train"), read("test"))
 
 
 def affectnet(folder: Path) -> Listing:
-    """Mollahosseini, Hasani and Mahoor (2017), in 8 classes. Its validation set is the test set."""
+    """List AffectNet (Mollahosseini, Hasani and Mahoor, 2017) in 8 classes.
 
-    def read(split: Path) -> Files:
-        names = sorted(n for n in os.listdir(split / "annotations") if n.endswith("_exp.npy"))  # noqa: PTH208
-        names = [name for name in names if not name.startswith(".")]
-        labels = [int(np.load(split / "annotations" / name).item()) for name in names]
+    Its validation set serves as the test set.
+    """
+
+    def read(split: Path) -> LabelledFiles:
+        annotations = split / "annotations"
+        names = sorted(
+            name
+            for name in os.listdir(annotations)  # noqa: PTH208
+            if name.endswith("_exp.npy") and not name.startswith(".")
+        )
+        labels = [int(np.load(annotations / name).item()) for name in names]
         files = [f"{split}/images/{name.removesuffix('_exp.npy')}.jpg" for name in names]
-        return _found(files), np.array(labels, np.int64)
+        _check_files_exist(files)
+        return LabelledFiles(files, np.array(labels, np.int64))
 
-    return list(_AFFECT), read(folder / "train_set"), read(folder / "val_set")
+    return Listing(list(_AFFECTNET_CLASSES), read(folder / "train_set"), read(folder / "val_set"))
 
 
-def _labels(path: Path) -> pd.Series:
-    labels = pd.read_csv(path, sep=r"\s+", header=None, index_col=0, dtype={0: str, 1: np.int64})[1]
+def _read_label_list(path: Path) -> pd.Series:
+    """Read lines of a file name and a class number. If a name repeats, its last line counts."""
+    lines = pd.read_csv(path, sep=r"\s+", header=None, index_col=0, dtype={0: str, 1: np.int64})
+    labels = lines[1]
     return labels[~labels.index.duplicated(keep="last")]
 
 
-def _found(files: list[str]) -> list[str]:
-    if missing := [file for file in files if not os.path.isfile(file)]:  # noqa: PTH113
+def _check_files_exist(files: list[str]) -> None:
+    missing = [file for file in files if not os.path.isfile(file)]  # noqa: PTH113
+    if missing:
         raise ValueError(f"{len(missing):,} images are missing, such as {missing[0]}")
-    return files

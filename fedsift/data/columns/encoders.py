@@ -15,8 +15,8 @@ from fedsift.data.columns.dates import days
 from fedsift.data.columns.image_column import pictures_at
 from fedsift.data.columns.vectors import parts, with_parts
 from fedsift.data.columns.words import FINE_BUCKETS, hashed_pieces, hashed_words
-from fedsift.data.images.decoding import Depth, Picture, in_bytes, lazily
-from fedsift.data.images.given_tensors import as_images, converted, read_given, storage_type
+from fedsift.data.images.decoding import Depth, Picture, lazy_images, to_8_bits
+from fedsift.data.images.given_tensors import as_images, cast_rows, read_given, storage_type
 from fedsift.data.images.items import read_items
 from fedsift.data.site_data import Features, allocate
 from fedsift.data.tables import Table
@@ -254,12 +254,12 @@ class ImageEncoder(BaseModel):
         self, pictures: Sequence[Picture] | Features, embed: Embed | None
     ) -> Features:
         if not embed:
-            rows: Features = lazily(pictures, self.shape, self.depth).held_if_small()
+            rows: Features = lazy_images(pictures, self.shape, self.depth).held_if_small()
             return rows
         features = self.allocate(len(pictures))
         for start in range(0, len(pictures), _BLOCK_IMAGES):
             block = list(pictures[start : start + _BLOCK_IMAGES])
-            block = [in_bytes(p, self.depth) for p in block] if self.depth else block
+            block = [to_8_bits(p, self.depth) for p in block] if self.depth else block
             features[start : start + len(block)] = np.sqrt(features.shape[1]) * embed(block)
         return features
 
@@ -304,7 +304,7 @@ class TensorEncoder(BaseModel):
             )
         found = [table.named(column.name, "A feature is missing") for column in self.columns]
         matrix = np.column_stack([table.numbers(name)[0] for name in found])
-        return converted(matrix, storage_type(self.dtype))
+        return cast_rows(matrix, storage_type(self.dtype))
 
     def prepared(self, rows: Features) -> Features:
         """Return encoded rows for the methods that compare rows: scaled columns, or images."""

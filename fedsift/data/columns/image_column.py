@@ -9,7 +9,7 @@ import numpy as np
 from fedsift.core.errors import InputError, some
 from fedsift.core.notes import add_note
 from fedsift.data.cells import Values
-from fedsift.data.images.decoding import Decoded, Picture, decode, on_all_cores
+from fedsift.data.images.decoding import Decoded, Picture, decode, map_in_threads
 from fedsift.data.tables import Table
 
 MAX_SIDE = 224
@@ -39,7 +39,7 @@ def readable(table: Table, column: str) -> tuple[Table, Values]:
     Small images' pixels stay with the table, so that `pictures_at` need not decode them again.
     """
     max_bytes = _KEPT_BYTES / max(len(table), 1)
-    decoded = on_all_cores(partial(_decoded, max_bytes=max_bytes), table.pictures(column))
+    decoded = map_in_threads(partial(_decoded, max_bytes=max_bytes), table.pictures(column))
     by_row = zip(table.picked.tolist(), decoded, strict=True)
     table.parsed[_PIXELS, column] = {row: image.pixels for row, image in by_row if image}
     good = np.array([image is not None for image in decoded])

@@ -20,7 +20,7 @@ from fedsift.data.decisions.audit_cells import (
 )
 from fedsift.data.decisions.decision_reader import DecisionReader
 from fedsift.data.decisions.row_matching import files_tell_rows_apart
-from fedsift.data.paths import CHANGES_FILE, is_list_of_changes, matching
+from fedsift.data.paths import CHANGES_FILE, is_list_of_changes, matching_paths
 from fedsift.data.tables import Names
 
 _NEW_ROWS = 0.05  # the share of a site's rows for which a sample of the others may still stand
@@ -69,7 +69,7 @@ def table_decisions(rows: LabelledRows, config: Config, required: bool) -> Decis
 def _audit_paths(source: str) -> list[Path]:
     """Return a file for each audit. ``source`` is a run's folder, a site's, a file or a glob."""
     paths = []
-    for path in matching(source):
+    for path in matching_paths(source):
         if _is_written_beside_audit(path):
             continue
         if not path.is_dir():

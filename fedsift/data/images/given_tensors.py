@@ -1,7 +1,7 @@
 """Arrays and tensors from Python, kept as they came for a network of the user's own.
 
-Their table has a column for each number, or a preview of each row. That serves to name, split
-and show the rows. The network is given these instead.
+Such rows also become a table, with a column for each number or a preview of each image. The table
+serves to name, split and show the rows, but the network receives the original values.
 """
 
 from collections.abc import Callable, Sequence
@@ -14,21 +14,29 @@ from numpy.typing import NDArray
 from fedsift.core.errors import InputError
 from fedsift.data.images.transforms import seeded_reading
 
-GIVEN = "fedsift tensors"  # in a frame's ``attrs``
+GIVEN = "fedsift tensors"  # the key of a frame's `GivenTensors` in its ``attrs``
 
 Array = NDArray[Any]
 
 
 @dataclass(frozen=True, eq=False)
 class GivenTensors:
-    """The rows of one array or data set."""
+    """The rows of one array or Dataset, as the user gave them.
 
-    rows: Any  # rows[n] is a tensor, or a tuple or a dict that holds one
-    key: str | int | None  # where it does
-    shape: tuple[int, ...]  # of a row
-    dtype: str  # by PyTorch's name
+    Attributes:
+        rows: ``rows[n]`` is a tensor, or a tuple or a dict that holds one.
+        key: The tensor's index or key in that tuple or dict, or None.
+        shape: The shape of one row.
+        dtype: PyTorch's name for the rows' type.
+    """
 
-    def __deepcopy__(self, memo: object) -> Self:  # as pandas copies ``attrs`` at every step
+    rows: Any
+    key: str | int | None
+    shape: tuple[int, ...]
+    dtype: str
+
+    def __deepcopy__(self, memo: object) -> Self:
+        """Share the rows, as pandas deep-copies a frame's ``attrs`` at every operation."""
         return self
 
     def take(self, numbers: NDArray[np.int64]) -> Array:
@@ -36,67 +44,24 @@ class GivenTensors:
         if isinstance(self.rows, np.ndarray):
             return self.rows[numbers]
         items = [self.rows[int(number)] for number in numbers]
-        return np.stack([to_numpy(i if self.key is None else i[self.key]) for i in items])
-
-
-def to_numpy(values: Any) -> Array:
-    """Also take a tensor that is on a GPU, needs a gradient, or is in bfloat16 (as float32)."""
-    if hasattr(values, "detach"):
-        tensor = values.detach().cpu().to_dense()
-        return np.asarray(tensor.float() if _is_bfloat16(tensor) else tensor)
-    array = np.asarray(values)
-    if array.dtype == np.longdouble:  # which PyTorch lacks, as it does a foreign byte order
-        return array.astype(np.float64)
-    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder("="))
-
-
-def dtype_of(values: Any, array: Array) -> str:
-    """Name the type of ``values``, of which ``array`` is the `to_numpy`."""
-    return "bfloat16" if _is_bfloat16(values) else array.dtype.name
-
-
-def storage_type(dtype: str) -> np.dtype[Any]:
-    """Return the NumPy type that holds every value of this one."""
-    return np.dtype("float32" if dtype == "bfloat16" else dtype)
-
-
-def _is_bfloat16(values: Any) -> bool:
-    return str(getattr(values, "dtype", "")) == "torch.bfloat16"
-
-
-def converted(rows: Array, dtype: np.dtype[Any]) -> Array:
-    """Return rows in the type that a model was trained on, if that leaves whole numbers intact."""
-    with np.errstate(invalid="ignore", over="ignore"):
-        result = rows.astype(dtype, copy=False)
-    if dtype.kind != "f" and result is not rows and not np.array_equal(result, rows):
-        raise InputError(f"The network takes rows of {dtype}, which cannot hold these values.")
-    return result
-
-
-@dataclass(frozen=True, eq=False)
-class _Reader:
-    parts: Sequence[GivenTensors]
-    dtype: np.dtype[Any]
-
-    def __call__(self, numbers: NDArray[np.int64], rng: np.random.Generator | None) -> Array:
-        rows = np.empty((len(numbers), *self.parts[0].shape), self.dtype)
-        start = 0
-        with seeded_reading(numbers, rng):
-            for part in self.parts:
-                inside = (start <= numbers) & (numbers < start + len(part.rows))
-                if inside.any():
-                    rows[inside] = converted(part.take(numbers[inside] - start), self.dtype)
-                start += len(part.rows)
-        return rows
+        tensors = items if self.key is None else [item[self.key] for item in items]
+        return np.stack([to_numpy(tensor) for tensor in tensors])
 
 
 def read_given(
     parts: Sequence[GivenTensors], numbers: NDArray[np.int64], shape: tuple[int, ...], dtype: str
 ) -> Any:
-    """Return rows for a network that takes this shape and type.
+    """Return some of the rows, for a network of the user's own.
 
-    ``numbers`` count through all the parts. The result is an array, or `LazyRows` for a data set,
-    whose transform may draw anew each time, and for a large array of images.
+    Args:
+        parts: The arrays or Datasets.
+        numbers: The rows to return, counted through all the parts.
+        shape: The shape of a row that the network takes.
+        dtype: PyTorch's name for the type that it takes.
+
+    Returns:
+        An array, or `LazyRows`. Those are for a Dataset of images, whose transform may draw anew
+        each time, and for a large array of images.
     """
     from fedsift.core.lazy_rows import LazyRows  # which loads torch
 
@@ -105,30 +70,99 @@ def read_given(
             raise InputError(f"The network takes rows of shape {shape}, not {part.shape}.")
         if len(shape) > 1 and part.dtype == "uint8" and storage_type(dtype).kind == "f":
             raise InputError(f"The network takes {dtype}, not bytes. Scale them as for training.")
-    reader = _Reader(parts, storage_type(dtype))
+    reader = _TensorReader(parts, storage_type(dtype))
     if len(shape) == 1:
         return reader(numbers, None)
-    varies = not all(isinstance(part.rows, np.ndarray) for part in parts)
-    return LazyRows(reader, numbers, shape, reader.dtype, varies).held_if_small()
+    has_dataset = not all(isinstance(part.rows, np.ndarray) for part in parts)
+    return LazyRows(reader, numbers, shape, reader.dtype, random=has_dataset).held_if_small()
+
+
+def to_numpy(values: Any) -> Array:
+    """Convert an array, list or tensor to a NumPy array of a type that PyTorch can take.
+
+    A tensor may be sparse, be on a GPU, need a gradient, or be in bfloat16, which becomes float32.
+    """
+    if hasattr(values, "detach"):
+        tensor = values.detach().cpu().to_dense()
+        return np.asarray(tensor.float() if _is_bfloat16(tensor) else tensor)
+    array = np.asarray(values)
+    if array.dtype == np.longdouble:
+        return array.astype(np.float64)
+    if not array.dtype.isnative:
+        return array.astype(array.dtype.newbyteorder("="))
+    return array
+
+
+def dtype_of(values: Any, array: Array) -> str:
+    """Return PyTorch's name for the type of ``values``, where ``array = to_numpy(values)``."""
+    return "bfloat16" if _is_bfloat16(values) else array.dtype.name
+
+
+def storage_type(dtype: str) -> np.dtype[Any]:
+    """Return the NumPy type that holds every value of this PyTorch type."""
+    return np.dtype("float32" if dtype == "bfloat16" else dtype)
+
+
+def cast_rows(rows: Array, dtype: np.dtype[Any]) -> Array:
+    """Cast rows to the type that a model was trained on.
+
+    Raises:
+        InputError: That is not a type of floats, and the cast would change a value.
+    """
+    with np.errstate(invalid="ignore", over="ignore"):
+        result = rows.astype(dtype, copy=False)
+    if dtype.kind != "f" and result is not rows and not np.array_equal(result, rows):
+        raise InputError(f"The network takes rows of {dtype}, which cannot hold these values.")
+    return result
 
 
 def as_images(rows: Any) -> Any:
-    """Return rows of two or more dimensions as n × channels × height × width bytes or float32."""
-    if not isinstance(rows, np.ndarray):  # `LazyRows`
-        empty = as_images(np.zeros((0, *rows.row_shape), rows.dtype))
+    """Return rows of two or more dimensions as n × channels × height × width bytes or float32.
+
+    An array gives an array, and `LazyRows` give `LazyRows`.
+    """
+    if not isinstance(rows, np.ndarray):
+        empty = as_images(np.zeros((0, *rows.row_shape), rows.dtype))  # for its shape and type
         return replace(
             rows, read=_AsImages(rows.read), row_shape=empty.shape[1:], dtype=empty.dtype
         )
-    if rows.ndim == 4 and rows.shape[3] in (1, 3) and rows.shape[1] not in (1, 3):
+    has_channels_last = rows.ndim == 4 and rows.shape[3] in (1, 3) and rows.shape[1] not in (1, 3)
+    if has_channels_last:
         rows = rows.transpose(0, 3, 1, 2)
     channels = int(np.prod(rows.shape[1:-2]))
     rows = rows.reshape(len(rows), channels, *rows.shape[-2:])
     return rows if rows.dtype == np.uint8 else rows.astype(np.float32, copy=False)
 
 
+@dataclass(frozen=True, eq=False)
+class _TensorReader:
+    """Reads a batch for `LazyRows`. The rows' numbers count through all the parts."""
+
+    parts: Sequence[GivenTensors]
+    dtype: np.dtype[Any]
+
+    def __call__(self, numbers: NDArray[np.int64], rng: np.random.Generator | None) -> Array:
+        rows = np.empty((len(numbers), *self.parts[0].shape), self.dtype)
+        start = 0
+        with seeded_reading(numbers, rng):
+            for part in self.parts:
+                end = start + len(part.rows)
+                in_part = (start <= numbers) & (numbers < end)
+                if in_part.any():
+                    rows[in_part] = cast_rows(part.take(numbers[in_part] - start), self.dtype)
+                start = end
+        return rows
+
+
 @dataclass(frozen=True)
 class _AsImages:
+    """Wraps the reader of `LazyRows`, and applies `as_images` to each batch."""
+
     read: Callable[[NDArray[np.int64], Any], Array]
 
     def __call__(self, numbers: NDArray[np.int64], rng: Any) -> Any:
         return as_images(self.read(numbers, rng))
+
+
+def _is_bfloat16(values: Any) -> bool:
+    return str(getattr(values, "dtype", "")) == "torch.bfloat16"

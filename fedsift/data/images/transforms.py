@@ -17,5 +17,8 @@ def seeded_transforms(rng: np.random.Generator) -> AbstractContextManager[None]:
 def seeded_reading(
     numbers: NDArray[np.int64], rng: np.random.Generator | None
 ) -> AbstractContextManager[None]:
-    """Do so for a batch of rows. Without a generator, the batch gets the same draw every time."""
+    """Seed the transforms for the batch of rows with these numbers.
+
+    Without a generator, the first row's number is the seed, so the batch is the same every time.
+    """
     return seeded_transforms(rng or generator(int(numbers[:1].sum()), "reading"))

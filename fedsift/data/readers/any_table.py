@@ -15,11 +15,12 @@ from fedsift.core.errors import InputError, some
 from fedsift.core.notes import add_note, add_notes, collect_notes
 from fedsift.data.cells import folded, in_one_piece, is_arrow_text
 from fedsift.data.formats import FORMATS, PARQUET, TEXT
-from fedsift.data.images import decoding as images
+from fedsift.data.images.decoding import SUFFIXES as IMAGE_SUFFIXES
+from fedsift.data.images.folders import list_images
 from fedsift.data.images.given_tensors import GIVEN
 from fedsift.data.images.items import ITEMS
 from fedsift.data.layout import REPEATED, UNNAMED, Header, common_layout, spelled_like
-from fedsift.data.paths import check_width, expand, relative_names
+from fedsift.data.paths import check_width, expand_paths, relative_names
 from fedsift.data.readers.base import FileTable, ReadOptions
 from fedsift.data.readers.frames import GIVEN_DTYPES, NOTES
 from fedsift.data.readers.parquet_file import is_parquet
@@ -31,19 +32,29 @@ Reader = Callable[[Path, ReadOptions], FileTable]
 
 @dataclass(frozen=True)
 class _File:
-    """A file, folder or data frame that has been read."""
+    """A file, folder or data frame that has been read.
+
+    Attributes:
+        name: What messages call it.
+        path: Where it is. A data frame has a made-up path in the working directory.
+        table: Its rows.
+        remarks: What its reader had to infer, such as ``"no header"``.
+        original_names: The names of its columns, before they were made distinct.
+    """
 
     name: str
     path: Path
     table: FileTable
-    remarks: list[str]  # what its reader had to infer
-    given_names: list[Any]  # of its columns, as they came
+    remarks: list[str]
+    original_names: list[Any]
 
     @property
     def frame(self) -> pd.DataFrame:
+        """The file's cells."""
         return self.table.frame
 
     def part(self) -> Part:
+        """Describe the file for the `Table` that will hold its rows."""
         is_folder = self.path.is_dir()
         return Part(
             self.name,
@@ -94,35 +105,41 @@ def read_table(
     _note_remarks(files)
     given_names, given_dtypes = _columns_as_given(files)
     parts = [file.part() for file in files]
-    frame = _concatenated(files, required)
+    frame = _concatenate(files, required)
     del files  # so that each column's pieces are freed as it is joined
-    for name in [name for name, dtype in frame.dtypes.items() if is_arrow_text(dtype)]:
-        # Arrow would join them again for each site that takes its rows.
+
+    # Join each column's chunks once. Arrow would otherwise do so for each site that takes rows.
+    text_columns = [name for name, dtype in frame.dtypes.items() if is_arrow_text(dtype)]
+    for name in text_columns:
         frame[name] = in_one_piece(frame[name])
     rows = np.arange(len(frame))
     return Table(source, frame, parts, rows, given_names=given_names, given_dtypes=given_dtypes)
 
 
 def _read_frames(patterns: Sequence[str], key: str, frames: Frames | None) -> list[_File]:
+    """Look up the data frames that stand behind these names, and pass on their notes."""
     by_pattern = {pattern: from_python(frames, key, pattern) for pattern in patterns}
     for frame in by_pattern.values():
         add_notes(frame.attrs.get(NOTES, ()))
     files = []
     for pattern in patterns:
         frame = by_pattern[pattern]
-        path = Path.cwd() / pattern.replace("/", "")[:99]  # relative paths start at its parent
+        # No such file exists. Its parent is where the relative paths in the cells start.
+        path = Path.cwd() / pattern.replace("/", "")[:99]
         name = pattern.removeprefix(IN_MEMORY)
         files.append(_File(name, path, FileTable(frame), [], frame.columns.tolist()))
     return files
 
 
 def _read_files(patterns: Sequence[str], key: str, options: ReadOptions) -> list[_File]:
+    """Read each file that the patterns name, and collect its reader's notes as remarks."""
     files = []
     try:
-        paths = expand(patterns, key)
+        paths = expand_paths(patterns, key)
         for path, name in zip(paths, relative_names(paths), strict=True):
             with collect_notes() as remarks:
-                table = _reader_for(path, options)(path, options)
+                read = _reader_for(path, options)
+                table = read(path, options)
             files.append(_File(name, path, table, remarks, table.frame.columns.tolist()))
     except OSError as error:
         raise InputError(f"{error.filename}: {error.strerror or error}.") from None
@@ -134,20 +151,23 @@ def _reader_for(path: Path, options: ReadOptions) -> Reader:
     suffix = path.suffix.lower()
     if path.is_dir():
         return _read_image_folder
-    if options.for_model and suffix in images.SUFFIXES:
+    if options.for_model and suffix in IMAGE_SUFFIXES:
         return _read_single_image
     format = PARQUET if is_parquet(path) else FORMATS.get(suffix, TEXT)
-    module, function = format.reader.split(":")
-    reader: Reader = getattr(importlib.import_module(f"fedsift.data.readers.{module}"), function)
+    module_name, function_name = format.reader.split(":")
+    module = importlib.import_module(f"fedsift.data.readers.{module_name}")
+    reader: Reader = getattr(module, function_name)
     return reader
 
 
 def _read_single_image(path: Path, options: ReadOptions) -> FileTable:
+    """Return a table of one row, which names the image."""
     return FileTable(pd.DataFrame({"image": [path.name]}, dtype=object))
 
 
 def _read_image_folder(path: Path, options: ReadOptions) -> FileTable:
-    frame = images.list_images(path, top=options.data.label == "top")
+    """Return a row for each image, with its label and, in nested folders, its site."""
+    frame = list_images(path, top=options.data.label == "top")
     if frame.empty:
         raise InputError(f"{path} holds neither tables nor images.")
     if not frame["site"].any():
@@ -167,17 +187,19 @@ def _with_distinct_names(file: _File, required: Collection[str]) -> _File:
     check_width(file.frame.shape[1], file.name)
 
     required_names = set(map(folded, required))
-    seen = Counter[str]()
+    occurrences = Counter[str]()
     columns = []
-    for number, given_name in enumerate(file.frame, 1):
+    for number, original_name in enumerate(file.frame, 1):
         # A column without a name is a saved index, or what a trailing separator leaves.
-        column = " ".join(str(given_name).split()) or f"{UNNAMED}{number})"
-        seen[column] += 1
-        if seen[column] > 1 and folded(column) in required_names:
+        column = " ".join(str(original_name).split()) or f"{UNNAMED}{number})"
+        occurrences[column] += 1
+        if occurrences[column] > 1 and folded(column) in required_names:
             raise InputError(
                 f"{file.name}: more than one column is called {column!r}. Give its number instead."
             )
-        columns.append(column if seen[column] == 1 else f"{column}{REPEATED}{seen[column]})")
+        if occurrences[column] > 1:
+            column = f"{column}{REPEATED}{occurrences[column]})"
+        columns.append(column)
 
     remarks = list(file.remarks)
     renamed = [repr(column) for column in columns if REPEATED in column]
@@ -204,14 +226,14 @@ def _columns_as_given(files: list[_File]) -> tuple[dict[str, Any], dict[str, str
     dtypes: dict[str, str] = {}
     for file in files:
         columns = file.frame.columns.tolist()
-        for column, given_name in zip(columns, file.given_names, strict=True):
-            names.setdefault(column, given_name)
-        for place, dtype in file.frame.attrs.get(GIVEN_DTYPES, {}).items():
-            dtypes.setdefault(columns[place], dtype)
+        for column, original_name in zip(columns, file.original_names, strict=True):
+            names.setdefault(column, original_name)
+        for position, dtype in file.frame.attrs.get(GIVEN_DTYPES, {}).items():
+            dtypes.setdefault(columns[position], dtype)
     return names, dtypes
 
 
-def _concatenated(files: list[_File], required: Collection[str]) -> pd.DataFrame:
+def _concatenate(files: list[_File], required: Collection[str]) -> pd.DataFrame:
     """Put the files one under the other. A column that a file lacks is missing in its rows."""
     if len(files) == 1:
         return files[0].frame

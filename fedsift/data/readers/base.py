@@ -1,7 +1,17 @@
 """What the reader of a file format takes and returns.
 
-A reader raises `InputError` for a file that it cannot read. It reports what it had to infer with
-`add_note`, as a phrase such as ``"no header"`` that can follow "Found in rows.csv:".
+A reader is a function ``(path: Path, options: ReadOptions) -> FileTable``, which is listed in
+`fedsift.data.formats`. It should:
+
+- raise `core.errors.InputError`, naming the path, for a file that it cannot read;
+- call `data.paths.check_cells` before it loads the rows, if the format states their number, as a
+  small file may unpack to a huge table;
+- report whatever it had to infer with `core.notes.add_note`, as a phrase such as ``"no header"``
+  that can follow "Found in rows.csv:";
+- never unpickle or run anything that is in the file.
+
+The caller does the rest. It reports an `OSError`, refuses a table without rows, makes the columns'
+names distinct, and joins several files.
 """
 
 from collections.abc import Collection

@@ -15,55 +15,74 @@ from fedsift.data.paths import check_cells
 
 SUFFIXES = (".jsonl", ".ndjson", ".json")
 _BATCH_ROWS = 10_000
-_MOST_EMPTY = 2**24  # cells that no record has; they take room that the file's size does not show
+# A key that a record lacks is an empty cell, which takes room that the file's size does not show.
+# So a table may have this many cells for each filled one, and this many more.
+_MAX_CELLS_PER_VALUE = 20
+_EXTRA_CELLS = 2**24
 
+# Numbers stay as they are written, so that no digit is lost.
 _decode = json.JSONDecoder(parse_float=str, parse_int=str, parse_constant=str).decode
 
 
 def read_json_lines(path: Path, text: bytes) -> pd.DataFrame:
-    """A nested record gives columns such as ``patient.age``."""
-    records = map(_flat, _records(path, text))
-    batches, keys, rows, filled = [pd.DataFrame()], set[str](), 0, 0
+    """Return a row for each record. A nested record gives columns such as ``patient.age``.
+
+    Args:
+        path: The file, for messages.
+        text: Its content, in UTF-8.
+    """
+    records = map(_flatten, _parse_records(path, text))
+    batches = [pd.DataFrame()]  # `concat` needs a frame, even if there are no records
+    columns: set[str] = set()
+    row_count = 0
+    value_count = 0
     while batch := list(islice(records, _BATCH_ROWS)):
-        rows, filled = rows + len(batch), filled + sum(map(len, batch))
-        keys.update(*batch)
-        check_cells(rows, len(keys), path, most=20 * filled + _MOST_EMPTY)
+        row_count += len(batch)
+        value_count += sum(map(len, batch))
+        columns.update(*batch)
+        max_cells = _MAX_CELLS_PER_VALUE * value_count + _EXTRA_CELLS
+        check_cells(row_count, len(columns), path, max_cells)
         batches.append(pd.DataFrame(batch, dtype="string"))
     return pd.concat(batches, ignore_index=True).fillna("")
 
 
-def _records(path: Path, text: bytes) -> Iterator[dict[str, Any]]:
-    listed = text[:1024].lstrip().startswith(b"[")
-    lines = [text.decode()] if listed else io.TextIOWrapper(io.BytesIO(text), "utf-8")
+def _parse_records(path: Path, text: bytes) -> Iterator[dict[str, Any]]:
+    """Yield the record on each line or, if the whole text is one list, the records in that."""
+    is_list = text[:1024].lstrip().startswith(b"[")
+    lines = [text.decode()] if is_list else io.TextIOWrapper(io.BytesIO(text), "utf-8")
     for number, line in enumerate(lines):
         if not line.strip():
             continue
         try:
             value = _decode(line.rstrip())
         except json.JSONDecodeError as error:
-            place = f"{path}, line {number + error.lineno}"
-            raise InputError(f"{place}: not a whole JSON record ({error.msg}).") from None
+            location = f"{path}, line {number + error.lineno}"
+            raise InputError(f"{location}: not a whole JSON record ({error.msg}).") from None
         except RecursionError:
             raise InputError(f"{path}, line {number + 1}: nested too deeply.") from None
-        for record in value if listed else [value]:
+        records = value if is_list else [value]
+        for record in records:
             if not isinstance(record, dict):
                 raise InputError(f"{path}, line {number + 1}: expected a record in braces.")
             yield record
 
 
-def _flat(record: dict[str, Any], prefix: str = "") -> dict[str, str]:
-    flat = {}
+def _flatten(record: dict[str, Any], prefix: str = "") -> dict[str, str]:
+    """Return a record's cells as text, with the keys of nested records joined by dots."""
+    cells = {}
     for key, value in record.items():
         if isinstance(value, dict):
-            flat.update(_flat(value, f"{prefix}{key}."))
+            cells.update(_flatten(value, f"{prefix}{key}."))
         else:
-            flat[prefix + key] = _text(value)
-    return flat
+            cells[prefix + key] = _as_text(value)
+    return cells
 
 
-def _text(value: Any) -> str:
+def _as_text(value: Any) -> str:
     if isinstance(value, list):
-        return BAR.join(map(_text, value))
-    if value is None or isinstance(value, bool):
-        return {None: "", True: "true", False: "false"}[value]
-    return str(value).encode(errors="replace").decode()  # JSON can spell half of a character
+        return BAR.join(map(_as_text, value))
+    if value is None:
+        return ""
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    return str(value).encode(errors="replace").decode()  # JSON can spell half of a surrogate pair

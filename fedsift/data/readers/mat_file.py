@@ -12,9 +12,10 @@ from fedsift.data.arrays import Arrays
 from fedsift.data.cells import spelled
 from fedsift.data.dataset import LabelledRows
 from fedsift.data.labels.coding import class_numbers
-from fedsift.data.readers.array_labels import array_labels, class_numbers_in
+from fedsift.data.readers.array_labels import read_array_labels, read_class_numbers
 from fedsift.data.site_data import Features
 
+# The usual names of each variable, in the order in which they are tried.
 _FEATURES = ("data", "features", "X", "fea")
 _CANDIDATES = ("partial_target", "p_target", "partial_labels", "candidate_labels", "candidates")
 _TRUTH = ("target", "true_labels", "labels", "Y", "gnd")
@@ -23,32 +24,39 @@ _TEST = ("te_idx", "test_idx", "testIndex", "idx_test")
 
 
 def read_mat(path: Path, data: DataSettings) -> LabelledRows:
-    """``data.label`` and ``data.true-label`` name variables, where the usual names will not do."""
-    label, true_label = data.label, data.true_label
-    file = _open(path)
-    features = file.require(_FEATURES, "features")
-    given = file.named(label, "data.label") if label else None
-    given = given or file.require(_CANDIDATES + _TRUTH, "candidate sets")
-    true = file.named(true_label, "data.true-label") if true_label else file.find(_TRUTH)
-    shapes = file.matrix(features).shape, file.matrix(given).shape
-    # Either may be stored transposed, so the rows are the longest side that both have.
-    rows = max(set(shapes[0]) & set(shapes[1]), default=0)
-    if not rows:
-        raise file.fault(given, f"has shape {shapes[1]}, but {features!r} has {shapes[0]}")
-    classes, evidence = array_labels(file, given, rows, data)
-    by_column = file.by_row(given, rows).shape[1] > 1
-    matrix = file.features(features, rows)
-    truth = _truth(file, true, rows, classes, by_column) if true and true != given else None
+    """Read a file's features and labels, and any true labels and splits that it has.
+
+    Variables are found by their usual names, unless ``data.label`` or ``data.true-label`` is set.
+    """
+    file = _open_mat(path)
+    features_name = file.require(_FEATURES, "features")
+    if data.label:
+        labels_name = file.named(data.label, "data.label")
+    else:
+        labels_name = file.require(_CANDIDATES + _TRUTH, "candidate sets")
+    if data.true_label:
+        truth_name: str | None = file.named(data.true_label, "data.true-label")
+    else:
+        truth_name = file.find(_TRUTH)
+
+    rows = _count_rows(file, features_name, labels_name)
+    classes, evidence = read_array_labels(file, labels_name, rows, data)
+    labels_are_matrix = file.by_row(labels_name, rows).shape[1] > 1
+    features = file.features(features_name, rows)
+    truth = None
+    if truth_name and truth_name != labels_name:
+        truth = _read_truth(file, truth_name, rows, classes, labels_are_matrix)
     splits = file.splits([file.find(_TRAIN), file.find(_TEST)], rows, first=1)
-    return LabelledRows(matrix, classes, evidence, truth, splits)
+    return LabelledRows(features, classes, evidence, truth, splits)
 
 
 def mat_features(path: Path, width: int) -> Features:
-    file = _open(path)
+    """Read only the rows × ``width`` features, for a model to predict from."""
+    file = _open_mat(path)
     return file.of_width(file.require(_FEATURES, "features"), width)
 
 
-def _open(path: Path) -> Arrays:
+def _open_mat(path: Path) -> Arrays:
     from scipy.io import loadmat
 
     try:
@@ -62,14 +70,34 @@ def _open(path: Path) -> Arrays:
     return Arrays(path, names, variables.__getitem__)
 
 
-def _truth(file: Arrays, name: str, rows: int, classes: list[str], by_column: bool) -> Labels:
-    """``by_column``: the classes are the columns of a matrix, and have no numbers of their own."""
-    if (width := file.by_row(name, rows).shape[1]) > 1:
+def _count_rows(file: Arrays, features_name: str, labels_name: str) -> int:
+    """Return the longest side that both matrices have, as either may be stored transposed."""
+    features_shape = file.matrix(features_name).shape
+    labels_shape = file.matrix(labels_name).shape
+    rows: int = max(set(features_shape) & set(labels_shape), default=0)
+    if not rows:
+        raise file.fault(
+            labels_name, f"has shape {labels_shape}, but {features_name!r} has {features_shape}"
+        )
+    return rows
+
+
+def _read_truth(
+    file: Arrays, name: str, rows: int, classes: list[str], labels_are_matrix: bool
+) -> Labels:
+    """Return each row's true class, as its position in ``classes``.
+
+    If ``labels_are_matrix``, the classes are that matrix's columns and have no numbers of their
+    own. True labels then count those columns from 1, as MATLAB does, unless one of them is 0.
+    """
+    width = file.by_row(name, rows).shape[1]
+    if width > 1:
         if width != len(classes):
             raise file.fault(name, f"has {width} classes, but the labels have {len(classes)}")
         return single_labels(file.indicators(name, rows))
-    numbers = class_numbers_in(file, name, rows)
-    if by_column and not (numbers == 0).any():  # MATLAB counts from 1
+
+    numbers = read_class_numbers(file, name, rows)
+    if labels_are_matrix and not (numbers == 0).any():
         numbers = numbers - 1
     truth = class_numbers(spelled(pd.Series(numbers)), list(classes))
     if truth.max() >= len(classes):

@@ -4,7 +4,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import cache
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -22,138 +22,194 @@ from fedsift.core.notes import add_note, discard_notes
 from fedsift.data.arrays import FEATURELESS, Arrays
 from fedsift.data.dataset import LabelledRows
 from fedsift.data.graph import Adjacency, undirected
-from fedsift.data.readers.array_labels import array_labels
+from fedsift.data.readers.array_labels import read_array_labels
 from fedsift.data.site_data import Features
 
+# The usual names of each array, in the order in which they are tried.
 _WEIGHTS = ("edge_weight", "edge_weights")
 _FEATURES = ("attr_matrix", "attr", "features", "node_features", "node_feat", "feat", "x")
-_PARTS = (("train", "training"), ("test", "testing"), ("val", "valid", "validation", "dev"))
-_SPLIT_FORMS = (
-    *("{}_mask", "{}_masks", "idx_{}", "{}_idx", "{}_index"),
-    *("{}_indices", "mask_{}"),
-)
-_SPLITS = [[form.format(word) for word in words for form in _SPLIT_FORMS] for words in _PARTS]
+_CLASS_NAMES = ("class_names",)
+_SPLIT_WORDS = (("train", "training"), ("test", "testing"), ("val", "valid", "validation", "dev"))
+_SPLIT_FORMS = ("{}_mask", "{}_masks", "idx_{}", "{}_idx", "{}_index", "{}_indices", "mask_{}")
+
 _CSR_PARTS = ("data", "indices", "indptr", "shape")
 _DAMAGED = (OSError, EOFError, RuntimeError, TokenError, TypeError, zipfile.BadZipFile, zlib.error)
 
 
 def read_npz(path: Path, data: DataSettings) -> LabelledRows:
+    """Open an archive and read the graph in it, as `read_graph` describes."""
     with open_npz(path) as file:
         return read_graph(file, data)
 
 
 def read_graph(file: Arrays, data: DataSettings) -> LabelledRows:
-    """``data.label`` and ``data.true-label`` name arrays, where the usual names will not do."""
-    label = data.label
-    given = file.named(label, "data.label") if label else file.require(LABELS, "labels")
-    nodes = max(file.read(given).shape, default=0)
-    graph = edges_in(file, nodes)
-    classes, evidence = _labels(file, given, nodes, data)
-    truth = _truth(file, data, nodes, classes) if data.true_label else None
-    if described := file.find(_FEATURES):
-        features = file.features(described, nodes)
+    """Read a graph's edges and labels, and any features, true labels and splits that it has.
+
+    Arrays are found by their usual names, unless ``data.label`` is set. True labels are read only
+    if ``data.true-label`` names them. A note lists the arrays that were not used.
+    """
+    if data.label:
+        labels_name = file.named(data.label, "data.label")
+    else:
+        labels_name = file.require(LABELS, "labels")
+    nodes = max(file.read(labels_name).shape, default=0)
+    graph = read_adjacency(file, nodes)
+    classes, evidence = _read_labels(file, labels_name, nodes, data)
+    truth = _read_truth(file, data, nodes, classes) if data.true_label else None
+
+    features_name = file.find(_FEATURES)
+    if features_name:
+        features = file.features(features_name, nodes)
     else:  # a constant feature, so that a network can still be built
         features = np.ones((nodes, 1), np.float32)
         add_note(FEATURELESS)
-    split_names = list(map(file.find, _SPLITS))
+
+    split_names = [_find_split(file, words) for words in _SPLIT_WORDS]
     splits = file.splits(split_names, nodes, first=0)
-    used = [given, described, *map(file.find, (ADJACENCY + EDGES, _WEIGHTS, ["class_names"]))]
-    used += split_names if splits else []
-    used += [file.find([data.true_label])] if data.true_label else []
-    if unused := [name for name in file.names if name not in used]:
+
+    used = [labels_name, features_name]
+    used += [file.find(names) for names in (ADJACENCY + EDGES, _WEIGHTS, _CLASS_NAMES)]
+    if splits:
+        used += split_names
+    if data.true_label:
+        used.append(file.find([data.true_label]))
+    unused = [name for name in file.names if name not in used]
+    if unused:
         add_note(f"These arrays of {file.path.name} were not used: {some(unused)}.")
     return LabelledRows(features, classes, evidence, truth, splits, graph)
 
 
+def read_adjacency(file: Arrays, nodes: int) -> Adjacency:
+    """Return the symmetric nodes × nodes weights, from an adjacency matrix or a list of edges."""
+    name = file.require(ADJACENCY + EDGES, "edges")
+    matrix = file.matrix(name)
+    if name == file.find(ADJACENCY):
+        if matrix.shape != (nodes, nodes):
+            raise file.fault(name, f"has shape {matrix.shape}, but {nodes:,} nodes have labels")
+        edges = sparse.coo_array(matrix, dtype=np.float32)
+        return undirected(edges.row, edges.col, edges.data, nodes, str(file.path))
+
+    # A 2 × 2 list has an edge in each row, except under PyTorch Geometric's name.
+    has_edge_per_row = matrix.shape[1] == 2 and (len(matrix) != 2 or name != "edge_index")
+    ends = matrix.T if has_edge_per_row else matrix  # 2 × edges
+    if sparse.issparse(ends) or len(ends) != 2 or (ends != ends.round()).any():
+        raise file.fault(name, "should hold two node numbers for each edge")
+    if not 0 <= ends.min() <= ends.max() < nodes:
+        raise file.fault(name, f"names nodes outside 0 to {nodes - 1:,}")
+
+    edge_count = ends.shape[1]
+    weights_name = file.find(_WEIGHTS)
+    if weights_name:
+        weights = file.by_row(weights_name, edge_count)[:, 0]
+    else:
+        weights = np.ones(edge_count, np.float32)
+    return undirected(ends[0], ends[1], weights, nodes, str(file.path))
+
+
 def npz_features(path: Path, width: int) -> Features:
+    """Read only the rows × ``width`` features, for a model to predict from."""
     with open_npz(path) as file:
         return file.of_width(file.require(_FEATURES, "features"), width)
 
 
 @contextmanager
 def open_npz(path: Path) -> Iterator[Arrays]:
+    """Open an archive. Each array is read when it is first asked for, inside the ``with`` block."""
     try:
-        with zipfile.ZipFile(path) as archive:
-            yield _arrays(path, archive)
+        with zipfile.ZipFile(path) as zip_file:
+            archive = _Archive(path, zip_file)
+            yield Arrays(path, archive.names(), cache(archive.read))
     except _DAMAGED as error:
         raise InputError(f"{path}: not readable as a NumPy archive ({error}).") from None
 
 
-def _arrays(path: Path, archive: zipfile.ZipFile) -> Arrays:
-    """List the arrays, with the parts of each sparse matrix under one name."""
-    stored = {name.removesuffix(".npy"): name for name in archive.namelist()}
-    stems = {name[:-7]: name[:-6] for name in stored if name.endswith((".indptr", "_indptr"))}
-    parts = {stem + part for stem in stems.values() for part in _CSR_PARTS}
+class _Archive:
+    """The arrays of an open .npz file, with the parts of each sparse matrix under one name.
 
-    def plain(name: str) -> Any:
-        if name not in stored:
-            raise InputError(f"{path} has no {name!r}.")
-        if archive.getinfo(stored[name]).file_size > MAX_FEATURE_BYTES:
-            raise InputError(f"{path}: {name!r} is over {MAX_FEATURE_BYTES // 2**30} GiB.")
-        try:
-            with archive.open(stored[name]) as member:
-                return np.lib.format.read_array(member, allow_pickle=False)
-        except (ValueError, MemoryError) as error:
-            reason = "it is pickled, and pickles are never run" if "pickle" in str(error) else error
-            raise InputError(f"{path}: cannot read {name!r}: {reason}.") from None
+    The CSR matrix ``adj`` is stored as ``adj_data``, ``adj_indices``, ``adj_indptr`` and
+    ``adj_shape``, or likewise with dots.
+    """
 
-    def read(name: str) -> Any:
-        if name not in stems:
-            return plain(name)
-        *content, shape = (plain(stems[name] + part) for part in _CSR_PARTS)
+    def __init__(self, path: Path, zip_file: zipfile.ZipFile) -> None:
+        self._path = path
+        self._zip_file = zip_file
+        self._members = {name.removesuffix(".npy"): name for name in zip_file.namelist()}
+        self._sparse_prefixes = {}  # such as "adj_" for "adj"
+        for name in self._members:
+            if name.endswith((".indptr", "_indptr")):
+                prefix = name.removesuffix("indptr")
+                self._sparse_prefixes[prefix[:-1]] = prefix
+
+    def names(self) -> list[str]:
+        """List the sparse matrices, and then the dense arrays."""
+        parts = {prefix + part for prefix in self._sparse_prefixes.values() for part in _CSR_PARTS}
+        dense_names = [name for name in self._members if name not in parts]
+        return [*self._sparse_prefixes, *dense_names]
+
+    def read(self, name: str) -> Any:
+        """Return a dense array or a CSR matrix."""
+        if name not in self._sparse_prefixes:
+            return self._read_dense(name)
+        prefix = self._sparse_prefixes[name]
+        values, indices, indptr, shape = (self._read_dense(prefix + part) for part in _CSR_PARTS)
         try:
-            matrix = sparse.csr_array(tuple(content), shape=tuple(shape))
+            matrix = sparse.csr_array((values, indices, indptr), shape=tuple(shape))
             matrix.check_format()
         except ValueError as error:
-            raise InputError(f"{path}: {name!r} is not a sound CSR matrix ({error}).") from None
+            raise InputError(
+                f"{self._path}: {name!r} is not a sound CSR matrix ({error})."
+            ) from None
         return matrix
 
-    return Arrays(path, [*stems, *(name for name in stored if name not in parts)], cache(read))
+    def _read_dense(self, name: str) -> Any:
+        if name not in self._members:
+            raise InputError(f"{self._path} has no {name!r}.")
+        member = self._members[name]
+        if self._zip_file.getinfo(member).file_size > MAX_FEATURE_BYTES:
+            raise InputError(f"{self._path}: {name!r} is over {MAX_FEATURE_BYTES // 2**30} GiB.")
+        try:
+            with self._zip_file.open(member) as file:
+                return np.lib.format.read_array(file, allow_pickle=False)
+        except (ValueError, MemoryError) as error:
+            reason = "it is pickled, and pickles are never run" if "pickle" in str(error) else error
+            raise InputError(f"{self._path}: cannot read {name!r}: {reason}.") from None
 
 
-def edges_in(file: Arrays, nodes: int) -> Adjacency:
-    name = file.require(ADJACENCY + EDGES, "edges")
-    join = partial(undirected, nodes=nodes, source=str(file.path))
-    matrix = file.matrix(name)
-    if name == file.find(ADJACENCY):
-        if matrix.shape != (nodes, nodes):
-            raise file.fault(name, f"has shape {matrix.shape}, but {nodes:,} nodes have labels")
-        edges = sparse.coo_array(matrix, dtype=np.float32)
-        return join(edges.row, edges.col, edges.data)
-    transposed = matrix.shape[1] == 2 and (len(matrix) != 2 or name != "edge_index")
-    ends = matrix.T if transposed else matrix
-    if sparse.issparse(ends) or len(ends) != 2 or (ends != ends.round()).any():
-        raise file.fault(name, "should hold two node numbers for each edge")
-    if not 0 <= ends.min() <= ends.max() < nodes:
-        raise file.fault(name, f"names nodes outside 0 to {nodes - 1:,}")
-    weighted, count = file.find(_WEIGHTS), ends.shape[1]
-    weights = file.by_row(weighted, count)[:, 0] if weighted else np.ones(count, np.float32)
-    return join(ends[0], ends[1], weights)
+def _find_split(file: Arrays, words: tuple[str, ...]) -> str | None:
+    """Return the name of the array that marks one part of the split, such as ``train_mask``."""
+    return file.find([form.format(word) for word in words for form in _SPLIT_FORMS])
 
 
-def _labels(file: Arrays, name: str, nodes: int, data: DataSettings) -> tuple[list[str], Evidence]:
+def _read_labels(
+    file: Arrays, name: str, nodes: int, data: DataSettings
+) -> tuple[list[str], Evidence]:
     """Return the classes and the evidence. Numbered classes take the file's ``class_names``."""
-    classes, evidence = array_labels(file, name, nodes, data)
+    classes, evidence = read_array_labels(file, name, nodes, data)
     try:
-        titles = _text(file.read(file.require(["class_names"], "names of classes")))
+        class_names = _as_strings(file.read(file.require(_CLASS_NAMES, "names of classes")))
     except InputError:  # absent, or pickled
         return classes, evidence
-    by_number = {str(number): title for number, title in enumerate(titles)}
-    is_sound = len(set(titles)) == len(titles) and all(titles)
-    if is_sound and by_number.keys() >= set(classes):
-        return [by_number[number] for number in classes], evidence
+    names_by_number = {str(number): text for number, text in enumerate(class_names)}
+    are_usable = len(set(class_names)) == len(class_names) and all(class_names)
+    if are_usable and names_by_number.keys() >= set(classes):
+        return [names_by_number[number] for number in classes], evidence
     return classes, evidence
 
 
-def _text(stored: Any) -> list[str]:
-    cells = stored.ravel().tolist()
-    return [(c.decode(errors="replace") if isinstance(c, bytes) else str(c)).strip() for c in cells]
+def _as_strings(array: Any) -> list[str]:
+    strings = []
+    for cell in array.ravel().tolist():
+        text = cell.decode(errors="replace") if isinstance(cell, bytes) else str(cell)
+        strings.append(text.strip())
+    return strings
 
 
-def _truth(file: Arrays, data: DataSettings, nodes: int, classes: list[str]) -> Labels:
-    """Number the true labels by their place in ``classes``, and any other name after them."""
+def _read_truth(file: Arrays, data: DataSettings, nodes: int, classes: list[str]) -> Labels:
+    """Number the true labels by their position in ``classes``, and any other class after those."""
     name = file.named(str(data.true_label), "data.true-label")
-    with discard_notes():  # which would be taken for notes on the given labels
-        named, evidence = _labels(file, name, nodes, data)
-    places = pd.Index(list(dict.fromkeys(classes + named))).get_indexer(named)
-    return np.asarray(np.append(places, NO_LABEL)[single_labels(evidence)], np.int64)
+    with discard_notes():  # they would be taken for notes on the given labels
+        true_classes, evidence = _read_labels(file, name, nodes, data)
+    all_classes = pd.Index(list(dict.fromkeys(classes + true_classes)))
+    positions = all_classes.get_indexer(true_classes)
+    positions = np.append(positions, NO_LABEL)  # NO_LABEL is -1, so as an index it maps to itself
+    return np.asarray(positions[single_labels(evidence)], np.int64)

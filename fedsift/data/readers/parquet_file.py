@@ -26,27 +26,21 @@ def is_parquet(path: Path) -> bool:
 
 
 def read_parquet(path: Path) -> pd.DataFrame:
-    """A struct with a field ``bytes``, which is how Hugging Face stores an image, becomes that."""
+    """Read a file's columns with their types. An unnamed index that pandas stored is left out."""
     try:
         file = pa.parquet.ParquetFile(path)
-        check_cells((about := file.metadata).num_rows, about.num_columns, path)
-        groups = map(about.row_group, range(about.num_row_groups))
-        values = sum(g.column(n).num_values for g in groups for n in range(about.num_columns))
-        if values > MAX_CELLS:  # which counts those in lists too
-            raise InputError(f"{path} has {values:,} values; the limit is {MAX_CELLS:,}.")
+        _check_size(file.metadata, path)
         table = file.read()
     except pa.ArrowException as error:
         raise InputError(f"{path}: not readable as Parquet ({error}).") from None
-    for index, field in enumerate(table.schema):
-        if pa.types.is_struct(field.type) and field.type.get_field_index("bytes") >= 0:
-            encoded = table.select([index]).flatten()[f"{field.name}.bytes"]
-            table = table.set_column(index, field.name, encoded)
+    table = _unwrap_images(table)
     stored_index = [name for name in table.column_names if name.startswith("__index_level_")]
     table = table.drop_columns(stored_index)
-    columns = {}
-    for index, name in enumerate(table.column_names):
+
+    columns = {}  # by position, as names may repeat
+    for position, name in enumerate(table.column_names):
         try:
-            columns[index] = _cells(table.column(index))
+            columns[position] = _to_series(table.column(position))
         except _UNCONVERTIBLE as error:
             raise InputError(
                 f"{path}: the column {name!r} is not readable ({first_line(error)}). "
@@ -55,7 +49,30 @@ def read_parquet(path: Path) -> pd.DataFrame:
     return pd.DataFrame(columns, copy=False).set_axis(table.column_names, axis=1)
 
 
-def _cells(column: pa.ChunkedArray) -> pd.Series:
+def _check_size(metadata: pa.parquet.FileMetaData, path: Path) -> None:
+    """Refuse a file with too many cells, or too many values, which include the items of lists."""
+    check_cells(metadata.num_rows, metadata.num_columns, path)
+    value_count = 0
+    for group in map(metadata.row_group, range(metadata.num_row_groups)):
+        for position in range(metadata.num_columns):
+            value_count += group.column(position).num_values
+    if value_count > MAX_CELLS:
+        raise InputError(f"{path} has {value_count:,} values; the limit is {MAX_CELLS:,}.")
+
+
+def _unwrap_images(table: pa.Table) -> pa.Table:
+    """Replace each struct that has a field ``bytes`` by that field.
+
+    Hugging Face stores images in such structs.
+    """
+    for position, field in enumerate(table.schema):
+        if pa.types.is_struct(field.type) and field.type.get_field_index("bytes") >= 0:
+            images = table.select([position]).flatten()[f"{field.name}.bytes"]
+            table = table.set_column(position, field.name, images)
+    return table
+
+
+def _to_series(column: pa.ChunkedArray) -> pd.Series:
     """Convert a column without changing a value.
 
     Dates and times that Python cannot hold, such as the year 10000 or a nanosecond, become text.

@@ -1,4 +1,11 @@
-"""What the settings hold as Python objects. Each is kept aside, and a name stands for it."""
+"""Take Python objects out of the settings, and put names in their place.
+
+From Python, a setting such as ``data.path`` may hold a data frame, an array or a class. A
+configuration holds only plain values, so `Inputs` keeps each object aside under a name. Start at
+`Inputs.taken_from`.
+
+NumPy and pandas are imported only inside functions, so that a run from files starts quickly.
+"""
 
 import os
 from collections.abc import Mapping
@@ -11,240 +18,369 @@ from fedsift.config.schema import GRAPH_IN_MEMORY, IN_MEMORY
 from fedsift.core.errors import InputError, some
 
 Frames = Mapping[str, Any]
-"""By the names that stand for them: data frames, a graph's arrays, and partitions."""
+"""The data frames, graph arrays and partitions from Python, by the names that stand for them."""
 
-_SOURCES = ("data.path", "data.test", "data.edges")
-_COLUMNS = {"data.label": "label", "data.site": "site", "data.true-label": "true label"}
-_COLUMNS |= {"data.id": "id", "data.group": "group"}
+Settings = dict[str, Any]
+"""Settings by their dotted keys."""
 
-
-def is_rows(value: Any) -> bool:
-    return bool(getattr(value, "shape", ()))
-
-
-def from_python(frames: Frames | None, key: str, name: str) -> Any:
-    if not frames or name not in frames:
-        raise InputError(f"{key} came from Python, not from a file. Give it again.")
-    return frames[name]
+_DATA_KEYS = ("data.path", "data.test", "data.edges")
+# The settings that may hold a value for each row, and the name of the column that is made of them.
+_COLUMN_NAMES = {
+    "data.label": "label",
+    "data.site": "site",
+    "data.true-label": "true label",
+    "data.id": "id",
+    "data.group": "group",
+}
+# The settings that may hold a graph's arrays, and the name that each array gets.
+_GRAPH_ARRAY_NAMES = {"data.path": "features", "data.label": "labels", "data.true-label": "truth"}
 
 
 class Inputs:
+    """The Python objects of one call of fedsift, each under the name that replaces it.
+
+    Attributes:
+        frames: The data frames, graph arrays and partitions that have been set aside.
+    """
+
     def __init__(self) -> None:
         self.frames: dict[str, Any] = {}
-        self._code: dict[str, Any] = {}
+        self._code: dict[str, Any] = {}  # classes and functions
 
-    def taken_from(self, given: dict[str, Any]) -> dict[str, Any]:
-        """Return the settings with names in place of tables, and of columns given as values."""
-        given, unused = _with_splits(_with_arrays(_imported(self.named(given))))
-        if (rows := _labelled(given.get("data.path"))) is not None:
-            given = {"data.label": rows[1]} | given | {"data.path": rows[0]}
-        if is_rows(given.get("data.edges")):
-            given = self._with_graph(given)
-        plain, test = dict(given), _labelled(given.get("data.test"))
-        for key, stem in (("data.path", "table"), ("data.test", "test")):
-            if key in given:
-                tables = test[0] if test is not None and key == "data.test" else given[key]
-                plain[key] = self.paths_for(tables, stem)
-        for key, name in _COLUMNS.items():
-            if is_rows(values := given.get(key)) or isinstance(values, list | tuple):
-                plain[key] = self._add_column(plain.get("data.path", []), key, name, values)
-            elif isinstance(values, Integral) and not isinstance(values, bool):  # NumPy's too
-                plain[key] = int(values)
-        if "data.label" not in plain and _has_datasets(given.get("data.path")):
-            plain["data.label"] = "label"
-        self._label_test(plain, test and test[1], _has_datasets(given.get("data.test")))
-        if unused:
+    def taken_from(self, settings: Settings) -> Settings:
+        """Set aside every object in the settings, and return the settings with names instead.
+
+        Tables go into `frames`. Values for each row, such as labels, become a column of theirs.
+        """
+        # Bring the many ways of giving data to one form.
+        settings = self.named(settings)
+        settings = _import_references(settings)
+        settings = _load_npy_files(settings)
+        settings, unused_splits = _unpack_dataset_dict(settings)
+        rows, labels = _split_labels(settings.get("data.path"))
+        if labels is not None:
+            settings = {"data.label": labels} | settings | {"data.path": rows}
+        if _is_array(settings.get("data.edges")):
+            settings = self._store_graph(settings)
+
+        # Replace the tables, and then the columns, by names.
+        result = dict(settings)
+        test_rows, test_labels = _split_labels(settings.get("data.test"))
+        if "data.path" in settings:
+            result["data.path"] = self.paths_for(settings["data.path"], "table")
+        if "data.test" in settings:
+            result["data.test"] = self.paths_for(test_rows, "test")
+        for key, name in _COLUMN_NAMES.items():
+            value = settings.get(key)
+            if _is_array(value) or isinstance(value, list | tuple):
+                result[key] = self._add_column(result.get("data.path", []), key, name, value)
+            elif isinstance(value, Integral) and not isinstance(value, bool):  # NumPy's too
+                result[key] = int(value)
+        if "data.label" not in result and _has_datasets(settings.get("data.path")):
+            result["data.label"] = "label"
+        self._label_test_rows(result, test_labels, _has_datasets(settings.get("data.test")))
+
+        if unused_splits:
             from fedsift.data.readers.frames import NOTES
 
-            note = f"These splits were not used: {some(unused)}."
-            self.frames[plain["data.path"][0]].attrs[NOTES] = [note]
-        return plain
+            first_table = self.frames[result["data.path"][0]]
+            first_table.attrs[NOTES] = [f"These splits were not used: {some(unused_splits)}."]
+        return result
 
-    def named(self, given: dict[str, Any]) -> dict[str, Any]:
-        """Do so for classes, functions, partitions and a noise matrix, which a sweep may vary."""
-        plain = dict(given)
-        for key in given.keys() & set(user_code.CODE_KEYS):
-            if key == "sites.trainers" and isinstance(given[key], Mapping):
-                plain[key] = {site: self._name(key, own) for site, own in given[key].items()}
+    def named(self, settings: Settings) -> Settings:
+        """Replace only the objects that a sweep may vary, and leave the data as it is.
+
+        Classes, functions and partitions get names. Arrays of noise rates become lists.
+        """
+        result = dict(settings)
+        for key in settings.keys() & set(user_code.CODE_KEYS):
+            value = settings[key]
+            if key == "sites.trainers" and isinstance(value, Mapping):
+                result[key] = {site: self._name(key, trainer) for site, trainer in value.items()}
             else:
-                plain[key] = self._name(key, given[key])
-        for key in given.keys() & {"noise.matrix", "noise.rates"}:
-            if is_rows(values := given[key]):
-                plain[key] = (values.to_numpy() if hasattr(values, "iloc") else values).tolist()
-        return plain
-
-    def _name(self, key: str, value: Any) -> Any:
-        if hasattr(getattr(value, "func", value), "__qualname__"):
-            return user_code.register(value, self._code)
-        if isinstance(value, str | os.PathLike | int | float | None):
-            return value
-        if key != "sites.partition":
-            wanted = "a function of (input_shape, outputs)" if key == "model.name" else "a class"
-            raise InputError(f"{key}: expected a name or {wanted}, not a {type(value).__name__}.")
-        name = plain = IN_MEMORY + (
-            type(value).__name__ if hasattr(value, "load_partition") else "rows"
-        )
-        while self.frames.setdefault(name, value) is not value:
-            name = f"{plain}-{len(self.frames) + 1}"
-        return name
-
-    def _with_graph(self, given: dict[str, Any]) -> dict[str, Any]:
-        """With a matrix of features, the arrays are read as an .npz file's are."""
-        edges, rows = _matrix(given["data.edges"]), given.get("data.path")
-        arrays = {"edges" if 2 in edges.shape and len(set(edges.shape)) > 1 else "adjacency": edges}
-        tabular = given.keys() & {"data.site", "data.id", "data.decisions"} or hasattr(
-            rows, "columns"
-        )
-        if tabular or (rows is not None and not is_rows(rows)):
-            self.frames[f"{IN_MEMORY}edges"] = arrays
-            return given | {"data.edges": f"{IN_MEMORY}edges"}
-        if "data.label" not in given:
-            raise InputError("data.label is missing: give each node's label, or -1 for none.")
-        names = {"data.path": "features", "data.label": "labels", "data.true-label": "truth"}
-        arrays |= {name: _matrix(given[key]) for key, name in names.items() if key in given}
-        self.frames[GRAPH_IN_MEMORY] = arrays
-        rest = {key: value for key, value in given.items() if key != "data.edges"}
-        return rest | {k: names[k] for k in given if k in names} | {"data.path": GRAPH_IN_MEMORY}
-
-    def _label_test(self, plain: dict[str, Any], labels: Any, datasets: bool) -> None:
-        """Put the test rows' labels under the name that they are scored by."""
-        column = plain.get("data.true-label", plain.get("data.label"))
-        if labels is not None:
-            self._add_column(plain["data.test"], "data.test", str(column), labels)
-        for path in plain["data.test"] if datasets else ():
-            if column not in self.frames[path]:
-                self.frames[path] = self.frames[path].rename(columns={"label": column})
+                result[key] = self._name(key, value)
+        for key in settings.keys() & {"noise.matrix", "noise.rates"}:
+            value = settings[key]
+            if _is_array(value):
+                array = value.to_numpy() if hasattr(value, "iloc") else value
+                result[key] = array.tolist()
+        return result
 
     def paths_for(self, tables: Any, stem: str = "table") -> list[str]:
-        """Return a path for each table, be it a file or in memory."""
+        """Return a path for each table. One in memory is added to `frames` under that path.
+
+        Args:
+            tables: A path or a table, a list of either, or a mapping from names to tables.
+            stem: What to call tables that have no names. Those of a list are also numbered.
+        """
         if isinstance(tables, Mapping):
-            named = {str(name): table for name, table in tables.items()}
-        elif isinstance(tables, list | tuple) and not _is_matrix(tables):
-            named = {f"{stem}-{number}": table for number, table in enumerate(tables)}
+            by_name = {str(name): table for name, table in tables.items()}
+        elif isinstance(tables, list | tuple) and not _is_list_of_rows(tables):
+            by_name = {f"{stem}-{number}": table for number, table in enumerate(tables)}
         else:
-            named = {stem: tables}
-        files = [os.fspath(t) for t in named.values() if isinstance(t, str | os.PathLike)]
-        if len(files) == len(named) and not isinstance(tables, Mapping):
+            by_name = {stem: tables}
+
+        files = [os.fspath(table) for table in by_name.values() if _is_path(table)]
+        if len(files) == len(by_name) and not isinstance(tables, Mapping):
             return [os.path.expanduser(file) for file in files]  # noqa: PTH111
-        if files or not named:
+        if files or not by_name:
             raise InputError("Give either paths, or data frames and arrays. Only those take names.")
+
         from fedsift.data.readers.frames import as_frame
 
-        frames = {IN_MEMORY + name: as_frame(table) for name, table in named.items()}
+        frames = {IN_MEMORY + name: as_frame(table) for name, table in by_name.items()}
         if frames.keys() & self.frames.keys():
             raise InputError("A test table has the same name as a training table.")
         self.frames |= frames
         return list(frames)
 
+    def _name(self, key: str, value: Any) -> Any:
+        """Return the name of a class, function or partition. A plain value is returned as it is."""
+        code = getattr(value, "func", value)  # looks inside a `functools.partial`
+        if hasattr(code, "__qualname__"):
+            return user_code.register(value, self._code)
+        if isinstance(value, str | os.PathLike | int | float | None):
+            return value
+        if key == "sites.partition":
+            return self._store_partition(value)
+        wanted = "a function of (input_shape, outputs)" if key == "model.name" else "a class"
+        raise InputError(f"{key}: expected a name or {wanted}, not a {type(value).__name__}.")
+
+    def _store_partition(self, partition: Any) -> str:
+        """Set aside a Flower partitioner, or an assignment of rows, under a name of its own."""
+        kind = type(partition).__name__ if hasattr(partition, "load_partition") else "rows"
+        name = IN_MEMORY + kind
+        while self.frames.setdefault(name, partition) is not partition:
+            name = f"{IN_MEMORY}{kind}-{len(self.frames) + 1}"
+        return name
+
+    def _store_graph(self, settings: Settings) -> Settings:
+        """Set aside an array of edges, and return the settings that refer to it.
+
+        If the nodes are a table, only the edges are stored. Otherwise the features and labels are
+        stored with them, and all are later read as an .npz file's arrays are.
+        """
+        edges = _as_matrix(settings["data.edges"])
+        is_edge_list = 2 in edges.shape and len(set(edges.shape)) > 1
+        arrays = {"edges" if is_edge_list else "adjacency": edges}
+
+        nodes = settings.get("data.path")
+        needs_table = bool(settings.keys() & {"data.site", "data.id", "data.decisions"})
+        is_table = hasattr(nodes, "columns") or (nodes is not None and not _is_array(nodes))
+        if needs_table or is_table:
+            self.frames[f"{IN_MEMORY}edges"] = arrays
+            return settings | {"data.edges": f"{IN_MEMORY}edges"}
+
+        if "data.label" not in settings:
+            raise InputError("data.label is missing: give each node's label, or -1 for none.")
+        result = dict(settings)
+        del result["data.edges"]
+        for key, name in _GRAPH_ARRAY_NAMES.items():
+            if key in settings:
+                arrays[name] = _as_matrix(settings[key])
+                result[key] = name
+        self.frames[GRAPH_IN_MEMORY] = arrays
+        result["data.path"] = GRAPH_IN_MEMORY
+        return result
+
+    def _label_test_rows(self, settings: Settings, labels: Any, are_datasets: bool) -> None:
+        """Put the test rows' labels in the column that they are scored by.
+
+        Args:
+            settings: The settings, with names in place of objects.
+            labels: Labels that came beside the test rows, or None.
+            are_datasets: Whether the rows came as Datasets, whose labels are in ``label``.
+        """
+        column = settings.get("data.true-label", settings.get("data.label"))
+        if labels is not None:
+            self._add_column(settings["data.test"], "data.test", str(column), labels)
+        if are_datasets:
+            for path in settings["data.test"]:
+                if column not in self.frames[path]:
+                    self.frames[path] = self.frames[path].rename(columns={"label": column})
+
     def _add_column(self, paths: list[str], key: str, name: str, values: Any) -> str:
-        """Add values to the tables: one for each row, or a list with those of each table."""
+        """Add a column to the tables in memory, and return the name that it got.
+
+        Args:
+            paths: The tables.
+            key: The setting that gave the values.
+            name: The column's name. Underscores are appended while a table has such a column,
+                except in test tables, whose labels must have the training labels' name.
+            values: One value for each row, or a list with an array for each table.
+        """
         import numpy as np
         import pandas as pd
 
         if not paths or not self.frames.keys() >= set(paths):
             raise InputError(f"{key}: with files, give the name of a column.")
         sizes = [len(self.frames[path]) for path in paths]
-        if len(paths) > 1 and len(values) == len(paths) and all(map(is_rows, values)):
+        has_array_per_table = (
+            len(paths) > 1 and len(values) == len(paths) and all(map(_is_array, values))
+        )
+        if has_array_per_table:
             values = np.concatenate([np.asarray(part, object) for part in values])
-        if is_rows(values) and len(values.shape) > 1:
-            values = _matrix(values)
-            values = values.toarray() if hasattr(values, "toarray") else values
-            marks = (
-                key in ("data.label", "data.test")
-                and len(values.shape) == 2
-                and np.isin(values, (0, 1)).all()
-            )
-            if values.shape[1:] != (1,) and not marks:
-                raise InputError(
-                    f"{key}: expected one value for each row, not {values.shape}. A matrix of "
-                    "labels must mark classes with 0 and 1, and not hold probabilities or answers."
-                )
-            values = np.ravel(values) if values.shape[1] == 1 else list(np.asarray(values, int))
+        if _is_array(values) and len(values.shape) > 1:
+            values = _cells_of_matrix(values, key)
         if len(values) != sum(sizes):
             raise InputError(f"{key} has {len(values):,} values, for {sum(sizes):,} rows.")
+
         while key != "data.test" and any(name in self.frames[path] for path in paths):
             name += "_"
-        column = pd.Series(values.tolist() if hasattr(values, "is_sparse") else values).to_numpy()
-        for path, part in zip(paths, np.split(column, np.cumsum(sizes)[:-1]), strict=True):
+        if hasattr(values, "is_sparse"):  # any PyTorch tensor
+            values = values.tolist()
+        parts = np.split(pd.Series(values).to_numpy(), np.cumsum(sizes)[:-1])
+        for path, part in zip(paths, parts, strict=True):
             self.frames[path] = self.frames[path].assign(**{name: part})
         return name
 
 
-def _imported(given: dict[str, Any]) -> dict[str, Any]:
-    """Take the data that is named as ``package.module:name``, unless there is such a file."""
-    keys = [key for key in _SOURCES if user_code.is_reference(given.get(key))]
-    return given | {k: user_code.value_of(k, given[k]) for k in keys if not Path(given[k]).exists()}
+def from_python(frames: Frames | None, key: str, name: str) -> Any:
+    """Return the object that ``name`` stands for in the setting ``key``.
+
+    Raises:
+        InputError: The object is not at hand, as when the settings come from an earlier run.
+    """
+    if not frames or name not in frames:
+        raise InputError(f"{key} came from Python, not from a file. Give it again.")
+    return frames[name]
 
 
-def _labelled(value: Any) -> tuple[Any, Any] | None:
-    """Tell a tuple of rows and their labels from one of two tables."""
-    if not (isinstance(value, tuple) and len(value) == 2 and is_rows(value[0])):
-        return None
+def _import_references(settings: Settings) -> Settings:
+    """Import the data that is named as ``package.module:name``, unless there is such a file."""
+    result = dict(settings)
+    for key in _DATA_KEYS:
+        if user_code.is_reference(settings.get(key)) and not Path(settings[key]).exists():
+            result[key] = user_code.value_of(key, settings[key])
+    return result
+
+
+def _load_npy_files(settings: Settings) -> Settings:
+    """Load an .npy file of rows whose labels come separately, in another such file or an array."""
+    label = settings.get("data.label")
+    has_separate_labels = _is_npy(label) or _is_array(label)
+    if not (_is_npy(settings.get("data.path")) and has_separate_labels):
+        return settings
+
+    from fedsift.data.readers.array_table import read_npy
+
+    keys = [key for key in ("data.path", *_COLUMN_NAMES) if _is_npy(settings.get(key))]
+    return settings | {key: read_npy(Path(settings[key]).expanduser()) for key in keys}
+
+
+def _unpack_dataset_dict(settings: Settings) -> tuple[Settings, list[str]]:
+    """Take the training and test rows out of a Hugging Face DatasetDict in ``data.path``.
+
+    Returns:
+        The settings, and the names of the splits that are not used.
+    """
+    splits = settings.get("data.path")
+    if not (isinstance(splits, Mapping) and hasattr(splits, "num_rows") and "train" in splits):
+        return settings, []
+
+    label = settings.get("data.label")
+    test_names = [
+        name
+        for name in ("test", "validation")
+        if name in splits and _has_labels(splits[name], label)
+    ]
+    used = {"data.path": "train"}
+    # Labels that are given as an array cover only the training rows.
+    if test_names and "data.test" not in settings and not _is_array(label):
+        used["data.test"] = test_names[0]
+    unused = [str(name) for name in splits if name not in used.values()]
+    return settings | {key: splits[name] for key, name in used.items()}, unused
+
+
+def _has_labels(split: Any, label: Any) -> bool:
+    """Return False if a split's labels are withheld, as a benchmark's test labels may be."""
+    if not (isinstance(label, str) and label in split.column_names):
+        return True
+    return bool(set(split[label][:1000]) - {-1, None})
+
+
+def _split_labels(value: Any) -> tuple[Any, Any]:
+    """Unpack ``(rows, labels)``. Anything else, even two tables, gives ``(value, None)``."""
+    if not (isinstance(value, tuple) and len(value) == 2 and _is_array(value[0])):
+        return value, None
+
     import numpy as np
 
     rows, labels = value
-    shape = labels.shape if is_rows(labels) else np.shape(labels)
-    marks = len(shape) == 2 and shape[1:] != rows.shape[1:] and not hasattr(labels, "columns")
-    return (rows, labels) if len(shape) == 1 or (marks and shape[0] == rows.shape[0]) else None
+    shape = labels.shape if _is_array(labels) else np.shape(labels)
+    is_label_matrix = (
+        len(shape) == 2
+        and shape[0] == rows.shape[0]
+        and shape[1:] != rows.shape[1:]
+        and not hasattr(labels, "columns")
+    )
+    if len(shape) == 1 or is_label_matrix:
+        return rows, labels
+    return value, None
 
 
-def _has_datasets(tables: Any) -> bool:
-    if tables is None or isinstance(tables, str | os.PathLike):
-        return False
-    from fedsift.data.images.items import is_dataset
+def _cells_of_matrix(values: Any, key: str) -> Any:
+    """Return a cell for each row of one column, or of labels that mark classes with 0 and 1."""
+    import numpy as np
 
-    several = tables.values() if isinstance(tables, Mapping) else tables
-    return any(map(is_dataset, several if isinstance(tables, Mapping | list | tuple) else [tables]))
+    matrix = _as_matrix(values)
+    if hasattr(matrix, "toarray"):
+        matrix = matrix.toarray()
+    if matrix.shape[1:] == (1,):
+        return np.ravel(matrix)
+    holds_labels = key in ("data.label", "data.test")
+    if holds_labels and matrix.ndim == 2 and np.isin(matrix, (0, 1)).all():
+        return list(np.asarray(matrix, int))
+    raise InputError(
+        f"{key}: expected one value for each row, not {matrix.shape}. A matrix of "
+        "labels must mark classes with 0 and 1, and not hold probabilities or answers."
+    )
 
 
-def _matrix(values: Any) -> Any:
-    """Return an array of NumPy's, or a sparse one of SciPy's, also for PyTorch's."""
+def _as_matrix(values: Any) -> Any:
+    """Convert to a NumPy array or, for SciPy's and PyTorch's sparse matrices, to a CSR array."""
     import numpy as np
     from scipy import sparse
 
-    if "sparse" in str(getattr(values, "layout", "")):
-        found = values.to_sparse_coo().coalesce()
-        values = sparse.coo_array((found.values(), tuple(found.indices())), tuple(found.shape))
+    is_sparse_tensor = "sparse" in str(getattr(values, "layout", ""))
+    if is_sparse_tensor:
+        tensor = values.to_sparse_coo().coalesce()
+        values = sparse.coo_array((tensor.values(), tuple(tensor.indices())), tuple(tensor.shape))
     if sparse.issparse(values):
         return sparse.csr_array(values)
     array = np.asarray(values)
     return array.astype(str) if array.dtype == object else array
 
 
-def _with_arrays(given: dict[str, Any]) -> dict[str, Any]:
-    """Join an .npy file of rows with its labels, from another such file or from Python."""
+def _has_datasets(tables: Any) -> bool:
+    """Say whether a setting holds a Dataset, alone or in a list or mapping."""
+    if tables is None or _is_path(tables):
+        return False
 
-    def is_npy(value: Any) -> bool:
-        return isinstance(value, str | os.PathLike) and Path(value).suffix.lower() == ".npy"
+    from fedsift.data.readers.datasets import is_dataset
 
-    label = given.get("data.label")
-    if not (is_npy(given.get("data.path")) and (is_npy(label) or is_rows(label))):
-        return given
-    from fedsift.data.readers.array_table import read_npy
-
-    files = [key for key in ("data.path", *_COLUMNS) if is_npy(given.get(key))]
-    return given | {key: read_npy(Path(given[key]).expanduser()) for key in files}
-
-
-def _with_splits(given: dict[str, Any]) -> tuple[dict[str, Any], list[str]]:
-    """Take a Hugging Face DatasetDict's training and test rows. Also return its other splits."""
-    splits = given.get("data.path")
-    if not (isinstance(splits, Mapping) and hasattr(splits, "num_rows") and "train" in splits):
-        return given, []
-
-    def has_labels(name: str) -> bool:  # a benchmark may withhold them
-        label = given.get("data.label")
-        named = isinstance(label, str) and label in splits[name].column_names
-        return not named or bool(set(splits[name][label][:1000]) - {-1, None})
-
-    tests = [name for name in ("test", "validation") if name in splits and has_labels(name)]
-    used = {"data.path": "train"} | ({"data.test": tests[0]} if tests else {})
-    if "data.test" in given or is_rows(given.get("data.label")):
-        used.pop("data.test", None)
-    unused = [str(name) for name in splits if name not in used.values()]
-    return given | {key: splits[name] for key, name in used.items()}, unused
+    if isinstance(tables, Mapping):
+        return any(map(is_dataset, tables.values()))
+    if isinstance(tables, list | tuple):
+        return any(map(is_dataset, tables))
+    return is_dataset(tables)
 
 
-def _is_matrix(items: Any) -> bool:
-    """Say whether a list holds rows, rather than tables."""
-    return bool(items) and (isinstance(items[0], list | tuple) or getattr(items[0], "ndim", 2) == 1)
+def _is_array(value: Any) -> bool:
+    """Say whether a value has one or more dimensions, as arrays, tensors and data frames do."""
+    return bool(getattr(value, "shape", ()))
+
+
+def _is_path(value: Any) -> bool:
+    return isinstance(value, str | os.PathLike)
+
+
+def _is_npy(value: Any) -> bool:
+    return _is_path(value) and Path(value).suffix.lower() == ".npy"
+
+
+def _is_list_of_rows(items: Any) -> bool:
+    """Say whether a list holds the rows of one table, rather than several tables."""
+    if not items:
+        return False
+    return isinstance(items[0], list | tuple) or getattr(items[0], "ndim", 2) == 1

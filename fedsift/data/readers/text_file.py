@@ -3,6 +3,7 @@
 import lzma
 import zipfile
 import zlib
+from collections.abc import Collection
 from pathlib import Path
 from typing import IO
 
@@ -40,39 +41,51 @@ def read_text_table(path: Path, options: ReadOptions) -> FileTable:
         return FileTable(json_lines.read_json_lines(path, text))
 
     known = options.known_columns
-    first_line = b"".join(text[:1024].strip().splitlines()[:1]).decode(errors="ignore")
-    is_one_column = options.for_model and folded(first_line).strip('"') in map(folded, known)
+    is_one_column = options.for_model and _first_line_is_name(text, known)
     frame, has_header = find_table(read_cells(path, text, known, is_one_column), known)
-
-    lines_used = len(frame) + has_header
-    if text.strip().count(b"\n") + 1 != lines_used:  # a quick test, before the exact count
-        lines = count_lines(text)
-        if lines > lines_used:
-            add_note(f"in all {len(frame):,} rows of data in {lines:,} lines")
+    _note_unused_lines(text, len(frame), has_header)
     return FileTable(frame, has_header, uses_decimal_commas(frame, options.data.decimal))
 
 
-def read_utf8(path: Path, named: str | None) -> bytes:
+def _first_line_is_name(text: bytes, known: Collection[str]) -> bool:
+    """Say whether the whole first line is the name of one ``known`` column."""
+    lines = text[:1024].strip().splitlines()
+    first_line = lines[0].decode(errors="ignore") if lines else ""
+    return folded(first_line).strip('"') in map(folded, known)
+
+
+def _note_unused_lines(text: bytes, row_count: int, has_header: bool) -> None:
+    """Add a note if the text has more lines than the header and the rows account for."""
+    lines_used = row_count + int(has_header)
+    if text.strip().count(b"\n") + 1 == lines_used:  # a quick test, before the exact count
+        return
+    line_count = count_lines(text)
+    if line_count > lines_used:
+        add_note(f"in all {row_count:,} rows of data in {line_count:,} lines")
+
+
+def read_utf8(path: Path, encoding_setting: str | None) -> bytes:
     """Return a file's text as UTF-8, without a byte order mark.
 
     A note is added if a code page has to be guessed.
 
     Args:
         path: The file, which may be compressed.
-        named: ``data.encoding``. It holds for any file that is neither ASCII nor Unicode.
+        encoding_setting: ``data.encoding``. It applies only to a file that is neither ASCII nor
+            Unicode.
 
     Raises:
         InputError: The file is too large, is damaged, or is not text in that encoding.
     """
-    raw = _unpacked(path)
+    raw = _read_unpacked(path)
     encoding = chardet.detect(
         raw,
         max_bytes=len(raw) + 1,
         include_encodings=[*_UNICODE, *_CODE_PAGES],
         compat_names=False,
     )["encoding"]
-    if named and encoding not in _UNICODE:
-        encoding = named
+    if encoding_setting and encoding not in _UNICODE:
+        encoding = encoding_setting
     if encoding is None:
         raise InputError(
             f"{path}: neither text, a workbook nor Parquet, as it looks like binary data. "
@@ -88,7 +101,7 @@ def read_utf8(path: Path, named: str | None) -> bytes:
         ) from None
     if "\0" in text:
         raise InputError(f"{path}: neither text, a workbook nor Parquet, as it holds a zero byte.")
-    if encoding in _CODE_PAGES and not named and not text.isascii():
+    if encoding in _CODE_PAGES and not encoding_setting and not text.isascii():
         add_note(
             f"text that is not Unicode, read as {_CODE_PAGES[encoding]} (if that is wrong, set "
             "data.encoding or save it as UTF-8)"
@@ -96,26 +109,28 @@ def read_utf8(path: Path, named: str | None) -> bytes:
     return text.removesuffix(_DOS_END_OF_FILE).encode()
 
 
-def _unpacked(path: Path) -> bytes:
-    """A file is measured first, so that one which is too large is never held."""
+def _read_unpacked(path: Path) -> bytes:
+    """Return a file's uncompressed bytes. A first pass measures them without holding them."""
     try:
-        with _open(path) as file:
+        with _open_unpacked(path) as file:
             size = 0
             while size <= MAX_BYTES and (block := file.read(2**24)):
                 size += len(block)
         if size > MAX_BYTES:
             raise InputError(f"{path} unpacks to over {MAX_BYTES // 2**30} GiB, the limit.")
-        with _open(path) as file:
+        with _open_unpacked(path) as file:
             return file.read()
     except _DAMAGED as error:
         raise InputError(f"{path}: {getattr(error, 'strerror', None) or error}.") from None
 
 
-def _open(path: Path) -> IO[bytes]:
+def _open_unpacked(path: Path) -> IO[bytes]:
+    """Open a plain or compressed file, or the only file in a zip archive."""
     if not zipfile.is_zipfile(path):
         return xopen(path, "rb", threads=0)
     with zipfile.ZipFile(path) as archive:
-        names = [n for n in archive.namelist() if not n.endswith("/") and "__MACOSX/" not in n]
+        files = [name for name in archive.namelist() if not name.endswith("/")]
+        names = [name for name in files if "__MACOSX/" not in name]
         if len(names) != 1:
             raise InputError(f"{path} holds {some(names, 3) or 'nothing'}. Unpack it first.")
         return archive.open(names[0])

@@ -32,7 +32,7 @@ from fedsift.data.columns.encoders import (
 from fedsift.data.columns.image_column import image_column, readable
 from fedsift.data.columns.vectors import parts, with_parts
 from fedsift.data.layout import matrix_columns
-from fedsift.data.paths import one_file
+from fedsift.data.paths import existing_file
 from fedsift.data.readers.any_table import read_table
 from fedsift.data.readers.mat_file import mat_features
 from fedsift.data.readers.npz_file import npz_features
@@ -118,7 +118,7 @@ class Predictor:
         reader = {".mat": mat_features, ".npz": npz_features}.get(Path(paths[0]).suffix.lower())
         if not (reader and isinstance(encoder, MatrixEncoder) and len(paths) == 1):
             return None
-        return _scaled(reader(one_file(paths[0], "FILE"), encoder.width), encoder)
+        return _scaled(reader(existing_file(paths[0], "FILE"), encoder.width), encoder)
 
     def _encoded(
         self, table: Table, progress: Progress, unused: Collection[str]

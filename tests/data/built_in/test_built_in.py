@@ -1,3 +1,5 @@
+"""The built-in sets that are stored as arrays, read from small made-up files."""
+
 import gzip
 import pickle
 from pathlib import Path
@@ -8,7 +10,7 @@ from scipy.io import savemat
 from sklearn.datasets import load_digits
 
 from fedsift import InputError
-from fedsift.data.built_in.catalogue import _digits, load_built_in
+from fedsift.data.built_in.catalogue import load_built_in
 
 PIXELS = np.random.default_rng(0).integers(256, size=(4, 3, 32, 32), dtype=np.uint8)
 LABELS = [3, 0, 9, 3]
@@ -20,8 +22,11 @@ def write_mnist(folder, packed=False):
         for kind, array in [("images-idx3", PIXELS[:, 0]), ("labels-idx1", np.uint8(LABELS))]:
             raw = bytes([0, 0, 8, array.ndim]) + np.array(array.shape, ">u4").tobytes()
             raw += array.tobytes()
-            name = f"{split}-{kind}-ubyte" + ".gz" * packed
-            (folder / name).write_bytes(gzip.compress(raw) if packed else raw)
+            name = f"{split}-{kind}-ubyte"
+            if packed:
+                (folder / f"{name}.gz").write_bytes(gzip.compress(raw))
+            else:
+                (folder / name).write_bytes(raw)
 
 
 @pytest.mark.parametrize(("subfolder", "packed"), [("", True), ("FashionMNIST/raw", False)])
@@ -33,6 +38,8 @@ def test_idx_files_are_found_in_either_layout(tmp_path, subfolder, packed):
 
 
 class Tripwire:
+    """Creates a file if it is ever unpickled."""
+
     def __init__(self, path):
         self.path = path
 
@@ -93,7 +100,7 @@ def test_a_truncated_file_is_refused(tmp_path):
 
 
 def test_the_digits_are_scikit_learns():
-    images, labels = _digits(None).train
+    images, labels = load_built_in("digits", None, False).train
     theirs = load_digits()
     assert np.array_equal((images[:, 0] * (16 / 255)).round(), theirs.images)
     assert np.array_equal(labels, theirs.target)

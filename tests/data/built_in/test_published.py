@@ -33,9 +33,8 @@ def clothing1m(root, lists="", images="images/"):
 
 
 def raf_db(root):
-    rows = {f"train_{n + 1:05}": n % 7 for n in range(56)} | {
-        f"test_{n + 1:04}": n for n in range(7)
-    }
+    rows = {f"train_{n + 1:05}": n % 7 for n in range(56)}
+    rows |= {f"test_{n + 1:04}": n for n in range(7)}
     for name, label in rows.items():
         save(root / f"basic/Image/aligned/{name}_aligned.jpg", label)
     (root / "basic/EmoLabel").mkdir()
@@ -114,7 +113,8 @@ def test_its_sweep_is_ready_and_a_run_claims_only_the_truth_that_it_has(tmp_path
         "model.name": "cnn",
         "model.pretrained": False,
     }
-    small |= {} if name == "cifar100n" else {"data.image-size": 16}
+    if name != "cifar100n":
+        small["data.image-size"] = 16
     cells = fedsift.sweep(SWEEPS / f"{name}.toml", small, out=tmp_path / "sweep", dry_run=True)
     assert cells["method"].nunique() > 1
     result = run(small, f"data.name={name}", "strategy.name=fedavg", rounds=1)

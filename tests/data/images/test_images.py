@@ -1,3 +1,5 @@
+"""Decoding images of any mode, and listing folders of them."""
+
 import io
 
 import numpy as np
@@ -6,7 +8,8 @@ import pytest
 from PIL import Image
 
 from fedsift import InputError
-from fedsift.data.images.decoding import decode, encoded, list_images, pixels
+from fedsift.data.images.decoding import decode, encode_image, resized_pixels
+from fedsift.data.images.folders import list_images
 from fedsift.data.site_data import allocate
 
 
@@ -15,16 +18,19 @@ def test_images_of_any_size_and_mode_get_one_shape(mode):
     image = Image.new("L", (9, 7), 50).convert(mode)
     if mode == "I;16":
         image = Image.fromarray(np.full((7, 9), 50 * 256, np.uint16))
-    np.testing.assert_array_equal(pixels(encoded(image, "TIFF"), (3, 4, 6)), np.full((3, 4, 6), 50))
+    np.testing.assert_array_equal(
+        resized_pixels(encode_image(image, "TIFF"), (3, 4, 6)), np.full((3, 4, 6), 50)
+    )
 
 
 def test_an_image_is_turned_as_its_exif_says():
     upright = np.arange(24, dtype=np.uint8).reshape(4, 6)
-    exif, stored = Image.Exif(), io.BytesIO()
-    exif[0x0112] = 6
+    exif = Image.Exif()
+    exif[0x0112] = 6  # the orientation: turn clockwise
+    stored = io.BytesIO()
     Image.fromarray(np.rot90(upright)).save(stored, "PNG", exif=exif)
     assert decode(stored.getvalue(), 224, 0).description == (1, 4, 6, 0, 0)
-    np.testing.assert_array_equal(pixels(stored.getvalue(), (1, 4, 6))[0], upright)
+    np.testing.assert_array_equal(resized_pixels(stored.getvalue(), (1, 4, 6))[0], upright)
 
 
 @pytest.mark.parametrize("damage", [lambda _: None, lambda _: b"text", lambda good: good[:60]])
@@ -37,9 +43,9 @@ def test_a_damaged_image_has_no_shape(png, damage):
 @pytest.mark.parametrize("mode", ["L", "LA", "P", "RGB", "RGBA", "CMYK"])
 def test_kept_pixels_are_those_of_a_second_decoding(mode):
     colours = np.random.default_rng(0).integers(256, size=(7, 9, 3), dtype=np.uint8)
-    stored = encoded(Image.fromarray(colours).convert(mode), "TIFF")
+    stored = encode_image(Image.fromarray(colours).convert(mode), "TIFF")
     kept = decode(stored, 224, 1000).pixels
-    np.testing.assert_array_equal(kept, pixels(stored, kept.shape))
+    np.testing.assert_array_equal(kept, resized_pixels(stored, kept.shape))
     assert decode(stored, 224, 10).pixels is None
 
 
@@ -66,6 +72,19 @@ def test_a_folder_is_listed_without_hidden_files_or_loops(tmp_path):
     (tmp_path / "x" / "back").symlink_to(tmp_path)
     listed = list_images(tmp_path).to_numpy().tolist()
     assert listed == [["loose.jpg", "", ""], ["x/cat/1.PNG", "cat", "x"]]
+
+
+@pytest.mark.parametrize(
+    ("top", "labels", "sites"),
+    [(False, ["cat", "cat", "dog"], ["x", "x", "y"]), (True, ["x", "x", "y"], ["", "", ""])],
+)
+def test_an_image_below_a_class_folder_is_of_that_class(tmp_path, top, labels, sites):
+    for name in ("x/cat/1.png", "x/cat/more/2.png", "y/dog/3.png"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    listed = list_images(tmp_path, top)
+    assert listed["label"].tolist() == labels
+    assert listed["site"].tolist() == sites
 
 
 def test_features_past_the_limit_are_refused():

@@ -1,3 +1,5 @@
+"""Graphs in .npz archives, and lists of edges beside a table."""
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -12,18 +14,21 @@ from fedsift.data.readers.npz_file import read_npz
 
 EDGES = np.array([[0, 1], [1, 0], [1, 2], [3, 3], [3, 1]])
 DIRECTED = sparse.csr_array((np.ones(5), EDGES.T), shape=(5, 5))
-JOINED = np.zeros((5, 5))
-JOINED[1, [0, 2, 3]] = JOINED[[0, 2, 3], 1] = 1
-FEATURES, LABELS = np.arange(10.0).reshape(5, 2), np.array([0, 1, 1, 0, 2])
+UNDIRECTED = np.zeros((5, 5))
+UNDIRECTED[1, [0, 2, 3]] = UNDIRECTED[[0, 2, 3], 1] = 1
+FEATURES = np.arange(10.0).reshape(5, 2)
+LABELS = np.array([0, 1, 1, 0, 2])
 PLAIN = {"edges": EDGES, "x": FEATURES, "y": LABELS}
 
 
 class Trap:
+    """Fails the test if it is ever unpickled."""
+
     def __reduce__(self):
         return pytest.fail, ("a pickle was run",)
 
 
-def parts(stem, matrix):
+def csr_arrays(stem, matrix):
     matrix = sparse.csr_array(matrix)
     return {stem + part: getattr(matrix, part) for part in ("data", "indices", "indptr", "shape")}
 
@@ -41,8 +46,12 @@ def read(tmp_path):
     "arrays",
     [
         PLAIN,
-        parts("adj_matrix.", DIRECTED) | parts("attr_matrix.", FEATURES) | {"labels": LABELS},
-        parts("adj_", DIRECTED) | parts("attr_", FEATURES) | parts("labels_", np.eye(3)[LABELS]),
+        csr_arrays("adj_matrix.", DIRECTED)
+        | csr_arrays("attr_matrix.", FEATURES)
+        | {"labels": LABELS},
+        csr_arrays("adj_", DIRECTED)
+        | csr_arrays("attr_", FEATURES)
+        | csr_arrays("labels_", np.eye(3)[LABELS]),
         {"edge_index": EDGES.T, "node_features": FEATURES, "node_labels": LABELS[:, None]},
         {"adj": DIRECTED.toarray(), "features": FEATURES, "labels": LABELS.astype("S")},
         PLAIN | {"class_names": np.array([Trap()]), "metadata": np.array([Trap()])},
@@ -50,7 +59,7 @@ def read(tmp_path):
 )
 def test_every_spelling_reads_alike(read, arrays):
     file = read(arrays)
-    np.testing.assert_array_equal(file.graph.toarray(), JOINED)
+    np.testing.assert_array_equal(file.graph.toarray(), UNDIRECTED)
     np.testing.assert_array_equal(file.features, FEATURES)
     np.testing.assert_array_equal(file.evidence, np.eye(3)[LABELS])
     assert file.classes == ["0", "1", "2"]
@@ -74,7 +83,7 @@ def test_names_missing_labels_and_splits_are_read(read):
         (PLAIN | {"edge_weight": -np.ones(5)}, "edge 0 has weight -1"),
         (PLAIN | {"x": FEATURES[:4]}, "'x' has shape"),
         (PLAIN | {"y": LABELS / 2}, "whole number"),
-        (PLAIN | parts("adj_", DIRECTED) | {"adj_indices": np.full(5, 9)}, "not a sound CSR"),
+        (PLAIN | csr_arrays("adj_", DIRECTED) | {"adj_indices": np.full(5, 9)}, "not a sound CSR"),
     ],
 )
 def test_a_bad_archive_is_refused(read, arrays, message):
@@ -85,7 +94,9 @@ def test_a_bad_archive_is_refused(read, arrays, message):
 @pytest.fixture
 def edges(tmp_path):
     def edges(content, nodes="abcde"):
-        table = pd.DataFrame({"x": range(5), "y": 1} | ({"ID": list(nodes)} if nodes else {}))
+        table = pd.DataFrame({"x": range(5), "y": 1})
+        if nodes:
+            table["ID"] = list(nodes)
         table.to_csv(tmp_path / "nodes.csv", index=False)
         if isinstance(content, str):
             (tmp_path / "edges").write_text(content)
@@ -113,7 +124,7 @@ def edges(tmp_path):
     ],
 )
 def test_every_edge_list_reads_alike(edges, content, nodes):
-    np.testing.assert_array_equal(edges(content, nodes), JOINED)
+    np.testing.assert_array_equal(edges(content, nodes), UNDIRECTED)
 
 
 @pytest.mark.parametrize("header", ["", "from;to;Weight\n"])

@@ -1,3 +1,5 @@
+"""MATLAB files of features, candidate sets, true labels and splits."""
+
 import numpy as np
 import pytest
 from scipy import sparse
@@ -15,7 +17,8 @@ MASKS = np.array([np.arange(12) < 8, np.arange(12) >= 4])
 NUMBERS = np.array([np.flatnonzero(mask) for mask in MASKS])
 
 
-def cells(parts):
+def cell_array(parts):
+    """Return what MATLAB stores as a cell array of column vectors."""
     array = np.empty((len(parts), 1), object)
     for place, part in enumerate(parts):
         array[place, 0] = part[:, None]
@@ -25,7 +28,8 @@ def cells(parts):
 @pytest.fixture
 def read(tmp_path):
     def read(label=None, **changes):
-        savemat(tmp_path / "a.mat", {k: v for k, v in (PLAIN | changes).items() if v is not None})
+        variables = {name: value for name, value in (PLAIN | changes).items() if value is not None}
+        savemat(tmp_path / "a.mat", variables)
         return read_mat(tmp_path / "a.mat", DataSettings(label=label))
 
     return read
@@ -56,8 +60,8 @@ def test_every_layout_reads_alike(read, changes):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"tr_idx": cells(MASKS), "te_idx": cells(~MASKS)},
-        {"tr_idx": cells(NUMBERS + 1)},
+        {"tr_idx": cell_array(MASKS), "te_idx": cell_array(~MASKS)},
+        {"tr_idx": cell_array(NUMBERS + 1)},
         {"tr_idx": NUMBERS},
         {"te_idx": ~MASKS.T},
     ],

@@ -1,3 +1,5 @@
+"""Text files and workbooks as people save them, alone or several together."""
+
 import gzip
 import json
 import lzma
@@ -21,7 +23,7 @@ ROWS = pd.DataFrame(
     {"size": [1.5, 1200, None, 4], "town": ["Zürich", "Köln"] * 2, "label": ["a", "b"] * 2}
 )
 SPACED = CLEAN.replace("\n,", "\n?,").replace(",", "  ")
-SAVED = {
+SAVED_FORMS = {
     "clean": CLEAN.encode(),
     "bom and crlf": CLEAN.replace("\n", "\r\n").encode("utf-8-sig"),
     "old mac": CLEAN.replace("\n", "\r").encode(),
@@ -70,9 +72,9 @@ def assert_clean(table):
     assert table.rows.tolist() == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("form", SAVED)
+@pytest.mark.parametrize("form", SAVED_FORMS)
 def test_a_file_as_people_save_it_reads_like_the_clean_one(tmp_path, form):
-    assert_clean(read(tmp_path, SAVED[form]))
+    assert_clean(read(tmp_path, SAVED_FORMS[form]))
 
 
 def test_what_was_inferred_is_said(tmp_path):
@@ -304,15 +306,17 @@ def test_a_workbook_is_read_as_a_person_sees_it(tmp_path):
 
 @pytest.mark.parametrize("kind", ["dta", "sav", "xpt", "csv.zip", "csv.bz2"])
 def test_other_programs_files_are_found_in_a_folder_and_read(tmp_path, kind):
-    path, coded = str(tmp_path / f"north.{kind}"), ROWS.assign(label=[1, 2] * 2)
+    path = str(tmp_path / f"north.{kind}")
     if kind in ("dta", "sav"):
         write = getattr(pyreadstat, f"write_{kind}")
+        coded = ROWS.assign(label=[1, 2] * 2)
         write(coded, path, variable_value_labels={"label": {1: "a", 2: "b"}})
     elif kind == "xpt":
         pyreadstat.write_xport(ROWS, path)
     else:
         ROWS.to_csv(path, index=False)
-    assert_clean(table := read_table([str(tmp_path)], "data.path", ["label"]))
+    table = read_table([str(tmp_path)], "data.path", ["label"])
+    assert_clean(table)
     assert paths.site_names({table.parts[0].name: True}) == ["north"]
 
 
@@ -324,7 +328,8 @@ def test_other_programs_files_are_found_in_a_folder_and_read(tmp_path, kind):
     ],
 )
 def test_too_many_columns_are_refused_before_any_table_is_made(tmp_path, monkeypatch, content):
-    monkeypatch.setattr("fedsift.data.readers.delimited._columns", None)
+    monkeypatch.setattr("pyarrow.csv.read_csv", None)
+    monkeypatch.setattr("pyarrow.record_batch", None)
     monkeypatch.setattr(pd, "concat", None)
     with pytest.raises(InputError, match="columns; the limit is 10,000"):
         read(tmp_path, content)

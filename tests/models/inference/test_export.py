@@ -13,7 +13,7 @@ from scipy.io import savemat
 
 import fedsift
 from fedsift import InputError
-from fedsift.data.images.decoding import pixels
+from fedsift.data.images.decoding import resized_pixels
 
 WITHOUT_FEDSIFT = """
 import json, sys
@@ -62,7 +62,7 @@ def test_a_table_of_every_kind_of_column(audit, blobs, tmp_path):
 @pytest.mark.parametrize("strategy", ["fedcova", "fedcova-plus"])
 def test_images(audit, stripes, tmp_path, strategy):
     result = audit(stripes, f"strategy.name={strategy}")
-    images = np.stack([pixels(path, (3, 20, 20)) for path in sorted(stripes.glob("*/*"))])
+    images = np.stack([resized_pixels(path, (3, 20, 20)) for path in sorted(stripes.glob("*/*"))])
     expected = fedsift.load(result["out"]).predict_proba(stripes)
     np.testing.assert_allclose(exported(result, tmp_path, image=images), expected, atol=1e-4)
 
