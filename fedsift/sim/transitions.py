@@ -10,7 +10,7 @@ from fedsift.config.schema import NoiseSettings
 from fedsift.core.errors import InputError, nearest, some
 from fedsift.core.notes import discard_notes
 from fedsift.data.cells import folded, has_decimal_commas, numbers, tidy
-from fedsift.data.paths import one_file
+from fedsift.data.paths import existing_file
 from fedsift.data.readers.array_table import read_npy
 from fedsift.data.readers.delimited import read_cells
 from fedsift.data.readers.sheet_layout import without_blank_rows

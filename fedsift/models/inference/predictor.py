@@ -32,7 +32,7 @@ from fedsift.data.columns.encoders import (
 from fedsift.data.columns.image_column import image_column, readable
 from fedsift.data.columns.vectors import parts, with_parts
 from fedsift.data.layout import matrix_columns
-from fedsift.data.paths import one_file
+from fedsift.data.paths import existing_file
 from fedsift.data.readers.any_table import read_table
 from fedsift.data.readers.mat_file import mat_features
 from fedsift.data.readers.npz_file import npz_features
