@@ -12,7 +12,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from fedsift.core.errors import InputError
-from fedsift.data.cells import folded, is_nested, names, tidy
+from fedsift.data.cells import as_names, folded, is_nested, tidy
 from fedsift.data.dataset import TableSource
 from fedsift.data.tables import Indices, Names, Table
 
@@ -58,7 +58,9 @@ def row_hashes(table: Table, columns: Iterable[str]) -> Hashes:
             rounded = np.ldexp((fractions * 2**_BITS).round(), exponents - _BITS)
             cells = pd.util.hash_array(rounded)
             if is_text.any():
-                cells[is_text] = pd.util.hash_array(names(table.cells(column)[is_text]).to_numpy())
+                cells[is_text] = pd.util.hash_array(
+                    as_names(table.cells(column)[is_text]).to_numpy()
+                )
         hashes += pd.util.hash_array(cells ^ pd.util.hash_array(np.array([folded(column)], object)))
     return hashes
 

@@ -39,7 +39,7 @@ from fedsift.data.columns.encoders import (
     TableEncoder,
     TensorEncoder,
 )
-from fedsift.data.columns.image_column import readable
+from fedsift.data.columns.image_column import readable_rows
 from fedsift.data.dataset import DataSchema, Dataset, DatasetGraph, LabelledRows, TableSource
 from fedsift.data.decisions.applying import table_decisions
 from fedsift.data.graph import Adjacency
@@ -425,7 +425,7 @@ def read_test(
     test = read_table(as_tuple(data.test), "data.test", [column], frames, data)
     test = test.named_like(schema.layout, schema.unused)
     if image:
-        test, _ = readable(test, test.named(image, "data.test"))
+        test, _ = readable_rows(test, test.named(image, "data.test"))
     labels, label_names = _label_numbers(test, test.named(column, key), data, label_names)
     return test, labels, label_names
 

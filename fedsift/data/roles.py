@@ -6,8 +6,8 @@ from fedsift.config.schema import Config, DataSettings
 from fedsift.core.errors import InputError, some
 from fedsift.core.notes import add_note
 from fedsift.data.cells import folded, tidy
-from fedsift.data.columns.image_column import image_column, readable
-from fedsift.data.columns.vectors import find_vectors, parts, with_parts
+from fedsift.data.columns.image_column import find_image_column, readable_rows
+from fedsift.data.columns.vectors import find_vectors, part_names, with_parts
 from fedsift.data.dataset import TableSource
 from fedsift.data.labels.coding import name_cells
 from fedsift.data.labels.label_cells import table_labels
@@ -25,16 +25,16 @@ def assign_roles(table: Table, data: DataSettings) -> TableSource:
     columns = [name for name in table.columns if name not in reserved]
     keep = [table.column(name, "data.keep") for name in data.keep]
 
-    image = image_column(table, columns)
+    image = find_image_column(table, columns)
     shapes = None
     if image:
-        table, shapes = readable(table, image)
+        table, shapes = readable_rows(table, image)
 
     vectors = {} if image or data.scale == "none" else find_vectors(table, columns)
     table = with_parts(table, vectors)
     features = []
     for column in columns:
-        features += parts(column, vectors[column]) if column in vectors else [column]
+        features += part_names(column, vectors[column]) if column in vectors else [column]
 
     label_column = table_labels(table, roles["data.label"], data)
     return TableSource(

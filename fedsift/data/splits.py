@@ -13,7 +13,7 @@ from fedsift.core.notes import add_note
 from fedsift.core.seeds import generator
 from fedsift.core.site import Groups
 from fedsift.data.arrays import Split
-from fedsift.data.cells import Mask, names
+from fedsift.data.cells import Mask, as_names
 from fedsift.data.columns.leakage import is_called_identifier
 from fedsift.data.dataset import LabelledRows, TableSource
 from fedsift.data.graph import Adjacency
@@ -87,7 +87,7 @@ def _group_names(rows: LabelledRows) -> Names:
     assert rows.cells
     assert rows.ids is not None
     column = rows.cells.roles["data.group"]
-    groups = names(rows.cells.table.cells(column)).to_numpy(object)
+    groups = as_names(rows.cells.table.cells(column)).to_numpy(object)
     return np.asarray(np.where(groups == "", "\n" + rows.ids, groups))
 
 

@@ -101,7 +101,7 @@ class Table:
 
     def _all_numbers(self, whole: pd.Series) -> tuple[Values, Mask]:
         read = [
-            cells.numbers(whole.iloc[start:end], part.comma)
+            cells.as_numbers(whole.iloc[start:end], part.comma)
             for part, (start, end) in zip(self.parts, pairwise(self._starts), strict=True)
         ]
         values, is_text = map(np.concatenate, zip(*read, strict=True))

@@ -12,7 +12,7 @@ from fedsift.core.errors import InputError
 from fedsift.core.evidence import Evidence
 from fedsift.core.notes import add_notes
 from fedsift.core.tensors import Array
-from fedsift.data.cells import Mask, spelled
+from fedsift.data.cells import Mask, as_written
 from fedsift.data.labels.classes import looks_like_a_quantity, quantity_error
 from fedsift.data.labels.label_marks import is_mark, marks_note, negative_marks
 
@@ -43,7 +43,7 @@ def candidate_sets(y: Array) -> Evidence:
 
 def unlabelled_rows(y: Array, data: DataSettings) -> Mask:
     """Mark the entries of a vector that are missing, or a mark such as -1, -100 or ``NA``."""
-    names = spelled(pd.Series(y.tolist(), dtype=object))
+    names = as_written(pd.Series(y.tolist(), dtype=object))
     counts = names[names != ""].value_counts()
     marks = [name for name in counts.index if is_mark(name, data)]
     marks += negative_marks(list(counts.index.drop(marks)), data, from_arrays=True)
@@ -55,6 +55,6 @@ def refuse_quantity(labels: Array) -> None:
     """Raise an `InputError` if numbers look like a count. Text is taken for classes' names."""
     if labels.dtype.kind not in "iuf":
         return
-    counts = spelled(pd.Series(labels)).value_counts().to_dict()
+    counts = as_written(pd.Series(labels)).value_counts().to_dict()
     if looks_like_a_quantity(counts):
         raise quantity_error("y", len(counts), "give y as text, or as a pandas Categorical")

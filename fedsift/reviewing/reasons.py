@@ -14,7 +14,7 @@ import pyarrow as pa
 from scipy import sparse
 
 from fedsift.core.arrays import FloatArray
-from fedsift.data.cells import categories, folded, has_decimal_commas, numbers
+from fedsift.data.cells import as_categories, as_numbers, folded, has_decimal_commas
 from fedsift.data.columns.words import WORD
 from fedsift.data.tables import Indices
 
@@ -106,12 +106,12 @@ def _signs_by_column(cells: pa.Table, kinds: dict[str, str]) -> Iterator[tuple[s
             continue
         column = cells[name].to_pandas()
         if kind == "number":
-            values = numbers(column, bool(has_decimal_commas(column)))[0]
+            values = as_numbers(column, bool(has_decimal_commas(column)))[0]
             yield name, _quintile_names(pd.Series(values))
         elif kind == "category":
-            yield name, categories(column).replace("", "empty")
+            yield name, as_categories(column).replace("", "empty")
         else:
-            words = categories(column).map(re.compile(WORD).findall).explode().dropna()
+            words = as_categories(column).map(re.compile(WORD).findall).explode().dropna()
             yield name, "“" + words + "”"
 
 

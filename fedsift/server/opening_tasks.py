@@ -15,7 +15,7 @@ from fedsift.core.task import Count, task
 from fedsift.data.columns.comparison import Oddities, compare, site_notes, units_of
 from fedsift.data.columns.encoders import TableEncoder
 from fedsift.data.columns.matrices import ColumnSizes
-from fedsift.data.columns.summaries import Categories, Question, Sizes, Summary
+from fedsift.data.columns.summaries import Categories, ImageSizes, Question, Summary
 from fedsift.data.columns.survey import common_categories, summarise
 from fedsift.data.dataset import DataSchema, Dataset, LabelledRows
 from fedsift.data.images.items import range_of
@@ -134,12 +134,12 @@ def column_sizes(context: DataContext, request: Matrix) -> ColumnSizes:
 
 
 @task
-def image_sizes(context: DataContext, schema: DataSchema) -> Sizes:
+def image_sizes(context: DataContext, schema: DataSchema) -> ImageSizes:
     """Describe the sizes and pixel ranges of the site's training images."""
     rows, own = context.training_rows(schema)
     assert rows.cells
     assert rows.cells.shapes is not None
-    sizes, items = Sizes.of(rows.cells.shapes[own]), rows.cells.table.items
+    sizes, items = ImageSizes.of(rows.cells.shapes[own]), rows.cells.table.items
     if not all(each.as_bytes for each in items):
         return sizes.model_copy(update={"own": items[0].shape, "floats": range_of(items)})
     return sizes

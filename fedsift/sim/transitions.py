@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from fedsift.config.schema import NoiseSettings
 from fedsift.core.errors import InputError, nearest, some
 from fedsift.core.notes import discard_notes
-from fedsift.data.cells import folded, has_decimal_commas, numbers, tidy
+from fedsift.data.cells import as_numbers, folded, has_decimal_commas, tidy
 from fedsift.data.paths import one_file
 from fedsift.data.readers.array_table import read_npy
 from fedsift.data.readers.delimited import read_cells
@@ -67,7 +67,7 @@ def _read(name: str, classes: list[str]) -> Matrix:
     columns = _order(cells.iloc[0, across:], classes, path) if down else None
     body = cells.iloc[down:, across:]
     flat = pd.Series(body.to_numpy(object).ravel(), dtype=str)
-    matrix = numbers(flat, bool(has_decimal_commas(flat)))[0].reshape(body.shape)
+    matrix = as_numbers(flat, bool(has_decimal_commas(flat)))[0].reshape(body.shape)
     if (order := rows or columns) and matrix.shape == (len(classes), len(classes)):
         return np.asarray(matrix[order][:, columns or order])
     return matrix

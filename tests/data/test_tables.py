@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from fedsift.data import tables
-from fedsift.data.cells import categories, unit_of
+from fedsift.data.cells import as_categories, unit_of
 from fedsift.data.columns.dates import look_like_dates
 from fedsift.data.columns.words import count_words
 from fedsift.data.readers.any_table import read_table
@@ -23,7 +23,7 @@ def table(tmp_path):
 
 
 @pytest.mark.parametrize("few", [2, 100])
-@pytest.mark.parametrize("read", [categories, count_words, look_like_dates])
+@pytest.mark.parametrize("read", [as_categories, count_words, look_like_dates])
 def test_a_site_gets_what_its_own_cells_give(table, monkeypatch, few, read):
     monkeypatch.setattr(tables, "_FEW_DISTINCT", few)
     for site in map(table.take, np.arange(80).reshape(-1, 4).T):

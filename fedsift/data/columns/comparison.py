@@ -1,6 +1,7 @@
-"""Set some rows beside the totals of all sites, and name the columns that stand apart.
+"""Compare some rows with the totals of all sites, and name the columns that stand apart.
 
-A site takes its own part out of the totals first. New rows have none in them.
+This catches a site that writes a column in another unit, or marks missing cells as 0. The rows are
+either a site's, which are ``inside`` the totals and are first taken out of them, or new rows.
 """
 
 import math
@@ -13,8 +14,14 @@ import numpy as np
 from pydantic import Field
 
 from fedsift.core.errors import some
-from fedsift.data.cells import categories
-from fedsift.data.columns.encoders import CategoryColumn, NumberColumn, Profile, TableEncoder
+from fedsift.data.cells import as_categories
+from fedsift.data.columns.encoders import (
+    AnyColumn,
+    CategoryColumn,
+    NumberColumn,
+    Profile,
+    TableEncoder,
+)
 from fedsift.data.columns.summaries import COMMON_ROWS
 from fedsift.data.columns.survey import profile
 from fedsift.data.columns.vectors import with_parts
@@ -34,15 +41,16 @@ _FINDINGS: dict[Oddity, str] = {
     "unseen": "{columns}: values that are not known {others}. Check their spelling, and "
     "whether a spreadsheet has turned them into dates or numbers.",
 }
-_APART = 3  # deviations, between the mean logarithms of the numbers
-_LEAST_FACTOR = 1.5
+_MIN_DEVIATIONS = 3  # between two mean logarithms, for the numbers to differ in size
+_MIN_FACTOR = 1.5  # between two geometric means, for the same
 _UNKNOWN_SHARE = 0.2  # of a site's categories, which it may have to itself without a note
-_FAR, _FAR_SQUARE = 8, 25  # in standard scores: an outlier, and the mean square that they cause
+_OUTLIER_SCORE = 8  # the standard score beyond which a number is an outlier
+_OUTLIER_MEAN_SQUARE = 25  # the mean squared score beyond which outliers are noted
 
 
 @dataclass(frozen=True)
 class Oddities:
-    """The columns in which it stands apart from the totals, and how; the units in its cells."""
+    """The columns in which the site differs from the others, how, and the units in its cells."""
 
     clear: dict[str, Oddity]
     faint: dict[str, Oddity]  # as when half of the sites differ from the other half
@@ -50,77 +58,133 @@ class Oddities:
 
 
 def compare(table: Table, encoder: TableEncoder, inside: bool) -> Oddities:
-    """``inside`` says whether these rows are among the totals."""
-    found = Oddities({}, {}, units_of(table, encoder, inside))
+    """Return the columns in which a table differs from the other training rows.
+
+    Args:
+        table: A site's training rows, or new rows.
+        encoder: Holds the totals of all sites.
+        inside: Whether the table's rows are among those totals.
+    """
+    result = Oddities({}, {}, units_of(table, encoder, inside))
     columns = {column.name: column for column in encoder.columns}
     for name, totals in encoder.profiles.items():
         if name not in columns and not inside:
             continue
-        spelled, column = table.named(name, "A feature is missing"), columns.get(name)
-        own = profile(table, spelled, coarse=inside)
-        others = Profile._make(np.subtract(totals, own)) if inside else totals
-        if (inside and own.rows < COMMON_ROWS) or others.rows < COMMON_ROWS:
-            continue
-        odd = [*_by_profile(own, others, totals, inside)]
-        if isinstance(column, NumberColumn):
-            scores = column.standardised(table.numbers(spelled)[0])
-            if name not in encoder.vector_parts and _has_outliers(scores, totals, inside):
-                odd.append(("outliers", True))
-        if isinstance(column, CategoryColumn):
-            odd = [] if column.merged and own.filled else odd
-            odd += [("unseen", True)] * _is_unseen(table, spelled, column, others, inside)
-        if odd:
-            oddity, clear = max(odd, key=lambda pair: pair[1])
-            (found.clear if clear else found.faint)[name] = oddity
-    return found
+        oddities = _column_oddities(table, name, columns.get(name), totals, encoder, inside)
+        clear = [oddity for oddity, is_clear in oddities if is_clear]
+        if clear:
+            result.clear[name] = clear[0]
+        elif oddities:
+            result.faint[name], _ = oddities[0]
+    return result
+
+
+def _column_oddities(
+    table: Table,
+    name: str,
+    column: AnyColumn | None,
+    totals: Profile,
+    encoder: TableEncoder,
+    inside: bool,
+) -> list[tuple[Oddity, bool]]:
+    """Return each oddity of one column, and whether it is clear. An unused ``column`` is None."""
+    name_in_table = table.named(name, "A feature is missing")
+    local = profile(table, name_in_table, coarse=inside)
+    others = Profile._make(np.subtract(totals, local)) if inside else totals
+    if (inside and local.rows < COMMON_ROWS) or others.rows < COMMON_ROWS:
+        return []
+
+    oddities = list(_profile_oddities(local, others, totals, inside))
+    if isinstance(column, NumberColumn):
+        values, _ = table.numbers(name_in_table)
+        scores = column.standardised(values)
+        if name not in encoder.vector_parts and _has_outliers(scores, totals, inside):
+            oddities.append(("outliers", True))
+    if isinstance(column, CategoryColumn):
+        if column.merged and local.filled:  # 1 at one site and "yes" at another are read alike
+            oddities = []
+        if _has_unseen_values(table, name_in_table, column, others, inside):
+            oddities.append(("unseen", True))
+    return oddities
 
 
 def units_of(table: Table, encoder: TableEncoder, inside: bool) -> dict[str, str]:
-    """Return the units in the columns of numbers. Very few rows do not give theirs away."""
+    """Return the unit of each column of numbers that has one. A tiny site discloses none."""
     if inside and len(table) < COMMON_ROWS:
         return {}
-    numbers = (column.name for column in encoder.columns if isinstance(column, NumberColumn))
-    plain = (name for name in numbers if name not in encoder.vector_parts)
-    return {n: unit for n in plain if (unit := table.unit(table.named(n, "A feature is missing")))}
+    units = {}
+    for column in encoder.columns:
+        if isinstance(column, NumberColumn) and column.name not in encoder.vector_parts:
+            unit = table.unit(table.named(column.name, "A feature is missing"))
+            if unit:
+                units[column.name] = unit
+    return units
 
 
-def _by_profile(
-    own: Profile, others: Profile, totals: Profile, inside: bool
+def _profile_oddities(
+    local: Profile, others: Profile, totals: Profile, inside: bool
 ) -> Iterator[tuple[Oddity, bool]]:
-    """Yield each oddity, and whether it is clear."""
-    if own.filled < 0.1 * own.rows and others.filled > 0.5 * others.rows:
+    """Yield each oddity that the profiles show, and whether it is clear."""
+    if local.filled < 0.1 * local.rows and others.filled > 0.5 * others.rows:
         yield "empty", True
-    if not own.filled or others.filled < COMMON_ROWS:
+    if not local.filled or others.filled < COMMON_ROWS:
         return
-    share = own.numbers / own.filled
-    if abs(gap := share - others.numbers / others.filled) > 0.3 and not 0.05 < share < 0.95:
-        yield "numbers" if gap > 0 else "text", abs(gap) > 0.8
-    zeros = own.numbers >= 2 * COMMON_ROWS and own.sized < 0.1 * own.numbers
-    if zeros and others.sized > 0.9 * others.numbers > 0:
+
+    number_share = local.numbers / local.filled
+    gap = number_share - others.numbers / others.filled
+    is_mixed = 0.05 < number_share < 0.95
+    if abs(gap) > 0.3 and not is_mixed:
+        yield ("numbers" if gap > 0 else "text"), abs(gap) > 0.8
+
+    mostly_zero = local.numbers >= 2 * COMMON_ROWS and local.nonzero < 0.1 * local.numbers
+    if mostly_zero and others.nonzero > 0.9 * others.numbers > 0:
         yield "zero", True
-    if own.sized and others.sized >= COMMON_ROWS:
-        mean = others.logs / others.sized
-        variance, shift = others.log_squares / others.sized - mean**2, own.logs / own.sized - mean
-        bound = _APART * (1 + 1 / own.sized) * math.sqrt(max(variance, 0))
-        within = (_APART + 1) * math.sqrt(totals.log_spread / totals.sized) if inside else bound
-        if abs(shift) > max(min(bound, within), math.log(_LEAST_FACTOR)):
-            yield "larger" if shift > 0 else "smaller", abs(shift) > bound
+
+    if local.nonzero and others.nonzero >= COMMON_ROWS:
+        yield from _size_oddities(local, others, totals, inside)
+
+
+def _size_oddities(
+    local: Profile, others: Profile, totals: Profile, inside: bool
+) -> Iterator[tuple[Oddity, bool]]:
+    """Compare the means of log |x|.
+
+    A shift is clear if it is large beside the spread of all other rows, and faint if it is large
+    only beside the spread within sites.
+    """
+    mean = others.logs / others.nonzero
+    variance = others.log_squares / others.nonzero - mean**2
+    shift = local.logs / local.nonzero - mean
+    clear_bound = _MIN_DEVIATIONS * (1 + 1 / local.nonzero) * math.sqrt(max(variance, 0))
+    bound = clear_bound
+    if inside:
+        deviation_within_sites = math.sqrt(totals.log_spread / totals.nonzero)
+        bound = min(clear_bound, (_MIN_DEVIATIONS + 1) * deviation_within_sites)
+    if abs(shift) > max(bound, math.log(_MIN_FACTOR)):
+        yield ("larger" if shift > 0 else "smaller"), abs(shift) > clear_bound
 
 
 def _has_outliers(scores: np.ndarray, totals: Profile, inside: bool) -> bool:
-    """Over all sites, the standard scores add up to 0, and their squares to their number."""
+    """Say whether some standard scores lie far beyond those of the other rows."""
     scores = scores[np.isfinite(scores)].clip(-1e100, 1e100)
     if inside:
-        if (count := totals.numbers - len(scores)) < 4 * COMMON_ROWS:
+        other_count = totals.numbers - len(scores)
+        if other_count < 4 * COMMON_ROWS:
             return False
-        mean = -scores.sum() / count
-        variance = (totals.numbers - scores @ scores) / count - mean**2
+        # Over all sites, the scores add up to 0, and their squares to their number. That gives
+        # the mean and the variance at the other sites.
+        mean = -scores.sum() / other_count
+        variance = (totals.numbers - scores @ scores) / other_count - mean**2
         scores = (scores - mean) / math.sqrt(max(variance, 1e-12))
-    far = int((np.abs(scores) > _FAR).sum())
-    return bool(far) and float(np.square(scores).mean()) > _FAR_SQUARE * (4 if far < 3 else 1)
+
+    outliers = int((np.abs(scores) > _OUTLIER_SCORE).sum())
+    if not outliers:
+        return False
+    threshold = 4 * _OUTLIER_MEAN_SQUARE if outliers < 3 else _OUTLIER_MEAN_SQUARE
+    return float(np.square(scores).mean()) > threshold
 
 
-def _is_unseen(
+def _has_unseen_values(
     table: Table, name: str, column: CategoryColumn, others: Profile, inside: bool
 ) -> bool:
     """Say whether far more of the cells have an unknown category than is usual elsewhere.
@@ -128,9 +192,13 @@ def _is_unseen(
     The model ignores such a value, so new rows are noted as soon as their share is twice that of
     training. Sites may well differ, so a site is noted only past `_UNKNOWN_SHARE`.
     """
-    cells = Counter(column.merged.get(cell, cell) for cell in table.each(categories, name) if cell)
+    cells = Counter(
+        column.merged.get(cell, cell) for cell in table.each(as_categories, name) if cell
+    )
     here = np.array([cells[value] for value in column.values], np.int64)
-    elsewhere = np.array(column.counts) - inside * here * (here >= COMMON_ROWS)
+    elsewhere = np.array(column.counts)
+    if inside:  # the totals have only the values that are common at this site
+        elsewhere = elsewhere - np.where(here >= COMMON_ROWS, here, 0)
     if not cells or not elsewhere.any():
         return False
     unknown = cells.total() - int(here[elsewhere > 0].sum())
@@ -142,47 +210,62 @@ def _is_unseen(
 
 
 def site_notes(sites: Mapping[str, Oddities]) -> tuple[list[str], dict[str, str]]:
-    """Return what to tell of the sites' oddities, and each column's commonest unit."""
-    clear = {name for own in sites.values() for name in own.clear}
-    alike: dict[str, list[str]] = {}
-    units: dict[str, dict[str, list[str]]] = {}
-    for site, own in sites.items():
-        faint = {name: oddity for name, oddity in own.faint.items() if name not in clear}
-        for finding in _findings(own.clear | faint, "at the other sites"):
-            alike.setdefault(finding, []).append(site)
-        for name, unit in own.units.items():
-            units.setdefault(name, {}).setdefault(unit, []).append(site)
-    notes = [f"Check at {some(names)}: {finding}" for finding, names in alike.items()]
-    for name, by_unit in units.items():
+    """Return the notes on the sites' oddities, and each column's most common unit.
+
+    A faint oddity is noted only if no site has a clear one in that column.
+    """
+    clear_columns = {name for oddities in sites.values() for name in oddities.clear}
+    sites_by_finding: dict[str, list[str]] = {}
+    sites_by_unit: dict[str, dict[str, list[str]]] = {}  # by column, then by unit
+    for site, oddities in sites.items():
+        faint = {name: kind for name, kind in oddities.faint.items() if name not in clear_columns}
+        for finding in _findings(oddities.clear | faint, "at the other sites"):
+            sites_by_finding.setdefault(finding, []).append(site)
+        for name, unit in oddities.units.items():
+            sites_by_unit.setdefault(name, {}).setdefault(unit, []).append(site)
+
+    notes = [f"Check at {some(names)}: {finding}" for finding, names in sites_by_finding.items()]
+    common_units = {}
+    for name, by_unit in sites_by_unit.items():
+        common_units[name], _ = max(by_unit.items(), key=lambda item: len(item[1]))
         if len(by_unit) > 1:
             # A unit is part of a cell, which a note of the run must not quote.
             where = "; another ".join(f"at {some(names)}" for names in by_unit.values())
             notes.append(f"Check the units of {name!r}, which are not converted: one {where}.")
-    return notes, {name: max(by, key=lambda unit: len(by[unit])) for name, by in units.items()}
+    return notes, common_units
 
 
 def new_row_notes(table: Table, encoder: TableEncoder) -> list[str]:
-    found = compare(with_parts(table, encoder.vectors), encoder, inside=False)
-    findings = [*_findings(found.clear, "in training")]
-    for name, unit in found.units.items():
+    """Return notes on the columns in which new rows differ from the training rows."""
+    oddities = compare(with_parts(table, encoder.vectors), encoder, inside=False)
+    findings = [*_findings(oddities.clear, "in training")]
+    for name, unit in oddities.units.items():
         if encoder.units.get(name, unit) != unit:
             findings.append(f"{name!r}: its cells name another unit than in training.")
     return [f"Check in {table.source}: {finding}" for finding in findings]
 
 
 def _findings(oddities: Mapping[str, Oddity], others: str) -> Iterator[str]:
-    for kind, finding in _FINDINGS.items():
-        if names := [repr(name) for name, oddity in oddities.items() if oddity == kind]:
-            yield finding.format(columns=some(names), others=others)
+    """Yield a sentence for each kind of oddity. ``others`` says where the other rows are."""
+    for kind, template in _FINDINGS.items():
+        names = [repr(name) for name, oddity in oddities.items() if oddity == kind]
+        if names:
+            yield template.format(columns=some(names), others=others)
 
 
 def label_notes(counts: Mapping[str, list[int]], classes: list[str]) -> Iterator[str]:
-    """Name each site whose labels are nearly all of classes that no other site has."""
-    totals = np.sum([*counts.values()], 0)
-    for site, own in counts.items():
-        alone = np.flatnonzero((totals == own) & (totals > 0))
-        if len(alone) > 1 and 0.9 * sum(own) < totals[alone].sum() < totals.sum():
+    """Yield a note on each site whose labels are nearly all of classes that no other site has.
+
+    Args:
+        counts: By site, its number of rows in each class.
+        classes: The classes' names.
+    """
+    totals = np.sum(list(counts.values()), 0)
+    for site, site_counts in counts.items():
+        only_here = np.flatnonzero((totals == site_counts) & (totals > 0))
+        if len(only_here) > 1 and 0.9 * sum(site_counts) < totals[only_here].sum() < totals.sum():
+            names = some(repr(classes[number]) for number in only_here)
             yield (
-                f"Check at {site}: its labels {some(repr(classes[j]) for j in alone)} occur at no "
-                "other site. If they are other names for the same classes, write them alike."
+                f"Check at {site}: its labels {names} occur at no other site. If they are other "
+                "names for the same classes, write them alike."
             )

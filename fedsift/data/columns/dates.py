@@ -1,4 +1,4 @@
-"""Dates and times, as people write them."""
+"""Read dates and times, as people write them."""
 
 import warnings
 
@@ -10,6 +10,7 @@ from fedsift.data.cells import Values, tidy
 _TIME = r"(?:[ T,]+(\d{1,2}[:.]\d\d.*))?$"
 _YEAR_FIRST = rf"^(\d{{4}})[-/.](\d\d?)[-/.](\d\d?){_TIME}"
 _YEAR_LAST = rf"^(\d\d?)[-/.](\d\d?)[-/.](\d{{4}}|\d\d){_TIME}"
+_LONG_YEAR_LAST = rf"^(\d\d?)[-/.](\d\d?)[-/.](\d{{4}}){_TIME}"
 _MONTH = "(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\\.?"
 _DAY = r"\d\d?(?:st|nd|rd|th)?"
 _SPELLED = rf"(?i)^(?:[a-z]+, )?(?:{_DAY}[-. ]+{_MONTH}|{_MONTH} {_DAY})[-, ]+\d\d(?:\d\d)?{_TIME}"
@@ -31,6 +32,7 @@ def is_order_open(cells: pd.Series) -> bool:
 
 
 def look_like_dates(cells: pd.Series) -> pd.Series:
+    """Mark the cells that have the form of a date, be it a valid one or not."""
     return _are_dates(tidy(cells)).astype(bool)
 
 
@@ -38,27 +40,34 @@ def _are_dates(text: pd.Series) -> pd.Series:
     return text.str.fullmatch(f"{_YEAR_FIRST}|{_YEAR_LAST}") | text.str.fullmatch(_SPELLED)
 
 
-def days(cells: pd.Series, day_first: bool = False) -> Values:
-    """Return days since 1970, or NaN. ``day_first`` counts only if the cells leave it open."""
+def as_days(cells: pd.Series, day_first: bool = False) -> Values:
+    """Return days since_1970 1970, or NaN. ``day_first`` counts only if the cells leave it open."""
     codes, distinct = pd.factorize(cells.astype("string").fillna(""))
     text = tidy(pd.Series(distinct))
-    if not (dated := _are_dates(text)).any():
+    is_date = _are_dates(text)
+    if not is_date.any():
         return np.full(len(cells), np.nan)
     order = day_order(text)
-    day_first = order > 0 if order else day_first
+    if order:
+        day_first = order > 0
+
     iso = text.str.replace(_YEAR_FIRST, r"\1-\2-\3 \4", regex=True)
-    long_year = _YEAR_LAST.replace(r"|\d\d)", ")")
-    iso = iso.str.replace(long_year, r"\3-\2-\1 \4" if day_first else r"\3-\1-\2 \4", regex=True)
-    values = _days(iso.str.strip().where(dated), format="ISO8601")
-    if (rest := dated.to_numpy(bool) & np.isnan(values)).any():  # one at a time, which is slow
+    year_month_day = r"\3-\2-\1 \4" if day_first else r"\3-\1-\2 \4"
+    iso = iso.str.replace(_LONG_YEAR_LAST, year_month_day, regex=True)
+    days = _parse(iso.str.strip().where(is_date), format="ISO8601")
+
+    unparsed = is_date.to_numpy(bool) & np.isnan(days)
+    if unparsed.any():  # pandas parses these one at a time, which is slow
+        has_year_first = iso.str.fullmatch(_YEAR_FIRST).to_numpy(bool)
+        year_first = unparsed & has_year_first
+        year_last = unparsed & ~has_year_first
         with warnings.catch_warnings(action="ignore"):
-            for shaped, flag in ((True, False), (False, day_first)):
-                chosen = rest & (iso.str.fullmatch(_YEAR_FIRST).to_numpy(bool) == shaped)
-                values[chosen] = _days(iso[chosen], format="mixed", dayfirst=flag)
-    return np.asarray(values[codes])
+            days[year_first] = _parse(iso[year_first], format="mixed", dayfirst=False)
+            days[year_last] = _parse(iso[year_last], format="mixed", dayfirst=day_first)
+    return np.asarray(days[codes])
 
 
-def _days(text: pd.Series, **options: object) -> Values:
-    moments = pd.to_datetime(text, errors="coerce", utc=True, **options)
-    since = moments.dt.tz_localize(None).to_numpy("datetime64[s]") - np.datetime64(0, "s")
-    return np.asarray(since / np.timedelta64(1, "D"))
+def _parse(text: pd.Series, **options: object) -> Values:
+    times = pd.to_datetime(text, errors="coerce", utc=True, **options)
+    since_1970 = times.dt.tz_localize(None).to_numpy("datetime64[s]") - np.datetime64(0, "s")
+    return np.asarray(since_1970 / np.timedelta64(1, "D"))

@@ -8,12 +8,13 @@ from typing import Annotated, Any, Literal, NamedTuple
 import numpy as np
 import pandas as pd
 from pydantic import BaseModel, Field
+from typing_extensions import override
 
 from fedsift.core.errors import InputError
-from fedsift.data.cells import Values, categories, names
-from fedsift.data.columns.dates import days
+from fedsift.data.cells import Values, as_categories, as_names
+from fedsift.data.columns.dates import as_days
 from fedsift.data.columns.image_column import pictures_at
-from fedsift.data.columns.vectors import parts, with_parts
+from fedsift.data.columns.vectors import part_names, with_parts
 from fedsift.data.columns.words import FINE_BUCKETS, hashed_pieces, hashed_words
 from fedsift.data.images.decoding import Depth, Picture, in_bytes, lazily
 from fedsift.data.images.given_tensors import as_images, converted, read_given, storage_type
@@ -27,62 +28,83 @@ TEXT_LENGTH = 3.0  # of a text's features, where a standard score has about 1
 Embed = Callable[[Sequence[str | Picture]], Features]
 """A frozen encoder: texts or images to vectors of unit length."""
 
-_BLOCK_ROWS, _BLOCK_IMAGES = 2**14, 128
+_BLOCK_ROWS = 2**14
+_BLOCK_IMAGES = 128
 
 
 class Column(BaseModel):
+    """How one column of a table becomes features."""
+
     name: str
 
     def width(self) -> int:
+        """Return the number of features that the column gives."""
         raise NotImplementedError
 
     def encode(self, table: Table, column: str, embed: Embed | None) -> Features:
-        """``column`` is the table's own spelling of the name."""
+        """Return n × width features for the table's n rows.
+
+        Args:
+            table: The rows.
+            column: The table's own spelling of this column's name.
+            embed: The frozen encoder, if the run has one.
+        """
         raise NotImplementedError
 
 
-class _Scored(Column):
+class _StandardisedColumn(Column):
+    """A column whose first feature is a standard score."""
+
     mean: float
     scale: float
-    marks_missing: bool
+    marks_missing: bool  # whether a second feature is 1 for a missing cell
 
+    @override
     def width(self) -> int:
-        return 1 + self.marks_missing
+        return 2 if self.marks_missing else 1
 
     def standardised(self, values: Values) -> Values:
+        """Return (x − mean) / scale, unclipped, with NaN for a missing cell."""
         with np.errstate(over="ignore"):
             return (values - self.mean) / self.scale
 
     def scores(self, values: Values) -> Features:
+        """Return n × 1 clipped scores, with 0 for a missing cell, or n × 2 with its mark."""
         scores = np.nan_to_num(self.standardised(values)).clip(-CLIP, CLIP)
-        return np.column_stack([scores, np.isnan(values)])[:, : 1 + self.marks_missing]
+        features = np.column_stack([scores, np.isnan(values)])
+        return features if self.marks_missing else features[:, :1]
 
 
-class NumberColumn(_Scored):
+class NumberColumn(_StandardisedColumn):
     """A standard score, and a mark for missing cells if training had any."""
 
     kind: Literal["number"] = "number"
-    logarithmic: bool = False
+    logarithmic: bool = False  # whether arcsinh x is standardised in place of x
 
+    @override
     def standardised(self, values: Values) -> Values:
         return super().standardised(np.arcsinh(values) if self.logarithmic else values)
 
+    @override
     def encode(self, table: Table, column: str, embed: Embed | None) -> Features:
-        return self.scores(table.numbers(column)[0])
+        values, _ = table.numbers(column)
+        return self.scores(values)
 
 
-class DateColumn(_Scored):
-    """The same for the time, and its place on the circles of the year, the week and the day."""
+class DateColumn(_StandardisedColumn):
+    """A standard score of the time, and its cosine and sine over the year, week and day."""
 
     kind: Literal["date"] = "date"
     day_first: bool
     periods: list[float]  # in days
 
+    @override
     def width(self) -> int:
         return super().width() + 2 * len(self.periods)
 
+    @override
     def encode(self, table: Table, column: str, embed: Embed | None) -> Features:
-        values = days(table.cells(column), self.day_first)
+        values = as_days(table.cells(column), self.day_first)
         angles = 2 * np.pi * values[:, None] / self.periods
         circles = np.nan_to_num(np.hstack([np.cos(angles), np.sin(angles)]))
         return np.hstack([self.scores(values), circles])
@@ -96,24 +118,29 @@ class CategoryColumn(Column):
     counts: list[int] = []  # their rows in training, at the sites where they are common
     merged: dict[str, str] = {}  # other words for them
 
+    @override
     def width(self) -> int:
         return len(self.values)
 
+    @override
     def encode(self, table: Table, column: str, embed: Embed | None) -> Features:
-        known = {value: place for place, value in enumerate(self.values)}
-        known |= {word: known.get(value, -1) for word, value in self.merged.items()}
-        places = np.array([known.get(cell, -1) for cell in table.each(categories, column)], int)
+        place_of = {value: place for place, value in enumerate(self.values)}
+        place_of.update({word: place_of.get(value, -1) for word, value in self.merged.items()})
+        cells = table.each(as_categories, column)
+        places = np.array([place_of.get(cell, -1) for cell in cells], int)
         return np.asarray(places[:, None] == np.arange(self.width()))
 
 
-class _Words(Column):
+class _HashedColumn(Column):
     """Hashed words, weighted by how rare each bucket is."""
 
     weights: list[float]
 
+    @override
     def width(self) -> int:
         return len(self.weights)
 
+    @override
     def encode(self, table: Table, column: str, embed: Embed | None) -> Features:
         marks = self._marks(table.cells(column)).astype(np.float32).toarray()
         weighted = marks * np.array(self.weights, np.float32)
@@ -124,16 +151,19 @@ class _Words(Column):
         return hashed_words(cells, self.width())
 
 
-class WordsColumn(_Words):
+class WordsColumn(_HashedColumn):
+    """All of a text's words, hashed into as many buckets as there are weights."""
+
     kind: Literal["words"] = "words"
 
 
-class CommonWordsColumn(_Words):
+class CommonWordsColumn(_HashedColumn):
     """Only the words and pieces that several rows have. A rare one would single out its row."""
 
     kind: Literal["common words"] = "common words"
     buckets: list[Annotated[int, Field(ge=0, lt=FINE_BUCKETS)]]
 
+    @override
     def _marks(self, cells: pd.Series) -> Any:
         return hashed_pieces(cells)[:, self.buckets]
 
@@ -144,13 +174,16 @@ class EmbeddedColumn(Column):
     kind: Literal["embedded"] = "embedded"
     size: int
 
+    @override
     def width(self) -> int:
         return self.size
 
+    @override
     def encode(self, table: Table, column: str, embed: Embed | None) -> Features:
         assert embed
-        texts = names(table.cells(column))
-        return np.where((texts != "").to_numpy()[:, None], TEXT_LENGTH * embed(texts.tolist()), 0)
+        texts = as_names(table.cells(column))
+        is_filled = (texts != "").to_numpy()
+        return np.where(is_filled[:, None], TEXT_LENGTH * embed(texts.tolist()), 0)
 
 
 AnyColumn = (
@@ -159,62 +192,78 @@ AnyColumn = (
 
 
 class Profile(NamedTuple):
-    """What some rows are compared by. The last four are of log |x|, for numbers other than 0."""
+    """The sums over a column by which `comparison` tells whether some rows stand apart."""
 
     rows: float
-    filled: float
+    filled: float  # cells that hold a number or text
     numbers: float
-    sized: float
-    logs: float
-    log_squares: float
-    log_spread: float  # the squares around each site's own mean
+    nonzero: float  # numbers other than 0, over which the sums below run
+    logs: float  # Σ log |x|
+    log_squares: float  # Σ (log |x|)²
+    log_spread: float  # the squares of log |x| around each site's own mean
 
 
 class TableEncoder(BaseModel):
+    """Encodes a table's columns, and sets their features side by side."""
+
     kind: Literal["table"] = "table"
     columns: list[Annotated[AnyColumn, Field(discriminator="kind")]]
     vectors: dict[str, int] = {}  # the file's columns that hold vectors, and their lengths
     profiles: dict[str, Profile] = {}  # of all sites' training rows
-    units: dict[str, str] = {}
+    units: dict[str, str] = {}  # by column, the unit that most sites' cells name
 
     @cached_property
     def vector_parts(self) -> set[str]:
-        return {part for name, length in self.vectors.items() for part in parts(name, length)}
+        """The names of the columns that are one number of a vector."""
+        return {part for name, length in self.vectors.items() for part in part_names(name, length)}
 
     def numbers(self) -> list[int]:
         """Return the places of the features that are a number or a date, but no vector's."""
-        starts = np.cumsum([0, *(column.width() for column in self.columns)]).tolist()
-        scored = {c.name for c in self.columns if isinstance(c, _Scored)} - self.vector_parts
-        return [n for n, column in zip(starts, self.columns, strict=False) if column.name in scored]
+        places = []
+        start = 0
+        for column in self.columns:
+            if isinstance(column, _StandardisedColumn) and column.name not in self.vector_parts:
+                places.append(start)
+            start += column.width()
+        return places
 
     def passes(self) -> int:
         """Return how often a frozen encoder sees each row."""
         return sum(column.kind == "embedded" for column in self.columns)
 
     def is_words(self) -> bool:
+        """Say whether there are hashed words, and nothing else but categories."""
         others = [column for column in self.columns if column.kind != "category"]
-        return bool(others) and all(isinstance(column, _Words) for column in others)
+        return bool(others) and all(isinstance(column, _HashedColumn) for column in others)
 
     def allocate(self, rows: int) -> Features:
+        """Return zeroed room for the features of this many rows."""
         width = sum(column.width() for column in self.columns)
         return allocate(rows, (max(width, 1),), np.float32)
 
     def encode(self, table: Table, embed: Embed | None = None) -> Features:
-        """With no columns, as in a graph's table of bare nodes, the one feature is 1."""
-        features, start = self.allocate(len(table)), 0
-        features[:, 0], table = 1, with_parts(table, self.vectors)
+        """Return n × d features. Without columns, as for bare nodes, the one feature is 1."""
+        row_count = len(table)
+        features = self.allocate(row_count)
+        features[:, 0] = 1
+        table = with_parts(table, self.vectors)
+        start = 0
         for column in self.columns:
-            name, end = table.named(column.name, "A feature is missing"), start + column.width()
+            name = table.named(column.name, "A feature is missing")
+            end = start + column.width()
             # Which way round a site writes its dates is inferred from all of them together.
-            step = max(1, len(table)) if column.kind == "date" else _BLOCK_ROWS
-            for first in range(0, len(table), step):
-                block = table.take(slice(first, first + step)) if step < len(table) else table
-                features[first : first + step, start:end] = column.encode(block, name, embed)
+            block_rows = max(1, row_count) if column.kind == "date" else _BLOCK_ROWS
+            for first_row in range(0, row_count, block_rows):
+                rows = slice(first_row, first_row + block_rows)
+                block = table.take(rows) if block_rows < row_count else table
+                features[rows, start:end] = column.encode(block, name, embed)
             start = end
         return features
 
 
 class ImageEncoder(BaseModel):
+    """Encodes a column of images as pixels of one shape, or as a frozen encoder's vectors."""
+
     kind: Literal["image"] = "image"
     column: str
     shape: tuple[int, int, int]  # channels, height, width
@@ -228,15 +277,17 @@ class ImageEncoder(BaseModel):
         return self.floats is not None and not 0 <= self.floats[0] <= self.floats[1] <= 1
 
     def passes(self) -> int:
+        """Return how often a frozen encoder sees each row."""
         return 1 if self.size else 0
 
     def allocate(self, rows: int) -> Features:
+        """Return zeroed room for the features of this many rows."""
         if self.size:
             return allocate(rows, (self.size,), np.float32)
         return allocate(rows, self.shape, np.float32 if self.floats else np.uint8)
 
     def encode(self, table: Table, embed: Embed | None = None) -> Features:
-        """Every image must be readable."""
+        """Return the features of a table's images, all of which must be readable."""
         items = table.items
         if items and (self.floats or not all(part.as_bytes for part in items)):
             rows = read_items(items, table.picked, self.shape, bool(self.floats), self.normalised)
@@ -247,19 +298,22 @@ class ImageEncoder(BaseModel):
             )
         column = table.named(self.column, "The images are missing")
         if embed:  # which takes each image as it is
-            return self.encode_pictures([p for p in table.pictures(column) if p is not None], embed)
+            pictures = [picture for picture in table.pictures(column) if picture is not None]
+            return self.encode_pictures(pictures, embed)
         return self.encode_pictures(pictures_at(table, column, self.shape), None)
 
     def encode_pictures(
         self, pictures: Sequence[Picture] | Features, embed: Embed | None
     ) -> Features:
+        """Return n images as pixels or, with ``embed``, as n × size vectors of length √size."""
         if not embed:
             rows: Features = lazily(pictures, self.shape, self.depth).held_if_small()
             return rows
         features = self.allocate(len(pictures))
         for start in range(0, len(pictures), _BLOCK_IMAGES):
             block = list(pictures[start : start + _BLOCK_IMAGES])
-            block = [in_bytes(p, self.depth) for p in block] if self.depth else block
+            if self.depth:
+                block = [in_bytes(picture, self.depth) for picture in block]
             features[start : start + len(block)] = np.sqrt(features.shape[1]) * embed(block)
         return features
 
@@ -272,10 +326,12 @@ class MatrixEncoder(BaseModel):
     columns: list[NumberColumn] = []
 
     def scaled(self, matrix: Features) -> Features:
+        """Return an n × width matrix as standard scores, if there are ``columns``."""
         if not self.columns:
             return matrix
         pairs = zip(self.columns, matrix.T, strict=True)
-        return np.hstack([c.scores(values.astype(float)) for c, values in pairs], dtype=np.float32)
+        scores = [column.scores(values.astype(float)) for column, values in pairs]
+        return np.hstack(scores, dtype=np.float32)
 
 
 class TensorEncoder(BaseModel):
@@ -287,23 +343,25 @@ class TensorEncoder(BaseModel):
     columns: list[NumberColumn] = []  # of vectors: how `prepared` scales them
 
     def passes(self) -> int:
+        """Return 0, as no frozen encoder sees the rows."""
         return 0
 
     def allocate(self, rows: int) -> Features:
+        """Return zeroed room for this many tensors."""
         return allocate(rows, self.shape, storage_type(self.dtype).type)
 
     def encode(self, table: Table, embed: Embed | None = None) -> Features:
-        """Vectors may also come as a table's columns."""
-        given = [part.given for part in table.parts if part.given]
-        if len(given) == len(table.parts):
-            rows: Features = read_given(given, table.picked, self.shape, self.dtype)
+        """Return the rows' tensors. Vectors may also come as a table's columns."""
+        tensors = [part.given for part in table.parts if part.given]
+        if len(tensors) == len(table.parts):
+            rows: Features = read_given(tensors, table.picked, self.shape, self.dtype)
             return rows
         if not self.columns:
             raise InputError(
                 f"The network takes tensors of shape {self.shape}. Give an array or a Dataset."
             )
-        found = [table.named(column.name, "A feature is missing") for column in self.columns]
-        matrix = np.column_stack([table.numbers(name)[0] for name in found])
+        names = [table.named(column.name, "A feature is missing") for column in self.columns]
+        matrix = np.column_stack([table.numbers(name)[0] for name in names])
         return converted(matrix, storage_type(self.dtype))
 
     def prepared(self, rows: Features) -> Features:
@@ -318,14 +376,21 @@ Encoder = TableEncoder | ImageEncoder | MatrixEncoder | TensorEncoder
 
 
 def row_shape(encoder: Encoder) -> tuple[int, ...]:
-    return (encoder.width,) if isinstance(encoder, MatrixEncoder) else encoder.allocate(0).shape[1:]
+    """Return the shape of one encoded row."""
+    if isinstance(encoder, MatrixEncoder):
+        return (encoder.width,)
+    return encoder.allocate(0).shape[1:]
 
 
 def usual_length(encoder: Encoder) -> float:
-    """Return about how long an encoded row is, without looking at any."""
+    """Return the typical Euclidean norm of an encoded row, without looking at any."""
     if isinstance(encoder, TableEncoder):
-        texts = sum(isinstance(c, _Words | EmbeddedColumn) for c in encoder.columns)
-        circles = sum(len(c.periods) for c in encoder.columns if isinstance(c, DateColumn))
-        return math.sqrt(len(encoder.columns) + circles + (TEXT_LENGTH**2 - 1) * texts)
+        # A column adds about 1 to the squared norm, a date's period 1 more, and a text its square.
+        columns = encoder.columns
+        texts = sum(isinstance(column, _HashedColumn | EmbeddedColumn) for column in columns)
+        periods = sum(len(column.periods) for column in columns if isinstance(column, DateColumn))
+        return math.sqrt(len(columns) + periods + (TEXT_LENGTH**2 - 1) * texts)
     shape = row_shape(encoder)
-    return math.sqrt(math.prod(shape)) / (2 if len(shape) == 3 else 1)  # pixels go from 0 to 1
+    length = math.sqrt(math.prod(shape))
+    is_image = len(shape) == 3
+    return length / 2 if is_image else length  # pixels go from 0 to 1

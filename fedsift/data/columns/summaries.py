@@ -24,32 +24,48 @@ from fedsift.data.columns.words import BUCKETS, FINE_BUCKETS
 COMMON_ROWS = 5  # a value with fewer rows at a site is not named
 MAX_CATEGORIES = 100
 FEW_VALUES = 20  # a column with no more is a code for something, whatever its name
-LARGEST_VALUE = 1e110  # whose square, times any number of rows, fits `wide_sum`
+MAX_VALUE = 1e110  # whose square, times any number of rows, fits `wide_sum`
 
 Kind = Literal["number", "date", "category", "text"]
 
 
 class Question(BaseModel):
-    """The first has the columns to look at. The second has the kind to measure each one as."""
+    """What the server asks about the columns, in one of two exchanges.
+
+    Attributes:
+        look: In the first exchange, the columns whose cells to count.
+        measure: In the second, the kind to measure each column as.
+        day_first: The columns in which a date that could be either has the day first.
+        values: By column, the categories to count.
+        all_words: Whether ``data.words`` is ``all``.
+    """
 
     look: list[str] = []
     measure: dict[str, Kind] = {}
     day_first: list[str] = []
-    values: dict[str, list[str]] = {}  # by column, the categories to count
-    all_words: bool = False  # see ``data.words``
+    values: dict[str, list[str]] = {}
+    all_words: bool = False
 
     def of_kind(self, *kinds: Kind) -> list[str]:
+        """Return the columns that are measured as one of these kinds."""
         return [name for name, kind in self.measure.items() if kind in kinds]
 
     @property
-    def sizes(self) -> "_Sizes":
-        kinds = len(self.of_kind("number", "date")), len(self.of_kind("text"))
-        buckets = BUCKETS if self.all_words else FINE_BUCKETS
-        values = sum(map(len, self.values.values()))
-        return _Sizes(len(self.look), len(self.measure), *kinds, buckets, values)
+    def sizes(self) -> "SummarySizes":
+        """The sizes that the answer's tensors must have."""
+        return SummarySizes(
+            looked=len(self.look),
+            measured=len(self.measure),
+            numeric=len(self.of_kind("number", "date")),
+            texts=len(self.of_kind("text")),
+            buckets=BUCKETS if self.all_words else FINE_BUCKETS,
+            values=sum(map(len, self.values.values())),
+        )
 
 
-class _Sizes(NamedTuple):
+class SummarySizes(NamedTuple):
+    """How many columns of each sort, buckets of words and categories a `Summary` covers."""
+
     looked: int
     measured: int
     numeric: int
@@ -64,20 +80,20 @@ class CellCounts(NamedTuple):
     filled: int = 0
     distinct: int = 0
     repeated: int = 0  # cells whose value occurs again
-    common: int = 0  # cells whose value is common
+    common: int = 0  # cells whose value has `COMMON_ROWS` or more
     numbers: int = 0
     fractions: int = 0  # numbers that are not whole
     varied: int = 0  # whether it has more than `FEW_VALUES`
-    text: int = 0
+    text: int = 0  # filled cells that are no number
     dates: int = 0
-    words: int = 0
+    words: int = 0  # in all cells together
     day_order: int = 0  # see `dates.day_order`
-    open_order: int = 0
-    image_names: int = 0
+    open_order: int = 0  # see `dates.is_order_open`
+    image_names: int = 0  # whether the cells name image files
 
 
 class ColumnStats(NamedTuple):
-    """How closely a column follows the label, beside chance, and how its numbers look."""
+    """How closely a column follows the label, compared with chance, and how its numbers look."""
 
     grouped: float = 0  # labelled rows that share their value with another
     mixed: float = 0  # how many of them differ in label from such another
@@ -85,17 +101,25 @@ class ColumnStats(NamedTuple):
     spelling: float = 0  # labelled rows whose cell has a class's name in it
     misspelled: float = 0  # how many of them name another class
     misspelled_by_chance: float = 0
-    negative: float = 0
-    fractional: float = 0
+    negative: float = 0  # whether any number is negative
+    fractional: float = 0  # whether any is not whole
     unordered: float = 0  # whether they do not rise from row to row
     uneven: float = 0  # whether they do not all have the same seven or more digits
-    too_large: float = 0
+    too_large: float = 0  # whether any is beyond `MAX_VALUE`
     exact: float = 0  # the numbers at sites that have `COMMON_ROWS` of them
     rounded: float = 0  # those at other sites
 
+    @property
+    def number_count(self) -> float:
+        """How many cells hold a number."""
+        return self.exact + self.rounded
+
 
 class NumberSums(NamedTuple):
-    """Figures of any size. The first four come from `powers`, and the next four of arcsinh x."""
+    """Sums over a column's numbers, as fractions, which may be of any size.
+
+    The first four are the `power_sums` of x, and the next four are those of arcsinh x.
+    """
 
     exact: Fraction
     exact_squares: Fraction
@@ -110,33 +134,56 @@ class NumberSums(NamedTuple):
     spread_by_chance: Fraction
 
     def moments(self, stats: ColumnStats, logarithmic: bool = False) -> tuple[float, float]:
-        """Return the mean and the variance, of the exact numbers if there are any."""
-        start, count = 4 * logarithmic + 2 * (not stats.exact), int(stats.exact or stats.rounded)
-        mean, square = (total / max(count, 1) for total in self[start : start + 2])
-        variance = square - mean**2
-        return float(mean), float(variance) if variance > 2 * SMALLEST + mean**2 / 10**24 else 0.0
+        """Return the mean and the variance of x, or of arcsinh x if ``logarithmic``.
+
+        The rounded sums count only if no site has sent exact ones.
+        """
+        if logarithmic:
+            exact_sums = self.log_exact, self.log_exact_squares
+            rounded_sums = self.log_rounded, self.log_rounded_squares
+        else:
+            exact_sums = self.exact, self.exact_squares
+            rounded_sums = self.rounded, self.rounded_squares
+        total, squares = exact_sums if stats.exact else rounded_sums
+        count = max(int(stats.exact or stats.rounded), 1)
+
+        mean = total / count
+        variance = squares / count - mean**2
+        rounding_error = 2 * SMALLEST + mean**2 / 10**24
+        return float(mean), float(variance) if variance > rounding_error else 0.0
 
 
-def powers(values: Values) -> list[Fraction]:
-    """Return Σ x and Σ x², then two zeros.
+def power_sums(values: Values) -> list[Fraction]:
+    """Return the exact Σ x and Σ x², then the rounded ones. One of the two pairs is zero.
 
-    A few values would give themselves away. So for those the zeros come first, and only their
-    power of two counts.
+    Exact sums would give a few values away. So fewer than `COMMON_ROWS` values fill the rounded
+    pair, which shows only the sign of their mean and the power of two that bounds them.
     """
-    if not len(values):
-        return [Fraction()] * 4
-    mean, variance = (values.mean(), values.var()) if np.ptp(values) else (values[0], 0.0)
-    if few := len(values) < COMMON_ROWS:
+    zeros = [Fraction(), Fraction()]
+    count = len(values)
+    if not count:
+        return zeros + zeros
+
+    if np.ptp(values):
+        mean = values.mean()
+        variance = values.var()
+    else:
+        mean = values[0]
+        variance = 0.0
+    are_few = count < COMMON_ROWS
+    if are_few:
         with np.errstate(divide="ignore"):
-            size = np.exp2(np.ceil(np.log2(np.abs(values).max())))
-        mean, variance = np.sign(mean) * size * 3 / 4, (size / 4) ** 2
-    sums = [len(values) * Fraction(mean), len(values) * (Fraction(variance) + Fraction(mean) ** 2)]
-    return [Fraction()] * 2 + sums if few else sums + [Fraction()] * 2
+            bound = np.exp2(np.ceil(np.log2(np.abs(values).max())))
+        mean = np.sign(mean) * bound * 3 / 4
+        variance = (bound / 4) ** 2
+
+    sums = [count * Fraction(mean), count * (Fraction(variance) + Fraction(mean) ** 2)]
+    return zeros + sums if are_few else sums + zeros
 
 
 @dataclass(frozen=True)
 class Summary:
-    """Counts of each column's kinds of cells, values and words; its scale; its tie to the label."""
+    """Each column's counts of cells, values and words, its scale, and its tie to the label."""
 
     rows: Annotated[Tensor, Shape(2), NON_NEGATIVE]  # all, and those with a label
     cells: Annotated[Tensor, Shape("question.sizes.looked", len(CellCounts._fields))]
@@ -148,23 +195,24 @@ class Summary:
     words: Annotated[Tensor, Shape("question.sizes.texts", 3, "question.sizes.buckets")]
 
     def number_sums(self) -> list[NumberSums]:
+        """Return the sums of each column of numbers or dates, in the question's order."""
         return [NumberSums(*from_digits(column)) for column in self.sums.numpy()]
 
 
 @dataclass(frozen=True)
 class Categories:
-    """For each column of categories, those that have five rows or more there."""
+    """For each column of categories, the values that have five rows or more at the site."""
 
     common: dict[str, Annotated[list[str], Field(max_length=MAX_CATEGORIES)]]
 
 
-class Sizes(BaseModel):
-    """Its commonest size, whether any image is in colour, and the range of any deeper pixels."""
+class ImageSizes(BaseModel):
+    """The site's most common image size, its channels, and the range of pixels of over 8 bits."""
 
     channels: Literal[1, 3]
     height: int = Field(ge=1, le=MAX_SIDE)
     width: int = Field(ge=1, le=MAX_SIDE)
-    count: int = Field(ge=1)
+    count: int = Field(ge=1)  # the images of that size
     low: float = Field(0, ge=-1e40, le=0)
     high: float = Field(0, ge=0, le=1e40)
     own: tuple[int, int, int] | None = None  # of images from Python, which keep their shape
@@ -172,17 +220,21 @@ class Sizes(BaseModel):
 
     @classmethod
     def of(cls, shapes: Values) -> Self:
-        """Take each image's `images.Decoded.description`."""
-        (height, width), count = Counter(map(tuple, shapes[:, 1:3].tolist())).most_common(1)[0]
+        """Summarise n images from n × 5 descriptions: channels, height, width, low and high."""
+        images_by_size = Counter(map(tuple, shapes[:, 1:3].tolist()))
+        (height, width), count = images_by_size.most_common(1)[0]
         channels: Literal[1, 3] = 3 if shapes[:, 0].max() > 1 else 1
-        low, high = shapes[:, 3].min(), shapes[:, 4].max()
+        low = shapes[:, 3].min()
+        high = shapes[:, 4].max()
         return cls(channels=channels, height=height, width=width, count=count, low=low, high=high)
 
 
-def common_shape(sites: Iterable[Sizes]) -> tuple[int, int, int]:
+def common_shape(sites: Iterable[ImageSizes]) -> tuple[int, int, int]:
+    """Return the most channels that any site has, and the most common height and width."""
     votes: Counter[tuple[int, int]] = Counter()
     channels = 1
     for sizes in sites:
         votes[sizes.height, sizes.width] += sizes.count
         channels = max(channels, sizes.channels)
-    return channels, *votes.most_common(1)[0][0]
+    (height, width), _ = votes.most_common(1)[0]
+    return channels, height, width

@@ -1,4 +1,4 @@
-"""A site's side: summarise its own columns."""
+"""A site's side of the agreement on columns: summarise its rows for the server."""
 
 import re
 from collections import Counter
@@ -12,16 +12,16 @@ from numpy.typing import NDArray
 
 from fedsift.core.evidence import NO_LABEL, Labels
 from fedsift.core.wide_sum import DIGITS, to_digits
-from fedsift.data.cells import Values, categories, folded
+from fedsift.data.cells import Values, as_categories, folded
 from fedsift.data.columns import summaries
-from fedsift.data.columns.dates import day_order, days, is_order_open, look_like_dates
+from fedsift.data.columns.dates import as_days, day_order, is_order_open, look_like_dates
 from fedsift.data.columns.encoders import Profile
 from fedsift.data.columns.summaries import (
     COMMON_ROWS,
     CellCounts,
     ColumnStats,
     NumberSums,
-    powers,
+    power_sums,
 )
 from fedsift.data.columns.words import BUCKETS, count_words, hashed_pieces, hashed_words
 from fedsift.data.tables import Indices, Table
@@ -40,66 +40,101 @@ _PLAIN_WORDS = {
 def summarise(
     table: Table, labels: Labels, classes: list[str], question: summaries.Question
 ) -> summaries.Summary:
-    """Summarise one site's rows, given their single labels."""
-    stats, sums, values, words = list[ColumnStats](), [], list[int](), []
-    labelled, sizes = labels != NO_LABEL, question.sizes
+    """Answer the server's question about one site's columns.
+
+    Args:
+        table: The site's n training rows.
+        labels: Their n single labels, or ``NO_LABEL``.
+        classes: The classes' names.
+        question: The columns to count or to measure.
+    """
+    labelled = labels != NO_LABEL
+    stats = []
+    sums = []
+    value_rows: list[int] = []
+    words = []
     for name, kind in question.measure.items():
-        found = ColumnStats()
         if kind == "text":
-            words.append(_count_words(table.cells(name), question.all_words))
+            words.append(_count_buckets(table.cells(name), question.all_words))
+            stats.append(ColumnStats())
         elif kind == "category":
-            common = _common(text := table.each(categories, name))
-            values += [common.get(value, 0) for value in question.values[name]]
-            found = _by_value(pd.factorize(text[labelled])[0], labels[labelled])
-            found = _by_spelling(found, text[labelled], labels[labelled], classes)
+            text = table.each(as_categories, name)
+            common = _common_values(text)
+            value_rows += [common.get(value, 0) for value in question.values[name]]
+            stats.append(_measure_categories(text[labelled], labels[labelled], classes))
         else:
-            day_first = name in question.day_first
-            numbers = (
-                days(table.cells(name), day_first) if kind == "date" else table.numbers(name)[0]
-            )
-            found, wide = _measure(numbers, labels, len(classes))
-            sums.append(to_digits(wide))
-        stats.append(found)
+            if kind == "date":
+                values = as_days(table.cells(name), day_first=name in question.day_first)
+            else:
+                values, _ = table.numbers(name)
+            column_stats, column_sums = _measure_numbers(values, labels, len(classes))
+            stats.append(column_stats)
+            sums.append(to_digits(column_sums))
 
-    def stacked(rows: list[Any], *shape: int) -> torch.Tensor:
-        return torch.from_numpy(np.array(rows, np.float32).reshape(len(rows), *shape))
-
+    cells = [_count_cells(table, name) for name in question.look]
+    profiles = [profile(table, name, coarse=True) for name in question.look]
     return summaries.Summary(
-        rows=stacked([len(table), labelled.sum()]),
-        cells=stacked([_count_cells(table, n) for n in question.look], len(CellCounts._fields)),
-        profiles=stacked([profile(table, n, True) for n in question.look], len(Profile._fields)),
-        stats=stacked(stats, len(ColumnStats._fields)),
-        sums=stacked(sums, len(NumberSums._fields), DIGITS),
-        values=stacked(values),
-        words=stacked(words, 3, sizes.buckets),
+        rows=_stacked([len(table), labelled.sum()]),
+        cells=_stacked(cells, len(CellCounts._fields)),
+        profiles=_stacked(profiles, len(Profile._fields)),
+        stats=_stacked(stats, len(ColumnStats._fields)),
+        sums=_stacked(sums, len(NumberSums._fields), DIGITS),
+        values=_stacked(value_rows),
+        words=_stacked(words, 3, question.sizes.buckets),
     )
 
 
+def _stacked(items: list[Any], *item_shape: int) -> torch.Tensor:
+    """Return the items as one tensor, which has the right shape even if there are none."""
+    return torch.from_numpy(np.array(items, np.float32).reshape(len(items), *item_shape))
+
+
 def profile(table: Table, name: str, coarse: bool) -> Profile:
-    """What leaves a site is ``coarse``, so that it adds no equation on a few numbers."""
+    """Return the figures by which a column is compared with other rows.
+
+    What leaves a site must be ``coarse``: it then says nothing of the sizes of fewer than
+    `COMMON_ROWS` numbers, so that it adds no equation from which to solve for them.
+    """
     if table.is_nested(name):
-        return Profile(len(table), *[0] * 6)
+        return Profile(len(table), 0, 0, 0, 0, 0, 0)
     values, is_text = table.numbers(name)
-    count, logs = int(np.isfinite(values).sum()), np.log(np.abs(values[np.abs(values) > 0]))
-    sized = len(logs) * (len(logs) >= COMMON_ROWS or not coarse)
-    mean, deviation = np.round([logs.mean(), logs.std()], 1) if sized else (0, 0)
-    sums = sized * mean, sized * (mean**2 + deviation**2), sized * deviation**2
-    return Profile(len(table), count + int(is_text.sum()), count, sized, *sums)
+    number_count = int(np.isfinite(values).sum())
+    logs = np.log(np.abs(values[np.abs(values) > 0]))
+    nonzero = 0 if coarse and len(logs) < COMMON_ROWS else len(logs)
+    mean = deviation = 0
+    if nonzero:
+        mean, deviation = np.round([logs.mean(), logs.std()], 1)
+    return Profile(
+        rows=len(table),
+        filled=number_count + int(is_text.sum()),
+        numbers=number_count,
+        nonzero=nonzero,
+        logs=nonzero * mean,
+        log_squares=nonzero * (mean**2 + deviation**2),
+        log_spread=nonzero * deviation**2,
+    )
 
 
 def common_categories(table: Table, columns: list[str]) -> summaries.Categories:
-    """They are in the alphabet's order, which says nothing of their counts."""
-    return summaries.Categories({n: sorted(_common(table.each(categories, n))) for n in columns})
+    """Return each column's common values, in alphabetical order, which hides their counts."""
+    common = {name: sorted(_common_values(table.each(as_categories, name))) for name in columns}
+    return summaries.Categories(common)
 
 
-def _common(text: Texts) -> dict[str, int]:
-    counts = {value: n for value, n in Counter(text).items() if value and n >= COMMON_ROWS}
-    return dict(Counter(dict(sorted(counts.items()))).most_common(summaries.MAX_CATEGORIES))
+def _common_values(text: Texts) -> dict[str, int]:
+    """Return the rows of the values that may be named. Ties for the last place go by name."""
+    counts = {value: rows for value, rows in Counter(text).items() if value and rows >= COMMON_ROWS}
+    commonest_first = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
+    return dict(commonest_first[: summaries.MAX_CATEGORIES])
 
 
-def _count_words(cells: pd.Series, all_words: bool) -> list[Values]:
-    rows = (hashed_words(cells, BUCKETS) if all_words else hashed_pieces(cells)).sum(0)
-    rows = rows * (rows >= COMMON_ROWS) if all_words else rows
+def _count_buckets(cells: pd.Series, all_words: bool) -> list[Values]:
+    """Return one column's part of `Summary.words`."""
+    if all_words:
+        rows = hashed_words(cells, BUCKETS).sum(0)
+        rows = rows * (rows >= COMMON_ROWS)
+    else:
+        rows = hashed_pieces(cells).sum(0)
     return [rows, rows > 0, rows == 1]
 
 
@@ -107,97 +142,138 @@ def _count_cells(table: Table, name: str) -> CellCounts:
     if table.is_nested(name):
         return CellCounts()
     values, is_text = table.numbers(name)
-    more: dict[str, Any] = {}
     if is_text.any() or (np.abs(values) >= _LARGEST_EXACT).any():
-        counts = np.array([*Counter(filter(None, table.each(categories, name))).values()], int)
+        rows_by_value = Counter(filter(None, table.each(as_categories, name)))
+        value_rows = np.array(list(rows_by_value.values()), int)
     else:
-        counts = np.unique(values[np.isfinite(values)], return_counts=True)[1]
-    if is_text.any():
-        more = {"text": int(is_text.sum()), "words": int(table.each(count_words, name).sum())}
-        more |= {"image_names": table.names_images(name)}
-        dated = table.each(look_like_dates, name).any()
-        if dated and (dates := int(np.isfinite(days(cells := table.cells(name))).sum())):
-            more |= {"dates": dates, "day_order": day_order(cells)}
-            more |= {"open_order": is_order_open(cells)}
-    return CellCounts(
-        varied=len(counts) > summaries.FEW_VALUES,
-        filled=int(counts.sum()),
-        distinct=len(counts),
-        repeated=int(counts[counts > 1].sum()),
-        common=int(counts[counts >= COMMON_ROWS].sum()),
+        _, value_rows = np.unique(values[np.isfinite(values)], return_counts=True)
+    counts = CellCounts(
+        varied=len(value_rows) > summaries.FEW_VALUES,
+        filled=int(value_rows.sum()),
+        distinct=len(value_rows),
+        repeated=int(value_rows[value_rows > 1].sum()),
+        common=int(value_rows[value_rows >= COMMON_ROWS].sum()),
         numbers=int(np.isfinite(values).sum()),
         fractions=int((values % 1 > 0).sum()),
-        **more,
     )
+    if not is_text.any():
+        return counts
+
+    counts = counts._replace(
+        text=int(is_text.sum()),
+        words=int(table.each(count_words, name).sum()),
+        image_names=table.names_images(name),
+    )
+    if not table.each(look_like_dates, name).any():
+        return counts
+    cells = table.cells(name)
+    dates = int(np.isfinite(as_days(cells)).sum())
+    if not dates:
+        return counts
+    return counts._replace(dates=dates, day_order=day_order(cells), open_order=is_order_open(cells))
 
 
-def _measure(values: Values, labels: Labels, classes: int) -> tuple[ColumnStats, NumberSums]:
-    known, labelled = values[np.isfinite(values)], labels != NO_LABEL
-    if (np.abs(known) > summaries.LARGEST_VALUE).any():
+def _measure_numbers(
+    values: Values, labels: Labels, class_count: int
+) -> tuple[ColumnStats, NumberSums]:
+    """Measure a column of numbers or days, in which NaN is a missing cell."""
+    is_number = np.isfinite(values)
+    numbers = values[is_number]
+    count = len(numbers)
+    if (np.abs(numbers) > summaries.MAX_VALUE).any():
         return ColumnStats(too_large=1), NumberSums._make([Fraction()] * len(NumberSums._fields))
-    digits = np.log10(np.abs(known).clip(min=1)).astype(int) + 1
-    stats = _by_code(values[labelled], labels[labelled], classes)._replace(
-        negative=bool((known < 0).any()),
-        fractional=(known != known.round()).any(),
-        unordered=bool((known[1:] <= known[:-1]).any()),
+
+    labelled = labels != NO_LABEL
+    digits = np.log10(np.abs(numbers).clip(min=1)).astype(int) + 1
+    stats = _mixing_by_number(values[labelled], labels[labelled], class_count)._replace(
+        negative=bool((numbers < 0).any()),
+        fractional=(numbers != numbers.round()).any(),
+        unordered=bool((numbers[1:] <= numbers[:-1]).any()),
         uneven=(digits < 7).any() or (digits != digits[:1]).any(),
-        exact=len(known) * (len(known) >= COMMON_ROWS),
-        rounded=len(known) * (len(known) < COMMON_ROWS),
+        exact=count if count >= COMMON_ROWS else 0,
+        rounded=count if count < COMMON_ROWS else 0,
     )
-    both = labelled & np.isfinite(values)
-    rest = len(known) * (len(known) - 1) // 2, *_spread(values[both], labels[both])
-    return stats, NumberSums(*powers(known), *powers(np.arcsinh(known)), *map(Fraction, rest))
+
+    pairs = count * (count - 1) // 2
+    has_both = labelled & is_number
+    spread, spread_by_chance = _spread(values[has_both], labels[has_both])
+    sums = [*power_sums(numbers), *power_sums(np.arcsinh(numbers))]
+    sums += [Fraction(pairs), Fraction(spread), Fraction(spread_by_chance)]
+    return stats, NumberSums._make(sums)
 
 
-def _mixed(groups: Indices, labels: Labels) -> float:
+def _measure_categories(text: Texts, labels: Labels, classes: list[str]) -> ColumnStats:
+    """Measure how closely the labelled rows' categories follow their labels."""
+    groups, _ = pd.factorize(text)
+    return _with_spelling(_mixing_by_group(groups, labels), text, labels, classes)
+
+
+def _mixed_rows(groups: Indices, labels: Labels) -> float:
     """Return how many rows are expected to differ in label from another row of their group."""
-    classes = labels.max() + 1
-    pairs, counts = np.unique(groups * classes + labels, return_counts=True)
-    sizes = np.bincount(groups)[pairs // classes]
-    return float((counts * (sizes - counts) / (sizes - 1)).sum())
+    class_count = labels.max() + 1
+    pairs, pair_rows = np.unique(groups * class_count + labels, return_counts=True)
+    group_rows = np.bincount(groups)[pairs // class_count]
+    return float((pair_rows * (group_rows - pair_rows) / (group_rows - 1)).sum())
 
 
-def _by_value(groups: Indices, labels: Labels) -> ColumnStats:
-    shared = np.bincount(groups)[groups] > 1
-    if not shared.any():
+def _mixing_by_group(groups: Indices, labels: Labels) -> ColumnStats:
+    """Measure how mixed the labels are within groups, and how mixed they would be by chance."""
+    has_company = np.bincount(groups)[groups] > 1
+    if not has_company.any():
         return ColumnStats()
-    groups, labels = groups[shared], labels[shared]
-    return ColumnStats(len(groups), _mixed(groups, labels), _mixed(groups * 0, labels))
+    groups = groups[has_company]
+    labels = labels[has_company]
+    return ColumnStats(
+        grouped=len(groups),
+        mixed=_mixed_rows(groups, labels),
+        mixed_by_chance=_mixed_rows(np.zeros_like(groups), labels),
+    )
 
 
-def _by_code(values: Values, labels: Labels, classes: int) -> ColumnStats:
-    """Few distinct numbers are compared as codes. Of many, only their being there is."""
+def _mixing_by_number(values: Values, labels: Labels, class_count: int) -> ColumnStats:
+    """Group the rows by their number, or, if there are many numbers, by whether they have one."""
     groups, distinct = pd.factorize(values, use_na_sentinel=False)
-    few = len(distinct) <= max(summaries.FEW_VALUES, 3 * classes)
-    return _by_value(groups if few else np.isfinite(values).astype(np.int64), labels)
+    if len(distinct) > max(summaries.FEW_VALUES, 3 * class_count):
+        groups = np.isfinite(values).astype(np.int64)
+    return _mixing_by_group(groups, labels)
 
 
 def _spread(values: Values, labels: Labels) -> tuple[float, float]:
     """Return the sum of squares within classes, and its value by chance."""
-    counts = np.bincount(labels)
-    if (free := len(values) - np.count_nonzero(counts)) < COMMON_ROWS:
+    class_rows = np.bincount(labels)
+    degrees_of_freedom = len(values) - np.count_nonzero(class_rows)
+    if degrees_of_freedom < COMMON_ROWS:
         return 0, 0
-    means = np.bincount(labels, values) / counts.clip(min=1)
-    return float(np.square(values - means[labels]).sum()), float(free * values.var(ddof=1))
+    class_means = np.bincount(labels, values) / class_rows.clip(min=1)
+    within_classes = np.square(values - class_means[labels]).sum()
+    return float(within_classes), float(degrees_of_freedom * values.var(ddof=1))
 
 
-def _by_spelling(
+def _with_spelling(
     stats: ColumnStats, text: Texts, labels: Labels, classes: list[str]
 ) -> ColumnStats:
-    places = {
-        word: place
-        for place, word in enumerate(map(folded, classes))
+    """Add how many cells have a class's name in them, and how often it is not the row's label."""
+    class_of_word = {
+        word: number
+        for number, word in enumerate(map(folded, classes))
         if len(word) > 2 and not word.isdecimal() and word not in _PLAIN_WORDS
     }
-    if not places or not len(text):
+    if not class_of_word or not len(text):
         return stats
-    words = "|".join(map(re.escape, sorted(places, key=len, reverse=True)))
-    pattern = re.compile(rf"(?<![^\W\d_])(?:{words})(?![^\W\d_])")
+    any_word = "|".join(map(re.escape, sorted(class_of_word, key=len, reverse=True)))
+    between_non_letters = re.compile(rf"(?<![^\W\d_])(?:{any_word})(?![^\W\d_])")
     codes, distinct = pd.factorize(text)
-    found = [places[match[0]] if (match := pattern.search(v)) else NO_LABEL for v in distinct]
-    spelled = np.array(found)[codes]
-    spelled, labels = spelled[spelled != NO_LABEL], labels[spelled != NO_LABEL]
-    by_name, by_label = (np.bincount(part, minlength=len(classes)) for part in (spelled, labels))
-    chance = len(labels) - float(by_name @ by_label) / max(1, len(labels))
-    wrong = float((spelled != labels).sum())
-    return stats._replace(spelling=len(labels), misspelled=wrong, misspelled_by_chance=chance)
+    matches = map(between_non_letters.search, distinct)
+    named = np.array([class_of_word[match[0]] if match else NO_LABEL for match in matches])[codes]
+
+    names_a_class = named != NO_LABEL
+    named = named[names_a_class]
+    labels = labels[names_a_class]
+    rows_by_name = np.bincount(named, minlength=len(classes))
+    rows_by_label = np.bincount(labels, minlength=len(classes))
+    agreeing_by_chance = float(rows_by_name @ rows_by_label) / max(1, len(labels))
+    return stats._replace(
+        spelling=len(labels),
+        misspelled=float((named != labels).sum()),
+        misspelled_by_chance=len(labels) - agreeing_by_chance,
+    )

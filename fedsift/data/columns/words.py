@@ -3,7 +3,7 @@
 import pandas as pd
 from scipy import sparse
 
-from fedsift.data.cells import categories
+from fedsift.data.cells import as_categories
 
 BUCKETS = 2048
 FINE_BUCKETS = 2**16  # of `hashed_pieces`, of which only the common ones are kept
@@ -14,13 +14,17 @@ WORD = rf"{_UNSPACED}|\w+"
 
 def count_words(cells: pd.Series) -> pd.Series:
     """Return about how many words each cell has. A letter of an unspaced script is half of one."""
-    text = categories(cells).astype("string")
-    spaces, unspaced = (text.str.count(mark).astype(float) for mark in (" ", _UNSPACED))
-    return spaces + unspaced / 2 + (text != "").astype(float)
+    text = as_categories(cells).astype("string")
+    spaces = text.str.count(" ").astype(float)
+    unspaced_letters = text.str.count(_UNSPACED).astype(float)
+    return spaces + unspaced_letters / 2 + (text != "").astype(float)
 
 
 def hashed_words(cells: pd.Series, buckets: int) -> sparse.csr_array:
-    """Mark the buckets that each cell's words fall into. Fewer buckets fold the same ones."""
+    """Return n × buckets, marking the buckets that each cell's words fall into.
+
+    With a divisor of ``buckets`` in its place, a word's bucket is the remainder of this one.
+    """
     return _hashed(cells, buckets, token_pattern=WORD)
 
 
@@ -34,9 +38,10 @@ def hashed_pieces(cells: pd.Series) -> sparse.csr_array:
     return sparse.hstack([hashed_words(cells, half), pieces], format="csr")
 
 
-def _hashed(cells: pd.Series, buckets: int, **tokens: object) -> sparse.csr_array:
+def _hashed(cells: pd.Series, buckets: int, **tokenising: object) -> sparse.csr_array:
     from sklearn.feature_extraction.text import HashingVectorizer  # slow to import
 
-    marks = {"binary": True, "norm": None, "alternate_sign": False}
-    hasher = HashingVectorizer(n_features=buckets, **marks, **tokens)
-    return sparse.csr_array(hasher.transform(categories(cells)))
+    hasher = HashingVectorizer(
+        n_features=buckets, binary=True, norm=None, alternate_sign=False, **tokenising
+    )
+    return sparse.csr_array(hasher.transform(as_categories(cells)))

@@ -10,7 +10,7 @@ import pandas as pd
 from fedsift.config.schema import DataSettings
 from fedsift.core.errors import InputError, some
 from fedsift.core.notes import add_note, add_notes, notes_so_far
-from fedsift.data.cells import YES_NO, Values, numbers
+from fedsift.data.cells import YES_NO, Values, as_numbers
 from fedsift.data.labels.coding import (
     MAX_CLASSES,
     candidate_names,
@@ -99,7 +99,7 @@ def quantity_error(subject: str, values: int, remedy: str) -> InputError:
 
 def _as_numbers(names: list[str]) -> Values | None:
     """Return None if some are words, or are written as only codes are: 007, or 2.1 beside 2.10."""
-    values, _ = numbers(pd.Series(names, dtype=object))
+    values, _ = as_numbers(pd.Series(names, dtype=object))
     is_padded = any(re.match(r"0\d", name) for name in names)
     if np.isnan(values).any() or is_padded or len(set(values)) < len(values):
         return None

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, is_ambiguous
-from fedsift.data.cells import BAR, YES_NO, folded, joined, numbers, spelled
+from fedsift.data.cells import BAR, YES_NO, as_numbers, as_written, folded, joined
 from fedsift.data.tables import Table
 
 MAX_CLASSES = 1000
@@ -26,7 +26,7 @@ def name_cells(table: Table, column: str) -> pd.Series:
     if cells.dtype == object and any(isinstance(cell, bytes | dict) for cell in cells):
         raise InputError(f"{table.source}: column {column!r} holds neither names nor numbers.")
     refuse_line_breaks(table, column)
-    return spelled(cells)
+    return as_written(cells)
 
 
 def refuse_line_breaks(table: Table, column: str) -> None:
@@ -57,7 +57,7 @@ def candidate_names(labels: pd.Series) -> pd.Series:
 def in_order(distinct: Iterable[str]) -> list[str]:
     """Sort names: as numbers if they all are numbers, else as text."""
     ordered = sorted(distinct, key=lambda name: (name.casefold(), name))
-    values, _ = numbers(pd.Series(ordered, dtype=object))
+    values, _ = as_numbers(pd.Series(ordered, dtype=object))
     if np.isnan(values).any():
         return ordered
     return [ordered[index] for index in values.argsort(kind="stable")]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fedsift.config.schema import DataSettings
 from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import Evidence
-from fedsift.data.cells import BAR, Mask, folded, numbers, spelled
+from fedsift.data.cells import BAR, Mask, as_numbers, as_written, folded
 from fedsift.data.labels.coding import is_negative_code, label_key, refuse_line_breaks
 from fedsift.data.labels.label_lists import unpacked_cells, unpacked_texts
 from fedsift.data.labels.label_marks import is_mark, might_be_a_class
@@ -57,7 +57,7 @@ def read_labels(cells: pd.Series, column: str, data: DataSettings) -> LabelColum
     Raises:
         InputError: If the cells hold something other than classes, such as records or scores.
     """
-    codes, distinct = pd.factorize(spelled(unpacked_cells(cells, column)))
+    codes, distinct = pd.factorize(as_written(unpacked_cells(cells, column)))
     rows = np.bincount(codes)
 
     listed: Names = []
@@ -115,7 +115,7 @@ def _read_vectors(listed: Names, rows: NDArray[np.int64], column: str, data: Dat
         return [[str(j) for j, name in enumerate(names) if name in ones] for names in listed]
 
     if in_doubt:
-        parsed, _ = numbers(pd.Series(list(keys), dtype=object))
+        parsed, _ = as_numbers(pd.Series(list(keys), dtype=object))
         values = dict(zip(keys, parsed, strict=True))
         if same_length and _are_shares(np.array([[values[n] for n in names] for names in filled])):
             raise _lists_error(column, "probabilities or counts of votes, one for each class")
@@ -161,7 +161,7 @@ def _refuse_records_beside(
     """Where only some rows' labels are JSON records, those are read as other columns."""
     fields = [name for name in table.columns if name.startswith(f"{column}.")]
     for field in fields:
-        filled = spelled(table.cells(field).astype("string")) != ""
+        filled = as_written(table.cells(field).astype("string")) != ""
         if filled.any() and (labels[filled] == "").all() and not _is_settled(field, data):
             raise InputError(
                 f"data.label: in {filled.sum():,} rows, {column!r} holds a record, which is read "

@@ -9,7 +9,7 @@ import pandas as pd
 
 from fedsift.config.schema import DataSettings
 from fedsift.core.errors import some
-from fedsift.data.cells import ERRORS, MISSING, folded, numbers
+from fedsift.data.cells import ERRORS, MISSING, as_numbers, folded
 from fedsift.data.labels.coding import is_negative_code, label_key
 
 _STATA = [f".{letter}" for letter in ("", *string.ascii_lowercase)]
@@ -45,7 +45,7 @@ def negative_marks(names: Collection[str], data: DataSettings, from_arrays: bool
     others = [name for name in names if name not in negatives]
     if data.missing is not None or not negatives:
         return []
-    values, _ = numbers(pd.Series(others, dtype=object))
+    values, _ = as_numbers(pd.Series(others, dtype=object))
     if np.isnan(values).any():
         return negatives
 

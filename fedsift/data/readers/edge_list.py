@@ -9,7 +9,7 @@ import pandas as pd
 
 from fedsift.core.errors import InputError
 from fedsift.core.notes import add_note, discard_notes
-from fedsift.data.cells import numbers, tidy
+from fedsift.data.cells import as_numbers, tidy
 from fedsift.data.graph import Adjacency, undirected
 from fedsift.data.readers.array_table import read_npy
 from fedsift.data.readers.delimited import read_cells
@@ -64,7 +64,7 @@ def read_edges(path: Path, table: Table, column: str | None, encoding: str | Non
                 f"{path}, row {row}: the node {end.iloc[row]!r} is not in {among} of "
                 f"{table.source}. data.node names the column of nodes."
             )
-    weights = np.ones(len(cells)) if weight is None else numbers(cells.iloc[:, weight])[0]
+    weights = np.ones(len(cells)) if weight is None else as_numbers(cells.iloc[:, weight])[0]
     if weight is not None and np.isnan(weights).any():
         row = int(np.isnan(weights).argmax())
         raise InputError(f"{path}, row {row}: the weight {cells.iat[row, weight]!r} is no number.")
@@ -106,5 +106,5 @@ def _unnamed(cells: pd.DataFrame, path: Path) -> pd.DataFrame:
     cells = cells.T if len(cells) == 2 and cells.shape[1] > 3 else cells
     if cells.shape[1] < 2 or cells.shape[1] > max(len(cells) - 1, _MOST_COLUMNS):
         raise InputError(f"{path} has the shape {cells.shape}: expected two nodes in each row.")
-    weighted = cells.shape[1] == 3 and not np.isnan(numbers(cells.iloc[:, 2])[0]).any()
+    weighted = cells.shape[1] == 3 and not np.isnan(as_numbers(cells.iloc[:, 2])[0]).any()
     return cells.iloc[:, : 2 + weighted].set_axis(["u", "v", "w"][: 2 + weighted], axis=1)

@@ -9,7 +9,7 @@ from fedsift.config.schema import DataSettings
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import Labels, single_labels
 from fedsift.data.arrays import Arrays
-from fedsift.data.cells import spelled
+from fedsift.data.cells import as_written
 from fedsift.data.dataset import LabelledRows
 from fedsift.data.labels.coding import class_numbers
 from fedsift.data.readers.array_labels import array_labels, class_numbers_in
@@ -71,7 +71,7 @@ def _truth(file: Arrays, name: str, rows: int, classes: list[str], by_column: bo
     numbers = class_numbers_in(file, name, rows)
     if by_column and not (numbers == 0).any():  # MATLAB counts from 1
         numbers = numbers - 1
-    truth = class_numbers(spelled(pd.Series(numbers)), list(classes))
+    truth = class_numbers(as_written(pd.Series(numbers)), list(classes))
     if truth.max() >= len(classes):
         raise file.fault(name, f"names a class that is not among the labels' {len(classes)}")
     return truth

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fedsift.core.errors import some
 from fedsift.core.notes import add_note, add_notes
-from fedsift.data.cells import Mask, folded, has_decimal_commas, names, tidy
+from fedsift.data.cells import Mask, as_names, folded, has_decimal_commas, tidy
 
 Grid = NDArray[np.object_]
 
@@ -111,7 +111,7 @@ def _continues_below(rows: Grid, found: set[str]) -> bool:
 
 def _kinds(rows: Grid) -> tuple[Mask, Mask]:
     """Mark the cells that look like numbers, and those that hold text."""
-    cells = names(pd.Series(rows.ravel())).astype("string")
+    cells = as_names(pd.Series(rows.ravel())).astype("string")
     is_number = cells.str.fullmatch(_NUMBER).to_numpy(bool)
     is_text = ~is_number & ~cells.isin(["", "-"]).to_numpy(bool)
     return is_number.reshape(rows.shape), is_text.reshape(rows.shape)

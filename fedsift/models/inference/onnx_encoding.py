@@ -16,7 +16,7 @@ from onnx import TensorProto, helper, numpy_helper
 from fedsift.core.errors import InputError, some
 from fedsift.data.columns import encoders
 from fedsift.data.columns.encoders import ImageEncoder, MatrixEncoder, TableEncoder, TensorEncoder
-from fedsift.data.columns.vectors import parts
+from fedsift.data.columns.vectors import part_names
 from fedsift.models.inference.category_patterns import category_pattern
 from fedsift.models.spec import ModelSpec
 
@@ -142,7 +142,7 @@ def _add_table(graph: GraphBuilder, spec: ModelSpec, encoder: TableEncoder) -> l
     # A column of vectors is one input, but the encoder has a column for each of its components.
     components = {}
     for vector_name, size in encoder.vectors.items():
-        for index, component_name in enumerate(parts(vector_name, size)):
+        for index, component_name in enumerate(part_names(vector_name, size)):
             components[component_name] = (vector_name, index)
 
     blocks = []

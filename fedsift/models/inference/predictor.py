@@ -19,9 +19,9 @@ from fedsift.core.lazy_rows import LazyRows
 from fedsift.core.notes import add_note, add_notes, discard_notes
 from fedsift.core.tensors import Array, Tensors
 from fedsift.data.arrays import Arrays
-from fedsift.data.cells import names
+from fedsift.data.cells import as_names as names
 from fedsift.data.columns.comparison import new_row_notes
-from fedsift.data.columns.dates import days
+from fedsift.data.columns.dates import as_days
 from fedsift.data.columns.encoders import (
     CLIP,
     ImageEncoder,
@@ -29,8 +29,8 @@ from fedsift.data.columns.encoders import (
     TableEncoder,
     TensorEncoder,
 )
-from fedsift.data.columns.image_column import image_column, readable
-from fedsift.data.columns.vectors import parts, with_parts
+from fedsift.data.columns.image_column import find_image_column, readable_rows
+from fedsift.data.columns.vectors import part_names, with_parts
 from fedsift.data.layout import matrix_columns
 from fedsift.data.paths import one_file
 from fedsift.data.readers.any_table import read_table
@@ -155,17 +155,19 @@ class Predictor:
     def _from_images(self, table: Table, encoder: ImageEncoder) -> tuple[Table, Features]:
         named = [encoder.column] if encoder.column in table.columns else table.columns
         with discard_notes():  # that other columns are left out is no news after training
-            column = image_column(table, named)
+            column = find_image_column(table, named)
         if not column:
             raise InputError(f"The model needs images, but {table.source} holds or names none.")
-        usable, _ = readable(table, column)
+        usable, _ = readable_rows(table, column)
         return usable, encoder.model_copy(update={"column": column}).encode(usable, self._frozen)
 
     def _with_column_names(self, table: Table, encoder: TableEncoder) -> Table:
         """Give the columns of an array, or of a file without a header, their names in training."""
         used = [column.name for column in encoder.columns]
         if len(encoder.vectors) == 1 and table.columns == matrix_columns(*encoder.vectors.values()):
-            own = parts(*next(iter(encoder.vectors.items())))  # an array stands for the vectors
+            own = part_names(
+                *next(iter(encoder.vectors.items()))
+            )  # an array stands for the vectors
             frame = table.frame.set_axis(own, axis=1)
             return replace(table, frame=frame, parts_of_vectors=frozenset(own))
         return table.named_like(self.spec.layout, self.spec.unused, used)
@@ -181,7 +183,9 @@ class Predictor:
                 unread = int(table.numbers(name)[1].sum())
             elif column.kind == "date":
                 cells = table.cells(name)
-                unread = int((np.isnan(days(cells, column.day_first)) & (names(cells) != "")).sum())
+                unread = int(
+                    (np.isnan(as_days(cells, column.day_first)) & (names(cells) != "")).sum()
+                )
             if unread:
                 add_note(f"In {name!r}, {unread:,} cell(s) are not {kind}s: read as missing.")
         return features

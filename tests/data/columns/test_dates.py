@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from fedsift.data.columns.dates import days, is_order_open
+from fedsift.data.columns.dates import as_days, is_order_open
 
 DATES = pd.Series(pd.to_datetime(["2024-02-01", "2023-12-25"]))
 
@@ -15,14 +15,14 @@ DATES = pd.Series(pd.to_datetime(["2024-02-01", "2023-12-25"]))
     ],
 )
 def test_dates_read_alike_in_any_form(form):
-    assert days(DATES.dt.strftime(form)).tolist() == days(DATES).tolist() == [19754, 19716]
+    assert as_days(DATES.dt.strftime(form)).tolist() == as_days(DATES).tolist() == [19754, 19716]
 
 
 def test_an_open_order_follows_the_hint():
     cells = pd.Series(["01/02/2024"])
     assert is_order_open(cells)
-    assert (days(cells, day_first=True), days(cells, day_first=False)) == ([19754], [19724])
+    assert (as_days(cells, day_first=True), as_days(cells, day_first=False)) == ([19754], [19724])
 
 
 def test_other_text_is_no_date():
-    assert np.isnan(days(pd.Series(["may", "1-2", "2024", "99/99/2024", "", None]))).all()
+    assert np.isnan(as_days(pd.Series(["may", "1-2", "2024", "99/99/2024", "", None]))).all()

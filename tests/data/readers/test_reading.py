@@ -12,7 +12,7 @@ from fedsift import InputError
 from fedsift.config.schema import DataSettings
 from fedsift.core.notes import collect_notes
 from fedsift.data import paths
-from fedsift.data.cells import names, numbers
+from fedsift.data.cells import as_names, as_numbers
 from fedsift.data.readers import text_file
 from fedsift.data.readers.any_table import read_table
 
@@ -65,8 +65,8 @@ def read(tmp_path, content, label="label", name="rows.csv", **keys):
 
 def assert_clean(table):
     np.testing.assert_equal(table.numbers("size")[0], [1.5, 1200, np.nan, 4])
-    assert names(table.cells("town")).tolist() == ["Zürich", "Köln"] * 2
-    assert names(table.cells("label")).tolist() == ["a", "b"] * 2
+    assert as_names(table.cells("town")).tolist() == ["Zürich", "Köln"] * 2
+    assert as_names(table.cells("label")).tolist() == ["a", "b"] * 2
     assert table.rows.tolist() == [0, 1, 2, 3]
 
 
@@ -151,12 +151,12 @@ def test_a_named_encoding_is_obeyed(tmp_path, encoding, cell):
 
 
 def test_negative_numbers_may_be_written_in_many_ways():
-    assert numbers(pd.Series(["-5", "−5", "(5)", "5-", "-$5", "'-5"]))[0].tolist() == [-5] * 6
+    assert as_numbers(pd.Series(["-5", "−5", "(5)", "5-", "-$5", "'-5"]))[0].tolist() == [-5] * 6
 
 
 def test_the_files_other_columns_settle_an_ambiguous_number(tmp_path):
     assert read(tmp_path, b"x;y;label\n1,234;0,5;a\n").numbers("x")[0] == [1.234]
-    assert numbers(pd.Series(["1,234"]))[0] == [1234]
+    assert as_numbers(pd.Series(["1,234"]))[0] == [1234]
 
 
 @pytest.mark.parametrize("header", ["", "x,y,z\n", "0,1,2\n", "Title\n\nx,y,z\n", "Title,,\n"])

@@ -12,7 +12,7 @@ import pytest
 from fedsift import InputError
 from fedsift.config.schema import DataSettings
 from fedsift.core.notes import collect_notes
-from fedsift.data.columns.dates import days
+from fedsift.data.columns.dates import as_days
 from fedsift.data.readers.any_table import read_rows
 
 
@@ -50,7 +50,7 @@ def test_long_ids_beside_a_missing_one_stay_exact(audit, blobs, tmp_path, kind, 
 )
 def test_a_year_that_python_cannot_hold_spoils_no_other_date(tmp_path, column):
     np.testing.assert_equal(
-        days(read_column(tmp_path, column).cells("when")), [19_000, np.nan, np.nan]
+        as_days(read_column(tmp_path, column).cells("when")), [19_000, np.nan, np.nan]
     )
 
 

@@ -5,7 +5,7 @@ import unicodedata
 import pandas as pd
 import pyarrow.compute as pc
 
-from fedsift.data.cells import categories
+from fedsift.data.cells import as_categories
 from fedsift.models.inference.category_patterns import category_pattern
 
 WORDS = [
@@ -26,7 +26,7 @@ def spellings(word):
 
 def test_a_pattern_matches_every_spelling_of_its_category_and_no_other_cell():
     cells = [cell for word in WORDS for cell in spellings(word)]
-    read = categories(pd.Series(cells)).tolist()
+    read = as_categories(pd.Series(cells)).tolist()
     for value in set(read):
         # Arrow's regular expressions are RE2's, as are those of ONNX.
         matches = pc.match_substring_regex(cells, f"^(?:{category_pattern(value)})$").to_pylist()
