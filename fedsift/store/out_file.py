@@ -53,7 +53,7 @@ def _is_earlier_output(path: Path, source: str, kind: str) -> bool:
 
 
 def _holds_decisions(path: Path) -> bool:
-    cells = read_listed(path)
+    cells = read_audit_cells(path)
     return "decision" in cells and bool((cells["decision"] != "").any())
 
 

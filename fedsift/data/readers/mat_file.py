@@ -9,7 +9,7 @@ from fedsift.config.schema import DataSettings
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import Labels, single_labels
 from fedsift.data.arrays import Arrays
-from fedsift.data.cells import spelled
+from fedsift.data.cells import as_written
 from fedsift.data.dataset import LabelledRows
 from fedsift.data.labels.coding import class_numbers
 from fedsift.data.readers.array_labels import read_array_labels, read_class_numbers
@@ -99,7 +99,7 @@ def _read_truth(
     numbers = read_class_numbers(file, name, rows)
     if labels_are_matrix and not (numbers == 0).any():
         numbers = numbers - 1
-    truth = class_numbers(spelled(pd.Series(numbers)), list(classes))
+    truth = class_numbers(as_written(pd.Series(numbers)), list(classes))
     if truth.max() >= len(classes):
         raise file.fault(name, f"names a class that is not among the labels' {len(classes)}")
     return truth

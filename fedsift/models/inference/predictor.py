@@ -19,9 +19,9 @@ from fedsift.core.lazy_rows import LazyRows
 from fedsift.core.notes import add_note, add_notes, discard_notes
 from fedsift.core.tensors import Array, Tensors
 from fedsift.data.arrays import Arrays
-from fedsift.data.cells import names
+from fedsift.data.cells import as_names as names
 from fedsift.data.columns.comparison import new_row_notes
-from fedsift.data.columns.dates import days
+from fedsift.data.columns.dates import as_days
 from fedsift.data.columns.encoders import (
     CLIP,
     ImageEncoder,
@@ -29,8 +29,8 @@ from fedsift.data.columns.encoders import (
     TableEncoder,
     TensorEncoder,
 )
-from fedsift.data.columns.image_column import image_column, readable
-from fedsift.data.columns.vectors import parts, with_parts
+from fedsift.data.columns.image_column import find_image_column, readable_rows
+from fedsift.data.columns.vectors import part_names, with_parts
 from fedsift.data.layout import matrix_columns
 from fedsift.data.paths import existing_file
 from fedsift.data.readers.any_table import read_table
@@ -174,7 +174,7 @@ class Predictor:
     def _encode_images(self, table: Table, encoder: ImageEncoder) -> tuple[Table, Features]:
         named = [encoder.column] if encoder.column in table.columns else table.columns
         with discard_notes():  # that other columns are left out is no news after training
-            column = image_column(table, named)
+            column = find_image_column(table, named)
         if not column:
             raise InputError(f"The model needs images, but {table.source} holds or names none.")
         usable, _ = readable(table, column)
