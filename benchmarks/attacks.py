@@ -18,7 +18,7 @@ from fedsift.auditing.stages.features import Expansion
 from fedsift.auditing.tasks.site_regression import Setup
 from fedsift.core.codec import parse, unpack
 from fedsift.core.exact_sum import ExactSum
-from fedsift.methods.triangles import unpacked
+from fedsift.methods.triangles import unpack_triangles
 from fedsift.privacy import hiding
 from fedsift.privacy.masks import MaskSpec, unmask
 from fedsift.strategies.private_sift import Scale
@@ -40,7 +40,7 @@ def leaky(width: int | None = None) -> Iterator[None]:
 
 
 def symmetric(lower: np.ndarray) -> np.ndarray:
-    return unpacked(torch.tensor(lower)).numpy()
+    return unpack_triangles(torch.tensor(lower)).numpy()
 
 
 def read(path: Path) -> tuple[dict, dict]:

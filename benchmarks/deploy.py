@@ -15,7 +15,7 @@ from harness import print_row, run_here, spread
 from PIL import Image
 from sklearn.datasets import load_digits
 
-from fedsift.config.pairs import for_audit
+from fedsift.config.implied import with_audit_defaults
 from fedsift.config.sources import gather
 
 HEART = ["data.label=14", "strategy.name=fedcova"]
@@ -33,7 +33,7 @@ def init(folder: Path, files: list[Path], settings: list[str]) -> tuple[Path, di
     address = f"--address=127.0.0.1:{free_port()}"
     command = [*FEDSIFT, "deploy", "init", *map(str, files), *settings, address]
     subprocess.run([*command, f"--out={folder / 'out'}"], check=True, stdout=subprocess.DEVNULL)
-    return folder / "out", run_here(for_audit(gather({"data.path": files}, *settings)))
+    return folder / "out", run_here(with_audit_defaults(gather({"data.path": files}, *settings)))
 
 
 def compared(title: str, running: Up, simulated: dict) -> None:

@@ -24,7 +24,7 @@ from sklearn.metrics import roc_auc_score
 from sklearn.model_selection import GridSearchCV
 
 import fedsift
-from fedsift.config.pairs import for_audit
+from fedsift.config.implied import with_audit_defaults
 from fedsift.config.sources import gather
 
 MADE_UP_ROWS = 300
@@ -35,7 +35,7 @@ def audited(settings: dict) -> dict:
         if "privacy.epsilon" in settings:
             public = made_up(settings, Path(folder))
             settings = settings | {"privacy.unit": "row", "privacy.public": public}
-        result = run_here(for_audit(settings))
+        result = run_here(with_audit_defaults(settings))
     figures = {"acc": result["accuracy"], "auroc": result["audit"]["auroc"]}
     return figures | {"mb": sum(result["bytes"].values()) / 1e6, "ex": result["exchanges"]}
 
@@ -61,7 +61,7 @@ def alone(settings: dict) -> dict:
     for _, rows in table.groupby(table[column] if column else drawn):
         rows = rows.drop(columns=column or []).reset_index(drop=True)
         with tempfile.TemporaryDirectory() as out:
-            fedsift.run(for_audit(gather(settings, own, {"data.path": rows})), out=out)
+            fedsift.run(with_audit_defaults(gather(settings, own, {"data.path": rows})), out=out)
             audit = fedsift.load(out).audits()
         wrong += list((rows["label"] != rows["truth"])[audit["row"]])
         suspicion += list(audit["suspicion"])

@@ -13,7 +13,7 @@ from judge import made_up
 from safetensors.torch import load_file
 
 import fedsift
-from fedsift.config.pairs import for_audit
+from fedsift.config.implied import with_audit_defaults
 from fedsift.config.parse import parse
 from fedsift.config.sources import gather
 from fedsift.data.readers.python_objects import Inputs
@@ -28,7 +28,7 @@ HELD = {"data.test": None, "data.test-fraction": 0.2}
 
 class Recorded:
     def __init__(self, settings: dict, folder: str) -> None:
-        settings, inputs = for_audit(gather(settings, RECORDED, HELD)), Inputs()
+        settings, inputs = with_audit_defaults(gather(settings, RECORDED, HELD)), Inputs()
         self.out = Path(tempfile.mkdtemp(dir=folder))
         fedsift.run(settings, out=self.out)
         self.run = attacks.Transcripts(self.out)

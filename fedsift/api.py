@@ -11,7 +11,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from fedsift.config.pairs import for_audit
+from fedsift.config.implied import with_audit_defaults
 from fedsift.config.parse import parse
 from fedsift.config.sources import Source, gather, is_setting
 from fedsift.core.errors import InputError
@@ -19,7 +19,7 @@ from fedsift.core.interrupts import sigterm_interrupts
 from fedsift.core.numpy_errors import default_numpy_errors
 from fedsift.core.optional import require
 from fedsift.data.readers.python_objects import Inputs
-from fedsift.store.claim import resumed, run_folder, wants_resume
+from fedsift.store.claim import choose_run_folder, pop_resume, with_stored_settings
 from fedsift.store.result_file import read_result
 
 if TYPE_CHECKING:
@@ -81,10 +81,10 @@ def run(
     started = time.monotonic()
     given = gather(*sources, settings)
     named = given.pop("out", None)
-    resume = wants_resume(given) or resume
-    folder = run_folder(out or (named and str(named)), resume)
+    resume = pop_resume(given) or resume
+    folder = choose_run_folder(out or (named and str(named)), resume)
     inputs = Inputs()
-    config = parse(resumed(folder, inputs.taken_from(given)))
+    config = parse(with_stored_settings(folder, inputs.taken_from(given)))
     read, notes = None, list[str]()
     if config.data.is_table() and not config.data.is_deployed():
         with _importing("fedsift.data.readers.any_table"):
@@ -131,7 +131,7 @@ def audit(
     """
     sources = [table for table in tables if is_setting(table)]
     rows = [table for table in tables if not is_setting(table)]
-    given = for_audit(gather(*sources, settings))
+    given = with_audit_defaults(gather(*sources, settings))
     data = {"data.path": rows[0] if len(rows) == 1 else rows or None}
     data |= {"data.label": label, "data.site": site}
     given |= {key: value for key, value in data.items() if value is not None}

@@ -20,14 +20,14 @@ from fedsift.data.readers.python_objects import Inputs
 from fedsift.deploy.host import serve_site
 from fedsift.deploy.server import open_deployed
 from fedsift.messages import Call, Reply
-from fedsift.models.device import with_own_device
+from fedsift.models.device import with_local_device
 from fedsift.privacy.masks import serve_simulated
 from fedsift.reports.summary import headline
 from fedsift.runtime.transport import Transport
 from fedsift.server.app import create_server_app
 from fedsift.server.job import Job, Watcher
 from fedsift.sim.simulation import simulate
-from fedsift.store.claim import resumed, run_folder, wants_resume
+from fedsift.store.claim import choose_run_folder, pop_resume, with_stored_settings
 from fedsift.store.run_folder import RunFolder
 from fedsift.strategies.choice import served
 
@@ -49,11 +49,13 @@ def _opened(grid: Grid, context: Context) -> Iterator[tuple[Job, Transport]]:
     try:
         if "config" in settings:
             settings = gather(Path(str(settings.pop("config"))), settings)
-        resume = wants_resume(settings)
-        out = run_folder(str(settings.pop("out", "")), resume)
+        resume = pop_resume(settings)
+        out = choose_run_folder(str(settings.pop("out", "")), resume)
         log.info("The run folder is %s", out)
         inputs = Inputs()
-        if (config := parse(resumed(out, inputs.taken_from(settings)))).data.is_deployed():
+        if (
+            config := parse(with_stored_settings(out, inputs.taken_from(settings)))
+        ).data.is_deployed():
             with open_deployed(grid, config, out, watcher, started, resume) as opened:
                 yield opened
         else:
@@ -70,7 +72,9 @@ def _simulated_node(run: str) -> Node:
     """Every node builds the same sites from the seed, so any node can serve any site."""
     given, inputs = json.loads(run), Inputs()
     inputs.taken_from(given["given"])
-    simulation = simulate(with_own_device(parse(given["settings"])), inputs.frames, may_join=False)
+    simulation = simulate(
+        with_local_device(parse(given["settings"])), inputs.frames, may_join=False
+    )
     config, folder = simulation.config, RunFolder(Path(given["out"]), list(simulation.sites))
     return Node(config, simulation.spec, simulation.sites, folder.site, *served(config))
 

@@ -14,7 +14,7 @@ from typing import Annotated
 
 import typer
 
-from fedsift.config.own_code import traceback_of
+from fedsift.config.user_code import traceback_of
 from fedsift.core.errors import InputError, RunError
 from fedsift.core.ownership import as_command
 from fedsift.deploy.commands import LabelOption, ResumeOption

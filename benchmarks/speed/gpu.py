@@ -17,7 +17,8 @@ from scipy.io import savemat
 
 import fedsift
 from fedsift.models.device import choose_device, has_bfloat16
-from fedsift.models.networks.network import Architecture, Network
+from fedsift.models.networks.architecture import Architecture
+from fedsift.models.networks.network import Network
 
 CLASSES = 10
 BATCH_SIZE = 625

@@ -1,5 +1,5 @@
-"""The audit: which labels are wrong, and how much of that can be known.
+"""The audit, which finds the labels that are probably wrong and says how many it can prove wrong.
 
-`stages` has its maths, as functions on arrays. `tasks` carries their sums between the sites and
-the server. Start with `stages/__init__.py`.
+`stages` has the maths, as functions on arrays. `tasks` runs them at the sites and sends their sums
+to the server. Start with `stages/__init__.py`, which explains the stages and the words they use.
 """

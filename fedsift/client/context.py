@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsift.auditing.stages.verdicts import Grounds, Verdicts
+from fedsift.auditing.stages.beliefs import Grounds
+from fedsift.auditing.stages.verdicts import Verdicts
 from fedsift.client.fixed_tensors import SiteFixedTensors
 from fedsift.config.schema import Config
 from fedsift.core.evidence import Evidence
@@ -20,8 +21,14 @@ from fedsift.core.trainer import Batch, Loss, Trainer
 from fedsift.evaluation.metrics.paired import Alone
 from fedsift.models.device import seeded
 from fedsift.models.networks.network import Network, infer, state_of
-from fedsift.models.training.augment import augmented
-from fedsift.models.training.loop import batches, descend, epochs_of, start_training, steps_for
+from fedsift.models.training.augment import augment_images
+from fedsift.models.training.loop import (
+    epochs_of_round,
+    shuffled_batches,
+    start_training,
+    steps_per_epoch,
+    take_steps,
+)
 from fedsift.models.training.optimizers import learning_rate, optimizer_for
 
 
@@ -68,7 +75,7 @@ class TaskContext:
     def _augmenter(self, rng: np.random.Generator) -> Callable[[Tensor], Tensor]:
         settings = self.config.trainer
         names = settings.augment or "none"
-        return partial(augmented, names=names, rng=rng, padding=settings.crop_padding)
+        return partial(augment_images, names=names, rng=rng, padding=settings.crop_padding)
 
     def train(self, weights: Tensors, loss: Loss | None = None) -> tuple[Tensors, int, float]:
         """Train from these weights. Return the new ones, and what `fit` does."""
@@ -89,11 +96,11 @@ class TaskContext:
         network.zero_grad()
         if not (rows := len(labelled)):
             return 0, 0.0
-        targets, epochs = targets.to(device), epochs_of(site.round, settings.epochs)
+        targets, epochs = targets.to(device), epochs_of_round(site.round, settings.epochs)
         augment = self._augmenter(rng)
 
         def losses() -> Iterator[Tensor]:
-            for epoch, chosen in batches(labelled, settings.batch_size, epochs, rng):
+            for epoch, chosen in shuffled_batches(labelled, settings.batch_size, epochs, rng):
                 own = targets.index_select(0, chosen.to(device, non_blocking=True))
                 mean = loss_of(network, Batch(site, chosen, own, epoch, rng, augment))
                 mean = network.penalised(mean)
@@ -102,9 +109,9 @@ class TaskContext:
         start_training(network, rows)
         optimizer = optimizer_for(network, self.config, site.round) if step else None
         with seeded(site.rng("dropout"), device):
-            mean = float(descend(losses(), optimizer))
+            mean = float(take_steps(losses(), optimizer))
         network.check_fixed()
-        return rows, (mean if step else mean * steps_for(rows, settings.batch_size)) * rows
+        return rows, (mean if step else mean * steps_per_epoch(rows, settings.batch_size)) * rows
 
 
 @dataclass

@@ -15,10 +15,10 @@ from fedsift.auditing.stages.verdicts import Verdicts
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.trainers.choice import trainer_for
 from fedsift.client.training import ModelRequest, SharedModel
-from fedsift.config.own_code import traceback_of
 from fedsift.config.pairs import possible_trainers
 from fedsift.config.registry import TRAINERS
 from fedsift.config.schema import Config
+from fedsift.config.user_code import traceback_of
 from fedsift.core.codec import parse
 from fedsift.core.errors import InputError, Refusal, StoreError
 from fedsift.core.exact_sum import NodeSum, largest_term

@@ -12,12 +12,12 @@ from fedsift.config.registry import STRATEGIES, TRAINERS, Registry
 from fedsift.config.schema import Config
 from fedsift.data.built_in.catalogue import DATA_SETS
 from fedsift.models.inference.frozen import SHORT_NAMES
-from fedsift.models.networks.backbones import BACKBONES, LIBRARY, OWN
+from fedsift.models.networks.backbones import BACKBONES, LIBRARY, USER_DEFINED
 
 
 def show_listing() -> None:
     """Print all that can be chosen by name, and then all keys with their defaults."""
-    models = BACKBONES | {"NAME, timm/NAME": LIBRARY, "package.module:function": OWN}
+    models = BACKBONES | {"NAME, timm/NAME": LIBRARY, "package.module:function": USER_DEFINED}
     model_rows = [(name, model.summary) for name, model in models.items()]
     data_rows = [(name, data_set.summary) for name, data_set in DATA_SETS.items()]
     _print_section("Strategies (strategy.name)", _summaries(STRATEGIES))

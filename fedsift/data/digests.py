@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from fedsift.config.schema import IN_MEMORY, DataSettings, listed
+from fedsift.config.schema import IN_MEMORY, DataSettings, as_tuple
 from fedsift.core.lazy_rows import MAX_FEATURE_BYTES, LazyRows
 from fedsift.data.paths import expand
 from fedsift.data.site_data import SiteData
@@ -20,8 +20,8 @@ _ROWS_OF = "the rows of "
 
 def data_digests(data: DataSettings, sites: dict[str, SiteData]) -> dict[str, str]:
     """Hash each file, and each site's rows, which may also come from folders and data frames."""
-    tested = () if data.validation_fraction else listed(data.test)
-    patterns = () if data.name else (*listed(data.path), *listed(data.edges), *tested)
+    tested = () if data.validation_fraction else as_tuple(data.test)
+    patterns = () if data.name else (*as_tuple(data.path), *as_tuple(data.edges), *tested)
     paths = [path for p in patterns if not p.startswith(IN_MEMORY) for path in expand([p], "data")]
     files = {str(path): _of_file(path) for path in paths if path.is_file()}
     return files | {_ROWS_OF + name: _of_site(site) for name, site in sites.items()}

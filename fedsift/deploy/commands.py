@@ -64,8 +64,8 @@ def init_command(
     ] = None,
 ) -> None:
     """Write keys, compose files, and a folder to hand to each site."""
-    from fedsift.config.own_code import references_in
     from fedsift.config.sources import gather
+    from fedsift.config.user_code import references_in
     from fedsift.deploy.creation import create
     from fedsift.deploy.manifest import LOOPBACK
 
@@ -156,14 +156,14 @@ def submit_command(
     insecure: InsecureOption = False,
 ) -> None:
     """Start a run on the SuperLink at --link, and follow it in its folder under --runs."""
-    from fedsift.config.sources import merged
+    from fedsift.config.sources import gather_with_empty_values
     from fedsift.deploy.submit import submit
     from fedsift.runtime.internals.superlink import ControlClient
     from fedsift.store.claim import named_run
 
     _check_security_options(keys, insecure)
     with closing(ControlClient(link, keys)) as control:
-        settings = merged(*words or [])
+        settings = gather_with_empty_values(*words or [])
         run_folder = named_run(Path(runs), run, resume)
         submit(control, settings, run_folder, resume)
 
@@ -182,7 +182,7 @@ def site_command(
     demo: Annotated[bool, typer.Option("--demo")] = False,
 ) -> None:
     """Connect one site to the gate, and answer the server's calls until it is stopped."""
-    from fedsift.config.sources import merged
+    from fedsift.config.sources import gather_with_empty_values
     from fedsift.deploy.demo import write_site_data
     from fedsift.deploy.processes import exit_on_signals
     from fedsift.deploy.site import SiteService
@@ -192,7 +192,7 @@ def site_command(
         write_site_data(name, Path(data))
 
     node_config = {"site": name, "data": data, "folder": folder}
-    for key, value in merged(*require or []).items():
+    for key, value in gather_with_empty_values(*require or []).items():
         node_config[f"require.{key}"] = value
     node_config["allow"] = ",".join(allow or ())
     # The modules that the site allows may be installed, or may lie in its code/ folder.

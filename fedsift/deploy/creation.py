@@ -11,15 +11,15 @@ from typing import Any
 
 import tomli_w
 
-from fedsift.config.graph_file import table_keys
-from fedsift.config.own_code import references_in
-from fedsift.config.pairs import for_audit
+from fedsift.config.graph_file import npz_table_settings
+from fedsift.config.implied import with_audit_defaults
 from fedsift.config.parse import parse
-from fedsift.config.schema import AT_SITES, Config, DataSettings, listed
+from fedsift.config.schema import AT_SITES, Config, DataSettings, as_tuple
 from fedsift.config.sources import FORMAT, gather, is_setting
+from fedsift.config.user_code import references_in
 from fedsift.core.errors import InputError, some
 from fedsift.data.paths import expand, relative_names, site_names
-from fedsift.deploy.compose import compose_file, owner, write_image
+from fedsift.deploy.compose import compose_file, container_user, write_image
 from fedsift.deploy.keys import write_rosters, write_server_keys, write_site_keys
 from fedsift.deploy.manifest import LOOPBACK, PORT, Manifest, ServerEntry, SiteEntry
 from fedsift.store.files import PRIVATE_FOLDER, folder_names
@@ -41,7 +41,7 @@ def create(
         raise InputError(f"{out} is not empty. Choose another folder.")
     host, port = _address(address)
     files = [word for word in words if not is_setting(word)]
-    given = for_audit(gather(*filter(is_setting, words)))
+    given = with_audit_defaults(gather(*filter(is_setting, words)))
     given = gather(given, {"data.label": label or given.get("data.label")})
     local = _local_sites(files, given)
     names = [*local, *remote]
@@ -101,14 +101,16 @@ def _local_sites(files: list[str], given: dict[str, Any]) -> dict[str, Path]:
     named = DataSettings.model_validate({"path": files or given.get("data.path")})
     if named.is_deployed():
         return {}
-    paths = expand([str(Path(p).expanduser()) for p in listed(named.path)], "data.path")
-    kinds = {DataSettings(path=str(p), graph=not table_keys(str(p))).suffix() for p in paths}
+    paths = expand([str(Path(p).expanduser()) for p in as_tuple(named.path)], "data.path")
+    kinds = {
+        DataSettings(path=str(p), graph=not npz_table_settings(str(p))).suffix() for p in paths
+    }
     arrays = kinds & {".mat", ".npz"}
     if arrays and len(kinds) > 1:
         raise InputError(f"The sites' files are of different kinds: {some(sorted(kinds))}.")
     given["data.path"] = f"{AT_SITES}*{''.join(arrays)}"
     for path in paths:
-        given |= table_keys(str(path)) | given
+        given |= npz_table_settings(str(path)) | given
     if not paths:
         return {}
     is_file = dict(zip(relative_names(paths), map(Path.is_file, paths), strict=True))
@@ -162,4 +164,4 @@ def _hand_over(folder: Path) -> None:
     (folder / "runs").mkdir()
     for path in [folder, *folder.rglob("*")] if hasattr(os, "chown") and not os.getuid() else ():
         with suppress(OSError):
-            os.chown(path, *owner())
+            os.chown(path, *container_user())

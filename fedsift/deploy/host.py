@@ -13,7 +13,7 @@ from flwr.app import Context
 from fedsift.client import transcript
 from fedsift.client.dataset import DataContext
 from fedsift.client.node import Node, answer, create_client_app
-from fedsift.config import own_code
+from fedsift.config import user_code
 from fedsift.config.schema import AT_SITES, Config
 from fedsift.config.sources import gather
 from fedsift.core.errors import InputError, Refusal, StoreError
@@ -24,7 +24,7 @@ from fedsift.deploy.keys import masking_keys
 from fedsift.deploy.protocol import REFUSED, RunSpec, ScoringContext, join, score, score_curves
 from fedsift.deploy.rules import Rules
 from fedsift.messages import ROLL_CALL, Call, Reply
-from fedsift.models.device import with_own_device
+from fedsift.models.device import with_local_device
 from fedsift.models.inference.frozen import Frozen
 from fedsift.privacy.masks import SiteMasks, involves_masks
 from fedsift.privacy.row_level import budgets_of
@@ -66,7 +66,7 @@ class Host:
             return Reply(values={self.name: {}})
         try:
             spec = RunSpec.model_validate_json(call.run)
-            with own_code.only(self._allowed):
+            with user_code.allow_only(self._allowed):
                 reply = self._answer(call, spec)
             if self.rules.wants_transcript(spec.given):  # no reply leaves that is not on record
                 transcript.record(self.run_folder(spec, joined=self._has_joined(spec)), call, reply)
@@ -181,7 +181,7 @@ class _Run:
             join_run(self._folder.path, self.spec.id, digests)
         except InputError as error:
             raise Refusal(error) from None
-        config = with_own_device(config)
+        config = with_local_device(config)
         own = lambda name: self._folder  # noqa: E731
         return Node(config, model, sites, own, *served(config), _explain, not unchecked)
 
@@ -198,7 +198,7 @@ def _localised(config: Config, data: str, folder: Path) -> Config:
     settings = wanted.model_copy(update=own | {"path": data})
     if settings.is_table() != wanted.is_table() or settings.is_graph() != wanted.is_graph():
         raise InputError(f"data.path is {wanted.path}, but {data} is of another kind.")
-    return with_own_device(config.model_copy(update={"data": settings}))
+    return with_local_device(config.model_copy(update={"data": settings}))
 
 
 def _explain(error: Exception) -> str:

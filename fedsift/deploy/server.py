@@ -35,17 +35,18 @@ from fedsift.evaluation.metrics.model_figures import SiteScores, has_learned
 from fedsift.evaluation.metrics.paired import Paired, PairedBrier
 from fedsift.evaluation.outcomes import Measured
 from fedsift.evaluation.scoring import FolderOf, Scorer
-from fedsift.models.device import with_own_device
+from fedsift.models.device import with_local_device
 from fedsift.models.inference.frozen import Frozen
 from fedsift.models.inference.site_offsets import SiteOffsets, sites_of_rows
 from fedsift.models.spec import ModelSpec
-from fedsift.models.training.trial import tried
+from fedsift.models.training.trial import run_trial
 from fedsift.runtime.federation import GridFederation
 from fedsift.runtime.internals.flower import shorten_waits
 from fedsift.runtime.transport import Transport
 from fedsift.server.job import Job, Watcher
 from fedsift.server.opening import Opening, ask_all
-from fedsift.store.claim import Start, read_start
+from fedsift.store.claim import read_start
+from fedsift.store.start_file import Start
 
 _GRACE_SECONDS = 60  # for sites to come back, before a run resumes without them
 _LABELS = ("wrong_before", "wrong_after", "missing", "ambiguous", "filled_right")
@@ -71,7 +72,7 @@ def open_deployed(
 ) -> Iterator[tuple[Job, Transport]]:
     """opening.json keeps the `RunSpec` and the sites' totals, so resuming needs only a quorum."""
     shorten_waits()
-    names, placed = in_order(config.sites.names or ()), with_own_device(config)
+    names, placed = in_order(config.sites.names or ()), with_local_device(config)
     transport = Transport(grid, deployed=names, timeout=config.sites.timeout)
     frozen = Frozen.of(placed)
     if not (start := (earlier := read_start(out))):
@@ -109,7 +110,7 @@ def _open(
     if not any(own.labelled for own in stats.values()):
         raise InputError("No training row has a label.")
     config, run.model, stats = opening.resolve(schema, stats, {})
-    run.model.architecture = tried(run.model.architecture, config, notes)
+    run.model.architecture = run_trial(run.model.architecture, config, notes)
     run.settings = config.flat()
     transport.run = run.model_dump_json()
     ask_all(sites, join, None)

@@ -9,7 +9,7 @@ from typing import Literal
 import joblib
 import torch
 
-from fedsift.config import own_code
+from fedsift.config import user_code
 from fedsift.config.schema import Config
 from fedsift.core.lazy_rows import LazyRows
 from fedsift.core.optional import callers_ray, is_installed
@@ -66,7 +66,7 @@ def can_fork(config: Config) -> bool:
 
     Even then, macOS's own libraries crash in the child, and so do CUDA and its autograd.
     """
-    has_users_code = own_code.is_loaded() or bool(own_code.references_in(config.flat()))
+    has_users_code = user_code.is_loaded() or bool(user_code.references_in(config.flat()))
     is_ours = is_command() and not has_users_code
     return is_ours and sys.platform == "linux" and not torch.cuda.device_count()
 
@@ -100,4 +100,4 @@ def _runs_users_code(simulation: Simulation) -> bool:
     features: list[object] = [site.features for site in simulation.sites.values()]
     readers = [rows.read for rows in features if isinstance(rows, LazyRows)]
     has_dataset = any(type(reader) is not PictureReader for reader in readers)
-    return has_dataset or bool(own_code.references_in(simulation.config.flat()))
+    return has_dataset or bool(user_code.references_in(simulation.config.flat()))

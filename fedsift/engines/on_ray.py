@@ -10,8 +10,8 @@ from typing import Any, cast
 import ray
 from flwr.app import Message
 
-from fedsift.config.own_code import references_in
 from fedsift.config.schema import Config
+from fedsift.config.user_code import references_in
 from fedsift.core.errors import RunError
 from fedsift.engines.node_rows import NodeRows, RowSupply, held_bytes
 from fedsift.engines.worker import SiteFiles, Worker, outgoing, store

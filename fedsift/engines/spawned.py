@@ -9,7 +9,7 @@ from typing import Any
 
 from flwr.app import Message
 
-from fedsift.config.own_code import references_in
+from fedsift.config.user_code import references_in
 from fedsift.core.errors import InputError
 from fedsift.engines.worker import Worker
 from fedsift.runtime.grid import Pending, WorkerGrid

@@ -10,11 +10,11 @@ import pandas as pd
 from sklearn.utils import check_random_state
 
 from fedsift.api import load, run
-from fedsift.config.own_code import is_reference
-from fedsift.config.pairs import for_audit
-from fedsift.config.parse import validated
+from fedsift.config.implied import with_audit_defaults
+from fedsift.config.parse import parse_section
 from fedsift.config.schema import DataSettings
 from fedsift.config.sources import gather
+from fedsift.config.user_code import is_reference
 from fedsift.core.evidence import Evidence
 from fedsift.core.tensors import Array
 from fedsift.data.layout import matrix_columns
@@ -53,7 +53,7 @@ class _Trained(Classifier):
         keys = {
             key: given[f"data.{key}"] for key in ("missing", "label-kind") if f"data.{key}" in given
         }
-        return validated(DataSettings, keys)
+        return parse_section(DataSettings, keys)
 
     def _run(self, rows: Array, evidence: Evidence, own: dict[str, Any]) -> pd.DataFrame:
         """Train on all rows. Return their audit, in their order."""
@@ -101,7 +101,9 @@ class Sift(_Trained):
     def fit(self, X: Any, y: Any, sites: Any = None) -> Self:
         """``sites`` names each row's site, if labellers may differ in their mistakes."""
         where = _ONE_SITE if sites is None else {"data.site": np.asarray(sites)}
-        own = for_audit({"audit.alone": False, "privacy.level": "open", "privacy.least-rows": 1})
+        own = with_audit_defaults(
+            {"audit.alone": False, "privacy.level": "open", "privacy.least-rows": 1}
+        )
         own["strategy.name"] = "sift"
         self.suspicion_ = self._run(*self._training(X, y), own | where)["suspicion"].to_numpy(float)
         return self

@@ -5,15 +5,20 @@ from typing import Any, Self
 import numpy as np
 from sklearn.neighbors import NearestNeighbors
 
-from fedsift.config.parse import validated
+from fedsift.config.parse import parse_section
 from fedsift.config.trainers import DpclsSettings, LabelPropSettings
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import is_ambiguous, is_informative, memberships
 from fedsift.core.tensors import Array
 from fedsift.data.graph import undirected
 from fedsift.estimators.base import Classifier, checked_graph
-from fedsift.methods.dpcls.solver import MAX_EXACT_ROWS, KernelRidge, disambiguate, project
-from fedsift.methods.label_propagation import as_shares, propagate
+from fedsift.methods.dpcls.solver import (
+    MAX_EXACT_ROWS,
+    KernelRidge,
+    disambiguate,
+    project_to_simplex,
+)
+from fedsift.methods.label_propagation import normalise_rows, propagate
 from fedsift.methods.neighbours import neighbour_graph
 from fedsift.models.device import repeatable
 
@@ -42,7 +47,7 @@ class DPCLS(Classifier):
 
     @repeatable()
     def fit(self, X: Any, y: Any) -> Self:
-        own = validated(DpclsSettings, self.get_params())
+        own = parse_section(DpclsSettings, self.get_params())
         rows, evidence = self._training(X, y)
         known = is_informative(evidence)
         if known.sum() > MAX_EXACT_ROWS:
@@ -62,7 +67,7 @@ class DPCLS(Classifier):
 
     def _probabilities(self, rows: Array) -> Array:
         scores = self._regression.predict(self._targets.astype(float), rows)
-        return project(scores, np.ones(scores.shape, bool))
+        return project_to_simplex(scores, np.ones(scores.shape, bool))
 
 
 class LabelPropagation(Classifier):
@@ -82,14 +87,14 @@ class LabelPropagation(Classifier):
     @repeatable()
     def fit(self, X: Any, y: Any, adjacency: Any = None) -> Self:
         """``adjacency`` is n × n, dense or sparse. Its edges count both ways."""
-        own = validated(LabelPropSettings, self.get_params())
+        own = parse_section(LabelPropSettings, self.get_params())
         rows, evidence = self._training(X, y)
         if adjacency is None:
             graph = neighbour_graph(rows, own.neighbours)
         else:
             edges = checked_graph(adjacency, len(rows)).tocoo()
             graph = undirected(edges.row, edges.col, edges.data, len(rows), "adjacency")
-        shares = as_shares(propagate(graph, memberships(evidence), own.solver))
+        shares = normalise_rows(propagate(graph, memberships(evidence), own.solver))
         self.reached_ = shares.any(1)
         self._shares = shares[self.reached_]
         count = min(own.neighbours, len(self._shares))
@@ -102,4 +107,4 @@ class LabelPropagation(Classifier):
     def _probabilities(self, rows: Array) -> Array:
         distances, nearest = self._nearest.kneighbors(rows)
         weights = np.exp(-np.square(distances / distances[:, -1:].clip(min=1e-30)))
-        return as_shares(np.einsum("nk,nkc->nc", weights, self._shares[nearest]))
+        return normalise_rows(np.einsum("nk,nkc->nc", weights, self._shares[nearest]))

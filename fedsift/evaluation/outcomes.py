@@ -18,7 +18,7 @@ from fedsift.core.site import BELIEVED
 from fedsift.core.tensors import Array, Tensors
 from fedsift.data.decisions.spreadsheets import unprotected
 from fedsift.data.site_data import SiteData
-from fedsift.evaluation.metrics.ranking import ranking_metrics
+from fedsift.evaluation.metrics.curves import ranking_metrics
 
 _BATCH_BYTES = 2**23  # of audit files, parsed at once
 _COLUMNS = {"row", "file", "action", "suggested", "suspicion"}

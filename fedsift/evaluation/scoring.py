@@ -16,6 +16,7 @@ import torch
 
 from fedsift.auditing.tasks.alone import PREDICTED, PROBABILITIES, TEST_LABELS
 from fedsift.config.schema import Config
+from fedsift.core.arrays import FloatArray
 from fedsift.core.evidence import NO_LABEL, Labels, single_labels
 from fedsift.core.lazy_rows import Rows, as_rows
 from fedsift.core.site import PROPOSED
@@ -34,7 +35,6 @@ from fedsift.evaluation.outcomes import (
     site_label_figures,
     wrong_among_trained,
 )
-from fedsift.methods.neighbours import Array
 from fedsift.models.inference.site_offsets import SiteOffsets, offsets_of_rows, site_numbers
 from fedsift.models.networks.network import Model, infer
 from fedsift.models.spec import ModelSpec
@@ -152,7 +152,7 @@ class Scorer:
                 by_site[name] = scores
         return by_site
 
-    def probabilities(self, model: FinalModel) -> Array:
+    def probabilities(self, model: FinalModel) -> FloatArray:
         """Return the test rows' n × C probabilities, in full precision as `predict` has them."""
         class_count = len(self.spec.classes)
         if not len(self.labels):

@@ -18,7 +18,7 @@ from fedsift.flower.records import TENSORS, TERMS, Terms, tensors_in
 from fedsift.flower.unchanged import changed_arrays, whole_arrays
 from fedsift.methods.fedcova.coding_rate import CodingRateLoss
 from fedsift.methods.fedcova.covariance import CovarianceClassifier, Moments
-from fedsift.methods.triangles import unpacked
+from fedsift.methods.triangles import unpack_triangles
 from fedsift.privacy.withholding import without_rare
 from fedsift.strategies.fedcova.corrector import classifier_for, propose, scores_for
 
@@ -71,7 +71,9 @@ class FedCovaClient:
         terms, dim = self._terms, outputs.shape[1]
         if not hasattr(self, "_loss"):
             sent = self._received.get("anchors")
-            anchors = torch.zeros(terms.classes, dim, dim) if sent is None else unpacked(sent)
+            anchors = (
+                torch.zeros(terms.classes, dim, dim) if sent is None else unpack_triangles(sent)
+            )
             anchors = terms.settings.anchor * anchors.to(outputs.device)
             self._loss = CodingRateLoss(anchors, terms.settings.ridge(dim))
         return self._loss(normalize(outputs.float()), self._memberships(labels).to(outputs.device))

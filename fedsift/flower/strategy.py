@@ -11,14 +11,14 @@ from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg, Result
 from torch import Tensor
 
-from fedsift.config.parse import validated
+from fedsift.config.parse import parse_section
 from fedsift.config.strategies import FedCovaSettings
 from fedsift.core.errors import InputError, RunError
 from fedsift.core.tensors import Tensors
 from fedsift.flower.records import TERMS, Terms, tensors_in
 from fedsift.flower.unchanged import KeptByNodes
 from fedsift.methods.fedcova.covariance import CovarianceClassifier, Moments
-from fedsift.methods.triangles import packed
+from fedsift.methods.triangles import pack_triangles
 from fedsift.strategies.fedcova.corrector import Disagreement, accept, classifier_for, moved_anchors
 
 log = logging.getLogger("flwr")
@@ -51,7 +51,9 @@ class FedCova(FedAvg):
         super().__init__(**{name: options[name] for name in options.keys() - _KEYS})
         if num_classes < 2:
             raise InputError(f"num_classes must be 2 or more, not {num_classes}.")
-        self.settings = validated(FedCovaSettings, {n: options[n] for n in options.keys() & _KEYS})
+        self.settings = parse_section(
+            FedCovaSettings, {n: options[n] for n in options.keys() & _KEYS}
+        )
         keys = {"network_key": self.arrayrecord_key, "weight_key": self.weighted_by_key}
         self._terms = Terms(
             settings=self.settings, classes=num_classes, least_rows=least_rows, **keys
@@ -99,7 +101,7 @@ class FedCova(FedAvg):
                 "use fedsift.run with strategy.name=fedcova and privacy.epsilon."
             )
         self._sent = arrays
-        anchors = {} if self._anchors is None else {"anchors": packed(self._anchors)}
+        anchors = {} if self._anchors is None else {"anchors": pack_triangles(self._anchors)}
         return self._with(super().configure_train(server_round, arrays, config, grid), anchors)
 
     def aggregate_train(

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Literal
 import numpy as np
 import torch
 
-from fedsift.config import own_code
+from fedsift.config import user_code
 from fedsift.core.errors import InputError, first_line
 from fedsift.core.global_generators import seeded_globals
 from fedsift.models.pinning import CUBLAS_WORKSPACE, pinned_settings
@@ -75,7 +75,7 @@ def seeded(rng: np.random.Generator, device: str = "cpu") -> AbstractContextMana
 
     PyTorch's layers take no generator, so this is how dropout and initial weights follow the seed.
     """
-    only_torch = not own_code.is_loaded()  # fedsift's own code draws from no other global one
+    only_torch = not user_code.is_loaded()  # fedsift's own code draws from no other global one
     return seeded_globals(int(rng.integers(2**63)), device, only_torch)
 
 

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsift.methods.neighbours import Array
+from fedsift.core.arrays import FloatArray
 
 SKETCH = 256  # the length of `sketch`; its estimate is good to a tenth
 _SKETCHED_ROWS = 20_000  # at a site; so many hide each other, whoever else has them
@@ -64,7 +64,7 @@ def gradient_jitter(rows: float) -> float:
     return 0.5 / math.sqrt(max(rows, 1))
 
 
-def class_sum_jitter(weights: Array) -> Array:
+def class_sum_jitter(weights: FloatArray) -> FloatArray:
     """Return the deviation of the noise on each of a site's n rows, for sums by n × C ``weights``.
 
     In each class's sum it comes to half of one row's spread, from this site alone. Other sites'
@@ -74,7 +74,7 @@ def class_sum_jitter(weights: Array) -> Array:
     return np.asarray(0.5 / np.sqrt(rows_of_its_class.clip(min=1)))
 
 
-def blurred(change: Array, purpose: str) -> Array:
+def blurred(change: FloatArray, purpose: str) -> FloatArray:
     """Return a layer's change with noise of half its own size, which only its maker can repeat."""
     noise = private_generator(purpose, change).standard_normal(change.shape, np.float32)
     return np.asarray(change + 0.5 * np.sqrt(np.square(change).mean()) * noise, change.dtype)
@@ -93,7 +93,7 @@ def private_generator(purpose: str, *arrays: NDArray[Any]) -> np.random.Generato
     return np.random.default_rng(int.from_bytes(digest.digest()))
 
 
-def sketch(rows: Array) -> Array:
+def sketch(rows: FloatArray) -> FloatArray:
     """Return the number of distinct rows, and then a sum of random signs that each of them decides.
 
     Annotators label the same items, and a row's copies do not hide it. The squares of the sites'
@@ -105,7 +105,7 @@ def sketch(rows: Array) -> Array:
     return np.append(len(bits), 2.0 * bits.sum(0) - len(bits))
 
 
-def copies(total: Array) -> float:
+def copies(total: FloatArray) -> float:
     """Return how many sites hold a usual row, from the sum of their sketches."""
     estimate = float(np.square(total[1:]).mean() / max(total[0], 1))
     return estimate if estimate > _SHARED else 1.0

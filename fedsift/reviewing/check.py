@@ -9,11 +9,15 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from fedsift.auditing.stages.assessment import JudgedSite, assess_alone, smoothed_shares
+from fedsift.auditing.stages.assessment import smoothed_shares
+from fedsift.auditing.stages.beliefs import Beliefs
+from fedsift.auditing.stages.copies import conflicting_copies, equal_rows
+from fedsift.auditing.stages.judged_site import JudgedSite, assess_alone
 from fedsift.auditing.stages.scores import Scores
-from fedsift.auditing.stages.verdicts import Beliefs, conflicting_copies, decide, equal_rows
+from fedsift.auditing.stages.verdicts import make_verdicts
 from fedsift.config.schema import DataSettings
 from fedsift.config.sources import gather
+from fedsift.core.arrays import FloatArray
 from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import Evidence, single_labels
 from fedsift.data.cells import folded
@@ -25,7 +29,6 @@ from fedsift.data.labels.label_marks import marks_note
 from fedsift.data.pipeline.from_tables import site_names_in, table_source
 from fedsift.data.site_data import SiteData
 from fedsift.data.tables import Table
-from fedsift.methods.neighbours import Array
 from fedsift.models.inference.frozen import Progress
 from fedsift.models.inference.predictor import Predictor
 from fedsift.store.audit_table import audit_table
@@ -64,7 +67,7 @@ def check(
     inputs = np.asarray(features) if features.ndim == 2 else scores.numpy()
     beliefs = believe_new(inputs, scores.numpy(), evidence, bool(result.get("model_learned")))
     beliefs = replace(beliefs, kept=beliefs.kept | strange)
-    verdicts = decide(beliefs, evidence, None, int(stored["seed"]), "check")
+    verdicts = make_verdicts(beliefs, evidence, None, int(stored["seed"]), "check")
 
     sites = site_names_in(table, cells.roles["data.site"], notes) if cells.site_in_id else None
     files = table.files if len(table.parts) > 1 else None
@@ -79,7 +82,7 @@ def check(
 
 
 def believe_new(
-    inputs: Array, logits: Array, evidence: Evidence, model_has_learned: bool
+    inputs: FloatArray, logits: FloatArray, evidence: Evidence, model_has_learned: bool
 ) -> Beliefs:
     """Audit rows as one site, by n × C logits from a model that has never seen them.
 

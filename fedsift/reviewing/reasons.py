@@ -13,10 +13,10 @@ import pandas as pd
 import pyarrow as pa
 from scipy import sparse
 
+from fedsift.core.arrays import FloatArray
 from fedsift.data.cells import categories, folded, has_decimal_commas, numbers
 from fedsift.data.columns.words import WORD
 from fedsift.data.tables import Indices
-from fedsift.methods.neighbours import Array
 
 MAX_SHOWN = 5  # similar rows, and signs
 
@@ -24,7 +24,7 @@ _QUINTILE_EDGES = np.linspace(0, 1, 6)
 _MIN_Z_SCORE = 2  # A sign is shown if the two classes differ by more standard errors than this.
 
 
-def similar_rows(inputs: Array, place: int) -> Indices:
+def similar_rows(inputs: FloatArray, place: int) -> Indices:
     """Return the places of the rows nearest to one row of n × d ``inputs``, nearest first."""
     # These are the squared distances, less the row's own squared norm, which changes no order.
     distances = np.einsum("nd,nd->n", inputs, inputs) - 2 * inputs @ inputs[place]
@@ -67,7 +67,7 @@ class SignIndex:
         # Rows × signs, of 0 and 1. A word that a row repeats counts once.
         self._has_sign = sparse.hstack(blocks, format="csr").sign()
 
-    def most_distinctive(self, place: int, weights: Array) -> list[Sign]:
+    def most_distinctive(self, place: int, weights: FloatArray) -> list[Sign]:
         """Return those of a row's signs that best tell two classes apart, the best first.
 
         Signs are ranked by the two-proportion z-score |p₁ − p₂| / √(p (1 − p) (1/n₁ + 1/n₂)). Here

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedsift.auditing.stages.bounds import NoiseBound
 from fedsift.auditing.stages.feedback import LocalTeachers, fit_correction
-from fedsift.auditing.stages.sampling import Estimate, NoiseBound
+from fedsift.auditing.stages.sampling import Estimate
 from fedsift.core.errors import InputError, nearest, some
 from fedsift.data.decisions.audit_cells import saved_copies
 from fedsift.reviewing.corrected_table import CorrectedTable

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from fedsift.auditing.stages.feedback import Correction, JudgedRows
 from fedsift.auditing.stages.sampling import Estimate, sample_weights
-from fedsift.auditing.stages.verdicts import decide
+from fedsift.auditing.stages.verdicts import make_verdicts
 from fedsift.core.decisions import Decisions
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL
@@ -90,7 +90,9 @@ class SiteReview:
         """The table that the run wrote to audit.csv, by place."""
         site = self.stored.site
         beliefs = self.stored.grounds.beliefs
-        verdicts = decide(beliefs, site.evidence, site.decisions, self.stored.seed, self.name)
+        verdicts = make_verdicts(
+            beliefs, site.evidence, site.decisions, self.stored.seed, self.name
+        )
         return audit_table(site, self.classes, verdicts).sort_index()
 
     # Decisions
@@ -199,7 +201,9 @@ class SiteReview:
     def write_verdicts(self) -> None:
         """Write the site's files from ``beliefs``, with a new queue. Call it inside `locked`."""
         site = self.site
-        verdicts = decide(self.beliefs, site.evidence, site.decisions, self.stored.seed, self.name)
+        verdicts = make_verdicts(
+            self.beliefs, site.evidence, site.decisions, self.stored.seed, self.name
+        )
         cells = audit_table(site, self.classes, verdicts).sort_index()
         self._audit_file.replace(cells.join(self._saved.added_columns))
         self._read_audit()

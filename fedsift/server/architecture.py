@@ -4,9 +4,10 @@ from fedsift.config.registry import STRATEGIES
 from fedsift.config.schema import Config, ModelSettings
 from fedsift.core.errors import InputError
 from fedsift.core.stats import DatasetInfo
-from fedsift.models.networks import whole
+from fedsift.models.networks import external
+from fedsift.models.networks.architecture import Architecture
 from fedsift.models.networks.backbones import LIBRARY, RESNETS, SHALLOW, backbone_of
-from fedsift.models.networks.network import Architecture, Network
+from fedsift.models.networks.network import Network
 from fedsift.strategies.choice import strategy_for
 
 MAX_COVARIANCE_VALUES = 2**25  # in the covariances of all classes together
@@ -48,7 +49,7 @@ def check_model(config: Config, info: DatasetInfo) -> None:
     model = config.model
     strategy = config.strategy.name
     if backbone_of(model.name) is LIBRARY:
-        whole.check_name(model.name)
+        external.check_name(model.name)
     _check_kind_of_data(config, info)
     _check_options(model)
 

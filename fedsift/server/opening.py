@@ -37,7 +37,8 @@ from fedsift.data.layout import common_layout, matrix_columns
 from fedsift.models.inference.frozen import Frozen
 from fedsift.models.spec import CONVENTIONS, ModelSpec
 from fedsift.server import opening_tasks as tasks
-from fedsift.server.defaults import architecture_for, resolve_defaults
+from fedsift.server.architecture import architecture_for
+from fedsift.server.defaults import resolve_defaults
 from fedsift.server.pieces import agree_on_pieces
 
 Connect = Callable[[DataSchema], Federation]

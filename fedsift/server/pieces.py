@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from fedsift.client.dataset import DataContext
+from fedsift.core.arrays import FloatArray
 from fedsift.core.federation import Federation
 from fedsift.core.stats import DatasetInfo
 from fedsift.core.task import Shape, task
 from fedsift.data.dataset import DataSchema
 from fedsift.methods import quantiles
-from fedsift.methods.neighbours import Array
 from fedsift.models.networks.heads import Pieces
 from fedsift.privacy import hiding
 
@@ -26,7 +26,7 @@ _MOST_CELLS, _ROWS_A_CELL = 64, 8
 class Cells:
     agreed: DataSchema
     places: list[int]  # of the features
-    edges: Array  # places × (cells + 1)
+    edges: FloatArray  # places × (cells + 1)
     jitter: float
 
     @property
@@ -67,12 +67,12 @@ def agree_on_pieces(sites: Federation | None, schema: DataSchema, info: DatasetI
             len(info.sites) ** -0.5,
         )
 
-        def counted(edges: Array) -> Array:
+        def counted(edges: FloatArray) -> FloatArray:
             summed = sites.sum(histograms, Cells(schema, places, edges, jitter / 2))
             return (summed or sites.fail("start")).total.counts.numpy()
 
         edges = quantiles.first_edges(len(places), cells)
-        edges = np.array([*map(quantiles.refined, edges, counted(edges))])
+        edges = np.array([*map(quantiles.refine_edges, edges, counted(edges))])
         found = [quantiles.knots(*own, count) for own in zip(edges, counted(edges), strict=True)]
     knots, means = (np.round(part, 6).tolist() for part in zip(*found, strict=True))
     return Pieces(places, knots, means)

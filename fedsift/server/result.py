@@ -5,7 +5,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from fedsift.auditing.stages.sampling import Estimate, NoiseBound
+from fedsift.auditing.stages.bounds import NoiseBound
+from fedsift.auditing.stages.sampling import Estimate
 from fedsift.auditing.tasks.audit import Audits, AuditTotals, audit_sites
 from fedsift.config.schema import DataSettings
 from fedsift.core.errors import some
@@ -17,7 +18,7 @@ from fedsift.reports.report import render_report
 from fedsift.runtime.federation import Failure, Ledger
 from fedsift.server.job import Job
 from fedsift.store.model_file import write_model
-from fedsift.store.result_file import FORMAT, versions
+from fedsift.store.result_file import FORMAT, software_versions
 
 _DECIDED_TEST_ROWS = 20  # from which they correct the accuracy
 
@@ -70,7 +71,7 @@ def conclude(
         **_estimates(audited, job.config.data, "labels" in scores),
         **by_class,
         "reviewable": job.config.data.is_table(),
-        "versions": versions(),
+        "versions": software_versions(),
     }
     label_sets = sum(stats.sets for stats in job.sites.values())
     if label_sets:

@@ -8,9 +8,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsift.config.own_code import is_reference
 from fedsift.config.pairs import possible_trainers
-from fedsift.config.schema import Config, listed
+from fedsift.config.schema import Config, as_tuple
+from fedsift.config.user_code import is_reference
 from fedsift.core.lazy_rows import LazyRows
 from fedsift.data.columns.encoders import TensorEncoder
 from fedsift.data.images.given_tensors import GIVEN
@@ -18,9 +18,9 @@ from fedsift.data.readers.python_objects import Frames
 from fedsift.data.site_data import Features, SiteData
 from fedsift.models.networks.architecture import Architecture
 from fedsift.models.networks.backbones import backbone_of
-from fedsift.models.networks.whole import NetworkError
+from fedsift.models.networks.external import NetworkError
 from fedsift.models.spec import ModelSpec
-from fedsift.models.training.trial import TRIAL_ROWS, tried
+from fedsift.models.training.trial import TRIAL_ROWS, run_trial
 
 T = TypeVar("T")
 
@@ -64,11 +64,11 @@ def _tensor_encoder(config: Config, frames: Frames) -> TensorEncoder | None:
     def given(paths: Iterable[str]) -> list[Any]:
         return [frames[path].attrs.get(GIVEN) if path in frames else None for path in paths]
 
-    parts = given(listed(data.path))
+    parts = given(as_tuple(data.path))
     if not all(parts) or len({part.shape for part in parts}) != 1:
         return None
     shape, dtypes = parts[0].shape, {part.dtype for part in parts}
-    has_files = config.privacy.public or not all(given(listed(data.test)))
+    has_files = config.privacy.public or not all(given(as_tuple(data.test)))
     if has_files and len(shape) > 1:  # only a vector can be read from a file's columns
         return None
     dtype = dtypes.pop() if len(dtypes) == 1 else "float64"
@@ -96,7 +96,7 @@ def tried_at_sites(
             f"{spec.encoder.shape}."
         )
     rows = None if config.privacy.epsilon else _trial_rows(list(sites), test, architecture.as_given)
-    found = tried(architecture, config, notes, rows)
+    found = run_trial(architecture, config, notes, rows)
     if found.dtype != architecture.dtype:
         notes.append(f"The rows are converted to {found.dtype}, the type of the network's weights.")
     return found

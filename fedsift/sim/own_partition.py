@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsift.config import own_code
+from fedsift.config import user_code
 from fedsift.config.schema import IN_MEMORY
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL
@@ -50,8 +50,8 @@ def _owners_and_sites(given: Any, dataset: Dataset) -> tuple[Indices, list[str] 
 def _given(name: str, frames: Frames | None) -> Any:
     if name.startswith(IN_MEMORY):
         return from_python(frames, _KEY, name)
-    if own_code.is_reference(name):
-        return own_code.value_of(_KEY, name)
+    if user_code.is_reference(name):
+        return user_code.value_of(_KEY, name)
     try:
         return json.loads(one_file(name, _KEY).read_bytes())
     except (json.JSONDecodeError, UnicodeDecodeError) as error:

@@ -7,7 +7,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from fedsift.config.parse import parse
-from fedsift.config.schema import Config, SiteSettings, is_own_partition
+from fedsift.config.schema import Config, SiteSettings, is_user_partition
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import Labels
 from fedsift.core.optional import require
@@ -46,7 +46,7 @@ def rows_by_site(
     """Return the rows of each site that has any. Its training rows come first."""
     if chosen := site_settings(config, dataset, notes):
         config = parse(config.flat() | chosen)
-    if (own := config.sites.partition) and is_own_partition(own):
+    if (own := config.sites.partition) and is_user_partition(own):
         owners, names = _own(own, dataset, config, frames, notes)
     elif dataset.sites is None:
         assert config.sites.count

@@ -9,7 +9,7 @@ import joblib
 import numpy as np
 
 from fedsift.client.dataset import DataContext
-from fedsift.config.schema import Config, listed
+from fedsift.config.schema import Config, as_tuple
 from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import NO_LABEL, is_informative
 from fedsift.core.federation import Federation, LocalFederation
@@ -32,7 +32,7 @@ from fedsift.sim.dataset import NoisyDataset
 from fedsift.sim.own_network import tried_at_sites, with_tensors_as_given
 from fedsift.sim.partitions import site_settings
 from fedsift.sim.recorded_opening import Messages, recorded
-from fedsift.store.claim import Start
+from fedsift.store.start_file import Start
 
 
 @dataclass(frozen=True)
@@ -117,7 +117,7 @@ def _simulate(
     dataset.config, spec, stats = opening.resolve(schema, stats, decided)
     sites, test = dataset.sites.values(), dataset.encoded.test_features
     spec.architecture = tried_at_sites(spec, dataset.config, sites, test, notes)
-    if frames and (cells := dataset.rows.cells) and listed(config.data.path)[0] in frames:
+    if frames and (cells := dataset.rows.cells) and as_tuple(config.data.path)[0] in frames:
         spec.label_type = label_type(cells.table.cells(cells.roles["data.label"]))
     scorer, config = dataset.scorer(spec), dataset.config
     if cluster_gpus and config.device == "cpu":

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fedsift.auditing.stages.sampling import Mask
+from fedsift.auditing.stages.bounds import Mask
 from fedsift.auditing.stages.verdicts import Verdicts
 from fedsift.core.decisions import DROPPED, UNSURE, Decisions
 from fedsift.core.evidence import Labels

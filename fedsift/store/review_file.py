@@ -14,7 +14,7 @@ import pyarrow as pa
 import torch
 from numpy.typing import NDArray
 
-from fedsift.auditing.stages.verdicts import Grounds
+from fedsift.auditing.stages.beliefs import Grounds
 from fedsift.core.codec import pack, parse, unpack
 from fedsift.core.decisions import Decisions
 from fedsift.core.errors import InputError, StoreError

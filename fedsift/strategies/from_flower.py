@@ -12,7 +12,7 @@ from flwr.serverapp.strategy import FedAvg as FlowerFedAvg
 from fedsift.core.federation import Summed
 from fedsift.core.strategy import from_record, to_record
 from fedsift.core.tensors import Tensors
-from fedsift.runtime.internals.flower import optimizer_state, restore
+from fedsift.runtime.internals.flower import optimizer_state, restore_optimizer
 from fedsift.strategies.fedavg import FedAvg, FedAvgState
 
 
@@ -54,7 +54,9 @@ class ServerOptimizer(FedAvg[S]):
         mean = super().aggregate(state, number, update).weights
         names = self.layout.parameters_in(mean)
         flower = self.optimizer()
-        restore(flower, number, to_record({n: state.weights[n] for n in names}), state.optimizer)
+        restore_optimizer(
+            flower, number, to_record({n: state.weights[n] for n in names}), state.optimizer
+        )
         stepped = aggregate(flower, number, [{name: mean[name] for name in names}])
         stepped = {name: tensor.to(mean[name].dtype) for name, tensor in stepped.items()}
         return replace(state, weights=mean | stepped, optimizer=optimizer_state(flower))

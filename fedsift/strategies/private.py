@@ -21,7 +21,7 @@ from fedsift.core.task import Clipped, Like, Shape, Task, task
 from fedsift.core.tensors import Tensors
 from fedsift.methods.averaging import apply_mean_change, weighted_change
 from fedsift.methods.fedcova.covariance import Moments
-from fedsift.methods.triangles import packed
+from fedsift.methods.triangles import pack_triangles
 from fedsift.privacy.gaussian import denoised_covariances
 from fedsift.strategies.fedavg import FedAvg
 from fedsift.strategies.fedcova.corrector import classifier_for
@@ -139,7 +139,7 @@ class PrivateFedCova(PrivateFedAvg):
 
     def request(self, state: PrivateState) -> ModelRequest:
         covariances, moments = self._covariances(state)
-        anchors = None if state.done else packed(self.settings.anchor * covariances)
+        anchors = None if state.done else pack_triangles(self.settings.anchor * covariances)
         model = CovarianceModel(state.weights, self.settings, anchors, moments.to_arrays())
         return ScattersRequest(model=model, dim=self.spec.architecture.dim)
 

@@ -19,12 +19,13 @@ import torch
 from torch import Tensor
 
 from fedsift.auditing.stages.features import FeaturePlan
-from fedsift.auditing.stages.leave_one_out import Sums, cross_validate, left_out
+from fedsift.auditing.stages.leave_one_out import RegressionSums, cross_validate, leave_rows_out
 from fedsift.auditing.tasks.judge import Judge
 from fedsift.auditing.tasks.site_regression import FITTED, Setup, SiteRegression, judged_inputs
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.training import SharedModel
 from fedsift.config.schema import Config
+from fedsift.core.arrays import FloatArray
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.federation import Summed
@@ -34,9 +35,8 @@ from fedsift.core.strategy import Metrics, Outcome, State, Strategy
 from fedsift.core.task import PerRow, Q, R, Shape, Task, task
 from fedsift.core.tensors import Tensors
 from fedsift.data.columns.encoders import usual_length
-from fedsift.methods.neighbours import Array
 from fedsift.methods.ridge import RidgeSolver
-from fedsift.methods.triangles import packed, unpacked
+from fedsift.methods.triangles import pack_triangles, unpack_triangles
 
 MAX_INPUTS = 4096  # their Gram matrix is 64 MiB under masks
 _CONSTANT = 0.25  # the first feature, beside a usual row of length 1
@@ -45,9 +45,9 @@ _BLOCK_ROWS = 4096
 
 @dataclass(frozen=True)
 class Scale:
-    mean: Array
+    mean: FloatArray
     length: float  # of a usual row, as far as the encoder tells
-    shares: Array  # of the labels
+    shares: FloatArray  # of the labels
 
     def __post_init__(self) -> None:
         """With other shapes or sizes, whether a site's sum fails could depend on its rows."""
@@ -72,14 +72,14 @@ class Scale:
     def longest_target(self) -> float:
         return float(np.linalg.norm(np.eye(len(self.shares)) - self.shares, axis=1).max())
 
-    def features(self, rows: Array) -> Array:
+    def features(self, rows: FloatArray) -> FloatArray:
         """Return n × width, each row of length 1."""
         centred = np.nan_to_num((rows.astype(np.float64) - self.mean) / self.length)
         features = np.hstack([np.full((len(rows), 1), _CONSTANT), centred])
         return np.asarray(features / np.linalg.norm(features, axis=1, keepdims=True))
 
 
-def _labelled(context: TaskContext) -> Iterator[tuple[Array, Array]]:
+def _labelled(context: TaskContext) -> Iterator[tuple[FloatArray, FloatArray]]:
     """Yield the training rows that have a single label, some at a time, and those one-hot."""
     site = context.site
     rows, places = site.flat_rows(), np.flatnonzero(site.given != NO_LABEL)
@@ -119,11 +119,11 @@ def private_gram(context: TaskContext, scale: Scale) -> RowGram:
     for rows, labels in _labelled(context):
         gram += (features := scale.features(rows)).T @ features
         moments += features.T @ (labels - scale.shares) / scale.longest_target
-    lower = packed(torch.from_numpy(gram * _twice(scale.width)))
+    lower = pack_triangles(torch.from_numpy(gram * _twice(scale.width)))
     return RowGram(lower, torch.from_numpy(moments))
 
 
-def _twice(width: int) -> Array:
+def _twice(width: int) -> FloatArray:
     """An entry off the diagonal stands for two. With this factor, a row's triangle has length 1."""
     return np.where(np.eye(width), 1, math.sqrt(2))
 
@@ -132,7 +132,7 @@ def _twice(width: int) -> Array:
 class Fit:
     scale: Scale
     regression: RidgeSolver
-    weights: Array  # width × C
+    weights: FloatArray  # width × C
     trust: float  # from 1 down to 0, where half of the outputs' variance is the noise's
 
     def __post_init__(self) -> None:
@@ -141,14 +141,14 @@ class Fit:
         if not has_shapes or self.weights.shape != (width, len(self.scale.shares)):
             raise ValueError("The regression does not have the shapes of its scale.")
 
-    def outputs(self, site: Site, trained: int) -> Array:
+    def outputs(self, site: Site, trained: int) -> FloatArray:
         """Return n × C fitted values less the shares, each without its own row."""
         targets, rows, fitted = site.evidence - self.scale.shares, site.flat_rows(), []
         took_part = (np.arange(len(rows)) < trained) & (site.given.numpy() != NO_LABEL)
         for block in np.array_split(np.arange(len(rows)), len(rows) // _BLOCK_ROWS + 1):
             features = self.scale.features(rows[block])
             leverages = self.regression.leverages(features) * took_part[block]
-            fitted.append(left_out(features @ self.weights, targets[block], leverages))
+            fitted.append(leave_rows_out(features @ self.weights, targets[block], leverages))
         return np.vstack(fitted)
 
 
@@ -224,7 +224,7 @@ class PrivateSift(Strategy[PrivateSiftState]):
 
 def _fitted(scale: Scale, rows: float, noisy: Summed[RowGram]) -> tuple[Fit, float]:
     """Also return the usual factor by which `Scale.features` shortens a row."""
-    gram = unpacked(noisy.total.gram).numpy() / _twice(scale.width)
+    gram = unpack_triangles(noisy.total.gram).numpy() / _twice(scale.width)
     usual = math.sqrt(max(gram[0, 0], noisy.noise["gram"]) / rows) / _CONSTANT
     ridge = noisy.noise["gram"] * math.sqrt(2 * scale.width)  # the noise's largest eigenvalue
     gram[np.diag_indices_from(gram)] = gram.diagonal().clip(min=0) + ridge
@@ -232,7 +232,9 @@ def _fitted(scale: Scale, rows: float, noisy: Summed[RowGram]) -> tuple[Fit, flo
     gram = vectors * eigenvalues.clip(min=1e-6 * ridge) @ vectors.T  # should the noise be larger
     moments = scale.longest_target * noisy.total.moments.numpy()
     noise = (scale.longest_target * noisy.noise["moments"]) ** 2
-    sums = Sums(gram, moments, rows * float(1 - scale.shares @ scale.shares), noise, ridge)
+    sums = RegressionSums(
+        gram, moments, rows * float(1 - scale.shares @ scale.shares), noise, ridge
+    )
     regression = cross_validate(sums, rows, [np.ones(scale.inputs)]).ridge
     whitened = regression.root.T @ moments
     spurious = noise * len(scale.shares) * np.square(regression.root).sum()

@@ -9,7 +9,7 @@ from typing import Any
 import joblib
 import numpy as np
 
-from fedsift.config.own_code import is_installed
+from fedsift.config.user_code import is_installed
 
 
 def code_digest(code: Any) -> str:

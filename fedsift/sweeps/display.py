@@ -10,7 +10,7 @@ from rich.progress import ProgressColumn, Task
 from rich.table import Table
 from rich.text import Text
 
-from fedsift.console.bar import bar
+from fedsift.console.bar import progress_bar
 from fedsift.sweeps.cells import Cell
 from fedsift.sweeps.tables import ResultTable
 
@@ -27,7 +27,7 @@ def seconds_left(waiting: Counter[str], took: dict[str, list[float]], workers: i
 class Display(ProgressColumn):
     def __init__(self, wanted: bool) -> None:
         super().__init__()
-        self.progress = bar(self, wanted)
+        self.progress = progress_bar(self, wanted)
         self._task = self.progress.add_task("Checking the cells", total=None)
         self._waiting: Counter[str] = Counter()
         self._took: dict[str, list[float]] = defaultdict(list)

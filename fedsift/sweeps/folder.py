@@ -11,7 +11,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from fedsift.core.errors import InputError
-from fedsift.store.claim import run_folder
+from fedsift.store.claim import choose_run_folder
 from fedsift.store.files import write_atomically
 from fedsift.store.result_file import read_result
 from fedsift.sweeps.cells import Cell, Layout
@@ -36,7 +36,7 @@ class SweepFolder:
         if os.path.lexists(self.manifest):
             self.layout()
             return
-        run_folder(self.path)
+        choose_run_folder(self.path)
         if found := [name for name in _OUTPUTS if os.path.lexists(self.path / name)]:
             raise InputError(f"{self.path} already holds {found[0]}. Choose another folder.")
 

@@ -15,7 +15,7 @@ from typing import Any
 
 import joblib
 
-from fedsift.config import own_code
+from fedsift.config import user_code
 from fedsift.config.registry import STRATEGIES, TRAINERS
 from fedsift.config.schema import IN_MEMORY
 from fedsift.core.errors import InputError
@@ -93,12 +93,12 @@ def _added_code(settings: dict[str, Any]) -> list[str]:
                 with suppress(ImportError, OSError, AttributeError, TypeError):
                     spec: Any = find_spec(registry.target(name).partition(":")[0])
                     digests.append(hashlib.sha256(Path(spec.origin).read_bytes()).hexdigest())
-    return digests + [_own_digest(name) for name in own_code.references_in(settings)]
+    return digests + [_own_digest(name) for name in user_code.references_in(settings)]
 
 
 def _own_digest(name: str) -> str:
     """A module counts whole. Of a script or a notebook, only what the object uses does."""
-    code = own_code.resolve("A sweep", name)
+    code = user_code.resolve("A sweep", name)
     module = sys.modules.get(name.partition(":")[0])
     if module and module.__name__ != "__main__" and not re.search("[<#]", name) and module.__file__:
         return hashlib.sha256(Path(module.__file__).read_bytes()).hexdigest()

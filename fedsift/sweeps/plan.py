@@ -11,10 +11,10 @@ from typing import Any
 
 from fedsift.config.parse import parse_general
 from fedsift.config.registry import STRATEGIES, TRAINERS
-from fedsift.config.sources import Source, gather, merged, read_toml
+from fedsift.config.sources import Source, gather, gather_with_empty_values, read_toml
 from fedsift.core.errors import InputError, nearest
 from fedsift.data.readers.python_objects import Inputs
-from fedsift.store.claim import run_folder
+from fedsift.store.claim import choose_run_folder
 from fedsift.sweeps.cells import Cell, Layout, label, shown
 from fedsift.sweeps.identity import Identity
 
@@ -51,7 +51,7 @@ def read_plan(source: Source, *overrides: Source, out: str | os.PathLike[str] | 
             f"{name!r} is not a part of a sweep; a run's keys go under [base]. "
             + nearest(str(name), _PARTS)
         )
-    fixed = merged(*overrides)
+    fixed = gather_with_empty_values(*overrides)
     parts |= {name: fixed.pop(name) for name in ("seeds", "baseline", "metric") if name in fixed}
     inputs = Inputs()
     base = gather(_table(parts.get("base", {}), "base"), fixed)
@@ -119,14 +119,14 @@ def _method_in(settings: Settings) -> str:
 
 def _folder(out: Any, source: Source) -> Path:
     if not out and isinstance(source, Mapping):
-        return run_folder(None)
+        return choose_run_folder(None)
     return Path(out or Path("runs", Path(str(source)).stem)).expanduser().absolute()
 
 
 def _table(value: Any, where: str) -> Settings:
     if not isinstance(value, Mapping):
         raise InputError(f"{where} must be a table of keys, as in [{where}].")
-    return merged(value)
+    return gather_with_empty_values(value)
 
 
 def _without(keys: Settings, settings: Settings) -> Settings:

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from fedsift.config.own_code import references_in
 from fedsift.config.schema import SiteSettings
+from fedsift.config.user_code import references_in
 from fedsift.runtime.workers.carried import Carried
 from fedsift.sweeps.cells import Cell
 from fedsift.sweeps.plan import Plan

@@ -1,9 +1,12 @@
+"""Sites with a known truth, and their assessment without a federation."""
+
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
-from fedsift.auditing.stages.assessment import Assessment, JudgedSite, Summary, smoothed_shares
+from fedsift.auditing.stages.assessment import Assessment, Summary, smoothed_shares
+from fedsift.auditing.stages.judged_site import JudgedSite
 from fedsift.auditing.stages.scores import Scores
 
 
@@ -40,14 +43,15 @@ def assess():
     """Take the two sums of an assessment over some drawn sites."""
 
     def added(parts):
-        return type(parts[0])(
-            **{name: sum(vars(p)[name] for p in parts) for name in vars(parts[0])}
-        )
+        totals = {name: sum(getattr(part, name) for part in parts) for name in vars(parts[0])}
+        return type(parts[0])(**totals)
 
     def assess(sites):
         counts = sum(site.evidence.sum(0) for site in sites)
         shares = smoothed_shares(counts)
-        summary = Summary.of(added([s.judged.survey(shares, counts.sum()) for s in sites]), shares)
-        return Assessment(summary, added([s.judged.tallies(summary) for s in sites]), len(sites))
+        survey = added([site.judged.survey(shares, counts.sum()) for site in sites])
+        summary = Summary.of(survey, shares)
+        tallies = added([site.judged.tallies(summary) for site in sites])
+        return Assessment(summary, tallies, len(sites))
 
     return assess

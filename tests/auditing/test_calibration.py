@@ -1,3 +1,5 @@
+"""The temperature and the offsets that calibrate a model."""
+
 import numpy as np
 import pytest
 from scipy.special import softmax

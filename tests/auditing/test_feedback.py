@@ -1,3 +1,5 @@
+"""The correction that decisions teach, on sites whose judge has learned their noise."""
+
 from dataclasses import replace
 
 import numpy as np
@@ -13,10 +15,19 @@ def site(seed, decisions, hidden=True, rows=600):
     truth = rng.integers(3, size=rows)
     inputs = 3 * np.eye(8)[truth] + rng.normal(size=(rows, 8))
     labels = np.where(hidden & (truth == 0) & (inputs[:, 3] > -0.5), 1, truth)
-    given, decided = np.eye(3)[labels], np.where(np.arange(rows) < decisions, truth, -1)
-    scales = np.r_[np.ones(3), np.zeros(5)], 14**0.5, given.mean(0), 1 / 3
-    fitted, believed = 0.7 * given + 0.1, 0.97 * given + 0.01
-    return JudgedRows(inputs, *scales, fitted, believed, labels, decided), truth
+    one_hot = np.eye(3)[labels]
+    judged_rows = JudgedRows(
+        inputs=inputs,
+        centre=np.r_[np.ones(3), np.zeros(5)],
+        length=14**0.5,
+        shares=one_hot.mean(0),
+        part=1 / 3,
+        fitted=0.7 * one_hot + 0.1,
+        believed=0.97 * one_hot + 0.01,
+        labels=labels,
+        decided=np.where(np.arange(rows) < decisions, truth, -1),
+    )
+    return judged_rows, truth
 
 
 def fit_together(sites):
@@ -27,7 +38,7 @@ def suspicion(rows, correction):
     return 1 - rows.corrected(correction)[np.arange(len(rows.labels)), rows.labels]
 
 
-def test_the_gradient_and_the_hessian_are_the_losss():
+def test_the_gradient_and_the_hessian_match_finite_differences():
     rows, _ = site(0, 40)
     correction = fit_together([rows])
     steps = 1e-5 * np.eye(7)
@@ -51,11 +62,13 @@ def test_a_decided_row_gets_what_it_would_without_its_decision():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_two_sites_decisions_show_a_third_the_noise_that_its_judge_has_learned(seed):
-    (first, _), (second, _), (third, truth) = (site(3 * seed + n, 50 * (n < 2)) for n in range(3))
+    first, _ = site(3 * seed, decisions=50)
+    second, _ = site(3 * seed + 1, decisions=50)
+    third, truth = site(3 * seed + 2, decisions=0)
     wrong = third.labels != truth
-    found = suspicion(third, fit_together([first, second, third]))
-    assert roc_auc_score(wrong, found) > 0.95
-    assert found.mean() == pytest.approx(wrong.mean(), abs=0.08)
+    suspicions = suspicion(third, fit_together([first, second, third]))
+    assert roc_auc_score(wrong, suspicions) > 0.95
+    assert suspicions.mean() == pytest.approx(wrong.mean(), abs=0.08)
 
 
 @pytest.mark.parametrize("seed", range(3))

@@ -1,3 +1,5 @@
+"""The features, and the closed forms of the regressions against refitting without each row."""
+
 import numpy as np
 import pytest
 from sklearn.linear_model import Ridge
@@ -5,13 +7,13 @@ from sklearn.linear_model import Ridge
 from fedsift.auditing.stages import leave_one_out
 from fedsift.auditing.stages.features import Expansion
 from fedsift.auditing.stages.leave_one_out import (
-    Sums,
-    blend,
+    RegressionSums,
     cross_validate,
-    fit_rows,
-    left_out,
-    products,
-    reliability,
+    fit_blend,
+    fit_ridge,
+    inner_products,
+    leave_rows_out,
+    site_reliability,
 )
 from fedsift.privacy import hiding
 
@@ -29,16 +31,19 @@ def without_each_row(ridge, features, targets):
 @pytest.mark.parametrize(("rows", "width"), [(40, 6), (15, 30)])
 def test_each_row_gets_what_a_fit_without_it_would_say(rows, width, monkeypatch):
     features, targets = regression_data(rows, width)
-    scales, whole = np.linspace(0, 1, width), np.hstack([np.ones((rows, 1)), features])
+    scales = np.linspace(0, 1, width)
+    with_constant = np.hstack([np.ones((rows, 1)), features])
     monkeypatch.setattr(leave_one_out, "PENALTIES", np.array([0.5]))
-    sums = Sums(whole.T @ whole, whole.T @ targets, rows)
+    sums = RegressionSums(with_constant.T @ with_constant, with_constant.T @ targets, rows)
     shared = cross_validate(sums, rows, [scales]).ridge
-    found = left_out(whole @ shared.solve(sums.moments), targets, shared.leverages(whole))
-    slow = without_each_row(Ridge(0.5), features * scales, targets)
-    np.testing.assert_allclose(found, slow, atol=5e-4)
+    outputs = leave_rows_out(
+        with_constant @ shared.solve(sums.moments), targets, shared.leverages(with_constant)
+    )
+    refitted = without_each_row(Ridge(0.5), features * scales, targets)
+    np.testing.assert_allclose(outputs, refitted, atol=5e-4)
 
-    slow = without_each_row(Ridge(0.5, fit_intercept=False), features, targets)
-    np.testing.assert_allclose(fit_rows(features, targets, 0.5)[1], slow, atol=5e-4)
+    refitted = without_each_row(Ridge(0.5, fit_intercept=False), features, targets)
+    np.testing.assert_allclose(fit_ridge(features, targets, 0.5)[1], refitted, atol=5e-4)
 
 
 @pytest.mark.parametrize(("rows", "width"), [(40, 6), (15, 30)])
@@ -46,18 +51,21 @@ def test_each_row_gets_what_a_fit_without_its_group_would_say(rows, width):
     features, targets = regression_data(rows, width)
     groups = np.random.default_rng(0).integers(rows // 2, size=rows)
     ridge = Ridge(5.0, fit_intercept=False)
-    slow = [
+    refitted = [
         ridge.fit(features[groups != group], targets[groups != group]).predict(row[None])[0]
         for row, group in zip(features, groups, strict=True)
     ]
-    _, found = fit_rows(features, targets, 5.0, leave_one_out.blocks_of(groups))
-    np.testing.assert_allclose(found, slow, atol=0.02)
+    _, outputs = fit_ridge(features, targets, 5.0, leave_one_out.group_blocks(groups))
+    np.testing.assert_allclose(outputs, refitted, atol=0.02)
 
 
 def test_cross_validation_finds_the_features_that_matter():
     features, noise = regression_data(200, 40)
-    whole, targets = np.hstack([np.ones((200, 1)), features]), features[:, :3] + noise
-    sums = Sums(whole.T @ whole, whole.T @ targets, np.square(targets).sum())
+    with_constant = np.hstack([np.ones((200, 1)), features])
+    targets = features[:, :3] + noise
+    sums = RegressionSums(
+        with_constant.T @ with_constant, with_constant.T @ targets, np.square(targets).sum()
+    )
     kernels = [np.ones(40), 1.0 * (np.arange(40) < 3), 1.0 * (np.arange(40) > 2)]
     weights = cross_validate(sums, 200, kernels).ridge.solve(sums.moments)
     np.testing.assert_allclose(weights[1:], np.eye(40, 3), atol=0.12)
@@ -66,14 +74,16 @@ def test_cross_validation_finds_the_features_that_matter():
 
 def test_a_blend_is_least_squares_without_negative_weights():
     first, second = np.random.default_rng(0).normal(size=(2, 50, 3))
-    assert blend(products([first, second], 2 * first + second))[0] == pytest.approx([2, 1])
-    assert blend(products([first, second], first - 9 * second))[0][1] == 0
+    assert fit_blend(inner_products([first, second], 2 * first + second))[0] == pytest.approx(
+        [2, 1]
+    )
+    assert fit_blend(inner_products([first, second], first - 9 * second))[0][1] == 0
 
 
 @pytest.mark.parametrize("holders", [1, 5])
 def test_the_sketch_counts_how_many_sites_hold_a_row(holders):
     rows = np.random.default_rng(0).normal(size=(5, 400, 3))[np.arange(5) // holders]
-    total = sum(hiding.sketch(np.vstack([own, own[:99]])) for own in rows)
+    total = sum(hiding.sketch(np.vstack([site, site[:99]])) for site in rows)
     assert hiding.copies(total) == pytest.approx(holders, rel=0.25)
 
 
@@ -95,7 +105,7 @@ def test_a_sites_weight_falls_with_the_share_of_its_labels_that_are_random():
     weights = []
     for rate in (0, 0.3, 1):
         given = np.where(rng.random(4000) < rate, rng.integers(4, size=4000), labels)
-        weights.append(reliability(fitted - 0.25, np.eye(4)[given] - 0.25, usual_error))
+        weights.append(site_reliability(fitted - 0.25, np.eye(4)[given] - 0.25, usual_error))
     assert weights[0] == pytest.approx(1, abs=0.05)
     assert weights[0] > 2 * weights[1] > 20 * weights[2]
 

@@ -1,3 +1,5 @@
+"""The noise models, on drawn sites whose noise is known."""
+
 from dataclasses import replace
 
 import numpy as np
@@ -15,8 +17,8 @@ def test_the_posterior_is_bayes_rule():
     model = noise.NoiseModel(USUAL_SHARPNESS, np.zeros(2), np.array([[0.9, 0.1], [0.3, 0.7]]))
     scores = Scores.from_calibrated(np.log([[0.8, 0.2]] * 3), np.full(2, 0.5))
     evidence = np.array([[False, True], [True, True], [False, False]])
-    found = noise.posterior(model.prior(scores), model.likelihoods(evidence))
-    np.testing.assert_allclose(found, [[0.08 / 0.22, 0.14 / 0.22], [0.8, 0.2], [0.8, 0.2]])
+    posterior = noise.posterior(model.prior(scores), model.likelihoods(evidence))
+    np.testing.assert_allclose(posterior, [[0.08 / 0.22, 0.14 / 0.22], [0.8, 0.2], [0.8, 0.2]])
 
 
 def test_pair_counts_are_those_of_a_loop_over_the_rows(drawn_site):
@@ -34,8 +36,8 @@ def test_pair_counts_are_those_of_a_loop_over_the_rows(drawn_site):
 def test_the_sharpness_and_the_rate_are_recovered(drawn_site, rate, scale):
     site = drawn_site(np.random.default_rng(0), 6000, 4, 2.5, rate)
     scores = Scores(scale * site.scores.values, site.scores.baseline, 1, True)
-    profile = noise.profile(scores, site.labels, EVEN)
-    chances = noise.sharpness_chances(profile.log_likelihoods)
+    profile = noise.profile_sharpness(scores, site.labels, EVEN)
+    chances = noise.sharpness_posterior(profile.log_likelihoods)
     assert chances @ noise.SHARPNESSES == pytest.approx(USUAL_SHARPNESS / scale, rel=0.3)
     assert chances @ profile.wrong_rows / 6000 == pytest.approx(rate, abs=0.03)
 
@@ -59,9 +61,13 @@ def test_a_sites_own_mix_of_classes_is_not_taken_for_noise(drawn_site):
 def test_scores_beat_chance_only_if_they_say_something(drawn_site, seed):
     rng = np.random.default_rng(seed)
     site = drawn_site(rng, 500, 4, 0.7, mix=[0.7, 0.1, 0.1, 0.1])
-    assert noise.beats_chance(noise.profile(site.scores, site.labels, EVEN).log_likelihoods)
+    assert noise.beats_chance(
+        noise.profile_sharpness(site.scores, site.labels, EVEN).log_likelihoods
+    )
     shuffled = rng.permutation(site.labels)
-    assert not noise.beats_chance(noise.profile(site.scores, shuffled, EVEN).log_likelihoods)
+    assert not noise.beats_chance(
+        noise.profile_sharpness(site.scores, shuffled, EVEN).log_likelihoods
+    )
 
 
 @pytest.mark.parametrize("scale", [0.01, 1, 100])

@@ -1,7 +1,10 @@
+"""The review queue, and how often the interval from its decisions covers the truth."""
+
 import numpy as np
 import pytest
 
-from fedsift.auditing.stages.sampling import Estimate, NoiseBound, draw_queue, sample_weights
+from fedsift.auditing.stages.bounds import NoiseBound
+from fedsift.auditing.stages.sampling import Estimate, draw_queue, sample_weights
 
 ROWS = 2000
 
@@ -19,7 +22,8 @@ def queue(suspicion, waiting, rng):
 
 def reviewed(suspicion, wrong, batches, rng, unsure=None):
     """Answer each new queue's first rows. Return the estimate, and the share still wrong."""
-    answered, weights = np.zeros(ROWS, bool), np.zeros(ROWS)
+    answered = np.zeros(ROWS, bool)
+    weights = np.zeros(ROWS)
     for batch in batches:
         places, chances = queue(suspicion, ~answered, rng)
         answered |= (places > 0) & (places <= batch)
@@ -30,7 +34,8 @@ def reviewed(suspicion, wrong, batches, rng, unsure=None):
 
 
 def test_a_row_comes_first_with_its_stated_chance():
-    rng, suspicion = np.random.default_rng(0), np.array([0.01, 0.5, 0.99, 0.9])
+    rng = np.random.default_rng(0)
+    suspicion = np.array([0.01, 0.5, 0.99, 0.9])
     waiting = np.array([True, True, True, False])
     places, chances = zip(*(queue(suspicion, waiting, rng) for _ in range(4000)), strict=True)
     np.testing.assert_allclose((np.array(places) == 1).mean(0), chances[0], atol=0.025)
@@ -77,7 +82,8 @@ def test_without_a_sample_there_is_an_estimate_only_where_a_bound_supports_it():
 
 
 def test_a_site_without_a_sample_may_have_any_noise():
-    zeros, waiting = np.zeros(ROWS), np.arange(ROWS) >= 200
+    zeros = np.zeros(ROWS)
+    waiting = np.arange(ROWS) >= 200
     sampled = Estimate.of(zeros, np.where(waiting, np.nan, 0), waiting, 9.0 * ~waiting)
     unsampled = Estimate.of(zeros, zeros + np.nan, np.ones(ROWS, bool), zeros)
     assert sampled.share()["high"] < 0.02

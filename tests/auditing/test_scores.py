@@ -53,7 +53,7 @@ def test_knots_are_the_quantiles_beside_any_common_value(zeros):
         ((raw - raw.mean()) / raw.std()).clip(-10, 10)[:, None],
         quantiles.first_edges(1, 64),
     )
-    edges = quantiles.refined(edges[0], quantiles.histograms(values, edges)[0])
+    edges = quantiles.refine_edges(edges[0], quantiles.histograms(values, edges)[0])
     knots, means = quantiles.knots(edges, quantiles.histograms(values, edges[None])[0], 8)
     shares = np.histogram(values[raw > 0], knots)[0] / (raw > 0).sum()
     assert shares[2:-1].min() > 0.08

@@ -1,9 +1,11 @@
+"""The features of images, against a slow computation on each patch."""
+
 import numpy as np
 import pytest
 import torch
 from torch.nn import functional
 
-from fedsift.auditing.stages.texture import texture
+from fedsift.auditing.stages.texture import texture_features
 
 
 @pytest.mark.parametrize("shape", [(3, 32, 32), (1, 28, 19), (3, 50, 24)])
@@ -13,7 +15,8 @@ def test_the_responses_are_those_of_each_standardised_patch(shape):
     filters = torch.tensor(np.random.default_rng(0).standard_normal((128, shape[0] * 25), "f"))
     filters = functional.normalize(filters - filters.mean(1, keepdim=True))
 
-    small = functional.adaptive_avg_pool2d(images, size := [min(n, 32) for n in shape[1:]])
+    size = [min(side, 32) for side in shape[1:]]
+    small = functional.adaptive_avg_pool2d(images, size)
     patches = functional.unfold(small, 5)
     patches = patches - patches.mean(1, keepdim=True)
     patches /= (patches.square().mean(1, keepdim=True) + 0.002).sqrt()
@@ -22,4 +25,6 @@ def test_the_responses_are_those_of_each_standardised_patch(shape):
     parts.append(functional.adaptive_avg_pool2d(small, 8) / 4)
 
     expected = torch.cat([part.flatten(1) for part in parts], 1)
-    np.testing.assert_allclose(texture(images, np.random.default_rng(0)), expected, atol=1e-5)
+    np.testing.assert_allclose(
+        texture_features(images, np.random.default_rng(0)), expected, atol=1e-5
+    )

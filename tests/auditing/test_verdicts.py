@@ -1,10 +1,14 @@
+"""The action that each row gets, and the rows that must not be changed."""
+
 from dataclasses import replace
 
 import numpy as np
 import pytest
 
+from fedsift.auditing.stages.beliefs import Beliefs, unverifiable
+from fedsift.auditing.stages.copies import conflicting_copies
 from fedsift.auditing.stages.feedback import JudgedRows, LocalTeachers, fit_correction
-from fedsift.auditing.stages.verdicts import Beliefs, conflicting_copies, decide, unverifiable
+from fedsift.auditing.stages.verdicts import make_verdicts
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL
 
@@ -18,7 +22,7 @@ def beliefs_of(posterior, relabels=None):
 def test_only_a_safe_class_is_a_relabel_however_sure_the_posterior():
     beliefs = beliefs_of([[0.001, 0.999]] * 4 + [[0.7, 0.3]], [1, NO_LABEL, 1, 1, NO_LABEL])
     beliefs = replace(beliefs, kept=np.arange(5) == 2, conflicting=np.arange(5) == 3)
-    verdicts = decide(beliefs, np.array([[True, False]] * 5), None, 0, "site")
+    verdicts = make_verdicts(beliefs, np.array([[True, False]] * 5), None, 0, "site")
     assert verdicts.action.tolist() == ["relabel", "review", "review", "review", "keep"]
 
 
@@ -27,7 +31,9 @@ def test_open_rows_are_filled_from_their_candidates(drawn_site, assess):
     evidence = site.evidence.copy()
     evidence[:50] = True
     evidence[50:100] |= np.roll(evidence[50:100], 1, axis=1)
-    verdicts = decide(Beliefs.of(site.judged, assess([site]), evidence), evidence, None, 0, "site")
+    verdicts = make_verdicts(
+        Beliefs.of(site.judged, assess([site]), evidence), evidence, None, 0, "site"
+    )
     assert set(verdicts.action[:100]) == {"fill"}
     assert (verdicts.suggested == site.truth).all()
     assert not verdicts.suspicion[:100].any()
@@ -38,7 +44,7 @@ def test_a_judges_own_mistakes_are_not_blamed_on_clean_labels(drawn_site, assess
     site = drawn_site(np.random.default_rng(seed), 3000, 4, 2.5)
     assert (site.scores.predicted() != site.truth).mean() > 0.07
     beliefs = Beliefs.of(site.judged, assess([site]), site.evidence)
-    verdicts = decide(beliefs, site.evidence, None, 0, "site")
+    verdicts = make_verdicts(beliefs, site.evidence, None, 0, "site")
     assert (verdicts.action != "keep").mean() < 0.02
     assert verdicts.noise_figures() == {
         "estimate": None,
@@ -59,7 +65,7 @@ def test_right_decisions_never_make_the_corrected_table_worse(drawn_site, assess
     rows = JudgedRows(
         site.scores.values, *scales, fitted, beliefs.posterior, site.labels, undecided
     )
-    first = decide(beliefs, site.evidence, None, 0, "site")
+    first = make_verdicts(beliefs, site.evidence, None, 0, "site")
 
     def wrong_after(count):
         answers = np.where(first.places <= count, site.truth, NO_LABEL)
@@ -67,7 +73,7 @@ def test_right_decisions_never_make_the_corrected_table_worse(drawn_site, assess
         lesson = rows.with_decisions(decisions, decisions.fixed)
         taught = beliefs.taught(lesson, fit_correction(LocalTeachers([lesson])))
         evidence = decisions.applied(site.evidence)
-        verdicts = decide(taught, evidence, decisions, 0, "site")
+        verdicts = make_verdicts(taught, evidence, decisions, 0, "site")
         final = np.where(verdicts.action == "relabel", verdicts.suggested, evidence.argmax(1))
         return (final != site.truth).sum()
 

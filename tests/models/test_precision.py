@@ -58,7 +58,7 @@ def test_a_mixed_run_learns_and_is_not_the_full_one(run, device):
 )
 def test_auto_mixes_only_where_it_gains(monkeypatch, run, native, least, more, chosen):
     monkeypatch.setattr(defaults, "has_bfloat16", lambda device: native)
-    monkeypatch.setattr(defaults, "_WORTH_MIXING", least)
+    monkeypatch.setattr(defaults, "_MIN_VALUES_FOR_MIXED_PRECISION", least)
     out = run("rounds=1", "sites.count=2", "data.limit=200", *more)["out"]
     assert tomllib.loads(Path(out, "config.toml").read_text())["precision"] == chosen
 

@@ -16,7 +16,7 @@ from fedsift.auditing.tasks import teaching
 from fedsift.config.parse import parse
 from fedsift.config.sources import gather
 from fedsift.methods import quantiles
-from fedsift.methods.triangles import unpacked
+from fedsift.methods.triangles import unpack_triangles
 from fedsift.privacy.gaussian import cost_of
 from fedsift.server.pieces import Cells
 from fedsift.sim.simulation import simulate
@@ -176,7 +176,7 @@ def test_fedcovas_small_class_does_not_show_its_span(recorded, level):
     table = patients((80, 80))
     table.loc[:3, "label"] = "rare"
     run, _ = recorded(table, "strategy.name=fedcova", "audit.judge=model", f"privacy.level={level}")
-    scatters = unpacked(torch.tensor(run.total("class_moments")["moments.triangles"]))
+    scatters = unpack_triangles(torch.tensor(run.total("class_moments")["moments.triangles"]))
     values = torch.linalg.eigvalsh(scatters[1])
     # Four rows have four directions. A mean has one, and the rest are then all alike.
     assert int((values > values.min() + 1e-5).sum()) == (4 if level == "open" else 1)

@@ -191,7 +191,7 @@ def test_the_driver_has_its_own_device_and_does_not_ask_its_gpu_for_the_precisio
 ):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu_here)
     monkeypatch.setattr(defaults, "has_bfloat16", lambda device: {"cpu": True}[device])
-    monkeypatch.setattr(defaults, "_WORTH_MIXING", 1)
+    monkeypatch.setattr(defaults, "_MIN_VALUES_FOR_MIXED_PRECISION", 1)
     simulation = simulate(parse({"ray.address": "auto", "device": wanted, "sites.count": 2}))
     assert (simulation.config.device, simulation.driver_config().device) == (workers, driver)
     assert simulation.config.precision == ("full" if workers == "cuda" else "mixed")

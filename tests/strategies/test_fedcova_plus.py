@@ -8,10 +8,10 @@ from sklearn.datasets import load_digits
 
 import fedsift
 from fedsift.auditing.tasks.noise import EXTERNAL_SCORES
-from fedsift.config.pairs import for_audit
+from fedsift.config.implied import with_audit_defaults
 from fedsift.config.sources import gather
 from fedsift.core.seeds import generator
-from fedsift.methods.fedcova.targets import class_targets
+from fedsift.methods.fedcova.plus import class_targets
 
 PLUS = {"strategy.name": "fedcova-plus"}
 SHORT = PLUS | {"rounds": 4, "strategy.correct-every": 2, "sites.count": 3, "data.limit": 400}
@@ -161,8 +161,8 @@ def test_a_network_that_memorises_does_not_talk_the_audit_out_of_the_noise(run):
 
 
 def test_a_key_that_only_it_has_makes_an_audit_use_it():
-    assert for_audit({"strategy.blend": 0.3})["strategy.name"] == "fedcova-plus"
-    assert "strategy.name" not in for_audit({"strategy.tolerance": 1})
+    assert with_audit_defaults({"strategy.blend": 0.3})["strategy.name"] == "fedcova-plus"
+    assert "strategy.name" not in with_audit_defaults({"strategy.tolerance": 1})
 
 
 def test_a_class_whose_site_misses_corrections_stays_possible_elsewhere(run):

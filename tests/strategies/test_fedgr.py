@@ -7,8 +7,9 @@ from safetensors.torch import load_file
 from sklearn.mixture import GaussianMixture
 
 from fedsift.config.strategies import FedGRSettings
-from fedsift.methods.mixture import lower_chances
-from fedsift.models.networks.network import Architecture, Network, state_of
+from fedsift.methods.mixture import lower_component_probabilities
+from fedsift.models.networks.architecture import Architecture
+from fedsift.models.networks.network import Network, state_of
 from fedsift.strategies.baselines.fedgr import RevisedLoss
 
 
@@ -19,7 +20,9 @@ def test_a_histogram_gives_the_mixture_of_its_values():
         GaussianMixture(2, random_state=0).fit(losses),
         (losses[:, 0] / 0.05).astype(int),
     )
-    found = lower_chances((np.arange(320) + 0.5) * 0.05, np.bincount(bins, minlength=320))[bins]
+    found = lower_component_probabilities(
+        (np.arange(320) + 0.5) * 0.05, np.bincount(bins, minlength=320)
+    )[bins]
     assert np.abs(found - mixture.predict_proba(losses)[:, mixture.means_.argmin()]).mean() < 0.02
 
 

@@ -7,11 +7,22 @@ own errors, and there are two:
 - **Unlikely classes.** The judge's errors thin out down its ranking, and random mistakes do not.
 - **Cleaner sites.** On equally sure rows, the disputes at other sites limit the errors at this one.
 
-Everything here works on a *tally*: rows counted by how sure the judge is, in `LEVELS` of equal size
-from the surest down, and by the zone of its ranking in which their label falls.
+Both work on a *tally*, a `LEVELS` × `ZONES` table of row counts, called ``counts`` here. A row's
+*level* is how sure the judge is of it: level 0 has the surest eighth of the rows. Its *zone* is
+where its label falls in the judge's ranking of the classes:
+
+    AGREED      the judge's first choice; the other zones are disputes
+    RUNNER_UP   the first tenth of the other classes, which is empty with ten classes or fewer
+    MIDDLE      the rest of their first quarter, and at least one class
+    FAR         their last three quarters
+
+The judge errs least on its surest rows, so noise shows best there. Each bound is therefore tried on
+level 0, on levels 0 and 1, and so on, and the best is taken. An array that is called *cumulative*
+has an entry for each of those tries: for each level together with all surer ones.
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from statistics import NormalDist
 
@@ -26,12 +37,38 @@ LEVELS = 8
 ZONES = 4
 AGREED, RUNNER_UP, MIDDLE, FAR = range(ZONES)
 
-_RUNNER_UP_SHARE = 0.1  # of the other classes; errors crowd there, and say little of the rest
+# The widths of two zones, as shares of the C − 1 other classes. The judge's errors crowd among the
+# runners-up, so disputes there say little of the rest.
+_RUNNER_UP_SHARE = 0.1
 _FAR_SHARE = 0.75
-_FOUND_SHARE = 0.125  # of a class's labels: see `found_classes`
+
+_MIN_PREDICTIONS_PER_LABEL = 0.125  # for a class to count as recognised
 _THINNING_STEPS = 4
 
 Mask = NDArray[np.bool_]
+
+
+@dataclass(frozen=True)
+class NoiseBound:
+    """What can be claimed of some labels' noise without a review, as they were before any decision.
+
+    Attributes:
+        wrong_rows: A lower bound on the number of wrong labels.
+        ceiling: An upper bound on the share that is disputed, or None: see `dispute_ceiling`.
+    """
+
+    wrong_rows: float = 0
+    ceiling: float | None = None
+
+    @property
+    def can_tell(self) -> bool:
+        """Whether the labels are shown to be either noisy or nearly clean."""
+        return self.wrong_rows > 0 or self.ceiling is not None
+
+    def with_sites(self, sites: Iterable["NoiseBound"]) -> "NoiseBound":
+        """Raise a bound over all sites to the sum of the sites' own bounds, which hold together."""
+        summed = math.fsum(site.wrong_rows for site in sites)
+        return NoiseBound(max(self.wrong_rows, summed), self.ceiling)
 
 
 def zone_widths(classes: int) -> tuple[int, int, int]:
@@ -42,31 +79,40 @@ def zone_widths(classes: int) -> tuple[int, int, int]:
     return runners_up, near - runners_up, others - near
 
 
-def found_classes(predicted_counts: Array, label_counts: Array) -> Mask:
-    """Mark the classes that the judge predicts at times. Any other ranks low even where true."""
-    return np.asarray(predicted_counts >= _FOUND_SHARE * label_counts)
+def recognised_classes(predicted_counts: Array, label_counts: Array) -> Mask:
+    """Mark the classes that the judge predicts at least an eighth as often as they are given.
+
+    It ranks any other class low even where that is the true one, so a low rank shows no noise.
+    """
+    return np.asarray(predicted_counts >= _MIN_PREDICTIONS_PER_LABEL * label_counts)
 
 
-def zones_of(ranks: Labels, labels: Labels, found: Mask) -> Labels:
-    """Return each row's zone. The label of a class that is not ``found`` never counts as far."""
-    runners_up, middle, _ = zone_widths(len(found))
+def zones_of(ranks: Labels, labels: Labels, recognised: Mask) -> Labels:
+    """Return the zone of each of n rows.
+
+    Args:
+        ranks: n, from `Scores.ranks`.
+        labels: n, the given labels.
+        recognised: C, from `recognised_classes`. A label of any other class is never `FAR`.
+    """
+    runners_up, middle, _ = zone_widths(len(recognised))
     zones = np.digitize(ranks, [1, 1 + runners_up, 1 + runners_up + middle])
-    return np.where((zones == FAR) & ~found[labels], RUNNER_UP, zones)
+    return np.where((zones == FAR) & ~recognised[labels], RUNNER_UP, zones)
 
 
 def tally(levels: Labels, zones: Labels) -> Array:
-    """Count rows, as `LEVELS` × `ZONES`."""
+    """Count n rows by their level and zone, in a `LEVELS` × `ZONES` table."""
     counts = np.bincount(levels * ZONES + zones, minlength=LEVELS * ZONES)
     return counts.reshape(LEVELS, ZONES).astype(float)
 
 
 def disputes(counts: Array) -> Array:
-    """Sum the zones of a tally in which the judge prefers another class."""
+    """Return the number of disputed rows at each level of a tally."""
     return np.asarray(counts[..., AGREED + 1 :].sum(-1))
 
 
 def critical_value(claims: int) -> float:
-    """Return the z at which so many one-sided bounds hold together (Bonferroni).
+    """Return the normal quantile z at which ``claims`` one-sided bounds all hold (Bonferroni).
 
     Each claim takes the best of several levels, which overlap so much that they count as two.
     """
@@ -75,12 +121,12 @@ def critical_value(claims: int) -> float:
 
 @dataclass(frozen=True)
 class ErrorLimit:
-    """A limit on the judge's own errors, as shares of the rows, for each level with all surer ones.
+    """An upper limit on the judge's own errors, from which follows how precise relabels would be.
 
     Attributes:
-        zone: The limit applies to the disputes in this zone and in all later ones.
-        errors: The share of rows whose true class is not the judge's first choice.
-        errors_in_zone: The share whose true class the judge ranks in that zone or a later one.
+        zone: The limit is for relabelling the disputes in this zone and in all later ones.
+        errors: Cumulative, the share of rows whose true class is not the judge's first choice.
+        errors_in_zone: Cumulative, the share whose true class falls in ``zone`` or a later one.
     """
 
     zone: int
@@ -93,12 +139,14 @@ class ErrorLimit:
         A relabel is wrong if the label was right, or if the judge errs on a wrong label too.
         ``margin`` is in standard deviations of the number of such relabels.
         """
-        surest = counts.cumsum(0)
-        changes = surest[:, self.zone :].sum(1)
-        wrong_changes = self.errors_in_zone * surest.sum(1) + self.errors * changes
+        cumulative = counts.cumsum(0)
+        changes = cumulative[:, self.zone :].sum(1)
+        spoiled_labels = self.errors_in_zone * cumulative.sum(1)
+        wrong_changes = spoiled_labels + self.errors * changes
         wrong_changes += margin * np.sqrt(wrong_changes)
         is_precise = wrong_changes <= (1 - thresholds.RELABEL_PRECISION) * changes
-        return int(np.flatnonzero(is_precise & (changes > 0)).max(initial=-1)) + 1
+        last_precise_level = np.flatnonzero(is_precise & (changes > 0)).max(initial=-1)
+        return int(last_precise_level) + 1
 
 
 @dataclass(frozen=True)
@@ -108,11 +156,12 @@ class UnlikelyClasses:
     Let F and M be the far and the middle disputes per class. Wrong labels add the same N to both.
     The judge's own errors thin out: F − N ≤ θ (M − N). So N ≥ (F − θM) / (1 − θ).
 
-    θ is ε^(log₁₀ C), where ε limits the judge's error rate, and at least `LEAST_THINNING`. The
+    θ is ε^(log₁₀ C), where ε limits the judge's error rate, and at least `MIN_THINNING`. The
     zones lie further apart the more classes there are, and a judge at chance proves nothing.
     The bound assumes that wrong labels are no commoner on sure rows than on the rest.
 
     Attributes:
+        classes: C.
         thinning: θ.
     """
 
@@ -121,12 +170,16 @@ class UnlikelyClasses:
 
     @classmethod
     def of(cls, overall: Array, classes: int) -> "UnlikelyClasses":
-        """Start from ε as the share of all disputes, and take off what is proven to be noise."""
+        """Find θ from the tally of all sites.
+
+        At first, ε blames the judge for every dispute. The noise that this proves is taken off ε,
+        which lowers θ and so proves more. That is repeated a few times.
+        """
         disputed_share = float(disputes(overall).sum() / max(overall.sum(), 1))
         proven_share = 0.0
         for _ in range(_THINNING_STEPS):
             error_rate = max(disputed_share - proven_share, 0)
-            thinning = np.clip(error_rate ** math.log10(classes), thresholds.LEAST_THINNING, 0.99)
+            thinning = np.clip(error_rate ** math.log10(classes), thresholds.MIN_THINNING, 0.99)
             bound = cls(classes, float(thinning))
             proven_share = bound.wrong_share(overall, critical_value(1))
         return bound
@@ -142,37 +195,45 @@ class UnlikelyClasses:
         _, _, far_width = zone_widths(self.classes)
         if not far_width or not counts.any():
             return 0.0
-        surest = counts.cumsum(0)  # each level, with all surer ones
-        rows = surest.sum(1)
+        cumulative = counts.cumsum(0)
+        rows = cumulative.sum(1)
+        far = cumulative[:, FAR]
+        middle = cumulative[:, MIDDLE]
         middle_weight = self._middle_weight
-        # Random wrong labels fall into the far zone in proportion to its width. With few classes,
-        # one systematic confusion can put them all there, so a least share is assumed.
+
+        # Scale the wrong labels of the far zone up to all zones. Random ones fall there in
+        # proportion to its width. With few classes, one systematic confusion can put them all
+        # there, so a minimum share is assumed.
         far_share = max(far_width / (self.classes - 1), _FAR_SHARE)
         scale = 1 / far_share / (1 - self.thinning)
-        wrong = scale * (surest[:, FAR] - middle_weight * surest[:, MIDDLE])
-        wrong = wrong.clip(0, disputes(surest))
+        wrong_rows = scale * (far - middle_weight * middle)
+        wrong_rows = wrong_rows.clip(0, disputes(cumulative))
 
-        count_variance = surest[:, FAR] + 1 + middle_weight**2 * (surest[:, MIDDLE] + 1)  # Poisson
+        poisson_variance = far + 1 + middle_weight**2 * (middle + 1)
         # A finite-population correction: the bound is for this table, whose number of wrong labels
         # is fixed. It grows with the share of the table that these levels cover.
-        correction = wrong * rows / rows[-1]
-        variance = (scale**2 * count_variance - correction).clip(min=0)
-        shares = (wrong - z * np.sqrt(variance)) / rows.clip(min=1)
-        return max(float(shares.max()), 0.0)
+        correction = wrong_rows * rows / rows[-1]
+        variance = (scale**2 * poisson_variance - correction).clip(min=0)
+        lower_bounds = (wrong_rows - z * np.sqrt(variance)) / rows.clip(min=1)
+        return max(float(lower_bounds.max()), 0.0)
 
     def error_limits(self, overall: Array) -> list[ErrorLimit]:
-        """Return one for all disputes and one for the far ones, from the tally of all sites.
+        """Return limits for relabelling all disputes, and only the far ones, from all sites' tally.
 
         Each counts one more error than was seen, since seeing none does not prove a rate of 0.
         """
         _, _, far_width = zone_widths(self.classes)
-        surest = overall.cumsum(0)
-        rows = surest.sum(1).clip(min=1)
-        middle_weight = self._middle_weight
-        far_wrong = (surest[:, FAR] - middle_weight * surest[:, MIDDLE]) / (1 - self.thinning)
-        far_wrong = far_wrong.clip(0, surest[:, FAR])
-        errors = disputes(surest) - far_wrong * (self.classes - 1) / max(far_width, 1)
-        far_errors = surest[:, FAR] - far_wrong
+        cumulative = overall.cumsum(0)
+        rows = cumulative.sum(1).clip(min=1)
+        far = cumulative[:, FAR]
+        middle = cumulative[:, MIDDLE]
+
+        # The disputes that are not wrong labels are the judge's errors.
+        far_wrong_labels = (far - self._middle_weight * middle) / (1 - self.thinning)
+        far_wrong_labels = far_wrong_labels.clip(0, far)
+        wrong_labels = far_wrong_labels * (self.classes - 1) / max(far_width, 1)
+        errors = disputes(cumulative) - wrong_labels
+        far_errors = far - far_wrong_labels
         error_rates = (errors.clip(min=0) + 1) / rows
         return [
             ErrorLimit(RUNNER_UP, error_rates, error_rates),
@@ -188,8 +249,7 @@ class CleanerSites:
     has beyond that is noise, or another rule of labelling.
 
     Attributes:
-        errors: For each level with all surer ones, the expected number of the judge's errors at
-            this site, estimated on the high side.
+        errors: Cumulative, a high estimate of the number of the judge's errors at this site.
         variances: The sampling variance of each entry of ``errors``.
         row_weights: What one more dispute at the cleaner sites would add to ``errors``, on average.
     """
@@ -202,26 +262,30 @@ class CleanerSites:
     def compare(
         cls, counts: Array, reference: Array, levels: Labels, allowances: Array
     ) -> "CleanerSites":
-        """Standardise the cleaner sites' rate of disputes to this site's rows.
+        """Estimate the judge's errors at this site, from the cleaner sites' rate at each level.
 
         Args:
             counts: This site's tally.
-            reference: That of the cleaner sites, without this one.
-            levels: n, of this site's rows.
-            allowances: n, from `mix_allowances`.
+            reference: The tally of the cleaner sites, without this one.
+            levels: n, the level of each row in ``counts``.
+            allowances: n, the entry of `mix_allowances` for each row's predicted class.
         """
         reference_rows = reference.sum(1)
         reference_disputes = disputes(reference)
         rates = (reference_disputes / reference_rows.clip(min=1))[levels]
         # An allowance multiplies the odds of an error. This is the factor on its probability.
         factors = allowances / (1 + (allowances - 1) * rates)
-        is_matched = reference_rows > 0
-        weights = np.bincount(levels, factors, LEVELS) / reference_rows.clip(min=1) * is_matched
+        has_reference = reference_rows > 0
+        weights = np.bincount(levels, factors, LEVELS) / reference_rows.clip(min=1) * has_reference
 
-        errors = np.where(is_matched, weights * reference_disputes, disputes(counts))
+        # At a level with nothing to compare with, the judge is blamed for every dispute.
+        errors = np.where(has_reference, weights * reference_disputes, disputes(counts))
         rows = counts.sum(1)
-        row_weights = (weights * rows).cumsum() / rows.cumsum().clip(min=1)
-        return cls(errors.cumsum(), (weights**2 * reference_disputes).cumsum(), row_weights)
+        return cls(
+            errors=errors.cumsum(),
+            variances=(weights**2 * reference_disputes).cumsum(),
+            row_weights=(weights * rows).cumsum() / rows.cumsum().clip(min=1),
+        )
 
     def wrong_share(self, counts: Array, z: float) -> float:
         """Return a lower bound on the share of wrong labels, for this site's tally."""
@@ -245,7 +309,7 @@ def mix_allowances(site_labels: Array, other_labels: Array) -> Array:
 
     Args:
         site_labels: C, this site's counts of labels.
-        other_labels: C, those of all other sites.
+        other_labels: C, the counts of labels at all other sites.
     """
 
     def odds_against(counts: Array) -> Array:
@@ -258,8 +322,13 @@ def mix_allowances(site_labels: Array, other_labels: Array) -> Array:
 def cleaner_rows(zones: Labels, disputed_share: float) -> Mask:
     """Mark the rows that a site adds to the reference of the cleaner sites.
 
-    Each half counts if the *other* half has no more disputes than is usual. Choosing by the very
-    rows that are counted would make the reference look too good.
+    A site is split into its even and its odd rows. Each half is added if the *other* half has no
+    more than the usual share of disputes. Choosing by the very rows that are added would make the
+    reference look too clean.
+
+    Args:
+        zones: n, the zone of each of the site's rows.
+        disputed_share: The share of disputes over all sites.
     """
     halves = np.arange(len(zones)) % 2
     chosen = np.zeros(len(zones), bool)
@@ -279,7 +348,11 @@ def safe_to_relabel(
 ) -> Mask:
     """Mark the rows whose label can be changed without a review, by any of the limits.
 
+    A row must lie in the levels and zones that a limit shows to be precise as a whole, and its own
+    change must be probable too.
+
     Args:
+        limits: The limits on the judge's errors that apply at this site.
         counts: The site's tally.
         levels: n, each row's level of sureness.
         zones: n, the zone in which each row's label falls.
@@ -294,22 +367,26 @@ def safe_to_relabel(
     for limit in limits:
         with_margin = is_probable & (levels < limit.precise_levels(counts, margin))
         without_margin = is_nearly_certain & (levels < limit.precise_levels(counts, 0))
-        is_safe |= (zones >= limit.zone) & (with_margin | without_margin)
+        is_in_zone = zones >= limit.zone
+        is_safe[is_in_zone & (with_margin | without_margin)] = True
     return is_safe
 
 
-def few_disputes(counts: Array, kappa: float) -> float | None:
-    """Return an upper bound on a tally's share of disputes, if that leaves little room for noise.
+def dispute_ceiling(counts: Array, kappa: float) -> float | None:
+    """Return Wilson's upper bound on a tally's share of disputes, if the labels look nearly clean.
 
     Mistakes that the judge has learned are not disputed, so this bounds only those it can see.
+
+    Returns:
+        None unless the bound is under `FEW_DISPUTES`, and Cohen's ``kappa`` at least `MIN_KAPPA`.
     """
     rows = float(counts.sum())
     disputed = float(disputes(counts).sum())
-    if not rows or kappa < thresholds.LEAST_KAPPA:
+    if not rows or kappa < thresholds.MIN_KAPPA:
         return None
     z = NormalDist().inv_cdf(thresholds.CONFIDENCE)
     spread = z * math.sqrt(disputed * (1 - disputed / rows) + z**2 / 4)
-    upper = (disputed + z**2 / 2 + spread) / (rows + z**2)  # Wilson's
+    upper = (disputed + z**2 / 2 + spread) / (rows + z**2)
     return upper if upper < thresholds.FEW_DISPUTES else None
 
 

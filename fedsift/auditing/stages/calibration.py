@@ -1,4 +1,4 @@
-"""Make a model's probabilities right: one temperature for all sites, and offsets for each."""
+"""Calibrate the trained model: one temperature for all sites, and class offsets for each site."""
 
 import numpy as np
 from scipy.special import softmax
@@ -8,9 +8,10 @@ from fedsift.auditing.stages.noise import posterior
 from fedsift.core.tensors import Array
 
 TEMPERATURES = 2 ** (np.arange(-18, 19) / 6)
+"""The temperatures that are tried, from 1/8 to 8."""
 
-_TEMPERATURE_SPREAD = 0.25  # the deviation of the prior on its logarithm
-_FLOOR = 1e-4  # of a probability, so that one row cannot decide
+_TEMPERATURE_SPREAD = 0.25  # the standard deviation of the prior on the log temperature
+_MIN_PROBABILITY = 1e-4  # so that one row cannot dominate a loss
 _EM_STEPS = 20
 
 
@@ -18,32 +19,35 @@ def temperature_losses(logits: Array, targets: Array, centre: Array | float = 0)
     """Return the summed cross-entropy at each of `TEMPERATURES`. The sites' losses add up.
 
     Args:
-        logits: n × C.
-        targets: n × C probabilities that owe nothing to the model.
-        centre: C logits that the temperature leaves as they are.
+        logits: n × C, the model's.
+        targets: n × C probabilities that do not depend on the model.
+        centre: C logits. The temperature scales only the difference from them.
     """
     losses = []
     for temperature in TEMPERATURES:
         probabilities = softmax(centre + (logits - centre) / temperature, axis=1)
-        losses.append(-(targets * np.log(probabilities.clip(min=_FLOOR))).sum())
+        losses.append(-(targets * np.log(probabilities.clip(min=_MIN_PROBABILITY))).sum())
     return np.array(losses)
 
 
 def best_temperature(losses: Array) -> tuple[float, float]:
-    """Return the likeliest temperature and its loss. A few rows move it only a little from 1."""
-    with_prior = losses + (np.log(TEMPERATURES) / _TEMPERATURE_SPREAD) ** 2 / 2
-    return float(TEMPERATURES[with_prior.argmin()]), float(with_prior.min())
+    """Return the most probable temperature and its penalised loss, from `temperature_losses`.
+
+    The penalty is a log-normal prior, so that a few rows move the temperature only a little from 1.
+    """
+    penalised = losses + (np.log(TEMPERATURES) / _TEMPERATURE_SPREAD) ** 2 / 2
+    return float(TEMPERATURES[penalised.argmin()]), float(penalised.min())
 
 
 def site_offsets(logits: Array, likelihoods: Array) -> Array:
-    """Return the C numbers that fit a shared model's logits to one site's risks.
+    """Return C offsets that adapt a shared model's logits to how common each class is at one site.
 
-    The labels count through the site's noise matrix, so wrong ones do not pass for a higher risk.
-    What chance could explain is shrunk away, as James and Stein would.
+    They are fitted by EM. The labels count through the site's noise matrix, so that wrong ones do
+    not make a class seem more common.
 
     Args:
         logits: n × C, for the site's labelled rows.
-        likelihoods: n × C, of their labels: see `NoiseModel.likelihoods`.
+        likelihoods: n × C, the probability of each row's label if the row were of each class.
     """
     classes = logits.shape[1]
     offsets = np.zeros(classes)
@@ -56,8 +60,9 @@ def site_offsets(logits: Array, likelihoods: Array) -> Array:
 
     def log_likelihood(shift: Array | float) -> float:
         prior = softmax(logits + shift, axis=1)
-        return float(np.log((prior * likelihoods).sum(1) + _FLOOR).sum())
+        return float(np.log((prior * likelihoods).sum(1) + _MIN_PROBABILITY).sum())
 
+    # James-Stein shrinkage: by chance alone, χ² would be about its C − 1 degrees of freedom.
     chi_squared = 2 * (log_likelihood(offsets) - log_likelihood(0))
-    kept_share = 1 - (classes - 1) / max(chi_squared, classes - 1)
-    return np.asarray(kept_share * (offsets - offsets.mean()))
+    shrinkage = 1 - (classes - 1) / max(chi_squared, classes - 1)
+    return np.asarray(shrinkage * (offsets - offsets.mean()))

@@ -1,16 +1,23 @@
 """Stage 4, feedback: learn from a few decided rows how the judge errs, and correct it on the rest.
 
-The correction is a logistic regression on a few *terms*, each n × C, added to the logarithm of the
-judge's probabilities. Three are plain: they flatten those probabilities, favour the given label,
-and favour the judge's scores. The others are linear in the given label, in the scores and in the
-row itself, with the decided rows' Σ ψrᵀ as their weights. r is what the plain terms get wrong.
+The correction is a logistic regression with seven weights wₖ, each for an n × C *term* tₖ:
 
-A decided row's own part of that sum is taken out of its terms. So the regression weighs each term
-by what it says of rows that it has not seen, and a term that says nothing gets no weight. For the
-same reason, the decided rows show how often a corrected suggestion is right.
+    corrected probabilities = softmax(log p + Σₖ wₖ tₖ),    where p is the posterior of stage 3
 
-People often check only suspects, which say nothing of the other rows. So the undecided rows take
-part too, with the judge's own probabilities as their targets, and weigh as a few decisions in all.
+- Three *plain* terms flatten p, favour the given label, and favour the judge's scores.
+- Four *learned* terms predict r, the residual that the plain terms leave: a row's decided class, as
+  a one-hot vector, less its probabilities. They are linear in ψ, which is the row's given label,
+  scores and inputs. The inputs give two terms, as they are and whitened. The coefficients are the
+  *moments* Σ ψrᵀ over the decided rows, so a row is corrected like the decided rows it resembles.
+
+A decided row's own part of the moments is taken out of its terms. So the regression weighs each
+term by what it says of rows that it has not seen, and a useless term gets no weight. For the same
+reason, the decided rows show how often a corrected suggestion is right.
+
+People often check only suspects, which say nothing of the other rows. So some undecided rows take
+part as *anchors*, with p as their targets. Together they weigh as much as a few decisions.
+
+Start at `fit_correction`. It needs only sums over rows, and `JudgedRows` computes one site's.
 """
 
 from collections.abc import Iterator
@@ -21,6 +28,7 @@ from typing import NamedTuple, Protocol, Self
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import log_softmax, softmax
+from typing_extensions import override
 
 from fedsift.auditing.stages.scores import soft_log
 from fedsift.auditing.stages.thresholds import RELABEL_PRECISION
@@ -28,36 +36,43 @@ from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL, Labels
 from fedsift.core.tensors import Array
 
-LEAST_DECISIONS = 10
-STEPS = np.array([1, 0.5, 0.2, 0.05])  # of a Newton step, all tried in one exchange
-CONFIDENCES = 1 - (1 - RELABEL_PRECISION) / 2 ** np.arange(4)  # from which a row may be relabelled
+MIN_DECISIONS = 10
+"""The number of decisions, over all sites, below which nothing is corrected."""
 
-_PLAIN_SPREADS = np.array([0.5, 1.5, 0.7])  # the deviations of the plain terms' priors
+STEP_SIZES = np.array([1, 0.5, 0.2, 0.05])
+"""The fractions of a Newton step that are tried, all in one exchange."""
+
+RELABEL_CONFIDENCES = 1 - (1 - RELABEL_PRECISION) / 2 ** np.arange(4)
+"""The candidates for `Correction.relabel_above`, rising from 0.9."""
+
+# The standard deviations of the normal priors.
+_PLAIN_SPREADS = np.array([0.5, 1.5, 0.7])  # on the plain terms' weights
+_LEARNED_SPREAD = 0.5  # on the size of a weighted learned term, in log odds
+
 _LEARNED_TERMS = 4
-_LEARNED_SPREAD = 0.5  # that of a learned term's size, in log odds
-_FLOOR = 1e-3  # of a probability, so that no decision is out of the correction's reach
-_RARE = 0.02  # the share below which a label's term is shrunk
-_WEAK = 0.004  # the share of a row's variance below which a direction is not whitened
-_ANCHOR_WEIGHT = 4  # of the undecided rows at all sites together, in decisions
-_PER_PICKED = 0.15  # what each decision adds to that, if it is no part of the sample
+_PROBABILITY_FLOOR = 1e-3  # added to p, so that the correction can reach any decided class
+_RARE_LABEL_SHARE = 0.02  # the term of a label that is rarer than this is shrunk
+_WEAK_VARIANCE_SHARE = 0.004  # a direction with less of a row's variance is not whitened
+_ANCHOR_WEIGHT = 4  # of the anchors at all sites together, in decisions
+_ANCHOR_WEIGHT_PER_PICKED = 0.15  # added for each decision that was made out of the queue's order
 
-# Limits of time.
+# Limits of time and memory.
 _NEWTON_STEPS = 3
-_DIRECTIONS = 128
-_WHITENED_ROWS = 2000
-_ANCHOR_ROWS = 200  # of a site's undecided rows, which stand for all
+_MAX_WHITENED_DIRECTIONS = 128
+_MAX_WHITENING_ROWS = 2000
+_MAX_ANCHORS = 200  # at each site
 _BLOCK_ROWS = 4096
 
 
 @dataclass(frozen=True)
 class Correction:
-    """What decisions have taught the judge.
+    """What has been learned from decisions. The default corrects nothing.
 
     Attributes:
-        weights: Of the terms.
-        plain: The weights of the plain terms that gave r.
+        weights: w, of the three plain terms, and then of the learned ones if there are moments.
+        plain: The weights of the plain terms when they were fitted alone. These define r.
         moments: (2C + d) × C, Σ ψrᵀ.
-        rows: How many decisions taught it.
+        rows: The number of decisions that it was fitted to.
         relabel_above: The corrected confidence from which the decided rows show relabels to be
             precise, or None if they show that for none.
     """
@@ -70,40 +85,116 @@ class Correction:
 
 
 class NewtonSums(NamedTuple):
-    """Over the decided rows, for each of several sets of weights that are tried."""
+    """The cross-entropy and its derivatives, at each of S candidates for the K terms' weights."""
 
-    losses: Array
-    gradients: Array
-    hessians: Array
-    squares: Array  # of each term, whatever the weights
-    rows: Array
+    losses: Array  # S
+    gradients: Array  # S × K
+    hessians: Array  # S × K × K
+    squares: Array  # K, each term's mean square over the classes, summed over the decided rows
+    rows: Array  # 1, the number of decided rows
 
 
 class Teachers(Protocol):
-    """The sums that a correction needs, over all sites. `JudgedRows` has those of one."""
+    """The sites whose decisions teach a correction. Each method sums over all of those sites."""
 
-    def newton_sums(self, correction: Correction, tried: Array) -> NewtonSums: ...
+    def newton_sums(self, correction: Correction, tried: Array) -> NewtonSums:
+        """Return the sum of `JudgedRows.newton_sums`."""
+        ...
 
-    def moments(self, correction: Correction) -> Array: ...
+    def moments(self, correction: Correction) -> Array:
+        """Return the sum of `JudgedRows.moments`."""
+        ...
 
-    def suggestion_counts(self, correction: Correction) -> Array: ...
+    def suggestion_counts(self, correction: Correction) -> Array:
+        """Return the sum of `JudgedRows.suggestion_counts`."""
+        ...
+
+
+def fit_correction(teachers: Teachers) -> Correction:
+    """Fit a correction to all sites' decisions. With too few, it corrects nothing."""
+    # Fit the plain terms alone, starting from the best of four degrees of flattening.
+    candidates = np.outer([0, 0.25, 0.5, 0.75], [1, 0, 0])
+    correction = _fit_weights(Correction(), candidates, teachers, _NEWTON_STEPS)
+    if not correction.rows:
+        return correction
+
+    # Sum the residuals that they leave, and fit all terms. Every exchange has the same number of
+    # candidates, so the one starting point is repeated.
+    correction = replace(correction, plain=correction.weights)
+    correction = replace(correction, moments=teachers.moments(correction))
+    initial_weights = np.pad(correction.weights, (0, _LEARNED_TERMS))
+    candidates = np.tile(initial_weights, (len(STEP_SIZES), 1))
+    correction = _fit_weights(correction, candidates, teachers, _NEWTON_STEPS + 1)
+
+    # Find the lowest confidence from which relabels are precise. One more mistake is counted than
+    # was seen, since seeing none does not prove a rate of 0.
+    changes, wrong_changes = teachers.suggestion_counts(correction)
+    is_precise = wrong_changes + 1 <= (1 - RELABEL_PRECISION) * changes
+    if not is_precise.any():
+        return correction
+    return replace(correction, relabel_above=float(RELABEL_CONFIDENCES[is_precise.argmax()]))
+
+
+def _fit_weights(
+    correction: Correction, candidates: Array, teachers: Teachers, steps: int
+) -> Correction:
+    """Fit the weights by Newton's method under a normal prior, from the best of S × K candidates."""
+    best_loss = np.inf
+    is_learned = np.arange(candidates.shape[1]) >= len(_PLAIN_SPREADS)
+    for _ in range(steps):
+        sums = teachers.newton_sums(correction, candidates)
+        decision_count = round(sums.rows[0])
+        if decision_count < MIN_DECISIONS:
+            return Correction()
+        spreads = _LEARNED_SPREAD / np.sqrt(sums.squares / decision_count + 1e-12)
+        spreads[~is_learned] = _PLAIN_SPREADS
+        losses = sums.losses + np.square(candidates / spreads).sum(1) / 2
+        best = losses.argmin()
+        if losses[best] >= best_loss:
+            break
+        best_loss = losses[best]
+        weights = candidates[best]
+        correction = replace(correction, weights=weights, rows=decision_count)
+
+        step = _newton_step(weights, sums.gradients[best], sums.hessians[best], spreads, is_learned)
+        candidates = weights + STEP_SIZES[:, None] * step * spreads
+    return correction
+
+
+def _newton_step(
+    weights: Array, gradient: Array, hessian: Array, spreads: Array, is_learned: NDArray[np.bool_]
+) -> Array:
+    """Return the Newton step for the loss and the prior, in units of the prior's ``spreads``.
+
+    A learned term's weight must not become negative. The term lacks its own row's part of the
+    moments, so a negative weight would let it predict that row's decision. This bound makes the
+    step a bounded least-squares problem.
+    """
+    from scipy.optimize import lsq_linear  # slow to import
+
+    scaled_gradient = gradient * spreads + weights / spreads
+    scaled_hessian = hessian * np.outer(spreads, spreads) + np.eye(len(weights))
+    root = np.linalg.cholesky(scaled_hessian)
+    target = -np.linalg.solve(root, scaled_gradient)
+    lower_bounds = np.where(is_learned, -weights / spreads, -np.inf)
+    return np.asarray(lsq_linear(root.T, target, (lower_bounds, np.inf), "bvls").x)
 
 
 @dataclass(frozen=True)
 class JudgedRows:
-    """One site's rows, with what the judge said of each before any decision on it.
+    """One site's n rows, with what the judge said of each before any decision on it.
 
     Attributes:
-        inputs: n × d.
+        inputs: n × d, the rows.
         centre: d, the mean row of all sites.
-        length: That of a centred row.
-        shares: C, of all sites' labels.
+        length: The typical length of a centred row.
+        shares: C, the share of each label over all sites.
         part: This site's share of all rows.
-        fitted: n × C, roughly probabilities, without the row's label.
-        believed: n × C probabilities, given that label.
-        labels: n, as they came.
-        decided: n, with ``NO_LABEL`` for a row that teaches nothing.
-        picked: How many of the decided rows were picked out of turn.
+        fitted: n × C, the judge's outputs without the row's label. They are roughly probabilities.
+        believed: n × C, the posterior p, which has taken the label into account.
+        labels: n, the given labels, before any decision.
+        decided: n, the decided classes, with ``NO_LABEL`` for a row that is not learned from.
+        picked: How many of the decided rows were picked out of the queue's order.
     """
 
     inputs: Array
@@ -118,192 +209,170 @@ class JudgedRows:
     picked: int = 0
 
     def with_decisions(self, decisions: Decisions, teaching: NDArray[np.bool_]) -> Self:
-        """Return the rows with the decided classes of those marked ``teaching``."""
+        """Return a copy that learns from the decisions on the rows that ``teaching`` marks."""
         decided = np.where(teaching & decisions.fixed, decisions.answers, NO_LABEL)
-        picked = int(((decided != NO_LABEL) & (decisions.weights == 0)).sum())
-        return replace(self, decided=decided, picked=picked)
+        is_picked = (decided != NO_LABEL) & (decisions.weights == 0)
+        return replace(self, decided=decided, picked=int(is_picked.sum()))
+
+    def corrected(self, correction: Correction) -> Array:
+        """Return n × C corrected probabilities. A row's own decision hardly affects its own."""
+        if not correction.rows:
+            return self.believed
+        row_count = len(self.labels)
+        blocks = np.array_split(np.arange(row_count), 1 + row_count // _BLOCK_ROWS)
+        return np.vstack([self._corrected(correction, rows) for rows in blocks])
 
     def newton_sums(self, correction: Correction, tried: Array) -> NewtonSums:
-        """``tried`` has a set of the terms' weights in each row."""
-        taught = self._taught
-        undecided = np.flatnonzero(self.decided == NO_LABEL)
-        anchors = undecided[:: 1 + len(undecided) // _ANCHOR_ROWS]
-        rows = np.append(taught, anchors)
-        terms = np.stack(list(self._terms(correction, rows)), 2)  # rows × C × terms
+        """Return the loss of the decided rows and the anchors, with its derivatives.
 
-        anchor_weight = _ANCHOR_WEIGHT * self.part + _PER_PICKED * self.picked
+        Args:
+            correction: Defines the K terms. Its own weights are not used.
+            tried: S × K, the candidates for the weights.
+        """
+        decided_rows = self._decided_rows
+        undecided_rows = np.flatnonzero(self.decided == NO_LABEL)
+        anchors = undecided_rows[:: 1 + len(undecided_rows) // _MAX_ANCHORS]
+        rows = np.append(decided_rows, anchors)
+        terms = np.stack(list(self._terms(correction, rows)), 2)  # rows × C × K
+
+        # A row's targets sum to its weight in the loss.
+        decided_targets = np.eye(len(self.shares))[self.decided[decided_rows]]
+        anchor_weight = _ANCHOR_WEIGHT * self.part + _ANCHOR_WEIGHT_PER_PICKED * self.picked
         anchor_targets = self.believed[anchors] * anchor_weight / max(len(anchors), 1)
-        targets = np.vstack([np.eye(len(self.shares))[self.decided[taught]], anchor_targets])
+        targets = np.vstack([decided_targets, anchor_targets])
 
-        losses, gradients, hessians = [], [], []
+        losses = []
+        gradients = []
+        hessians = []
         for weights in tried:
-            logs = log_softmax(self._logs(rows) + terms @ weights, axis=1)
-            chances = np.exp(logs)
-            centred = terms - np.einsum("nc,nck->nk", chances, terms)[:, None]
-            weighted = centred * (chances * targets.sum(1, keepdims=True))[:, :, None]
-            losses.append(-(targets * logs).sum())
+            log_probabilities = log_softmax(self._log_posterior(rows) + terms @ weights, axis=1)
+            probabilities = np.exp(log_probabilities)
+            centred = terms - np.einsum("nc,nck->nk", probabilities, terms)[:, None]
+            weighted = centred * (probabilities * targets.sum(1, keepdims=True))[:, :, None]
+            losses.append(-(targets * log_probabilities).sum())
             gradients.append(-np.einsum("nc,nck->k", targets, centred))
             hessians.append(np.tensordot(weighted, centred, ((0, 1), (0, 1))))
-        squares = np.square(terms[: len(taught)]).mean(1).sum(0)
-        sums = losses, gradients, hessians, squares, [len(taught)]
-        return NewtonSums(*map(np.array, sums))
+        return NewtonSums(
+            losses=np.array(losses),
+            gradients=np.array(gradients),
+            hessians=np.array(hessians),
+            squares=np.square(terms[: len(decided_rows)]).mean(1).sum(0),
+            rows=np.array([len(decided_rows)]),
+        )
 
     def moments(self, correction: Correction) -> Array:
-        """Return the decided rows' Σ ψrᵀ, where ψ is the label, the scores and the row."""
-        rows = self._taught
-        features = np.hstack([self._given(rows), self._scores(rows), self._centred(rows)])
+        """Return the decided rows' (2C + d) × C sum Σ ψrᵀ."""
+        rows = self._decided_rows
+        features = np.hstack(
+            [self._one_hot_labels(rows), self._centred_scores(rows), self._centred_inputs(rows)]
+        )
         return np.asarray(features.T @ self._residuals(correction, rows))
 
     def suggestion_counts(self, correction: Correction) -> Array:
-        """Count the decided rows that would be relabelled from each of `CONFIDENCES`.
+        """Count the decided rows that the correction would relabel, had nobody decided on them.
 
         Returns:
-            Their number in a first row, and in a second how many of those would be wrong.
+            Two rows, with a column for each of `RELABEL_CONFIDENCES`: the number of relabels from
+            that confidence on, and how many of them contradict the decision.
         """
-        rows = self._taught[self.labels[self._taught] != NO_LABEL]
+        rows = self._decided_rows[self.labels[self._decided_rows] != NO_LABEL]
         probabilities = self._corrected(correction, rows)
         suggested = probabilities.argmax(1)
         is_disputed = suggested != self.labels[rows]
-        is_changed = is_disputed & (probabilities.max(1) >= CONFIDENCES[:, None])
+        is_changed = is_disputed & (probabilities.max(1) >= RELABEL_CONFIDENCES[:, None])
         is_wrong = is_changed & (suggested != self.decided[rows])
         return np.array([is_changed.sum(1), is_wrong.sum(1)], float)
 
-    def corrected(self, correction: Correction) -> Array:
-        """Return n × C probabilities. A decided row's owe next to nothing to its own decision."""
-        if not correction.rows:
-            return self.believed
-        count = len(self.labels)
-        blocks = np.array_split(np.arange(count), 1 + count // _BLOCK_ROWS)
-        return np.vstack([self._corrected(correction, rows) for rows in blocks])
-
     def _corrected(self, correction: Correction, rows: Labels) -> Array:
-        logits = self._logs(rows)
+        logits = self._log_posterior(rows)
         for weight, term in zip(correction.weights, self._terms(correction, rows), strict=True):
             logits = logits + weight * term
         return np.asarray(softmax(logits, axis=1))
 
     def _terms(self, correction: Correction, rows: Labels) -> Iterator[Array]:
-        given = self._given(rows)
+        """Yield the three plain terms, and then the four learned ones if there are moments."""
+        labels = self._one_hot_labels(rows)
         log_scores = soft_log(self.fitted[rows])
-        yield -self._logs(rows)
-        yield given
+        yield -self._log_posterior(rows)  # flattens p
+        yield labels
         yield log_scores - log_scores.mean(1, keepdims=True)
         if not correction.moments.size:
             return
 
         classes = len(self.shares)
-        of_labels, of_scores, of_rows = np.split(correction.moments, [classes, 2 * classes])
+        label_moments, score_moments, input_moments = np.split(
+            correction.moments, [classes, 2 * classes]
+        )
         residuals = self._residuals(correction, rows)
-        scores = self._scores(rows)
-        centred = self._centred(rows)
-        whitened = centred - centred @ self._directions @ self._directions.T
-        for query, features, moments in [
-            (given / (self.shares + _RARE), given, of_labels),
-            (scores, scores, of_scores),
-            (centred, centred, of_rows),
-            (whitened, centred, of_rows),
-        ]:
-            own_part = (query * features).sum(1, keepdims=True) * residuals
-            yield query @ moments - own_part
+
+        def learned_term(queries: Array, features: Array, moments: Array) -> Array:
+            """Return Σⱼ (queryᵢ · featuresⱼ) rⱼ for each row i, over the decided rows j ≠ i."""
+            own_part = (queries * features).sum(1, keepdims=True) * residuals
+            return np.asarray(queries @ moments - own_part)
+
+        scores = self._centred_scores(rows)
+        inputs = self._centred_inputs(rows)
+        whitened = inputs - inputs @ self._whitening_directions @ self._whitening_directions.T
+        yield learned_term(labels / (self.shares + _RARE_LABEL_SHARE), labels, label_moments)
+        yield learned_term(scores, scores, score_moments)
+        yield learned_term(inputs, inputs, input_moments)
+        yield learned_term(whitened, inputs, input_moments)
 
     def _residuals(self, correction: Correction, rows: Labels) -> Array:
-        """Return r, which is 0 for an undecided row."""
-        expected = self._corrected(Correction(weights=correction.plain), rows)
+        """Return r, the decided class less the plain terms' probabilities; 0 if undecided."""
+        plain_probabilities = self._corrected(Correction(weights=correction.plain), rows)
         decided = self.decided[rows, None]
-        return np.where(decided == NO_LABEL, 0, (decided == np.arange(len(self.shares))) - expected)
+        one_hot = decided == np.arange(len(self.shares))
+        return np.where(decided == NO_LABEL, 0, one_hot - plain_probabilities)
 
     @cached_property
-    def _taught(self) -> Labels:
+    def _decided_rows(self) -> Labels:
         return np.flatnonzero(self.decided != NO_LABEL)
 
     @cached_property
-    def _directions(self) -> Array:
-        """V, such that I − VVᵀ evens out the directions in which this site's rows vary most."""
-        rows = self._centred(slice(None, None, 1 + len(self.inputs) // _WHITENED_ROWS))
-        sketch = rows.T @ np.random.default_rng(0).standard_normal((len(rows), _DIRECTIONS), "f")
-        basis = np.linalg.qr(rows.T @ (rows @ sketch))[0]
-        _, values, vectors = np.linalg.svd(rows @ basis, full_matrices=False)
-        return np.asarray(basis @ vectors.T * values / np.sqrt(values**2 + _WEAK * len(rows)))
+    def _whitening_directions(self) -> Array:
+        """V, such that I − VVᵀ damps the directions in which this site's rows vary most.
 
-    def _logs(self, rows: Labels) -> Array:
-        return np.log(self.believed[rows].astype(np.float64) + _FLOOR)
+        A randomised SVD of a sample of the rows finds those directions.
+        """
+        stride = 1 + len(self.inputs) // _MAX_WHITENING_ROWS
+        inputs = self._centred_inputs(slice(None, None, stride))
+        rng = np.random.default_rng(0)
+        sketch = inputs.T @ rng.standard_normal((len(inputs), _MAX_WHITENED_DIRECTIONS), np.float32)
+        basis, _ = np.linalg.qr(inputs.T @ (inputs @ sketch))
+        _, singular_values, vectors = np.linalg.svd(inputs @ basis, full_matrices=False)
+        damped_values = np.sqrt(singular_values**2 + _WEAK_VARIANCE_SHARE * len(inputs))
+        return np.asarray(basis @ vectors.T * singular_values / damped_values)
 
-    def _given(self, rows: Labels) -> Array:
+    def _log_posterior(self, rows: Labels) -> Array:
+        return np.log(self.believed[rows].astype(np.float64) + _PROBABILITY_FLOOR)
+
+    def _one_hot_labels(self, rows: Labels) -> Array:
         return np.asarray(self.labels[rows, None] == np.arange(len(self.shares)), np.float64)
 
-    def _scores(self, rows: Labels) -> Array:
+    def _centred_scores(self, rows: Labels) -> Array:
         return np.asarray(self.fitted[rows] - self.shares)
 
-    def _centred(self, rows: Labels | slice) -> Array:
+    def _centred_inputs(self, rows: Labels | slice) -> Array:
         return np.asarray((self.inputs[rows] - self.centre) / self.length, np.float32)
 
 
 @dataclass(frozen=True)
-class LocalTeachers:
-    """Sites whose rows are all at hand."""
+class LocalTeachers(Teachers):
+    """Sites whose rows are all in this process, as in a review."""
 
     sites: list[JudgedRows]
 
+    @override
     def newton_sums(self, correction: Correction, tried: Array) -> NewtonSums:
         by_site = [site.newton_sums(correction, tried) for site in self.sites]
-        return NewtonSums(*(np.sum(parts, axis=0) for parts in zip(*by_site, strict=True)))
+        by_field = zip(*by_site, strict=True)
+        return NewtonSums(*(np.sum(parts, axis=0) for parts in by_field))
 
+    @override
     def moments(self, correction: Correction) -> Array:
         return np.asarray(sum(site.moments(correction) for site in self.sites))
 
+    @override
     def suggestion_counts(self, correction: Correction) -> Array:
         return np.asarray(sum(site.suggestion_counts(correction) for site in self.sites))
-
-
-def fit_correction(teachers: Teachers) -> Correction:
-    """Fit the plain terms, then all, and last see from which confidence relabels are precise."""
-    flattened = np.outer([0, 0.25, 0.5, 0.75], [1, 0, 0])
-    plain = _newton(Correction(), flattened, teachers, _NEWTON_STEPS)
-    if not plain.rows:
-        return plain
-
-    plain = replace(plain, plain=plain.weights)
-    start = replace(plain, moments=teachers.moments(plain))
-    tried = np.tile(np.pad(plain.weights, (0, _LEARNED_TERMS)), (len(STEPS), 1))
-    correction = _newton(start, tried, teachers, _NEWTON_STEPS + 1)
-
-    changed, wrong = teachers.suggestion_counts(correction)
-    is_precise = wrong + 1 <= (1 - RELABEL_PRECISION) * changed  # none seen is not none
-    if not is_precise.any():
-        return correction
-    return replace(correction, relabel_above=float(CONFIDENCES[is_precise.argmax()]))
-
-
-def _newton(correction: Correction, tried: Array, teachers: Teachers, steps: int) -> Correction:
-    """Take steps of Newton's method from the best of the ``tried`` weights, under a normal prior.
-
-    A learned term's weight is never negative: having lost its own row's part, it would then be
-    made to say that row's decision.
-    """
-    from scipy.optimize import lsq_linear  # slow to import
-
-    least_loss = np.inf
-    is_learned = np.arange(tried.shape[1]) >= len(_PLAIN_SPREADS)
-    for _ in range(steps):
-        sums = teachers.newton_sums(correction, tried)
-        rows = round(sums.rows[0])
-        if rows < LEAST_DECISIONS:
-            return Correction()
-        spreads = _LEARNED_SPREAD / np.sqrt(sums.squares / rows + 1e-12)
-        spreads[~is_learned] = _PLAIN_SPREADS
-        losses = sums.losses + np.square(tried / spreads).sum(1) / 2
-        best = losses.argmin()
-        if losses[best] >= least_loss:
-            break
-        least_loss = losses[best]
-        weights = tried[best]
-        correction = replace(correction, weights=weights, rows=rows)
-
-        # In units of the prior's deviations, the step is a bounded least-squares problem.
-        gradient = sums.gradients[best] * spreads + weights / spreads
-        hessian = sums.hessians[best] * np.outer(spreads, spreads) + np.eye(len(weights))
-        root = np.linalg.cholesky(hessian)
-        lower_bounds = np.where(is_learned, -weights / spreads, -np.inf)
-        step = lsq_linear(root.T, -np.linalg.solve(root, gradient), (lower_bounds, np.inf), "bvls")
-        tried = weights + STEPS[:, None] * step.x * spreads
-    return correction

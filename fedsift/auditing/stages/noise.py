@@ -1,13 +1,20 @@
 """Stage 3, noise: how labels come about, given the judge's scores.
 
-A row's true class y is drawn from softmax(β z + b), and its label from row y of a noise matrix T.
-Bayes' rule then gives the probability of each class, given the label.
+The model has two steps. A row's true class y follows from its scores z, and its label from y:
 
-No likelihood can tell a blurred judge (a small β) from wrong labels. So the one model is fitted in
-two ways, which `assessment` weighs against each other:
+    P(y | z) = softmax(β z + b)                  the prior
+    P(label | y) = T[y, label]                   the likelihood
+    P(y | z, label) ∝ P(y | z) T[y, label]       the posterior, by Bayes' rule
+
+The *sharpness* β is an inverse temperature, the biases b give the mix of classes, and T is the
+*noise matrix*. The simplest T has a *rate* r and *redraw* shares q: with probability r, a label is
+drawn from q, and otherwise it is a copy of the true class. That is T = (1 − r) I + r 1qᵀ.
+
+No likelihood can tell a blurred judge (a small β) from wrong labels. So the model is fitted in two
+ways, and `Assessment.trust` weighs one against the other:
 
 - `fit_site` believes the labels as far as it can. β is the likeliest, and b and T are the site's.
-- `shared_model` takes the judge at its word. β is the usual one, and all sites share b and T.
+- `shared_model` believes the judge. β is the usual one, and all sites share b and T.
 
 These probabilities rank the labels and train the model. What is *claimed* comes from `bounds`.
 """
@@ -24,18 +31,18 @@ from fedsift.core.evidence import NO_LABEL, Evidence, Labels, single_labels
 from fedsift.core.tensors import Array
 
 SHARPNESSES = np.array([0, 0.25, 0.5, *2 ** (np.arange(8) / 2)])
-"""The β that are tried. At 0, the scores are ignored."""
+"""The values of β that are tried. At 0, the scores are ignored."""
 
 RATES = np.array([0.002, 0.02, 0.05, 0.09, 0.14, 0.2, 0.28, 0.38, 0.5, 0.63, 0.78, 0.92])
-"""The r that are tried: the share of a site's labels that are drawn with no regard to the class."""
+"""The values of r that are tried. A redrawn label may happen to be right."""
 
 _EM_STEPS = 5
-_FIRST_RATE = 0.2  # from which the fit of the shared matrix starts
+_INITIAL_RATE = 0.2  # from which the fit of the shared matrix starts
 
 
 @dataclass(frozen=True)
 class NoiseModel:
-    """P(y | z) = softmax(β z + b), and P(label | y) = T[y, label].
+    """A fitted model, with P(y | z) = softmax(β z + b) and P(label | y) = T[y, label].
 
     Attributes:
         sharpness: β.
@@ -52,9 +59,10 @@ class NoiseModel:
         return np.asarray(softmax(self.sharpness * scores.values + self.biases, axis=1))
 
     def likelihoods(self, evidence: Evidence) -> Array:
-        """Return n × C probabilities of each row's evidence, were the row of each class.
+        """Return n × C probabilities of each row's evidence, if the row were of each class.
 
-        A candidate set is taken at its word, and an empty one allows every class.
+        Only single labels pass through T. A candidate set is assumed to hold the true class, and an
+        empty one allows every class.
         """
         labels = single_labels(evidence)
         allowed = evidence | ~evidence.any(1, keepdims=True)
@@ -66,16 +74,17 @@ class NoiseModel:
 
 
 def posterior(prior: Array, likelihoods: Array) -> Array:
-    """Apply Bayes' rule to n × C arrays."""
+    """Apply Bayes' rule to n × C arrays. The prior is kept above 0, so that no row sums to 0."""
     return normalised((prior + np.finfo(np.float32).tiny) * likelihoods)
 
 
 def normalised(weights: Array, axis: int = -1) -> Array:
+    """Scale weights to sum to 1 along an axis."""
     return np.asarray(weights / weights.sum(axis, keepdims=True))
 
 
 def sums_by_label(probabilities: Array, labels: Labels) -> Array:
-    """Return the C × C rows by true class and label, from n × C probabilities and n labels."""
+    """Sum n × C probabilities by their rows' labels, into C × C counts by class, then label."""
     classes = probabilities.shape[1]
     cells = np.arange(classes) * classes + labels[:, None]
     sums = np.bincount(cells.ravel(), probabilities.ravel(), minlength=classes**2)
@@ -83,13 +92,21 @@ def sums_by_label(probabilities: Array, labels: Labels) -> Array:
 
 
 def shared_model(scores: Scores, label_shares: Array, pair_counts: Array | None) -> NoiseModel:
-    """Return the model that all sites share, after an M-step on their summed ``pair_counts``."""
+    """Return the model that believes the judge: the usual β, and one T for all sites.
+
+    Args:
+        scores: Only their baseline is used.
+        label_shares: C, the share of each label over all sites.
+        pair_counts: C × C, all sites' summed `NoiseModel.pair_counts`, from which an M-step gives
+            T. With None, T is the starting point of EM.
+    """
     classes = len(label_shares)
     even = np.full(classes, 1 / classes)
-    matrix = _redrawn(_FIRST_RATE, even)
+    matrix = _redraw_matrix(_INITIAL_RATE, even)
     if pair_counts is not None:
         rate = max(wrong_share(pair_counts), RATES[0])
-        matrix = normalised(pair_counts + thresholds.MATRIX_PRIOR_ROWS * _redrawn(rate, even))
+        pseudo_counts = thresholds.MATRIX_PRIOR_ROWS * _redraw_matrix(rate, even)
+        matrix = normalised(pair_counts + pseudo_counts)
     sharpness = thresholds.USUAL_SHARPNESS
     return NoiseModel(sharpness, _biases(np.array(sharpness), scores, label_shares), matrix)
 
@@ -100,8 +117,8 @@ def wrong_share(pair_counts: Array) -> float:
     return float((total - pair_counts.trace()) / max(total, 1e-9))
 
 
-class Profile(NamedTuple):
-    """What one site's labels say of β. The sites' profiles add up.
+class SharpnessProfile(NamedTuple):
+    """How well each β fits one site's labels. The sites' profiles add up.
 
     Attributes:
         log_likelihoods: For each of `SHARPNESSES`, with the site's own parameters fitted.
@@ -112,16 +129,19 @@ class Profile(NamedTuple):
     wrong_rows: Array
 
 
-def profile(
+def profile_sharpness(
     scores: Scores, labels: Labels, label_shares: Array, usual_redraws: Array | None = None
-) -> Profile:
-    """Fit a site's n single labels at every β. For ``usual_redraws``, see `_fit_grid`."""
+) -> SharpnessProfile:
+    """Fit a site's labels at every β, averaging over the rates. The arguments are `fit_site`'s."""
     grid = _fit_grid(scores, labels, label_shares, SHARPNESSES, usual_redraws)
-    rate_chances = softmax(grid.log_joint, axis=1)
-    return Profile(logsumexp(grid.log_joint, axis=1), (rate_chances * grid.wrong_rows).sum(1))
+    rate_posterior = softmax(grid.log_joint, axis=1)
+    return SharpnessProfile(
+        log_likelihoods=logsumexp(grid.log_joint, axis=1),
+        wrong_rows=(rate_posterior * grid.wrong_rows).sum(1),
+    )
 
 
-def sharpness_chances(log_likelihoods: Array) -> Array:
+def sharpness_posterior(log_likelihoods: Array) -> Array:
     """Return the posterior over `SHARPNESSES`, under a log-normal prior that rules out 0."""
     deviations = np.log(SHARPNESSES[1:] / thresholds.USUAL_SHARPNESS) / thresholds.SHARPNESS_SPREAD
     return np.append(0, softmax(log_likelihoods[1:] - deviations**2 / 2))
@@ -129,7 +149,9 @@ def sharpness_chances(log_likelihoods: Array) -> Array:
 
 def beats_chance(log_likelihoods: Array) -> bool:
     """Say whether the scores explain the labels better than the sites' class shares alone."""
-    return bool(log_likelihoods[1:].max() > log_likelihoods[0] + thresholds.LEARNED_ABOVE)
+    with_scores = log_likelihoods[1:].max()
+    without_scores = log_likelihoods[0]
+    return bool(with_scores > without_scores + thresholds.MIN_LOG_LIKELIHOOD_GAIN)
 
 
 def fit_site(
@@ -139,23 +161,30 @@ def fit_site(
     sharpness: float,
     usual_redraws: Array | None = None,
 ) -> NoiseModel:
-    """Fit one site's b and T to its n single labels, at a given β.
+    """Return the model that believes the labels: one site's own b and T, at a given β.
 
-    First comes a matrix with few parameters, averaged over the posterior of its rate. It is then
-    the prior for a full matrix, which can learn that one class is mistaken for another.
+    It first fits the simple matrix (1 − r) I + r 1qᵀ, averaged over the posterior of r. That is
+    then the prior for a full matrix, which can learn that one class is mistaken for another.
+
+    Args:
+        scores: The judge's, for n rows.
+        labels: n single labels.
+        label_shares: C, the share of each label over all sites.
+        sharpness: β.
+        usual_redraws: C, the shares towards which the prior pulls q. By default they are even.
     """
     grid = _fit_grid(scores, labels, label_shares, np.array([sharpness]), usual_redraws)
-    rate_chances = softmax(grid.log_joint[0])
-    offsets = np.log(grid.class_weights[0]) @ rate_chances
+    rate_posterior = softmax(grid.log_joint[0])
+    offsets = np.log(grid.class_weights[0]) @ rate_posterior
     biases = _biases(np.array(sharpness), scores, label_shares) + offsets
-    redraws = normalised(grid.redraws[0] @ (rate_chances * RATES))
-    simple = _redrawn(float(rate_chances @ RATES), redraws)
+    redraws = normalised(grid.redraws[0] @ (rate_posterior * RATES))
+    simple_matrix = _redraw_matrix(float(rate_posterior @ RATES), redraws)
 
-    prior = NoiseModel(sharpness, biases, simple).prior(scores)
-    matrix = simple
+    prior = NoiseModel(sharpness, biases, simple_matrix).prior(scores)
+    matrix = simple_matrix
     for _ in range(_EM_STEPS):
         counts = _pair_counts(prior, matrix, labels)
-        matrix = normalised(counts + thresholds.MATRIX_PRIOR_ROWS * simple)
+        matrix = normalised(counts + thresholds.MATRIX_PRIOR_ROWS * simple_matrix)
     return NoiseModel(sharpness, biases, matrix)
 
 
@@ -163,7 +192,7 @@ class _Grid(NamedTuple):
     """A fit for each of G values of β and each of the R `RATES`."""
 
     log_joint: Array  # G × R: the log likelihood, and the log priors of all but β
-    wrong_rows: Array  # G × R
+    wrong_rows: Array  # G × R, the expected number of wrong labels
     class_weights: Array  # G × C × R, factors on the federation's odds of each class
     redraws: Array  # G × C × R, q
 
@@ -175,47 +204,56 @@ def _fit_grid(
     sharpnesses: Array,
     usual_redraws: Array | None = None,
 ) -> _Grid:
-    """Fit T = (1 − r) I + r 1qᵀ by EM: with probability r, a label is drawn from q, not copied.
+    """Fit the site's mix of classes and q by EM, for G values of β and the R `RATES` at once.
 
-    The site's mix of classes enters as a factor on each class. So the softmax is taken only once,
-    and a step is a few matrix products over the whole grid. The prior draws q towards
-    the C shares ``usual_redraws``, which by default are even.
+    The hidden variable is whether each label was copied from the true class, or redrawn. The mix
+    enters as a weight on each class's probability, in place of b. So the softmax is taken only
+    once, and a step is a few matrix products over the whole grid.
     """
     classes = len(label_shares)
     one_hot = (labels[:, None] == np.arange(classes)).astype(float)  # n × C
     label_counts = one_hot.sum(0)[:, None]
     biases = _biases(sharpnesses, scores, label_shares)
     logits = sharpnesses[:, None, None] * scores.values + biases[:, None]
-    shared_prior = softmax(logits, axis=2)  # G × n × C
-    of_label = shared_prior[:, np.arange(len(labels)), labels, None]
+    shared_prior = softmax(logits, axis=2)  # G × n × C, for the mix of all sites
+    shared_prior_of_label = shared_prior[:, np.arange(len(labels)), labels, None]
 
-    mix_prior = thresholds.MIX_PRIOR_ROWS * label_shares[:, None]
-    usual = np.full((classes, 1), 1 / classes) if usual_redraws is None else usual_redraws[:, None]
-    redraw_prior = thresholds.MATRIX_PRIOR_ROWS * usual
+    initial_redraws = np.full((classes, 1), 1 / classes)
+    if usual_redraws is not None:
+        initial_redraws = usual_redraws[:, None]
+    mix_pseudo_counts = thresholds.MIX_PRIOR_ROWS * label_shares[:, None]
+    redraw_pseudo_counts = thresholds.MATRIX_PRIOR_ROWS * initial_redraws
     class_weights = np.ones((len(sharpnesses), classes, len(RATES)))
-    redraws = class_weights * usual
+    redraws = class_weights * initial_redraws
 
     for step in range(_EM_STEPS + 1):
-        normalisers = shared_prior @ class_weights  # G × n × R
-        label_is_class = of_label * class_weights[:, labels] / normalisers
-        if_copied = (1 - RATES) * label_is_class
-        likelihoods = if_copied + RATES * redraws[:, labels]
-        copied = if_copied / likelihoods
+        # E-step: the probability that each label was copied. All of these are G × n × R.
+        normalisers = shared_prior @ class_weights
+        prior_of_label = shared_prior_of_label * class_weights[:, labels] / normalisers
+        likelihoods_by_copying = (1 - RATES) * prior_of_label
+        likelihoods = likelihoods_by_copying + RATES * redraws[:, labels]
+        copied = likelihoods_by_copying / likelihoods
         if step == _EM_STEPS:
             break
-        copied_counts = one_hot.T @ copied  # G × C × R
-        exposure = shared_prior.mT @ (copied / normalisers)
-        class_weights = (copied_counts + mix_prior) / (exposure + mix_prior)
-        redraws = normalised(label_counts - copied_counts + redraw_prior, axis=1)
 
+        # M-step: a class's weight is its copied labels over those that a weight of 1 would give,
+        # and q follows the labels that were not copied. All of these are G × C × R.
+        copied_counts = one_hot.T @ copied
+        expected_counts = shared_prior.mT @ (copied / normalisers)
+        class_weights = (copied_counts + mix_pseudo_counts) / (expected_counts + mix_pseudo_counts)
+        redraws = normalised(label_counts - copied_counts + redraw_pseudo_counts, axis=1)
+
+    # The pseudo-counts stand for a gamma prior on the class weights, and a Dirichlet prior on q.
     log_joint = np.log(likelihoods).sum(1) + _rate_log_prior()
-    log_joint += (mix_prior * (np.log(class_weights) - class_weights + 1)).sum(1)
-    log_joint += (redraw_prior * np.log(redraws / usual)).sum(1)
-    wrong_rows = ((1 - copied) * (1 - label_is_class)).sum(1)
+    log_joint += (mix_pseudo_counts * (np.log(class_weights) - class_weights + 1)).sum(1)
+    log_joint += (redraw_pseudo_counts * np.log(redraws / initial_redraws)).sum(1)
+    # A label is wrong if it was redrawn, and did not hit the true class by luck.
+    wrong_rows = ((1 - copied) * (1 - prior_of_label)).sum(1)
     return _Grid(log_joint, wrong_rows, class_weights, redraws)
 
 
 def _rate_log_prior() -> Array:
+    """Return the log prior of each of `RATES`: a density, times the width that it stands for."""
     densities = np.exp(-thresholds.RATE_DECAY * RATES)
     return np.asarray(np.log(normalised(densities * np.gradient(RATES))))
 
@@ -225,7 +263,7 @@ def _biases(sharpness: Array, scores: Scores, label_shares: Array) -> Array:
     return np.asarray(np.log(label_shares) - sharpness[..., None] * scores.baseline)
 
 
-def _redrawn(rate: float, redraws: Array) -> Array:
+def _redraw_matrix(rate: float, redraws: Array) -> Array:
     """Return (1 − r) I + r 1qᵀ."""
     return np.asarray((1 - rate) * np.eye(len(redraws)) + rate * redraws)
 

@@ -1,6 +1,8 @@
 """Stage 2, scores: the judge's opinion of each row, in one form whatever made it.
 
-The *judge* is whatever scores the rows: leave-one-out regression, or the trained model.
+The *judge* is whatever scores the rows: leave-one-out regression, or the trained model. Their
+outputs have different scales. Each constructor of `Scores` converts one kind, so that the later
+stages need not know which judge it was.
 """
 
 from dataclasses import dataclass, replace
@@ -13,18 +15,19 @@ from fedsift.auditing.stages.thresholds import USUAL_SHARPNESS
 from fedsift.core.evidence import Labels
 from fedsift.core.tensors import Array
 
-_USUAL_MARGIN = 6.0  # in log odds, between the best two classes of the median row
+# A model's logits are scaled until the median row has this gap, in log odds, between its best two.
+_USUAL_MARGIN = 6.0
 
 
 @dataclass(frozen=True)
 class Scores:
-    """Class scores z, scaled so that softmax(`USUAL_SHARPNESS` · z) is about right.
+    """Class scores z, scaled so that softmax(`USUAL_SHARPNESS` · z) is roughly calibrated.
 
     Attributes:
-        values: n × C.
+        values: n × C, z.
         baseline: C, the scores of a row about which the judge knows nothing.
-        unit: What the values have been divided by at this site.
-        cross_validated: Whether no row's score has learned from that row's label.
+        unit: What the judge's outputs were divided by to give z. It may differ between sites.
+        cross_validated: Whether every row was scored by a judge that never saw that row's label.
     """
 
     values: Array
@@ -34,14 +37,15 @@ class Scores:
 
     @classmethod
     def from_regression(cls, fitted: Array, label_shares: Array) -> Self:
-        """Take n × C leave-one-out outputs, which are roughly probabilities."""
+        """Convert n × C leave-one-out outputs, which are roughly probabilities."""
         return cls(soft_log(fitted), soft_log(label_shares), 1, cross_validated=True)
 
     @classmethod
     def from_model(cls, logits: Array, trained_on: Array | None) -> Self:
-        """Take n × C logits of any scale, from a model that has trained on these rows.
+        """Convert n × C logits of any scale, from a model that has trained on these rows.
 
         Args:
+            logits: They are rescaled by their median gap between the best two classes.
             trained_on: C, the class shares that the logits favour, or None if they favour none.
         """
         if np.isnan(logits).any():
@@ -58,16 +62,16 @@ class Scores:
 
     @classmethod
     def from_calibrated(cls, logits: Array, trained_on: Array) -> Self:
-        """Take a calibrated model's n × C logits for new rows. Their scale is right as it is."""
+        """Convert a calibrated model's n × C logits for new rows. Their scale is right as it is."""
         values = (logits - logits.max(1, keepdims=True)) / USUAL_SHARPNESS
         baseline = np.log(trained_on) / USUAL_SHARPNESS
         return cls(values, baseline, USUAL_SHARPNESS, cross_validated=True)
 
     @classmethod
     def from_discriminant(cls, logits: Array, trained_on: Array) -> Self:
-        """Take n × C log-probabilities of about the right scale, from features of these rows.
+        """Convert the n × C roughly calibrated logits of a classifier on a network's features.
 
-        The network that made the features has seen the rows' labels.
+        They are not cross-validated, as that network has seen the rows' labels.
         """
         return replace(cls.from_calibrated(logits, trained_on), cross_validated=False)
 
@@ -79,32 +83,37 @@ class Scores:
 
     @property
     def usual_temperature(self) -> float:
-        """That at which the logits, as they came, give `log_probabilities`."""
+        """The temperature at which the judge's original logits give `log_probabilities`."""
         return self.unit / USUAL_SHARPNESS
 
     def log_probabilities(self) -> Array:
-        """Return n × C of them at the usual sharpness, with no regard for any label."""
+        """Return n × C log probabilities at the usual sharpness, before any label is seen."""
         return np.asarray(log_softmax(USUAL_SHARPNESS * self.values, axis=1))
 
     def predicted(self) -> Labels:
+        """Return the judge's first choice for each row."""
         return np.asarray(self.values.argmax(1))
 
     def ranks(self, labels: Labels) -> Labels:
         """Return how many classes score higher than each row's label."""
-        of_label = self.values[np.arange(len(labels)), labels]
-        return np.asarray((self.values > of_label[:, None]).sum(1))
+        label_scores = self.values[np.arange(len(labels)), labels]
+        return np.asarray((self.values > label_scores[:, None]).sum(1))
 
     def sureness(self) -> Array:
-        """Return −log(1 − p) for each row's likeliest class, in units that all sites share."""
+        """Return −log(1 − p) for each row, where p is the probability of the predicted class.
+
+        It is multiplied by `unit`, which undoes each site's scaling so that sites can be compared.
+        """
         others = self.log_probabilities()
         others[np.arange(len(others)), self.predicted()] = -np.inf
         return np.asarray(-logsumexp(others, axis=1) * self.unit)
 
 
 def soft_log(fitted: Array) -> Array:
-    """Take the logarithm of regression outputs, which may be negative, along their last axis.
+    """Return asinh(2C f) for regression outputs f, whose last axis has the C classes.
 
-    Below a quarter of an even share it becomes a straight line.
+    This is a logarithm that allows negative f. For large f it is log f plus a constant, and below
+    f = 1 / (4C) it is nearly a straight line through 0.
     """
     classes = fitted.shape[-1]
     return np.asarray(np.arcsinh(2 * classes * fitted))

@@ -8,10 +8,12 @@ import numpy as np
 from pydantic import Field
 from scipy.special import softmax
 
+from fedsift.auditing.stages.beliefs import Grounds, unverifiable
+from fedsift.auditing.stages.bounds import NoiseBound
 from fedsift.auditing.stages.calibration import site_offsets
-from fedsift.auditing.stages.feedback import LEAST_DECISIONS
-from fedsift.auditing.stages.sampling import Estimate, NoiseBound
-from fedsift.auditing.stages.verdicts import CONFUSIONS, Grounds, decide, unverifiable
+from fedsift.auditing.stages.feedback import MIN_DECISIONS
+from fedsift.auditing.stages.sampling import Estimate
+from fedsift.auditing.stages.verdicts import MAX_CONFUSIONS, make_verdicts
 from fedsift.auditing.tasks import opinion as opinions
 from fedsift.auditing.tasks.alone import compare_alone
 from fedsift.auditing.tasks.judge import Judge, JudgeError, fit_judge, judge_by_model
@@ -94,7 +96,9 @@ class AuditTotals:
     relabel: RowCount
     review: RowCount
     fill: RowCount
-    confusions: Annotated[list[tuple[ClassIndex, ClassIndex, Count]], Field(max_length=CONFUSIONS)]
+    confusions: Annotated[
+        list[tuple[ClassIndex, ClassIndex, Count]], Field(max_length=MAX_CONFUSIONS)
+    ]
     next_finds: Amount | None = None
     no_evidence: RowCount | None = None
     agreement: Number | None = None
@@ -123,7 +127,7 @@ def audit(context: AuditContext, request: AuditRequest) -> AuditTotals:
 
     is_unverifiable = unverifiable(site.given.numpy(), request.counts, context.held)
     beliefs = replace(opinion.beliefs, kept=opinion.beliefs.kept | is_unverifiable)
-    verdicts = decide(beliefs, site.evidence, site.decisions, site.seed, site.name)
+    verdicts = make_verdicts(beliefs, site.evidence, site.decisions, site.seed, site.name)
     context.verdicts = verdicts
     if context.reviewable:
         rows = judged_rows(site, judge, opinion.fitted, beliefs.posterior, opinion.inputs)
@@ -287,6 +291,6 @@ def _judge_notes(judge: Judge, config: Config, marked: str) -> Iterator[str]:
     elif config.data.decisions:
         yield (
             "The decisions fixed only their own rows. To teach the kernel judge takes "
-            f"{LEAST_DECISIONS} on labelled training rows, from sites that each have "
+            f"{MIN_DECISIONS} on labelled training rows, from sites that each have "
             f"{config.privacy.least_rows}."
         )

@@ -23,7 +23,7 @@ from fedsift.core.stats import label_counts
 from fedsift.core.task import Q, R, Task
 from fedsift.core.tensors import Array
 from fedsift.methods.ridge import RidgeSolver
-from fedsift.methods.triangles import unpacked
+from fedsift.methods.triangles import unpack_triangles
 from fedsift.models.spec import ModelSpec
 from fedsift.privacy import hiding
 
@@ -124,8 +124,8 @@ def fit_judge(federation: Federation, spec: ModelSpec, seed: int, all_rows: bool
 
     # Stage 2: the scores.
     total = sites.sum(regression.judge_gram, setup).total
-    gram = unpacked(torch.from_numpy(total.gram)).numpy()
-    sums = leave_one_out.Sums(gram, total.moments, rows * float(1 - shares @ shares))
+    gram = unpack_triangles(torch.from_numpy(total.gram)).numpy()
+    sums = leave_one_out.RegressionSums(gram, total.moments, rows * float(1 - shares @ shares))
     # A group's rows predict each other, which would pass for a good fit.
     independent_rows = max(float(inputs.total.groups[0]), rows / _MAX_ALIKE_ROWS)
     narrow = setup.features.narrow
@@ -134,7 +134,7 @@ def fit_judge(federation: Federation, spec: ModelSpec, seed: int, all_rows: bool
     solutions = regression.Solutions(setup, ridge, *weights, usual_error=min(errors) / rows)
     tried = sites.sum(regression.judge_errors, solutions).total
     products = tried.products
-    blend, blended_error = leave_one_out.blend(products)
+    blend, blended_error = leave_one_out.fit_blend(products)
     mean_weight, mean_square = tried.reliability / rows
     reweighted = None
     if mean_square > (1 + _UNEQUAL**2) * mean_weight**2:

@@ -6,8 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsift.auditing.stages.assessment import JudgedSite, Summary, Survey, Tallies, smoothed_shares
-from fedsift.auditing.stages.sampling import Mask
+from fedsift.auditing.stages.assessment import Summary, Survey, Tallies, smoothed_shares
+from fedsift.auditing.stages.bounds import Mask
+from fedsift.auditing.stages.judged_site import JudgedSite
 from fedsift.auditing.stages.scores import Scores
 from fedsift.auditing.tasks.site_regression import (
     FITTED,

@@ -6,16 +6,13 @@ import numpy as np
 from scipy.special import softmax
 
 from fedsift.auditing.stages import calibration, noise
-from fedsift.auditing.stages.assessment import (
-    Assessment,
-    JudgedSite,
-    assess_alone,
-    smoothed_shares,
-)
+from fedsift.auditing.stages.assessment import Assessment, smoothed_shares
+from fedsift.auditing.stages.beliefs import Beliefs
+from fedsift.auditing.stages.bounds import Mask
+from fedsift.auditing.stages.copies import conflicting_copies
 from fedsift.auditing.stages.features import FeaturePlan
 from fedsift.auditing.stages.feedback import LocalTeachers, fit_correction
-from fedsift.auditing.stages.sampling import Mask
-from fedsift.auditing.stages.verdicts import Beliefs, conflicting_copies
+from fedsift.auditing.stages.judged_site import JudgedSite, assess_alone
 from fedsift.auditing.tasks.judge import Judge
 from fedsift.auditing.tasks.noise import (
     all_features,

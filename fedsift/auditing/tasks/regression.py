@@ -6,7 +6,8 @@ from typing import Annotated
 import numpy as np
 import torch
 
-from fedsift.auditing.stages.leave_one_out import products, reliability
+from fedsift.auditing.stages.leave_one_out import inner_products as products
+from fedsift.auditing.stages.leave_one_out import site_reliability as reliability
 from fedsift.auditing.tasks.site_regression import (
     PARTS,
     Setup,
@@ -18,7 +19,7 @@ from fedsift.client.context import AuditContext
 from fedsift.core.task import NON_NEGATIVE, SEMIDEFINITE, RowCount, Shape, task
 from fedsift.core.tensors import Array
 from fedsift.methods.ridge import RidgeSolver
-from fedsift.methods.triangles import packed
+from fedsift.methods.triangles import pack_triangles
 from fedsift.privacy import hiding
 
 
@@ -74,7 +75,7 @@ def judge_gram(context: AuditContext, setup: Setup) -> GramSums:
     return GramSums(
         moments=regression.moments(targets),
         weights=regression.own_weights(targets),
-        gram=packed(torch.from_numpy(regression.gram())).numpy(),
+        gram=pack_triangles(torch.from_numpy(regression.gram())).numpy(),
     )
 
 

@@ -11,8 +11,8 @@ import torch
 
 from fedsift.auditing.stages import leave_one_out
 from fedsift.auditing.stages.features import MAX_COLUMNS, Expansion, FeaturePlan, max_waves
-from fedsift.auditing.stages.leave_one_out import Blocks, blocks_of, left_out
-from fedsift.auditing.stages.texture import texture
+from fedsift.auditing.stages.leave_one_out import Blocks, group_blocks, leave_rows_out
+from fedsift.auditing.stages.texture import texture_features
 from fedsift.client.context import AuditContext
 from fedsift.core.evidence import NO_LABEL, Labels
 from fedsift.core.lazy_rows import HELD_BYTES, LazyRows, as_rows
@@ -62,7 +62,7 @@ def as_vectors(features: Features, seed: int) -> Array:
     """Return a table's rows as they are, and images as fixed random features of their patches."""
     if features.ndim == 2:
         return features
-    return texture(as_rows(as_images(features)), generator(seed, "texture"))
+    return texture_features(as_rows(as_images(features)), generator(seed, "texture"))
 
 
 def judged_inputs(site: Site) -> Array:
@@ -172,7 +172,9 @@ class SiteRegression:
             whitened = whitened.reshape(*places.shape, ridge.root.shape[1])
             return np.asarray(whitened @ whitened.mT)
 
-        self.store(LEVERAGES, leave_one_out.with_blocks(leverages, self._groups_left_out, hat))
+        self.store(
+            LEVERAGES, leave_one_out.append_hat_blocks(leverages, self._groups_left_out, hat)
+        )
 
     def shared_outputs(self, weights: Array) -> Array:
         """Return the shared regression's n × C outputs, each without the row itself.
@@ -181,7 +183,7 @@ class SiteRegression:
         """
         leverages = self.stored(LEVERAGES)
         fitted = self._outputs(self.plan.narrow, weights)
-        outputs = left_out(fitted, self.stored(TARGETS), leverages, self._groups_left_out)
+        outputs = leave_rows_out(fitted, self.stored(TARGETS), leverages, self._groups_left_out)
         return np.where(leverages[: len(outputs), None] < _LONE_LEVERAGE, outputs, 0)
 
     def averaged_outputs(self, weights: Array) -> Array:
@@ -211,26 +213,26 @@ class SiteRegression:
 
         given = targets[rows] - targets[rows].mean(0)
         shared = outputs[rows] - outputs[rows].mean(0)
-        _, renamed = leave_one_out.fit_rows(shared, given, _OWN_PENALTY)
+        _, renamed = leave_one_out.fit_ridge(shared, given, _OWN_PENALTY)
 
         def error_with(*more: Array) -> float:
             centred = [shared, *(each - each.mean(0) for each in more)]
-            return leave_one_out.blend(leave_one_out.products(centred, given))[1]
+            return leave_one_out.fit_blend(leave_one_out.inner_products(centred, given))[1]
 
         gain = error_with() - error_with(*(own[rows] for own in own_outputs))
         gain_by_renaming = error_with() - error_with(renamed)
         if gain < trust * _RENAMING_FACTOR * gain_by_renaming:
             return outputs
         parts = [outputs, *own_outputs]
-        inner = leave_one_out.products([part[rows] for part in parts], targets[rows])
-        return np.tensordot(leave_one_out.blend(inner)[0], parts, 1)
+        inner = leave_one_out.inner_products([part[rows] for part in parts], targets[rows])
+        return np.tensordot(leave_one_out.fit_blend(inner)[0], parts, 1)
 
     def _groups(self, rows: Indices) -> Indices:
         return self.site.groups.firsts[rows] if self.site.groups else rows
 
     @cached_property
     def _groups_left_out(self) -> Blocks:
-        return [self.rows[places] for places in blocks_of(self._groups(self.rows))]
+        return [self.rows[places] for places in group_blocks(self._groups(self.rows))]
 
     def _rng(self, purpose: str) -> np.random.Generator:
         """Nobody else can repeat its draws, and the same rows always do."""
@@ -256,7 +258,7 @@ class SiteRegression:
         rng = generator(self.plan.seed, "own", self.site.name)
         rows = rng.permutation(self.rows)[:_MAX_OWN_ROWS]
         features = expansion(self.inputs[rows])
-        blocks = blocks_of(self._groups(rows))
-        weights, outputs = leave_one_out.fit_rows(features, targets[rows], penalty, blocks)
+        blocks = group_blocks(self._groups(rows))
+        weights, outputs = leave_one_out.fit_ridge(features, targets[rows], penalty, blocks)
         own_part[rows] = outputs - features @ weights
         return weights, own_part

@@ -7,8 +7,14 @@ from typing import Annotated
 import numpy as np
 
 from fedsift.auditing.stages import feedback
-from fedsift.auditing.stages.feedback import CONFIDENCES, STEPS, Correction, JudgedRows, NewtonSums
-from fedsift.auditing.stages.sampling import Mask
+from fedsift.auditing.stages.bounds import Mask
+from fedsift.auditing.stages.feedback import (
+    RELABEL_CONFIDENCES,
+    STEP_SIZES,
+    Correction,
+    JudgedRows,
+    NewtonSums,
+)
 from fedsift.auditing.tasks.judge import Judge, with_arrays
 from fedsift.auditing.tasks.noise import judged_by_regression
 from fedsift.auditing.tasks.site_regression import FITTED, judged_inputs
@@ -105,9 +111,9 @@ class Lesson:
 class LessonSums:
     """A loss, mostly of its decided rows, with its derivatives in up to seven weights."""
 
-    losses: Annotated[Array, Shape(len(STEPS)), NON_NEGATIVE]
-    gradients: Annotated[Array, Shape(len(STEPS), "terms")]
-    hessians: Annotated[Array, Shape(len(STEPS), "terms", "terms")]
+    losses: Annotated[Array, Shape(len(STEP_SIZES)), NON_NEGATIVE]
+    gradients: Annotated[Array, Shape(len(STEP_SIZES), "terms")]
+    hessians: Annotated[Array, Shape(len(STEP_SIZES), "terms", "terms")]
     squares: Annotated[Array, Shape("terms"), NON_NEGATIVE]
     rows: Annotated[Array, Shape(1), NON_NEGATIVE]
 
@@ -147,7 +153,7 @@ def teach_moments(context: AuditContext, lesson: Lesson) -> LessonMoments:
 class Suggestions:
     """From each of four confidences, its decided rows that would be relabelled, and wrongly."""
 
-    counts: Annotated[Array, Shape(2, len(CONFIDENCES)), NON_NEGATIVE]
+    counts: Annotated[Array, Shape(2, len(RELABEL_CONFIDENCES)), NON_NEGATIVE]
 
 
 @task

@@ -11,7 +11,12 @@ from fedsift.config.trainers import ClexSettings
 from fedsift.core.errors import InputError
 from fedsift.core.stats import DatasetInfo
 from fedsift.core.trainer import Batch
-from fedsift.methods.clex import draw_others, exchange, inconsistency, suppression
+from fedsift.methods.clex import (
+    consistency_loss,
+    draw_complementary_classes,
+    exchange_logits,
+    suppression_loss,
+)
 from fedsift.methods.losses import cross_entropy
 from fedsift.models.networks.network import Network
 
@@ -51,14 +56,18 @@ class Clex(SoftLabelTrainer):
         logits, maps = network.pooled(both)
         allowed = targets > 0
         others = (~allowed).sum(1, keepdim=True)
-        swapped = draw_others(allowed, (settings.exchange * others).floor(), batch.rng)
+        swapped = draw_complementary_classes(
+            allowed, (settings.exchange * others).floor(), batch.rng
+        )
         # With two classes there is one other, and it is not spared.
-        suppressed = draw_others(allowed, (others - settings.spared).clamp(min=1), batch.rng)
+        suppressed = draw_complementary_classes(
+            allowed, (others - settings.spared).clamp(min=1), batch.rng
+        )
         views, p = logits.chunk(2), (settings.p or _NORM) if settings.normalise else None
-        loss = settings.consistency * inconsistency(maps, network.pooled.classifier.weight)
-        for view, mixed in zip(views, exchange(views[0], views[1], swapped), strict=True):
+        loss = settings.consistency * consistency_loss(maps, network.pooled.classifier.weight)
+        for view, mixed in zip(views, exchange_logits(views[0], views[1], swapped), strict=True):
             loss = loss + settings.cross_entropy * cross_entropy(view, targets)
-            loss = loss + settings.suppression * suppression(mixed, suppressed, p)
+            loss = loss + settings.suppression * suppression_loss(mixed, suppressed, p)
         if network.architecture.head == "covariance":
             loss = loss + self._head_loss(network.from_maps(both), targets.repeat(2, 1))
         return loss

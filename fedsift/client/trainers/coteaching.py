@@ -9,7 +9,7 @@ from fedsift.config.trainers import CoTeachingSettings
 from fedsift.core.errors import InputError
 from fedsift.core.stats import DatasetInfo
 from fedsift.core.trainer import Batch, Trainer
-from fedsift.methods.losses import cross_entropy, ramp, small_losses
+from fedsift.methods.losses import cross_entropy, linear_ramp, small_loss_indices
 from fedsift.models.networks.network import Network
 
 
@@ -31,8 +31,10 @@ class CoTeaching(Trainer):
         assert network.twin
         settings, targets = self.settings, batch.targets
         forget = self.config.noise.assumed_share(settings.forget_rate)
-        forget *= ramp(batch.site.round, settings.warm_up * self.config.rounds)
+        forget *= linear_ramp(batch.site.round, settings.warm_up * self.config.rounds)
         first, second = network(batch.rows), network.twin(batch.rows)
-        for_second, for_first = (small_losses(each, targets, forget) for each in (first, second))
+        for_second, for_first = (
+            small_loss_indices(each, targets, forget) for each in (first, second)
+        )
         loss = cross_entropy(first[for_first], targets[for_first])
         return loss + cross_entropy(second[for_second], targets[for_second])

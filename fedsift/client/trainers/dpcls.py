@@ -17,6 +17,7 @@ from fedsift.client.trainers.losses import SoftLabelTrainer
 from fedsift.client.trainers.on_graph import check_size, nearest_graph
 from fedsift.config.schema import Config
 from fedsift.config.trainers import DpclsSettings
+from fedsift.core.arrays import FloatArray
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import is_ambiguous, is_informative
 from fedsift.core.federation import Federation
@@ -25,9 +26,8 @@ from fedsift.core.stats import DatasetInfo, label_counts
 from fedsift.core.task import ClassIndex, RowCount, task
 from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
 from fedsift.core.trainer import ModelOutputs
-from fedsift.methods.dpcls.candidate_sets import SetDissimilarity, common_sets, membership
+from fedsift.methods.dpcls.candidate_sets import SetDissimilarity, distinct_sets, set_membership
 from fedsift.methods.dpcls.solver import MAX_EXACT_ROWS, Candidates, KernelRidge, disambiguate
-from fedsift.methods.neighbours import Array
 
 _LEAST_EXACT_ROWS = 50
 _QUICK_EXACT_ROWS = 1500  # at one site, or as much work spread over several
@@ -45,7 +45,7 @@ class CommonSets:
 @task
 def list_sets(context: TaskContext, request: None) -> CommonSets:
     settings, evidence = cast(DpclsSettings, context.config.trainer), context.site.evidence
-    sets, rows = common_sets(evidence[is_informative(evidence)])
+    sets, rows = distinct_sets(evidence[is_informative(evidence)])
     sent = min(settings.max_sets, int((rows >= context.config.privacy.least_rows).sum()))
     return CommonSets([(np.flatnonzero(sets[n]).tolist(), int(rows[n])) for n in range(sent)])
 
@@ -106,11 +106,11 @@ class Dpcls(SoftLabelTrainer):
     @classmethod
     def statistics(cls, site: Site, config: Config, constants: Tensors) -> Tensors:
         sets = constants["sets"].numpy() > 0
-        inside = site.cached("sets", lambda: membership(site.evidence, sets))
+        inside = site.cached("sets", lambda: set_membership(site.evidence, sets))
         enough = inside.sum(1) >= config.privacy.least_rows
         return {"totals": torch.from_numpy(inside @ site.memberships.numpy() * enough[:, None])}
 
-    def soft_labels(self, site: Site, model: ModelOutputs) -> Array | None:
+    def soft_labels(self, site: Site, model: ModelOutputs) -> FloatArray | None:
         if not is_ambiguous(site.evidence).any():
             return None
         known = is_informative(site.evidence)
@@ -126,7 +126,7 @@ class Dpcls(SoftLabelTrainer):
         soft[known] = confidences
         return soft
 
-    def _solve(self, site: Site, known: Candidates) -> Array:
+    def _solve(self, site: Site, known: Candidates) -> FloatArray:
         settings = self.settings
         regression = KernelRidge(site.flat_rows()[known], settings.kernel, settings.ridge)
         weights = nearest_graph(site, settings.neighbours, known)
@@ -134,7 +134,7 @@ class Dpcls(SoftLabelTrainer):
             site.evidence[known], regression.predict, weights, settings.alpha, settings.beta
         )
 
-    def _one_pass(self, site: Site, known: Candidates, fitted: Array) -> Array:
+    def _one_pass(self, site: Site, known: Candidates, fitted: FloatArray) -> FloatArray:
         """The shared model stands for the regression, and has been fitted since the last pass."""
         own, candidates = self.settings, site.evidence[known]
         sets, totals = self._sets(site, candidates, known)
@@ -151,9 +151,11 @@ class Dpcls(SoftLabelTrainer):
         site.store(add_prefix("dpcls", {name: torch.from_numpy(a) for name, a in arrays.items()}))
         return variables.confidences
 
-    def _sets(self, site: Site, candidates: Candidates, known: Candidates) -> tuple[Any, Array]:
+    def _sets(
+        self, site: Site, candidates: Candidates, known: Candidates
+    ) -> tuple[Any, FloatArray]:
         """Return the federation's sets and their totals, or the site's own if it is alone."""
         if (shared := self._inputs.constants.get("dpcls.sets")) is not None:
             return shared.numpy() > 0, self._inputs.totals["dpcls.totals"].numpy()
-        sets = common_sets(candidates)[0][: self.settings.max_sets]
-        return sets, membership(candidates, sets) @ site.memberships.numpy()[known]
+        sets = distinct_sets(candidates)[0][: self.settings.max_sets]
+        return sets, set_membership(candidates, sets) @ site.memberships.numpy()[known]

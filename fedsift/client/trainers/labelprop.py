@@ -11,13 +11,19 @@ from fedsift.client.trainers.on_graph import check_size, nearest_graph
 from fedsift.client.trainers.relay import GraphTrainer, Step
 from fedsift.config.schema import Config
 from fedsift.config.trainers import LabelPropSettings
+from fedsift.core.arrays import FloatArray
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL, from_labels, memberships
 from fedsift.core.site import Site
 from fedsift.core.stats import DatasetInfo
 from fedsift.core.trainer import ModelOutputs
-from fedsift.methods.label_propagation import as_shares, balanced, by_certainty, propagate
-from fedsift.methods.neighbours import Array, neighbour_graph
+from fedsift.methods.label_propagation import (
+    balance_classes,
+    normalise_rows,
+    propagate,
+    weight_by_certainty,
+)
+from fedsift.methods.neighbours import neighbour_graph
 from fedsift.models.networks.backbones import backbone_of
 
 MAX_DIRECT_ROWS = 10_000  # the factors of a well-connected graph are nearly dense
@@ -50,7 +56,7 @@ class LabelProp(GraphTrainer):
                 f"{site} has {rows:,}. Use iterative."
             )
 
-    def soft_labels(self, site: Site, model: ModelOutputs) -> Array | None:
+    def soft_labels(self, site: Site, model: ModelOutputs) -> FloatArray | None:
         stage = self._stage(site)
         if site.graph:
             shares = self._on_given_graph(site)
@@ -61,19 +67,19 @@ class LabelProp(GraphTrainer):
             shares = self._on_nearest(site, model)
         else:
             return None
-        soft = by_certainty(as_shares(shares * site.evidence))
+        soft = weight_by_certainty(normalise_rows(shares * site.evidence))
         # Class covariances ignore how common a class is, but a linear head would learn it.
-        return soft if site.graph or self.head == "covariance" else balanced(soft)
+        return soft if site.graph or self.head == "covariance" else balance_classes(soft)
 
-    def predict(self, site: Site, probabilities: Callable[[], Array]) -> Array | None:
+    def predict(self, site: Site, probabilities: Callable[[], FloatArray]) -> FloatArray | None:
         if not site.graph:
             return None
         shares = self._on_given_graph(site)
         # A labelled node is judged by its neighbours, as every other node already is.
-        around = as_shares(site.graph.inner @ shares)
+        around = normalise_rows(site.graph.inner @ shares)
         return np.where((site.labels.numpy() != NO_LABEL)[:, None], around, shares)
 
-    def step(self, site: Site, step: Step, model: ModelOutputs | None) -> tuple[Array, bool]:
+    def step(self, site: Site, step: Step, model: ModelOutputs | None) -> tuple[FloatArray, bool]:
         """Solve for the site's own nodes, with its neighbours' latest scores held fixed."""
         assert site.graph
         before, inflow = site.state.get("relayed.labels"), step.inflow(site.graph)
@@ -97,17 +103,17 @@ class LabelProp(GraphTrainer):
         progress = (site.round - warm_up) / (self.config.rounds - warm_up)
         return math.ceil(self.settings.refreshes * progress)
 
-    def _on_given_graph(self, site: Site) -> Array:
-        def walk() -> Array:
+    def _on_given_graph(self, site: Site) -> FloatArray:
+        def walk() -> FloatArray:
             assert site.graph
             scores = propagate(site.graph.inner, _clamped(site), self.settings.solver)
-            return as_shares(scores).astype(np.float32)
+            return normalise_rows(scores).astype(np.float32)
 
         if (relayed := site.state.get("relayed.labels")) is not None:
-            return as_shares(relayed.numpy())
+            return normalise_rows(relayed.numpy())
         return site.cached("walks", walk, version=site.labels.numpy().tobytes())
 
-    def _on_nearest(self, site: Site, model: ModelOutputs) -> Array:
+    def _on_nearest(self, site: Site, model: ModelOutputs) -> FloatArray:
         """Link each row to the model's opinion of it (Zhu, Ghahramani and Lafferty, 2003)."""
         settings = self.settings
         learned = backbone_of(self.config.model.name).needs_images
@@ -122,6 +128,6 @@ class LabelProp(GraphTrainer):
         return np.where(scores.any(1, keepdims=True), scores, believed)
 
 
-def _clamped(site: Site) -> Array:
+def _clamped(site: Site) -> FloatArray:
     """Return the single labels, one-hot. A candidate set only limits its row's result."""
     return memberships(from_labels(site.labels.numpy(), site.evidence.shape[1]))

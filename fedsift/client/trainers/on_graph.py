@@ -13,7 +13,7 @@ from fedsift.core.site import Site
 from fedsift.core.stats import SPARSE, DatasetInfo
 from fedsift.data.graph import Adjacency
 from fedsift.methods.neighbours import neighbour_graph
-from fedsift.models.networks.heads import Shallow, scaled
+from fedsift.models.networks.heads import Shallow, scale_rows
 from fedsift.models.networks.network import Network
 from fedsift.models.networks.sparse_matrix import SparseMatrix
 
@@ -65,7 +65,7 @@ def all_logits(network: Network, site: Site, device: str) -> Tensor:
         takes_sparse = rows.ndim == 2 and not isinstance(network.head, nn.Identity)
         if not takes_sparse or (rows != 0).mean() >= SPARSE or rows.min() < 0:
             return dense.to(device)
-        return SparseMatrix.of(scaled(dense, network.architecture.scaling).numpy(), device)
+        return SparseMatrix.of(scale_rows(dense, network.architecture.scaling).numpy(), device)
 
     logits: Tensor = network(site.cached("whole", whole))
     return logits

@@ -11,12 +11,12 @@ from fedsift.client.trainers import on_graph
 from fedsift.client.trainers.relay import GraphTrainer, Step
 from fedsift.config.schema import Config
 from fedsift.config.trainers import PtaSettings
+from fedsift.core.arrays import FloatArray
 from fedsift.core.site import Site
 from fedsift.core.stats import DatasetInfo
 from fedsift.core.trainer import Batch, ModelOutputs
-from fedsift.methods.label_propagation import as_shares
-from fedsift.methods.neighbours import Array
-from fedsift.methods.pta import Diffusion, adaptive_loss, exponent
+from fedsift.methods.label_propagation import normalise_rows
+from fedsift.methods.pta import Diffusion, adaptive_loss, weight_exponent
 from fedsift.models.networks.backbones import SHALLOW
 from fedsift.models.networks.network import Network
 
@@ -42,8 +42,8 @@ class Pta(GraphTrainer):
         if not info.graph:
             on_graph.check_size(info.rows)
 
-    def soft_labels(self, site: Site, model: ModelOutputs) -> Array:
-        def diffuse() -> Array:
+    def soft_labels(self, site: Site, model: ModelOutputs) -> FloatArray:
+        def diffuse() -> FloatArray:
             start = site.hard_memberships()
             return self._diffusion(site).run(start, self.settings.steps, clamp=True)
 
@@ -54,7 +54,7 @@ class Pta(GraphTrainer):
         # The covariance loss has no probabilities of its own to weight the labels by.
         if self.head == "covariance" and site.round > 1:
             epoch = (site.round - 1) * self.settings.epochs
-            soft = soft * model.probabilities() ** exponent(self.settings.form, epoch)
+            soft = soft * model.probabilities() ** weight_exponent(self.settings.form, epoch)
         return np.asarray(soft)
 
     def loss(self, network: Network, batch: Batch) -> Tensor:
@@ -65,7 +65,7 @@ class Pta(GraphTrainer):
         else:
             logits = network(batch.rows)
         settings = self.settings
-        loss = adaptive_loss(logits, batch.targets, exponent(settings.form, batch.epoch))
+        loss = adaptive_loss(logits, batch.targets, weight_exponent(settings.form, batch.epoch))
         # The published loss is weight / C times a sum over all nodes. Dividing all of it by
         # that factor gives a mean, which sites can average.
         nodes = self._inputs.rows or len(batch.site.evidence)
@@ -78,14 +78,14 @@ class Pta(GraphTrainer):
         with torch.no_grad():
             return on_graph.all_logits(network.eval(), site, self.device).cpu()
 
-    def predict(self, site: Site, probabilities: Callable[[], Array]) -> Array | None:
+    def predict(self, site: Site, probabilities: Callable[[], FloatArray]) -> FloatArray | None:
         if self.settings.fast:
             return None
         if (relayed := site.state.get("relayed.scores")) is not None:
-            return as_shares(relayed.numpy())
-        return as_shares(self._diffusion(site).run(probabilities(), self.settings.steps))
+            return normalise_rows(relayed.numpy())
+        return normalise_rows(self._diffusion(site).run(probabilities(), self.settings.steps))
 
-    def step(self, site: Site, step: Step, model: ModelOutputs | None) -> tuple[Array, bool]:
+    def step(self, site: Site, step: Step, model: ModelOutputs | None) -> tuple[FloatArray, bool]:
         assert site.graph
         stage, settings = step.stage, self.settings
         diffusion = Diffusion(site.graph.inner, settings.teleport, site.graph.leak())

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from fedsift.config.schema import IN_MEMORY, Config, DataSettings, listed
+from fedsift.config.schema import IN_MEMORY, Config, DataSettings, as_tuple
 from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, is_informative
 from fedsift.data.arrays import ArrayData
@@ -160,7 +160,7 @@ def read_test(
     """Return the rows of ``data.test`` and their labels. New names are added to ``known``."""
     key = "data.true-label" if data.true_label else "data.label"
     column = agreed.unused[bool(data.true_label)]
-    test = read_table(listed(data.test), "data.test", [column], notes, frames, data)
+    test = read_table(as_tuple(data.test), "data.test", [column], notes, frames, data)
     test = test.named_like(agreed.layout, agreed.unused)
     if image:
         test, _ = readable(test, test.named(image, "data.test"), notes)

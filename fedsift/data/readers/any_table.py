@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from fedsift.config.schema import IN_MEMORY, DataSettings, listed
+from fedsift.config.schema import IN_MEMORY, DataSettings, as_tuple
 from fedsift.core.errors import InputError, some
 from fedsift.data.cells import folded, has_decimal_commas, in_one_piece, is_arrow_text
 from fedsift.data.images import decoding as images
@@ -46,7 +46,7 @@ class _File:
 
 
 def read_rows(data: DataSettings, frames: Frames | None, notes: list[str]) -> Table:
-    return read_table(listed(data.path), "data.path", data.named_columns(), notes, frames, data)
+    return read_table(as_tuple(data.path), "data.path", data.named_columns(), notes, frames, data)
 
 
 def read_table(

@@ -6,7 +6,7 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
-from fedsift.config import own_code
+from fedsift.config import user_code
 from fedsift.config.schema import GRAPH_IN_MEMORY, IN_MEMORY
 from fedsift.core.errors import InputError, some
 
@@ -63,7 +63,7 @@ class Inputs:
     def named(self, given: dict[str, Any]) -> dict[str, Any]:
         """Do so for classes, functions, partitions and a noise matrix, which a sweep may vary."""
         plain = dict(given)
-        for key in given.keys() & set(own_code.KEYS):
+        for key in given.keys() & set(user_code.CODE_KEYS):
             if key == "sites.trainers" and isinstance(given[key], Mapping):
                 plain[key] = {site: self._name(key, own) for site, own in given[key].items()}
             else:
@@ -75,7 +75,7 @@ class Inputs:
 
     def _name(self, key: str, value: Any) -> Any:
         if hasattr(getattr(value, "func", value), "__qualname__"):
-            return own_code.register(value, self._code)
+            return user_code.register(value, self._code)
         if isinstance(value, str | os.PathLike | int | float | None):
             return value
         if key != "sites.partition":
@@ -172,8 +172,8 @@ class Inputs:
 
 def _imported(given: dict[str, Any]) -> dict[str, Any]:
     """Take the data that is named as ``package.module:name``, unless there is such a file."""
-    keys = [key for key in _SOURCES if own_code.is_reference(given.get(key))]
-    return given | {k: own_code.value_of(k, given[k]) for k in keys if not Path(given[k]).exists()}
+    keys = [key for key in _SOURCES if user_code.is_reference(given.get(key))]
+    return given | {k: user_code.value_of(k, given[k]) for k in keys if not Path(given[k]).exists()}
 
 
 def _labelled(value: Any) -> tuple[Any, Any] | None:

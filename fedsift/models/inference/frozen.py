@@ -23,7 +23,7 @@ from fedsift.models.device import repeatable
 from fedsift.models.inference.encoder_networks import POOLING_FILE, ImageNetwork, TextNetwork
 from fedsift.models.inference.feature_cache import FeatureCache, Vector
 from fedsift.models.networks.backbones import IMAGENET
-from fedsift.models.networks.pretrained import WEIGHTS, fetch
+from fedsift.models.networks.pretrained import WEIGHTS_FILE, fetch_model
 from fedsift.models.pinning import allowed_threads
 from fedsift.models.spec import BackboneSpec
 
@@ -62,19 +62,23 @@ class Frozen:
                 f"{_KEY}: {name!r} is no folder, and lacks the owner/ of a Hugging Face model. "
                 + nearest(name, SHORT_NAMES)
             )
-        self._folder = Path(name) if local else fetch(self.name, _KEY, revision)
+        self._folder = Path(name) if local else fetch_model(self.name, _KEY, revision)
         self._revision = None if local else self._folder.name
         self._device, self._mixed, self.pooling = device, precision == "mixed", pooling
         self._has_run = False
         try:
             self._config = json.loads((self._folder / "config.json").read_bytes())
-            with (self._folder / WEIGHTS).open("rb") as file:
+            with (self._folder / WEIGHTS_FILE).open("rb") as file:
                 self._sha256 = hashlib.file_digest(file, "sha256").hexdigest()
         except (OSError, ValueError) as error:
-            raise InputError(f"{_KEY}: {name} needs config.json and {WEIGHTS} ({error}).") from None
+            raise InputError(
+                f"{_KEY}: {name} needs config.json and {WEIGHTS_FILE} ({error})."
+            ) from None
         self.for_images = "vocab_size" not in self._config
         if not (self.for_images or local or self._files(_TOKENIZER)):
-            fetch(self.name, _KEY, self._revision, anew=True)  # another program took only a part
+            fetch_model(
+                self.name, _KEY, self._revision, anew=True
+            )  # another program took only a part
         if not (self.for_images or self._files(_TOKENIZER)):
             raise InputError(
                 f"{_KEY}: {name} has no tokenizer, without which every word is unknown. "

@@ -13,7 +13,7 @@ import torch
 from pydantic import ValidationError
 from torch import Tensor, nn
 
-from fedsift.config.own_code import is_reference
+from fedsift.config.user_code import is_reference
 from fedsift.core.errors import InputError, some
 from fedsift.core.lazy_rows import LazyRows
 from fedsift.core.tensors import Array, Tensors
@@ -42,7 +42,8 @@ from fedsift.models.device import choose_device, repeatable
 from fedsift.models.inference.frozen import Frozen, Progress
 from fedsift.models.inference.predictions import Predictions
 from fedsift.models.inference.site_offsets import offsets_of_new_rows
-from fedsift.models.networks.network import Architecture, Model, infer
+from fedsift.models.networks.architecture import Architecture
+from fedsift.models.networks.network import Model, infer
 from fedsift.models.spec import ModelSpec
 
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from fedsift.config.own_code import is_reference
+from fedsift.config.user_code import is_reference
 from fedsift.models.networks.small_resnet import small_resnet, strongest_responses
 
 Shape = tuple[int, ...]

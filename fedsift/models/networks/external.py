@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
-from fedsift.config import own_code
+from fedsift.config import user_code
 from fedsift.core.errors import InputError, nearest
 from fedsift.models.networks.architecture import Architecture
 from fedsift.models.networks.backbones import BACKBONES, IMAGENET, LikeImageNet
@@ -37,7 +37,7 @@ def explain_failures(architecture: Architecture, when: str = "") -> Iterator[Non
     except InputError:
         raise
     except Exception as error:
-        cause = own_code.traceback_of(error) or f"{type(error).__name__}: {error}"
+        cause = user_code.traceback_of(error) or f"{type(error).__name__}: {error}"
         fails = f"fails {when}," if when else "fails"
         raise NetworkError(
             f"model.name: {architecture.name} {fails} for {architecture.dtype} rows of shape "
@@ -53,7 +53,7 @@ def build(architecture: Architecture, normalise: bool) -> nn.Module:
         normalise: Whether a library's network is to normalise images as in its pretraining.
     """
     name = architecture.name
-    factory = own_code.resolve("model.name", name) if own_code.is_reference(name) else None
+    factory = user_code.resolve("model.name", name) if user_code.is_reference(name) else None
     with explain_failures(architecture):
         if factory is None:
             network = _from_library(name, architecture.outputs, normalise)
@@ -185,7 +185,7 @@ def default_weights(name: str) -> str:
     """Return the Hugging Face model that has ImageNet's weights for a network."""
     if name in BACKBONES:
         return f"timm/{name}.a1_in1k"
-    if not own_code.is_reference(name) and not _in_torchvision(name):
+    if not user_code.is_reference(name) and not _in_torchvision(name):
         from timm.models import get_pretrained_cfg
 
         pretraining = get_pretrained_cfg(name.removeprefix(_TIMM_PREFIX))

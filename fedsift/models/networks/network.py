@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 from typing_extensions import override
 
-from fedsift.config import own_code
+from fedsift.config import user_code
 from fedsift.core.errors import Refusal, some
 from fedsift.core.lazy_rows import LazyRows, Rows
 from fedsift.core.seeds import generator
@@ -67,9 +67,9 @@ class Network(nn.Module):
         self.architecture = architecture
         self._kind = backbone_of(architecture.name)
         self._is_external = self._kind.build is None
-        if own_code.is_reference(architecture.name):
+        if user_code.is_reference(architecture.name):
             # Importing the user's code may draw or seed, so that comes before our seeding.
-            own_code.resolve("model.name", architecture.name)
+            user_code.resolve("model.name", architecture.name)
 
         with seeded(generator(seed, draw)), one_thread():
             self.backbone, channels, self._head_width = _build_backbone(architecture)
@@ -321,7 +321,7 @@ def infer(
             return outputs.cpu()
 
     with exact_on(device.type), ExitStack() as stack:
-        if own_code.is_loaded():  # a user's network may draw random numbers even in eval mode
+        if user_code.is_loaded():  # a user's network may draw random numbers even in eval mode
             stack.enter_context(seeded(generator(0, "inference"), device.type))
         if threads > 1 and len(rows) > batch_size and not isinstance(rows, LazyRows):
             run_pinned = repeatable(device.type)(run_batch)  # each thread has its own settings

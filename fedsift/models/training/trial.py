@@ -11,8 +11,8 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
-from fedsift.config.own_code import is_reference
 from fedsift.config.schema import Config
+from fedsift.config.user_code import is_reference
 from fedsift.core.errors import some
 from fedsift.core.seeds import generator
 from fedsift.methods.losses import cross_entropy

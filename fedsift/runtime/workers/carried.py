@@ -11,7 +11,7 @@ from typing import Self
 
 import cloudpickle
 
-from fedsift.config import own_code
+from fedsift.config import user_code
 from fedsift.core.errors import InputError
 
 # A dataclass that travels by value would get a copy of this marker, which is known by its identity.
@@ -27,7 +27,7 @@ class Carried:
 
     @classmethod
     def of(cls, names: Iterable[str]) -> Self:
-        code = {name: own_code.resolve("A worker", name) for name in names}
+        code = {name: user_code.resolve("A worker", name) for name in names}
         try:
             pickled = cloudpickle.dumps(code)
         except Exception as error:  # whatever an object's own pickling raises
@@ -37,4 +37,4 @@ class Carried:
 
     def receive(self) -> None:
         sys.path += [folder for folder in self.folders if folder not in sys.path]
-        own_code.GIVEN.update(pickle.loads(self.pickled))
+        user_code.REGISTERED.update(pickle.loads(self.pickled))

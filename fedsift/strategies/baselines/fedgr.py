@@ -27,7 +27,7 @@ from fedsift.core.task import NON_NEGATIVE, Shape, task
 from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
 from fedsift.core.trainer import Batch
 from fedsift.methods.losses import row_losses
-from fedsift.methods.mixture import lower_chances
+from fedsift.methods.mixture import lower_component_probabilities
 from fedsift.models.networks.network import Network, infer
 from fedsift.strategies.fedavg import FedAvg, FedAvgState, scored_update
 from fedsift.strategies.stopping import ScoredUpdate
@@ -145,7 +145,7 @@ class FedGR(FedAvg[FedAvgState]):
             return None
         centres = (np.arange(_BINS) + 0.5) * _BIN_WIDTH
         clean = torch.from_numpy(
-            lower_chances(centres, summed.total.counts.round().numpy())
+            lower_component_probabilities(centres, summed.total.counts.round().numpy())
         ).float()
         request = RevisionRequest(**vars(self.request(state)), clean=clean)
         return self.federation.sum(train, request, list(summed.sites))

@@ -21,7 +21,7 @@ from fedsift.core.strategy import Metrics
 from fedsift.core.task import BY_CLASS, Number, task
 from fedsift.core.trainer import Batch, Loss
 from fedsift.methods.averaging import apply_mean_change
-from fedsift.methods.losses import cross_entropy, ramp
+from fedsift.methods.losses import cross_entropy, linear_ramp
 from fedsift.methods.mixture import upper_component
 from fedsift.models.networks.network import Network
 from fedsift.models.networks.roles import Role
@@ -119,7 +119,9 @@ class FedNoRo(PerSite[FedNoRoState]):
         return super().round(state, number)
 
     def collect(self, state: FedNoRoState, number: int, sites: list[str]) -> Gathered | None:
-        progress = ramp(number - self._warm_rounds, (self.config.rounds - self._warm_rounds) / 2)
+        progress = linear_ramp(
+            number - self._warm_rounds, (self.config.rounds - self._warm_rounds) / 2
+        )
         share = self.settings.distillation * math.exp(-5 * (1 - progress) ** 2)
         request = DistillationRequest(**vars(self.request(state)), noisy=state.noisy, share=share)
         return self.gather(request, sites)

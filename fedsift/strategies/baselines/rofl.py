@@ -19,7 +19,7 @@ from fedsift.core.federation import Summed
 from fedsift.core.task import NON_NEGATIVE, Like, Shape, task
 from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Batch
-from fedsift.methods.losses import cross_entropy, ramp, small_losses
+from fedsift.methods.losses import cross_entropy, linear_ramp, small_loss_indices
 from fedsift.models.networks.network import Network
 from fedsift.privacy.withholding import is_common
 from fedsift.strategies.fedavg import FedAvg, FedAvgState, scored_update
@@ -44,7 +44,7 @@ class CentroidLoss:
     def __call__(self, network: Network, batch: Batch) -> Tensor:
         hidden = network.features(batch.rows)
         logits = network.last_layer(hidden)
-        kept = small_losses(logits, batch.targets, self.forget)
+        kept = small_loss_indices(logits, batch.targets, self.forget)
         features, logits, targets = normalize(hidden[kept]), logits[kept], batch.targets[kept]
         nearest = (features.detach() @ normalize(self.centroids).T).argmax(1)
         confident = targets.gather(1, nearest[:, None]) > 0
@@ -77,7 +77,7 @@ class CentroidUpdate(ScoredUpdate):
 @task
 def train(context: TaskContext, request: CentroidRequest) -> CentroidUpdate:
     site, config, model, shared = context.site, context.config, request.model, request.centroids
-    progress = ramp(site.round, context.settings.warm_up * config.rounds)
+    progress = linear_ramp(site.round, context.settings.warm_up * config.rounds)
     start, pseudo = shared, None
     if (unknown := ~shared.any(1, keepdim=True)).any():
         start = class_means(model.embeddings(context), site.memberships).where(unknown, shared)

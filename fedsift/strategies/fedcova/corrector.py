@@ -10,10 +10,10 @@ from torch import Tensor
 
 from fedsift.auditing.stages import noise
 from fedsift.auditing.stages.assessment import smoothed_shares
+from fedsift.auditing.stages.beliefs import unverifiable
 from fedsift.auditing.stages.bounds import cohens_kappa
 from fedsift.auditing.stages.scores import Scores
-from fedsift.auditing.stages.thresholds import LEAST_KAPPA, LEAST_WITNESSES
-from fedsift.auditing.stages.verdicts import unverifiable
+from fedsift.auditing.stages.thresholds import MIN_KAPPA, MIN_ROWS_TO_VERIFY
 from fedsift.config.strategies import FedCovaSettings
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.task import Number, RowCount, Share
@@ -106,7 +106,7 @@ def _sure_agreement(scores: Scores, labels: Array) -> float:
     classes = scores.values.shape[1]
     counts = (np.bincount(each, minlength=classes) for each in (predicted, labels[rows]))
     kappa = cohens_kappa(float((predicted == labels[rows]).sum()), *counts)
-    return kappa * len(rows) / (len(rows) + LEAST_WITNESSES)
+    return kappa * len(rows) / (len(rows) + MIN_ROWS_TO_VERIFY)
 
 
 Ask = Callable[[list[str], bool], dict[str, Disagreement]]
@@ -118,7 +118,7 @@ def accept(settings: FedCovaSettings, sites: list[str], ask: Ask) -> dict[str, i
     answers = ask(sites, settings.external is None)
     rates = {site: own.rate for site, own in answers.items() if own.rate is not None}
     # If no site vouches for the classifier, it may not have learned, and all labels look wrong.
-    if settings.guard and not any(answers[site].agreement >= LEAST_KAPPA for site in rates):
+    if settings.guard and not any(answers[site].agreement >= MIN_KAPPA for site in rates):
         return {}
     chosen = noisiest(rates, settings.correct_sites)
     if settings.external and chosen:

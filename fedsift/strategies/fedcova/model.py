@@ -16,8 +16,8 @@ from fedsift.core.evidence import NO_LABEL
 from fedsift.core.lazy_rows import Rows
 from fedsift.core.tensors import Array, Tensors, add_prefix
 from fedsift.methods.fedcova.coding_rate import CodingRateLoss
-from fedsift.methods.fedcova.covariance import EMPTY, CovarianceClassifier, Moments
-from fedsift.methods.triangles import unpacked
+from fedsift.methods.fedcova.covariance import EMPTY_COUNT, CovarianceClassifier, Moments
+from fedsift.methods.triangles import unpack_triangles
 from fedsift.privacy.withholding import without_rare
 from fedsift.strategies.fedcova.corrector import classifier_for, scores_for
 
@@ -51,7 +51,7 @@ class CovarianceModel(SharedModel):
         so without this site, a class that it alone truly holds would be described by those.
         """
         site, settings, moments = context.site, self.settings, self._moments
-        if (moments.counts <= EMPTY).any():  # every site withholds some class, or lacks it
+        if (moments.counts <= EMPTY_COUNT).any():  # every site withholds some class, or lacks it
             moments = moments.filled_from(Moments.of(features, site.memberships, settings.means))
         scores, sent = torch.empty(len(features), len(moments.counts)), sent_memberships(context)
         # A site that withholds all its classes has nothing to take out, and needs no refit.
@@ -87,7 +87,7 @@ class CovarianceModel(SharedModel):
     @cached_property
     def _loss_on(self) -> Callable[[torch.device], CodingRateLoss]:
         assert self.anchors is not None
-        anchors = unpacked(self.anchors)
+        anchors = unpack_triangles(self.anchors)
         ridge = self.settings.ridge(anchors.shape[-1])
         return cache(lambda device: CodingRateLoss(anchors.to(device), ridge))
 

@@ -33,7 +33,7 @@ from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import TrainerInputs
 from fedsift.methods.averaging import apply_mean_change
 from fedsift.methods.fedcova.covariance import Moments
-from fedsift.methods.triangles import packed
+from fedsift.methods.triangles import pack_triangles
 from fedsift.models.networks.backbones import BACKBONES
 from fedsift.models.spec import ModelSpec
 from fedsift.strategies.fedcova import withheld
@@ -152,7 +152,9 @@ class FedCova(Strategy[FedCovaState]):
     def _train_sites(self, state: FedCovaState, number: int) -> Summed[CovarianceUpdate] | None:
         settings = self.settings
         sites = sample(self.config, able_sites(self.federation), number)
-        model = CovarianceModel(state.weights, settings, packed(settings.anchor * state.anchors))
+        model = CovarianceModel(
+            state.weights, settings, pack_triangles(settings.anchor * state.anchors)
+        )
         sampled_rows = None
         if any(trainer.infers_labels for trainer in trainers_of(self.federation).values()):
             model = replace(model, moments=state.moments.to_arrays())

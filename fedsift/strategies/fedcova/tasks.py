@@ -14,7 +14,7 @@ from fedsift.core.site import PROPOSED
 from fedsift.core.task import ROUNDING, Check, Like, Shapes, indefinite, task
 from fedsift.core.tensors import Tensors
 from fedsift.methods.fedcova import covariance
-from fedsift.methods.triangles import unpacked
+from fedsift.methods.triangles import unpack_triangles
 from fedsift.models.networks.network import infer
 from fedsift.strategies.fedcova.corrector import Disagreement, propose
 from fedsift.strategies.fedcova.model import CovarianceModel, sent_memberships
@@ -33,7 +33,7 @@ class MomentsRequest(ModelRequest):
 
 def _impossible(moments: Tensors, rows: float) -> str | None:
     """Features have unit length, so a class's Σ zzᵀ has a trace of its count at most."""
-    counts, scatters = moments["counts"], unpacked(moments["triangles"])
+    counts, scatters = moments["counts"], unpack_triangles(moments["triangles"])
     slack = ROUNDING * (counts.sum() + 100)
     if (counts < 0).any() or counts.sum() > rows + slack:
         return "has a negative count, or more rows than the site"
@@ -64,7 +64,7 @@ def _summed_weights(context: TaskContext, request: MomentsRequest) -> Tensor:
     sent = sent_memberships(context)
     if not request.sample or sent.numpy().sum(0).max() <= request.sample:
         return sent
-    return covariance.thinned(sent, request.sample, context.site.rng("sample"))
+    return covariance.subsample_memberships(sent, request.sample, context.site.rng("sample"))
 
 
 def _training_features(

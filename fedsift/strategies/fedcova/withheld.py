@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from fedsift.config.schema import Config
 from fedsift.core.errors import some
 from fedsift.core.stats import SiteStats, label_counts
-from fedsift.methods.fedcova.covariance import EMPTY, Moments
+from fedsift.methods.fedcova.covariance import EMPTY_COUNT, Moments
 from fedsift.privacy.hiding import hidden_rows
 
 Sites = Mapping[str, SiteStats]
@@ -49,7 +49,7 @@ def notes_on_withheld(
             "privacy.least-rows=1 may be more accurate, but gives those rows' features away."
         )
     counts = zip(classes, totals, moments.counts, strict=True)
-    unseen = [repr(name) for name, given, sent in counts if given and sent <= EMPTY]
+    unseen = [repr(name) for name, given, sent in counts if given and sent <= EMPTY_COUNT]
     if unseen:
         notes.append(f"Never predicted, as every site withholds them: {some(unseen)}.")
     if coarse:

@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from fedsift.auditing.stages import noise
-from fedsift.auditing.stages.assessment import JudgedSite, Summary, Survey, smoothed_shares
+from fedsift.auditing.stages.assessment import Summary, Survey, smoothed_shares
+from fedsift.auditing.stages.beliefs import unverifiable
 from fedsift.auditing.stages.calibration import site_offsets
+from fedsift.auditing.stages.judged_site import JudgedSite
 from fedsift.auditing.stages.scores import Scores
 from fedsift.auditing.stages.thresholds import USUAL_SHARPNESS
-from fedsift.auditing.stages.verdicts import unverifiable
 from fedsift.auditing.tasks.noise import EXTERNAL_SCORES, all_features, stored_external_scores
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.training import ModelRequest
@@ -23,7 +24,7 @@ from fedsift.core.evidence import NO_LABEL, is_informative
 from fedsift.core.site import Site
 from fedsift.core.task import NON_NEGATIVE, ROUNDING, Check, Like, Shape, Shapes, indefinite, task
 from fedsift.core.tensors import Array, Tensors
-from fedsift.methods.triangles import unpacked
+from fedsift.methods.triangles import unpack_triangles
 from fedsift.privacy import hiding
 from fedsift.strategies.fedcova_plus.model import LIKELIHOODS, POSTERIOR, ExternalModel, probe_rows
 
@@ -54,7 +55,7 @@ def _impossible(moments: Tensors, rows: float) -> str | None:
     counts = moments["counts"]
     if (counts < 0).any() or counts.sum() > rows + ROUNDING * (counts.sum() + 100):
         return "has a negative count, or more rows than the site"
-    return indefinite(unpacked(moments["triangle"]), rows)
+    return indefinite(unpack_triangles(moments["triangle"]), rows)
 
 
 @dataclass(frozen=True)

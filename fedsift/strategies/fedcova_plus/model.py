@@ -13,7 +13,7 @@ from fedsift.core.evidence import NO_LABEL
 from fedsift.core.seeds import generator
 from fedsift.core.site import Site
 from fedsift.core.tensors import Tensors, add_prefix
-from fedsift.methods.fedcova.covariance import EMPTY, IMPOSSIBLE
+from fedsift.methods.fedcova.covariance import EMPTY_COUNT, IMPOSSIBLE_SCORE
 from fedsift.methods.fedcova.discriminant import PooledMoments, discriminant, discriminant_scores
 from fedsift.privacy import hiding
 from fedsift.privacy.withholding import without_rare
@@ -31,7 +31,7 @@ def class_weights(site: Site) -> Tensor:
 
 
 def probe_rows(site: Site, share: float) -> NDArray[np.bool_]:
-    """Mark the single labels that never train: see `methods.fedcova.memory`.
+    """Mark the single labels that never train: see `methods.fedcova.plus`.
 
     A group's rows are chosen together. A label that a person has decided is never chosen.
     """
@@ -99,7 +99,7 @@ class ExternalModel(SharedModel):
         shares = torch.tensor(self.class_shares)
         scores = discriminant_scores(self._narrowed(features), others, spare, shares)
         by_targets = self.scores_of(context, features).log_softmax(1)
-        return by_targets, scores.log_softmax(1).where(scores > IMPOSSIBLE / 2, by_targets)
+        return by_targets, scores.log_softmax(1).where(scores > IMPOSSIBLE_SCORE / 2, by_targets)
 
     def with_blend_in(self, layer: str) -> Tensors:
         """Return the weights, with the same blend for all sites' moments in this last layer.
@@ -107,7 +107,7 @@ class ExternalModel(SharedModel):
         Both classifiers are linear, so to blend their weights is to blend their scores. A
         discriminant that lacks a class is left out, as that class could never be predicted.
         """
-        if not self.moments or (self.moments["counts"] <= EMPTY).any():
+        if not self.moments or (self.moments["counts"] <= EMPTY_COUNT).any():
             return self.weights
         moments = PooledMoments.from_arrays(self.moments)
         weight, bias = (tensor.float() for tensor in discriminant(moments, moments))

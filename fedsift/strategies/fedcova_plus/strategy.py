@@ -38,9 +38,9 @@ from fedsift.core.stats import DatasetInfo, label_counts
 from fedsift.core.strategy import Metrics, Outcome
 from fedsift.core.tensors import Array, Tensors, add_prefix
 from fedsift.methods.averaging import apply_mean_change, nesterov_step
-from fedsift.methods.fedcova import memory
+from fedsift.methods.fedcova import plus
 from fedsift.methods.fedcova.discriminant import PooledMoments, leading_basis
-from fedsift.methods.fedcova.targets import class_targets
+from fedsift.methods.fedcova.plus import class_targets
 from fedsift.models.networks.network import Network
 from fedsift.privacy import hiding
 from fedsift.strategies.fedavg import FedAvg, FedAvgState
@@ -121,7 +121,7 @@ class FedCovaPlus(FedAvg[PlusState]):
             return state, {}
 
         number = state.corrections + 1
-        weight = memory.score_weight(number, survey.disputes, survey.rows)
+        weight = plus.score_weight(number, survey.disputes, survey.rows)
         correction = CorrectionRequest(
             **vars(request), summary=summary, weight=weight, is_last=is_last
         )
@@ -228,7 +228,7 @@ class FedCovaPlus(FedAvg[PlusState]):
     def _probe_share(self) -> float:
         if not (self.settings.corrector and self.settings.memory):
             return 0.0
-        return memory.probe_share(sum(label_counts(self.federation.sites)))
+        return plus.probe_share(sum(label_counts(self.federation.sites)))
 
     @cached_property
     def _label_shares(self) -> Array:

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from fedsift.auditing.stages import noise
-from fedsift.auditing.stages.assessment import Probabilities
+from fedsift.auditing.stages.beliefs import unverifiable
 from fedsift.auditing.stages.calibration import site_offsets
-from fedsift.auditing.stages.verdicts import unverifiable
+from fedsift.auditing.stages.judged_site import Probabilities
 from fedsift.auditing.tasks.audit import LABEL_LIKELIHOODS
 from fedsift.auditing.tasks.judge import Judge
 from fedsift.auditing.tasks.noise import judged_by_regression

@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 import fedsift
 from fedsift import InputError
 from fedsift.cli import app
-from fedsift.models.inference.predictions import choose
+from fedsift.models.inference.predictions import choose_classes
 from fedsift.reports.next_steps import next_steps
 from fedsift.reports.noise_wording import is_clean
 
@@ -70,7 +70,7 @@ def test_predictions_have_the_labels_type_and_on_request_the_index(audit, blobs,
 
 def test_a_class_with_a_threshold_wins_from_there_and_not_below():
     chances = np.array([[0.7, 0.1, 0.2], [0.8, 0.1, 0.1], [0.3, 0.6, 0.1], [0, 0.75, 0.25]])
-    assert choose(chances, np.array([np.nan, 0.7, 0.2])).tolist() == [2, 0, 0, 2]
+    assert choose_classes(chances, np.array([np.nan, 0.7, 0.2])).tolist() == [2, 0, 0, 2]
 
 
 def test_the_command_adds_probabilities_and_takes_thresholds(audit, blobs, tmp_path):

@@ -6,7 +6,7 @@ from torch import nn
 from torch.nn.functional import dropout
 
 from fedsift import InputError
-from fedsift.config import own_code
+from fedsift.config import user_code
 from fedsift.config.parse import parse
 from fedsift.models.networks.architecture import Architecture
 from fedsift.models.networks.network import Network
@@ -32,7 +32,7 @@ class Net(nn.Module):
 
 def trial(network):
     """Return the architecture that the trial finds, and its notes."""
-    name, notes = own_code.register(lambda shape, outputs: network, {}), []
+    name, notes = user_code.register(lambda shape, outputs: network, {}), []
     return run_trial(Architecture(name, (4,), 8, 8, "linear", 3), parse({}), notes), notes
 
 
