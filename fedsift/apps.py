@@ -87,7 +87,9 @@ def _simulated_node(run_json: str) -> Node:
     simulation = simulate(config, inputs.frames, may_join=False)
     folder = RunFolder(Path(run["out"]), list(simulation.sites))
     tasks, model_type = served(simulation.config)
-    return Node(simulation.config, simulation.spec, simulation.sites, folder.site, tasks, model_type)
+    return Node(
+        simulation.config, simulation.spec, simulation.sites, folder.site, tasks, model_type
+    )
 
 
 def _serve(call: Call, context: Context) -> Reply:

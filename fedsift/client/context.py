@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fedsift.auditing.stages.verdicts import Grounds, Verdicts
+from fedsift.auditing.stages.beliefs import Grounds
+from fedsift.auditing.stages.verdicts import Verdicts
 from fedsift.client.fixed_tensors import SiteFixedTensors
 from fedsift.config.schema import Config
 from fedsift.core.evidence import Evidence

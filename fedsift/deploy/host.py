@@ -65,7 +65,9 @@ class Host:
         self.data = str(node_config["data"])
         self.folder = Path(node_config["folder"])
         required = {
-            key.removeprefix("require."): value for key, value in node_config.items() if "require." in key
+            key.removeprefix("require."): value
+            for key, value in node_config.items()
+            if "require." in key
         }
         self.ledger = SiteLedger(self.folder / "privacy.sqlite")
         self.rules = Rules(gather(required), self.ledger)
@@ -203,7 +205,9 @@ class _Run:
         keys_checked = config.privacy.level != "masked" or host.masks.roster is not None
 
         sites = self.dataset.sites(schema_of(model))
-        site_data = self.dataset.config.data.model_copy(update={"test": None})  # that is the server's
+        site_data = self.dataset.config.data.model_copy(
+            update={"test": None}
+        )  # that is the server's
         digests = data_digests(site_data, sites)
         host.rules.check_budget(self.spec.id, config.privacy)
         try:

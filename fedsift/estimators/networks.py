@@ -35,6 +35,7 @@ def _input_to_double(model: object, inputs: tuple[Any]) -> Any:
 
 class _NetworkClassifier(Classifier):
     """A classifier that trains through `fedsift.run`, in a temporary folder."""
+
     def __init__(
         self,
         *,

@@ -60,12 +60,16 @@ class DPCLS(Classifier):
                 f"DPCLS takes at most {MAX_EXACT_ROWS:,} labelled rows, not {is_labelled.sum():,}. For "
                 "more, use fedsift.run with trainer.name=dpcls."
             )
-        self._regression = KernelRidge(rows[is_labelled].astype(float), settings.kernel, settings.ridge)
+        self._regression = KernelRidge(
+            rows[is_labelled].astype(float), settings.kernel, settings.ridge
+        )
         self._targets = memberships(evidence[is_labelled])
         if is_ambiguous(evidence).any():
             graph = neighbour_graph(rows[is_labelled], settings.neighbours)
             regress = self._regression.predict
-            self._targets = disambiguate(evidence[is_labelled], regress, graph, settings.alpha, settings.beta)
+            self._targets = disambiguate(
+                evidence[is_labelled], regress, graph, settings.alpha, settings.beta
+            )
         self.label_distributions_ = self._probabilities(rows)
         self.label_distributions_[is_labelled] = self._targets
         self.transduction_ = self.classes_[self.label_distributions_.argmax(1)]

@@ -206,7 +206,9 @@ class Scorer:
         """Count the test rows in ``bins`` ranges of each class's probability."""
         return count_by_probability(self.probabilities(model), self.labels, bins)
 
-    def compare_with_local(self, folder_of: FolderOf, name: str) -> tuple[Paired | None, PairedBrier | None]:
+    def compare_with_local(
+        self, folder_of: FolderOf, name: str
+    ) -> tuple[Paired | None, PairedBrier | None]:
         """Compare the shared model with the one that a site trained alone, on its held-out rows.
 
         Returns:

@@ -9,9 +9,11 @@ import numpy as np
 import pandas as pd
 from scipy.special import softmax
 
-from fedsift.auditing.stages.assessment import JudgedSite, assess_alone, smoothed_shares
+from fedsift.auditing.stages.assessment import smoothed_shares
+from fedsift.auditing.stages.beliefs import Beliefs
+from fedsift.auditing.stages.copies import conflicting_copies, equal_rows
+from fedsift.auditing.stages.judged_site import JudgedSite, assess_alone
 from fedsift.auditing.stages.scores import Scores
-from fedsift.auditing.stages.verdicts import Beliefs, conflicting_copies, decide, equal_rows
 from fedsift.config.schema import DataSettings
 from fedsift.config.sources import gather
 from fedsift.core.arrays import FloatArray

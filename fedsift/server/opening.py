@@ -96,7 +96,9 @@ def open_run(
 
     if resolved.privacy.epsilon:  # the server may know no total
         zeros = [0] * len(schema.classes)
-        stats = {name: SiteStats(trainer=site.trainer, counts=zeros) for name, site in stats.items()}
+        stats = {
+            name: SiteStats(trainer=site.trainer, counts=zeros) for name, site in stats.items()
+        }
     return OpenedRun(resolved, spec, stats)
 
 

@@ -18,7 +18,6 @@ from fedsift.data.columns.matrices import ColumnSizes
 from fedsift.data.columns.summaries import Categories, ImageSizes, Question, Summary
 from fedsift.data.columns.survey import common_categories, summarise
 from fedsift.data.dataset import DataSchema, Dataset, LabelledRows
-from fedsift.data.images.items import float_range
 from fedsift.data.labels.classes import count_labels
 from fedsift.data.layout import Header
 from fedsift.data.tables import Indices, Table
@@ -190,6 +189,14 @@ def site_stats(context: DataContext, schema: DataSchema) -> SiteStats:
 
 
 OPENING_TASKS = (
-    header, columns, array_layout, summary, categories,
-    oddities, column_sizes, image_sizes, site_stats, histograms,
+    header,
+    columns,
+    array_layout,
+    summary,
+    categories,
+    oddities,
+    column_sizes,
+    image_sizes,
+    site_stats,
+    histograms,
 )

@@ -5,7 +5,8 @@ import time
 from collections.abc import Iterator
 from typing import Any
 
-from fedsift.auditing.stages.sampling import Estimate, NoiseBound
+from fedsift.auditing.stages.bounds import NoiseBound
+from fedsift.auditing.stages.sampling import Estimate
 from fedsift.auditing.tasks.audit import Audits, AuditTotals, audit_sites
 from fedsift.config.schema import DataSettings
 from fedsift.core.errors import some

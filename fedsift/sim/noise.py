@@ -135,12 +135,6 @@ def named_rates(rates: tuple[float, ...] | dict[str, float], sites: list[str]) -
     return dict(zip(sites, rates, strict=True))
 
 
-
-
-
-
-
-
 # The kinds of noise
 
 

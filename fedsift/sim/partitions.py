@@ -219,4 +219,10 @@ def _shards(labels: Labels, count: int, sites: SiteSettings, rng: Rng) -> Owners
     return np.asarray(rng.permutation(shard_count)[shard_of_row] % count)
 
 
-_PARTITIONS = {"iid": _iid, "quantity": _quantity, "shards": _shards, "dirichlet": _dirichlet, "bernoulli-dirichlet": _bernoulli_dirichlet}
+_PARTITIONS = {
+    "iid": _iid,
+    "quantity": _quantity,
+    "shards": _shards,
+    "dirichlet": _dirichlet,
+    "bernoulli-dirichlet": _bernoulli_dirichlet,
+}

@@ -30,8 +30,7 @@ from fedsift.data.tables import Table
 from fedsift.evaluation.scoring import Scorer
 from fedsift.messages import Call, Reply
 from fedsift.models.device import choose_device
-from fedsift.models.inference.frozen import FrozenEncoder
-from fedsift.models.inference.frozen import Progress
+from fedsift.models.inference.frozen import FrozenEncoder, Progress
 from fedsift.models.networks.architecture import Architecture
 from fedsift.models.spec import ModelSpec
 from fedsift.privacy.masks import serve_simulated

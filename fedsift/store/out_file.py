@@ -7,7 +7,6 @@ from pathlib import Path
 import pandas as pd
 
 from fedsift.core.errors import InputError
-from fedsift.data.decisions.audit_cells import read_listed
 from fedsift.data.paths import expand_paths
 from fedsift.store.csv_text import to_csv
 from fedsift.store.files import write_atomically

@@ -25,7 +25,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from fedsift.auditing.stages.features import FeaturePlan
-from fedsift.auditing.stages.leave_one_out import Sums, cross_validate, left_out
+from fedsift.auditing.stages.leave_one_out import cross_validate
 from fedsift.auditing.tasks.judge import Judge
 from fedsift.auditing.tasks.site_regression import FITTED, Setup, SiteRegression, judged_inputs
 from fedsift.client.context import AuditContext, TaskContext

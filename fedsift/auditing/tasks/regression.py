@@ -6,7 +6,8 @@ from typing import Annotated
 import numpy as np
 import torch
 
-from fedsift.auditing.stages.leave_one_out import products, reliability
+from fedsift.auditing.stages.leave_one_out import inner_products as products
+from fedsift.auditing.stages.leave_one_out import site_reliability as reliability
 from fedsift.auditing.tasks.site_regression import (
     PARTS,
     Setup,

@@ -128,7 +128,9 @@ class LabelProp(GraphTrainer):
         previous = site.state.get("relayed.labels")
         inflow = step.inflow(site)
         labels = _one_hot_labels(site)
-        scores = propagate(site.graph.inner, labels, self.settings.solver, site.graph.leak(), inflow)
+        scores = propagate(
+            site.graph.inner, labels, self.settings.solver, site.graph.leak(), inflow
+        )
         scores = scores.astype(np.float32)
         site.store({"relayed.labels": torch.from_numpy(scores)})
 

@@ -16,8 +16,8 @@ from fedsift.data.columns.dates import as_days
 from fedsift.data.columns.image_column import pictures_at
 from fedsift.data.columns.vectors import part_names, with_parts
 from fedsift.data.columns.words import FINE_BUCKETS, hashed_pieces, hashed_words
-from fedsift.data.images.decoding import Depth, Picture, lazy_images, to_8_bits
-from fedsift.data.images.given_tensors import as_images, cast_rows, read_given, storage_type
+from fedsift.data.images.decoding import Depth, Picture, lazy_images
+from fedsift.data.images.given_tensors import as_images, read_given, storage_type
 from fedsift.data.images.items import read_items
 from fedsift.data.site_data import Features, allocate
 from fedsift.data.tables import Table

@@ -9,7 +9,7 @@ import numpy as np
 from fedsift.core.errors import InputError, some
 from fedsift.core.notes import add_note
 from fedsift.data.cells import Values
-from fedsift.data.images.decoding import Decoded, Picture, decode, map_in_threads
+from fedsift.data.images.decoding import Decoded, Picture, decode
 from fedsift.data.tables import Table
 
 MAX_SIDE = 224

@@ -214,7 +214,9 @@ class FrozenEncoder:
         if not self.for_images:  # texts of like length waste the least on padding
             order.sort(key=lambda key: len(str(missing[key])))
 
-        batches = [order[start : start + _BATCH_SIZE] for start in range(0, len(order), _BATCH_SIZE)]
+        batches = [
+            order[start : start + _BATCH_SIZE] for start in range(0, len(order), _BATCH_SIZE)
+        ]
         outputs = self._forward_each([[missing[key] for key in batch] for batch in batches])
         computed: dict[bytes, Vector] = {}
         for batch, vectors in zip(batches, outputs, strict=True):

@@ -21,7 +21,6 @@ from fedsift.core.tensors import Array, Tensors
 from fedsift.data.arrays import Arrays
 from fedsift.data.cells import as_names as names
 from fedsift.data.columns.comparison import new_row_notes
-from fedsift.data.columns.dates import as_days
 from fedsift.data.columns.encoders import (
     CLIP,
     ImageEncoder,
@@ -29,10 +28,9 @@ from fedsift.data.columns.encoders import (
     TableEncoder,
     TensorEncoder,
 )
-from fedsift.data.columns.image_column import find_image_column, readable_rows
-from fedsift.data.columns.vectors import part_names, with_parts
+from fedsift.data.columns.image_column import find_image_column
+from fedsift.data.columns.vectors import with_parts
 from fedsift.data.layout import matrix_columns
-from fedsift.data.paths import existing_file
 from fedsift.data.readers.any_table import read_table
 from fedsift.data.readers.mat_file import mat_features
 from fedsift.data.readers.npz_file import npz_features
@@ -40,8 +38,7 @@ from fedsift.data.readers.python_objects import Frames
 from fedsift.data.site_data import Features
 from fedsift.data.tables import Table
 from fedsift.models.device import choose_device, repeatable
-from fedsift.models.inference.frozen import FrozenEncoder
-from fedsift.models.inference.frozen import Progress
+from fedsift.models.inference.frozen import FrozenEncoder, Progress
 from fedsift.models.inference.predictions import Predictions
 from fedsift.models.inference.site_offsets import offsets_of_new_rows
 from fedsift.models.networks.architecture import Architecture
@@ -65,6 +62,7 @@ class Predictor:
     Raises:
         InputError: The model cannot be read, or needs a factory that was not given.
     """
+
     def __init__(
         self, folder: Path, factory: str | None, device: str, sha256: str | None = None
     ) -> None:
@@ -277,5 +275,7 @@ def _table_as_matrix(table: Table, width: int, unused: Collection[str]) -> Featu
     if len(columns) != width:
         raise InputError(f"The model needs {width} columns; {table.source} has {len(columns)}.")
     matrix = np.column_stack([table.numbers(name)[0] for name in columns])
-    arrays = Arrays(Path(table.source), ["rows"], lambda _: matrix)  # checks it like a file's matrix
+    arrays = Arrays(
+        Path(table.source), ["rows"], lambda _: matrix
+    )  # checks it like a file's matrix
     return arrays.features("rows", len(table))

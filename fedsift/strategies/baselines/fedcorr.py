@@ -176,7 +176,9 @@ class FedCorr(FedAvg[FedCorrState]):
     @override
     def participants(self, state: FedCorrState, number: int) -> list[str]:
         """In stage 2, draw from the clean sites, if there are any."""
-        clean = [site for site in self.able if state.noise.get(site, 0) <= self.settings.clean_below]
+        clean = [
+            site for site in self.able if state.noise.get(site, 0) <= self.settings.clean_below
+        ]
         if clean and number <= self._end_of_stage_2:
             return sample_sites(self.config, clean, number)
         return sample_sites(self.config, self.able, number)

@@ -49,7 +49,9 @@ _STEP_MOMENTUM = 0.99  # after a training step
 _REVISION_MOMENTUM = 0.9  # after its revision by the shared network
 
 _TEMPERATURE = 0.5  # of both divergences
-_MIN_COVERAGE = 0.5  # with a ŷ for less than this share of its rows, a noisy site resets its average
+_MIN_COVERAGE = (
+    0.5  # with a ŷ for less than this share of its rows, a noisy site resets its average
+)
 
 
 # At a site: the first exchange.
@@ -186,7 +188,9 @@ class RevisedLoss:
         label_weights = self.label_weights[batch.indices].to(features.device)
         pseudo_labels = self.pseudo_labels[batch.indices].to(features.device)
 
-        pseudo_losses = cross_entropy(logits, pseudo_labels, ignore_index=NO_LABEL, reduction="none")
+        pseudo_losses = cross_entropy(
+            logits, pseudo_labels, ignore_index=NO_LABEL, reduction="none"
+        )
         label_losses = row_losses(logits, batch.targets)
         loss = pseudo_losses.lerp(label_losses, label_weights).mean()
 
@@ -232,5 +236,7 @@ class FedGR(FedAvg[FedAvgState]):
         bin_centres = (np.arange(_BINS) + 0.5) * _BIN_WIDTH
         clean = lower_component_probabilities(bin_centres, histogram.total.counts.round().numpy())
 
-        request = RevisionRequest(**vars(self.request(state)), clean=torch.from_numpy(clean).float())
+        request = RevisionRequest(
+            **vars(self.request(state)), clean=torch.from_numpy(clean).float()
+        )
         return self.federation.sum(train, request, list(histogram.sites))

@@ -17,10 +17,9 @@ from torch import Tensor
 
 from fedsift.auditing.stages import noise
 from fedsift.auditing.stages.assessment import smoothed_shares
+from fedsift.auditing.stages.beliefs import unverifiable
 from fedsift.auditing.stages.bounds import cohens_kappa
 from fedsift.auditing.stages.scores import Scores
-from fedsift.auditing.stages.thresholds import LEAST_KAPPA, LEAST_WITNESSES
-from fedsift.auditing.stages.verdicts import unverifiable
 from fedsift.config.strategies import FedCovaSettings
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.task import Number, RowCount, Share

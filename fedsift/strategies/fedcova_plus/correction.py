@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from fedsift.auditing.stages import noise
-from fedsift.auditing.stages.assessment import JudgedSite, Summary, Survey, smoothed_shares
+from fedsift.auditing.stages.assessment import Summary, Survey, smoothed_shares
+from fedsift.auditing.stages.beliefs import unverifiable
 from fedsift.auditing.stages.calibration import site_offsets
+from fedsift.auditing.stages.judged_site import JudgedSite
 from fedsift.auditing.stages.scores import Scores
 from fedsift.auditing.stages.thresholds import USUAL_SHARPNESS
-from fedsift.auditing.stages.verdicts import unverifiable
 from fedsift.auditing.tasks.noise import EXTERNAL_SCORES, all_features, stored_external_scores
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.training import ModelRequest

@@ -141,7 +141,9 @@ def test_cuda_gives_the_same_features(encoders, cache, name):
     with nullcontext() if torch.cuda.is_available() else pretend_cuda():
         on_cuda = FrozenEncoder(str(encoders[0] / name), "cuda")(items)
     shutil.rmtree(cache)
-    np.testing.assert_allclose(FrozenEncoder(str(encoders[0] / name), "cpu")(items), on_cuda, atol=1e-3)
+    np.testing.assert_allclose(
+        FrozenEncoder(str(encoders[0] / name), "cpu")(items), on_cuda, atol=1e-3
+    )
 
 
 def tiny(kind, folder):
