@@ -15,10 +15,9 @@ from fedsift.config.implied import with_audit_defaults
 from fedsift.config.parse import parse
 from fedsift.config.sources import Source, gather, is_setting
 from fedsift.core.errors import InputError
-from fedsift.core.interrupts import sigterm_interrupts
 from fedsift.core.notes import collect_notes, discard_notes
-from fedsift.core.numpy_errors import default_numpy_errors
 from fedsift.core.optional import require
+from fedsift.core.process import default_numpy_errors, sigterm_interrupts
 from fedsift.data.readers.python_objects import Inputs
 from fedsift.store.claim import choose_run_folder, pop_resume, with_stored_settings
 from fedsift.store.result_file import read_result

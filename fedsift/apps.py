@@ -16,7 +16,7 @@ from typing_extensions import override
 from fedsift.client.node import Node, create_client_app
 from fedsift.config.parse import parse
 from fedsift.config.sources import gather
-from fedsift.core.errors import InputError, RunError, tagged
+from fedsift.core.errors import InputError, RunError, tag_error
 from fedsift.data.readers.python_objects import Inputs
 from fedsift.deploy.host import serve_site
 from fedsift.deploy.server import open_deployed
@@ -74,7 +74,7 @@ def _open_job(grid: Grid, context: Context) -> Iterator[tuple[Job, Transport]]:
                 run = {"given": settings, "settings": job.config.flat(), "out": str(out)}
                 yield job, Transport(grid, json.dumps(run))
     except (InputError, RunError) as error:
-        raise type(error)(tagged(error)) from None
+        raise type(error)(tag_error(error)) from None
 
 
 @lru_cache(maxsize=1)

@@ -16,7 +16,7 @@ import typer
 
 from fedsift.config.user_code import traceback_of
 from fedsift.core.errors import InputError, RunError
-from fedsift.core.ownership import as_command
+from fedsift.core.process import as_command
 from fedsift.deploy.commands import LabelOption, ResumeOption
 from fedsift.deploy.commands import app as deploy_app
 

@@ -12,11 +12,7 @@ from fedsift.config.schema import Config, StrategySettings, TrainerSettings
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL, is_ambiguous, is_informative
 from fedsift.core.federation import Federation, Summed
-from fedsift.core.seeds import generator
-from fedsift.core.site import BELIEVED as REVISED_LABELS
-from fedsift.core.site import Site
-from fedsift.core.stats import DatasetInfo
-from fedsift.core.task import (
+from fedsift.core.result_fields import (
     BY_CLASS,
     NON_NEGATIVE,
     ClassIndex,
@@ -25,8 +21,12 @@ from fedsift.core.task import (
     RowCount,
     Shape,
     Share,
-    task,
 )
+from fedsift.core.seeds import generator
+from fedsift.core.site import CLASS_PROBABILITIES as REVISED_LABELS
+from fedsift.core.site import Site
+from fedsift.core.stats import DatasetInfo
+from fedsift.core.task import task
 from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
 from fedsift.core.trainer import Batch, ModelOutputs, Trainer
 from fedsift.models.device import seeded

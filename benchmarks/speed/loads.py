@@ -10,7 +10,7 @@ from pyarrow.csv import write_csv
 from fedsift.config.parse import parse
 from fedsift.models.networks.pretrained import starting_weights
 from fedsift.sim.simulation import simulate
-from fedsift.strategies.participants import sample
+from fedsift.strategies.participants import sample_sites
 
 PLAIN = {
     "strategy.name": "fedavg",
@@ -71,7 +71,9 @@ def export(settings: dict, folder: Path) -> str:
     work = {
         "settings": settings | {"precision": simulation.config.precision},
         "starts": np.cumsum([0, *(len(site.rows) for site in sites)]).tolist(),
-        "participants": [sample(simulation.config, range(len(sites)), round) for round in rounds],
+        "participants": [
+            sample_sites(simulation.config, range(len(sites)), round) for round in rounds
+        ],
     }
     (folder / "work.json").write_text(json.dumps(work))
     return simulation.config.precision

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from fedsift.client.context import TaskContext
 from fedsift.config.registry import TRAINERS
+from fedsift.core.arrays import Array
 from fedsift.core.codec import parse
 from fedsift.core.lazy_rows import Rows
-from fedsift.core.task import Like, Number, RowCount
-from fedsift.core.tensors import Array, Tensors, add_prefix, sha256_of, strip_prefix
+from fedsift.core.result_fields import Like, Number, RowCount
+from fedsift.core.tensors import Tensors, add_prefix, sha256_of, strip_prefix
 from fedsift.core.trainer import Loss, ModelOutputs, TrainerInputs
 from fedsift.methods.averaging import weighted_change
 from fedsift.models.networks.network import infer

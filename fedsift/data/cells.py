@@ -48,7 +48,7 @@ def _unguarded(text: pd.Series) -> pd.Series:
     return text.str.replace(r"^'([-=+@'])", r"\1", regex=True)
 
 
-def spelled(cells: pd.Series) -> pd.Series:
+def as_written(cells: pd.Series) -> pd.Series:
     """Return text as it was written, but for stray spaces, and numbers as `tidy` text."""
     codes, distinct = pd.factorize(cells)
     written, values = np.array([isinstance(v, str) for v in distinct], bool), pd.Series(distinct)
@@ -56,7 +56,7 @@ def spelled(cells: pd.Series) -> pd.Series:
     return pd.Series(np.append(text.to_numpy(object), "")[codes], cells.index, object)
 
 
-def names(cells: pd.Series) -> pd.Series:
+def as_names(cells: pd.Series) -> pd.Series:
     """Return the cells as `tidy` text, with ``""`` for a missing one."""
     codes, distinct = pd.factorize(cells)
     text = _unguarded(tidy(pd.Series(distinct)))
@@ -65,9 +65,9 @@ def names(cells: pd.Series) -> pd.Series:
     return pd.Series(np.append(text.to_numpy(object), "")[codes], cells.index, object)
 
 
-def categories(cells: pd.Series) -> pd.Series:
+def as_categories(cells: pd.Series) -> pd.Series:
     """Return the cells as `folded` names."""
-    codes, distinct = pd.factorize(names(cells))
+    codes, distinct = pd.factorize(as_names(cells))
     return pd.Series(np.array([folded(name) for name in distinct], object)[codes], dtype=object)
 
 
@@ -100,7 +100,7 @@ def joined(cells: pd.Series) -> pd.Series:
     return pd.Series(text, cells.index, object)
 
 
-def numbers(cells: pd.Series, comma: bool = False) -> tuple[Values, Mask]:
+def as_numbers(cells: pd.Series, comma: bool = False) -> tuple[Values, Mask]:
     """Return the cells as numbers, NaN where there is none, and mark the cells that hold text.
 
     The column is read with a decimal point or with a decimal comma, whichever fits more cells.
@@ -146,7 +146,7 @@ def may_have_units(cells: pd.Series) -> bool:
 
 def unit_of(cells: pd.Series) -> str:
     """Return the unit or currency that most of the cells have, if any."""
-    text = names(cells)
+    text = as_names(cells)
     text = text[text != ""]
     units = text.str.extract(r"^[-+(]*([$€£¥])|\d ?([A-Za-zµ°%$€£¥][A-Za-zµ°/²³]{0,7})$")
     counts = units[0].fillna(units[1]).value_counts()

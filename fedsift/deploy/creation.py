@@ -18,7 +18,7 @@ from fedsift.config.schema import AT_SITES, Config, DataSettings, as_tuple
 from fedsift.config.sources import FORMAT, gather, is_setting
 from fedsift.config.user_code import references_in
 from fedsift.core.errors import InputError, some
-from fedsift.data.paths import relative_names, site_names
+from fedsift.data.paths import expand_paths, relative_names, site_names
 from fedsift.deploy.compose import compose_file, container_user, write_image
 from fedsift.deploy.keys import write_rosters, write_server_keys, write_site_keys
 from fedsift.deploy.manifest import LOOPBACK, PORT, Manifest, ServerEntry, SiteEntry
@@ -165,7 +165,7 @@ def _local_sites(
     if data.is_deployed():
         return {}, settings
     patterns = [str(Path(path).expanduser()) for path in as_tuple(data.path)]
-    paths = expand(patterns, "data.path")
+    paths = expand_paths(patterns, "data.path")
     suffixes = {
         DataSettings(path=str(path), graph=not npz_table_settings(str(path))).suffix()
         for path in paths

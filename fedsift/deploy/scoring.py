@@ -18,7 +18,8 @@ from torch import Tensor
 from fedsift.config.schema import Config
 from fedsift.core.errors import some
 from fedsift.core.federation import Federation
-from fedsift.core.task import NON_NEGATIVE, Count, Number, Shape, Share, task
+from fedsift.core.result_fields import NON_NEGATIVE, Count, Number, Shape, Share
+from fedsift.core.task import task
 from fedsift.core.tensors import Tensors
 from fedsift.deploy.protocol import ScoringContext
 from fedsift.evaluation.metrics.model_figures import COARSE_BINS, SiteScores

@@ -12,8 +12,7 @@ import torch
 from fedsift.config import user_code
 from fedsift.config.schema import Config
 from fedsift.core.lazy_rows import LazyRows
-from fedsift.core.optional import callers_ray
-from fedsift.core.ownership import is_command
+from fedsift.core.process import is_command, is_ray_running
 from fedsift.data.images.decoding import PictureReader
 from fedsift.models.networks.backbones import backbone_of
 from fedsift.runtime.workers.worker_process import can_spawn, parallel_engine
@@ -81,7 +80,7 @@ def _quickest_engine(simulation: Simulation) -> Engine:
     if not _is_large(simulation):
         # In this process, the user's code can be debugged.
         return "auto" if may_spawn and not _runs_users_code(simulation) else "local"
-    engine = parallel_engine(may_spawn and not callers_ray())
+    engine = parallel_engine(may_spawn and not is_ray_running())
     if engine == "local":
         log.warning("Ray is not installed, so the sites take turns on one core.")
     return engine

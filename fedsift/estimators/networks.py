@@ -16,8 +16,8 @@ from fedsift.config.parse import parse_section
 from fedsift.config.schema import DataSettings
 from fedsift.config.sources import gather
 from fedsift.config.user_code import is_reference
+from fedsift.core.arrays import Array
 from fedsift.core.evidence import Evidence
-from fedsift.core.tensors import Array
 from fedsift.data.layout import matrix_columns
 from fedsift.data.readers.python_objects import Inputs
 from fedsift.estimators.base import Classifier, checked_graph

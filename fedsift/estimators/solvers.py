@@ -8,9 +8,9 @@ from typing_extensions import override
 
 from fedsift.config.parse import parse_section
 from fedsift.config.trainers import DpclsSettings, LabelPropSettings
+from fedsift.core.arrays import Array
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import is_ambiguous, is_informative, memberships
-from fedsift.core.tensors import Array
 from fedsift.data.graph import undirected
 from fedsift.estimators.base import Classifier, checked_graph
 from fedsift.methods.dpcls.solver import (

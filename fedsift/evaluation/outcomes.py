@@ -12,10 +12,11 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from fedsift.core.arrays import Array
 from fedsift.core.errors import StoreError
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, is_informative, single_labels
-from fedsift.core.site import BELIEVED
-from fedsift.core.tensors import Array, Tensors
+from fedsift.core.site import CLASS_PROBABILITIES
+from fedsift.core.tensors import Tensors
 from fedsift.data.decisions.spreadsheets import unprotected
 from fedsift.data.site_data import SiteData
 from fedsift.evaluation.metrics.curves import ranking_metrics
@@ -60,8 +61,8 @@ def wrong_among_trained(truth: Truth, state: Tensors) -> tuple[int, int]:
     labels = np.asarray(state.get("labels", truth.training_labels))
     if "soft" in state:
         labels = np.where(labels == NO_LABEL, _likeliest(state["soft"].numpy()), labels)
-    if BELIEVED in state:
-        labels = _likeliest(state[BELIEVED].numpy())
+    if CLASS_PROBABILITIES in state:
+        labels = _likeliest(state[CLASS_PROBABILITIES].numpy())
     true = truth.labels[: len(labels)]
     is_scored = (labels != NO_LABEL) & (true != NO_LABEL)
     return int((labels != true)[is_scored].sum()), int(is_scored.sum())

@@ -22,7 +22,7 @@ from fedsift.core.arrays import FloatArray
 from fedsift.core.evidence import NO_LABEL, Labels, single_labels
 from fedsift.core.lazy_rows import Rows, as_rows
 from fedsift.core.site import PROPOSED
-from fedsift.core.tensors import Tensors, where_it_fits
+from fedsift.core.tensors import Tensors, to_device_if_fits
 from fedsift.data.site_data import Features
 from fedsift.data.tables import Names
 from fedsift.evaluation.metrics.curves import Counts, class_figures, count_by_probability
@@ -106,7 +106,7 @@ class Scorer:
 
     @cached_property
     def _rows_on_device(self) -> Rows:
-        return where_it_fits(as_rows(self.features), self.config.device)
+        return to_device_if_fits(as_rows(self.features), self.config.device)
 
     def accuracy(self, state: Tensors) -> dict[str, float | None]:
         """Return a model's accuracy, plain and as the mean over classes, on the test rows."""

@@ -11,7 +11,7 @@ import torch
 
 from fedsift.config import user_code
 from fedsift.core.errors import InputError, first_line
-from fedsift.core.global_generators import seeded_globals
+from fedsift.core.seeds import seeded_globals
 from fedsift.models.pinning import CUBLAS_WORKSPACE, pinned_settings
 
 if TYPE_CHECKING:

@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 
-from fedsift.core.numpy_errors import default_numpy_errors
+from fedsift.core.process import default_numpy_errors
 
 CUBLAS_WORKSPACE = "CUBLAS_WORKSPACE_CONFIG"
 

@@ -16,7 +16,8 @@ from typing_extensions import override
 from fedsift.config.schema import Config
 from fedsift.core.errors import RunError, StoreError
 from fedsift.core.federation import Cohorts, Federation, Names, Summed
-from fedsift.core.task import Q, R, Shapes, Task
+from fedsift.core.result_fields import Shapes
+from fedsift.core.task import Q, R, Task
 from fedsift.privacy import gaussian
 from fedsift.privacy.mechanism import Account, Mechanism
 from fedsift.privacy.row_level import RowLevel

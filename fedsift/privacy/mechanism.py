@@ -7,7 +7,8 @@ from typing import Any, ClassVar, Protocol, TypeVar
 from fedsift.config.schema import Config
 from fedsift.core.errors import Refusal
 from fedsift.core.federation import Summed
-from fedsift.core.task import Clipped, PerRow, Q, R, Task
+from fedsift.core.result_fields import Clipped, PerRow
+from fedsift.core.task import Q, R, Task
 from fedsift.core.tensors import Tensors
 from fedsift.privacy import gaussian
 

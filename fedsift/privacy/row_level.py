@@ -13,7 +13,8 @@ from typing_extensions import override
 
 from fedsift.core.errors import Refusal
 from fedsift.core.federation import Summed
-from fedsift.core.task import PerRow, Q, R, Task
+from fedsift.core.result_fields import PerRow
+from fedsift.core.task import Q, R, Task
 from fedsift.core.tensors import Tensors
 from fedsift.privacy import gaussian
 from fedsift.privacy.mechanism import MAX_SHARE, Account, Mechanism, marks_of

@@ -12,7 +12,8 @@ from typing import Any
 from typing_extensions import override
 
 from fedsift.core.federation import Summed
-from fedsift.core.task import Clipped, Q, R, Task, of_field
+from fedsift.core.result_fields import Clipped
+from fedsift.core.task import Q, R, Task, tensors_of_field
 from fedsift.core.tensors import Tensors
 from fedsift.privacy import gaussian
 from fedsift.privacy.mechanism import Account, Mechanism, marks_of
@@ -36,7 +37,9 @@ class SiteLevel(Mechanism):
             tensors = {name: tensor.float() for name, tensor in arrays.items()}  # as they are sent
             for field, bound in bounds.items():
                 length = self._max_length(bound)
-                tensors.update(gaussian.clipped(of_field(field, tensors), length, bound.fill))
+                tensors.update(
+                    gaussian.clipped(tensors_of_field(field, tensors), length, bound.fill)
+                )
             return tensors
 
         return clip
@@ -57,7 +60,7 @@ class SiteLevel(Mechanism):
         deviations = {}
         for field, bound in bounds_of(task).items():
             deviations[field] = multiplier * self._max_length(bound) / math.sqrt(bound.budget)
-            for name, tensor in of_field(field, exact).items():
+            for name, tensor in tensors_of_field(field, exact).items():
                 noisy[name] = tensor + deviations[field] * gaussian.secret_noise(tensor)
         return Summed(task.join(noisy, {}), summed.sites, deviations)
 

@@ -14,6 +14,7 @@ from fedsift.auditing.stages.beliefs import Beliefs
 from fedsift.auditing.stages.copies import conflicting_copies, equal_rows
 from fedsift.auditing.stages.judged_site import JudgedSite, assess_alone
 from fedsift.auditing.stages.scores import Scores
+from fedsift.auditing.stages.verdicts import make_verdicts
 from fedsift.config.schema import DataSettings
 from fedsift.config.sources import gather
 from fedsift.core.arrays import FloatArray
@@ -68,7 +69,7 @@ def check(
     inputs = np.asarray(features) if features.ndim == 2 else logits
     beliefs = assess_new_rows(inputs, logits, evidence, bool(result.get("model_learned")))
     beliefs = replace(beliefs, kept=beliefs.kept | has_unknown_class)
-    verdicts = decide(beliefs, evidence, None, int(settings["seed"]), "check")
+    verdicts = make_verdicts(beliefs, evidence, None, int(settings["seed"]), "check")
 
     site_names = site_names_in(table, source.roles["data.site"]) if source.site_in_id else None
     files = table.files if len(table.parts) > 1 else None

@@ -10,8 +10,9 @@ from fedsift.config.registry import TRAINERS
 from fedsift.core.errors import StoreError
 from fedsift.core.exact_sum import SCALE
 from fedsift.core.federation import Cohorts
+from fedsift.core.result_fields import Check, Shapes
 from fedsift.core.stats import SiteStats
-from fedsift.core.task import Check, InvalidResult, Shapes, Task, Values, check_tensors
+from fedsift.core.task import InvalidResult, Task, Values, check_tensors
 from fedsift.core.tensors import Tensors
 from fedsift.messages import Call, Reply
 from fedsift.privacy.masks import CHECK, PUBLIC_KEY, Secrets

@@ -10,14 +10,16 @@ from fedsift.client.trainers.choice import trainer_for
 from fedsift.core.errors import Refusal
 from fedsift.core.evidence import single_labels
 from fedsift.core.notes import add_notes
+from fedsift.core.result_fields import Count
 from fedsift.core.stats import SiteStats
-from fedsift.core.task import Count, task
+from fedsift.core.task import task
 from fedsift.data.columns.comparison import Oddities, compare, site_notes, units_of
 from fedsift.data.columns.encoders import TableEncoder
 from fedsift.data.columns.matrices import ColumnSizes
 from fedsift.data.columns.summaries import Categories, ImageSizes, Question, Summary
 from fedsift.data.columns.survey import common_categories, summarise
 from fedsift.data.dataset import DataSchema, Dataset, LabelledRows
+from fedsift.data.images.items import float_range
 from fedsift.data.labels.classes import count_labels
 from fedsift.data.layout import Header
 from fedsift.data.tables import Indices, Table
@@ -174,11 +176,11 @@ def image_sizes(context: DataContext, schema: DataSchema) -> ImageSizes:
     dataset, places = context.training_rows(schema)
     assert dataset.cells
     assert dataset.cells.shapes is not None
-    sizes = Sizes.of(dataset.cells.shapes[places])
+    sizes = ImageSizes.of(dataset.cells.shapes[places])
     items = dataset.cells.table.items
     if all(source.as_bytes for source in items):
         return sizes
-    return sizes.model_copy(update={"own": items[0].shape, "floats": range_of(items)})
+    return sizes.model_copy(update={"own": items[0].shape, "floats": float_range(items)})
 
 
 @task

@@ -11,8 +11,9 @@ from torch import Tensor
 from fedsift.client.dataset import DataContext
 from fedsift.core.arrays import FloatArray
 from fedsift.core.federation import Federation
+from fedsift.core.result_fields import Shape
 from fedsift.core.stats import DatasetInfo
-from fedsift.core.task import Shape, task
+from fedsift.core.task import task
 from fedsift.data.dataset import DataSchema
 from fedsift.methods import quantiles
 from fedsift.models.networks.heads import Pieces

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 from fedsift.config.schema import NoiseSettings
 from fedsift.core.errors import InputError, nearest, some
 from fedsift.core.notes import discard_notes
-from fedsift.data.cells import folded, has_decimal_commas, numbers, tidy
+from fedsift.data.cells import as_numbers, folded, has_decimal_commas, tidy
+from fedsift.data.paths import existing_file
 from fedsift.data.readers.array_table import read_npy
 from fedsift.data.readers.delimited import read_cells
 from fedsift.data.readers.sheet_layout import without_blank_rows
@@ -75,7 +76,7 @@ def _read_matrix(name: str, classes: list[str]) -> Matrix:
     A first row or column beyond the C × C numbers must name the classes, in any order. If the file
     has only one of the two, that order holds for both rows and columns.
     """
-    path = one_file(name, "noise.matrix")
+    path = existing_file(name, "noise.matrix")
     cells = _read_matrix_cells(path)
     class_count = len(classes)
     first_row = 1 if cells.shape[0] == class_count + 1 else 0
@@ -85,7 +86,7 @@ def _read_matrix(name: str, classes: list[str]) -> Matrix:
 
     body = cells.iloc[first_row:, first_column:]
     texts = pd.Series(body.to_numpy(object).ravel(), dtype=str)
-    values, _ = numbers(texts, bool(has_decimal_commas(texts)))
+    values, _ = as_numbers(texts, bool(has_decimal_commas(texts)))
     matrix = values.reshape(body.shape)
     order = row_order or column_order
     if order and matrix.shape == (class_count, class_count):

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pandas as pd
 
+from  import read_audit_cells
 from fedsift.core.errors import InputError
 from fedsift.data.paths import expand_paths
 from fedsift.store.csv_text import to_csv

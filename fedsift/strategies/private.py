@@ -20,9 +20,10 @@ from fedsift.client.context import TaskContext
 from fedsift.client.training import ModelRequest, SharedModel, infer_labels
 from fedsift.config.schema import Config
 from fedsift.core.federation import Summed
+from fedsift.core.result_fields import Clipped, Like, Shape
 from fedsift.core.stats import DatasetInfo
 from fedsift.core.strategy import Metrics, State, Strategy, TrainingOutcome
-from fedsift.core.task import Clipped, Like, Shape, Task, task
+from fedsift.core.task import Task, task
 from fedsift.core.tensors import Tensors
 from fedsift.methods.averaging import apply_mean_change, weighted_change
 from fedsift.methods.fedcova.covariance import Moments
@@ -36,7 +37,7 @@ from fedsift.strategies.fedcova.model import (
     sent_memberships,
 )
 from fedsift.strategies.fedcova.strategy import FedCova
-from fedsift.strategies.participants import sample
+from fedsift.strategies.participants import sample_sites
 
 # Noise could make these negative:
 _MIN_VARIANCE = 0.01  # of a normalising layer
@@ -125,7 +126,7 @@ class PrivateFedAvg(Strategy[PrivateState]):
     @override
     def round(self, state: PrivateState, number: int) -> tuple[PrivateState, Metrics]:
         (training_task,) = self.tasks
-        sites = sample(self.config, sorted(self.federation.sites), number)
+        sites = sample_sites(self.config, sorted(self.federation.sites), number)
         noisy = self.federation.sum(training_task, self.request(state), sites)
         if noisy is None:
             return state, {"sites": 0}

@@ -25,7 +25,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from fedsift.auditing.stages.features import FeaturePlan
-from fedsift.auditing.stages.leave_one_out import cross_validate
+from fedsift.auditing.stages.leave_one_out import RegressionSums, cross_validate, leave_rows_out
 from fedsift.auditing.tasks.judge import Judge
 from fedsift.auditing.tasks.site_regression import FITTED, Setup, SiteRegression, judged_inputs
 from fedsift.client.context import AuditContext, TaskContext
@@ -35,10 +35,11 @@ from fedsift.core.arrays import FloatArray
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.federation import Summed
+from fedsift.core.result_fields import PerRow, Shape
 from fedsift.core.site import Site
 from fedsift.core.stats import DatasetInfo
 from fedsift.core.strategy import Metrics, State, Strategy, TrainingOutcome
-from fedsift.core.task import PerRow, Q, R, Shape, Task, task
+from fedsift.core.task import Q, R, Task, task
 from fedsift.core.tensors import Tensors
 from fedsift.data.columns.encoders import usual_length
 from fedsift.methods.ridge import RidgeSolver
@@ -137,7 +138,7 @@ class Fit:
         for block in _blocks(indices):
             features = self.scale.features(rows[block])
             leverages = self.regression.leverages(features) * was_summed[block]
-            fitted.append(left_out(features @ self.weights, targets[block], leverages))
+            fitted.append(leave_rows_out(features @ self.weights, targets[block], leverages))
         return np.vstack(fitted)
 
 
@@ -318,7 +319,7 @@ def _fit_regression(scale: Scale, row_count: float, noisy: Summed[RowGram]) -> t
     moments = scale.longest_target * noisy.total.moments.numpy()
     noise_variance = (scale.longest_target * noisy.noise["moments"]) ** 2
     target_squares = row_count * float(1 - scale.shares @ scale.shares)
-    sums = Sums(gram, moments, target_squares, noise_variance, added_diagonal)
+    sums = RegressionSums(gram, moments, target_squares, noise_variance, added_diagonal)
     regression = cross_validate(sums, row_count, [np.ones(scale.inputs)]).ridge
 
     # Compare the outputs' variance with what the noise on the moments would give by itself.

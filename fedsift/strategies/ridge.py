@@ -27,13 +27,15 @@ from fedsift.client.trainers.exchanges import init_trainers
 from fedsift.client.training import ModelRequest, SharedModel, Trained, infer_labels, statistics_at
 from fedsift.config.schema import Config
 from fedsift.config.trainers import DpclsSettings
+from fedsift.core.arrays import Array
 from fedsift.core.errors import InputError, RunError
 from fedsift.core.evidence import is_informative
 from fedsift.core.federation import Summed
+from fedsift.core.result_fields import SEMIDEFINITE, Like, Number, RowCount, Shape
 from fedsift.core.stats import DatasetInfo
 from fedsift.core.strategy import Metrics, State, Strategy, TrainingOutcome
-from fedsift.core.task import SEMIDEFINITE, Like, Number, RowCount, Shape, task
-from fedsift.core.tensors import Array, Tensors
+from fedsift.core.task import task
+from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import TrainerInputs
 from fedsift.methods.ridge import RidgeSolver, free_intercept, solve_wide, with_intercept
 from fedsift.models.networks.backbones import BACKBONES

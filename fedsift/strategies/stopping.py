@@ -9,7 +9,7 @@ import numpy as np
 from fedsift.client.context import TaskContext
 from fedsift.client.training import NEGLIGIBLE, Update
 from fedsift.core.evidence import is_informative
-from fedsift.core.task import Number, RowCount
+from fedsift.core.result_fields import Number, RowCount
 from fedsift.core.tensors import Tensors
 
 

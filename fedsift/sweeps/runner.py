@@ -14,7 +14,8 @@ import joblib
 import pandas as pd
 
 from fedsift.core.errors import InputError, some
-from fedsift.core.optional import callers_ray, require
+from fedsift.core.optional import require
+from fedsift.core.process import is_ray_running
 from fedsift.runtime.workers.worker_process import can_spawn, parallel_engine
 from fedsift.store.files import write_atomically
 from fedsift.store.result_file import read_metrics
@@ -128,7 +129,7 @@ def _choose_engine(plan: Plan, cores: int) -> str:
     """Choose where the cells run. A Ray that the caller has started is used as it is."""
     if plan.engine in ("local", "ray"):
         return plan.engine
-    if plan.engine == "auto" and callers_ray():
+    if plan.engine == "auto" and is_ray_running():
         return "ray"
     if plan.engine == "auto" and cores < 2:
         return "local"

@@ -13,7 +13,8 @@ from hypothesis import strategies as st
 
 from fedsift.core.codec import pack, parse, unpack
 from fedsift.core.federation import add_up
-from fedsift.core.task import InvalidResult, Like, RowCount, Shape, task
+from fedsift.core.result_fields import Like, RowCount, Shape
+from fedsift.core.task import InvalidResult, task
 from fedsift.messages import Call, Reply, pack_request
 
 KEYS = st.text(max_size=3) | st.sampled_from(["$tensor", "$set", "a.b", "a"]) | st.integers()

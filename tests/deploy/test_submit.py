@@ -4,7 +4,7 @@ import httpx
 import pytest
 
 from fedsift import InputError, RunError
-from fedsift.core.errors import tagged
+from fedsift.core.errors import tag_error
 from fedsift.deploy.submit import MAX_CRASHES, submit
 
 
@@ -35,7 +35,7 @@ class SuperLink:
 @pytest.mark.parametrize("kind", [InputError, RunError])
 def test_a_death_is_resumed_but_the_runs_own_error_is_passed_on(tmp_path, kind):
     link = SuperLink(
-        None, "No response", f"ServerApp failed with exception: {tagged(kind('Why.'))}"
+        None, "No response", f"ServerApp failed with exception: {tag_error(kind('Why.'))}"
     )
     with pytest.raises(kind, match=r"^Why\.$"):
         submit(link, {}, tmp_path, resume=False)

@@ -18,7 +18,7 @@ from fedsift.config.sources import gather
 from fedsift.methods import quantiles
 from fedsift.methods.triangles import unpack_triangles
 from fedsift.privacy.gaussian import cost_of
-from fedsift.server.pieces import Cells
+from fedsift.server.pieces import HistogramRequest
 from fedsift.sim.simulation import simulate
 from fedsift.strategies.sift import strategy as sift
 from fedsift.strategies.sift.linear import STEPS
@@ -113,7 +113,10 @@ def test_the_one_row_of_a_class_does_not_show_in_a_gradient(recorded, least_rows
 
 def test_histograms_neither_link_a_rows_values_nor_single_them_out(recorded):
     run, rows = recorded(patients((80, 80)))
-    seen, edges = run.total("histograms")["counts"], run.request("histograms", Cells).edges
+    seen, edges = (
+        run.total("histograms")["counts"],
+        run.request("histograms", HistogramRequest).edges,
+    )
     assert seen.shape == (5, 80 / 8)
     others = np.sort(np.vstack([*rows.values()]), 0)  # the same values, in other rows
     assert 0.3 < (seen - quantiles.histograms(others, edges)).std() < 0.8  # jitter alone

@@ -14,8 +14,9 @@ from fedsift import RunError
 from fedsift.config.schema import PrivacySettings
 from fedsift.core.errors import Refusal
 from fedsift.core.exact_sum import SCALE, ExactSum
+from fedsift.core.result_fields import NON_NEGATIVE, Shape
 from fedsift.core.stats import SiteStats
-from fedsift.core.task import NON_NEGATIVE, InvalidResult, Shape, task
+from fedsift.core.task import InvalidResult, task
 from fedsift.messages import Reply
 from fedsift.privacy.masks import UNMASK, MaskSpec, SiteMasks, unmask
 from fedsift.privacy.secret_sharing import PRIME, combine, split

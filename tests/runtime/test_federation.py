@@ -12,8 +12,9 @@ from flwr.proto.node_pb2 import NodeInfo
 import fedsift
 from fedsift.auditing.tasks.audit import audit
 from fedsift.client.trainers.dpcls import list_sets
+from fedsift.core.result_fields import SEMIDEFINITE, Number, RowCount, Shape
 from fedsift.core.stats import SiteStats
-from fedsift.core.task import SEMIDEFINITE, InvalidResult, Number, RowCount, Shape, task
+from fedsift.core.task import InvalidResult, task
 from fedsift.engines.worker import Worker
 from fedsift.messages import ROLL_CALL, Call, Reply
 from fedsift.privacy import hiding

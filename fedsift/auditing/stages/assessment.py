@@ -16,8 +16,8 @@ import numpy as np
 
 from fedsift.auditing.stages import bounds, noise, thresholds
 from fedsift.auditing.stages.bounds import LEVELS, ZONES, NoiseBound
-from fedsift.core.task import NON_NEGATIVE, Shape
-from fedsift.core.tensors import Array
+from fedsift.core.arrays import Array
+from fedsift.core.result_fields import NON_NEGATIVE, Shape
 
 SURENESS_EDGES = 2 ** np.arange(-12, 8, 1 / 12)
 """The edges of the fine histogram of `Scores.sureness`, from which the levels are cut."""

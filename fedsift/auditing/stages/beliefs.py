@@ -15,9 +15,9 @@ from fedsift.auditing.stages.bounds import Mask, NoiseBound
 from fedsift.auditing.stages.feedback import Correction, JudgedRows
 from fedsift.auditing.stages.judged_site import JudgedSite
 from fedsift.auditing.stages.sampling import Estimate
+from fedsift.core.arrays import Array
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, single_labels
-from fedsift.core.tensors import Array
 
 
 @dataclass(frozen=True)

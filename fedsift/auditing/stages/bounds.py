@@ -30,8 +30,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsift.auditing.stages import thresholds
+from fedsift.core.arrays import Array
 from fedsift.core.evidence import Labels
-from fedsift.core.tensors import Array
 
 LEVELS = 8
 ZONES = 4

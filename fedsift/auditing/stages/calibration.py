@@ -5,7 +5,7 @@ from scipy.special import softmax
 
 from fedsift.auditing.stages import thresholds
 from fedsift.auditing.stages.noise import posterior
-from fedsift.core.tensors import Array
+from fedsift.core.arrays import Array
 
 TEMPERATURES = 2 ** (np.arange(-18, 19) / 6)
 """The temperatures that are tried, from 1/8 to 8."""

@@ -3,9 +3,9 @@
 import numpy as np
 
 from fedsift.auditing.stages.bounds import Mask
+from fedsift.core.arrays import Array
 from fedsift.core.evidence import NO_LABEL, Labels
 from fedsift.core.site import Groups
-from fedsift.core.tensors import Array
 
 _MAX_CHANCE_MATCHES = 0.1  # if chance would give a row more equals than this, they are no copies
 _BLOCK_ROWS = 4096  # limits memory

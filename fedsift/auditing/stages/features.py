@@ -12,8 +12,8 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsift.core.arrays import Array
 from fedsift.core.seeds import generator
-from fedsift.core.tensors import Array
 from fedsift.privacy import hiding
 
 # The weightings of an `Expansion`'s four blocks, among which cross-validation chooses.

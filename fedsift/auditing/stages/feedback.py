@@ -32,9 +32,9 @@ from typing_extensions import override
 
 from fedsift.auditing.stages.scores import soft_log
 from fedsift.auditing.stages.thresholds import RELABEL_PRECISION
+from fedsift.core.arrays import Array
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL, Labels
-from fedsift.core.tensors import Array
 
 MIN_DECISIONS = 10
 """The number of decisions, over all sites, below which nothing is corrected."""

@@ -15,9 +15,9 @@ from fedsift.auditing.stages import bounds, noise, thresholds
 from fedsift.auditing.stages.assessment import SURENESS_EDGES, Assessment, Summary, Survey, Tallies
 from fedsift.auditing.stages.bounds import AGREED, LEVELS
 from fedsift.auditing.stages.scores import Scores
+from fedsift.core.arrays import Array
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels
 from fedsift.core.site import Groups
-from fedsift.core.tensors import Array
 
 # How likely a wrong label is to be a class that the site never uses, relative to one that it uses.
 _UNUSED_LABEL_WEIGHT = 0.01

@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 from scipy.linalg import eigh
 
 from fedsift.auditing.stages.thresholds import MIN_LOG_LIKELIHOOD_GAIN
-from fedsift.core.tensors import Array
+from fedsift.core.arrays import Array
 from fedsift.methods.ridge import RidgeSolver
 
 PENALTIES = 10 ** np.arange(-2.5, 3.6, 0.5)  # those that cross-validation chooses among

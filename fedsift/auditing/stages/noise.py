@@ -27,8 +27,8 @@ from scipy.special import logsumexp, softmax
 
 from fedsift.auditing.stages import thresholds
 from fedsift.auditing.stages.scores import Scores
+from fedsift.core.arrays import Array
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, single_labels
-from fedsift.core.tensors import Array
 
 SHARPNESSES = np.array([0, 0.25, 0.5, *2 ** (np.arange(8) / 2)])
 """The values of β that are tried. At 0, the scores are ignored."""

@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsift.auditing.stages.bounds import Mask, NoiseBound
-from fedsift.core.tensors import Array
+from fedsift.core.arrays import Array
 
 MIN_SAMPLE_SIZE = 10  # the decisions, in the queue's order, that an interval needs
 NEXT_DECISIONS = 50  # reports predict how many wrong labels so many more decisions would find

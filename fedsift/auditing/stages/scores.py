@@ -12,8 +12,8 @@ import numpy as np
 from scipy.special import log_softmax, logsumexp
 
 from fedsift.auditing.stages.thresholds import USUAL_SHARPNESS
+from fedsift.core.arrays import Array
 from fedsift.core.evidence import Labels
-from fedsift.core.tensors import Array
 
 # A model's logits are scaled until the median row has this gap, in log odds, between its best two.
 _USUAL_MARGIN = 6.0

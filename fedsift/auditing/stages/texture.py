@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fedsift.core.arrays import Array
 from fedsift.core.lazy_rows import Rows
-from fedsift.core.tensors import Array
 
 _MAX_SIDE = 32  # in pixels; larger images are scaled down
 _PATCH_SIDE = 5  # in pixels, which is also the side of a filter

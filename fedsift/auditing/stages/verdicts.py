@@ -19,10 +19,10 @@ from fedsift.auditing.stages import noise, thresholds
 from fedsift.auditing.stages.beliefs import Beliefs
 from fedsift.auditing.stages.bounds import NoiseBound
 from fedsift.auditing.stages.sampling import NEXT_DECISIONS, Estimate, draw_queue
+from fedsift.core.arrays import Array
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL, Evidence, class_counts, single_labels
 from fedsift.core.seeds import generator
-from fedsift.core.tensors import Array
 
 MAX_CONFUSIONS = 5  # how many pairs of confused classes a site reports
 

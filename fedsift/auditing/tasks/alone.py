@@ -13,10 +13,11 @@ from torch import Tensor, nn
 from fedsift.auditing.tasks.site_regression import judged_inputs
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.training import SharedModel
+from fedsift.core.arrays import Array
 from fedsift.core.evidence import NO_LABEL, Labels
 from fedsift.core.lazy_rows import as_rows
 from fedsift.core.stats import SPARSE
-from fedsift.core.tensors import Array, Tensors
+from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Batch
 from fedsift.data.cells import Mask
 from fedsift.evaluation.metrics.model_figures import brier_scores

@@ -24,13 +24,12 @@ from fedsift.client.context import AuditContext
 from fedsift.client.trainers.exchanges import propagate
 from fedsift.client.training import AnyModel
 from fedsift.config.schema import Config
+from fedsift.core.arrays import Array
 from fedsift.core.decisions import Decisions
 from fedsift.core.errors import some
 from fedsift.core.evidence import NO_LABEL, Labels, class_counts, single_labels
 from fedsift.core.federation import Federation
-from fedsift.core.stats import label_counts
-from fedsift.core.strategy import TrainingOutcome
-from fedsift.core.task import (
+from fedsift.core.result_fields import (
     BY_CLASS,
     ClassCounts,
     ClassIndex,
@@ -38,9 +37,10 @@ from fedsift.core.task import (
     Number,
     RowCount,
     Share,
-    task,
 )
-from fedsift.core.tensors import Array
+from fedsift.core.stats import label_counts
+from fedsift.core.strategy import TrainingOutcome
+from fedsift.core.task import task
 from fedsift.models.spec import ModelSpec
 from fedsift.reports.summary import what_was_marked
 

@@ -18,10 +18,10 @@ from fedsift.auditing.stages.feedback import Correction
 from fedsift.auditing.tasks import noise, regression
 from fedsift.auditing.tasks.site_regression import LEAST_LABELS, Setup, as_vectors
 from fedsift.client.training import SharedModel
+from fedsift.core.arrays import Array
 from fedsift.core.federation import Federation, Summed
 from fedsift.core.stats import label_counts
 from fedsift.core.task import Q, R, Task
-from fedsift.core.tensors import Array
 from fedsift.methods.ridge import RidgeSolver
 from fedsift.methods.triangles import unpack_triangles
 from fedsift.models.spec import ModelSpec

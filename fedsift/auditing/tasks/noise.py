@@ -19,11 +19,11 @@ from fedsift.auditing.tasks.site_regression import (
 )
 from fedsift.client.context import AuditContext
 from fedsift.client.training import AnyModel, SharedModel
+from fedsift.core.arrays import Array
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.lazy_rows import as_rows
 from fedsift.core.site import Site
 from fedsift.core.task import task
-from fedsift.core.tensors import Array
 from fedsift.models.networks.network import infer
 
 EXTERNAL_SCORES = "external scores"

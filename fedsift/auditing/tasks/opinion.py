@@ -26,9 +26,9 @@ from fedsift.auditing.tasks.site_regression import FITTED, has_many_images, judg
 from fedsift.auditing.tasks.teaching import judged_rows, teaching_rows
 from fedsift.client.context import AuditContext
 from fedsift.client.training import SharedModel
+from fedsift.core.arrays import Array
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL, single_labels
-from fedsift.core.tensors import Array
 
 _FOREIGN = 6  # a row's mean squared standard score, among the labelled rows
 _LEAST_VARIANCE = 0.05  # of an input's usual one

@@ -16,8 +16,9 @@ from fedsift.auditing.tasks.site_regression import (
     summed_rows,
 )
 from fedsift.client.context import AuditContext
-from fedsift.core.task import NON_NEGATIVE, SEMIDEFINITE, RowCount, Shape, task
-from fedsift.core.tensors import Array
+from fedsift.core.arrays import Array
+from fedsift.core.result_fields import NON_NEGATIVE, SEMIDEFINITE, RowCount, Shape
+from fedsift.core.task import task
 from fedsift.methods.ridge import RidgeSolver
 from fedsift.methods.triangles import pack_triangles
 from fedsift.privacy import hiding

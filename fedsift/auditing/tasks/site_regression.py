@@ -14,11 +14,11 @@ from fedsift.auditing.stages.features import MAX_COLUMNS, Expansion, FeaturePlan
 from fedsift.auditing.stages.leave_one_out import Blocks, group_blocks, leave_rows_out
 from fedsift.auditing.stages.texture import texture_features
 from fedsift.client.context import AuditContext
+from fedsift.core.arrays import Array
 from fedsift.core.evidence import NO_LABEL, Labels
 from fedsift.core.lazy_rows import HELD_BYTES, LazyRows, as_rows
 from fedsift.core.seeds import generator
 from fedsift.core.site import Site
-from fedsift.core.tensors import Array
 from fedsift.data.images.given_tensors import as_images
 from fedsift.data.site_data import Features
 from fedsift.data.tables import Indices

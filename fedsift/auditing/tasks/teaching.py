@@ -19,12 +19,13 @@ from fedsift.auditing.tasks.judge import Judge, with_arrays
 from fedsift.auditing.tasks.noise import judged_by_regression
 from fedsift.auditing.tasks.site_regression import FITTED, judged_inputs
 from fedsift.client.context import AuditContext
+from fedsift.core.arrays import Array
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.federation import Federation
+from fedsift.core.result_fields import NON_NEGATIVE, Shape
 from fedsift.core.site import Site
-from fedsift.core.task import NON_NEGATIVE, Q, R, Shape, Task, task
-from fedsift.core.tensors import Array
+from fedsift.core.task import Q, R, Task, task
 from fedsift.privacy import hiding
 
 _JITTER = 0.7  # of a usual value; a residual is √2 at most, so a row shows to half a deviation

@@ -34,9 +34,10 @@ from fedsift.config.trainers import DpclsSettings
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import is_ambiguous, is_informative
 from fedsift.core.federation import Federation
+from fedsift.core.result_fields import ClassIndex, RowCount
 from fedsift.core.site import Site
 from fedsift.core.stats import DatasetInfo
-from fedsift.core.task import ClassIndex, RowCount, task
+from fedsift.core.task import task
 from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
 from fedsift.core.trainer import ModelOutputs
 from fedsift.methods.dpcls.candidate_sets import SetDissimilarity, distinct_sets, set_membership

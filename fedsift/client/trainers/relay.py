@@ -22,8 +22,9 @@ from fedsift.client.context import TaskContext
 from fedsift.client.trainers.base import SoftLabelTrainer
 from fedsift.client.training import AnyModel, SharedModel
 from fedsift.core.federation import Federation
+from fedsift.core.result_fields import Shape
 from fedsift.core.site import Site
-from fedsift.core.task import Shape, task
+from fedsift.core.task import task
 from fedsift.core.trainer import ModelOutputs
 
 Stage = Literal["labels", "scores"]

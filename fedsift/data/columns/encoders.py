@@ -16,8 +16,8 @@ from fedsift.data.columns.dates import as_days
 from fedsift.data.columns.image_column import pictures_at
 from fedsift.data.columns.vectors import part_names, with_parts
 from fedsift.data.columns.words import FINE_BUCKETS, hashed_pieces, hashed_words
-from fedsift.data.images.decoding import Depth, Picture, lazy_images
-from fedsift.data.images.given_tensors import as_images, read_given, storage_type
+from fedsift.data.images.decoding import Depth, Picture, lazy_images, to_8_bits
+from fedsift.data.images.given_tensors import as_images, cast_rows, read_given, storage_type
 from fedsift.data.images.items import read_items
 from fedsift.data.site_data import Features, allocate
 from fedsift.data.tables import Table
@@ -313,7 +313,7 @@ class ImageEncoder(BaseModel):
         for start in range(0, len(pictures), _BLOCK_IMAGES):
             block = list(pictures[start : start + _BLOCK_IMAGES])
             if self.depth:
-                block = [in_bytes(picture, self.depth) for picture in block]
+                block = [to_8_bits(picture, self.depth) for picture in block]
             features[start : start + len(block)] = np.sqrt(features.shape[1]) * embed(block)
         return features
 
@@ -362,7 +362,7 @@ class TensorEncoder(BaseModel):
             )
         names = [table.named(column.name, "A feature is missing") for column in self.columns]
         matrix = np.column_stack([table.numbers(name)[0] for name in names])
-        return converted(matrix, storage_type(self.dtype))
+        return cast_rows(matrix, storage_type(self.dtype))
 
     def prepared(self, rows: Features) -> Features:
         """Return encoded rows for the methods that compare rows: scaled columns, or images."""

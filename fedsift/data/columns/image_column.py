@@ -9,7 +9,7 @@ import numpy as np
 from fedsift.core.errors import InputError, some
 from fedsift.core.notes import add_note
 from fedsift.data.cells import Values
-from fedsift.data.images.decoding import Decoded, Picture, decode
+from fedsift.data.images.decoding import Decoded, Picture, decode, map_in_threads
 from fedsift.data.tables import Table
 
 MAX_SIDE = 224
@@ -48,7 +48,7 @@ def readable_rows(table: Table, column: str) -> tuple[Table, Values]:
         InputError: If no image can be read.
     """
     max_bytes = _MAX_CACHED_BYTES / max(len(table), 1)
-    decoded = on_all_cores(partial(_decoded, max_bytes=max_bytes), table.pictures(column))
+    decoded = map_in_threads(partial(_decoded, max_bytes=max_bytes), table.pictures(column))
     by_row = zip(table.picked.tolist(), decoded, strict=True)
     table.parsed[_PIXELS, column] = {row: image.pixels for row, image in by_row if image}
     is_readable = np.array([image is not None for image in decoded])

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedsift.core.task import Shape
+from fedsift.core.result_fields import Shape
 from fedsift.data.cells import Values
 from fedsift.data.columns.summaries import COMMON_ROWS
 from fedsift.data.site_data import Features

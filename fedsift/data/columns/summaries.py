@@ -14,7 +14,7 @@ import numpy as np
 from pydantic import BaseModel, Field
 from torch import Tensor
 
-from fedsift.core.task import NON_NEGATIVE, Shape
+from fedsift.core.result_fields import NON_NEGATIVE, Shape
 from fedsift.core.wide_sum import DIGITS, SMALLEST, from_digits
 from fedsift.data.cells import Values
 from fedsift.data.columns.encoders import Profile

@@ -5,8 +5,7 @@ from contextlib import AbstractContextManager
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsift.core.global_generators import seeded_globals
-from fedsift.core.seeds import generator
+from fedsift.core.seeds import generator, seeded_globals
 
 
 def seeded_transforms(rng: np.random.Generator) -> AbstractContextManager[None]:

@@ -9,7 +9,7 @@ import pandas as pd
 
 from fedsift.core.errors import InputError
 from fedsift.core.notes import add_note, discard_notes
-from fedsift.data.cells import Values, numbers, tidy
+from fedsift.data.cells import Values, as_numbers, tidy
 from fedsift.data.graph import Adjacency, undirected
 from fedsift.data.readers.array_table import read_npy
 from fedsift.data.readers.delimited import read_cells
@@ -116,7 +116,7 @@ def _weights(cells: pd.DataFrame, header: list[str], path: Path) -> Values:
     position = _find_column(header, _WEIGHT_COLUMNS)
     if position is None:
         return np.ones(len(cells))
-    weights, _ = numbers(cells.iloc[:, position])
+    weights, _ = as_numbers(cells.iloc[:, position])
     if np.isnan(weights).any():
         row = int(np.isnan(weights).argmax())
         raise InputError(
@@ -184,7 +184,7 @@ def _with_default_header(cells: pd.DataFrame, path: Path) -> pd.DataFrame:
         raise InputError(f"{path} has the shape {cells.shape}: expected two nodes in each row.")
     header = ["source", "target"]
     if width == 3:
-        weights, _ = numbers(cells.iloc[:, 2])
+        weights, _ = as_numbers(cells.iloc[:, 2])
         if not np.isnan(weights).any():
             header.append("weight")
     return cells.iloc[:, : len(header)].set_axis(header, axis=1)

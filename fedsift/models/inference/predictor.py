@@ -14,13 +14,15 @@ from pydantic import ValidationError
 from torch import Tensor, nn
 
 from fedsift.config.user_code import is_reference
+from fedsift.core.arrays import Array
 from fedsift.core.errors import InputError, some
 from fedsift.core.lazy_rows import LazyRows
 from fedsift.core.notes import add_note, add_notes, discard_notes
-from fedsift.core.tensors import Array, Tensors
+from fedsift.core.tensors import Tensors
 from fedsift.data.arrays import Arrays
-from fedsift.data.cells import as_names as names
+from fedsift.data.cells import as_names
 from fedsift.data.columns.comparison import new_row_notes
+from fedsift.data.columns.dates import as_days
 from fedsift.data.columns.encoders import (
     CLIP,
     ImageEncoder,
@@ -28,9 +30,10 @@ from fedsift.data.columns.encoders import (
     TableEncoder,
     TensorEncoder,
 )
-from fedsift.data.columns.image_column import find_image_column
-from fedsift.data.columns.vectors import with_parts
+from fedsift.data.columns.image_column import find_image_column, readable_rows
+from fedsift.data.columns.vectors import part_names, with_parts
 from fedsift.data.layout import matrix_columns
+from fedsift.data.paths import existing_file
 from fedsift.data.readers.any_table import read_table
 from fedsift.data.readers.mat_file import mat_features
 from fedsift.data.readers.npz_file import npz_features
@@ -133,7 +136,7 @@ class Predictor:
         reader = {".mat": mat_features, ".npz": npz_features}.get(Path(paths[0]).suffix.lower())
         if not (reader and isinstance(encoder, MatrixEncoder) and len(paths) == 1):
             return None
-        return _scale_matrix(reader(one_file(paths[0], "FILE"), encoder.width), encoder)
+        return _scale_matrix(reader(existing_file(paths[0], "FILE"), encoder.width), encoder)
 
     def _encode(
         self, table: Table, progress: Progress, unused: Collection[str]
@@ -175,7 +178,7 @@ class Predictor:
             column = find_image_column(table, named)
         if not column:
             raise InputError(f"The model needs images, but {table.source} holds or names none.")
-        usable, _ = readable(table, column)
+        usable, _ = readable_rows(table, column)
         encoder = encoder.model_copy(update={"column": column})
         return usable, encoder.encode(usable, self._frozen)
 
@@ -185,7 +188,7 @@ class Predictor:
         if len(encoder.vectors) == 1:
             ((vector_column, length),) = encoder.vectors.items()
             if table.columns == matrix_columns(length):  # an array stands for that column
-                part_names = parts(vector_column, length)
+                part_names = part_names(vector_column, length)
                 frame = table.frame.set_axis(part_names, axis=1)
                 return replace(table, frame=frame, parts_of_vectors=frozenset(part_names))
         return table.named_like(self.spec.layout, self.spec.unused, used)
@@ -251,7 +254,7 @@ def _note_unreadable_cells(table: Table, encoder: TableEncoder) -> None:
             _, is_unreadable = table.numbers(name)
         elif column.kind == "date":
             cells = table.cells(name)
-            is_unreadable = np.isnan(days(cells, column.day_first)) & (names(cells) != "")
+            is_unreadable = np.isnan(as_days(cells, column.day_first)) & (as_names(cells) != "")
         else:
             continue
         count = int(is_unreadable.sum())

@@ -18,7 +18,7 @@ from ray._private import ray_constants, worker
 from ray._private.utils import resolve_object_store_memory
 
 from fedsift.core.errors import RunError
-from fedsift.core.interrupts import sigterm_restored
+from fedsift.core.process import sigterm_restored
 
 _MAX_FOLDER_BYTES = 34  # Ray's socket paths add 69 bytes to it, and on macOS may have 103.
 _SHORT_FOLDERS = ("/tmp", "/var/tmp", "/dev/shm")

@@ -20,10 +20,11 @@ from fedsift.client.context import TaskContext
 from fedsift.client.training import ModelRequest, Trained
 from fedsift.config.strategies import FedCorrSettings
 from fedsift.core.evidence import NO_LABEL
+from fedsift.core.result_fields import Like, Number, Share
 from fedsift.core.seeds import generator
 from fedsift.core.site import Site
 from fedsift.core.stats import DatasetInfo
-from fedsift.core.task import Like, Number, Share, task
+from fedsift.core.task import task
 from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Batch
 from fedsift.methods.averaging import apply_mean_change, weighted_change

@@ -28,9 +28,10 @@ from fedsift.client.training import ModelRequest
 from fedsift.config.strategies import FedGRSettings
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.federation import Summed
-from fedsift.core.site import BELIEVED as REVISED_LABELS
+from fedsift.core.result_fields import NON_NEGATIVE, Shape
+from fedsift.core.site import CLASS_PROBABILITIES as REVISED_LABELS
 from fedsift.core.site import Site
-from fedsift.core.task import NON_NEGATIVE, Shape, task
+from fedsift.core.task import task
 from fedsift.core.tensors import Tensors, add_prefix, strip_prefix
 from fedsift.core.trainer import Batch
 from fedsift.methods.losses import row_losses

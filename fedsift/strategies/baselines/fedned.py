@@ -25,9 +25,10 @@ from fedsift.client.training import ModelRequest, Trained
 from fedsift.config.schema import Config
 from fedsift.config.strategies import FedNedSettings
 from fedsift.core.errors import InputError
+from fedsift.core.result_fields import Like
 from fedsift.core.seeds import generator
 from fedsift.core.stats import DatasetInfo
-from fedsift.core.task import Like, task
+from fedsift.core.task import task
 from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Batch
 from fedsift.methods.averaging import apply_mean_change, weighted_change

@@ -22,7 +22,8 @@ from fedsift.client.context import TaskContext
 from fedsift.client.training import ModelRequest, SharedModel
 from fedsift.config.strategies import FedNoRoSettings
 from fedsift.core.federation import Summed
-from fedsift.core.task import BY_CLASS, Number, task
+from fedsift.core.result_fields import BY_CLASS, Number
+from fedsift.core.task import task
 from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Batch
 from fedsift.methods.averaging import apply_mean_change

@@ -21,7 +21,8 @@ from fedsift.client.context import TaskContext
 from fedsift.client.training import ModelRequest
 from fedsift.config.strategies import RoFLSettings
 from fedsift.core.federation import Summed
-from fedsift.core.task import NON_NEGATIVE, Like, Shape, task
+from fedsift.core.result_fields import NON_NEGATIVE, Like, Shape
+from fedsift.core.task import task
 from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Batch
 from fedsift.methods.losses import cross_entropy, linear_ramp, small_loss_indices

@@ -20,10 +20,11 @@ from fedsift.auditing.stages.assessment import smoothed_shares
 from fedsift.auditing.stages.beliefs import unverifiable
 from fedsift.auditing.stages.bounds import cohens_kappa
 from fedsift.auditing.stages.scores import Scores
+from fedsift.auditing.stages.thresholds import MIN_KAPPA, MIN_ROWS_TO_VERIFY
 from fedsift.config.strategies import FedCovaSettings
+from fedsift.core.arrays import Array
 from fedsift.core.evidence import NO_LABEL
-from fedsift.core.task import Number, RowCount, Share
-from fedsift.core.tensors import Array
+from fedsift.core.result_fields import Number, RowCount, Share
 
 _EM_STEPS = 2  # as many as the audit takes
 
@@ -65,7 +66,7 @@ def choose_sites(
     rates = {site: answer.rate for site, answer in answers.items() if answer.rate is not None}
 
     # If no site vouches for the classifier, it may not have learned, and all labels look wrong.
-    is_vouched_for = any(answers[site].agreement >= LEAST_KAPPA for site in rates)
+    is_vouched_for = any(answers[site].agreement >= MIN_KAPPA for site in rates)
     if settings.guard and not is_vouched_for:
         return {}
 
@@ -185,4 +186,4 @@ def _sure_agreement(scores: Scores, labels: Array) -> float:
     label_counts = np.bincount(labels[rows], minlength=classes)
     agreeing = float((predicted == labels[rows]).sum())
     kappa = cohens_kappa(agreeing, predicted_counts, label_counts)
-    return kappa * len(rows) / (len(rows) + LEAST_WITNESSES)
+    return kappa * len(rows) / (len(rows) + MIN_ROWS_TO_VERIFY)

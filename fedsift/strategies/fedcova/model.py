@@ -13,9 +13,10 @@ from fedsift.auditing.stages.scores import Scores
 from fedsift.client.context import TaskContext
 from fedsift.client.training import SharedModel
 from fedsift.config.strategies import FedCovaSettings
+from fedsift.core.arrays import Array
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.lazy_rows import Rows
-from fedsift.core.tensors import Array, Tensors, add_prefix
+from fedsift.core.tensors import Tensors, add_prefix
 from fedsift.methods.fedcova.coding_rate import CodingRateLoss
 from fedsift.methods.fedcova.covariance import EMPTY_COUNT, CovarianceClassifier, Moments
 from fedsift.methods.triangles import pack_triangles, unpack_triangles

@@ -50,7 +50,7 @@ from fedsift.strategies.fedcova.tasks import (
     propose_labels,
     train,
 )
-from fedsift.strategies.participants import able_sites, sample, training_metrics
+from fedsift.strategies.participants import able_sites, sample_sites, training_metrics
 
 _MIN_SAMPLE = 32  # rows of a class, at one site
 
@@ -212,7 +212,7 @@ class FedCova(Strategy[FedCovaState]):
 
     def _train_sites(self, state: FedCovaState, number: int) -> Summed[CovarianceUpdate] | None:
         """Take step 1, with this round's sites."""
-        sites = sample(self.config, able_sites(self.federation), number)
+        sites = sample_sites(self.config, able_sites(self.federation), number)
         anchors = anchors_to_send(self.settings, state.anchors)
         model = CovarianceModel(state.weights, self.settings, anchors)
         sample_size = None

@@ -13,8 +13,9 @@ from torch import Tensor
 from fedsift.client.cohorts import cohort_outputs, train_cohort
 from fedsift.client.context import TaskContext
 from fedsift.client.training import ModelRequest, SharedModel, Update, infer_labels, local_update
+from fedsift.core.result_fields import ROUNDING, Check, Like, Shapes, semidefinite_fault
 from fedsift.core.site import PROPOSED
-from fedsift.core.task import ROUNDING, Check, Like, Shapes, indefinite, task
+from fedsift.core.task import task
 from fedsift.core.tensors import Tensors
 from fedsift.methods.fedcova import covariance
 from fedsift.methods.triangles import unpack_triangles
@@ -63,7 +64,7 @@ def _fault_in_moments(moments: Tensors, rows: float) -> str | None:
     traces = scatters.diagonal(dim1=1, dim2=2).sum(1)
     if (traces > counts + slack).any():
         return "is too large for its counts"
-    return indefinite(scatters, rows)
+    return semidefinite_fault(scatters, rows)
 
 
 @dataclass(frozen=True, kw_only=True)

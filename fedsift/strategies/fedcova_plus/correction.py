@@ -20,10 +20,20 @@ from fedsift.auditing.stages.thresholds import USUAL_SHARPNESS
 from fedsift.auditing.tasks.noise import EXTERNAL_SCORES, all_features, stored_external_scores
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.training import ModelRequest
+from fedsift.core.arrays import Array
 from fedsift.core.evidence import NO_LABEL, is_informative
+from fedsift.core.result_fields import (
+    NON_NEGATIVE,
+    ROUNDING,
+    Check,
+    Like,
+    Shape,
+    Shapes,
+    semidefinite_fault,
+)
 from fedsift.core.site import Site
-from fedsift.core.task import NON_NEGATIVE, ROUNDING, Check, Like, Shape, Shapes, indefinite, task
-from fedsift.core.tensors import Array, Tensors
+from fedsift.core.task import task
+from fedsift.core.tensors import Tensors
 from fedsift.methods.triangles import unpack_triangles
 from fedsift.privacy import hiding
 from fedsift.strategies.fedcova_plus.model import LIKELIHOODS, POSTERIOR, ExternalModel, probe_rows
@@ -55,7 +65,7 @@ def _impossible(moments: Tensors, rows: float) -> str | None:
     counts = moments["counts"]
     if (counts < 0).any() or counts.sum() > rows + ROUNDING * (counts.sum() + 100):
         return "has a negative count, or more rows than the site"
-    return indefinite(unpack_triangles(moments["triangle"]), rows)
+    return semidefinite_fault(unpack_triangles(moments["triangle"]), rows)
 
 
 @dataclass(frozen=True)

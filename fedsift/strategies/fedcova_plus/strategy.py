@@ -32,11 +32,12 @@ from fedsift.auditing.tasks.judge import with_arrays
 from fedsift.client.training import ModelRequest
 from fedsift.config.schema import Config
 from fedsift.config.strategies import FedCovaPlusSettings
+from fedsift.core.arrays import Array
 from fedsift.core.federation import Summed
 from fedsift.core.seeds import generator
 from fedsift.core.stats import DatasetInfo, label_counts
 from fedsift.core.strategy import Metrics, TrainingOutcome
-from fedsift.core.tensors import Array, Tensors, add_prefix
+from fedsift.core.tensors import Tensors, add_prefix
 from fedsift.methods.averaging import apply_mean_change, nesterov_step
 from fedsift.methods.fedcova import plus
 from fedsift.methods.fedcova.discriminant import PooledMoments, leading_basis

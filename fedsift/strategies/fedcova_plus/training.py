@@ -13,8 +13,9 @@ from fedsift.client.context import TaskContext
 from fedsift.client.trainers.losses import CrossEntropy
 from fedsift.client.training import ModelRequest, infer_labels
 from fedsift.core.evidence import NO_LABEL, is_informative
+from fedsift.core.result_fields import NON_NEGATIVE, Shape
 from fedsift.core.site import Site
-from fedsift.core.task import NON_NEGATIVE, Shape, task
+from fedsift.core.task import task
 from fedsift.core.trainer import Batch, Loss
 from fedsift.methods.losses import noise_corrected_losses
 from fedsift.models.networks.network import Network

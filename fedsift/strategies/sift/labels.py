@@ -17,11 +17,12 @@ from fedsift.auditing.tasks.site_regression import FITTED, SiteRegression
 from fedsift.auditing.tasks.teaching import lesson_rows
 from fedsift.client.context import AuditContext
 from fedsift.client.trainers.losses import CrossEntropy
+from fedsift.core.arrays import Array
 from fedsift.core.evidence import NO_LABEL, is_informative, memberships
+from fedsift.core.result_fields import Shape
 from fedsift.core.seeds import generator
-from fedsift.core.site import BELIEVED, Site
-from fedsift.core.task import Shape, task
-from fedsift.core.tensors import Array
+from fedsift.core.site import CLASS_PROBABILITIES, Site
+from fedsift.core.task import task
 
 # In a site's state, beside `LABEL_LIKELIHOODS`:
 TRAINED_ON = "trained_on"  # n × C, the loss's weight on each class; rows sum to 1, or 0 unlabelled
@@ -115,7 +116,7 @@ def sift(context: AuditContext, request: LabelRequest) -> None:
     arrays = {
         LABEL_LIKELIHOODS: final(likelihoods),
         TRAINED_ON: final(trained_on),
-        BELIEVED: final(believed),
+        CLASS_PROBABILITIES: final(believed),
         PRIOR: final(prior),
         TILT: site_offsets(log_prior, final(likelihoods)[is_labelled]),
     }
@@ -172,7 +173,7 @@ def validation_rows(site: Site, share: float) -> Array:
     draws = generator(site.seed, "validation", site.name).random(len(site.evidence))
     if site.groups:
         draws = draws[site.groups.firsts]
-    is_chosen = (draws < share) & (BELIEVED in site.state)
+    is_chosen = (draws < share) & (CLASS_PROBABILITIES in site.state)
     if site.fixed is not None:
         is_chosen &= ~site.fixed
     return np.flatnonzero(is_chosen)

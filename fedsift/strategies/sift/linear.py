@@ -10,11 +10,12 @@ from fedsift.auditing.stages.calibration import TEMPERATURES, best_temperature, 
 from fedsift.auditing.tasks.judge import KernelJudge, with_arrays
 from fedsift.client.context import TaskContext
 from fedsift.client.training import SharedModel
+from fedsift.core.arrays import Array
 from fedsift.core.evidence import NO_LABEL, class_counts
 from fedsift.core.federation import Federation
-from fedsift.core.site import BELIEVED
-from fedsift.core.task import NON_NEGATIVE, Shape, task
-from fedsift.core.tensors import Array
+from fedsift.core.result_fields import NON_NEGATIVE, Shape
+from fedsift.core.site import CLASS_PROBABILITIES
+from fedsift.core.task import task
 from fedsift.methods.logistic import LogisticFit, LossSums, loss_sums
 from fedsift.privacy import hiding
 from fedsift.privacy.limits import Limits
@@ -115,7 +116,7 @@ def train_linear(context: TaskContext, request: LinearRequest) -> LinearSums:
     if len(rows):
         # The model has seen these labels, and would seem too right by them. The judge has not, but
         # is blunter than the model. So the targets lie halfway.
-        targets = (site.state[BELIEVED][rows] + site.state[PRIOR][rows]).numpy() / 2
+        targets = (site.state[CLASS_PROBABILITIES][rows] + site.state[PRIOR][rows]).numpy() / 2
         losses = temperature_losses(logits[rows], targets, linear.mean_logits)
     totals = np.array([sums.loss, sums.rows])
     return LinearSums(gradient, sums.bias_gradient, sums.squares, totals, losses)

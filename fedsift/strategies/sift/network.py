@@ -17,9 +17,11 @@ from fedsift.auditing.stages.calibration import TEMPERATURES, best_temperature, 
 from fedsift.client.cohorts import train_cohort
 from fedsift.client.context import TaskContext
 from fedsift.client.training import ModelRequest
-from fedsift.core.site import BELIEVED, Site
-from fedsift.core.task import NON_NEGATIVE, Shape, task
-from fedsift.core.tensors import Array, Tensors
+from fedsift.core.arrays import Array
+from fedsift.core.result_fields import NON_NEGATIVE, Shape
+from fedsift.core.site import CLASS_PROBABILITIES, Site
+from fedsift.core.task import task
+from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Batch
 from fedsift.methods.losses import noise_corrected_losses
 from fedsift.models.networks.heads import Piecewise
@@ -61,7 +63,7 @@ def row_losses(logits: Tensor, targets: Tensor) -> Tensor:
 def _targets(site: Site, request: NetworkRequest) -> Tensor:
     """Return the weighted likelihoods, and beside them the judge's probabilities."""
     likelihoods = torch.from_numpy(weighted_likelihoods(site, request.validation_share))
-    return torch.hstack([likelihoods, site.state[BELIEVED]])
+    return torch.hstack([likelihoods, site.state[CLASS_PROBABILITIES]])
 
 
 @task
@@ -126,7 +128,7 @@ def validate(context: TaskContext, request: Candidates) -> ValidationLosses:
         inputs = site.features[rows]
         by_linear = request.linear.logits(inputs)
         by_network = infer(context.network(request.model.weights), torch.from_numpy(inputs)).numpy()
-        targets = site.state[BELIEVED].numpy()[rows]
+        targets = site.state[CLASS_PROBABILITIES].numpy()[rows]
         for place, share in enumerate(NETWORK_SHARES):
             logits = (1 - share) * by_linear + share * by_network
             losses[place] = temperature_losses(logits, targets, request.linear.mean_logits)
