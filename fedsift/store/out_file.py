@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pandas as pd
 
-from  import read_audit_cells
 from fedsift.core.errors import InputError
+from fedsift.data.decisions.audit_cells import read_listed
 from fedsift.data.paths import expand_paths
 from fedsift.store.csv_text import to_csv
 from fedsift.store.files import write_atomically
@@ -53,7 +53,7 @@ def _is_earlier_output(path: Path, source: str, kind: str) -> bool:
 
 
 def _holds_decisions(path: Path) -> bool:
-    cells = read_audit_cells(path)
+    cells = read_listed(path)
     return "decision" in cells and bool((cells["decision"] != "").any())
 
 

@@ -188,9 +188,9 @@ class Predictor:
         if len(encoder.vectors) == 1:
             ((vector_column, length),) = encoder.vectors.items()
             if table.columns == matrix_columns(length):  # an array stands for that column
-                part_names = part_names(vector_column, length)
-                frame = table.frame.set_axis(part_names, axis=1)
-                return replace(table, frame=frame, parts_of_vectors=frozenset(part_names))
+                names = part_names(vector_column, length)
+                frame = table.frame.set_axis(names, axis=1)
+                return replace(table, frame=frame, parts_of_vectors=frozenset(names))
         return table.named_like(self.spec.layout, self.spec.unused, used)
 
     def _encode_columns(self, table: Table, encoder: TableEncoder) -> Features:
