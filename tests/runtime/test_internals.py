@@ -21,7 +21,7 @@ from flwr.supernode import fleet_http_client
 import fedsift
 from fedsift.core.strategy import to_record
 from fedsift.runtime.internals import flower, superlink, supernode
-from fedsift.strategies.from_flower import aggregate
+from fedsift.strategies.from_flower import aggregate_with_flower
 
 PUBLIC = {"flwr.app", "flwr.clientapp", "flwr.serverapp", "flwr.serverapp.strategy", "ray"}
 PUBLIC |= {"ray.util.scheduling_strategies"}
@@ -66,7 +66,7 @@ def test_a_restored_server_optimiser_steps_like_one_that_was_kept(create):
         for round in (1, 2, 3):
             strategy = create() if renewed else strategy
             flower.restore_optimizer(strategy, round, to_record(weights), state if restored else {})
-            weights = aggregate(strategy, round, [{"w": torch.arange(3.0) * round}])
+            weights = aggregate_with_flower(strategy, round, [{"w": torch.arange(3.0) * round}])
             state = flower.optimizer_state(strategy)
         return weights["w"].tolist()
 
