@@ -1,3 +1,5 @@
+"""Fixtures for all tests: short runs, made-up data, and Flower's apps in this process."""
+
 import io
 import json
 import shutil
@@ -95,6 +97,18 @@ def metrics():
         return [json.loads(line) for line in text.splitlines()]
 
     return metrics
+
+
+@pytest.fixture
+def no_figures(monkeypatch):
+    """Have sweeps draw no figures, which are slow. reports/test_pages.py looks at them."""
+    monkeypatch.setattr("fedsift.sweeps.figures.Charts", lambda results: [])
+
+
+@pytest.fixture
+def no_downloads(monkeypatch):
+    """Fail the test if it would fetch MNIST, or a set in its format."""
+    monkeypatch.setattr("torchvision.datasets.MNIST.download", lambda _: pytest.fail("downloads"))
 
 
 @pytest.fixture
@@ -208,9 +222,24 @@ class FlowerApps:
 
     def run(self, *sources):
         self.restart_nodes()
-        self.grid = WorkerGrid([partial(self.send, node) for node in self.nodes or [{}] * 3])
+        nodes = self.nodes or [{}] * 3
+        self.connected = list(range(len(nodes)))
+
+        def send_to_slot(slot, message):
+            assert slot in self.connected
+            return self.send(nodes[slot % len(nodes)], message)
+
+        # Each node has a spare slot, for `rejoin`.
+        slots = [partial(send_to_slot, slot) for slot in range(2 * len(nodes))]
+        self.grid = WorkerGrid(slots, lambda: self.connected)
         apps.server_app(self.grid, Context(1, 1, {}, RecordDict(), gather(self.settings, *sources)))
         return fedsift.load(self.out).result | {"out": str(self.out)}
+
+    def rejoin(self, node):
+        """Disconnect a deployed site, and connect it again under a new node id."""
+        slot = self.nodes.index(node)
+        self.connected.remove(slot)
+        self.connected.append(slot + len(self.nodes))
 
     def send(self, node, message):
         def wire(message):

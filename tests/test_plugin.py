@@ -180,8 +180,8 @@ def network(shape, outputs):
 base = {{"data.path": Rows(), "model.name": network, "strategy.name": Scaffold, "rounds": 2,
     "trainer.name": "jitter:Jitter", "sites.partition": [range(30), range(30, 60)],
     "audit.judge": "model", "workers": 1}}
-fedsift.sim = __import__("fedsift.sweeps.outputs").sim
-fedsift.sweeps.outputs._draw = lambda results: []
+from fedsift.sweeps import figures
+figures.Charts = lambda results: []
 if sys.argv[1] == "again":
     print(json.dumps(fedsift.sweep({{"base": base}}, out="sweep", dry_run=True)["status"].tolist()))
 else:

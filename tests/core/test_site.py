@@ -88,12 +88,19 @@ def test_no_path_leads_from_a_trainer_or_a_task_to_true_or_held_out_labels(walke
 
 
 def test_the_walk_finds_a_path_that_is_planted(walked, monkeypatch):
-    def with_node(node, *arguments, context=Node._context):
-        made, state = context(node, *arguments)
-        made.site.cached("planted", lambda: lambda: node)
-        return made, state
+    nodes = []
 
-    monkeypatch.setattr(Node, "_context", with_node)
+    def noting_the_node(node, call, serve=Node.serve):
+        nodes.append(node)
+        return serve(node, call)
+
+    def with_node(context, site, *arguments, init=TaskContext.__init__, **more):
+        node = nodes[-1]
+        site.cached("planted", lambda: lambda: node)
+        init(context, site, *arguments, **more)
+
+    monkeypatch.setattr(Node, "serve", noting_the_node)
+    monkeypatch.setattr(TaskContext, "__init__", with_node)
     seen, truths = walked("fedavg")
     site, objects = seen[0]
     assert "Sheet" in leaks(objects, truths[site].labels)

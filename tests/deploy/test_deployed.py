@@ -99,7 +99,7 @@ def test_a_site_that_dies_rejoins_as_a_new_node_with_its_state(flower_apps, clin
                     deployed.meddle = lambda *_: None
                     deployed.send(node, deployed.message)
                     deployed.restart_nodes()
-                    deployed.grid._workers[9] = deployed.grid._workers.pop(3)
+                    deployed.rejoin(node)
                 return "no answer"
             return None
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from functools import partial
 from types import SimpleNamespace
 
 import httpx
@@ -25,9 +26,10 @@ def through_gate(monkeypatch):
     monkeypatch.setattr(gate, "HOLD_SECONDS", 0)
 
     async def post_all(calls, answers):
-        proxy = gate.Gate("superlink", None)
         link = httpx.MockTransport(lambda request: httpx.Response(**answers.pop(0)))
-        proxy._client = httpx.AsyncClient(transport=link, base_url="http://superlink")
+        with monkeypatch.context() as patch:
+            patch.setattr(httpx, "AsyncClient", partial(httpx.AsyncClient, transport=link))
+            proxy = gate.Gate("superlink", None)
         site = httpx.AsyncClient(transport=httpx.ASGITransport(proxy.app), base_url="http://gate")
         responses = []
         for name, body, node in calls:

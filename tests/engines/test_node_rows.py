@@ -11,7 +11,6 @@ from fedsift.config.parse import parse
 from fedsift.core.decisions import Decisions
 from fedsift.core.errors import InputError
 from fedsift.core.site import Groups
-from fedsift.data.built_in import catalogue as built_in
 from fedsift.data.digests import whole_digests
 from fedsift.data.readers.python_objects import Inputs
 from fedsift.data.site_data import SiteData
@@ -73,8 +72,7 @@ def test_the_digest_covers_every_field_of_a_site(kinds):
         )
 
 
-def test_a_node_downloads_nothing(monkeypatch, tmp_path):
-    monkeypatch.setattr(built_in, "_download", lambda *_: pytest.fail("It downloads."))
+def test_a_node_downloads_nothing(no_downloads, tmp_path):
     config = parse({"data.name": "mnist", "data.path": str(tmp_path), "data.download": True})
     with pytest.raises(InputError, match="the files of mnist are not in"):
         rebuilt_sites(config, simulated({}).spec)

@@ -11,12 +11,6 @@ from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from fedsift import InputError
 from fedsift.estimators import CLEX, DPCLS, PTA, LabelPropagation, Sift
-from fedsift.reports import report
-
-
-@pytest.fixture(autouse=True)
-def no_curves(monkeypatch):
-    monkeypatch.setattr(report, "_curves", lambda *_: None)
 
 
 @parametrize_with_checks([DPCLS(), LabelPropagation(), PTA(rounds=5), Sift(rounds=2)])

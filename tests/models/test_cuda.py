@@ -176,12 +176,12 @@ def test_a_card_that_pytorch_has_no_code_for_is_passed_over_with_a_warning(
 
 
 def test_flowers_nodes_without_a_gpu_serve_a_server_with_one(run, flower_apps, monkeypatch, caplog):
-    def without_gpu(call, context, serve=apps._serve):
+    def without_gpu(message, context, client_app=apps.client_app):
         with monkeypatch.context() as patch:
             patch.setattr(torch.cuda, "is_available", lambda: False)
-            return serve(call, context)
+            return client_app(message, context)
 
-    monkeypatch.setattr(apps, "client_app", apps.create_client_app(without_gpu))
+    monkeypatch.setattr(apps, "client_app", without_gpu)
     with pretend_cuda():
         result = flower_apps().run(SMALL)
     assert tomllib.loads(Path(result["out"], "config.toml").read_text())["device"] == "cuda"

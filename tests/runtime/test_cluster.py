@@ -141,11 +141,15 @@ def test_a_driver_without_a_gpu_serves_a_gpu_node_that_lacks_the_images(
     run, cluster, stripes, monkeypatch, caplog, tmp_path
 ):
     class OnLogicalGpu(on_ray.WorkerActor):
+        """It is told to use CUDA, and has a GPU of Ray's, but must compute on the CPU."""
+
+        def __init__(self, arguments, code):
+            settings, *others = ray.get(arguments[0])
+            self.requested_device = settings["device"]
+            super().__init__([ray.put((settings | {"device": "cpu"}, *others))], code)
+
         def start(self, rows):
-            """It is told to use CUDA, and has a GPU of Ray's, but must compute on the CPU."""
-            settings, *others = ray.get(self._arguments)
-            assert (settings["device"], os.environ["CUDA_VISIBLE_DEVICES"]) == ("cuda", "0")
-            self._arguments = ray.put((settings | {"device": "cpu"}, *others))
+            assert (self.requested_device, os.environ["CUDA_VISIBLE_DEVICES"]) == ("cuda", "0")
             return super().start(rows)
 
     def init(strategy, weights, init=FedAvg.init):

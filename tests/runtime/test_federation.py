@@ -195,6 +195,8 @@ def test_short_of_the_quorum_no_answer_counts_and_no_site_moves_on():
 
 
 def test_a_slow_node_is_given_up_and_a_named_one_speaks_only_for_its_site():
+    pulled = set()
+
     class Grid(WorkerGrid):
         def get_nodes(self):
             return [
@@ -204,8 +206,10 @@ def test_a_slow_node_is_given_up_and_a_named_one_speaks_only_for_its_site():
             ]
 
         def pull_messages(self, ids):
-            known = super().pull_messages([id for id in ids if id in self._pending])
-            return [reply for reply in known if reply.metadata.src_node_id != 3]
+            new_ids = [id for id in ids if id not in pulled]
+            pulled.update(new_ids)
+            replies = super().pull_messages(new_ids)
+            return [reply for reply in replies if reply.metadata.src_node_id != 3]
 
     grid = Grid([node("a", said("a")), node("b", said("b")), node("a", said("a", rows=0))])
     stats = dict.fromkeys("abc", SiteStats(trainer="ce", rows=3, counts=[0, 0]))

@@ -12,7 +12,8 @@ CELLS = st.text(alphabet="a1-+=@'\" .,;\t\n\r\f%e", max_size=4)
 
 @given(st.lists(CELLS, max_size=4))
 def test_a_look_at_the_whole_column_misses_no_cell(cells):
-    assert csv_text._escape_column(cells) == [*map(csv_text._escape_cell, cells)]
+    cell_by_cell = csv_text.body_lines([[*cells, ","]])  # the comma rules out the short cut
+    assert csv_text.body_lines([cells]) + '","\n' == cell_by_cell
 
 
 @given(st.lists(CELLS, max_size=4))

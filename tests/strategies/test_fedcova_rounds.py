@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from fedsift import InputError
+from fedsift.client.context import TaskContext
 from fedsift.config.parse import parse
 from fedsift.config.strategies import FedCovaSettings
 from fedsift.methods.fedcova.covariance import Moments
-from fedsift.strategies.fedcova import tasks
 from fedsift.strategies.fedcova.algorithm import moved_anchors
 
 
@@ -26,13 +26,13 @@ def test_the_corrector_sees_the_augmented_rows_that_the_site_has_summed(run, mon
     """With another draw, the site could not take its own part out of the total."""
     seen = {}
 
-    def recorded(context, model, chosen=None, real=tasks._training_features):
-        features = real(context, model, chosen)
-        plain = context.outputs(model.weights)
+    def recorded(context, weights, rows, augmented_outputs=TaskContext.augmented_outputs):
+        features = augmented_outputs(context, weights, rows)
+        plain = context.outputs(weights)
         seen.setdefault((context.site.name, context.site.round), []).append((features, plain))
         return features
 
-    monkeypatch.setattr(tasks, "_training_features", recorded)
+    monkeypatch.setattr(TaskContext, "augmented_outputs", recorded)
     run("rounds=3", "sites.count=3", "data.limit=150", "trainer.augment=crop", "strategy.sample=0")
     corrections = [calls for calls in seen.values() if len(calls) > 1]
     assert len(corrections) == 3

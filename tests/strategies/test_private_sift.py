@@ -134,7 +134,7 @@ def test_a_run_that_dies_after_its_sums_resumes_without_asking_again(flower_apps
 def test_the_accountant_allows_no_sum_past_the_budget_and_no_task_without_one(run, monkeypatch):
     with pytest.raises(Refusal, match="audit"):
         row_privacy.budgets_of(audit_task)
-    monkeypatch.setattr(PrivateSift, "round", lambda self, *_: self._scale())
+    monkeypatch.setattr(PrivateSift, "round", lambda self, state, _: self.init(state.weights))
     with pytest.raises(RunError, match="more sums than"):
         run("privacy.epsilon=4", "privacy.unit=row")
 

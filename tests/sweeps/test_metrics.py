@@ -32,9 +32,8 @@ class Sure(plugin.Trainer):
         return self.strategy_loss(logits, batch.targets)
 
 
-def test_a_methods_own_metric_makes_the_tables(tmp_path, monkeypatch):
-    draw, seen = outputs._draw, []
-    monkeypatch.setattr(outputs, "_draw", lambda results: [])
+def test_a_methods_own_metric_makes_the_tables(tmp_path, no_figures, monkeypatch):
+    seen = []
     plan = {"base": BASE | {"trainer.name": Sure}, "seeds": 3, "metric": "confidence"}
     plan["variants"] = {
         "slow": {"trainer.learning-rate": 0.01},
@@ -53,7 +52,7 @@ def test_a_methods_own_metric_makes_the_tables(tmp_path, monkeypatch):
 
     with pytest.raises(InputError, match="Did you mean 'confidence'"):
         outputs.rebuild(str(tmp_path), "confidense")
-    monkeypatch.setattr(outputs, "_draw", draw)
+    monkeypatch.undo()  # figures are drawn again
     assert (
         "labels.wrong_after in percent"
         in outputs.rebuild(str(tmp_path), "labels.wrong_after").read_text()

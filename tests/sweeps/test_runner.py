@@ -14,7 +14,7 @@ from tensorboardX.proto.event_pb2 import Event
 
 import fedsift
 from fedsift.config import registry
-from fedsift.sweeps import outputs, runner, tasks
+from fedsift.sweeps import runner, tasks
 from fedsift.sweeps.display import seconds_left
 from fedsift.sweeps.outputs import rebuild
 
@@ -23,17 +23,19 @@ BASE = {"rounds": 2, "sites.count": 2, "data.limit": 100, "model.hidden": 16, "e
 PLAN = {"base": BASE, "grid": {"strategy.name": ["fedavg", "clean"]}}
 
 
-@pytest.fixture(autouse=True)
-def no_figures(monkeypatch):
-    """They are slow to draw, and tests/reports/test_pages.py looks at them."""
-    monkeypatch.setattr(outputs, "_draw", lambda results: [])
+pytestmark = pytest.mark.usefixtures("no_figures")
 
 
 @pytest.fixture
 def started(monkeypatch):
     """The names of the cells that have been started."""
-    names, attempt = [], tasks._attempt
-    monkeypatch.setattr(tasks, "_attempt", lambda *a: names.append(a[1].name) or attempt(*a))
+    names = []
+
+    def recording(frames, cell, *paths):
+        names.append(cell.name)
+        return tasks.run_cell(frames, cell, *paths)
+
+    monkeypatch.setattr("fedsift.sweeps.runner.run_cell", recording)
     return names
 
 

@@ -7,7 +7,6 @@ import pytest
 from torch import nn
 
 import fedsift
-from fedsift.data.built_in import catalogue as built_in
 from fedsift.runtime.workers import stalls
 
 SMALL = {"rounds": 1, "sites.count": 2, "data.limit": 100, "device": "cpu"}
@@ -30,8 +29,7 @@ def test_a_cell_whose_worker_stops_is_run_again(run, tmp_path, monkeypatch, capl
     assert cells["model_sha256"].tolist() == [run(settings)["model_sha256"]]
 
 
-def test_a_dry_run_fetches_nothing(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr(built_in, "_download", lambda *_: pytest.fail("it downloads"))
+def test_a_dry_run_fetches_nothing(tmp_path, no_downloads, capsys):
     base = SMALL | {"data.name": "kmnist", "data.path": tmp_path / "set", "data.download": True}
     listed = fedsift.sweep({"base": base}, out=tmp_path / "out", dry_run=True, progress=True)
     assert listed["status"].tolist() == ["to run"]

@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import fedsift
+from fedsift.auditing.stages.feedback import fit_correction
 from fedsift.core.decisions import DROPPED, UNSURE
 from fedsift.data.decisions.row_matching import NOT_FOUND, Twin, follow_twins
 from fedsift.data.decisions.spreadsheets import Spellings
@@ -401,8 +402,13 @@ def test_copies_of_an_audit_that_disagree_are_refused_and_none_is_passed_over(tm
 def test_learning_does_not_replace_a_file_that_was_saved_meanwhile(tmp_path):
     study = Study(tmp_path, "data.drop=ref")
     review = Review(study.out)
+
+    def save_while_fitting(teachers):
+        study.type("p10", "drop")
+        return fit_correction(teachers)
+
     with (
-        patch.object(review, "_fit", lambda: study.type("p10", "drop")),
+        patch("fedsift.reviewing.review.fit_correction", save_while_fitting),
         pytest.raises(Conflict, match="saved by another program"),
     ):
         review.learn()

@@ -77,13 +77,20 @@ def test_padding_changes_no_texts_features(encoders, cache):
     np.testing.assert_allclose(padded[:1], alone, atol=1e-3)
 
 
-def test_images_are_encoded_once_whatever_their_names(
-    audit, encoders, stripes, monkeypatch, capsys
-):
-    forward, seen = FrozenEncoder._forward, []
-    monkeypatch.setattr(
-        FrozenEncoder, "_forward", lambda f, items: seen.extend(items) or forward(f, items)
-    )
+@pytest.fixture
+def seen(monkeypatch):
+    """The pixels of each image that has been given to an encoder's network."""
+    images = []
+
+    def recording(network, pixels, forward=ImageNetwork.forward):
+        images.extend(pixels)
+        return forward(network, pixels)
+
+    monkeypatch.setattr(ImageNetwork, "forward", recording)
+    return images
+
+
+def test_images_are_encoded_once_whatever_their_names(audit, encoders, stripes, seen, capsys):
     settings = {"model": {"backbone": encoders[0] / "dino", "resolution": 28}}
     first = audit(stripes, progress=True, **settings)
     assert len(seen) == 60 + 3  # a sample is tried twice, and then gives the width
@@ -193,7 +200,7 @@ def tiny(kind, folder):
 
 
 @pytest.mark.parametrize("kind", ["swin", "vit", "mae", "clip"])
-def test_images_are_pooled_in_the_models_own_way_and_alike_each_time(tmp_path, cache, kind):
+def test_images_are_pooled_in_the_models_own_way_and_alike_each_time(tmp_path, cache, seen, kind):
     own, found = tiny(kind, tmp_path / kind), []
     for _ in range(2):
         frozen = FrozenEncoder(str(tmp_path / kind), "cpu")
@@ -201,7 +208,7 @@ def test_images_are_pooled_in_the_models_own_way_and_alike_each_time(tmp_path, c
         found.append(frozen([IMAGE]))
         shutil.rmtree(cache)
     np.testing.assert_array_equal(*found)
-    np.testing.assert_allclose(found[0], own(frozen._pixels([IMAGE])), atol=1e-3)
+    np.testing.assert_allclose(found[0], own(seen[-1][None]), atol=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["t5", "bert"])

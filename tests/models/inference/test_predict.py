@@ -1,6 +1,7 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ from sklearn.datasets import load_digits
 
 import fedsift
 from fedsift.cli import main
+from fedsift.models.inference.predictor import Predictor
 
 
 @pytest.fixture(scope="module")
@@ -138,10 +140,12 @@ def test_a_model_of_a_matrix_takes_the_file_or_its_rows(run, blobs, tmp_path):
 def test_the_embedded_rows_are_what_the_classifier_is_given(run, blobs, saved, strategy):
     table = blobs(list("abc") * 30)
     settings = {"strategy.name": strategy, "rounds": 2, "model.hidden": 12, "model.dim": 5}
-    stored = fedsift.load(run(saved(table), settings)["out"])
+    out = Path(run(saved(table), settings)["out"])
+    stored = fedsift.load(out)
     features = torch.from_numpy(stored.embed(table))
     assert features.shape == (90, 5 if strategy == "fedcova" else 12)
-    model, spec = stored._predictor.model, stored._predictor.spec
+    predictor = Predictor(out, None, "cpu")
+    model, spec = predictor.model, predictor.spec
     scores = model.classifier(model.network.last_layer(features)).detach() / spec.temperature
     np.testing.assert_allclose(scores.softmax(1), stored.predict_proba(table), atol=1e-4)
 

@@ -122,9 +122,7 @@ def test_a_librarys_network_starts_from_weights_for_other_classes(run, tmp_path)
     assert len(fedsift.load(out).predict(np.zeros((2, 8, 8), np.uint8))) == 2
 
 
-def test_a_sweep_tells_factories_apart_and_notices_a_change(tmp_path, monkeypatch):
-    monkeypatch.setattr("fedsift.sweeps.outputs._draw", lambda results: [])
-
+def test_a_sweep_tells_factories_apart_and_notices_a_change(tmp_path, no_figures):
     def sweep(*biases, **more):
         factories = [partial(linear, bias=bias) for bias in biases]
         plan = {"base": SMALL | {"engine": "local"}, "grid": {"model.name": factories}}
