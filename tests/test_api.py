@@ -1,3 +1,5 @@
+"""`fedsift.run` and `fedsift.load`: the run folder, the seed, and bad input."""
+
 import hashlib
 import json
 import re

@@ -1,3 +1,5 @@
+"""Settings from words, files and dicts: their defaults, their order and their errors."""
+
 import tomllib
 from pathlib import Path
 

@@ -1,3 +1,5 @@
+"""Labels, candidate sets and unlabelled rows as one boolean matrix."""
+
 import numpy as np
 
 from fedsift.core import evidence

@@ -1,3 +1,5 @@
+"""Collecting the notes of a run, in nested blocks and in threads."""
+
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest

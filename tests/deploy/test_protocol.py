@@ -1,3 +1,5 @@
+"""The settings that a server sends to its deployed sites."""
+
 import json
 
 import pytest

@@ -1,3 +1,5 @@
+"""The methods as scikit-learn estimators."""
+
 import pickle
 
 import numpy as np

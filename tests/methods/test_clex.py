@@ -1,3 +1,5 @@
+"""CLEX's drawn classes, logit exchange, suppression and consistency of maps."""
+
 import numpy as np
 import pytest
 import torch

@@ -1,3 +1,5 @@
+"""DPCLS's projection, regressions and solver, against the paper's steps."""
+
 import numpy as np
 import pytest
 from scipy.optimize import minimize

@@ -1,3 +1,5 @@
+"""Logistic regression from summed gradients, with and without a noise matrix."""
+
 import numpy as np
 import pytest
 from scipy.special import softmax

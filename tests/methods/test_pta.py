@@ -1,3 +1,5 @@
+"""PTA's diffusion of labels, and its loss."""
+
 import numpy as np
 import pytest
 import torch

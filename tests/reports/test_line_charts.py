@@ -1,3 +1,5 @@
+"""The axes and the SVG of the reports' line charts."""
+
 import math
 from xml.etree import ElementTree
 

@@ -1,3 +1,5 @@
+"""A finished audit for the tests to review."""
+
 import subprocess
 import sys
 

@@ -1,3 +1,5 @@
+"""`fedsift check` audits new rows with a stored run."""
+
 import sys
 from pathlib import Path
 

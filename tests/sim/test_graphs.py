@@ -1,3 +1,5 @@
+"""Rewiring, partitioning and splitting a simulated graph."""
+
 import numpy as np
 import pytest
 

@@ -1,3 +1,5 @@
+"""Each kind of simulated label noise, and the sites' rates."""
+
 from typing import get_args
 
 import numpy as np

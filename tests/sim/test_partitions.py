@@ -1,3 +1,5 @@
+"""Sharing rows among simulated sites, and holding out test rows."""
+
 import numpy as np
 import pandas as pd
 import pytest

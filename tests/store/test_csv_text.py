@@ -1,3 +1,5 @@
+"""Writing CSV whose cells a spreadsheet does not run as formulas."""
+
 import csv
 import io
 

@@ -1,3 +1,5 @@
+"""FedCova+ from end to end: its corrections, its keys and its masked sums."""
+
 from pathlib import Path
 
 import numpy as np

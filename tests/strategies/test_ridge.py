@@ -1,3 +1,5 @@
+"""The ridge strategy: one regression across sites, on candidate sets."""
+
 from pathlib import Path
 
 import numpy as np

@@ -1,3 +1,5 @@
+"""Sift, the default for tables: its targets, its linear model and its network."""
+
 from dataclasses import replace
 from pathlib import Path
 

@@ -1,3 +1,5 @@
+"""How the sites agree on each column's encoding, and what they send for that."""
+
 import numpy as np
 import pandas as pd
 import pytest

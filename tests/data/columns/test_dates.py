@@ -1,3 +1,5 @@
+"""Reading dates in their many written forms."""
+
 import numpy as np
 import pandas as pd
 import pytest

@@ -1,3 +1,5 @@
+"""From a column's cells to classes, candidate sets and unlabelled rows."""
+
 import numpy as np
 import pandas as pd
 import pytest

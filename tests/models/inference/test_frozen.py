@@ -1,3 +1,5 @@
+"""Frozen encoders of images and text, and their cache of features."""
+
 import json
 import shutil
 from contextlib import nullcontext

@@ -1,3 +1,5 @@
+"""The built-in networks: their shapes, initial weights and pretrained backbones."""
+
 import pytest
 import torch
 from safetensors.torch import save_file

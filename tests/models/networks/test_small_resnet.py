@@ -1,3 +1,5 @@
+"""The small ResNet, and its normalisation across sites."""
+
 import copy
 
 import numpy as np

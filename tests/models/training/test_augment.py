@@ -1,3 +1,5 @@
+"""Shifting, mirroring and erasing a batch of images."""
+
 import numpy as np
 import torch
 

@@ -1,3 +1,5 @@
+"""The optimizers, against those of PyTorch."""
+
 import copy
 
 import pytest

@@ -1,3 +1,5 @@
+"""FedCova from end to end: its accuracy, its schedule and its ablations."""
+
 from pathlib import Path
 
 import numpy as np

@@ -1,4 +1,4 @@
-"""No ``audit.`` key changes the experiment: the partition, the noise, or the test rows."""
+"""Which settings change a simulation's partition, noise and test rows, and which do not."""
 
 import numpy as np
 import pytest

@@ -1,3 +1,5 @@
+"""Ranking metrics, from rows and from counts."""
+
 import numpy as np
 import pytest
 from sklearn.metrics import average_precision_score, roc_auc_score

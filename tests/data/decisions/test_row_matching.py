@@ -1,4 +1,4 @@
-"""A decision is applied to its row, or the run is refused. Nothing fedsift writes replaces one."""
+"""A decision finds its row in a table that has changed, or the run is refused."""
 
 import tempfile
 from contextlib import contextmanager, nullcontext, suppress

@@ -1,3 +1,5 @@
+"""FedCova's class covariances, and the classifiers that are built from them."""
+
 import numpy as np
 import pytest
 import torch

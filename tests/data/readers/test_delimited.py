@@ -1,4 +1,4 @@
-"""Text files and workbooks as people save them, alone or several together."""
+"""Delimited text as people save it: titles, headers, quotation marks and numbers."""
 
 import gzip
 import json

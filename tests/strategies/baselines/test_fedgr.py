@@ -1,3 +1,5 @@
+"""FedGR's mixture and loss, and what they gain over FedAvg."""
+
 from types import SimpleNamespace
 
 import numpy as np

@@ -1,3 +1,5 @@
+"""Sums whose bits do not depend on the order of their terms."""
+
 import math
 
 import numpy as np

@@ -1,4 +1,4 @@
-"""Decisions in audit.csv: they find their rows, teach every site, and measure the noise."""
+"""Decisions in audit.csv are applied to their rows, and carried on to the next audit."""
 
 import io
 from pathlib import Path

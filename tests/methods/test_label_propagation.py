@@ -1,3 +1,5 @@
+"""Label propagation, against its closed forms."""
+
 import numpy as np
 import pytest
 from scipy import sparse

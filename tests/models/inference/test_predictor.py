@@ -1,3 +1,5 @@
+"""Predicting and embedding new rows with a stored model."""
+
 import json
 import shutil
 import sys

@@ -1,4 +1,4 @@
-"""Data, partitions and noise as researchers hold them in Python."""
+"""Data as researchers hold it in Python: arrays, tensors, data sets and graphs."""
 
 import json
 import random

@@ -1,3 +1,5 @@
+"""FedCova's loss and its gradient, against the formula."""
+
 import math
 
 import pytest

@@ -1,3 +1,5 @@
+"""What a whole audit lists and corrects, for each kind of data."""
+
 import json
 import sys
 from pathlib import Path

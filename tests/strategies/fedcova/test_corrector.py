@@ -1,3 +1,5 @@
+"""Which sites and which rows FedCova's corrector relabels."""
+
 import torch
 
 from fedsift.strategies.fedcova.corrector import corrected_labels, noisiest_sites

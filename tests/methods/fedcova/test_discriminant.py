@@ -1,3 +1,5 @@
+"""Discriminant analysis from the sites' summed moments."""
+
 import numpy as np
 import pytest
 import torch
