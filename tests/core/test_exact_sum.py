@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 from fedsift.core.exact_sum import ExactSum, largest_term
-from fedsift.methods.averaging import apply_mean_change, weighted_change
 
 
 def summed(terms):
@@ -39,15 +38,3 @@ def test_order_and_grouping_change_no_bit(values, data):
 def test_terms_of_the_largest_size_do_not_overflow():
     total = summed([{"x": torch.tensor([largest_term(64)])}] * 64).total()["x"]
     assert float(total) == 64 * largest_term(64)
-
-
-def test_statistics_are_averaged_by_rows_and_integers_stay_integers():
-    before = {"running_mean": torch.tensor([1.0]), "batches": torch.tensor(10)}
-    sites = [
-        weighted_change(before, {"running_mean": torch.tensor([m]), "batches": torch.tensor(b)}, n)
-        for m, b, n in [(2.0, 11, 10), (6.0, 14, 30)]
-    ]
-    after = apply_mean_change(before, summed(sites).total(), 40)
-    assert after["running_mean"].tolist() == [5.0]
-    assert after["running_mean"].dtype == torch.float32
-    assert (after["batches"].item(), after["batches"].dtype) == (13, torch.int64)

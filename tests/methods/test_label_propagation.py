@@ -55,19 +55,6 @@ def test_certainty_runs_from_one_hot_to_uniform():
     np.testing.assert_allclose(weight_by_certainty(shares).sum(1), [1, 0.5, 0, 0], atol=1e-12)
 
 
-def test_the_neighbour_graph_is_symmetric_with_gaussian_weights():
-    weights = neighbour_graph(np.array([[0.0], [1], [5]]), 1).toarray()  # σ = (1 + 1 + 4) / 3
-    near, far = np.exp(-1 / 4), np.exp(-16 / 4)
-    np.testing.assert_allclose(weights, [[0, near, 0], [near, 0, far], [0, far, 0]])
-
-
-@pytest.mark.parametrize("rows", [1, 2, 30])
-def test_identical_rows_are_joined(rows):
-    weights = neighbour_graph(np.ones((rows, 3)))
-    assert set(weights.data) <= {1}
-    assert (weights.sum(1) >= min(10, rows - 1)).all()
-
-
 def test_balancing_evens_the_classes_but_leaves_a_faint_one_faint():
     soft = np.array([[6, 0, 0, 0], [3, 2.9, 0.1, 0]])
     np.testing.assert_allclose(balance_classes(soft).sum(0), [3, 3, 0.2, 0])

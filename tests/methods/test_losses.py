@@ -11,7 +11,7 @@ from fedsift.config.parse import parse
 from fedsift.config.registry import TRAINERS
 from fedsift.core.trainer import Batch, TrainerInputs
 from fedsift.methods import losses
-from fedsift.methods.losses import mixup_loss, squared_distance
+from fedsift.methods.losses import mixup_loss, noise_corrected_losses, squared_distance
 from fedsift.methods.mixture import upper_component
 
 LOGITS = torch.randn(8, 4, generator=torch.Generator().manual_seed(0))
@@ -90,3 +90,12 @@ def test_a_cohorts_cross_entropy_is_each_sites_without_its_padding():
     torch.testing.assert_close(
         losses.cross_entropy(logits, targets, shares), torch.stack([full, padded])
     )
+
+
+def test_the_corrected_loss_in_closed_form():
+    probabilities = torch.tensor([0.2, 0.8])
+    likelihoods, posterior = torch.tensor([0.9, 0.3]), torch.tensor([0.4, 0.6])
+    through_matrix = -np.log(0.2 * 0.9 + 0.8 * 0.3)
+    on_posterior = -0.4 * np.log(0.2) - 0.6 * np.log(0.8)
+    loss = noise_corrected_losses(probabilities.log() + 7, likelihoods, posterior, 0.25)
+    assert float(loss) == pytest.approx(0.75 * through_matrix + 0.25 * on_posterior, abs=1e-6)

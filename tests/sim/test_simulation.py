@@ -6,8 +6,10 @@ import pytest
 from fedsift.config.parse import parse
 from fedsift.config.sources import gather
 from fedsift.sim.simulation import simulate
+from tests.simulations import simulated
 
 AUDIT_KEYS = {"audit.all-rows": True, "audit.alone": False, "audit.judge": "kernel"}
+QUICK = {"strategy.name": "fedavg", "rounds": 3, "audit.judge": "model", "sites.count": 2}
 
 
 def experiment(settings):
@@ -42,3 +44,22 @@ def test_the_model_and_its_score_are_the_same_and_held_rows_have_noise_too(run):
         return np.concatenate([site.evidence[len(site.rows) - site.held :] for site in sites])
 
     assert (held_labels({}) != held_labels({"noise.kind": "none"})).any(1).mean() > 0.1
+
+
+def test_the_data_seed_fixes_rows_and_noise_while_training_varies(run):
+    first, second = (
+        simulated({"data.seed": 7, "seed": seed, "data.limit": 300}) for seed in (0, 1)
+    )
+    alone = simulated({"seed": 7, "data.limit": 300})
+    for name, site in alone.sites.items():
+        for other in (first, second):
+            assert np.array_equal(other.sites[name].rows, site.rows)
+            assert np.array_equal(other.sites[name].evidence, site.evidence)
+    assert len({run(QUICK, "data.seed=7", seed=seed)["model_sha256"] for seed in (0, 1)}) == 2
+
+
+def test_a_long_tail_thins_only_the_training_rows():
+    whole, thinned = (simulated({"noise.kind": "none", "data.long-tail": r}) for r in (1, 10))
+    counts = np.sum([site.counts for site in thinned.stats.values()], 0)
+    assert counts.tolist() == (counts[0] / 10 ** (np.arange(10) / 9)).round().tolist()
+    assert np.array_equal(thinned.scorer.labels, whole.scorer.labels)

@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from safetensors.numpy import load_file
 from scipy.special import expit
+from sklearn.metrics import roc_auc_score
 
 import fedsift
 from fedsift.auditing.stages.calibration import TEMPERATURES
@@ -175,3 +176,20 @@ def test_a_check_fills_nothing_by_a_model_that_has_not_learned(audit):
 def test_the_network_gets_a_share_only_on_clear_evidence(gain, share):
     losses = -gain * network.NETWORK_SHARES[:, None] + np.zeros(len(TEMPERATURES))
     assert network.best_blend(losses) == (share, 1)
+
+
+def test_an_audit_of_the_heart_files_moves_little(audit, shared_data):
+    result = audit(shared_data / "tables/heart/*.data", label=14, rounds=None)  # the default
+    assert sum(result["bytes"].values()) < 10e6
+
+
+@pytest.mark.parametrize("flipped", [0.1, 0.2])
+def test_a_rare_class_is_ranked_well_and_rid_of_some_of_its_flips(audit, shared_data, flipped):
+    """Flips everywhere look like a risk that all rows share, so not all can be taken out."""
+    table = pd.read_csv(shared_data / "tables/mammography.csv")
+    truth = table.pop("label") == "calcification"
+    labels = truth ^ (np.random.default_rng(0).random(len(table)) < flipped)
+    run = fedsift.load(audit(table, "sites.count=5", label=labels, rounds=15)["out"])
+    risks = run.predict_proba(table)[True]
+    assert roc_auc_score(truth, risks) > 0.85
+    assert truth.mean() - 0.015 < risks.mean() < labels.mean()

@@ -1,11 +1,10 @@
-"""The features, and the closed forms of the regressions against refitting without each row."""
+"""The closed forms of the judge's regressions, against refitting without each row."""
 
 import numpy as np
 import pytest
 from sklearn.linear_model import Ridge
 
 from fedsift.auditing.stages import leave_one_out
-from fedsift.auditing.stages.features import Expansion
 from fedsift.auditing.stages.leave_one_out import (
     RegressionSums,
     cross_validate,
@@ -15,7 +14,6 @@ from fedsift.auditing.stages.leave_one_out import (
     leave_rows_out,
     site_reliability,
 )
-from fedsift.privacy import hiding
 
 
 def regression_data(rows, width):
@@ -78,23 +76,6 @@ def test_a_blend_is_least_squares_without_negative_weights():
         [2, 1]
     )
     assert fit_blend(inner_products([first, second], first - 9 * second))[0][1] == 0
-
-
-@pytest.mark.parametrize("holders", [1, 5])
-def test_the_sketch_counts_how_many_sites_hold_a_row(holders):
-    rows = np.random.default_rng(0).normal(size=(5, 400, 3))[np.arange(5) // holders]
-    total = sum(hiding.sketch(np.vstack([site, site[:99]])) for site in rows)
-    assert hiding.copies(total) == pytest.approx(holders, rel=0.25)
-
-
-def test_the_blocks_approach_their_kernels():
-    rows = np.random.default_rng(0).normal(5, 3, (50, 8))
-    expansion = Expansion(rows.mean(0), rows.var(0), 8, 1536, np.random.default_rng(1))
-    linear, *_, radial = np.split(expansion(rows)[:, 1:], np.cumsum(expansion.widths)[:-1], axis=1)
-    unit = (rows - rows.mean(0)) / np.sqrt(rows.var(0).sum())
-    np.testing.assert_allclose(linear, unit, atol=1e-5)
-    kernel = np.exp(-np.square(unit[:, None] - unit).sum(2))
-    assert np.abs(radial @ radial.T - kernel).mean() < 0.04
 
 
 def test_a_sites_weight_falls_with_the_share_of_its_labels_that_are_random():

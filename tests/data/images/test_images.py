@@ -10,7 +10,9 @@ from PIL import Image
 from fedsift import InputError
 from fedsift.data.images.decoding import decode, encode_image, resized_pixels
 from fedsift.data.images.folders import list_images
+from fedsift.data.readers.frames import as_frame
 from fedsift.data.site_data import allocate
+from tests.simulations import encoded_rows, simulated
 
 
 @pytest.mark.parametrize("mode", ["L", "LA", "P", "RGB", "RGBA", "CMYK", "I;16"])
@@ -90,3 +92,34 @@ def test_an_image_below_a_class_folder_is_of_that_class(tmp_path, top, labels, s
 def test_features_past_the_limit_are_refused():
     with pytest.raises(InputError, match=r"data\.limit"):
         allocate(100_000, (3, 224, 224), np.uint8)
+
+
+def test_the_image_size_can_be_set(stripes):
+    settings = {"data.path": str(stripes), "data.image-size": 11}
+    assert simulated(settings).spec.architecture.shape == (3, 11, 11)
+
+
+@pytest.mark.parametrize(("kind", "levels"), [(np.uint16, (800, 3200)), (np.float32, (-3, -1))])
+def test_deep_images_share_one_scale(tmp_path, kind, levels):
+    for number in range(20):
+        (folder := tmp_path / "ab"[number % 2]).mkdir(exist_ok=True)
+        image = np.full((8, 8), levels[number % 2], kind)
+        Image.fromarray(image).save(folder / f"{number}.tif")
+    expected = [50, 200] if kind is np.uint16 else [64, 192]
+    assert np.unique(encoded_rows(path=tmp_path)).tolist() == expected
+
+
+def test_an_image_from_python_is_turned_as_its_exif_says():
+    upright, exif, stored = np.arange(24, dtype=np.uint8).reshape(4, 6), Image.Exif(), io.BytesIO()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(upright)).save(stored, "PNG", exif=exif)
+    (cell,) = as_frame(pd.DataFrame({"image": [Image.open(stored)]}))["image"]
+    np.testing.assert_array_equal(resized_pixels(cell, (1, 4, 6))[0], upright)
+
+
+def test_a_folder_inside_a_class_is_no_class(tmp_path):
+    for name in ("bar/1.png", "bar/2.png", "post/3.png", "post/bar/4.png", "day/bar/5.png"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    assert list_images(tmp_path)["label"].tolist() == ["bar", "bar", "bar", "post", "post"]
+    assert list_images(tmp_path, top=True)["label"][2] == "day"

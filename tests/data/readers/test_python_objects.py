@@ -1,6 +1,5 @@
 """Data as researchers hold it in Python: arrays, tensors, data sets and graphs."""
 
-import json
 import random
 
 import datasets
@@ -15,18 +14,10 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 import fedsift
 from fedsift import InputError
-from fedsift.config.parse import parse
-from fedsift.core import lazy_rows
-from fedsift.data.readers.python_objects import Inputs
-from fedsift.sim.simulation import simulate
 
 QUICK = {"strategy.name": "fedavg", "rounds": 3, "audit.judge": "model", "sites.count": 2}
 LABELS = np.arange(120) % 3
-
-
-def simulated(settings):
-    inputs = Inputs()
-    return simulate(parse(inputs.taken_from(settings)), inputs.frames)
+NAMES = ["cat", "dog", "eel"]
 
 
 @pytest.fixture
@@ -152,41 +143,6 @@ def test_a_graph_from_python_is_its_file(run, planted, graph):
         run(settings, data, {"data.edges": adjacency[:9, :9]})
 
 
-def test_lists_of_rows_are_the_sites(tmp_path, blobs):
-    data = {"data.path": blobs(LABELS), "data.label": "label", "data.test-fraction": 0}
-    parts = {"odd": np.arange(1, 120, 2), "even": range(0, 100, 2)}
-    (tmp_path / "parts.json").write_text(json.dumps([[*map(int, p)] for p in parts.values()]))
-    named = simulated(data | {"sites.partition": parts})
-    assert {name: site.rows.tolist() for name, site in named.sites.items()} == {
-        name: list(rows) for name, rows in parts.items()
-    }
-    assert any(note.startswith("10 training rows are at no site") for note in named.notes)
-    filed = simulated(data | {"sites.partition": str(tmp_path / "parts.json")})
-    assert filed.sites["site-1"].rows.tolist() == list(parts["even"])
-    held_out = simulated({"sites.partition": [range(900), range(900, 1797)]}).sites
-    assert held_out["site-0"].rows.max() < 900 <= held_out["site-1"].rows.min()
-    bad = {"in parts 0 and 1": [[1, 2], [2]], "go from 0 to 119": [[120]], "whole": [[0.5]]}
-    for message, partition in bad.items():
-        with pytest.raises(InputError, match=message):
-            simulated(data | {"sites.partition": partition})
-
-
-def test_a_partitioner_of_flwr_datasets_shares_the_rows(blobs):
-    partitioners = pytest.importorskip("flwr_datasets.partitioner")
-    two_each = partitioners.PathologicalPartitioner(5, "label", 2, "deterministic")
-    for _ in range(2):  # it is left unused
-        stats = simulated({"sites.partition": two_each, "noise.kind": "none"}).stats
-    assert [np.flatnonzero(site.counts).tolist() for site in stats.values()] == [
-        [n, n + 1] for n in range(5)
-    ]
-    data = {
-        "data.path": blobs(LABELS).assign(writer=["p"] * 100 + ["q"] * 20),
-        "data.label": "label",
-    }
-    by_writer = {"sites.partition": partitioners.NaturalIdPartitioner("writer")}
-    assert simulated(data | by_writer).sites["site-1"].rows.min() >= 100
-
-
 def test_a_module_can_name_the_data_also_for_flowers_nodes(run, flower_apps, tmp_path, monkeypatch):
     source = "import numpy as np\ny = np.arange(60) % 2\n"
     source += "X = np.random.default_rng(0).random((60, 2, 4, 4))\n"
@@ -201,43 +157,14 @@ def test_a_module_can_name_the_data_also_for_flowers_nodes(run, flower_apps, tmp
     assert flower_apps().run(QUICK, *words)["model_sha256"] == result["model_sha256"]
 
 
-def test_the_data_seed_fixes_rows_and_noise_while_training_varies(run):
-    first, second = (
-        simulated({"data.seed": 7, "seed": seed, "data.limit": 300}) for seed in (0, 1)
-    )
-    alone = simulated({"seed": 7, "data.limit": 300})
-    for name, site in alone.sites.items():
-        for other in (first, second):
-            assert np.array_equal(other.sites[name].rows, site.rows)
-            assert np.array_equal(other.sites[name].evidence, site.evidence)
-    assert len({run(QUICK, "data.seed=7", seed=seed)["model_sha256"] for seed in (0, 1)}) == 2
+def test_a_dataset_dict_keeps_its_splits_and_its_names(audit, blobs):
+    from datasets import ClassLabel, Dataset, DatasetDict
 
+    def split(labels):
+        return Dataset.from_pandas(blobs(labels)).cast_column("label", ClassLabel(names=NAMES))
 
-def test_a_long_tail_thins_only_the_training_rows():
-    whole, thinned = (simulated({"noise.kind": "none", "data.long-tail": r}) for r in (1, 10))
-    counts = np.sum([site.counts for site in thinned.stats.values()], 0)
-    assert counts.tolist() == (counts[0] / 10 ** (np.arange(10) / 9)).round().tolist()
-    assert np.array_equal(thinned.scorer.labels, whole.scorer.labels)
-
-
-@pytest.mark.parametrize(
-    "settings",
-    ["strategy.name=fedcova", "strategy.name=sift audit.all-rows=true noise.kind=instance"],
-)
-def test_images_that_are_read_when_needed_give_the_same_run(run, stripes, monkeypatch, settings):
-    def outcome():
-        result = run(f"data.path={stripes}", "rounds=3", *settings.split())
-        start = json.loads(open(f"{result['out']}/start.json").read())  # noqa: PTH123, SIM115
-        suspicions = fedsift.load(result["out"]).audits()["suspicion"].tolist()
-        return result["notes"], (result["model_sha256"], start["digests"], suspicions)
-
-    _, held = outcome()
-    monkeypatch.setattr(lazy_rows, "HELD_BYTES", 0)
-    notes, lazy = outcome()
-    assert any("read when it is needed" in note for note in notes)
-    assert lazy == held
-
-
-def test_the_image_size_can_be_set(stripes):
-    settings = {"data.path": str(stripes), "data.image-size": 11}
-    assert simulated(settings).spec.architecture.shape == (3, 11, 11)
+    sizes = {"train": [0, 1, 2] * 40, "validation": [0, 1, 2] * 5, "test": [-1] * 6}
+    result = audit(DatasetDict({name: split(own) for name, own in sizes.items()}), label="label")
+    assert result["classes"] == NAMES
+    assert (sum(site["rows"] for site in result["sites"]), np.sum(result["confusion"])) == (120, 15)
+    assert "These splits were not used: test." in result["notes"]

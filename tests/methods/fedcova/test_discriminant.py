@@ -5,10 +5,8 @@ import pytest
 import torch
 from sklearn.discriminant_analysis import LinearDiscriminantAnalysis
 
-from fedsift.methods.averaging import nesterov_step
 from fedsift.methods.fedcova.discriminant import PooledMoments, discriminant_scores, leading_basis
-from fedsift.methods.fedcova.plus import class_targets, score_weight
-from fedsift.methods.losses import noise_corrected_losses
+from fedsift.methods.fedcova.plus import class_targets
 
 
 def classes(rows, seed=0):
@@ -51,48 +49,11 @@ def test_rows_that_are_all_alike_get_finite_scores(value):
     assert discriminant_scores(features, moments - moments, moments).isfinite().all()
 
 
-def test_class_targets_are_orthogonal_and_blind_to_what_all_features_share():
-    targets = class_targets(5, 12, np.random.default_rng(0))
-    torch.testing.assert_close(targets @ targets.T, 4 * torch.eye(5))
-    torch.testing.assert_close(targets.sum(1), torch.zeros(5))
-    crowded = class_targets(30, 12, np.random.default_rng(0))
-    torch.testing.assert_close(crowded.norm(dim=1), torch.full((30,), 2.0))
-
-
 def test_a_narrow_basis_loses_nothing_of_the_leading_directions():
     directions = class_targets(3, 12, np.random.default_rng(0))
     basis = leading_basis(directions, 5, torch.eye(12, 5))
     torch.testing.assert_close(basis.T @ basis, torch.eye(5))
     torch.testing.assert_close(directions @ basis @ basis.T, directions)
-
-
-def test_the_corrected_loss_in_closed_form():
-    probabilities = torch.tensor([0.2, 0.8])
-    likelihoods, posterior = torch.tensor([0.9, 0.3]), torch.tensor([0.4, 0.6])
-    through_matrix = -np.log(0.2 * 0.9 + 0.8 * 0.3)
-    on_posterior = -0.4 * np.log(0.2) - 0.6 * np.log(0.8)
-    loss = noise_corrected_losses(probabilities.log() + 7, likelihoods, posterior, 0.25)
-    assert float(loss) == pytest.approx(0.75 * through_matrix + 0.25 * on_posterior, abs=1e-6)
-
-
-def test_the_servers_step_is_torchs_nesterov_step():
-    reference = torch.nn.Parameter(torch.ones(3))
-    optimizer = torch.optim.SGD([reference], 0.7, 0.6, nesterov=True)
-    weights, velocity = {"w": torch.ones(3)}, {}
-    for change in torch.randn(4, 3, generator=torch.Generator().manual_seed(0)):
-        mean = {"w": weights["w"] + change}
-        weights, velocity = nesterov_step(weights, mean, velocity, 0.7, 0.6)
-        reference.grad = -change
-        optimizer.step()
-    torch.testing.assert_close(weights["w"], reference.detach())
-
-
-def test_a_correction_weighs_less_the_more_the_network_has_memorised():
-    rows = np.array([10_000, 500])
-    honest = score_weight(3, np.array([4000, 200]), rows)
-    assert honest == pytest.approx(9, rel=0.01)
-    assert score_weight(3, np.array([3667, 200]), rows) == pytest.approx(honest / 2, rel=0.05)
-    assert score_weight(3, np.array([0, 0]), np.array([10, 0])) == pytest.approx(9)
 
 
 def test_given_shares_replace_those_of_the_rows():

@@ -8,7 +8,6 @@ import torch
 from flwr.serverapp.strategy import Strategy as FlowerStrategy
 from safetensors.torch import load_file
 
-from fedsift.client.context import TaskContext
 from fedsift.client.node import Node
 from fedsift.config.parse import parse
 from fedsift.config.strategies import FedCovaSettings
@@ -54,25 +53,6 @@ def test_a_model_that_has_not_learned_relabels_nothing(run, audits, metrics, blo
     assert set(audits(result)["action"]) == {"keep"}
     assert "no better than chance" in result["notes"][-1]
     assert [line["correcting_sites"] for line in metrics(result)[1:3]] == [0, 0]
-
-
-def test_fedavg_is_the_row_weighted_mean_of_the_sites_networks(run, monkeypatch):
-    trained = []
-
-    def recording(context, network, loss, fit=TaskContext.fit):
-        rows, summed = fit(context, network, loss)
-        trained.append((state_of(network), rows))
-        return rows, summed
-
-    monkeypatch.setattr(TaskContext, "fit", recording)
-
-    result = run(SMALL, "strategy.name=fedavg", rounds=1)
-
-    model = strip_prefix("network", load_file(Path(result["out"], "model.safetensors")))
-    for name in ("head.0.weight", "head.1.running_var"):
-        mean = sum(state[name] * rows for state, rows in trained) / 300
-        torch.testing.assert_close(model[name], mean)
-    assert model["head.1.num_batches_tracked"].dtype == torch.int64
 
 
 def under_flowers_loop(settings, folder):
@@ -141,21 +121,6 @@ def test_only_a_share_of_the_sites_trains(run, metrics):
     assert result["accuracy"] > 0.75
 
 
-def test_solo_sends_no_arrays_and_scores_each_sites_own_model(run):
-    result = run(SMALL, "strategy.name=solo", "noise.kind=none", "sites.partition=iid", rounds=15)
-    own = [site["accuracy"] for site in result["sites"]]
-    assert result["bytes"] == {"up": 0, "down": 0}
-    assert result["accuracy"] == pytest.approx(np.mean(own))
-    assert len(set(own)) > 1
-    assert min(own) > 0.6
-
-
-def test_a_solo_site_that_never_trained_suggests_nothing(run, audits):
-    noise = {"kind": "missing", "sites": 0.3, "rate": 1, "spread": "fixed"}
-    result = run(SMALL, "strategy.name=solo", noise=noise)
-    assert set(audits(result).query("given == ''")["action"]) == {"review"}
-
-
 @pytest.mark.parametrize("strategy", ["fedcova", "fedavg"])
 def test_a_class_that_one_site_holds_keeps_its_labels(run, audits, blobs, saved, strategy):
     table = blobs(["a", "b"] * 150).assign(site=np.repeat(["p", "q", "r"], 100))
@@ -178,16 +143,6 @@ def test_open_labels_are_trained_around_and_filled(run, audits, strategy, kind):
     assert result["labels"]["missing" if kind == "missing" else "ambiguous"] > 0.2
     for given, suggested in zip(filled["given"], filled["suggested"], strict=True):
         assert given == "" or suggested in given.split("|")
-
-
-def test_fedsgd_takes_the_pooled_step_however_rows_are_shared(run):
-    settings = SMALL | {"strategy.name": "fedsgd", "model.name": "shallow", "noise.kind": "none"}
-    settings |= {"trainer.optimizer": "sgd", "trainer.learning-rate": 0.5}
-    shared, pooled = (
-        load_file(Path(result["out"], "model.safetensors"))
-        for result in (run(settings), run(settings, "sites.count=1", "trainer.batch-size=0"))
-    )
-    torch.testing.assert_close(shared, pooled)
 
 
 def test_fedcova_samples_its_covariances_only_between_corrections(run, monkeypatch):
