@@ -22,6 +22,7 @@ from fedsift.messages import Call, Reply
 from fedsift.runtime.grid import WorkerGrid
 from tests.pretend_cuda import pretend_cuda
 
+pytest.register_assert_rewrite("tests.data")  # its helper modules hold assertions
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
 SHARED_DATA = Path(__file__).parents[2] / "shared" / "data"
@@ -231,8 +232,8 @@ class FlowerApps:
 
         # Each node has a spare slot, for `rejoin`.
         slots = [partial(send_to_slot, slot) for slot in range(2 * len(nodes))]
-        self.grid = WorkerGrid(slots, lambda: self.connected)
-        apps.server_app(self.grid, Context(1, 1, {}, RecordDict(), gather(self.settings, *sources)))
+        grid = WorkerGrid(slots, lambda: self.connected)
+        apps.server_app(grid, Context(1, 1, {}, RecordDict(), gather(self.settings, *sources)))
         return fedsift.load(self.out).result | {"out": str(self.out)}
 
     def rejoin(self, node):

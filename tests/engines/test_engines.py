@@ -1,4 +1,4 @@
-"""Which engine a run takes, and that each gives the same model. test_ray.py has Ray."""
+"""Which engine a run takes, and that each gives the same model. test_on_ray.py has Ray."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""What a cluster's node reads by itself. tests/runtime/test_cluster.py has real nodes."""
+"""What a cluster's node reads by itself. test_on_cluster.py has real nodes."""
 
 from dataclasses import fields, replace
 from types import SimpleNamespace

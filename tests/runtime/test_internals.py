@@ -1,6 +1,6 @@
 """What runtime/internals assumes of Flower and Ray. A failure here means that one has changed.
 
-test_up.py runs the calls of superlink.py and supernode.py against real services, and test_ray.py
+deploy/test_local.py runs the calls of superlink.py and supernode.py against real services, and engines/test_on_ray.py
 checks that Ray stays quiet.
 """
 
