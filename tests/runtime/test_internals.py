@@ -1,7 +1,7 @@
 """What runtime/internals assumes of Flower and Ray. A failure here means that one has changed.
 
-deploy/test_local.py runs the calls of superlink.py and supernode.py against real services, and engines/test_on_ray.py
-checks that Ray stays quiet.
+deploy/test_local.py runs the calls of superlink.py and supernode.py against real services, and
+engines/test_on_ray.py checks that Ray stays quiet.
 """
 
 import ast
