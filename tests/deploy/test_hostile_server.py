@@ -68,7 +68,7 @@ def test_work_that_no_epsilon_pays_for_fails_in_silence(flower_apps, clinics, pr
     sound = last_replies()
     with (
         patch.object(private_sift.SiteRegression, "with_own", side_effect=ZeroDivisionError),
-        patch.object(audit, "decide", side_effect=ZeroDivisionError),
+        patch.object(audit, "make_verdicts", side_effect=ZeroDivisionError),
     ):
         assert last_replies() == sound
     assert {task for task, _ in sound} == {"judge_privately", "audit_privately"}

@@ -10,4 +10,4 @@ from fedsift.privacy import hiding
 def test_the_sketch_counts_how_many_sites_hold_a_row(holders):
     rows = np.random.default_rng(0).normal(size=(5, 400, 3))[np.arange(5) // holders]
     total = sum(hiding.sketch(np.vstack([site, site[:99]])) for site in rows)
-    assert hiding.copies(total) == pytest.approx(holders, rel=0.25)
+    assert hiding.copies_per_row(total) == pytest.approx(holders, rel=0.25)
