@@ -2,7 +2,6 @@
 
 import subprocess
 import sys
-import tomllib
 from pathlib import Path
 
 import pytest
@@ -13,6 +12,7 @@ from fedsift.methods.fedcova.coding_rate import CodingRateLoss
 from fedsift.models.networks.architecture import Architecture
 from fedsift.models.networks.network import Network
 from fedsift.server import defaults
+from tests.simulations import simulated
 
 CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 DEVICES = ["cpu", pytest.param("cuda", marks=CUDA)]
@@ -49,18 +49,17 @@ def test_a_mixed_run_learns_and_is_not_the_full_one(run, device):
 @pytest.mark.parametrize(
     ("native", "least", "more", "chosen"),
     [
-        (True, 1, [], "mixed"),
-        (False, 1, [], "full"),
-        (True, 10**7, [], "full"),
-        (True, 1, ["trainer.batch-size=10"], "full"),
-        (True, 1, ["precision=full"], "full"),
+        (True, 1, {}, "mixed"),
+        (False, 1, {}, "full"),
+        (True, 10**7, {}, "full"),
+        (True, 1, {"trainer.batch-size": 10}, "full"),
+        (True, 1, {"precision": "full"}, "full"),
     ],
 )
-def test_auto_mixes_only_where_it_gains(monkeypatch, run, native, least, more, chosen):
+def test_auto_mixes_only_where_it_gains(monkeypatch, native, least, more, chosen):
     monkeypatch.setattr(defaults, "has_bfloat16", lambda device: native)
     monkeypatch.setattr(defaults, "_MIN_VALUES_FOR_MIXED_PRECISION", least)
-    out = run("rounds=1", "sites.count=2", "data.limit=200", *more)["out"]
-    assert tomllib.loads(Path(out, "config.toml").read_text())["precision"] == chosen
+    assert simulated({"sites.count": 2, "data.limit": 200} | more).config.precision == chosen
 
 
 def test_the_benchmark_of_scripts_gpu_also_runs_on_a_cpu():

@@ -9,6 +9,7 @@ from torch.utils.data import Dataset, TensorDataset
 
 import fedsift
 from fedsift import InputError
+from tests.simulations import simulated
 
 LABELS = np.arange(90) % 3
 QUICK = {"strategy.name": "fedavg", "rounds": 2, "sites.count": 2, "audit.judge": "model"}
@@ -202,10 +203,11 @@ def test_a_data_sets_images_and_their_files_are_predicted_alike(run, tmp_path, p
         fedsift.load(of_array["out"], model=one_layer).predict(pixels)
 
 
-def test_an_attention_mask_is_not_taken_for_the_label(run):
+def test_an_attention_mask_is_not_taken_for_the_label():
     rows, labels = map(torch.from_numpy, separated())
     dataset = TensorDataset(rows, (rows > 0).long(), labels)
-    assert small_run(run, dataset, one_layer)["classes"] == ["0", "1", "2"]
+    simulation = simulated(QUICK | {"data.path": dataset, "model.name": one_layer})
+    assert list(simulation.spec.classes) == ["0", "1", "2"]
 
 
 class SkippingNetwork(nn.Module):

@@ -11,6 +11,7 @@ from fedsift.core.notes import collect_notes
 from fedsift.data.readers.any_table import read_table
 from fedsift.data.readers.edge_list import node_column, read_edges
 from fedsift.data.readers.npz_file import read_npz
+from tests.simulations import simulated
 
 EDGES = np.array([[0, 1], [1, 0], [1, 2], [3, 3], [3, 1]])
 DIRECTED = sparse.csr_array((np.ones(5), EDGES.T), shape=(5, 5))
@@ -169,9 +170,9 @@ def test_arrays_that_are_not_used_are_named(tmp_path, arrays, unused):
     assert notes == [f"These arrays of g.npz were not used: {unused}."]
 
 
-def test_a_graph_of_loops_is_noted(run, tmp_path):
+def test_a_graph_of_loops_is_noted(tmp_path):
     labels = np.arange(60) % 2
     np.savez(tmp_path / "g.npz", adj=np.eye(60), x=np.eye(2)[labels], y=labels)
-    settings = {"data.path": tmp_path / "g.npz", "data.test-fraction": 0.2, "sites.count": 1}
-    notes = run(settings, "trainer.name=pta", rounds=1)["notes"]
+    settings = {"data.path": str(tmp_path / "g.npz"), "data.test-fraction": 0.2, "sites.count": 1}
+    notes = simulated(settings | {"trainer.name": "pta"}).notes
     assert any("no edge joins two nodes" in note for note in notes)
