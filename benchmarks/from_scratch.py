@@ -29,10 +29,12 @@ SITES = {"sites.count": 20, "sites.partition": "bernoulli-dirichlet", "rounds": 
 SYMMETRIC = {"noise.kind": "symmetric", "noise.sites": 0.8, "noise.rate": 0.7}
 ASYMMETRIC = {"noise.kind": "asymmetric", "noise.sites": 0.6, "noise.rate": 0.7}
 # The paper's optimiser, augmentation and rounds, on few enough rows for resnet6 to memorise. As in
-# the paper, a site takes four steps a round. Scoring takes 2,000 other training images.
+# the paper, a site takes four steps a round. Scoring takes 2,000 other training images. The images
+# have half their side, so that 500 rounds take minutes.
 PAPERS_OPTIMISER = {
     **{key: value for key, value in PUBLISHED_FEDCOVA.items() if key.startswith("trainer.")},
     **{"data.limit": 5000, "sites.count": 10, "trainer.batch-size": 125, "rounds": 500},
+    **{"data.image-size": 16, "model.name": "resnet6", "trainer.crop-padding": 2},
     "data.test-fraction": 0.04,
 }
 LONGER = {"rounds": 120, "trainer.crop-padding": 4, "trainer.weight-decay": 0.01}
