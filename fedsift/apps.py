@@ -93,7 +93,7 @@ def _simulated_node(run_json: str) -> Node:
 
 
 def _serve(call: Call, context: Context) -> Reply:
-    """Answer a call as a deployed site if the node's config names one, or else as simulated sites."""
+    """Answer as a deployed site if the node's config names one, or else as simulated sites."""
     if "site" in context.node_config:
         return serve_site(call, context)
     node = _simulated_node(call.run)

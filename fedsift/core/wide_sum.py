@@ -13,13 +13,15 @@ from numpy.typing import NDArray
 
 DIGITS = 64
 SMALLEST = Fraction(1, 2**192)  # the unit of the lowest digit
-LARGEST = 2**832  # magnitudes must stay below this
 
 _DIGIT_BITS = 16
 
 
 def to_digits(numbers: Iterable[Fraction | float]) -> NDArray[np.float32]:
-    """Return n numbers as n × ``DIGITS`` digits, lowest first, each with its number's sign."""
+    """Return n numbers as n × ``DIGITS`` digits, lowest first, each with its number's sign.
+
+    Magnitudes must stay below 2**832.
+    """
     integers = [round(Fraction(number) / SMALLEST) for number in numbers]
     content = b"".join(abs(integer).to_bytes(2 * DIGITS, "little") for integer in integers)
     digits = np.frombuffer(content, "<u2").reshape(-1, DIGITS)

@@ -125,7 +125,7 @@ class DeployedScorer:
     Attributes:
         sites: The sites, which are asked for their counts once the run has ended.
         config: The run's settings.
-        server_scorer: The scorer for the rows of ``data.test``, which are the server's. There may be none.
+        server_scorer: The scorer for any rows of ``data.test``, which are the server's.
     """
 
     sites: Federation

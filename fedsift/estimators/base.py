@@ -84,7 +84,7 @@ class Classifier(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
     def _compare(self, y: Array, predicted: Labels) -> tuple[Mask, Mask]:
         """Mark the rows that have a label, and those whose label is the predicted class."""
         numbers = pd.Index(self.classes_).get_indexer(y)
-        # With the classes appended, a mark is recognised as in training, however few rows are scored.
+        # With the classes appended, a mark is recognised as in training, even among few rows.
         beside_classes = np.concatenate([y, self.classes_], dtype=object)
         with discard_notes():
             unlabelled = unlabelled_rows(beside_classes, self._label_settings())[: len(y)]

@@ -57,8 +57,8 @@ class DPCLS(Classifier):
         is_labelled = is_informative(evidence)
         if is_labelled.sum() > MAX_EXACT_ROWS:
             raise InputError(
-                f"DPCLS takes at most {MAX_EXACT_ROWS:,} labelled rows, not {is_labelled.sum():,}. For "
-                "more, use fedsift.run with trainer.name=dpcls."
+                f"DPCLS takes at most {MAX_EXACT_ROWS:,} labelled rows, not {is_labelled.sum():,}. "
+                "For more, use fedsift.run with trainer.name=dpcls."
             )
         self._regression = KernelRidge(
             rows[is_labelled].astype(float), settings.kernel, settings.ridge

@@ -1,4 +1,4 @@
-"""Agree on the pieces into which the model `piecewise` cuts each number."""
+"""Agree on the pieces into which the model ``piecewise`` cuts each number."""
 
 import math
 from dataclasses import dataclass, replace

@@ -192,7 +192,7 @@ def _replace_labels(
     chance: float | NDArray[np.float64],
     rng: np.random.Generator,
 ) -> Evidence:
-    """Give each row that has a single label its replacement, with one chance or each with its own."""
+    """Replace single labels at random. ``chance`` is one number for all rows, or one for each."""
     is_hit = (rows.labels != NO_LABEL) & (rng.random(len(rows.labels)) < chance)
     return np.where(is_hit[:, None], from_labels(replacements, rows.class_count), rows.evidence)
 
@@ -218,7 +218,7 @@ WRONG_LABEL_KINDS: dict[str, NoiseFunction] = {
     "pairs": _by_matrix,
     "matrix": _by_matrix,
 }
-"""The kinds that make labels wrong. A site without a single label, or with a rate of 0, skips them."""
+"""The kinds that make labels wrong. They skip a site with no single label, or with a rate of 0."""
 
 VAGUE_LABEL_KINDS: dict[str, NoiseFunction] = {"candidates": _candidates, "missing": _missing}
 """The kinds that add candidates to a row, and leave its label among them."""

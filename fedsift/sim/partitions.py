@@ -35,7 +35,7 @@ _MAX_DEFAULT_SITES = 10
 
 
 def site_settings(config: Config, dataset: Dataset) -> dict[str, Any]:
-    """Return the default ``sites.*`` keys for the user's data, unless a setting shares out its rows."""
+    """Return default ``sites.*`` keys for the user's data, unless a setting divides its rows."""
     if config.sites.partition or config.data.site:
         return {}
     if dataset.sites is not None:
@@ -133,7 +133,7 @@ def _by_user_partition(
 def partition(
     labels: Labels, sites: SiteSettings, rng: Rng, graph: Adjacency | None = None
 ) -> Owners:
-    """Share out n rows by the built-in ``sites.partition``, and return the number of each one's site.
+    """Divide n rows by the built-in ``sites.partition``. Return the number of each row's site.
 
     Args:
         labels: The n rows' classes.
@@ -199,7 +199,7 @@ def _dirichlet(labels: Labels, count: int, sites: SiteSettings, rng: Rng) -> Own
 
 
 def _bernoulli_dirichlet(labels: Labels, count: int, sites: SiteSettings, rng: Rng) -> Owners:
-    """Let a site hold each class with the chance ``sites.presence``, and share it as `_dirichlet`."""
+    """Give a site each class with the chance ``sites.presence``, then act as `_dirichlet`."""
     classes = len(np.unique(labels))
     holds = rng.random((classes, count)) < sites.presence
     # A site that drew no class gets one, and so does a class that drew no site.

@@ -306,7 +306,7 @@ def _fit_regression(scale: Scale, row_count: float, noisy: Summed[RowGram]) -> t
     """Fit the regression to the noisy sums, with a penalty that cross-validation chooses.
 
     Returns:
-        The fit, and the factor by which `Scale.features` multiplies a typical row to reach length 1.
+        The fit, and the factor by which `Scale.features` brings a typical row to length 1.
     """
     gram = unpack_triangles(noisy.total.gram).numpy() / _triangle_factors(scale.width)
     gram_noise = noisy.noise["gram"]

@@ -118,7 +118,7 @@ class FrozenEncoder:
         return frozen
 
     def difference(self, spec: BackboneSpec) -> str:
-        """Name the part of this encoder that differs from a stored model's, or return "" if none."""
+        """Name the part of this encoder that differs from a stored model's, or return ""."""
         if spec.sha256 != self._sha256:
             return "weights"
         same = spec.settings_sha256 in (None, self._settings_sha256)

@@ -11,7 +11,7 @@ import psutil
 
 POLL_SECONDS = 0.5
 
-# `sites.timeout` may be tiny where it only defines simulated stragglers, and a disk may be busy.
+# sites.timeout may be tiny where it only defines simulated stragglers, and a disk may be busy.
 _MIN_STALL_SECONDS = 5
 
 

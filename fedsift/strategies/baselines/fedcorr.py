@@ -3,7 +3,8 @@
 1. For T₁ rounds, the sites train one after another, with mixup and a pull β μ_k ‖w_k − w‖², μ_k
    being a site's estimated noise. A mixture on their summed intrinsic dimensions marks the noisy
    ones, which relabel their rows of largest loss.
-2. FedAvg on the sites with μ_k ≤ κ. Then the noisy sites relabel all rows that the model is sure of.
+2. FedAvg on the sites with μ_k ≤ κ. Then the noisy sites relabel all rows that the model is sure
+   of.
 3. FedAvg on all sites.
 
 Stages 2 and 3 share the remaining rounds equally.

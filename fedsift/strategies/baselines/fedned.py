@@ -141,6 +141,7 @@ class FedNed(PerSite[FedNedState]):
 
         student = self._network_after(weights, change).eval()
         optimizer = Adam(student, self.settings.server_rate)
+        # These steps are the server's, all on one batch, so they do not use the sites' loop.
         for _ in range(self.settings.distil_steps):
             negative_distillation(student(public), stacked_logits).backward()
             optimizer.step()
