@@ -1,9 +1,9 @@
 """How a deployment's server describes a run to its sites, and how a site joins it."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field
 
 from fedsift.core.task import task
 from fedsift.evaluation.scoring import Scorer
@@ -34,14 +34,6 @@ class RunSpec(BaseModel):
     given: dict[str, Any]
     settings: dict[str, Any] = {}
     model: ModelSpec | None = Field(None, alias="card")
-
-    @model_validator(mode="after")
-    def _migrate_pooling(self) -> Self:
-        """Have the sites pool as the stored model does, if its run has no ``model.pooling`` key."""
-        backbone = self.model.backbone if self.model else None
-        if backbone and backbone.pooling == "plain":
-            self.given.setdefault("model.pooling", "plain")
-        return self
 
 
 @dataclass(frozen=True)

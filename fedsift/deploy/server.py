@@ -39,6 +39,7 @@ from fedsift.server.job import Job, Watcher
 from fedsift.server.opening import Sites, Stats, open_run
 from fedsift.sim.dataset import schema_of
 from fedsift.store.claim import read_start
+from fedsift.store.migrations import migrate_terms
 from fedsift.store.start_file import Start
 
 _GRACE_SECONDS = 60  # for sites to come back, before a run resumes without them
@@ -64,7 +65,7 @@ def open_deployed(
             start = earlier_start
         else:
             config, start = _open_new_run(transport, config, out.name, frozen)
-        run = RunSpec.model_validate(start.opening["terms"])
+        run = RunSpec.model_validate(migrate_terms(start.opening["terms"]))
         assert run.model
         transport.run = run.model_dump_json()
         server_scorer = _server_scorer(local_config, run.model, frozen)

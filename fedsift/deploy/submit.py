@@ -9,6 +9,7 @@ import httpx
 from fedsift.core.errors import InputError, RunError, raise_if_tagged, some
 from fedsift.reports.summary import headline, round_line
 from fedsift.runtime.internals.superlink import ControlClient
+from fedsift.store.migrations import migrate_result
 from fedsift.store.result_file import read_metrics, read_result
 
 MAX_CRASHES = 5  # of the server in a row, without a round between them
@@ -82,7 +83,7 @@ def _start_run(control: ControlClient, settings: dict[str, Any]) -> int:
 
 
 def _print_summary(out: Path) -> None:
-    result = read_result(out, out)
+    result = migrate_result(read_result(out, out))
     for note in result["notes"]:
         print(f"Note: {note}")
     for name, value in headline(result):

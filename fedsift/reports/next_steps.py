@@ -10,7 +10,6 @@ from fedsift.reports.noise_wording import (
     Noise,
     clearly_noisier,
     is_clean,
-    overall_noise,
     site_noise,
 )
 
@@ -76,7 +75,7 @@ def _advice_on_labels(result: dict[str, Any]) -> str:
         return "Review the labels at each site. Their totals stay there."
     sites = [site for site in result["sites"] if any(site.get("counts", ()))]
     is_estimated = any(site_noise(site)["estimate"] is not None for site in sites)
-    overall = overall_noise(result)
+    overall = result.get("noise")
     if not is_estimated or (overall and overall["estimate"] is None):
         advice = _CANNOT_TELL
     elif all(is_clean(site, site_noise(site)) for site in sites) and overall and not overall["low"]:

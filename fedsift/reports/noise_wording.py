@@ -2,6 +2,7 @@
 
 A ``noise`` is that of result.json. With the basis "visible", ``low`` is a lower bound at 95%, and
 ``estimate`` is None where the data cannot tell. With "reviewed", there is a 95% interval.
+``low`` is None where no bound is known.
 """
 
 import math
@@ -47,18 +48,9 @@ def noise_cell(site: SiteResult) -> str | None:
 
 
 def site_noise(site: SiteResult) -> Noise:
-    """Return a site's noise, whichever release stored it. ``low`` is None if there is no bound."""
-    oldest_format = {"estimate": site.get("estimated_noise"), "low": None, "basis": "visible"}
-    noise: Noise = site.get("noise", oldest_format)
-    return noise if "noisier" in site else _without_old_bound(noise)
-
-
-def overall_noise(result: dict[str, Any]) -> Noise | None:
-    """Return the noise over all sites, as `site_noise` does, or None if the result has none."""
-    noise: Noise | None = result.get("noise")
-    if noise is None or any("noisier" in site for site in result["sites"]):
-        return noise
-    return _without_old_bound(noise)
+    """Return a site's noise. If the site has reported none, ``estimate`` and ``low`` are None."""
+    noise: Noise = site.get("noise", {"estimate": None, "low": None, "basis": "visible"})
+    return noise
 
 
 def is_clean(totals: dict[str, Any], noise: Noise) -> bool:
@@ -87,13 +79,6 @@ def clearly_noisier(sites: list[SiteResult]) -> list[SiteResult]:
         if site.get("noisier") or is_above_another:
             noisier.append(site)
     return sorted(noisier, key=lambda site: -site.get("estimated_noise", 0))
-
-
-def _without_old_bound(noise: Noise) -> Noise:
-    """Drop a false ``low``. Results without ``noisier`` only repeat the estimate there."""
-    if noise["basis"] == "visible" and noise["low"] == noise["estimate"]:
-        return noise | {"low": None}
-    return noise
 
 
 def _percentage(share: float) -> str:

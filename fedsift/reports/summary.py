@@ -10,7 +10,6 @@ from fedsift.reports.noise_wording import (
     clearly_noisier,
     noise_cell,
     noise_words,
-    overall_noise,
     site_noise,
 )
 
@@ -107,7 +106,7 @@ def _model_lines(result: dict[str, Any]) -> list[list[str]]:
 
 def _label_lines(result: dict[str, Any]) -> list[list[str]]:
     lines = []
-    noise = overall_noise(result)
+    noise = result.get("noise")
     if noise and "privacy" not in result:
         lines.append(list(noise_words(noise)))
     labels = result.get("labels", {})

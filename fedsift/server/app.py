@@ -16,6 +16,7 @@ from fedsift.server.job import Job
 from fedsift.server.result import conclude
 from fedsift.server.rounds import train
 from fedsift.store.board import open_board
+from fedsift.store.migrations import migrate_result
 from fedsift.store.result_file import read_result
 from fedsift.strategies.choice import strategy_for
 
@@ -35,7 +36,7 @@ def create_server_app(prepare: Prepare) -> ServerApp:
                     _run(job, transport)
             except StoreError as error:
                 raise RunError(f"{error} Once that is mended, --resume goes on.") from error
-            job.watcher.run_ended(read_result(job.out, job.out))
+            job.watcher.run_ended(migrate_result(read_result(job.out, job.out)))
 
     return app
 

@@ -1,6 +1,7 @@
 """Convert what earlier releases stored into the current formats.
 
-Each reader calls its migration at once, so no other code needs to know of an earlier format.
+Each reader calls its migration at once, so no other code needs to know of an earlier format. Only
+result.json is converted later, just before it is shown, as `fedsift.load` returns it as stored.
 tests/releases holds folders that each release wrote. Resuming a run imports this module before
 any data is read, so it loads NumPy and PyTorch only where they are needed.
 """
@@ -86,6 +87,49 @@ def _keeps_its_progress(folder: Path, config: Config) -> bool:
     # That alone is harmless. Decisions, or noise on held-out rows, also change rows or labels.
     has_other_labels = config.audit.all_rows and config.noise.kind != "none"
     return _is_from_first_release(folder) and not (config.data.decisions or has_other_labels)
+
+
+# opening.json
+
+
+def migrate_terms(terms: dict[str, Any]) -> dict[str, Any]:
+    """Add ``model.pooling`` to the ``terms`` of a deployed run that began before that key existed.
+
+    Its sites must pool as its stored model does. The key's default would give them other features.
+    """
+    backbone = (terms.get("card") or {}).get("backbone")
+    if not backbone or backbone.get("pooling", "plain") != "plain":
+        return terms
+    return terms | {"given": {"model.pooling": "plain"} | terms["given"]}
+
+
+# result.json
+
+
+def migrate_result(result: dict[str, Any]) -> dict[str, Any]:
+    """Return a result whose noise figures mean what they do now, for a report or a summary.
+
+    The oldest results give a site only ``estimated_noise``. Later ones have ``noise``, but repeat
+    its estimate as ``low``, where that is no bound. In both cases ``low`` becomes None. Results
+    with true bounds are recognised by their sites' ``noisier``, and are not changed.
+    """
+    if any("noisier" in site for site in result["sites"]):
+        return result
+    sites = []
+    for site in result["sites"]:
+        if "noise" not in site and "estimated_noise" in site:
+            noise = {"estimate": site["estimated_noise"], "low": None, "basis": "visible"}
+            site = site | {"noise": noise}
+        sites.append(_without_false_bound(site))
+    return _without_false_bound(result) | {"sites": sites}
+
+
+def _without_false_bound(figures: dict[str, Any]) -> dict[str, Any]:
+    """Clear ``noise.low`` of a result or of a site, if it only repeats the estimate."""
+    noise = figures.get("noise")
+    if noise and noise["basis"] == "visible" and noise["low"] == noise["estimate"]:
+        return figures | {"noise": noise | {"low": None}}
+    return figures
 
 
 # checkpoint.safetensors

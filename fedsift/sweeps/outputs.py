@@ -11,6 +11,7 @@ from fedsift.reports.html import render
 from fedsift.store.board import open_board
 from fedsift.store.csv_text import to_csv
 from fedsift.store.files import folder_names, write_atomically
+from fedsift.store.migrations import migrate_result
 from fedsift.store.result_file import read_metrics, read_result
 from fedsift.sweeps.cells import Cell, Layout, label
 from fedsift.sweeps.folder import SweepFolder
@@ -65,7 +66,7 @@ def rebuild(path: str, metric: str | None = None) -> Path:
     else:
         from fedsift.reports.report import render_report
 
-        result = read_result(folder.path, path)
+        result = migrate_result(read_result(folder.path, path))
         page = render_report(result, read_metrics(folder.path))
         write_atomically(folder.report, page, shared=True)
     return folder.report
