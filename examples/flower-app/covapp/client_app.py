@@ -1,4 +1,4 @@
-"""A stock ClientApp. The helper supplies the loss, the corrected labels and the covariances."""
+"""A stock ClientApp. `FedCovaClient` supplies the loss, the corrected labels and covariances."""
 
 import torch
 from flwr.clientapp import ClientApp
@@ -9,22 +9,28 @@ from fedsift.flower import FedCovaClient
 app = ClientApp()
 
 
-def helper(message, context, network):
-    place = context.node_config["partition-id"], context.node_config["num-partitions"]
-    return FedCovaClient(message, context, network, task.loader(*place))
+def make_client(message, context, network):
+    """Return this node's `FedCovaClient`, which loads the server's weights into the network."""
+    partition = context.node_config["partition-id"]
+    partitions = context.node_config["num-partitions"]
+    return FedCovaClient(message, context, network, task.loader(partition, partitions))
 
 
 @app.train()
 def train(message, context):
-    client = helper(message, context, network := task.network())
+    """Train for one epoch, on the client's loader and with its loss."""
+    network = task.network()
+    client = make_client(message, context, network)
     optimizer = torch.optim.SGD(network.parameters(), lr=0.1, momentum=0.9)
     for rows, labels in client.loader:
         optimizer.zero_grad()
-        (loss := client.loss(network(rows), labels)).backward()
+        loss = client.loss(network(rows), labels)
+        loss.backward()
         optimizer.step()
     return client.reply(loss=loss.item())
 
 
 @app.query()
 def query(message, context):
-    return helper(message, context, task.network()).answer()
+    """Answer the strategy's queries, which serve its covariances and its corrector."""
+    return make_client(message, context, task.network()).answer()

@@ -12,7 +12,9 @@ app = ServerApp()
 
 @app.main()
 def main(grid, context):
-    network, (rows, labels) = task.network().eval(), task.test_rows()
+    """Run the rounds, and print the final accuracy and the number of corrected labels."""
+    network = task.network().eval()
+    rows, labels = task.test_rows()
     strategy = FedCova(task.CLASSES, fraction_evaluate=0.0)
 
     @torch.no_grad()
@@ -25,5 +27,7 @@ def main(grid, context):
 
     rounds = context.run_config["rounds"]
     result = strategy.start(grid, ArrayRecord(network.state_dict()), rounds, evaluate_fn=evaluate)
-    print(f"Test accuracy {result.evaluate_metrics_serverapp[rounds]['accuracy']:.3f}")
-    print(f"Relabelled {sum(line.get('relabelled', 0) for line in strategy.history.values())}")
+    accuracy = result.evaluate_metrics_serverapp[rounds]["accuracy"]
+    relabelled = sum(line.get("relabelled", 0) for line in strategy.history.values())
+    print(f"Test accuracy {accuracy:.3f}")
+    print(f"Relabelled {relabelled}")
