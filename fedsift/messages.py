@@ -23,7 +23,7 @@ import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
 from fedsift.core.codec import pack, unpack
-from fedsift.core.task import Values
+from fedsift.core.task import FieldValues
 from fedsift.core.tensors import Tensors
 
 ROLL_CALL = "roll_call"  # the task that asks a node which sites it hosts
@@ -63,7 +63,7 @@ class Call:
     least: int = 1
     masks: str = ""
     run: str = ""
-    fields: Values = field(default_factory=dict)
+    fields: FieldValues = field(default_factory=dict)
     arrays: ArrayRecord | None = None
 
     def to_record(self) -> RecordDict:
@@ -96,7 +96,7 @@ class Call:
         return digest.hexdigest()
 
 
-def pack_request(request: Any) -> tuple[Values, ArrayRecord | None, int]:
+def pack_request(request: Any) -> tuple[FieldValues, ArrayRecord | None, int]:
     """Return a request as a `Call`'s ``fields`` and ``arrays``, and its tensors' size in bytes."""
     tensors: Tensors = {}
     fields = pack(request, tensors) or {}
@@ -121,7 +121,7 @@ class Reply:
     """
 
     tensors: Tensors = field(default_factory=dict)
-    values: dict[str, Values] = field(default_factory=dict)
+    values: dict[str, FieldValues] = field(default_factory=dict)
     failures: dict[str, str] = field(default_factory=dict)
     saved: list[str] = field(default_factory=list)
     disk_failed: bool = False
@@ -183,7 +183,7 @@ def one_line(text: str) -> str:
     return printable[:_MAX_TEXT_LENGTH]
 
 
-def _clean_metrics(logged: Values, answered: Container[str]) -> dict[str, dict[str, float]]:
+def _clean_metrics(logged: FieldValues, answered: Container[str]) -> dict[str, dict[str, float]]:
     """Keep a limited number of metrics, as floats, for each site that answered."""
     cleaned = {}
     for site, metrics in logged.items():
@@ -193,7 +193,7 @@ def _clean_metrics(logged: Values, answered: Container[str]) -> dict[str, dict[s
     return cleaned
 
 
-def _to_records(header: Values, fields: Values, arrays: ArrayRecord | None) -> RecordDict:
+def _to_records(header: FieldValues, fields: FieldValues, arrays: ArrayRecord | None) -> RecordDict:
     prefixed_fields = {_FIELD_PREFIX + name: value for name, value in fields.items()}
     config = ConfigRecord()
     for key, value in (prefixed_fields | header).items():
@@ -204,9 +204,9 @@ def _to_records(header: Values, fields: Values, arrays: ArrayRecord | None) -> R
     return RecordDict({"config": config})
 
 
-def _read_header(content: RecordDict) -> Values:
+def _read_header(content: RecordDict) -> FieldValues:
     """Decode the ``config`` record, with the task's fields gathered under ``"fields"``."""
-    header: Values = {"fields": {}}
+    header: FieldValues = {"fields": {}}
     for key, stored in content.config_records["config"].items():
         value = json.loads(stored) if isinstance(stored, bytes) else stored
         if key.startswith(_FIELD_PREFIX):

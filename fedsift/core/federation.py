@@ -20,12 +20,12 @@ from typing_extensions import override
 from fedsift.core.errors import RunError
 from fedsift.core.exact_sum import ExactSum
 from fedsift.core.stats import SiteStats
-from fedsift.core.task import Q, R, Task, Values
+from fedsift.core.task import FieldValues, Q, R, Task
 from fedsift.core.tensors import Tensors
 
-Names = Sequence[str]
+SiteNames = Sequence[str]
 """The names of some sites."""
-Cohorts = Sequence[Names]
+Cohorts = Sequence[SiteNames]
 """Groups of small simulated sites. A node computes each group in one go, which is faster."""
 
 
@@ -41,13 +41,13 @@ class Summed(Generic[R]):
     """
 
     total: R
-    sites: dict[str, Values]
+    sites: dict[str, FieldValues]
     noise: dict[str, float] = field(default_factory=dict)
 
     @classmethod
-    def of(cls, task: Task[Q, R], tensors: Tensors, sites: dict[str, Values]) -> "Summed[R]":
+    def of(cls, task: Task[Q, R], tensors: Tensors, sites: dict[str, FieldValues]) -> "Summed[R]":
         """Build it from arrays that are summed already, and the values of at least one site."""
-        totals: Values = {}
+        totals: FieldValues = {}
         field_names = next(iter(sites.values()))
         for name in field_names:
             by_site = [values[name] for values in sites.values()]
@@ -69,7 +69,7 @@ class Federation(ABC):
     sites: Mapping[str, SiteStats]
 
     @abstractmethod
-    def gather(self, task: Task[Q, R], request: Q, sites: Names | None = None) -> dict[str, R]:
+    def gather(self, task: Task[Q, R], request: Q, sites: SiteNames | None = None) -> dict[str, R]:
         """Run a task at some sites, and return each one's result.
 
         Args:
@@ -82,7 +82,7 @@ class Federation(ABC):
         """
 
     def sum(
-        self, task: Task[Q, R], request: Q, sites: Names | None = None, cohorts: Cohorts = ()
+        self, task: Task[Q, R], request: Q, sites: SiteNames | None = None, cohorts: Cohorts = ()
     ) -> Summed[R] | None:
         """Run a task at some sites, and return the sum of their results.
 
@@ -101,7 +101,7 @@ class Federation(ABC):
     def start_round(self, number: int) -> None:
         """Set the round that keys the sites' random draws. Before the first round, it is 0."""
 
-    def wait_for(self, sites: Names) -> None:
+    def wait_for(self, sites: SiteNames) -> None:
         """Give these sites time to connect, for an exchange in which a quorum is not enough."""
 
     def last_failure(self) -> str:
@@ -136,7 +136,7 @@ class LocalFederation(Federation):
 
     @override
     def sum(
-        self, task: Task[Q, R], request: Q, sites: Names | None = None, cohorts: Cohorts = ()
+        self, task: Task[Q, R], request: Q, sites: SiteNames | None = None, cohorts: Cohorts = ()
     ) -> Summed[R] | None:
         names = sorted(self.sites if sites is None else sites)
         # A generator, so that only one result is in memory at a time.
@@ -144,7 +144,7 @@ class LocalFederation(Federation):
         return _add_up(task, results)
 
     @override
-    def gather(self, task: Task[Q, R], request: Q, sites: Names | None = None) -> dict[str, R]:
+    def gather(self, task: Task[Q, R], request: Q, sites: SiteNames | None = None) -> dict[str, R]:
         results = {}
         for site in sorted(self.sites if sites is None else sites):
             tensors, values = task.split(task.run(self._contexts[site], request))

@@ -41,7 +41,7 @@ Q = TypeVar("Q")  # a request
 R = TypeVar("R")  # a result
 M = TypeVar("M")  # a mark: an annotation on a result's field
 
-Values = dict[str, Any]
+FieldValues = dict[str, Any]
 """The fields of a result that are not arrays, by name."""
 
 _FIELD_FAULTS = {"missing": "is missing", "extra_forbidden": "was not asked for"}
@@ -142,11 +142,11 @@ class Task(Generic[Q, R]):
 
     # From a result to what is sent, and back
 
-    def split(self, result: R) -> tuple[Tensors, Values]:
+    def split(self, result: R) -> tuple[Tensors, FieldValues]:
         """Return a result's arrays as named float32 tensors on the CPU, and its values."""
         return on_cpu(self.terms(result)), self.values(result)
 
-    def join(self, tensors: Tensors, values: Values) -> R:
+    def join(self, tensors: Tensors, values: FieldValues) -> R:
         """Build a result from its tensors and values, undoing `split`."""
         arrays = {field: _field_value(field, tensors) for field in self.arrays}
         result: R = self.result_type(**arrays, **values)
@@ -167,7 +167,7 @@ class Task(Generic[Q, R]):
         """Return `tensors` as terms for a sum: in float32, on the devices where they are."""
         return {name: tensor.detach().float() for name, tensor in self.tensors(result).items()}
 
-    def values(self, result: R) -> Values:
+    def values(self, result: R) -> FieldValues:
         """Return the fields of a result that are not arrays, as plain Python values."""
         if isinstance(result, BaseModel):
             return result.model_dump(mode="json")
@@ -181,7 +181,7 @@ class Task(Generic[Q, R]):
 
     # Checks
 
-    def checked_values(self, values: Values, rows: int, classes: int) -> Values:
+    def checked_values(self, values: FieldValues, rows: int, classes: int) -> FieldValues:
         """Validate a site's values, and return them with their declared types.
 
         Args:

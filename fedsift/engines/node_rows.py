@@ -1,21 +1,24 @@
 """How the sites' rows reach each node of a cluster: read there if large, or else sent to it.
 
 The driver's copy stays in its own node's object store. Ray moves it only to a node that asks.
+A node that lacks the files of images fetches each batch from the driver's `ImageServer`.
 """
 
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
+import numpy as np
 import ray
+from numpy.typing import NDArray
 
 from fedsift.config.parse import parse
 from fedsift.core.errors import InputError, some
 from fedsift.core.lazy_rows import LazyRows
 from fedsift.data.digests import whole_digests
 from fedsift.data.site_data import SiteData
-from fedsift.engines.image_server import ImageServer, served_by
 from fedsift.models.spec import ModelSpec
 from fedsift.runtime.workers.cluster import on_node, this_node
 from fedsift.runtime.workers.user_code import UserCode
@@ -23,8 +26,6 @@ from fedsift.sim.dataset import rebuilt_sites
 from fedsift.sim.simulation import Simulation
 
 LARGE_BYTES = 2**28  # below this, sending the rows is not worth a process that reads them
-
-Sites = dict[str, SiteData]
 
 
 def held_bytes(sites: Mapping[str, SiteData]) -> int:
@@ -55,7 +56,7 @@ class NodeRows:
     timeout: float | None = None
     images: Any = None
 
-    def get(self) -> tuple[Sites, str | None]:
+    def get(self) -> tuple[dict[str, SiteData], str | None]:
         """Return the sites, and a warning if the node should have read them but could not."""
         try:
             local_sites = self.reading and ray.get(self.reading, timeout=self.timeout)
@@ -70,7 +71,7 @@ class NodeRows:
         node = f"The Ray node {ray.util.get_node_ip_address()} ({this_node()[:8]})"
         if self.images:
             warning = f"{node} gets every batch of images from this machine, which is slow."
-            return served_by(self.images, ray.get(self.shipped)), f"{warning} {reason}"
+            return _served_by(self.images, ray.get(self.shipped)), f"{warning} {reason}"
         return ray.get(self.shipped), f"{node} gets the rows from this machine instead. {reason}"
 
 
@@ -136,7 +137,7 @@ def _read(
     spec: ModelSpec,
     lazy: list[Any],
     digests: dict[str, str],
-) -> Sites | None:
+) -> dict[str, SiteData] | None:
     """Read the sites on this node, and check that they are the same as the driver's.
 
     ``lazy`` may hold a reference to sites that only list their images. Then this node's copies of
@@ -151,3 +152,34 @@ def _read(
     if differing:
         raise InputError(f"Its files give other rows for {some(differing)}.")
     return None if lazy else sites
+
+
+class ImageServer:
+    """A Ray actor on the driver's node, which reads batches of images for other nodes."""
+
+    def __init__(self, sites: list[Any], code: UserCode) -> None:
+        """Load the sites.
+
+        ``sites`` is a list of one reference. The list keeps Ray from unpickling the sites before
+        the user's code has been received.
+        """
+        code.receive()
+        self._sites = ray.get(sites[0])
+
+    def read(self, site: str, numbers: NDArray[np.int64], rng: Any) -> Any:
+        """Return the images of these rows of a site."""
+        return self._sites[site].features.read(numbers, rng)
+
+
+def _served_by(server: Any, sites: dict[str, SiteData]) -> dict[str, SiteData]:
+    """Return these sites, whose features are `LazyRows`, with the server as their reader."""
+    served = {}
+    for name, site in sites.items():
+        lazy_rows: Any = site.features
+        features = replace(lazy_rows, read=partial(_fetch, server, name))
+        served[name] = replace(site, features=features)
+    return served
+
+
+def _fetch(server: Any, site: str, numbers: NDArray[np.int64], rng: Any) -> NDArray[Any]:
+    return np.array(ray.get(server.read.remote(site, numbers, rng)))  # Ray's copy is read-only

@@ -15,7 +15,7 @@ from typing_extensions import override
 
 from fedsift.config.schema import Config
 from fedsift.core.errors import RunError, StoreError
-from fedsift.core.federation import Cohorts, Federation, Names, Summed
+from fedsift.core.federation import Cohorts, Federation, SiteNames, Summed
 from fedsift.core.result_fields import Shapes
 from fedsift.core.task import Q, R, Task
 from fedsift.privacy import gaussian
@@ -106,7 +106,7 @@ class PrivateFederation(Federation):
 
     @override
     def sum(
-        self, task: Task[Q, R], request: Q, sites: Names | None = None, cohorts: Cohorts = ()
+        self, task: Task[Q, R], request: Q, sites: SiteNames | None = None, cohorts: Cohorts = ()
     ) -> Summed[R] | None:
         self._mechanism.check(task)
         if not self._mechanism.reserve(task, self._account):
@@ -119,7 +119,7 @@ class PrivateFederation(Federation):
         return self._mechanism.release(task, summed, min_answers, self._account)
 
     @override
-    def gather(self, task: Task[Q, R], request: Q, sites: Names | None = None) -> dict[str, R]:
+    def gather(self, task: Task[Q, R], request: Q, sites: SiteNames | None = None) -> dict[str, R]:
         """Run a task that returns nothing, which is the only kind that can be gathered."""
         self._mechanism.check(task)
         if task.arrays:
@@ -131,7 +131,7 @@ class PrivateFederation(Federation):
         self._inner.start_round(number)
 
     @override
-    def wait_for(self, sites: Names) -> None:
+    def wait_for(self, sites: SiteNames) -> None:
         self._inner.wait_for(sites)
 
     @override

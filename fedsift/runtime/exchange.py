@@ -12,7 +12,7 @@ from fedsift.core.exact_sum import SCALE
 from fedsift.core.federation import Cohorts
 from fedsift.core.result_fields import Check, Shapes
 from fedsift.core.stats import SiteStats
-from fedsift.core.task import InvalidResult, Task, Values, check_tensors
+from fedsift.core.task import FieldValues, InvalidResult, Task, check_tensors
 from fedsift.core.tensors import Tensors
 from fedsift.messages import Call, Reply
 from fedsift.privacy.masks import CHECK, PUBLIC_KEY, Secrets
@@ -55,7 +55,7 @@ class Exchange:
     meanwhile: Callable[[], None]
 
     failures: dict[str, str]
-    values: dict[str, Values] = field(default_factory=dict)
+    values: dict[str, FieldValues] = field(default_factory=dict)
     saved: list[str] = field(default_factory=list)
     logged: dict[str, dict[str, float]] = field(default_factory=dict)
     earlier_sites: list[str] = field(default_factory=list)

@@ -15,9 +15,9 @@ from typing_extensions import override
 from fedsift.config.schema import PrivacySettings
 from fedsift.core.errors import RunError
 from fedsift.core.exact_sum import ExactSum, largest_term
-from fedsift.core.federation import Cohorts, Names, Summed
+from fedsift.core.federation import Cohorts, SiteNames, Summed
 from fedsift.core.stats import SiteStats
-from fedsift.core.task import Q, R, Task, Values
+from fedsift.core.task import FieldValues, Q, R, Task
 from fedsift.core.tensors import Tensors
 from fedsift.messages import Call, Reply, pack_request
 from fedsift.privacy.differential import AccountedFederation
@@ -123,7 +123,7 @@ class GridFederation(AccountedFederation):
 
     @override
     def sum(
-        self, task: Task[Q, R], request: Q, sites: Names | None = None, cohorts: Cohorts = ()
+        self, task: Task[Q, R], request: Q, sites: SiteNames | None = None, cohorts: Cohorts = ()
     ) -> Summed[R] | None:
         exchange = self._begin(task, request, sites)
         if not self._calls_each_site:
@@ -138,7 +138,7 @@ class GridFederation(AccountedFederation):
         return Summed.of(task, total.total(), values)
 
     @override
-    def gather(self, task: Task[Q, R], request: Q, sites: Names | None = None) -> dict[str, R]:
+    def gather(self, task: Task[Q, R], request: Q, sites: SiteNames | None = None) -> dict[str, R]:
         if self._is_masked(task):
             raise RunError(f"Under privacy.level=masked, {task.name!r} can only be summed.")
         exchange = self._begin(task, request, sites)
@@ -166,7 +166,7 @@ class GridFederation(AccountedFederation):
         self._logged = {}
 
     @override
-    def wait_for(self, sites: Names) -> None:
+    def wait_for(self, sites: SiteNames) -> None:
         self.transport.hosts(sites, len(sites))
 
     @override
@@ -189,7 +189,7 @@ class GridFederation(AccountedFederation):
     def _is_masked(self, task: Task[Any, Any]) -> bool:
         return self._privacy.level == "masked" and bool(task.arrays)
 
-    def _begin(self, task: Task[Q, R], request: Q, sites: Names | None) -> Exchange:
+    def _begin(self, task: Task[Q, R], request: Q, sites: SiteNames | None) -> Exchange:
         """Wait until enough of the sites are connected, and prepare their call."""
         if sites is None:
             sites = list(self.sites)
@@ -230,7 +230,7 @@ class GridFederation(AccountedFederation):
             failures=failures,
         )
 
-    def _end(self, exchange: Exchange) -> dict[str, Values]:
+    def _end(self, exchange: Exchange) -> dict[str, FieldValues]:
         """Return the sites' values in the order of their names, if the exchange counts."""
         self._record_traffic(exchange)
         self._record_failures(exchange)

@@ -43,13 +43,13 @@ class Transport:
         self._sites_by_node: dict[int, Collection[str]] = {}  # The newest node is the last.
 
     def hosts(
-        self, sites: Collection[str], least: int, seconds: float = math.inf
+        self, sites: Collection[str], min_sites: int, seconds: float = math.inf
     ) -> dict[str, list[int]]:
         """Wait for sites to connect, and return the nodes that can serve each.
 
         Args:
             sites: The sites to look for.
-            least: The number of connected sites at which the wait ends.
+            min_sites: The number of connected sites at which the wait ends.
             seconds: The longest wait, if that is to be less than the timeout.
 
         Returns:
@@ -60,7 +60,7 @@ class Transport:
         last_absent: list[str] = []
         while True:
             hosts = self._current_hosts(sites)
-            if len(hosts) >= least or time.monotonic() > deadline:
+            if len(hosts) >= min_sites or time.monotonic() > deadline:
                 return hosts
             absent = [site for site in sites if site not in hosts]
             if self.deployed and absent != last_absent:

@@ -2,4 +2,7 @@
 
 Start at `simulation`, which opens a run, and then `dataset`, which adds the partition and the noise
 to the data's pipeline. A simulation knows the true labels, so no method can import this package.
+
+`partitions` and `user_partition` divide the rows, and `graphs` a graph's. `noise` changes the
+labels, with the matrices of `transitions`. `user_network` tries a user's network on real rows.
 """

@@ -22,7 +22,7 @@ from fedsift.data.graph import Adjacency
 from fedsift.data.labels.coding import in_order
 from fedsift.data.readers.python_objects import Frames
 from fedsift.data.tables import Indices
-from fedsift.sim.own_partition import UNUSED, read_partition
+from fedsift.sim.user_partition import UNUSED, read_partition
 
 Owners = NDArray[np.int64]
 """The number of each row's site."""

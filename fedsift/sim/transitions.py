@@ -16,12 +16,12 @@ from fedsift.data.readers.delimited import read_cells
 from fedsift.data.readers.sheet_layout import without_blank_rows
 from fedsift.data.readers.text_file import read_utf8
 
-Matrix = NDArray[np.float64]
+TransitionMatrix = NDArray[np.float64]
 
 _ROW_SUM_TOLERANCE = 0.011  # as published matrices have few digits
 
 
-def transition_matrix(noise: NoiseSettings, classes: list[str]) -> Matrix | None:
+def transition_matrix(noise: NoiseSettings, classes: list[str]) -> TransitionMatrix | None:
     """Return the C × C chances of each label (column) for each true class (row).
 
     They apply to the rows that the noise hits. Kinds of noise that have no matrix give None.
@@ -41,7 +41,9 @@ def transition_matrix(noise: NoiseSettings, classes: list[str]) -> Matrix | None
     return _checked_matrix(noise.matrix, classes)
 
 
-def _checked_matrix(rows: Matrix | tuple[tuple[float, ...], ...], classes: list[str]) -> Matrix:
+def _checked_matrix(
+    rows: TransitionMatrix | tuple[tuple[float, ...], ...], classes: list[str]
+) -> TransitionMatrix:
     """Check the user's matrix, and scale each row to add up to exactly 1."""
     if len(rows) != len(classes) or any(np.shape(row) != (len(classes),) for row in rows):
         raise InputError(
@@ -70,7 +72,7 @@ def _pair_targets(pairs: dict[str, str] | None, classes: list[str]) -> list[int]
     return [classes.index(pairs.get(name, name)) for name in classes]
 
 
-def _read_matrix(name: str, classes: list[str]) -> Matrix:
+def _read_matrix(name: str, classes: list[str]) -> TransitionMatrix:
     """Read a matrix from a file, and put its rows and columns in the order of the classes.
 
     A first row or column beyond the C × C numbers must name the classes, in any order. If the file

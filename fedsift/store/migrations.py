@@ -132,6 +132,14 @@ def _without_false_bound(figures: dict[str, Any]) -> dict[str, Any]:
     return figures
 
 
+# sweep.json
+
+
+def migrate_sweep(stored: dict[str, Any]) -> dict[str, Any]:
+    """Add the ``metric`` that the first release's sweeps lack, as they always compared accuracy."""
+    return {"metric": "accuracy"} | stored
+
+
 # checkpoint.safetensors
 
 _RENAMED_FIELDS = {"finished": "done", "unfit": "judge_error", "optimizer.kept": "optimizer"}

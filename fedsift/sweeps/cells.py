@@ -37,7 +37,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Layout:
+class SweepLayout:
     """The content of sweep.json: all that the outputs need, beside the runs themselves.
 
     Attributes:

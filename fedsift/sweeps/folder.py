@@ -13,8 +13,9 @@ from filelock import FileLock, Timeout
 from fedsift.core.errors import InputError
 from fedsift.store.claim import choose_run_folder
 from fedsift.store.files import write_atomically
+from fedsift.store.migrations import migrate_sweep
 from fedsift.store.result_file import read_result
-from fedsift.sweeps.cells import Cell, Layout
+from fedsift.sweeps.cells import Cell, SweepLayout
 
 FORMAT = 1  # of sweep.json, which also stands for the cells' ids
 
@@ -46,7 +47,7 @@ class SweepFolder:
                 raise InputError(f"{self.path} already holds {name}. Choose another folder.")
 
     @contextmanager
-    def claimed(self, layout: Layout) -> Iterator[None]:
+    def claimed(self, layout: SweepLayout) -> Iterator[None]:
         """Lock the folder against other sweeps, and write this layout to its sweep.json."""
         try:
             lock = FileLock(self.path / ".lock").acquire(blocking=False)
@@ -61,7 +62,7 @@ class SweepFolder:
                 write_atomically(self.manifest, text, shared=True)
             yield
 
-    def layout(self) -> Layout:
+    def layout(self) -> SweepLayout:
         """Read sweep.json.
 
         Raises:
@@ -72,8 +73,8 @@ class SweepFolder:
             version = stored["format"]
             if version == FORMAT:
                 cells = [Cell(**cell) for cell in stored["cells"]]
-                metric = stored.get("metric", "accuracy")
-                return Layout(cells, stored["varied"], stored["baseline"], metric)
+                metric = migrate_sweep(stored)["metric"]
+                return SweepLayout(cells, stored["varied"], stored["baseline"], metric)
         except (OSError, ValueError, KeyError, TypeError) as error:
             raise InputError(f"{self.manifest} is damaged ({error!r}).") from None
         raise InputError(f"{self.path} has format {version!r}; this fedsift reads format {FORMAT}.")

@@ -13,7 +13,7 @@ from fedsift.store.csv_text import to_csv
 from fedsift.store.files import folder_names, write_atomically
 from fedsift.store.migrations import migrate_result
 from fedsift.store.result_file import read_metrics, read_result
-from fedsift.sweeps.cells import Cell, Layout, label
+from fedsift.sweeps.cells import Cell, SweepLayout, label
 from fedsift.sweeps.folder import SweepFolder
 from fedsift.sweeps.markup import as_latex, as_markdown
 from fedsift.sweeps.results import Results
@@ -98,7 +98,7 @@ def write_outputs(results: Results, redraw: bool) -> None:
         write_atomically(folder.report, page, shared=True)
 
 
-def log_to_board(folder: SweepFolder, layout: Layout, only: Cell | None = None) -> None:
+def log_to_board(folder: SweepFolder, layout: SweepLayout, only: Cell | None = None) -> None:
     """Log the finished cells' curves under tensorboard/METHOD/CONDITION/.
 
     If ``only`` is given, just that cell is logged. Otherwise the logs of cells that have left the

@@ -15,7 +15,7 @@ from fedsift.config.sources import Source, gather, gather_with_empty_values, rea
 from fedsift.core.errors import InputError, nearest
 from fedsift.data.readers.python_objects import Inputs
 from fedsift.store.claim import choose_run_folder
-from fedsift.sweeps.cells import Cell, Layout, format_setting, label
+from fedsift.sweeps.cells import Cell, SweepLayout, format_setting, label
 from fedsift.sweeps.identity import CellHasher
 
 FORMAT = 1  # of a sweep file
@@ -26,7 +26,7 @@ _SWEEP_KEYS = ("engine", "workers", "ray.address", "tensorboard")  # which belon
 _METHOD_PREFIXES = ("strategy.", "trainer.", "model.")  # of the keys that make a table's row
 
 Settings = dict[str, Any]
-Grid = dict[str, list[Any]]
+SettingsGrid = dict[str, list[Any]]
 NamedSettings = dict[str, Settings]  # the variants, or the cases
 
 
@@ -44,7 +44,7 @@ class Plan:
         address: A Ray cluster, if the settings name one.
     """
 
-    layout: Layout
+    layout: SweepLayout
     out: Path
     frames: dict[str, Any]
     engine: str
@@ -93,7 +93,7 @@ def read_plan(source: Source, *overrides: Source, out: str | os.PathLike[str] | 
     cells = _expand(base, grid, variants, cases, seeds, CellHasher(inputs.frames, folder))
     baseline = _choose_baseline(parts.get("baseline"), cells, has_overrides=bool(fixed))
     return Plan(
-        layout=Layout(cells, varied, baseline, str(parts.get("metric", "accuracy"))),
+        layout=SweepLayout(cells, varied, baseline, str(parts.get("metric", "accuracy"))),
         out=folder,
         frames=inputs.frames,
         # A sweep never forks, but a run's config.toml, given as an override, may say so.
@@ -124,7 +124,7 @@ def _output_folder(out: Any, source: Source) -> Path:
     return Path(folder).expanduser().absolute()
 
 
-def _read_grid(table: Any, fixed: Settings, inputs: Inputs) -> Grid:
+def _read_grid(table: Any, fixed: Settings, inputs: Inputs) -> SettingsGrid:
     grid = {}
     for key, values in _without(_table(table, "grid"), fixed).items():
         if isinstance(values, list | tuple):  # Python objects among them are replaced by names
@@ -191,7 +191,7 @@ def _refuse_empty_variants(variants: NamedSettings, base: Settings) -> None:
 
 def _expand(
     base: Settings,
-    grid: Grid,
+    grid: SettingsGrid,
     variants: NamedSettings,
     cases: NamedSettings,
     seeds: list[int],

@@ -11,7 +11,7 @@ from fedsift.config.registry import STRATEGIES
 from fedsift.config.sources import gather
 from fedsift.core.errors import InputError, nearest
 from fedsift.store.result_file import read_metrics
-from fedsift.sweeps.cells import Cell, Layout, format_setting, label
+from fedsift.sweeps.cells import Cell, SweepLayout, format_setting, label
 from fedsift.sweeps.folder import SweepFolder
 
 # The columns of results.csv that every sweep has. A dot leads into a table of result.json.
@@ -72,7 +72,7 @@ class Results:
         versions: By package, how many cells ran with each version.
     """
 
-    def __init__(self, folder: SweepFolder, layout: Layout) -> None:
+    def __init__(self, folder: SweepFolder, layout: SweepLayout) -> None:
         self.folder = folder
         self.layout = layout
         self.methods = list(dict.fromkeys(cell.method for cell in layout.cells))

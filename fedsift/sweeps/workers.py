@@ -10,7 +10,7 @@ from typing_extensions import override
 from fedsift.config.schema import SiteSettings
 from fedsift.config.user_code import references_in
 from fedsift.runtime.workers.user_code import UserCode
-from fedsift.runtime.workers.worker_pool import Job, WorkerLostError, WorkerPool
+from fedsift.runtime.workers.worker_pool import PoolJob, WorkerLostError, WorkerPool
 from fedsift.runtime.workers.worker_process import Handler, Spawner
 from fedsift.sweeps.cells import Cell
 from fedsift.sweeps.plan import Plan
@@ -76,7 +76,7 @@ class _PoolWorkers(Workers):
     @override
     def run(self, task: CellTask, calls: Iterable[Arguments]) -> Iterator[tuple[Cell, CellOutcome]]:
         waiting = iter(calls)
-        running: dict[Job, Cell] = {}
+        running: dict[PoolJob, Cell] = {}
         while True:
             for slot, arguments in zip(self._pool.idle_slots(), waiting, strict=False):
                 job = self._pool.submit(slot, (task, arguments))
@@ -88,7 +88,7 @@ class _PoolWorkers(Workers):
             for job in finished:
                 yield running.pop(job), self._outcome(job)
 
-    def _outcome(self, job: Job) -> CellOutcome:
+    def _outcome(self, job: PoolJob) -> CellOutcome:
         try:
             outcome: CellOutcome = self._pool.result(job)
         except WorkerLostError as error:

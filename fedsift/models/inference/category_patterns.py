@@ -1,9 +1,9 @@
 """Regular expressions, in RE2's syntax, for all the ways to spell a category.
 
-`cells.as_categories` normalises a cell, and then compares it with the category. ONNX has no operator
-that does so, and RE2's own folding of case misses letters such as ß, İ and ﬁ. So the
-normalisation is inverted here: each piece of the category becomes the set of characters that
-fold to it.
+`cells.as_categories` normalises a cell, and then compares it with the category. ONNX has no
+operator that does so, and RE2's own folding of case misses letters such as ß, İ and ﬁ. So the
+normalisation is inverted here: each piece of the category becomes the set of characters that fold
+to it.
 """
 
 import re
@@ -20,7 +20,7 @@ _MAX_ACCENT_ORDERS = 24  # all orders of up to four accents on one letter
 
 
 def category_pattern(value: str) -> str:
-    """Return a pattern that fully matches the cells which `cells.as_categories` reads as a value."""
+    """Return a pattern that fully matches the cells that `as_categories` reads as a value."""
     space_characters = _characters_by_folding()[""]
     space = f"(?:{_any_of(space_characters)})"
     words = [_word_pattern(_decomposed(word)) for word in value.split()]

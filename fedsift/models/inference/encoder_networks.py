@@ -1,7 +1,7 @@
 """Load a frozen encoder's network from timm or Transformers, and pool it to one vector per item.
 
-Both classes take ``own_pooling``, which is ``model.pooling=own``: the network is then pooled as its
-authors did. Otherwise an image gets its first token, and a text the mean of its tokens.
+Both classes take ``native_pooling``, which is ``model.pooling=own``: the network is then pooled as
+its authors did. Otherwise an image gets its first token, and a text the mean of its tokens.
 
 A model that would give vectors that look right and are not raises `ValueError`.
 """
@@ -29,12 +29,12 @@ class ImageNetwork(nn.Module):
     Args:
         folder: The model's files.
         config: The content of its config.json.
-        own_pooling: Whether to pool as the model's authors did.
+        native_pooling: Whether to pool as the model's authors did.
     """
 
-    def __init__(self, folder: Path, config: dict[str, Any], own_pooling: bool) -> None:
+    def __init__(self, folder: Path, config: dict[str, Any], native_pooling: bool) -> None:
         super().__init__()
-        self._own_pooling = own_pooling
+        self._native_pooling = native_pooling
         if "architecture" in config:  # Only timm's configs have this key.
             import timm
 
@@ -50,7 +50,7 @@ class ImageNetwork(nn.Module):
 
         takes_pixels = getattr(self.model, "main_input_name", "pixel_values") == "pixel_values"
         # A detector's outputs describe objects, and not the image.
-        is_detector = own_pooling and full_model.config.is_encoder_decoder
+        is_detector = native_pooling and full_model.config.is_encoder_decoder
         if not takes_pixels or is_detector:
             raise _not_an_encoder(full_model)
         _check_weights(full_model, missing_weights, self.model, self.projection)
@@ -70,7 +70,7 @@ class ImageNetwork(nn.Module):
         states: Tensor = outputs.last_hidden_state
         if states.ndim == 4:  # the maps of a convolutional network
             return states.mean((2, 3))
-        if not self._own_pooling:
+        if not self._native_pooling:
             return states[:, 0]
 
         if self._has_usable_pooler:
@@ -99,13 +99,13 @@ class TextNetwork(nn.Module):
 
     Args:
         folder: The files of the model and its tokenizer.
-        own_pooling: Whether to pool as the model's authors did.
+        native_pooling: Whether to pool as the model's authors did.
     """
 
-    def __init__(self, folder: Path, own_pooling: bool) -> None:
+    def __init__(self, folder: Path, native_pooling: bool) -> None:
         super().__init__()
         full_model, missing_weights = _load_transformer(folder)
-        if own_pooling and hasattr(full_model, "decoder"):  # as T5 has
+        if native_pooling and hasattr(full_model, "decoder"):  # as T5 has
             self.model = full_model.get_encoder()
         else:
             self.model = full_model
@@ -113,7 +113,7 @@ class TextNetwork(nn.Module):
             raise _not_an_encoder(full_model)
         _check_weights(full_model, missing_weights, self.model)
         self._tokenizer = _load_tokenizer(folder)
-        self._pooling = _read_pooling(folder) if own_pooling else "mean"
+        self._pooling = _read_pooling(folder) if native_pooling else "mean"
 
     @override
     def forward(self, texts: list[str]) -> Tensor:

@@ -273,12 +273,12 @@ class FrozenEncoder:
     @cached_property
     def _network(self) -> nn.Module:
         """The network. It is loaded only for an item that is not cached, as that takes seconds."""
-        uses_model_pooling = self.pooling == "own"
+        native_pooling = self.pooling == "own"
         network: nn.Module
         if self.for_images:
-            network = ImageNetwork(self._folder, self._config, uses_model_pooling)
+            network = ImageNetwork(self._folder, self._config, native_pooling)
         else:
-            network = TextNetwork(self._folder, uses_model_pooling)
+            network = TextNetwork(self._folder, native_pooling)
         return network.float().eval().to(self._device)
 
     def _files(self, patterns: Sequence[str]) -> list[Path]:

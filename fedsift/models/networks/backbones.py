@@ -18,7 +18,7 @@ from typing_extensions import override
 from fedsift.config.user_code import is_reference
 from fedsift.models.networks.small_resnet import small_resnet, strongest_responses
 
-Shape = tuple[int, ...]
+RowShape = tuple[int, ...]
 BuiltBackbone = tuple[nn.Module, int, int]
 """The module, the channels of its feature maps, and the number of values that the head is given."""
 
@@ -27,12 +27,12 @@ _MIN_RESNET_SIDE = 64  # ImageNet's stem shrinks a smaller image to almost nothi
 _MAX_CNN_SIDE = 6  # of the CNN's last maps, which bounds the width of its head
 
 
-def _identity(shape: Shape, *_: bool) -> BuiltBackbone:
+def _identity(shape: RowShape, *_: bool) -> BuiltBackbone:
     """Build no backbone, so that the head is given the whole row."""
     return nn.Identity(), shape[0], math.prod(shape)
 
 
-def _cnn(shape: Shape, *_: bool) -> BuiltBackbone:
+def _cnn(shape: RowShape, *_: bool) -> BuiltBackbone:
     """Build three convolutions, each of which halves the image."""
     layers: list[nn.Module] = []
     channels, height, width = shape
@@ -55,7 +55,7 @@ def _cnn(shape: Shape, *_: bool) -> BuiltBackbone:
     return nn.Sequential(*layers), channels, channels * cells
 
 
-def _resnet(name: str, shape: Shape, pretrained: bool, normalise: bool) -> BuiltBackbone:
+def _resnet(name: str, shape: RowShape, pretrained: bool, normalise: bool) -> BuiltBackbone:
     """Build torchvision's ResNet up to its last feature maps.
 
     Unless it is pretrained, small images get a stem that keeps their size.
@@ -142,7 +142,7 @@ class Backbone:
     """
 
     summary: str
-    build: Callable[[Shape, bool, bool], BuiltBackbone] | None = _identity
+    build: Callable[[RowShape, bool, bool], BuiltBackbone] | None = _identity
     hidden: int = 256
     dim: int = 64
     cost: float = 1

@@ -20,7 +20,7 @@ from typing_extensions import override
 if TYPE_CHECKING:
     from fedsift.config.schema import Config
 
-State = dict[str, Tensor]
+WeightState = dict[str, Tensor]
 """What an optimiser remembers of one weight. Checkpoints store these keys."""
 
 _sgd = partial(sgd, dampening=0.0, nesterov=False, maximize=False)
@@ -88,7 +88,7 @@ class Optimizer(ABC):
         self._max_gradient = max_gradient
         self._stacked = stacked
         self._weights = list(network.parameters())
-        self.state: list[State] = [{} for _ in self._weights]
+        self.state: list[WeightState] = [{} for _ in self._weights]
         # In half precision a small step would be rounded away, and Adam would divide by zero. So
         # such a weight has a float32 master copy, which takes the steps. Any other is its own.
         self._masters = [_in_single_precision(weight) for weight in self._weights]
@@ -136,7 +136,9 @@ class Optimizer(ABC):
                 grad.mul_(factors[0])
 
     @abstractmethod
-    def _update(self, weights: list[Tensor], grads: list[Tensor], states: list[State]) -> None:
+    def _update(
+        self, weights: list[Tensor], grads: list[Tensor], states: list[WeightState]
+    ) -> None:
         """Update these weights and their states in place."""
 
 
@@ -153,7 +155,9 @@ class Sgd(Optimizer):
     """Stochastic gradient descent with momentum, as in `torch.optim.SGD`."""
 
     @override
-    def _update(self, weights: list[Tensor], grads: list[Tensor], states: list[State]) -> None:
+    def _update(
+        self, weights: list[Tensor], grads: list[Tensor], states: list[WeightState]
+    ) -> None:
         # The fused step refuses a mix of weights that have moved before and that have not.
         for weight, state in zip(weights, states, strict=True):
             if self._momentum and not state:
@@ -166,7 +170,9 @@ class Adam(Optimizer):
     """Adam, as in `torch.optim.Adam`: weight decay is added to the gradient."""
 
     @override
-    def _update(self, weights: list[Tensor], grads: list[Tensor], states: list[State]) -> None:
+    def _update(
+        self, weights: list[Tensor], grads: list[Tensor], states: list[WeightState]
+    ) -> None:
         for weight, state in zip(weights, states, strict=True):
             if not state:
                 state["mean"] = torch.zeros_like(weight)
@@ -192,7 +198,9 @@ class Muon(Optimizer):
     precision = torch.float32
 
     @override
-    def _update(self, weights: list[Tensor], grads: list[Tensor], states: list[State]) -> None:
+    def _update(
+        self, weights: list[Tensor], grads: list[Tensor], states: list[WeightState]
+    ) -> None:
         rate = self._options["lr"]
         # The classifier is the last matrix, and a twin network's has the same shape.
         matrix_shapes = [weight.shape for weight in self._masters if _is_matrix(weight)]

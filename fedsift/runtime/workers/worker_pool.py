@@ -25,7 +25,7 @@ class WorkerLostError(RunError):
 
 
 @dataclass(eq=False)
-class Job:
+class PoolJob:
     """A message on its way through the pool."""
 
     message: Any
@@ -41,7 +41,7 @@ class _Worker:
     ready: bool = False
     replacements: int = 0  # how many workers before it in the slot never became ready
     # Only the first job is sent. With two on the way, each side could wait for the other to read.
-    jobs: deque[Job] = field(default_factory=deque)
+    jobs: deque[PoolJob] = field(default_factory=deque)
 
 
 class WorkerPool:
@@ -83,9 +83,9 @@ class WorkerPool:
         """Say whether every worker had started at the last `poll`."""
         return all(worker.ready for worker in self._workers.values())
 
-    def submit(self, slot: int, message: Any) -> Job:
+    def submit(self, slot: int, message: Any) -> PoolJob:
         """Queue a message for a slot's worker, or for another if that one has died."""
-        job = Job(message)
+        job = PoolJob(message)
         self._queue(slot, job)
         return job
 
@@ -93,7 +93,7 @@ class WorkerPool:
         """Submit a message, and return a function that waits for its reply."""
         return partial(self.result, self.submit(slot, message))
 
-    def result(self, job: Job) -> Any:
+    def result(self, job: PoolJob) -> Any:
         """Wait for a job's reply.
 
         Raises:
@@ -140,7 +140,7 @@ class WorkerPool:
         self._workers[slot] = _Worker(child, StallClock(child.process))
         return self._workers[slot]
 
-    def _queue(self, slot: int, job: Job) -> None:
+    def _queue(self, slot: int, job: PoolJob) -> None:
         if slot not in self._workers:
             slot = min(self._workers)
         worker = self._workers[slot]

@@ -15,13 +15,13 @@ from fedsift.methods.fedcova.covariance import EMPTY_COUNT, Moments
 from fedsift.privacy.hiding import anonymity_set_size
 from fedsift.privacy.limits import Limits
 
-Sites = Mapping[str, SiteStats]
+StatsBySite = Mapping[str, SiteStats]
 
 _MIN_DIM = 8  # the features are never narrowed below this
 _NOTABLE_SHARE = 0.1  # of the labels; if more are withheld, a note says so
 
 
-def max_dim(config: Config, sites: Sites) -> float:
+def max_dim(config: Config, sites: StatsBySite) -> float:
     """Return the maximum number of features that the classes' rows can hide, or infinity.
 
     Fewer features cost less accuracy than `coarse_classes` do. But there are never fewer features
@@ -34,7 +34,7 @@ def max_dim(config: Config, sites: Sites) -> float:
     return max(math.ceil(smallest) - 1, _MIN_DIM, len(set_sizes))
 
 
-def coarse_classes(config: Config, sites: Sites, dim: int) -> list[int]:
+def coarse_classes(config: Config, sites: StatsBySite, dim: int) -> list[int]:
     """Return the classes that have too few rows to hide in a covariance of ``dim`` features."""
     if not Limits.of(config).must_hide_rows:
         return []
@@ -43,7 +43,7 @@ def coarse_classes(config: Config, sites: Sites, dim: int) -> list[int]:
 
 
 def notes_on_withheld(
-    limits: Limits, sites: Sites, classes: list[str], moments: Moments, coarse: list[int]
+    limits: Limits, sites: StatsBySite, classes: list[str], moments: Moments, coarse: list[int]
 ) -> list[str]:
     """Say what the final ``moments`` lack, where that may cost accuracy."""
     notes = []
@@ -73,7 +73,7 @@ def notes_on_withheld(
     return notes
 
 
-def _anonymity_set_sizes(config: Config, sites: Sites) -> list[float]:
+def _anonymity_set_sizes(config: Config, sites: StatsBySite) -> list[float]:
     """Return about how many rows hide each other in each class's sums, in one round."""
     limits = Limits.of(config)
     rows_by_site = [  # rows with candidate sets count as spread evenly over the classes

@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 def with_tensors_as_given(
-    open_run: Callable[[TensorEncoder | None, Sequence[str]], T],
+    open_with: Callable[[TensorEncoder | None, Sequence[str]], T],
     config: Config,
     frames: Frames | None,
 ) -> T:
@@ -37,22 +37,22 @@ def with_tensors_as_given(
     own networks do. If that fails too, the first error is raised.
 
     Args:
-        open_run: Opens the run, given the encoder for the tensors or None, and its first notes.
+        open_with: Opens the run, given the encoder for the tensors or None, and its first notes.
         config: The settings as the user gave them.
         frames: The objects that the user gave from Python.
     """
     encoder = _tensor_encoder(config, frames or {})
     if encoder is None:
-        return open_run(None, [])
+        return open_with(None, [])
     try:
-        return open_run(encoder, [])
+        return open_with(encoder, [])
     except NetworkError as refusal:
         note = (
             f"The network cannot train on the rows as they came, {encoder.dtype} of shape "
             f"{encoder.shape}. It gets scaled columns, or images as floats with channels first."
         )
         try:
-            return open_run(None, [note])
+            return open_with(None, [note])
         except NetworkError:
             raise refusal from refusal.__cause__
 
