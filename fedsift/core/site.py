@@ -155,7 +155,7 @@ class Site:
         """Return the `prepared` rows as n × d numbers, with 8-bit pixels scaled to [0, 1]."""
         flat: NDArray[Any] = np.asarray(self.prepared).reshape(len(self.evidence), -1)
         if flat.dtype == np.uint8:
-            return flat / np.float32(255)
+            flat = flat / np.float32(255)
         return flat
 
     # Labels
