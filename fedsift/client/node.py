@@ -24,7 +24,7 @@ from fedsift.core.errors import InputError, Refusal, StoreError
 from fedsift.core.exact_sum import NodeSum, largest_term
 from fedsift.core.lazy_rows import LazyRows
 from fedsift.core.site import Site, SiteState
-from fedsift.core.task import Task, Values, check_tensors
+from fedsift.core.task import FieldValues, Task, check_tensors
 from fedsift.core.tensors import Tensors, add_prefix, on_cpu
 from fedsift.core.trainer import Trainer
 from fedsift.data.site_data import SiteData
@@ -83,7 +83,7 @@ class Node:
         sent = request if isinstance(request, ModelRequest) else ModelRequest(model=SharedModel({}))
         inputs = self.config, sent.trainer, sent.model.head_loss
         trainers = cache(lambda name: TRAINERS[name](*inputs))
-        total, values, failures, saved = NodeSum(), dict[str, Values](), {}, []
+        total, values, failures, saved = NodeSum(), dict[str, FieldValues](), {}, []
         logged, traceback = dict[str, dict[str, float]](), ""
 
         def served(names: Sequence[str]) -> Tensors:

@@ -40,8 +40,8 @@ from fedsift.server.job import Job, Watcher
 from fedsift.server.opening import Sites, Stats, open_run
 from fedsift.server.opening_tasks import OPENING_TASKS
 from fedsift.sim.dataset import NoisyDataset, schema_of
-from fedsift.sim.own_network import try_at_sites, with_tensors_as_given
 from fedsift.sim.partitions import site_settings
+from fedsift.sim.user_network import try_at_sites, with_tensors_as_given
 from fedsift.store.start_file import Start
 
 Messages = list[tuple[Call, Reply]]
@@ -227,7 +227,7 @@ class _RecordingTransport(Transport):
 
     @override
     def hosts(
-        self, sites: Collection[str], least: int, seconds: float = math.inf
+        self, sites: Collection[str], min_sites: int, seconds: float = math.inf
     ) -> dict[str, list[int]]:
         return {site: [0] for site in sites}
 

@@ -1,11 +1,10 @@
-import json
-
 import pytest
 
 from fedsift.data.columns.encoders import MatrixEncoder
 from fedsift.deploy.protocol import RunSpec
 from fedsift.models.networks.architecture import Architecture
 from fedsift.models.spec import ModelSpec
+from fedsift.store.migrations import migrate_terms
 
 BACKBONE = {"name": "owner/encoder", "revision": None, "sha256": "0" * 64, "resolution": None}
 
@@ -19,7 +18,7 @@ def load_stored_run(backbone, settings):
     )
     card = model.model_dump(mode="json") | {"backbone": backbone}
     stored = {"run": "first", "id": "0123abcd", "given": settings, "card": card}
-    return RunSpec.model_validate_json(json.dumps(stored))
+    return RunSpec.model_validate(migrate_terms(stored))
 
 
 def test_sites_pool_plainly_for_a_stored_run_that_names_no_pooling():

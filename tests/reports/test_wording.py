@@ -10,6 +10,7 @@ from fedsift.reports.noise_wording import noise_words
 from fedsift.reports.report import render_report
 from fedsift.reports.site_page import comparison_table
 from fedsift.reports.summary import check_lines, headline, ordered_sites, site_table
+from fedsift.store.migrations import migrate_result
 from fedsift.store.review_file import load_review
 
 
@@ -130,7 +131,7 @@ def test_the_estimate_of_an_earlier_release_is_no_bound(absent, estimate):
     for key in absent:
         old.pop(key, None)
         del old["sites"][0][key]
-    page = report(old)
+    page = report(migrate_result(old))
     assert ("9%" if estimate else "0.0%") in page
     assert ", at least" not in page
     assert "and at least" not in page
