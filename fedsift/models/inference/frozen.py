@@ -118,7 +118,7 @@ class FrozenEncoder:
         return frozen
 
     def difference(self, spec: BackboneSpec) -> str:
-        """Name the part of this encoder that differs from a stored model's, or return "" if none."""
+        """Name the part of this encoder that differs from a stored model's, or return ""."""
         if spec.sha256 != self._sha256:
             return "weights"
         same = spec.settings_sha256 in (None, self._settings_sha256)
@@ -273,12 +273,12 @@ class FrozenEncoder:
     @cached_property
     def _network(self) -> nn.Module:
         """The network. It is loaded only for an item that is not cached, as that takes seconds."""
-        uses_model_pooling = self.pooling == "own"
+        native_pooling = self.pooling == "own"
         network: nn.Module
         if self.for_images:
-            network = ImageNetwork(self._folder, self._config, uses_model_pooling)
+            network = ImageNetwork(self._folder, self._config, native_pooling)
         else:
-            network = TextNetwork(self._folder, uses_model_pooling)
+            network = TextNetwork(self._folder, native_pooling)
         return network.float().eval().to(self._device)
 
     def _files(self, patterns: Sequence[str]) -> list[Path]:
