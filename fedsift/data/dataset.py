@@ -10,19 +10,17 @@ from typing import Any, Self
 
 import numpy as np
 import pandas as pd
-from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict
 
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, single_labels
 from fedsift.core.site import Groups
-from fedsift.data.arrays import Split
-from fedsift.data.cells import Mask, Values
+from fedsift.data.array_types import Features, Indices, Mask, Names, Values
 from fedsift.data.columns.encoders import Encoder
 from fedsift.data.graph import Adjacency
 from fedsift.data.sheet import Sheet
-from fedsift.data.site_data import Features, SiteData
-from fedsift.data.tables import Indices, Names, Table
+from fedsift.data.site_data import SiteData
+from fedsift.data.tables import Table
 
 
 class DataSchema(BaseModel):
@@ -37,11 +35,20 @@ class DataSchema(BaseModel):
 
 
 @dataclass(frozen=True)
+class Split:
+    """The places of the rows that train, that are scored, and that decide when to stop."""
+
+    train: Indices
+    test: Indices
+    stopping: Indices = field(default_factory=lambda: np.zeros(0, np.int64))
+
+
+@dataclass(frozen=True)
 class DatasetGraph:
     """Every node goes to a site. A test node does so without its label."""
 
     edges: Adjacency
-    stopping: NDArray[np.bool_]
+    stopping: Mask
     test_labels: Labels  # ``NO_LABEL`` for every other node
 
 
@@ -153,10 +160,10 @@ class Dataset:
     test_features: Features
     test_labels: Labels
     source_rows: int  # how many were read
-    files: NDArray[np.object_] | None = None
-    sites: NDArray[np.object_] | None = None
+    files: Names | None = None
+    sites: Names | None = None
     decisions: Decisions | None = None  # ``evidence`` has them already
-    ids: NDArray[np.object_] | None = None
+    ids: Names | None = None
     groups: Groups | None = None
     cells: TableSource | None = None
     graph: DatasetGraph | None = None

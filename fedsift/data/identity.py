@@ -1,4 +1,8 @@
-"""What tells a table's rows apart.
+"""What tells a table's rows apart, so that a reviewer's decision finds its row again.
+
+A row's id is its cell in the column ``data.id``. Without such a column it is a fingerprint: a hash
+of the row's cells, such as ``r00a1b2c3d4e5f607``. Equal rows of a file are twins, and their
+fingerprints end in ``-1of2``, ``-2of2`` and so on.
 
 Fingerprints stand in audit files that users keep, so how they are made must not change.
 """
@@ -12,26 +16,38 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from fedsift.core.errors import InputError
+from fedsift.data.array_types import Indices, Names
 from fedsift.data.cells import as_names, folded, is_nested, tidy
 from fedsift.data.dataset import TableSource
-from fedsift.data.tables import Indices, Names, Table
+from fedsift.data.tables import Table
 
 Hashes = NDArray[np.uint64]
 
-_BITS = 40  # of a number, which a spreadsheet keeps
+_SIGNIFICANT_BITS = 40  # as many of a number's bits as survive being saved by a spreadsheet
 _FINGERPRINT = re.compile(r"(r[0-9a-f]{16})(?:-[0-9]+of[0-9]+)?")
 
 
 def row_ids(cells: TableSource, sites: Names | None) -> Names:
-    """Return each row's ``data.id``, or else a fingerprint of its cells, without its label."""
-    table, roles = cells.table, cells.roles
-    if column := roles.get("data.id"):
-        return _own_ids(table, column, sites if cells.site_in_id else None)
-    columns = {*cells.columns, *(roles[key] for key in ("data.site", "data.group") if key in roles)}
+    """Return each row's ``data.id``, or else a fingerprint of its cells, without its label.
+
+    Args:
+        cells: A table of n rows, and the roles of its columns.
+        sites: The n rows' sites, if they are known.
+
+    Raises:
+        InputError: If a cell of ``data.id`` is empty or repeated.
+    """
+    table = cells.table
+    id_column = cells.roles.get("data.id")
+    if id_column:
+        return _ids_in_column(table, id_column, sites if cells.site_in_id else None)
+    columns = set(cells.columns)
+    columns.update(cells.roles[key] for key in ("data.site", "data.group") if key in cells.roles)
     return _fingerprints(row_hashes(table, columns), table.part_numbers)
 
 
 def is_fingerprint(id: object) -> bool:
+    """Say whether an id has the form of a fingerprint."""
     return bool(_FINGERPRINT.fullmatch(str(id)))
 
 
@@ -47,48 +63,64 @@ def id_hashes(ids: Names) -> Names:
 
 
 def row_hashes(table: Table, columns: Iterable[str]) -> Hashes:
-    """Hash what the cells say, whatever the kind of file and the order of its columns."""
+    """Hash what each row's cells say, whatever the kind of file and the order of its columns."""
     hashes = np.zeros(len(table), np.uint64)
     for column in columns:
-        if is_nested(table.frame[column]):
-            cells = pd.util.hash_array(table.cells(column).map(_digest).to_numpy(object))
-        else:
-            values, is_text = table.numbers(column)
-            fractions, exponents = np.frexp(np.nan_to_num(values, nan=np.pi) + 0.0)
-            rounded = np.ldexp((fractions * 2**_BITS).round(), exponents - _BITS)
-            cells = pd.util.hash_array(rounded)
-            if is_text.any():
-                cells[is_text] = pd.util.hash_array(
-                    as_names(table.cells(column)[is_text]).to_numpy()
-                )
-        hashes += pd.util.hash_array(cells ^ pd.util.hash_array(np.array([folded(column)], object)))
+        name_hash = pd.util.hash_array(np.array([folded(column)], object))
+        hashes += pd.util.hash_array(_cell_hashes(table, column) ^ name_hash)
     return hashes
 
 
-def _digest(cell: object) -> str:
-    content = cell.tolist() if isinstance(cell, np.ndarray) else cell
-    return hashlib.sha256(cell if isinstance(cell, bytes) else repr(content).encode()).hexdigest()
+def _cell_hashes(table: Table, column: str) -> Hashes:
+    """Hash a number by its rounded value, text as a name, and lists and bytes by their content."""
+    hashes: Hashes
+    if is_nested(table.frame[column]):
+        hashes = pd.util.hash_array(table.cells(column).map(_content_digest).to_numpy(object))
+        return hashes
+
+    values, is_text = table.numbers(column)
+    values = np.nan_to_num(values, nan=np.pi) + 0.0  # π stands for no value, and −0 becomes 0
+    fractions, exponents = np.frexp(values)
+    rounded = np.ldexp((fractions * 2**_SIGNIFICANT_BITS).round(), exponents - _SIGNIFICANT_BITS)
+    hashes = pd.util.hash_array(rounded)
+    if is_text.any():
+        names = as_names(table.cells(column)[is_text])
+        hashes[is_text] = pd.util.hash_array(names.to_numpy())
+    return hashes
+
+
+def _content_digest(cell: object) -> str:
+    if isinstance(cell, np.ndarray):
+        cell = cell.tolist()
+    content = cell if isinstance(cell, bytes) else repr(cell).encode()
+    return hashlib.sha256(content).hexdigest()
 
 
 def _fingerprints(hashes: Hashes, files: Indices) -> Names:
     """Name each row by its hash. Equal rows of a file are counted, so that losing one shows."""
     ids = np.array([f"r{number:016x}" for number in hashes.tolist()], object)
-    equal = pd.Series(hashes).groupby([files, hashes])
-    place, count = equal.cumcount().to_numpy() + 1, equal.transform("size").to_numpy()
-    several = count > 1
-    ids[several] += [f"-{k}of{n}" for k, n in zip(place[several], count[several], strict=True)]
+    twins = pd.Series(hashes).groupby([files, hashes])
+    twin_numbers = twins.cumcount().to_numpy() + 1
+    twin_counts = twins.transform("size").to_numpy()
+    has_twin = twin_counts > 1
+    pairs = zip(twin_numbers[has_twin], twin_counts[has_twin], strict=True)
+    ids[has_twin] += [f"-{number}of{count}" for number, count in pairs]
     return ids
 
 
-def _own_ids(table: Table, column: str, sites: Names | None) -> Names:
+def _ids_in_column(table: Table, column: str, sites: Names | None) -> Names:
     """Return the cells of ``data.id``. Each must name one row of its file, and of its site."""
     ids = tidy(table.cells(column))
-    if (empty := (ids == "").to_numpy()).any():
-        raise InputError(f"{table.place(int(empty.argmax()))}: data.id={column} is empty.")
+    is_empty = (ids == "").to_numpy()
+    if is_empty.any():
+        raise InputError(f"{table.place(int(is_empty.argmax()))}: data.id={column} is empty.")
+
     keys = pd.DataFrame({"id": ids, "file": table.part_numbers, "site": sites})
-    if (again := keys.duplicated().to_numpy()).any():
+    is_repeat = keys.duplicated().to_numpy()
+    if is_repeat.any():
+        row = int(is_repeat.argmax())
         raise InputError(
-            f"{table.place(int(again.argmax()))}: data.id={column} repeats "
-            f"{ids[again.argmax()]!r}. For rows that belong together, set data.group instead."
+            f"{table.place(row)}: data.id={column} repeats {ids[row]!r}. For rows that belong "
+            "together, set data.group instead."
         )
     return np.asarray(ids.to_numpy(object))

@@ -1,4 +1,7 @@
-"""Match the columns of several files, or sites, by their names."""
+"""Match the columns of several files, or sites, by their names.
+
+A layout is the list of columns that they all agree on.
+"""
 
 from collections.abc import Collection, Mapping
 
@@ -9,7 +12,10 @@ from fedsift.core.notes import add_note
 from fedsift.data.cells import folded
 
 UNNAMED = "(unnamed "
-REPEATED = " (repeated "  # follows a name that an earlier column has
+"""Starts the name that reading gives to a column whose header cell is empty."""
+
+REPEATED = " (repeated "
+"""Follows a name that an earlier column has."""
 
 
 class Header(BaseModel):
@@ -20,44 +26,89 @@ class Header(BaseModel):
 
 
 def matrix_columns(count: int) -> list[str]:
+    """Return the names of a matrix's columns: x1, x2 and so on."""
     return [f"x{number + 1}" for number in range(count)]
 
 
-def common_layout(headers: Mapping[str, Header], known: Collection[str]) -> list[str]:
-    """Return the columns of all. None may lack one of the ``known`` that another has."""
-    first = next((name for name, header in headers.items() if header.named), next(iter(headers)))
-    model = headers[first].columns
-    layout, renamed = list(model), {}
-    for name, header in headers.items():
-        if not header.named and (count := len(header.columns)) != len(model):
+def written_name(column: str) -> str:
+    """Return a column's name without what reading has added to make it distinct."""
+    if column.startswith(UNNAMED):
+        return ""
+    return column.partition(REPEATED)[0]
+
+
+def common_layout(headers: Mapping[str, Header], required: Collection[str]) -> list[str]:
+    """Return the columns of all headers, in the order and spelling in which they first appear.
+
+    The first header with names is the reference. A note lists the columns that a header lacks.
+
+    Args:
+        headers: By the name of their file or site.
+        required: The columns that no header may lack if another has them, such as the label's.
+
+    Raises:
+        InputError: If a header lacks a required column, or is too unlike the reference.
+    """
+    with_names = [source for source, header in headers.items() if header.named]
+    reference = with_names[0] if with_names else next(iter(headers))
+    reference_columns = headers[reference].columns
+
+    layout = list(reference_columns)
+    columns_by_source = {}
+    for source, header in headers.items():
+        if not header.named and len(header.columns) != len(reference_columns):
             raise InputError(
-                f"{name} has no header and {count} columns, but {first} has {len(model)}."
+                f"{source} has no header and {len(header.columns)} columns, but {reference} has "
+                f"{len(reference_columns)}."
             )
-        renamed[name] = columns = spelled_like(header, layout)
-        if 2 * len(set(columns) & set(model)) <= min(len(columns), len(model)):
-            different = sorted(set(columns) ^ set(model))
-            raise InputError(f"{name} and {first} differ in their columns: {some(different)}.")
-        present = set(layout)
-        layout += [column for column in columns if column not in present]
-    wanted = set(map(folded, known))
-    for name, columns in renamed.items():
-        present = set(columns)
-        lacking = [c for c in layout if c not in present and not c.startswith(UNNAMED)]
-        if needed := [column for column in lacking if folded(column) in wanted]:
-            raise InputError(f"{name} has no column {needed[0]!r}, which other files have.")
-        if lacking:
-            add_note(f"{name} lacks these columns, which count as missing: {some(lacking)}.")
+        columns = spelled_like(header, layout)
+        if not _mostly_overlap(columns, reference_columns):
+            different = sorted(set(columns) ^ set(reference_columns))
+            raise InputError(
+                f"{source} and {reference} differ in their columns: {some(different)}."
+            )
+        columns_by_source[source] = columns
+        in_layout = set(layout)
+        layout += [column for column in columns if column not in in_layout]
+
+    for source, columns in columns_by_source.items():
+        _report_lacking(source, columns, layout, required)
     return layout
 
 
 def spelled_like(header: Header, layout: list[str]) -> list[str]:
-    """Return the columns under the names that they have in the layout."""
+    """Return a header's columns under the names that they have in the layout.
+
+    Names match despite case, spaces and underscores. Columns without names match by their order.
+    """
     if not header.named:
         return layout[: len(header.columns)] + header.columns[len(layout) :]
-    own, laid = set(header.columns), set(layout)
-    absent = {_loosely(column): column for column in layout if column not in own}
-    return [c if c in laid else absent.pop(_loosely(c), c) for c in header.columns]
+    in_header = set(header.columns)
+    in_layout = set(layout)
+    unmatched = {_loose_key(column): column for column in layout if column not in in_header}
+    return [
+        column if column in in_layout else unmatched.pop(_loose_key(column), column)
+        for column in header.columns
+    ]
 
 
-def _loosely(column: str) -> str:
+def _mostly_overlap(first: list[str], second: list[str]) -> bool:
+    """Say whether more than half of the shorter list's columns are also in the other."""
+    return 2 * len(set(first) & set(second)) > min(len(first), len(second))
+
+
+def _report_lacking(
+    source: str, columns: list[str], layout: list[str], required: Collection[str]
+) -> None:
+    present = set(columns)
+    lacking = [name for name in layout if name not in present and not name.startswith(UNNAMED)]
+    required_names = set(map(folded, required))
+    for column in lacking:
+        if folded(column) in required_names:
+            raise InputError(f"{source} has no column {column!r}, which other files have.")
+    if lacking:
+        add_note(f"{source} lacks these columns, which count as missing: {some(lacking)}.")
+
+
+def _loose_key(column: str) -> str:
     return "".join(folded(column).replace("_", " ").split())

@@ -28,7 +28,7 @@ from fedsift.core.evidence import NO_LABEL, Evidence, Labels, from_labels, is_in
 from fedsift.core.lazy_rows import LazyRows
 from fedsift.core.notes import add_note, add_notes
 from fedsift.data import splits
-from fedsift.data.arrays import Arrays, Split
+from fedsift.data.array_types import Features, Indices
 from fedsift.data.built_in.catalogue import DATA_SETS, load_built_in
 from fedsift.data.columns.comparison import new_row_notes
 from fedsift.data.columns.encoders import (
@@ -40,13 +40,14 @@ from fedsift.data.columns.encoders import (
     TensorEncoder,
 )
 from fedsift.data.columns.image_column import readable_rows
-from fedsift.data.dataset import DataSchema, Dataset, DatasetGraph, LabelledRows, TableSource
+from fedsift.data.dataset import DataSchema, Dataset, DatasetGraph, LabelledRows, Split, TableSource
 from fedsift.data.decisions.applying import table_decisions
 from fedsift.data.graph import Adjacency
 from fedsift.data.identity import Hashes, row_hashes, row_ids
-from fedsift.data.labels.coding import class_numbers, read_evidence
+from fedsift.data.labels.coding import number_labels, read_evidence
 from fedsift.data.labels.label_cells import names_no_class, table_labels
 from fedsift.data.layout import Header, common_layout
+from fedsift.data.named_arrays import NamedArrays
 from fedsift.data.paths import existing_file
 from fedsift.data.readers.any_table import read_rows, read_table
 from fedsift.data.readers.edge_list import node_column, read_edges
@@ -54,8 +55,7 @@ from fedsift.data.readers.mat_file import read_mat
 from fedsift.data.readers.npz_file import read_adjacency, read_graph, read_npz
 from fedsift.data.readers.python_objects import Frames, from_python
 from fedsift.data.roles import assign_roles, row_sites
-from fedsift.data.site_data import Features
-from fedsift.data.tables import Indices, Table
+from fedsift.data.tables import Table
 
 
 def read(config: Config, frames: Frames | None) -> Table | LabelledRows:
@@ -181,8 +181,8 @@ def encode(
         test_features = encoder.encode(cells.test, embed)
         if config.data.test and len(cells.test) and isinstance(encoder, TableEncoder):
             add_notes(new_row_notes(cells.test, encoder))
-        cells.table.parsed.clear()  # a cache, which only takes memory from here on
-        cells.test.parsed.clear()
+        cells.table.cache.clear()  # it only takes memory from here on
+        cells.test.cache.clear()
     else:  # a built-in data set's images, for a frozen network
         assert isinstance(encoder, ImageEncoder)
         features = encoder.allocate(len(dataset.rows))
@@ -203,9 +203,9 @@ def _read_built_in(name: str, data: DataSettings) -> LabelledRows:
     return LabelledRows(images, loaded.classes, evidence, truth, test_set=loaded.test)
 
 
-def _arrays_from_python(frames: Frames | None, key: str, name: str) -> Arrays:
+def _arrays_from_python(frames: Frames | None, key: str, name: str) -> NamedArrays:
     arrays = from_python(frames, key, name)
-    return Arrays(Path("The graph"), list(arrays), arrays.__getitem__)
+    return NamedArrays(Path("The graph"), list(arrays), arrays.__getitem__)
 
 
 def _read_edges(table: Table, source: str, data: DataSettings, frames: Frames | None) -> Adjacency:
@@ -233,9 +233,7 @@ def _label_numbers(
     table: Table, column: str, data: DataSettings, names: list[str]
 ) -> tuple[Labels, list[str]]:
     """Number a column's labels by ``names``. Return them, and the names with any new ones."""
-    all_names = list(names)
-    numbers = class_numbers(table_labels(table, column, data).labels, all_names)
-    return numbers, all_names
+    return number_labels(table_labels(table, column, data).labels, names)
 
 
 # Parts of `split`
@@ -471,7 +469,7 @@ def _pixels(dataset: Dataset, encoder: ImageEncoder | TensorEncoder) -> tuple[Fe
     if dataset.cells:
         features = encoder.encode(dataset.cells.table)
         test_features = encoder.encode(dataset.cells.test)
-        dataset.cells.table.parsed.clear()
+        dataset.cells.table.cache.clear()
     else:
         features = dataset.features
         test_features = dataset.test_features

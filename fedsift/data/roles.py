@@ -5,15 +5,15 @@ import numpy as np
 from fedsift.config.schema import Config, DataSettings
 from fedsift.core.errors import InputError, some
 from fedsift.core.notes import add_note
+from fedsift.data.array_types import Names
 from fedsift.data.cells import folded, tidy
 from fedsift.data.columns.image_column import find_image_column, readable_rows
 from fedsift.data.columns.vectors import find_vectors, part_names, with_parts
 from fedsift.data.dataset import TableSource
-from fedsift.data.labels.coding import name_cells
 from fedsift.data.labels.label_cells import table_labels
 from fedsift.data.paths import site_names
 from fedsift.data.readers.edge_list import node_column
-from fedsift.data.tables import Names, Table
+from fedsift.data.tables import Table, name_cells
 
 
 def assign_roles(table: Table, data: DataSettings) -> TableSource:
@@ -39,7 +39,7 @@ def assign_roles(table: Table, data: DataSettings) -> TableSource:
     label_column = table_labels(table, roles["data.label"], data)
     return TableSource(
         table=table,
-        test=table.take(table.picked[:0]),
+        test=table.take(table.positions[:0]),
         columns=features,
         keep=keep,
         roles=roles,

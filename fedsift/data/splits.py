@@ -12,18 +12,20 @@ from fedsift.core.evidence import NO_LABEL, Labels
 from fedsift.core.notes import add_note
 from fedsift.core.seeds import generator
 from fedsift.core.site import Groups
-from fedsift.data.arrays import Split
-from fedsift.data.cells import Mask, as_names
+from fedsift.data.array_types import Indices, Mask, Names
+from fedsift.data.cells import as_names
 from fedsift.data.columns.leakage import is_called_identifier
-from fedsift.data.dataset import LabelledRows, TableSource
+from fedsift.data.dataset import LabelledRows, Split, TableSource
 from fedsift.data.graph import Adjacency
 from fedsift.data.identity import Hashes, row_hashes
-from fedsift.data.tables import Indices, Names, Table
+from fedsift.data.tables import Table
 
+# The sizes in `benchmark_split`.
 LABELS_PER_CLASS = 20
 KNOWN_NODES = 1500
 STOPPING_NODES = 500
-_ROWS_TO_DRAW = 20
+
+_MIN_ROWS_TO_DRAW_ALONE = 20  # smaller sites draw their test rows together
 _AGREEING = 0.95  # of a site's sets of equal rows, for them to be copies and not several answers
 
 
@@ -114,11 +116,13 @@ def _first_copies(hashes: Hashes, labels: Labels, sites: Names | None) -> Indice
     rows = pd.DataFrame({"hash": hashes, "label": labels, "place": np.arange(len(labels))})
     rows["site"] = 0 if sites is None else pd.factorize(sites)[0]
     equal = rows.groupby(["site", "hash"])
-    sizes, firsts = equal["place"].transform("size"), equal["place"].transform("first")
+    sizes = equal["place"].transform("size")
+    firsts = equal["place"].transform("first")
     agree = equal["label"].transform("nunique") == 1
-    agreeing = agree.astype(float).where((sizes > 1) & (firsts == rows["place"]))
-    usually = agreeing.groupby(rows["site"]).transform("mean") >= _AGREEING
-    return np.asarray(firsts.where(agree & usually & (sizes <= Groups.MAX_COPIES), rows["place"]))
+    leads_a_set = (sizes > 1) & (firsts == rows["place"])
+    agreeing_share = agree.astype(float).where(leads_a_set).groupby(rows["site"]).transform("mean")
+    is_copy = agree & (agreeing_share >= _AGREEING) & (sizes <= Groups.MAX_COPIES)
+    return np.asarray(firsts.where(is_copy, rows["place"]))
 
 
 def _split_at_random(rows: LabelledRows, groups: Groups | None, config: Config) -> Split:
@@ -153,30 +157,34 @@ def stored_split(splits: list[Split], data: DataSettings) -> Split | None:
 
 
 def split_rows(
-    labels: Labels, config: Config, own: Split | None, sites: Names | None = None
+    labels: Labels, config: Config, fixed_split: Split | None, sites: Names | None = None
 ) -> Split:
-    """Apply the ``data`` keys to the file's own split, or to a random one.
+    """Apply the ``data`` keys to a ``fixed_split``, such as a file's, or else to a random one.
 
     Under ``data.validation-fraction``, the rows to score on come from the training rows.
     Where the rows come with their ``sites``, each draws its own, as it would when deployed. Tiny
     sites draw together, or they would have no row to spare.
     """
-    data, seed = config.data, config.data_seed
-    owners = pd.Series(np.full(len(labels), "") if sites is None else sites)
-    owners = owners.where(owners.map(owners.value_counts()) >= _ROWS_TO_DRAW, "").to_numpy()
+    data = config.data
+    seed = config.data_seed
+    pools = pd.Series(np.full(len(labels), "") if sites is None else sites)
+    draws_alone = pools.map(pools.value_counts()) >= _MIN_ROWS_TO_DRAW_ALONE
+    pools = pools.where(draws_alone, "").to_numpy()
 
-    def drawn(rows: Indices, fraction: float, seed: int, purpose: str) -> Split:
-        held = np.zeros(len(labels), bool)
-        for site, group in pd.Series(rows).groupby(owners[rows]):
-            own = group.to_numpy()
-            held[own[hold_out(labels[own], fraction, generator(seed, purpose, site))[1]]] = True
-        return Split(rows[~held[rows]], rows[held[rows]])
+    def draw(rows: Indices, fraction: float, seed: int, purpose: str) -> Split:
+        is_held = np.zeros(len(labels), bool)
+        for pool, group in pd.Series(rows).groupby(pools[rows]):
+            pool_rows = group.to_numpy()
+            _, held = hold_out(labels[pool_rows], fraction, generator(seed, purpose, pool))
+            is_held[pool_rows[held]] = True
+        return Split(rows[~is_held[rows]], rows[is_held[rows]])
 
     # A benchmark's test rows are the same for every seed, so tuning never meets them.
     test_seed = 0 if data.name else seed
-    split = own or drawn(np.arange(len(labels)), data.test_fraction, test_seed, "test")
-    if fraction := data.validation_fraction:
-        split = replace(drawn(split.train, fraction, seed, "validate"), stopping=split.stopping)
+    split = fixed_split or draw(np.arange(len(labels)), data.test_fraction, test_seed, "test")
+    if data.validation_fraction:
+        validation = draw(split.train, data.validation_fraction, seed, "validate")
+        split = replace(validation, stopping=split.stopping)
     if data.long_tail:
         kept = long_tail(labels[split.train], data.long_tail, generator(seed, "long tail"))
         split = replace(split, train=split.train[kept])
@@ -190,14 +198,16 @@ def long_tail(labels: Labels, ratio: float, rng: np.random.Generator) -> Mask:
     """Keep n₀ / ratio^(j / (C − 1)) rows of class j, and one at least (Cui et al., CVPR 2019)."""
     classes, counts = np.unique(labels[labels != NO_LABEL], return_counts=True)
     kept = np.ones(len(labels), bool)
-    for label, most in zip(classes, counts[:1] / np.geomspace(1, ratio, len(classes)), strict=True):
-        kept[rng.permutation(np.flatnonzero(labels == label))[max(round(most), 1) :]] = False
+    quotas = counts[:1] / np.geomspace(1, ratio, len(classes))
+    for label, quota in zip(classes, quotas, strict=True):
+        shuffled = rng.permutation(np.flatnonzero(labels == label))
+        kept[shuffled[max(round(quota), 1) :]] = False
     return kept
 
 
 def split_by_content(table: Table, config: Config, sites: Names | None) -> Split:
     """Split so that no row's side depends on another row, as row-level privacy needs."""
-    cells = table.frame.take(table.picked)
+    cells = table.frame.take(table.positions)
     cells = cells.apply(lambda column: column.map(repr) if column.dtype == object else column)
     hashes = pd.util.hash_pandas_object(cells, index=False)
     copies = hashes.groupby([hashes.to_numpy(), np.zeros(len(cells)) if sites is None else sites])
@@ -211,17 +221,19 @@ def split_by_group(groups: Names, config: Config, sites: Names | None) -> Split:
 
 
 def _split_by_keys(keys: pd.DataFrame, config: Config, sites: Names | None) -> Split:
-    data, hashes = config.data, pd.util.hash_pandas_object(keys, index=False)
-    first, second = np.array(divmod(hashes.to_numpy(), np.uint64(2**32))) / 2**32
-    tested = first < (0 if data.test else data.test_fraction)
-    validated = ~tested & (second < data.validation_fraction)
+    """Split by each row's hash, whose two halves serve as two uniform draws from [0, 1)."""
+    data = config.data
+    hashes = pd.util.hash_pandas_object(keys, index=False)
+    test_draws, validation_draws = np.array(divmod(hashes.to_numpy(), np.uint64(2**32))) / 2**32
+    tested = test_draws < (0 if data.test else data.test_fraction)
+    validated = ~tested & (validation_draws < data.validation_fraction)
     train = np.flatnonzero(~tested & ~validated)
     if data.limit:
-        train = np.sort(train[first[train].argsort(kind="stable")[: data.limit]])
-    bare = config.privacy.per_row and sites is not None and set(sites) - set(sites[train])
+        train = np.sort(train[test_draws[train].argsort(kind="stable")[: data.limit]])
+    emptied = config.privacy.per_row and sites is not None and set(sites) - set(sites[train])
     # A deployed site's refusal would tell the server of its rows, so it goes on with none.
     must_not_refuse = config.privacy.per_row and config.sites.names
-    if (bare or not len(train)) and not must_not_refuse:
+    if (emptied or not len(train)) and not must_not_refuse:
         raise InputError("A site has no row left to train on. Lower data.test-fraction.")
     return Split(train, np.flatnonzero(validated if data.validation_fraction else tested))
 

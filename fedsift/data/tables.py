@@ -1,4 +1,4 @@
-"""Rows of cells, each of which knows the file that it came from."""
+"""`Table`: rows of cells, each of which knows the file that it came from."""
 
 import os
 from collections.abc import Callable
@@ -14,216 +14,168 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from fedsift.core.errors import InputError, nearest
-from fedsift.data import cells
-from fedsift.data.cells import Mask, Values, folded
-from fedsift.data.images import decoding as images
+from fedsift.data.array_types import Indices, Mask, Names, Values
+from fedsift.data.cells import (
+    as_numbers,
+    as_written,
+    first_value,
+    folded,
+    is_arrow_text,
+    is_nested,
+    joined,
+    may_have_units,
+    unit_of,
+)
+from fedsift.data.images.decoding import SUFFIXES, Picture
 from fedsift.data.images.given_tensors import GivenTensors
 from fedsift.data.images.items import Items
 from fedsift.data.layout import Header, matrix_columns, spelled_like
 
-Indices = NDArray[np.int64]
-Names = NDArray[np.object_]
 T = TypeVar("T")
 
 _SAMPLE_ROWS = 200
-_FEW_DISTINCT = 2**15
+_FEW_DISTINCT = 2**15  # so that their codes fit in 16 bits
 
 
 @dataclass(frozen=True)
 class Part:
-    """One of the files, folders or data frames that a table was read from."""
+    """One of the files, folders or data frames that a table was read from.
+
+    Attributes:
+        name: Its path, or what else messages call it.
+        size: Its number of rows.
+        folder: Where its relative paths of images start.
+        has_header: Whether it names its columns.
+        decimal_comma: Whether its numbers have decimal commas.
+        is_file: Whether it is a file.
+        is_folder: Whether it is a folder of images.
+        items: Images from Python. The cells then hold only their previews.
+        tensors: Tensors from Python, as they came.
+    """
 
     name: str
     size: int
-    folder: Path  # where its relative paths start
+    folder: Path
     has_header: bool = True
-    comma: bool = False  # whether its numbers have decimal commas
+    decimal_comma: bool = False
     is_file: bool = False
-    is_folder: bool = False  # of images
-    items: Items | None = None  # from Python: the images themselves, of which cells hold previews
-    given: GivenTensors | None = None  # from Python: the rows as they came
+    is_folder: bool = False
+    items: Items | None = None
+    tensors: GivenTensors | None = None
 
 
 @dataclass(frozen=True)
 class Table:
-    """Some of the rows that were read. Taking rows copies no cells."""
+    """A view of n of the rows that were read. Taking rows copies no cells.
 
-    source: str  # the paths or glob, for messages
-    frame: pd.DataFrame  # all rows that were read, part after part
+    The sites of a simulation are views of one frame. As pandas is slow to start on each site's few
+    rows, a column is parsed once for the whole frame, and all views share the result.
+
+    Attributes:
+        source: The paths or glob, for messages.
+        frame: All rows that were read, part after part.
+        parts: Where they came from.
+        positions: The n rows of ``frame`` that are in this view.
+        cache: What has been computed from ``frame``, by its purpose and its column. It only saves
+            time, so it can be cleared at any moment.
+        parts_of_vectors: The columns that were added to ``frame`` for the entries of vectors.
+        original_names: By column, the name that it came with.
+        original_dtypes: By column, the dtype that it came with, if reading has changed that.
+    """
+
+    source: str
+    frame: pd.DataFrame
     parts: list[Part]
-    picked: Indices
-    parsed: dict[tuple[str, str], Any] = field(default_factory=dict)  # see `_once`
-    parts_of_vectors: frozenset[str] = frozenset()  # columns of `frame` that the files lack
-    # By column, the name that it came with, and its dtype if reading has changed that.
-    given_names: dict[str, Any] = field(default_factory=dict)
-    given_dtypes: dict[str, str] = field(default_factory=dict)
+    positions: Indices
+    cache: dict[tuple[str, str], Any] = field(default_factory=dict)
+    parts_of_vectors: frozenset[str] = frozenset()
+    original_names: dict[str, Any] = field(default_factory=dict)
+    original_dtypes: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of_matrix(cls, matrix: NDArray[Any], source: str = "") -> Self:
+        """Return an n × d matrix as a table whose columns are called x1, x2 and so on."""
+        frame = pd.DataFrame(matrix, columns=matrix_columns(matrix.shape[1]), copy=False)
+        return cls(source, frame, [Part(source, len(frame), Path())], np.arange(len(frame)))
+
+    # Rows
 
     def __len__(self) -> int:
-        return len(self.picked)
+        return len(self.positions)
 
-    @property
-    def columns(self) -> list[str]:
-        return [name for name in self.frame.columns if name not in self.parts_of_vectors]
+    def take(self, indices: Indices | Mask | slice) -> Self:
+        """Return a view of some of these rows."""
+        return replace(self, positions=self.positions[indices])
+
+    def sample(self) -> Self:
+        """Return a view of at most `_SAMPLE_ROWS` rows, spread evenly."""
+        step = 1 + len(self) // _SAMPLE_ROWS
+        return self.take(slice(None, None, step))
 
     @property
     def part_numbers(self) -> Indices:
-        return np.searchsorted(self._starts, self.picked, side="right") - 1
+        """Each row's part, as an index into ``parts``."""
+        return np.searchsorted(self._part_starts, self.positions, side="right") - 1
 
     @property
-    def files(self) -> NDArray[np.object_]:
+    def files(self) -> Names:
+        """The name of each row's part."""
         return np.array([part.name for part in self.parts], object)[self.part_numbers]
 
     @property
     def rows(self) -> Indices:
-        """Each row's number in its own file, from 0."""
-        return self.picked - self._starts[self.part_numbers]
-
-    @property
-    def _starts(self) -> Indices:
-        return np.cumsum([0, *(part.size for part in self.parts)])
-
-    @classmethod
-    def of_matrix(cls, matrix: NDArray[Any], source: str = "") -> Self:
-        """Its columns are called x1, x2 and so on."""
-        frame = pd.DataFrame(matrix, columns=matrix_columns(matrix.shape[1]), copy=False)
-        return cls(source, frame, [Part(source, len(frame), Path())], np.arange(len(frame)))
-
-    def take(self, indices: Indices | Mask | slice) -> Self:
-        return replace(self, picked=self.picked[indices])
-
-    def cells(self, column: str) -> pd.Series:
-        return self.frame[column].take(self.picked).reset_index(drop=True)
-
-    def numbers(self, column: str) -> tuple[Values, Mask]:
-        """Return `cells.numbers`, with each file read by its own conventions."""
-        values, is_text = self._once(self._all_numbers, column)
-        return values[self.picked], is_text[self.picked]
-
-    def _all_numbers(self, whole: pd.Series) -> tuple[Values, Mask]:
-        read = [
-            cells.as_numbers(whole.iloc[start:end], part.comma)
-            for part, (start, end) in zip(self.parts, pairwise(self._starts), strict=True)
-        ]
-        values, is_text = map(np.concatenate, zip(*read, strict=True))
-        return values, is_text
-
-    def each(self, read: Callable[[pd.Series], Any], column: str) -> NDArray[Any]:
-        """Return what ``read`` makes of these cells, each of which it must take by itself."""
-        if not (found := self._once(_few_distinct, column)):
-            return np.asarray(read(self.cells(column)))
-        codes, distinct = found
-        if (key := (read.__name__, column)) not in self.parsed:
-            self.parsed[key] = np.asarray(read(distinct))
-        return np.asarray(self.parsed[key][codes[self.picked]])
-
-    def arrow(self, column: str) -> pa.Array:
-        """Numbers, lists and bytes keep their types, and all else becomes text."""
-        if (whole := self._once(_without_copy, column)) is not None:
-            return whole.take(self.picked)
-        if cells.is_nested(own := self.cells(column)) or own.dtype.kind in "iuf":
-            with suppress(pa.ArrowException):
-                return pa.array(own, from_pandas=True)
-        return pa.array(own.astype("string"))
-
-    def is_nested(self, column: str) -> bool:
-        return self._once(cells.is_nested, column)
-
-    def unit(self, column: str) -> str:
-        """Return the unit or currency that most of the cells have, if any."""
-        marked = self._once(cells.may_have_units, column)
-        return cells.unit_of(self.sample().cells(column)) if marked else ""
-
-    def _once(self, read: Callable[[pd.Series], T], column: str) -> T:
-        """Read a column once for all sites, as pandas is slow to start on each small one."""
-        if (key := (read.__name__, column)) not in self.parsed:
-            self.parsed[key] = read(self.frame[column])
-        found: T = self.parsed[key]
-        return found
-
-    def pictures(self, column: str) -> list[images.Picture | None]:
-        """Return a column of encoded images, or the files that it names."""
-        pairs = zip(self.cells(column), self.part_numbers, strict=True)
-        folders = [str(part.folder) for part in self.parts]
-        return [_picture(cell, folders[part]) for cell, part in pairs]
-
-    @property
-    def items(self) -> list[Items]:
-        """Those of every part, or none."""
-        items = [part.items for part in self.parts if part.items]
-        return items if len(items) == len(self.parts) else []
-
-    def names_images(self, column: str) -> bool:
-        """Say whether a column holds the names of image files, wherever they may be."""
-        sample = self.sample().cells(column)
-        textual = sample.dtype == object or pd.api.types.is_string_dtype(sample)
-        if not textual or cells.is_nested(sample):
-            return False
-        named = sum(str(cell).strip().lower().endswith(images.SUFFIXES) for cell in sample.tolist())
-        return 2 * named > len(sample)
-
-    def holds_images(self, column: str) -> bool:
-        if self.names_images(column):
-            found = self.sample().pictures(column)
-            return any(isinstance(path, str) and os.path.isfile(path) for path in found)  # noqa: PTH113
-        whole = self.frame[column]
-        return whole.dtype == object and isinstance(cells.first_value(whole), bytes)
-
-    def sample(self) -> Self:
-        return replace(self, picked=self.picked[:: 1 + len(self) // _SAMPLE_ROWS])
+        """Each row's number in its part, from 0."""
+        return self.positions - self._part_starts[self.part_numbers]
 
     def place(self, index: int) -> str:
-        """Name a row for a message."""
+        """Name a row for a message, as in ``north.csv, row 7``."""
         row = self.take(np.array([index]))
         return f"{row.files[0]}, row {row.rows[0]}"
 
     @property
+    def _part_starts(self) -> Indices:
+        """Where each part starts in the frame, and where the last one ends."""
+        return np.cumsum([0, *(part.size for part in self.parts)])
+
+    # The names of columns
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the user's columns."""
+        return [name for name in self.frame.columns if name not in self.parts_of_vectors]
+
+    @property
     def has_header(self) -> bool:
+        """Whether any part names its columns."""
         return any(part.has_header for part in self.parts)
 
     @property
     def header(self) -> Header:
+        """The columns, as a site reports them to the server."""
         return Header(columns=self.columns, named=self.has_header)
 
-    def laid_out(self, layout: list[str]) -> Self:
-        """Return the table with these columns. One that it lacks is empty."""
-        if layout == self.columns:
-            return self
-        frame = self.frame.set_axis(spelled_like(self.header, layout), axis=1)
-        return replace(self, frame=frame.reindex(columns=layout), parsed={})
-
-    def named_like(self, layout: list[str], unused: list[str], *others: list[str]) -> Self:
-        """Give columns without names those of a training file, by their order.
-
-        They may lack that file's first ``unused`` columns, or be one of the ``others``.
-        """
-        count = len(self.columns)
-        defaults = [matrix_columns(count), [str(n) for n in range(count)]]
-        by_default = self.columns in defaults and self.columns[0] not in layout
-        if not by_default and self.has_header:
-            return self
-        fewer = [[c for c in layout if c not in unused[:n]] for n in range(len(unused) + 1)]
-        for names in [*fewer, *others]:
-            if len(names) == count:
-                return replace(self, frame=self.frame.set_axis(names, axis=1), parsed={})
-        raise InputError(
-            f"{self.source} has no header and {count} columns, but training had {len(layout)}."
-        )
-
     def column(self, wanted: str, key: str) -> str:
-        """Return the name of the column that a key means, by its name or its number from 1."""
-        number = int(wanted) if wanted.isdecimal() and wanted not in self.frame else 0
-        in_range = 1 <= number <= len(self.columns)
-        return self.columns[number - 1] if in_range else self.named(wanted, key)
+        """Return the column that the setting ``key`` asks for, by name or by its number from 1."""
+        is_number = wanted.isdecimal() and wanted not in self.frame
+        if is_number and 1 <= int(wanted) <= len(self.columns):
+            return self.columns[int(wanted) - 1]
+        return self.named(wanted, key)
 
     def named(self, wanted: str, key: str) -> str:
-        """Return the name of the column that is called so, whatever its case and spacing."""
+        """Return the name of the column that is called so, whatever its case and spacing.
+
+        Raises:
+            InputError: If there is no such column, or several. The message starts with ``key``.
+        """
         if wanted in self.frame:
             return wanted
         alike = [name for name in self.columns if folded(name) == folded(wanted)]
         if len(alike) == 1:
             return alike[0]
-        advice = nearest(wanted, self.columns)
-        if not self.parts[0].has_header:
+
+        if self.parts[0].has_header:
+            advice = nearest(wanted, self.columns)
+        else:
             advice = "It seems to have no header, so its columns go by their numbers, from 1."
         if "annotations" in self.frame:
             advice += " If this is Label Studio's JSON, export it as JSON-MIN or CSV instead."
@@ -231,28 +183,205 @@ class Table:
             f"{key}: {self.source} has no column {wanted!r} among its {len(self.columns)}. {advice}"
         )
 
+    def laid_out(self, layout: list[str]) -> Self:
+        """Return the table with exactly these columns. One that it lacks is empty."""
+        if layout == self.columns:
+            return self
+        frame = self.frame.set_axis(spelled_like(self.header, layout), axis=1)
+        return replace(self, frame=frame.reindex(columns=layout), cache={})
 
-def _without_copy(whole: pd.Series) -> pa.Array | None:
-    plain = cells.is_arrow_text(whole.dtype) or whole.dtype in (np.int64, np.float64)
-    return pa.array(whole, from_pandas=True) if plain else None
+    def named_like(self, layout: list[str], unused: list[str], *alternatives: list[str]) -> Self:
+        """Give columns that have no names those of the training table, by their order.
+
+        A table whose columns have names is returned as it is.
+
+        Args:
+            layout: The training table's columns.
+            unused: Those of them that are no features. This table may lack the first few.
+            alternatives: Other lists of names, to be tried last.
+
+        Raises:
+            InputError: If no list of names has the right length.
+        """
+        count = len(self.columns)
+        placeholders = [matrix_columns(count), [str(number) for number in range(count)]]
+        has_placeholders = self.columns in placeholders and self.columns[0] not in layout
+        if self.has_header and not has_placeholders:
+            return self
+
+        shortened = []
+        for lacking in range(len(unused) + 1):
+            shortened.append([name for name in layout if name not in unused[:lacking]])
+        for names in [*shortened, *alternatives]:
+            if len(names) == count:
+                return replace(self, frame=self.frame.set_axis(names, axis=1), cache={})
+        raise InputError(
+            f"{self.source} has no header and {count} columns, but training had {len(layout)}."
+        )
+
+    # The cells of a column
+
+    def cells(self, column: str) -> pd.Series:
+        """Return a column's n cells as they were read, indexed from 0."""
+        return self.frame[column].take(self.positions).reset_index(drop=True)
+
+    def numbers(self, column: str) -> tuple[Values, Mask]:
+        """Return `as_numbers` of a column, with each part read by its own decimal mark."""
+        values, is_text = self._read_once(self._numbers_by_part, column)
+        return values[self.positions], is_text[self.positions]
+
+    def map_cells(self, read: Callable[[pd.Series], Any], column: str) -> NDArray[Any]:
+        """Return ``read(self.cells(column))``, but read each distinct cell once if they are few.
+
+        Args:
+            read: Gives one value for each cell, whatever the other cells are. Its results are
+                cached under its ``__name__``.
+            column: The column to read.
+        """
+        factorised = self._read_once(_factorise_if_few, column)
+        if factorised is None:
+            return np.asarray(read(self.cells(column)))
+        codes, distinct = factorised
+        results = self.cached(read.__name__, column, lambda: np.asarray(read(distinct)))
+        return np.asarray(results[codes[self.positions]])
+
+    def arrow(self, column: str) -> pa.Array:
+        """Return a column for Arrow: numbers, lists and bytes as they are, and all else as text."""
+        whole_column = self._read_once(_arrow_without_copy, column)
+        if whole_column is not None:
+            return whole_column.take(self.positions)
+        cells = self.cells(column)
+        if is_nested(cells) or cells.dtype.kind in "iuf":
+            with suppress(pa.ArrowException):
+                return pa.array(cells, from_pandas=True)
+        return pa.array(cells.astype("string"))
+
+    def is_nested(self, column: str) -> bool:
+        """Say whether a column holds lists, records or bytes."""
+        return self._read_once(is_nested, column)
+
+    def unit(self, column: str) -> str:
+        """Return the unit or currency that most of a column's cells have, or ``""``."""
+        if not self._read_once(may_have_units, column):
+            return ""
+        return unit_of(self.sample().cells(column))
+
+    def cached(self, purpose: str, column: str, compute: Callable[[], T]) -> T:
+        """Return ``compute()``, which runs once for all views and so must hold for all of them."""
+        if (purpose, column) not in self.cache:
+            self.cache[purpose, column] = compute()
+        result: T = self.cache[purpose, column]
+        return result
+
+    def _read_once(self, read: Callable[[pd.Series], T], column: str) -> T:
+        """Return what a function makes of the frame's whole column."""
+        return self.cached(read.__name__, column, lambda: read(self.frame[column]))
+
+    def _numbers_by_part(self, whole_column: pd.Series) -> tuple[Values, Mask]:
+        values = []
+        is_text = []
+        for part, (start, end) in zip(self.parts, pairwise(self._part_starts), strict=True):
+            part_values, part_is_text = as_numbers(whole_column.iloc[start:end], part.decimal_comma)
+            values.append(part_values)
+            is_text.append(part_is_text)
+        return np.concatenate(values), np.concatenate(is_text)
+
+    # Images
+
+    @property
+    def items(self) -> list[Items]:
+        """Each part's `Part.items`, or an empty list unless all parts have them."""
+        items = [part.items for part in self.parts if part.items]
+        return items if len(items) == len(self.parts) else []
+
+    def pictures(self, column: str) -> list[Picture | None]:
+        """Return each cell's encoded image, or the path of the file that it names, or None."""
+        folders = [str(part.folder) for part in self.parts]
+        pairs = zip(self.cells(column), self.part_numbers, strict=True)
+        return [_picture(cell, folders[part]) for cell, part in pairs]
+
+    def names_images(self, column: str) -> bool:
+        """Say whether most of a column's cells name image files, which need not exist."""
+        sample = self.sample().cells(column)
+        may_be_text = sample.dtype == object or pd.api.types.is_string_dtype(sample)
+        if not may_be_text or is_nested(sample):
+            return False
+        name_count = sum(str(cell).strip().lower().endswith(SUFFIXES) for cell in sample.tolist())
+        return 2 * name_count > len(sample)
+
+    def holds_images(self, column: str) -> bool:
+        """Say whether a column holds bytes, or names image files of which some exist."""
+        if self.names_images(column):
+            paths = [path for path in self.sample().pictures(column) if isinstance(path, str)]
+            return any(map(os.path.isfile, paths))
+        whole_column = self.frame[column]
+        return whole_column.dtype == object and isinstance(first_value(whole_column), bytes)
 
 
-def _few_distinct(whole: pd.Series) -> tuple[NDArray[np.int16], pd.Series] | None:
-    """Return each cell's place among the distinct ones, and those, unless they are many."""
-    codes, distinct = pd.factorize(whole, use_na_sentinel=False)
-    return (codes.astype(np.int16), pd.Series(distinct)) if len(distinct) <= _FEW_DISTINCT else None
+def name_cells(table: Table, column: str) -> pd.Series:
+    """Return a column of names, such as those of sites, as text. Refuse any other content."""
+    cells = joined(table.cells(column))
+    if cells.dtype == object and any(isinstance(cell, bytes | dict) for cell in cells):
+        raise InputError(f"{table.source}: column {column!r} holds neither names nor numbers.")
+    refuse_line_breaks(table, column)
+    return as_written(cells)
 
 
-def _picture(cell: object, folder: str) -> images.Picture | None:
-    """Look beside the table, then from the working directory, then with Windows' slashes turned.
+def refuse_line_breaks(table: Table, column: str) -> None:
+    """Refuse a name of several lines, which is the sign of an open quote that swallowed rows."""
+    text = table.cells(column)
+    if text.dtype == object:
+        text = text.where([isinstance(cell, str) for cell in text])
+    has_break = text.astype("string").str.strip().str.contains("\n", na=False).to_numpy(bool)
+    if has_break.any():
+        place = table.place(int(has_break.argmax()))
+        raise InputError(f"{place}: {column!r} runs over several lines. Is a quote open?")
 
-    A path from another machine's root is also tried without its first folders.
+
+def _arrow_without_copy(cells: pd.Series) -> pa.Array | None:
+    """Return the cells as Arrow's array, if it can share their memory."""
+    if is_arrow_text(cells.dtype) or cells.dtype in (np.int64, np.float64):
+        return pa.array(cells, from_pandas=True)
+    return None
+
+
+def _factorise_if_few(cells: pd.Series) -> tuple[NDArray[np.int16], pd.Series] | None:
+    """Return each cell's index among the distinct cells, and those cells, unless they are many."""
+    codes, distinct = pd.factorize(cells, use_na_sentinel=False)
+    if len(distinct) > _FEW_DISTINCT:
+        return None
+    return codes.astype(np.int16), pd.Series(distinct)
+
+
+def _picture(cell: object, folder: str) -> Picture | None:
+    """Return a cell's bytes, or the file that it names: beside the table, else from here.
+
+    If there is no such file, the result is the path beside the table. This runs for every row, so
+    it uses `os.path`, which is faster than `pathlib`.
     """
+    if isinstance(cell, bytes):
+        return cell
     if not isinstance(cell, str):
-        return cell if isinstance(cell, bytes) else None
-    steps = (turned := cell.strip().replace("\\", "/")).split("/")
-    rooted = not steps[0] or steps[0].endswith(":")
-    tails = ["/".join(steps[n:]) for n in range(1, len(steps) - 1) if rooted and steps[n]]
-    names = cell, cell.strip(), turned, *tails
-    tried = (os.path.abspath(os.path.join(at, name)) for name in names for at in (folder, ""))  # noqa: PTH100, PTH118
-    return next(filter(os.path.isfile, tried), os.path.join(folder, cell))  # noqa: PTH118
+        return None
+    for spelling in _path_spellings(cell):
+        for start in (folder, ""):
+            path = os.path.abspath(os.path.join(start, spelling))  # noqa: PTH100, PTH118
+            if os.path.isfile(path):  # noqa: PTH113
+                return path
+    return os.path.join(folder, cell)  # noqa: PTH118
+
+
+def _path_spellings(cell: str) -> list[str]:
+    """Return a path as it is written, without stray spaces, and with Windows' slashes turned.
+
+    A path from another machine's root is also given without its first folders.
+    """
+    with_slashes = cell.strip().replace("\\", "/")
+    spellings = [cell, cell.strip(), with_slashes]
+    steps = with_slashes.split("/")
+    is_absolute = not steps[0] or steps[0].endswith(":")
+    if is_absolute:
+        for first in range(1, len(steps) - 1):
+            if steps[first]:
+                spellings.append("/".join(steps[first:]))
+    return spellings

@@ -10,7 +10,8 @@ import pandas as pd
 from fedsift.config.schema import DataSettings
 from fedsift.core.errors import InputError, some
 from fedsift.core.notes import add_note, add_notes, notes_so_far
-from fedsift.data.cells import YES_NO, Values, as_numbers
+from fedsift.data.array_types import Values
+from fedsift.data.cells import YES_NO, as_numbers
 from fedsift.data.labels.coding import (
     MAX_CLASSES,
     candidate_names,
@@ -28,14 +29,20 @@ from fedsift.data.labels.quantities import MAX_GRADES, is_level, is_numbering, i
 
 _LIST_SEPARATORS = ";,# "
 _OTHER_JOINERS = "/+&"  # which real classes have too, such as the grade 3+4 and the genotype A/G
-_MOSTLY_LISTS = 0.25  # the share of the distinct labels from which the lists are no slips
+_MOSTLY_LISTS = 0.25  # if this share of the distinct labels are lists, they are not typing errors
+_FEW_CLASSES = 20  # so many are allowed, however few the rows
 
 
 def count_labels(labels: pd.Series, column: str) -> Counter[str]:
-    """Return how often each name occurs. If they are no classes, that would give the cells away."""
+    """Return how often each name occurs among a site's labels, for the server.
+
+    Raises:
+        InputError: If the names are too many to be classes. Their counts would give the cells away.
+    """
     labels = candidate_names(labels)
     counts = Counter(labels[labels != ""].value_counts().to_dict())
-    _check_class_count(len(set(map(label_key, counts)) - {"-1"}), counts.total(), column)
+    keys = set(map(label_key, counts)) - {"-1"}  # which usually means no label
+    _check_class_count(len(keys), counts.total(), column)
     return counts
 
 
@@ -55,10 +62,10 @@ def find_classes(
     Raises:
         InputError: If the labels are a quantity or lists, or make too few or too many classes.
     """
-    rows, merged = _merge_spellings(counts)
-    negatives = negative_marks(rows, data, from_arrays=not data.is_table())
-    marks = marks + Counter({name: rows.pop(name) for name in negatives})
-    classes = in_order(rows)
+    row_counts, merged = _merge_spellings(counts)
+    negatives = negative_marks(row_counts, data, from_arrays=not data.is_table())
+    marks = marks + Counter({name: row_counts.pop(name) for name in negatives})
+    classes = in_order(row_counts)
     add_notes(marks_note(marks, column))
     if merged:
         add_note(f"These labels are read as others: {some(merged, 30)}.")
@@ -70,22 +77,21 @@ def find_classes(
         add_notes(kept_marks_note(marks, data))
     add_notes(doubtful_classes_note(classes, column, data))
     if data.label_kind == "auto":
-        if looks_like_a_quantity(rows):
-            raise quantity_error(
-                f"data.label: {column!r}", len(rows), "set data.label-kind=classes"
-            )
-        add_notes(_unordered_note(rows, column))
+        if looks_like_a_quantity(row_counts):
+            subject = f"data.label: {column!r}"
+            raise quantity_error(subject, len(classes), "set data.label-kind=classes")
+        add_notes(_unordered_note(row_counts, column))
         add_notes(_check_joined(classes, column))
     return classes
 
 
-def looks_like_a_quantity(rows: Mapping[str, int]) -> bool:
+def looks_like_a_quantity(row_counts: Mapping[str, int]) -> bool:
     """Say whether labels, with the number of rows that have each, are a count or a measurement."""
-    values = _as_numbers(list(rows))
+    values = _as_numbers(list(row_counts))
     if values is None:
         return False
     order = values.argsort()
-    return is_quantity(values[order], np.array(list(rows.values()))[order])
+    return is_quantity(values[order], np.array(list(row_counts.values()))[order])
 
 
 def quantity_error(subject: str, values: int, remedy: str) -> InputError:
@@ -98,7 +104,10 @@ def quantity_error(subject: str, values: int, remedy: str) -> InputError:
 
 
 def _as_numbers(names: list[str]) -> Values | None:
-    """Return None if some are words, or are written as only codes are: 007, or 2.1 beside 2.10."""
+    """Return the names as numbers, or None if some are words or codes.
+
+    Only codes are written as 007, or as 2.1 beside 2.10.
+    """
     values, _ = as_numbers(pd.Series(names, dtype=object))
     is_padded = any(re.match(r"0\d", name) for name in names)
     if np.isnan(values).any() or is_padded or len(set(values)) < len(values):
@@ -106,12 +115,15 @@ def _as_numbers(names: list[str]) -> Values | None:
     return values
 
 
-def _unordered_note(rows: Mapping[str, int], column: str) -> list[str]:
-    """Not every quantity can be told from codes, or from numbered classes of unequal sizes."""
-    values = _as_numbers(list(rows))
+def _unordered_note(row_counts: Mapping[str, int], column: str) -> list[str]:
+    """Return a note if the classes are many numbers that might yet be a quantity.
+
+    Not every quantity can be told from codes, or from numbered classes of unequal sizes.
+    """
+    values = _as_numbers(list(row_counts))
     if values is None or len(values) <= MAX_GRADES:
         return []
-    if is_numbering(np.sort(values)) and is_level(np.array(list(rows.values()))):
+    if is_numbering(np.sort(values)) and is_level(np.array(list(row_counts.values()))):
         return []
     return [
         f"The {len(values):,} numbers in {column!r} are read as classes, without any order. If "
@@ -120,24 +132,25 @@ def _unordered_note(rows: Mapping[str, int], column: str) -> list[str]:
 
 
 def _merge_spellings(counts: Counter[str]) -> tuple[Counter[str], list[str]]:
-    """Return the rows of each label under its commonest spelling, and name those that changed."""
+    """Return each label's count under its commonest spelling, and a phrase for each merger."""
     commonest_first = sorted(counts, key=lambda name: (-counts[name], name))
     keys = {name: label_key(name) for name in commonest_first}
     words = {key for key in keys.values() if not is_negative_code(key)}
     if words <= YES_NO.keys():
         keys = {name: YES_NO.get(key, key) for name, key in keys.items()}
     # Whole numbers get a .0 from programs that store them beside missing values.
-    whole = all(re.fullmatch(r"[+-]?\d+(\.0)?", name) for name in keys)
+    all_whole = all(re.fullmatch(r"[+-]?\d+(\.0)?", name) for name in keys)
 
     spellings: dict[str, str] = {}
-    rows = Counter[str]()
+    row_counts = Counter[str]()
     merged = []
     for name, key in keys.items():
-        spelling = spellings.setdefault(key, name.removesuffix(".0") if whole else name)
-        rows[spelling] += counts[name]
+        shortest = name.removesuffix(".0") if all_whole else name
+        spelling = spellings.setdefault(key, shortest)
+        row_counts[spelling] += counts[name]
         if spelling != name:
             merged.append(f"{name!r} as {spelling!r} ({counts[name]:,} rows)")
-    return rows, merged
+    return row_counts, merged
 
 
 def _check_joined(classes: list[str], column: str) -> list[str]:
@@ -163,16 +176,19 @@ def _check_joined(classes: list[str], column: str) -> list[str]:
 
 def _joined_names(classes: list[str], separator: str) -> list[str]:
     """Return the names whose every piece also stands alone, or both first and later in a name."""
-    pieces = {name: [label_key(piece) for piece in name.split(separator)] for name in classes}
-    alone = {own[0] for own in pieces.values() if len(own) == 1}
-    first = {own[0] for own in pieces.values()}
-    later = {piece for own in pieces.values() for piece in own[1:]}
+    pieces_of = {name: [label_key(piece) for piece in name.split(separator)] for name in classes}
+    alone = {pieces[0] for pieces in pieces_of.values() if len(pieces) == 1}
+    first = {pieces[0] for pieces in pieces_of.values()}
+    later = {piece for pieces in pieces_of.values() for piece in pieces[1:]}
     items = alone | (first & later)
-    return [name for name, own in pieces.items() if len(own) > 1 and items.issuperset(own)]
+    return [
+        name for name, pieces in pieces_of.items() if len(pieces) > 1 and items.issuperset(pieces)
+    ]
 
 
 def _check_class_count(values: int, rows: int, column: str) -> None:
-    if values > min(MAX_CLASSES, max(20, rows // 2)):
+    """Refuse a number of distinct values that is too large for classes in this many rows."""
+    if values > min(MAX_CLASSES, max(_FEW_CLASSES, rows // 2)):
         raise InputError(
             f"data.label: {column!r} has {values:,} values in {rows:,} rows, so it does not look "
             "like classes, but like a measurement, a count or an identifier. The limit is "

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,38 +11,50 @@ from numpy.typing import NDArray
 from fedsift.config.schema import DataSettings
 from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import Evidence
-from fedsift.data.cells import BAR, Mask, as_numbers, as_written, folded
-from fedsift.data.labels.coding import is_negative_code, label_key, refuse_line_breaks
+from fedsift.data.array_types import Mask
+from fedsift.data.cells import BAR, as_numbers, as_written, folded
+from fedsift.data.labels.coding import is_negative_code, label_key
 from fedsift.data.labels.label_lists import unpacked_cells, unpacked_texts
 from fedsift.data.labels.label_marks import is_mark, might_be_a_class
-from fedsift.data.tables import Table
+from fedsift.data.tables import Table, refuse_line_breaks
 
-Names = list[list[str]]
+NameLists = list[list[str]]
 """For each distinct cell, the names that it lists."""
 
-_INDICATORS = ({"0", "1"}, {"-1", "1"}, {"false", "true"})
-_AGREEING = 1.25  # the variance of a row's sum, over that which independent entries would give
-_VERDICTS = {"accept", "reject", "ignore", ""}
+_INDICATOR_PAIRS = ({"0", "1"}, {"-1", "1"}, {"false", "true"})
+# Entries are votes if the variance of their sum is this many times that of independent entries.
+_MIN_VARIANCE_RATIO = 1.25
+_PRODIGY_ANSWERS = {"accept", "reject", "ignore", ""}
 
 
 @dataclass(frozen=True)
 class LabelColumn:
-    """A column's labels, before the classes are known."""
+    """A column's n labels, before the classes are known.
 
-    labels: pd.Series  # each row's names, with bars between them; empty for no label
-    marks: Counter[str]  # by spelling, the rows with a mark for no label
-    protected: Mask  # the cells that the audit must not overwrite in corrected.csv
+    Attributes:
+        labels: Each row's names, with bars between them, or ``""`` for no label.
+        marks: For each spelling that was taken for no label, the number of rows that have it.
+        protected: Marks the cells that the audit must not overwrite in corrected.csv.
+    """
+
+    labels: pd.Series
+    marks: Counter[str]
+    protected: Mask
 
 
 def table_labels(table: Table, column: str, data: DataSettings) -> LabelColumn:
-    """Read a table's column of labels, unless another column shows that they are not all there."""
-    cells = table.cells(column)
+    """Return `read_labels` of a table's column.
+
+    Raises:
+        InputError: As `read_labels` does, and if another column shows that labels are lacking here
+            or were rejected.
+    """
     refuse_line_breaks(table, column)
-    found = read_labels(cells, column, data)
+    label_column = read_labels(table.cells(column), column, data)
     if data.label_kind == "auto":
-        _refuse_records_beside(table, column, found.labels, data)
+        _refuse_records_beside(table, column, label_column.labels, data)
         _refuse_rejected(table, column, data)
-    return found
+    return label_column
 
 
 def read_labels(cells: pd.Series, column: str, data: DataSettings) -> LabelColumn:
@@ -58,21 +71,21 @@ def read_labels(cells: pd.Series, column: str, data: DataSettings) -> LabelColum
         InputError: If the cells hold something other than classes, such as records or scores.
     """
     codes, distinct = pd.factorize(as_written(unpacked_cells(cells, column)))
-    rows = np.bincount(codes)
+    row_counts = np.bincount(codes)
 
-    listed: Names = []
+    name_lists: NameLists = []
     marks = Counter[str]()
     protected = np.zeros(len(distinct), bool)
-    for place, names in enumerate(_split(list(distinct), column, data)):
-        own_marks = {name for name in names if is_mark(name, data)}
-        marks.update(dict.fromkeys(own_marks, int(rows[place])))
-        protected[place] = any(might_be_a_class(mark, data) for mark in own_marks)
-        listed.append([name for name in names if name not in own_marks])
+    for index, names in enumerate(_split_cells(list(distinct), column, data)):
+        cell_marks = {name for name in names if is_mark(name, data)}
+        marks.update(dict.fromkeys(cell_marks, int(row_counts[index])))
+        protected[index] = any(might_be_a_class(mark, data) for mark in cell_marks)
+        name_lists.append([name for name in names if name not in cell_marks])
 
-    listed = _read_vectors(listed, rows, column, data)
-    if not data.candidates:  # they may be tags that are all true, or several people's answers
-        protected |= np.array([len(names) > 1 for names in listed], bool)
-    labels = np.array([BAR.join(names) for names in listed], object)
+    name_lists = _read_vectors(name_lists, row_counts, column, data)
+    if not data.candidates:  # lists may be tags that are all true, or several people's answers
+        protected |= np.array([len(names) > 1 for names in name_lists], bool)
+    labels = np.array([BAR.join(names) for names in name_lists], object)
     return LabelColumn(pd.Series(labels[codes], dtype=object), marks, protected[codes])
 
 
@@ -84,68 +97,100 @@ def names_no_class(labels: pd.Series, evidence: Evidence) -> Mask:
     return marked
 
 
-def _split(cells: list[str], column: str, data: DataSettings) -> Names:
-    lists: list[str | None] = [None] * len(cells)
+def label_type(cells: pd.Series) -> Any:
+    """Say whether labels from Python are ``integer``, ``floating``, ``boolean`` or ``text``."""
+    kind = pd.api.types.infer_dtype(np.asarray(cells.dropna(), object))
+    return kind if kind in ("integer", "floating", "boolean") else "text"
+
+
+def _split_cells(cells: list[str], column: str, data: DataSettings) -> NameLists:
+    """Return the names that each cell lists: in brackets, or between bars or other separators."""
+    unpacked: list[str | None] = [None] * len(cells)
     if data.label_kind == "auto":
-        lists = unpacked_texts(cells, column)
-    listed = []
-    for cell, joined in zip(cells, lists, strict=True):
-        if joined is None:
-            joined = cell.replace(data.candidates or BAR, BAR)
-        listed.append([name.strip() for name in joined.split(BAR) if name.strip()])
-    return listed
+        unpacked = unpacked_texts(cells, column)
+    name_lists = []
+    for cell, with_bars in zip(cells, unpacked, strict=True):
+        if with_bars is None:
+            with_bars = cell.replace(data.candidates or BAR, BAR)
+        name_lists.append([name.strip() for name in with_bars.split(BAR) if name.strip()])
+    return name_lists
 
 
-def _read_vectors(listed: Names, rows: NDArray[np.int64], column: str, data: DataSettings) -> Names:
-    """Where every cell is a list, tell lists of classes from indicators, scores and spans."""
-    filled = [names for names in listed if names]
+def _read_vectors(
+    name_lists: NameLists, row_counts: NDArray[np.int64], column: str, data: DataSettings
+) -> NameLists:
+    """Where every filled cell is a list, find out whether those are lists of classes.
+
+    Vectors of indicators, such as ``0|1|1``, become the positions of their ones. Votes, scores and
+    spans are refused, unless the user has said how to read the labels.
+
+    Args:
+        name_lists: The distinct cells.
+        row_counts: How many rows have each.
+        column: The column's name, for messages.
+        data: The keys ``candidates`` and ``label-kind``.
+    """
+    filled = [names for names in name_lists if names]
     if not filled or min(map(len, filled)) == 1:
-        return listed
-    rows = rows[[bool(names) for names in listed]]
+        return name_lists
     in_doubt = data.label_kind == "auto" and not data.candidates
     same_length = len(set(map(len, filled))) == 1
     keys = {name: label_key(name) for name in set().union(*filled)}
 
-    if same_length and set(keys.values()) in _INDICATORS:
+    if same_length and set(keys.values()) in _INDICATOR_PAIRS:
         ones = {name for name, key in keys.items() if key in ("1", "true")}
-        if in_doubt and _are_votes(
-            np.array([[n in ones for n in names] for names in filled]), rows
-        ):
-            raise _lists_error(column, "several people's answers of yes or no")
-        return [[str(j) for j, name in enumerate(names) if name in ones] for names in listed]
+        if in_doubt:
+            indicators = np.array([[name in ones for name in names] for names in filled])
+            is_filled = [bool(names) for names in name_lists]
+            if _are_votes(indicators, row_counts[is_filled]):
+                raise _lists_error(column, "several people's answers of yes or no")
+        return [
+            [str(position) for position, name in enumerate(names) if name in ones]
+            for names in name_lists
+        ]
 
     if in_doubt:
-        parsed, _ = as_numbers(pd.Series(list(keys), dtype=object))
-        values = dict(zip(keys, parsed, strict=True))
-        if same_length and _are_shares(np.array([[values[n] for n in names] for names in filled])):
-            raise _lists_error(column, "probabilities or counts of votes, one for each class")
-        kinds = [
-            {np.isnan(values[n]) for n in names if not is_negative_code(n)} for names in filled
-        ]
-        if all(len(own) == 2 for own in kinds):
+        numbers, _ = as_numbers(pd.Series(list(keys), dtype=object))
+        number_of = dict(zip(keys, numbers, strict=True))
+        if same_length:
+            vectors = np.array([[number_of[name] for name in names] for names in filled])
+            if _are_shares(vectors):
+                raise _lists_error(column, "probabilities or counts of votes, one for each class")
+        if all(_mixes_words_and_numbers(names, number_of) for names in filled):
             raise _lists_error(column, "names together with numbers, such as spans or scores")
-    return listed
+    return name_lists
 
 
-def _are_votes(ones: Mask, rows: NDArray[np.int64]) -> bool:
-    """People agree, on yes as on no, whereas a row of one class is not of the others.
+def _are_votes(indicators: Mask, row_counts: NDArray[np.int64]) -> bool:
+    """Say whether vectors of yes and no are several people's votes, and not sets of classes.
+
+    People agree, on yes as on no, whereas a row of one class is not of the others. So votes are
+    sometimes all no and sometimes all yes, and their entries are positively correlated.
 
     Args:
-        ones: Distinct cells × their length.
-        rows: How many rows have each.
+        indicators: Distinct cells × their length.
+        row_counts: How many rows have each.
     """
-    if ones.any(1).all() or not ones.all(1).any():
+    has_all_no = not indicators.any(1).all()
+    has_all_yes = indicators.all(1).any()
+    if not (has_all_no and has_all_yes):
         return False
-    covariance = np.cov(ones, rowvar=False, fweights=rows)
-    return bool(covariance.sum() > _AGREEING * covariance.trace())
+    covariance = np.cov(indicators, rowvar=False, fweights=row_counts)
+    return bool(covariance.sum() > _MIN_VARIANCE_RATIO * covariance.trace())
 
 
-def _are_shares(values: NDArray[np.float64]) -> bool:
-    """Say whether distinct cells × their length are fractions of 1, or all have one sum."""
-    if len(values) <= 2 or not (values >= 0).all():
+def _are_shares(vectors: NDArray[np.float64]) -> bool:
+    """Say whether vectors, as distinct cells × their length, are fractions or all have one sum."""
+    if len(vectors) <= 2 or not (vectors >= 0).all():
         return False
-    sums = values.sum(1)
-    return bool(values.max() <= 1 or np.allclose(sums, sums[0], rtol=0.02))
+    sums = vectors.sum(1)
+    return bool(vectors.max() <= 1 or np.allclose(sums, sums[0], rtol=0.02))
+
+
+def _mixes_words_and_numbers(names: list[str], number_of: dict[str, float]) -> bool:
+    """Say whether a list has both. Negative codes count as neither, as they may mean no label."""
+    is_word = [np.isnan(number_of[name]) for name in names if not is_negative_code(name)]
+    return any(is_word) and not all(is_word)
 
 
 def _lists_error(column: str, content: str) -> InputError:
@@ -158,7 +203,7 @@ def _lists_error(column: str, content: str) -> InputError:
 def _refuse_records_beside(
     table: Table, column: str, labels: pd.Series, data: DataSettings
 ) -> None:
-    """Where only some rows' labels are JSON records, those are read as other columns."""
+    """Refuse a column in which some rows have JSON records, as those were read as other columns."""
     fields = [name for name in table.columns if name.startswith(f"{column}.")]
     for field in fields:
         filled = as_written(table.cells(field).astype("string")) != ""
@@ -170,12 +215,15 @@ def _refuse_records_beside(
 
 
 def _refuse_rejected(table: Table, column: str, data: DataSettings) -> None:
-    """Prodigy exports the label that it showed, and in ``answer`` whether a person accepted it."""
+    """Refuse labels that a person has rejected.
+
+    Prodigy exports the label that it showed, and in ``answer`` whether the person accepted it.
+    """
     if column == "answer" or "answer" not in table.columns or _is_settled("answer", data):
         return
     answers = table.cells("answer").astype("string").fillna("")
     rejected = int((answers == "reject").sum())
-    if rejected and answers.isin(_VERDICTS).all():
+    if rejected and answers.isin(_PRODIGY_ANSWERS).all():
         raise InputError(
             f"{table.source}: the column 'answer' says reject in {rejected:,} rows, so their "
             f"{column!r} is known to be wrong. Empty those labels and set data.drop=answer. If "

@@ -13,11 +13,16 @@ from fedsift.core.errors import InputError
 from fedsift.data.cells import BAR
 
 _LISTS = (list, tuple, set, frozenset)
-_BRACKETED = re.compile(r"\[.*\]|\{.*\}|c\(.*\)|\(.*,.*\)")  # c() is R's
+# [a, b], {a, b}, R's c(a, b), or (a, b).
+_BRACKETED = re.compile(r"\[.*\]|\{.*\}|c\(.*\)|\(.*,.*\)")
+# The start of a list of lists or records, [[ or [{, or of a record, {"key":.
 _NESTED = re.compile(r"""[\[(]\s*[\[{(]|\{\s*['"][^'"]*['"]\s*:""")
+# [0, 10) or (0, 10].
 _HALF_OPEN_INTERVAL = re.compile(r"\[.*,.*\)|\(.*,.*\]")
+# np.int64(3) or np.str_('a'). The value is captured.
 _NUMPY_SCALAR = re.compile(r"""np\.\w+\(('[^']*'|"[^"]*"|[^()]*)\)""")
-_NUMBERS = re.compile(r"[\d\s.e+-]*|(?:\s*(?:True|False))+")  # as NumPy prints them, without commas
+# Numbers or booleans as NumPy prints them, without commas.
+_NUMBERS = re.compile(r"[\d\s.e+-]*|(?:\s*(?:True|False))+")
 
 
 def unpacked_cells(cells: pd.Series, column: str) -> pd.Series:
@@ -36,19 +41,19 @@ def unpacked(cell: Any, column: str) -> Any:
     Raises:
         InputError: For any other record, for a list of lists or records, and for bytes.
     """
-    cell = _plain(cell)
+    cell = _as_python(cell)
     if isinstance(cell, bytes):
         raise InputError(f"data.label: {column!r} holds neither names nor numbers.")
     if isinstance(cell, Mapping):
-        fields = [_plain(field) for field in cell.values()]
+        fields = [_as_python(field) for field in cell.values()]
         if len(fields) != 1 or not isinstance(fields[0], _LISTS):
-            raise nested_error(column)
+            raise _nested_error(column)
         cell = fields[0]
     if not isinstance(cell, _LISTS):
         return cell
-    items = [_plain(item) for item in cell]
+    items = [_as_python(item) for item in cell]
     if any(isinstance(item, (*_LISTS, Mapping, bytes)) for item in items):
-        raise nested_error(column)
+        raise _nested_error(column)
     return BAR.join("" if item is None else str(item) for item in items)
 
 
@@ -69,7 +74,7 @@ def unpacked_texts(cells: list[str], column: str) -> list[str | None]:
     return [lists.get(cell) for cell in cells]
 
 
-def nested_error(column: str) -> InputError:
+def _nested_error(column: str) -> InputError:
     """Return the refusal of cells with more structure than a list of names."""
     return InputError(
         f"data.label: {column!r} holds records or nested lists, such as several people's answers "
@@ -78,31 +83,34 @@ def nested_error(column: str) -> InputError:
     )
 
 
-def _plain(value: Any) -> Any:
+def _as_python(value: Any) -> Any:
     """Return a list or a number for an array or a tensor."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _inside(cell: str) -> str:
+def _without_brackets(cell: str) -> str:
     return cell.removeprefix("c")[1:-1]
 
 
 def _is_surely_a_list(cell: str) -> bool:
-    inside = _inside(cell)
+    """Say whether brackets hold quoted or several items, or numbers, but no range like 1-5."""
+    inside = _without_brackets(cell)
+    if re.search("""^['"]|[,{]""", inside):
+        return True
     is_range = re.fullmatch(r"[\d. ]+- ?[\d.]+", inside)
-    return bool(
-        re.search("""^['"]|[,{]""", inside) or (_NUMBERS.fullmatch(inside) and not is_range)
-    )
+    return bool(_NUMBERS.fullmatch(inside)) and not is_range
 
 
 def _parsed(cell: str, column: str) -> Any:
     """Read a list or a record in the notation of JSON, Python, NumPy, R or PostgreSQL."""
     cell = _NUMPY_SCALAR.sub(r"\1", cell)
-    inside = _inside(cell).strip()
+    inside = _without_brackets(cell).strip()
     is_nested = _NESTED.match(cell)
-    if not (is_nested or inside.startswith(("'", '"'))):  # as text, so that 250.10 stays so
+    is_quoted = inside.startswith(("'", '"'))
+    if not (is_nested or is_quoted):  # the items stay text, so that 250.10 keeps its last digit
         items = inside.split() if _NUMBERS.fullmatch(inside) else inside.split(",")
         return [item.strip(" '\"") for item in items if item.strip() != "None"]
+
     if not is_nested:
         cell = f"[{inside}]"
     with suppress(ValueError, RecursionError):
@@ -111,5 +119,5 @@ def _parsed(cell: str, column: str) -> Any:
     with suppress(ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
         return ast.literal_eval(with_commas)
     if is_nested:
-        raise nested_error(column)
+        raise _nested_error(column)
     return [item.strip(" '\"") for item in inside.split(",")]

@@ -1,4 +1,7 @@
-"""Which labels mean that a row has no label. Every entry point asks here."""
+"""Marks: the labels, such as ``?`` or ``-1``, which mean that a row has no label.
+
+Tables, files of arrays and the estimators all ask here. ``data.missing`` replaces the defaults.
+"""
 
 import re
 import string
@@ -9,11 +12,12 @@ import pandas as pd
 
 from fedsift.config.schema import DataSettings
 from fedsift.core.errors import some
+from fedsift.data.array_types import Values
 from fedsift.data.cells import ERRORS, MISSING, as_numbers, folded
 from fedsift.data.labels.coding import is_negative_code, label_key
 
-_STATA = [f".{letter}" for letter in ("", *string.ascii_lowercase)]
-_DEFAULT_MARKS = {*MISSING, *ERRORS, *_STATA} - {"-"}  # "-" can be a class, beside "+"
+_STATA_MISSING = [f".{letter}" for letter in ("", *string.ascii_lowercase)]  # ., and .a to .z
+_DEFAULT_MARKS = {*MISSING, *ERRORS, *_STATA_MISSING} - {"-"}  # "-" can be a class, beside "+"
 _DOUBTFUL_WORDS = {"none", "unknown", "unlabeled", "unlabelled", "missing"}
 _DOUBTFUL_NUMBER = re.compile(r"99+|255")  # as in surveys, and in segmentation masks
 
@@ -49,20 +53,34 @@ def negative_marks(names: Collection[str], data: DataSettings, from_arrays: bool
     if np.isnan(values).any():
         return negatives
 
+    on_scale = _negatives_on_scale(negatives, values, from_arrays)
+    if len(others) + len(on_scale) < 2:  # there would be too few classes without the negatives
+        return []
+    return [name for name in negatives if name not in on_scale]
+
+
+def _negatives_on_scale(negatives: list[str], others: Values, from_arrays: bool) -> list[str]:
+    """Return the negative labels that continue the scale of the other labels.
+
+    Args:
+        negatives: The negative whole numbers, in descending order.
+        others: The values of all other labels.
+        from_arrays: As for `negative_marks`.
+    """
     # Walk down from zero, in steps no longer than those between the other classes.
-    longest_step = np.diff(np.sort(np.append(values, 0))).max(initial=1)
-    on_scale, lowest = [], 0
+    longest_step = np.diff(np.sort(np.append(others, 0))).max(initial=1)
+    on_scale = []
+    lowest = 0
     for name in negatives:
         if lowest - _value(name) <= longest_step:
             on_scale.append(name)
             lowest = _value(name)
+
     if len(on_scale) == 1 and len(others) > 1:
-        is_lopsided = values.min() >= 0 and values.max() > -lowest
+        is_lopsided = others.min() >= 0 and others.max() > -lowest  # such as -1 beside 0, 1 and 2
         if is_lopsided or (from_arrays and lowest == -1):
-            on_scale = []
-    if len(others) + len(on_scale) < 2:
-        return []
-    return [name for name in negatives if name not in on_scale]
+            return []
+    return on_scale
 
 
 def _value(name: str) -> int:

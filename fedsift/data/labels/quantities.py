@@ -8,9 +8,10 @@ one occurs says nothing about the next. Numbered classes run from 0 or 1 to a la
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsift.data.cells import Values
+from fedsift.data.array_types import Values
 
 Counts = NDArray[np.int64]
+"""For each distinct value, the number of rows that have it."""
 
 MAX_GRADES = 11  # a scale from 0 to 10
 _MIN_VALUES = 8  # fewer show no shape
@@ -22,24 +23,25 @@ _LOW_CENTRE = 0.45  # a count's mean is below this share of its maximum, and a g
 _ROWS_PER_CLASS = 5  # a mean below which values hardly repeat
 
 
-def is_quantity(values: Values, rows: Counts) -> bool:
+def is_quantity(values: Values, counts: Counts) -> bool:
     """Say whether numbers look like a count or a measurement.
 
     Args:
         values: The distinct numbers, in ascending order.
-        rows: How many rows have each.
+        counts: How many rows have each.
     """
     if len(values) < _MIN_VALUES:
         return False
     if is_numbering(values):
-        return _is_count(values, rows)
+        return _is_count(values, counts)
     if len(values) <= MAX_GRADES:
         return False
-    if np.median(rows) == 1 and rows.mean() < _ROWS_PER_CLASS:
+    hardly_repeat = np.median(counts) == 1 and counts.mean() < _ROWS_PER_CLASS
+    if hardly_repeat:
         return True
-    if not _is_dense(values, rows):
+    if not _is_dense(values, counts):
         return False
-    if _is_smooth(rows) or _has_thin_tail(values, rows):
+    if _is_smooth(counts) or _has_thin_tail(values, counts):
         return True
     is_wide = values[-1] > 2 * values[0]  # unlike the codes 101 to 120, or 250.0 to 250.9
     may_be_grades = values[0] < MAX_GRADES and (values == values.round()).all()
@@ -52,48 +54,54 @@ def is_numbering(values: Values) -> bool:
     return bool(whole and values[0] in (0, 1) and np.median(np.diff(values)) == 1)
 
 
-def is_level(rows: Counts) -> bool:
+def is_level(counts: Counts) -> bool:
     """Say whether all values are about equally common."""
-    return bool(rows.max() < _UNEVEN * rows.min())
+    return bool(counts.max() < _UNEVEN * counts.min())
 
 
-def _is_count(values: Values, rows: Counts) -> bool:
+def _is_count(values: Values, counts: Counts) -> bool:
     """Tell a count from grades, and from classes that are numbered in order of their size."""
-    if not (_is_smooth(rows) and _has_thin_tail(values, rows)):
+    if not (_is_smooth(counts) and _has_thin_tail(values, counts)):
         return False
-    centre = np.average(values, weights=rows) / values[-1]
+    centre = np.average(values, weights=counts) / values[-1]
     if len(values) <= MAX_GRADES and centre > _LOW_CENTRE:
         return False
-    rises_to_its_peak = rows[0] < rows.max() / 2
-    ends_in_single_rows = _tail(values, rows).sum() < 2 * (values[-1] / 5)  # under two a value
+    rises_to_its_peak = counts[0] < counts.max() / 2
+    ends_in_single_rows = _tail(values, counts).sum() < 2 * (values[-1] / 5)  # under two a value
     return bool(rises_to_its_peak or ends_in_single_rows)
 
 
-def _is_smooth(rows: Counts) -> bool:
-    """Say whether the frequencies differ widely, but little from one value to the next."""
-    if is_level(rows):
+def _is_smooth(counts: Counts) -> bool:
+    """Say whether the frequencies differ widely, but little from one value to the next.
+
+    The correlation between neighbours is estimated as 1 − r / 2. Von Neumann's ratio r is the mean
+    square of the successive differences, over the variance, here of the frequencies' logarithms.
+    """
+    if is_level(counts):
         return False
-    logs = np.log(rows)
+    logs = np.log(counts)
     von_neumann_ratio = np.square(np.diff(logs)).mean() / logs.var()
     return bool(1 - von_neumann_ratio / 2 > _SMOOTH)
 
 
-def _is_dense(values: Values, rows: Counts) -> bool:
+def _is_dense(values: Values, counts: Counts) -> bool:
     """Say whether most rows' values lie on a grid whose next point is also taken."""
-    common = np.sort(values[np.argsort(-rows, kind="stable")[:MAX_GRADES]])
+    common = np.sort(values[np.argsort(-counts, kind="stable")[:MAX_GRADES]])
     for step in np.unique(np.diff(common)):
         tolerance = step / 100
-        nexts = values.searchsorted(values + step - tolerance).clip(max=len(values) - 1)
-        has_next = np.abs(values[nexts] - values - step) < tolerance
-        if rows[has_next].sum() >= _DENSE * rows.sum():
+        successors = values.searchsorted(values + step - tolerance).clip(max=len(values) - 1)
+        has_next = np.abs(values[successors] - values - step) < tolerance
+        if counts[has_next].sum() >= _DENSE * counts.sum():
             return True
     return False
 
 
-def _has_thin_tail(values: Values, rows: Counts) -> bool:
-    return bool(_tail(values, rows).sum() < _THIN_TAIL * rows.sum())
+def _has_thin_tail(values: Values, counts: Counts) -> bool:
+    """Say whether few rows are in the top fifth of the range."""
+    return bool(_tail(values, counts).sum() < _THIN_TAIL * counts.sum())
 
 
-def _tail(values: Values, rows: Counts) -> Counts:
+def _tail(values: Values, counts: Counts) -> Counts:
     """Return the frequencies in the top fifth of the range."""
-    return np.asarray(rows[values > values[-1] - (values[-1] - values[0]) / 5])
+    tail_start = values[-1] - (values[-1] - values[0]) / 5
+    return np.asarray(counts[values > tail_start])

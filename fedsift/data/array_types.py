@@ -1,0 +1,42 @@
+"""The names of the kinds of array that describe rows, and the room that features may take."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedsift.core.errors import InputError
+from fedsift.core.lazy_rows import MAX_FEATURE_BYTES
+
+Indices = NDArray[np.int64]
+"""The positions of some rows, from 0."""
+
+Mask = NDArray[np.bool_]
+"""True for each row or cell that is selected."""
+
+Names = NDArray[np.object_]
+"""A string for each row, such as the name of its site or its file."""
+
+Values = NDArray[np.float64]
+"""Numbers, with NaN where one is missing."""
+
+Features = NDArray[Any]
+"""n × features of scaled float32, or n × channels × height × width of bytes or floats.
+
+Images may also be `LazyRows`, which stand in for such an array.
+"""
+
+
+def allocate(rows: int, shape: tuple[int, ...], dtype: type) -> Features:
+    """Return zeros for a number of rows, each of this shape.
+
+    Raises:
+        InputError: If they would take more memory than `MAX_FEATURE_BYTES`.
+    """
+    byte_count = rows * int(np.prod(shape)) * np.dtype(dtype).itemsize
+    if byte_count > MAX_FEATURE_BYTES:
+        raise InputError(
+            f"{rows:,} rows of shape {shape} take {byte_count / 2**30:.1f} GiB; the limit is "
+            f"{MAX_FEATURE_BYTES // 2**30} GiB. Set data.limit or data.drop."
+        )
+    return np.zeros((rows, *shape), dtype)
