@@ -7,11 +7,12 @@ import numpy as np
 
 from fedsift.config.schema import Config
 from fedsift.data import pipeline
+from fedsift.data.array_types import Indices
 from fedsift.data.columns.encoders import Encoder, MatrixEncoder
 from fedsift.data.dataset import DataSchema, Dataset, LabelledRows, TableSource
 from fedsift.data.readers.python_objects import Frames
 from fedsift.data.site_data import SiteData
-from fedsift.data.tables import Indices, Table
+from fedsift.data.tables import Table
 from fedsift.models.inference.frozen import FrozenEncoder
 
 SiteRows = Mapping[str, Indices]

@@ -22,7 +22,7 @@ from fedsift.core.arrays import Array
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, from_labels, is_informative
 from fedsift.core.notes import collect_notes, discard_notes
-from fedsift.data.cells import Mask
+from fedsift.data.array_types import Mask
 from fedsift.estimators.targets import (
     as_targets,
     candidate_sets,

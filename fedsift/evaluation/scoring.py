@@ -23,8 +23,7 @@ from fedsift.core.evidence import NO_LABEL, Labels, single_labels
 from fedsift.core.lazy_rows import Rows, as_rows
 from fedsift.core.site import PROPOSED
 from fedsift.core.tensors import Tensors, to_device_if_fits
-from fedsift.data.site_data import Features
-from fedsift.data.tables import Names
+from fedsift.data.array_types import Features, Names
 from fedsift.evaluation.metrics.curves import Counts, class_figures, count_by_probability
 from fedsift.evaluation.metrics.model_figures import MIN_TEST_ROWS, SiteScores, has_learned
 from fedsift.evaluation.metrics.paired import Paired, PairedBrier

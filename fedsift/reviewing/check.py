@@ -21,10 +21,11 @@ from fedsift.core.arrays import FloatArray
 from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import Evidence, single_labels
 from fedsift.core.notes import add_note, add_notes
-from fedsift.data.cells import Mask, folded
+from fedsift.data.array_types import Mask
+from fedsift.data.cells import folded
 from fedsift.data.dataset import TableSource
 from fedsift.data.identity import row_ids
-from fedsift.data.labels.coding import class_numbers, read_evidence
+from fedsift.data.labels.coding import number_labels, read_evidence
 from fedsift.data.labels.label_cells import names_no_class
 from fedsift.data.labels.label_marks import marks_note
 from fedsift.data.roles import assign_roles, site_names_in
@@ -89,8 +90,7 @@ def _read_labels(source: TableSource, classes: list[str]) -> tuple[Evidence, Mas
     """Return the n × C evidence, and mark the rows whose label is none of the run's classes."""
     label_column = source.roles["data.label"]
     evidence = read_evidence(source.labels, classes)
-    all_classes = list(classes)
-    numbers = class_numbers(source.labels, all_classes)  # appends the classes that are new
+    numbers, all_classes = number_labels(source.labels, classes)
     new_classes = all_classes[len(classes) :]
     has_unknown_class = numbers >= len(classes)
     if evidence.all():

@@ -7,10 +7,11 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
+from fedsift.data.array_types import Indices
 from fedsift.data.column_types import Description, restored_column
-from fedsift.data.sheet import Sheet, written_name
+from fedsift.data.layout import written_name
+from fedsift.data.sheet import Sheet
 from fedsift.data.site_data import SiteData
-from fedsift.data.tables import Indices
 from fedsift.reviewing.site_review import SiteReview
 from fedsift.store.corrected_file import Changes, as_file
 

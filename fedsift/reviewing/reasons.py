@@ -14,9 +14,9 @@ import pyarrow as pa
 from scipy import sparse
 
 from fedsift.core.arrays import FloatArray
+from fedsift.data.array_types import Indices
 from fedsift.data.cells import as_categories, as_numbers, folded, has_decimal_commas
 from fedsift.data.columns.words import WORD
-from fedsift.data.tables import Indices
 
 MAX_SHOWN = 5  # similar rows, and signs
 

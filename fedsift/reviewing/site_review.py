@@ -19,7 +19,8 @@ from fedsift.auditing.stages.verdicts import make_verdicts
 from fedsift.core.decisions import Decisions
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL
-from fedsift.data.cells import Values, folded
+from fedsift.data.array_types import Values
+from fedsift.data.cells import folded
 from fedsift.data.decisions.audit_cells import NUMBER_COLUMNS, numbers_in
 from fedsift.data.images.decoding import Picture
 from fedsift.data.site_data import SiteData

@@ -9,8 +9,8 @@ from pydantic import BaseModel, Field
 
 from fedsift.auditing.stages.sampling import NEXT_DECISIONS
 from fedsift.core.evidence import NO_LABEL
+from fedsift.data.array_types import Indices
 from fedsift.data.labels.coding import given_names
-from fedsift.data.tables import Indices
 from fedsift.reports.noise_wording import noise_words
 from fedsift.reports.site_page import cell_text
 from fedsift.reviewing.reasons import Sign, similar_rows

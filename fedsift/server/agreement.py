@@ -14,7 +14,6 @@ from fedsift.core.errors import InputError, some
 from fedsift.core.federation import Federation
 from fedsift.core.notes import add_note, add_notes
 from fedsift.core.task import Q, R, Task
-from fedsift.data.arrays import FEATURELESS
 from fedsift.data.columns.agreement import Choices, agree, number_columns
 from fedsift.data.columns.comparison import site_notes
 from fedsift.data.columns.encoders import (
@@ -27,6 +26,7 @@ from fedsift.data.columns.encoders import (
 from fedsift.data.columns.matrices import sizes_differ
 from fedsift.data.columns.summaries import Question, Summary, common_shape
 from fedsift.data.dataset import DataSchema
+from fedsift.data.graph import FEATURELESS
 from fedsift.data.labels.classes import find_classes
 from fedsift.data.labels.coding import in_order
 from fedsift.data.layout import common_layout, matrix_columns

@@ -13,6 +13,7 @@ from fedsift.core.notes import add_notes
 from fedsift.core.result_fields import Count
 from fedsift.core.stats import SiteStats
 from fedsift.core.task import task
+from fedsift.data.array_types import Indices
 from fedsift.data.columns.comparison import Oddities, compare, site_notes, units_of
 from fedsift.data.columns.encoders import TableEncoder
 from fedsift.data.columns.matrices import ColumnSizes
@@ -22,7 +23,7 @@ from fedsift.data.dataset import DataSchema, Dataset, LabelledRows
 from fedsift.data.images.items import float_range
 from fedsift.data.labels.classes import count_labels
 from fedsift.data.layout import Header
-from fedsift.data.tables import Indices, Table
+from fedsift.data.tables import Table
 from fedsift.server.pieces import histograms
 
 

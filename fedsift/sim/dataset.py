@@ -19,10 +19,10 @@ from fedsift.core.evidence import (
 )
 from fedsift.core.notes import add_note, discard_notes
 from fedsift.core.seeds import generator
+from fedsift.data.array_types import Names
 from fedsift.data.dataset import DataSchema, Dataset, DatasetGraph
 from fedsift.data.labels.coding import in_order
 from fedsift.data.site_data import SiteData
-from fedsift.data.tables import Names
 from fedsift.evaluation.outcomes import Truth
 from fedsift.evaluation.scoring import Scorer
 from fedsift.models.inference.site_offsets import sites_of_rows
@@ -104,8 +104,8 @@ class NoisyDataset(LocalDataset):
         # The rows were shared out here. A site has been given test rows only if it audits them.
         holders = np.full(dataset.source_rows, "", object)
         for name, places in site_rows.items():
-            holders[cells.table.picked[places]] = name
-        return holders[cells.test.picked]
+            holders[cells.table.positions[places]] = name
+        return holders[cells.test.positions]
 
 
 def schema_of(spec: ModelSpec) -> DataSchema:

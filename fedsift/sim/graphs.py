@@ -5,8 +5,8 @@ from scipy import sparse
 
 from fedsift.core.evidence import Labels
 from fedsift.core.site import SiteGraph
+from fedsift.data.array_types import Indices
 from fedsift.data.graph import Adjacency, undirected
-from fedsift.data.tables import Indices
 
 
 def rewire(graph: Adjacency, labels: Labels, share: float, rng: np.random.Generator) -> Adjacency:

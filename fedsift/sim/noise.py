@@ -35,7 +35,7 @@ from fedsift.config.schema import NoiseSettings
 from fedsift.core.errors import InputError, nearest
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, from_labels, single_labels
 from fedsift.core.seeds import generator
-from fedsift.data.site_data import Features
+from fedsift.data.array_types import Features
 
 
 @dataclass(frozen=True)

@@ -13,10 +13,11 @@ from fedsift.config.schema import Config, as_tuple
 from fedsift.config.user_code import is_reference
 from fedsift.core.lazy_rows import LazyRows
 from fedsift.core.notes import add_note
+from fedsift.data.array_types import Features
 from fedsift.data.columns.encoders import TensorEncoder
 from fedsift.data.images.given_tensors import GIVEN
 from fedsift.data.readers.python_objects import Frames
-from fedsift.data.site_data import Features, SiteData
+from fedsift.data.site_data import SiteData
 from fedsift.models.networks.architecture import Architecture
 from fedsift.models.networks.backbones import backbone_of
 from fedsift.models.networks.external import NetworkError

@@ -11,10 +11,10 @@ from fedsift.config import user_code
 from fedsift.config.schema import IN_MEMORY
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL
+from fedsift.data.array_types import Indices
 from fedsift.data.dataset import Dataset
 from fedsift.data.paths import existing_file
 from fedsift.data.readers.python_objects import Frames, from_python
-from fedsift.data.tables import Indices
 
 _KEY = "sites.partition"
 
@@ -61,7 +61,7 @@ def _owners_and_sites(partition: Any, dataset: Dataset) -> tuple[Indices, list[s
         parts = list(partition)
         sites = len(parts)
     # The user's numbers count the rows of the source, before they were split or limited.
-    source_numbers = dataset.cells.table.picked if dataset.cells else dataset.rows
+    source_numbers = dataset.cells.table.positions if dataset.cells else dataset.rows
     return _owners_from_parts(parts, dataset.source_rows)[source_numbers], sites
 
 

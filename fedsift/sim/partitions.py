@@ -17,11 +17,11 @@ from fedsift.core.evidence import Labels
 from fedsift.core.notes import add_note
 from fedsift.core.optional import require
 from fedsift.core.seeds import generator
+from fedsift.data.array_types import Indices
 from fedsift.data.dataset import Dataset
 from fedsift.data.graph import Adjacency
 from fedsift.data.labels.coding import in_order
 from fedsift.data.readers.python_objects import Frames
-from fedsift.data.tables import Indices
 from fedsift.sim.own_partition import UNUSED, read_partition
 
 Owners = NDArray[np.int64]

@@ -23,7 +23,7 @@ from fedsift.core.stats import SiteStats
 from fedsift.data.columns.encoders import TensorEncoder
 from fedsift.data.dataset import DataSchema, Dataset
 from fedsift.data.digests import data_digests
-from fedsift.data.labels.coding import label_type
+from fedsift.data.labels.label_cells import label_type
 from fedsift.data.readers.python_objects import Frames
 from fedsift.data.site_data import SiteData
 from fedsift.data.tables import Table

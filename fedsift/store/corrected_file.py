@@ -17,10 +17,11 @@ from numpy.typing import NDArray
 
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL, Labels, single_labels
-from fedsift.data.cells import Mask
+from fedsift.data.array_types import Mask
 from fedsift.data.labels.coding import class_numbers
+from fedsift.data.layout import written_name
 from fedsift.data.paths import CHANGES_COLUMNS
-from fedsift.data.sheet import Sheet, written_name
+from fedsift.data.sheet import Sheet
 from fedsift.data.site_data import SiteData
 from fedsift.store.csv_text import body_lines, header_line
 
@@ -114,7 +115,7 @@ def _class_numbers(labels: list[str], classes: list[str]) -> Labels:
     cache = _class_number_cache(tuple(classes))
     uncached = list(set(labels) - cache.keys())
     if uncached:
-        numbers = class_numbers(pd.Series(uncached, dtype=object), list(classes))
+        numbers = class_numbers(pd.Series(uncached, dtype=object), classes)
         cache.update(zip(uncached, numbers.tolist(), strict=True))
     return np.array([cache[label] for label in labels], np.int64)
 

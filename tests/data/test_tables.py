@@ -27,7 +27,7 @@ def table(tmp_path):
 def test_a_site_gets_what_its_own_cells_give(table, monkeypatch, few, read):
     monkeypatch.setattr(tables, "_FEW_DISTINCT", few)
     for site in map(table.take, np.arange(80).reshape(-1, 4).T):
-        assert site.each(read, "mixed").tolist() == read(site.cells("mixed")).tolist()
+        assert site.map_cells(read, "mixed").tolist() == read(site.cells("mixed")).tolist()
 
 
 def test_no_unit_is_missed_and_arrow_holds_the_sites_cells_in_one_piece(table):

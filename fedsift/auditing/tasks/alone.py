@@ -19,7 +19,7 @@ from fedsift.core.lazy_rows import as_rows
 from fedsift.core.stats import SPARSE
 from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Batch
-from fedsift.data.cells import Mask
+from fedsift.data.array_types import Mask
 from fedsift.evaluation.metrics.model_figures import brier_scores
 from fedsift.evaluation.metrics.paired import Alone, Paired, PairedBrier
 from fedsift.models.networks.network import Network, infer, state_of

@@ -19,9 +19,8 @@ from fedsift.core.evidence import NO_LABEL, Labels
 from fedsift.core.lazy_rows import HELD_BYTES, LazyRows, as_rows
 from fedsift.core.seeds import generator
 from fedsift.core.site import Site
+from fedsift.data.array_types import Features, Indices
 from fedsift.data.images.given_tensors import as_images
-from fedsift.data.site_data import Features
-from fedsift.data.tables import Indices
 from fedsift.methods.pta import Diffusion
 from fedsift.methods.ridge import RidgeSolver
 from fedsift.privacy import hiding

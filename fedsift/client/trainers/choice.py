@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from fedsift.config.registry import STRATEGIES
 from fedsift.config.schema import Config
 from fedsift.core.evidence import is_ambiguous, is_informative
-from fedsift.data.site_data import SiteData, is_featureless
+from fedsift.data.graph import is_featureless
+from fedsift.data.site_data import SiteData
 from fedsift.privacy.limits import Limits
 
 AMBIGUOUS_ABOVE = 0.1  # the share of the labelled rows with a candidate set, for dpcls

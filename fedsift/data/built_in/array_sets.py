@@ -15,7 +15,7 @@ from pathlib import Path
 import numpy as np
 
 from fedsift.core.evidence import Labels
-from fedsift.data.site_data import Features
+from fedsift.data.array_types import Features
 
 LabelledImages = tuple[Features, Labels]
 """Images as n × channels × height × width bytes, and their n class numbers."""

@@ -10,7 +10,8 @@ import numpy as np
 
 from fedsift.core.errors import InputError, some
 from fedsift.core.notes import add_note, add_notes
-from fedsift.data.cells import YES_NO, Values
+from fedsift.data.array_types import Values
+from fedsift.data.cells import YES_NO
 from fedsift.data.columns import encoders, summaries
 from fedsift.data.columns.encoders import Profile
 from fedsift.data.columns.leakage import gives_label_away, is_counter, is_named_identifier

@@ -193,7 +193,7 @@ def _has_unseen_values(
     training. Sites may well differ, so a site is noted only past `_UNKNOWN_SHARE`.
     """
     cells = Counter(
-        column.merged.get(cell, cell) for cell in table.each(as_categories, name) if cell
+        column.merged.get(cell, cell) for cell in table.map_cells(as_categories, name) if cell
     )
     here = np.array([cells[value] for value in column.values], np.int64)
     elsewhere = np.array(column.counts)

@@ -5,7 +5,8 @@ import warnings
 import numpy as np
 import pandas as pd
 
-from fedsift.data.cells import Values, tidy
+from fedsift.data.array_types import Values
+from fedsift.data.cells import tidy
 
 _TIME = r"(?:[ T,]+(\d{1,2}[:.]\d\d.*))?$"
 _YEAR_FIRST = rf"^(\d{{4}})[-/.](\d\d?)[-/.](\d\d?){_TIME}"

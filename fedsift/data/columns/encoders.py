@@ -11,7 +11,8 @@ from pydantic import BaseModel, Field
 from typing_extensions import override
 
 from fedsift.core.errors import InputError
-from fedsift.data.cells import Values, as_categories, as_names
+from fedsift.data.array_types import Features, Values, allocate
+from fedsift.data.cells import as_categories, as_names
 from fedsift.data.columns.dates import as_days
 from fedsift.data.columns.image_column import pictures_at
 from fedsift.data.columns.vectors import part_names, with_parts
@@ -19,7 +20,6 @@ from fedsift.data.columns.words import FINE_BUCKETS, hashed_pieces, hashed_words
 from fedsift.data.images.decoding import Depth, Picture, lazy_images, to_8_bits
 from fedsift.data.images.given_tensors import as_images, cast_rows, read_given, storage_type
 from fedsift.data.images.items import read_items
-from fedsift.data.site_data import Features, allocate
 from fedsift.data.tables import Table
 
 CLIP = 10  # standard deviations; one mistyped value must not swamp a batch
@@ -126,7 +126,7 @@ class CategoryColumn(Column):
     def encode(self, table: Table, column: str, embed: Embed | None) -> Features:
         place_of = {value: place for place, value in enumerate(self.values)}
         place_of.update({word: place_of.get(value, -1) for word, value in self.merged.items()})
-        cells = table.each(as_categories, column)
+        cells = table.map_cells(as_categories, column)
         places = np.array([place_of.get(cell, -1) for cell in cells], int)
         return np.asarray(places[:, None] == np.arange(self.width()))
 
@@ -290,7 +290,9 @@ class ImageEncoder(BaseModel):
         """Return the features of a table's images, all of which must be readable."""
         items = table.items
         if items and (self.floats or not all(part.as_bytes for part in items)):
-            rows = read_items(items, table.picked, self.shape, bool(self.floats), self.normalised)
+            rows = read_items(
+                items, table.positions, self.shape, bool(self.floats), self.normalised
+            )
             return self.encode_pictures(rows, embed) if embed else rows.held_if_small()
         if self.normalised:
             raise InputError(
@@ -352,9 +354,9 @@ class TensorEncoder(BaseModel):
 
     def encode(self, table: Table, embed: Embed | None = None) -> Features:
         """Return the rows' tensors. Vectors may also come as a table's columns."""
-        tensors = [part.given for part in table.parts if part.given]
+        tensors = [part.tensors for part in table.parts if part.tensors]
         if len(tensors) == len(table.parts):
-            rows: Features = read_given(tensors, table.picked, self.shape, self.dtype)
+            rows: Features = read_given(tensors, table.positions, self.shape, self.dtype)
             return rows
         if not self.columns:
             raise InputError(

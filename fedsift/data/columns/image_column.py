@@ -8,7 +8,7 @@ import numpy as np
 
 from fedsift.core.errors import InputError, some
 from fedsift.core.notes import add_note
-from fedsift.data.cells import Values
+from fedsift.data.array_types import Values
 from fedsift.data.images.decoding import Decoded, Picture, decode, map_in_threads
 from fedsift.data.tables import Table
 
@@ -16,7 +16,7 @@ MAX_SIDE = 224
 _MAX_NAMES_IN_NOTE = 100
 _MAX_DESCRIPTIONS = 200_000
 _MAX_CACHED_BYTES = 2**29  # of decoded pixels, for one table
-_PIXELS = "pixels"  # in `Table.parsed`
+_PIXELS = "pixels"  # in `Table.cache`
 
 log = logging.getLogger(__name__)
 
@@ -49,8 +49,8 @@ def readable_rows(table: Table, column: str) -> tuple[Table, Values]:
     """
     max_bytes = _MAX_CACHED_BYTES / max(len(table), 1)
     decoded = map_in_threads(partial(_decoded, max_bytes=max_bytes), table.pictures(column))
-    by_row = zip(table.picked.tolist(), decoded, strict=True)
-    table.parsed[_PIXELS, column] = {row: image.pixels for row, image in by_row if image}
+    by_row = zip(table.positions.tolist(), decoded, strict=True)
+    table.cache[_PIXELS, column] = {row: image.pixels for row, image in by_row if image}
     is_readable = np.array([image is not None for image in decoded])
     if not is_readable.all():
         _report_unreadable(table, column, np.flatnonzero(~is_readable).tolist())
@@ -76,9 +76,9 @@ def _report_unreadable(table: Table, column: str, rows: list[int]) -> None:
 
 def pictures_at(table: Table, column: str, shape: tuple[int, ...]) -> list[Picture]:
     """Return a column's images: as pixels, where `readable_rows` has cached them in that shape."""
-    cached = table.parsed.get((_PIXELS, column), {})
+    cached = table.cache.get((_PIXELS, column), {})
     pictures = []
-    for row, picture in zip(table.picked.tolist(), table.pictures(column), strict=True):
+    for row, picture in zip(table.positions.tolist(), table.pictures(column), strict=True):
         pixels = cached.pop(row, None)
         if picture is None:
             continue

@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 
 from fedsift.core.result_fields import Shape
-from fedsift.data.cells import Values
+from fedsift.data.array_types import Features, Values
 from fedsift.data.columns.summaries import COMMON_ROWS
-from fedsift.data.site_data import Features
 
 _MAX_FACTOR = 20  # between a column's size and the median column's, on one scale
 _SMALL_SHARE = 0.05  # of the rows, or of the columns

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fedsift.core.result_fields import NON_NEGATIVE, Shape
 from fedsift.core.wide_sum import DIGITS, SMALLEST, from_digits
-from fedsift.data.cells import Values
+from fedsift.data.array_types import Values
 from fedsift.data.columns.encoders import Profile
 from fedsift.data.columns.image_column import MAX_SIDE
 from fedsift.data.columns.words import BUCKETS, FINE_BUCKETS

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from fedsift.core.evidence import NO_LABEL, Labels
 from fedsift.core.wide_sum import DIGITS, to_digits
-from fedsift.data.cells import Values, as_categories, folded
+from fedsift.data.array_types import Indices, Values
+from fedsift.data.cells import as_categories, folded
 from fedsift.data.columns import summaries
 from fedsift.data.columns.dates import as_days, day_order, is_order_open, look_like_dates
 from fedsift.data.columns.encoders import Profile
@@ -24,7 +25,7 @@ from fedsift.data.columns.summaries import (
     power_sums,
 )
 from fedsift.data.columns.words import BUCKETS, count_words, hashed_pieces, hashed_words
-from fedsift.data.tables import Indices, Table
+from fedsift.data.tables import Table
 
 Texts = NDArray[np.object_]
 
@@ -58,7 +59,7 @@ def summarise(
             words.append(_count_buckets(table.cells(name), question.all_words))
             stats.append(ColumnStats())
         elif kind == "category":
-            text = table.each(as_categories, name)
+            text = table.map_cells(as_categories, name)
             common = _common_values(text)
             value_rows += [common.get(value, 0) for value in question.values[name]]
             stats.append(_measure_categories(text[labelled], labels[labelled], classes))
@@ -117,7 +118,9 @@ def profile(table: Table, name: str, coarse: bool) -> Profile:
 
 def common_categories(table: Table, columns: list[str]) -> summaries.Categories:
     """Return each column's common values, in alphabetical order, which hides their counts."""
-    common = {name: sorted(_common_values(table.each(as_categories, name))) for name in columns}
+    common = {
+        name: sorted(_common_values(table.map_cells(as_categories, name))) for name in columns
+    }
     return summaries.Categories(common)
 
 
@@ -143,7 +146,7 @@ def _count_cells(table: Table, name: str) -> CellCounts:
         return CellCounts()
     values, is_text = table.numbers(name)
     if is_text.any() or (np.abs(values) >= _LARGEST_EXACT).any():
-        rows_by_value = Counter(filter(None, table.each(as_categories, name)))
+        rows_by_value = Counter(filter(None, table.map_cells(as_categories, name)))
         value_rows = np.array(list(rows_by_value.values()), int)
     else:
         _, value_rows = np.unique(values[np.isfinite(values)], return_counts=True)
@@ -161,10 +164,10 @@ def _count_cells(table: Table, name: str) -> CellCounts:
 
     counts = counts._replace(
         text=int(is_text.sum()),
-        words=int(table.each(count_words, name).sum()),
+        words=int(table.map_cells(count_words, name).sum()),
         image_names=table.names_images(name),
     )
-    if not table.each(look_like_dates, name).any():
+    if not table.map_cells(look_like_dates, name).any():
         return counts
     cells = table.cells(name)
     dates = int(np.isfinite(as_days(cells)).sum())

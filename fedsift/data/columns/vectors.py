@@ -9,7 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedsift.core.errors import InputError
-from fedsift.data.cells import Values, first_value
+from fedsift.data.array_types import Values
+from fedsift.data.cells import first_value
 from fedsift.data.paths import check_cells
 from fedsift.data.tables import Table
 
@@ -83,7 +84,7 @@ def _as_matrix(table: Table, name: str, length: int) -> Values:
     lengths = np.asarray(pc.list_value_length(lists).fill_null(0))
     is_misfit = (lengths > 0) & (lengths != length)
     if is_misfit.any():
-        place = replace(table, picked=np.flatnonzero(is_misfit)).place(0)
+        place = replace(table, positions=np.flatnonzero(is_misfit)).place(0)
         raise InputError(f"{place}: {name!r} has {lengths[is_misfit][0]} numbers, not {length}.")
     matrix = np.full((len(lengths), length), np.nan, order="F")
     matrix[lengths > 0] = np.asarray(lists.flatten()).reshape(-1, length)

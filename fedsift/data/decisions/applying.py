@@ -9,7 +9,7 @@ from fedsift.config.schema import Config
 from fedsift.core.decisions import Decisions
 from fedsift.core.errors import InputError, some
 from fedsift.core.notes import add_note
-from fedsift.data.cells import Mask
+from fedsift.data.array_types import Mask, Names
 from fedsift.data.dataset import LabelledRows, TableSource
 from fedsift.data.decisions.audit_cells import (
     AUDIT_FILE,
@@ -21,7 +21,6 @@ from fedsift.data.decisions.audit_cells import (
 from fedsift.data.decisions.decision_reader import DecisionReader
 from fedsift.data.decisions.row_matching import files_tell_rows_apart
 from fedsift.data.paths import CHANGES_FILE, is_list_of_changes, matching_paths
-from fedsift.data.tables import Names
 
 _NEW_ROWS = 0.05  # the share of a site's rows for which a sample of the others may still stand
 _OTHER_TABLES = ("corrected", "changes")  # the stems of those that a run writes beside audit.csv

@@ -10,7 +10,8 @@ import pandas as pd
 
 from fedsift.config.schema import DataSettings
 from fedsift.core.notes import discard_notes
-from fedsift.data.cells import Values, folded
+from fedsift.data.array_types import Values
+from fedsift.data.cells import folded
 from fedsift.data.formats import WORKBOOKS
 from fedsift.data.readers.any_table import read_table
 

@@ -15,7 +15,7 @@ from fedsift.auditing.stages.sampling import sample_weights
 from fedsift.core.decisions import DROPPED, UNSURE, Decisions
 from fedsift.core.errors import InputError, nearest
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels
-from fedsift.data.cells import Mask
+from fedsift.data.array_types import Mask
 from fedsift.data.decisions.audit_cells import DECISION_WORDS, SavedAudit, is_decided, numbers_in
 from fedsift.data.decisions.row_matching import (
     AMBIGUOUS,

@@ -61,11 +61,11 @@ class _File:
             size=len(self.frame),
             folder=self.path if is_folder else self.path.parent,
             has_header=self.table.has_header,
-            comma=self.table.decimal_comma,
+            decimal_comma=self.table.decimal_comma,
             is_file=self.path.is_file(),
             is_folder=is_folder,
             items=self.frame.attrs.get(ITEMS),
-            given=self.frame.attrs.get(GIVEN),
+            tensors=self.frame.attrs.get(GIVEN),
         )
 
 
@@ -103,7 +103,7 @@ def read_table(
     required = () if for_model else known
     files = [_with_distinct_names(file, required) for file in files]
     _note_remarks(files)
-    given_names, given_dtypes = _columns_as_given(files)
+    original_names, original_dtypes = _columns_as_given(files)
     parts = [file.part() for file in files]
     frame = _concatenate(files, required)
     del files  # so that each column's pieces are freed as it is joined
@@ -113,7 +113,9 @@ def read_table(
     for name in text_columns:
         frame[name] = in_one_piece(frame[name])
     rows = np.arange(len(frame))
-    return Table(source, frame, parts, rows, given_names=given_names, given_dtypes=given_dtypes)
+    return Table(
+        source, frame, parts, rows, original_names=original_names, original_dtypes=original_dtypes
+    )
 
 
 def _read_frames(patterns: Sequence[str], key: str, frames: Frames | None) -> list[_File]:
@@ -221,7 +223,7 @@ def _note_remarks(files: list[_File]) -> None:
 
 
 def _columns_as_given(files: list[_File]) -> tuple[dict[str, Any], dict[str, str]]:
-    """Return `Table.given_names` and `Table.given_dtypes`. The first file with a column decides."""
+    """Return `Table.original_names` and `original_dtypes`. A column's first file decides."""
     names: dict[str, Any] = {}
     dtypes: dict[str, str] = {}
     for file in files:

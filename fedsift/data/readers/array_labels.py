@@ -8,17 +8,17 @@ from scipy import sparse
 
 from fedsift.config.schema import DataSettings
 from fedsift.core.evidence import Evidence
-from fedsift.data.arrays import Arrays
-from fedsift.data.cells import Values
+from fedsift.data.array_types import Values
 from fedsift.data.labels.classes import find_classes
 from fedsift.data.labels.coding import candidate_names, read_evidence
 from fedsift.data.labels.label_cells import read_labels
+from fedsift.data.named_arrays import NamedArrays
 
 _MAX_EXACT_INTEGER = 2**53  # in a float64
 
 
 def read_array_labels(
-    file: Arrays, name: str, rows: int, data: DataSettings
+    file: NamedArrays, name: str, rows: int, data: DataSettings
 ) -> tuple[list[str], Evidence]:
     """Return the names of the classes, and the rows × classes evidence.
 
@@ -48,7 +48,7 @@ def read_array_labels(
     return classes, read_evidence(column.labels, classes)
 
 
-def read_class_numbers(file: Arrays, name: str, rows: int) -> Values:
+def read_class_numbers(file: NamedArrays, name: str, rows: int) -> Values:
     """Return a vector of class numbers as floats, keeping any NaN.
 
     If the only classes are -1 and 1, they become 0 and 1.

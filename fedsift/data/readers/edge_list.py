@@ -9,14 +9,15 @@ import pandas as pd
 
 from fedsift.core.errors import InputError
 from fedsift.core.notes import add_note, discard_notes
-from fedsift.data.cells import Values, as_numbers, tidy
+from fedsift.data.array_types import Indices, Values
+from fedsift.data.cells import as_numbers, tidy
 from fedsift.data.graph import Adjacency, undirected
 from fedsift.data.readers.array_table import read_npy
 from fedsift.data.readers.delimited import read_cells
 from fedsift.data.readers.parquet_file import is_parquet, read_parquet
 from fedsift.data.readers.sheet_layout import without_blank_rows
 from fedsift.data.readers.text_file import read_utf8
-from fedsift.data.tables import Indices, Table
+from fedsift.data.tables import Table
 
 _NODE_COLUMNS = ("id", "node", "node_id", "nodeid")
 _SOURCE_COLUMNS = ("source", "src", "from", "source_id", "u")

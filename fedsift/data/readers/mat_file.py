@@ -8,12 +8,12 @@ import pandas as pd
 from fedsift.config.schema import DataSettings
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import Labels, single_labels
-from fedsift.data.arrays import Arrays
+from fedsift.data.array_types import Features
 from fedsift.data.cells import as_written
 from fedsift.data.dataset import LabelledRows
 from fedsift.data.labels.coding import class_numbers
+from fedsift.data.named_arrays import NamedArrays
 from fedsift.data.readers.array_labels import read_array_labels, read_class_numbers
-from fedsift.data.site_data import Features
 
 # The usual names of each variable, in the order in which they are tried.
 _FEATURES = ("data", "features", "X", "fea")
@@ -56,7 +56,7 @@ def mat_features(path: Path, width: int) -> Features:
     return file.of_width(file.require(_FEATURES, "features"), width)
 
 
-def _open_mat(path: Path) -> Arrays:
+def _open_mat(path: Path) -> NamedArrays:
     from scipy.io import loadmat
 
     try:
@@ -67,10 +67,10 @@ def _open_mat(path: Path) -> Arrays:
     except Exception as error:  # a damaged file can fail anywhere in the parser
         raise InputError(f"{path}: not readable as a MATLAB file ({error}).") from None
     names = [name for name in variables if not name.startswith("__")]
-    return Arrays(path, names, variables.__getitem__)
+    return NamedArrays(path, names, variables.__getitem__)
 
 
-def _count_rows(file: Arrays, features_name: str, labels_name: str) -> int:
+def _count_rows(file: NamedArrays, features_name: str, labels_name: str) -> int:
     """Return the longest side that both matrices have, as either may be stored transposed."""
     features_shape = file.matrix(features_name).shape
     labels_shape = file.matrix(labels_name).shape
@@ -83,7 +83,7 @@ def _count_rows(file: Arrays, features_name: str, labels_name: str) -> int:
 
 
 def _read_truth(
-    file: Arrays, name: str, rows: int, classes: list[str], labels_are_matrix: bool
+    file: NamedArrays, name: str, rows: int, classes: list[str], labels_are_matrix: bool
 ) -> Labels:
     """Return each row's true class, as its position in ``classes``.
 
@@ -99,7 +99,7 @@ def _read_truth(
     numbers = read_class_numbers(file, name, rows)
     if labels_are_matrix and not (numbers == 0).any():
         numbers = numbers - 1
-    truth = class_numbers(as_written(pd.Series(numbers)), list(classes))
+    truth = class_numbers(as_written(pd.Series(numbers)), classes)
     if truth.max() >= len(classes):
         raise file.fault(name, f"names a class that is not among the labels' {len(classes)}")
     return truth

@@ -19,11 +19,11 @@ from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, single_labels
 from fedsift.core.lazy_rows import MAX_FEATURE_BYTES
 from fedsift.core.notes import add_note, discard_notes
-from fedsift.data.arrays import FEATURELESS, Arrays
+from fedsift.data.array_types import Features
 from fedsift.data.dataset import LabelledRows
-from fedsift.data.graph import Adjacency, undirected
+from fedsift.data.graph import FEATURELESS, Adjacency, undirected
+from fedsift.data.named_arrays import NamedArrays
 from fedsift.data.readers.array_labels import read_array_labels
-from fedsift.data.site_data import Features
 
 # The usual names of each array, in the order in which they are tried.
 _WEIGHTS = ("edge_weight", "edge_weights")
@@ -42,7 +42,7 @@ def read_npz(path: Path, data: DataSettings) -> LabelledRows:
         return read_graph(file, data)
 
 
-def read_graph(file: Arrays, data: DataSettings) -> LabelledRows:
+def read_graph(file: NamedArrays, data: DataSettings) -> LabelledRows:
     """Read a graph's edges and labels, and any features, true labels and splits that it has.
 
     Arrays are found by their usual names, unless ``data.label`` is set. True labels are read only
@@ -79,7 +79,7 @@ def read_graph(file: Arrays, data: DataSettings) -> LabelledRows:
     return LabelledRows(features, classes, evidence, truth, splits, graph)
 
 
-def read_adjacency(file: Arrays, nodes: int) -> Adjacency:
+def read_adjacency(file: NamedArrays, nodes: int) -> Adjacency:
     """Return the symmetric nodes × nodes weights, from an adjacency matrix or a list of edges."""
     name = file.require(ADJACENCY + EDGES, "edges")
     matrix = file.matrix(name)
@@ -113,12 +113,12 @@ def npz_features(path: Path, width: int) -> Features:
 
 
 @contextmanager
-def open_npz(path: Path) -> Iterator[Arrays]:
+def open_npz(path: Path) -> Iterator[NamedArrays]:
     """Open an archive. Each array is read when it is first asked for, inside the ``with`` block."""
     try:
         with zipfile.ZipFile(path) as zip_file:
             archive = _Archive(path, zip_file)
-            yield Arrays(path, archive.names(), cache(archive.read))
+            yield NamedArrays(path, archive.names(), cache(archive.read))
     except _DAMAGED as error:
         raise InputError(f"{path}: not readable as a NumPy archive ({error}).") from None
 
@@ -175,13 +175,13 @@ class _Archive:
             raise InputError(f"{self._path}: cannot read {name!r}: {reason}.") from None
 
 
-def _find_split(file: Arrays, words: tuple[str, ...]) -> str | None:
+def _find_split(file: NamedArrays, words: tuple[str, ...]) -> str | None:
     """Return the name of the array that marks one part of the split, such as ``train_mask``."""
     return file.find([form.format(word) for word in words for form in _SPLIT_FORMS])
 
 
 def _read_labels(
-    file: Arrays, name: str, nodes: int, data: DataSettings
+    file: NamedArrays, name: str, nodes: int, data: DataSettings
 ) -> tuple[list[str], Evidence]:
     """Return the classes and the evidence. Numbered classes take the file's ``class_names``."""
     classes, evidence = read_array_labels(file, name, nodes, data)
@@ -204,7 +204,7 @@ def _as_strings(array: Any) -> list[str]:
     return strings
 
 
-def _read_truth(file: Arrays, data: DataSettings, nodes: int, classes: list[str]) -> Labels:
+def _read_truth(file: NamedArrays, data: DataSettings, nodes: int, classes: list[str]) -> Labels:
     """Number the true labels by their position in ``classes``, and any other class after those."""
     name = file.named(str(data.true_label), "data.true-label")
     with discard_notes():  # they would be taken for notes on the given labels

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from fedsift.core.errors import some
 from fedsift.core.notes import add_note, add_notes
-from fedsift.data.cells import Mask, as_names, folded, has_decimal_commas, tidy
+from fedsift.data.array_types import Mask
+from fedsift.data.cells import as_names, folded, has_decimal_commas, tidy
 
 Grid = NDArray[np.object_]
 """Rows × columns of strings."""

@@ -16,9 +16,9 @@ from torch import Tensor, nn
 from fedsift.config.kinds import Pooling
 from fedsift.config.schema import Config
 from fedsift.core.errors import InputError, first_line, nearest
+from fedsift.data.array_types import Features
 from fedsift.data.columns.encoders import Encoder, ImageEncoder
 from fedsift.data.images.decoding import Picture, open_picture
-from fedsift.data.site_data import Features
 from fedsift.models.device import repeatable
 from fedsift.models.inference.encoder_networks import POOLING_FILE, ImageNetwork, TextNetwork
 from fedsift.models.inference.feature_cache import FeatureCache, Vector

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedsift.core.errors import InputError, nearest
-from fedsift.data.cells import Values
+from fedsift.data.array_types import Values
 from fedsift.data.labels.coding import label_key
 from fedsift.models.spec import ModelSpec
 

@@ -19,7 +19,7 @@ from fedsift.core.errors import InputError, some
 from fedsift.core.lazy_rows import LazyRows
 from fedsift.core.notes import add_note, add_notes, discard_notes
 from fedsift.core.tensors import Tensors
-from fedsift.data.arrays import Arrays
+from fedsift.data.array_types import Features
 from fedsift.data.cells import as_names
 from fedsift.data.columns.comparison import new_row_notes
 from fedsift.data.columns.dates import as_days
@@ -33,12 +33,12 @@ from fedsift.data.columns.encoders import (
 from fedsift.data.columns.image_column import find_image_column, readable_rows
 from fedsift.data.columns.vectors import part_names, with_parts
 from fedsift.data.layout import matrix_columns
+from fedsift.data.named_arrays import NamedArrays
 from fedsift.data.paths import existing_file
 from fedsift.data.readers.any_table import read_table
 from fedsift.data.readers.mat_file import mat_features
 from fedsift.data.readers.npz_file import npz_features
 from fedsift.data.readers.python_objects import Frames
-from fedsift.data.site_data import Features
 from fedsift.data.tables import Table
 from fedsift.models.device import choose_device, repeatable
 from fedsift.models.inference.frozen import FrozenEncoder, Progress
@@ -91,7 +91,7 @@ class Predictor:
         table = self.read(paths, frames)
         usable, _, scores = self.scores(table, progress)
         probabilities = np.full((len(table), len(self.spec.classes)), np.nan)
-        probabilities[usable.picked] = scores.softmax(1).numpy()
+        probabilities[usable.positions] = scores.softmax(1).numpy()
         sources: dict[str, Any] = {}
         if len(table.parts) > 1:
             sources["file"] = table.files
@@ -108,7 +108,7 @@ class Predictor:
         usable, _, inputs = self._encode(table, progress, ())
         features = _infer(self.model.network, inputs, "features").numpy()
         embedded = np.full((len(table), features.shape[1]), np.nan, features.dtype)
-        embedded[usable.picked] = features
+        embedded[usable.positions] = features
         return embedded
 
     def read(self, paths: list[str], frames: Frames) -> Table:
@@ -201,7 +201,7 @@ class Predictor:
         return features
 
     def _encode_tensors(self, table: Table, encoder: TensorEncoder) -> Features:
-        if encoder.columns and not all(part.given for part in table.parts):
+        if encoder.columns and not all(part.tensors for part in table.parts):
             used = [column.name for column in encoder.columns]
             table = table.named_like(self.spec.layout, self.spec.unused, used)
         return encoder.encode(table)
@@ -278,7 +278,7 @@ def _table_as_matrix(table: Table, width: int, unused: Collection[str]) -> Featu
     if len(columns) != width:
         raise InputError(f"The model needs {width} columns; {table.source} has {len(columns)}.")
     matrix = np.column_stack([table.numbers(name)[0] for name in columns])
-    arrays = Arrays(
+    arrays = NamedArrays(
         Path(table.source), ["rows"], lambda _: matrix
     )  # checks it like a file's matrix
     return arrays.features("rows", len(table))

@@ -8,10 +8,10 @@ import pandas as pd
 
 from fedsift.core.errors import some
 from fedsift.core.notes import add_note
-from fedsift.data.cells import Values, folded, tidy
-from fedsift.data.labels.coding import name_cells
+from fedsift.data.array_types import Indices, Names, Values
+from fedsift.data.cells import folded, tidy
 from fedsift.data.paths import site_names
-from fedsift.data.tables import Indices, Names, Part, Table
+from fedsift.data.tables import Part, Table, name_cells
 from fedsift.models.spec import ModelSpec
 
 SiteOffsets = Mapping[str, list[float]]

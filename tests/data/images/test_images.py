@@ -8,9 +8,9 @@ import pytest
 from PIL import Image
 
 from fedsift import InputError
+from fedsift.data.array_types import allocate
 from fedsift.data.images.decoding import decode, encode_image, resized_pixels
 from fedsift.data.images.folders import list_images
-from fedsift.data.site_data import allocate
 
 
 @pytest.mark.parametrize("mode", ["L", "LA", "P", "RGB", "RGBA", "CMYK", "I;16"])
