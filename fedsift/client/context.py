@@ -1,4 +1,8 @@
-"""What a task is given at a site: the site, its trainer, and the node's network to train with."""
+"""What a task is given at a site: the site, its trainer, and the node's network to train with.
+
+Most tasks take a `TaskContext`, which has only the rows that train. `TaskContext.fit` is a site's
+local training. A task that also judges the held-out rows takes an `AuditContext`.
+"""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -35,109 +39,167 @@ from fedsift.privacy.limits import Limits
 
 @dataclass(frozen=True)
 class TaskContext:
-    site: Site  # the rows that train
+    """One site, with the means to run and train a network on its n training rows.
+
+    Attributes:
+        site: The rows that train, their labels, and the site's state.
+        config: The run's settings.
+        trainer: The site's trainer.
+        initial_weights: The untrained network's weights, which follow from the seed.
+        stopping: If some labels are set aside for early stopping, a mask of their m rows and
+            their m × C evidence.
+    """
+
+    site: Site
     config: Config
     trainer: Trainer
-    initial_weights: Tensors  # those that follow from the seed
-    stopping: tuple[NDArray[np.bool_], Evidence] | None  # the rows set aside, and their labels
+    initial_weights: Tensors
+    stopping: tuple[NDArray[np.bool_], Evidence] | None
     _network: Network
 
     @property
     def settings(self) -> Any:
-        """The strategy's own keys."""
+        """The ``strategy`` section of the run's settings."""
         return self.config.strategy
 
     @property
     def limits(self) -> Limits:
-        """What the site may send."""
+        """The limits on what the site may send."""
         return Limits.of(self.config)
 
     @property
     def learning_rate(self) -> float:
-        """That of this round, on the schedule."""
+        """This round's learning rate, according to the schedule."""
         return learning_rate(self.config, self.site.round)
 
+    @property
+    def fixed_tensors(self) -> SiteFixedTensors:
+        """The site's copy of the network's frozen and constant tensors."""
+        return SiteFixedTensors(self.site, self._network, self.config)
+
     def network(self, weights: Tensors) -> Network:
-        """Return the node's one network, holding these weights until the next call."""
+        """Load these weights into the node's network, and return it.
+
+        A node has only one network, so the next call replaces its weights. The frozen and constant
+        tensors are filled in if ``weights`` lacks them.
+        """
         if any(name not in weights for name in self._network.layout.fixed):
             weights = self.fixed_tensors.agreed() | weights
         return self._network.load(weights)
 
-    @property
-    def fixed_tensors(self) -> SiteFixedTensors:
-        return SiteFixedTensors(self.site, self._network, self.config)
-
     def outputs(self, weights: Tensors) -> Tensor:
-        """Return a network's outputs for every row, on the CPU."""
-        outputs = self.trainer.outputs(network := self.network(weights), self.site)
-        return infer(network, self.site.rows_on(self.config.device)) if outputs is None else outputs
+        """Return the outputs for all n rows of the network with these weights, on the CPU."""
+        network = self.network(weights)
+        trainer_outputs = self.trainer.outputs(network, self.site)
+        if trainer_outputs is not None:
+            return trainer_outputs
+        return infer(network, self.site.rows_on(self.config.device))
 
     def augmented_outputs(self, weights: Tensors, rows: Rows) -> Tensor:
-        """Return a network's outputs for augmented rows. Within a round, the draw is the same."""
+        """Augment some rows, and return their outputs. All calls in a round get the same draws."""
         rng = self.site.rng("augmented outputs")
         with seeded(rng, self.config.device):
             return infer(self.network(weights), rows, transform=self._augmenter(rng))
+
+    def train(self, weights: Tensors, loss: Loss | None = None) -> tuple[Tensors, int, float]:
+        """Load these weights and `fit` them.
+
+        Returns:
+            The trained weights on the CPU, the number of rows that trained, and their summed loss.
+        """
+        network = self.network(weights)
+        row_count, summed_loss = self.fit(network, loss)
+        return state_of(network, weights), row_count, summed_loss
+
+    def fit(
+        self, network: Network, loss: Loss | None = None, step: bool = True
+    ) -> tuple[int, float]:
+        """Train a network in place for one round, on the site's labelled rows.
+
+        Args:
+            network: The result of `network`.
+            loss: Takes the network and a `Batch`. The default is the trainer's loss.
+            step: If false, the weights stay as they are, and a pass over the rows leaves the
+                gradient of their mean loss in the network.
+
+        Returns:
+            The number of labelled rows, and their mean loss times that number.
+        """
+        site = self.site
+        device = self.config.device
+        batch_size = self.config.trainer.batch_size
+        loss_function = loss or self.trainer.loss
+
+        memberships = site.memberships
+        labelled = memberships.any(1).nonzero().flatten().numpy()
+        row_count = len(labelled)
+        network.zero_grad()
+        if not row_count:
+            return 0, 0.0
+
+        all_targets = memberships.to(device)
+        epochs = epochs_of_round(site.round, self.config.trainer.epochs)
+        rng = site.rng()
+        augment = self._augmenter(rng)
+
+        def batch_losses() -> Iterator[Tensor]:
+            for epoch, indices in shuffled_batches(labelled, batch_size, epochs, rng):
+                targets = all_targets.index_select(0, indices.to(device, non_blocking=True))
+                batch = Batch(site, indices, targets, epoch, rng, augment)
+                batch_loss = network.penalised(loss_function(network, batch))
+                if not step:  # the gradients add up, so each batch counts by its share of the rows
+                    batch_loss = batch_loss * (len(indices) / row_count)
+                yield batch_loss
+
+        start_training(network, row_count)
+        optimizer = optimizer_for(network, self.config, site.round) if step else None
+        with seeded(site.rng("dropout"), device):
+            mean_loss = float(take_steps(batch_losses(), optimizer))
+        network.check_fixed()
+
+        if not step:  # the batches' shares were to be added, but `take_steps` has averaged them
+            mean_loss *= steps_per_epoch(row_count, batch_size)
+        return row_count, mean_loss * row_count
 
     def _augmenter(self, rng: np.random.Generator) -> Callable[[Tensor], Tensor]:
         settings = self.config.trainer
         names = settings.augment or "none"
         return partial(augment_images, names=names, rng=rng, padding=settings.crop_padding)
 
-    def train(self, weights: Tensors, loss: Loss | None = None) -> tuple[Tensors, int, float]:
-        """Train from these weights. Return the new ones, and what `fit` does."""
-        network = self.network(weights)
-        rows, summed = self.fit(network, loss)
-        return state_of(network, weights), rows, summed
-
-    def fit(
-        self, network: Network, loss: Loss | None = None, step: bool = True
-    ) -> tuple[int, float]:
-        """Train in place on the labelled rows. Return their number, and their summed loss.
-
-        Without ``step``, one pass leaves the gradient of the mean loss in the network instead.
-        """
-        site, settings, device = self.site, self.config.trainer, self.config.device
-        targets, rng, loss_of = site.memberships, site.rng(), loss or self.trainer.loss
-        labelled = targets.any(1).nonzero().flatten().numpy()
-        network.zero_grad()
-        if not (rows := len(labelled)):
-            return 0, 0.0
-        targets, epochs = targets.to(device), epochs_of_round(site.round, settings.epochs)
-        augment = self._augmenter(rng)
-
-        def losses() -> Iterator[Tensor]:
-            for epoch, chosen in shuffled_batches(labelled, settings.batch_size, epochs, rng):
-                own = targets.index_select(0, chosen.to(device, non_blocking=True))
-                mean = loss_of(network, Batch(site, chosen, own, epoch, rng, augment))
-                mean = network.penalised(mean)
-                yield mean if step else mean * (len(chosen) / rows)
-
-        start_training(network, rows)
-        optimizer = optimizer_for(network, self.config, site.round) if step else None
-        with seeded(site.rng("dropout"), device):
-            mean = float(take_steps(losses(), optimizer))
-        network.check_fixed()
-        return rows, (mean if step else mean * steps_per_epoch(rows, settings.batch_size)) * rows
-
 
 @dataclass
 class AuditContext:
-    """For a task that also needs the rows which are held out from training."""
+    """The context of a task that also needs the rows which are held out from training.
+
+    The attributes from ``verdicts`` on are the task's to set. They do not leave the site: if there
+    are verdicts, the node writes them and the rest into the site's folder.
+
+    Attributes:
+        training: The context of the training rows alone.
+        site: All rows, with the training rows first. It shares its state with ``training.site``.
+        reviewable: Whether the rows are from the user's data, so that a person can review them.
+        verdicts: The site's audit.
+        grounds: For reviewable rows, what ``fedsift review`` needs.
+        alone: How the shared model compares with one that the site trains alone.
+        adapted: The whole state of a network that does better at this site than the shared one.
+        temperature: The temperature that calibrates the ``adapted`` network.
+    """
 
     training: TaskContext
-    site: Site  # all rows, the training rows first
-    reviewable: bool = False  # whether the rows are the user's own
-    verdicts: Verdicts | None = None  # if a task sets them, the node writes the site's audit
-    grounds: Grounds | None = None  # and for reviewable rows, what `fedsift review` needs
+    site: Site
+    reviewable: bool = False
+    verdicts: Verdicts | None = None
+    grounds: Grounds | None = None
     alone: Alone | None = None
-    adapted: Tensors | None = None  # the whole state of a network that does better here
-    temperature: float = 1  # for that
+    adapted: Tensors | None = None
+    temperature: float = 1
 
     @property
     def limits(self) -> Limits:
-        """What the site may send."""
+        """The limits on what the site may send."""
         return self.training.limits
 
     @property
     def held(self) -> int:
+        """The number of held-out rows."""
         return len(self.site.evidence) - len(self.training.site.evidence)

@@ -1,4 +1,8 @@
-"""The tasks by which the server sees to it that every site has its frozen and constant tensors."""
+"""The tasks by which the server makes sure that every site has the frozen and constant tensors.
+
+`server.fixed_tensors` calls them. They stand apart from `client.fixed_tensors`, because they
+import `TaskContext`, which itself imports that module.
+"""
 
 from dataclasses import dataclass
 
@@ -9,6 +13,8 @@ from fedsift.core.task import task
 
 @dataclass(frozen=True)
 class Digest:
+    """The `FixedTensors.sha256` of the server's tensors."""
+
     sha256: str
 
 
@@ -21,11 +27,13 @@ class Comparison:
 
 @task
 def compare_fixed(context: TaskContext, request: Digest) -> Comparison:
+    """Remember the server's digest, and say whether the site's tensors have it."""
     return Comparison(context.fixed_tensors.expect(request.sha256))
 
 
 @task
 def receive_fixed(context: TaskContext, request: FixedTensors) -> None:
+    """Take the server's tensors, and use them for the rest of the run."""
     context.fixed_tensors.receive(request)
 
 

@@ -1,6 +1,6 @@
 """The server's calls to the exchanges that trainers make for themselves, under any strategy."""
 
-from fedsift.client.training import SharedModel
+from fedsift.client.shared_model import SharedModel
 from fedsift.config.registry import TRAINERS
 from fedsift.config.schema import Config
 from fedsift.core.federation import Federation

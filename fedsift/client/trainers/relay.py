@@ -19,8 +19,8 @@ from torch import Tensor
 from typing_extensions import override
 
 from fedsift.client.context import TaskContext
+from fedsift.client.shared_model import AnyModel, SharedModel
 from fedsift.client.trainers.base import SoftLabelTrainer
-from fedsift.client.training import AnyModel, SharedModel
 from fedsift.core.federation import Federation
 from fedsift.core.result_fields import Shape
 from fedsift.core.site import Site
