@@ -22,7 +22,7 @@ from torch import Tensor
 _TARGET_LENGTH = 2.0
 _MAX_PROBE_SHARE = 0.05
 _MAX_PROBE_ROWS = 500  # over all sites
-_PRIOR_ROWS = 5  # imaginary probe rows, which are disputed at the training rows' rate
+_PRIOR_PROBE_ROWS = 5  # imaginary ones, which are disputed at the training rows' rate
 _POWER = 8  # a network that has memorised a twelfth of the disputes away weighs half as much
 
 
@@ -56,6 +56,9 @@ def score_weight(number: int, disputes: NDArray[Any], rows: NDArray[Any]) -> flo
         disputes: Two counts of labels that the scores dispute: in training rows, and in probe rows.
         rows: The numbers of labelled rows in those two groups.
     """
-    training_rate = (disputes[0] + 1) / (rows[0] + 1)
-    probe_rate = (disputes[1] + _PRIOR_ROWS * training_rate) / (rows[1] + _PRIOR_ROWS)
+    training_disputes, probe_disputes = disputes
+    training_rows, probe_rows = rows
+    training_rate = (training_disputes + 1) / (training_rows + 1)
+    prior_disputes = _PRIOR_PROBE_ROWS * training_rate
+    probe_rate = (probe_disputes + prior_disputes) / (probe_rows + _PRIOR_PROBE_ROWS)
     return float(number**2 * min(training_rate / probe_rate, 1) ** _POWER)

@@ -1,60 +1,100 @@
-"""The network with the federation's moments, from which each site makes its external classifier."""
+"""The network with the federation's moments, from which each site makes its external classifier.
+
+Below, a site has n training rows, there are C classes, and the network gives d features.
+"""
 
 from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedsift.client.context import TaskContext
-from fedsift.client.training import SharedModel
+from fedsift.client.shared_model import ModelRequest, SharedModel
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.seeds import generator
 from fedsift.core.site import Site
 from fedsift.core.tensors import Tensors, add_prefix
 from fedsift.methods.fedcova.covariance import EMPTY_COUNT, IMPOSSIBLE_SCORE
 from fedsift.methods.fedcova.discriminant import PooledMoments, discriminant, discriminant_scores
+from fedsift.models.networks.network import Network
+from fedsift.models.spec import ModelSpec
 from fedsift.privacy import hiding
 
 # In a site's state, from its first correction on. Both are n × C.
-POSTERIOR = "plus.posterior"  # the probabilities of each row's true class
-LIKELIHOODS = "plus.likelihoods"  # those of its label, were it of each class
+POSTERIOR = "plus.posterior"  # q: the probabilities of each row's true class
+LIKELIHOODS = "plus.likelihoods"  # T[c, ỹ]: the probability of its label, under each class c
 
 
 def class_weights(site: Site) -> Tensor:
-    """Return n × C weights: a single label's posterior, and any other row's memberships."""
+    """Return each row's weight on each class, n × C.
+
+    For a row with a single label, that is its posterior, once there is one. Otherwise it is the
+    row's `Site.memberships`.
+    """
     if POSTERIOR not in site.state:
         return site.memberships
-    return site.state[POSTERIOR].where((site.given != NO_LABEL)[:, None], site.memberships)
+    has_single_label = site.given != NO_LABEL
+    return site.state[POSTERIOR].where(has_single_label[:, None], site.memberships)
 
 
 def probe_rows(site: Site, share: float) -> NDArray[np.bool_]:
-    """Mark the single labels that never train: see `methods.fedcova.plus`.
+    """Mark about this share of the single labels, which never train: see `methods.fedcova.plus`.
 
-    A group's rows are chosen together. A label that a person has decided is never chosen.
+    They are the same in every round. A group's rows are chosen together, and a label that a person
+    has decided is never chosen.
     """
     draws = generator(site.seed, "probe", site.name).random(len(site.evidence))
     if site.groups:
         draws = draws[site.groups.firsts]
     is_probe: NDArray[np.bool_] = (draws < share) & (site.given.numpy() != NO_LABEL)
-    return is_probe if site.fixed is None else is_probe & ~site.fixed
+    if site.fixed is not None:
+        is_probe &= ~site.fixed
+    return is_probe
+
+
+@dataclass(frozen=True)
+class LastLayer:
+    """The linear layer that turns the network's features into class scores.
+
+    Attributes:
+        name: Its name in the network. None for a network that comes whole, such as a user's own,
+            whose outputs then serve as the features.
+        width: d, the number of features.
+    """
+
+    name: str | None
+    width: int
+
+    @classmethod
+    def of(cls, spec: ModelSpec) -> Self:
+        """Find the last layer of a run's network."""
+        network = Network(spec.architecture)
+        layer = network.last_layer
+        if not isinstance(layer, nn.Linear):
+            return cls(None, len(spec.classes))
+        names = {module: str(name) for name, module in network.named_modules()}
+        return cls(names[layer], layer.in_features)
 
 
 @dataclass(frozen=True)
 class ExternalModel(SharedModel):
     """The network, and in a correction the moments of its features.
 
-    The *external classifier* blends the network's scores, by the class targets, with those of the
-    other sites' discriminant. That needs no training, and follows features that averaging has moved
-    off their targets. But it takes them to be Gaussian. So the labels choose the blend.
+    The *external classifier* blends two classifiers. One is the network, which scores features by
+    their class targets. The other is a discriminant, fitted to the other sites' moments. That needs
+    no training, and follows features that averaging has moved off their targets. But it takes them
+    to be Gaussian, which they may not be. So the labels choose the blend.
 
     Attributes:
-        basis: d × k. If the rows are too few to hide sums over all d features, those are of k.
-        moments: The federation's under this network, from `PooledMoments.to_arrays`.
-        included: The sites whose rows are in them.
-        class_shares: The federation's, which both classifiers favour.
-        discriminant_share: The discriminant's in the blend.
+        basis: d × k, the directions onto which features are projected before they are summed. None
+            if the rows are enough to hide sums over all d features.
+        moments: The federation's moments under this network, from `PooledMoments.to_arrays`.
+        included: The sites whose rows are in those moments.
+        class_shares: The C classes' shares over all sites, which both classifiers take as priors.
+        discriminant_share: The discriminant's share of the blend.
     """
 
     basis: Tensor | None = None
@@ -71,7 +111,7 @@ class ExternalModel(SharedModel):
         their difference from being that row's features.
         """
         weights = context.limits.without_rare_classes(class_weights(context.site))
-        features = self._narrowed(self.features(context))
+        features = self._projected(self.features(context))
         rng = hiding.private_generator(context.site.name, features.numpy(), weights.numpy())
         noise = torch.from_numpy(rng.standard_normal(tuple(features.shape), np.float32))
         spread = features.std(0, correction=0)
@@ -80,28 +120,32 @@ class ExternalModel(SharedModel):
 
     def external_scores(self, context: TaskContext, features: Tensor) -> Tensor:
         """Return the external classifier's m × C scores of m × d features."""
-        if not self.moments:  # in the ablation
+        if not self.moments:  # under strategy.covariances=false
             return self.scores_of(context, features)
-        by_targets, by_discriminant = self.both_scores(context, features)
-        return by_targets.lerp(by_discriminant, self.discriminant_share)
+        by_network, by_discriminant = self.both_scores(context, features)
+        return by_network.lerp(by_discriminant, self.discriminant_share)
 
     def both_scores(self, context: TaskContext, features: Tensor) -> tuple[Tensor, Tensor]:
         """Return the m × C log-probabilities by the network, and by the other sites' discriminant.
 
-        For a class that is in nobody's sums this time, the network's stand in.
+        A class that no other site has sent is described by this site's rows. If it has none either,
+        the network's log-probability stands in for the discriminant's.
         """
-        others = PooledMoments.from_arrays(self.moments)
+        moments = PooledMoments.from_arrays(self.moments)
         if context.settings.external and context.site.name in self.included:
-            others = others - self.sent_moments(context)
-        site_features = self._narrowed(self.features(context))
-        spare = PooledMoments.of(site_features, class_weights(context.site))
-        shares = torch.tensor(self.class_shares)
-        scores = discriminant_scores(self._narrowed(features), others, spare, shares)
-        by_targets = self.scores_of(context, features).log_softmax(1)
-        return by_targets, scores.log_softmax(1).where(scores > IMPOSSIBLE_SCORE / 2, by_targets)
+            moments = moments - self.sent_moments(context)
+        site_features = self._projected(self.features(context))
+        site_moments = PooledMoments.of(site_features, class_weights(context.site))
+        priors = torch.tensor(self.class_shares)
+        scores = discriminant_scores(self._projected(features), moments, site_moments, priors)
+
+        by_network = self.scores_of(context, features).log_softmax(1)
+        is_described = scores > IMPOSSIBLE_SCORE / 2
+        by_discriminant = scores.log_softmax(1).where(is_described, by_network)
+        return by_network, by_discriminant
 
     def with_blend_in(self, layer: str) -> Tensors:
-        """Return the weights, with the same blend for all sites' moments in this last layer.
+        """Return the weights, with the discriminant of all sites blended into the last ``layer``.
 
         Both classifiers are linear, so to blend their weights is to blend their scores. A
         discriminant that lacks a class is left out, as that class could never be predicted.
@@ -109,13 +153,22 @@ class ExternalModel(SharedModel):
         if not self.moments or (self.moments["counts"] <= EMPTY_COUNT).any():
             return self.weights
         moments = PooledMoments.from_arrays(self.moments)
-        weight, bias = (tensor.float() for tensor in discriminant(moments, moments))
+        weight, bias = discriminant(moments, moments)
+        weight = weight.float()
         if self.basis is not None:
             weight = weight @ self.basis.T
+
         weights = dict(self.weights)
-        for name, fitted in add_prefix(layer, {"weight": weight, "bias": bias}).items():
+        for name, fitted in add_prefix(layer, {"weight": weight, "bias": bias.float()}).items():
             weights[name] = weights[name].lerp(fitted, self.discriminant_share)
         return weights
 
-    def _narrowed(self, features: Tensor) -> Tensor:
+    def _projected(self, features: Tensor) -> Tensor:
+        """Project features onto the ``basis``, if there is one."""
         return features if self.basis is None else features @ self.basis
+
+
+def model_in(request: ModelRequest) -> ExternalModel:
+    """Return a request's model, with the type that it has under fedcova-plus."""
+    assert isinstance(request.model, ExternalModel)
+    return request.model

@@ -1,35 +1,52 @@
 """fedcova-plus: FedCova with a common target, and with a noise matrix for each site.
 
-At the start, the classifier's weights become fixed class targets. Then:
+Write z for a row's d features, ỹ for its given label, and p(c | x) for the network's prediction.
+At the start, the last layer's weights are drawn at random, and become fixed class targets.
 
-1. The first round, and then every third, is preceded by a correction.
-   a. Covariance aggregation: the sites sum the shared network's features z by class, and zzᵀ.
-   b. External classifier: the total, less a site's own sums, gives that site a discriminant. It is
-      blended with the network's own scores, as predicts most labels.
-   c. Memory: the sites agree on how sharp those scores are, and average them with earlier ones.
-   d. Noise model: each site fits its matrix T, from true class to label, and so gets the posterior
-      q of each row's class.
-2. Each site trains on (1 − b) · −log Σ_c p(c | x) T[c, label] + b · −Σ_c q[c] log p(c | x), where b
-   rises evenly over the rounds. Its logits are tilted to its own mix of classes.
-3. The server takes a step along the sites' mean change, with Nesterov's momentum. Each site weighs
-   as much as it is expected to have right labels.
+The first round, and then every third, begins with a *correction*, which has four steps:
 
-At the end, the blend of step 1b becomes the model's classifier. No site has to be clean, and all
-that the server sees of a correction is totals.
+1. Covariance aggregation. The sites sum z by class, and zzᵀ over all rows.
+
+2. External classifier. Each site takes its own sums out of the total, and fits a linear
+   discriminant to the rest. That is blended with the network's scores, in the share s that
+   predicts the most labels:
+
+       score = (1 − s) · log p(· | x) + s · log p_discriminant(· | z)
+
+3. Memory. The sites together fit the sharpness of those scores. Each row's calibrated scores join
+   a weighted mean over all corrections so far.
+
+4. Noise model. Each site fits to those means its matrix T, from true class to label. That gives
+   the posterior of each row's class:
+
+       q[c] ∝ prior(c | mean scores) · T[c, ỹ]
+
+Every round has the other two steps:
+
+5. Each site k trains the weights w to w_k, with its logits tilted to its own mix of classes. The
+   weight b of the loss's second term rises evenly over the rounds:
+
+       (1 − b) · −log Σ_c p(c | x) T[c, ỹ]  +  b · −Σ_c q[c] log p(c | x)
+
+6. The server steps along the sites' mean change, with Nesterov's momentum. A site's weight r_k is
+   its expected number of right labels:
+
+       Δ = Σ_k r_k (w_k − w) / Σ_k r_k
+
+At the end, steps 1 to 3 run once more for the audit, and the blend of step 2 becomes the model's
+classifier. No site has to be clean, and the server sees only totals of a correction.
 """
 
-import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from typing_extensions import override
 
 from fedsift.auditing.stages.assessment import Summary, smoothed_shares
 from fedsift.auditing.tasks.judge import with_arrays
-from fedsift.client.training import ModelRequest
+from fedsift.client.shared_model import ModelRequest
 from fedsift.config.schema import Config
 from fedsift.config.strategies import FedCovaPlusSettings
 from fedsift.core.arrays import Array
@@ -40,33 +57,40 @@ from fedsift.core.strategy import Metrics, TrainingOutcome
 from fedsift.core.tensors import Tensors, add_prefix
 from fedsift.methods.averaging import apply_mean_change, nesterov_step
 from fedsift.methods.fedcova import plus
-from fedsift.methods.fedcova.discriminant import PooledMoments, leading_basis
-from fedsift.methods.fedcova.plus import class_targets
-from fedsift.models.networks.network import Network
-from fedsift.privacy import hiding
-from fedsift.privacy.limits import Limits
 from fedsift.strategies.fedavg import FedAvg, FedAvgState
 from fedsift.strategies.fedcova_plus.correction import (
     DISCRIMINANT_SHARES,
     CorrectionRequest,
-    SumsRequest,
     SurveyRequest,
     correct_labels,
-    sketch_rows,
-    sum_features,
     survey_scores,
     try_blends,
 )
-from fedsift.strategies.fedcova_plus.model import ExternalModel
+from fedsift.strategies.fedcova_plus.covariances import (
+    CovarianceAggregator,
+    count_copies,
+    sketch_rows,
+    sum_features,
+)
+from fedsift.strategies.fedcova_plus.model import ExternalModel, LastLayer
 from fedsift.strategies.fedcova_plus.training import TrainRequest, train
 
 
 @dataclass(frozen=True, kw_only=True)
 class PlusState(FedAvgState):
-    velocity: Tensors = field(default_factory=dict)  # of the server's steps
-    class_shares: list[float] = field(default_factory=list)  # by the labels as corrected so far
-    corrections: int = 0  # so far
-    copies: float = 1  # how many sites hold a usual row
+    """What fedcova-plus keeps from round to round, beside FedAvg's state.
+
+    Attributes:
+        velocity: The momentum of the server's steps, for each parameter.
+        class_shares: The C classes' shares over all sites, by the labels as corrected so far.
+        corrections: The number of corrections so far.
+        copies: The number of sites that hold a typical row, from `count_copies`.
+    """
+
+    velocity: Tensors = field(default_factory=dict)
+    class_shares: list[float] = field(default_factory=list)
+    corrections: int = 0
+    copies: float = 1
 
 
 class FedCovaPlus(FedAvg[PlusState]):
@@ -76,162 +100,146 @@ class FedCovaPlus(FedAvg[PlusState]):
     tasks = (train, sketch_rows, sum_features, try_blends, survey_scores, correct_labels)
     state_type = PlusState
     model_type = ExternalModel
-    # The server's momentum lengthens every step.
+    # The rate is low, because the server's momentum lengthens every step.
     model_defaults: ClassVar[dict[str, dict[str, Any]]] = {"mlp": {"trainer.learning-rate": 0.03}}
 
     @classmethod
+    @override
     def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
-        """Features that are trained already should not have to move to random targets."""
-        return {"strategy.common-target": False} if config.model.pretrained else {}
+        # Features that are trained already should not have to move to random targets.
+        if config.model.pretrained:
+            return {"strategy.common-target": False}
+        return {}
 
+    @override
     def init(self, weights: Tensors) -> PlusState:
-        if self.settings.common_target and self._classifier:
+        layer = self._last_layer
+        if self.settings.common_target and layer.name:
             rng = generator(self.config.seed, "class targets")
-            targets = class_targets(len(self.spec.classes), self._feature_width, rng)
-            weights = weights | {f"{self._classifier}.weight": targets}
-        sketches = self.federation.sum(sketch_rows, ModelRequest(model=ExternalModel(weights)))
-        if not sketches:
-            self.federation.fail("count their rows")
-        return replace(
-            super().init(weights),
-            class_shares=self._label_shares.tolist(),
-            copies=hiding.copies_per_row(np.asarray(sketches.total.sketch)),
-        )
+            targets = plus.class_targets(len(self.spec.classes), layer.width, rng)
+            weights = weights | {f"{layer.name}.weight": targets}
+        copies = count_copies(self.federation, weights)
+        state = super().init(weights)
+        return replace(state, class_shares=self._given_shares.tolist(), copies=copies)
 
+    @override
     def round(self, state: PlusState, number: int) -> tuple[PlusState, Metrics]:
-        corrections: Metrics = {}
+        # 1–4. In some rounds, the sites estimate each row's true class anew.
+        correction_metrics: Metrics = {}
         if self.settings.corrector and (number - 1) % self.settings.correct_every == 0:
-            model = self._external_classifier(state)
-            if model:
-                state, corrections = self._correct(state, model)
-        state, metrics = super().round(state, number)
-        return state, metrics | corrections
+            state, correction_metrics = self._correct(state)
 
-    def _correct(
-        self, state: PlusState, model: ExternalModel, is_last: bool = False
-    ) -> tuple[PlusState, Metrics]:
-        """Steps 1c and 1d. If too few sites answer, or the scores say nothing, the labels stay."""
+        # 5–6. The sites train, and the server steps: FedAvg's round, with the `request` and the
+        # `aggregate` below.
+        state, training_metrics = super().round(state, number)
+        return state, training_metrics | correction_metrics
+
+    def _correct(self, state: PlusState) -> tuple[PlusState, Metrics]:
+        """Take steps 1 to 4. If too few sites answer, or the scores say nothing, labels stay."""
+        # 1–2. Aggregate the covariances, and choose the external classifier's blend.
+        model = self._external_classifier(state)
+        if model is None:
+            return state, {}
         state = replace(state, class_shares=model.class_shares)
+
+        # 3. Fit the sharpness of its scores, and their weight in each row's mean.
+        request = self._calibrate(state, model)
+        if request is None:
+            return state, {}
+
+        # 4. Each site updates those means, and fits its noise matrix to them.
+        corrected = self.federation.sum(correct_labels, request)
+        if corrected is None:
+            return state, {}
+        state = replace(state, corrections=state.corrections + 1, labels_changed=True)
+        return state, {"relabelled": round(float(corrected.total.changed))}
+
+    def _external_classifier(self, state: PlusState) -> ExternalModel | None:
+        """Take steps 1 and 2. Return None if too few sites answer."""
+        if not self.settings.covariances:  # the ablation, in which the network judges alone
+            return ExternalModel(state.weights, class_shares=state.class_shares)
+
+        aggregator = CovarianceAggregator(
+            self.federation, self.config, self.spec, self._last_layer, state.copies
+        )
+        model = aggregator.aggregate(state.weights, list(self.federation.sites))
+        if model is None:
+            return None
+
+        agreement = self.federation.sum(try_blends, ModelRequest(model=model))
+        if agreement is None:
+            return None
+        best_blend = int(agreement.total.rows.argmax())
+        return replace(model, discriminant_share=DISCRIMINANT_SHARES[best_blend])
+
+    def _calibrate(self, state: PlusState, model: ExternalModel) -> CorrectionRequest | None:
+        """Take the server's part of step 3, and return the request that has the sites do the rest.
+
+        Return None if too few sites answer, or if the scores say nothing about the labels.
+        """
         counts = label_counts(self.federation.sites)
         request = SurveyRequest(model=model, counts=counts, probe_share=self._probe_share)
         summed = self.federation.sum(survey_scores, request)
-        if not summed:
-            return state, {}
+        if summed is None:
+            return None
         survey = with_arrays(summed.total)
-        summary = Summary.of(survey, self._label_shares)
+        summary = Summary.of(survey, self._given_shares)
         if not summary.learned:
-            return state, {}
+            return None
+        weight = plus.score_weight(state.corrections + 1, survey.disputes, survey.rows)
+        return CorrectionRequest(**vars(request), summary=summary, weight=weight, is_last=False)
 
-        number = state.corrections + 1
-        weight = plus.score_weight(number, survey.disputes, survey.rows)
-        correction = CorrectionRequest(
-            **vars(request), summary=summary, weight=weight, is_last=is_last
-        )
-        corrected = self.federation.sum(correct_labels, correction)
-        if not corrected:
-            return state, {}
-        metrics = {"relabelled": round(float(corrected.total.changed))}
-        return replace(state, corrections=number, labels_changed=True), metrics
-
+    @override
     def request(self, state: PlusState) -> TrainRequest:
-        """Step 2."""
-        plain = vars(super().request(state))
-        return TrainRequest(**plain, class_shares=state.class_shares, probe_share=self._probe_share)
+        """Return what a site needs for step 5."""
+        fedavg_request = super().request(state)
+        return TrainRequest(
+            **vars(fedavg_request), class_shares=state.class_shares, probe_share=self._probe_share
+        )
 
+    @override
     def aggregate(self, state: PlusState, number: int, update: Summed[Any]) -> PlusState:
-        """Step 3. BatchNorm's statistics take the plain mean."""
+        """Take step 6. BatchNorm's statistics have no momentum, and take the sites' mean."""
         mean = apply_mean_change(state.weights, update.total.change, float(update.total.weight))
-        trained = {name: state.weights[name] for name in self.layout.parameters_in(mean)}
+        parameters = {name: state.weights[name] for name in self.layout.parameters_in(mean)}
         stepped, velocity = nesterov_step(
-            trained, mean, state.velocity, self.settings.server_rate, self.settings.server_momentum
+            parameters,
+            mean,
+            state.velocity,
+            self.settings.server_rate,
+            self.settings.server_momentum,
         )
         return replace(state, weights=mean | stepped, velocity=velocity)
 
+    @override
     def finish(self, state: PlusState) -> TrainingOutcome:
-        """Score the rows once more for the audit, and choose the model's classifier."""
-        state = replace(state, weights=super().finish(state).shared.weights)
+        """Take steps 1 to 3 once more for the audit, and make the blend the model's classifier."""
+        chosen_weights = super().finish(state).shared.weights  # early stopping may have chosen
+        state = replace(state, weights=chosen_weights)
         model = self._external_classifier(state)
-        if not model:
+        if model is None:
             self.federation.fail("describe their classes")
-        self._correct(state, model, is_last=True)
-        weights = model.with_blend_in(self._classifier) if self._classifier else model.weights
+        request = self._calibrate(state, model)
+        if request is not None:
+            self.federation.sum(correct_labels, replace(request, is_last=True))
+
+        weights = model.weights
+        if self._last_layer.name:
+            weights = model.with_blend_in(self._last_layer.name)
         return TrainingOutcome(add_prefix("network", weights), ExternalModel(weights))
 
-    def _external_classifier(self, state: PlusState) -> ExternalModel | None:
-        """Steps 1a and 1b. Return None if too few sites answer."""
-        if not self.settings.covariances:
-            return ExternalModel(state.weights, class_shares=state.class_shares)
-        model = self._aggregate_covariances(state, list(self.federation.sites))
-        if not model:
-            return None
-        agreement = self.federation.sum(try_blends, ModelRequest(model=model))
-        if not agreement:
-            return None
-        best = int(agreement.total.rows.argmax())
-        return replace(model, discriminant_share=DISCRIMINANT_SHARES[best])
-
-    def _aggregate_covariances(self, state: PlusState, sites: list[str]) -> ExternalModel | None:
-        """Step 1a, with as many features as the rows of ``sites`` can hide."""
-        width = self._safe_width(sites, state.copies)
-        model = ExternalModel(state.weights, self._basis(state.weights, width))
-        empty = PooledMoments.of(torch.zeros(0, width), torch.zeros(0, len(self.spec.classes)))
-        shapes = {name: list(array.shape) for name, array in empty.to_arrays().items()}
-        summed = self.federation.sum(sum_features, SumsRequest(model=model, shapes=shapes), sites)
-        if not summed:
-            return None
-        answered = list(summed.sites)
-        if self._safe_width(answered, state.copies) < width:  # no site may see that total
-            return self._aggregate_covariances(state, answered)
-
-        # Labels that are not in the sums count as they were given.
-        all_counts = np.array(label_counts(self.federation.sites))
-        other_counts = all_counts - self._summed_counts(answered).sum(0)
-        shares = smoothed_shares(summed.total.moments["counts"].numpy() + other_counts)
-        included = frozenset(answered)
-        moments = summed.total.moments
-        return replace(model, moments=moments, included=included, class_shares=shares.tolist())
-
-    def _summed_counts(self, sites: list[str]) -> Array:
-        """Return their labels by site and class, without those that are too rare to be sent."""
-        counts = np.array([self.federation.sites[site].counts for site in sites])
-        return np.asarray(counts * Limits.of(self.config).allows_sum(counts))
-
-    def _safe_width(self, sites: list[str], copies: float) -> int:
-        candidate_sets = [self.federation.sites[site].ambiguous for site in sites]
-        site_rows = self._summed_counts(sites).sum(1) + candidate_sets
-        hidden_rows = hiding.anonymity_set_size(site_rows.tolist()) / copies
-        width = hiding.gram_width(hidden_rows, math.prod(self.spec.architecture.shape))
-        return min(max(width, 1), self._feature_width)
-
-    def _basis(self, weights: Tensors, width: int) -> Tensor | None:
-        """Return the d × ``width`` directions to which the sums are narrowed, if they are."""
-        if width >= self._feature_width:
-            return None
-        drawn = generator(self.config.seed, "basis").standard_normal((self._feature_width, width))
-        random = torch.from_numpy(drawn).float()
-        directions = weights[f"{self._classifier}.weight"] if self._classifier else random.T
-        return leading_basis(directions, width, random)
-
     @cached_property
-    def _classifier(self) -> str | None:
-        """The name of the last layer. A network that comes whole names none."""
-        network = Network(self.spec.architecture)
-        if not isinstance(network.last_layer, nn.Linear):
-            return None
-        names = {layer: str(name) for name, layer in network.named_modules()}
-        return names[network.last_layer]
-
-    @cached_property
-    def _feature_width(self) -> int:
-        layer = Network(self.spec.architecture).last_layer
-        return layer.in_features if isinstance(layer, nn.Linear) else len(self.spec.classes)
+    def _last_layer(self) -> LastLayer:
+        return LastLayer.of(self.spec)
 
     @cached_property
     def _probe_share(self) -> float:
+        """The share of the labels that never train. Only the weights of step 3 need any."""
         if not (self.settings.corrector and self.settings.memory):
             return 0.0
         return plus.probe_share(sum(label_counts(self.federation.sites)))
 
     @cached_property
-    def _label_shares(self) -> Array:
+    def _given_shares(self) -> Array:
+        """The C classes' shares of the given labels, over all sites."""
         return smoothed_shares(np.array(label_counts(self.federation.sites)))

@@ -1,4 +1,13 @@
-"""A site's training under fedcova-plus: towards the common target, and through its noise matrix."""
+"""Step 5 of fedcova-plus: a site trains towards the common target, through its noise matrix.
+
+It differs from training under FedAvg in five ways:
+
+- The loss is corrected by the site's noise matrix and posterior (`_label_loss`).
+- The logits are tilted to the site's mix of classes (`_tilt`).
+- The class targets get no gradient (`_adjusted_forward`).
+- The probe rows are left out of each batch (`_without_probe_rows`).
+- The change is weighted by the site's share of right labels (`_reliability`).
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,8 +19,9 @@ from torch import Tensor, nn
 
 from fedsift.auditing.stages.assessment import smoothed_shares
 from fedsift.client.context import TaskContext
+from fedsift.client.shared_model import ModelRequest
 from fedsift.client.trainers.losses import CrossEntropy
-from fedsift.client.training import ModelRequest, infer_labels
+from fedsift.client.training import infer_labels
 from fedsift.core.evidence import NO_LABEL, is_informative
 from fedsift.core.result_fields import NON_NEGATIVE, Shape
 from fedsift.core.site import Site
@@ -26,7 +36,14 @@ from fedsift.strategies.stopping import ScoredUpdate
 
 @dataclass(frozen=True, kw_only=True)
 class TrainRequest(ModelRequest):
-    class_shares: list[float]  # the federation's
+    """A request to train.
+
+    Attributes:
+        class_shares: The C classes' shares over all sites.
+        probe_share: The share of the labels that are `probe_rows`.
+    """
+
+    class_shares: list[float]
     probe_share: float
 
 
@@ -39,15 +56,16 @@ class WeightedUpdate(ScoredUpdate):
 
 @task
 def train(context: TaskContext, request: TrainRequest) -> WeightedUpdate:
+    """Train the shared network, and weight the change by the reliability of the labels."""
     infer_labels(context, request.model)
     settings = context.settings
     tilt = _tilt(context, request.class_shares) if settings.tilt else None
-    loss_on_labels = _loss_on_labels(context)
+    label_loss = _label_loss(context)
     is_probe = torch.from_numpy(probe_rows(context.site, request.probe_share))
 
     def loss(network: Network, batch: Batch) -> Tensor:
-        with _adjusted(network, tilt, settings.common_target):
-            return loss_on_labels(network, _without(is_probe, batch))
+        with _adjusted_forward(network, tilt, settings.common_target):
+            return label_loss(network, _without_probe_rows(batch, is_probe))
 
     update = update_on_device(context, request, loss)
     reliability = _reliability(context.site) if settings.weighting else 1.0
@@ -56,7 +74,7 @@ def train(context: TaskContext, request: TrainRequest) -> WeightedUpdate:
     return WeightedUpdate(**vars(update), weight=torch.tensor([reliability * update.rows]))
 
 
-def _without(is_probe: Tensor, batch: Batch) -> Batch:
+def _without_probe_rows(batch: Batch, is_probe: Tensor) -> Batch:
     """Take the probe rows out of a batch, unless that would leave too few for BatchNorm."""
     kept = (~is_probe[batch.indices]).nonzero().flatten()
     if len(kept) < 2:
@@ -68,13 +86,15 @@ def _without(is_probe: Tensor, batch: Batch) -> Batch:
 def _reliability(site: Site) -> float:
     """Return the expected share of the site's labels that is right. Candidate sets count as right.
 
-    A very noisy site trains mostly on what the network has told it, which teaches that little.
+    A very noisy site trains mostly on the network's own predictions, which teach it little.
     """
     rows = (site.given != NO_LABEL).nonzero().flatten()
     if POSTERIOR not in site.state or not len(rows):
         return 1.0
-    wrong_labels = (1 - site.state[POSTERIOR][rows, site.given[rows]]).sum()
-    return 1 - float(wrong_labels) / int(is_informative(site.evidence).sum())
+    chance_right = site.state[POSTERIOR][rows, site.given[rows]]
+    expected_wrong = float((1 - chance_right).sum())
+    labelled_rows = int(is_informative(site.evidence).sum())
+    return 1 - expected_wrong / labelled_rows
 
 
 def _tilt(context: TaskContext, class_shares: list[float]) -> Tensor:
@@ -88,12 +108,14 @@ def _tilt(context: TaskContext, class_shares: list[float]) -> Tensor:
     return ratios.log().float().to(context.config.device, non_blocking=True)
 
 
-def _loss_on_labels(context: TaskContext) -> Loss:
-    """Cross-entropy gives way to the corrected loss. Any other trainer keeps its own.
+def _label_loss(context: TaskContext) -> Loss:
+    """Return the noise-corrected loss, which replaces cross-entropy after the first correction.
 
-    It then gets each single label's likeliest class, as `Site.labels`.
+    Any other trainer keeps its own loss. It gets each single label's likeliest class instead,
+    through `Site.labels`.
     """
-    site, device = context.site, context.config.device
+    site = context.site
+    device = context.config.device
     if POSTERIOR not in site.state or not isinstance(context.trainer, CrossEntropy):
         return context.trainer.loss
     likelihoods = site.state[LIKELIHOODS].to(device, non_blocking=True)
@@ -110,14 +132,15 @@ def _loss_on_labels(context: TaskContext) -> Loss:
 
 
 @contextmanager
-def _adjusted(network: Network, tilt: Tensor | None, is_target_fixed: bool) -> Iterator[None]:
+def _adjusted_forward(network: Network, tilt: Tensor | None, fix_targets: bool) -> Iterator[None]:
     """For one forward pass, add ``tilt`` to the logits, and give the class targets no gradient."""
     classifier = network.last_layer
     with ExitStack() as stack:
         if tilt is not None:
             source = classifier if isinstance(classifier, nn.Linear) else network
-            stack.enter_context(source.register_forward_hook(lambda _, __, logits: logits + tilt))
-        if is_target_fixed and isinstance(classifier, nn.Linear):
+            hook = source.register_forward_hook(lambda module, inputs, logits: logits + tilt)
+            stack.enter_context(hook)
+        if fix_targets and isinstance(classifier, nn.Linear):
             classifier.weight.requires_grad_(False)
             stack.callback(classifier.weight.requires_grad_, True)
         yield
