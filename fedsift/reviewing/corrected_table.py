@@ -26,7 +26,7 @@ class CorrectedTable:
     def __init__(self, reviews: Sequence[SiteReview], only_decisions: bool = False) -> None:
         sites = [review.stored.site for review in reviews]
         self._sheets = [_sheet(site) for site in sites]
-        self._label = self._sheets[0].label
+        self._label_column = self._sheets[0].label
 
         positions = _source_positions(sites)
         self._order = positions.argsort(kind="stable")
@@ -40,7 +40,7 @@ class CorrectedTable:
 
     def file(self) -> tuple[str, bytes]:
         """Return the name and content of a file like a site's corrected.csv."""
-        batches = self._changes.applied(self._cells.to_batches(), self._label)
+        batches = self._changes.applied(self._cells.to_batches(), self._label_column)
         name, content = as_file(batches, self._sheets[0].has_header)
         if isinstance(content, bytes):
             return name, content
@@ -58,7 +58,9 @@ class CorrectedTable:
         for column in self._cells.column_names:
             description = descriptions.get(column, {})
             cells = restored_column(column, self._cells[column], values, description)
-            columns.append(self._with_new_labels(cells) if column == self._label else cells)
+            if column == self._label_column:
+                cells = self._with_new_labels(cells)
+            columns.append(cells)
             names.append(_source_name(column, description))
 
         frame = pd.concat(columns, axis=1, ignore_index=True)
@@ -73,16 +75,16 @@ class CorrectedTable:
         So the column keeps its type, be that integers, categories or lists. A label that no row
         came with is given as text.
         """
-        old_texts = pd.Series(self._cells[self._label].to_pylist(), dtype=object)
-        examples = old_texts.dropna().drop_duplicates()
+        old_texts = pd.Series(self._cells[self._label_column].to_pylist(), dtype=object)
+        examples = old_texts.dropna().drop_duplicates()  # the first row with each label
         relabelled = np.flatnonzero(self._changes.relabelled)
         new_texts = self._changes.new_labels[relabelled]
         example_places = pd.Index(examples).get_indexer(new_texts)
         has_example = example_places >= 0
 
-        sources = np.arange(len(labels))
-        sources[relabelled[has_example]] = examples.index[example_places[has_example]]
-        labels = labels.take(sources).reset_index(drop=True)
+        source_rows = np.arange(len(labels))
+        source_rows[relabelled[has_example]] = examples.index[example_places[has_example]]
+        labels = labels.take(source_rows).reset_index(drop=True)
         if not has_example.all():
             if not isinstance(labels.dtype, pd.StringDtype):
                 labels = labels.astype(object)
@@ -90,6 +92,7 @@ class CorrectedTable:
         return labels
 
     def _notes(self) -> list[str]:
+        """Tell the user if some of the source's rows are not in the table."""
         source_rows = self._sheets[0].source_rows or 0
         absent = source_rows - len(self._positions)
         if absent <= 0:
@@ -106,6 +109,7 @@ def _sheet(site: SiteData) -> Sheet:
 
 
 def _source_name(column: str, description: Description) -> object:
+    """Return the name that a column had in the user's data, which need not be text."""
     name = description.get("name", written_name(column))
     return tuple(name) if isinstance(name, list) else name  # JSON has no tuples
 

@@ -7,7 +7,7 @@ from pathlib import Path
 import pandas as pd
 
 from fedsift.core.errors import InputError
-from fedsift.data.decisions.audit_cells import read_listed
+from fedsift.data.decisions.audit_cells import read_cells
 from fedsift.data.paths import expand_paths
 from fedsift.store.csv_text import to_csv
 from fedsift.store.files import write_atomically
@@ -42,6 +42,7 @@ def check_target(out: str, source: str, kind: str) -> Path:
 
 
 def _is_earlier_output(path: Path, source: str, kind: str) -> bool:
+    """Say whether the command wrote this file: it has that header, and is not the input."""
     header = _HEADERS[kind]
     with path.open("rb") as file:
         if file.read(len(header)) != header:
@@ -53,7 +54,7 @@ def _is_earlier_output(path: Path, source: str, kind: str) -> bool:
 
 
 def _holds_decisions(path: Path) -> bool:
-    cells = read_listed(path)
+    cells = read_cells(path)
     return "decision" in cells and bool((cells["decision"] != "").any())
 
 

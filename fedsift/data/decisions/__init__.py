@@ -1,1 +1,7 @@
-"""A reviewer's decisions, from an edited audit file to the rows. Start at `decision_reader`."""
+"""A reviewer's decisions, from an edited audit file to the rows. Start at `decision_reader`.
+
+- `audit_cells` reads a file's cells, and `spreadsheets` knows what a spreadsheet does to them.
+- `row_matching` finds each line's row, and `twins` follows equal rows that have been reordered.
+- `answers` says what a line's decision means.
+- `applying` is ``data.decisions``, which brings an earlier audit's decisions into a new run.
+"""

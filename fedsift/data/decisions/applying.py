@@ -8,6 +8,7 @@ import pandas as pd
 from fedsift.config.schema import Config
 from fedsift.core.decisions import Decisions
 from fedsift.core.errors import InputError, some
+from fedsift.core.evidence import Labels
 from fedsift.core.notes import add_note
 from fedsift.data.cells import Mask
 from fedsift.data.dataset import LabelledRows, TableSource
@@ -23,7 +24,8 @@ from fedsift.data.decisions.row_matching import files_tell_rows_apart
 from fedsift.data.paths import CHANGES_FILE, is_list_of_changes, matching_paths
 from fedsift.data.tables import Names
 
-_NEW_ROWS = 0.05  # the share of a site's rows for which a sample of the others may still stand
+# If a larger share of a site's rows is new, the review's sample no longer stands for the site.
+_MAX_NEW_SHARE = 0.05
 _OTHER_TABLES = ("corrected", "changes")  # the stems of those that a run writes beside audit.csv
 
 
@@ -48,22 +50,31 @@ def table_decisions(rows: LabelledRows, config: Config, required: bool) -> Decis
     labels_as_listed = config.noise.kind == "none"
     reader = DecisionReader(audits, keys, rows.evidence, rows.classes, labels_as_listed)
 
-    decisions = reader.decisions
     if required and not reader.lines["decided"].any():
         raise InputError(
             f"data.decisions: {source} holds no decision. Write keep, accept or a class into the "
             "column called decision, or use fedsift review."
         )
-    fixed = int(decisions.fixed.sum())
-    changed = int((decisions.answers != rows.given)[decisions.fixed].sum())
-    add_note(f"Decisions fix {fixed:,} labels, and change {changed:,} of them.")
-    if dropped := int(decisions.dropped.sum()):
-        add_note(f"Decisions drop {dropped:,} rows, from training, scores and corrected files.")
-    if deleted := int((reader.lines["decided"] & (reader.lines["place"] < 0)).sum()):
-        add_note(f"{deleted:,} decisions to drop a row, or unsure, are on rows that are gone.")
+    _add_notes(reader, rows.given)
     if config.audit.all_rows:  # else an audit file need not list them all
-        _discard_stale_samples(decisions, reader.listed, rows.sites)
-    return decisions
+        _discard_stale_samples(reader.decisions, reader.listed, rows.sites)
+    return reader.decisions
+
+
+def _add_notes(reader: DecisionReader, given: Labels) -> None:
+    """Tell the user what the decisions do to the data."""
+    decisions = reader.decisions
+    fixed = int(decisions.fixed.sum())
+    changed = int((decisions.answers != given)[decisions.fixed].sum())
+    add_note(f"Decisions fix {fixed:,} labels, and change {changed:,} of them.")
+
+    dropped = int(decisions.dropped.sum())
+    if dropped:
+        add_note(f"Decisions drop {dropped:,} rows, from training, scores and corrected files.")
+
+    deleted = int((reader.lines["decided"] & (reader.lines["place"] < 0)).sum())
+    if deleted:
+        add_note(f"{deleted:,} decisions to drop a row, or unsure, are on rows that are gone.")
 
 
 def _audit_paths(source: str) -> list[Path]:
@@ -77,13 +88,14 @@ def _audit_paths(source: str) -> list[Path]:
             continue
         folders = sorted(path.glob("sites/*")) or [path]
         paths += [folder / AUDIT_FILE for folder in folders]
-        if unread := [file.name for folder in folders for file in _renamed_copies(folder)]:
+        unread = [file.name for folder in folders for file in _renamed_copies(folder)]
+        if unread:
             add_note(f"Not read for decisions, unless data.decisions names it: {some(unread)}.")
 
-    firsts = [copies[0] for copies in map(saved_copies, paths) if copies]
-    if not firsts:
+    first_copies = [copies[0] for copies in map(saved_copies, paths) if copies]
+    if not first_copies:
         raise InputError(f"data.decisions: found no audit file at {source}.")
-    return list(dict.fromkeys(firsts))
+    return list(dict.fromkeys(first_copies))
 
 
 def _is_written_beside_audit(path: Path) -> bool:
@@ -118,11 +130,13 @@ def _row_keys(
 
 def _discard_stale_samples(decisions: Decisions, listed: Mask, sites: Names | None) -> None:
     """Set the sample's weights to 0 at each site that has many rows which no audit has listed."""
-    by_site = pd.Series(~listed).groupby(np.zeros(len(listed)) if sites is None else sites)
-    stale = by_site.transform("mean").to_numpy() > _NEW_ROWS
-    if decisions.weights[stale].any():
-        decisions.weights[stale] = 0
+    is_new = ~listed
+    site_of_row = np.zeros(len(listed)) if sites is None else sites
+    new_share = pd.Series(is_new).groupby(site_of_row).transform("mean").to_numpy()
+    is_stale = new_share > _MAX_NEW_SHARE
+    if decisions.weights[is_stale].any():
+        decisions.weights[is_stale] = 0
         add_note(
-            f"{(stale & ~listed).sum():,} rows are in no audit file, so the decisions "
+            f"{(is_stale & is_new).sum():,} rows are in no audit file, so the decisions "
             "are no sample of their sites' rows. They teach, but measure no noise."
         )

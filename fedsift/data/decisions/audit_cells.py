@@ -1,4 +1,7 @@
-"""The one reader of audit files, however a spreadsheet has saved them."""
+"""Read an audit file's cells as text, however a spreadsheet has saved it.
+
+All code that reads audit files does so through this module.
+"""
 
 import re
 from collections.abc import Iterable
@@ -23,15 +26,15 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".txt", *WORKBOOKS)  # as spreadsheets save
 # The decisions that stand for the class in another column.
 DECISION_WORDS = {"keep": "given"} | dict.fromkeys(["accept", "relabel", "fill"], "suggested")
 
-_REQUIRED = ("row", "given", "suggested")
-_KEY = "data.decisions"
+_REQUIRED_COLUMNS = ("row", "given", "suggested")
+_SETTING = "data.decisions"  # which messages name
 _EMPTY_MARKS = ("na", "#n/a", "nan", "null", "<na>")
 _FORMULA_GUARD = re.compile(r"^'(?=\s*[-=+@]|')")  # see `store.csv_text`
 
 
 @dataclass(frozen=True)
 class SavedAudit:
-    """One audit file. ``cells`` has a column of text for each of the file's."""
+    """One audit file, with its cells as `read_cells` gives them."""
 
     path: Path
     cells: pd.DataFrame
@@ -57,21 +60,23 @@ def saved_copies(path: Path) -> list[Path]:
 
 def read_copies(path: Path, encoding: str | None = None) -> list[SavedAudit]:
     """Read each of the `saved_copies` of an audit file."""
-    return [SavedAudit(copy, read_listed(copy, encoding)) for copy in saved_copies(path)]
+    return [SavedAudit(copy, read_cells(copy, encoding)) for copy in saved_copies(path)]
 
 
-def read_listed(path: Path, encoding: str | None = None) -> pd.DataFrame:
-    """Return one file's cells as text. Those of `COLUMNS` get their usual names.
+def read_cells(path: Path, encoding: str | None = None) -> pd.DataFrame:
+    """Return one file's cells as text, with a column for each of the file's.
+
+    Those of `COLUMNS` get their usual names, whatever their case, and numbers get a decimal point.
 
     Raises:
         InputError: The file is no table, or lacks a column that every audit file has.
     """
     settings = DataSettings(encoding=encoding)
     with discard_notes():
-        table = read_table([str(path)], _KEY, ["decision", "suggested"], data=settings)
+        table = read_table([str(path)], _SETTING, ["decision", "suggested"], data=settings)
     headers = set(map(folded, table.columns))
     present = [name for name in COLUMNS if name in headers]
-    usual_names = {table.named(name, _KEY): name for name in (*_REQUIRED, *present)}
+    usual_names = {table.named(name, _SETTING): name for name in (*_REQUIRED_COLUMNS, *present)}
 
     cells = {}
     for column in table.columns:
@@ -104,6 +109,7 @@ def numbers_in(cells: pd.DataFrame, name: str) -> Values:
 
 
 def _texts(column: pd.Series) -> list[str]:
+    """Return a column's cells without outer spaces, or the quote that guards against formulas."""
     cells = column.astype("string").to_numpy(object, na_value="")
     texts = [cell.strip() for cell in cells]
     return [_FORMULA_GUARD.sub("", text) if text.startswith("'") else text for text in texts]

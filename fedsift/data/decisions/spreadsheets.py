@@ -50,15 +50,19 @@ class Spellings:
                 self._fragile.add(name)
 
     def meanings(self, cell: str) -> list[str]:
-        """Return the names that this cell may be. There are several where they are one number."""
+        """Return the names that a cell may stand for.
+
+        There are several if a spreadsheet saves them as one number, as it does ``1`` and ``01``.
+        """
         if cell in self._fragile:  # no spreadsheet has touched it
             return [cell]
         number = as_saved(cell)
         if number in self._by_number:
             return self._by_number[number]
         for text in (cell, unprotected(cell)):
-            if self._fold(text) in self._by_text:
-                return [self._by_text[self._fold(text)]]
+            folded = self._fold(text)
+            if folded in self._by_text:
+                return [self._by_text[folded]]
         return []
 
     def are_intact(self, cells: Iterable[str]) -> bool:
