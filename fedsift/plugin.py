@@ -5,9 +5,10 @@ docs/extending.md explains these names, and says which of their members are stab
 """
 
 from fedsift.client.context import TaskContext
+from fedsift.client.shared_model import AnyModel, ModelRequest, SharedModel
 from fedsift.client.trainers.base import SoftLabelTrainer
 from fedsift.client.trainers.shallow import all_logits, first_layer_norm
-from fedsift.client.training import AnyModel, ModelRequest, SharedModel, Trained
+from fedsift.client.training import Trained
 from fedsift.config.schema import Config, StrategySettings, TrainerSettings
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL, is_ambiguous, is_informative

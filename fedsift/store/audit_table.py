@@ -13,8 +13,8 @@ from fedsift.auditing.stages.verdicts import Verdicts
 from fedsift.core.decisions import DROPPED, UNSURE, Decisions
 from fedsift.core.evidence import Labels
 from fedsift.data.cells import folded
+from fedsift.data.decisions.answers import NO_CLASS
 from fedsift.data.decisions.audit_cells import NUMBER_COLUMNS
-from fedsift.data.decisions.decision_reader import NO_CLASS
 from fedsift.data.decisions.spreadsheets import Spellings
 from fedsift.data.identity import id_hashes, is_fingerprint
 from fedsift.data.labels.coding import given_names

@@ -12,7 +12,8 @@ from typing import Any, ClassVar
 
 from typing_extensions import override
 
-from fedsift.client.training import ModelRequest, Update
+from fedsift.client.shared_model import ModelRequest
+from fedsift.client.training import Update
 from fedsift.config.registry import STRATEGIES
 from fedsift.core.federation import Summed, add_up
 from fedsift.core.tensors import Tensors

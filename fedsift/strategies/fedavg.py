@@ -17,8 +17,9 @@ from typing_extensions import override
 
 from fedsift.client.cohorts import form_cohorts, train_cohort
 from fedsift.client.context import TaskContext
+from fedsift.client.shared_model import ModelRequest, SharedModel
 from fedsift.client.trainers.exchanges import init_trainers, propagate
-from fedsift.client.training import ModelRequest, SharedModel, infer_labels, local_update
+from fedsift.client.training import infer_labels, local_update
 from fedsift.config.schema import Config
 from fedsift.core.federation import Summed
 from fedsift.core.strategy import Metrics, State, Strategy, TrainingOutcome

@@ -12,7 +12,8 @@ from torch import nn
 from typing_extensions import override
 
 from fedsift.client.context import TaskContext
-from fedsift.client.training import ModelRequest, infer_labels, statistics_at
+from fedsift.client.shared_model import ModelRequest
+from fedsift.client.training import infer_labels, statistics_at
 from fedsift.config.schema import Config
 from fedsift.core.errors import InputError
 from fedsift.core.federation import Summed

@@ -17,7 +17,8 @@ from torch import Tensor
 from typing_extensions import override
 
 from fedsift.client.context import TaskContext
-from fedsift.client.training import ModelRequest, SharedModel, infer_labels
+from fedsift.client.shared_model import ModelRequest, SharedModel
+from fedsift.client.training import infer_labels
 from fedsift.config.schema import Config
 from fedsift.core.federation import Summed
 from fedsift.core.result_fields import Clipped, Like, Shape

@@ -29,7 +29,7 @@ from fedsift.auditing.stages.leave_one_out import RegressionSums, cross_validate
 from fedsift.auditing.tasks.judge import Judge
 from fedsift.auditing.tasks.site_regression import FITTED, Setup, SiteRegression, judged_inputs
 from fedsift.client.context import AuditContext, TaskContext
-from fedsift.client.training import SharedModel
+from fedsift.client.shared_model import SharedModel
 from fedsift.config.schema import Config
 from fedsift.core.arrays import FloatArray
 from fedsift.core.errors import InputError

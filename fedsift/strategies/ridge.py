@@ -23,8 +23,9 @@ from torch import Tensor
 from typing_extensions import override
 
 from fedsift.client.context import TaskContext
+from fedsift.client.shared_model import ModelRequest, SharedModel
 from fedsift.client.trainers.exchanges import init_trainers
-from fedsift.client.training import ModelRequest, SharedModel, Trained, infer_labels, statistics_at
+from fedsift.client.training import Trained, infer_labels, statistics_at
 from fedsift.config.schema import Config
 from fedsift.config.trainers import DpclsSettings
 from fedsift.core.arrays import Array

@@ -12,7 +12,8 @@ from torch import Tensor
 from typing_extensions import override
 
 from fedsift.client.context import TaskContext
-from fedsift.client.training import ModelRequest, SharedModel, Trained, infer_labels
+from fedsift.client.shared_model import ModelRequest, SharedModel
+from fedsift.client.training import Trained, infer_labels
 from fedsift.config.schema import Config
 from fedsift.core.errors import InputError
 from fedsift.core.stats import DatasetInfo

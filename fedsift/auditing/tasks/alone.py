@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from fedsift.auditing.tasks.site_regression import judged_inputs
 from fedsift.client.context import AuditContext, TaskContext
-from fedsift.client.training import SharedModel
+from fedsift.client.shared_model import SharedModel
 from fedsift.core.arrays import Array
 from fedsift.core.evidence import NO_LABEL, Labels
 from fedsift.core.lazy_rows import as_rows

@@ -21,8 +21,8 @@ from fedsift.auditing.tasks.noise import model_logits
 from fedsift.auditing.tasks.site_regression import FITTED, LEVERAGES, TARGETS
 from fedsift.auditing.tasks.teaching import judged_rows, teach
 from fedsift.client.context import AuditContext
+from fedsift.client.shared_model import AnyModel
 from fedsift.client.trainers.exchanges import propagate
-from fedsift.client.training import AnyModel
 from fedsift.config.schema import Config
 from fedsift.core.arrays import Array
 from fedsift.core.decisions import Decisions

@@ -17,7 +17,7 @@ from fedsift.auditing.stages.features import plan_features
 from fedsift.auditing.stages.feedback import Correction
 from fedsift.auditing.tasks import noise, regression
 from fedsift.auditing.tasks.site_regression import LEAST_LABELS, Setup, as_vectors
-from fedsift.client.training import SharedModel
+from fedsift.client.shared_model import SharedModel
 from fedsift.core.arrays import Array
 from fedsift.core.federation import Federation, Summed
 from fedsift.core.stats import label_counts

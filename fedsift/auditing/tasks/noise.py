@@ -18,7 +18,7 @@ from fedsift.auditing.tasks.site_regression import (
     SiteRegression,
 )
 from fedsift.client.context import AuditContext
-from fedsift.client.training import AnyModel, SharedModel
+from fedsift.client.shared_model import AnyModel, SharedModel
 from fedsift.core.arrays import Array
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.lazy_rows import as_rows

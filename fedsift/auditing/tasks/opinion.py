@@ -25,7 +25,7 @@ from fedsift.auditing.tasks.noise import (
 from fedsift.auditing.tasks.site_regression import FITTED, has_many_images, judged_inputs
 from fedsift.auditing.tasks.teaching import judged_rows, teaching_rows
 from fedsift.client.context import AuditContext
-from fedsift.client.training import SharedModel
+from fedsift.client.shared_model import SharedModel
 from fedsift.core.arrays import Array
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL, single_labels

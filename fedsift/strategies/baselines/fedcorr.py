@@ -17,7 +17,8 @@ from torch import Tensor
 from typing_extensions import override
 
 from fedsift.client.context import TaskContext
-from fedsift.client.training import ModelRequest, Trained
+from fedsift.client.shared_model import ModelRequest
+from fedsift.client.training import Trained
 from fedsift.config.strategies import FedCorrSettings
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.result_fields import Like, Number, Share

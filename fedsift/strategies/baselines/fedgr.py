@@ -24,7 +24,7 @@ from torch.nn.functional import cross_entropy, kl_div
 from typing_extensions import override
 
 from fedsift.client.context import TaskContext
-from fedsift.client.training import ModelRequest
+from fedsift.client.shared_model import ModelRequest
 from fedsift.config.strategies import FedGRSettings
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.federation import Summed

@@ -21,7 +21,8 @@ from torch.nn.functional import dropout, interpolate, one_hot
 from typing_extensions import override
 
 from fedsift.client.context import TaskContext
-from fedsift.client.training import ModelRequest, Trained
+from fedsift.client.shared_model import ModelRequest
+from fedsift.client.training import Trained
 from fedsift.config.schema import Config
 from fedsift.config.strategies import FedNedSettings
 from fedsift.core.errors import InputError

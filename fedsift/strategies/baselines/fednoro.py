@@ -19,7 +19,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from fedsift.client.context import TaskContext
-from fedsift.client.training import ModelRequest, SharedModel
+from fedsift.client.shared_model import ModelRequest, SharedModel
 from fedsift.config.strategies import FedNoRoSettings
 from fedsift.core.federation import Summed
 from fedsift.core.result_fields import BY_CLASS, Number

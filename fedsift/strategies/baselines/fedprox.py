@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from fedsift.client.context import TaskContext
-from fedsift.client.training import ModelRequest
+from fedsift.client.shared_model import ModelRequest
 from fedsift.core.task import task
 from fedsift.core.trainer import Batch
 from fedsift.methods.losses import squared_distance

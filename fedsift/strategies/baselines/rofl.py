@@ -18,7 +18,7 @@ from torch.nn.functional import cosine_similarity, normalize, one_hot
 from typing_extensions import override
 
 from fedsift.client.context import TaskContext
-from fedsift.client.training import ModelRequest
+from fedsift.client.shared_model import ModelRequest
 from fedsift.config.strategies import RoFLSettings
 from fedsift.core.federation import Summed
 from fedsift.core.result_fields import NON_NEGATIVE, Like, Shape

@@ -11,7 +11,7 @@ from typing_extensions import override
 
 from fedsift.auditing.stages.scores import Scores
 from fedsift.client.context import TaskContext
-from fedsift.client.training import SharedModel
+from fedsift.client.shared_model import SharedModel
 from fedsift.config.strategies import FedCovaSettings
 from fedsift.core.arrays import Array
 from fedsift.core.evidence import NO_LABEL

@@ -12,7 +12,8 @@ from torch import Tensor
 
 from fedsift.client.cohorts import cohort_outputs, train_cohort
 from fedsift.client.context import TaskContext
-from fedsift.client.training import ModelRequest, SharedModel, Update, infer_labels, local_update
+from fedsift.client.shared_model import ModelRequest, SharedModel
+from fedsift.client.training import Update, infer_labels, local_update
 from fedsift.core.result_fields import ROUNDING, Check, Like, Shapes, semidefinite_fault
 from fedsift.core.site import PROPOSED
 from fedsift.core.task import task

@@ -9,7 +9,7 @@ import torch
 from fedsift.auditing.stages.calibration import TEMPERATURES, best_temperature, temperature_losses
 from fedsift.auditing.tasks.judge import KernelJudge, with_arrays
 from fedsift.client.context import TaskContext
-from fedsift.client.training import SharedModel
+from fedsift.client.shared_model import SharedModel
 from fedsift.core.arrays import Array
 from fedsift.core.evidence import NO_LABEL, class_counts
 from fedsift.core.federation import Federation

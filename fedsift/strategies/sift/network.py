@@ -16,7 +16,7 @@ from torch import Tensor
 from fedsift.auditing.stages.calibration import TEMPERATURES, best_temperature, temperature_losses
 from fedsift.client.cohorts import train_cohort
 from fedsift.client.context import TaskContext
-from fedsift.client.training import ModelRequest
+from fedsift.client.shared_model import ModelRequest
 from fedsift.core.arrays import Array
 from fedsift.core.result_fields import NON_NEGATIVE, Shape
 from fedsift.core.site import CLASS_PROBABILITIES, Site

@@ -23,7 +23,7 @@ from fedsift.auditing.tasks.judge import (
     fit_judge,
 )
 from fedsift.auditing.tasks.teaching import TEACHING_TASKS, teach
-from fedsift.client.training import ModelRequest
+from fedsift.client.shared_model import ModelRequest
 from fedsift.config.schema import Config
 from fedsift.core.stats import DatasetInfo, label_counts
 from fedsift.core.strategy import Metrics, TrainingOutcome

@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 import fedsift
 from fedsift.core.decisions import DROPPED, UNSURE
-from fedsift.data.decisions.row_matching import NOT_FOUND, Twin, follow_twins
+from fedsift.data.decisions.row_matching import NOT_FOUND
 from fedsift.data.decisions.spreadsheets import Spellings
+from fedsift.data.decisions.twins import Twin, follow_twins
 from fedsift.engines.site_files import files_to_send, store_returned_files
 from fedsift.engines.worker import Worker
 from fedsift.messages import Call
