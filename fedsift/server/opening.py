@@ -119,7 +119,7 @@ def _survey(
 def _survey_public_rows(
     config: Config, connect: Connect, frozen: FrozenEncoder | None, tensors: TensorEncoder | None
 ) -> tuple[DataSchema, Stats]:
-    """Survey ``privacy.public`` in place of the sites, which differential privacy forbids asking."""
+    """Survey ``privacy.public``, as differential privacy forbids asking the sites."""
     data = config.data.model_copy(
         update={
             "path": config.privacy.public,
