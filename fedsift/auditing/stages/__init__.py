@@ -12,7 +12,7 @@ asks whether a disagreement is the classifier's mistake or the label's. Read in 
 4. Feedback. `feedback` corrects the probabilities from a person's decisions. `sampling` orders the
    review queue, so that those decisions also give an interval for the share of wrong labels.
 5. Verdicts. `beliefs` collects the results of stages 3 and 4, and `verdicts` turns them into an
-   action for each row: keep, review, relabel or fill. `copies` finds equal rows whose labels differ.
+   action for each row: keep, review, relabel or fill. `copies` finds equal rows with unlike labels.
 
 At each site, the data takes this path:
 
@@ -31,6 +31,7 @@ Words:
     dispute: A row whose label is not the judge's first choice. Either of the two may be wrong.
     prior, posterior: A row's class probabilities before and after its label is taken into account.
     suspicion: The posterior probability that a row's label is wrong.
+    jitter: Noise that a site adds to a sum, so that no single row can be read out of it.
     sureness: How confident the judge is of its first choice, whatever the label.
     tally, level, zone: A table of rows counted by sureness and by their label's rank; see `bounds`.
     decision: A person's answer on a row in a review. A verdict is the audit's own answer.

@@ -1,4 +1,10 @@
-"""Calibrate the trained model: one temperature for all sites, and class offsets for each site."""
+"""Calibrate the trained model: one temperature for all sites, and class offsets for each site.
+
+    P(y | x) = softmax(logits / temperature + offsets)
+
+The given labels cannot calibrate a model: it has seen them, and some are wrong. So the temperature
+is fitted to the audit's probabilities, and the offsets to the labels through the noise matrix.
+"""
 
 import numpy as np
 from scipy.special import softmax
@@ -19,7 +25,7 @@ def temperature_losses(logits: Array, targets: Array, centre: Array | float = 0)
     """Return the summed cross-entropy at each of `TEMPERATURES`. The sites' losses add up.
 
     Args:
-        logits: n × C, the model's.
+        logits: n × C, those of the model that is to be calibrated.
         targets: n × C probabilities that do not depend on the model.
         centre: C logits. The temperature scales only the difference from them.
     """
@@ -42,8 +48,13 @@ def best_temperature(losses: Array) -> tuple[float, float]:
 def site_offsets(logits: Array, likelihoods: Array) -> Array:
     """Return C offsets that adapt a shared model's logits to how common each class is at one site.
 
-    They are fitted by EM. The labels count through the site's noise matrix, so that wrong ones do
-    not make a class seem more common.
+    The labels count through the site's noise matrix, so that wrong ones do not make a class seem
+    more common. The offsets b are fitted by EM. With the prior softmax(logits + b), a step is
+
+        b ← b + log(Σ posterior / Σ prior)
+
+    A few pseudo-rows in both sums pull b towards 0. The result is centred, and shrunk as far as
+    chance could explain it.
 
     Args:
         logits: n × C, for the site's labelled rows.

@@ -37,9 +37,9 @@ class Expansion:
     """The feature map φ, which gives a constant and then four blocks of about unit length.
 
     The first block is the centred columns that vary most. The others are random Fourier features
-    cos(ω · x + phase), called *waves* (Rahimi and Recht, 2007). Their frequencies ω involve a single
-    column, a pair of columns, or the whole row. So the four blocks' inner products approach a
-    linear, an additive, a pairwise and a radial (RBF) kernel.
+    cos(ω · x + phase), called *waves* (Rahimi and Recht, 2007). Their frequencies ω involve a
+    single column, a pair of columns, or the whole row. So the four blocks' inner products approach
+    a linear, an additive, a pairwise and a radial (RBF) kernel.
 
     Args:
         mean: d, the mean row.
@@ -120,7 +120,7 @@ class Expansion:
         return np.concatenate([[1], linear, self._amplitudes / math.sqrt(2)], dtype=np.float32)
 
     def kernels(self) -> list[Array]:
-        """Return, for each of `KERNELS`, the D − 1 factors that scale all features but the constant.
+        """Return, for each of `KERNELS`, the D − 1 scales of all features but the constant.
 
         The linear kernel is the first. Where empty blocks make two kernels equal, one is left out.
         """
@@ -255,7 +255,7 @@ def max_waves(input_width: int) -> int:
 
 
 def columns_by_variance(variances: Array) -> NDArray[np.intp]:
-    """Return the columns' indices by falling variance. Rounding keeps standardised ones in order."""
+    """Return the columns' indices by falling variance. Rounding keeps scaled ones in order."""
     return (-variances.round(4)).argsort(kind="stable")
 
 

@@ -138,7 +138,7 @@ def fit_correction(teachers: Teachers) -> Correction:
 def _fit_weights(
     correction: Correction, candidates: Array, teachers: Teachers, steps: int
 ) -> Correction:
-    """Fit the weights by Newton's method under a normal prior, from the best of S × K candidates."""
+    """Fit the weights by Newton's method with a normal prior, from the best of S × K candidates."""
     best_loss = np.inf
     is_learned = np.arange(candidates.shape[1]) >= len(_PLAIN_SPREADS)
     for _ in range(steps):
@@ -307,8 +307,8 @@ class JudgedRows:
 
         def learned_term(queries: Array, features: Array, moments: Array) -> Array:
             """Return Σⱼ (queryᵢ · featuresⱼ) rⱼ for each row i, over the decided rows j ≠ i."""
-            own_part = (queries * features).sum(1, keepdims=True) * residuals
-            return np.asarray(queries @ moments - own_part)
+            row_part = (queries * features).sum(1, keepdims=True) * residuals
+            return np.asarray(queries @ moments - row_part)
 
         scores = self._centred_scores(rows)
         inputs = self._centred_inputs(rows)

@@ -141,7 +141,7 @@ class JudgedSite:
             pairs=shared_model.pair_counts(self.scores[rows], self.labels[rows]),
         )
 
-    def own_noise_model(self, summary: Summary) -> noise.NoiseModel:
+    def site_noise_model(self, summary: Summary) -> noise.NoiseModel:
         """Fit the site's own mix of classes and noise matrix, at the β that all sites chose."""
         rows = self._without_held_out(self.distinct_rows)
         rows = rows[_fixed_sample(len(rows), _MAX_SITE_MODEL_ROWS)]
@@ -153,25 +153,22 @@ class JudgedSite:
             self._usual_redraws,
         )
 
-    def noise_models(self, assessment: Assessment) -> tuple[noise.NoiseModel, noise.NoiseModel]:
-        """Return the site's own noise model, and the one that all sites share."""
-        summary = assessment.summary
-        shared = noise.shared_model(self.scores, summary.label_shares, assessment.tallies.pairs)
-        return self.own_noise_model(summary), shared
-
     def probabilities(self, assessment: Assessment, evidence: Evidence) -> Probabilities:
-        """Return the probabilities of all n rows, mixing both noise models by `Assessment.trust`."""
-        site_model, shared_model = self.noise_models(assessment)
+        """Return the probabilities of all n rows, mixing two noise models by `Assessment.trust`."""
+        summary = assessment.summary
+        site_model = self.site_noise_model(summary)
         site_prior = site_model.prior(self.scores)
         site_likelihoods = site_model.likelihoods(evidence)
         site_posterior = noise.posterior(site_prior, site_likelihoods)
 
+        pairs = assessment.tallies.pairs
+        shared_model = noise.shared_model(self.scores, summary.label_shares, pairs)
         shared_prior = shared_model.prior(self.scores)
         shared_likelihoods = shared_model.likelihoods(evidence)
         shared_posterior = noise.posterior(shared_prior, shared_likelihoods)
 
         trust = assessment.trust
-        ranking_weight = max(trust, thresholds.LEAST_SHARED_WEIGHT)
+        ranking_weight = max(trust, thresholds.MIN_SHARED_WEIGHT)
         return Probabilities(
             prior=_interpolate(site_prior, shared_prior, trust),
             likelihoods=_interpolate(site_likelihoods, shared_likelihoods, trust),
@@ -242,7 +239,7 @@ class JudgedSite:
         )
 
     def _levels_and_zones(self, summary: Summary) -> tuple[Labels, Labels]:
-        """Return the level and the zone of all n rows. The zone of an unlabelled row is arbitrary."""
+        """Return the level and the zone of all n rows. An unlabelled row's zone is arbitrary."""
         levels = LEVELS - 1 - summary.level_edges.searchsorted(self._sureness)
         ranks = self.scores.ranks(self.labels)
         return levels, bounds.zones_of(ranks, self.labels, recognised=summary.found)

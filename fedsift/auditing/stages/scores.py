@@ -2,7 +2,8 @@
 
 The *judge* is whatever scores the rows: leave-one-out regression, or the trained model. Their
 outputs have different scales. Each constructor of `Scores` converts one kind, so that the later
-stages need not know which judge it was.
+stages need not know which judge it was. Those read three things from a row's scores: the judge's
+first choice, how sure it is of that, and where the label falls in its ranking.
 """
 
 from dataclasses import dataclass, replace
@@ -37,15 +38,20 @@ class Scores:
 
     @classmethod
     def from_regression(cls, fitted: Array, label_shares: Array) -> Self:
-        """Convert n × C leave-one-out outputs, which are roughly probabilities."""
-        return cls(soft_log(fitted), soft_log(label_shares), 1, cross_validated=True)
+        """Convert a regression's leave-one-out outputs f, by z = `soft_log`(f).
+
+        Args:
+            fitted: n × C, f. They are roughly probabilities.
+            label_shares: C, what the regression predicts for a row that it knows nothing about.
+        """
+        return cls(soft_log(fitted), soft_log(label_shares), unit=1, cross_validated=True)
 
     @classmethod
     def from_model(cls, logits: Array, trained_on: Array | None) -> Self:
-        """Convert n × C logits of any scale, from a model that has trained on these rows.
+        """Convert logits of any scale, from a model that has trained on these rows.
 
         Args:
-            logits: They are rescaled by their median gap between the best two classes.
+            logits: n × C. They are rescaled by their median gap between the best two classes.
             trained_on: C, the class shares that the logits favour, or None if they favour none.
         """
         if np.isnan(logits).any():
@@ -62,7 +68,12 @@ class Scores:
 
     @classmethod
     def from_calibrated(cls, logits: Array, trained_on: Array) -> Self:
-        """Convert a calibrated model's n × C logits for new rows. Their scale is right as it is."""
+        """Convert a calibrated model's logits for rows that it has not seen.
+
+        Args:
+            logits: n × C. Their scale is right, so `log_probabilities` gives them back.
+            trained_on: C, the class shares that the logits favour.
+        """
         values = (logits - logits.max(1, keepdims=True)) / USUAL_SHARPNESS
         baseline = np.log(trained_on) / USUAL_SHARPNESS
         return cls(values, baseline, USUAL_SHARPNESS, cross_validated=True)
@@ -71,7 +82,8 @@ class Scores:
     def from_discriminant(cls, logits: Array, trained_on: Array) -> Self:
         """Convert the n × C roughly calibrated logits of a classifier on a network's features.
 
-        They are not cross-validated, as that network has seen the rows' labels.
+        This is `from_calibrated`, but they do not count as cross-validated, as that network has
+        seen the rows' labels.
         """
         return replace(cls.from_calibrated(logits, trained_on), cross_validated=False)
 
@@ -91,11 +103,11 @@ class Scores:
         return np.asarray(log_softmax(USUAL_SHARPNESS * self.values, axis=1))
 
     def predicted(self) -> Labels:
-        """Return the judge's first choice for each row."""
+        """Return the judge's first choice for each of the n rows."""
         return np.asarray(self.values.argmax(1))
 
     def ranks(self, labels: Labels) -> Labels:
-        """Return how many classes score higher than each row's label."""
+        """Return, for n labels, how many classes score higher in that row; 0 if none does."""
         label_scores = self.values[np.arange(len(labels)), labels]
         return np.asarray((self.values > label_scores[:, None]).sum(1))
 

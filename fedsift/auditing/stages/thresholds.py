@@ -70,7 +70,7 @@ OVERLAP_ALLOWANCE = 3
 They give up to about 1 + 3 / (C − 1) labels that seem wrong, for each error that the judge expects
 of itself. Beyond that ratio, the judge is trusted: see `Assessment.trust`."""
 
-LEAST_SHARED_WEIGHT = 0.1
+MIN_SHARED_WEIGHT = 0.1
 """The minimum weight of the shared noise model in a posterior, even if the judge is not trusted.
 
 It is enough to rank the labels that the site's own model believes, and too small to flag one."""
