@@ -1,4 +1,12 @@
-"""Did federating help this site? All of this happens there, on its own held-out rows."""
+"""Did federating help this site? The answer is found there, on its own held-out rows.
+
+`compare_alone` sets the shared model against two others:
+
+- the best *local* model, which the site trains on its own rows alone (`best_alone`);
+- an *adapted* model, which is the shared one after a little more training at this site.
+
+They are compared by accuracy and, where a class is rare, by the Brier score, which then decides.
+"""
 
 import warnings
 from dataclasses import replace
@@ -10,103 +18,108 @@ from scipy import sparse
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
-from fedsift.auditing.tasks.site_regression import judged_inputs
+from fedsift.auditing.stages.bounds import Mask
+from fedsift.auditing.stages.leave_one_out import RowIndices
+from fedsift.auditing.tasks.inputs import judged_inputs
+from fedsift.auditing.tasks.site_regression import group_ids
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.training import SharedModel
 from fedsift.core.arrays import Array
 from fedsift.core.evidence import NO_LABEL, Labels
 from fedsift.core.lazy_rows import as_rows
+from fedsift.core.site import Site
 from fedsift.core.stats import SPARSE
 from fedsift.core.tensors import Tensors
 from fedsift.core.trainer import Batch
-from fedsift.data.cells import Mask
 from fedsift.evaluation.metrics.model_figures import brier_scores
 from fedsift.evaluation.metrics.paired import Alone, Paired, PairedBrier
 from fedsift.models.networks.network import Network, infer, state_of
 
-# In a site's state, from which the scorer compares the two models again:
-PREDICTED = "alone.predicted"  # 2 × held classes, by the shared model and by the site's own
-PROBABILITIES = "alone.probabilities"  # 2 × held × C, only where a class is rare
-TEST_LABELS = "alone.labels"  # held, beside those
+# Keys of a site's state, from which the scorer compares the models again. m rows are held out.
+
+PREDICTED = "alone.predicted"
+"""2 × m, the classes that the shared and the local model predict."""
+
+PROBABILITIES = "alone.probabilities"
+"""2 × m × C, their probabilities. They are stored only where a class is rare."""
+
+TEST_LABELS = "alone.labels"
+"""m, the labels that go with `PROBABILITIES`."""
 
 _MIN_TEST_ROWS = 5
 _RARE_RATIO = 3  # a class is rare if the commonest has more than this many times its rows
-_VALIDATION_SHARE = 0.25  # of the training rows, on which the site chooses its model
+_VALIDATION_SHARE = 0.25  # of the training rows, on which the site chooses its local model
 _MIN_TREE_ROWS = 100
 _MAX_TREE_VALUES = 2000  # features × classes
-_ADAPTING_EPOCHS, _ADAPTING_RATE = 3, 0.25  # times those of a first round
+
+# The adapted model's training, relative to a first round's.
+_ADAPTING_EPOCHS = 3
+_ADAPTING_RATE = 0.25
 
 
 def compare_alone(context: AuditContext, model: SharedModel, shared: Array) -> None:
-    """Set the context's ``alone``, and its ``adapted`` weights if those win.
+    """Set the context's ``alone``, and its ``adapted`` weights if those beat the shared model.
+
+    Nothing is set if the site has too few labels to train on or to test with.
 
     Args:
-        context: That of a site with held-out rows.
-        model: The shared model, which the site also adapts.
-        shared: Its probabilities for the held-out rows alone, held × C.
+        context: That of a site with m held-out rows.
+        model: The shared model.
+        shared: m × C, its probabilities for the held-out rows.
     """
     site = context.site
-    trained = len(context.training.site.evidence)
+    training_count = len(context.training.site.evidence)
     labels = site.given.numpy()
-    test_labels = labels[trained:]
+    labelled_rows = np.flatnonzero(labels[:training_count] != NO_LABEL)
+    test_labels = labels[training_count:]
     if site.decisions:
-        test_labels = np.where(site.decisions.dropped[trained:], NO_LABEL, test_labels)
-    rows = np.flatnonzero(labels[:trained] != NO_LABEL)
-    if (test_labels != NO_LABEL).sum() < _MIN_TEST_ROWS or not len(rows):
+        test_labels = np.where(site.decisions.dropped[training_count:], NO_LABEL, test_labels)
+    if (test_labels != NO_LABEL).sum() < _MIN_TEST_ROWS or not len(labelled_rows):
         return
-
-    inputs = judged_inputs(site)
-    if site.features.ndim > 2:  # the judge's features of pixels have no common scale
-        inputs = (inputs - inputs[rows].mean(0)) / (inputs[rows].std(0) + 1e-3)
-    groups = site.groups.firsts[rows] if site.groups else rows
-    is_validation = site.rng("alone").random(trained)[groups] < _VALIDATION_SHARE
-    name, alone = best_alone(
-        inputs[rows], labels[rows], is_validation, inputs[trained:], shared.shape[1]
-    )
-    both = np.stack([shared, alone]).astype(np.float32)
-    predicted = both.argmax(2)
-    site.store({PREDICTED: torch.from_numpy(predicted)})
-    comparison = Alone(name, Paired.of(test_labels, *predicted), adapted=None)
-
-    by_brier = has_rare_class(labels[rows])
+    by_brier = _has_rare_class(labels[labelled_rows])
     min_rows = context.limits.min_rows
+
+    # The shared model against the local one.
+    model_name, local = _local_probabilities(site, labelled_rows, training_count)
+    probabilities = np.stack([shared, local]).astype(np.float32)
+    predicted = probabilities.argmax(2)
+    site.store({PREDICTED: torch.from_numpy(predicted)})
+    comparison = Alone(model_name, Paired.of(test_labels, *predicted), adapted=None)
     if by_brier:
-        site.store({PROBABILITIES: torch.from_numpy(both), TEST_LABELS: torch.tensor(test_labels)})
-        brier = PairedBrier.of(test_labels, both[0], both[1], min_rows)
+        site.store({PROBABILITIES: torch.from_numpy(probabilities)})
+        site.store({TEST_LABELS: torch.tensor(test_labels)})
+        brier = PairedBrier.of(test_labels, probabilities[0], probabilities[1], min_rows)
         comparison = comparison._replace(brier=brier)
 
-    weights = _adapted(context.training, model, site.given[:trained])
+    # The adapted model against the shared one.
+    weights = _adapted_weights(context.training, model, site.given[:training_count])
     if weights:
         network = context.training.network(weights)
-        scores = infer(network, as_rows(site.features[trained:]))
-        adapted = (scores.double() / context.temperature).softmax(1).numpy()
+        logits = infer(network, as_rows(site.features[training_count:]))
+        adapted = (logits.double() / context.temperature).softmax(1).numpy()
         by_accuracy = Paired.of(test_labels, adapted.argmax(1), predicted[0])
         comparison = comparison._replace(adapted=by_accuracy)
         if by_brier:
-            brier = PairedBrier.of(test_labels, adapted, both[0], min_rows)
+            brier = PairedBrier.of(test_labels, adapted, probabilities[0], min_rows)
             comparison = comparison._replace(adapted_brier=brier)
         if comparison.adapted_wins:
             context.adapted = network.layout.to_state(state_of(network, network.layout.roles))
     context.alone = comparison
 
 
-def has_rare_class(labels: Labels) -> bool:
-    """Say whether one of these labels' classes is rare. If there is only one, the others are."""
-    counts = np.unique(labels, return_counts=True)[1]
-    return bool(len(counts) == 1 or counts.max() > _RARE_RATIO * counts.min())
-
-
 def best_alone(
     rows: Array, labels: Labels, is_validation: Mask, test_rows: Array, class_count: int
 ) -> tuple[str, Array]:
-    """Choose a model on a site's own rows, and then train it on all of them.
+    """Choose a local model on some of a site's rows, and then train it on all of them.
 
-    The choice is by accuracy or, where a class is rare, by the Brier score.
+    The candidates are logistic regressions at three penalties and, for enough rows that are not
+    too wide, gradient boosting. The choice is by accuracy or, where a class is rare, by the Brier
+    score.
 
     Args:
         rows: n × d features.
-        labels: n.
-        is_validation: n, the rows on which to choose.
+        labels: n single labels.
+        is_validation: n, marks the rows on which to choose.
         test_rows: m × d features.
         class_count: C, which may be more than the site has.
 
@@ -116,13 +129,16 @@ def best_alone(
     from sklearn.ensemble import HistGradientBoostingClassifier  # slow to import
     from sklearn.linear_model import LogisticRegression
 
-    models = [("logistic regression", LogisticRegression(C=c, max_iter=200)) for c in (1, 0.03, 30)]
+    candidates = [
+        ("logistic regression", LogisticRegression(C=inverse_penalty, max_iter=200))
+        for inverse_penalty in (1, 0.03, 30)
+    ]
     if len(rows) >= _MIN_TREE_ROWS and rows.shape[1] * len(set(labels)) <= _MAX_TREE_VALUES:
         # Half the default's trees at twice its rate, on coarser bins: as accurate, and faster.
         trees = HistGradientBoostingClassifier(
             max_iter=50, learning_rate=0.2, max_bins=63, early_stopping=False, random_state=0
         )
-        models.append(("gradient boosting", trees))
+        candidates.append(("gradient boosting", trees))
     elif np.count_nonzero(rows) < SPARSE * rows.size:
         rows = sparse.csr_array(rows)
 
@@ -136,36 +152,71 @@ def best_alone(
             probabilities[:, classes] = model.predict_proba(new_rows)
         return probabilities
 
-    def validation_loss(named_model: tuple[str, Any]) -> float:
-        probabilities = fit_and_predict(named_model[1], ~is_validation, rows[is_validation])
-        if has_rare_class(labels):
+    def validation_loss(candidate: tuple[str, Any]) -> float:
+        _, model = candidate
+        probabilities = fit_and_predict(model, ~is_validation, rows[is_validation])
+        if _has_rare_class(labels):
             return float(brier_scores(probabilities, labels[is_validation]).mean())
         return float((probabilities.argmax(1) != labels[is_validation]).mean())
 
     with warnings.catch_warnings(action="ignore"), threadpool_limits(1):
-        name, best = models[0]
+        name, best = candidates[0]
         if is_validation.any() and not is_validation.all():
-            name, best = min(models, key=validation_loss)
+            name, best = min(candidates, key=validation_loss)
         return name, fit_and_predict(best, np.ones(len(labels), bool), test_rows)
 
 
-def _adapted(context: TaskContext, model: SharedModel, labels: Tensor) -> Tensors | None:
-    """Train the shared network a little more. Corrected labels would undo the site's own rule."""
-    weights, settings = model.weights_at(context), context.config.trainer
+def _local_probabilities(site: Site, rows: RowIndices, training_count: int) -> tuple[str, Array]:
+    """Apply `best_alone` to these rows. The rows from ``training_count`` on are its test rows."""
+    inputs = judged_inputs(site)
+    if site.features.ndim > 2:  # the judge's features of pixels have no common scale
+        inputs = (inputs - inputs[rows].mean(0)) / (inputs[rows].std(0) + 1e-3)
+    draws = site.rng("alone").random(training_count)
+    is_validation = draws[group_ids(site, rows)] < _VALIDATION_SHARE  # a group stays together
+    return best_alone(
+        inputs[rows],
+        site.given.numpy()[rows],
+        is_validation,
+        test_rows=inputs[training_count:],
+        class_count=site.evidence.shape[1],
+    )
+
+
+def _has_rare_class(labels: Labels) -> bool:
+    """Say whether one of these labels' classes is rare. If there is only one, the others are."""
+    _, counts = np.unique(labels, return_counts=True)
+    return bool(len(counts) == 1 or counts.max() > _RARE_RATIO * counts.min())
+
+
+def _adapted_weights(context: TaskContext, model: SharedModel, labels: Tensor) -> Tensors | None:
+    """Train the shared network a little more, on the site's given labels.
+
+    Corrected labels would undo the site's own rule of labelling, which is what it is to adapt to.
+
+    Returns:
+        The new weights. None if the network does not classify by itself, or if training diverges.
+    """
+    weights = model.weights_at(context)
     if type(model) is not SharedModel and not model.is_adaptable:
         return None
-    gentle = {"schedule": "constant", "learning_rate": _ADAPTING_RATE * settings.learning_rate}
-    settings = settings.model_copy(update=gentle | {"epochs": _ADAPTING_EPOCHS * settings.epochs})
+
+    settings = context.config.trainer
+    changes = {
+        "schedule": "constant",
+        "learning_rate": _ADAPTING_RATE * settings.learning_rate,
+        "epochs": _ADAPTING_EPOCHS * settings.epochs,
+    }
+    config = context.config.model_copy(update={"trainer": settings.model_copy(update=changes)})
 
     def loss(network: Network, batch: Batch) -> Tensor:
-        scores = network(batch.rows)
-        own = labels[batch.indices].to(scores.device)
-        return nn.functional.cross_entropy(
-            scores, own, ignore_index=NO_LABEL, reduction="none"
-        ).mean()
+        logits = network(batch.rows)
+        batch_labels = labels[batch.indices].to(logits.device)
+        losses = nn.functional.cross_entropy(
+            logits, batch_labels, ignore_index=NO_LABEL, reduction="none"
+        )
+        return losses.mean()
 
-    config = context.config.model_copy(update={"trainer": settings})
     try:
         return replace(context, config=config).train(weights, loss)[0]
-    except FloatingPointError:  # then there is none to offer
+    except FloatingPointError:
         return None

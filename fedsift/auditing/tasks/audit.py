@@ -1,6 +1,9 @@
-"""The audit's last exchange: each site gives its verdicts, and sends their totals."""
+"""Stage 5: the audit's last task, in which each site gives its verdicts and sends their totals.
 
-from collections.abc import Iterator
+The task leaves the verdicts in its context, and the node then writes them to the site's audit.csv.
+As this is also a run's last task, it calibrates the trained model and scores it on held-out rows.
+"""
+
 from dataclasses import astuple, dataclass, replace
 from typing import Annotated, Any
 
@@ -8,27 +11,22 @@ import numpy as np
 from pydantic import Field
 from scipy.special import softmax
 
-from fedsift.auditing.stages.beliefs import Grounds, unverifiable
+from fedsift.auditing.stages.beliefs import Beliefs, Grounds, unverifiable
 from fedsift.auditing.stages.bounds import NoiseBound
 from fedsift.auditing.stages.calibration import site_offsets
-from fedsift.auditing.stages.feedback import MIN_DECISIONS
 from fedsift.auditing.stages.sampling import Estimate
 from fedsift.auditing.stages.verdicts import MAX_CONFUSIONS, make_verdicts
-from fedsift.auditing.tasks import opinion as opinions
 from fedsift.auditing.tasks.alone import compare_alone
-from fedsift.auditing.tasks.judge import Judge, JudgeError, fit_judge, judge_by_model
-from fedsift.auditing.tasks.noise import model_logits
+from fedsift.auditing.tasks.judge import Judge
+from fedsift.auditing.tasks.opinion import Opinion, by_kernel_judge, by_model
+from fedsift.auditing.tasks.scores import model_logits
 from fedsift.auditing.tasks.site_regression import FITTED, LEVERAGES, TARGETS
-from fedsift.auditing.tasks.teaching import judged_rows, teach
+from fedsift.auditing.tasks.teaching import judged_rows
 from fedsift.client.context import AuditContext
-from fedsift.client.trainers.exchanges import propagate
 from fedsift.client.training import AnyModel
-from fedsift.config.schema import Config
 from fedsift.core.arrays import Array
 from fedsift.core.decisions import Decisions
-from fedsift.core.errors import some
 from fedsift.core.evidence import NO_LABEL, Labels, class_counts, single_labels
-from fedsift.core.federation import Federation
 from fedsift.core.result_fields import (
     BY_CLASS,
     ClassCounts,
@@ -38,31 +36,17 @@ from fedsift.core.result_fields import (
     RowCount,
     Share,
 )
-from fedsift.core.stats import label_counts
-from fedsift.core.strategy import TrainingOutcome
+from fedsift.core.site import Site
 from fedsift.core.task import task
-from fedsift.models.spec import ModelSpec
-from fedsift.reports.summary import what_was_marked
 
 LABEL_LIKELIHOODS = "likelihoods"
-"""In a site's state: n × C for its training rows, if a calibrated model was trained on those."""
-
-_KNOWN_SHARE = 0.95  # of the labels: if fewer are of classes that it knows, the judge is not used
-
-_UNLEARNED_MODEL = (
-    "The model agrees with the labels no better than chance, so it only ranks them. More rounds "
-    "or another model may help."
-)
-_UNLEARNED_COLUMNS = "The columns predict nothing about the label that could be told from chance."
-_UNSHARED = (
-    "Under privacy.epsilon, decisions replace their labels in the noisy sums. Beyond that, each "
-    "site's teach only its own audit."
-)
+"""In a site's state, if sift trained on them: n × C, each training label's probability by class."""
 
 Amount = Annotated[Number, Field(ge=0)]
 EstimateSums = tuple[Amount, Amount, Amount, Number, Amount, Amount, Amount, Amount, Amount]
 """The fields of an `Estimate`."""
 PairedCounts = tuple[RowCount, RowCount, RowCount, RowCount]
+"""The fields of a `Paired`."""
 
 
 @dataclass(frozen=True)
@@ -70,11 +54,12 @@ class AuditRequest:
     """Asks for a site's verdicts.
 
     Attributes:
+        model: The trained model.
         judge: None for a site that audits alone, by the model.
-        counts: The federation's given labels by class; None for a site alone.
-        shares: Under differential privacy, the noisy sum of the sites' class shares.
+        counts: C, the given labels of all sites, by class. None for a site that audits alone.
+        shares: C, for `audit_privately`: the noisy sum of the sites' class shares.
         calibrated: Whether the model needs no temperature.
-        with_offsets: Whether to fit the model to the site's own risks.
+        with_offsets: Whether to fit the model to how common each class is at the site.
         overall: What can be claimed of all sites' noise, for a review to show.
     """
 
@@ -89,7 +74,28 @@ class AuditRequest:
 
 @dataclass(frozen=True, kw_only=True)
 class AuditTotals:
-    """Its figures in result.json, the sums behind their intervals; a temperature and offsets."""
+    """Its figures in result.json, the sums behind their intervals, a temperature and offsets.
+
+    Attributes:
+        rows: The number of audited rows.
+        counts: C, the single labels by class.
+        relabel: The number of rows with the action "relabel".
+        review: The number with "review".
+        fill: The number with "fill".
+        confusions: The most common mistakes, each as true class, label and expected rows.
+        next_finds: The expected number of wrong labels at the head of the review queue.
+        no_evidence: The number of rows whose probabilities rest on no evidence, if there are any.
+        agreement: Cohen's κ between the judge and the labels.
+        temperature: The one at which the model is calibrated at this site.
+        offsets: C, which adapt the model's logits to this site: see `site_offsets`.
+        wrong: The estimate of how many single labels are wrong.
+        bound: The fields of the site's `NoiseBound`.
+        noisier: Whether it clearly has more wrong labels than the cleaner sites, also after
+            decisions have mended some.
+        right: With decisions, the estimate of how many held-out rows the model predicts correctly.
+        alone: The held-out rows, by whether the shared model and a local one are right.
+        adapted: Whether the site has written an adapted model.
+    """
 
     rows: RowCount
     counts: ClassCounts
@@ -104,54 +110,80 @@ class AuditTotals:
     agreement: Number | None = None
     temperature: Annotated[Number, Field(gt=0)] | None = None
     offsets: Annotated[list[Annotated[Number, Field(ge=-50, le=50)]], BY_CLASS] | None = None
-    wrong: EstimateSums  # of its single labels
-    bound: tuple[Amount, Share | None]  # the fields of a `NoiseBound`
+    wrong: EstimateSums
+    bound: tuple[Amount, Share | None]
     noisier: bool
-    right: EstimateSums | None = None  # of the predictions for its test rows, given decisions
-    alone: PairedCounts | None = None  # its test rows, by whether the shared and its own model err
-    adapted: bool = False  # whether it has written an adapted model
+    right: EstimateSums | None = None
+    alone: PairedCounts | None = None
+    adapted: bool = False
 
 
 @task
 def audit(context: AuditContext, request: AuditRequest) -> AuditTotals:
+    """Give each of the site's rows a verdict, and return their totals."""
     site = context.site
-    judge = request.judge or Judge()
-    if site.name in judge.missed or (judge.setup and FITTED not in site.state):
-        judge = Judge()
+    judge = _usable_judge(site, request.judge)
     counts = request.counts or class_counts(site.evidence).tolist()
     if judge.setup:
-        opinion = opinions.of_kernel_judge(context, judge, request.model, counts)
+        opinion = by_kernel_judge(context, judge, request.model, counts)
         site.forget(LEVERAGES, TARGETS)
     else:
-        opinion = opinions.of_model(context, judge, request.model, counts)
+        opinion = by_model(context, judge, request.model, counts)
 
     is_unverifiable = unverifiable(site.given.numpy(), request.counts, context.held)
     beliefs = replace(opinion.beliefs, kept=opinion.beliefs.kept | is_unverifiable)
     verdicts = make_verdicts(beliefs, site.evidence, site.decisions, site.seed, site.name)
     context.verdicts = verdicts
     if context.reviewable:
-        rows = judged_rows(site, judge, opinion.fitted, beliefs.posterior, opinion.inputs)
-        site_count = judge.assessment.site_count if judge.assessment else 0
-        overall = request.overall or NoiseBound()
-        context.grounds = Grounds(beliefs, rows, opinion.seen, overall, site_count)
+        context.grounds = _review_grounds(site, judge, opinion, beliefs, request.overall)
 
     figures = verdicts.totals() | _model_figures(context, request, opinion)
     figures["no_evidence"] = int(opinion.beliefs.kept.sum()) or None
     figures["noisier"] = beliefs.is_noisier and beliefs.bound.wrong_rows > verdicts.noise.mended
     if (site.given != NO_LABEL).any():
-        figures |= {"agreement": beliefs.agreement, "temperature": opinion.temperature}
+        figures["agreement"] = beliefs.agreement
+        figures["temperature"] = opinion.temperature
     return AuditTotals(**figures)
 
 
+@task
+def audit_privately(context: AuditContext, request: AuditRequest) -> None:
+    """Do `audit`, but send nothing. It is for runs in which no exact figure may leave a site.
+
+    All sites' label counts are estimated from the shares, as if each were as large as this one.
+    """
+    site_counts = class_counts(context.training.site.evidence)
+    estimated_counts = (np.array(request.shares) * site_counts.sum()).round().astype(int)
+    counts = np.maximum(estimated_counts, site_counts).tolist()
+    audit.run(context, AuditRequest(request.model, request.judge, counts))
+
+
+def _usable_judge(site: Site, judge: Judge | None) -> Judge:
+    """Return the run's judge if this site took part in it, and else one for auditing alone."""
+    if judge is None or site.name in judge.missed:
+        return Judge()
+    if judge.setup and FITTED not in site.state:
+        return Judge()
+    return judge
+
+
+def _review_grounds(
+    site: Site, judge: Judge, opinion: Opinion, beliefs: Beliefs, overall: NoiseBound | None
+) -> Grounds:
+    """Collect what a review needs, to update the verdicts without another run."""
+    rows = judged_rows(site, judge, opinion.fitted, beliefs.posterior, opinion.inputs)
+    site_count = judge.assessment.site_count if judge.assessment else 0
+    return Grounds(beliefs, rows, opinion.seen, overall or NoiseBound(), site_count)
+
+
 def _model_figures(
-    context: AuditContext, request: AuditRequest, opinion: opinions.Opinion
+    context: AuditContext, request: AuditRequest, opinion: Opinion
 ) -> dict[str, Any]:
-    """Fit the model to this site, and score it on the held-out rows."""
+    """Calibrate the model for this site, and score it. Return those fields of `AuditTotals`."""
     site = context.site
     logits, _ = model_logits(context, request.model)
-    predicted = logits.argmax(1)
     if site.graph:  # a node's class depends on its neighbours, so only its site can predict it
-        site.store({"predicted": predicted})
+        site.store({"predicted": logits.argmax(1)})
     context.temperature = 1 if request.calibrated else opinion.temperature
     calibrated = logits.numpy() / context.temperature
 
@@ -167,134 +199,28 @@ def _model_figures(
 
     held = slice(-context.held, None)
     if site.decisions:
+        predicted = calibrated[held].argmax(1)
         posterior = opinion.beliefs.posterior[held]
-        accuracy = _accuracy(calibrated[held].argmax(1), posterior, site.decisions[held])
-        figures["right"] = astuple(accuracy)
+        figures["right"] = astuple(_correct_predictions(predicted, posterior, site.decisions[held]))
+
     settings = context.training.config.audit
-    # Without all_rows, the only held rows are the decided ones, which are no fair sample.
+    # Without all_rows, the only held-out rows here are the decided ones, which are no fair sample.
     if settings.alone and settings.all_rows and request.counts:
         compare_alone(context, request.model, softmax(calibrated[held], axis=1))
     if context.alone:
-        figures |= {"alone": tuple(context.alone.shared), "adapted": bool(context.adapted)}
+        figures["alone"] = tuple(context.alone.shared)
+        figures["adapted"] = bool(context.adapted)
     return figures
 
 
-def _accuracy(predicted: Labels, posterior: Array, decisions: Decisions) -> Estimate:
-    """Estimate how many of these predictions are the true class, whatever their labels say."""
-    scored = (single_labels(decisions.before) != NO_LABEL) & ~decisions.dropped
-    right = np.where(decisions.fixed, decisions.answers == predicted, np.nan)[scored]
-    expected = posterior[np.arange(len(predicted)), predicted][scored]
-    estimate = Estimate.of(expected, right, np.isnan(right), decisions.weights[scored])
-    return replace(estimate, expected=estimate.expected + float(np.nansum(right)))
+def _correct_predictions(predicted: Labels, posterior: Array, decisions: Decisions) -> Estimate:
+    """Estimate how many of m predictions are the true class, whatever their labels say.
 
-
-@task
-def audit_privately(context: AuditContext, request: AuditRequest) -> None:
-    """Estimate the counts from the shares, as if every site were as large as this one."""
-    own_counts = class_counts(context.training.site.evidence)
-    estimated = (np.array(request.shares) * own_counts.sum()).round().astype(int)
-    counts = np.maximum(estimated, own_counts).tolist()
-    audit.run(context, AuditRequest(request.model, request.judge, counts))
-
-
-@dataclass(frozen=True)
-class Audits:
-    """What the server has of an audit.
-
-    Attributes:
-        totals: By site; none under differential privacy.
-        bound: What can be claimed of the noise at all of those sites together.
+    A decided row counts as right or wrong, and any other by its m × C ``posterior``.
     """
-
-    totals: dict[str, AuditTotals]
-    bound: NoiseBound
-    notes: list[str]
-
-
-def audit_sites(
-    federation: Federation, config: Config, spec: ModelSpec, outcome: TrainingOutcome
-) -> Audits:
-    """Fit a judge, unless the strategy has, and have the sites write their audits."""
-    propagate(federation, outcome.shared)
-    if outcome.class_shares is not None:  # under differential privacy
-        uses_kernel = config.audit.judge == "kernel" and outcome.judge
-        judge = outcome.judge if uses_kernel else None
-        request = AuditRequest(outcome.shared, judge, shares=outcome.class_shares)
-        if not federation.gather(audit_privately, request):
-            federation.fail("audit")
-        return Audits(
-            {}, NoiseBound(), [_UNSHARED] if config.data.decisions and uses_kernel else []
-        )
-
-    notes: list[str] = []
-    request = AuditRequest(outcome.shared)
-    if outcome.model is not None:  # otherwise each site has a model of its own
-        judge = _judge_for(federation, config, spec, outcome, notes)
-        assert judge.assessment
-        counts = label_counts(federation.sites)
-        is_cross_validated = judge.setup is not None
-        request = AuditRequest(
-            outcome.shared,
-            judge,
-            counts=counts,
-            calibrated=outcome.calibrated,
-            with_offsets=outcome.calibrated and spec.names_sites,
-            overall=judge.assessment.overall_bound(is_cross_validated),
-        )
-    totals = federation.gather(audit, request) or federation.fail("audit")
-
-    overall = NoiseBound()
-    if request.overall and len(totals) == len(federation.sites):
-        overall = request.overall
-    bound = overall.with_sites(NoiseBound(*site.bound) for site in totals.values())
-    marked = what_was_marked(vars(site) for site in totals.values())
-    return Audits(totals, bound, [*notes, *_judge_notes(request.judge or Judge(), config, marked)])
-
-
-def _judge_for(
-    federation: Federation,
-    config: Config,
-    spec: ModelSpec,
-    outcome: TrainingOutcome,
-    notes: list[str],
-) -> Judge:
-    """Return the kernel judge, if it is wanted and able, and else the model."""
-    if config.audit.judge == "kernel":
-        try:
-            judge: Judge | None = outcome.judge
-            if not judge:
-                judge = fit_judge(federation, spec, config.seed, all_rows=True).judge
-                judge = teach(federation, judge) if config.data.decisions else judge
-            assert judge.setup
-            counts = np.array(label_counts(federation.sites))
-            if counts @ (judge.setup.label_shares > 0) < _KNOWN_SHARE * counts.sum():
-                raise JudgeError("many labels are of classes that are too rare at every site")
-            return judge
-        except JudgeError as reason:
-            notes.append(f"The model judged the labels, as the kernel judge cannot: {reason}.")
-    try:
-        return judge_by_model(federation, outcome.shared)
-    except JudgeError:
-        federation.fail("audit")
-
-
-def _judge_notes(judge: Judge, config: Config, marked: str) -> Iterator[str]:
-    """``marked`` says what the audit did all the same."""
-    if judge.missed and judge.setup:
-        yield f"The model judged the labels at {some(judge.missed)}, for missing the kernel judge."
-    if judge.assessment and not judge.assessment.summary.learned:
-        yield f"{_UNLEARNED_COLUMNS if judge.setup else _UNLEARNED_MODEL} {marked}"
-    taught_by = judge.correction.rows
-    if taught_by:
-        yield f"{taught_by:,} decisions taught the judge, and so the audit at every site."
-    elif config.data.decisions and not judge.setup:
-        yield (
-            "The decisions fixed only their own rows, on which the model that judges has trained. "
-            "With audit.judge=kernel, they also teach the audit at every site."
-        )
-    elif config.data.decisions:
-        yield (
-            "The decisions fixed only their own rows. To teach the kernel judge takes "
-            f"{MIN_DECISIONS} on labelled training rows, from sites that each have "
-            f"{config.privacy.least_rows}."
-        )
+    is_scored = (single_labels(decisions.before) != NO_LABEL) & ~decisions.dropped
+    outcomes = np.where(decisions.fixed, decisions.answers == predicted, np.nan)[is_scored]
+    probabilities = posterior[np.arange(len(predicted)), predicted][is_scored]
+    is_undecided = np.isnan(outcomes)
+    estimate = Estimate.of(probabilities, outcomes, is_undecided, decisions.weights[is_scored])
+    return replace(estimate, expected=estimate.expected + float(np.nansum(outcomes)))

@@ -1,8 +1,11 @@
-"""The server's side of stages 1 to 3: fit the judge, and assess the labels by it.
+"""Stages 1 to 3 at the server: fit the judge, and assess the labels by it.
 
-The *kernel judge* has fixed random features, and so no encoder that could memorise. It blends two
-regressions. The shared one is exact, but needs Σ φφᵀ, and so may have only as many features as the
-rows can hide. The other is the sum of those that the sites fit for themselves, on many more.
+`fit_judge` fits the *kernel judge*. That has fixed random features, and so no encoder that could
+memorise a label. It blends two regressions. The shared one is exact, but needs Σ φφᵀ, and so may
+have only as many features as the rows can hide. The averaged one is the sum of those that the sites
+fit for themselves, on many more.
+
+`judge_by_model` takes the trained model's scores instead, and so has only stage 3 to do.
 """
 
 from dataclasses import dataclass, field, fields, replace
@@ -16,7 +19,8 @@ from fedsift.auditing.stages.assessment import Assessment, Summary, smoothed_sha
 from fedsift.auditing.stages.features import plan_features
 from fedsift.auditing.stages.feedback import Correction
 from fedsift.auditing.tasks import noise, regression
-from fedsift.auditing.tasks.site_regression import LEAST_LABELS, Setup, as_vectors
+from fedsift.auditing.tasks.inputs import as_vectors
+from fedsift.auditing.tasks.site_regression import MIN_LABELS, Setup
 from fedsift.client.training import SharedModel
 from fedsift.core.arrays import Array
 from fedsift.core.federation import Federation, Summed
@@ -34,25 +38,33 @@ JUDGE_TASKS = (
     noise.judge_survey,
     noise.judge_tallies,
 )
-MODEL_JUDGE_TASKS = (noise.model_survey, noise.model_tallies)
+"""The tasks that `fit_judge` calls."""
 
-_UNEQUAL = 0.15  # the relative deviation of the sites' reliabilities, from which they are used
-_MAX_ALIKE_ROWS = 4  # of a group: so many count as one row when the penalty is chosen
+MODEL_JUDGE_TASKS = (noise.model_survey, noise.model_tallies)
+"""The tasks that `judge_by_model` calls."""
+
+# Sites are weighted if their reliabilities' standard deviation is above this share of the mean.
+_MIN_RELIABILITY_SPREAD = 0.15
+# When the penalty is chosen, up to so many rows of a group count as one independent row.
+_MAX_ALIKE_ROWS = 4
 
 
 class JudgeError(Exception):
-    """The judge cannot be fitted; the message says why."""
+    """The judge cannot be fitted. The message says why."""
 
 
 @dataclass(frozen=True)
 class Judge:
-    """What turns a site's scores into verdicts.
+    """All that a site needs from the server, to turn its scores into verdicts.
+
+    The default is that of a site which audits alone, by the trained model.
 
     Attributes:
-        setup: That of the regressions, or None if the model gives the scores.
-        assessment: None if nothing more may be summed, so that each site assesses itself.
+        setup: That of the kernel judge's regressions, or None if the model gives the scores.
+        assessment: The totals of stage 3. None if nothing more may be summed, so that each site
+            assesses itself.
         missed: The sites that missed an exchange. Each audits alone, by the model.
-        correction: What decisions have taught it.
+        correction: What decisions have taught the judge, in stage 4.
     """
 
     setup: Setup | None = None
@@ -63,12 +75,14 @@ class Judge:
 
 @dataclass(frozen=True)
 class KernelJudge:
-    """A fitted judge, with what a model that is trained next can use of its sums.
+    """A fitted kernel judge, with those of its sums that help to train a model next.
 
     Attributes:
-        ridge: The shared regression.
-        column_gram: Σ xxᵀ of the centred and scaled columns that it has.
-        curve_gain: From `leave_one_out.signal_gain`, that of curves and interactions.
+        judge: What the sites are sent.
+        ridge: The shared regression's factored Gram matrix.
+        column_gram: Σ xxᵀ of the centred and scaled columns among the narrow features.
+        curve_gain: By what share curves and interactions raise the ratio of signal to noise, over
+            a linear regression: see `leave_one_out.signal_gain`.
     """
 
     judge: Judge
@@ -78,7 +92,15 @@ class KernelJudge:
 
 
 class SummingSites:
-    """Sums over the same sites again and again. One that misses a sum is left out from then on."""
+    """Runs a series of sums over the same sites. One that misses a sum is left out from then on.
+
+    Args:
+        federation: The way to the sites.
+        missed: Those to leave out from the start.
+
+    Attributes:
+        sites: The names of those that have answered every time so far.
+    """
 
     def __init__(self, federation: Federation, missed: list[str] | None = None) -> None:
         self._federation = federation
@@ -86,72 +108,79 @@ class SummingSites:
 
     @property
     def missed(self) -> list[str]:
+        """The sorted names of the sites that are left out."""
         return sorted(self._federation.sites.keys() - self.sites)
 
-    def sum(self, step: Task[Q, R], request: Q) -> Summed[R]:
-        """Return the sum, with NumPy's arrays in the place of tensors."""
-        summed = self._federation.sum(step, request, self.sites)
+    def sum(self, site_task: Task[Q, R], request: Q) -> Summed[R]:
+        """Return the sum of a task's results, with NumPy's arrays in the place of tensors.
+
+        Raises:
+            JudgeError: Too few sites have answered.
+        """
+        summed = self._federation.sum(site_task, request, self.sites)
         if not summed:
             raise JudgeError(self._federation.last_failure().rstrip("."))
         self.sites = list(summed.sites)
         return replace(summed, total=with_arrays(summed.total))
 
 
-def with_arrays(total: Any) -> Any:
-    """Turn the tensors among a dataclass's fields into NumPy's arrays."""
-    values = {each.name: getattr(total, each.name) for each in fields(total)}
-    return replace(total, **{name: v.numpy() for name, v in values.items() if torch.is_tensor(v)})
-
-
 def fit_judge(federation: Federation, spec: ModelSpec, seed: int, all_rows: bool) -> KernelJudge:
-    """Fit the kernel judge, in five exchanges.
+    """Fit the kernel judge, and assess the labels by it, in five exchanges.
+
+    Args:
+        federation: The way to the sites.
+        spec: Gives the shape of a row.
+        seed: The run's seed, from which the features are drawn.
+        all_rows: Whether the held-out rows take part. They must not if a model is to be trained.
 
     Raises:
-        JudgeError: The rows cannot be judged so, or too few sites have answered.
+        JudgeError: The rows cannot be judged in this way, or too few sites have answered.
     """
     if all(site.featureless for site in federation.sites.values()):
         raise JudgeError("the rows have no features")
     sites = SummingSites(federation)
 
-    # Stage 1: the features.
+    # Stage 1: plan the features.
     input_width = as_vectors(np.zeros([1, *spec.architecture.shape], np.uint8), seed).size
     inputs = sites.sum(regression.judge_inputs, regression.InputsRequest(input_width, all_rows))
-    rows = inputs.total.rows
-    if rows < LEAST_LABELS:
-        raise JudgeError(f"fewer than {LEAST_LABELS} rows have a single label")
-    setup = _setup_for(inputs, seed, all_rows)
-    shares = setup.label_shares
-
-    # Stage 2: the scores.
-    total = sites.sum(regression.judge_gram, setup).total
-    gram = unpack_triangles(torch.from_numpy(total.gram)).numpy()
-    sums = leave_one_out.RegressionSums(gram, total.moments, rows * float(1 - shares @ shares))
-    # A group's rows predict each other, which would pass for a good fit.
-    independent_rows = max(float(inputs.total.groups[0]), rows / _MAX_ALIKE_ROWS)
+    row_count = inputs.total.rows
+    if row_count < MIN_LABELS:
+        raise JudgeError(f"fewer than {MIN_LABELS} rows have a single label")
+    setup = _plan_regressions(inputs, seed, all_rows)
     narrow = setup.features.narrow
-    ridge, errors = leave_one_out.cross_validate(sums, independent_rows, narrow.kernels())
-    weights = ridge.solve(total.moments).astype(np.float32), total.weights.astype(np.float32)
-    solutions = regression.Solutions(setup, ridge, *weights, usual_error=min(errors) / rows)
-    tried = sites.sum(regression.judge_errors, solutions).total
-    products = tried.products
-    blend, blended_error = leave_one_out.fit_blend(products)
-    mean_weight, mean_square = tried.reliability / rows
-    reweighted = None
-    if mean_square > (1 + _UNEQUAL**2) * mean_weight**2:
-        reweighted = ridge.solve(tried.moments).astype(np.float32)
 
-    # Stage 3: the noise.
-    largest = next((name for name, site in inputs.sites.items() if 2 * site["rows"] > rows), None)
-    survey = sites.sum(noise.judge_survey, noise.Blend(setup, blend, largest, reweighted)).total
-    summary = Summary.of(survey, smoothed_shares(rows * shares))
-    tallies = sites.sum(noise.judge_tallies, noise.RegressionSummary(setup, summary)).total
+    # Stage 2: solve both regressions.
+    gram_sums = sites.sum(regression.judge_gram, setup).total
+    sums = _shared_regression_sums(gram_sums, setup)
+    # A group's rows predict each other, which would pass for a good fit.
+    independent_rows = max(float(inputs.total.groups[0]), row_count / _MAX_ALIKE_ROWS)
+    ridge, kernel_errors = leave_one_out.cross_validate(sums, independent_rows, narrow.kernels())
+    solutions = regression.ErrorsRequest(
+        setup,
+        ridge,
+        shared_weights=ridge.solve(gram_sums.moments).astype(np.float32),
+        averaged_weights=gram_sums.weights.astype(np.float32),
+        usual_error=min(kernel_errors) / row_count,
+    )
+
+    # Still stage 2: blend them by their leave-one-out errors.
+    error_sums = sites.sum(regression.judge_errors, solutions).total
+    blend_weights, blended_error = leave_one_out.fit_blend(error_sums.products)
+    reweighted = _weights_by_reliability(ridge, error_sums, row_count)
+    blend = noise.Blend(setup, blend_weights, _majority_site(inputs), reweighted)
+
+    # Stage 3: assess the noise.
+    survey = sites.sum(noise.judge_survey, blend).total
+    summary = Summary.of(survey, smoothed_shares(row_count * setup.label_shares))
+    tallies = sites.sum(noise.judge_tallies, noise.TalliesRequest(setup, summary)).total
     judge = Judge(setup, Assessment(summary, tallies, len(sites.sites)), sites.missed)
 
-    columns = slice(1, 1 + len(narrow.columns))
-    linear_error = errors[0] / max(sums.squares, 1e-9)
-    curved_error = blended_error / max(products[-1, -1], 1e-9)
-    curve_gain = leave_one_out.signal_gain(linear_error, float(curved_error), rows)
-    return KernelJudge(judge, ridge, gram[columns, columns], curve_gain)
+    # For a model that is trained next. Both errors are shares of the targets' sum of squares.
+    linear_error = kernel_errors[0] / max(sums.squares, 1e-9)
+    curved_error = blended_error / max(error_sums.products[-1, -1], 1e-9)
+    curve_gain = leave_one_out.signal_gain(linear_error, float(curved_error), row_count)
+    columns = slice(1, 1 + len(narrow.columns))  # they follow the constant feature
+    return KernelJudge(judge, ridge, sums.gram[columns, columns], curve_gain)
 
 
 def judge_by_model(federation: Federation, model: SharedModel) -> Judge:
@@ -161,25 +190,65 @@ def judge_by_model(federation: Federation, model: SharedModel) -> Judge:
         JudgeError: Too few sites have answered.
     """
     sites = SummingSites(federation)
-    request = noise.TrainedModel(model, label_counts(federation.sites))
+    request = noise.ModelJudgeRequest(model, label_counts(federation.sites))
     survey = sites.sum(noise.model_survey, request).total
     summary = Summary.of(survey, smoothed_shares(np.array(request.counts)))
     tallies = sites.sum(noise.model_tallies, replace(request, summary=summary)).total
-    return Judge(None, Assessment(summary, tallies, len(sites.sites)), sites.missed)
+    return Judge(assessment=Assessment(summary, tallies, len(sites.sites)), missed=sites.missed)
 
 
-def _setup_for(inputs: Summed[regression.InputSums], seed: int, all_rows: bool) -> Setup:
+def with_arrays(total: Any) -> Any:
+    """Return a copy of a dataclass in which the tensors have become NumPy's arrays."""
+    arrays = {}
+    for total_field in fields(total):
+        value = getattr(total, total_field.name)
+        if torch.is_tensor(value):
+            arrays[total_field.name] = value.numpy()
+    return replace(total, **arrays)
+
+
+def _plan_regressions(inputs: Summed[regression.InputSums], seed: int, all_rows: bool) -> Setup:
+    """Choose as many features as the rows can hide, from the sums of their columns."""
     total = inputs.total
     mean = total.sums / total.rows
     variances = (total.squares / total.rows - mean**2).clip(min=0)
     site_rows = [site["rows"] for site in inputs.sites.values()]
+    hidden_rows = hiding.anonymity_set_size(site_rows) / hiding.copies_per_row(total.sketch)
     features = plan_features(
         seed,
         mean.astype(np.float32),
         variances.astype(np.float32),
         nonzero_shares=total.nonzero / total.rows,
         rows=total.rows,
-        hidden_rows=hiding.anonymity_set_size(site_rows) / hiding.copies_per_row(total.sketch),
+        hidden_rows=hidden_rows,
         classes=len(total.counts),
     )
     return Setup(features, total.counts / total.rows, all_rows)
+
+
+def _shared_regression_sums(
+    gram_sums: regression.GramSums, setup: Setup
+) -> leave_one_out.RegressionSums:
+    """Unpack Σ φφᵀ, and add Σ ‖y‖². For centred one-hot labels, that follows from their shares."""
+    gram = unpack_triangles(torch.from_numpy(gram_sums.gram)).numpy()
+    target_squares = setup.features.rows * float(1 - setup.label_shares @ setup.label_shares)
+    return leave_one_out.RegressionSums(gram, gram_sums.moments, target_squares)
+
+
+def _weights_by_reliability(
+    ridge: RidgeSolver, error_sums: regression.ErrorSums, row_count: int
+) -> Array | None:
+    """Solve the shared regression with reliable sites counting for more, if the sites differ."""
+    mean, mean_square = error_sums.reliability / row_count
+    sites_differ = mean_square > (1 + _MIN_RELIABILITY_SPREAD**2) * mean**2
+    if not sites_differ:
+        return None
+    return ridge.solve(error_sums.moments).astype(np.float32)
+
+
+def _majority_site(inputs: Summed[regression.InputSums]) -> str | None:
+    """Return the name of the site that has more than half of the rows, if any has."""
+    for name, site in inputs.sites.items():
+        if 2 * site["rows"] > inputs.total.rows:
+            return name
+    return None

@@ -1,54 +1,72 @@
-"""A site's part in the judge's regressions: its sums, and its rows' outputs without themselves."""
+"""Stage 2 at a site: its part in the kernel judge's ridge regressions.
+
+Each regression predicts a row's *target* y, which is its one-hot label less the labels' shares.
+
+- The *shared* regression is that of the pooled rows. It is solved from the sums Σ φφᵀ and Σ φyᵀ,
+  so it has only the narrow features, which the rows can hide.
+- The *averaged* regression has the wide features. Each site fits a *local* regression to its own
+  rows, and the server adds up their weights. The blend of the two regressions sets its scale.
+- More local regressions never leave the site: see `SiteRegression.blend_with_local`.
+
+A row's *outputs* are what a regression would predict for it, had it never seen that row or its
+group. `stages.leave_one_out` has the formulas. *Jitter* is the noise that keeps single rows from
+being read out of a sum: see `privacy.hiding`.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
 
 from fedsift.auditing.stages import leave_one_out
 from fedsift.auditing.stages.features import MAX_COLUMNS, Expansion, FeaturePlan, max_waves
-from fedsift.auditing.stages.leave_one_out import Blocks, group_blocks, leave_rows_out
-from fedsift.auditing.stages.texture import texture_features
+from fedsift.auditing.stages.leave_one_out import Blocks, RowIndices, group_blocks, leave_rows_out
+from fedsift.auditing.tasks.inputs import judged_inputs
 from fedsift.client.context import AuditContext
 from fedsift.core.arrays import Array
 from fedsift.core.evidence import NO_LABEL, Labels
-from fedsift.core.lazy_rows import HELD_BYTES, LazyRows, as_rows
 from fedsift.core.seeds import generator
 from fedsift.core.site import Site
-from fedsift.data.images.given_tensors import as_images
-from fedsift.data.site_data import Features
-from fedsift.data.tables import Indices
-from fedsift.methods.pta import Diffusion
 from fedsift.methods.ridge import RidgeSolver
 from fedsift.privacy import hiding
 
-# In a site's state:
-FITTED = "judge.fitted"  # n × C, the judge's output for each row, without that row's label
-LEVERAGES = "judge.leverages"  # in the shared regression: see `leave_one_out.with_blocks`
-TARGETS = "judge.targets"  # n × C, those last sent, less the shares of the labels
-OWN_PART = "judge.own"  # n × C, what leaving each row out changes in the site's own regression
-PARTS = "judge.parts"  # 2 × n × C, the outputs of the shared and of the averaged regression
+# Keys of a site's state, which carries these arrays from one task to the next.
 
-LEAST_LABELS = 10  # for a regression
+FITTED = "judge.fitted"
+"""n × C, the judge's final outputs plus the labels' shares. They are roughly probabilities."""
 
-_OWN_PENALTY = 1.0  # small, as averaging takes out what scatters
-_LONE_LEVERAGE = 0.9  # that of a row which is like no other
-_RENAMING_FACTOR = 3  # see `SiteRegression.with_own`
+LEVERAGES = "judge.leverages"
+"""The rows' leverages in the shared regression, as `leave_one_out.append_hat_blocks` gives them."""
+
+TARGETS = "judge.targets"
+"""n × C, the targets in the last Σ φyᵀ that the site sent."""
+
+LOCAL_CHANGES = "judge.own"
+"""n × C, how leaving each row out of the site's local regression changes that row's output."""
+
+BOTH_OUTPUTS = "judge.parts"
+"""2 × n × C, the outputs of the shared and of the averaged regression."""
+
+MIN_LABELS = 10
+"""The number of labelled rows that a regression needs."""
+
+_LOCAL_PENALTY = 1.0  # small, as averaging over the sites takes out what scatters
+_OUTLIER_LEVERAGE = 0.9  # that of a row which is like no other
+_RENAMING_FACTOR = 3  # see `SiteRegression.blend_with_local`
 
 # Limits of time and memory.
-_MAX_OWN_ROWS = 8192
+_MAX_LOCAL_ROWS = 8192
 _BLOCK_ROWS = 2048
 
 
 @dataclass(frozen=True)
 class Setup:
-    """What every request to the judge's regressions starts with.
+    """What all sites must agree on for the regressions. Every later request includes it.
 
     Attributes:
+        features: The plan of the narrow and the wide features.
         label_shares: C, among the rows in the sums; 0 for a class that every site withholds.
         all_rows: Whether the held-out rows take part. They do not if a model is to be trained.
     """
@@ -58,40 +76,26 @@ class Setup:
     all_rows: bool
 
 
-def as_vectors(features: Features, seed: int) -> Array:
-    """Return a table's rows as they are, and images as fixed random features of their patches."""
-    if features.ndim == 2:
-        return features
-    return texture_features(as_rows(as_images(features)), generator(seed, "texture"))
+def summed_rows(context: AuditContext, all_rows: bool) -> RowIndices:
+    """Return the indices of the rows that enter the regressions.
+
+    Those have a single label, are no copy of another row, and are of a class that has enough rows
+    here to be sent. Held-out rows are among them only with ``all_rows``.
+    """
+    site = context.site if all_rows else context.training.site
+    labels = _labels_without_copies(site.unreviewed())
+    is_labelled = labels != NO_LABEL
+    class_counts = np.bincount(labels[is_labelled], minlength=site.evidence.shape[1])
+    is_common = context.limits.allows_sum(class_counts)
+    return np.flatnonzero(is_common[labels] & is_labelled)
 
 
-def judged_inputs(site: Site) -> Array:
-    """Return the n × d rows as the judge sees them. A node is blended with its neighbours here."""
-
-    def make() -> Array:
-        rows = as_vectors(site.prepared, site.seed)
-        if not site.graph:
-            return rows
-        diffusion = Diffusion(site.graph.inner).matrix.astype(np.float32)
-        return np.asarray(diffusion @ (diffusion @ rows))
-
-    def on_disk() -> TemporaryDirectory[str]:
-        folder = TemporaryDirectory(prefix="fedsift-")  # which lasts as long as the cache
-        np.save(Path(folder.name, "inputs.npy"), make())
-        return folder
-
-    if not has_many_images(site):
-        return site.cached("judge's inputs", make)
-    return np.asarray(np.load(Path(site.cached("judge's inputs", on_disk).name, "inputs.npy")))
+def group_ids(site: Site, rows: RowIndices) -> RowIndices:
+    """Return a number for each of these rows' groups. Without groups, each row is its own."""
+    return site.groups.firsts[rows] if site.groups else rows
 
 
-def has_many_images(site: Site) -> bool:
-    """Say whether the judge's inputs of all sites might not fit into memory."""
-    rows: object = site.features
-    return isinstance(rows, LazyRows) and (not rows.random or rows.nbytes > HELD_BYTES)
-
-
-def without_copies(site: Site) -> Labels:
+def _labels_without_copies(site: Site) -> Labels:
     """Return the given labels, with none for a row that is a copy of another."""
     labels = site.given.numpy()
     if site.groups and site.groups.copies:
@@ -99,17 +103,18 @@ def without_copies(site: Site) -> Labels:
     return labels
 
 
-def summed_rows(context: AuditContext, all_rows: bool) -> Indices:
-    """Return those that enter the regressions: no copy, and none of a class too rare here."""
-    site = context.site if all_rows else context.training.site
-    labels = without_copies(site.unreviewed())
-    counts = np.bincount(labels[labels != NO_LABEL], minlength=site.evidence.shape[1])
-    is_common = context.limits.allows_sum(counts)
-    return np.flatnonzero(is_common[labels] & (labels != NO_LABEL))
-
-
 class SiteRegression:
-    """Arrays by row cover all of a site's rows, also those that take no part in the sums."""
+    """One site's terms of the regressions' sums, and its rows' outputs.
+
+    Targets and outputs are n × C. They cover all of the site's rows, also those in no sum.
+
+    Attributes:
+        plan: That of the features.
+        label_shares: C, over all sites.
+        site: The site, with its labels as they were before any decision.
+        inputs: n × d, from `judged_inputs`.
+        rows: The indices of the rows in the sums, from `summed_rows`.
+    """
 
     def __init__(self, setup: Setup, context: AuditContext) -> None:
         self.plan = setup.features
@@ -118,147 +123,194 @@ class SiteRegression:
         self.inputs = judged_inputs(self.site)
         self.rows = summed_rows(context, setup.all_rows)
 
-    def stored(self, name: str) -> Array:
-        return self.site.state[name].numpy()
-
-    def store(self, name: str, array: Array) -> None:
-        self.site.store({name: torch.from_numpy(np.ascontiguousarray(array, np.float32))})
-
-    def as_fitted(self, outputs: Array) -> Array:
-        """Add the label shares back. A copy gets the outputs of its first row, the one left out."""
-        groups = self.site.groups
-        if groups and groups.copies:
-            outputs = outputs[groups.firsts]
-        return np.asarray(self.label_shares + outputs)
+    # What the site sends
 
     def given_targets(self) -> Array:
+        """Return the targets of the given labels."""
         return np.asarray(self.site.evidence - self.label_shares, np.float32)
 
     def jittered(self, targets: Array, purpose: str) -> Array:
-        noise = self._rng(purpose).standard_normal(targets.shape, np.float32)
+        """Return the targets with jitter. The same ``purpose`` always gives the same draw."""
+        noise = self._jitter_generator(purpose).standard_normal(targets.shape, np.float32)
         return np.asarray(targets + self.plan.jitter * noise)
 
     def gram(self) -> Array:
-        """Return the shared regression's Σ φφᵀ, with jitter on each φ."""
-        rng = self._rng("gram")
+        """Return the site's D × D term of the shared regression's Σ φφᵀ, with jitter on each φ."""
+        rng = self._jitter_generator("gram")
         deviations = self.plan.jitter * self.plan.narrow.sizes(self.plan.usual_value)
         gram = np.zeros((len(deviations), len(deviations)))
-        for features, _ in self._blocks(self.plan.narrow, self.rows):
+        for features, _ in self._feature_blocks(self.plan.narrow, self.rows):
             features += deviations * rng.standard_normal(features.shape, np.float32)
             gram += features.T @ features
         return gram
 
     def moments(self, targets: Array) -> Array:
-        """Return the shared regression's Σ φyᵀ, and keep the targets to leave them out later."""
+        """Return the site's D × C term of the shared regression's Σ φyᵀ.
+
+        The targets are stored, as `shared_outputs` must take these very ones out again.
+        """
         self.store(TARGETS, targets)
         moments = np.zeros((self.plan.narrow.width, targets.shape[1]))
-        for features, block in self._blocks(self.plan.narrow, self.rows):
+        for features, block in self._feature_blocks(self.plan.narrow, self.rows):
             moments += features.T @ targets[block]
         return moments
 
-    def own_weights(self, targets: Array) -> Array:
-        """Return the site's part of the averaged regression."""
-        weights, own_part = self._own_regression(self.plan.wide, targets, _OWN_PENALTY)
-        self.store(OWN_PART, own_part)
+    def local_weights(self, targets: Array) -> Array:
+        """Return the site's term of the averaged regression, and store its `LOCAL_CHANGES`."""
+        weights, changes = self._fit_local(self.plan.wide, targets, _LOCAL_PENALTY)
+        self.store(LOCAL_CHANGES, changes)
         return weights
 
-    def store_leverages(self, ridge: RidgeSolver) -> None:
-        leverages = np.zeros(len(self.inputs))
-        for features, block in self._blocks(self.plan.narrow, self.rows):
-            leverages[block] = ridge.leverages(features)
+    # The rows' outputs
 
-        def hat(places: Indices) -> Array:
-            whitened = self.plan.narrow(self.inputs[places.ravel()]) @ ridge.root
-            whitened = whitened.reshape(*places.shape, ridge.root.shape[1])
+    def store_leverages(self, ridge: RidgeSolver) -> None:
+        """Store the `LEVERAGES`, given the shared regression's factored Gram matrix."""
+        diagonal = np.zeros(len(self.inputs))
+        for features, block in self._feature_blocks(self.plan.narrow, self.rows):
+            diagonal[block] = ridge.leverages(features)
+
+        def hat_blocks(groups: RowIndices) -> Array:
+            whitened = self.plan.narrow(self.inputs[groups.ravel()]) @ ridge.root
+            whitened = whitened.reshape(*groups.shape, ridge.root.shape[1])
             return np.asarray(whitened @ whitened.mT)
 
-        self.store(
-            LEVERAGES, leave_one_out.append_hat_blocks(leverages, self._groups_left_out, hat)
-        )
+        leverages = leave_one_out.append_hat_blocks(diagonal, self._groups_left_out, hat_blocks)
+        self.store(LEVERAGES, leverages)
 
     def shared_outputs(self, weights: Array) -> Array:
-        """Return the shared regression's n × C outputs, each without the row itself.
+        """Return the outputs of the shared regression, whose weights solve the last `moments`.
 
-        It has nothing to say of a row that is like no other, where the jitter would be blown up.
+        They are 0 for a row that is like no other, where leaving it out would blow the jitter up.
         """
         leverages = self.stored(LEVERAGES)
-        fitted = self._outputs(self.plan.narrow, weights)
+        fitted = self._predict(self.plan.narrow, weights)
         outputs = leave_rows_out(fitted, self.stored(TARGETS), leverages, self._groups_left_out)
-        return np.where(leverages[: len(outputs), None] < _LONE_LEVERAGE, outputs, 0)
+        return np.where(leverages[: len(outputs), None] < _OUTLIER_LEVERAGE, outputs, 0)
 
     def averaged_outputs(self, weights: Array) -> Array:
-        """Return the same for the sum of the sites' own regressions."""
-        return np.asarray(self._outputs(self.plan.wide, weights) + self.stored(OWN_PART))
+        """Return the outputs of the averaged regression, given the sum of all `local_weights`.
 
-    def with_own(self, outputs: Array, trust: float = 1) -> Array:
+        Only this site's term has seen its rows, so only that term changes when one is left out.
+        """
+        return np.asarray(self._predict(self.plan.wide, weights) + self.stored(LOCAL_CHANGES))
+
+    def blend_with_local(self, outputs: Array, trust: float = 1) -> Array:
         """Blend in regressions that stay at the site, and so may have any number of features.
 
         They would also learn mistakes that the site makes time and again, such as calling one class
-        by another's name. So they must gain far more than such renaming explains.
+        by another's name. So they are used only if they gain far more than such renaming explains.
 
         Args:
             outputs: n × C, from what the sites have shared.
-            trust: From 0 to 1, how far those are more than privacy noise.
+            trust: From 0 to 1, how far those are more than privacy noise. The lower it is, the less
+                the local regressions have to gain.
+
+        Returns:
+            The blended n × C outputs, or ``outputs`` as they are.
         """
         rows = self.rows
-        if len(rows) < LEAST_LABELS:
+        if len(rows) < MIN_LABELS:
             return outputs
         targets = self.given_targets()
-        own_outputs = []
-        for waves in (0, max_waves(self.plan.inputs)):
-            expansion = self.plan.expansion(MAX_COLUMNS, waves, "own")
-            for penalty in (_OWN_PENALTY, 10 * _OWN_PENALTY):
-                weights, own_part = self._own_regression(expansion, targets, penalty)
-                own_outputs.append(self._outputs(expansion, weights) + own_part)
+        local_outputs = self._local_outputs(targets)
 
-        given = targets[rows] - targets[rows].mean(0)
-        shared = outputs[rows] - outputs[rows].mean(0)
-        _, renamed = leave_one_out.fit_ridge(shared, given, _OWN_PENALTY)
+        # A regression from the shared outputs to the labels can do no more than rename classes.
+        centred_targets = _centred(targets[rows])
+        shared = _centred(outputs[rows])
+        _, renamed = leave_one_out.fit_ridge(shared, centred_targets, _LOCAL_PENALTY)
 
-        def error_with(*more: Array) -> float:
-            centred = [shared, *(each - each.mean(0) for each in more)]
-            return leave_one_out.fit_blend(leave_one_out.inner_products(centred, given))[1]
+        def error_with(extra_outputs: list[Array]) -> float:
+            candidates = [shared, *(_centred(extra) for extra in extra_outputs)]
+            products = leave_one_out.inner_products(candidates, centred_targets)
+            _, error = leave_one_out.fit_blend(products)
+            return error
 
-        gain = error_with() - error_with(*(own[rows] for own in own_outputs))
-        gain_by_renaming = error_with() - error_with(renamed)
+        shared_error = error_with([])
+        gain = shared_error - error_with([local[rows] for local in local_outputs])
+        gain_by_renaming = shared_error - error_with([renamed])
         if gain < trust * _RENAMING_FACTOR * gain_by_renaming:
             return outputs
-        parts = [outputs, *own_outputs]
-        inner = leave_one_out.inner_products([part[rows] for part in parts], targets[rows])
-        return np.tensordot(leave_one_out.fit_blend(inner)[0], parts, 1)
 
-    def _groups(self, rows: Indices) -> Indices:
-        return self.site.groups.firsts[rows] if self.site.groups else rows
+        parts = [outputs, *local_outputs]
+        products = leave_one_out.inner_products([part[rows] for part in parts], targets[rows])
+        blend_weights, _ = leave_one_out.fit_blend(products)
+        return np.tensordot(blend_weights, parts, 1)
 
-    @cached_property
-    def _groups_left_out(self) -> Blocks:
-        return [self.rows[places] for places in group_blocks(self._groups(self.rows))]
+    def as_fitted(self, outputs: Array) -> Array:
+        """Add the labels' shares back to outputs, which gives the form of `FITTED`.
 
-    def _rng(self, purpose: str) -> np.random.Generator:
-        """Nobody else can repeat its draws, and the same rows always do."""
-        secrets = self.inputs[self.rows], self.site.given.numpy()[self.rows]
-        return hiding.private_generator(f"{self.plan.seed} {self.site.name} {purpose}", *secrets)
+        A copy gets the outputs of its group's first row, as that is the one which was left out.
+        """
+        groups = self.site.groups
+        if groups and groups.copies:
+            outputs = outputs[groups.firsts]
+        return np.asarray(self.label_shares + outputs)
 
-    def _blocks(self, expansion: Expansion, rows: Indices) -> Iterator[tuple[Array, Indices]]:
-        """Yield Φ for some of these rows at a time, and their places."""
+    # The site's state
+
+    def store(self, key: str, array: Array) -> None:
+        """Keep an array for later tasks, in float32."""
+        self.site.store({key: torch.from_numpy(np.ascontiguousarray(array, np.float32))})
+
+    def stored(self, key: str) -> Array:
+        """Return an array that a task has stored."""
+        return self.site.state[key].numpy()
+
+    def _local_outputs(self, targets: Array) -> list[Array]:
+        """Return the outputs of four local regressions: linear or with waves, at two penalties."""
+        outputs = []
+        for waves in (0, max_waves(self.plan.inputs)):
+            expansion = self.plan.expansion(MAX_COLUMNS, waves, "own")
+            for penalty in (_LOCAL_PENALTY, 10 * _LOCAL_PENALTY):
+                weights, changes = self._fit_local(expansion, targets, penalty)
+                outputs.append(self._predict(expansion, weights) + changes)
+        return outputs
+
+    def _fit_local(
+        self, expansion: Expansion, targets: Array, penalty: float
+    ) -> tuple[Array, Array]:
+        """Fit a ridge regression to this site's rows alone, or to a sample if they are many.
+
+        Returns:
+            The D × C weights, and n × C: how leaving each row out changes that row's prediction.
+        """
+        changes = np.zeros_like(targets)
+        has_features = expansion.width > 1  # beside the constant
+        if not (len(self.rows) and has_features):
+            return np.zeros((expansion.width, targets.shape[1])), changes
+        rng = generator(self.plan.seed, "own", self.site.name)
+        rows = rng.permutation(self.rows)[:_MAX_LOCAL_ROWS]
+        features = expansion(self.inputs[rows])
+        blocks = group_blocks(group_ids(self.site, rows))
+        weights, outputs = leave_one_out.fit_ridge(features, targets[rows], penalty, blocks)
+        changes[rows] = outputs - features @ weights
+        return weights, changes
+
+    def _predict(self, expansion: Expansion, weights: Array) -> Array:
+        """Return ΦW for all n rows, with none left out."""
+        blocks = self._feature_blocks(expansion, np.arange(len(self.inputs)))
+        return np.vstack([features @ weights for features, _ in blocks])
+
+    def _feature_blocks(
+        self, expansion: Expansion, rows: RowIndices
+    ) -> Iterator[tuple[Array, RowIndices]]:
+        """Yield Φ for a block of these rows at a time, with the block's indices."""
         for block in np.array_split(rows, len(rows) // _BLOCK_ROWS + 1):
             yield expansion(self.inputs[block]), block
 
-    def _outputs(self, expansion: Expansion, weights: Array) -> Array:
-        blocks = self._blocks(expansion, np.arange(len(self.inputs)))
-        return np.vstack([features @ weights for features, _ in blocks])
+    @cached_property
+    def _groups_left_out(self) -> Blocks:
+        """The rows that are left out together, by their indices among all n rows."""
+        blocks = group_blocks(group_ids(self.site, self.rows))
+        return [self.rows[positions] for positions in blocks]
 
-    def _own_regression(
-        self, expansion: Expansion, targets: Array, penalty: float
-    ) -> tuple[Array, Array]:
-        """Return its weights, and what leaving each row out changes in that row's output."""
-        own_part = np.zeros_like(targets)
-        if not len(self.rows) or expansion.width == 1:
-            return np.zeros((expansion.width, targets.shape[1])), own_part
-        rng = generator(self.plan.seed, "own", self.site.name)
-        rows = rng.permutation(self.rows)[:_MAX_OWN_ROWS]
-        features = expansion(self.inputs[rows])
-        blocks = group_blocks(self._groups(rows))
-        weights, outputs = leave_one_out.fit_ridge(features, targets[rows], penalty, blocks)
-        own_part[rows] = outputs - features @ weights
-        return weights, own_part
+    def _jitter_generator(self, purpose: str) -> np.random.Generator:
+        """Return a generator that the site's rows seed, so nobody else can repeat its draws."""
+        inputs = self.inputs[self.rows]
+        labels = self.site.given.numpy()[self.rows]
+        name = f"{self.plan.seed} {self.site.name} {purpose}"
+        return hiding.private_generator(name, inputs, labels)
+
+
+def _centred(array: Array) -> Array:
+    return np.asarray(array - array.mean(0))

@@ -1,10 +1,15 @@
-"""Decisions teach the kernel judge: the sums of `stages.feedback`, over the federation."""
+"""Stage 4: decisions at any site teach the kernel judge, and so the audit at every site.
+
+`stages.feedback` fits the correction, and needs three kinds of sum over the decided rows. Each is a
+task here. `teach` runs that fit at the server, with an exchange for each sum.
+"""
 
 import math
 from dataclasses import dataclass, replace
 from typing import Annotated
 
 import numpy as np
+from typing_extensions import override
 
 from fedsift.auditing.stages import feedback
 from fedsift.auditing.stages.bounds import Mask
@@ -15,9 +20,10 @@ from fedsift.auditing.stages.feedback import (
     JudgedRows,
     NewtonSums,
 )
+from fedsift.auditing.tasks.inputs import judged_inputs
 from fedsift.auditing.tasks.judge import Judge, with_arrays
-from fedsift.auditing.tasks.noise import judged_by_regression
-from fedsift.auditing.tasks.site_regression import FITTED, judged_inputs
+from fedsift.auditing.tasks.scores import judged_by_regression
+from fedsift.auditing.tasks.site_regression import FITTED
 from fedsift.client.context import AuditContext
 from fedsift.core.arrays import Array
 from fedsift.core.decisions import Decisions
@@ -28,89 +34,126 @@ from fedsift.core.site import Site
 from fedsift.core.task import Q, R, Task, task
 from fedsift.privacy import hiding
 
-_JITTER = 0.7  # of a usual value; a residual is √2 at most, so a row shows to half a deviation
+# The deviation of the jitter on the summed moments, relative to a usual value. A residual's length
+# is √2 at most, so a row can be estimated to half a standard deviation at best.
+_JITTER = 0.7
+
+
+# At a site: the rows that a correction is learned from, and applied to.
 
 
 def judged_rows(
-    site: Site, judge: Judge, fitted: Array, believed: Array, inputs: Array | None = None
+    site: Site, judge: Judge, fitted: Array, posterior: Array, inputs: Array | None = None
 ) -> JudgedRows:
-    """Return the site's first rows, as many as are ``believed``, without any decisions.
+    """Return the site's first m rows in the form that a correction takes, without any decisions.
 
-    They are described by ``inputs``, or by default as the kernel judge sees them.
-    Where the sites have not summed their rows, its own give the scales.
+    Args:
+        site: All of its n rows.
+        judge: Gives the scales of all sites' rows. Where it has none, this site's rows give them.
+        fitted: n × C, the judge's outputs.
+        posterior: m × C, from stage 3.
+        inputs: n × d, which describe the rows. By default they are the kernel judge's.
     """
     site = site.unreviewed()
-    count = len(believed)
-    inputs = (judged_inputs(site) if inputs is None else inputs)[:count]
+    row_count = len(posterior)
+    if inputs is None:
+        inputs = judged_inputs(site)
+    inputs = inputs[:row_count]
+
     if judge.setup and judge.assessment:
         plan = judge.setup.features
-        centre, variances, part = plan.mean, plan.variances, count / plan.rows
+        centre = plan.mean
+        variances = plan.variances
+        share_of_rows = row_count / plan.rows
     else:
-        centre, variances, part = inputs.mean(0), inputs.var(0), 1
+        centre = inputs.mean(0)
+        variances = inputs.var(0)
+        share_of_rows = 1
     return JudgedRows(
         inputs=inputs,
         centre=centre,
         length=math.sqrt(variances.sum()) or 1,
-        shares=judge.setup.label_shares if judge.setup else believed.mean(0),
-        part=part,
-        fitted=fitted[:count],
-        believed=believed,
-        labels=site.given.numpy()[:count],
-        decided=np.full(count, NO_LABEL),
+        shares=judge.setup.label_shares if judge.setup else posterior.mean(0),
+        part=share_of_rows,
+        fitted=fitted[:row_count],
+        believed=posterior,
+        labels=site.given.numpy()[:row_count],
+        decided=np.full(row_count, NO_LABEL),
     )
 
 
-def teaching_rows(context: AuditContext, judge: Judge) -> Mask:
-    """Mark those whose decisions teach: none at a site with too few to hide each other.
+def teaching_mask(context: AuditContext, judge: Judge) -> Mask:
+    """Mark, among all n rows, those whose decisions teach the judge.
 
-    A judge that a model is trained on never learns from the held-out rows.
+    None does at a site with too few decisions to hide each other in a sum. And a judge that a model
+    is trained on never learns from the held-out rows.
     """
     decisions = context.site.decisions or Decisions.none(context.site.evidence)
-    teaching = decisions.checked
+    teaches = decisions.checked
     if not (judge.setup and judge.assessment):  # nothing of them leaves the site
-        return teaching
-    teaching[len(teaching) - context.held :] &= judge.setup.all_rows
-    return np.asarray(teaching & context.limits.allows_sum(int(teaching.sum())))
+        return teaches
+    if not judge.setup.all_rows:
+        teaches[len(teaches) - context.held :] = False
+    return np.asarray(teaches & context.limits.allows_sum(int(teaches.sum())))
 
 
-def lesson_rows(context: AuditContext, judge: Judge) -> JudgedRows:
-    """Return the rows that the judge was fitted on, with the decisions that teach it."""
-    setup, assessment = judge.setup, judge.assessment
+def rows_with_decisions(context: AuditContext, judge: Judge) -> JudgedRows:
+    """Return the rows that the kernel judge was fitted on, with the decisions that teach it.
+
+    They are cached, as each of this stage's exchanges needs the same ones.
+    """
+    setup = judge.setup
+    assessment = judge.assessment
     assert setup
     assert assessment
 
-    def make() -> JudgedRows:
+    def compute() -> JudgedRows:
         site = context.site
         judged = judged_by_regression(context, setup)
-        count = judged.summed_rows
+        summed = slice(judged.summed_rows)
         posterior = judged.probabilities(assessment, site.unreviewed().evidence).posterior
-        rows = judged_rows(site, judge, site.state[FITTED].numpy(), posterior[:count])
+        rows = judged_rows(site, judge, site.state[FITTED].numpy(), posterior[summed])
         if not site.decisions:
             return rows
-        return rows.with_decisions(site.decisions[:count], teaching_rows(context, judge)[:count])
+        return rows.with_decisions(site.decisions[summed], teaching_mask(context, judge)[summed])
 
-    return context.site.cached("lesson", make, assessment.tallies.pairs.tobytes())
+    return context.site.cached("lesson", compute, version=assessment.tallies.pairs.tobytes())
+
+
+# At a site: the tasks.
 
 
 @dataclass(frozen=True)
-class Lesson:
-    judge: Judge  # with the correction so far
-    tried: Array | None = None  # weights for its terms
+class TeachingRequest:
+    """Asks for one of the three sums.
+
+    Attributes:
+        judge: The kernel judge, with the correction as far as it has been fitted.
+        tried: For `teach_weights`, S × K candidates for the weights of the correction's terms.
+    """
+
+    judge: Judge
+    tried: Array | None = None
 
     @property
     def terms(self) -> int:
+        """The number K of the correction's terms."""
         assert self.tried is not None
         return int(self.tried.shape[1])
 
     @property
     def width(self) -> int:
+        """The length 2C + d of ψ, which is a row's given label, scores and inputs."""
         assert self.judge.setup
         return 2 * len(self.judge.setup.label_shares) + self.judge.setup.features.inputs
 
 
 @dataclass(frozen=True)
-class LessonSums:
-    """A loss, mostly of its decided rows, with its derivatives in up to seven weights."""
+class WeightSums:
+    """A loss, mostly of its decided rows, with its derivatives in up to seven weights.
+
+    The fields are those of `NewtonSums`.
+    """
 
     losses: Annotated[Array, Shape(len(STEP_SIZES)), NON_NEGATIVE]
     gradients: Annotated[Array, Shape(len(STEP_SIZES), "terms")]
@@ -120,79 +163,96 @@ class LessonSums:
 
 
 @task
-def teach_weights(context: AuditContext, lesson: Lesson) -> LessonSums:
-    assert lesson.tried is not None
-    rows = lesson_rows(context, lesson.judge)
-    return LessonSums(*rows.newton_sums(lesson.judge.correction, lesson.tried))
+def teach_weights(context: AuditContext, request: TeachingRequest) -> WeightSums:
+    """Return the site's term of one Newton step on the correction's weights."""
+    assert request.tried is not None
+    rows = rows_with_decisions(context, request.judge)
+    return WeightSums(*rows.newton_sums(request.judge.correction, request.tried))
 
 
 @dataclass(frozen=True)
-class LessonMoments:
-    """Its decided rows, their labels and scores, summed by how the judge errs, with jitter."""
+class ResidualMoments:
+    """Σ ψrᵀ with jitter: its decided rows' labels, scores and inputs, times the judge's errors."""
 
     moments: Annotated[Array, Shape("width", "classes")]
 
 
 @task
-def teach_moments(context: AuditContext, lesson: Lesson) -> LessonMoments:
-    """Every site adds jitter, with decisions or without, to each entry that comes from features."""
-    assert lesson.judge.setup
-    plan = lesson.judge.setup.features
-    rows = lesson_rows(context, lesson.judge)
-    moments = rows.moments(lesson.judge.correction)
+def teach_moments(context: AuditContext, request: TeachingRequest) -> ResidualMoments:
+    """Return the site's term of the moments, from which the correction's learned terms are made.
 
+    Every site adds jitter, with decisions or without, to each entry that comes from features.
+    """
+    assert request.judge.setup
+    plan = request.judge.setup.features
+    rows = rows_with_decisions(context, request.judge)
+    moments = rows.moments(request.judge.correction)
+
+    # The jitter follows the usual size of each of ψ's three parts. The labels get none.
     classes = len(rows.shares)
     usual_score = np.sqrt(np.square(rows.fitted - rows.shares).mean())
-    usual_sizes = 0, usual_score, plan.usual_value / rows.length
-    sizes = np.repeat(usual_sizes, [classes, classes, plan.inputs])[:, None]
+    usual_input = plan.usual_value / rows.length
+    sizes = np.repeat([0, usual_score, usual_input], [classes, classes, plan.inputs])[:, None]
+    # A site's share of the jitter's variance is its share of the rows that hide each other.
     jitter = _JITTER * math.sqrt(len(rows.labels) / max(plan.hidden_rows, 1))
     rng = hiding.private_generator(f"{plan.seed} {context.site.name}", rows.inputs, rows.decided)
-    return LessonMoments(moments + jitter * sizes * rng.normal(size=moments.shape))
+    return ResidualMoments(moments + jitter * sizes * rng.normal(size=moments.shape))
 
 
 @dataclass(frozen=True)
-class Suggestions:
-    """From each of four confidences, its decided rows that would be relabelled, and wrongly."""
+class SuggestionCounts:
+    """At four confidences, how many decided rows would be relabelled, and how many wrongly."""
 
     counts: Annotated[Array, Shape(2, len(RELABEL_CONFIDENCES)), NON_NEGATIVE]
 
 
 @task
-def teach_precision(context: AuditContext, lesson: Lesson) -> Suggestions:
-    rows = lesson_rows(context, lesson.judge)
-    return Suggestions(rows.suggestion_counts(lesson.judge.correction))
+def teach_precision(context: AuditContext, request: TeachingRequest) -> SuggestionCounts:
+    """Check the finished correction's relabels against the site's decisions."""
+    rows = rows_with_decisions(context, request.judge)
+    return SuggestionCounts(rows.suggestion_counts(request.judge.correction))
 
 
 TEACHING_TASKS = (teach_weights, teach_moments, teach_precision)
+"""The tasks that `teach` calls."""
 
 
-@dataclass(frozen=True)
-class _FederatedTeachers:
-    """`feedback.Teachers`, with an exchange for each sum."""
-
-    federation: Federation
-    judge: Judge
-
-    def newton_sums(self, correction: Correction, tried: Array) -> NewtonSums:
-        return NewtonSums(**vars(self._sum(teach_weights, self._lesson(correction, tried))))
-
-    def moments(self, correction: Correction) -> Array:
-        return self._sum(teach_moments, self._lesson(correction)).moments
-
-    def suggestion_counts(self, correction: Correction) -> Array:
-        return self._sum(teach_precision, self._lesson(correction)).counts
-
-    def _lesson(self, correction: Correction, tried: Array | None = None) -> Lesson:
-        return Lesson(replace(self.judge, correction=correction), tried)
-
-    def _sum(self, step: Task[Q, R], request: Q) -> R:
-        sites = [site for site in self.federation.sites if site not in self.judge.missed]
-        summed = self.federation.sum(step, request, sites)
-        total: R = with_arrays((summed or self.federation.fail("learn from decisions")).total)
-        return total
+# At the server.
 
 
 def teach(federation: Federation, judge: Judge) -> Judge:
     """Return the kernel judge with its correction, after nine exchanges at most."""
     correction = feedback.fit_correction(_FederatedTeachers(federation, judge))
     return replace(judge, correction=correction)
+
+
+@dataclass(frozen=True)
+class _FederatedTeachers(feedback.Teachers):
+    """The sites that the judge was fitted on. Each of their sums takes an exchange."""
+
+    federation: Federation
+    judge: Judge
+
+    @override
+    def newton_sums(self, correction: Correction, tried: Array) -> NewtonSums:
+        total = self._sum(teach_weights, self._request(correction, tried))
+        return NewtonSums(**vars(total))
+
+    @override
+    def moments(self, correction: Correction) -> Array:
+        return self._sum(teach_moments, self._request(correction)).moments
+
+    @override
+    def suggestion_counts(self, correction: Correction) -> Array:
+        return self._sum(teach_precision, self._request(correction)).counts
+
+    def _request(self, correction: Correction, tried: Array | None = None) -> TeachingRequest:
+        return TeachingRequest(replace(self.judge, correction=correction), tried)
+
+    def _sum(self, site_task: Task[Q, R], request: Q) -> R:
+        sites = [site for site in self.federation.sites if site not in self.judge.missed]
+        summed = self.federation.sum(site_task, request, sites)
+        if not summed:
+            self.federation.fail("learn from decisions")
+        total: R = with_arrays(summed.total)
+        return total
