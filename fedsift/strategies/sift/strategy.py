@@ -1,11 +1,20 @@
-"""sift, from top to bottom.
+"""sift's server side, from top to bottom. No site has to have clean labels.
 
-1. The kernel judge scores every label, and each site gets a noise matrix. No site has to be clean.
-2. A logistic regression is fitted to the given labels, through those matrices.
-3. Where the judge has found curves, a network trains in the same way, under FedAvgM.
-4. Validation rows choose how much of the network to add to that model.
+Write ỹ for a row's given label, and T for its site's noise matrix. sift changes no label. It fits
+a model p of the true class, whose predictions pass through T before they meet the labels:
 
-On images and graphs, or with another network, step 1 is followed by that network's rounds alone.
+    loss = −log Σ_y p(y | x) T[y, ỹ]
+
+1. Before the rounds, the audit's kernel judge scores every label. Each site fits its T, and stores
+   what each label says of its row's class (`labels`).
+2. Also before the rounds, a logistic regression is fitted to that loss (`linear`).
+3. If the judge has found curves that this misses, a network trains in rounds. A round is FedAvgM's,
+   with a loss of the same kind (`network.train`). Otherwise the first round ends the run.
+4. After the rounds, validation rows choose how much of the network to blend with the logistic
+   regression (`network.validate`).
+
+On images and graphs, or with another network or trainer, there are only steps 1 and 3. If the judge
+cannot be fitted, the rounds train on the labels as given.
 """
 
 import math
@@ -13,6 +22,7 @@ from dataclasses import dataclass, replace
 from typing import Any, ClassVar
 
 import numpy as np
+from typing_extensions import override
 
 from fedsift.auditing.tasks.judge import (
     JUDGE_TASKS,
@@ -23,7 +33,6 @@ from fedsift.auditing.tasks.judge import (
     fit_judge,
 )
 from fedsift.auditing.tasks.teaching import TEACHING_TASKS, teach
-from fedsift.client.training import ModelRequest
 from fedsift.config.schema import Config
 from fedsift.core.stats import DatasetInfo, label_counts
 from fedsift.core.strategy import Metrics, TrainingOutcome
@@ -34,13 +43,14 @@ from fedsift.strategies.baselines.fedavgm import FedAvgM
 from fedsift.strategies.from_flower import OptimizerState
 from fedsift.strategies.sift import labels, linear, network
 
-_LEAST_CURVE_GAIN = 0.1  # of the judge's signal: below it, a network would not repay its rounds
-_REFIT_TRUST = 0.2  # from which the judge has so much say in training that it is improved first
+_MIN_CURVE_GAIN = 0.1  # with a lower `KernelJudge.curve_gain`, a network would not repay its rounds
+_REFIT_TRUST = 0.2  # above this trust, the judge has so much say in training that it is refitted
 _REFITS = 3
 
-_HIDDEN_RANGE = 64, 256
+# For the defaults of a table's network.
+_HIDDEN_RANGE = (64, 256)
+_BATCH_RANGE = (256, 2048)
 _LOCAL_STEPS = 8  # of `piecewise`, at a site in a round
-_BATCH_RANGE = 256, 2048
 _FEW_ROWS = 500  # with fewer, the penalties grow no further
 
 
@@ -49,11 +59,12 @@ class SiftState(OptimizerState):
     """What sift keeps from round to round.
 
     Attributes:
-        is_sifted: Whether the steps before the rounds are done. Earlier releases took other steps.
-        kernel_judge: It also audits, so that its sums are asked for only once.
-        judge_error: Why there is none.
-        linear_model: That of step 2.
-        trains_network: Whether there are rounds.
+        is_sifted: Whether steps 1 and 2 are done. In a checkpoint of an earlier release, which took
+            other steps, they are not.
+        kernel_judge: That of step 1. It also audits, so that its sums are asked for only once.
+        judge_error: Why there is no kernel judge, if there is none.
+        linear_model: That of step 2, if that was taken.
+        trains_network: Whether step 3 is taken.
     """
 
     is_sifted: bool = False
@@ -67,7 +78,7 @@ class Sift(FedAvgM[SiftState]):
     """Judge all labels first, and train through each site's noise. Needs no clean site."""
 
     tasks = (
-        network.train,
+        network.train,  # first, as a round calls the first task
         network.validate,
         linear.train_linear,
         labels.sift,
@@ -80,80 +91,39 @@ class Sift(FedAvgM[SiftState]):
         "linear": {"trainer.learning-rate": 2.0, "trainer.batch-size": 256}
     }
 
-    @classmethod
-    def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
-        """A network's changes are sums over rows too, so it is no wider than the rows call for."""
-        name = config.model.name
-        if info.images or info.graph or name not in ("auto", "mlp", "piecewise"):
-            return {}
-        rows = max(sum(info.rows.values()), 1)
-        hidden = int(np.clip(2 ** math.ceil(math.log2(2 * math.sqrt(rows))), *_HIDDEN_RANGE))
-        if name == "auto" and info.words:
-            return {"model.name": "linear", "model.hidden": hidden}
-        if name == "mlp":
-            return {"model.hidden": hidden}
-        return _piecewise_defaults(info, hidden)
+    # Steps 1 and 2, before the rounds
 
+    @override
     def init(self, weights: Tensors) -> SiftState:
-        return self._sifted(super().init(weights))
+        return self._before_rounds(super().init(weights))
 
-    def round(self, state: SiftState, number: int) -> tuple[SiftState, Metrics]:
-        if not state.is_sifted:
-            state = self._sifted(state)
-        if not state.trains_network:
-            return replace(state, done=True), {"sites": len(self.able)}
-        return super().round(state, number)
-
-    def request(self, state: SiftState) -> network.NetworkRequest:
-        plain: ModelRequest = super().request(state)
-        return network.NetworkRequest(
-            model=plain.model,
-            trainer=plain.trainer,
-            validation_share=self._validation_share if state.linear_model else 0,
-            with_jitter=not self._rows_span_inputs,
-        )
-
-    def finish(self, state: SiftState) -> TrainingOutcome:
-        notes = []
-        if state.judge_error:
-            notes.append(f"sift trained on the labels as given: {state.judge_error}.")
-        if state.linear_model and state.trains_network:
-            request = network.Candidates(**vars(self.request(state)), linear=state.linear_model)
-            summed = self.federation.sum(network.validate, request, self.able)
-            losses = (summed or self.federation.fail("validate")).total.losses.numpy()
-            share, temperature = network.best_blend(losses)
-            weights = network.blended(state.weights, state.linear_model, share, temperature)
-            state = replace(state, weights=weights)
-            notes.append(f"The network has a share of {share:.0%} beside the logistic regression.")
-        elif state.linear_model:
-            notes.append("The model is a logistic regression, which needs no rounds.")
-        calibrated = state.linear_model is not None
-        outcome = super().finish(state)
-        return replace(outcome, notes=notes, judge=state.kernel_judge, calibrated=calibrated)
-
-    def _sifted(self, state: SiftState) -> SiftState:
-        """Take steps 1 and 2."""
+    def _before_rounds(self, state: SiftState) -> SiftState:
+        """Judge the labels, fit the logistic regression, and decide whether a network trains."""
         state = replace(state, is_sifted=True)
         try:
             kernel = fit_judge(self.federation, self.spec, self.config.seed, all_rows=False)
-            judge = self._judge_labels(kernel)
+            judge = self._sift_labels(kernel)
         except JudgeError as reason:
             return replace(state, judge_error=str(reason))
         state = replace(state, kernel_judge=judge)
-        if not self._starts_linear:
+        if not self._has_linear_part:
             return state
 
         model = linear.fit_linear(self.federation, self.able, kernel, Limits.of(self.config))
         state = replace(state, linear_model=model)
         if self.spec.architecture.name == "linear":
             return replace(state, weights=model.as_layer(linear.LAYER), trains_network=False)
-        if kernel.curve_gain > _LEAST_CURVE_GAIN and self._rows_span_inputs:
+        if kernel.curve_gain > _MIN_CURVE_GAIN and self._rows_span_inputs:
             return state
-        weights = network.blended(state.weights, model, share=0, temperature=1)
+        weights = network.blended_weights(state.weights, model, share=0, temperature=1)
         return replace(state, weights=weights, trains_network=False)
 
-    def _judge_labels(self, kernel: KernelJudge) -> Judge:
-        """Have each site store what its labels say of its rows. Return the judge as taught."""
+    def _sift_labels(self, kernel: KernelJudge) -> Judge:
+        """Have each site store what its labels say. Return the judge, as decisions have taught it.
+
+        Raises:
+            JudgeError: Too few sites have answered.
+        """
         judge = kernel.judge
         assert judge.setup
         assert judge.assessment
@@ -164,6 +134,7 @@ class Sift(FedAvgM[SiftState]):
                 moments = sites.sum(labels.judge_refit, request).total.moments
                 weights = kernel.ridge.solve(moments).astype(np.float32)
                 request = replace(request, refitted_weights=weights, refits=request.refits + 1)
+
         judge = replace(judge, missed=sites.missed)
         if self.config.data.decisions:
             judge = teach(self.federation, judge)
@@ -172,9 +143,59 @@ class Sift(FedAvgM[SiftState]):
         self.federation.gather(labels.sift, replace(request, judge=judge), training_sites)
         return judge
 
+    # Step 3, the rounds
+
+    @override
+    def round(self, state: SiftState, number: int) -> tuple[SiftState, Metrics]:
+        if not state.is_sifted:
+            state = self._before_rounds(state)
+        if not state.trains_network:
+            return replace(state, done=True), {"sites": len(self.able)}
+        return super().round(state, number)
+
+    @override
+    def request(self, state: SiftState) -> network.NetworkRequest:
+        plain = super().request(state)
+        validation_share = labels.validation_share_for(self._rows) if state.linear_model else 0
+        return network.NetworkRequest(
+            model=plain.model,
+            trainer=plain.trainer,
+            validation_share=validation_share,
+            with_jitter=not self._rows_span_inputs,
+        )
+
+    # Step 4, after the rounds
+
+    @override
+    def finish(self, state: SiftState) -> TrainingOutcome:
+        notes = []
+        if state.judge_error:
+            notes.append(f"sift trained on the labels as given: {state.judge_error}.")
+        if state.linear_model and state.trains_network:
+            share, temperature = self._choose_blend(state, state.linear_model)
+            weights = network.blended_weights(state.weights, state.linear_model, share, temperature)
+            state = replace(state, weights=weights)
+            notes.append(f"The network has a share of {share:.0%} beside the logistic regression.")
+        elif state.linear_model:
+            notes.append("The model is a logistic regression, which needs no rounds.")
+
+        outcome = super().finish(state)
+        calibrated = state.linear_model is not None
+        return replace(outcome, notes=notes, judge=state.kernel_judge, calibrated=calibrated)
+
+    def _choose_blend(self, state: SiftState, model: linear.LinearModel) -> tuple[float, float]:
+        """Return the network's share and the temperature that do best on the validation rows."""
+        request = network.ValidationRequest(**vars(self.request(state)), linear=model)
+        summed = self.federation.sum(network.validate, request, self.able)
+        if not summed:
+            self.federation.fail("validate")
+        return network.best_blend(summed.total.losses.numpy())
+
+    # What the data and the model allow
+
     @property
-    def _starts_linear(self) -> bool:
-        """Whether the model is linear in the rows that the judge sees, or has such a part."""
+    def _has_linear_part(self) -> bool:
+        """Whether the model, or its skip layer, can be the logistic regression of step 2."""
         architecture = self.spec.architecture
         is_linear = architecture.name == "linear" and architecture.scaling == "none"
         is_table = len(architecture.shape) == 1 and not self.spec.graph
@@ -183,30 +204,49 @@ class Sift(FedAvgM[SiftState]):
 
     @property
     def _rows_span_inputs(self) -> bool:
+        """Whether the rows are so many, for their width, that a layer's change gives none away."""
         site_rows = [site.labelled for site in self.federation.sites.values()]
         return hiding.span_everything(site_rows, math.prod(self.spec.architecture.shape))
 
-    @property
-    def _validation_share(self) -> float:
-        return labels.validation_share_for(self._rows)
+    @classmethod
+    @override
+    def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
+        """Choose a table's network, with about 2√n hidden units for n rows.
+
+        A network's changes are sums over rows too, so it is no wider than the rows call for.
+        """
+        name = config.model.name
+        if info.images or info.graph or name not in ("auto", "mlp", "piecewise"):
+            return {}
+        row_count = max(sum(info.rows.values()), 1)
+        power_of_two = 2 ** math.ceil(math.log2(2 * math.sqrt(row_count)))
+        hidden = int(np.clip(power_of_two, *_HIDDEN_RANGE))
+        if name == "auto" and info.words:
+            return {"model.name": "linear", "model.hidden": hidden}
+        if name == "mlp":
+            return {"model.hidden": hidden}
+        return _piecewise_defaults(info, hidden)
 
 
 def _piecewise_defaults(info: DatasetInfo, hidden: int) -> dict[str, Any]:
-    """The penalties are priors, which count for less the more rows there are."""
+    """Return settings for `piecewise`, with about `_LOCAL_STEPS` steps a round, or one epoch.
+
+    The penalties are priors, which count for less the more rows there are.
+    """
     site_rows = np.array(list(info.rows.values()), float).clip(min=1)
-    rows = max(float(site_rows.sum()), _FEW_ROWS)
-    rows_at_a_rows_site = float(site_rows @ site_rows / site_rows.sum())
-    batch = int(np.clip(rows_at_a_rows_site / (4 * _LOCAL_STEPS), *_BATCH_RANGE))
-    steps_per_epoch = math.ceil(rows_at_a_rows_site / batch)
+    row_count = max(float(site_rows.sum()), _FEW_ROWS)
+    usual_site_rows = float(site_rows @ site_rows / site_rows.sum())  # the mean, weighted by rows
+    batch_size = int(np.clip(usual_site_rows / (4 * _LOCAL_STEPS), *_BATCH_RANGE))
+    steps_per_epoch = math.ceil(usual_site_rows / batch_size)
     return {
         "model.name": "piecewise",
         "model.skip": True,
         "model.hidden": min(hidden, _HIDDEN_RANGE[1] // 2),
         "model.dropout": 0.1,
-        "model.sparsity": 0.5 / rows,
-        "trainer.weight-decay": 1 / rows,
+        "model.sparsity": 0.5 / row_count,
+        "trainer.weight-decay": 1 / row_count,
         "trainer.learning-rate": 0.5,
         "trainer.max-gradient": 1.0,  # else a site of a few wide rows can diverge
-        "trainer.batch-size": batch,
+        "trainer.batch-size": batch_size,
         "trainer.epochs": max(round(_LOCAL_STEPS / steps_per_epoch), 1),
     }
