@@ -41,7 +41,7 @@ NOT_FEATURES = ["site", "truth", "label", "split"]
 _STAGES = "fedsift.auditing.stages"
 _TASKS = "fedsift.auditing.tasks"
 _SIFT = "fedsift.strategies.sift"
-WITHOUT_NETWORK = {f"{_SIFT}.strategy._LEAST_CURVE_GAIN": np.inf}
+WITHOUT_NETWORK = {f"{_SIFT}.strategy._MIN_CURVE_GAIN": np.inf}
 
 # Each rule, and what to patch so that it does nothing.
 AUDIT_RULES = {
@@ -51,13 +51,13 @@ AUDIT_RULES = {
             0 * self.given_targets()
         )
     },
-    "the sites' reliability": {f"{_TASKS}.judge._UNEQUAL": np.inf},
+    "the sites' reliability": {f"{_TASKS}.judge._MIN_RELIABILITY_SPREAD": np.inf},
     "the largest site's own regression": {
-        f"{_TASKS}.site_regression.SiteRegression.with_own": lambda self, outputs: outputs
+        f"{_TASKS}.site_regression.SiteRegression.blend_with_local": lambda self, outputs: outputs
     },
-    "each site's noise matrix": {f"{_STAGES}.thresholds.LEAST_SHARED_WEIGHT": 1},
+    "each site's noise matrix": {f"{_STAGES}.thresholds.MIN_SHARED_WEIGHT": 1},
     "the shared noise matrix": {
-        f"{_STAGES}.thresholds.LEAST_SHARED_WEIGHT": 0,
+        f"{_STAGES}.thresholds.MIN_SHARED_WEIGHT": 0,
         f"{_STAGES}.thresholds.OVERLAP_ALLOWANCE": np.inf,
     },
     "each site's mix of classes": {f"{_STAGES}.thresholds.MIX_PRIOR_ROWS": 1e6},

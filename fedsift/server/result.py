@@ -7,7 +7,8 @@ from typing import Any
 
 from fedsift.auditing.stages.bounds import NoiseBound
 from fedsift.auditing.stages.sampling import Estimate
-from fedsift.auditing.tasks.audit import Audits, AuditTotals, audit_sites
+from fedsift.auditing.tasks.audit import AuditTotals
+from fedsift.auditing.tasks.server import Audits, audit_sites
 from fedsift.config.schema import DataSettings
 from fedsift.core.errors import some
 from fedsift.core.federation import Federation

@@ -26,8 +26,9 @@ from typing_extensions import override
 
 from fedsift.auditing.stages.features import FeaturePlan
 from fedsift.auditing.stages.leave_one_out import RegressionSums, cross_validate, leave_rows_out
+from fedsift.auditing.tasks.inputs import judged_inputs
 from fedsift.auditing.tasks.judge import Judge
-from fedsift.auditing.tasks.site_regression import FITTED, Setup, SiteRegression, judged_inputs
+from fedsift.auditing.tasks.site_regression import FITTED, Setup, SiteRegression
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.training import SharedModel
 from fedsift.config.schema import Config
@@ -195,7 +196,7 @@ def judge_privately(context: AuditContext, fit: Fit) -> None:
     inputs = judged_inputs(site.unreviewed())
     plan = FeaturePlan(site.seed, inputs.mean(0), inputs.var(0))
     regression = SiteRegression(Setup(plan, fit.scale.shares, all_rows=True), context)
-    blended = regression.with_own(shared_outputs, fit.trust)
+    blended = regression.blend_with_local(shared_outputs, fit.trust)
     regression.store(FITTED, regression.as_fitted(blended))
 
 

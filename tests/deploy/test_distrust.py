@@ -67,7 +67,9 @@ def test_work_that_no_epsilon_pays_for_fails_in_silence(flower_apps, clinics, pr
 
     sound = last_replies()
     with (
-        patch.object(private_sift.SiteRegression, "with_own", side_effect=ZeroDivisionError),
+        patch.object(
+            private_sift.SiteRegression, "blend_with_local", side_effect=ZeroDivisionError
+        ),
         patch.object(audit, "decide", side_effect=ZeroDivisionError),
     ):
         assert last_replies() == sound

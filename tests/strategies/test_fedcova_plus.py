@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from sklearn.datasets import load_digits
 
 import fedsift
-from fedsift.auditing.tasks.noise import EXTERNAL_SCORES
+from fedsift.auditing.tasks.scores import EXTERNAL_SCORES
 from fedsift.config.implied import with_audit_defaults
 from fedsift.config.sources import gather
 from fedsift.core.seeds import generator

@@ -134,7 +134,7 @@ def test_the_network_is_added_where_there_are_curves(audit):
 def test_a_network_that_has_not_learned_does_not_spoil_the_linear_model(audit, monkeypatch):
     table, _ = patients(2000, [0, 0])
     linear = audit(table, label="ill", site="site")
-    monkeypatch.setattr("fedsift.strategies.sift.strategy._LEAST_CURVE_GAIN", -np.inf)
+    monkeypatch.setattr("fedsift.strategies.sift.strategy._MIN_CURVE_GAIN", -np.inf)
     both = audit(table, "trainer.learning-rate=1e-9", label="ill", site="site")
     assert both["rounds"] == 3
     assert both["roc_auc"] > linear["roc_auc"] - 0.005

@@ -17,7 +17,7 @@ from fedsift.auditing.stages.calibration import site_offsets
 from fedsift.auditing.stages.judged_site import JudgedSite
 from fedsift.auditing.stages.scores import Scores
 from fedsift.auditing.stages.thresholds import USUAL_SHARPNESS
-from fedsift.auditing.tasks.noise import EXTERNAL_SCORES, all_features, stored_external_scores
+from fedsift.auditing.tasks.scores import EXTERNAL_SCORES, all_features, stored_external_scores
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.training import ModelRequest
 from fedsift.core.arrays import Array
@@ -159,7 +159,7 @@ def correct_labels(context: AuditContext, request: CorrectionRequest) -> Correct
     scores = stored_external_scores(site)[: len(site.evidence)]
     # The mean is calibrated already, so it takes the sharpness that changes nothing.
     calibrated = replace(request.summary, sharpness=USUAL_SHARPNESS)
-    model = _judged(site, scores).own_noise_model(calibrated)
+    model = _judged(site, scores).site_noise_model(calibrated)
     likelihoods = model.likelihoods(site.evidence)
     prior = _at_sites_mix(model.prior(scores), likelihoods, is_informative(site.evidence))
 
