@@ -17,7 +17,7 @@ from fedsift.auditing.stages.calibration import site_offsets
 from fedsift.auditing.stages.judged_site import JudgedSite
 from fedsift.auditing.stages.scores import Scores
 from fedsift.auditing.stages.thresholds import USUAL_SHARPNESS
-from fedsift.auditing.tasks.noise import EXTERNAL_SCORES, all_features, stored_external_scores
+from fedsift.auditing.tasks.scores import EXTERNAL_SCORES, all_features, stored_external_scores
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.shared_model import ModelRequest
 from fedsift.core.arrays import Array
