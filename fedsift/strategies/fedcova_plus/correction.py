@@ -185,7 +185,7 @@ def _fit_noise_model(site: Site, request: CorrectionRequest) -> tuple[Array, Arr
     scores = stored_external_scores(site)[: len(site.evidence)]
     # The mean is calibrated already, so it takes the sharpness that changes nothing.
     summary = replace(request.summary, sharpness=USUAL_SHARPNESS)
-    noise_model = _judged_site(site, scores).own_noise_model(summary)
+    noise_model = _judged_site(site, scores).site_noise_model(summary)
     likelihoods = noise_model.likelihoods(site.evidence)
     prior = _fit_class_mix(noise_model.prior(scores), likelihoods, is_informative(site.evidence))
 
