@@ -1,55 +1,57 @@
 """Choose each method's settings for examples/sweeps/baselines.toml, without the test rows.
 
 Every method gets six candidates, each scored on validation rows under the two stronger noises.
+The winners are printed as that file's variants.
 """
 
-import argparse
 import tomllib
-from pathlib import Path
 
 import tomli_w
 
 import fedsift
+from benchmarks.harness import ROOT, add_only, argument_parser, work_folder
 from fedsift.config.registry import STRATEGIES
 
-SWEEP = Path(__file__).parents[1] / "examples" / "sweeps" / "baselines.toml"
+SWEEP = ROOT / "examples/sweeps/baselines.toml"
 CASES = ("sym. 0.8, 0.7", "asym. 0.6, 0.7")
 SEED = 10  # seeds 0 to 2 are those of the reported figures
 
 
-def steps(*pairs: tuple[float, int]) -> list[dict]:
-    return [{"trainer.learning-rate": rate, "trainer.batch-size": size} for rate, size in pairs]
+def _step(rate: float, batch_size: int) -> dict:
+    return {"trainer.learning-rate": rate, "trainer.batch-size": batch_size}
 
 
-def with_own(key: str, *values: object) -> list[dict]:
-    """Three ways to take steps, with each of two values of the method's main key."""
-    return [s | {key: v} for s in steps((0.03, 64), (0.1, 64), (0.3, 256)) for v in values]
+def grid(rates: list[float], batch_sizes: list[int]) -> list[dict]:
+    """Return a candidate for each learning rate with each batch size."""
+    return [_step(rate, batch_size) for rate in rates for batch_size in batch_sizes]
 
 
-def grid(rates: list[float], sizes: list[int]) -> list[dict]:
-    return steps(*((rate, size) for rate in rates for size in sizes))
+def varying(key: str, *values: object) -> list[dict]:
+    """Return three ways to take steps, with each value of a method's key. "" is its default."""
+    steps = [_step(0.03, 64), _step(0.1, 64), _step(0.3, 256)]
+    return [step | {key: value} for step in steps for value in values]
 
 
 PLAIN = grid([0.03, 0.1, 0.3], [64, 256])
 CANDIDATES = {
     "fedcova": PLAIN,
     "fedavg": PLAIN,
-    "fedcorr": with_own("strategy.proximal", 5, 0.5),
-    "fednoro": with_own("strategy.distillation", 0.8, 0.4),
-    "rofl": with_own("strategy.forget-rate", "", 0.2),
-    "fedned": with_own("strategy.uncertainty", 1.2, 1.05),
-    "fedgr": with_own("strategy.distillation", 1, 0.1),
+    "fedcorr": varying("strategy.proximal", 5, 0.5),
+    "fednoro": varying("strategy.distillation", 0.8, 0.4),
+    "rofl": varying("strategy.forget-rate", "", 0.2),
+    "fedned": varying("strategy.uncertainty", 1.2, 1.05),
+    "fedgr": varying("strategy.distillation", 1, 0.1),
     "sift": PLAIN,
-    "coteaching": with_own("trainer.forget-rate", "", 0.2),
-    "gce": with_own("trainer.q", 0.7, 0.4),
-    "sce": with_own("trainer.cross-entropy", 0.1, 1),
-    "mixup": with_own("trainer.mixup", 1, 4),
-    "fedprox": with_own("strategy.proximal", 0.01, 0.1),
-    "fedavgm": with_own("strategy.server-momentum", 0.7, 0.3),
-    "fedadam": with_own("strategy.server-rate", 0.01, 0.003),
+    "coteaching": varying("trainer.forget-rate", "", 0.2),
+    "gce": varying("trainer.q", 0.7, 0.4),
+    "sce": varying("trainer.cross-entropy", 0.1, 1),
+    "mixup": varying("trainer.mixup", 1, 4),
+    "fedprox": varying("strategy.proximal", 0.01, 0.1),
+    "fedavgm": varying("strategy.server-momentum", 0.7, 0.3),
+    "fedadam": varying("strategy.server-rate", 0.01, 0.003),
     "median": PLAIN,
-    "trimmed-mean": with_own("strategy.faulty", 0.2, 0.1),
-    "krum": with_own("strategy.faulty", 0.2, 0.4),
+    "trimmed-mean": varying("strategy.faulty", 0.2, 0.1),
+    "krum": varying("strategy.faulty", 0.2, 0.4),
     "fedsgd": grid([0.001, 0.003, 0.01], [64, 0]),
     "solo": PLAIN,
     "pooled": grid([0.001, 0.003, 0.03], [64, 256]),  # a round is a whole epoch of steps
@@ -57,29 +59,29 @@ CANDIDATES = {
 }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--out", default="runs/tuning")
-    parser.add_argument("--methods", nargs="+", default=list(CANDIDATES))
-    given = parser.parse_args()
+def variants_of(methods: list[str]) -> dict[str, dict]:
+    """Return these methods' candidates as a sweep's variants, named "METHOD NUMBER"."""
+    variants = {}
+    for method in methods:
+        section = "strategy" if method in STRATEGIES.names() else "trainer"
+        for number, candidate in enumerate(CANDIDATES[method]):
+            settings = {key: value for key, value in candidate.items() if value != ""}
+            variants[f"{method} {number}"] = {f"{section}.name": method} | settings
+    return variants
 
-    variants = {
-        f"{name} {number}": {
-            f"{'strategy' if name in STRATEGIES.names() else 'trainer'}.name": name
-        }
-        | {key: value for key, value in settings.items() if value != ""}
-        for name in given.methods
-        for number, settings in enumerate(CANDIDATES[name])
-    }
-    sweep = tomllib.loads(SWEEP.read_text())
+
+def main() -> None:
+    """Run the candidates, and print each method's best."""
+    parser = argument_parser(__doc__)
+    add_only(parser, CANDIDATES)
+    variants = variants_of(parser.parse_args().only)
+    sweep = tomllib.loads(SWEEP.read_text("utf-8"))
     cases = {name: sweep["cases"][name] for name in CASES}
     plan = {"base": sweep["base"], "cases": cases, "variants": variants, "seeds": [SEED]}
-    runs = fedsift.sweep(plan, "data.validation-fraction=0.03", out=given.out, progress=True)
+    out = work_folder("tuning")
+    runs = fedsift.sweep(plan, "data.validation-fraction=0.03", out=out, progress=True)
 
     scores = runs["accuracy"].fillna(0).groupby(runs["method"], sort=False).mean()
-    best = scores.groupby(lambda variant: variant.split()[0], sort=False).idxmax()
-    print(tomli_w.dumps({"variants": {name: variants[chosen] for name, chosen in best.items()}}))
-
-
-if __name__ == "__main__":
-    main()
+    winners = scores.groupby(lambda variant: variant.split()[0], sort=False).idxmax()
+    chosen = {method: variants[winner] for method, winner in winners.items()}
+    print(tomli_w.dumps({"variants": chosen}))

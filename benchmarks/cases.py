@@ -1,114 +1,131 @@
-"""The tables, texts and images on which the audit is measured, each as the settings of a run."""
+"""The tables, texts and images on which audits are measured, each as the settings of a run.
 
-from collections.abc import Callable
+A case is a function of the data folder and a seed. Its table has the given labels in the column
+``label``, and the true ones in ``truth``.
+"""
+
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-FLIPPED = 0.2
-FIVE = {"sites.count": 5, "sites.partition": "iid"}
-SAMPLED = {"data.limit": 10_000, "rounds": 30, "audit.all-rows": False}
-SPLITS = {
-    "IID": {"sites.count": 20, "sites.partition": "iid"},
-    "Dirichlet": {"sites.count": 20, "sites.partition": "dirichlet", "sites.alpha": 0.3},
+FLIPPED_SHARE = 0.2
+FIVE_SITES = {"sites.count": 5, "sites.partition": "iid"}
+LABEL_COLUMNS = {"data.label": "label", "data.true-label": "truth"}
+
+# The file and the label's column of each table that has no sites of its own.
+PLAIN_TABLES = {
+    "credit": ("tables/german_credit.csv", "default"),
+    "adult": ("tables/adult.csv", "income"),
+    "mammography": ("tables/mammography.csv", "label"),
 }
 
-Case = Callable[[Path, int], dict]
-"""Takes the folder of the data and a seed."""
 
-
-def flipped(table: pd.DataFrame, label: str, seed: int, share: float = FLIPPED) -> pd.DataFrame:
-    """Return the table with the columns `truth` and `label`, which differ in that share of it."""
+def flip_labels(
+    table: pd.DataFrame, label: str, seed: int, share: float = FLIPPED_SHARE
+) -> pd.DataFrame:
+    """Replace the label's column by ``label`` and ``truth``, which differ in that share of rows."""
     truth, classes = pd.factorize(table[label].astype(str), sort=True)
     rng = np.random.default_rng(seed)
-    wrong = rng.permutation(len(table)) < share * len(table)
-    given = (truth + rng.integers(1, len(classes), len(table)) * wrong) % len(classes)
+    is_wrong = rng.permutation(len(table)) < share * len(table)
+    shifts = rng.integers(1, len(classes), len(table)) * is_wrong
+    given = (truth + shifts) % len(classes)
     return table.drop(columns=label).assign(label=classes[given], truth=classes[truth])
 
 
-def _of(rows: object, **more: object) -> dict:
-    columns = {"data.path": rows, "data.label": "label", "data.true-label": "truth"}
-    return columns | {f"data.{key}": value for key, value in more.items()}
+def heart_files(data: Path) -> list[Path]:
+    """Return the four hospitals' files. They have no header, and the label in column 14."""
+    return sorted(data.glob("tables/heart/processed.*.data"))
 
 
-def heart(data: Path, seed: int) -> dict:
+def read_heart(data: Path) -> pd.DataFrame:
+    """Return the four hospitals' rows, with the columns ``label`` and ``site``."""
+    columns = [*"abcdefghijklm", "label"]
     hospitals = [
-        pd.read_csv(path, names=[*"abcdefghijklmn"], na_values="?").assign(site=path.stem)
-        for path in sorted(data.glob("tables/heart/processed.*.data"))
+        pd.read_csv(path, names=columns, na_values="?").assign(site=path.stem)
+        for path in heart_files(data)
     ]
-    return _of(flipped(pd.concat(hospitals, ignore_index=True), "n", seed), site="site")
+    return pd.concat(hospitals, ignore_index=True)
 
 
-def penguins(data: Path, seed: int) -> dict:
-    table = flipped(pd.read_csv(data / "tables/penguins_raw.csv"), "Species", seed)
-    return _of(table, site="Island")
-
-
-def table(name: str, label: str, data: Path, seed: int, share: float = FLIPPED) -> dict:
-    return _of(flipped(pd.read_csv(data / f"tables/{name}.csv"), label, seed, share)) | FIVE
-
-
-def music(data: Path, seed: int) -> dict:
-    """The id spells out the genre, so it is left behind."""
+def read_music(data: Path) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Return the annotators' answers and the test songs, without the id that names the genre."""
     answers, gold, test = (
         pd.read_csv(data / f"crowd/music_genre_{name}.csv", index_col="id")
         .rename(columns={"class": "label"})
-        .copy()
+        .copy()  # joins the many columns into one block, without which pandas warns
         for name in ("mturk", "gold", "test")
     )
-    answers["truth"], test["truth"] = gold["label"][answers.index].to_numpy(), test["label"]
-    return _of(answers.reset_index(drop=True), test=test.reset_index(drop=True), site="annotator")
+    answers["truth"] = gold["label"][answers.index].to_numpy()
+    test["truth"] = test["label"]
+    return answers.reset_index(drop=True), test.reset_index(drop=True)
 
 
-def text(name: str, encoder: str | None, data: Path, seed: int) -> dict:
-    rows, more = pd.read_csv(data / f"text/{name}.csv"), {"model.backbone": encoder}
-    more = more if encoder else {}
-    if name == "weather":
-        return _of(rows.drop(columns="item"), site="site") | more
+def heart(data: Path, seed: int) -> dict:
+    """Heart disease at four hospitals, with flipped labels."""
+    rows = flip_labels(read_heart(data), "label", seed)
+    return LABEL_COLUMNS | {"data.path": rows, "data.site": "site"}
+
+
+def penguins(data: Path, seed: int) -> dict:
+    """Penguins on three islands, with flipped labels."""
+    rows = flip_labels(pd.read_csv(data / "tables/penguins_raw.csv"), "Species", seed)
+    return LABEL_COLUMNS | {"data.path": rows, "data.site": "Island"}
+
+
+def plain_table(name: str, data: Path, seed: int, share: float = FLIPPED_SHARE) -> dict:
+    """One of `PLAIN_TABLES` at five sites, with that share of its labels flipped."""
+    file, label = PLAIN_TABLES[name]
+    rows = flip_labels(pd.read_csv(data / file), label, seed, share)
+    return LABEL_COLUMNS | FIVE_SITES | {"data.path": rows}
+
+
+def music(data: Path, seed: int) -> dict:
+    """Genres of songs as 44 annotators gave them, with a site for each annotator."""
+    answers, test = read_music(data)
+    return LABEL_COLUMNS | {"data.path": answers, "data.test": test, "data.site": "annotator"}
+
+
+def weather(data: Path, seed: int) -> dict:
+    """Tweets as 110 annotators labelled them, with a site for each annotator."""
+    rows = pd.read_csv(data / "text/weather.csv").drop(columns="item")
+    return LABEL_COLUMNS | {"data.path": rows, "data.site": "site"}
+
+
+def text(name: str, data: Path, seed: int) -> dict:
+    """Texts at five sites. banking77 has no wrong labels of its own, so some are flipped."""
+    rows = pd.read_csv(data / f"text/{name}.csv")
+    test = pd.read_csv(data / f"text/{name}_test.csv")
     if name == "banking77":
-        rows = flipped(rows.drop(columns="truth"), "label", seed)
-    return _of(rows, test=pd.read_csv(data / f"text/{name}_test.csv")) | FIVE | more
+        rows = flip_labels(rows.drop(columns="truth"), "label", seed)
+    return LABEL_COLUMNS | FIVE_SITES | {"data.path": rows, "data.test": test}
 
 
-def images(name: str, label: str, truth: str, split: str, data: Path, seed: int) -> dict:
-    files = {
-        "data.path": f"{data}/{name}/train-*.parquet",
-        "data.test": f"{data}/{name}/test.parquet",
+def cifar10n(data: Path, seed: int) -> dict:
+    """2,000 images with CIFAR-10N's worst answers, at five sites, through a frozen encoder."""
+    return FIVE_SITES | {
+        "data.path": f"{data}/cifar10n/train-*.parquet",
+        "data.test": f"{data}/cifar10n/test.parquet",
+        "data.label": "worse_label",
+        "data.true-label": "clean_label",
+        "data.limit": 2000,
+        "model.backbone": "dinov2-small",
+        "precision": "full",
+        "rounds": 30,
     }
-    columns = {"data.label": label, "data.true-label": truth}
-    frozen = {"model.backbone": "dinov2-small", "precision": "full"}
-    return files | columns | frozen | SAMPLED | SPLITS[split]
 
 
-def fashion(split: str, data: Path, seed: int) -> dict:
-    noise = {"noise.kind": "symmetric", "noise.sites": 1, "noise.rate": 0.75}
-    size = {"data.name": "fashion-mnist", "model.name": "mlp", "precision": "full"}
-    return size | noise | SAMPLED | SPLITS[split]
-
-
-TEXTS = ("trec", "yoruba", "weather", "banking77")
-GROUPS: dict[str, dict[str, Case]] = {
-    "tables": {
-        "heart": heart,
-        "penguins": penguins,
-        "credit": partial(table, "german_credit", "default"),
-        "adult": partial(table, "adult", "income"),
-        "mammography": partial(table, "mammography", "label"),
-    },
-    "words": {name: partial(text, name, None) for name in TEXTS},
-    "minilm": {f"{name}, MiniLM": partial(text, name, "minilm") for name in TEXTS},
-    "human": {"music": music}
-    | {
-        f"{title}, {split}": partial(case, split)
-        for title, case in {
-            "worse": partial(images, "cifar10n", "worse_label", "clean_label"),
-            "aggre": partial(images, "cifar10n", "aggre_label", "clean_label"),
-            "faces": partial(images, "faces", "fer_label", "ferplus_label"),
-            "Fashion": fashion,
-        }.items()
-        for split in SPLITS
-    },
+TABLES = {
+    "heart": heart,
+    "penguins": penguins,
+    **{name: partial(plain_table, name) for name in PLAIN_TABLES},
 }
-CASES = {name: case for group in GROUPS.values() for name, case in group.items()}
+CASES = {
+    **TABLES,
+    "trec": partial(text, "trec"),
+    "yoruba": partial(text, "yoruba"),
+    "weather": weather,
+    "banking77": partial(text, "banking77"),
+    "music": music,
+}

@@ -5,35 +5,48 @@ import json
 import re
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import psutil
 
-FEDSIFT = [sys.executable, "-m", "fedsift"]
+from benchmarks.harness import FEDSIFT
 
 
 def free_port() -> int:
+    """Return a port that is free on loopback."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
 
 
 class Up:
+    """A running `fedsift deploy up`.
+
+    Attributes:
+        process: The command's process.
+        out: The server's run folder.
+    """
+
     def __init__(self, process: psutil.Popen, folder: Path, output: Path, run: str) -> None:
-        self.process, self.folder, self._output = process, folder, output
+        self.process = process
+        self._output = output
         self.out = folder / "server/runs" / run
 
     @property
     def said(self) -> str:
+        """All that the command has printed so far."""
         return self._output.read_text()
 
     def rounds(self) -> list[dict]:
+        """Return the metrics of the rounds that have ended."""
         path = self.out / "metrics.jsonl"
-        return list(map(json.loads, path.read_text().splitlines())) if path.exists() else []
+        if not path.exists():
+            return []
+        return [json.loads(line) for line in path.read_text().splitlines()]
 
     def until(self, condition: Callable[[], object], seconds: float = 180) -> None:
+        """Wait for the condition. Raise `TimeoutError` if time runs out, or the command ends."""
         deadline = time.monotonic() + seconds
         while not condition():
             if self.process.poll() is not None or time.monotonic() > deadline:
@@ -41,11 +54,12 @@ class Up:
             time.sleep(0.05)
 
     def service(self, name: str) -> psutil.Process:
-        return psutil.Process(
-            int(re.findall(rf"Started {name}\S* as process (\d+)", self.said)[-1])
-        )
+        """Return the latest process of the service whose name starts so."""
+        process_ids = re.findall(rf"Started {name}\S* as process (\d+)", self.said)
+        return psutil.Process(int(process_ids[-1]))
 
     def result(self, seconds: float = 180) -> dict:
+        """Wait for the command to end, and return result.json."""
         if self.process.wait(seconds):
             raise RuntimeError(self.said)
         return json.loads((self.out / "result.json").read_text())
@@ -53,7 +67,14 @@ class Up:
 
 @contextlib.contextmanager
 def up(folder: Path, *words: str, run: str = "main", enter: Sequence[str] = ()) -> Iterator[Up]:
-    """``enter`` is a command that runs it, such as in a network namespace."""
+    """Start a deployment, and end it when the block is left.
+
+    Args:
+        folder: That of a deployment, or of one of its remote sites.
+        words: Further arguments of the command.
+        run: The run's name.
+        enter: Words to put before the command, such as those that enter a network namespace.
+    """
     output = folder.with_name(f"{folder.name}-{run}.txt")
     with output.open("w") as file:
         command = [*enter, *FEDSIFT, "deploy", "up", str(folder), *words, f"--run={run}"]

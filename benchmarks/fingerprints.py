@@ -4,7 +4,9 @@ A change that should alter no result is checked with it. Bits repeat only on one
 with one build of PyTorch, so record and compare on the same machine:
 
     PYTHONPATH=OLD_CHECKOUT python benchmarks/fingerprints.py record before.json
-    python benchmarks/fingerprints.py compare before.json
+    python -m benchmarks fingerprints compare before.json
+
+The first line runs this file as a script, so that the other checkout's fedsift is imported.
 """
 
 import argparse
@@ -35,11 +37,14 @@ MIXED = "sites.trainers=site-0:dpcls,site-1:labelprop,site-2:pta,site-3:clex"
 
 
 def cases() -> list[str]:
-    found = [f"{DIGITS} strategy.name={n} {m}" for n in STRATEGIES.split() for m in ("", FAULTS)]
-    found += [f"{DIGITS} trainer.name={n}" for n in ("gce", "sce", "mixup", "coteaching", "clex")]
+    """Return the settings of each run, between spaces. They are also its key in a record."""
+    runs = []
+    for strategy in STRATEGIES.split():
+        runs += [f"{DIGITS} strategy.name={strategy} {faults}" for faults in ("", FAULTS)]
+    runs += [f"{DIGITS} trainer.name={n}" for n in ("gce", "sce", "mixup", "coteaching", "clex")]
     for strategy in ("fedcova", "fedavg", "fedsgd", "solo", "median", "sift"):
         named = f"strategy.name={strategy}"
-        found += [
+        runs += [
             f"{DIGITS} {named} {SETS} trainer.exact=false",
             f"{DIGITS} {named} noise.kind=missing trainer.name=labelprop",
             f"{DIGITS} {named} noise.kind=candidates noise.rate=0.1 rounds=3 {MIXED}",
@@ -48,17 +53,17 @@ def cases() -> list[str]:
         ]
     for strategy in ("fedcova strategy.guard=false", "fedavg", "fedsgd"):
         honoured = f"{GRAPH} strategy.name={strategy} sites.crossing=honour"
-        found += [f"{honoured} trainer.name={name}" for name in ("pta", "labelprop")]
+        runs += [f"{honoured} trainer.name={name}" for name in ("pta", "labelprop")]
     for strategy in ("fedavg", "fedcova"):
         private = f"strategy.name={strategy} privacy.epsilon=50"
-        found += [f"{DIGITS} {private} {FAULTS}", f"{TABLE} {private} privacy.public=site-a.csv"]
-    found += [f"{GRAPH} trainer.name={name}" for name in ("mlp", "sgc", "appnp", "dagnn")]
+        runs += [f"{DIGITS} {private} {FAULTS}", f"{TABLE} {private} privacy.public=site-a.csv"]
+    runs += [f"{GRAPH} trainer.name={name}" for name in ("mlp", "sgc", "appnp", "dagnn")]
     ridge = ("", FAULTS, "trainer.kernel=linear", "sites.count=1", "strategy.name=fedavg")
-    found += [f"{DIGITS} {SETS} {more}" for more in ridge]
+    runs += [f"{DIGITS} {SETS} {more}" for more in ridge]
     fedcova = ("means=true", "guard=false", "sample=1 model.dim=10", "classifier=gaussian")
-    found += [f"{DIGITS} data.limit=1200 sites.count=2 strategy.{more}" for more in fedcova]
+    runs += [f"{DIGITS} data.limit=1200 sites.count=2 strategy.{more}" for more in fedcova]
     return [
-        *found,
+        *runs,
         f"{DIGITS} strategy.name=fedned strategy.uncertainty=1",
         f"{DIGITS} strategy.name=krum strategy.selected=2",
         f"{DIGITS} strategy.name=fedavgm sites.count=40 data.limit=900",
@@ -79,6 +84,7 @@ def cases() -> list[str]:
 
 
 def write_inputs(folder: Path) -> None:
+    """Write the made-up tables, graphs, candidate sets and images that the cases name."""
     rng = np.random.default_rng(0)
     truth = np.arange(300) % 3
     points = 3 * np.eye(5)[truth] + rng.normal(size=(300, 5))
@@ -89,17 +95,21 @@ def write_inputs(folder: Path) -> None:
         table.iloc[rows].to_csv(folder / f"site-{name}.csv", index=False)
     decision = f"row,file,given,suggested,decision\n0,site-a.csv,{labels[0]},0,2\n"
     (folder / "decisions.csv").write_text(decision)
+
     pairs = rng.integers(300, size=(2100, 2))
     edges = pairs[(truth[pairs[:, 0]] == truth[pairs[:, 1]]) | (rng.random(2100) < 0.05)]
     words = rng.random((300, 90)) < 0.02 + 0.05 * (np.arange(90) % 3 == truth[:, None])
     np.savez(folder / "graph.npz", edges=edges, features=words.astype("f4"), labels=truth)
     table.drop(columns="truth").to_csv(folder / "nodes.csv", index=False)
     np.savetxt(folder / "edges.csv", edges, "%d", ",")
+
     sets = np.eye(3)[truth] + (rng.random((300, 3)) < 0.2) > 0
     arrays = {"data": points, "partial_target": sets.T, "target": np.eye(3)[truth].T}
     savemat(folder / "sets.mat", {name: array.astype(float) for name, array in arrays.items()})
+
     for number in range(60):
-        (path := folder / "images" / "ab"[number % 2]).mkdir(parents=True, exist_ok=True)
+        path = folder / "images" / "ab"[number % 2]
+        path.mkdir(parents=True, exist_ok=True)
         pixels = rng.integers(120 + 80 * (number % 2), size=(12, 12), dtype=np.uint8)
         Image.fromarray(pixels).save(path / f"{number}.png")
 
@@ -121,27 +131,40 @@ def fingerprint(case: str, folder: Path) -> dict:
     return json.loads(json.dumps(result).replace(str(folder), ""))
 
 
+def compare(before: dict[str, dict], after: dict[str, dict]) -> bool:
+    """Print the keys that differ in each case of ``after``. Return whether all are the same."""
+    same = 0
+    for case, new in after.items():
+        old = before[case]
+        differing = [key for key in old | new if old.get(key) != new.get(key)]
+        if differing:
+            print(f"{case}: {', '.join(differing)}")
+        else:
+            same += 1
+    print(f"{same} of {len(after)} runs are the same.")
+    return same == len(after)
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    """Record or compare. A comparison exits with status 1 if anything differs."""
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("action", choices=["record", "compare"])
     parser.add_argument("file", type=Path)
     parser.add_argument("--only", default="", help="a pattern that the cases' settings must match")
-    given = parser.parse_args()
+    arguments = parser.parse_args()
     # Privacy noise follows no seed, so a fixed pattern stands in for it.
     gaussian.secret_noise = lambda like: torch.arange(like.numel()).reshape(like.shape).sin()
+
+    chosen = [case for case in cases() if re.search(arguments.only, case)]
     with tempfile.TemporaryDirectory() as scratch:
-        write_inputs(folder := Path(scratch))
-        found = {c: fingerprint(c, folder) for c in cases() if re.search(given.only, c)}
-    if given.action == "record":
-        given.file.write_text(json.dumps(found))
-        return
-    before, differing = json.loads(given.file.read_text()), 0
-    for case, now in found.items():
-        if keys := [key for key in before[case] | now if before[case].get(key) != now.get(key)]:
-            differing += 1
-            print(f"{case}: {', '.join(keys)}")
-    print(f"{len(found) - differing} of {len(found)} runs are the same.")
-    raise SystemExit(bool(differing))
+        write_inputs(Path(scratch))
+        fingerprints = {case: fingerprint(case, Path(scratch)) for case in chosen}
+    if arguments.action == "record":
+        arguments.file.write_text(json.dumps(fingerprints))
+    elif not compare(json.loads(arguments.file.read_text()), fingerprints):
+        raise SystemExit(1)
 
 
 if __name__ == "__main__":

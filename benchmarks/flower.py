@@ -1,4 +1,4 @@
-"""A real `flwr run .`, with a SuperLink of its own that is ended afterwards. Tests use it too."""
+"""A real `flwr run .`, with a SuperLink of its own that is ended afterwards. The tests use it."""
 
 import contextlib
 import json
@@ -12,7 +12,7 @@ from pathlib import Path
 
 import psutil
 
-ROOT = Path(__file__).resolve().parents[1]
+from benchmarks.harness import ROOT
 
 
 @contextlib.contextmanager

@@ -1,178 +1,168 @@
-"""sift on real human mistakes: beside every strategy and pooled cleanlab, and on clean labels."""
+"""Compare sift with every other method, and its audit with cleanlab, on people's wrong labels.
+
+accuracy   Run examples/sweeps/human-noise.toml. Every method runs with seed 0. The methods in the
+           table, sce, gce and the best of seed 0 run with all seeds.
+audit      Run sift alone, and cleanlab on the same rows pooled. It needs the extra `benchmarks`.
+
+The data is first copied to runs/human-data, where the sweep file names it. Finished runs are kept,
+so the same command goes on after a stop.
+"""
 
 import argparse
 import shutil
-import tempfile
 import tomllib
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from harness import print_row, run_here, spread, timed
 from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import average_precision_score, log_loss, roc_auc_score
+from sklearn.metrics import log_loss, roc_auc_score
 from sklearn.model_selection import KFold
 from sklearn.preprocessing import StandardScaler
 
 import fedsift
+from benchmarks.cases import read_music
+from benchmarks.harness import ROOT, Table, add_only, argument_parser, percent, spread, work_folder
 from fedsift.config.parse import parse
 from fedsift.config.sources import gather
 from fedsift.core.evidence import NO_LABEL, single_labels
-from fedsift.sim.simulation import simulate
+from fedsift.sim.simulation import Simulation, simulate
 from fedsift.store.run_folder import RunFolder
 
-SWEEP = Path(__file__).parents[1] / "examples/sweeps/human-noise.toml"
-PLAN = tomllib.loads(SWEEP.read_text())
-FILES, OUT = Path("runs/human-data"), Path("runs/human-noise")
-SEEDS = PLAN["seeds"]
-REFERENCES = ["clean", "pooled"]
-PENALTIES = [1e-4, 1e-3, 1e-2, 1e-1]  # scikit-learn's C
-SIFT = PLAN["variants"]["sift"]
+PLAN = tomllib.loads((ROOT / "examples/sweeps/human-noise.toml").read_text("utf-8"))
+FILES = Path("runs/human-data")
+
+# The title of each row, and its case in the sweep file.
+CASES = {
+    "worst, IID": "CIFAR-10N worse, IID",
+    "worst": "CIFAR-10N worse, Dirichlet",
+    "majority": "CIFAR-10N aggre, Dirichlet",
+    "faces, IID": "faces, IID",
+    "faces": "faces, Dirichlet",
+    "Fashion-MNIST": "Fashion-MNIST, Dirichlet",
+    "music": "music",
+}
+SHOWN_METHODS = ["sift", "fedcova", "fedavg", "clean"]
+USUAL_LEADERS = ["sce", "gce"]
+NOT_RIVALS = ["sift", "clean", "pooled"]
+INVERSE_PENALTIES = [1e-4, 1e-3, 1e-2, 1e-1]  # scikit-learn's C
 
 
-def lay_out(data: Path) -> None:
+def copy_data(data: Path) -> None:
     """Put the files where the sweep names them. The music answers get their true genres."""
     for name in ("cifar10n", "faces"):
         shutil.copytree(
             data / name, FILES / name, copy_function=shutil.copyfile, dirs_exist_ok=True
         )
-    answers, gold, test = (
-        pd.read_csv(data / f"crowd/music_genre_{name}.csv", index_col="id").copy()
-        for name in ("mturk", "gold", "test")
-    )
-    answers["genre"] = gold["class"][answers.index].to_numpy()
-    # The id spells out the genre, so it is left behind.
-    answers.to_csv(FILES / "music-answers.csv", index=False)
-    test.assign(genre=test["class"]).to_csv(FILES / "music-test.csv", index=False)
+    for name, rows in zip(("answers", "test"), read_music(data), strict=True):
+        rows = rows.rename(columns={"label": "class", "truth": "genre"})
+        rows.to_csv(FILES / f"music-{name}.csv", index=False)
 
 
-def settings_of(case: str, *more: dict) -> dict:
-    return gather(PLAN["base"], PLAN["cases"][case], *more)
+def run_methods(case: str, methods: list[str], seeds: int, settings: list[str]) -> pd.DataFrame:
+    """Run a part of the sweep. Return its rows of results.csv, with absolute folders."""
+    plan = {
+        "base": PLAN["base"],
+        "cases": {case: PLAN["cases"][case]},
+        "variants": {method: PLAN["variants"][method] for method in methods},
+        "seeds": list(range(seeds)),
+    }
+    out = work_folder("human-noise") / " ".join([case, *settings])
+    runs = fedsift.sweep(plan, *settings, out=out)
+    return runs.assign(folder=[out / folder for folder in runs["folder"]])
 
 
-def swept(overrides: list[str]) -> pd.DataFrame:
-    runs = fedsift.sweep(SWEEP, *overrides, out=OUT, progress=True)
-    return runs.set_index(["method", "condition"]).sort_index()
+def best_rival(runs: pd.DataFrame) -> str:
+    """Return the method with the highest mean accuracy, other than sift and the references."""
+    rivals = runs[~runs["method"].isin(NOT_RIVALS)]
+    return rivals.groupby("method")["accuracy"].mean().idxmax()
 
 
-def compare(overrides: list[str]) -> None:
-    """Run the sweep. Print accuracy beside the best rival, and every method's mean."""
-    runs = swept(overrides)
-    percent = 100 * runs["accuracy"]
-    means = percent.groupby(["method", "condition"]).mean().unstack()
-    shown = ["sift", "fedcova", "fedavg", "clean"]
-    print_row("", *(f"`{name}`" for name in shown), "best other", header=True)
-    for case in PLAN["cases"]:
-        best = means[case].drop(["sift", *REFERENCES]).idxmax()
-        *cells, last = (spread(list(percent[[(name, case)]]), 1) for name in [*shown, best])
-        print_row(case, *cells, f"{last}, `{best}`")
-    print()
-    for name, mean in means.mean(axis=1).sort_values(ascending=False).items():
-        print(f"`{name}` {mean:.1f}", end=", ")
+def measure_accuracy(arguments: argparse.Namespace) -> None:
+    """Measure the table `human-noise`."""
+    table = Table("human-noise", ["", *(f"`{name}`" for name in SHOWN_METHODS), "best other"])
+    for title in arguments.only:
+        first_runs = run_methods(CASES[title], list(PLAN["variants"]), 1, arguments.settings)
+        methods = [*SHOWN_METHODS, *USUAL_LEADERS, best_rival(first_runs)]
+        runs = run_methods(CASES[title], methods, arguments.seeds, arguments.settings)
+        cells = runs.groupby("method")["accuracy"].agg(percent)
+        best = best_rival(runs)
+        table.add(title, *cells[SHOWN_METHODS], f"{cells[best]}, `{best}`")
 
 
-def pooled_cleanlab(settings: dict) -> list[float]:
-    """Return AUROC and average precision, from the rows that the sites train on, all together.
+def cleanlab_auroc(simulation: Simulation) -> float:
+    """Return how well cleanlab ranks the wrong labels, with all sites' training rows pooled.
 
-    The learner's penalty is the one whose five-fold probabilities best predict the given labels.
+    Its learner is five-fold logistic regression, with the penalty that best predicts the labels.
     """
     from cleanlab.rank import get_label_quality_scores
 
-    simulation = simulate(parse(settings))
     sites = simulation.sites.values()
     assert not any(site.held for site in sites)  # test rows would be trained on
     rows = np.concatenate([site.features.reshape(len(site.features), -1) for site in sites])
     rows = StandardScaler().fit_transform(rows.astype(np.float32))
-    labels = np.concatenate([single_labels(site.evidence) for site in sites])
+    given = np.concatenate([single_labels(site.evidence) for site in sites])
     truth = np.concatenate([simulation.scorer.truths[site.name].labels for site in sites])
-    classes, labels_seen = np.unique(labels, return_inverse=True)
-    tried = np.zeros((len(PENALTIES), len(rows), len(classes)))
-    for train, test in KFold(5, shuffle=True, random_state=settings["seed"]).split(rows):
+    classes, labels = np.unique(given, return_inverse=True)  # without classes that no label has
+
+    by_penalty = np.zeros((len(INVERSE_PENALTIES), len(rows), len(classes)))
+    for train, test in KFold(5, shuffle=True, random_state=simulation.config.seed).split(rows):
         learner = LogisticRegression(max_iter=1000, warm_start=True)
-        for place, penalty in enumerate(PENALTIES):
-            learner.set_params(C=penalty).fit(rows[train], labels_seen[train])
-            tried[place, test] = learner.predict_proba(rows[test])
-    tried /= tried.sum(-1, keepdims=True)  # which 32 bits leave a little off
-    best = min(tried, key=lambda probabilities: log_loss(labels_seen, probabilities))
-    known = truth != NO_LABEL
-    wrong, suspicion = (labels != truth)[known], -get_label_quality_scores(labels_seen, best)[known]
-    return [roc_auc_score(wrong, suspicion), average_precision_score(wrong, suspicion)]
+        for index, inverse_penalty in enumerate(INVERSE_PENALTIES):
+            learner.set_params(C=inverse_penalty).fit(rows[train], labels[train])
+            by_penalty[index, test] = learner.predict_proba(rows[test])
+    by_penalty /= by_penalty.sum(-1, keepdims=True)  # 32 bits leave the sums a little off
+    probabilities = min(by_penalty, key=lambda candidate: log_loss(labels, candidate))
+
+    suspicion = -get_label_quality_scores(labels, probabilities)
+    has_truth = truth != NO_LABEL
+    return roc_auc_score((given != truth)[has_truth], suspicion[has_truth])
 
 
-def audits(overrides: list[str]) -> None:
-    """Print sift's audit in the sweep, beside pooled cleanlab's."""
-    runs = swept(overrides)
-    titles = "AUROC", "cleanlab's", "average precision", "cleanlab's"
-    print_row("", *titles, "wrong before", "wrong after", "relabels right", header=True)
-    for case in PLAN["cases"]:
-        figures = []
-        for _, run in runs.loc["sift", case].iterrows():
-            settings = settings_of(case, SIFT, *overrides, {"seed": run["seed"]})
-            auroc, precision = pooled_cleanlab(settings)
-            figures.append([run["audit.auroc"], auroc, run["audit.average_precision"], precision])
-            figures[-1] += [run["labels.wrong_before"], run["labels.wrong_after"]]
-            figures[-1] += [relabels_right(OUT / run["folder"], settings)]
-        print_row(case, *map(spread, zip(*figures, strict=True)))
-
-
-def relabels_right(folder: Path, settings: dict) -> float | None:
-    simulation = simulate(parse(settings))
+def relabel_precision(simulation: Simulation, folder: Path) -> float | None:
+    """Return the share of right labels among those that a run changed, or None if it did not."""
     folder_of = RunFolder(folder, list(simulation.sites)).site
     rows = simulation.scorer.outcome(folder_of, *simulation.sites)
-    marked = rows[(rows["final"] != rows["given"]) & (rows["true"] != NO_LABEL)]
-    return (marked["final"] == marked["true"]).mean() if len(marked) else None
+    changed = rows[(rows["final"] != rows["given"]) & (rows["true"] != NO_LABEL)]
+    if changed.empty:
+        return None
+    return (changed["final"] == changed["true"]).mean()
 
 
-def clean(overrides: list[str]) -> None:
-    """Give sift the true labels, beside FedAvg with the same."""
-    runs = swept(overrides)
-    print_row("", "`sift`", "`clean`", "marked `relabel`", header=True)
-    for case in PLAN["cases"]:
-        settings = settings_of(case, SIFT, *overrides)
-        if "data.true-label" in settings:
-            if "aggre" in case or "faces" in case:
-                continue
-            settings["data.label"] = settings["data.true-label"]
-        else:
-            settings["noise.rate"] = 0
-        results = [run_here(settings, {"seed": seed}) for seed in SEEDS]
-        accuracies = [100 * result["accuracy"] for result in results]
-        line = list(100 * runs["accuracy"]["clean", case])
-        marked = [100 * result["labels"]["wrong_after"] for result in results]
-        print_row(case, spread(accuracies, 1), spread(line, 1), spread(marked, 2))
-
-
-def whole(overrides: list[str]) -> None:
-    """Time the command on all 50,000 rows of CIFAR-10N, once their features are cached."""
-    titles = "accuracy", "wrong after", "AUROC", "relabels right", "seconds"
-    print_row("", *titles, header=True)
-    for name in ("sift", "clean"):
-        figures = []
-        for seed in SEEDS:
-            own = {"strategy.name": name, "data.limit": 50000, "seed": seed}
-            settings = settings_of("CIFAR-10N worse, IID", own, *overrides)
-            with tempfile.TemporaryDirectory() as out:
-                seconds, _ = timed("run", *(f"{k}={v}" for k, v in settings.items()), "--out", out)
-                result = fedsift.load(out).result
-                audit = [result["labels"]["wrong_after"], result["audit"].get("auroc")]
-                audit += [relabels_right(Path(out), settings)]
-            figures.append(
-                [result["accuracy"], *(audit if name == "sift" else [None] * 3), seconds]
-            )
-        *shares, times = zip(*figures, strict=True)
-        print_row(f"`{name}`", *map(spread, shares), spread(times, 0))
+def measure_audit(arguments: argparse.Namespace) -> None:
+    """Measure the table `human-noise-audit`."""
+    columns = ["", "AUROC", "cleanlab's", "wrong, %", "`noise.low`, %", "wrong after, %"]
+    table = Table("human-noise-audit", [*columns, "relabels right, %"])
+    for title in arguments.only:
+        case = CASES[title]
+        runs = run_methods(case, ["sift"], arguments.seeds, arguments.settings)
+        settings = [PLAN["base"], PLAN["cases"][case], PLAN["variants"]["sift"]]
+        cleanlab_aurocs = []
+        bounds = []
+        precisions = []
+        for seed, folder in zip(runs["seed"], runs["folder"], strict=True):
+            simulation = simulate(parse(gather(*settings, *arguments.settings, {"seed": seed})))
+            cleanlab_aurocs.append(cleanlab_auroc(simulation))
+            bounds.append(fedsift.load(folder).result["noise"]["low"])
+            precisions.append(relabel_precision(simulation, folder))
+        table.add(
+            title,
+            spread(runs["audit.auroc"]),
+            spread(cleanlab_aurocs),
+            percent(runs["labels.wrong_before"]),
+            percent(bounds),
+            percent(runs["labels.wrong_after"]),
+            percent(precisions),
+        )
 
 
 def main() -> None:
-    suites = {suite.__name__: suite for suite in (compare, audits, clean, whole)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suite", choices=suites)
-    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE")
-    parser.add_argument("--data", type=Path, required=True, help="has cifar10n/, faces/ and crowd/")
+    """Measure the chosen table."""
+    parts = {"accuracy": measure_accuracy, "audit": measure_audit}
+    parser = argument_parser(__doc__, data="cifar10n/, faces/ and crowd/", seeds=3)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("settings", nargs="*", metavar="KEY=VALUE", help="for every run")
+    add_only(parser, CASES)
     arguments = parser.parse_intermixed_args()
-    lay_out(arguments.data)
-    suites[arguments.suite](arguments.overrides)
-
-
-if __name__ == "__main__":
-    main()
+    copy_data(arguments.data)
+    parts[arguments.part](arguments)

@@ -1,8 +1,9 @@
-"""What a review gains. The reviewer is simulated, and answers with the true class.
+"""Measure what a review gains. The reviewer is simulated, and answers with the true class.
 
-review.py curves --data DIR [SET...]      accuracy and errors left, by the order of the review
-review.py intervals --data DIR [SET...]   how often the interval holds the truth
-review.py flags --data DIR                what is flagged and relabelled before any review
+gains      Accuracy and the labels left wrong, for three orders of review. It needs the extra
+           `benchmarks`. Finished seeds are kept, so the same command goes on after a stop.
+intervals  How often the review page's interval holds the true share of wrong labels.
+flags      What is flagged before any decision, on tables of two classes.
 """
 
 import argparse
@@ -10,272 +11,336 @@ import json
 import shutil
 import tempfile
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
-import cases
 import numpy as np
 import pandas as pd
-from harness import print_row, spread
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import log_loss
+from sklearn.model_selection import KFold, cross_val_predict
 
 import fedsift
+from benchmarks.cases import CASES, FIVE_SITES, LABEL_COLUMNS, PLAIN_TABLES, plain_table
+from benchmarks.harness import Table, add_only, argument_parser, percent, spread, work_folder
 from fedsift.core.decisions import UNSURE
 from fedsift.reviewing.review import Review
 
 BATCH = 50  # decisions between two presses of the button that learns
-STOPS = {"faces": (100, 250, 1000)}
+DECISIONS = 250
 ORDERS = ("ask", "random", "cleanlab")
-
-
-def at_five_sites(case: str, data: Path, seed: int) -> dict:
-    """An annotator's name is left out, so a site holds several answers on some items."""
-    settings = cases.CASES[case](data, seed)
-    if column := settings.pop("data.site", None):
-        settings["data.path"] = settings["data.path"].drop(columns=column)
-    return settings | cases.FIVE
-
-
-def first_images(name: str, label: str, truth: str, data: Path, seed: int) -> dict:
-    rows, test = (
-        pd.concat(map(pd.read_parquet, sorted(data.glob(f"{name}/{files}"))), ignore_index=True)
-        for files in ("train-*", "test*")
-    )
-    rows = rows[:10_000].assign(label=rows[label], truth=rows[truth])
-    test = test[:3000].assign(truth=test[truth])
-    rows, test = rows[["image", "label", "truth"]], test[["image", "truth"]]
-    rows, test = (t.assign(image=[cell["bytes"] for cell in t["image"]]) for t in (rows, test))
-    columns = {
-        "data.path": rows,
-        "data.test": test,
-        "data.label": "label",
-        "data.true-label": "truth",
-    }
-    return columns | cases.FIVE | {"model.backbone": "dinov2-small", "rounds": 30}
-
+FACES_SEEDS = 3  # at most, as its runs are long
 
 SETS = {
-    "trec": partial(at_five_sites, "trec, MiniLM"),
-    "yoruba": partial(at_five_sites, "yoruba"),
-    "weather": partial(at_five_sites, "weather, MiniLM"),
-    "music": lambda *given: at_five_sites("music", *given) | {"model.name": "mlp"},
-    "faces": partial(first_images, "faces", "fer_label", "ferplus_label"),
-    "CIFAR-10N": partial(first_images, "cifar10n", "worse_label", "clean_label"),
+    "gains": ("trec", "yoruba", "weather", "music", "faces"),
+    "intervals": ("trec", "yoruba", "weather", "music", "adult", "mammography"),
+    "flags": ("mammography", "adult", "credit"),
 }
-TABLES = {"mammography": ("mammography", "label"), "adult": ("adult", "income")}
-TABLES |= {"credit": ("german_credit", "default")}
+MODELS = {
+    "trec": {"model.backbone": "minilm"},
+    "yoruba": {},
+    "weather": {"model.backbone": "minilm"},
+    "music": {"model.name": "mlp"},
+}
 
 
-def table(name: str, share: float, data: Path, seed: int) -> dict:
-    return cases.table(*TABLES[name], data, seed, share)
+def settings_of(name: str, data: Path, seed: int) -> dict:
+    """Return the settings that audit a set at five IID sites."""
+    if name == "faces":
+        return _faces(data)
+    if name in PLAIN_TABLES:
+        return plain_table(name, data, seed, share=0.1)
+    settings = CASES[name](data, seed)
+    # An annotator's name is left out, so a site holds several answers on some items.
+    site_column = settings.pop("data.site", None)
+    if site_column:
+        settings["data.path"] = settings["data.path"].drop(columns=site_column)
+    return settings | FIVE_SITES | MODELS[name]
+
+
+def _faces(data: Path) -> dict:
+    def first_rows(pattern: str, count: int) -> pd.DataFrame:
+        files = sorted(data.glob(f"faces/{pattern}"))
+        rows = pd.concat(map(pd.read_parquet, files), ignore_index=True)[:count]
+        images = [cell["bytes"] for cell in rows["image"]]
+        columns = {"image": images, "label": rows["fer_label"], "truth": rows["ferplus_label"]}
+        return pd.DataFrame(columns)
+
+    settings = {
+        "data.path": first_rows("train-*", 10_000),
+        "data.test": first_rows("test*", 3000).drop(columns="label"),
+        "model.backbone": "dinov2-small",
+        "rounds": 30,
+    }
+    return settings | LABEL_COLUMNS | FIVE_SITES
+
+
+def audit(settings: dict, seed: int, out: Path) -> dict:
+    """Audit in this process, and return result.json."""
+    return fedsift.audit(**settings, seed=seed, engine="local", out=out)
 
 
 class Reviewer:
-    """Where the truth is unknown, or is no class, the answer is unsure."""
+    """Reviews a run's folder. Where the truth is unknown, or is no class, it answers "unsure".
+
+    Attributes:
+        review: The open review.
+        truths: For each site, its rows' true classes, with −1 where there is none.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.review = Review(folder)
         classes = pd.Index(self.review.classes)
-        truths = (site.cells["truth"].to_pandas().astype(str) for site in self.review.sites)
-        self.truths = [classes.get_indexer(truth) for truth in truths]
+        self.truths = [
+            classes.get_indexer(site.cells["truth"].to_pandas().astype(str))
+            for site in self.review.sites
+        ]
 
     def answer(self, rows: pd.DataFrame) -> None:
-        for at, places in rows.groupby("at")["place"]:
-            truth = self.truths[at][places]
+        """Decide these rows of `Review.rows`."""
+        for site_index, places in rows.groupby("at")["place"]:
+            truth = self.truths[site_index][places]
             answers = np.where(truth < 0, UNSURE, truth)
-            self.review.sites[at].decide(dict(zip(places, answers, strict=True)))
+            self.review.sites[site_index].decide(dict(zip(places, answers, strict=True)))
 
-    def waiting(self) -> pd.DataFrame:
-        return self.review.rows().query("decision == ''")
+    def answer_queue(self, count: int) -> None:
+        """Decide the next rows of the queue, and then learn from all decisions."""
+        self.answer(self.review.rows().query("decision == ''")[:count])
+        self.review.learn()
 
-    def still_wrong(self) -> float:
-        pairs = zip(self.review.sites, self.truths, strict=True)
-        wrong = [(site.site.evidence.argmax(1) != truth)[truth >= 0] for site, truth in pairs]
-        return float(np.concatenate(wrong).mean())
+    def undecided_rows(self) -> pd.DataFrame:
+        """Return the undecided rows that have a true class, with its name as ``truth``."""
+        names = np.array([*self.review.classes, ""])[np.concatenate(self.truths)]
+        rows = self.review.rows().sort_index().assign(truth=names)
+        return rows.query("truth != '' and decision == ''")
+
+    def share_still_wrong(self) -> float:
+        """Return the share of wrong labels, after the decisions but before any relabel."""
+        labels = np.concatenate([site.site.evidence.argmax(1) for site in self.review.sites])
+        truth = np.concatenate(self.truths)
+        return float((labels != truth)[truth >= 0].mean())
 
     def cleanlab_order(self) -> pd.DataFrame:
-        """cleanlab ranks the pooled rows, by the best of four five-fold logistic regressions."""
+        """Return all rows as cleanlab ranks them, by the best of four logistic regressions."""
         from cleanlab.rank import get_label_quality_scores
-        from sklearn.linear_model import LogisticRegression
-        from sklearn.metrics import log_loss
-        from sklearn.model_selection import KFold, cross_val_predict
 
-        judged = [site.stored.grounds.rows for site in self.review.sites]
-        rows = np.vstack([(each.inputs - each.centre) / each.length for each in judged])
-        labels, folds = (
-            np.concatenate([each.labels for each in judged]),
-            KFold(5, shuffle=True, random_state=0),
-        )
-        learners = (LogisticRegression(C=penalty, max_iter=500) for penalty in (0.3, 1, 3, 10))
-        tried = [
-            cross_val_predict(m, rows, labels, cv=folds, method="predict_proba") for m in learners
+        sites = [site.stored.grounds.rows for site in self.review.sites]
+        inputs = np.vstack([(site.inputs - site.centre) / site.length for site in sites])
+        labels = np.concatenate([site.labels for site in sites])
+        folds = KFold(5, shuffle=True, random_state=0)
+        learners = [LogisticRegression(C=inverse, max_iter=500) for inverse in (0.3, 1, 3, 10)]
+        candidates = [
+            cross_val_predict(learner, inputs, labels, cv=folds, method="predict_proba")
+            for learner in learners
         ]
-        chances = min(tried, key=lambda each: log_loss(labels, each))
-        listed = self.review.rows().sort_index()
-        return listed.iloc[get_label_quality_scores(labels, chances).argsort(kind="stable")]
+        probabilities = min(candidates, key=lambda candidate: log_loss(labels, candidate))
+        ranking = get_label_quality_scores(labels, probabilities).argsort(kind="stable")
+        return self.review.rows().sort_index().iloc[ranking]
 
 
-def audited(settings: dict, seed: int, out: Path, decisions: Path | None = None) -> dict:
-    more = {"data.decisions": decisions} if decisions else {}
-    result = fedsift.audit(**settings | more, seed=seed, engine="local", out=out)
-    reviewer, rows = Reviewer(out), fedsift.load(out).audits()
-    listed = reviewer.review.rows().sort_index()
-    truth = np.array([*result["classes"], ""])[np.concatenate(reviewer.truths)]
-    listed = listed.assign(truth=truth).query("truth != '' and decision == ''")
-    wrong, flagged = listed["original"] != listed["truth"], listed["action"] != "keep"
-    relabelled = listed.query("action == 'relabel'")
-    by_class = (listed["action"] == "relabel").groupby(listed["original"]).mean()
+# What decisions gain
+
+
+def stops_of(name: str) -> list[int]:
+    """Return the numbers of decisions after which a set is audited again."""
+    return [100, DECISIONS, 1000] if name == "faces" else [100, DECISIONS]
+
+
+def audit_figures(settings: dict, seed: int, out: Path) -> dict:
+    """Audit, and return the figures of a point on a curve."""
+    result = audit(settings, seed, out)
+    relabels = Reviewer(out).undecided_rows().query("action == 'relabel'")
+    is_right = relabels["suggested"] == relabels["truth"]
     return {
         "accuracy": result["accuracy"],
         "auroc": result["audit"]["auroc"],
         "wrong": result["labels"]["wrong_before"],
-        "left": result["labels"]["wrong_after"],
-        **result["noise"],
-        "relabelled": len(relabelled) / len(rows),
-        "right": (relabelled["suggested"] == relabelled["truth"]).mean()
-        if len(relabelled)
-        else None,
-        "of_a_class": by_class.max(),
-        "recall": flagged[wrong].mean() if wrong.any() else None,
-        "precision": wrong[flagged].mean() if flagged.any() else None,
+        "left wrong": result["labels"]["wrong_after"],
+        "relabels right": is_right.mean() if len(relabels) else np.nan,
     }
 
 
-def curves(name: str, data: Path, seed: int) -> list[dict]:
-    """All orders teach alike. Each stop is a whole run, which takes the decisions so far."""
-    settings, lines = SETS[name](data, seed), []
-    with tempfile.TemporaryDirectory() as scratch:
-        first = audited(settings, seed, Path(scratch, "first"))
-        clean = audited(settings | {"strategy.name": "clean"}, seed, Path(scratch, "clean"))
-        for order in ORDERS:
-            folder = shutil.copytree(Path(scratch, "first"), Path(scratch, order))
-            reviewer, done = Reviewer(folder), 0
-            lines.append({"order": order, "decisions": 0, **first})
-            fixed = reviewer.review.rows().sample(frac=1, random_state=seed)
-            fixed = reviewer.cleanlab_order() if order == "cleanlab" else fixed
-            for stop in STOPS.get(name, (100, 250)):
-                for done in range(done, stop, BATCH):  # noqa: B020
-                    reviewer.answer(
-                        (reviewer.waiting() if order == "ask" else fixed[done:])[:BATCH]
-                    )
-                    if order == "ask":
-                        reviewer.review.learn()
-                done = stop
-                figures = audited(settings, seed, Path(scratch, f"{order}-{stop}"), folder)
-                lines.append({"order": order, "decisions": stop, **figures})
-    return [{"set": name, "seed": seed, "clean": clean["accuracy"], **line} for line in lines]
+def curves(name: str, data: Path, seed: int, scratch: Path) -> list[dict]:
+    """Return a point for each order and number of decisions.
 
-
-def intervals(name: str, data: Path, seed: int, trials: int) -> list[dict]:
-    """The review page's interval at 250 decisions. Each trial has a queue of its own.
-
-    In turns, a trial learns after each 50 decisions, or only at the end.
+    Each point is a whole new audit that takes the decisions so far, so all orders teach alike.
     """
-    make, lines = SETS.get(name, partial(table, name, 0.1)), []
-    with tempfile.TemporaryDirectory() as scratch:
-        fedsift.audit(**make(data, seed) | {"rounds": 1}, seed=seed, engine="local", out=scratch)
-        review = (reviewer := Reviewer(Path(scratch))).review
-        files = {
-            site.folder.audit_path: site.folder.audit_path.read_bytes() for site in review.sites
-        }
-        for trial in range(trials):
-            for site, (path, content) in zip(review.sites, files.items(), strict=True):
-                path.write_bytes(content)
-                site.stored = replace(site.stored, seed=1000 * seed + trial)
-            review.learn()
-            for _ in range(250 // (batch := (BATCH, 250)[trial % 2])):
-                reviewer.answer(reviewer.waiting()[:batch])
-                review.learn()
-            lines.append(
-                {"set": name, "batch": batch, "truth": reviewer.still_wrong(), **review.noise()}
-            )
-    return lines
+    settings = settings_of(name, data, seed)
+    unreviewed = audit_figures(settings, seed, scratch / "unreviewed")
+    clean = audit(settings | {"strategy.name": "clean"}, seed, scratch / "clean")
+    points = []
+    for order in ORDERS:
+        points.append({"order": order, "decisions": 0, **unreviewed})
+        folder = shutil.copytree(scratch / "unreviewed", scratch / order)
+        reviewer = Reviewer(folder)
+        if order == "cleanlab":
+            fixed_order = reviewer.cleanlab_order()
+        else:
+            fixed_order = reviewer.review.rows().sample(frac=1, random_state=seed)
+
+        decided = 0
+        for stop in stops_of(name):
+            while decided < stop:
+                if order == "ask":
+                    reviewer.answer_queue(BATCH)
+                else:
+                    reviewer.answer(fixed_order[decided : decided + BATCH])
+                decided += BATCH
+            reviewed = settings | {"data.decisions": folder}
+            figures = audit_figures(reviewed, seed, scratch / f"{order}-{stop}")
+            points.append({"order": order, "decisions": stop, **figures})
+    return [point | {"clean": clean["accuracy"]} for point in points]
 
 
-def flags(name: str, data: Path, seed: int) -> list[dict]:
-    lines = []
-    for share in (0, 0.1, 0.2):
-        with tempfile.TemporaryDirectory() as out:
-            figures = audited(table(name, share, data, seed), seed, Path(out))
-            lines.append({"set": name, "flipped": share, **figures})
-    return lines
+def kept_curves(name: str, data: Path, seeds: int) -> pd.DataFrame:
+    """Return the points of so many seeds, and measure only those that are not yet on disk."""
+    points = []
+    for seed in range(min(seeds, FACES_SEEDS) if name == "faces" else seeds):
+        path = work_folder("review") / f"{name}-{seed}.json"
+        if not path.exists():
+            with tempfile.TemporaryDirectory() as scratch:
+                path.write_text(json.dumps(curves(name, data, seed, Path(scratch))))
+        points += json.loads(path.read_text())
+    return pd.DataFrame(points)
 
 
-def show(lines: pd.DataFrame, by: list[str], columns: list[str]) -> None:
-    print_row(*by, *columns, header=True)
-    for keys, own in lines.groupby(by, sort=False):
-        cells = (spread(own[column].dropna().astype(float).tolist()) for column in columns)
-        print_row(*map(str, keys), *cells)
+def measure_gains(names: list[str], arguments: argparse.Namespace) -> None:
+    """Measure the tables `review-accuracy` and `review-labels`."""
+    by_set = {name: kept_curves(name, arguments.data, arguments.seeds) for name in names}
+
+    def before_and_after(name: str) -> tuple[pd.DataFrame, list[pd.DataFrame]]:
+        points = by_set[name].groupby(["order", "decisions"])
+        after = [points.get_group((order, stops_of(name)[-1])) for order in ORDERS]
+        return points.get_group(("ask", 0)), after
+
+    columns = ["accuracy, %", "decisions", "no review", "`ask`", "random", "cleanlab"]
+    table = Table("review-accuracy", [*columns, "clean labels"])
+    for name in names:
+        before, after = before_and_after(name)
+        accuracies = [percent(points["accuracy"]) for points in [before, *after]]
+        table.add(name, f"{stops_of(name)[-1]:,}", *accuracies, percent(before["clean"]))
+
+    columns = ["", "wrong, %", "left wrong: `ask`", "random", "cleanlab"]
+    table = Table("review-labels", [*columns, "AUROC before", "after", "relabels right, %"])
+    for name in names:
+        before, after = before_and_after(name)
+        after_queue = after[ORDERS.index("ask")]
+        table.add(
+            name,
+            percent([before["wrong"].mean()]),
+            *(percent(points["left wrong"]) for points in after),
+            spread(before["auroc"]),
+            spread(after_queue["auroc"]),
+            percent(after_queue["relabels right"]),
+        )
+    if arguments.plot:
+        plot_curves(by_set, arguments.plot)
 
 
-def plot(lines: pd.DataFrame, path: Path) -> None:
+def plot_curves(by_set: dict[str, pd.DataFrame], path: Path) -> None:
+    """Draw each set's accuracy, and below it the labels left wrong, against the decisions."""
     from matplotlib.figure import Figure
 
-    sets = lines.groupby("set", sort=False)
-    figure = Figure(figsize=(2.5 * len(sets), 5), layout="constrained")
-    for column, (name, own) in zip(
-        figure.subplots(2, len(sets), squeeze=False).T, sets, strict=True
-    ):
-        for axes, key in zip(column, ("accuracy", "left"), strict=True):
-            for order, curve in own.groupby("order", sort=False):
-                stops = curve.groupby("decisions")[key]
-                axes.errorbar(
-                    stops.mean().index, stops.mean(), stops.std(), label=order, marker="."
-                )
+    figure = Figure(figsize=(2.5 * len(by_set), 5), layout="constrained")
+    grid = figure.subplots(2, len(by_set), squeeze=False)
+    for (upper, lower), (name, points) in zip(grid.T, by_set.items(), strict=True):
+        for axes, column in ((upper, "accuracy"), (lower, "left wrong")):
+            for order, curve in points.groupby("order", sort=False):
+                stops = curve.groupby("decisions")[column]
+                means = stops.mean()
+                axes.errorbar(means.index, means, stops.std(), label=order, marker=".")
             axes.grid(alpha=0.3)
-        column[0].axhline(own["clean"].mean(), color="grey", linestyle=":", label="clean labels")
-        column[0].set_title(name)
-        column[1].set_xlabel("decisions")
-    figure.axes[0].set_ylabel("test accuracy")
-    figure.axes[len(sets)].set_ylabel("labels left wrong")
-    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+        upper.axhline(points["clean"].mean(), color="grey", linestyle=":", label="clean labels")
+        upper.set_title(name)
+        lower.set_xlabel("decisions")
+    grid[0, 0].set_ylabel("test accuracy")
+    grid[1, 0].set_ylabel("labels left wrong")
+    figure.legend(*grid[0, 0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     figure.savefig(path, dpi=80)
 
 
+# The interval
+
+
+def interval_trials(name: str, data: Path, seed: int, count: int) -> list[dict]:
+    """Review one audit so many times, each with a new queue. Return the intervals and the truth.
+
+    In turns, a trial learns after each batch of decisions, or only at the end.
+    """
+    trials = []
+    with tempfile.TemporaryDirectory() as out:
+        audit(settings_of(name, data, seed) | {"rounds": 1}, seed, Path(out))
+        reviewer = Reviewer(Path(out))
+        review = reviewer.review
+        undecided_files = [site.folder.audit_path.read_bytes() for site in review.sites]
+        for trial in range(count):
+            for site, content in zip(review.sites, undecided_files, strict=True):
+                site.folder.audit_path.write_bytes(content)
+                site.stored = replace(site.stored, seed=1000 * seed + trial)
+            review.learn()  # draws the queue from the new seed
+            batch = DECISIONS if trial % 2 else BATCH
+            for _ in range(DECISIONS // batch):
+                reviewer.answer_queue(batch)
+            trials.append({"batch": batch, "truth": reviewer.share_still_wrong(), **review.noise()})
+    return trials
+
+
+def measure_intervals(names: list[str], arguments: argparse.Namespace) -> None:
+    """Measure the table `review-intervals`."""
+    columns = ["", "still wrong, %", "interval holds it, %", "half its width", "estimate's error"]
+    table = Table("review-intervals", columns)
+    for name in names:
+        trials = pd.DataFrame(
+            trial
+            for seed in range(arguments.seeds)
+            for trial in interval_trials(name, arguments.data, seed, arguments.trials)
+        )
+        holds = trials["truth"].between(trials["low"], trials["high"])
+        learning = trials[trials["batch"] == BATCH]
+        table.add(
+            name,
+            percent([trials["truth"].mean()]),
+            f"{100 * holds.mean():.0f}",
+            percent((learning["high"] - learning["low"]) / 2),
+            percent(learning["estimate"] - learning["truth"]),
+        )
+
+
+# Before any decision
+
+
+def flag_recall_and_precision(settings: dict, seed: int) -> tuple[float, float]:
+    """Audit. Return the share of wrong labels that are flagged, and of flags that are right."""
+    with tempfile.TemporaryDirectory() as out:
+        audit(settings, seed, Path(out))
+        rows = Reviewer(Path(out)).undecided_rows()
+    is_wrong = rows["original"] != rows["truth"]
+    is_flagged = rows["action"] != "keep"
+    return is_flagged[is_wrong].mean(), is_wrong[is_flagged].mean()
+
+
+def measure_flags(names: list[str], arguments: argparse.Namespace) -> None:
+    """Measure the table `review-flags`."""
+    columns = ["", "flipped", "wrong labels flagged, %", "flags right, %"]
+    table = Table("review-flags", columns, title_columns=2)
+    for name in names:
+        for share in (0.1, 0.2):
+            figures = [
+                flag_recall_and_precision(plain_table(name, arguments.data, seed, share), seed)
+                for seed in range(arguments.seeds)
+            ]
+            table.add(name, f"{share:.0%}", *map(percent, zip(*figures, strict=True)))
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("what", choices=["curves", "intervals", "flags"])
-    parser.add_argument("sets", nargs="*")
-    parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--seeds", type=int, nargs="+", default=range(5))
-    parser.add_argument("--trials", type=int, default=40, help="for each seed")
-    parser.add_argument("--out", type=Path, default=Path("runs/review"), help="keeps what is done")
-    given = parser.parse_intermixed_args()
-    measure = {
-        "curves": curves,
-        "intervals": partial(intervals, trials=given.trials),
-        "flags": flags,
-    }
-    given.out.mkdir(parents=True, exist_ok=True)
-    found = []
-    for name in given.sets or (TABLES if given.what == "flags" else SETS):
-        for seed in given.seeds:
-            if not (path := given.out / f"{given.what}-{name}-{seed}.json").exists():
-                path.write_text(json.dumps(measure[given.what](name, given.data.absolute(), seed)))
-            found += json.loads(path.read_text())
-    lines = pd.DataFrame(found)
-    if given.what == "flags":
-        figures = ["estimate", "low", "recall", "precision", "relabelled", "right", "of_a_class"]
-        show(lines, ["set", "flipped"], figures)
-    elif given.what == "intervals":
-        lines["holds"] = lines["truth"].between(lines["low"], lines["high"])
-        lines["half width"] = (lines["high"] - lines["low"]) / 2
-        lines["error"] = lines["estimate"] - lines["truth"]
-        show(lines, ["set", "batch"], ["truth", "holds", "half width", "error"])
-    else:
-        figures = [
-            "accuracy",
-            "clean",
-            "auroc",
-            "left",
-            "right",
-            "wrong",
-            "estimate",
-            "low",
-            "high",
-        ]
-        show(lines, ["set", "order", "decisions"], figures)
-        plot(lines, given.out / "review.png")
-
-
-if __name__ == "__main__":
-    main()
+    """Measure the chosen part."""
+    parts = {"gains": measure_gains, "intervals": measure_intervals, "flags": measure_flags}
+    parser = argument_parser(__doc__, data="text/, crowd/, faces/ and tables/", seeds=5)
+    parser.add_argument("part", choices=parts)
+    add_only(parser, dict.fromkeys(name for names in SETS.values() for name in names))
+    parser.add_argument("--trials", type=int, default=10, help="of intervals, for each seed")
+    parser.add_argument("--plot", type=Path, metavar="FILE", help="where to draw the gains")
+    arguments = parser.parse_args()
+    names = [name for name in SETS[arguments.part] if name in arguments.only]
+    if not names:
+        parser.error(f"the sets of {arguments.part} are {', '.join(SETS[arguments.part])}")
+    parts[arguments.part](names, arguments)

@@ -1,170 +1,104 @@
-"""Each trainer pooled, across sites and alone, beside its baselines, as Markdown tables."""
+"""Measure each trainer with every site alone, federated and pooled, beside a baseline."""
 
-import argparse
-import tempfile
 from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
 from multiprocessing import get_context
 from pathlib import Path
 
-from harness import print_row, run_here, spread
-from mixed import write_mixed
+from benchmarks.harness import Table, add_only, argument_parser, percent, run_here
 
-POOLED, FIVE = "sites.count=1", "sites.count=5"
-EVERY_SITE = "noise.sites=1 noise.spread=fixed"
+POOLED = "sites.count=1"
+NOISE_AT_EVERY_SITE = "noise.sites=1 noise.spread=fixed"
 # Cross-entropy with all of CLEX's defaults but its loss.
-LIKE_CLEX = "trainer.name=ce model.name=cnn model.pooled=true rounds=24 trainer.epochs=1 "
-LIKE_CLEX += "trainer.optimizer=adam trainer.learning-rate=0.004 trainer.augment=none "
-LIKE_CLEX += "trainer.batch-size=32"
+CROSS_ENTROPY_LIKE_CLEX = (
+    "trainer.name=ce model.name=cnn model.pooled=true rounds=24 trainer.epochs=1 "
+    "trainer.optimizer=adam trainer.learning-rate=0.004 trainer.augment=none trainer.batch-size=32"
+)
+COLUMNS = ["alone", "federated", "pooled", "baseline, federated", "baseline, pooled"]
 
 
-def dpcls(data: Path) -> tuple[dict, dict]:
-    sites = f"{FIVE} sites.partition=dirichlet sites.alpha=0.5"
-    files = {"Lost": "lost", "MSRCv2": "msrcv2"}
-    return {
-        title: [f"data.path={data}/partial-labels/{name}.mat", "trainer.name=dpcls"]
-        for title, name in files.items()
-    }, {
+@dataclass(frozen=True)
+class Comparison:
+    """A row of the table.
+
+    Attributes:
+        trainer: The trainer's name.
+        seeds: The number of runs in each cell.
+        data: The settings of the data.
+        columns: The further settings of each of `COLUMNS` that is measured, between spaces.
+    """
+
+    trainer: str
+    seeds: int
+    data: list[str]
+    columns: dict[str, str]
+
+    def settings(self, column: str, seed: int) -> list[str]:
+        """Return the settings of one run."""
+        words = [f"trainer.name={self.trainer}", *self.data, *self.columns[column].split()]
+        if self.trainer == "dpcls":  # its files come with ten splits
+            words.append(f"data.split={seed}")
+        return [*words, f"seed={seed}"]
+
+
+def comparisons(data: Path) -> dict[str, Comparison]:
+    """Return the table's rows, by the name of their data."""
+    uneven_sites = "sites.count=5 sites.partition=dirichlet sites.alpha=0.5"
+    dpcls = {
+        "alone": f"{uneven_sites} strategy.name=solo",
+        "federated": uneven_sites,
         "pooled": POOLED,
-        "pooled, α = 0": f"{POOLED} trainer.alpha=0",
-        "pooled, linear": f"{POOLED} trainer.kernel=linear",
-        "five sites": sites,
-        **{
-            f"five sites, `{s}`": f"{sites} strategy.name={s}"
-            for s in ("fedavg", "fedcova", "solo")
-        },
+        "baseline, pooled": f"{POOLED} trainer.alpha=0",
     }
-
-
-def propagation(data: Path) -> tuple[dict, dict]:
-    missing = f"noise.kind=missing noise.rate=0.95 {EVERY_SITE}".split()
-    return {"non-IID": missing, "IID": [*missing, "sites.partition=iid"]}, {
-        "`labelprop`": "trainer.name=labelprop",
-        "`labelprop`, `fedavg`": "trainer.name=labelprop strategy.name=fedavg",
-        "`labelprop`, `solo`": "trainer.name=labelprop strategy.name=solo",
-        "`labelprop`, pooled": f"trainer.name=labelprop {POOLED}",
-        "labelled rows, `cova`": "trainer.name=cova",
-        "the same, nothing withheld": "trainer.name=cova privacy.least-rows=1",
-        "labelled rows, `ce`": "trainer.name=ce trainer.epochs=5",
+    labelprop = {
+        "alone": "strategy.name=solo",
+        "federated": "",
+        "pooled": POOLED,
+        "baseline, federated": "trainer.name=ce trainer.epochs=5",
     }
-
-
-def graphs(data: Path) -> dict:
-    files = {"Cora-ML": "cora_ml", "Citeseer": "citeseer"}
-    return {title: [f"data.path={data}/graphs/{name}.npz"] for title, name in files.items()}
-
-
-def pta(data: Path) -> tuple[dict, dict]:
-    changes = ["fast=true", "form=static", "form=dynamic"]
-    return graphs(data), {
-        "`pta`": f"{POOLED} trainer.name=pta",
-        "`appnp`": f"{POOLED} trainer.name=appnp",
-        **{f"`pta`, `{c}`": f"{POOLED} trainer.name=pta trainer.{c}" for c in changes},
-        **{f"`{name}`": f"{POOLED} trainer.name={name}" for name in ("dagnn", "sgc", "mlp")},
-        "`labelprop`": f"{POOLED} trainer.name=labelprop strategy.name=fedavg rounds=1",
+    pta = {
+        "alone": "sites.count=5 strategy.name=solo",
+        "federated": "sites.count=5 sites.crossing=honour",
+        "pooled": POOLED,
+        "baseline, pooled": f"{POOLED} trainer.name=appnp",
     }
-
-
-def pta_sites(data: Path) -> tuple[dict, dict]:
-    honoured = f"{FIVE} trainer.name=pta sites.crossing=honour"
-    return graphs(data), {
-        "honoured": honoured,
-        "dropped": f"{FIVE} trainer.name=pta",
-        "honoured, `fedavg`": f"{honoured} strategy.name=fedavg",
-        "`solo`": f"{FIVE} trainer.name=pta strategy.name=solo",
+    clex = {
+        "alone": "sites.count=5 strategy.name=solo",
+        "federated": "sites.count=5",
+        "pooled": POOLED,
+        "baseline, federated": f"sites.count=5 {CROSS_ENTROPY_LIKE_CLEX}",
+        "baseline, pooled": f"{POOLED} {CROSS_ENTROPY_LIKE_CLEX}",
     }
-
-
-def pta_noise(data: Path) -> tuple[dict, dict]:
-    # A redrawn label may survive, so about 0.35 × 6/7 of them end up wrong.
-    noises = {
-        "wrong labels": f"noise.kind=symmetric noise.rate=0.35 {EVERY_SITE}",
-        "rewired edges": "noise.edges=0.3",
-    }
-    return graphs(data), {
-        f"{title}, `{name}`": f"{POOLED} trainer.name={name} {noise}"
-        for title, noise in noises.items()
-        for name in ("pta", "appnp")
-    }
-
-
-def clex(data: Path) -> tuple[dict, dict]:
+    digits = f"noise.kind=missing noise.rate=0.95 {NOISE_AT_EVERY_SITE}"
     # A redrawn label survives one time in ten, so 30% end up wrong.
-    fashion = f"data.name=fashion-mnist data.limit=4000 noise.rate=0.3333 {EVERY_SITE}"
-    return {"Fashion-MNIST": [*fashion.split(), "sites.partition=iid"]}, {
-        "pooled, `clex`": f"{POOLED} trainer.name=clex",
-        "pooled, `ce`": f"{POOLED} {LIKE_CLEX}",
-        "five sites, `clex`": f"{FIVE} trainer.name=clex",
-        "five sites, `ce`": f"{FIVE} {LIKE_CLEX}",
-        "five sites, `clex`, `solo`": f"{FIVE} trainer.name=clex strategy.name=solo",
-        "pooled, `ce` with its own defaults": f"{POOLED} trainer.name=ce model.name=cnn",
+    fashion = f"data.name=fashion-mnist data.limit=4000 noise.rate=0.3333 {NOISE_AT_EVERY_SITE}"
+    return {
+        "Lost": Comparison("dpcls", 10, [f"data.path={data}/partial-labels/lost.mat"], dpcls),
+        "MSRCv2": Comparison("dpcls", 10, [f"data.path={data}/partial-labels/msrcv2.mat"], dpcls),
+        "digits": Comparison("labelprop", 5, digits.split(), labelprop),
+        "Cora-ML": Comparison("pta", 5, [f"data.path={data}/graphs/cora_ml.npz"], pta),
+        "Citeseer": Comparison("pta", 5, [f"data.path={data}/graphs/citeseer.npz"], pta),
+        "Fashion-MNIST": Comparison("clex", 3, [*fashion.split(), "sites.partition=iid"], clex),
     }
-
-
-def faces(data: Path) -> tuple[dict, dict]:
-    files = [f"data.path={data}/faces/train-*.parquet", f"data.test={data}/faces/test.parquet"]
-    labels = ["data.label=fer_label", "data.true-label=ferplus_label", "data.limit=4000"]
-    return {"faces": files + labels}, {
-        "pooled, `clex`": f"{POOLED} trainer.name=clex rounds=12",
-        "pooled, `ce`": f"{POOLED} {LIKE_CLEX} rounds=12",
-    }
-
-
-def mixed(data: Path) -> tuple[dict, dict]:
-    common = "data.test={}/test.csv data.label=label data.true-label=true data.site=site"
-    return {"digits": []}, {
-        f"{title}, `{strategy}`": f"data.path={{}}/{file}.csv {common} strategy.name={strategy}"
-        for strategy in ("fedcova", "fedavg")
-        for title, file in {"all nine sites": "all", "the noisy three": "noisy"}.items()
-    }
-
-
-SUITES = {
-    suite.__name__.replace("_", "-"): (suite, seeds)
-    for seeds, suites in {
-        10: [dpcls],
-        5: [propagation, pta, pta_sites, pta_noise, mixed],
-        3: [clex, faces],
-    }.items()
-    for suite in suites
-}
-
-
-def one(suite: str, column: list[str], row: str, seed: int) -> dict:
-    with tempfile.TemporaryDirectory() as folder:
-        if suite == "mixed":
-            write_mixed(Path(folder), seed)
-        split = [f"data.split={seed}"] if suite == "dpcls" else []
-        words = [word.format(folder) for word in row.split()]
-        return run_here(*column, *words, *split, f"seed={seed}")
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suites", nargs="+", choices=SUITES)
-    parser.add_argument("--data", type=Path, default=Path(), help="the folder of the data sets")
+    """Measure the table `trainers`."""
+    parser = argument_parser(__doc__, data="partial-labels/ and graphs/")
+    add_only(parser, comparisons(Path()))
     parser.add_argument("--processes", type=int, help="runs at a time; one for each core")
     arguments = parser.parse_args()
 
+    table = Table("trainers", ["trainer", "data", *COLUMNS], title_columns=2)
     with ProcessPoolExecutor(arguments.processes, get_context("spawn")) as pool:
-        for name in arguments.suites:
-            suite, seeds = SUITES[name]
-            columns, rows = suite(arguments.data)
-            started = {
-                title: [
-                    [pool.submit(one, name, column, row, seed) for seed in range(seeds)]
-                    for column in columns.values()
-                ]
-                for title, row in rows.items()
+        for name in arguments.only:
+            comparison = comparisons(arguments.data)[name]
+            seeds = range(comparison.seeds)
+            futures = {
+                column: [pool.submit(run_here, *comparison.settings(column, s)) for s in seeds]
+                for column in comparison.columns
             }
-            print_row("", *(cell for title in columns for cell in (title, "seconds")), header=True)
-            for title, futures in started.items():
-                cells = []
-                for runs in ([future.result() for future in column] for column in futures):
-                    cells.append(spread([run["accuracy"] for run in runs]))
-                    cells.append(spread([run["seconds"]["rounds"] for run in runs], 1))
-                print_row(title, *cells)
-            print()
-
-
-if __name__ == "__main__":
-    main()
+            cells = dict.fromkeys(COLUMNS, "")
+            for column, runs in futures.items():
+                cells[column] = percent(run.result()["accuracy"] for run in runs)
+            table.add(f"`{comparison.trainer}`", name, *cells.values())

@@ -4,18 +4,23 @@ import sys
 import time
 
 import torch
-from work import accuracy, open_work
+
+from benchmarks.speed.work import accuracy, open_work
 
 
 def main(folder: str) -> None:
+    """Do the folder's work, and report it by a clock that runs only during the steps."""
     torch.set_num_threads(1)
     work = open_work(folder)
     torch.manual_seed(work["seed"])
-    model, sites = work.model(), work.sites()
+    model = work.model()
+    sites = work.sites()
     weights = {name: tensor.clone() for name, tensor in model.state_dict().items()}
-    clock, ends = time.time(), []
+    clock = time.time()
+    ends = []
     for chosen in work.participants:
-        rows, mean = sum(len(sites[site][1]) for site in chosen), dict.fromkeys(weights, 0)
+        rows = sum(len(sites[site][1]) for site in chosen)
+        mean = dict.fromkeys(weights, 0)
         for site in chosen:
             model.load_state_dict(weights)
             started = time.perf_counter()

@@ -3,6 +3,8 @@
 The work is that of FedCova's paper: ResNet-18 at 20 uneven sites, with 50,000 made-up images of
 32 × 32 in batches of 625. A round includes its messages, its checkpoint and the scoring of 10,000
 test images. The floor has only the steps of cross-entropy, with PyTorch's default settings.
+
+scripts/gpu runs this file as a script, so it imports nothing from the other benchmarks.
 """
 
 import argparse
@@ -73,32 +75,36 @@ def real_run(settings: dict, rounds: int) -> list[float]:
 
 
 def main() -> None:
+    """Print the seconds a round of bare PyTorch, and of each strategy."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     for name, default in {"sites": 20, "rows": 50_000, "side": 32, "rounds": 5}.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    given = parser.parse_args()
-    if given.device == "cuda" and choose_device("auto") != "cuda":
+    arguments = parser.parse_args()
+    if arguments.device == "cuda" and choose_device("auto") != "cuda":
         raise SystemExit("PyTorch has no GPU here that it can use.")
 
     with tempfile.TemporaryDirectory() as folder:
-        images, labels = made_up_images(Path(folder, "train_32x32.mat"), given.rows, given.side)
-        made_up_images(Path(folder, "test_32x32.mat"), given.rows // 5, given.side)
+        images, labels = made_up_images(
+            Path(folder, "train_32x32.mat"), arguments.rows, arguments.side
+        )
+        made_up_images(Path(folder, "test_32x32.mat"), arguments.rows // 5, arguments.side)
         settings = {
             "data": {"name": "svhn", "path": folder},
-            "sites.count": given.sites,
+            "sites.count": arguments.sites,
             "model.name": "resnet18",
             "trainer": {"batch-size": BATCH_SIZE, "learning-rate": 0.01, "augment": "crop-flip"},
-            "device": given.device,
+            "device": arguments.device,
             "engine": "local",
         }
-        bare = floor(images, labels, given.device, given.rounds)
+        bare = floor(images, labels, arguments.device, arguments.rounds)
         report("bare PyTorch", bare, bare)
         for name, strategy in STRATEGIES.items():
-            report(name, real_run(settings | {"strategy": strategy}, given.rounds), bare)
+            report(name, real_run(settings | {"strategy": strategy}, arguments.rounds), bare)
 
 
 def report(name: str, seconds: list[float], bare: list[float]) -> None:
+    """Print the mean and the deviation of the seconds, and their ratio to the floor's."""
     mean = statistics.fmean(seconds)
     deviation = statistics.stdev(seconds) if len(seconds) > 1 else 0
     ratio = mean / statistics.fmean(bare)

@@ -12,8 +12,10 @@ import fedsift
 
 
 def main(folder: str) -> None:
+    """Run the folder's settings, and report when each round ended."""
     atexit.register(gc.freeze)  # as in `fedsift.cli.main`
-    settings, ends = json.loads(Path(folder, "work.json").read_text())["settings"], []
+    settings = json.loads(Path(folder, "work.json").read_text())["settings"]
+    ends = []
     out = tempfile.mkdtemp(dir=folder)
     result = fedsift.run(settings, out=out, on_round=lambda _: ends.append(time.time()))
     Path(folder, "report.json").write_text(json.dumps({"ends": ends} | result))

@@ -10,17 +10,20 @@ from flwr.clientapp import ClientApp
 from flwr.serverapp import Grid, ServerApp
 from flwr.serverapp.strategy import FedAvg
 from flwr.simulation import run_simulation
-from work import accuracy, open_work
+
+from benchmarks.speed.work import accuracy, open_work
 
 
 @cache
 def cached(folder: str) -> tuple:
+    """Return the work, the model and the sites' rows, loaded once in each actor."""
     torch.set_num_threads(1)
     work = open_work(folder)
     return work, work.model(), work.sites()
 
 
 def train(message: Message, context: Context) -> Message:
+    """Train at one site, as the ClientApp."""
     work, model, sites = cached(message.content["config"]["folder"])
     images, labels = sites[context.node_config["partition-id"]]
     model.load_state_dict(message.content["arrays"].to_torch_state_dict())
@@ -33,23 +36,30 @@ def train(message: Message, context: Context) -> Message:
 
 
 def main(folder: str) -> None:
-    work, client, server = open_work(folder), ClientApp(), ServerApp()
+    """Do the folder's work, and report when each round ended."""
+    work = open_work(folder)
     torch.set_num_threads(work["workers"])
-    model, tested, ends, accuracies = work.model(), work.rows("test"), [], []
+    model = work.model()
+    test_rows = work.rows("test")
+    ends = []
+    accuracies = []
+    client = ClientApp()
     client.train()(train)
+    server = ServerApp()
 
     def evaluate(round: int, arrays: ArrayRecord) -> None:
         if round:
             model.load_state_dict(arrays.to_torch_state_dict())
-            accuracies.append(accuracy(model, *tested))
+            accuracies.append(accuracy(model, *test_rows))
             ends.append(time.time())
 
     @server.main()
     def serve(grid: Grid, context: Context) -> None:
         fedavg = FedAvg(work["sites.fraction"], 0.0, min_available_nodes=work["sites.count"])
         fedavg.min_train_nodes = len(work.participants[0])
-        first, told = ArrayRecord(model.state_dict()), ConfigRecord({"folder": folder})
-        fedavg.start(grid, first, work["rounds"], train_config=told, evaluate_fn=evaluate)
+        first = ArrayRecord(model.state_dict())
+        config = ConfigRecord({"folder": folder})
+        fedavg.start(grid, first, work["rounds"], train_config=config, evaluate_fn=evaluate)
 
     backend = {
         "client_resources": {"num_cpus": 1, "num_gpus": 0},
@@ -61,6 +71,6 @@ def main(folder: str) -> None:
 
 if __name__ == "__main__":
     # Under its own name, the actors import this module and so keep its cache.
-    import on_flower
+    from benchmarks.speed import on_flower
 
     on_flower.main(sys.argv[1])

@@ -18,21 +18,26 @@ from pfl.hyperparam import NNEvalHyperParams, NNTrainHyperParams
 from pfl.metrics import Metrics, Weighted
 from pfl.model.pytorch import PyTorchModel
 from torch import Tensor, nn
-from work import TEST_BATCH, open_work
+
+from benchmarks.speed.work import TEST_BATCH, open_work
 
 
 class Scored(nn.Module):
+    """A network with the two methods that pfl calls."""
+
     def __init__(self, model: nn.Module) -> None:
         super().__init__()
         self.model = model
 
     def loss(self, images: Tensor, labels: Tensor) -> Tensor:
+        """Return a batch's cross-entropy."""
         if not self.training:
             self.train()
         return nn.functional.cross_entropy(self.model(images), labels)
 
     @torch.no_grad()
     def metrics(self, images: Tensor, labels: Tensor) -> dict[str, Weighted]:
+        """Return a batch's accuracy."""
         if self.training:
             self.eval()
         right = (self.model(images).argmax(1) == labels).sum()
@@ -40,11 +45,15 @@ class Scored(nn.Module):
 
 
 class Timed(CentralEvaluationCallback):
-    def __init__(self, tested: Dataset) -> None:
-        super().__init__(tested, NNEvalHyperParams(TEST_BATCH), format_fn=str)
-        self.ends, self.accuracy = [], 0.0
+    """Scores the model after each round, and notes the time."""
+
+    def __init__(self, test_rows: Dataset) -> None:
+        super().__init__(test_rows, NNEvalHyperParams(TEST_BATCH), format_fn=str)
+        self.ends = []
+        self.accuracy = 0.0
 
     def after_central_iteration(self, *arguments, **named) -> tuple[bool, Metrics]:
+        """Score as pfl does, and keep the accuracy and the time."""
         stop, metrics = super().after_central_iteration(*arguments, **named)
         self.accuracy = metrics.to_simple_dict(to_lowercase=True).get("accuracy")
         self.ends.append(time.time())
@@ -52,12 +61,13 @@ class Timed(CentralEvaluationCallback):
 
 
 def shuffled(sites: list[tuple[Tensor, Tensor]], site: int) -> Dataset:
-    """pfl takes a site's batches in the order that it is given."""
+    """Return a site's rows in a new order, as pfl does not shuffle them itself."""
     order = torch.randperm(len(sites[site][1]))
     return Dataset([tensor.index_select(0, order) for tensor in sites[site]], user_id=str(site))
 
 
 def main(folder: str) -> None:
+    """Do this process's share of the folder's work. The first process reports."""
     torch.set_num_threads(1)
     work = open_work(folder)
     torch.manual_seed(work["seed"])
@@ -72,7 +82,8 @@ def main(folder: str) -> None:
     # All sites are of one size, so there is nothing for pfl to balance.
     order = chain.from_iterable(work.participants)
     sites = FederatedDataset(partial(shuffled, work.sites()), partial(next, order))
-    timed, never = Timed(Dataset(list(work.rows("test")))), work["rounds"] + 1
+    timed = Timed(Dataset(list(work.rows("test"))))
+    never = work["rounds"] + 1  # the interval at which pfl would also score at the sites
     FederatedAveraging().run(
         NNAlgorithmParams(work["rounds"], never, len(work.participants[0]), None),
         SimulatedBackend(sites, None, [WeightByDatapoints()]),
