@@ -203,7 +203,9 @@ def compare(cases: Iterable[Case]) -> pd.DataFrame:
     audits["ranking fails"] = audits["ranking lead"] < -2
     audits["bound exceeded"] = audits["excess"] > 0
     audits["passes"] = ~audits[CHECKS].any(axis=1)
-    print(audits[~audits["passes"]].round(3).to_string(), flush=True)
+    failed = audits[~audits["passes"]]
+    if not failed.empty:
+        print(failed.round(3).to_string(), flush=True)
     return audits
 
 
