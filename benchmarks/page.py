@@ -2,7 +2,8 @@
 
 The page marks a table with the lines <!-- table: NAME --> and <!-- end -->. Each row of
 results/NAME.json replaces the row of the same title there, or is added, and a caption says how it
-was measured. Rows that have no record stay as they are.
+was measured. Rows that have no record stay as they are. So does a note below the table, until all
+rows have a record.
 """
 
 import json
@@ -13,6 +14,7 @@ from benchmarks.harness import RESULTS, ROOT, argument_parser, markdown_row
 
 PAGE = ROOT / "docs/benchmarks.md"
 _MARKED_TABLE = re.compile(r"<!-- table: (?P<name>\S+) -->\n(?P<body>.*?)<!-- end -->", re.DOTALL)
+_NOTE = re.compile(r"^<sub>(?!Measured by `).*$", re.MULTILINE)  # any but a caption
 
 
 def updated_page(page: str, records: dict[str, dict]) -> str:
@@ -39,7 +41,10 @@ def _updated_table(body: str, record: dict) -> str:
     rows = [*old_rows, *(row["cells"] for row in record["rows"])]
     by_title = {_title(cells, record): cells for cells in rows}
     lines = [markdown_row(record["columns"], header=True), *map(markdown_row, by_title.values())]
-    return "\n".join([*lines, "", _caption(record, len(by_title))])
+    paragraphs = ["\n".join(lines), _caption(record, len(by_title))]
+    if len(by_title) > len(record["rows"]):
+        paragraphs += _NOTE.findall(body)
+    return "\n\n".join(paragraphs)
 
 
 def _title(cells: list[str], record: dict) -> str:
