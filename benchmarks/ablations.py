@@ -19,11 +19,11 @@ SETS = ("attrition", "banking77", "chile", "covid", "juice", "leaves", "support"
 _STAGES = "fedsift.auditing.stages"
 _TASKS = "fedsift.auditing.tasks"
 _SIFT = "fedsift.strategies.sift"
-WITHOUT_NETWORK = {f"{_SIFT}.strategy._LEAST_CURVE_GAIN": np.inf}
+WITHOUT_NETWORK = {f"{_SIFT}.strategy._MIN_CURVE_GAIN": np.inf}
 
 # Each rule, and the patches under which it does nothing.
 AUDIT_RULES = {
-    "Each site's noise matrix": {f"{_STAGES}.thresholds.LEAST_SHARED_WEIGHT": 1},
+    "Each site's noise matrix": {f"{_STAGES}.thresholds.MIN_SHARED_WEIGHT": 1},
     "Each site's mix of classes": {f"{_STAGES}.thresholds.MIX_PRIOR_ROWS": 1e6},
     "The waves": {f"{_STAGES}.features._MAX_WAVES": 0},
     "The averaged regression": {
@@ -32,12 +32,12 @@ AUDIT_RULES = {
         )
     },
     "The shared noise matrix": {
-        f"{_STAGES}.thresholds.LEAST_SHARED_WEIGHT": 0,
+        f"{_STAGES}.thresholds.MIN_SHARED_WEIGHT": 0,
         f"{_STAGES}.thresholds.OVERLAP_ALLOWANCE": np.inf,
     },
-    "The sites' reliability": {f"{_TASKS}.judge._UNEQUAL": np.inf},
+    "The sites' reliability": {f"{_TASKS}.judge._MIN_RELIABILITY_SPREAD": np.inf},
     "The largest site's own regression": {
-        f"{_TASKS}.site_regression.SiteRegression.with_own": lambda self, outputs: outputs
+        f"{_TASKS}.site_regression.SiteRegression.blend_with_local": lambda self, outputs: outputs
     },
     "Thinning": {
         f"{_STAGES}.bounds.UnlikelyClasses.of": classmethod(lambda cls, _, classes: cls(classes, 0))
