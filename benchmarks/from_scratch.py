@@ -1,15 +1,9 @@
 """Train networks from scratch on noisy images, and compare fedcova-plus with its rivals.
 
-    from_scratch.py run DIR --cases hardest --methods fedcova-plus fedavg --seeds 0 1 2
-    from_scratch.py tables
-    from_scratch.py plot docs/from-scratch.png
-
-Each run has one core and a folder of its own, so the same command goes on after a stop. DIR has
-the Parquet files of cifar10n and faces. Finished runs are recorded in results/from-scratch.jsonl,
-from which the tables and the plot are made.
+Each run has one core and a folder of its own, so the same command goes on after a stop. Finished
+runs are recorded in results/from-scratch.jsonl, from which the tables and the plot are made.
 """
 
-import argparse
 import json
 from itertools import product
 from pathlib import Path
@@ -17,12 +11,12 @@ from pathlib import Path
 import joblib
 import numpy as np
 import pandas as pd
-from harness import print_row, spread
 
 import fedsift
+from benchmarks.harness import RESULTS, Table, argument_parser, origin, spread, work_folder
 from fedsift.config.strategies import PUBLISHED_FEDCOVA
 
-RESULTS = Path(__file__).with_name("results") / "from-scratch.jsonl"
+RECORDS = RESULTS / "from-scratch.jsonl"
 PAPERS_ACCURACY = 64.99  # of FedCova on the hardest cell, with ResNet-18 for 500 rounds
 
 SITES = {"sites.count": 20, "sites.partition": "bernoulli-dirichlet", "rounds": 30}
@@ -42,6 +36,7 @@ SMALLER = {"data.limit": 20_000, "sites.count": 10, "rounds": 15}
 
 
 def images(data: Path, name: str, label: str, truth: str) -> dict:
+    """Return the settings of a set of Parquet files, with these columns as label and truth."""
     files = {
         "data.path": f"{data}/{name}/train-*.parquet",
         "data.test": f"{data}/{name}/test.parquet",
@@ -50,6 +45,7 @@ def images(data: Path, name: str, label: str, truth: str) -> dict:
 
 
 def cases(data: Path) -> dict[str, dict]:
+    """Return each case's settings, by its name."""
     cifar = images(data, "cifar10n", "clean_label", "clean_label")
     del cifar["data.true-label"]
     without_test_file = {key: value for key, value in cifar.items() if key != "data.test"}
@@ -84,6 +80,7 @@ METHODS = {
 
 
 def run(settings: dict, out: Path) -> None:
+    """Make one run on one core, or go on with it."""
     fedsift.run(settings, engine="local", out=out, resume=True)
 
 
@@ -108,33 +105,50 @@ def figures_of(folder: Path) -> dict:
 
 
 def recorded() -> pd.DataFrame:
-    return pd.read_json(RESULTS, lines=True)
+    """Return the recorded runs, one to a row."""
+    return pd.read_json(RECORDS, lines=True, dtype={"commit": str})
 
 
-def record(runs: Path) -> None:
-    """Add the finished runs to the results, each in place of an earlier one of its kind."""
-    finished = pd.DataFrame(figures_of(path.parent) for path in runs.glob("*/*/*/result.json"))
+def record(runs: Path, measured: dict[str, str]) -> None:
+    """Record the finished runs, each in place of an earlier one of its case, method and seed."""
+    folders = [path.parent for path in runs.glob("*/*/*/result.json")]
+    finished = pd.DataFrame(figures_of(folder) | measured for folder in folders)
     keys = ["case", "method", "seed"]
-    results = pd.concat([recorded(), finished]).drop_duplicates(keys, keep="last")
-    results.sort_values(keys).to_json(RESULTS, orient="records", lines=True, double_precision=4)
+    records = pd.concat([recorded(), finished]).drop_duplicates(keys, keep="last")
+    records.sort_values(keys).to_json(RECORDS, orient="records", lines=True, double_precision=4)
 
 
 def minutes_to_papers_accuracy(run: pd.Series) -> float:
+    """Return when a run first reached the accuracy of FedCova's paper, or NaN if it never did."""
     curve = zip(run["minutes by round"], run["accuracy by round"], strict=True)
     return next((minutes for minutes, accuracy in curve if accuracy >= PAPERS_ACCURACY), np.nan)
 
 
-def tables() -> None:
-    results = recorded()
-    results["to 64.99"] = results.apply(minutes_to_papers_accuracy, axis=1)
-    columns = "accuracy", "wrong before", "wrong in training", "AUROC", "minutes", "to 64.99"
-    digits = dict.fromkeys(columns, 1) | {"AUROC": 3}
-    for case, of_case in results.groupby("case"):
-        print_row(case, "seeds", *columns, header=True)
-        for method, seeds in of_case.groupby("method"):
-            figures = (spread(seeds[name].dropna().tolist(), digits[name]) for name in columns)
-            print_row(f"`{method}`", str(len(seeds)), *figures)
-        print()
+def write_table(name: str, runs: pd.DataFrame, titles: list[str], figures: list[str]) -> None:
+    """Write a table with a row for each value of the ``titles``, and the spread of the figures."""
+    table = Table(name, [*titles, "seeds", *figures], title_columns=len(titles))
+    best_first = runs.sort_values(["case", "accuracy"], ascending=[True, False])
+    for title, seeds in best_first.groupby(titles, sort=False):
+        cells = [spread(seeds[figure], 3 if figure == "AUROC" else 1) for figure in figures]
+        measured = seeds.iloc[0][["command", "commit", "processor"]].to_dict()
+        table.add(*(f"`{word}`" for word in title), str(len(seeds)), *cells, measured=measured)
+
+
+def write_tables() -> None:
+    """Write the page's tables from the recorded runs."""
+    runs = recorded()
+    runs["minutes to 64.99"] = runs.apply(minutes_to_papers_accuracy, axis=1)
+    runs["best round"] = runs["accuracy by round"].map(max)
+    quality = ["accuracy", "wrong in training", "AUROC"]
+    figures_by_case = {
+        "hardest": [*quality, "minutes", "minutes to 64.99"],
+        "smaller": quality,
+        "papers-optimiser": ["accuracy", "best round", "wrong in training"],
+    }
+    for case, figures in figures_by_case.items():
+        write_table(f"from-scratch-{case}", runs[runs["case"] == case], ["method"], figures)
+    others = runs[~runs["case"].isin(figures_by_case)]
+    write_table("from-scratch-others", others, ["case", "method"], ["wrong before", *quality])
 
 
 def plot(out: Path) -> None:
@@ -161,34 +175,24 @@ def plot(out: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("command", choices=("run", "tables", "plot"))
-    parser.add_argument("path", type=Path, nargs="?", help="the data's folder, or the plot's file")
+    """Make the runs that the options name, and write the tables and the plot of all runs."""
+    parser = argument_parser(__doc__, data="cifar10n/ and faces/", seeds=3)
     parser.add_argument("--cases", nargs="+", choices=cases(Path()), default=["hardest"])
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=["fedcova-plus", "fedavg"])
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--jobs", type=int, default=-1, help="runs at once; one for each core")
-    parser.add_argument("--runs", type=Path, default=Path("runs/from-scratch"))
-    given = parser.parse_args()
-    if given.command == "tables":
-        tables()
-    elif not given.path:
-        parser.error(f"{given.command} needs a path")
-    elif given.command == "plot":
-        plot(given.path)
-    else:
-        settings = cases(given.path.resolve())
-        joblib.Parallel(given.jobs)(
-            joblib.delayed(run)(
-                settings[case] | METHODS[method] | {"seed": seed},
-                given.runs / case / method / str(seed),
-            )
-            for seed, case, method in product(given.seeds, given.cases, given.methods)
+    parser.add_argument("--plot", type=Path, help="a file for the plot of the hardest case")
+    arguments = parser.parse_args()
+
+    settings = cases(arguments.data)
+    runs = work_folder("from-scratch")
+    chosen = product(range(arguments.seeds), arguments.cases, arguments.methods)
+    joblib.Parallel(arguments.jobs)(
+        joblib.delayed(run)(
+            settings[case] | METHODS[method] | {"seed": seed}, runs / case / method / str(seed)
         )
-        record(given.runs)
-
-
-if __name__ == "__main__":
-    main()
+        for seed, case, method in chosen
+    )
+    record(runs, origin())
+    write_tables()
+    if arguments.plot:
+        plot(arguments.plot)

@@ -90,16 +90,16 @@ class Table:
         self._path = RESULTS / f"{name}.json"
         self._columns = list(columns)
         self._title_columns = title_columns
-        self._origin = {"command": _command(), "commit": commit(), "processor": _processor()}
+        self._origin = origin()
         print()
         print_row(*columns, header=True)
 
-    def add(self, *cells: str) -> None:
-        """Print a row, and record it."""
+    def add(self, *cells: str, measured: dict[str, str] | None = None) -> None:
+        """Print a row, and record it. ``measured`` is its `origin`, if that is not this process."""
         print_row(*cells)
         if len(cells) != len(self._columns):
             raise ValueError(f"The row has {len(cells)} cells for {len(self._columns)} columns.")
-        new_row = {"cells": list(cells), **self._origin}
+        new_row = {"cells": list(cells), **(measured or self._origin)}
         rows = [*self._recorded_rows(), new_row]
         by_title = {tuple(row["cells"][: self._title_columns]): row for row in rows}
         record = {
@@ -145,6 +145,11 @@ def spread(values: Iterable[float | None], digits: int = 3) -> str:
 def percent(shares: Iterable[float | None]) -> str:
     """Format shares as `spread` does, in percent."""
     return spread((100 * share for share in shares if share is not None), 1)
+
+
+def origin() -> dict[str, str]:
+    """Return how this process measures: its command, the commit and the processor."""
+    return {"command": _command(), "commit": commit(), "processor": _processor()}
 
 
 def commit() -> str:

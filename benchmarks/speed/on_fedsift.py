@@ -1,4 +1,7 @@
-"""fedsift, from the original files to its audits and report, as `fedsift run` does it."""
+"""fedsift, from the original files to its audits and report, as `fedsift run` does it.
+
+The command forks its workers. A call from Python spawns them, which takes more time and memory.
+"""
 
 import atexit
 import gc
@@ -9,6 +12,7 @@ import time
 from pathlib import Path
 
 import fedsift
+from fedsift.core.process import as_command
 
 
 def main(folder: str) -> None:
@@ -17,7 +21,8 @@ def main(folder: str) -> None:
     settings = json.loads(Path(folder, "work.json").read_text())["settings"]
     ends = []
     out = tempfile.mkdtemp(dir=folder)
-    result = fedsift.run(settings, out=out, on_round=lambda _: ends.append(time.time()))
+    with as_command():
+        result = fedsift.run(settings, out=out, on_round=lambda _: ends.append(time.time()))
     Path(folder, "report.json").write_text(json.dumps({"ends": ends} | result))
 
 
