@@ -22,7 +22,7 @@ from fedsift.core.arrays import Array
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, from_labels, is_informative
 from fedsift.core.notes import collect_notes, discard_notes
-from fedsift.data.cells import Mask
+from fedsift.data.array_types import Mask
 from fedsift.estimators.targets import (
     as_targets,
     candidate_sets,
@@ -84,7 +84,7 @@ class Classifier(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
     def _compare(self, y: Array, predicted: Labels) -> tuple[Mask, Mask]:
         """Mark the rows that have a label, and those whose label is the predicted class."""
         numbers = pd.Index(self.classes_).get_indexer(y)
-        # With the classes appended, a mark is recognised as in training, however few rows are scored.
+        # With the classes appended, a mark is recognised as in training, even among few rows.
         beside_classes = np.concatenate([y, self.classes_], dtype=object)
         with discard_notes():
             unlabelled = unlabelled_rows(beside_classes, self._label_settings())[: len(y)]

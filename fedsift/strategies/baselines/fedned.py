@@ -21,7 +21,8 @@ from torch.nn.functional import dropout, interpolate, one_hot
 from typing_extensions import override
 
 from fedsift.client.context import TaskContext
-from fedsift.client.training import ModelRequest, Trained
+from fedsift.client.shared_model import ModelRequest
+from fedsift.client.training import Trained
 from fedsift.config.schema import Config
 from fedsift.config.strategies import FedNedSettings
 from fedsift.core.errors import InputError
@@ -141,6 +142,7 @@ class FedNed(PerSite[FedNedState]):
 
         student = self._network_after(weights, change).eval()
         optimizer = Adam(student, self.settings.server_rate)
+        # These steps are the server's, all on one batch, so they do not use the sites' loop.
         for _ in range(self.settings.distil_steps):
             negative_distillation(student(public), stacked_logits).backward()
             optimizer.step()

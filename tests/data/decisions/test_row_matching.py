@@ -8,7 +8,8 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 
 import fedsift
-from fedsift.data.decisions.row_matching import NOT_FOUND, Twin, follow_twins
+from fedsift.data.decisions.row_matching import NOT_FOUND
+from fedsift.data.decisions.twins import Twin, follow_twins
 from tests.data.decisions.study import (
     QUICK,
     Study,

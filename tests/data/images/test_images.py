@@ -8,10 +8,10 @@ import pytest
 from PIL import Image
 
 from fedsift import InputError
+from fedsift.data.array_types import allocate
 from fedsift.data.images.decoding import decode, encode_image, resized_pixels
 from fedsift.data.images.folders import list_images
 from fedsift.data.readers.frames import as_frame
-from fedsift.data.site_data import allocate
 from tests.simulations import encoded_rows, simulated
 
 
