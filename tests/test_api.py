@@ -39,6 +39,7 @@ def test_the_run_folder_keeps_the_contract(run, audits, metrics, strategy):
     assert result["labels"]["wrong_after"] == pytest.approx((mended != truth).mean())
 
 
+@pytest.mark.slow
 def test_the_seed_decides_the_model_and_config_toml_repeats_it(run, blobs, saved, monkeypatch):
     settings = saved(blobs(["a", "b", "c"] * 40))
     monkeypatch.chdir(settings["data.path"].parent)
@@ -54,6 +55,7 @@ def test_the_realised_noise_is_reported(run):
     assert 0.15 < result["labels"]["wrong_before"] < 0.32  # a site has two or three classes
 
 
+@pytest.mark.slow
 def test_true_labels_and_test_rows_do_not_reach_training(run, blobs, saved):
     table = blobs(["a", "b"] * 60)
     results = []
@@ -81,6 +83,7 @@ def test_the_stored_model_predicts_from_its_own_files(run, blobs, saved, strateg
     assert "labels" not in result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["cnn", "resnet18"])
 def test_images_in_parquet_files_train(run, audits, png, tmp_path, model):
     digits = load_digits()
@@ -97,6 +100,7 @@ def test_images_in_parquet_files_train(run, audits, png, tmp_path, model):
     assert rows["given"].tolist() == [str(label) for label in table["label"][places]]
 
 
+@pytest.mark.slow
 def test_empty_sites_are_named_and_no_row_is_lost(run, audits):
     sites = {"count": 50, "partition": "dirichlet", "alpha": 0.01}
     result = run("data.limit=100", sites=sites, rounds=4)
@@ -125,6 +129,7 @@ def test_all_rows_can_be_audited_with_none_held_out(run, audits, blobs, saved):
     assert sorted(audits(result)["row"]) == list(range(60))
 
 
+@pytest.mark.slow
 def test_users_names_stay_text(tmp_path, audits, blobs, saved):
     names = ["=1+1", "<b>x</b>", "../x", "@a", "..", "'q"]
     table = blobs(names * 30).assign(site=np.repeat([*names, "/abs", "A/", "a?", "x" * 300], 18))

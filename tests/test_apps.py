@@ -18,11 +18,13 @@ def flwr(tmp_path_factory):
         yield run
 
 
+@pytest.mark.slow
 def test_flwr_run_fails_on_a_bad_setting(flwr, tmp_path):
     status, log = flwr(f'noise.rate=2 out="{tmp_path}/out"')
     assert (status, "noise.rate" in log) == ("finished:failed", True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["mixed", "plus", "ridge", "graph"])
 def test_flwr_run_completes_and_gives_the_local_result(flwr, run, ways, tmp_path, way):
     settings = ways[way] | {"out": str(tmp_path / "out")}
@@ -34,6 +36,7 @@ def test_flwr_run_completes_and_gives_the_local_result(flwr, run, ways, tmp_path
     assert len(list(tmp_path.glob("out/sites/*/audit.csv"))) == len(local["sites"])
 
 
+@pytest.mark.slow
 def test_flwr_run_takes_a_project_with_a_network_of_its_own(flwr, run, tmp_path, monkeypatch):
     status, log = flwr(f'rounds=2 out="{tmp_path}/out"', EXAMPLES / "project")
     assert status == "finished:completed", log
@@ -42,12 +45,14 @@ def test_flwr_run_takes_a_project_with_a_network_of_its_own(flwr, run, tmp_path,
     assert json.loads((tmp_path / "out/result.json").read_text())["accuracy"] == local["accuracy"]
 
 
+@pytest.mark.slow
 def test_a_plain_flower_app_runs_fedcova(flwr):
     status, log = flwr("rounds=6", EXAMPLES / "flower-app")
     assert status == "finished:completed", log
     assert float(re.search(r"Test accuracy (\S+)", log)[1]) > 0.8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("way", ["plus", "ridge", "graph"])
 def test_serialised_messages_give_the_local_result_after_a_crash(run, ways, flower_apps, way):
     simulated = flower_apps()

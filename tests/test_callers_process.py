@@ -79,6 +79,7 @@ def unusual_settings():
         yield
 
 
+@pytest.mark.slow
 def test_the_callers_settings_change_no_result_and_are_kept(run, audit, blobs, tmp_path):
     table = blobs(list("abc") * 40)
     rows, labels = table.drop(columns="label").to_numpy(), table["label"].to_numpy()
@@ -146,6 +147,7 @@ def test_reading_rows_beside_another_thread_keeps_the_global_generators(second):
     assert callers_state() == before
 
 
+@pytest.mark.slow
 def test_runs_in_two_threads_leave_each_other_alone(run):
     settings = SMALL | {"model.name": make_network(), "rounds": 6}
     alone, before = run(settings)["model_sha256"], callers_state()
@@ -174,6 +176,7 @@ def _work_in_a_pool(folder, table, results):
     results.put(result["model_sha256"])
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 @pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
 def test_a_daemonic_fork_of_a_threaded_program_gets_the_same_models(run, audit, blobs, tmp_path):

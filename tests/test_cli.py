@@ -43,6 +43,7 @@ def test_bad_input_gives_one_line_and_status_2(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_run_that_fails_gives_its_cause_and_status_1(tmp_path):
     done = fedsift(tmp_path, "run", "trainer.learning-rate=1e30", "--out", "out")
     assert done.returncode == 1
@@ -54,6 +55,7 @@ def test_the_help_is_plain_text(tmp_path):
     assert " [required]" in fedsift(tmp_path, "sweep", "--help").stdout
 
 
+@pytest.mark.slow
 def test_ctrl_c_prints_the_command_that_goes_on(tmp_path):
     settings = "rounds=60", "sites.count=2", "data.limit=200", "workers=2"
     command = [sys.executable, "-m", "fedsift", "run", *settings, "--out", "my run"]
@@ -102,6 +104,7 @@ def test_help_and_refusals_load_no_heavy_library(tmp_path, words):
     assert not loaded & {"flwr", "numpy", "pandas", "ray", "torch"}
 
 
+@pytest.mark.slow
 def test_a_file_is_refused_before_torch_is_loaded(tmp_path):
     (tmp_path / "wide.csv").write_text(("1," * 10_000 + "y\n") * 3)
     done = fedsift(tmp_path, "audit", "wide.csv", "--label", "y", PYTHONPROFILEIMPORTTIME="1")

@@ -41,6 +41,7 @@ def test_the_generated_pages_are_up_to_date():
         assert path.read_text("utf-8") == text, "run scripts/reference.py"
 
 
+@pytest.mark.slow
 def test_the_page_lists_all_that_each_method_sends_and_nothing_else(
     flower_apps, clinics, stripes, graph, planted, tmp_path, monkeypatch
 ):
@@ -114,6 +115,7 @@ def test_faint_rows_do_not_hide_a_strong_one():
 NOT_TRAINING = "histograms", "score_curves"  # whose counts are by column, or of test rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["sift", "fedcova", "rofl", "fednoro"])
 def test_nothing_is_sent_for_a_class_of_two_rows(flower_apps, blobs, saved, strategy):
     table = blobs(list("ab") * 12 + list("cc"))

@@ -66,6 +66,7 @@ def test_scaffold_follows_its_papers_algorithm(run):
     torch.testing.assert_close(found, x, atol=1e-5, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_its_state_survives_a_stop_at_the_server_and_at_the_sites(run, tmp_path):
     settings = SMALL | {"strategy.name": "scaffold:Scaffold", "engine": "local", "rounds": 4}
 
@@ -78,6 +79,7 @@ def test_its_state_survives_a_stop_at_the_server_and_at_the_sites(run, tmp_path)
     assert fedsift.run(out=tmp_path, resume=True)["model_sha256"] == run(settings)["model_sha256"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fedcova", "fedavg"])
 def test_a_trainer_runs_under_either_strategy_and_logs_its_metric(run, metrics, strategy):
     settings = SMALL | {"strategy.name": strategy, "trainer.name": "jitter:Jitter"}
@@ -192,6 +194,7 @@ else:
 """
 
 
+@pytest.mark.slow
 def test_a_scripts_own_classes_reach_ray_in_a_run_and_in_a_sweep(tmp_path):
     (tmp_path / "jitter.py").write_text((EXAMPLES / "jitter.py").read_text())
     script = SCRIPT.format(scaffold=(EXAMPLES / "scaffold.py").read_text())

@@ -7,6 +7,8 @@ import pytest
 import fedsift
 from fedsift.core import lazy_rows
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "settings",

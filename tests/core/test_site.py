@@ -77,6 +77,7 @@ def walked(audit, blobs, monkeypatch):
     return walked
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["sift", "fedcova"])
 def test_no_path_leads_from_a_trainer_or_a_task_to_true_or_held_out_labels(walked, strategy):
     seen, truths = walked(strategy)
@@ -87,6 +88,7 @@ def test_no_path_leads_from_a_trainer_or_a_task_to_true_or_held_out_labels(walke
         assert not [o for o in objects if type(o) is np.ndarray and o.shape == with_test_rows]
 
 
+@pytest.mark.slow
 def test_the_walk_finds_a_path_that_is_planted(walked, monkeypatch):
     nodes = []
 

@@ -26,6 +26,7 @@ VALUES = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(VALUES)
 def test_any_plain_value_comes_back_with_its_kinds(value):
     assert unpack(json.loads(json.dumps(pack(value, {}))), {}) == value

@@ -1,6 +1,10 @@
 """Cells that are spelled differently but mean the same."""
 
+import pytest
+
 import fedsift
+
+pytestmark = pytest.mark.slow
 
 NAMES = ["cat", "dog", "eel"]
 

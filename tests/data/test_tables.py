@@ -30,6 +30,7 @@ def test_a_site_gets_what_its_own_cells_give(table, monkeypatch, few, read):
         assert site.map_cells(read, "mixed").tolist() == read(site.cells("mixed")).tolist()
 
 
+@pytest.mark.slow
 def test_no_unit_is_missed_and_arrow_holds_the_sites_cells_in_one_piece(table):
     rows = [table.take([number]) for number in range(80)]
     assert [row.unit("mixed") for row in rows] == [unit_of(row.cells("mixed")) for row in rows]

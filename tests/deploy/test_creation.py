@@ -38,6 +38,7 @@ def test_the_checkouts_files_are_the_definitions():
     assert not [service for service in compose_services(ROOT).values() if "ports" in service]
 
 
+@pytest.mark.slow
 def test_running_submit_starts_every_service_so_that_no_exit_need_stop_the_rest(deployment):
     for folder in (ROOT, deployment):
         services = compose_services(folder)
@@ -45,6 +46,7 @@ def test_running_submit_starts_every_service_so_that_no_exit_need_stop_the_rest(
         assert "--exit-code-from" not in (folder / "docker-compose.yml").read_text()
 
 
+@pytest.mark.slow
 def test_docker_compose_accepts_every_file(deployment):
     if not (program := shutil.which("docker-compose")):
         pytest.skip("docker-compose is not on the path")
@@ -59,6 +61,7 @@ def test_docker_compose_accepts_every_file(deployment):
     assert f"--name={ODD_NAME}" in [word.replace("$$", "$") for word in commands]
 
 
+@pytest.mark.slow
 def test_containers_run_what_local_processes_do_and_see_only_their_own(deployment):
     containers = compose_services(deployment)
     manifest = Manifest.read(deployment)
@@ -86,6 +89,7 @@ def test_containers_run_what_local_processes_do_and_see_only_their_own(deploymen
     assert compose_services(deployment)["superlink"]["networks"] == ["control"]
 
 
+@pytest.mark.slow
 def test_each_site_gets_a_whole_folder_with_no_key_but_its_own(deployment):
     assert set(registered_sites(deployment / "server/keys").values()) == {
         "north",
@@ -114,6 +118,7 @@ def test_each_site_gets_a_whole_folder_with_no_key_but_its_own(deployment):
         assert (folder / "image/fedsift/cli.py").exists()
 
 
+@pytest.mark.slow
 def test_a_simulations_config_is_deployed_unchanged(run, flower_apps, clinics, tmp_path):
     simulated = run(
         {"data.path": list(clinics.values())}, "data.label=label", "audit.judge=model", rounds=2
@@ -144,6 +149,7 @@ def test_bad_input_is_refused_and_nothing_is_written(clinics, tmp_path, change, 
     assert not (tmp_path / "new").exists()
 
 
+@pytest.mark.slow
 def test_keys_are_never_overwritten(deployment):
     with pytest.raises(InputError, match="not empty"):
         create([], "label", ["a", "b"], None, deployment)
@@ -163,6 +169,7 @@ def test_an_unfit_manifest_is_refused(tmp_path, text, message):
         Manifest.read(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("words", [[], ["trainer.name=gce"], ["strategy.name=fedcova"]])
 def test_remote_sites_get_what_their_pilot_got(flower_apps, clinics, tmp_path, words):
     words = ["rounds=2", "model.hidden=8", *words]

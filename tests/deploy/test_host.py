@@ -21,6 +21,7 @@ from fedsift.server.defaults import resolve_defaults
 SHORT = {"data.label": "label", "rounds": 4, "model.hidden": 16, "audit.judge": "model"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "change",
     [
@@ -62,6 +63,7 @@ def test_a_deployment_gives_its_simulations_model_scores_and_audits(
     assert len(fedsift.load(deployed.out).predict(next(iter(clinics.values())))) > 20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["npz", "mat", "edges"])
 def test_sites_may_hold_graphs_and_matrices_with_classes_of_their_own(
     flower_apps, planted, tmp_path, kind
@@ -89,6 +91,7 @@ def test_sites_may_hold_graphs_and_matrices_with_classes_of_their_own(
     assert result["accuracy"] > 0.7
 
 
+@pytest.mark.slow
 def test_a_site_that_dies_rejoins_as_a_new_node_with_its_state(flower_apps, clinics, metrics):
     def outcome(dies):
         deployed = flower_apps(clinics)
@@ -113,6 +116,7 @@ def test_a_site_that_dies_rejoins_as_a_new_node_with_its_state(flower_apps, clin
     assert (deployed.folder / "south/runs/main/audit.csv").exists()
 
 
+@pytest.mark.slow
 def test_a_deployment_resumes_and_refuses_changed_data(flower_apps, clinics):
     straight, deployed = flower_apps(clinics).run(SHORT), flower_apps(clinics)
     deployed.meddle = lambda call, node: call.round > 1 and node["site"] != "north" and "x"
@@ -130,6 +134,7 @@ def test_a_deployment_resumes_and_refuses_changed_data(flower_apps, clinics):
     assert deployed.run("resume=true")["model_sha256"] == straight["model_sha256"]
 
 
+@pytest.mark.slow
 def test_a_later_run_of_the_same_name_leaves_the_sites_audits_whole(flower_apps, clinics):
     deployed = flower_apps(clinics)
     deployed.run(SHORT, "rounds=1")
@@ -144,6 +149,7 @@ def test_a_later_run_of_the_same_name_leaves_the_sites_audits_whole(flower_apps,
     assert pd.read_csv(path).set_index("row").loc[audit["row"][0], "given"] == "c"
 
 
+@pytest.mark.slow
 def test_a_site_keeps_its_own_rules_and_its_rows_out_of_its_errors(
     flower_apps, clinics, caplog, monkeypatch
 ):
@@ -186,6 +192,7 @@ def test_what_only_a_simulation_can_do_is_refused(flower_apps, clinics, setting)
     assert not deployed.heard
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("task", "private"), [("gram", False), ("judge_gram", False), ("audit", True), ("header", True)]
 )

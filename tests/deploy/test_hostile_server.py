@@ -40,6 +40,7 @@ def failures(deployed):
     return [reply.failures for _, reply in deployed.heard if reply.failures]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("has_epsilon", [True, False])
 def test_a_site_takes_no_bound_from_the_server(flower_apps, clinics, private, has_epsilon):
     deployed = flower_apps(clinics)
@@ -48,6 +49,7 @@ def test_a_site_takes_no_bound_from_the_server(flower_apps, clinics, private, ha
     assert not failures(deployed)
 
 
+@pytest.mark.slow
 def test_a_site_books_a_sum_before_it_computes_it(flower_apps, clinics, private):
     deployed, booked = flower_apps(clinics), []
 
@@ -60,6 +62,7 @@ def test_a_site_books_a_sum_before_it_computes_it(flower_apps, clinics, private)
     assert booked == [pytest.approx(0.05)] * 3
 
 
+@pytest.mark.slow
 def test_work_that_no_epsilon_pays_for_fails_in_silence(flower_apps, clinics, private, caplog):
     def last_replies():
         (deployed := flower_apps(clinics)).run(private)
@@ -77,6 +80,7 @@ def test_work_that_no_epsilon_pays_for_fails_in_silence(flower_apps, clinics, pr
     assert "ZeroDivisionError" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_site_that_is_left_without_training_rows_does_not_say_so(flower_apps, clinics, private):
     (deployed := flower_apps(clinics)).run(private, "data.test-fraction=0.9999")
     assert not failures(deployed)
@@ -135,6 +139,7 @@ def training_totals(deployed):
     ]
 
 
+@pytest.mark.slow
 def test_a_run_that_resumes_without_a_site_does_not_get_that_sum_again(flower_apps, clinics):
     """Nor in a later round, in which the model would still be the same."""
     killed_before_checkpoint_two(deployed := flower_apps(clinics), "rounds=6")
@@ -146,6 +151,7 @@ def test_a_run_that_resumes_without_a_site_does_not_get_that_sum_again(flower_ap
     assert deployed.run("resume=true")["rounds"] == 6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fedcova", "sift", "fedgr"])
 def test_sampled_sites_are_never_asked_one_question_in_two_sets(flower_apps, clinics, strategy):
     settings = {"strategy.name": strategy, "sites.fraction": 0.67, "rounds": 8}
@@ -153,6 +159,7 @@ def test_sampled_sites_are_never_asked_one_question_in_two_sets(flower_apps, cli
     assert not failures(deployed)
 
 
+@pytest.mark.slow
 def test_a_site_that_is_back_stays_out_of_the_sum_that_it_missed(flower_apps, clinics):
     deployed = flower_apps(clinics)
     deployed.meddle = without("west")

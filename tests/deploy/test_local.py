@@ -32,6 +32,7 @@ def test_a_service_that_never_listens_is_not_awaited_for_ever(monkeypatch):
     processes.stop([running["link"].process], 1)
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_every_service_and_prints_the_command_that_goes_on(clinics, tmp_path):
     files, folder = [str(clinics[name]) for name in ("north", "south")], tmp_path / "my sites"
     create(files, "label", [], f"localhost:{free_port()}", folder)
@@ -44,6 +45,7 @@ def test_ctrl_c_ends_every_service_and_prints_the_command_that_goes_on(clinics, 
     assert not superlink.is_running()
 
 
+@pytest.mark.slow
 def test_a_run_outlives_a_node_and_its_superlink_and_admits_no_stranger(clinics, tmp_path):
     folder, port = tmp_path / "deployment", free_port()
     settings = ["rounds=7", "strategy.corrector=false", "audit.judge=model", "model.hidden=16"]

@@ -121,6 +121,7 @@ class StalledGrid(HttpGrid):
         )
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(60)  # Flower would wait for over an hour
 def test_unfinished_uploads_end_at_the_timeout_and_cost_no_other_reply():
     transport, started = Transport(StalledGrid(), deployed="012", timeout=0.5), time.monotonic()

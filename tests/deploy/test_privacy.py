@@ -28,6 +28,7 @@ def messages(folder):
         yield path.stem.partition("-")[2], *read(path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fedavg", "sift", "fedcova", "rofl"])
 def test_masks_leave_the_model_as_it_is(run, flower_apps, clinics, strategy):
     settings, files = MASKED | {"strategy.name": strategy}, {"data.path": list(clinics.values())}
@@ -42,6 +43,7 @@ def test_masks_leave_the_model_as_it_is(run, flower_apps, clinics, strategy):
     assert kinds == {torch.int64}
 
 
+@pytest.mark.slow
 def test_a_transcript_has_every_message_as_it_travelled(run, flower_apps, clinics):
     deployed = requiring(flower_apps(clinics), transcript=True)
     deployed.run(MASKED, "privacy.transcript=true")
@@ -63,6 +65,7 @@ def test_a_transcript_has_every_message_as_it_travelled(run, flower_apps, clinic
     assert tasks == {task for task, _, _ in sent} - only_deployed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", ["train", "unmask"])
 def test_a_masked_round_survives_a_site_that_dies_in_it(flower_apps, clinics, metrics, step):
     def outcome(level):
@@ -77,6 +80,7 @@ def test_a_masked_round_survives_a_site_that_dies_in_it(flower_apps, clinics, me
     assert masked["model_sha256"] == outcome("open")["model_sha256"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["krum", "median", "fedcorr", "fednoro", "fedned"])
 def test_a_method_that_needs_each_network_is_open_with_a_note(audit, clinics, strategy):
     settings = *clinics.values(), f"strategy.name={strategy}", "model.hidden=8"
@@ -88,6 +92,7 @@ def test_a_method_that_needs_each_network_is_open_with_a_note(audit, clinics, st
         audit(*settings, "privacy.level=masked", label="label")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("required", "settings", "refusal"),
     [
@@ -114,6 +119,7 @@ def test_a_site_refuses_a_run_that_breaks_its_rules(
         assert deployed.run(SHORT, *settings.split())["rounds"] == 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["summary", "train"])
 def test_a_site_sends_no_sums_without_masks_and_uses_none_twice(flower_apps, clinics, task):
     (deployed := flower_apps(clinics)).run(MASKED)
@@ -125,6 +131,7 @@ def test_a_site_sends_no_sums_without_masks_and_uses_none_twice(flower_apps, cli
         assert (reply.tensors, cause in reply.failures["north"]) == ({}, True)
 
 
+@pytest.mark.slow
 def test_a_site_checks_the_others_keys_against_its_roster(flower_apps, clinics):
     deployed = flower_apps(clinics)
     keys = {name: deployed.folder / name / "keys" for name in clinics}
@@ -150,6 +157,7 @@ def test_a_site_checks_the_others_keys_against_its_roster(flower_apps, clinics):
     assert "no roster" in (keyless.folder / "north/runs/main/audit.html").read_text()
 
 
+@pytest.mark.slow
 def test_a_sites_total_epsilon_holds_across_runs_and_restarts(flower_apps, clinics):
     deployed = requiring(flower_apps(clinics), total_epsilon=3)
     private = MASKED | {"privacy.epsilon": 2, "privacy.public": clinics["north"]}
@@ -160,6 +168,7 @@ def test_a_sites_total_epsilon_holds_across_runs_and_restarts(flower_apps, clini
         deployed.run(private, {"out": str(deployed.folder / "server/third")})
 
 
+@pytest.mark.slow
 def test_a_site_that_misses_the_judge_is_audited_by_the_model_with_a_note(flower_apps, clinics):
     deployed = flower_apps(clinics)
     deployed.meddle = lambda c, node: (node["site"], c.task) == ("west", "judge_gram") and "x"

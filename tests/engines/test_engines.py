@@ -56,6 +56,7 @@ def forking(monkeypatch):
     monkeypatch.setattr(engines, "can_fork", lambda config: True)
 
 
+@pytest.mark.slow
 def test_forks_repeat_the_local_run_though_one_dies_and_leave_nothing(
     run, forking, site_files, monkeypatch, caplog
 ):
@@ -77,6 +78,7 @@ def test_forks_repeat_the_local_run_though_one_dies_and_leave_nothing(
     assert psutil.Process().children() == before
 
 
+@pytest.mark.slow
 def test_every_way_repeats_the_local_run(run, forking, audits, ways, stripes):
     images = {"data.path": stripes, "audit.all-rows": True, "rounds": 2}
     cohorts = {"sites.count": 70, "sites.partition": "iid", "rounds": 3}
@@ -86,6 +88,7 @@ def test_every_way_repeats_the_local_run(run, forking, audits, ways, stripes):
         assert audits(result).equals(audits(local))
 
 
+@pytest.mark.slow
 def test_a_run_from_python_moves_to_workers_once_it_has_lasted(run, site_files, monkeypatch):
     pools, submitted = [], []
     start, submit = WorkerPool.start, WorkerPool.submit
@@ -122,6 +125,7 @@ def test_a_network_that_cannot_be_pickled_trains_in_this_process(run, caplog):
     assert "The sites take turns on one core" in caplog.text
 
 
+@pytest.mark.slow
 def test_python_never_forks_though_the_commands_config_says_so(run, monkeypatch, tmp_path):
     command = [sys.executable, "-m", "fedsift", "run", "workers=2", "--out", tmp_path / "run"]
     words = [f"{key}={value}" for key, value in SMALL.items()]
@@ -136,6 +140,7 @@ def test_python_never_forks_though_the_commands_config_says_so(run, monkeypatch,
     assert fedsift.sweep({}, stored, out=tmp_path / "sweep")["accuracy"][0] == first["accuracy"]
 
 
+@pytest.mark.slow
 def test_the_command_does_not_fork_a_users_network(tmp_path):
     (tmp_path / "threaded.py").write_text(THREADED_NETWORK)
     words = [f"{key}={value}" for key, value in SMALL.items()]

@@ -38,6 +38,7 @@ def kinds(graph, habitual, saved, stripes, clinics):
     }
 
 
+@pytest.mark.slow
 def test_a_node_builds_the_drivers_sites_from_any_kind_of_file(kinds):
     for kind, settings in kinds.items():
         driver = simulated(settings)

@@ -60,6 +60,7 @@ def lose(cluster, node):
     cluster.remove_node(node, allow_graceful=False)
 
 
+@pytest.mark.slow
 def test_a_cluster_without_the_run_folder_repeats_the_local_run_though_a_node_is_lost(
     run, cluster, site_files, monkeypatch, caplog, tmp_path
 ):
@@ -95,6 +96,7 @@ def test_a_cluster_without_the_run_folder_repeats_the_local_run_though_a_node_is
     assert not ray.is_initialized()
 
 
+@pytest.mark.slow
 @on_linux
 def test_a_node_reads_large_rows_once_and_its_successor_with_other_rows_is_sent_them(
     run, cluster, blobs, site_files, monkeypatch, caplog
@@ -135,6 +137,7 @@ def test_a_node_reads_large_rows_once_and_its_successor_with_other_rows_is_sent_
     assert site_files(result) == site_files(local)
 
 
+@pytest.mark.slow
 @on_linux
 @pytest.mark.skipif(torch.cuda.is_available(), reason="needs a driver without CUDA")
 def test_a_driver_without_a_gpu_serves_a_gpu_node_that_lacks_the_images(

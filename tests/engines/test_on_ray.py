@@ -23,6 +23,8 @@ from fedsift.runtime.transport import Transport
 from fedsift.runtime.workers import stalls
 from fedsift.server.job import Watcher
 
+pytestmark = pytest.mark.slow
+
 # Partial participation moves sites between workers, and corrections give them state to keep.
 SETTINGS = {"rounds": 8, "sites.fraction": 0.7, "strategy.correct-start": 0.25}
 

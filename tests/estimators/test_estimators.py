@@ -15,6 +15,7 @@ from fedsift import InputError
 from fedsift.estimators import CLEX, DPCLS, PTA, LabelPropagation, Sift
 
 
+@pytest.mark.slow
 @parametrize_with_checks([DPCLS(), LabelPropagation(), PTA(rounds=5), Sift(rounds=2)])
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
@@ -47,6 +48,7 @@ def test_propagation_follows_the_neighbours_or_the_given_graph():
     assert walked.reached_.tolist() == [True] * 5 + [False]
 
 
+@pytest.mark.slow
 def test_pta_gains_from_the_edges(planted):
     arrays = planted()
     rows, labels, ends = arrays["features"], arrays["labels"], arrays["edges"].T
@@ -55,6 +57,7 @@ def test_pta_gains_from_the_edges(planted):
     assert (fitted.transduction_ == labels).mean() > max(0.85, fitted.score(rows, labels))
 
 
+@pytest.mark.slow
 def test_sift_ranks_wrong_labels_first_and_keeps_the_classes_names(digits):
     rows, labels = digits
     wrong, names = np.arange(400) % 7 == 0, np.array(list("jihgfedcba"))
@@ -64,6 +67,7 @@ def test_sift_ranks_wrong_labels_first_and_keeps_the_classes_names(digits):
     assert fitted.score(rows, names[labels]) > 0.9
 
 
+@pytest.mark.slow
 def test_clex_takes_images_and_behaves_as_an_estimator():
     rng, labels = np.random.default_rng(0), np.array([3, 7, 9] * 30)
     images = (rng.random((90, 8, 8)) + (np.arange(8)[:, None] == labels[:, None, None] % 8)) / 2
@@ -93,6 +97,7 @@ def test_masked_and_nullable_integers_are_no_label_and_the_classes_stay_integers
         assert (classes.tolist(), classes.dtype.kind) == ([0, 1], "i")
 
 
+@pytest.mark.slow
 def test_na_is_no_label_unless_the_settings_name_the_marks(digits):
     rows, labels = digits[0][:90], np.array(["EU", "NA", "SA"])[digits[1][:90] % 3]
     fitted = DPCLS().fit(rows, labels)
@@ -119,6 +124,7 @@ def test_a_prediction_among_its_rows_candidates_scores(digits):
     assert fitted.score(rows[:4], sparse.csr_array(sets), sample_weight=[1, 6, 9, 1]) == 0.25
 
 
+@pytest.mark.slow
 def test_a_random_state_gives_the_seed(digits):
     rows, labels = digits[0][:60], digits[1][:60] % 2
 

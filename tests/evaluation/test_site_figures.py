@@ -32,6 +32,7 @@ def files(tmp_path):
     return paths
 
 
+@pytest.mark.slow
 def test_a_deployment_sends_the_figures_of_its_simulation(run, flower_apps, files):
     simulated = run(SHORT, {"data.path": list(files.values())})
     deployed = flower_apps(files).run(SHORT)
@@ -44,6 +45,7 @@ def test_a_deployment_sends_the_figures_of_its_simulation(run, flower_apps, file
     assert "A class is rare" in Path(simulated["out"], "sites/north/audit.html").read_text()
 
 
+@pytest.mark.slow
 def test_they_are_those_of_the_models_predictions(run, files, tmp_path):
     (tmp_path / "test").mkdir()
     test = patients(200, 9)

@@ -48,6 +48,7 @@ def started(strategy, app, network, rounds):
     return strategy.start(grid, ArrayRecord(network.state_dict()), rounds), contexts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("external", [None, 1])
 def test_the_example_learns_and_corrects_its_noisy_nodes(task, external):
     from covapp.client_app import app
@@ -71,6 +72,7 @@ def test_the_example_learns_and_corrects_its_noisy_nodes(task, external):
     assert sum(line.get("relabelled", 0) for line in strategy.history.values()) > 300
 
 
+@pytest.mark.slow
 def test_rows_may_be_dicts_and_nodes_may_evaluate(task):
     app = ClientApp()
 

@@ -58,6 +58,7 @@ def no_gpu(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", EVERY_CASE, indirect=True)
 def test_the_pretend_device_gives_the_cpus_very_result(run, audits, case, monkeypatch):
     # The two forms of the loss round differently, so both devices must take the same one.
@@ -83,6 +84,7 @@ def test_a_real_gpu_repeats_and_agrees_with_the_cpu(run, case):
 IMAGES = SMALL | {"audit.judge": "model", "trainer.augment": "crop-flip", "trainer.epochs": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fedcova", "fedavg", "fedcova-plus"])
 @pytest.mark.parametrize("model", ["cnn", "resnet6"])
 def test_a_step_never_waits_for_the_gpu(run, strategy, model):
@@ -94,6 +96,7 @@ def test_a_step_never_waits_for_the_gpu(run, strategy, model):
     assert waits(epochs=3) == waits(epochs=1) > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fedcova", "fedavg", "fedcova-plus"])
 def test_a_round_brings_back_one_sum_and_waits_a_few_times_for_each_site(run, strategy):
     site_count = 6
@@ -134,6 +137,7 @@ def test_the_pretend_device_refuses_what_cuda_would_get_wrong(pretend, wrong, me
         wrong(torch.nn.Parameter(torch.ones(2, 2)).to("cuda"))
 
 
+@pytest.mark.slow
 def test_a_stored_model_serves_on_either_device(audit, blobs):
     table = blobs(list("abc") * 30)
     out = audit(table, label="label", device="cpu")["out"]
@@ -175,6 +179,7 @@ def test_a_card_that_pytorch_has_no_code_for_is_passed_over_with_a_warning(
         run(device="cuda")
 
 
+@pytest.mark.slow
 def test_flowers_nodes_without_a_gpu_serve_a_server_with_one(run, flower_apps, monkeypatch, caplog):
     def without_gpu(message, context, client_app=apps.client_app):
         with monkeypatch.context() as patch:
@@ -189,6 +194,7 @@ def test_flowers_nodes_without_a_gpu_serve_a_server_with_one(run, flower_apps, m
     assert "this node uses its CPU" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_gpu_simulations_config_deploys_on_cpus_and_on_gpus(run, flower_apps, clinics, tmp_path):
     settings = {"data.path": list(clinics.values()), "data.label": "label", "rounds": 2}
     with pretend_cuda():

@@ -37,6 +37,7 @@ def test_mixed_precision_is_close_and_keeps_the_loss_and_the_weights_in_float32(
     torch.testing.assert_close(*losses, rtol=0.05, atol=0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("device", DEVICES)
 def test_a_mixed_run_learns_and_is_not_the_full_one(run, device):
     settings = {"rounds": 5, "noise.kind": "none", "sites.count": 2, "device": device}
@@ -62,6 +63,7 @@ def test_auto_mixes_only_where_it_gains(monkeypatch, native, least, more, chosen
     assert simulated({"sites.count": 2, "data.limit": 200} | more).config.precision == chosen
 
 
+@pytest.mark.slow
 def test_the_benchmark_of_scripts_gpu_also_runs_on_a_cpu():
     script = Path(fedsift.__file__).parents[1] / "benchmarks/speed/gpu.py"
     arguments = ["--device", "cpu", "--sites", "2", "--rows", "20", "--side", "4", "--rounds", "1"]

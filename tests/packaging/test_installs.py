@@ -38,6 +38,7 @@ def test_pymetis_is_required_only_where_it_has_a_wheel(system, machine, has_whee
     assert need.marker.evaluate({"sys_platform": system, "platform_machine": machine}) == has_wheel
 
 
+@pytest.mark.slow
 def test_runs_sweeps_and_sites_import_none_of_them(tmp_path):
     code = f"""
 import sys

@@ -23,6 +23,8 @@ from fedsift.sim.simulation import simulate
 from fedsift.strategies.sift import strategy as sift
 from fedsift.strategies.sift.linear import STEPS
 
+pytestmark = pytest.mark.slow
+
 RECORDED = "privacy.transcript=true", "data.test-fraction=0", "rounds=1"
 
 

@@ -101,6 +101,7 @@ def test_the_masks_cancel_bit_for_bit_whoever_drops_out(tmp_path, lost, counted)
     assert {f.site for f in sites.federation.ledger.failures} == set(NAMES) - set(counted)
 
 
+@pytest.mark.slow
 def test_what_a_site_sends_is_uniform_and_new_each_time(tmp_path):
     sites, sent = Sites(tmp_path), []
     for _ in range(2):
@@ -130,6 +131,7 @@ def test_with_too_few_sites_there_is_no_total(tmp_path, lost, least_sites, cause
     assert cause in sites.federation.last_failure()
 
 
+@pytest.mark.slow
 def test_a_late_answer_stays_hidden(tmp_path):
     (sites := Sites(tmp_path, [("b", "part")])).sum()
     call, late = sites.heard["b", "part"]
@@ -147,6 +149,7 @@ def test_a_late_answer_stays_hidden(tmp_path):
         sites.serve("a", again)
 
 
+@pytest.mark.slow
 def test_a_site_refuses_strange_keys_used_masks_and_small_sums(tmp_path):
     (sites := Sites(tmp_path)).sum()
     call, second = sites.heard["a", "part"][0], sites.heard["a", UNMASK][0]

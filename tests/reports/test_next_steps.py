@@ -2,8 +2,12 @@
 
 from pathlib import Path
 
+import pytest
+
 from fedsift.reports.next_steps import next_steps
 from fedsift.reports.noise_wording import is_clean
+
+pytestmark = pytest.mark.slow
 
 
 def page(result, site):

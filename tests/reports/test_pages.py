@@ -7,6 +7,8 @@ import pytest
 
 import fedsift
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = "<img src=x onerror=alert(1)>"
 
 

@@ -10,6 +10,8 @@ import pytest
 import fedsift
 from fedsift.cli import main
 
+pytestmark = pytest.mark.slow
+
 PETS = ["cat", "dog", "eel"]
 
 

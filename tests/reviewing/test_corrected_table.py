@@ -69,6 +69,7 @@ def columns_of_every_type():
     }
 
 
+@pytest.mark.slow
 def test_a_data_frame_comes_back_as_it_was(audit, blobs):
     frame = blobs([10, 20, 30] * 20).assign(**columns_of_every_type(), site=repeated("pq"))
     frame = frame.rename(columns={"x0": 0, "x1": " two  words", "x2": "x3", "x4": ""})
@@ -102,6 +103,7 @@ def test_a_new_label_has_the_type_of_the_others(audit, blobs, labels, decision):
     assert_series_equal(corrected["label"], expected, check_names=False)
 
 
+@pytest.mark.slow
 def test_files_keep_their_order_and_their_text(audit, blobs, tmp_path):
     table = blobs(list("abc") * 40).assign(code=["007", "=A1", "1.50", "", "NA", " x"] * 20)
     table.loc[63, "label"] = ""
@@ -123,6 +125,7 @@ def test_files_keep_their_order_and_their_text(audit, blobs, tmp_path):
     assert_frame_equal(downloaded, source.replace("=A1", "'=A1"))
 
 
+@pytest.mark.slow
 def test_rows_that_were_not_audited_are_noted(run, blobs, saved):
     table = blobs(list("abc") * 20)
     corrected = fedsift.load(run(saved(table), "rounds=1", "sites.count=2")["out"]).corrected()

@@ -7,6 +7,8 @@ from playwright.sync_api import expect
 
 import fedsift
 
+pytestmark = pytest.mark.slow
+
 HOSTILE = "<img src=x onerror=alert(1)>"
 
 

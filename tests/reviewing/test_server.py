@@ -39,6 +39,7 @@ def out(audit, blobs):
     return Path(audit(table, label="label", site="site")["out"])
 
 
+@pytest.mark.slow
 def test_learning_on_the_page_finds_hidden_noise_and_the_next_run_agrees(audit, habitual, by_row):
     settings = {"label": "label", "site": "site", "data.true-label": "truth"}
     page = client(folder := audit(habitual, **settings)["out"])
@@ -56,6 +57,7 @@ def test_learning_on_the_page_finds_hidden_noise_and_the_next_run_agrees(audit, 
     assert again["estimate"] == pytest.approx(state["noise"]["estimate"], abs=0.04)
 
 
+@pytest.mark.slow
 def test_the_download_has_the_decisions_in_the_sources_order(out):
     page = client(out)
     rows = {row["row"]: row for start in (0, 50, 100) for row in queue(page, start=start)}
@@ -66,6 +68,7 @@ def test_the_download_has_the_decisions_in_the_sources_order(out):
     assert table["label"][[0, 1, 6, 61]].tolist() == ["b", "c", "b", "c"]
 
 
+@pytest.mark.slow
 def test_a_spreadsheet_and_the_page_keep_each_others_decisions(out):
     page, path = client(out, "p"), out / "sites/p/audit.csv"
     first, second = queue(page)[:2]
@@ -81,6 +84,7 @@ def test_a_spreadsheet_and_the_page_keep_each_others_decisions(out):
     assert set(stored["remark"]) == {"'=mine"}
 
 
+@pytest.mark.slow
 def test_a_mistyped_decision_is_named_and_not_overwritten(out):
     page, path = client(out, "p"), out / "sites/p/audit.csv"
     row = queue(page)[0]
@@ -91,6 +95,7 @@ def test_a_mistyped_decision_is_named_and_not_overwritten(out):
     assert "Did you mean 'keep'" in refused.text
 
 
+@pytest.mark.slow
 def test_a_decision_that_cannot_be_written_is_not_acknowledged(out, monkeypatch):
     page = client(out)
     row = queue(page)[0]
@@ -105,6 +110,7 @@ def test_a_decision_that_cannot_be_written_is_not_acknowledged(out, monkeypatch)
     assert page.get("rows").json()["decided"] == 0
 
 
+@pytest.mark.slow
 def test_nothing_is_served_without_the_token_or_to_another_host(out):
     page = client(out)
     for path in ("/", "/rows", "/tokem/rows", "/token/../audit.csv", "rows/9/0", "rows/0/999"):
@@ -115,6 +121,7 @@ def test_nothing_is_served_without_the_token_or_to_another_host(out):
         assert page.post("rows/0/0", json=body).status_code == 400
 
 
+@pytest.mark.slow
 def test_a_deployed_site_reviews_without_its_source_and_teaches_the_others(flower_apps, clinics):
     deployed = flower_apps(clinics)
     settings = "data.label=label", "rounds=2", "strategy.name=sift", "audit.all-rows=true"
@@ -133,6 +140,7 @@ def test_a_deployed_site_reviews_without_its_source_and_teaches_the_others(flowe
     assert client(deployed.folder / "north").get("rows").json()["decided"] == 30
 
 
+@pytest.mark.slow
 def test_what_cannot_be_reviewed_is_refused_with_its_cause(out, run, tmp_path):
     taken = socket.create_server(("127.0.0.1", 0))
     with taken, pytest.raises(fedsift.InputError, match=r"--port.*cannot be used"):

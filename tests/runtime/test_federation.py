@@ -43,6 +43,7 @@ def sabotage(monkeypatch, damage, when):
     monkeypatch.setattr(fedavg.train, "run", damaged)
 
 
+@pytest.mark.slow
 def test_a_bad_update_is_left_out_and_named_and_harms_nothing(run, monkeypatch):
     hashes = set()
     for cause, damage in DAMAGE.items():
@@ -219,6 +220,7 @@ def test_a_slow_node_is_given_up_and_a_named_one_speaks_only_for_its_site():
     assert failures == {"b": "no reply came within 0.05 s", "c": "it is not connected"}
 
 
+@pytest.mark.slow
 def test_simulated_faults_follow_their_chances_and_the_seed(run, metrics):
     faults = {"dropout": 0.2, "stragglers": 0.5, "delay": 30, "timeout": 30, "count": 10}
     first, second = (run(SMALL, "model.hidden=8", sites=faults, rounds=30) for _ in range(2))
@@ -232,6 +234,7 @@ def test_simulated_faults_follow_their_chances_and_the_seed(run, metrics):
     assert all("relabel" in site for site in first["sites"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [

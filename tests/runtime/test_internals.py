@@ -27,6 +27,7 @@ PUBLIC = {"flwr.app", "flwr.clientapp", "flwr.serverapp", "flwr.serverapp.strate
 PUBLIC |= {"ray.util.scheduling_strategies"}
 
 
+@pytest.mark.slow
 def test_only_runtime_internals_imports_what_is_not_public_and_nothing_imports_mock():
     for path in Path(fedsift.__file__).parent.rglob("*.py"):
         nodes = list(ast.walk(ast.parse(path.read_text("utf-8"))))
@@ -100,6 +101,7 @@ def test_ray_still_has_the_switches_that_keep_it_quiet():
     assert "ray_bootstrap_config.yaml" in usage.read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_a_supernode_ends_although_a_thread_is_left():
     *python, main = supernode.SUPERNODE_COMMAND
     stuck = "import threading; threading.Thread(target=threading.Event().wait).start()"

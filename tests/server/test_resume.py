@@ -51,6 +51,7 @@ def outcome(result):
     return lines, result["notes"], {p.relative_to(out): p.read_bytes() for p in kept}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", [*STRATEGIES.built_in, "graph", "mixed", "faults"])
 def test_a_run_that_dies_in_every_round_ends_like_a_straight_one(
     run, stopped, ways, graph, tmp_path, strategy
@@ -73,6 +74,7 @@ def test_a_run_that_dies_in_every_round_ends_like_a_straight_one(
     assert not list(out.rglob("checkpoint*")) + list(out.rglob("state-*")) + list(out.rglob(".*"))
 
 
+@pytest.mark.slow
 def test_a_run_resumes_from_before_its_first_round_and_from_after_its_end(run, stopped, tmp_path):
     for files in (0, 1, 2):  # start.json, config.toml, and the first checkpoint
         stopped(files, SMALL, out=tmp_path)
@@ -81,6 +83,7 @@ def test_a_run_resumes_from_before_its_first_round_and_from_after_its_end(run, s
     assert fedsift.run("resume=true", out=tmp_path) == result
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", ["checkpoint", "state-", "metrics", "audit.csv", "model"])
 def test_a_full_disk_is_named_and_leaves_the_checkpoint_good(run, stopped, tmp_path, file):
     settings, full = SMALL | {"rounds": 4}, OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -90,6 +93,7 @@ def test_a_full_disk_is_named_and_leaves_the_checkpoint_good(run, stopped, tmp_p
     assert outcome(fedsift.run(out=tmp_path, resume=True)) == outcome(run(settings))
 
 
+@pytest.mark.slow
 def test_changed_settings_and_data_are_refused_by_name(stopped, blobs, saved, tmp_path):
     table, out = blobs(list("abc") * 40), tmp_path / "out"
     saved(table[:60], "north.csv")
@@ -164,6 +168,7 @@ def zeroed(path, at=0.9):
     return content
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_or_state_is_refused_and_the_run_can_start_again(
     run, stopped, tmp_path
 ):
@@ -185,6 +190,7 @@ def test_a_damaged_checkpoint_or_state_is_refused_and_the_run_can_start_again(
     assert outcome(fedsift.run(out=tmp_path, resume=True)) == outcome(run(SMALL))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("hash_in", ["result.json", "model.json"])
 def test_a_damaged_model_is_refused_by_either_hash(audit, blobs, hash_in):
     """A site's adapted model has no result.json, and the first release's model.json no hash."""

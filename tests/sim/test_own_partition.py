@@ -30,6 +30,7 @@ def test_lists_of_rows_are_the_sites(tmp_path, blobs):
             simulated(data | {"sites.partition": partition})
 
 
+@pytest.mark.slow
 def test_a_partitioner_of_flwr_datasets_shares_the_rows(blobs):
     partitioners = pytest.importorskip("flwr_datasets.partitioner")
     two_each = partitioners.PathologicalPartitioner(5, "label", 2, "deterministic")

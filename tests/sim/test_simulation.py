@@ -33,6 +33,7 @@ def test_a_single_file_is_shared_among_as_many_sites(blobs, saved):
     assert experiment(settings | AUDIT_KEYS) == experiment(settings)
 
 
+@pytest.mark.slow
 def test_the_model_and_its_score_are_the_same_and_held_rows_have_noise_too(run):
     settings = {"rounds": 2, "noise.rate": 0.4}
     plain, audited = run(settings), run(settings, "audit.all-rows=true")
@@ -46,6 +47,7 @@ def test_the_model_and_its_score_are_the_same_and_held_rows_have_noise_too(run):
     assert (held_labels({}) != held_labels({"noise.kind": "none"})).any(1).mean() > 0.1
 
 
+@pytest.mark.slow
 def test_the_data_seed_fixes_rows_and_noise_while_training_varies(run):
     first, second = (
         simulated({"data.seed": 7, "seed": seed, "data.limit": 300}) for seed in (0, 1)

@@ -85,6 +85,7 @@ def assert_lists_the_decisions(site, source):
     assert not {1, 5} & set(changes.index)
 
 
+@pytest.mark.slow
 def test_a_run_lists_its_fills_but_no_protected_cell(audited):
     changes = listed_changes(audited / "run/sites/south", audited / "south.csv")
     assert changes.loc[6].tolist() == ["", "cat", "audit", "fill", "south.csv", "south-6"]
@@ -98,6 +99,7 @@ def test_a_site_without_changes_has_the_header(audited):
     assert text == "row,from,to,decided_by,action,file,id\n"
 
 
+@pytest.mark.slow
 def test_decisions_are_listed_after_learning_and_by_the_next_run(audited, out, audit):
     south = out / "sites/south"
     save_decisions(south, {row: word for row, (_, word) in DECIDED.items()})
@@ -110,6 +112,7 @@ def test_decisions_are_listed_after_learning_and_by_the_next_run(audited, out, a
         assert "changes.csv" not in " ".join(again["notes"])
 
 
+@pytest.mark.slow
 def test_a_resumed_run_lists_what_was_decided_while_it_was_stopped(audited, out):
     (out / "result.json").unlink()
     save_decisions(out / "sites/south", {row: word for row, (_, word) in DECIDED.items()})
@@ -117,6 +120,7 @@ def test_a_resumed_run_lists_what_was_decided_while_it_was_stopped(audited, out)
     assert_lists_the_decisions(out / "sites/south", audited / "south.csv")
 
 
+@pytest.mark.slow
 def test_a_decision_that_the_source_has_taken_up_is_no_change(audited, out, audit, tmp_path):
     save_decisions(out / "sites/south", {0: "cat", 3: "=fox"})
     shutil.copy(audited / "north.csv", tmp_path)
@@ -140,6 +144,7 @@ def test_a_failed_write_leaves_both_files_as_they_were(audited, out, monkeypatch
     assert 2 not in listed_changes(out / "sites/south", audited / "south.csv").index
 
 
+@pytest.mark.slow
 def test_a_deployed_site_writes_it_for_its_owner_alone(audited, flower_apps):
     apps = flower_apps({site: audited / f"{site}.csv" for site in ("north", "south")})
     apps.run("data.label=label", "data.id=ref", "rounds=2", "audit.all-rows=true")
@@ -159,6 +164,7 @@ def test_a_glob_passes_over_it_but_not_over_a_users_file_of_that_name(out, tmp_p
     assert len(expand_paths([str(tmp_path / "c*.csv")], "data.path")) == 2
 
 
+@pytest.mark.slow
 def test_an_image_is_listed_by_its_path(stripes, audit):
     out = Path(audit(stripes, "rounds=1", "sites.count=1")["out"])
     (site,) = out.glob("sites/*")

@@ -3,8 +3,11 @@
 from pathlib import Path
 
 import pandas as pd
+import pytest
 
 import fedsift
+
+pytestmark = pytest.mark.slow
 
 
 def corrected(result, site):

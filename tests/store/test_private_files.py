@@ -27,6 +27,7 @@ def readable_by_others(folder):
     return {path.name for path in files if path.stat().st_mode & 0o077}
 
 
+@pytest.mark.slow
 def test_an_audit_its_review_and_its_outputs(audit, clinics, tmp_path):
     out = Path(audit(*clinics.values(), "privacy.transcript=true", label="label")["out"])
     assert readable_by_others(out) == SHARED
@@ -38,6 +39,7 @@ def test_an_audit_its_review_and_its_outputs(audit, clinics, tmp_path):
     assert readable_by_others(out) == SHARED
 
 
+@pytest.mark.slow
 def test_a_deployments_folders(flower_apps, clinics):
     deployed = flower_apps(clinics)
     deployed.run("data.label=label", "rounds=1", "strategy.name=fedavg", "privacy.level=masked")
@@ -45,6 +47,7 @@ def test_a_deployments_folders(flower_apps, clinics):
     assert readable_by_others(deployed.folder / "north") == {"start.json"}
 
 
+@pytest.mark.slow
 def test_a_sweeps_cells(clinics, tmp_path):
     base = {"data.path": str(clinics["north"]), "data.label": "label", "rounds": 1}
     plan = {"base": base | {"engine": "local", "strategy.name": "fedavg"}, "seeds": 1}

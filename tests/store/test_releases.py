@@ -80,6 +80,7 @@ def test_a_model_with_the_earlier_default_network_predicts_as_it_did(folder, tmp
     assert predicted["confidence"].tolist() == pytest.approx(expected["confidence"], abs=1e-4)
 
 
+@pytest.mark.slow
 @stored("finished/sift")
 def test_a_finished_run_checks_new_rows_and_its_audit_files_feed_back(folder, run, tmp_path):
     assert len(fedsift.load(folder).check(tmp_path / "rows/west.csv")) == 40
@@ -98,6 +99,7 @@ def test_a_finished_run_checks_new_rows_and_its_audit_files_feed_back(folder, ru
             run(*again)
 
 
+@pytest.mark.slow
 @stored("finished/*")
 def test_a_finished_runs_settings_repeat_it(folder, run):
     result = run(folder / "config.toml")
@@ -107,6 +109,7 @@ def test_a_finished_runs_settings_repeat_it(folder, run):
         assert_same_model(result["out"], folder / "model.safetensors")
 
 
+@pytest.mark.slow
 @stored("unfinished/*")
 def test_an_unfinished_run_ends_as_its_release_would_end_it(folder, metrics):
     before = (folder / "metrics.jsonl").read_text().splitlines()[0]
@@ -122,6 +125,7 @@ def test_an_unfinished_run_ends_as_its_release_would_end_it(folder, metrics):
         assert_same_model(folder, folder / "expected.safetensors")
 
 
+@pytest.mark.slow
 @stored("reviewed")
 def test_a_reviewed_run_opens_with_its_decisions_which_feed_a_new_run(folder, audit, tmp_path):
     def decisions(out):
@@ -135,6 +139,7 @@ def test_a_reviewed_run_opens_with_its_decisions_which_feed_a_new_run(folder, au
     assert decisions(folder) == decisions(result["out"]) == before
 
 
+@pytest.mark.slow
 @stored("audited")
 def test_a_run_that_was_killed_and_then_reviewed_resumes_with_its_decisions(folder):
     paths = sorted(folder.glob("sites/*/audit.csv"))
@@ -144,6 +149,7 @@ def test_a_run_that_was_killed_and_then_reviewed_resumes_with_its_decisions(fold
     assert [len(pd.read_csv(path.with_name("corrected.csv"))) for path in paths] == [39] * 3
 
 
+@pytest.mark.slow
 @stored("decided")
 def test_a_run_whose_rows_are_now_read_differently_begins_again(folder):
     """Its release left the decided test rows out of the audit."""
@@ -171,6 +177,7 @@ def test_an_unfinished_deployment_resumes(folder, tmp_path, flower_apps):
     assert len(list(folder.glob("*/runs/main/audit.csv"))) == 3
 
 
+@pytest.mark.slow
 @stored("sweep")
 def test_a_sweep_is_reported_and_only_its_new_cells_run(folder, tmp_path):
     before = pd.read_csv(folder / "results.csv")
@@ -195,6 +202,7 @@ def test_a_deployments_manifests_still_give_its_services(folder):
     assert parse(gather(folder / "server/run.toml")).rounds == settings["rounds"]
 
 
+@pytest.mark.slow
 def test_a_run_on_text_from_before_the_privacy_keys_resumes_as_it_began(flower_apps, saved):
     """Such a run has hashed all words, and sent its sums without masks."""
     texts = [f"a {name} was seen on day {n % 50}" for n in range(60) for name in ("cat", "dog")]

@@ -56,6 +56,7 @@ def assert_shares_no_cell(result, *expected_notes):
         assert words in " ".join(result["notes"])
 
 
+@pytest.mark.slow
 def test_notes_on_tables_quote_no_cell(audit, files, tmp_path):
     assert_shares_no_cell(
         audit(tmp_path / "*.csv", label="label"),
@@ -65,6 +66,7 @@ def test_notes_on_tables_quote_no_cell(audit, files, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_notes_on_numbers_and_codes_quote_no_cell(audit, tmp_path):
     rows = pd.DataFrame({"pay": [987_654, *range(1001, 1060)], "label": ["ill", "well"] * 30})
     rows.assign(pay=rows["pay"].map("{:,}".format)).to_csv(tmp_path / "a.csv", index=False)
@@ -73,6 +75,7 @@ def test_notes_on_numbers_and_codes_quote_no_cell(audit, tmp_path):
     assert_shares_no_cell(audit(tmp_path, label="label"), "as thousands", "labelled codes")
 
 
+@pytest.mark.slow
 def test_only_the_log_names_an_unreadable_image(audit, stripes, caplog):
     (next(stripes.iterdir()) / "zqx-patient.png").write_text("no image")
     with caplog.at_level(logging.WARNING):
@@ -80,6 +83,7 @@ def test_only_the_log_names_an_unreadable_image(audit, stripes, caplog):
     assert "zqx-patient.png" in caplog.text
 
 
+@pytest.mark.slow
 def test_a_deployment_shares_no_cell(flower_apps, files):
     apps = flower_apps(files)
     result = apps.run("data.label=label", "rounds=1", "strategy.name=fedavg")

@@ -23,6 +23,7 @@ def settings_of(result):
     return gather(Path(result["out"], "config.toml"))
 
 
+@pytest.mark.slow
 def test_it_mends_the_labels_that_it_trains_on_though_no_site_is_clean(run, metrics):
     noisy = {"noise.sites": 1, "noise.rate": 0.6, "noise.spread": "fixed", "rounds": 15}
     plus, fedavg = run(PLUS, noisy), run("strategy.name=fedavg", noisy)
@@ -34,6 +35,7 @@ def test_it_mends_the_labels_that_it_trains_on_though_no_site_is_clean(run, metr
     assert all(site["noise"]["low"] <= site["wrong_before"] for site in plus["sites"])
 
 
+@pytest.mark.slow
 def test_clean_labels_are_left_alone(run, audits):
     result = run(PLUS, "noise.kind=none", rounds=12)
     assert result["noise"]["low"] == 0
@@ -56,18 +58,21 @@ def test_training_leaves_the_class_targets_as_they_were_drawn(run, is_fixed):
     assert classifier.equal(drawn) == is_fixed
 
 
+@pytest.mark.slow
 def test_each_part_has_a_key_that_changes_the_model(run):
     parts = ["common-target", "tilt", "corrector", "covariances", "external", "memory", "weighting"]
     ablations = [{}, {"strategy.server-momentum": 0}, *({f"strategy.{p}": False} for p in parts)]
     assert len({run(SHORT, keys)["model_sha256"] for keys in ablations}) == len(ablations)
 
 
+@pytest.mark.slow
 def test_masks_change_no_bit_and_hide_every_array(run, metrics):
     masked = run(SHORT, "privacy.level=masked", "privacy.transcript=true")
     assert any(line.get("relabelled") for line in metrics(masked))
     assert masked["model_sha256"] == run(SHORT)["model_sha256"]
 
 
+@pytest.mark.slow
 def test_a_site_with_its_own_rule_gets_its_own_matrix(audit, flipped, by_row):
     table, wrong = flipped
     result = audit(table, label="label", site="site", rounds=9, **PLUS, **{"audit.judge": "model"})
@@ -75,6 +80,7 @@ def test_a_site_with_its_own_rule_gets_its_own_matrix(audit, flipped, by_row):
     assert suspicion[wrong].min() > 0.5 > np.quantile(suspicion[~wrong], 0.99)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("trainer", "noise"),
     [
@@ -91,10 +97,12 @@ def test_the_trainers_run_under_it(run, metrics, trainer, noise):
     assert result["accuracy"] > 0.75
 
 
+@pytest.mark.slow
 def test_it_runs_on_a_graph(run, graph):
     assert run(graph, PLUS, rounds=30)["accuracy"] > 0.7
 
 
+@pytest.mark.slow
 def test_a_stopped_run_resumes_to_the_same_model(run, tmp_path):
     def stop(line):
         if line["round"] == 2:
@@ -115,6 +123,7 @@ def images(png):
     return pd.DataFrame({"image": cells, "label": labels, "truth": digits.target})[:900]
 
 
+@pytest.mark.slow
 def test_an_audit_of_pixels_uses_it_and_its_external_classifier(audit, images):
     columns = {"data.true-label": "truth", "sites.count": 3, "trainer.augment": "none"}
     result = audit(images, label="label", rounds=9, **columns)
@@ -126,10 +135,12 @@ def test_an_audit_of_pixels_uses_it_and_its_external_classifier(audit, images):
     assert len(fedsift.load(result["out"]).audits()) == len(images)
 
 
+@pytest.mark.slow
 def test_an_audit_of_a_table_still_uses_sift(audit, flipped):
     assert audit(flipped[0], label="label")["strategy"] == "sift"
 
 
+@pytest.mark.slow
 def test_a_decided_label_is_trained_on_as_decided(audit, flipped, tmp_path):
     """The decisions confirm the wrong labels, which the corrector would otherwise change."""
     table, wrong = flipped
@@ -154,6 +165,7 @@ def test_a_decided_label_is_trained_on_as_decided(audit, flipped, tmp_path):
     assert dogs(f"data.decisions={tmp_path}/audit.csv") == 40 + wrong.sum()
 
 
+@pytest.mark.slow
 def test_a_network_that_memorises_does_not_talk_the_audit_out_of_the_noise(run):
     memorising = PLUS | {"model.name": "resnet6", "trainer.augment": "none", "rounds": 15}
     memorising |= {"data.limit": 800, "sites.count": 5}
@@ -167,6 +179,7 @@ def test_a_key_that_only_it_has_makes_an_audit_use_it():
     assert "strategy.name" not in with_audit_defaults({"strategy.tolerance": 1})
 
 
+@pytest.mark.slow
 def test_a_class_whose_site_misses_corrections_stays_possible_elsewhere(run):
     faults = {"sites.partition": "shards", "sites.count": 6, "sites.dropout": 0.15, "rounds": 8}
     result = run(PLUS, faults, "strategy.correct-every=1", "noise.kind=none", "sites.shards=2")

@@ -57,6 +57,7 @@ def test_denoising_recovers_a_covariance_and_gives_a_proper_one():
     assert float(found[0].trace()) == pytest.approx(1, abs=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", list(PRIVATE))
 def test_the_noise_in_a_run_is_what_its_clipped_messages_and_its_epsilon_need(
     flower_apps, clinics, monkeypatch, strategy
@@ -88,6 +89,7 @@ def test_the_noise_in_a_run_is_what_its_clipped_messages_and_its_epsilon_need(
     assert result["privacy"]["epsilon"] == pytest.approx(2)
 
 
+@pytest.mark.slow
 def test_nothing_that_the_server_keeps_depends_on_the_sites_but_through_the_noisy_sums(
     flower_apps, clinics, tmp_path, monkeypatch
 ):
@@ -121,6 +123,7 @@ def test_a_site_that_is_unlike_the_public_rows_is_refused_before_the_run(flower_
     assert not running.out.exists()
 
 
+@pytest.mark.slow
 def test_a_private_run_learns_with_little_noise_and_never_repeats(run):
     settings = SMALL | {"privacy.epsilon": 1000, "sites.count": 8, "data.limit": 400, "rounds": 5}
     results = [

@@ -56,6 +56,7 @@ def test_no_row_moves_a_field_by_more_than_one(task):
     assert longest == pytest.approx(dict.fromkeys(task.arrays, 1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("quorum", "least"), [(1, 3), (0.5, 2)])
 def test_the_noise_of_the_fewest_sites_but_one_meets_epsilon(
     flower_apps, clinics, private, monkeypatch, quorum, least
@@ -80,6 +81,7 @@ def test_the_noise_of_the_fewest_sites_but_one_meets_epsilon(
     assert result["privacy"] == pytest.approx(told, 1e-4)
 
 
+@pytest.mark.slow
 def test_it_audits_and_learns_at_two_sites_and_never_repeats(audit, blobs, saved):
     table = blobs(list("abcdef") * 150).assign(site=np.repeat(["p", "q"], 450))
     wrong = np.arange(900) % 5 == 0
@@ -101,6 +103,7 @@ def test_it_audits_and_learns_at_two_sites_and_never_repeats(audit, blobs, saved
     assert (fedsift.load(first["out"]).predict(table)["predicted"] == table["truth"]).mean() > 0.95
 
 
+@pytest.mark.slow
 def test_sites_send_nothing_but_masked_sums_and_spend_the_budget_once(
     flower_apps, clinics, private
 ):
@@ -121,6 +124,7 @@ def test_sites_send_nothing_but_masked_sums_and_spend_the_budget_once(
         assert cause in Reply.from_record(answer.content).failures["north"]
 
 
+@pytest.mark.slow
 def test_a_run_that_dies_after_its_sums_resumes_without_asking_again(flower_apps, clinics, private):
     deployed = flower_apps(clinics)
     deployed.meddle = lambda call, node: call.task == "audit_privately" and "gone"
@@ -139,6 +143,7 @@ def test_the_accountant_allows_no_sum_past_the_budget_and_no_task_without_one(ru
         run("privacy.epsilon=4", "privacy.unit=row")
 
 
+@pytest.mark.slow
 def test_no_row_changes_whether_another_is_held_out(audit, blobs, saved):
     table = pd.concat([blobs(list("ab") * 40), blobs(["a"])[:1].iloc[[0] * 40]], ignore_index=True)
     table["site"] = ["p", "q"] * 60
@@ -176,6 +181,7 @@ def test_what_the_guarantee_would_not_cover_is_refused(run, settings, named):
         run("privacy.epsilon=4", "privacy.unit=row", *settings.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("labels", [[""], ["new"], ["a"], ["a|b", "", "c"]])
 def test_no_odd_site_shows_by_failing(flower_apps, clinics, private, labels):
     odd = pd.read_csv(clinics["north"])[: 12 * len(labels)].assign(label=labels * 12, x0=1e9)
@@ -185,6 +191,7 @@ def test_no_odd_site_shows_by_failing(flower_apps, clinics, private, labels):
     assert (deployed.folder / "west/runs/main/audit.csv").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["folder", "bytes", "lists"])
 def test_cells_of_any_kind_can_be_split(audit, stripes, blobs, tmp_path, kind):
     paths = sorted(stripes.glob("*/*"))

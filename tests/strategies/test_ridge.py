@@ -42,6 +42,7 @@ def test_the_model_is_the_pooled_regression_on_the_sites_confidences(run, words)
     np.testing.assert_allclose(ours, expected, atol=2e-3)
 
 
+@pytest.mark.slow
 def test_a_set_that_two_rows_have_stays_at_its_site(run, blobs, saved, monkeypatch):
     table = blobs(["a|b", "c"] * 20).assign(site=np.repeat(["p", "q"], 20))
     table.loc[[0, 2, 20, 22, 24], "label"] = "a|c"  # twice at p, three times at q
@@ -57,6 +58,7 @@ def test_a_set_that_two_rows_have_stays_at_its_site(run, blobs, saved, monkeypat
     np.testing.assert_allclose(totals.sum(1) / 2**24, [20, 15, 3], rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_dissimilarity_across_sites_pays_on_real_candidate_sets(run, shared_data):
     lost = {"data.path": shared_data / "partial-labels/lost.mat", "trainer.name": "dpcls"}
     lost |= {"sites": {"count": 5, "partition": "dirichlet"}, "rounds": 40, "data.split": 3}

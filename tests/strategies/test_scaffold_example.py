@@ -17,6 +17,7 @@ def test_the_guide_shows_the_example(name):
     assert (EXAMPLES / name).read_text("utf-8") in (ROOT / "docs/extending.md").read_text("utf-8")
 
 
+@pytest.mark.slow
 def test_it_runs_resumes_and_deploys_under_masks(run, flower_apps, clinics, monkeypatch):
     monkeypatch.setattr(strategies, "__path__", [*strategies.__path__, str(EXAMPLES / "plugin")])
     line = registry.StrategyLine("scaffold:Scaffold")

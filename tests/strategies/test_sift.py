@@ -34,6 +34,7 @@ def table(blobs):
     return table.assign(truth=table["label"], label=table["label"].mask(rows % 10 < 3, other))
 
 
+@pytest.mark.slow
 def test_it_learns_and_ranks_where_no_site_is_clean(run):
     noisy = "noise.sites=1", "noise.rate=0.7", "sites.count=4", "rounds=8"
     sift, fedavg = (run(*noisy, f"strategy.name={name}") for name in ("sift", "fedavg"))
@@ -41,6 +42,7 @@ def test_it_learns_and_ranks_where_no_site_is_clean(run):
     assert sift["audit"]["auroc"] > 0.9
 
 
+@pytest.mark.slow
 def test_fitting_again_mends_more_of_the_targets(run, monkeypatch):
     def right():
         result = run(*SMALL, "rounds=1", "noise.kind=instance", "noise.sites=1", "noise.rate=0.45")
@@ -53,6 +55,7 @@ def test_fitting_again_mends_more_of_the_targets(run, monkeypatch):
     assert refined > right()
 
 
+@pytest.mark.slow
 def test_a_habit_that_all_sites_share_is_ranked_first_but_not_claimed(audit, table):
     habit = table["truth"].map({"a": "b", "b": "c", "c": "a"})
     table["label"] = table["truth"].mask(table.index % 10 < 3, habit)
@@ -63,6 +66,7 @@ def test_a_habit_that_all_sites_share_is_ranked_first_but_not_claimed(audit, tab
     assert result["noise"]["estimate"] is None
 
 
+@pytest.mark.slow
 def test_the_labels_of_test_rows_are_audited_but_not_learned_from(audit, table, monkeypatch):
     settings = {"label": "label", "site": "site", "model": {"hidden": 32}}
     table = table.drop(columns="truth")
@@ -81,6 +85,7 @@ def test_the_labels_of_test_rows_are_audited_but_not_learned_from(audit, table, 
     assert first["sites"][0]["agreement"] > second["sites"][0]["agreement"]
 
 
+@pytest.mark.slow
 def test_decided_labels_and_those_that_nobody_can_check_are_trained_on(audit, table, tmp_path):
     table = table.drop(columns="truth")
     table.loc[2:11:3, "label"] = "only here"
@@ -97,6 +102,7 @@ def test_with_too_few_labels_to_judge_it_trains_on_them_as_given(run, blobs, sav
     assert "relabel" not in set(fedsift.load(result["out"]).audits()["action"])
 
 
+@pytest.mark.slow
 def test_another_loss_trains_on_the_new_labels(audit, table):
     settings = "trainer.name=gce", "data.true-label=truth", "data.test-fraction=0"
     result = audit(table, *SMALL, *settings, label="label", site="site")
@@ -115,6 +121,7 @@ def patients(rows, offsets, curved=False, seed=0):
     return table.assign(site=[f"s{n}" for n in sites], ill=rng.random(rows) < risk), risk
 
 
+@pytest.mark.slow
 def test_a_linear_table_takes_fifteen_exchanges_and_keeps_each_sites_risk(audit):
     offsets = [-3, -1, 0.5]
     result = audit(patients(3000, offsets)[0], label="ill", site="site")
@@ -128,12 +135,14 @@ def test_a_linear_table_takes_fifteen_exchanges_and_keeps_each_sites_risk(audit)
     assert without_site.mean() == pytest.approx(risk.mean(), abs=0.04)
 
 
+@pytest.mark.slow
 def test_the_network_is_added_where_there_are_curves(audit):
     result = audit(patients(2000, [0, 0], curved=True)[0], label="ill", site="site", rounds=15)
     assert result["rounds"] == 15
     assert result["roc_auc"] > 0.85  # a linear model gets 0.5
 
 
+@pytest.mark.slow
 def test_a_network_that_has_not_learned_does_not_spoil_the_linear_model(audit, monkeypatch):
     table, _ = patients(2000, [0, 0])
     linear = audit(table, label="ill", site="site")
@@ -143,6 +152,7 @@ def test_a_network_that_has_not_learned_does_not_spoil_the_linear_model(audit, m
     assert both["roc_auc"] > linear["roc_auc"] - 0.005
 
 
+@pytest.mark.slow
 def test_copies_with_opposite_labels_are_for_review_in_an_audit_and_in_a_check(
     audit, blobs, by_row
 ):
@@ -155,6 +165,7 @@ def test_copies_with_opposite_labels_are_for_review_in_an_audit_and_in_a_check(
         assert set(rows["action"][:120]) == set(rows["action"][900:]) == {"review"}
 
 
+@pytest.mark.slow
 def test_a_check_claims_no_noise_in_clean_rows_whose_classes_overlap(audit):
     table, _ = patients(2000, [-1, -1])
     table["ill"] ^= np.random.default_rng(2).random(2000) < 0.1
@@ -164,6 +175,7 @@ def test_a_check_claims_no_noise_in_clean_rows_whose_classes_overlap(audit):
     assert "relabel" not in set(checked["action"])
 
 
+@pytest.mark.slow
 def test_a_check_fills_nothing_by_a_model_that_has_not_learned(audit):
     rng = np.random.default_rng(0)
     table = pd.DataFrame(rng.normal(size=(1200, 4))).add_prefix("x")
@@ -178,11 +190,13 @@ def test_the_network_gets_a_share_only_on_clear_evidence(gain, share):
     assert network.best_blend(losses) == (share, 1)
 
 
+@pytest.mark.slow
 def test_an_audit_of_the_heart_files_moves_little(audit, shared_data):
     result = audit(shared_data / "tables/heart/*.data", label=14, rounds=None)  # the default
     assert sum(result["bytes"].values()) < 10e6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("flipped", [0.1, 0.2])
 def test_a_rare_class_is_ranked_well_and_rid_of_some_of_its_flips(audit, shared_data, flipped):
     """Flips everywhere look like a risk that all rows share, so not all can be taken out."""

@@ -6,6 +6,7 @@ import pytest
 SMALL = {"rounds": 4, "sites.count": 3, "data.limit": 300}
 
 
+@pytest.mark.slow
 def test_solo_sends_no_arrays_and_scores_each_sites_own_model(run):
     result = run(SMALL, "strategy.name=solo", "noise.kind=none", "sites.partition=iid", rounds=15)
     own = [site["accuracy"] for site in result["sites"]]

@@ -32,6 +32,7 @@ class Sure(plugin.Trainer):
         return self.strategy_loss(logits, batch.targets)
 
 
+@pytest.mark.slow
 def test_a_methods_own_metric_makes_the_tables(tmp_path, no_figures, monkeypatch):
     seen = []
     plan = {"base": BASE | {"trainer.name": Sure}, "seeds": 3, "metric": "confidence"}

@@ -14,6 +14,8 @@ import ray
 import fedsift
 from fedsift.runtime.internals.ray import quiet_ray
 
+pytestmark = pytest.mark.slow
+
 SWEEP = """
 seeds = 3
 base = { rounds = 2, sites.count = 3, data.limit = 300, trainer.epochs = 2 }

@@ -65,6 +65,7 @@ def test_validation_scores_are_not_called_test_scores(tmp_path):
         assert "test accuracy" not in text
 
 
+@pytest.mark.slow
 def test_only_missing_and_changed_cells_run_again(tmp_path, started):
     first = fedsift.sweep(PLAN, out=tmp_path)
     assert fedsift.sweep(PLAN, out=tmp_path).equals(first)
@@ -157,6 +158,7 @@ def logged(folder, tag):
     return points
 
 
+@pytest.mark.slow
 def test_tensorboard_gets_each_rounds_figures(run, metrics, tmp_path, started):
     result = run(BASE, "strategy.name=fedavg", tensorboard=True)
     expected = pytest.approx({line["round"]: line["accuracy"] for line in metrics(result)})
@@ -176,6 +178,7 @@ def test_the_time_left_follows_each_methods_own_cells():
     assert seconds_left(Counter(slow=1), {"slow": [10]}, 8) == 10
 
 
+@pytest.mark.slow
 def test_the_guides_methods_join_a_sweep_and_run_again_when_edited(tmp_path, monkeypatch, request):
     source = (PLUGIN / "gentle.py").read_text()
     assert source.count("\n") < 40

@@ -10,6 +10,8 @@ import pytest
 import fedsift
 from fedsift.reports.next_steps import next_steps
 
+pytestmark = pytest.mark.slow
+
 
 def page(result, site):
     return Path(result["out"], "sites", site, "audit.html").read_text()

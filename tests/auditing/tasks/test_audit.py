@@ -12,6 +12,8 @@ from PIL import Image
 import fedsift
 from fedsift.cli import main
 
+pytestmark = pytest.mark.slow
+
 
 def test_each_file_is_a_site_and_every_row_is_listed(tmp_path, flipped, monkeypatch, capsys):
     table, wrong = flipped

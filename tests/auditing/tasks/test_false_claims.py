@@ -7,6 +7,8 @@ from sklearn.datasets import load_breast_cancer
 
 import fedsift
 
+pytestmark = pytest.mark.slow
+
 TRUTH = {"label": "label", "site": "site", "data.true-label": "truth"}
 
 

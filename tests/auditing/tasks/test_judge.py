@@ -15,6 +15,7 @@ from fedsift.auditing.tasks.site_regression import FITTED
 from fedsift.privacy import hiding
 
 
+@pytest.mark.slow
 def test_no_label_sways_its_own_rows_scores(audit, blobs, monkeypatch):
     """At small sites with many columns, the network memorises. The judge must not."""
     rng, seen = np.random.default_rng(0), {}
@@ -34,6 +35,7 @@ def test_no_label_sways_its_own_rows_scores(audit, blobs, monkeypatch):
     np.testing.assert_allclose(seen["a"], seen["b"], atol=1 / 60)  # its part in the labels' shares
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sizes", [(600,), (580, 20), (120,) * 5])
 def test_curves_are_found_however_the_rows_are_shared(audit, sizes):
     rng = np.random.default_rng(0)
@@ -46,6 +48,7 @@ def test_curves_are_found_however_the_rows_are_shared(audit, sizes):
     assert result["exchanges"] <= 15 + 2  # with a round of the network, and its validation
 
 
+@pytest.mark.slow
 def test_rows_that_are_like_no_other_do_not_spoil_the_judge(audit, blobs):
     table = blobs(list("abc") * 100).join(pd.DataFrame(np.eye(300, 12)).add_prefix("lone"))
     table["truth"] = table["label"]
@@ -63,6 +66,7 @@ def test_a_graphs_labels_are_judged_with_its_edges(audit, planted, tmp_path, by_
     assert roc_auc_score(wrong, by_row(result)["suspicion"]) > 0.95
 
 
+@pytest.mark.slow
 def test_free_text_alone_is_learned_from(audit, by_row):
     rng = np.random.default_rng(0)
     topics = [["goal", "match", "team", "coach"], ["oven", "flour", "bake", "dough"]]

@@ -9,6 +9,8 @@ from sklearn.metrics import roc_auc_score
 import fedsift
 from tests.reviewer import decide, truthfully
 
+pytestmark = pytest.mark.slow
+
 
 def test_noise_that_follows_the_features_is_hidden_until_a_review(audit, habitual, by_row):
     table, wrong = habitual, (habitual["label"] != habitual["truth"]).to_numpy()

@@ -28,6 +28,7 @@ def soft_labels(result, audits):
     return soft
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("trainer", "tolerance"), [("pta", 1e-6), ("labelprop", 5e-3)])
 def test_honoured_edges_give_the_pooled_soft_labels(run, audits, graph, trainer, tolerance):
     settings = graph | {"trainer.name": trainer, "sites.partition": "iid", "rounds": 1}
@@ -40,6 +41,7 @@ def test_honoured_edges_give_the_pooled_soft_labels(run, audits, graph, trainer,
     assert np.abs(dropped - pooled).max() > 0.1
 
 
+@pytest.mark.slow
 def test_honoured_edges_give_the_pooled_model_and_predictions(run, graph):
     settings = graph | PTA | {"trainer.learning-rate": 0.02}
     pooled, honoured = run(settings, "sites.count=1"), run(settings, "sites.crossing=honour")
@@ -47,6 +49,7 @@ def test_honoured_edges_give_the_pooled_model_and_predictions(run, graph):
     assert honoured["accuracy"] == pooled["accuracy"]
 
 
+@pytest.mark.slow
 def test_propagation_helps_both_in_training_and_in_predicting(run, graph):
     settings = graph | {"sites.count": 1, "rounds": 60}
     blind = run(settings, "trainer.name=mlp")["accuracy"]
@@ -56,6 +59,7 @@ def test_propagation_helps_both_in_training_and_in_predicting(run, graph):
         assert run(settings, *f"trainer.name={words}".split())["accuracy"] > blind + 0.1, words
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fedavg", "fedcova", "solo"])
 def test_auto_picks_pta_and_every_node_is_audited(run, audits, graph, strategy):
     result = run(graph, f"strategy.name={strategy}", rounds=10)
@@ -65,6 +69,7 @@ def test_auto_picks_pta_and_every_node_is_audited(run, audits, graph, strategy):
     assert run(Path(result["out"], "config.toml"))["model_sha256"] == result["model_sha256"]
 
 
+@pytest.mark.slow
 def test_only_the_training_labels_reach_the_model(run, audits, graph, planted):
     arrays = planted() | {"idx_train": range(30), "idx_val": range(30, 60)}
     settings, hashes = graph | PTA | {"data.labels-per-class": None, "rounds": 3}, set()
@@ -77,6 +82,7 @@ def test_only_the_training_labels_reach_the_model(run, audits, graph, planted):
     assert len(hashes) == 1
 
 
+@pytest.mark.slow
 def test_a_run_stops_early_with_its_best_model(run, metrics, graph):
     stopped = run(graph, PTA, "sites.count=1", "trainer.fast=true", rounds=500, patience=5)
     scores = {line["round"]: line["stopping_accuracy"] for line in metrics(stopped)[1:]}
@@ -96,6 +102,7 @@ def test_a_falling_loss_renews_the_patience():
     assert (waited, stopping.outdone, stopping.weights) == ([0, 1, 0, 1, 2], True, {"step": 0})
 
 
+@pytest.mark.slow
 def test_a_node_table_without_features_is_labelled_by_walks(run, audits, saved, tmp_path):
     nodes = pd.DataFrame({"id": list("abcdefghi"), "label": ["x", *[""] * 4, "y", "", "", ""]})
     (tmp_path / "edges.txt").write_text("a b\nb c\nc d\nd e\ne f\ng h\n")  # i is isolated
@@ -124,6 +131,7 @@ def test_what_does_not_fit_a_graph_is_refused(run, graph, words, message):
         run(graph, *words.split())
 
 
+@pytest.mark.slow
 def test_pta_on_a_real_graph(run, shared_data):
     result = run(PTA, f"data.path={shared_data}/graphs/citeseer.npz", "sites.count=1", rounds=50)
     assert result["sites"][0]["rows"] == 2110

@@ -25,6 +25,7 @@ def test_cross_entropy_takes_a_candidate_sets_total_probability():
     assert float(loss) == pytest.approx(-(np.log(0.2) + np.log(0.8)) / 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("rows", "batch"), [(65, 64), (1, 64), (3, 2)])
 @pytest.mark.parametrize("trainer", ["ce", "cova", "clex", "labelprop", "pta"])
 def test_awkward_row_counts_train_under_batch_norm(run, metrics, trainer, rows, batch):
@@ -36,6 +37,7 @@ def test_awkward_row_counts_train_under_batch_norm(run, metrics, trainer, rows, 
     assert model["network.backbone.2.num_batches_tracked"] > 0 or rows == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fedavg", "fedcova", "fedsgd", "solo"])
 @pytest.mark.parametrize(
     ("trainer", "kind"),
@@ -54,12 +56,14 @@ def test_each_trainer_learns_under_each_strategy(run, audits, trainer, kind, str
         assert "|" not in given or suggested in given.split("|")
 
 
+@pytest.mark.slow
 def test_propagation_beats_the_labelled_rows_alone(run):
     settings = everywhere("missing", 0.95) | {"rounds": 20, "sites.count": 4}
     alone, spread = (run(settings, f"trainer.name={name}") for name in ("cova", "labelprop"))
     assert spread["accuracy"] > alone["accuracy"] + 0.05
 
 
+@pytest.mark.slow
 def test_dpcls_sharpens_the_class_covariances(run):
     settings = everywhere("candidates", 0.7) | {"rounds": 16, "sites.count": 4, "data.limit": 600}
     even = run(settings, "trainer.name=cova")
@@ -68,6 +72,7 @@ def test_dpcls_sharpens_the_class_covariances(run):
         assert sharpened["accuracy"] > even["accuracy"] + 0.03
 
 
+@pytest.mark.slow
 def test_each_part_of_clex_changes_the_model(run):
     parts = "exchange=0 normalise=false spared=0 suppression=0 consistency=0 cross-entropy=0"
     results = [run(TINY, "trainer.name=clex", f"trainer.{part}") for part in parts.split()]
@@ -75,6 +80,7 @@ def test_each_part_of_clex_changes_the_model(run):
     assert len({result["model_sha256"] for result in results}) == 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fedavg", "solo"])
 def test_clex_starts_from_pretrained_weights(run, tmp_path, strategy):
     from safetensors.torch import save_file
@@ -106,6 +112,7 @@ def mixed(blobs, saved):
     return saved(table) | {"data.site": "site", "data.true-label": "true", "rounds": 12}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("strategy", "own"), [("fedcova", "cova"), ("fedavg", "ce")])
 def test_auto_picks_by_evidence_and_says_so(run, audits, metrics, mixed, strategy, own):
     result = run(mixed, f"strategy.name={strategy}")
@@ -119,6 +126,7 @@ def test_auto_picks_by_evidence_and_says_so(run, audits, metrics, mixed, strateg
     assert (audits(result).query("site == 'blank'")["action"] == "fill").mean() > 0.9
 
 
+@pytest.mark.slow
 def test_the_truth_about_open_rows_does_not_reach_training(run, mixed):
     first, table = run(mixed, rounds=3), pd.read_csv(mixed["data.path"])
     table.assign(true=np.roll(table["true"], 1)).to_csv(mixed["data.path"], index=False)
@@ -127,6 +135,7 @@ def test_the_truth_about_open_rows_does_not_reach_training(run, mixed):
     assert first["accuracy"] > second["accuracy"]
 
 
+@pytest.mark.slow
 def test_a_site_chooses_its_own_trainer_and_config_toml_repeats_it(run, mixed):
     result = run(mixed, "sites.trainers=sparse:pta", rounds=4)
     config = Path(result["out"], "config.toml")

@@ -34,6 +34,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 def test_the_site_and_the_column_that_stand_apart_are_named(change):
     column, changed, words = CHANGES[change]
@@ -74,6 +75,7 @@ def test_sites_that_differ_by_chance_get_no_note(seed):
     assert checks({f"s{n}": clinic([seed, n], rows) for n, rows in enumerate(sizes)}) == []
 
 
+@pytest.mark.slow
 def test_new_rows_are_compared_with_training(audit):
     run = fedsift.load(audit({"a": clinic(0), "b": clinic(1)}, label="label")["out"])
     new = clinic(2)
@@ -85,6 +87,7 @@ def test_new_rows_are_compared_with_training(audit):
     assert "far larger" in run.predict(new[:1].assign(weight=70_000)).attrs["notes"][0]
 
 
+@pytest.mark.slow
 def test_a_deployed_site_compares_itself_with_the_masked_totals(flower_apps, tmp_path):
     paths = {name: tmp_path / f"{name}.csv" for name in "abc"}
     for seed, (name, path) in enumerate(paths.items()):
@@ -103,6 +106,7 @@ def with_ranges(seed):
     return clinic(seed, rows=90).assign(size=RANGES * 15)
 
 
+@pytest.mark.slow
 def test_new_rows_with_a_few_unknown_categories_are_noted(audit):
     run = fedsift.load(audit({"a": with_ranges(0), "b": with_ranges(1)}, label="label")["out"])
     new = with_ranges(2)

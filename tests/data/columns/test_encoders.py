@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -15,6 +16,8 @@ from fedsift.data.columns.encoders import (
     WordsColumn,
 )
 from fedsift.data.tables import Part, Table
+
+pytestmark = pytest.mark.slow
 
 ENCODER = TableEncoder(
     columns=[

@@ -2,10 +2,13 @@
 
 import numpy as np
 import pandas as pd
+import pytest
 from scipy.io import savemat
 
 import fedsift
 from tests.simulations import encoded_rows
+
+pytestmark = pytest.mark.slow
 
 
 def test_a_matrix_is_scaled_as_a_table_is_unless_its_columns_share_a_scale(tmp_path, run):

@@ -10,6 +10,7 @@ from fedsift import InputError
 NAMES = ["cat", "dog", "eel"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["jsonl", "parquet", "csv", "npz", "sites.npz", "npy"])
 def test_vectors_are_features_however_they_are_stored(audit, blobs, tmp_path, kind):
     table, path, label = blobs(NAMES * 40), tmp_path / f"rows.{kind}", "label"

@@ -35,12 +35,14 @@ def patients(audit, blobs, saved):
     return again
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", CHANGES)
 @pytest.mark.parametrize("settings", [[], ["data.id=ref"]], ids=["fingerprint", "id"])
 def test_a_decision_follows_its_row(patients, change, settings):
     assert patients(CHANGES[change], *settings)[0] == ["005"]
 
 
+@pytest.mark.slow
 def test_an_audit_files_header_may_be_in_any_case(audit, blobs, by_row):
     table = blobs(["a", "b"] * 40)
     first = audit(table, label="label")
@@ -50,6 +52,7 @@ def test_an_audit_files_header_may_be_in_any_case(audit, blobs, by_row):
     assert by_row(audit(table[2:], decided, label="label"))["decision"].iloc[3] == "a"
 
 
+@pytest.mark.slow
 def test_a_changed_cell_is_followed_only_by_an_id(patients):
     def edited(table):
         table.loc[5, "x2"] += 1
@@ -62,6 +65,7 @@ def test_a_changed_cell_is_followed_only_by_an_id(patients):
         patients(lambda table: table.drop(5), "data.id=ref")
 
 
+@pytest.mark.slow
 def test_a_dropped_row_leaves_the_corrected_table(patients):
     refs, result = patients(lambda table: table, answer="drop")
     files = Path(result["out"]).glob("sites/*/corrected.csv")
@@ -87,6 +91,7 @@ def test_fingerprints_stay_as_users_files_have_them(audit, by_row):
     ]
 
 
+@pytest.mark.slow
 def test_decisions_are_fixed_and_carried_on(audit, flipped, saved, by_row):
     source = saved(flipped[0])["data.path"]
     first = audit(source, label="label", site="site")
@@ -110,6 +115,7 @@ def test_decisions_are_fixed_and_carried_on(audit, flipped, saved, by_row):
         assert corrected["label"][[0, 6, 119]].tolist() == ["dog", "cat", "cat"]
 
 
+@pytest.mark.slow
 def test_the_corrector_leaves_decided_labels_alone(audit, flipped, tmp_path):
     table, wrong = flipped
     lines = "".join(f"{row},dog,cat,keep\n" for row in np.flatnonzero(wrong))

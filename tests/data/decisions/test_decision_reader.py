@@ -8,6 +8,8 @@ from fedsift.reviewing.review import Review
 from fedsift.store.audit_file import Conflict
 from tests.data.decisions.study import Study, read
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("save", ["semicolons", "utf-16", "workbook"])
 def test_every_use_reads_an_audit_however_it_was_saved(tmp_path, save):

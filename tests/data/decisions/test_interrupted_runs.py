@@ -15,6 +15,8 @@ from fedsift.store.audit_file import Conflict
 from fedsift.store.run_folder import RunFolder
 from tests.data.decisions.study import FRAGILE_IDS, SAVES, Study, patients, read
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("seed", range(6))
 def test_no_chain_of_reviews_saves_edits_and_kills_loses_a_decision(tmp_path, seed):

@@ -24,6 +24,7 @@ def study(request, tmp_path):
     return Study(tmp_path, request.param)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("word", ["drop", "unsure"])
 def test_a_row_without_a_new_class_may_be_deleted_but_not_changed(tmp_path, word):
     study = Study(tmp_path, "data.drop=ref")
@@ -43,6 +44,7 @@ def test_a_row_without_a_new_class_may_be_deleted_but_not_changed(tmp_path, word
     assert "2 decisions to drop a row" in " ".join(fedsift.load(study.out).result["notes"])
 
 
+@pytest.mark.slow
 def test_a_decision_is_not_taken_for_another_files_row_of_the_same_id(audit, tmp_path):
     table = patients().assign(ref=[*range(24)] * 2)
     for name, rows in table.groupby("site"):
@@ -60,6 +62,7 @@ def test_a_decision_is_not_taken_for_another_files_row_of_the_same_id(audit, tmp
             audit(*files, *again)
 
 
+@pytest.mark.slow
 def test_decisions_on_held_out_rows_pass_through_a_run_that_lists_only_training_rows(study):
     for ref in study.table["ref"][8:32]:
         study.type(ref, "unsure" if ref.endswith("0") else "b")
@@ -78,6 +81,7 @@ def test_a_partition_that_leaves_a_decided_row_out_is_refused(audit):
         audit(table, *QUICK, f"data.decisions={first}", sites=partition)
 
 
+@pytest.mark.slow
 def test_a_decision_stays_with_one_of_two_equal_rows(study):
     study.type("007", "b")  # its twin has that label already
     study.type("1.1", "drop")
@@ -86,6 +90,7 @@ def test_a_decision_stays_with_one_of_two_equal_rows(study):
     study.assert_applied()
 
 
+@pytest.mark.slow
 @settings(max_examples=200, suppress_health_check=list(HealthCheck), phases=[Phase.generate])
 @given(
     st.lists(st.tuples(st.sampled_from("abc"), st.booleans()), min_size=2, max_size=6), st.data()
@@ -104,6 +109,7 @@ def test_equal_rows_in_any_order_keep_their_decisions(rows, data):
     assert all(now[new] == labels[old] for old, new in moves.items())
 
 
+@pytest.mark.slow
 def test_the_decisions_of_a_check_feed_a_run_on_several_files(audit, tmp_path):
     files = {name: tmp_path / f"{name}.csv" for name in ("north", "south")}
     for name, rows in patients().groupby("site"):
@@ -115,6 +121,7 @@ def test_the_decisions_of_a_check_feed_a_run_on_several_files(audit, tmp_path):
     assert decided[["site", "row"]].to_numpy().tolist() == [["south", checked["row"][0]]]
 
 
+@pytest.mark.slow
 def test_a_corrected_table_can_be_the_source_again_and_again(tmp_path):
     study = Study(tmp_path, "data.drop=ref", table=patients(["+ve", "-ve", "'tis"]))
     study.type("p10", "+ve")

@@ -15,6 +15,7 @@ from tests.data.decisions.study import (
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ref", FRAGILE_IDS)
 def test_ids_that_a_spreadsheet_makes_equal_are_told_apart_or_refused(ref):
     with tempfile.TemporaryDirectory() as folder:
@@ -30,6 +31,7 @@ def test_ids_that_a_spreadsheet_makes_equal_are_told_apart_or_refused(ref):
             study.run()
 
 
+@pytest.mark.slow
 def test_classes_that_a_spreadsheet_makes_equal_are_told_apart_or_refused(tmp_path):
     table = patients(["250.10", "250.1", "401.90"])
     study = Study(tmp_path, "data.drop=ref", "data.label-kind=classes", table=table)
@@ -62,6 +64,7 @@ def test_what_a_saved_cell_may_mean(cell, meanings):
     assert Spellings(["007", "7", "1e5", "1.10", *LONG_IDS]).meanings(cell) == meanings
 
 
+@pytest.mark.slow
 def test_a_decision_follows_an_id_that_a_spreadsheet_has_changed_in_the_source(tmp_path):
     study = Study(tmp_path, "data.id=ref", table=patients().drop(index=1))
     study.type("007", "drop")
@@ -70,6 +73,7 @@ def test_a_decision_follows_an_id_that_a_spreadsheet_has_changed_in_the_source(t
     assert study.decisions() == {"7": "drop"}
 
 
+@pytest.mark.slow
 def test_a_decision_does_not_pass_from_a_deleted_id_to_its_number(tmp_path):
     study = Study(tmp_path, "data.id=ref")
     study.type("007", "b")  # which is the label of row 7

@@ -23,6 +23,7 @@ def contents(rows):
     return {(row.dtype, row.shape, *row.flatten().tolist()) for row in rows}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "wrap"),
     [
@@ -77,6 +78,7 @@ def ids():
     return ids
 
 
+@pytest.mark.slow
 def test_token_ids_train_an_embedding_and_are_predicted_from_a_file(run, ids, tmp_path):
     settings = {"data.path": (ids, LABELS), "model.name": Tokens, "trainer.learning-rate": 2}
     model = fedsift.load(run(QUICK, settings, "rounds=15")["out"], model=Tokens)
@@ -141,6 +143,7 @@ def test_a_network_that_cannot_take_the_rows_gets_them_prepared(run, rows, facto
     assert fedsift.load(result["out"], model=factory).predict_proba(rows).notna().all(axis=None)
 
 
+@pytest.mark.slow
 def test_the_judge_still_sees_columns_on_one_scale(audit, by_row):
     noise = np.random.default_rng(0).normal(size=(90, 4))
     rows = (4 * np.eye(4)[LABELS] + noise) * [0.001, 0.001, 0.001, 1000]
@@ -149,6 +152,7 @@ def test_the_judge_still_sees_columns_on_one_scale(audit, by_row):
     assert set(suspicion.nlargest(3).index) == {0, 1, 2}
 
 
+@pytest.mark.slow
 def test_measurements_are_not_rounded_for_fedsifts_own_networks(audit, by_row):
     noise = np.random.default_rng(0).normal(0, 0.02, (90, 6, 4))
     series = 200 + 0.1 * LABELS[:, None, None] + noise
@@ -175,6 +179,7 @@ def one_layer(shape, outputs):
     return nn.Sequential(nn.Flatten(), nn.Linear(int(np.prod(shape)), outputs))
 
 
+@pytest.mark.slow
 def test_a_nan_that_only_new_rows_have_gives_no_wrong_class_in_silence(run):
     rows, labels = separated()
     gapped = rows.copy()
@@ -188,6 +193,7 @@ def test_a_nan_that_only_new_rows_have_gives_no_wrong_class_in_silence(run):
         model.predict(gapped)
 
 
+@pytest.mark.slow
 def test_a_data_sets_images_and_their_files_are_predicted_alike(run, tmp_path, png):
     pixels = np.random.default_rng(0).integers(256, size=(60, 3, 8, 8), dtype=np.uint8)
     images = torch.from_numpy(pixels) / 255

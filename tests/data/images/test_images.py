@@ -51,6 +51,7 @@ def test_kept_pixels_are_those_of_a_second_decoding(mode):
     assert decode(stored, 224, 10).pixels is None
 
 
+@pytest.mark.slow
 def test_a_run_decodes_each_small_image_once(run, png, monkeypatch):
     rng = np.random.default_rng(7)
     cells = [png(rng.integers(256, size=(8, 8), dtype=np.uint8)) for _ in range(600)]

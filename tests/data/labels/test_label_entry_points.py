@@ -58,6 +58,7 @@ def test_every_kind_of_file_has_the_same_marks_and_refuses_a_count(tmp_path, suf
         simulate(parse(write_labels(tmp_path / f"days{suffix}", days)))
 
 
+@pytest.mark.slow
 def test_minus_100_is_no_label_in_arrays_test_rows_and_checked_rows(audit, table):
     rows, labels = table.iloc[:, :5].to_numpy(), np.arange(120) % 3
     labels[::4] = -100
@@ -70,6 +71,7 @@ def test_minus_100_is_no_label_in_arrays_test_rows_and_checked_rows(audit, table
     assert (checked["given"] == "").tolist() == (labels == -100).tolist()
 
 
+@pytest.mark.slow
 def test_deployed_sites_agree_on_a_mark_and_keep_it(flower_apps, table, tmp_path):
     table["label"] = np.where(np.arange(120) % 10 == 0, -100, np.arange(120) % 3)
     paths = {name: tmp_path / f"{name}.csv" for name in "abc"}
@@ -83,6 +85,7 @@ def test_deployed_sites_agree_on_a_mark_and_keep_it(flower_apps, table, tmp_path
     assert (written["label"] == -100).sum() == 12
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["NA", "-1"])
 def test_a_mark_that_might_be_a_class_is_filled_only_when_the_user_names_it(audit, table, name):
     table.loc[:9, "label"] = [name] * 8 + ["?", ""]
@@ -94,6 +97,7 @@ def test_a_mark_that_might_be_a_class_is_filled_only_when_the_user_names_it(audi
     assert corrected_labels(named)[:9] == ["cat", "dog", "eel"] * 3
 
 
+@pytest.mark.slow
 def test_tags_are_kept_and_the_summary_says_what_was_assumed(audit, table):
     tags = ["cat|dog", "dog|eel", "eel|cat|dog"]
     table.loc[:2, "label"] = tags
@@ -110,6 +114,7 @@ def test_tags_are_kept_and_the_summary_says_what_was_assumed(audit, table):
     assert corrected_labels(candidates)[:3] == ["cat", "dog", "eel"]
 
 
+@pytest.mark.slow
 def test_a_multi_hot_matrix_is_kept(audit, table):
     matrix = np.eye(3, dtype=int)[np.arange(120) % 3]
     matrix[0, 1] = 1
@@ -136,6 +141,7 @@ def test_an_annotation_tools_export_is_refused_for_what_it_holds(tmp_path, recor
         simulate(parse({"data.path": str(path), "data.label": "label"}))
 
 
+@pytest.mark.slow
 def test_a_note_on_an_unlearned_model_counts_what_was_marked(audit):
     rng = np.random.default_rng(0)
     rows = pd.DataFrame(rng.normal(size=(300, 4))).add_prefix("x")

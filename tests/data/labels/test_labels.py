@@ -210,6 +210,7 @@ def test_numbers_that_may_be_either_get_a_note():
     assert read(rng.integers(100, size=4000))[2] == []
 
 
+@pytest.mark.slow
 def test_the_corpus_keeps_its_classes_also_when_they_are_numbered(shared_data):
     for path in (shared_data / "corpus").glob("*.csv.gz"):
         truth = pd.read_csv(path, usecols=["truth"])["truth"]

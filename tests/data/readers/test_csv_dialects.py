@@ -32,6 +32,7 @@ def frames(draw):
     return pd.DataFrame(columns)[draw(st.permutations(list(columns)))]
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(
     frame=frames(),

@@ -15,6 +15,8 @@ from torch.utils.data import DataLoader, Dataset, TensorDataset
 import fedsift
 from fedsift import InputError
 
+pytestmark = pytest.mark.slow
+
 QUICK = {"strategy.name": "fedavg", "rounds": 3, "audit.judge": "model", "sites.count": 2}
 LABELS = np.arange(120) % 3
 NAMES = ["cat", "dog", "eel"]

@@ -27,6 +27,7 @@ def read_column(tmp_path, column):
     return read(tmp_path / "a.parquet")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "first"), [(pa.int64(), 2**62), (pa.uint64(), 2**63)])
 def test_long_ids_beside_a_missing_one_stay_exact(audit, blobs, tmp_path, kind, first):
     ids = [None, *range(first, first + 59)]

@@ -15,6 +15,8 @@ import fedsift
 from fedsift import InputError
 from fedsift.data.images.decoding import resized_pixels
 
+pytestmark = pytest.mark.slow
+
 WITHOUT_FEDSIFT = """
 import json, sys
 sys.modules["fedsift"] = sys.modules["torch"] = None

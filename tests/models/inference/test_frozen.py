@@ -50,6 +50,7 @@ def encoders(tmp_path_factory):
     return root, model.eval()
 
 
+@pytest.mark.slow
 def test_timm_features_are_the_models_own(encoders):
     root, model = encoders
     frozen = FrozenEncoder(str(root / "timm"), "cpu")
@@ -62,6 +63,7 @@ def test_timm_features_are_the_models_own(encoders):
     np.testing.assert_allclose(frozen([IMAGE]), expected, atol=1e-3)
 
 
+@pytest.mark.slow
 def test_mixed_precision_gives_like_features_in_a_cache_of_its_own(encoders):
     full, mixed, again = (
         FrozenEncoder(str(encoders[0] / "text"), "cpu", precision=precision)(["the goal", "oven"])
@@ -72,6 +74,7 @@ def test_mixed_precision_gives_like_features_in_a_cache_of_its_own(encoders):
     np.testing.assert_array_equal(again, full)
 
 
+@pytest.mark.slow
 def test_padding_changes_no_texts_features(encoders, cache):
     alone = FrozenEncoder(str(encoders[0] / "text"), "cpu")(["goal"])
     shutil.rmtree(cache)
@@ -92,6 +95,7 @@ def seen(monkeypatch):
     return images
 
 
+@pytest.mark.slow
 def test_images_are_encoded_once_whatever_their_names(audit, encoders, stripes, seen, capsys):
     settings = {"model": {"backbone": encoders[0] / "dino", "resolution": 28}}
     first = audit(stripes, progress=True, **settings)
@@ -109,6 +113,7 @@ def test_images_are_encoded_once_whatever_their_names(audit, encoders, stripes, 
     assert len(seen) == 64
 
 
+@pytest.mark.slow
 def test_text_is_encoded_beside_other_columns(audit, encoders, tmp_path, cache):
     cache.write_text("a file, so that no cache can be made")
     rng, truth = np.random.default_rng(0), np.arange(80) % 2
@@ -124,6 +129,7 @@ def test_text_is_encoded_beside_other_columns(audit, encoders, tmp_path, cache):
         fedsift.load(out).predict(table)
 
 
+@pytest.mark.slow
 def test_an_encoder_that_does_not_fit_the_data_is_refused(audit, encoders, stripes, blobs):
     table = blobs(["a", "b"] * 20)
     for data, name, message in [
@@ -144,6 +150,7 @@ def test_being_offline_gets_a_clear_message(audit, stripes, cache, monkeypatch):
         audit(stripes, "model.backbone=resnet18")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["text", "dino", "timm"])
 def test_cuda_gives_the_same_features(encoders, cache, name):
     items = ["the goal"] if name == "text" else [IMAGE]
@@ -223,6 +230,7 @@ def test_texts_are_pooled_in_the_models_own_way(tmp_path, kind):
     np.testing.assert_allclose(found[:1], own(torch.tensor([[2, 9, 5, 3]])), atol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_model_from_before_own_pooling_predicts_as_it_was_trained(audit, stripes, tmp_path):
     tiny("swin", tmp_path / "swin")
     plain, own = (
@@ -237,6 +245,7 @@ def test_a_model_from_before_own_pooling_predicts_as_it_was_trained(audit, strip
     assert fedsift.load(plain["out"]).predict_proba(stripes).equals(expected)
 
 
+@pytest.mark.slow
 def test_a_tokenizer_is_needed_and_counts_as_part_of_the_encoder(encoders, tmp_path, cache):
     folder = shutil.copytree(encoders[0] / "text", tmp_path / "text")
     before = FrozenEncoder(str(folder), "cpu")
@@ -254,6 +263,7 @@ def test_a_tokenizer_is_needed_and_counts_as_part_of_the_encoder(encoders, tmp_p
         FrozenEncoder(str(folder), "cpu")(["goal"])
 
 
+@pytest.mark.slow
 def test_an_encoder_that_would_be_partly_random_is_refused(encoders, tmp_path, monkeypatch):
     folder = shutil.copytree(encoders[0] / "dino", tmp_path / "dino")
     weights = load_file(folder / "model.safetensors")

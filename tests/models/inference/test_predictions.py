@@ -11,6 +11,7 @@ from fedsift.cli import app
 from fedsift.models.inference.predictions import choose_classes
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [[3, 26], [0.5, 2.0], [False, True], ["3", "26"]])
 def test_predictions_have_the_labels_type_and_on_request_the_index(audit, blobs, classes):
     table = blobs(classes * 50).set_axis(range(500, 400, -1))
@@ -29,6 +30,7 @@ def test_a_class_with_a_threshold_wins_from_there_and_not_below():
     assert choose_classes(chances, np.array([np.nan, 0.7, 0.2])).tolist() == [2, 0, 0, 2]
 
 
+@pytest.mark.slow
 def test_the_command_adds_probabilities_and_takes_thresholds(audit, blobs, tmp_path):
     blobs(["ill", "well"] * 50).to_csv(path := tmp_path / "rows.csv", index=False)
     words = ["predict", audit(path, label="label")["out"], str(path), "--out", f"{tmp_path}/p.csv"]

@@ -124,6 +124,7 @@ def test_a_newer_format_is_refused(table, folder, tmp_path, name):
         fedsift.load(path.parent).predict(table)
 
 
+@pytest.mark.slow
 def test_the_demos_model_takes_arrays_of_images(run):
     digits = load_digits()
     found = fedsift.load(run("noise.kind=none", rounds=6)["out"]).predict(digits.images / 16)
@@ -138,6 +139,7 @@ def test_a_model_of_a_matrix_takes_the_file_or_its_rows(run, blobs, tmp_path):
     assert (model.predict(path)["predicted"] == ["1", "2"] * 40).mean() > 0.95
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fedavg", "fedcova-plus", "fedcova"])
 def test_the_embedded_rows_are_what_the_classifier_is_given(run, blobs, saved, strategy):
     table = blobs(list("abc") * 30)
@@ -152,6 +154,7 @@ def test_the_embedded_rows_are_what_the_classifier_is_given(run, blobs, saved, s
     np.testing.assert_allclose(scores.softmax(1), stored.predict_proba(table), atol=1e-4)
 
 
+@pytest.mark.slow
 def test_an_unreadable_image_is_embedded_as_nan(run, png):
     rng = np.random.default_rng(0)
     cells = [png(rng.integers(256, size=(6, 6, 3), dtype=np.uint8)) for _ in range(20)]

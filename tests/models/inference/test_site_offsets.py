@@ -49,6 +49,7 @@ def save_by_site(table, folder):
     return paths
 
 
+@pytest.mark.slow
 def test_rows_get_the_offsets_of_the_site_in_their_column(with_offsets, run, table, tmp_path):
     result = run(SHORT, {"data.path": table, "data.site": "clinic"})
     assert result["accuracy"] == result["roc_auc"] == 1
@@ -76,6 +77,7 @@ def test_rows_get_the_offsets_of_the_site_in_their_column(with_offsets, run, tab
         fedsift.load(result["out"]).predict(rows)
 
 
+@pytest.mark.slow
 def test_files_and_keys_name_sites_where_they_did_in_training(with_offsets, run, table, tmp_path):
     paths = save_by_site(table, tmp_path / "train")
     result = run(SHORT, {"data.path": list(paths.values())})

@@ -45,6 +45,7 @@ def linear(input_shape, outputs, bias=True):
     return network
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "strategy", ["fedcova", "fedavg", "sift", "fedsgd", "rofl", "fedgr", "krum"]
 )
@@ -61,6 +62,7 @@ def test_a_factory_trains_under_each_kind_of_strategy(run, strategy):
     assert "network.backbone.1.weight" in load_file(f"{result['out']}/model.safetensors")
 
 
+@pytest.mark.slow
 def test_a_stored_model_runs_no_code_unless_it_is_named(run, module, blobs, saved, tmp_path):
     rows = saved(table := blobs(list("abc") * 40))
     out = run(rows, "model.name=mine:make", "strategy.name=fedavg", rounds=30)["out"]
@@ -108,6 +110,7 @@ def test_architectures_go_by_name(name):
     assert features.norm(dim=1).tolist() == pytest.approx([1, 1], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_librarys_network_starts_from_weights_for_other_classes(run, tmp_path):
     import timm
 
@@ -122,6 +125,7 @@ def test_a_librarys_network_starts_from_weights_for_other_classes(run, tmp_path)
     assert len(fedsift.load(out).predict(np.zeros((2, 8, 8), np.uint8))) == 2
 
 
+@pytest.mark.slow
 def test_a_sweep_tells_factories_apart_and_notices_a_change(tmp_path, no_figures):
     def sweep(*biases, **more):
         factories = [partial(linear, bias=bias) for bias in biases]
@@ -144,6 +148,7 @@ def test_a_deployed_site_imports_only_what_its_manifest_allows(flower_apps, clin
         deployed.run("data.label=label", {key: name})
 
 
+@pytest.mark.slow
 def test_a_deployment_that_allows_it_gives_its_simulations_model(flower_apps, clinics, module, run):
     settings = "data.label=label", "model.name=mine:make", "rounds=2"
     manifest = create(

@@ -69,6 +69,7 @@ def assert_constants_are_intact(state):
     assert state["tied.weight"].equal(state["first.weight"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     [
@@ -88,6 +89,7 @@ def test_every_kind_of_tensor_trains_and_is_stored_whole(run, settings):
     assert (state["halved.weight"].dtype, state["wide.weight"].dtype) == (torch.half, torch.double)
 
 
+@pytest.mark.slow
 def test_a_loaded_model_has_the_random_values_that_are_not_stored(run):
     def shifted(shape, outputs):
         network = nn.Sequential(nn.Linear(4, outputs))
@@ -101,6 +103,7 @@ def test_a_loaded_model_has_the_random_values_that_are_not_stored(run):
     assert (predicted == LABELS).mean() == result["accuracy"] > 0.85
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fedavg", "fedcova"])
 def test_differential_privacy_adds_no_noise_to_what_never_trains(run, tmp_path, strategy):
     public = pd.DataFrame(ROWS[:60] + 0.1, columns=["x1", "x2", "x3", "x4"])
@@ -115,6 +118,7 @@ def two_layers(shape, outputs):
     return nn.Sequential(nn.Linear(4, 6), nn.ReLU(), nn.Linear(6, outputs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "settings",
     ["strategy.name=fedadam", "strategy.name=fedsgd", "strategy.name=krum", "sites.count=32"],
@@ -130,6 +134,7 @@ def test_a_layer_trains_under_two_names_as_under_one(run, settings):
     assert stored(two)["1.again.weight"].equal(stored(one)["0.weight"])
 
 
+@pytest.mark.slow
 def test_a_cohort_trains_such_a_network_as_its_sites_would(run, monkeypatch):
     class Tracking(nn.Module):
         def __init__(self, shape, outputs):
@@ -151,6 +156,7 @@ def test_a_cohort_trains_such_a_network_as_its_sites_would(run, monkeypatch):
     torch.testing.assert_close(together, stored(run(settings)))
 
 
+@pytest.mark.slow
 def test_frozen_and_constant_tensors_are_not_sent(run):
     def with_ballast(shape, outputs):
         network = two_layers(shape, outputs)
@@ -190,6 +196,7 @@ def test_a_constant_that_changes_after_all_ends_the_run_with_its_name(run):
         run(QUICK, {"model.name": Rare})
 
 
+@pytest.mark.slow
 def test_a_network_in_bfloat16_is_exported(run, tmp_path):
     def factory(shape, outputs):
         return two_layers(shape, outputs).bfloat16()
@@ -226,6 +233,7 @@ def deployed(flower_apps, clinics, monkeypatch):
     return apps, settings | {"audit.judge": "model"}, trained_on
 
 
+@pytest.mark.slow
 def test_deployed_sites_keep_the_servers_frozen_values_through_a_restart(deployed):
     apps, settings, trained_on = deployed
     apps.meddle = lambda call, node: call.round >= 2 and "it crashed"
@@ -241,6 +249,7 @@ def test_deployed_sites_keep_the_servers_frozen_values_through_a_restart(deploye
     assert not (apps.out / "fixed.safetensors").exists()
 
 
+@pytest.mark.slow
 def test_a_resumed_run_goes_on_with_its_first_frozen_values(run, tmp_path):
     def factory(shape, outputs):
         network = nn.Sequential(nn.Linear(4, 4).requires_grad_(False), nn.Linear(4, outputs))

@@ -2,6 +2,9 @@
 
 import numpy as np
 import pandas as pd
+import pytest
+
+pytestmark = pytest.mark.slow
 
 
 def test_the_table_model_finds_narrow_ranges_in_a_skewed_column(audit):

@@ -88,6 +88,7 @@ def assert_alike(run, metrics, monkeypatch, trained, *settings):
     return together
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", CASES)
 def test_a_cohort_trains_as_its_sites_would_alone(run, metrics, trained, monkeypatch, case):
     result = assert_alike(run, metrics, monkeypatch, trained, SMALL, CASES[case])
@@ -95,22 +96,26 @@ def test_a_cohort_trains_as_its_sites_would_alone(run, metrics, trained, monkeyp
     assert case != "corrected" or any(line.get("relabelled") for line in metrics(result))
 
 
+@pytest.mark.slow
 def test_so_does_one_of_sifts_table_model(run, metrics, trained, monkeypatch, blobs):
     table = {"data.path": blobs(list("abc") * 600), "data.label": "label", "sites.count": 40}
     assert_alike(run, metrics, monkeypatch, trained, table, PIECEWISE, "rounds=2")
     assert sum(trained) > 50
 
 
+@pytest.mark.slow
 def test_a_network_that_cannot_be_batched_trains_site_by_site(run, metrics, trained, monkeypatch):
     assert_alike(run, metrics, monkeypatch, trained, SMALL, EVEN, {"model.name": Branching})
     assert not trained
 
 
+@pytest.mark.slow
 def test_the_number_of_nodes_changes_no_bit(run, flower_apps, trained):
     assert flower_apps().run(SMALL)["model_sha256"] == run(SMALL)["model_sha256"]
     assert trained
 
 
+@pytest.mark.slow
 def test_a_site_that_diverges_spares_its_cohort(run, metrics, monkeypatch):
     def rows(site, sound=Site.rows.fget):
         return sound(site) * (np.nan if site.name == "site-07" else 1 / 255)

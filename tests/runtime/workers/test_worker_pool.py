@@ -60,6 +60,7 @@ def test_a_message_that_kills_every_worker_ends_the_run():
         pool.call(0, "")()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, LARGE])
 def test_a_stopped_worker_is_replaced(size, caplog):
     with forked(lambda _: os.getpid(), timeout=1) as pool:
@@ -70,6 +71,7 @@ def test_a_stopped_worker_is_replaced(size, caplog):
     assert "made no progress for 1 seconds" in caplog.text
 
 
+@pytest.mark.slow
 def test_work_that_blocks_every_worker_fails_and_the_pool_goes_on():
     with forked(lambda seconds: time.sleep(seconds) or "slept", timeout=1) as pool:
         with pytest.raises(WorkerLostError, match="made no progress"):
@@ -77,6 +79,7 @@ def test_work_that_blocks_every_worker_fails_and_the_pool_goes_on():
         assert pool.call(0, 0)() == "slept"
 
 
+@pytest.mark.slow
 def test_a_slow_worker_is_not_replaced():
     def work(seconds):
         deadline = time.monotonic() + seconds

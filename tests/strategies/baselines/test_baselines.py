@@ -122,6 +122,7 @@ def test_intrinsic_dimension_is_that_of_the_points_not_of_their_space(dimension)
     assert np.isfinite(fedcorr.intrinsic_dimension(torch.ones(30, 2)))
 
 
+@pytest.mark.slow
 def test_fedcorr_passes_in_turn_then_trains_the_clean_sites_then_relabels_the_rest(run, visits):
     result = run(SPLIT, "strategy.name=fedcorr", rounds=9)
 
@@ -197,6 +198,7 @@ def test_negative_distillation_is_least_at_the_reciprocal_of_the_teacher():
     assert fedned.negative_distillation(teacher[0].log(), teacher.log()) > 0.5
 
 
+@pytest.mark.slow
 def test_fedned_leaves_uncertain_networks_out_and_has_their_sites_imitate(run, visits, monkeypatch):
     rows = torch.tensor(simulate(parse({"sites.count": 1})).sites["site-0"].features[:128]) / 255
     monkeypatch.setattr(fedned, "public_rows", lambda config, shape: rows)
@@ -242,6 +244,7 @@ def test_the_clean_reference_needs_a_truth_and_keeps_a_graphs_test_nodes_blind(b
     assert all(np.array_equal(clean[name].evidence, plain[name].evidence) for name in plain)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_tiny_sites_open_labels_and_few_participants_harm_no_method(run, blobs, saved, method):
     table = blobs(list("abc") * 40).assign(site=["one"] + ["blank"] * 9 + list("vwxyz") * 22)

@@ -56,6 +56,7 @@ def test_the_loss_is_the_sum_of_its_three_terms():
     torch.testing.assert_close(average["head.0.weight"], 0.01 * network.head[0].weight.detach())
 
 
+@pytest.mark.slow
 def test_it_keeps_sites_from_memorising_what_fedavg_does(run):
     settings = "sites.count=2 sites.partition=iid data.limit=500 noise.kind=flip noise.sites=1 "
     settings += "noise.rate=0.5 noise.spread=fixed trainer.epochs=5 trainer.batch-size=64 rounds=8 "

@@ -16,12 +16,14 @@ from fedsift.strategies.fedcova.corrector import Disagreement, choose_sites
 PAPER = {"trainer.schedule": "constant", "strategy.temperature": 10, "strategy.guard": False}
 
 
+@pytest.mark.slow
 def test_a_round_is_scored_as_a_run_that_ends_with_it(run, metrics):
     settings = PAPER | {"strategy.corrector": False, "sites.count": 4}
     ends = [run(settings, rounds=rounds) for rounds in (1, 2, 3)]
     assert [line["accuracy"] for line in metrics(ends[-1])] == [end["accuracy"] for end in ends]
 
 
+@pytest.mark.slow
 def test_a_round_whose_covariances_never_came_has_no_accuracy(
     flower_apps, metrics, clinics, tmp_path
 ):
@@ -31,6 +33,7 @@ def test_a_round_whose_covariances_never_came_has_no_accuracy(
     assert [line["accuracy"] is None for line in metrics(result)] == [True, False, False]
 
 
+@pytest.mark.slow
 def test_a_corrector_that_changes_nothing_says_so(run, metrics):
     result = run(PAPER, seed=1, rounds=4)
     assert {line.get("correcting_sites") for line in metrics(result)} == {None, 0}
@@ -41,6 +44,7 @@ def test_a_corrector_that_changes_nothing_says_so(run, metrics):
     )
 
 
+@pytest.mark.slow
 def test_the_correctors_relabels_and_their_precision_are_those_at_the_sites(run, metrics):
     settings = {"rounds": 8, "strategy.corrections": 1, "strategy.guard": False}
     result, truths = run(settings), simulate(parse(settings)).scorer.truths
@@ -74,6 +78,7 @@ def test_orthogonality_is_one_less_the_cosine_of_the_main_directions():
     assert CovarianceClassifier.fit(moments, 0.1).orthogonality() == pytest.approx(1 - 0.6 / 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fedavg", "sift", "fedcorr"])
 def test_the_labels_in_training_are_the_methods_and_not_the_audits(run, metrics, strategy):
     result = run({"strategy.name": strategy, "rounds": 15, "sites.count": 5})

@@ -27,6 +27,7 @@ from fedsift.strategies.fedcova.strategy import FedCova
 SMALL = {"rounds": 4, "sites.count": 3, "data.limit": 300}
 
 
+@pytest.mark.slow
 def test_fedcova_beats_fedavg_on_the_demo_and_mends_most_labels(run):
     fedcova, fedavg = run(), run("strategy.name=fedavg")
     assert fedcova["accuracy"] > max(0.93, fedavg["accuracy"] + 0.02)
@@ -37,6 +38,7 @@ def test_fedcova_beats_fedavg_on_the_demo_and_mends_most_labels(run):
     assert np.corrcoef(bounds, true)[0, 1] > 0.9
 
 
+@pytest.mark.slow
 def test_clean_labels_are_left_alone(run, audits):
     corrected = run("noise.kind=none", rounds=15)
     plain = run("noise.kind=none", "strategy.corrector=false", rounds=15)
@@ -44,6 +46,7 @@ def test_clean_labels_are_left_alone(run, audits):
     assert corrected["accuracy"] >= plain["accuracy"] - 0.003
 
 
+@pytest.mark.slow
 def test_a_model_that_has_not_learned_relabels_nothing(run, audits, metrics, blobs, saved):
     table = blobs(list("abcde") * 600)
     table["label"] = np.random.default_rng(0).permutation(table["label"])
@@ -80,6 +83,7 @@ def test_a_round_of_fedcova_gets_the_pooled_covariances(tmp_path):
     torch.testing.assert_close(strategy.flower_state.anchors, pooled.covariances())
 
 
+@pytest.mark.slow
 def test_flowers_own_loop_runs_fedcova_with_its_corrector_as_ours_does(run, tmp_path):
     settings = {"rounds": 10, "sites.count": 5}
     _, outcome, simulation = under_flowers_loop(settings, tmp_path)
@@ -105,6 +109,7 @@ def test_the_schedule_scales_to_the_rounds():
     assert FedCovaSettings(corrector=False).correction_rounds(500) == set()
 
 
+@pytest.mark.slow
 def test_each_ablation_gives_a_model_of_its_own(run):
     changes = "corrector=false tolerance=0 means=true alpha=1 classifier=gaussian anchor=0"
     changes += " temperature=1 guard=false"
@@ -113,6 +118,7 @@ def test_each_ablation_gives_a_model_of_its_own(run):
     assert min(result["accuracy"] for result in results) > 0.4
 
 
+@pytest.mark.slow
 def test_only_a_share_of_the_sites_trains(run, metrics):
     result = run("sites.fraction=0.3", rounds=8)
     lines = metrics(result)
@@ -121,6 +127,7 @@ def test_only_a_share_of_the_sites_trains(run, metrics):
     assert result["accuracy"] > 0.75
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("strategy", ["fedcova", "fedavg"])
 def test_a_class_that_one_site_holds_keeps_its_labels(run, audits, blobs, saved, strategy):
     table = blobs(["a", "b"] * 150).assign(site=np.repeat(["p", "q", "r"], 100))
@@ -133,6 +140,7 @@ def test_a_class_that_one_site_holds_keeps_its_labels(run, audits, blobs, saved,
     assert rows["suspicion"].between(0, 1).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["candidates", "missing"])
 @pytest.mark.parametrize("strategy", ["fedcova", "fedavg"])
 def test_open_labels_are_trained_around_and_filled(run, audits, strategy, kind):
