@@ -5,7 +5,9 @@ the values that they hand on, and `array_types` names their arrays. A table take
 
     Table -> TableSource -> LabelledRows -> Dataset -> a SiteData for each site
 
-A file of arrays joins it at `LabelledRows`. The other modules serve one step each:
+A file of arrays joins it at `LabelledRows`. The steps are called from outside this package:
+`fedsift.client.dataset` runs them at a site, and `fedsift.server.agreement` leads the step "agree".
+The other modules here serve one step each:
 
 - read: `paths` finds the files, `formats` lists their formats, and `readers` reads them into
   `tables` or `named_arrays`. `cells` says what a cell's text means. `images` decodes pixels,

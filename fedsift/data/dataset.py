@@ -24,19 +24,27 @@ from fedsift.data.tables import Table
 
 
 class DataSchema(BaseModel):
-    """How all sites have agreed to read their rows. The fields are settled in this order."""
+    """How all sites have agreed to read their rows. The fields are settled in this order.
+
+    Attributes:
+        layout: The names of a table's columns, in order.
+        unused: The columns that settings name, and that are therefore no features. The label's
+            comes first. Those of the true label, site, id and group follow, where there are any.
+        classes: The names of the C classes.
+        encoder: Turns rows into features.
+    """
 
     model_config = ConfigDict(frozen=True)
 
     layout: list[str] = []
-    unused: list[str] = []  # the label's column, and those of the truth, site, id and group
+    unused: list[str] = []
     classes: list[str] = []
     encoder: Encoder | None = None
 
 
 @dataclass(frozen=True)
 class Split:
-    """The places of the rows that train, that are scored, and that decide when to stop."""
+    """The indices of the training rows, the test rows, and the rows for early stopping."""
 
     train: Indices
     test: Indices
@@ -54,27 +62,42 @@ class DatasetGraph:
 
 @dataclass(frozen=True)
 class TableSource:
-    """The user's own rows, from which a dataset's features are made once it has sites."""
+    """A table's n rows before encoding, with the role of each column. Others call it ``cells``.
+
+    Attributes:
+        table: The rows.
+        test: The test rows. There are none until `pipeline.split` has set them apart.
+        columns: The columns that may become features.
+        keep: The columns of ``data.keep``, which are features even if they look like identifiers
+            or give the label away.
+        roles: The column that each setting names, by the setting's key, such as "data.label".
+        image: The column of images, if there is one.
+        shapes: n × 5, each image's channels, height, width, and the two ends of its pixel range.
+        labels: n, the label cells as text.
+        marks: The number of rows with each spelling that was read as no label, such as "?".
+        protected: n, marks the labels that the audit must not overwrite in corrected.csv.
+        vectors: The length of the vectors, for each column whose cells hold vectors.
+    """
 
     table: Table
     test: Table
-    columns: list[str]  # those that may be features
+    columns: list[str]
     keep: list[str]
-    roles: dict[str, str]  # by key, the column
+    roles: dict[str, str]
     image: str | None
-    shapes: Values | None  # of each row's image
+    shapes: Values | None
     labels: pd.Series
-    marks: Counter[str]  # the spellings that were taken for no label
-    protected: Mask  # the labels that the audit must not overwrite in corrected.csv
-    vectors: dict[str, int]  # the columns that hold vectors, and their lengths
+    marks: Counter[str]
+    protected: Mask
+    vectors: dict[str, int]
 
     @property
     def site_in_id(self) -> bool:
-        """Whether it takes a row's site to tell it from others with its id."""
+        """Whether rows are identified by site and id together, as sites may reuse an id."""
         return {"data.id", "data.site"} <= self.roles.keys()
 
     def sheet(self, rows: Indices) -> Sheet:
-        """Return these rows as they came."""
+        """Return the original cells of these rows, for the reports and corrected.csv."""
         table, labels = self.table.take(rows), self.labels.take(rows)
         return Sheet.of(table, self.roles["data.label"], self.image, labels, self.protected[rows])
 
@@ -138,36 +161,50 @@ class LabelledRows:
 
     @property
     def test_strata(self) -> Labels:
-        """The labels that test rows are drawn by. They show only whether a row has a true label."""
+        """The strata from which test rows are drawn: the given labels, and one extra stratum.
+
+        That one has the rows with a true label but no single given label. So the split depends on
+        whether a true label is known, and never on its value.
+        """
         only_true = (self.given == NO_LABEL) & (self.scored_labels != NO_LABEL)
         return np.where(only_true, self.evidence.shape[1], self.given)
 
 
 @dataclass(frozen=True)
 class Dataset:
-    """The sites' rows before they are shared among sites, and the test rows.
+    """The n rows that go to the sites, before they are shared among them, and the test rows.
 
     A true or test label of ``len(classes)`` or more is a class that no training row is given.
+    Attributes that are not listed here are as in `LabelledRows`.
+
+    Attributes:
+        evidence: n × C, with any ``decisions`` applied.
+        rows: n, each row's number in its source, from 0.
+        trained: The number of training rows, which come first. The others are only audited.
+        source_rows: The number of rows that were read.
+        files: n, each row's source file, if there are several.
+        groups: The rows that belong together, by ``data.group`` or as copies.
+        settings: The values that the data has decided, by key, such as "data.split".
     """
 
     classes: list[str]
     features: Features
     evidence: Evidence
-    strata: Labels  # see `LabelledRows.strata`
+    strata: Labels
     truth: Labels | None
     rows: Indices
-    trained: int  # this many first rows train; the rest are only audited
+    trained: int
     test_features: Features
     test_labels: Labels
-    source_rows: int  # how many were read
+    source_rows: int
     files: Names | None = None
     sites: Names | None = None
-    decisions: Decisions | None = None  # ``evidence`` has them already
+    decisions: Decisions | None = None
     ids: Names | None = None
     groups: Groups | None = None
     cells: TableSource | None = None
     graph: DatasetGraph | None = None
-    settings: dict[str, Any] = field(default_factory=dict)  # the keys that the file decided
+    settings: dict[str, Any] = field(default_factory=dict)
 
     def site(self, name: str, places: Indices) -> SiteData:
         """Return a copy of the rows at these places, without their true labels."""

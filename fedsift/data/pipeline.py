@@ -13,6 +13,9 @@ To agree is the one step that a site cannot take alone. `fedsift.server.agreemen
 classes from their counts of labels, and the encoder from summaries of their training rows.
 `fedsift.client.dataset` holds a site's values in the meantime.
 
+In this module, *places* are row indices, and ``cells`` is a `TableSource`: the table as it was
+read, which arrays do not have.
+
 The steps tell the user what they inferred through `fedsift.core.notes`.
 """
 
@@ -250,13 +253,13 @@ def _split_built_in(rows: LabelledRows, config: Config) -> Dataset:
 
 def _split_matrix(rows: LabelledRows, config: Config) -> Dataset:
     data = config.data
-    sides = splits.split_rows(rows.test_strata, config, splits.stored_split(rows.splits, data))
-    scorable = scorable_rows(rows.scored_labels[sides.test])
-    sides = replace(sides, test=sides.test[scorable])
-    if not len(sides.train):
+    row_split = splits.split_rows(rows.test_strata, config, splits.stored_split(rows.splits, data))
+    scorable = scorable_rows(rows.scored_labels[row_split.test])
+    row_split = replace(row_split, test=row_split.test[scorable])
+    if not len(row_split.train):
         raise InputError(f"{data.path}: split {data.split or 0} has no training rows.")
     settings = {"data.split": 0} if rows.splits else {}
-    return replace(_training_dataset(rows, sides, config), settings=settings)
+    return replace(_training_dataset(rows, row_split, config), settings=settings)
 
 
 def _split_table(
@@ -265,7 +268,7 @@ def _split_table(
     data = config.data
     content = splits.content_columns(cells)
     hashes = splits.hashes_for_copies(cells, content, config)
-    sides, groups = splits.split_table(rows, config, hashes)
+    row_split, groups = splits.split_table(rows, config, hashes)
     rows = _with_decisions(rows)
 
     label_names = rows.classes + rows.other_labels
@@ -273,20 +276,20 @@ def _split_table(
         schema = DataSchema(layout=cells.table.columns, unused=list(cells.roles.values()))
         test, test_labels, label_names = read_test(data, schema, cells.image, label_names, frames)
     else:
-        test = cells.table.take(sides.test)
-        test_labels = rows.scored_labels[sides.test]
+        test = cells.table.take(row_split.test)
+        test_labels = rows.scored_labels[row_split.test]
     scorable = scorable_rows(test_labels)
     cells = replace(cells, test=test.take(scorable))
     test_labels = test_labels[scorable]
-    _note_untrained_classes(rows.evidence[sides.train], test_labels, label_names)
-    _note_repeated_test_rows(cells, content, hashes, sides.train)
+    _note_untrained_classes(rows.evidence[row_split.train], test_labels, label_names)
+    _note_repeated_test_rows(cells, content, hashes, row_split.train)
 
-    dataset = _training_dataset(replace(rows, cells=cells), sides, config)
+    dataset = _training_dataset(replace(rows, cells=cells), row_split, config)
     return replace(
         dataset,
         test_features=np.zeros((len(test_labels), 0)),
         test_labels=test_labels,
-        groups=None if groups is None else groups[_site_places(rows, sides, config)],
+        groups=None if groups is None else groups[_site_places(rows, row_split, config)],
     )
 
 
@@ -308,20 +311,23 @@ def _split_graph(rows: LabelledRows, graph: Adjacency, config: Config) -> Datase
     if per_class:
         nodes = splits.main_component(graph)
         validating = data.validation_fraction > 0
-        sides = splits.benchmark_split(rows.given[nodes], per_class, validating, config.data_seed)
+        row_split = splits.benchmark_split(
+            rows.given[nodes], per_class, validating, config.data_seed
+        )
         add_note(
             f"The benchmark split keeps {len(nodes):,} of {node_count:,} nodes: "
-            f"{len(sides.train):,} labels train, {len(sides.stopping):,} stop early and "
-            f"{len(sides.test):,} are scored. data.labels-per-class=0 keeps every node and label."
+            f"{len(row_split.train):,} labels train, {len(row_split.stopping):,} stop early and "
+            f"{len(row_split.test):,} are scored. "
+            "data.labels-per-class=0 keeps every node and label."
         )
     else:
         nodes = np.arange(node_count)
-        sides = splits.split_rows(rows.test_strata, config, stored_split)
+        row_split = splits.split_rows(rows.test_strata, config, stored_split)
 
     stops, trains, is_tested = np.zeros((3, len(nodes)), bool)
-    stops[sides.stopping] = True
-    trains[sides.train] = True
-    is_tested[sides.test] = True
+    stops[row_split.stopping] = True
+    trains[row_split.train] = True
+    is_tested[row_split.test] = True
     is_hidden = ~(trains | stops)
     # Where the split hides labels on purpose, those labels are the truth.
     truth = rows.scored_labels if per_class or stored_split else rows.truth
@@ -350,7 +356,7 @@ def _with_decisions(rows: LabelledRows) -> LabelledRows:
     return replace(rows, evidence=rows.decisions.applied(rows.evidence))
 
 
-def _site_places(rows: LabelledRows, sides: Split, config: Config) -> Indices:
+def _site_places(rows: LabelledRows, row_split: Split, config: Config) -> Indices:
     """Return the rows that go to the sites: those that train, then those that are only audited.
 
     A row that does not train is audited if it has a decision, or under ``audit.all-rows``.
@@ -358,12 +364,12 @@ def _site_places(rows: LabelledRows, sides: Split, config: Config) -> Indices:
     only_audited = np.full(len(rows.evidence), config.audit.all_rows)
     if rows.decisions:
         only_audited = only_audited | (rows.decisions.answers != NO_LABEL)
-    only_audited[sides.train] = False
-    return np.concatenate([sides.train, np.flatnonzero(only_audited)])
+    only_audited[row_split.train] = False
+    return np.concatenate([row_split.train, np.flatnonzero(only_audited)])
 
 
-def _training_dataset(rows: LabelledRows, sides: Split, config: Config) -> Dataset:
-    places = _site_places(rows, sides, config)
+def _training_dataset(rows: LabelledRows, row_split: Split, config: Config) -> Dataset:
+    places = _site_places(rows, row_split, config)
     dataset = Dataset(
         classes=rows.classes,
         features=rows.features[places],
@@ -371,9 +377,9 @@ def _training_dataset(rows: LabelledRows, sides: Split, config: Config) -> Datas
         strata=rows.strata[places],
         truth=None if rows.truth is None else rows.truth[places],
         rows=places,
-        trained=len(sides.train),
-        test_features=rows.features[sides.test],
-        test_labels=rows.scored_labels[sides.test],
+        trained=len(row_split.train),
+        test_features=rows.features[row_split.test],
+        test_labels=rows.scored_labels[row_split.test],
         source_rows=len(rows.evidence),
     )
     return _with_cells(dataset, rows, places)

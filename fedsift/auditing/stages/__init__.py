@@ -31,6 +31,9 @@ Words:
     dispute: A row whose label is not the judge's first choice. Either of the two may be wrong.
     prior, posterior: A row's class probabilities before and after its label is taken into account.
     suspicion: The posterior probability that a row's label is wrong.
+    noise matrix: The probability of each label, given the true class. Each site has its own.
+    trust: The weight of the noise model that all sites share, against each site's own model.
+    held-out rows: A site's last rows, which are audited but not trained on. ``held`` counts them.
     jitter: Noise that a site adds to a sum, so that no single row can be read out of it.
     sureness: How confident the judge is of its first choice, whatever the label.
     tally, level, zone: A table of rows counted by sureness and by their label's rank; see `bounds`.

@@ -52,7 +52,7 @@ class Summary:
     """What the server derives from the summed `Survey`, and sends to every site.
 
     Attributes:
-        label_shares: C, the share of each label over all sites. None is 0.
+        label_shares: C, the share of each label over all sites, smoothed so that all are above 0.
         label_counts: C, the number of surveyed rows with each label.
         sharpness: β, as its posterior mean.
         wrong_share: The expected share of wrong labels, under the sites' own noise models.

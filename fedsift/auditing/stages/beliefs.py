@@ -28,6 +28,7 @@ class Beliefs:
         posterior: n × C, the probabilities of the true class.
         relabels: n, the class to which the data shows it safe to change a row, or ``NO_LABEL``.
         kept: n, marks the rows that must not be relabelled or filled, such as `unverifiable` ones.
+            Their action may still be "review", and need not be "keep".
         conflicting: n, marks the rows that have a copy with another label: see `copies`.
         bound: What can be claimed of the site's noise.
         measures: Whether a bound or decisions back the probabilities. If not, they only rank the

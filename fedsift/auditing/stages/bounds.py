@@ -14,7 +14,9 @@ where its label falls in the judge's ranking of the classes:
     AGREED      the judge's first choice; the other zones are disputes
     RUNNER_UP   the first tenth of the other classes, which is empty with ten classes or fewer
     MIDDLE      the rest of their first quarter, and at least one class
-    FAR         their last three quarters
+    FAR         their last three quarters, which is empty with two classes
+
+One exception: a far label counts as `RUNNER_UP` if the judge hardly ever predicts its class.
 
 The judge errs least on its surest rows, so noise shows best there. Each bound is therefore tried on
 level 0, on levels 0 and 1, and so on, and the best is taken. An array that is called *cumulative*
@@ -54,7 +56,8 @@ class NoiseBound:
 
     Attributes:
         wrong_rows: A lower bound on the number of wrong labels.
-        ceiling: An upper bound on the share that is disputed, or None: see `dispute_ceiling`.
+        ceiling: An upper bound on the share of labels that the judge disputes. It is None unless
+            the labels look nearly clean: see `dispute_ceiling`.
     """
 
     wrong_rows: float = 0
@@ -141,8 +144,8 @@ class ErrorLimit:
         """
         cumulative = counts.cumsum(0)
         changes = cumulative[:, self.zone :].sum(1)
-        spoiled_labels = self.errors_in_zone * cumulative.sum(1)
-        wrong_changes = spoiled_labels + self.errors * changes
+        right_labels_changed = self.errors_in_zone * cumulative.sum(1)
+        wrong_changes = right_labels_changed + self.errors * changes
         wrong_changes += margin * np.sqrt(wrong_changes)
         is_precise = wrong_changes <= (1 - thresholds.RELABEL_PRECISION) * changes
         last_precise_level = np.flatnonzero(is_precise & (changes > 0)).max(initial=-1)
@@ -158,7 +161,9 @@ class UnlikelyClasses:
 
     θ is ε^(log₁₀ C), where ε limits the judge's error rate, and at least `MIN_THINNING`. The
     zones lie further apart the more classes there are, and a judge at chance proves nothing.
-    The bound assumes that wrong labels are no commoner on sure rows than on the rest.
+
+    The bound assumes that wrong labels are no commoner on sure rows than on the rest. So the share
+    that it finds in the surest levels is claimed for all rows.
 
     Attributes:
         classes: C.
@@ -246,7 +251,11 @@ class CleanerSites:
     """The bound from what the cleaner sites dispute on equally sure rows.
 
     Their disputes include their own wrong labels, so they overstate the judge's errors. What a site
-    has beyond that is noise, or another rule of labelling.
+    has beyond that is noise, or another rule of labelling:
+
+        wrong labels ≥ disputes − errors − a margin for sampling
+
+    Unlike `UnlikelyClasses`, this claims nothing for the levels that it has not counted.
 
     Attributes:
         errors: Cumulative, a high estimate of the number of the judge's errors at this site.
@@ -349,7 +358,11 @@ def safe_to_relabel(
     """Mark the rows whose label can be changed without a review, by any of the limits.
 
     A row must lie in the levels and zones that a limit shows to be precise as a whole, and its own
-    change must be probable too.
+    change must be probable too. There are two ways to pass:
+
+    - Its confidence is at least `RELABEL_PRECISION`, and its level is precise with a margin of
+      `RELABEL_MARGIN` standard deviations.
+    - Its confidence is at least `RELABEL_ABOVE`, and its level is precise without a margin.
 
     Args:
         limits: The limits on the judge's errors that apply at this site.

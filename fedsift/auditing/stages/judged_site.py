@@ -68,14 +68,15 @@ class JudgedSite:
     """One site's n rows, as the judge's scores and the given labels.
 
     Attributes:
-        scores: The judge's.
+        scores: The judge's n × C class scores.
         labels: n, with ``NO_LABEL`` for a row that says nothing about the noise.
         summed_rows: How many of the first rows enter the sums and fit the noise models. The others
             are held out, but are judged too.
         groups: The rows that belong together, such as one patient's. The judge errs on them
             together, so only the first of each group is tallied.
         errs_among_held: Whether wrong labels are expected to be classes that the site uses, and not
-            any class. Without this, a small site's noise can pass for a blurred judge.
+            any class. Without this, a small site's noise can pass for an uncertain judge. Here
+            "held" means the classes that the site holds, and not its held-out rows.
     """
 
     scores: Scores
@@ -227,7 +228,10 @@ class JudgedSite:
         zones: Labels,
         predicted: Labels,
     ) -> bounds.CleanerSites:
-        """Compare this site's tally with the cleaner sites'. The last three cover all n rows."""
+        """Compare this site's tally, ``counts``, with that of the cleaner sites.
+
+        ``levels``, ``zones`` and ``predicted`` cover all n rows, also those that are not tallied.
+        """
         summary = assessment.summary
         rows = self._independent_rows
         # The totals include this site, so its own part is taken out.

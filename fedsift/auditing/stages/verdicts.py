@@ -7,6 +7,10 @@ A row gets the first action that applies:
     fill      It has no single label, and one class is more probable than all others together.
     review    It has no single label, a suspicious one, or a copy with another label.
     keep      Otherwise.
+
+This module does not decide what is safe. `JudgedSite.findings` does, with `bounds.safe_to_relabel`,
+and the result arrives as `Beliefs.relabels`. Even so, a row is neither relabelled nor filled if a
+person has answered on it, or if it is marked in `Beliefs.kept` or `Beliefs.conflicting`.
 """
 
 from dataclasses import astuple, dataclass

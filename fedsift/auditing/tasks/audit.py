@@ -88,7 +88,7 @@ class AuditTotals:
         agreement: Cohen's κ between the judge and the labels.
         temperature: The one at which the model is calibrated at this site.
         offsets: C, which adapt the model's logits to this site: see `site_offsets`.
-        wrong: The estimate of how many single labels are wrong.
+        wrong: The fields of the `Estimate` of how many single labels are wrong.
         bound: The fields of the site's `NoiseBound`.
         noisier: Whether it clearly has more wrong labels than the cleaner sites, also after
             decisions have mended some.

@@ -1,9 +1,13 @@
 """Stages 1 to 3 at the server: fit the judge, and assess the labels by it.
 
 `fit_judge` fits the *kernel judge*. That has fixed random features, and so no encoder that could
-memorise a label. It blends two regressions. The shared one is exact, but needs Σ φφᵀ, and so may
-have only as many features as the rows can hide. The averaged one is the sum of those that the sites
-fit for themselves, on many more.
+memorise a label. It blends two ridge regressions:
+
+- The *shared* one equals a regression on the pooled rows. It needs the sum Σ φφᵀ, from which rows
+  could be rebuilt if they were few for the number of features. So it gets only as many features as
+  the rows can *hide*, which are called the *narrow* features.
+- The *averaged* one is the sum of those that the sites fit for themselves. It needs no Σ φφᵀ, and
+  so gets many more features, the *wide* ones.
 
 `judge_by_model` takes the trained model's scores instead, and so has only stage 3 to do.
 """
@@ -60,7 +64,8 @@ class Judge:
     The default is that of a site which audits alone, by the trained model.
 
     Attributes:
-        setup: That of the kernel judge's regressions, or None if the model gives the scores.
+        setup: The kernel judge's features and label shares, or None if the model gives the scores.
+            So ``if judge.setup`` asks whether this is the kernel judge.
         assessment: The totals of stage 3. None if nothing more may be summed, so that each site
             assesses itself.
         missed: The sites that missed an exchange. Each audits alone, by the model.

@@ -29,7 +29,7 @@ class Blend:
     """How to combine the regressions' outputs into the kernel judge's scores.
 
     Attributes:
-        setup: That of the regressions.
+        setup: The features and the labels' shares.
         weights: Two factors, on the outputs of the shared and of the averaged regression.
         largest_site: The site that has more than half of the labels, if any has.
         reweighted: D × C, new weights for the shared regression, if the sites differ in their
@@ -90,7 +90,7 @@ class ModelJudgeRequest:
     Attributes:
         model: The trained model.
         counts: C, the given labels of all sites, by class.
-        summary: That of the surveys, once they are done.
+        summary: The summary of all sites' surveys. Only `model_tallies` needs it.
     """
 
     model: AnyModel

@@ -38,7 +38,7 @@ class Audits:
     """What the server learns of an audit.
 
     Attributes:
-        totals: By the site's name. There are none under differential privacy.
+        totals: Each site's own, by its name. There are none under differential privacy.
         bound: What can be claimed of the noise at all of those sites together.
         notes: Sentences for the user.
     """
@@ -66,7 +66,7 @@ def audit_sites(
     if not Limits.of(config).allows_exact_figures:
         return _audit_without_totals(federation, config, outcome)
 
-    # Stages 1 to 4. Without a shared model, each site audits alone by its own.
+    # Stages 1 to 4. Without a shared model they are skipped: each site's own model judges it.
     notes: list[str] = []
     request = AuditRequest(outcome.shared)
     if outcome.model is not None:
@@ -109,7 +109,10 @@ def _audit_without_totals(
 def _choose_judge(
     federation: Federation, config: Config, spec: ModelSpec, outcome: TrainingOutcome
 ) -> tuple[Judge, list[str]]:
-    """Return the kernel judge if it is wanted and able, and else the model, with a note on why."""
+    """Return the judge of ``audit.judge``, or the model and a note if the kernel judge fails.
+
+    `fedsift.server.defaults` has already replaced the setting "auto" by "kernel" or "model".
+    """
     notes = []
     if config.audit.judge == "kernel":
         try:

@@ -1,7 +1,7 @@
 """sift's server side, from top to bottom. No site has to have clean labels.
 
-Write ỹ for a row's given label, and T for its site's noise matrix. sift changes no label. It fits
-a model p of the true class, whose predictions pass through T before they meet the labels:
+Write ỹ for a row's given label, and T for its site's noise matrix. sift fits a model p of the true
+class, whose predictions pass through T before they meet the given labels:
 
     loss = −log Σ_y p(y | x) T[y, ỹ]
 
@@ -15,6 +15,9 @@ a model p of the true class, whose predictions pass through T before they meet t
 
 On images and graphs, or with another network or trainer, there are only steps 1 and 3. If the judge
 cannot be fitted, the rounds train on the labels as given.
+
+Under cross-entropy, sift changes no label. Any other trainer's loss needs single labels, so step 1
+replaces those that are probably wrong, for training only.
 """
 
 import math
@@ -61,9 +64,9 @@ class SiftState(OptimizerState):
     Attributes:
         is_sifted: Whether steps 1 and 2 are done. In a checkpoint of an earlier release, which took
             other steps, they are not.
-        kernel_judge: That of step 1. It also audits, so that its sums are asked for only once.
+        kernel_judge: The judge of step 1. The audit reuses it, so its sums are sent only once.
         judge_error: Why there is no kernel judge, if there is none.
-        linear_model: That of step 2, if that was taken.
+        linear_model: The logistic regression of step 2, if that step was taken.
         trains_network: Whether step 3 is taken.
     """
 
