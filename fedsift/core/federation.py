@@ -36,7 +36,8 @@ class Summed(Generic[R]):
     Attributes:
         total: A result whose fields are the sums, with its arrays as float64 tensors. A value
             that is not a number at every site has the total None.
-        sites: The values of each site that answered, in order.
+        sites: For each site that answered, in order, the fields of its result that are not arrays.
+            So `Federation.sum` still shows the server each site's single numbers.
         noise: By field, the scale of any noise that differential privacy has added.
     """
 

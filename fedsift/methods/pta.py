@@ -3,7 +3,8 @@
 A decoupled graph network amounts to propagating labels and then training an MLP on them. PTA does
 that directly. A is the adjacency matrix, and the diagonal D holds the degrees of A + I.
 
-1. Propagate the given labels y₀ into soft labels y, by ten steps of `Diffusion`:
+1. Propagate the given labels y₀ into soft labels y, by ``trainer.steps`` steps of `Diffusion`.
+   After each step, a labelled node is reset to its label (``clamp``):
 
        y ← (1 − a) Ây + a y₀        Â = D^(−½)(A + I)D^(−½), with the teleport probability a
 
@@ -12,7 +13,7 @@ that directly. A is the adjacency matrix, and the diagonal D holds the degrees o
 
        −Σ_j y_j · stopgrad(f_j)^γ · log f_j        γ = ln(1 + epoch / ε)
 
-3. Predict by the same diffusion, applied to f.
+3. Predict by the same diffusion, applied to f, and without that reset.
 """
 
 import math
@@ -96,7 +97,10 @@ def adaptive_loss(logits: Tensor, soft: Tensor, gamma: float) -> Tensor:
 
 
 def weight_exponent(form: Form, epoch: int) -> float:
-    """Return γ for an epoch, counted from 0. The paper calls the three forms PTS, PTD and PTA."""
+    """Return γ for an epoch, counted from 0.
+
+    The paper calls the static form PTS, the dynamic form PTD, and the adaptive form PTA.
+    """
     if form == "static":
         return 0.0
     if form == "dynamic":

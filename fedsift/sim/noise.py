@@ -8,7 +8,8 @@ To add a kind of noise:
 1. Write a function here that takes a site's `CleanRows` and a random generator, and returns new
    n × C evidence. Draw only from that generator, so that the seed decides the result, and do not
    write to the arrays. To make labels wrong, choose a replacement for every row and let
-   `_replace_labels` apply them at the site's rate::
+   `_replace_labels` apply them at the site's rate. It skips the rows whose label is ``NO_LABEL``
+   (−1), but you must leave those out of any counts of your own::
 
        def _first_class(rows: CleanRows, rng: np.random.Generator) -> Evidence:
            replacements = np.zeros_like(rows.labels)
@@ -41,6 +42,9 @@ from fedsift.data.array_types import Features
 @dataclass(frozen=True)
 class CleanRows:
     """One site's n rows before noise, with all that a kind of noise may depend on.
+
+    A site's training rows, and any rows that it only audits, get their noise in separate calls. So
+    a statistic of these rows, such as their most common class, may differ between the two.
 
     Attributes:
         evidence: n × C, the labels as they were read.

@@ -6,8 +6,12 @@ The paper's three steps, whose formulas are in `methods.pta`, are three methods 
 2. `Pta.loss` trains a plain network on them, each weighted by the network's belief in it.
 3. `Pta.predict` propagates the network's probabilities.
 
-If edges between sites are honoured, `Pta.step` does the propagation of steps 1 and 3 through
-`relay`, and leaves the result in the site's state. Data without a graph gets nearest neighbours.
+With ``sites.crossing=honour``, steps 1 and 3 also follow the edges between sites. The server then
+leads the propagation, with one exchange for each step of the diffusion (see `relay`). `Pta.step` is
+a site's part. It leaves the result in the site's state, as ``relayed.labels`` or
+``relayed.scores``, where `Pta.soft_labels` and `Pta.predict` find it.
+
+If the data has no graph, each site builds a nearest-neighbour graph of its own rows.
 """
 
 from collections.abc import Callable
@@ -32,6 +36,7 @@ from fedsift.methods.pta import Diffusion, adaptive_loss, weight_exponent
 from fedsift.models.networks.backbones import SHALLOW
 from fedsift.models.networks.network import Network
 
+# By form, the weight of the published loss. Here it only scales the penalty: see `Pta.loss`.
 _PUBLISHED_LOSS_WEIGHTS = {"adaptive": 0.05, "static": 0.05, "dynamic": 10.0}
 
 
@@ -57,7 +62,7 @@ class Pta(GraphTrainer):
     @override
     def loss(self, network: Network, batch: Batch) -> Tensor:
         """Return the adaptive loss, plus the penalty on the first layer (step 2)."""
-        if network.architecture.head == "covariance":
+        if network.architecture.head == "covariance":  # under FedCova, which has its own loss
             return super().loss(network, batch)
         if self._is_full_batch(network):
             logits = all_logits(network, batch.site, self.device)[batch.indices]
@@ -75,7 +80,7 @@ class Pta(GraphTrainer):
 
     @override
     def predict(self, site: Site, probabilities: Callable[[], NDArray[Any]]) -> NDArray[Any] | None:
-        """Propagate the network's probabilities (step 3). The fast mode skips this."""
+        """Propagate the network's probabilities (step 3), unless ``trainer.fast`` is set."""
         if self.settings.fast:
             return None
         relayed = site.state.get("relayed.scores")
@@ -90,7 +95,7 @@ class Pta(GraphTrainer):
         diffusion = Diffusion(site.graph.inner, self.settings.teleport, site.graph.leak())
         values_key = f"relayed.{step.stage}"
         inflow = step.inflow(site)
-        if inflow is None:
+        if inflow is None:  # step 0, which has a model only in the stage "scores"
             start = model.probabilities() if model else site.hard_memberships()
             values = start
         else:

@@ -6,7 +6,8 @@ With z a row's d features, and q_j its weight on class j (1 for its label, and o
     covariance   Σ_j = Σ q_j zzᵀ / n_j        which is not centred
 
 The server's Σ_j is the count-weighted mean of the sites' Σ_j^k. Sites send the numerators and the
-counts (`Moments`), so that mean is a plain sum. With t the error tolerance, a row's score is
+counts (`Moments`), so that mean is a plain sum. The ridge t, the argument ``tolerance``, is
+``strategy.tolerance`` divided by d. A row's score for class j is
 
     subspace     −(zᵀ(Σ_j + tI)^(−α) z)^(1/α)                            the paper's rule, α = 2
     gaussian     log prior_j − ½ logdet(Σ_j + tI) − ½ zᵀ(Σ_j + tI)⁻¹ z   the rule it generalises
@@ -68,9 +69,9 @@ class Moments:
     ) -> Self:
         """Sum the moments as `of` does, but blur the scatter of the classes in ``coarse``.
 
-        Σ zzᵀ over fewer rows than features gives away their span. So such a class gets the scatter
-        of its mean, and an even spread about that. The features must have unit length, which makes
-        a scatter's trace equal its count.
+        Σ zzᵀ over fewer rows than features gives away their span. So a coarse class with n_j rows
+        and the mean μ gets n_j μμᵀ, plus the multiple of the identity that restores the trace. The
+        features must have unit length, which makes a scatter's trace equal its count.
         """
         moments = cls.of(features, memberships, means)
         dim = features.shape[1]

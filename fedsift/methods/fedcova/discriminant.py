@@ -70,7 +70,7 @@ class PooledMoments:
         return self.sums / self.counts.clamp(min=EMPTY_COUNT)[:, None]
 
     def covariance(self) -> Tensor:
-        """Return the d × d Σ, made invertible as if d more rows had spread evenly all round."""
+        """Return the d × d Σ, plus a ridge of trace(Σ) / Σ_j n_j that makes it invertible."""
         dim = len(self.scatter)
         rows = self.counts.sum().clamp(min=1)
         within = (self.scatter - self.sums.T @ self.means()) / rows

@@ -23,7 +23,7 @@ _TARGET_LENGTH = 2.0
 _MAX_PROBE_SHARE = 0.05
 _MAX_PROBE_ROWS = 500  # over all sites
 _PRIOR_PROBE_ROWS = 5  # imaginary ones, which are disputed at the training rows' rate
-_POWER = 8  # a network that has memorised a twelfth of the disputes away weighs half as much
+_POWER = 8  # halves the weight if the training rows' dispute rate is 11/12 of the probe rows'
 
 
 def class_targets(classes: int, dim: int, rng: np.random.Generator) -> Tensor:

@@ -1,13 +1,16 @@
 """FedCova (Zhong, Yuan and Zhang, arXiv 2603.04062): classes told apart by their covariances.
 
 Wrong labels drag a class's mean around, so FedCova describes each class by the covariance of its
-features. Write z for a row's d features at unit length, m_j for the rows of class j at all sites,
-and t = e / d for the error tolerance. A round has four steps:
+features. Write z for a row's d features at unit length, and m_j for the number of rows of class j
+at all sites. The ridge t = e / d is added to the diagonal of every covariance, where e is the error
+tolerance ``strategy.tolerance``. A round has four steps:
 
-1. Each site k sums zzᵀ over each of its classes, and trains the encoder on the covariance loss
-   (`covariance_loss`).
+1. Each site k counts the rows of each class, and sums their zzᵀ. These are its *moments*. It then
+   trains the encoder on the covariance loss (`covariance_loss`).
 
-2. The server aggregates the covariances, and moves the loss's anchors G_j (`aggregate`):
+2. The server aggregates the covariances, and updates their moving averages G_j (`aggregate`). These
+   are the *anchors*: the next round's loss includes them, so that all sites pull a class in the
+   same directions. The momentum is ``strategy.anchor-momentum``, by default 0.7:
 
        Σ_j = Σ_k Σ_{z of class j at site k} zzᵀ / m_j
        G_j ← 0.7 G_j + 0.3 Σ_j
@@ -17,15 +20,18 @@ and t = e / d for the error tolerance. A round has four steps:
        score_j(z) = −(zᵀ(Σ_j + tI)^(−α) z)^(1/α)
 
 3. In some rounds, each site's labels are judged by the *external* classifier, that of all other
-   sites. The sites that it disputes most take new labels from it (`corrector`). With p for site
-   k's share of class j:
+   sites. The sites where it disagrees with the largest share of the labels take new labels from it
+   (`corrector`). With Σ_j^k for site k's own covariance, and p for its share of class j's rows:
 
        Σ_j^(−k) = (Σ_j − p Σ_j^k) / (1 − p)
 
 4. The server averages the encoders by the sites' rows, as FedAvg does.
 
-This file knows nothing of messages. Its callers supply steps 1 and 4, and call `server_step` for
-steps 2 and 3.
+By default there are ten corrections, spread evenly over the last 58% of the rounds. The first and
+the last round never have one (`FedCovaSettings.correction_rounds`).
+
+This file sends no messages, and runs only steps 2 and 3, in `server_step`. `strategy.FedCova.round`
+has all four steps in order, and `tasks.train` is step 1 at a site.
 """
 
 from collections.abc import Callable
@@ -95,9 +101,9 @@ def server_step(
         number: This round's number, from 1.
         rounds: The number of rounds in the run.
         sites: The sites whose labels a correction would judge.
-        ask_sites: Sends the federation's moments to some sites, and returns what
-            `corrector.propose` gives at each. Its last argument says whether a site first takes
-            its own part out of the moments.
+        ask_sites: Called as ``ask_sites(moments, sites, external)``. It sends the federation's
+            moments to those sites, and returns each one's `Disagreement` from `corrector.propose`.
+            If ``external`` is true, a site first subtracts its own part from the moments.
     """
     covariances = aggregate(settings, previous, summed)
     if not is_correction_round(settings, number, rounds, len(sites)):

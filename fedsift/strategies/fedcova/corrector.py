@@ -3,8 +3,12 @@
 A correction has two halves. Each site judges its labels and prepares new ones, in `propose`. The
 server then picks the sites that are to adopt theirs, in `choose_sites`.
 
-``strategy.guard`` adds two checks that the paper lacks: a row must be probably wrong, and some
-site must agree with the classifier well enough to vouch for it.
+``strategy.guard``, which is on by default, adds two checks that the paper lacks:
+
+- A row keeps its given label unless the audit's noise model finds that label more likely wrong than
+  right. A row that has been relabelled before may always change again.
+- No site relabels unless at least one site's given labels agree with the classifier, with a Cohen's
+  κ of at least `MIN_KAPPA`. Otherwise the classifier may not have learned anything yet.
 """
 
 import math
@@ -55,12 +59,14 @@ def choose_sites(
     Args:
         settings: FedCova's settings.
         sites: The sites to judge.
-        ask: Has some sites `propose`, and returns their answers. Its second argument says whether
-            each is judged by the external classifier, or else by the whole federation's.
+        ask: Called as ``ask(sites, external)``. It runs `propose` at those sites, and returns their
+            answers. If ``external`` is true, each is judged by its external classifier, and
+            otherwise by the classifier of the whole federation.
 
     Returns:
         For each chosen site, the number of labels that it will change.
     """
+    # ``strategy.external`` is a number of sites. By default it is unset, which means all of them.
     all_are_external = settings.external is None
     answers = ask(sites, all_are_external)
     rates = {site: answer.rate for site, answer in answers.items() if answer.rate is not None}
@@ -71,7 +77,7 @@ def choose_sites(
         return {}
 
     chosen = noisiest_sites(rates, settings.correct_sites)
-    if settings.external and chosen:
+    if settings.external and chosen:  # the noisiest few propose again, by the external classifier
         answers.update(ask(chosen[: settings.external], True))
     return {site: answers[site].changes for site in sorted(chosen) if answers[site].changes}
 
@@ -98,11 +104,12 @@ def propose(
         labels: n, the labels after all corrections so far.
         given: n, the labels before any correction.
         counts: C, the given labels of all sites, by class.
-        fixed: n, marks the rows that must keep their labels.
+        fixed: n, marks the rows whose labels a person has decided. They never change.
 
     Returns:
         The n proposed labels, and what the server is told of them.
     """
+    # A label is not judged if the other sites have too few rows of its class to check it.
     is_unverifiable = torch.from_numpy(unverifiable(given.numpy(), counts))
     is_judged = (labels != NO_LABEL) & ~is_unverifiable
     if not is_judged.any():
@@ -132,28 +139,28 @@ def propose(
 def corrected_labels(
     labels: Tensor, probabilities: Tensor, is_eligible: Tensor, threshold: float, share: float
 ) -> Tensor:
-    """Return the labels, with the most confident ``share`` of the disputed ones replaced.
+    """Return the labels, with the most confident ``share`` of the replaceable ones replaced.
 
-    A row is disputed if its most probable class is not its label, is held at this site, and has a
-    probability above ``threshold``.
+    An eligible row's label is replaceable if the row's most probable class differs from it, has a
+    probability above ``threshold``, and is the label of some row at this site.
 
     Args:
         labels: n, the current labels.
         probabilities: n × C, the classifier's.
         is_eligible: n, marks the rows that may change.
         threshold: The probability that a new label must exceed.
-        share: The share of the disputed rows to change, rounded up.
+        share: The share of the replaceable labels to change, rounded up.
     """
     new_labels = labels.numpy().copy()  # NumPy is faster than PyTorch on a small site
     confidence = probabilities.numpy().max(1)
     predicted = probabilities.numpy().argmax(1)
     class_counts = np.bincount(new_labels[new_labels != NO_LABEL], minlength=probabilities.shape[1])
-    is_held = class_counts[predicted] > 0
+    is_class_at_site = class_counts[predicted] > 0
     is_sure = is_eligible.numpy() & (confidence > threshold)
-    disputed = np.flatnonzero(is_sure & (predicted != new_labels) & is_held)
+    replaceable = np.flatnonzero(is_sure & (predicted != new_labels) & is_class_at_site)
 
-    ranked = disputed[np.argsort(-confidence[disputed], kind="stable")]
-    chosen = ranked[: math.ceil(share * len(disputed))]
+    ranked = replaceable[np.argsort(-confidence[replaceable], kind="stable")]
+    chosen = ranked[: math.ceil(share * len(replaceable))]
     new_labels[chosen] = predicted[chosen]
     return torch.from_numpy(new_labels)
 
@@ -174,7 +181,8 @@ def _label_probabilities(scores: Scores, labels: Array) -> Array:
 def _sure_agreement(scores: Scores, labels: Array) -> float:
     """Return Cohen's κ on the half of the labelled rows where the classifier is surest.
 
-    A few more rows count as agreeing by chance, so that a handful of rows proves nothing.
+    For m such rows, κ is shrunk by the factor m / (m + `MIN_ROWS_TO_VERIFY`), so that a very small
+    site cannot vouch for the classifier.
     """
     labelled = np.flatnonzero(labels != NO_LABEL)
     by_sureness = scores[labelled].sureness().argsort(kind="stable")

@@ -41,7 +41,8 @@ class CovarianceModel(SharedModel):
     included: frozenset[str] = frozenset()
     coarse: list[int] = field(default_factory=list)
 
-    has_priors = False  # even the Gaussian rule's priors count for little beside its distances
+    # The subspace rule has no class priors, and the Gaussian rule's are small beside its distances.
+    has_priors = False
 
     @override
     def head_loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
@@ -53,10 +54,14 @@ class CovarianceModel(SharedModel):
 
     @override
     def scores_of(self, context: TaskContext, features: Tensor) -> Tensor:
-        """Score rows with a single label by the external classifier, to which they added nothing.
+        """Return the n × C class scores of the site's rows, given their n × d features.
 
-        Other rows get the whole federation's classifier. Every site has some weight on its false
-        candidates, so without this site, those would describe a class that it alone truly holds.
+        A row with a single label is scored by the external classifier, which leaves out this site's
+        moments, so that a label cannot vouch for itself.
+
+        A row with a candidate set, or with no label, is scored by the whole federation's
+        classifier. Other sites put some weight on their false candidates. If only this site truly
+        holds a class, the external classifier would describe it by those false candidates alone.
         """
         site = context.site
         moments = self._moments

@@ -2,10 +2,12 @@
 
 An ordinary round is one exchange: a site sums its covariances under the encoder that it has just
 received, and then trains that encoder. So a round's model is complete, and scored, one exchange
-later, and the anchors start from the untrained encoder's covariances.
+later, and the anchors start from the untrained encoder's covariances. In a round without a
+correction, a large site sums over a sample of each class's rows (``strategy.sample``).
 
 A correction adds an exchange, in which each site proposes new labels. The noisiest sites are told
-to adopt theirs with the next request that they get.
+to adopt theirs with the next request that they get. The proposed labels never leave a site: the
+server sees only the three numbers of each site's `Disagreement`.
 """
 
 import math
@@ -52,7 +54,7 @@ from fedsift.strategies.fedcova.tasks import (
 )
 from fedsift.strategies.participants import able_sites, sample_sites, training_metrics
 
-_MIN_SAMPLE = 32  # rows of a class, at one site
+_MIN_SAMPLE = 32  # the minimum sample size, in rows of one class at one site
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,8 +67,10 @@ class FedCovaState(State):
         anchors: C × d × d, the moving averages G_j of the covariances.
         included: The sites whose rows are in the moments.
         adopting: The sites that have yet to adopt their new labels.
-        labels_changed: Whether any have changed since the trainers last spread them across sites.
-        relabelled: The number of labels changed so far; None before the first correction.
+        labels_changed: Whether labels have changed since `propagate` last ran. This matters only to
+            trainers that propagate labels over a graph's edges between sites.
+        relabelled: The number of labels that sites have been told to change so far. None before
+            the first correction.
     """
 
     trainer: TrainerInputs
@@ -83,7 +87,10 @@ class FedCovaState(State):
         return Covariances(self.moments, self.anchors)
 
     def with_covariances(self, covariances: Covariances, sites: list[str]) -> "FedCovaState":
-        """Return the state after these sites have sent moments, and so adopted any new labels."""
+        """Return the state with new covariances, which were summed over ``sites``.
+
+        A site adopts its new labels before it sums its moments, so these sites leave ``adopting``.
+        """
         answered = set(sites)
         still_adopting = [site for site in self.adopting if site not in answered]
         return replace(
@@ -96,7 +103,7 @@ class FedCovaState(State):
         )
 
     def with_corrections(self, corrections: dict[str, int]) -> "FedCovaState":
-        """Return the state in which these sites are each to change so many labels."""
+        """Return the state after a correction, given each chosen site's number of changes."""
         relabelled = (self.relabelled or 0) + sum(corrections.values())
         return replace(self, adopting=list(corrections), relabelled=relabelled)
 
@@ -128,7 +135,7 @@ class FedCova(Strategy[FedCovaState]):
     @override
     def defaults(cls, config: Config, info: DatasetInfo) -> dict[str, Any]:
         defaults: dict[str, Any] = {}
-        # The published rule ignores how common a class is, which real tables cannot afford.
+        # The paper's subspace classifier has no class priors, which imbalanced tables need.
         is_uneven = max(info.counts) > 2 * min(info.counts)
         if is_uneven and config.data.is_table() and not (info.images or info.graph):
             defaults["strategy.classifier"] = "gaussian"
@@ -171,13 +178,15 @@ class FedCova(Strategy[FedCovaState]):
         if step.corrections is not None:
             state = state.with_corrections(step.corrections)
 
-        # 4. The server averages the encoders. That comes last, as the moments are the old one's.
+        # 4. The server averages the encoders. This comes last, because step 3 must use the encoder
+        # under which the moments were summed.
         weights = apply_mean_change(state.weights, update.total.change, update.total.rows)
         trainer = state.trainer.after(update.total.statistics)
         return replace(state, weights=weights, trainer=trainer), metrics | step.metrics()
 
     @override
     def scored(self, state: FedCovaState, later: FedCovaState) -> tuple[Tensors | None, Metrics]:
+        """Pair a round's encoder with its moments, which the next round's exchange has summed."""
         if later.moments is state.moments:  # the later round did not count
             return None, {}
         classifier = classifier_for(self.settings, later.moments)
@@ -262,7 +271,11 @@ class FedCova(Strategy[FedCovaState]):
     def _judging_model(
         self, weights: Tensors, moments: Moments, included: list[str]
     ) -> CovarianceModel:
-        """Return the model that judges labels. Each ``included`` site takes its own part out."""
+        """Return the model that judges labels, in a correction or in the audit.
+
+        Each ``included`` site subtracts its own moments from it, which gives that site's external
+        classifier. Any other site is judged by the moments as they are.
+        """
         return CovarianceModel(
             weights,
             self.settings,
@@ -278,7 +291,9 @@ class FedCova(Strategy[FedCovaState]):
     def _notes_on_idle_corrector(self, state: FedCovaState) -> list[str]:
         """Warn if a fixed temperature may have kept the corrector from changing any label.
 
-        Scores differ by d / e at most, and by far less while the classes share directions.
+        A row's class scores differ by at most d / e, for d features and the error tolerance e, and
+        by far less while the classes share directions. A high temperature then keeps every
+        probability below ``strategy.threshold``.
         """
         settings = self.settings
         if state.relabelled != 0 or not settings.temperature:

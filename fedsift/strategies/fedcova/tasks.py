@@ -1,6 +1,9 @@
 """What a site does under FedCova: it sums its class covariances, trains, and proposes labels.
 
-Each task also has a form for cohorts, which gives the same for many small sites in one pass.
+`train` runs in every round, `propose_labels` in a correction, and `class_moments` once at the end.
+
+Each task also has a form for a *cohort*, a group of small simulated sites that a node computes in
+one pass. Those forms are at the end of the file, and are only there for speed.
 """
 
 from dataclasses import dataclass
@@ -53,7 +56,7 @@ class CorrectionRequest(ModelRequest):
 
 
 def _fault_in_moments(moments: Tensors, rows: float) -> str | None:
-    """Say why so many rows cannot have these moments, if they cannot.
+    """Return why these moments are impossible for a site with ``rows`` rows, or None if valid.
 
     Features have unit length, so the trace of a class's Σ zzᵀ is its count at most.
     """
@@ -99,7 +102,7 @@ def propose_labels(context: TaskContext, request: CorrectionRequest) -> Disagree
 
 @task
 def class_moments(context: TaskContext, request: MomentsRequest) -> ClassMoments:
-    """Sum over all rows without augmentation, as the final model and the audit take them so."""
+    """Sum the moments for the final model and the audit: over all rows, without augmentation."""
     _adopt_labels_if_chosen(context, request)
     model = _model_in(request)
     moments = model.site_moments(model.features(context), sent_memberships(context))
@@ -195,7 +198,7 @@ def _propose_together(
 
 
 @class_moments.for_cohorts
-def _describe_together(contexts: list[TaskContext], request: MomentsRequest) -> list[ClassMoments]:
+def _moments_together(contexts: list[TaskContext], request: MomentsRequest) -> list[ClassMoments]:
     return [ClassMoments(moments=_cohort_moments(contexts, request))] * len(contexts)
 
 

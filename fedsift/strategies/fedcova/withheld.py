@@ -24,8 +24,9 @@ _NOTABLE_SHARE = 0.1  # of the labels; if more are withheld, a note says so
 def max_dim(config: Config, sites: StatsBySite) -> float:
     """Return the maximum number of features that the classes' rows can hide, or infinity.
 
-    Fewer features cost less accuracy than `coarse_classes` do. But there are never fewer features
-    than classes, and a very small class does not narrow them for all others.
+    A class's rows are hidden only if they outnumber the features. Reducing the features costs less
+    accuracy than describing the class by its mean, as `coarse_classes` does. But the result is at
+    least the number of classes, and classes with at most `_MIN_DIM` rows do not lower it.
     """
     if not Limits.of(config).must_hide_rows:
         return math.inf
@@ -74,7 +75,7 @@ def notes_on_withheld(
 
 
 def _anonymity_set_sizes(config: Config, sites: StatsBySite) -> list[float]:
-    """Return about how many rows hide each other in each class's sums, in one round."""
+    """Return each class's `anonymity_set_size`, scaled by the share of the sites in a round."""
     limits = Limits.of(config)
     rows_by_site = [  # rows with candidate sets count as spread evenly over the classes
         [count + site.ambiguous / len(site.counts) for count in site.counts]

@@ -27,8 +27,8 @@ from fedsift.core.site import Site
 from fedsift.core.task import task
 from fedsift.strategies.fedcova_plus.model import LIKELIHOODS, POSTERIOR, model_in, probe_rows
 
-# The blends that are tried. None is 0: the network has trained on the labels that choose the blend,
-# so they flatter it.
+# The discriminant's shares that are tried. A share of 0, the network alone, is left out: the
+# network has trained on the labels that choose the share, so it would win too often.
 DISCRIMINANT_SHARES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1)
 
 # In a site's state: the summed weight of the corrections that are in its mean scores.
@@ -183,7 +183,7 @@ def _fit_noise_model(site: Site, request: CorrectionRequest) -> tuple[Array, Arr
         The n × C likelihoods T[c, ỹ] of each row's label, and the n × C posterior q.
     """
     scores = stored_external_scores(site)[: len(site.evidence)]
-    # The mean is calibrated already, so it takes the sharpness that changes nothing.
+    # The mean is calibrated already, and `USUAL_SHARPNESS` leaves such scores as they are.
     summary = replace(request.summary, sharpness=USUAL_SHARPNESS)
     noise_model = _judged_site(site, scores).site_noise_model(summary)
     likelihoods = noise_model.likelihoods(site.evidence)

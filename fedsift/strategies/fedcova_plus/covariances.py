@@ -56,7 +56,7 @@ class SumsRequest(ModelRequest):
 
 
 def _fault_in_moments(moments: Tensors, rows: float) -> str | None:
-    """Say why so many rows cannot have these moments, if they cannot."""
+    """Return why these moments are impossible for a site with ``rows`` rows, or None if valid."""
     counts = moments["counts"]
     slack = ROUNDING * (counts.sum() + 100)
     if (counts < 0).any() or counts.sum() > rows + slack:
@@ -117,7 +117,8 @@ class CovarianceAggregator:
 
         answered = list(summed.sites)
         if self._safe_width(answered) < width:
-            # Too few rows are left to hide this total, so no site may see it. Ask for a narrower.
+            # Some sites did not answer, and the others have too few rows to hide this total. So no
+            # site may see it, and those that answered are asked again, in fewer directions.
             return self.aggregate(weights, answered)
 
         moments = summed.total.moments
@@ -149,7 +150,7 @@ class CovarianceAggregator:
         return leading_basis(leading, width, random)
 
     def _shapes(self, width: int) -> Shapes:
-        """Return the shapes of a site's moments in so many directions."""
+        """Return the shapes of a site's moments in ``width`` directions."""
         no_features = torch.zeros(0, width)
         no_weights = torch.zeros(0, len(self.spec.classes))
         arrays = PooledMoments.of(no_features, no_weights).to_arrays()

@@ -107,8 +107,9 @@ class ExternalModel(SharedModel):
     def sent_moments(self, context: TaskContext) -> PooledMoments:
         """Return the site's part of the moments, without classes that are too rare to send.
 
-        Two totals may differ in one row's class. The jitter, which only this site can repeat, keeps
-        their difference from being that row's features.
+        If only one row changes its class between two corrections, the difference of their totals
+        would be that row's features. So the features get random jitter first. It is seeded by the
+        site's own data, so that this site, and no other, can draw it again to subtract its part.
         """
         weights = context.limits.without_rare_classes(class_weights(context.site))
         features = self._projected(self.features(context))

@@ -1,30 +1,38 @@
 """fedcova-plus: FedCova with a common target, and with a noise matrix for each site.
 
 Write z for a row's d features, ỹ for its given label, and p(c | x) for the network's prediction.
-At the start, the last layer's weights are drawn at random, and become fixed class targets.
+Unlike FedCova's, this network ends in a linear layer, and trains on a form of cross-entropy. That
+layer's weights are drawn at random and never trained. They are the *class targets*, and as all
+sites share them, also the *common target*.
 
-The first round, and then every third, begins with a *correction*, which has four steps:
+By default, rounds 1, 4, 7 and so on begin with a *correction*. It has four steps, in four exchanges
+with all sites:
 
 1. Covariance aggregation. The sites sum z by class, and zzᵀ over all rows.
 
 2. External classifier. Each site takes its own sums out of the total, and fits a linear
-   discriminant to the rest. That is blended with the network's scores, in the share s that
-   predicts the most labels:
+   discriminant to the rest. That is blended with the network's scores. Of five shares s, the
+   server picks the one whose predictions match the most given labels over all sites:
 
        score = (1 − s) · log p(· | x) + s · log p_discriminant(· | z)
 
-3. Memory. The sites together fit the sharpness of those scores. Each row's calibrated scores join
-   a weighted mean over all corrections so far.
+3. Memory. From the sites' sums, the server fits the *sharpness* of those scores, which is an
+   inverse temperature. Each site keeps, for each row, a weighted mean of its calibrated scores over
+   all corrections so far. If the scores do not beat chance, the correction ends without a change.
 
 4. Noise model. Each site fits to those means its matrix T, from true class to label. That gives
    the posterior of each row's class:
 
        q[c] ∝ prior(c | mean scores) · T[c, ỹ]
 
+   T and q stay at the site. Every site takes this step, and each single label becomes the likeliest
+   class of q at once. The next correction weights its class sums by q, but fits T to ỹ again.
+
 Every round has the other two steps:
 
-5. Each site k trains the weights w to w_k, with its logits tilted to its own mix of classes. The
-   weight b of the loss's second term rises evenly over the rounds:
+5. Each site k trains the weights w to w_k. It *tilts* its logits, by adding the log ratio of its
+   class shares to the federation's. The weight b of the loss's second term rises linearly over the
+   rounds, to ``strategy.blend``:
 
        (1 − b) · −log Σ_c p(c | x) T[c, ỹ]  +  b · −Σ_c q[c] log p(c | x)
 
@@ -34,7 +42,7 @@ Every round has the other two steps:
        Δ = Σ_k r_k (w_k − w) / Σ_k r_k
 
 At the end, steps 1 to 3 run once more for the audit, and the blend of step 2 becomes the model's
-classifier. No site has to be clean, and the server sees only totals of a correction.
+classifier. No site has to be clean, and the server needs only totals for a correction.
 """
 
 from dataclasses import dataclass, field, replace
