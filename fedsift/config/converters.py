@@ -54,6 +54,8 @@ def to_paths(value: Any) -> Any:
 
 def to_matrix_or_path(value: Any) -> Any:
     """Read text that starts with ``[[`` as the rows of a matrix. Any other text is a path."""
+    if value is None:
+        return None
     if isinstance(value, str):
         if not value.lstrip().startswith("[["):
             return value
