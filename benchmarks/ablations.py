@@ -19,7 +19,7 @@ SETS = ("attrition", "banking77", "chile", "covid", "juice", "leaves", "support"
 _STAGES = "fedsift.auditing.stages"
 _TASKS = "fedsift.auditing.tasks"
 _SIFT = "fedsift.strategies.sift"
-WITHOUT_NETWORK = {f"{_SIFT}.strategy._MIN_CURVE_GAIN": np.inf}
+WITHOUT_NETWORK = {f"{_SIFT}.strategy.MIN_CURVE_GAIN": np.inf}
 
 # Each rule, and the patches under which it does nothing.
 AUDIT_RULES = {
@@ -35,7 +35,7 @@ AUDIT_RULES = {
         f"{_STAGES}.thresholds.MIN_SHARED_WEIGHT": 0,
         f"{_STAGES}.thresholds.OVERLAP_ALLOWANCE": np.inf,
     },
-    "The sites' reliability": {f"{_TASKS}.judge._MIN_RELIABILITY_SPREAD": np.inf},
+    "The sites' reliability": {f"{_TASKS}.judge.MIN_RELIABILITY_SPREAD": np.inf},
     "The largest site's own regression": {
         f"{_TASKS}.site_regression.SiteRegression.blend_with_local": lambda self, outputs: outputs
     },

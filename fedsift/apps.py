@@ -78,7 +78,7 @@ def _open_job(grid: Grid, context: Context) -> Iterator[tuple[Job, Transport]]:
 
 
 @lru_cache(maxsize=1)
-def _simulated_node(run_json: str) -> Node:
+def simulated_node(run_json: str) -> Node:
     """Build all sites of a simulated run. Every node does so, and so can serve any site."""
     run = json.loads(run_json)
     inputs = Inputs()
@@ -96,7 +96,7 @@ def _serve(call: Call, context: Context) -> Reply:
     """Answer as a deployed site if the node's config names one, or else as simulated sites."""
     if "site" in context.node_config:
         return serve_site(call, context)
-    node = _simulated_node(call.run)
+    node = simulated_node(call.run)
     return serve_simulated(node.config.seed, node.serve, call)
 
 

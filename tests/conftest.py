@@ -218,7 +218,7 @@ class FlowerApps:
             self.settings |= {"data.path": "sites:*", "sites.names": list(sites)}
 
     def restart_nodes(self):
-        apps._simulated_node.cache_clear()
+        apps.simulated_node.cache_clear()
         host.host_for.cache_clear()
 
     def run(self, *sources):

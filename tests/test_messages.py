@@ -45,8 +45,8 @@ def test_the_generated_pages_are_up_to_date():
 def test_the_page_lists_all_that_each_method_sends_and_nothing_else(
     flower_apps, clinics, stripes, graph, planted, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(sift, "_REFIT_TRUST", -1)  # so that sift refits
-    monkeypatch.setattr(sift, "_MIN_CURVE_GAIN", -np.inf)  # and trains its network
+    monkeypatch.setattr(sift, "REFIT_TRUST", -1)  # so that sift refits
+    monkeypatch.setattr(sift, "MIN_CURVE_GAIN", -np.inf)  # and trains its network
     arrays = planted()
     arrays["edges"] = arrays["edges"][(arrays["edges"] >= 9).all(1)]
     np.savez(npz := tmp_path / "site.npz", **arrays)

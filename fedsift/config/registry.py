@@ -127,7 +127,7 @@ class Registry(Generic[MethodT, LineT]):
 
     def names(self) -> list[str]:
         """Return the names of the built-in methods, and then those of installed plug-ins."""
-        return list(self.built_in | _installed(self.entry_point_group))
+        return list(self.built_in | installed_plugins(self.entry_point_group))
 
     def target(self, name: str) -> str:
         """Return a method's full ``module:class``, without importing it."""
@@ -136,7 +136,7 @@ class Registry(Generic[MethodT, LineT]):
             return f"{self.package}.{self.built_in[name].target}"
         if user_code.is_reference(name):
             return name
-        plugins = _installed(self.entry_point_group)
+        plugins = installed_plugins(self.entry_point_group)
         if name not in plugins:
             raise InputError(f"{self.key}: {name!r} is unknown. {nearest(name, self.names())}")
         return plugins[name]
@@ -166,7 +166,7 @@ class Registry(Generic[MethodT, LineT]):
 
 
 @cache
-def _installed(group: str) -> dict[str, str]:
+def installed_plugins(group: str) -> dict[str, str]:
     """Return the ``module:class`` of each installed entry point in a group, by name."""
     return {point.name: point.value for point in entry_points(group=group)}
 

@@ -34,7 +34,7 @@ from fedsift.data.layout import Header, matrix_columns, spelled_like
 T = TypeVar("T")
 
 _SAMPLE_ROWS = 200
-_FEW_DISTINCT = 2**15  # so that their codes fit in 16 bits
+MAX_DISTINCT_CELLS = 2**15  # so that their codes fit in 16 bits
 
 
 @dataclass(frozen=True)
@@ -348,7 +348,7 @@ def _arrow_without_copy(cells: pd.Series) -> pa.Array | None:
 def _factorise_if_few(cells: pd.Series) -> tuple[NDArray[np.int16], pd.Series] | None:
     """Return each cell's index among the distinct cells, and those cells, unless they are many."""
     codes, distinct = pd.factorize(cells, use_na_sentinel=False)
-    if len(distinct) > _FEW_DISTINCT:
+    if len(distinct) > MAX_DISTINCT_CELLS:
         return None
     return codes.astype(np.int16), pd.Series(distinct)
 

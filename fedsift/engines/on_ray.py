@@ -82,8 +82,8 @@ def ray_grid(simulation: Simulation, out: Path) -> Iterator[WorkerGrid]:
     with open_ray(config.ray.cluster(), cores, store_bytes):
         resources = ray.cluster_resources()
         if not is_private:
-            config = _with_device(config, simulation.auto_device, resources.get("GPU", 0))
-        count, share = _room(config, len(simulation.sites), resources)
+            config = with_cluster_device(config, simulation.auto_device, resources.get("GPU", 0))
+        count, share = workers_and_gpu_share(config, len(simulation.sites), resources)
         arguments = ray.put((config.flat(), simulation.spec, out))
         rows = RowSupply(simulation, code, other_nodes=not is_private)
         simulation.sites.clear()
@@ -96,7 +96,7 @@ def ray_grid(simulation: Simulation, out: Path) -> Iterator[WorkerGrid]:
             yield WorkerGrid([partial(send, slot) for slot in range(count)], pool.ready_slots)
 
 
-def _with_device(config: Config, is_auto: bool, gpus: float) -> Config:
+def with_cluster_device(config: Config, is_auto: bool, gpus: float) -> Config:
     """Check the workers' device against the cluster.
 
     ``is_auto`` says that the device was chosen for this machine, and not set by the user.
@@ -111,7 +111,9 @@ def _with_device(config: Config, is_auto: bool, gpus: float) -> Config:
     return config
 
 
-def _room(config: Config, sites: int, resources: dict[str, float]) -> tuple[int, float]:
+def workers_and_gpu_share(
+    config: Config, sites: int, resources: dict[str, float]
+) -> tuple[int, float]:
     """Return how many workers to ask for, and each one's part of a GPU."""
     gpus = resources.get("GPU", 0) if config.device == "cuda" else 0
     count = min(requested_workers(config.workers, gpus, resources.get("CPU", 0)), sites)

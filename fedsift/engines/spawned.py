@@ -19,7 +19,7 @@ from fedsift.runtime.workers.worker_process import Handler, Spawner, StartError
 from fedsift.sim.simulation import Simulation
 
 # About what a worker needs to import PyTorch. A run that ends sooner would gain nothing from one.
-_START_SECONDS = 2.0
+START_SECONDS = 2.0
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ class SpawnedWorkers:
 
     def _slots(self) -> list[int]:
         """Return the slots that can take a message. The server asks before each exchange."""
-        if self._seconds_served > _START_SECONDS:
+        if self._seconds_served > START_SECONDS:
             self._start_or_poll(wait=False)
         return self._ready_pool.slots() if self._ready_pool else [0]
 

@@ -28,7 +28,7 @@ _MAX_PRIVATE_MLP_IMAGE_SIDE = 28  # the same under differential privacy
 _TABLE_ROW_BUDGET = 2_000_000  # rows × rounds, above which a table gets fewer rounds
 _MIN_TABLE_ROUNDS = 10
 
-_MIN_VALUES_FOR_MIXED_PRECISION = 10_000_000  # in the images of all sites together
+MIN_VALUES_FOR_MIXED_PRECISION = 10_000_000  # in the images of all sites together
 _MIN_MIXED_MLP_BATCH = 64  # with fewer rows, converting the MLP's weights costs what it saves
 
 
@@ -225,7 +225,7 @@ def _is_faster_mixed(config: Config, info: DatasetInfo, model: str, batch_size: 
     if config.data.is_deployed():  # the server does not know its sites' hardware
         return False
     row_count = sum(info.rows.values())
-    if not info.images or row_count * math.prod(info.shape) < _MIN_VALUES_FOR_MIXED_PRECISION:
+    if not info.images or row_count * math.prod(info.shape) < MIN_VALUES_FOR_MIXED_PRECISION:
         return False
     rows_per_step = min(batch_size or row_count, row_count // len(info.sites))
     is_busy_mlp = model == "mlp" and rows_per_step >= _MIN_MIXED_MLP_BATCH

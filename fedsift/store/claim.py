@@ -42,7 +42,7 @@ _MAY_CHANGE_ON_RESUME = (
     "sites.quorum",
     "sites.timeout",
 )
-_LOCK_SECONDS = 10  # how long a resumed run waits for a killed server to release the lock
+LOCK_SECONDS = 10  # how long a resumed run waits for a killed server to release the lock
 
 
 @contextmanager
@@ -66,7 +66,7 @@ def claim_run_folder(path: Path, config: Config, start: Start, resume: bool) -> 
     try:
         try:
             path.mkdir(parents=True, exist_ok=True)
-            lock.acquire(_LOCK_SECONDS if resume else 0)
+            lock.acquire(LOCK_SECONDS if resume else 0)
             start = _start_or_resume(path, config, start, resume)
         except Timeout:
             raise InputError(f"{path} already holds a run, which is still going.") from None

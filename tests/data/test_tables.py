@@ -25,7 +25,7 @@ def table(tmp_path):
 @pytest.mark.parametrize("few", [2, 100])
 @pytest.mark.parametrize("read", [as_categories, count_words, look_like_dates])
 def test_a_site_gets_what_its_own_cells_give(table, monkeypatch, few, read):
-    monkeypatch.setattr(tables, "_FEW_DISTINCT", few)
+    monkeypatch.setattr(tables, "MAX_DISTINCT_CELLS", few)
     for site in map(table.take, np.arange(80).reshape(-1, 4).T):
         assert site.map_cells(read, "mixed").tolist() == read(site.cells("mixed")).tolist()
 

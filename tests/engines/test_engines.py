@@ -97,7 +97,7 @@ def test_a_run_from_python_moves_to_workers_once_it_has_lasted(run, site_files, 
     monkeypatch.setattr(engines.joblib, "cpu_count", lambda: 2)
     before = psutil.Process().children()
 
-    monkeypatch.setattr(spawned, "_START_SECONDS", 1000)
+    monkeypatch.setattr(spawned, "START_SECONDS", 1000)
     short = run(SETTINGS, engine="auto")
     assert not pools
 
@@ -105,7 +105,7 @@ def test_a_run_from_python_moves_to_workers_once_it_has_lasted(run, site_files, 
         while line["round"] == 4 and not pools[0].is_ready():
             pools[0].poll()
 
-    monkeypatch.setattr(spawned, "_START_SECONDS", 0)
+    monkeypatch.setattr(spawned, "START_SECONDS", 0)
     long = run(SETTINGS, engine="auto", on_round=wait_for_workers)
     assert submitted
     assert long["model_sha256"] == short["model_sha256"]

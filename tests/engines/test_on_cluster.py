@@ -198,7 +198,7 @@ def test_the_driver_has_its_own_device_and_does_not_ask_its_gpu_for_the_precisio
 ):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: gpu_here)
     monkeypatch.setattr(defaults, "has_bfloat16", lambda device: {"cpu": True}[device])
-    monkeypatch.setattr(defaults, "_MIN_VALUES_FOR_MIXED_PRECISION", 1)
+    monkeypatch.setattr(defaults, "MIN_VALUES_FOR_MIXED_PRECISION", 1)
     simulation = simulate(parse({"ray.address": "auto", "device": wanted, "sites.count": 2}))
     assert (simulation.config.device, simulation.driver_config().device) == (workers, driver)
     assert simulation.config.precision == ("full" if workers == "cuda" else "mixed")
@@ -217,7 +217,7 @@ def test_an_address_that_is_not_used_brings_no_gpu(monkeypatch, engine, may_join
     [("cuda", 0, "cpu", "has no GPU"), ("cpu", 2, "cpu", "device=cuda"), ("cuda", 2, "cuda", "")],
 )
 def test_auto_says_where_the_cluster_differs_from_this_machine(caplog, here, gpus, chosen, warning):
-    assert on_ray._with_device(parse({"device": here}), True, gpus).device == chosen
+    assert on_ray.with_cluster_device(parse({"device": here}), True, gpus).device == chosen
     assert warning in caplog.text if warning else not caplog.records
 
 
@@ -242,4 +242,4 @@ def test_an_address_without_a_cluster_is_refused_at_once_and_the_run_can_go_on_h
     ],
 )
 def test_workers_share_the_gpus(settings, room):
-    assert on_ray._room(parse(settings), 20, {"CPU": 16, "GPU": 2}) == room
+    assert on_ray.workers_and_gpu_share(parse(settings), 20, {"CPU": 16, "GPU": 2}) == room

@@ -119,7 +119,7 @@ def test_every_way_repeats_the_local_run_in_a_callers_ray(run, audits, ways, str
 
 
 def test_a_stopped_worker_is_replaced_in_a_run_and_in_a_sweep(run, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(stalls, "_MIN_STALL_SECONDS", 0)
+    monkeypatch.setattr(stalls, "MIN_STALL_SECONDS", 0)
     trigger, caller = tmp_path / "stop the next worker", os.getpid()
 
     class Stopping(nn.Linear):

@@ -62,7 +62,7 @@ def no_gpu(monkeypatch):
 @pytest.mark.parametrize("case", EVERY_CASE, indirect=True)
 def test_the_pretend_device_gives_the_cpus_very_result(run, audits, case, monkeypatch):
     # The two forms of the loss round differently, so both devices must take the same one.
-    monkeypatch.setattr(coding_rate, "_should_avoid_syncs", lambda _: True)
+    monkeypatch.setattr(coding_rate, "should_avoid_syncs", lambda _: True)
     on_cpu = run(case, device="cpu")
     with pretend_cuda() as pretend:
         on_gpu = run(case)

@@ -59,7 +59,7 @@ def test_a_mixed_run_learns_and_is_not_the_full_one(run, device):
 )
 def test_auto_mixes_only_where_it_gains(monkeypatch, native, least, more, chosen):
     monkeypatch.setattr(defaults, "has_bfloat16", lambda device: native)
-    monkeypatch.setattr(defaults, "_MIN_VALUES_FOR_MIXED_PRECISION", least)
+    monkeypatch.setattr(defaults, "MIN_VALUES_FOR_MIXED_PRECISION", least)
     assert simulated({"sites.count": 2, "data.limit": 200} | more).config.precision == chosen
 
 

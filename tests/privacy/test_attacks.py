@@ -71,7 +71,7 @@ def test_no_row_is_rebuilt_from_a_gram_matrix(recorded, attack, sizes):
 
 @pytest.mark.parametrize("leaks", [True, False])
 def test_the_difference_of_two_refits_has_jitter(recorded, monkeypatch, leaks):
-    monkeypatch.setattr(sift, "_REFIT_TRUST", -1)
+    monkeypatch.setattr(sift, "REFIT_TRUST", -1)
     with leaky() if leaks else nullcontext():
         run, _ = recorded(patients((90, 60, 60)))
     earlier, later = (run.total("judge_refit", step)["moments"] for step in (-2, -1))
@@ -167,7 +167,7 @@ def test_a_sites_few_decided_rows_are_not_solved_for(recorded, tmp_path, monkeyp
     ]
     answers = table["label"][decided].to_frame("given").assign(suggested="well", decision="well")
     answers.to_csv(tmp_path / "audit.csv", index_label="row")
-    monkeypatch.setattr(teaching, "_JITTER", 0 if leaks else teaching._JITTER)
+    monkeypatch.setattr(teaching, "JITTER", 0 if leaks else teaching.JITTER)
     run, rows = recorded(table, f"data.decisions={tmp_path}/audit.csv")
 
     moments, spec = run.total("teach_moments")["moments"][:, 0], run.features

@@ -127,7 +127,7 @@ def test_what_cannot_be_resumed_is_refused(stopped, tmp_path, monkeypatch):
     with pytest.raises(InputError, match="--out"):
         fedsift.run(resume=True)
     stopped(4, SMALL, out=tmp_path, only="checkpoint")
-    monkeypatch.setattr(claim, "_LOCK_SECONDS", 0)
+    monkeypatch.setattr(claim, "LOCK_SECONDS", 0)
     with FileLock(tmp_path / ".lock"), pytest.raises(InputError, match="still going"):
         fedsift.run(out=tmp_path, resume=True)
     for state in tmp_path.rglob("state-*"):

@@ -45,9 +45,9 @@ def folder(request, tmp_path, monkeypatch):
         if path.suffix != ".safetensors" and b"@ROOT@" in (content := path.read_bytes()):
             path.write_text(content.decode().replace("@ROOT@", tmp_path.as_posix()))
     monkeypatch.syspath_prepend(tmp_path / "rows")
-    registry._installed.cache_clear()
+    registry.installed_plugins.cache_clear()
     yield copy
-    registry._installed.cache_clear()
+    registry.installed_plugins.cache_clear()
 
 
 def assert_same_model(out, expected):

@@ -51,7 +51,7 @@ def test_fitting_again_mends_more_of_the_targets(run, monkeypatch):
         return sum((believed(result, s).argmax(1) == truths[s].labels).sum() for s in truths)
 
     refined = right()
-    monkeypatch.setattr("fedsift.strategies.sift.strategy._REFITS", 0)
+    monkeypatch.setattr("fedsift.strategies.sift.strategy.REFITS", 0)
     assert refined > right()
 
 
@@ -146,7 +146,7 @@ def test_the_network_is_added_where_there_are_curves(audit):
 def test_a_network_that_has_not_learned_does_not_spoil_the_linear_model(audit, monkeypatch):
     table, _ = patients(2000, [0, 0])
     linear = audit(table, label="ill", site="site")
-    monkeypatch.setattr("fedsift.strategies.sift.strategy._MIN_CURVE_GAIN", -np.inf)
+    monkeypatch.setattr("fedsift.strategies.sift.strategy.MIN_CURVE_GAIN", -np.inf)
     both = audit(table, "trainer.learning-rate=1e-9", label="ill", site="site")
     assert both["rounds"] == 3
     assert both["roc_auc"] > linear["roc_auc"] - 0.005

@@ -191,8 +191,8 @@ def test_the_guides_methods_join_a_sweep_and_run_again_when_edited(tmp_path, mon
     sections = (f"[{g}]\n{n} = {t}\n" for g, points in groups.items() for n, t in points.items())
     (info / "entry_points.txt").write_text("".join(sections))
     monkeypatch.syspath_prepend(tmp_path)
-    registry._installed.cache_clear()
-    request.addfinalizer(registry._installed.cache_clear)
+    registry.installed_plugins.cache_clear()
+    request.addfinalizer(registry.installed_plugins.cache_clear)
     variants = {"fedavg": {"strategy.name": "fedavg"}, "smoothing": {"trainer.name": "smoothing"}}
     sweep = {"variants": variants | {"equal-say": {"strategy.name": "equal-say"}}}, BASE
 

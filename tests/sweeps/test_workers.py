@@ -15,7 +15,7 @@ SMALL = {"rounds": 1, "sites.count": 2, "data.limit": 100, "device": "cpu"}
 @pytest.mark.slow
 @pytest.mark.skipif(os.name != "posix", reason="stops a process")
 def test_a_cell_whose_worker_stops_is_run_again(run, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(stalls, "_MIN_STALL_SECONDS", 0)
+    monkeypatch.setattr(stalls, "MIN_STALL_SECONDS", 0)
     out, mark, caller = tmp_path / "sweep", tmp_path / "has stopped", os.getpid()
 
     def network(shape, outputs):

@@ -48,7 +48,7 @@ MODEL_JUDGE_TASKS = (noise.model_survey, noise.model_tallies)
 """The tasks that `judge_by_model` calls."""
 
 # Sites are weighted if their reliabilities' standard deviation is above this share of the mean.
-_MIN_RELIABILITY_SPREAD = 0.15
+MIN_RELIABILITY_SPREAD = 0.15
 # When the penalty is chosen, up to so many rows of a group count as one independent row.
 _MAX_ALIKE_ROWS = 4
 
@@ -245,7 +245,7 @@ def _weights_by_reliability(
 ) -> Array | None:
     """Solve the shared regression with reliable sites counting for more, if the sites differ."""
     mean, mean_square = error_sums.reliability / row_count
-    sites_differ = mean_square > (1 + _MIN_RELIABILITY_SPREAD**2) * mean**2
+    sites_differ = mean_square > (1 + MIN_RELIABILITY_SPREAD**2) * mean**2
     if not sites_differ:
         return None
     return ridge.solve(error_sums.moments).astype(np.float32)

@@ -36,7 +36,7 @@ from fedsift.privacy import hiding
 
 # The deviation of the jitter on the summed moments, relative to a usual value. A residual's length
 # is √2 at most, so a row can be estimated to half a standard deviation at best.
-_JITTER = 0.7
+JITTER = 0.7
 
 
 # At a site: the rows that a correction is learned from, and applied to.
@@ -194,7 +194,7 @@ def teach_moments(context: AuditContext, request: TeachingRequest) -> ResidualMo
     usual_input = plan.usual_value / rows.length
     sizes = np.repeat([0, usual_score, usual_input], [classes, classes, plan.inputs])[:, None]
     # A site's share of the jitter's variance is its share of the rows that hide each other.
-    jitter = _JITTER * math.sqrt(len(rows.labels) / max(plan.hidden_rows, 1))
+    jitter = JITTER * math.sqrt(len(rows.labels) / max(plan.hidden_rows, 1))
     rng = hiding.private_generator(f"{plan.seed} {context.site.name}", rows.inputs, rows.decided)
     return ResidualMoments(moments + jitter * sizes * rng.normal(size=moments.shape))
 

@@ -69,7 +69,7 @@ class CodingRateLoss:
 
         # The first part, within each class.
         is_small = shares.numel() * features.shape[2] <= _MAX_DENSE_VALUES
-        if is_small and _should_avoid_syncs(features):
+        if is_small and should_avoid_syncs(features):
             within = self._within_all_classes(features, shares, gradient)
         else:
             within = self._within_present_classes(features, shares, gradient)
@@ -162,14 +162,14 @@ def _logdet_and_inverse(matrices: Tensor) -> tuple[Tensor, Tensor]:
     """
     factors = torch.linalg.cholesky_ex(matrices).L
     logdets = 2 * factors.diagonal(dim1=-2, dim2=-1).log().sum(-1)
-    if not _should_avoid_syncs(matrices):
+    if not should_avoid_syncs(matrices):
         return logdets, torch.cholesky_inverse(factors)
     identity = torch.eye(matrices.shape[-1], device=matrices.device)
     inverted_factors = torch.linalg.solve_triangular(factors, identity, upper=False)
     return logdets, inverted_factors.mT @ inverted_factors
 
 
-def _should_avoid_syncs(tensor: Tensor) -> bool:
+def should_avoid_syncs(tensor: Tensor) -> bool:
     """Say whether to spend more arithmetic, so that the host need not synchronise with a GPU."""
     return tensor.is_cuda
 

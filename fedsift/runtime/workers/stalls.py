@@ -12,12 +12,12 @@ import psutil
 POLL_SECONDS = 0.5
 
 # sites.timeout may be tiny where it only defines simulated stragglers, and a disk may be busy.
-_MIN_STALL_SECONDS = 5
+MIN_STALL_SECONDS = 5
 
 
 def stall_limit(timeout: float) -> float:
     """Return for how many seconds a worker may stall, given ``sites.timeout``."""
-    return max(timeout, _MIN_STALL_SECONDS)
+    return max(timeout, MIN_STALL_SECONDS)
 
 
 class StallClock:

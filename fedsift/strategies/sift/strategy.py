@@ -46,9 +46,9 @@ from fedsift.strategies.baselines.fedavgm import FedAvgM
 from fedsift.strategies.from_flower import OptimizerState
 from fedsift.strategies.sift import labels, linear, network
 
-_MIN_CURVE_GAIN = 0.1  # with a lower `KernelJudge.curve_gain`, a network would not repay its rounds
-_REFIT_TRUST = 0.2  # above this trust, the judge has so much say in training that it is refitted
-_REFITS = 3
+MIN_CURVE_GAIN = 0.1  # with a lower `KernelJudge.curve_gain`, a network would not repay its rounds
+REFIT_TRUST = 0.2  # above this trust, the judge has so much say in training that it is refitted
+REFITS = 3
 
 # For the defaults of a table's network.
 _HIDDEN_RANGE = (64, 256)
@@ -116,7 +116,7 @@ class Sift(FedAvgM[SiftState]):
         state = replace(state, linear_model=model)
         if self.spec.architecture.name == "linear":
             return replace(state, weights=model.as_layer(linear.LAYER), trains_network=False)
-        if kernel.curve_gain > _MIN_CURVE_GAIN and self._rows_span_inputs:
+        if kernel.curve_gain > MIN_CURVE_GAIN and self._rows_span_inputs:
             return state
         weights = network.blended_weights(state.weights, model, share=0, temperature=1)
         return replace(state, weights=weights, trains_network=False)
@@ -132,8 +132,8 @@ class Sift(FedAvgM[SiftState]):
         assert judge.assessment
         request = labels.LabelRequest(judge, label_counts(self.federation.sites))
         sites = SummingSites(self.federation, judge.missed)
-        if judge.assessment.trust > _REFIT_TRUST and judge.setup.features.shares_all_columns:
-            for _ in range(_REFITS):
+        if judge.assessment.trust > REFIT_TRUST and judge.setup.features.shares_all_columns:
+            for _ in range(REFITS):
                 moments = sites.sum(labels.judge_refit, request).total.moments
                 weights = kernel.ridge.solve(moments).astype(np.float32)
                 request = replace(request, refitted_weights=weights, refits=request.refits + 1)

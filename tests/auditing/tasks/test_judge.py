@@ -22,7 +22,7 @@ def test_no_label_sways_its_own_rows_scores(audit, blobs, monkeypatch):
     table = blobs(["a", "b"] * 30).join(pd.DataFrame(rng.normal(size=(60, 80))).add_prefix("n"))
     table["site"] = np.repeat(["p", "q"], 30)
     # All labels together choose among the regressions, so leave no choice.
-    monkeypatch.setattr(judge, "_MIN_RELIABILITY_SPREAD", np.inf)
+    monkeypatch.setattr(judge, "MIN_RELIABILITY_SPREAD", np.inf)
     monkeypatch.setattr(leave_one_out, "fit_blend", lambda inner: (np.array([0.5, 0.5]), 1.0))
     monkeypatch.setattr(leave_one_out, "PENALTIES", np.array([0.003]))
     monkeypatch.setattr(hiding, "jitter", lambda *_: 0)

@@ -11,9 +11,7 @@ from fedsift.methods.fedcova.coding_rate import CodingRateLoss
 
 @pytest.fixture(autouse=True, params=["as on a CPU", "as on a GPU"])
 def both_forms(request, monkeypatch):
-    monkeypatch.setattr(
-        coding_rate, "_should_avoid_syncs", lambda _: request.param == "as on a GPU"
-    )
+    monkeypatch.setattr(coding_rate, "should_avoid_syncs", lambda _: request.param == "as on a GPU")
 
 
 def obvious_loss(features, memberships, anchors, tolerance):

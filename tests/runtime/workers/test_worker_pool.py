@@ -25,7 +25,7 @@ LARGE = 2**22  # more bytes than a socket holds
 
 @pytest.fixture(autouse=True)
 def short_stalls(monkeypatch):
-    monkeypatch.setattr(stalls, "_MIN_STALL_SECONDS", 0)
+    monkeypatch.setattr(stalls, "MIN_STALL_SECONDS", 0)
 
 
 @contextmanager
