@@ -107,7 +107,7 @@ class Trainer(ABC):
 
     Attributes:
         infers_labels: Whether `soft_labels` returns any.
-        overweighs: Whether a row's soft labels may add up to more than 1.
+        has_heavy_rows: Whether a row's soft labels may add up to more than 1.
         needs_labels: Whether a site without labels skips training.
         crosses_sites: Whether it can honour a graph's edges between sites.
         runs_under_fedcova: For a trainer of your own, whether `loss` uses `strategy_loss`.
@@ -115,7 +115,7 @@ class Trainer(ABC):
     """
 
     infers_labels: ClassVar[bool] = False
-    overweighs: ClassVar[bool] = False
+    has_heavy_rows: ClassVar[bool] = False
     needs_labels: ClassVar[bool] = True
     crosses_sites: ClassVar[bool] = False
     runs_under_fedcova: ClassVar[bool] = False

@@ -86,7 +86,7 @@ class Exchange:
             return
         stats = [self.stats[site] for site in sites]
         max_weight: float = sum(site.rows for site in stats)
-        if any(site.trainer and TRAINERS[site.trainer].overweighs for site in stats):
+        if any(site.trainer and TRAINERS[site.trainer].has_heavy_rows for site in stats):
             max_weight = math.inf
         self.task.check_contents(tensors, max_weight, unit)
 

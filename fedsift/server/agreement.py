@@ -24,7 +24,7 @@ from fedsift.data.columns.encoders import (
     TensorEncoder,
 )
 from fedsift.data.columns.matrices import sizes_differ
-from fedsift.data.columns.summaries import Question, Summary, common_shape
+from fedsift.data.columns.summaries import ColumnSummary, Question, common_shape
 from fedsift.data.dataset import DataSchema
 from fedsift.data.graph import FEATURELESS
 from fedsift.data.labels.classes import find_classes
@@ -214,7 +214,7 @@ class _ColumnSurvey:
     sites: Federation
     schema: DataSchema
 
-    def summary(self, question: Question) -> Summary:
+    def summary(self, question: Question) -> ColumnSummary:
         return _sum_all(self.sites, tasks.summary, tasks.Survey(self.schema, question))
 
     def categories(self, columns: list[str]) -> dict[str, list[str]]:

@@ -17,7 +17,7 @@ from fedsift.data.array_types import Indices
 from fedsift.data.columns.comparison import Oddities, compare, site_notes, units_of
 from fedsift.data.columns.encoders import TableEncoder
 from fedsift.data.columns.matrices import ColumnSizes
-from fedsift.data.columns.summaries import Categories, ImageSizes, Question, Summary
+from fedsift.data.columns.summaries import Categories, ColumnSummary, ImageSizes, Question
 from fedsift.data.columns.survey import common_categories, summarise
 from fedsift.data.dataset import DataSchema, Dataset, LabelledRows
 from fedsift.data.images.items import float_range
@@ -91,7 +91,7 @@ def array_layout(context: DataContext, request: None) -> ArrayLayout:
 
 
 @dataclass(frozen=True)
-class Survey:
+class ColumnRequest:
     """A question about some columns, and the schema by which the rows are read."""
 
     agreed: DataSchema
@@ -117,7 +117,7 @@ class Survey:
 
 
 @task
-def summary(context: DataContext, survey: Survey) -> Summary:
+def summary(context: DataContext, survey: ColumnRequest) -> ColumnSummary:
     """Summarise some columns of the site's training rows."""
     dataset, table, places = survey.cells_at(context)
     labels = single_labels(dataset.evidence[places])
@@ -125,7 +125,7 @@ def summary(context: DataContext, survey: Survey) -> Summary:
 
 
 @task
-def categories(context: DataContext, survey: Survey) -> Categories:
+def categories(context: DataContext, survey: ColumnRequest) -> Categories:
     """Name the common categories in some columns of the site's training rows."""
     _, table, _ = survey.cells_at(context)
     return common_categories(table, survey.question.look)
@@ -137,7 +137,7 @@ def oddities(context: DataContext, schema: DataSchema) -> Oddities:
     encoder = schema.encoder
     assert isinstance(encoder, TableEncoder)
     without_encoder = schema.model_copy(update={"encoder": None})  # no row is to be encoded yet
-    survey = Survey(without_encoder, Question(look=list(encoder.profiles)))
+    survey = ColumnRequest(without_encoder, Question(look=list(encoder.profiles)))
     dataset, table, _ = survey.cells_at(context)
 
     is_deployed = bool(context.dataset.site)

@@ -65,9 +65,10 @@ def test_auto_mixes_only_where_it_gains(monkeypatch, native, least, more, chosen
 
 @pytest.mark.slow
 def test_the_benchmark_of_scripts_gpu_also_runs_on_a_cpu():
-    script = Path(fedsift.__file__).parents[1] / "benchmarks/speed/gpu.py"
+    root = Path(fedsift.__file__).parents[1]
     arguments = ["--device", "cpu", "--sites", "2", "--rows", "20", "--side", "4", "--rounds", "1"]
-    done = subprocess.run([sys.executable, script, *arguments], capture_output=True, text=True)
+    command = [sys.executable, "-m", "benchmarks", "gpu", *arguments]
+    done = subprocess.run(command, cwd=root, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     names = [line.partition(":")[0] for line in done.stdout.splitlines()]
     assert names == ["bare PyTorch", "FedAvg", "FedCova", "fedcova-plus"]

@@ -74,16 +74,16 @@ class JudgedSite:
             are held out, but are judged too.
         groups: The rows that belong together, such as one patient's. The judge errs on them
             together, so only the first of each group is tallied.
-        errs_among_held: Whether wrong labels are expected to be classes that the site uses, and not
-            any class. Without this, a small site's noise can pass for an uncertain judge. Here
-            "held" means the classes that the site holds, and not its held-out rows.
+        errs_within_site_classes: Whether wrong labels are expected to be classes that the site
+            uses, and not any class. Without this, a small site's noise can pass for an uncertain
+            judge.
     """
 
     scores: Scores
     labels: Labels
     summed_rows: int
     groups: Groups | None = None
-    errs_among_held: bool = False
+    errs_within_site_classes: bool = False
 
     @cached_property
     def distinct_rows(self) -> Labels:
@@ -268,7 +268,7 @@ class JudgedSite:
     @cached_property
     def _usual_redraws(self) -> Array | None:
         """C, the prior shares of the classes among wrong labels, or None for even shares."""
-        if not self.errs_among_held:
+        if not self.errs_within_site_classes:
             return None
         is_used = self._label_counts > 0
         return noise.normalised(is_used + _UNUSED_LABEL_WEIGHT)

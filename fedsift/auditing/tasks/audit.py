@@ -74,7 +74,7 @@ class AuditRequest:
 
 @dataclass(frozen=True, kw_only=True)
 class AuditTotals:
-    """Its figures in result.json, the sums behind their intervals, a temperature and offsets.
+    """Counts of its verdicts, its noise figures, and the model's calibration at the site.
 
     Attributes:
         rows: The number of audited rows.

@@ -58,7 +58,7 @@ def judged_by_model(context: AuditContext, model: SharedModel, counts: list[int]
     if not has_external_scores(context):
         return scored_by_model(context, model, counts)
     judged = _with_labels(context, stored_external_scores(context.site))
-    return replace(judged, errs_among_held=True)
+    return replace(judged, errs_within_site_classes=True)
 
 
 def scored_by_model(context: AuditContext, model: SharedModel, counts: list[int]) -> JudgedSite:

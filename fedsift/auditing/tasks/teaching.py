@@ -150,7 +150,7 @@ class TeachingRequest:
 
 @dataclass(frozen=True)
 class WeightSums:
-    """A loss, mostly of its decided rows, with its derivatives in up to seven weights.
+    """The correction's loss, mostly on decided rows, and its derivatives in up to seven weights.
 
     The fields are those of `NewtonSums`.
     """

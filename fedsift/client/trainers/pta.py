@@ -44,7 +44,9 @@ class Pta(GraphTrainer):
     """For graphs: propagate the labels, then train on them as the model comes to believe them."""
 
     settings: PtaSettings
-    overweighs = True  # the soft labels of a node with many labelled neighbours sum to more than 1
+    has_heavy_rows = (
+        True  # the soft labels of a node with many labelled neighbours sum to more than 1
+    )
     stages = ("labels", "scores")
 
     @override

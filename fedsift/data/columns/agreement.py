@@ -45,10 +45,10 @@ _ColumnOrReason = encoders.AnyColumn | str
 """How to encode a column, or the reason to leave it out."""
 
 
-class Sites(Protocol):
+class ColumnQueries(Protocol):
     """The sites, as `agree` sees them. Each method is one exchange with every site."""
 
-    def summary(self, question: Question) -> summaries.Summary:
+    def summary(self, question: Question) -> summaries.ColumnSummary:
         """Return the sum of the sites' answers."""
 
     def categories(self, columns: list[str]) -> dict[str, list[str]]:
@@ -89,7 +89,7 @@ class _Measurements:
     categories: dict[str, dict[str, int]]  # the rows of each common value
 
 
-def agree(sites: Sites, columns: list[str], choices: Choices) -> encoders.TableEncoder:
+def agree(sites: ColumnQueries, columns: list[str], choices: Choices) -> encoders.TableEncoder:
     """Return the encoder for all sites' tables. Notes say what is left out, and why.
 
     The sites first count their cells, which settles each column's kind. They then measure each
@@ -144,7 +144,7 @@ def agree(sites: Sites, columns: list[str], choices: Choices) -> encoders.TableE
     )
 
 
-def number_columns(sites: Sites, names: list[str]) -> list[encoders.NumberColumn]:
+def number_columns(sites: ColumnQueries, names: list[str]) -> list[encoders.NumberColumn]:
     """Return how to scale each column of a matrix, as that of a table would be."""
     total = sites.summary(Question(measure=dict.fromkeys(names, "number")))
     all_stats = map(ColumnStats._make, total.stats.tolist())
@@ -162,7 +162,7 @@ def number_columns(sites: Sites, names: list[str]) -> list[encoders.NumberColumn
 # The first exchange: each column's kind
 
 
-def _count(sites: Sites, columns: list[str], choices: Choices) -> _Counts:
+def _count(sites: ColumnQueries, columns: list[str], choices: Choices) -> _Counts:
     total = sites.summary(Question(look=columns))
     cells = dict(zip(columns, map(CellCounts._make, total.cells.long().tolist()), strict=True))
     if choices.dates == "day-first":
@@ -222,7 +222,7 @@ def _why_unusable(name: str, cells: CellCounts, always_used: bool) -> str | None
 
 
 def _measure(
-    sites: Sites, kinds: dict[str, Kind], counts: _Counts, choices: Choices
+    sites: ColumnQueries, kinds: dict[str, Kind], counts: _Counts, choices: Choices
 ) -> _Measurements:
     dates = [name for name, kind in kinds.items() if kind == "date"]
     day_first = [name for name in dates if counts.cells[name].day_order > 0]

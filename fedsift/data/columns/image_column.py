@@ -68,7 +68,10 @@ def _report_unreadable(table: Table, column: str, rows: list[int]) -> None:
 
     message = f"{len(rows):,} image(s) cannot be read"
     if len(rows) == len(table):
-        raise InputError(f"{table.source}: all {message}, such as {with_file_names[0]}.")
+        raise InputError(
+            f"{table.source}: all {message}, such as {with_file_names[0]}. "
+            f"The column {column!r} was taken to hold images."
+        )
     # A file's name may say whose image it is, so only the log has it.
     log.warning("Skipped, as %s: %s.", message, "; ".join(with_file_names))
     add_note(f"Skipped, as {message}: {'; '.join(places)}.")

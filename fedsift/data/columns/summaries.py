@@ -64,7 +64,7 @@ class Question(BaseModel):
 
 
 class SummarySizes(NamedTuple):
-    """How many columns of each sort, buckets of words and categories a `Summary` covers."""
+    """How many columns of each sort, buckets of words and categories a `ColumnSummary` covers."""
 
     looked: int
     measured: int
@@ -182,7 +182,7 @@ def power_sums(values: Values) -> list[Fraction]:
 
 
 @dataclass(frozen=True)
-class Summary:
+class ColumnSummary:
     """Each column's counts of cells, values and words, its scale, and its tie to the label."""
 
     rows: Annotated[Tensor, Shape(2), NON_NEGATIVE]  # all, and those with a label

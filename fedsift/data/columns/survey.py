@@ -40,7 +40,7 @@ _PLAIN_WORDS = {
 
 def summarise(
     table: Table, labels: Labels, classes: list[str], question: summaries.Question
-) -> summaries.Summary:
+) -> summaries.ColumnSummary:
     """Answer the server's question about one site's columns.
 
     Args:
@@ -74,7 +74,7 @@ def summarise(
 
     cells = [_count_cells(table, name) for name in question.look]
     profiles = [profile(table, name, coarse=True) for name in question.look]
-    return summaries.Summary(
+    return summaries.ColumnSummary(
         rows=_stacked([len(table), labelled.sum()]),
         cells=_stacked(cells, len(CellCounts._fields)),
         profiles=_stacked(profiles, len(Profile._fields)),

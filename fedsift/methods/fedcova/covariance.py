@@ -64,7 +64,7 @@ class Moments:
         return cls(memberships.sum(0), memberships.T @ summed_columns, scatters)
 
     @classmethod
-    def coarsely(
+    def with_coarse_classes(
         cls, features: Tensor, memberships: Tensor, means: bool, coarse: list[int]
     ) -> Self:
         """Sum the moments as `of` does, but blur the scatter of the classes in ``coarse``.

@@ -35,7 +35,7 @@ _EM_STEPS = 2  # as many as the audit takes
 
 @dataclass(frozen=True)
 class Disagreement:
-    """How often others dispute its labels, how far it agrees with them, and how many it changes.
+    """The share of its labels that are disputed, Cohen's κ, and the number of proposed changes.
 
     Attributes:
         rate: The share of the site's labels that are not the classifier's first choice. None if

@@ -100,7 +100,7 @@ class CovarianceModel(SharedModel):
 
     def site_moments(self, features: Tensor, memberships: Tensor) -> Moments:
         """Return the moments that a site sends for n × d features and n × C class weights."""
-        return Moments.coarsely(features, memberships, self.settings.means, self.coarse)
+        return Moments.with_coarse_classes(features, memberships, self.settings.means, self.coarse)
 
     @cached_property
     def _moments(self) -> Moments:

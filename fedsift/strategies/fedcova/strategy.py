@@ -45,9 +45,9 @@ from fedsift.strategies.fedcova.algorithm import (
 from fedsift.strategies.fedcova.corrector import Disagreement
 from fedsift.strategies.fedcova.model import CovarianceModel, anchors_to_send, model_state
 from fedsift.strategies.fedcova.tasks import (
-    CorrectionRequest,
     CovarianceUpdate,
     MomentsRequest,
+    ProposalRequest,
     class_moments,
     propose_labels,
     train,
@@ -257,7 +257,7 @@ class FedCova(Strategy[FedCovaState]):
     ) -> dict[str, Disagreement]:
         """Make the exchange of step 3. The rows of the ``included`` sites are in ``moments``."""
         model = self._judging_model(weights, moments, included if external else [])
-        request = CorrectionRequest(model=model, counts=label_counts(self.federation.sites))
+        request = ProposalRequest(model=model, counts=label_counts(self.federation.sites))
         summed = self.federation.sum(propose_labels, request, sites, self._cohorts(weights, sites))
         if summed is None:
             return {}

@@ -49,7 +49,7 @@ class MomentsRequest(ModelRequest):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CorrectionRequest(ModelRequest):
+class ProposalRequest(ModelRequest):
     """A request to propose labels. ``counts`` are the given labels of all sites, by class."""
 
     counts: list[int]
@@ -94,7 +94,7 @@ def train(context: TaskContext, request: MomentsRequest) -> CovarianceUpdate:
 
 
 @task
-def propose_labels(context: TaskContext, request: CorrectionRequest) -> Disagreement:
+def propose_labels(context: TaskContext, request: ProposalRequest) -> Disagreement:
     """Judge the labels by the external classifier, and store new ones in case they are wanted."""
     features = _training_features(context, request.model)
     return _store_proposal(context, request, features)
@@ -160,7 +160,7 @@ def _training_features(
 
 
 def _store_proposal(
-    context: TaskContext, request: CorrectionRequest, features: Tensor
+    context: TaskContext, request: ProposalRequest, features: Tensor
 ) -> Disagreement:
     site = context.site
     scores = _model_in(request).scores_of(context, features)
@@ -187,9 +187,7 @@ def _train_together(contexts: list[TaskContext], request: MomentsRequest) -> lis
 
 
 @propose_labels.for_cohorts
-def _propose_together(
-    contexts: list[TaskContext], request: CorrectionRequest
-) -> list[Disagreement]:
+def _propose_together(contexts: list[TaskContext], request: ProposalRequest) -> list[Disagreement]:
     features_by_site = cohort_outputs(contexts, request.model.weights)
     return [
         _store_proposal(context, request, features)

@@ -74,7 +74,7 @@ class SurveyRequest(ModelRequest):
 
 @dataclass(frozen=True)
 class ProbedSurvey(Survey):
-    """As in `model_survey`; and its labels and the disputed ones, apart for the probe rows.
+    """As in `model_survey`, with counts of labels and disputes for training and for probe rows.
 
     Attributes:
         disputes: The number of single labels that the scores dispute: among the rows that train,
@@ -109,7 +109,9 @@ def _external_scores(context: TaskContext, request: SurveyRequest, features: Ten
 
 
 def _judged_site(site: Site, scores: Scores) -> JudgedSite:
-    return JudgedSite(scores, site.given.numpy(), len(scores), site.groups, errs_among_held=True)
+    return JudgedSite(
+        scores, site.given.numpy(), len(scores), site.groups, errs_within_site_classes=True
+    )
 
 
 # The rest of step 3, and step 4: average the scores, and fit the noise model.
