@@ -215,10 +215,10 @@ class _ColumnSurvey:
     schema: DataSchema
 
     def summary(self, question: Question) -> ColumnSummary:
-        return _sum_all(self.sites, tasks.summary, tasks.Survey(self.schema, question))
+        return _sum_all(self.sites, tasks.summary, tasks.ColumnRequest(self.schema, question))
 
     def categories(self, columns: list[str]) -> dict[str, list[str]]:
-        survey = tasks.Survey(self.schema, Question(look=columns))
+        survey = tasks.ColumnRequest(self.schema, Question(look=columns))
         answers = ask_all(self.sites, tasks.categories, survey).values()
         return {
             name: sorted({value for answer in answers for value in answer.common.get(name, ())})
