@@ -22,14 +22,19 @@ PAPERS_ACCURACY = 64.99  # of FedCova on the hardest cell, with ResNet-18 for 50
 SITES = {"sites.count": 20, "sites.partition": "bernoulli-dirichlet", "rounds": 30}
 SYMMETRIC = {"noise.kind": "symmetric", "noise.sites": 0.8, "noise.rate": 0.7}
 ASYMMETRIC = {"noise.kind": "asymmetric", "noise.sites": 0.6, "noise.rate": 0.7}
-# The paper's optimiser, augmentation and rounds, on few enough rows for resnet6 to memorise. As in
-# the paper, a site takes four steps a round. Scoring takes 2,000 other training images. The images
-# have half their side, so that 500 rounds take minutes.
+# Few enough rows for resnet6 to memorise, at half their side, so that 500 rounds take minutes.
+# Scoring takes 2,000 other training images.
+TINY = {
+    "data.limit": 5000,
+    "data.image-size": 16,
+    "data.test-fraction": 0.04,
+    "sites.count": 10,
+    "model.name": "resnet6",
+}
+# The paper's optimiser, augmentation and rounds. As there, a site takes four steps a round.
 PAPERS_OPTIMISER = {
     **{key: value for key, value in PUBLISHED_FEDCOVA.items() if key.startswith("trainer.")},
-    **{"data.limit": 5000, "sites.count": 10, "trainer.batch-size": 125, "rounds": 500},
-    **{"data.image-size": 16, "model.name": "resnet6", "trainer.crop-padding": 2},
-    "data.test-fraction": 0.04,
+    **{"trainer.batch-size": 125, "trainer.crop-padding": 2, "rounds": 500},
 }
 LONGER = {"rounds": 120, "trainer.crop-padding": 4, "trainer.weight-decay": 0.01}
 SMALLER = {"data.limit": 20_000, "sites.count": 10, "rounds": 15}
@@ -58,7 +63,8 @@ def cases(data: Path) -> dict[str, dict]:
         "faces": images(data, "faces", "fer_label", "ferplus_label") | SMALLER,
         "fashion": SITES | SYMMETRIC | SMALLER | {"data.name": "fashion-mnist"},
         "longer": cifar | SYMMETRIC | LONGER,
-        "papers-optimiser": without_test_file | SYMMETRIC | PAPERS_OPTIMISER,
+        "tiny": without_test_file | SYMMETRIC | TINY,
+        "papers-optimiser": without_test_file | SYMMETRIC | TINY | PAPERS_OPTIMISER,
     }
 
 
@@ -138,16 +144,16 @@ def write_tables() -> None:
     """Write the page's tables from the recorded runs."""
     runs = recorded()
     runs["minutes to 64.99"] = runs.apply(minutes_to_papers_accuracy, axis=1)
-    runs["best round"] = runs["accuracy by round"].map(max)
     quality = ["accuracy", "wrong in training", "AUROC"]
     figures_by_case = {
         "hardest": [*quality, "minutes", "minutes to 64.99"],
         "smaller": quality,
-        "papers-optimiser": ["accuracy", "best round", "wrong in training"],
     }
     for case, figures in figures_by_case.items():
         write_table(f"from-scratch-{case}", runs[runs["case"] == case], ["method"], figures)
-    others = runs[~runs["case"].isin(figures_by_case)]
+    is_tiny = runs["case"].isin(["tiny", "papers-optimiser"])
+    write_table("from-scratch-tiny", runs[is_tiny], ["case", "method"], quality[:2])
+    others = runs[~is_tiny & ~runs["case"].isin(figures_by_case)]
     write_table("from-scratch-others", others, ["case", "method"], ["wrong before", *quality])
 
 
