@@ -17,6 +17,8 @@ from benchmarks.harness import RESULTS, Table, argument_parser, origin, spread, 
 from fedsift.config.strategies import PUBLISHED_FEDCOVA
 
 RECORDS = RESULTS / "from-scratch.jsonl"
+# The tables join runs that were made with many options, so their captions name none.
+COMMAND = "python -m benchmarks from-scratch --data DIR"
 PAPERS_ACCURACY = 64.99  # of FedCova on the hardest cell, with ResNet-18 for 500 rounds
 
 SITES = {"sites.count": 20, "sites.partition": "bernoulli-dirichlet", "rounds": 30}
@@ -198,7 +200,7 @@ def main() -> None:
         )
         for seed, case, method in chosen
     )
-    record(runs, origin())
+    record(runs, origin() | {"command": COMMAND})
     write_tables()
     if arguments.plot:
         plot(arguments.plot)
