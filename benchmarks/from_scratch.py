@@ -173,10 +173,11 @@ def plot(out: Path) -> None:
         seeds = hardest[hardest["method"] == method]
         curve = [np.mean(seeds[f"{axis} by round"].tolist(), 0) for axis in ("minutes", "accuracy")]
         width = 3 if method == "fedcova-plus" else 1.2
-        axes.plot(*curve, linewidth=width, label=f"{method}, {accuracy:.1f}")
+        count = "one seed" if len(seeds) == 1 else f"{len(seeds)} seeds"
+        axes.plot(*curve, linewidth=width, label=f"{method}, {accuracy:.1f} ({count})")
     axes.axhline(PAPERS_ACCURACY, color="black", linestyle=":", label="FedCova's paper, 64.99")
     axes.set(xlabel="minutes on one core", ylabel="test accuracy, %", xlim=0, ylim=(20, 85))
-    axes.set_title("CIFAR-10 from scratch, at 20 non-IID sites with over 40% wrong labels")
+    figure.suptitle("CIFAR-10 from scratch, at 20 non-IID sites with over 40% wrong labels")
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside right center", frameon=False)
     figure.savefig(out, dpi=110)
