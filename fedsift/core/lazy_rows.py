@@ -15,9 +15,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedsift.core.arrays import MAX_FEATURE_BYTES
 from fedsift.core.errors import InputError
 
-MAX_FEATURE_BYTES = 4 * 2**30  # the most that may be read into one array
 HELD_BYTES = 2**29  # images up to this total size are read once, and held in memory
 
 Read = Callable[[NDArray[np.int64], np.random.Generator | None], NDArray[Any]]

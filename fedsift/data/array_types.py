@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsift.core.arrays import MAX_FEATURE_BYTES
 from fedsift.core.errors import InputError
-from fedsift.core.lazy_rows import MAX_FEATURE_BYTES
 
 Indices = NDArray[np.int64]
 """The positions of some rows, from 0."""

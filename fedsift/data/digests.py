@@ -10,7 +10,8 @@ import numpy as np
 from scipy import sparse
 
 from fedsift.config.schema import IN_MEMORY, DataSettings, as_tuple
-from fedsift.core.lazy_rows import MAX_FEATURE_BYTES, LazyRows
+from fedsift.core.arrays import MAX_FEATURE_BYTES
+from fedsift.core.lazy_rows import LazyRows
 from fedsift.data.paths import expand_paths
 from fedsift.data.site_data import SiteData
 

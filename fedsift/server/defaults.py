@@ -12,8 +12,8 @@ from fedsift.config.origins import Layer, Origin, merge_layers
 from fedsift.config.parse import fields, parse_layers
 from fedsift.config.registry import STRATEGIES, TRAINERS
 from fedsift.config.schema import Config
+from fedsift.core.arrays import MAX_FEATURE_BYTES
 from fedsift.core.errors import InputError, nearest, some
-from fedsift.core.lazy_rows import MAX_FEATURE_BYTES
 from fedsift.core.notes import add_note, add_notes
 from fedsift.core.stats import DatasetInfo
 from fedsift.models.device import has_bfloat16

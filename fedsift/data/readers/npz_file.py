@@ -15,9 +15,9 @@ from scipy import sparse
 
 from fedsift.config.graph_file import ADJACENCY, EDGES, LABELS
 from fedsift.config.schema import DataSettings
+from fedsift.core.arrays import MAX_FEATURE_BYTES
 from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, single_labels
-from fedsift.core.lazy_rows import MAX_FEATURE_BYTES
 from fedsift.core.notes import add_note, discard_notes
 from fedsift.data.array_types import Features
 from fedsift.data.dataset import LabelledRows
