@@ -22,6 +22,7 @@ from fedsift.runtime.workers.cluster import (
     gpu_share,
     open_ray,
     requested_workers,
+    room_limit,
     starts_private_ray,
     this_worker,
 )
@@ -33,7 +34,6 @@ from fedsift.sweeps.workers import Arguments, CellTask, Workers, longest_timeout
 
 _STORE_BYTES = 2**28  # Ray spills past it
 _CANCEL_SECONDS = 5
-_MIN_WAIT_SECONDS = 60  # for room, as `sites.timeout` may only define simulated stragglers
 
 
 @contextmanager
@@ -123,7 +123,7 @@ class _RayWorkers(Workers):
                 watch.poll()
             if streams or watches:
                 last_active = time.monotonic()
-            elif time.monotonic() - last_active > max(self._timeout, _MIN_WAIT_SECONDS):
+            elif time.monotonic() - last_active > room_limit(self._timeout):
                 raise RunError("Ray had no room for a cell within sites.timeout.")
 
     def cancel_unfinished(self) -> None:

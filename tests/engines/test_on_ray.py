@@ -118,6 +118,12 @@ def test_every_way_repeats_the_local_run_in_a_callers_ray(run, audits, ways, str
             assert audits(result).equals(audits(local))
 
 
+def test_a_short_timeout_leaves_workers_time_to_start(run):
+    settings = {"rounds": 1, "sites.count": 2, "data.limit": 100, "sites.timeout": 0.01}
+    result = run(settings, engine="ray", workers=1)
+    assert result["model_sha256"] == run(settings)["model_sha256"]
+
+
 def test_a_stopped_worker_is_replaced_in_a_run_and_in_a_sweep(run, tmp_path, monkeypatch, caplog):
     monkeypatch.setattr(stalls, "MIN_STALL_SECONDS", 0)
     trigger, caller = tmp_path / "stop the next worker", os.getpid()

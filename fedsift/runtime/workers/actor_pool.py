@@ -13,7 +13,7 @@ from typing import Any
 import ray
 
 from fedsift.core.errors import RunError
-from fedsift.runtime.workers.cluster import StallWatch, WorkerAddress
+from fedsift.runtime.workers.cluster import StallWatch, WorkerAddress, room_limit
 
 _MAX_ATTEMPTS = 4  # for one call, which may itself be what kills the actors
 _START_SECONDS = 20  # to wait from the first actor to the last; later ones join as they come
@@ -67,7 +67,8 @@ class ActorPool:
 
     def ready_slots(self) -> list[int]:
         """Return the slots whose actors have started. Wait if there is none."""
-        deadline = time.monotonic() + self._timeout
+        limit = room_limit(self._timeout)
+        deadline = time.monotonic() + limit
         # Failures count by slot, because one lost machine fails many slots at once.
         failures = [0] * len(self._actors)
         while self._starting:
@@ -75,9 +76,9 @@ class ActorPool:
             if len(self._starting) < len(self._actors):
                 break
             if self._addresses:  # there is room, and loading the rows may take a while
-                deadline = time.monotonic() + self._timeout
+                deadline = time.monotonic() + limit
             elif time.monotonic() > deadline:
-                raise RunError(f"Ray had no room for a worker within {self._timeout:g} seconds.")
+                raise RunError(f"Ray had no room for a worker within {limit:g} seconds.")
             ray.wait(list(self._starting), timeout=1)
         starting_slots = set(self._starting.values())
         return [slot for slot in range(len(self._actors)) if slot not in starting_slots]

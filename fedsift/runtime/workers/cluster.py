@@ -21,6 +21,7 @@ from fedsift.runtime.workers.stalls import kill_if_stalled, stall_limit
 NO_GPU = "device=cuda, but the Ray cluster has no GPU. Add a node with one, or use device=cpu."
 
 _CONNECT_SECONDS = 10
+_MIN_WAIT_SECONDS = 60
 
 log = logging.getLogger(__name__)
 
@@ -40,6 +41,15 @@ def starts_private_ray(address: str | None) -> bool:
 def requested_workers(workers: int | None, gpus: float, cpus: float) -> int:
     """Return the setting ``workers``, or by default one worker for each GPU, or else each core."""
     return workers or int(gpus) or int(cpus) or 1
+
+
+def room_limit(timeout: float) -> float:
+    """Return how many seconds Ray may take to provide a worker, given ``sites.timeout``.
+
+    A short timeout may only define simulated stragglers, and a busy machine needs longer than that
+    to start a worker.
+    """
+    return max(timeout, _MIN_WAIT_SECONDS)
 
 
 def gpu_share(workers: int, gpus: float) -> float:
