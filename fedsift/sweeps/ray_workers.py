@@ -22,7 +22,7 @@ from fedsift.runtime.workers.cluster import (
     gpu_share,
     open_ray,
     requested_workers,
-    room_limit,
+    seconds_to_get_worker,
     starts_private_ray,
     this_worker,
 )
@@ -123,7 +123,7 @@ class _RayWorkers(Workers):
                 watch.poll()
             if streams or watches:
                 last_active = time.monotonic()
-            elif time.monotonic() - last_active > room_limit(self._timeout):
+            elif time.monotonic() - last_active > seconds_to_get_worker(self._timeout):
                 raise RunError("Ray had no room for a cell within sites.timeout.")
 
     def cancel_unfinished(self) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import ray
 
 from fedsift.core.errors import RunError
-from fedsift.runtime.workers.cluster import StallWatch, WorkerAddress, room_limit
+from fedsift.runtime.workers.cluster import StallWatch, WorkerAddress, seconds_to_get_worker
 
 _MAX_ATTEMPTS = 4  # for one call, which may itself be what kills the actors
 _START_SECONDS = 20  # to wait from the first actor to the last; later ones join as they come
@@ -38,7 +38,7 @@ class ActorPool:
             are called once, in that order. ``start`` may return a warning.
         supply: Takes the id of an actor's node, and returns the argument of ``start``.
         count: The number of slots.
-        timeout: ``sites.timeout``, which bounds both a stall and the wait for room.
+        timeout: ``sites.timeout``, for `StallWatch` and `seconds_to_get_worker`.
     """
 
     def __init__(
@@ -66,8 +66,12 @@ class ActorPool:
             self.ready_slots()
 
     def ready_slots(self) -> list[int]:
-        """Return the slots whose actors have started. Wait if there is none."""
-        limit = room_limit(self._timeout)
+        """Return the slots whose actors have started. Wait if there is none.
+
+        Raises:
+            RunError: If Ray places no actor on a node in time.
+        """
+        limit = seconds_to_get_worker(self._timeout)
         deadline = time.monotonic() + limit
         # Failures count by slot, because one lost machine fails many slots at once.
         failures = [0] * len(self._actors)
@@ -75,7 +79,7 @@ class ActorPool:
             self._poll_starts(failures)
             if len(self._starting) < len(self._actors):
                 break
-            if self._addresses:  # there is room, and loading the rows may take a while
+            if self._addresses:  # an actor has a node, and may need long to load its rows
                 deadline = time.monotonic() + limit
             elif time.monotonic() > deadline:
                 raise RunError(f"Ray had no room for a worker within {limit:g} seconds.")

@@ -43,11 +43,11 @@ def requested_workers(workers: int | None, gpus: float, cpus: float) -> int:
     return workers or int(gpus) or int(cpus) or 1
 
 
-def room_limit(timeout: float) -> float:
+def seconds_to_get_worker(timeout: float) -> float:
     """Return how many seconds Ray may take to provide a worker, given ``sites.timeout``.
 
-    A short timeout may only define simulated stragglers, and a busy machine needs longer than that
-    to start a worker.
+    That is at least a minute. Users set a short timeout to simulate stragglers, and a busy machine
+    cannot start a worker that fast.
     """
     return max(timeout, _MIN_WAIT_SECONDS)
 
