@@ -17,8 +17,8 @@ from benchmarks.harness import RESULTS, Table, argument_parser, origin, spread, 
 from fedsift.config.strategies import PUBLISHED_FEDCOVA
 
 RECORDS = RESULTS / "from-scratch.jsonl"
-# The tables join runs that were made with many options, so their captions name none.
-COMMAND = "python -m benchmarks from-scratch --data DIR"
+# For the captions. Each row of a table gives its own case, method and number of seeds.
+COMMAND = "python -m benchmarks from-scratch --data DIR --cases CASE --methods METHOD --seeds N"
 PAPERS_ACCURACY = 64.99  # of FedCova on the hardest cell, with ResNet-18 for 500 rounds
 
 SITES = {"sites.count": 20, "sites.partition": "bernoulli-dirichlet", "rounds": 30}
@@ -117,10 +117,12 @@ def recorded() -> pd.DataFrame:
     return pd.read_json(RECORDS, lines=True, dtype={"commit": str})
 
 
-def record(runs: Path, measured: dict[str, str]) -> None:
+def record(runs: Path) -> None:
     """Record the finished runs, each in place of an earlier one of its case, method and seed."""
     folders = [path.parent for path in runs.glob("*/*/*/result.json")]
-    finished = pd.DataFrame(figures_of(folder) | measured for folder in folders)
+    commit_and_processor = origin()
+    del commit_and_processor["command"]  # earlier commands made some of these runs
+    finished = pd.DataFrame(figures_of(folder) | commit_and_processor for folder in folders)
     keys = ["case", "method", "seed"]
     records = pd.concat([recorded(), finished]).drop_duplicates(keys, keep="last")
     records.sort_values(keys).to_json(RECORDS, orient="records", lines=True, double_precision=4)
@@ -138,7 +140,7 @@ def write_table(name: str, runs: pd.DataFrame, titles: list[str], figures: list[
     best_first = runs.sort_values(["case", "accuracy"], ascending=[True, False])
     for title, seeds in best_first.groupby(titles, sort=False):
         cells = [spread(seeds[figure], 3 if figure == "AUROC" else 1) for figure in figures]
-        measured = seeds.iloc[0][["command", "commit", "processor"]].to_dict()
+        measured = {"command": COMMAND, **seeds.iloc[0][["commit", "processor"]]}
         table.add(*(f"`{word}`" for word in title), str(len(seeds)), *cells, measured=measured)
 
 
@@ -160,7 +162,7 @@ def write_tables() -> None:
 
 
 def plot(out: Path) -> None:
-    """Draw each method's mean over its seeds, on the hardest cell."""
+    """Draw each method's mean accuracy against minutes in the case `hardest`, without ablations."""
     from matplotlib import pyplot as plt
 
     hardest = recorded().query("case == 'hardest' and not method.str.startswith('no-')")
@@ -184,11 +186,11 @@ def plot(out: Path) -> None:
 
 
 def main() -> None:
-    """Make the runs that the options name, and write the tables and the plot of all runs."""
+    """Make the runs that the options name, and write the tables and the plot again."""
     parser = argument_parser(__doc__, data="cifar10n/ and faces/", seeds=3)
     parser.add_argument("--cases", nargs="+", choices=cases(Path()), default=["hardest"])
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=["fedcova-plus", "fedavg"])
-    parser.add_argument("--jobs", type=int, default=-1, help="runs at once; one for each core")
+    parser.add_argument("--jobs", type=int, default=-1, help="runs at once (one for each core)")
     parser.add_argument("--plot", type=Path, help="a file for the plot of the hardest case")
     arguments = parser.parse_args()
 
@@ -201,7 +203,7 @@ def main() -> None:
         )
         for seed, case, method in chosen
     )
-    record(runs, origin() | {"command": COMMAND})
+    record(runs)
     write_tables()
     if arguments.plot:
         plot(arguments.plot)
