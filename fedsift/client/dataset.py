@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedsift.config.schema import Config
+from fedsift.core.arrays import Indices
 from fedsift.data import pipeline
-from fedsift.data.array_types import Indices
 from fedsift.data.columns.encoders import Encoder, MatrixEncoder
 from fedsift.data.dataset import DataSchema, Dataset, LabelledRows, TableSource
 from fedsift.data.readers.python_objects import Frames

@@ -1,4 +1,4 @@
-"""The names of the kinds of array that describe rows, and the room that features may take."""
+"""The arrays that hold what was read from a user's rows. `core.arrays` has the general types."""
 
 from typing import Any
 
@@ -6,13 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsift.core.arrays import MAX_FEATURE_BYTES
+from fedsift.core.arrays import Indices as Indices
+from fedsift.core.arrays import Mask as Mask
 from fedsift.core.errors import InputError
-
-Indices = NDArray[np.int64]
-"""The positions of some rows, from 0."""
-
-Mask = NDArray[np.bool_]
-"""True for each row or cell that is selected."""
 
 Names = NDArray[np.object_]
 """A string for each row, such as the name of its site or its file."""

@@ -18,7 +18,8 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from fedsift.data.array_types import Mask, Values
+from fedsift.core.arrays import Mask
+from fedsift.data.array_types import Values
 
 BAR = "|"
 """Stands between the items of a list in a cell, such as a set of candidates."""

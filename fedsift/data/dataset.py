@@ -12,10 +12,11 @@ import numpy as np
 import pandas as pd
 from pydantic import BaseModel, ConfigDict
 
+from fedsift.core.arrays import Indices, Mask
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, single_labels
 from fedsift.core.site import Groups
-from fedsift.data.array_types import Features, Indices, Mask, Names, Values
+from fedsift.data.array_types import Features, Names, Values
 from fedsift.data.columns.encoders import Encoder
 from fedsift.data.graph import Adjacency
 from fedsift.data.sheet import Sheet

@@ -15,9 +15,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from fedsift.core.arrays import Indices
 from fedsift.core.errors import InputError
 from fedsift.core.reuse import reused
-from fedsift.data.array_types import Indices, Names
+from fedsift.data.array_types import Names
 from fedsift.data.cells import as_names, folded, tidy
 from fedsift.data.dataset import TableSource
 from fedsift.data.tables import Table

@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
+from fedsift.core.arrays import Mask
 from fedsift.core.errors import InputError, nearest, some
 from fedsift.core.evidence import Evidence
-from fedsift.data.array_types import Features, Mask, allocate
+from fedsift.data.array_types import Features, allocate
 from fedsift.data.dataset import Split
 from fedsift.data.labels.coding import MAX_CLASSES
 

@@ -26,12 +26,13 @@ from pathlib import Path
 import numpy as np
 
 from fedsift.config.schema import GRAPH_IN_MEMORY, IN_MEMORY, Config, DataSettings, as_tuple
+from fedsift.core.arrays import Indices
 from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, from_labels, is_informative
 from fedsift.core.lazy_rows import LazyRows
 from fedsift.core.notes import add_note, add_notes
 from fedsift.data import splits
-from fedsift.data.array_types import Features, Indices
+from fedsift.data.array_types import Features
 from fedsift.data.built_in.catalogue import DATA_SETS, load_built_in
 from fedsift.data.columns.comparison import new_row_notes
 from fedsift.data.columns.encoders import (

@@ -11,7 +11,7 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from fedsift.data.array_types import Indices, Mask
+from fedsift.core.arrays import Indices, Mask
 from fedsift.data.cells import BAR, tidy
 from fedsift.data.column_types import column_types
 from fedsift.data.images.decoding import Picture

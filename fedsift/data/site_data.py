@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedsift.core.arrays import Indices, Mask
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import Evidence, class_counts, is_ambiguous, is_informative
 from fedsift.core.site import Groups, SiteGraph
 from fedsift.core.stats import SiteStats
-from fedsift.data.array_types import Features, Indices, Mask, Names
+from fedsift.data.array_types import Features, Names
 from fedsift.data.graph import is_featureless
 from fedsift.data.sheet import Sheet
 

@@ -7,12 +7,13 @@ import pandas as pd
 from scipy.sparse.csgraph import connected_components
 
 from fedsift.config.schema import Config, DataSettings
+from fedsift.core.arrays import Indices, Mask
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL, Labels
 from fedsift.core.notes import add_note
 from fedsift.core.seeds import generator
 from fedsift.core.site import Groups
-from fedsift.data.array_types import Indices, Mask, Names
+from fedsift.data.array_types import Names
 from fedsift.data.cells import as_names
 from fedsift.data.columns.leakage import is_called_identifier
 from fedsift.data.dataset import LabelledRows, Split, TableSource

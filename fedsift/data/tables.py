@@ -13,8 +13,9 @@ import pandas as pd
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from fedsift.core.arrays import Indices, Mask
 from fedsift.core.errors import InputError, nearest
-from fedsift.data.array_types import Indices, Mask, Names, Values
+from fedsift.data.array_types import Names, Values
 from fedsift.data.cells import (
     as_numbers,
     as_written,

@@ -18,11 +18,10 @@ from sklearn.utils.validation import (
 )
 
 from fedsift.config.schema import DataSettings
-from fedsift.core.arrays import Array
+from fedsift.core.arrays import Array, Mask
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, from_labels, is_informative
 from fedsift.core.notes import collect_notes, discard_notes
-from fedsift.data.array_types import Mask
 from fedsift.estimators.targets import (
     as_targets,
     candidate_sets,

@@ -8,11 +8,10 @@ from pandas.api.extensions import ExtensionDtype
 from scipy import sparse
 
 from fedsift.config.schema import DataSettings
-from fedsift.core.arrays import Array
+from fedsift.core.arrays import Array, Mask
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import Evidence
 from fedsift.core.notes import add_notes
-from fedsift.data.array_types import Mask
 from fedsift.data.cells import as_written
 from fedsift.data.labels.classes import looks_like_a_quantity, quantity_error
 from fedsift.data.labels.label_marks import is_mark, marks_note, negative_marks

@@ -12,11 +12,11 @@ from scipy.special import bdtr
 
 from fedsift.auditing.stages import thresholds
 from fedsift.auditing.stages.assessment import Assessment
-from fedsift.auditing.stages.bounds import Mask, NoiseBound
+from fedsift.auditing.stages.bounds import NoiseBound
 from fedsift.auditing.stages.feedback import Correction, JudgedRows
 from fedsift.auditing.stages.judged_site import JudgedSite
 from fedsift.auditing.stages.sampling import Estimate
-from fedsift.core.arrays import Array
+from fedsift.core.arrays import Array, Mask
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, single_labels
 

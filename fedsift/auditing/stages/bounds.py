@@ -29,10 +29,10 @@ from dataclasses import dataclass
 from statistics import NormalDist
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fedsift.auditing.stages import thresholds
 from fedsift.core.arrays import Array
+from fedsift.core.arrays import Mask as Mask
 from fedsift.core.evidence import Labels
 
 LEVELS = 8
@@ -46,8 +46,6 @@ _FAR_SHARE = 0.75
 
 _MIN_PREDICTIONS_PER_LABEL = 0.125  # for a class to count as recognised
 _THINNING_STEPS = 4
-
-Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from fedsift.auditing.stages.bounds import Mask
-from fedsift.core.arrays import Array
+from fedsift.core.arrays import Array, Mask
 from fedsift.core.evidence import NO_LABEL, Labels
 from fedsift.core.site import Groups
 

@@ -19,11 +19,10 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 from scipy.linalg import eigh
 
 from fedsift.auditing.stages.thresholds import MIN_LOG_LIKELIHOOD_GAIN
-from fedsift.core.arrays import Array
+from fedsift.core.arrays import Array, Indices
 from fedsift.methods.ridge import RidgeSolver
 
 PENALTIES = 10 ** np.arange(-2.5, 3.6, 0.5)  # those that cross-validation chooses among
@@ -37,8 +36,7 @@ _MAX_HAT_VALUES = 2**24  # rows × the size of a block
 _BLOCK_SIZE_RANGE = (16, 1024)  # within which that sets the maximum size of a block
 _BATCH_ROWS = 2048
 
-RowIndices = NDArray[np.int64]
-Blocks = Sequence[RowIndices]
+Blocks = Sequence[Indices]
 """Rows that are left out together. For each size s > 1, a g × s array has its g groups' rows."""
 
 
@@ -149,7 +147,7 @@ def signal_gain(error_before: float, error_after: float, rows: float) -> float:
     return error_reduction / max(1 - error_before, by_chance)
 
 
-def group_blocks(groups: RowIndices) -> Blocks:
+def group_blocks(groups: Indices) -> Blocks:
     """Return the `Blocks` of n rows, given each one's group. A very large group is cut in parts."""
     order = groups.argsort(kind="stable")
     sorted_groups = groups[order]
@@ -165,9 +163,7 @@ def group_blocks(groups: RowIndices) -> Blocks:
     return blocks
 
 
-def append_hat_blocks(
-    leverages: Array, blocks: Blocks, hat: Callable[[RowIndices], Array]
-) -> Array:
+def append_hat_blocks(leverages: Array, blocks: Blocks, hat: Callable[[Indices], Array]) -> Array:
     """Return one flat array, with the leverages and then each group's block of H.
 
     Args:
@@ -219,7 +215,7 @@ def fit_ridge(
         weights = features.T @ ridge.solve(targets).astype(features.dtype)
         whitened = np.sqrt(penalty) * ridge.root
 
-        def hat(groups: RowIndices) -> Array:
+        def hat(groups: Indices) -> Array:
             return np.asarray(np.eye(groups.shape[1]) - whitened[groups] @ whitened[groups].mT)
 
         diagonal = 1 - np.square(whitened).sum(1)
@@ -228,7 +224,7 @@ def fit_ridge(
         weights = ridge.solve(features.T @ targets)
         whitened = features @ ridge.root
 
-        def hat(groups: RowIndices) -> Array:
+        def hat(groups: Indices) -> Array:
             return np.asarray(whitened[groups] @ whitened[groups].mT)
 
         diagonal = np.square(whitened).sum(1)

@@ -22,8 +22,8 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsift.auditing.stages.bounds import Mask, NoiseBound
-from fedsift.core.arrays import Array
+from fedsift.auditing.stages.bounds import NoiseBound
+from fedsift.core.arrays import Array, Mask
 
 MIN_SAMPLE_SIZE = 10  # the decisions, in the queue's order, that an interval needs
 NEXT_DECISIONS = 50  # reports predict how many wrong labels so many more decisions would find

@@ -18,13 +18,11 @@ from scipy import sparse
 from threadpoolctl import threadpool_limits
 from torch import Tensor, nn
 
-from fedsift.auditing.stages.bounds import Mask
-from fedsift.auditing.stages.leave_one_out import RowIndices
 from fedsift.auditing.tasks.inputs import judged_inputs
 from fedsift.auditing.tasks.site_regression import group_ids
 from fedsift.client.context import AuditContext, TaskContext
 from fedsift.client.shared_model import SharedModel
-from fedsift.core.arrays import Array, FloatArray
+from fedsift.core.arrays import Array, FloatArray, Indices, Mask
 from fedsift.core.evidence import NO_LABEL, Labels
 from fedsift.core.lazy_rows import as_rows
 from fedsift.core.site import Site
@@ -174,7 +172,7 @@ def best_alone(
         return name, fit_and_predict(best, np.ones(len(labels), bool), test_rows)
 
 
-def _local_probabilities(site: Site, rows: RowIndices, training_count: int) -> tuple[str, Array]:
+def _local_probabilities(site: Site, rows: Indices, training_count: int) -> tuple[str, Array]:
     """Apply `best_alone` to these rows. The rows from ``training_count`` on are its test rows."""
     inputs = judged_inputs(site)
     if site.features.ndim > 2:  # the judge's features of pixels have no common scale

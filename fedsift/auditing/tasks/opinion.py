@@ -13,7 +13,6 @@ from scipy.special import softmax
 from fedsift.auditing.stages import calibration, noise
 from fedsift.auditing.stages.assessment import Assessment, smoothed_shares
 from fedsift.auditing.stages.beliefs import Beliefs
-from fedsift.auditing.stages.bounds import Mask
 from fedsift.auditing.stages.copies import conflicting_copies
 from fedsift.auditing.stages.features import FeaturePlan
 from fedsift.auditing.stages.feedback import LocalTeachers, fit_correction
@@ -33,7 +32,7 @@ from fedsift.auditing.tasks.site_regression import FITTED
 from fedsift.auditing.tasks.teaching import judged_rows, teaching_mask
 from fedsift.client.context import AuditContext
 from fedsift.client.shared_model import SharedModel
-from fedsift.core.arrays import Array
+from fedsift.core.arrays import Array, Mask
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL, Evidence, single_labels
 

@@ -13,13 +13,12 @@ import torch
 from torch import Tensor
 
 from fedsift.auditing.stages.assessment import smoothed_shares
-from fedsift.auditing.stages.bounds import Mask
 from fedsift.auditing.stages.judged_site import JudgedSite
 from fedsift.auditing.stages.scores import Scores
 from fedsift.auditing.tasks.site_regression import FITTED, Setup
 from fedsift.client.context import AuditContext
 from fedsift.client.shared_model import SharedModel
-from fedsift.core.arrays import Array
+from fedsift.core.arrays import Array, Mask
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.lazy_rows import Rows, as_rows
 from fedsift.core.site import Site

@@ -22,10 +22,10 @@ import torch
 
 from fedsift.auditing.stages import leave_one_out
 from fedsift.auditing.stages.features import MAX_COLUMNS, Expansion, FeaturePlan, max_waves
-from fedsift.auditing.stages.leave_one_out import Blocks, RowIndices, group_blocks, leave_rows_out
+from fedsift.auditing.stages.leave_one_out import Blocks, group_blocks, leave_rows_out
 from fedsift.auditing.tasks.inputs import judged_inputs
 from fedsift.client.context import AuditContext
-from fedsift.core.arrays import Array
+from fedsift.core.arrays import Array, Indices
 from fedsift.core.evidence import NO_LABEL, Labels
 from fedsift.core.seeds import generator
 from fedsift.core.site import Site
@@ -76,7 +76,7 @@ class Setup:
     all_rows: bool
 
 
-def summed_rows(context: AuditContext, all_rows: bool) -> RowIndices:
+def summed_rows(context: AuditContext, all_rows: bool) -> Indices:
     """Return the indices of the rows that enter the regressions.
 
     Those have a single label, are no copy of another row, and are of a class that has enough rows
@@ -90,7 +90,7 @@ def summed_rows(context: AuditContext, all_rows: bool) -> RowIndices:
     return np.flatnonzero(is_common[labels] & is_labelled)
 
 
-def group_ids(site: Site, rows: RowIndices) -> RowIndices:
+def group_ids(site: Site, rows: Indices) -> Indices:
     """Return a number for each of these rows' groups. Without groups, each row is its own."""
     return site.groups.firsts[rows] if site.groups else rows
 
@@ -169,7 +169,7 @@ class SiteRegression:
         for features, block in self._feature_blocks(self.plan.narrow, self.rows):
             diagonal[block] = ridge.leverages(features)
 
-        def hat_blocks(groups: RowIndices) -> Array:
+        def hat_blocks(groups: Indices) -> Array:
             whitened = self.plan.narrow(self.inputs[groups.ravel()]) @ ridge.root
             whitened = whitened.reshape(*groups.shape, ridge.root.shape[1])
             return np.asarray(whitened @ whitened.mT)
@@ -292,8 +292,8 @@ class SiteRegression:
         return np.vstack([features @ weights for features, _ in blocks])
 
     def _feature_blocks(
-        self, expansion: Expansion, rows: RowIndices
-    ) -> Iterator[tuple[Array, RowIndices]]:
+        self, expansion: Expansion, rows: Indices
+    ) -> Iterator[tuple[Array, Indices]]:
         """Yield Φ for a block of these rows at a time, with the block's indices."""
         for block in np.array_split(rows, len(rows) // _BLOCK_ROWS + 1):
             yield expansion(self.inputs[block]), block

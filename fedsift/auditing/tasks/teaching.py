@@ -12,7 +12,6 @@ import numpy as np
 from typing_extensions import override
 
 from fedsift.auditing.stages import feedback
-from fedsift.auditing.stages.bounds import Mask
 from fedsift.auditing.stages.feedback import (
     RELABEL_CONFIDENCES,
     STEP_SIZES,
@@ -25,7 +24,7 @@ from fedsift.auditing.tasks.judge import Judge, with_arrays
 from fedsift.auditing.tasks.scores import judged_by_regression
 from fedsift.auditing.tasks.site_regression import FITTED
 from fedsift.client.context import AuditContext
-from fedsift.core.arrays import Array
+from fedsift.core.arrays import Array, Mask
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL
 from fedsift.core.federation import Federation

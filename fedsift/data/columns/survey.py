@@ -10,9 +10,10 @@ import pandas as pd
 import torch
 from numpy.typing import NDArray
 
+from fedsift.core.arrays import Indices
 from fedsift.core.evidence import NO_LABEL, Labels
 from fedsift.core.wide_sum import DIGITS, to_digits
-from fedsift.data.array_types import Indices, Values
+from fedsift.data.array_types import Values
 from fedsift.data.cells import as_categories, folded
 from fedsift.data.columns import summaries
 from fedsift.data.columns.dates import as_days, day_order, is_order_open, look_like_dates

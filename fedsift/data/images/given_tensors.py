@@ -11,12 +11,11 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsift.core.arrays import Array
 from fedsift.core.errors import InputError
 from fedsift.data.images.transforms import seeded_reading
 
 GIVEN = "fedsift tensors"  # the key of a frame's `GivenTensors` in its ``attrs``
-
-Array = NDArray[Any]
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,9 +9,9 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from fedsift.config.schema import DataSettings
+from fedsift.core.arrays import Mask
 from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import Evidence
-from fedsift.data.array_types import Mask
 from fedsift.data.cells import BAR, as_numbers, as_written, folded
 from fedsift.data.labels.coding import is_negative_code, label_key
 from fedsift.data.labels.label_lists import unpacked_cells, unpacked_texts

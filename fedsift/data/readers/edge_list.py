@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from fedsift.core.arrays import Indices
 from fedsift.core.errors import InputError
 from fedsift.core.notes import add_note, discard_notes
-from fedsift.data.array_types import Indices, Values
+from fedsift.data.array_types import Values
 from fedsift.data.cells import as_numbers, tidy
 from fedsift.data.graph import Adjacency, undirected
 from fedsift.data.readers.array_table import read_npy

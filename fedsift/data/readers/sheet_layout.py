@@ -9,9 +9,9 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
+from fedsift.core.arrays import Mask
 from fedsift.core.errors import some
 from fedsift.core.notes import add_note, add_notes
-from fedsift.data.array_types import Mask
 from fedsift.data.cells import as_names, folded, has_decimal_commas, tidy
 
 Grid = NDArray[np.object_]

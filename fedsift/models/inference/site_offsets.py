@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 import pandas as pd
 
+from fedsift.core.arrays import Indices
 from fedsift.core.errors import some
 from fedsift.core.notes import add_note
-from fedsift.data.array_types import Indices, Names, Values
+from fedsift.data.array_types import Names, Values
 from fedsift.data.cells import folded, tidy
 from fedsift.data.paths import site_names
 from fedsift.data.tables import Part, Table, name_cells

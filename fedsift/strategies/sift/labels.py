@@ -24,7 +24,6 @@ import torch
 
 from fedsift.auditing.stages import noise
 from fedsift.auditing.stages.beliefs import unverifiable
-from fedsift.auditing.stages.bounds import Mask
 from fedsift.auditing.stages.calibration import site_offsets
 from fedsift.auditing.stages.judged_site import Probabilities
 from fedsift.auditing.tasks.audit import LABEL_LIKELIHOODS
@@ -34,7 +33,7 @@ from fedsift.auditing.tasks.site_regression import FITTED, SiteRegression
 from fedsift.auditing.tasks.teaching import rows_with_decisions
 from fedsift.client.context import AuditContext
 from fedsift.client.trainers.losses import CrossEntropy
-from fedsift.core.arrays import Array
+from fedsift.core.arrays import Array, Mask
 from fedsift.core.evidence import NO_LABEL, is_informative, memberships
 from fedsift.core.result_fields import Shape
 from fedsift.core.seeds import generator

@@ -11,12 +11,11 @@ from typing import Annotated, Self
 import numpy as np
 import torch
 
-from fedsift.auditing.stages.bounds import Mask
 from fedsift.auditing.stages.calibration import TEMPERATURES, best_temperature, temperature_losses
 from fedsift.auditing.tasks.judge import KernelJudge, with_arrays
 from fedsift.client.context import TaskContext
 from fedsift.client.shared_model import SharedModel
-from fedsift.core.arrays import Array
+from fedsift.core.arrays import Array, Mask
 from fedsift.core.evidence import NO_LABEL, class_counts
 from fedsift.core.federation import Federation
 from fedsift.core.result_fields import NON_NEGATIVE, Shape
