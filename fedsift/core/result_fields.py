@@ -116,6 +116,18 @@ def sign_fault(tensor: Tensor, rows: float) -> str | None:
     return "is negative" if (tensor < 0).any() else None
 
 
+def class_counts_fault(counts: Tensor, rows: float) -> str | None:
+    """Report C weighted counts by class that a site's rows cannot give. See `Check.fault`."""
+    if (counts < 0).any() or counts.sum() > rows + rounding_slack(counts):
+        return "has a negative count, or more rows than the site"
+    return None
+
+
+def rounding_slack(counts: Tensor) -> Tensor:
+    """Return by how much rounding may raise a sum over the rows that these C counts cover."""
+    return ROUNDING * (counts.sum() + 100)
+
+
 def semidefinite_fault(matrices: Tensor, rows: float) -> str | None:
     """Report … × d × d matrices that cannot be sums of outer products. See `Check.fault`.
 

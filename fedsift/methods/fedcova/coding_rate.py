@@ -5,8 +5,8 @@ Z is a batch of m × d features of unit length, and Z_j its m_j rows of class j.
     Σ_j (m_j / 2m) logdet(Z_jᵀZ_j / m_j + tI + P_j)  −  ½ logdet(ZᵀZ / m + tI + Σ_j P_j)
 
 The first part packs each class into few directions; the second spreads the classes apart.
-The ridge t, the argument ``tolerance``, is ``strategy.tolerance`` divided by d. The anchor P_j is
-``strategy.anchor`` times G_j, the server's moving average of the class's covariance.
+The ridge t is ``strategy.tolerance`` divided by d. The anchor P_j is ``strategy.anchor`` times G_j,
+the server's moving average of the class's covariance.
 
 Every term has the form logdet(B + RᵀR), where the base B = tI + P is fixed for a round, and R is
 some rows of Z divided by the root of their number. Its gradient has a closed form, and with fewer
@@ -34,13 +34,13 @@ class CodingRateLoss:
 
     Args:
         anchors: C × d × d, the P_j.
-        tolerance: t.
+        ridge: t.
     """
 
-    def __init__(self, anchors: Tensor, tolerance: float) -> None:
+    def __init__(self, anchors: Tensor, ridge: float) -> None:
         identity = torch.eye(anchors.shape[-1], device=anchors.device)
         batch_anchor = anchors.sum(0, keepdim=True)
-        self._bases = torch.cat([anchors, batch_anchor]) + tolerance * identity
+        self._bases = torch.cat([anchors, batch_anchor]) + ridge * identity
         self._base_logdets, inverses = _logdet_and_inverse(self._bases)
         self._base_inverses = inverses.contiguous()
 

@@ -6,8 +6,8 @@ With z a row's d features, and q_j its weight on class j (1 for its label, and o
     covariance   Σ_j = Σ q_j zzᵀ / n_j        which is not centred
 
 The server's Σ_j is the count-weighted mean of the sites' Σ_j^k. Sites send the numerators and the
-counts (`Moments`), so that mean is a plain sum. The ridge t, the argument ``tolerance``, is
-``strategy.tolerance`` divided by d. A row's score for class j is
+counts (`Moments`), so that mean is a plain sum. The ridge t is ``strategy.tolerance`` divided by d.
+A row's score for class j is
 
     subspace     −(zᵀ(Σ_j + tI)^(−α) z)^(1/α)                            the paper's rule, α = 2
     gaussian     log prior_j − ½ logdet(Σ_j + tI) − ½ zᵀ(Σ_j + tI)⁻¹ z   the rule it generalises
@@ -196,16 +196,23 @@ class CovarianceClassifier(nn.Module):
 
     @classmethod
     def fit(
-        cls, moments: Moments, tolerance: float, rule: Rule = "subspace", alpha: float = 2.0
+        cls, moments: Moments, ridge: float, rule: Rule = "subspace", alpha: float = 2.0
     ) -> Self:
-        """Build the classifier. Classes are centred on their means if ``moments`` has sums."""
+        """Build the classifier.
+
+        Args:
+            moments: The sums by class. If they include Σ z, each class is centred on its mean.
+            ridge: t.
+            rule: Which of the module's two scores to use.
+            alpha: α, for the subspace rule.
+        """
         class_count, dim = moments.scatters.shape[:2]
         classifier = cls(class_count, dim)
         counts, means, covariances = moments.centred()
         classifier.centres.copy_(means)
 
         variances, directions = torch.linalg.eigh(covariances)
-        variances = variances.clamp(min=0) + tolerance  # the eigenvalues of Σ_j + tI
+        variances = variances.clamp(min=0) + ridge  # the eigenvalues of Σ_j + tI
         if rule == "subspace":
             classifier.whiteners.copy_(directions * variances[:, None] ** (-alpha / 2))
             classifier.power.fill_(1 / alpha)
@@ -237,18 +244,19 @@ class CovarianceClassifier(nn.Module):
 
 
 def class_scores(
-    features: Tensor, moments: Moments, tolerance: float, rule: Rule, alpha: float
+    features: Tensor, moments: Moments, ridge: float, rule: Rule, alpha: float
 ) -> Tensor:
     """Return a `CovarianceClassifier`'s n × C scores, where the classifier is needed only once.
 
     The Gaussian rule and α = 2 need only (Σ_j + tI)⁻¹, and no eigenvectors. Cholesky's factors give
-    that in a twentieth of the time.
+    that in a twentieth of the time. ``features`` are n × d, and the other arguments are those of
+    `CovarianceClassifier.fit`.
     """
     counts, means, covariances = moments.centred()
-    covariances.diagonal(dim1=1, dim2=2).add_(tolerance)
+    covariances.diagonal(dim1=1, dim2=2).add_(ridge)
     factors, failures = torch.linalg.cholesky_ex(covariances)  # privacy's noise can make it fail
     if failures.any() or (rule == "subspace" and alpha != 2):
-        classifier = CovarianceClassifier.fit(moments, tolerance, rule, alpha)
+        classifier = CovarianceClassifier.fit(moments, ridge, rule, alpha)
         scores: Tensor = classifier(features)
         return scores
 

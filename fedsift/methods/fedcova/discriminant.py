@@ -76,26 +76,26 @@ class PooledMoments:
         within = (self.scatter - self.sums.T @ self.means()) / rows
         # The floor is above float32's rounding of the sums, which rows that are all alike leave.
         floor = _RELATIVE_ROUNDING * self.scatter.trace() / rows + torch.finfo(torch.float32).tiny
-        spread = within.trace().clamp(min=0) / rows + floor
-        return within + spread * torch.eye(dim, dtype=within.dtype)
+        ridge = within.trace().clamp(min=0) / rows + floor
+        return within + ridge * torch.eye(dim, dtype=within.dtype)
 
 
 def discriminant(
-    moments: PooledMoments, spare: PooledMoments, shares: Tensor | None = None
+    moments: PooledMoments, fallback: PooledMoments, shares: Tensor | None = None
 ) -> tuple[Tensor, Tensor]:
     """Return the classifier as a linear layer: C × d weights and C biases, in double precision.
 
     Args:
         moments: The sums over the rows that describe the classes.
-        spare: The sums to fall back on, for a class of which ``moments`` has no row.
+        fallback: The sums to use for a class of which ``moments`` has no row.
         shares: The C class priors π. By default, the classes' shares of the counts.
 
     A class of which neither has a row gets the bias `IMPOSSIBLE_SCORE`.
     """
     is_known = moments.counts > EMPTY_COUNT
-    counts = moments.counts.where(is_known, spare.counts)
-    means = moments.means().where(is_known[:, None], spare.means())
-    covariance = moments.covariance() if is_known.any() else spare.covariance()
+    counts = moments.counts.where(is_known, fallback.counts)
+    means = moments.means().where(is_known[:, None], fallback.means())
+    covariance = moments.covariance() if is_known.any() else fallback.covariance()
     total_count = counts.sum().clamp(min=EMPTY_COUNT)
 
     # Any common origin gives the same probabilities. This one keeps the numbers small.
@@ -108,10 +108,10 @@ def discriminant(
 
 
 def discriminant_scores(
-    features: Tensor, moments: PooledMoments, spare: PooledMoments, shares: Tensor | None = None
+    features: Tensor, moments: PooledMoments, fallback: PooledMoments, shares: Tensor | None = None
 ) -> Tensor:
     """Return the `discriminant`'s n × C scores of n × d features."""
-    weight, bias = discriminant(moments, spare, shares)
+    weight, bias = discriminant(moments, fallback, shares)
     return linear(features.double(), weight, bias).float()
 
 

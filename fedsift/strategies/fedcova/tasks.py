@@ -17,7 +17,14 @@ from fedsift.client.cohorts import cohort_outputs, train_cohort
 from fedsift.client.context import TaskContext
 from fedsift.client.shared_model import ModelRequest, SharedModel
 from fedsift.client.training import Update, infer_labels, local_update
-from fedsift.core.result_fields import ROUNDING, Check, Like, Shapes, semidefinite_fault
+from fedsift.core.result_fields import (
+    Check,
+    Like,
+    Shapes,
+    class_counts_fault,
+    rounding_slack,
+    semidefinite_fault,
+)
 from fedsift.core.site import PROPOSED
 from fedsift.core.task import task
 from fedsift.core.tensors import Tensors
@@ -61,12 +68,12 @@ def _fault_in_moments(moments: Tensors, rows: float) -> str | None:
     Features have unit length, so the trace of a class's Σ zzᵀ is its count at most.
     """
     counts = moments["counts"]
+    fault = class_counts_fault(counts, rows)
+    if fault:
+        return fault
     scatters = unpack_triangles(moments["triangles"])
-    slack = ROUNDING * (counts.sum() + 100)
-    if (counts < 0).any() or counts.sum() > rows + slack:
-        return "has a negative count, or more rows than the site"
     traces = scatters.diagonal(dim1=1, dim2=2).sum(1)
-    if (traces > counts + slack).any():
+    if (traces > counts + rounding_slack(counts)).any():
         return "is too large for its counts"
     return semidefinite_fault(scatters, rows)
 
@@ -120,6 +127,7 @@ def _adopt_labels_if_chosen(context: TaskContext, request: MomentsRequest) -> No
 
 
 def _training_moments(context: TaskContext, request: MomentsRequest) -> Tensors:
+    """Return a round's moments: over augmented rows, and over a sample if the request has one."""
     model = _model_in(request)
     memberships = _sampled_memberships(context, request)
     is_summed = memberships.any(1)
@@ -162,6 +170,7 @@ def _training_features(
 def _store_proposal(
     context: TaskContext, request: ProposalRequest, features: Tensor
 ) -> Disagreement:
+    """Judge the labels by the rows' n × d features, and keep any new ones in the site's state."""
     site = context.site
     scores = _model_in(request).scores_of(context, features)
     fixed = None if site.fixed is None else torch.tensor(site.fixed)
@@ -203,6 +212,7 @@ def _moments_together(contexts: list[TaskContext], request: MomentsRequest) -> l
 
 
 def _cohort_moments(contexts: list[TaskContext], request: MomentsRequest) -> Tensors:
+    """Return the sum of the cohort's moments, once each chosen site has adopted its new labels."""
     for context in contexts:
         _adopt_labels_if_chosen(context, request)
     model = _model_in(request)

@@ -20,7 +20,14 @@ from fedsift.client.shared_model import ModelRequest
 from fedsift.config.schema import Config
 from fedsift.core.arrays import Array
 from fedsift.core.federation import Federation
-from fedsift.core.result_fields import ROUNDING, Check, Like, Shape, Shapes, semidefinite_fault
+from fedsift.core.result_fields import (
+    Check,
+    Like,
+    Shape,
+    Shapes,
+    class_counts_fault,
+    semidefinite_fault,
+)
 from fedsift.core.seeds import generator
 from fedsift.core.stats import label_counts
 from fedsift.core.task import task
@@ -57,11 +64,8 @@ class SumsRequest(ModelRequest):
 
 def _fault_in_moments(moments: Tensors, rows: float) -> str | None:
     """Return why these moments are impossible for a site with ``rows`` rows, or None if valid."""
-    counts = moments["counts"]
-    slack = ROUNDING * (counts.sum() + 100)
-    if (counts < 0).any() or counts.sum() > rows + slack:
-        return "has a negative count, or more rows than the site"
-    return semidefinite_fault(unpack_triangles(moments["triangle"]), rows)
+    scatter = unpack_triangles(moments["triangle"])
+    return class_counts_fault(moments["counts"], rows) or semidefinite_fault(scatter, rows)
 
 
 @dataclass(frozen=True)
@@ -129,8 +133,8 @@ class CovarianceAggregator:
 
     def _safe_width(self, sites: list[str]) -> int:
         """Return the number of directions in which these sites' rows may be summed."""
-        candidate_sets = [self.federation.sites[site].ambiguous for site in sites]
-        rows_by_site = self._labels_in_sums(sites).sum(1) + candidate_sets
+        rows_with_sets = [self.federation.sites[site].ambiguous for site in sites]
+        rows_by_site = self._labels_in_sums(sites).sum(1) + rows_with_sets
         distinct_rows = hiding.anonymity_set_size(rows_by_site.tolist()) / self.copies
         width = hiding.gram_width(distinct_rows, math.prod(self.spec.architecture.shape))
         return min(max(width, 1), self.last_layer.width)

@@ -8,13 +8,12 @@ from typing import Self
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fedsift.client.context import TaskContext
 from fedsift.client.shared_model import ModelRequest, SharedModel
+from fedsift.core.arrays import Mask
 from fedsift.core.evidence import NO_LABEL
-from fedsift.core.seeds import generator
 from fedsift.core.site import Site
 from fedsift.core.tensors import Tensors, add_prefix
 from fedsift.methods.fedcova.covariance import EMPTY_COUNT, IMPOSSIBLE_SCORE
@@ -22,6 +21,7 @@ from fedsift.methods.fedcova.discriminant import PooledMoments, discriminant, di
 from fedsift.models.networks.network import Network
 from fedsift.models.spec import ModelSpec
 from fedsift.privacy import hiding
+from fedsift.strategies.rows_aside import draw_rows_aside
 
 # In a site's state, from its first correction on. Both are n × C.
 POSTERIOR = "plus.posterior"  # q: the probabilities of each row's true class
@@ -40,19 +40,10 @@ def class_weights(site: Site) -> Tensor:
     return site.state[POSTERIOR].where(has_single_label[:, None], site.memberships)
 
 
-def probe_rows(site: Site, share: float) -> NDArray[np.bool_]:
-    """Mark about this share of the single labels, which never train: see `methods.fedcova.plus`.
-
-    They are the same in every round. A group's rows are chosen together, and a label that a person
-    has decided is never chosen.
-    """
-    draws = generator(site.seed, "probe", site.name).random(len(site.evidence))
-    if site.groups:
-        draws = draws[site.groups.firsts]
-    is_probe: NDArray[np.bool_] = (draws < share) & (site.given.numpy() != NO_LABEL)
-    if site.fixed is not None:
-        is_probe &= ~site.fixed
-    return is_probe
+def probe_rows(site: Site, share: float) -> Mask:
+    """Mark about this share of the single labels, which never train: see `methods.fedcova.plus`."""
+    has_single_label: Mask = site.given.numpy() != NO_LABEL
+    return has_single_label & draw_rows_aside(site, "probe", share)
 
 
 @dataclass(frozen=True)

@@ -33,12 +33,12 @@ from fedsift.auditing.tasks.site_regression import FITTED, SiteRegression
 from fedsift.auditing.tasks.teaching import rows_with_decisions
 from fedsift.client.context import AuditContext
 from fedsift.client.trainers.losses import CrossEntropy
-from fedsift.core.arrays import Array, Mask
+from fedsift.core.arrays import Array, Indices, Mask
 from fedsift.core.evidence import NO_LABEL, is_informative, memberships
 from fedsift.core.result_fields import Shape
-from fedsift.core.seeds import generator
 from fedsift.core.site import Site
 from fedsift.core.task import task
+from fedsift.strategies.rows_aside import draw_rows_aside
 
 # Keys of a site's state, for its n training rows. `LABEL_LIKELIHOODS` has their likelihoods.
 
@@ -105,23 +105,23 @@ def sift(context: AuditContext, request: LabelRequest) -> None:
     stays_as_given = _stays_as_given(site, request)
     is_labelled = is_informative(site.evidence)
 
-    def restored(array: Array) -> Array:
+    def with_given_labels(array: Array) -> Array:
         """Put back the labels that stay as given, and set the unlabelled rows to 0."""
         return np.where(stays_as_given[:, None], site.evidence, array) * is_labelled[:, None]
 
-    posterior = restored(posterior)
+    posterior = with_given_labels(posterior)
     site.suspect((posterior * ~site.evidence).sum(1))
     if not isinstance(context.training.trainer, CrossEntropy):
         _relabel(site, posterior)
         return
 
-    likelihoods = restored(likelihoods)
+    likelihoods = with_given_labels(likelihoods)
     log_prior = np.log(probabilities.prior[training_rows][is_labelled] + 1e-30)
     arrays = {
         LABEL_LIKELIHOODS: likelihoods,
-        TRAINED_ON: restored(trained_on),
+        TRAINED_ON: with_given_labels(trained_on),
         POSTERIOR: posterior,
-        PRIOR: restored(prior),
+        PRIOR: with_given_labels(prior),
         TILT: site_offsets(log_prior, likelihoods[is_labelled]),
     }
     site.store({key: torch.from_numpy(array).float() for key, array in arrays.items()})
@@ -228,16 +228,11 @@ def validation_share_for(rows: int) -> float:
     return min(_VALIDATION_SHARE, MAX_VALIDATION_ROWS / max(rows, 1))
 
 
-def validation_rows(site: Site, share: float) -> Array:
+def validation_rows(site: Site, share: float) -> Indices:
     """Return the indices of the site's validation rows, which are about this share of all.
 
-    A group's rows are chosen together. A row whose label a person has decided is never chosen. A
-    site that has missed the judge has none, as it has no posteriors to validate against.
+    A site that has missed the judge has none, as it has no posteriors to validate against.
     """
-    draws = generator(site.seed, "validation", site.name).random(len(site.evidence))
-    if site.groups:
-        draws = draws[site.groups.firsts]
-    is_chosen = (draws < share) & (TRAINED_ON in site.state)
-    if site.fixed is not None:
-        is_chosen &= ~site.fixed
-    return np.flatnonzero(is_chosen)
+    if TRAINED_ON not in site.state:
+        return np.zeros(0, np.int64)
+    return np.flatnonzero(draw_rows_aside(site, "validation", share))
