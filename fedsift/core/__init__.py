@@ -14,7 +14,8 @@ The other modules support those:
 - Data: `arrays`, `tensors`, `lazy_rows`, `decisions` and `stats`. `codec` serialises them.
   `reuse` keeps what has been read for the next run of a sweep.
 - Reproducible results: `seeds`, `exact_sum` and `wide_sum`.
-- Telling the user: `errors` and `notes`.
+- Telling the user: `errors`, `notes` and `metrics`.
+- Simulated label noise: `clean_rows` is what a noise function is given.
 - The environment: `process`, `optional` and `downloads`.
 
 This file imports none of them, because some must load without PyTorch for a quick start.

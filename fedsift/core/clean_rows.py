@@ -1,6 +1,7 @@
-"""What a kind of label noise is written against, whether it is built in or a user's.
+"""The interface of a function that simulates label noise, whether it is built in or a user's.
 
-Only a simulation makes `CleanRows`, and it keeps none. So the type gives a method no true label.
+Only a simulation makes `CleanRows`, and it discards them once the noise is added. So no strategy
+or trainer can reach a true label through them.
 """
 
 from collections.abc import Callable

@@ -3,6 +3,7 @@
 from typing import Any
 
 METRIC_GROUPS = ("labels", "suspicion", "bytes")
+"""The entries of a line that hold a dict of figures, and not a single one."""
 
 
 def flat_metrics(line: dict[str, Any]) -> dict[str, Any]:

@@ -91,6 +91,7 @@ class SiteState:
         load: Reads the saved tensors. It is called only if the task uses them.
         changed: Whether they need saving.
         logged: The numbers that this task has passed to `Site.log`, by name.
+        _pending: The name, indices and values of each `set_rows` that is yet to be applied.
     """
 
     load: Callable[[], Tensors]
@@ -100,7 +101,7 @@ class SiteState:
 
     @property
     def tensors(self) -> Tensors:
-        """The state, loaded on first use."""
+        """The state, loaded on first use. Reading it applies the pending `set_rows`."""
         for name, indices, values in self._pending:
             self._loaded[name].numpy()[indices.numpy()] = values.cpu().numpy()
         self._pending.clear()
@@ -170,7 +171,7 @@ class Site:
         return self.cached("rows", lambda: _without_copy(self.features))
 
     def rows_on(self, device: str) -> Rows:
-        """Return `rows` on a device, where they stay. If a GPU is short of memory, on the CPU."""
+        """Return `rows` on a device, and keep them there. Rows too large for a GPU stay put."""
         return self.cached(device, lambda: to_device_if_fits(self.rows, device))
 
     @property
@@ -225,7 +226,7 @@ class Site:
         labels = self.labels.numpy()
         class_count = self.evidence.shape[1]
         all_labelled = labels.min(initial=0) != NO_LABEL
-        if all_labelled:
+        if all_labelled:  # a faster way to the same result
             return np.asarray(labels[:, None] == np.arange(class_count), np.float32)
         relabelled = evidence.from_labels(labels, class_count)
         has_label = labels != NO_LABEL
@@ -288,7 +289,7 @@ class Site:
         )
 
     def for_loss(self) -> "Site":
-        """Return the site as a `Batch` has it. Only the place of its suspicions differs."""
+        """Return the site for a `Batch`: the same, but `suspect` writes to `LOSS_SUSPICIONS`."""
         return replace(self, _suspicions_key=LOSS_SUSPICIONS)
 
     def _set_rows(
@@ -300,7 +301,16 @@ class Site:
         row_shape: tuple[int, ...],
         initial: Callable[[], Tensor],
     ) -> None:
-        """Check the arguments of the method ``caller``, and pass copies to `SiteState.set_rows`."""
+        """Check a user's values for some rows, and pass copies to `SiteState.set_rows`.
+
+        Args:
+            name: The tensor's key in the state.
+            caller: The name of the public method, for the error's message.
+            values: One entry for each of the rows.
+            indices: The rows, as indices or as a mask. None stands for all n.
+            row_shape: The shape that each entry must have.
+            initial: Makes the whole tensor, if the state lacks it.
+        """
         if indices is None:
             indices = torch.arange(len(self.evidence))
         indices = torch.as_tensor(indices).to("cpu", copy=True)

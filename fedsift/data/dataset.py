@@ -54,11 +54,17 @@ class Split:
 
 @dataclass(frozen=True)
 class DatasetGraph:
-    """Every node goes to a site. A test node does so without its label."""
+    """What a graph adds to a `Dataset`. All n nodes go to the sites, test nodes without a label.
+
+    Attributes:
+        edges: n × n, the weights of the edges.
+        stopping: n, marks the nodes whose labels decide early stopping.
+        test_labels: n, the test nodes' labels, with ``NO_LABEL`` for every other node.
+    """
 
     edges: Adjacency
     stopping: Mask
-    test_labels: Labels  # ``NO_LABEL`` for every other node
+    test_labels: Labels
 
 
 @dataclass(frozen=True)
@@ -84,7 +90,9 @@ class ValidationRows:
 
 @dataclass(frozen=True)
 class TableSource:
-    """A table's n rows before encoding, with the role of each column. Others call it ``cells``.
+    """A table's n rows before encoding, with the role of each column.
+
+    Fields and arguments of this type are named ``cells``.
 
     Attributes:
         table: The rows.
@@ -120,7 +128,8 @@ class TableSource:
 
     def sheet(self, rows: Indices) -> Sheet:
         """Return the original cells of these rows, for the reports and corrected.csv."""
-        table, labels = self.table.take(rows), self.labels.take(rows)
+        table = self.table.take(rows)
+        labels = self.labels.take(rows)
         return Sheet.of(table, self.roles["data.label"], self.image, labels, self.protected[rows])
 
     def take(self, rows: Indices) -> Self:

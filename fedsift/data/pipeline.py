@@ -278,6 +278,7 @@ def _split_matrix(rows: LabelledRows, config: Config) -> Dataset:
 def _split_table(
     rows: LabelledRows, cells: TableSource, config: Config, frames: Frames | None, site: str | None
 ) -> Dataset:
+    """Split a table, with groups and copies on one side. ``data.test`` replaces its test rows."""
     data = config.data
     content = splits.content_columns(cells)
     hashes = splits.hashes_for_copies(cells, content, config)
@@ -317,37 +318,23 @@ def _split_graph(rows: LabelledRows, graph: Adjacency, config: Config) -> Datase
     data = config.data
     node_count = len(rows.evidence)
     stored_split = splits.stored_split(rows.splits, data)
-    per_class = data.labels_per_class
-    if per_class is None:
-        has_other_split = stored_split or data.edges or "test_fraction" in data.model_fields_set
-        is_benchmark = (rows.given != NO_LABEL).all() and not has_other_split
-        per_class = splits.LABELS_PER_CLASS if is_benchmark else 0
-
+    per_class = _labels_per_class(rows, stored_split, data)
     if per_class:
-        nodes = splits.main_component(graph)
-        validating = data.validation_fraction > 0
-        row_split = splits.benchmark_split(
-            rows.given[nodes], per_class, validating, config.data_seed
-        )
-        add_note(
-            f"The benchmark split keeps {len(nodes):,} of {node_count:,} nodes: "
-            f"{len(row_split.train):,} labels train, {len(row_split.stopping):,} stop early and "
-            f"{len(row_split.test):,} are scored. "
-            "data.labels-per-class=0 keeps every node and label."
-        )
+        nodes, row_split = _benchmark_split(rows, graph, per_class, config)
     else:
         nodes = np.arange(node_count)
         row_split = splits.split_rows(rows.test_strata, config, stored_split)
 
-    stops, trains, is_tested = np.zeros((3, len(nodes)), bool)
-    stops[row_split.stopping] = True
-    trains[row_split.train] = True
-    is_tested[row_split.test] = True
-    is_hidden = ~(trains | stops)
+    places = np.arange(len(nodes))
+    is_training = np.isin(places, row_split.train)
+    is_stopping = np.isin(places, row_split.stopping)
+    is_tested = np.isin(places, row_split.test)
+    is_hidden = ~(is_training | is_stopping)
     # Where the split hides labels on purpose, those labels are the truth.
     truth = rows.scored_labels if per_class or stored_split else rows.truth
     test_labels = np.where(is_tested, rows.scored_labels[nodes], NO_LABEL)
     is_whole = len(nodes) == node_count
+    edges = graph if is_whole else graph[nodes][:, nodes]
     dataset = Dataset(
         classes=rows.classes,
         features=rows.features if is_whole else rows.features[nodes],
@@ -359,13 +346,41 @@ def _split_graph(rows: LabelledRows, graph: Adjacency, config: Config) -> Datase
         test_features=rows.features[:0].copy(),
         test_labels=rows.scored_labels[:0],
         source_rows=node_count,
-        graph=DatasetGraph(graph if is_whole else graph[nodes][:, nodes], stops, test_labels),
+        graph=DatasetGraph(edges, is_stopping, test_labels),
         settings={"data.labels-per-class": per_class},
     )
     if data.has_noisy_validation():
         validation = _validation_rows(rows, nodes[row_split.test])
         dataset = replace(dataset, validation=replace(validation, places=row_split.test))
     return _with_cells(dataset, rows, nodes)
+
+
+def _labels_per_class(rows: LabelledRows, stored_split: Split | None, data: DataSettings) -> int:
+    """Return how many of each class's labels train in a graph's benchmark split, or 0 for none.
+
+    By default, only a fully labelled .npz file that has no other split gets that one.
+    """
+    if data.labels_per_class is not None:
+        return data.labels_per_class
+    has_other_split = stored_split or data.edges or "test_fraction" in data.model_fields_set
+    is_benchmark = (rows.given != NO_LABEL).all() and not has_other_split
+    return splits.LABELS_PER_CLASS if is_benchmark else 0
+
+
+def _benchmark_split(
+    rows: LabelledRows, graph: Adjacency, per_class: int, config: Config
+) -> tuple[Indices, Split]:
+    """Return the nodes that the benchmark split keeps, and the split by their places among them."""
+    nodes = splits.main_component(graph)
+    validating = config.data.validation_fraction > 0
+    row_split = splits.benchmark_split(rows.given[nodes], per_class, validating, config.data_seed)
+    add_note(
+        f"The benchmark split keeps {len(nodes):,} of {len(rows.evidence):,} nodes: "
+        f"{len(row_split.train):,} labels train, {len(row_split.stopping):,} stop early and "
+        f"{len(row_split.test):,} are scored. "
+        "data.labels-per-class=0 keeps every node and label."
+    )
+    return nodes, row_split
 
 
 def _with_decisions(rows: LabelledRows) -> LabelledRows:
@@ -387,6 +402,7 @@ def _site_places(rows: LabelledRows, row_split: Split, config: Config) -> Indice
 
 
 def _training_dataset(rows: LabelledRows, row_split: Split, config: Config) -> Dataset:
+    """Return the rows that go to the sites, with the split's test rows as they were read."""
     places = _site_places(rows, row_split, config)
     dataset = Dataset(
         classes=rows.classes,

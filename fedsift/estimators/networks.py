@@ -119,7 +119,7 @@ class Sift(_NetworkClassifier):
         settings: Any other keys, such as ``{"model.backbone": "dinov2-small"}``.
 
     Attributes:
-        suspicion_: A_classifier_for each training row, the probability that its label is wrong.
+        suspicion_: For each training row, the probability that its label is wrong.
         transduction_: The most probable class of each training row.
         notes_: What was inferred or left out.
     """

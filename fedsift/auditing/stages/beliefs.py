@@ -91,19 +91,20 @@ class Beliefs:
         relabels = np.where(is_safe, likeliest, NO_LABEL)
         taught = replace(self, posterior=posterior, relabels=relabels, measures=True)
 
+        # Undo what it overrules, for relabels and for fills, unless the decided rows bear it out.
         before = self._corrected_labels(rows.labels)
         after = taught._corrected_labels(rows.labels)
         is_unlabelled = rows.labels == NO_LABEL
         is_relabelled = ~is_unlabelled & (before != rows.labels)
-        stays = np.zeros(len(before), bool)
+        is_restored = np.zeros(len(before), bool)
         for kind in (is_relabelled, is_unlabelled):
             overruled = kind & (after != before)
             if not _is_clearly_better(after[overruled], before[overruled], rows.decided[overruled]):
-                stays |= overruled
+                is_restored |= overruled
         return replace(
             taught,
-            posterior=np.where(stays[:, None], self.posterior, posterior),
-            relabels=np.where(stays, self.relabels, relabels),
+            posterior=np.where(is_restored[:, None], self.posterior, posterior),
+            relabels=np.where(is_restored, self.relabels, relabels),
         )
 
     def _corrected_labels(self, labels: Labels) -> Labels:
@@ -130,11 +131,12 @@ class Beliefs:
         has_label = single_labels(evidence) != NO_LABEL
         suspicion = 1 - posterior[rows, original_labels].clip(max=1).astype(np.float64)
 
+        # A row's outcome is 1 if its label was wrong, 0 if it was right, and NaN if nobody knows.
         is_changed = decisions.fixed & (decisions.answers != original_labels)
         is_checked = decisions.fixed & decisions.read
         is_settled = is_changed | is_checked
-        is_presumed = is_changed & ~decisions.read
-        is_accepted = is_presumed & (decisions.answers == posterior.argmax(1))
+        is_presumed = is_changed & ~decisions.read  # changed as part of a group
+        is_accepted = is_presumed & (decisions.answers == posterior.argmax(1))  # as suggested
         outcomes = np.select([is_accepted, is_settled], [suspicion, is_changed], np.nan)
         estimate = Estimate.of(
             probabilities=suspicion[had_label],
@@ -144,6 +146,7 @@ class Beliefs:
             presumed=is_presumed[had_label],
         )
 
+        # A label that was changed unread may still be wrong, as probably as the audit thinks.
         answer_doubts = 1 - posterior[rows, decisions.answers.clip(min=0)].clip(max=1)
         wrongly_accepted = float(answer_doubts[is_accepted].sum())
         return replace(
@@ -189,6 +192,7 @@ def unverifiable(labels: Labels, counts: list[int] | None, held: int = 0) -> Mas
         held: How many of this site's last rows are held out.
     """
     training_labels = labels[: len(labels) - held]
+    # Without counts, one more entry keeps the index ``NO_LABEL`` valid at a site without labels.
     classes = len(counts) if counts else labels.max() + 2
     site_counts = np.bincount(training_labels[training_labels != NO_LABEL], minlength=classes)
     verifying_counts = site_counts

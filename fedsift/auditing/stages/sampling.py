@@ -121,6 +121,7 @@ def _sample_length(read: Mask, places: Array, chances: Array) -> int:
     misses = places - hits  # with any line that was deleted from the file
 
     def later_sums(values: Array) -> Array:
+        """Return, for each place in the queue, the sum of the values after it."""
         return np.append(values[:0:-1].cumsum()[::-1], 0)
 
     later_rates = later_sums(chances * read) / later_sums(chances).clip(min=1e-300)
@@ -144,7 +145,8 @@ class Estimate:
         sampled: The number of checked rows in the sample.
         correction: The weighted sum of outcome − probability, which corrects ``expected``.
         variance: The variance of the correction.
-        heaviness: The sum of the squares of the numbers of other rows that sampled ones stand for.
+        heaviness: Σ k² over the sampled rows, where k is how many other rows each stands for. The
+            larger it is, the more wrong labels the sample may have missed altogether.
         below: How far the count could be lower for rows whose outcome is unknown. Those are all
             waiting rows if there is no sample, and else those that were skipped, unsure or unread.
         above: How far it could be higher for those rows.
@@ -192,11 +194,11 @@ class Estimate:
             return cls(len(probabilities), expected, below=expected, above=waiting_count - expected)
 
         # Scale the weights so that together they stand for exactly n rows.
-        selves = np.minimum(weights, 1)
-        others = weights - selves
-        others = others * (len(weights) - selves.sum()) / others.sum()
+        for_itself = np.minimum(weights, 1)
+        for_others = weights - for_itself
+        for_others = for_others * (len(weights) - for_itself.sum()) / for_others.sum()
         # A row that is no longer waiting takes its own error out of the total.
-        factors = selves + others - ~waiting
+        factors = for_itself + for_others - ~waiting
 
         # How far each row's error may be below and above what is assumed of it.
         errors = np.where(unknown, 0, outcomes - probabilities)
@@ -206,7 +208,7 @@ class Estimate:
         negative_factors = positive_factors - factors
 
         # A few errors may all be small by luck, so their variance is at least the predicted one.
-        variance_factors = others**2 + others
+        variance_factors = for_others**2 + for_others
         observed_variance = variance_factors @ errors**2
         predicted_variance = variance_factors @ (~unknown * probabilities * (1 - probabilities))
         worst_errors = unknown * np.maximum(probabilities, 1 - probabilities)
@@ -217,7 +219,7 @@ class Estimate:
             sampled=float(sampled.sum()),
             correction=float(factors @ errors),
             variance=float(variance),
-            heaviness=float(others[sampled] @ others[sampled]),
+            heaviness=float(for_others[sampled] @ for_others[sampled]),
             below=float(positive_factors @ room_below + negative_factors @ room_above),
             above=float(positive_factors @ room_above + negative_factors @ room_below),
         )
@@ -245,9 +247,11 @@ class Estimate:
         return self._share_from_bound(bound)
 
     def _still_proven(self, bound: NoiseBound) -> float:
+        """Return how many labels the bound proves to be wrong, after what decisions have mended."""
         return max(min(bound.wrong_rows - self.mended, self.rows - self.checked), 0)
 
     def _share_from_bound(self, bound: NoiseBound) -> dict[str, Any]:
+        """Return `share` where there is no sample, so that only the bound gives a limit."""
         rows = max(self.rows, 1)
         low = min(self._still_proven(bound) / rows, 1)
         by_probabilities = min(self.expected / rows, 1)
@@ -259,6 +263,7 @@ class Estimate:
         return {"estimate": estimate, "low": low, "high": None, "basis": "visible"}
 
     def _share_from_sample(self, bound: NoiseBound) -> dict[str, Any]:
+        """Return `share` with the sample's 95% interval. It counts labels until its last step."""
         rows = self.rows
         centre = min(max(self.expected + self.correction, 0), rows)
 
@@ -274,10 +279,11 @@ class Estimate:
             # The audit had figures of its own until the sample was large enough. They keep the
             # weight of the decisions until then, so that no single decision makes them jump.
             proven = self._still_proven(bound)
-            own_estimate = max(self.expected, proven)
-            shift = (centre - own_estimate) * (1 - (MIN_SAMPLE_SIZE - 1) / self.sampled)
+            audit_estimate = max(self.expected, proven)
+            sample_weight = 1 - (MIN_SAMPLE_SIZE - 1) / self.sampled
+            shift = (centre - audit_estimate) * sample_weight
             low = min(max(low, proven + min(shift, 0)), high)
-            estimate = min(max(own_estimate + shift, low), high)
+            estimate = min(max(audit_estimate + shift, low), high)
         counts = np.clip([estimate, low, high], 0, rows - self.checked)
         estimate, low, high = (counts / rows).tolist()
         return {"estimate": estimate, "low": low, "high": high, "basis": "reviewed"}

@@ -1,4 +1,4 @@
-"""Did federating help this site? The answer is found there, on its own held-out rows.
+"""Did federating help this site? The site finds out on its own held-out rows.
 
 `compare_alone` sets the shared model against two others:
 
@@ -62,7 +62,7 @@ def compare_alone(context: AuditContext, model: SharedModel, shared: Array) -> N
     Nothing is set if the site has too few labels to train on or to test with.
 
     Args:
-        context: That of a site with m held-out rows.
+        context: The task's context, at a site with m held-out rows.
         model: The shared model.
         shared: m × C, its probabilities for the held-out rows.
     """

@@ -141,9 +141,13 @@ def audit(context: AuditContext, request: AuditRequest) -> AuditTotals:
     if context.reviewable:
         context.grounds = _review_grounds(site, judge, opinion, beliefs, request.overall)
 
-    # A deployment's server is not told how many decisions a site has made.
-    counted = None if context.training.config.data.is_deployed() else site.decisions
-    figures = site_totals(beliefs, verdicts, counted, run_started_with=counted)
+    # Only a simulation reports the decisions by kind. A deployed site sends just the counts that
+    # are part of its `Estimate`.
+    is_deployed = context.training.config.data.is_deployed()
+    reported_decisions = None if is_deployed else site.decisions
+    figures = site_totals(
+        beliefs, verdicts, reported_decisions, run_started_with=reported_decisions
+    )
     figures |= _model_figures(context, request, opinion)
     figures["no_evidence"] = int(opinion.beliefs.kept.sum()) or None
     if (site.given != NO_LABEL).any():
@@ -196,28 +200,28 @@ def _model_figures(
     if site.graph:  # a node's class depends on its neighbours, so only its site can predict it
         site.store({"predicted": logits.argmax(1)})
     context.temperature = 1 if request.calibrated else opinion.temperature
-    calibrated = logits.numpy() / context.temperature
+    calibrated_logits = logits.numpy() / context.temperature
 
     figures: dict[str, Any] = {}
     if request.with_offsets and LABEL_LIKELIHOODS in site.state:
         likelihoods = site.state[LABEL_LIKELIHOODS].numpy()
         labelled = np.flatnonzero(likelihoods.any(1))
-        offsets = site_offsets(calibrated[labelled], likelihoods[labelled]).round(4)
+        offsets = site_offsets(calibrated_logits[labelled], likelihoods[labelled]).round(4)
         figures["offsets"] = offsets.tolist()
-        calibrated = calibrated + offsets
+        calibrated_logits = calibrated_logits + offsets
     if not context.held:
         return figures
 
     held = slice(-context.held, None)
     if site.decisions:
-        predicted = calibrated[held].argmax(1)
+        predicted = calibrated_logits[held].argmax(1)
         posterior = opinion.beliefs.posterior[held]
         figures["right"] = astuple(_correct_predictions(predicted, posterior, site.decisions[held]))
 
     settings = context.training.config.audit
     # Without all_rows, the only held-out rows here are the decided ones, which are no fair sample.
     if settings.alone and settings.all_rows and request.counts:
-        compare_alone(context, request.model, softmax(calibrated[held], axis=1))
+        compare_alone(context, request.model, softmax(calibrated_logits[held], axis=1))
     if context.alone and context.alone.learned and _is_at_chance(request.judge):
         # One of many sites passes the test by luck. All their rows together have shown nothing.
         context.alone = context.alone._replace(learned=None)

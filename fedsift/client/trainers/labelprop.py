@@ -23,7 +23,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from fedsift.client.trainers.on_graph import check_size, largest_site, nearest_graph
-from fedsift.client.trainers.relay import GraphTrainer, Step
+from fedsift.client.trainers.relay import RELAYED, GraphTrainer, Step
 from fedsift.config.schema import Config
 from fedsift.config.trainers import LabelPropSettings
 from fedsift.core.errors import InputError
@@ -50,6 +50,8 @@ _MIN_PROBABILITY = 1e-12  # so that a site's labels can restore a class that the
 _REPEATED_SHARE = 0.25
 _REPEATED_SHARE_IN_WARM_UP = 0.5
 
+_REFRESHES_DONE = "stage"  # in a site's state: `_refreshes_due` at its latest refresh
+
 
 class LabelProp(GraphTrainer):
     """For missing labels: infer them from the labelled rows that random walks reach."""
@@ -71,9 +73,9 @@ class LabelProp(GraphTrainer):
                 scores = np.where(is_reached, scores, model.probabilities())
             return weight_by_certainty(normalise_rows(scores * site.evidence))
 
-        if refreshes_due <= site.state.get("stage", 0):
+        if refreshes_due <= site.state.get(_REFRESHES_DONE, 0):
             return None
-        site.store({"stage": torch.tensor(refreshes_due)})
+        site.store({_REFRESHES_DONE: torch.tensor(refreshes_due)})
         return self._pseudo_labels(site, model)
 
     @override
@@ -126,7 +128,7 @@ class LabelProp(GraphTrainer):
 
     def _walk_on_users_graph(self, site: Site) -> NDArray[Any]:
         """Return n × C probabilities, with zeros for a node from which no label can be reached."""
-        relayed = site.state.get("relayed.labels")
+        relayed = site.state.get(RELAYED["labels"])
         if relayed is not None:
             return normalise_rows(relayed.numpy())
 
@@ -176,14 +178,14 @@ class LabelProp(GraphTrainer):
     def step(self, site: Site, step: Step, model: ModelOutputs | None) -> tuple[NDArray[Any], bool]:
         """Solve for the site's nodes, with the latest scores at other sites held fixed."""
         assert site.graph
-        previous = site.state.get("relayed.labels")
+        previous = site.state.get(RELAYED["labels"])
         inflow = step.inflow(site)
         labels = _one_hot_labels(site)
         scores = propagate(
             site.graph.inner, labels, self.settings.solver, site.graph.leak(), inflow
         )
         scores = scores.astype(np.float32)
-        site.store({"relayed.labels": torch.from_numpy(scores)})
+        site.store({RELAYED["labels"]: torch.from_numpy(scores)})
 
         if inflow is None or previous is None:
             return scores, False

@@ -8,8 +8,8 @@ The paper's three steps, whose formulas are in `methods.pta`, are three methods 
 
 With ``sites.crossing=honour``, steps 1 and 3 also follow the edges between sites. The server then
 leads the propagation, with one exchange for each step of the diffusion (see `relay`). `Pta.step` is
-a site's part. It leaves the result in the site's state, as ``relayed.labels`` or
-``relayed.scores``, where `Pta.soft_labels` and `Pta.predict` find it.
+a site's part. It leaves the result in the site's state (`RELAYED`), where `Pta.soft_labels` and
+`Pta.predict` find it.
 
 If the data has no graph, each site builds a nearest-neighbour graph of its own rows.
 """
@@ -24,7 +24,7 @@ from torch import Tensor
 from typing_extensions import override
 
 from fedsift.client.trainers.on_graph import check_size, full_batch_defaults, nearest_graph
-from fedsift.client.trainers.relay import GraphTrainer, Step
+from fedsift.client.trainers.relay import RELAYED, GraphTrainer, Step
 from fedsift.client.trainers.shallow import all_logits, first_layer_norm
 from fedsift.config.pairs import base_strategy
 from fedsift.config.schema import Config
@@ -40,14 +40,15 @@ from fedsift.models.networks.network import Network
 # By form, the weight of the published loss. Here it only scales the penalty: see `Pta.loss`.
 _PUBLISHED_LOSS_WEIGHTS = {"adaptive": 0.05, "static": 0.05, "dynamic": 10.0}
 
+_START = "relayed.start"  # in a site's state: n × C, the values y₀ of the diffusion across sites
+
 
 class Pta(GraphTrainer):
     """For graphs: propagate the labels, then train on them as the model comes to believe them."""
 
     settings: PtaSettings
-    has_heavy_rows = (
-        True  # the soft labels of a node with many labelled neighbours sum to more than 1
-    )
+    # The soft labels of a node with many labelled neighbours sum to more than 1.
+    has_heavy_rows = True
     stages = ("labels", "scores")
 
     @override
@@ -86,7 +87,7 @@ class Pta(GraphTrainer):
         """Propagate the network's probabilities (step 3), unless ``trainer.fast`` is set."""
         if self.settings.fast:
             return None
-        relayed = site.state.get("relayed.scores")
+        relayed = site.state.get(RELAYED["scores"])
         if relayed is not None:
             return normalise_rows(relayed.numpy())
         return normalise_rows(self._diffusion(site).run(probabilities(), self.settings.steps))
@@ -96,16 +97,16 @@ class Pta(GraphTrainer):
         """Make one step of the diffusion across sites. Step 0 only sends the starting values."""
         assert site.graph
         diffusion = Diffusion(site.graph.inner, self.settings.teleport, site.graph.leak())
-        values_key = f"relayed.{step.stage}"
+        values_key = RELAYED[step.stage]
         inflow = step.inflow(site)
         if inflow is None:  # step 0, which has a model only in the stage "scores"
             start = model.probabilities() if model else site.hard_memberships()
             values = start
         else:
-            start = site.state["relayed.start"].numpy()
+            start = site.state[_START].numpy()
             previous = site.state[values_key].numpy()
             values = diffusion.step(previous, start, clamp=step.stage == "labels", inflow=inflow)
-        site.store({"relayed.start": torch.tensor(start, dtype=torch.float32)})
+        site.store({_START: torch.tensor(start, dtype=torch.float32)})
         site.store({values_key: torch.tensor(values, dtype=torch.float32)})
 
         is_skipped = step.stage == "scores" and self.settings.fast
@@ -121,7 +122,7 @@ class Pta(GraphTrainer):
 
     def _propagated_labels(self, site: Site) -> NDArray[Any]:
         """Return y, n × C: as relayed across sites, or else from the site's own edges."""
-        relayed = site.state.get("relayed.labels")
+        relayed = site.state.get(RELAYED["labels"])
         if relayed is not None:
             return relayed.numpy()
 

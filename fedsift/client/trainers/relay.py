@@ -30,6 +30,9 @@ from fedsift.core.trainer import ModelOutputs
 Stage = Literal["labels", "scores"]
 """What is propagated: the labels before training, or the final model's scores."""
 
+RELAYED: dict[Stage, str] = {"labels": "relayed.labels", "scores": "relayed.scores"}
+"""For each stage, the key under which a site's state has the n × C result of its latest step."""
+
 
 @dataclass(frozen=True)
 class Step:

@@ -85,7 +85,7 @@ class _Measurements:
 
     stats: dict[str, ColumnStats]
     sums: dict[str, NumberSums]
-    words: dict[str, Values]  # 3 × buckets, as in `Summary.words`
+    words: dict[str, Values]  # 3 × buckets, as in `ColumnSummary.words`
     categories: dict[str, dict[str, int]]  # the rows of each common value
 
 
@@ -109,10 +109,7 @@ def agree(sites: ColumnQueries, columns: list[str], choices: Choices) -> encoder
     fitted: dict[str, encoders.AnyColumn] = {}
     for name, kind in kinds.items():
         column = _fit(name, kind, counts, measured, choices)
-        may_be_counter = kind == "number" and name not in always_used
-        if may_be_counter and is_counter(
-            counts.cells[name], measured.stats[name], measured.sums[name]
-        ):
+        if name not in always_used and _is_serial_number(name, kind, counts, measured):
             left_out[name] = _IDENTIFIER
         elif isinstance(column, str):
             left_out[name] = column
@@ -260,6 +257,12 @@ def _fit(
     return _fit_numbers(name, cells, measured.stats[name], measured.sums[name], counts.rows)
 
 
+def _is_serial_number(name: str, kind: Kind, counts: _Counts, measured: _Measurements) -> bool:
+    if kind != "number":
+        return False
+    return is_counter(counts.cells[name], measured.stats[name], measured.sums[name])
+
+
 def _fit_categories(name: str, counts: dict[str, int], rows: int) -> _ColumnOrReason:
     if not counts:
         return _RARE
@@ -346,9 +349,9 @@ def _fit_words(
 
 
 def _inverse_frequencies(bucket_rows: Values, filled: int) -> list[float]:
-    weights: list[float] = (
-        np.log1p(filled / (bucket_rows + summaries.COMMON_ROWS)).round(3).tolist()
-    )
+    """Return each bucket's weight, given its rows and the column's number of ``filled`` cells."""
+    rarity = filled / (bucket_rows + summaries.COMMON_ROWS)
+    weights: list[float] = np.log1p(rarity).round(3).tolist()
     return weights
 
 

@@ -106,7 +106,8 @@ def without_open_set(classes: list[str], open_set: float | tuple[str, ...] | Non
                 raise InputError(f"noise.open-set: no class is called {name!r}. {hint}")
         outside = [classes[number] for number in sorted(set(numbers))]
     else:
-        outside = classes[-max(1, round(open_set * len(classes))) :]
+        outside_count = max(1, round(open_set * len(classes)))
+        outside = classes[-outside_count:]
     inside = [name for name in classes if name not in outside]
     if len(inside) < 2:
         raise InputError(

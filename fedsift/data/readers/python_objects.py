@@ -34,7 +34,8 @@ _COLUMN_NAMES = {
 }
 # The settings that may hold a graph's arrays, and the name that each array gets.
 _GRAPH_ARRAY_NAMES = {"data.path": "features", "data.label": "labels", "data.true-label": "truth"}
-_ARRAY_KEYS = {"noise.matrix", "noise.rates", "noise.range", "noise.open-set"}  # made lists
+# The settings that take lists, and so may be given an array.
+_ARRAY_KEYS = {"noise.matrix", "noise.rates", "noise.range", "noise.open-set"}
 # What the settings that take a function expect, for messages.
 _WANTED_CODE = {
     "model.name": "a function of (input_shape, outputs)",

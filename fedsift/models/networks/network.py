@@ -96,7 +96,7 @@ class Network(nn.Module):
 
     @override
     def forward(self, rows: Tensor | SparseMatrix) -> Tensor:
-        """Return the n × outputs outputs of scaled table rows, or of images (bytes, or 0 to 1)."""
+        """Return the outputs for a batch of scaled table rows, or of images (bytes, or 0 to 1)."""
         if isinstance(rows, SparseMatrix):
             assert self.head
             return self.finish(self.head(rows))
@@ -105,7 +105,7 @@ class Network(nn.Module):
     def maps(self, rows: Tensor) -> Tensor:
         """Return the backbone's output, which is the first half of `forward`."""
         if self._kind.needs_images and not self._is_external:
-            # Pooling is far faster so. `contiguous` would leave grey images as they are.
+            # Pooling is far faster in this layout. `contiguous` would not convert grey images.
             rows = rows.clone(memory_format=torch.channels_last)
         if rows.dtype == torch.uint8 and not self.architecture.as_given:
             rows = rows.float().div_(255)
@@ -145,13 +145,19 @@ class Network(nn.Module):
         return outputs
 
     def features(self, rows: Tensor) -> Tensor:
-        """Return what `last_layer` is given, or the outputs if there is no such layer."""
+        """Return the m × d inputs of `last_layer`, which turns them into the outputs.
+
+        Where that layer is an identity, as for a user's module, these are the outputs themselves.
+        """
         if isinstance(self.last_layer, nn.Linear):
             return self.activations(rows).features
         return self.from_maps(self.maps(rows))
 
     def embed(self, rows: Tensor) -> Tensor:
-        """Return the m × d features of `activations`, which it also finds in a user's module."""
+        """Return the m × d inputs of the last linear layer, even if it is inside a user's module.
+
+        Unlike `features`, they need not be something that `last_layer` can classify.
+        """
         return self.activations(rows).features
 
     def activations(self, rows: Tensor) -> Activations:
@@ -178,7 +184,7 @@ class Network(nn.Module):
         return Activations(classifier(features), features, feature_maps, class_weights)
 
     def _if_feature_maps(self, maps: Tensor) -> Tensor | None:
-        """Return the backbone's output, unless it is only the rows or an external's outputs."""
+        """Return the backbone's output if that is feature maps of images, and otherwise None."""
         return maps if self._kind.needs_images and maps.ndim == 4 else None
 
     @property

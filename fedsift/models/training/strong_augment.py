@@ -25,8 +25,7 @@ _MAX_CUTOUT = 0.5  # of the image's side
 _GREY = 0.5  # fills the cut-out box
 _SWAPPED_SHARE = 0.3  # of a row's values
 _MAX_CHANNELS = 4  # four-dimensional rows with more are not taken for images
-
-_WARPS = ("rotate", "shear x", "shear y", "translate x", "translate y")
+_WARP_PARTS = 5  # a rotation, two shears and two translations; each counts as an operation
 
 
 def distort(rows: Tensor, rng: np.random.Generator) -> Tensor:
@@ -65,20 +64,22 @@ def distort_images(images: Tensor, rng: np.random.Generator) -> Tensor:
 def _distort_unit_images(images: Tensor, rng: np.random.Generator) -> Tensor:
     """Distort images whose values range from 0 to 1. They are overwritten."""
     count = len(images)
-    operations = [*_RECOLOURINGS, *_WARPS]
-    ranks = rng.random((len(operations), count)).argsort(0).argsort(0)
+    operation_count = len(_RECOLOURINGS) + _WARP_PARTS
+
+    # Draw operations × n strengths, which are 0 for the operations that an image does not get.
+    ranks = rng.random((operation_count, count)).argsort(0).argsort(0)
     is_chosen = ranks < _OPERATIONS_PER_IMAGE
     all_strengths = (rng.uniform(-1, 1, ranks.shape) * is_chosen).astype(np.float32)
-    strengths = dict(zip(operations, all_strengths, strict=True))  # 0 where it is not chosen
+    recolour_strengths, warp_strengths = np.split(all_strengths, [len(_RECOLOURINGS)])
 
-    for recolour in _RECOLOURINGS:
-        chosen = np.flatnonzero(strengths[recolour])
+    for recolour, strengths in zip(_RECOLOURINGS, recolour_strengths, strict=True):
+        chosen = np.flatnonzero(strengths)
         if len(chosen):
-            strength = to_device_of(images, strengths[recolour][chosen]).view(-1, 1, 1, 1)
+            strength = to_device_of(images, strengths[chosen]).view(-1, 1, 1, 1)
             indices = to_device_of(images, chosen)
             images[indices] = recolour(images[indices], strength).clamp_(0, 1)
 
-    images = _warp(images, *(strengths[name] for name in _WARPS))
+    images = _warp(images, *warp_strengths)
     sides = rng.uniform(0, _MAX_CUTOUT, count)
     return images.masked_fill_(random_boxes(images, sides, sides, rng), _GREY)
 
@@ -142,9 +143,9 @@ def _autocontrast(images: Tensor, strength: Tensor) -> Tensor:
 _RECOLOURINGS = (_brightness, _contrast, _colour, _sharpness, _solarise, _posterise, _autocontrast)
 
 
-def _enhance(images: Tensor, plain: Tensor, strength: Tensor) -> Tensor:
-    """Scale the images' difference from a plainer form of them."""
-    return plain + (1 + _MAX_ENHANCEMENT * strength) * (images - plain)
+def _enhance(images: Tensor, base: Tensor, strength: Tensor) -> Tensor:
+    """Scale the images' difference from a base, such as their grey or their blurred form."""
+    return base + (1 + _MAX_ENHANCEMENT * strength) * (images - base)
 
 
 def _range_of(images: Tensor) -> tuple[Tensor, Tensor]:
