@@ -27,9 +27,7 @@ class CrossEntropy(Trainer):
         has_candidate_sets = site.cached("has sets", lambda: is_ambiguous(site.evidence).any())
         if has_candidate_sets:
             return cross_entropy(logits, batch.targets)
-        # For single labels this is the same loss, in one fused operation, which is faster. A whole
-        # FedAvg run (digits, 10 sites, batches of 10, 20 rounds) takes 1.7 s of one core with it,
-        # and 2.0 s without.
+        # For single labels this is the same loss, in one fused operation, which is faster.
         return nn.functional.cross_entropy(logits, batch.targets.argmax(1))
 
 
