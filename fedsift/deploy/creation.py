@@ -19,8 +19,9 @@ from fedsift.config.sources import FORMAT, gather, is_setting
 from fedsift.config.user_code import references_in
 from fedsift.core.errors import InputError, some
 from fedsift.data.paths import expand_paths, relative_names, site_names
+from fedsift.deploy.certificates import write_server_keys
 from fedsift.deploy.compose import compose_file, container_user, write_image
-from fedsift.deploy.keys import write_rosters, write_server_keys, write_site_keys
+from fedsift.deploy.keys import write_rosters, write_site_keys
 from fedsift.deploy.manifest import LOOPBACK, PORT, Manifest, ServerEntry, SiteEntry
 from fedsift.store.files import PRIVATE_FOLDER, folder_names
 

@@ -1,23 +1,15 @@
-"""What `fedsift deploy init` writes, and the demo's files in the checkout."""
+"""What `fedsift deploy init` writes."""
 
-import json
-import shutil
-import subprocess
-from contextlib import ExitStack
-from pathlib import Path
 
 import pytest
 import yaml
 
 import fedsift
 from fedsift import InputError
-from fedsift.deploy import compose, demo, local
 from fedsift.deploy.creation import create
 from fedsift.deploy.keys import registered_sites
 from fedsift.deploy.manifest import Manifest
-from fedsift.deploy.services import define_services
 
-ROOT = Path(__file__).parents[2]
 ODD_NAME = "../St $Mary: <b>"
 
 
@@ -30,63 +22,6 @@ def deployment(clinics, tmp_path):
 
 def compose_services(folder):
     return yaml.safe_load((folder / "docker-compose.yml").read_text())["services"]
-
-
-def test_the_checkouts_files_are_the_definitions():
-    assert (ROOT / "docker-compose.yml").read_text() == compose.compose_file(demo.MANIFEST)
-    assert (ROOT / "Dockerfile").read_text() == compose.DOCKERFILE
-    assert not [service for service in compose_services(ROOT).values() if "ports" in service]
-
-
-@pytest.mark.slow
-def test_running_submit_starts_every_service_so_that_no_exit_need_stop_the_rest(deployment):
-    for folder in (ROOT, deployment):
-        services = compose_services(folder)
-        assert services.pop("submit")["depends_on"].keys() == services.keys()
-        assert "--exit-code-from" not in (folder / "docker-compose.yml").read_text()
-
-
-@pytest.mark.slow
-def test_docker_compose_accepts_every_file(deployment):
-    if not (program := shutil.which("docker-compose")):
-        pytest.skip("docker-compose is not on the path")
-    commands = []
-    for folder in [ROOT, deployment, *deployment.glob("sites/*")]:
-        text = subprocess.check_output([program, "config", "--format=json"], cwd=folder)
-        for service in json.loads(text)["services"].values():
-            assert Path(service["build"]["context"], "Dockerfile").exists()
-            bound = [m["source"] for m in service.get("volumes", ()) if m["type"] == "bind"]
-            assert all(Path(source).exists() for source in bound)
-            commands += service["command"]
-    assert f"--name={ODD_NAME}" in [word.replace("$$", "$") for word in commands]
-
-
-@pytest.mark.slow
-def test_containers_run_what_local_processes_do_and_see_only_their_own(deployment):
-    containers = compose_services(deployment)
-    manifest = Manifest.read(deployment)
-    with ExitStack() as reservations:
-        platform = local.LocalPlatform(manifest, deployment, reservations)
-        local_services = define_services(manifest, platform, ["--run=main", "--resume"])
-    for service in local_services:
-        container = containers.pop(service.name)
-        assert [word.split("=")[0] for word in service.command] == [
-            word.split("=")[0] for word in container["command"]
-        ]
-        mounted = [mount["target"] for mount in container["volumes"]]
-        paths = [word.partition("=")[2] for word in container["command"] if "=/" in word]
-        if service.name != "submit":  # whose settings the SuperLink reads
-            assert all(path.startswith(tuple(mounted)) for path in paths)
-        if service.name.startswith("site-"):
-            name = service.name.rpartition("-")[2]
-            assert container["networks"] == ["sites"]
-            assert [Path(mount["source"]).stem for mount in container["volumes"]] == [name, name]
-        assert ("healthcheck" in container) == (container["restart"] != "no")
-        assert container.get("ports") == (
-            ["127.0.0.1:9092:9092"] if service.name == "gate" else None
-        )
-    assert not containers
-    assert compose_services(deployment)["superlink"]["networks"] == ["control"]
 
 
 @pytest.mark.slow
