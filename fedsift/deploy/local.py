@@ -6,7 +6,6 @@ healthy, restarts one that dies, and stops them all at the end.
 
 import os
 import socket
-import subprocess
 import tempfile
 import time
 from collections.abc import Sequence
@@ -14,10 +13,14 @@ from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+import joblib
+import psutil
 from typing_extensions import override
 
 from fedsift.core.errors import InputError, RunError
+from fedsift.core.process import is_command
 from fedsift.deploy import processes
+from fedsift.deploy.launcher import Launcher
 from fedsift.deploy.manifest import LOOPBACK, Manifest
 from fedsift.deploy.services import (
     ENVIRONMENT,
@@ -35,6 +38,7 @@ START_SECONDS = 600  # within which a service that others depend on must open it
 _BAD_INPUT_STATUS = 2  # with which fedsift exits at an `InputError`
 _STOP_SECONDS = 3
 _POLL_SECONDS = 0.1
+_STARTING_POLL_SECONDS = 0.02  # while a service waits for another
 
 
 def up(manifest: Manifest, folder: Path, submit_arguments: Sequence[str]) -> int:
@@ -58,10 +62,11 @@ def up(manifest: Manifest, folder: Path, submit_arguments: Sequence[str]) -> int
         log = _log_path(service, folder) if manifest.server else None
         children[service.name] = ServiceProcess(service, log)
 
-    processes.exit_on_signals()
+    if is_command():  # A calling program keeps its own handlers.
+        processes.exit_on_signals()
     with tempfile.TemporaryDirectory(prefix="fedsift-", ignore_cleanup_errors=True) as flower_home:
         try:
-            return supervise(children, _environment(flower_home))
+            return supervise(children, Launcher(_environment(manifest, flower_home)))
         finally:
             started = [child.process for child in children.values() if child.process]
             processes.stop(started, _STOP_SECONDS)
@@ -131,15 +136,15 @@ class ServiceProcess:
 
     service: Service
     log: Path | None
-    process: "subprocess.Popen[bytes] | None" = None
+    process: psutil.Process | None = None
     healthy: bool = False
     attempts: int = 0
     started: float = 0
 
-    def start(self, environment: dict[str, str]) -> None:
+    def start(self, launcher: Launcher) -> None:
         """Start a new process for the service, and say so on the terminal."""
         with open_private_log(self.log) if self.log else nullcontext() as log_file:
-            self.process = processes.start(self.service.command, environment, log_file)
+            self.process = launcher.start(self.service.command, log_file)
         self.healthy = False
         self.attempts += 1
         self.started = time.monotonic()
@@ -157,7 +162,7 @@ class ServiceProcess:
 
     def check_start_timeout(self) -> None:
         """Raise `RunError` if the process is alive, but has taken too long to open its port."""
-        is_alive = self.process is not None and self.process.poll() is None
+        is_alive = self.process is not None and processes.exit_status(self.process) is None
         if is_alive and not self.healthy and time.monotonic() - self.started > START_SECONDS:
             name = self.service.name
             raise RunError(f"{name} has not opened its port within {START_SECONDS} seconds.")
@@ -181,7 +186,7 @@ class ServiceProcess:
         raise error_type(" ".join(message))
 
 
-def supervise(children: dict[str, ServiceProcess], environment: dict[str, str]) -> int:
+def supervise(children: dict[str, ServiceProcess], launcher: Launcher) -> int:
     """Start and restart the services, by name, until one ends the deployment. Return its status.
 
     The caller stops those that are still running.
@@ -194,17 +199,18 @@ def supervise(children: dict[str, ServiceProcess], environment: dict[str, str]) 
         for child in children.values():
             if child.process is None:
                 if all(children[name].healthy for name in child.service.depends_on):
-                    child.start(environment)
+                    child.start(launcher)
                 continue
-            status = child.process.poll()
+            status = processes.exit_status(child.process)
             if status is None:
                 child.update_health()
             elif child.ends_deployment(status):
                 return status if status >= 0 else 1  # A negative one names a signal.
             else:
                 child.check_restartable(status)
-                child.start(environment)
-        time.sleep(_POLL_SECONDS)
+                child.start(launcher)
+        all_started = all(child.process for child in children.values())
+        time.sleep(_POLL_SECONDS if all_started else _STARTING_POLL_SECONDS)
 
 
 def _prepare_mounts(services: Sequence[Service], platform: Platform) -> None:
@@ -229,8 +235,12 @@ def _log_path(service: Service, folder: Path) -> Path | None:
     return folder / "server" / f"{service.name}.log"
 
 
-def _environment(flower_home: str) -> dict[str, str]:
+def _environment(manifest: Manifest, flower_home: str) -> dict[str, str]:
     """Return the services' variables. They reach each other directly, whatever proxy is set."""
     user_exceptions = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
     no_proxy = ",".join([*LOOPBACK, user_exceptions])
-    return ENVIRONMENT | {"FLWR_HOME": flower_home, "no_proxy": no_proxy}
+    environment = ENVIRONMENT | {"FLWR_HOME": flower_home, "no_proxy": no_proxy}
+    if len(manifest.sites) > 1 and "OMP_NUM_THREADS" not in os.environ:
+        # Otherwise each site's libraries would start a thread for every core.
+        environment["OMP_NUM_THREADS"] = str(max(joblib.cpu_count() // len(manifest.sites), 1))
+    return environment

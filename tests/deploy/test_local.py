@@ -16,6 +16,7 @@ from fedsift import RunError
 from fedsift.deploy import local, processes
 from fedsift.deploy.creation import create
 from fedsift.deploy.keys import write_site_keys
+from fedsift.deploy.launcher import Launcher
 from fedsift.deploy.services import Service
 
 
@@ -28,7 +29,7 @@ def test_a_service_that_never_listens_is_not_awaited_for_ever(monkeypatch):
     )
     running = {service.name: local.ServiceProcess(service, None) for service in services}
     with pytest.raises(RunError, match="link has not opened its port"):
-        local.supervise(running, {})
+        local.supervise(running, Launcher({}))
     processes.stop([running["link"].process], 1)
 
 
