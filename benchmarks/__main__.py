@@ -27,6 +27,8 @@ COMMANDS = {
     "decisions": ("speed.decisions", "The time of a decision at a small site and at a large one"),
     "small-cells": ("speed.small_cells", "How busy a sweep of small cells keeps the cores"),
     "lazy-images": ("lazy_images", "Time and memory with more images than memory holds"),
+    "exchanges": ("speed.exchanges", "A deployment's exchange, beside stock Flower's"),
+    "deployed-audits": ("speed.deployed_audits", "Whole deployed audits, beside simulations"),
     "slow-network": ("slow_network", "Deployed audits over a slow network that loses packets"),
     "gpu": ("speed.gpu", "Rounds on a GPU, beside bare PyTorch"),
     "containers": ("containers", "Build the Dockerfile, and run the compose files"),

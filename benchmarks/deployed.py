@@ -1,4 +1,7 @@
-"""A real `fedsift deploy up`, whose services can be killed as it runs. Tests use it too."""
+"""A real `fedsift deploy up`, whose services can be killed as it runs. Tests use it too.
+
+Beside it are the steps that the benchmarks of deployments share.
+"""
 
 import contextlib
 import json
@@ -9,15 +12,57 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
+import numpy as np
+import pandas as pd
 import psutil
 
-from benchmarks.harness import FEDSIFT
+from benchmarks.harness import FEDSIFT, time_command
 
 
 def free_port() -> int:
     """Return a port that is free on loopback."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return probe.getsockname()[1]
+
+
+def read_result(run_folder: Path) -> dict:
+    """Return a run's result.json."""
+    return json.loads((run_folder / "result.json").read_text())
+
+
+def split_file(path: Path, site_count: int, folder: Path) -> list[Path]:
+    """Share a CSV file's rows at random among so many files."""
+    rows = pd.read_csv(path, dtype=str)
+    sites = np.random.default_rng(0).permutation(len(rows)) % site_count
+    files = [folder / f"site-{number:02}.csv" for number in range(site_count)]
+    for number, file in enumerate(files):
+        rows[sites == number].to_csv(file, index=False)
+    return files
+
+
+def init(folder: Path, *words: str | Path) -> None:
+    """Write a deployment on a free port of loopback. The words are its files and settings."""
+    command = [*FEDSIFT, "deploy", "init", *words, f"--out={folder}"]
+    time_command([*command, f"--address=127.0.0.1:{free_port()}"], watch_memory=False)
+
+
+def matches_simulation(deployment: Path, simulation: Path) -> bool:
+    """Return whether no site was left out, and the model and all verdicts are the simulation's.
+
+    Args:
+        deployment: The deployment's folder, with all its sites and the finished run ``main``.
+        simulation: The simulation's run folder.
+    """
+    simulated = read_result(simulation)
+    columns = ["row", "suggested", "suspicion", "action", "ask"]
+    for site in simulated["sites"]:
+        audit = pd.read_csv(deployment / site["folder"] / "runs/main/audit.csv", usecols=columns)
+        expected = pd.read_csv(simulation / site["folder"] / "audit.csv", usecols=columns)
+        if not audit.equals(expected):
+            return False
+    result = read_result(deployment / "server/runs/main")
+    left_out = any("left out" in note for note in result["notes"])
+    return not left_out and result["model_sha256"] == simulated["model_sha256"]
 
 
 class Up:
@@ -62,7 +107,7 @@ class Up:
         """Wait for the command to end, and return result.json."""
         if self.process.wait(seconds):
             raise RuntimeError(self.said)
-        return json.loads((self.out / "result.json").read_text())
+        return read_result(self.out)
 
 
 @contextlib.contextmanager

@@ -226,10 +226,13 @@ def time_command(command: list, watch_memory: bool = True, environment: dict | N
         started = time.monotonic()
         process = subprocess.Popen(command, stdout=output, stderr=output, cwd=ROOT, env=variables)
         while watch_memory and process.poll() is None:
+            measured_at = time.process_time()
             with contextlib.suppress(psutil.Error):
                 peak_bytes = max(peak_bytes, _memory_with_children(process.pid))
+            # Many processes take long to measure, and that may use a tenth of a core at most.
+            pause = max(0.25, 10 * (time.process_time() - measured_at))
             with contextlib.suppress(subprocess.TimeoutExpired):
-                process.wait(0.25)
+                process.wait(pause)
         if process.wait():
             output.seek(0)
             raise SystemExit(f"{output.read()}Failed: {' '.join(map(str, command))}")
