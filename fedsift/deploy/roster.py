@@ -82,7 +82,7 @@ class Roster:
             InputError: The file is unreadable, damaged or without a key.
         """
         text = _read_text(path)
-        if "PRIVATE KEY-----" in text:
+        if re.search("BEGIN [A-Z ]*PRIVATE KEY", text):
             raise InputError(
                 f"{path} is a private key, which must never leave its site. The file to send is "
                 "the .pub file that `fedsift deploy key` writes."
