@@ -10,7 +10,8 @@ messages. The gate is the only service that sites can reach. A site is a SuperNo
 Start with `services`, which defines them, and `commands`, which has their command lines. Then:
 
 - Setting up: `creation` writes a deployment's folder, with its `manifest`, `keys` and `compose`.
-- Starting: Docker Compose runs the services, or `local` does, as child `processes`.
+- Starting: Docker Compose runs the services, or `local` does, as child `processes` that its
+  `launcher` forks. Beside the SuperLink, the `executor` forks each run's ServerApp.
 - The services' own code: `submit`, `gate` and `site`.
 - The run: `server` and `host` are its two ends, `protocol` is what they say to each other, and
   `rules` is what a site insists on.
