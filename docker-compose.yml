@@ -3,13 +3,12 @@
 #   docker compose down
 services:
   superlink:
-    build: .
-    command:
-    - flower-superlink
-    - --host=0.0.0.0
-    - --port=8000
-    - --insecure
-    - --disable-runtime-dependency-installation
+    build:
+      context: .
+      args:
+        BASE_IMAGE: null
+        TORCH_INDEX: null
+        PIP_INDEX_URL: null
     environment:
       FLWR_DISABLE_UPDATE_CHECK: '1'
       FLWR_LOG_LEVEL: WARNING
@@ -18,6 +17,12 @@ services:
     init: true
     cap_drop:
     - ALL
+    command:
+    - flower-superlink
+    - --host=0.0.0.0
+    - --port=8000
+    - --insecure
+    - --disable-runtime-dependency-installation
     networks:
     - control
     restart: unless-stopped
@@ -27,22 +32,21 @@ services:
       test:
       - CMD
       - python
+      - -I
+      - -S
       - -c
       - __import__('socket').create_connection(('127.0.0.1',8000),3)
-      interval: 5s
+      interval: 10s
       timeout: 5s
       retries: 3
       start_period: 120s
   gate:
-    build: .
-    command:
-    - fedsift
-    - deploy
-    - gate
-    - --host=0.0.0.0
-    - --port=9092
-    - --link=superlink:8000
-    - --insecure
+    build:
+      context: .
+      args:
+        BASE_IMAGE: null
+        TORCH_INDEX: null
+        PIP_INDEX_URL: null
     environment:
       FLWR_DISABLE_UPDATE_CHECK: '1'
       FLWR_LOG_LEVEL: WARNING
@@ -51,25 +55,47 @@ services:
     init: true
     cap_drop:
     - ALL
+    command:
+    - fedsift
+    - deploy
+    - gate
+    - --host=0.0.0.0
+    - --port=9092
+    - --link=superlink:8000
+    - --insecure
     networks:
     - control
     - sites
     restart: unless-stopped
     depends_on:
-      superlink:
-        condition: service_healthy
+    - superlink
     healthcheck:
       test:
       - CMD
       - python
+      - -I
+      - -S
       - -c
       - __import__('socket').create_connection(('127.0.0.1',9092),3)
-      interval: 5s
+      interval: 10s
       timeout: 5s
       retries: 3
       start_period: 120s
   site-0:
-    build: .
+    build:
+      context: .
+      args:
+        BASE_IMAGE: null
+        TORCH_INDEX: null
+        PIP_INDEX_URL: null
+    environment:
+      FLWR_DISABLE_UPDATE_CHECK: '1'
+      FLWR_LOG_LEVEL: WARNING
+      FLWR_TELEMETRY_ENABLED: '0'
+      PYTHONUNBUFFERED: '1'
+    init: true
+    cap_drop:
+    - ALL
     command:
     - fedsift
     - deploy
@@ -81,6 +107,33 @@ services:
     - --port=9094
     - --insecure
     - --demo
+    networks:
+    - sites
+    restart: unless-stopped
+    volumes:
+    - site-0-state:/site
+    - site-0-data:/data
+    depends_on:
+    - gate
+    healthcheck:
+      test:
+      - CMD
+      - python
+      - -I
+      - -S
+      - -c
+      - __import__('socket').create_connection(('127.0.0.1',9094),3)
+      interval: 10s
+      timeout: 5s
+      retries: 3
+      start_period: 120s
+  site-1:
+    build:
+      context: .
+      args:
+        BASE_IMAGE: null
+        TORCH_INDEX: null
+        PIP_INDEX_URL: null
     environment:
       FLWR_DISABLE_UPDATE_CHECK: '1'
       FLWR_LOG_LEVEL: WARNING
@@ -89,27 +142,6 @@ services:
     init: true
     cap_drop:
     - ALL
-    networks:
-    - sites
-    restart: unless-stopped
-    volumes:
-    - site-0-data:/data
-    - site-0-state:/site
-    depends_on:
-      gate:
-        condition: service_healthy
-    healthcheck:
-      test:
-      - CMD
-      - python
-      - -c
-      - __import__('socket').create_connection(('127.0.0.1',9094),3)
-      interval: 5s
-      timeout: 5s
-      retries: 3
-      start_period: 120s
-  site-1:
-    build: .
     command:
     - fedsift
     - deploy
@@ -121,6 +153,33 @@ services:
     - --port=9094
     - --insecure
     - --demo
+    networks:
+    - sites
+    restart: unless-stopped
+    volumes:
+    - site-1-state:/site
+    - site-1-data:/data
+    depends_on:
+    - gate
+    healthcheck:
+      test:
+      - CMD
+      - python
+      - -I
+      - -S
+      - -c
+      - __import__('socket').create_connection(('127.0.0.1',9094),3)
+      interval: 10s
+      timeout: 5s
+      retries: 3
+      start_period: 120s
+  site-2:
+    build:
+      context: .
+      args:
+        BASE_IMAGE: null
+        TORCH_INDEX: null
+        PIP_INDEX_URL: null
     environment:
       FLWR_DISABLE_UPDATE_CHECK: '1'
       FLWR_LOG_LEVEL: WARNING
@@ -129,27 +188,6 @@ services:
     init: true
     cap_drop:
     - ALL
-    networks:
-    - sites
-    restart: unless-stopped
-    volumes:
-    - site-1-data:/data
-    - site-1-state:/site
-    depends_on:
-      gate:
-        condition: service_healthy
-    healthcheck:
-      test:
-      - CMD
-      - python
-      - -c
-      - __import__('socket').create_connection(('127.0.0.1',9094),3)
-      interval: 5s
-      timeout: 5s
-      retries: 3
-      start_period: 120s
-  site-2:
-    build: .
     command:
     - fedsift
     - deploy
@@ -161,6 +199,33 @@ services:
     - --port=9094
     - --insecure
     - --demo
+    networks:
+    - sites
+    restart: unless-stopped
+    volumes:
+    - site-2-state:/site
+    - site-2-data:/data
+    depends_on:
+    - gate
+    healthcheck:
+      test:
+      - CMD
+      - python
+      - -I
+      - -S
+      - -c
+      - __import__('socket').create_connection(('127.0.0.1',9094),3)
+      interval: 10s
+      timeout: 5s
+      retries: 3
+      start_period: 120s
+  submit:
+    build:
+      context: .
+      args:
+        BASE_IMAGE: null
+        TORCH_INDEX: null
+        PIP_INDEX_URL: null
     environment:
       FLWR_DISABLE_UPDATE_CHECK: '1'
       FLWR_LOG_LEVEL: WARNING
@@ -169,27 +234,6 @@ services:
     init: true
     cap_drop:
     - ALL
-    networks:
-    - sites
-    restart: unless-stopped
-    volumes:
-    - site-2-data:/data
-    - site-2-state:/site
-    depends_on:
-      gate:
-        condition: service_healthy
-    healthcheck:
-      test:
-      - CMD
-      - python
-      - -c
-      - __import__('socket').create_connection(('127.0.0.1',9094),3)
-      interval: 5s
-      timeout: 5s
-      retries: 3
-      start_period: 120s
-  submit:
-    build: .
     command:
     - fedsift
     - deploy
@@ -205,38 +249,25 @@ services:
     - privacy.level=auto
     - --run=${FEDSIFT_RUN:-main}
     - --resume
-    environment:
-      FLWR_DISABLE_UPDATE_CHECK: '1'
-      FLWR_LOG_LEVEL: WARNING
-      FLWR_TELEMETRY_ENABLED: '0'
-      PYTHONUNBUFFERED: '1'
-    init: true
-    cap_drop:
-    - ALL
     networks:
     - control
     restart: 'no'
     volumes:
     - runs:/server/runs:ro
     depends_on:
-      superlink:
-        condition: service_healthy
-      gate:
-        condition: service_started
-      site-0:
-        condition: service_started
-      site-1:
-        condition: service_started
-      site-2:
-        condition: service_started
+    - superlink
+    - gate
+    - site-0
+    - site-1
+    - site-2
 networks:
   control: {}
   sites: {}
 volumes:
   runs: {}
-  site-0-data: {}
   site-0-state: {}
-  site-1-data: {}
+  site-0-data: {}
   site-1-state: {}
-  site-2-data: {}
+  site-1-data: {}
   site-2-state: {}
+  site-2-data: {}

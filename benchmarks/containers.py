@@ -5,7 +5,8 @@ mmdebstrap.
 
 fetch  Make a base image, and download the wheels. Only this step uses the network.
 demo   Run the checkout's compose file.
-heart  Deploy an audit of four hospitals under TLS and masks, and another in which a site is killed.
+heart  Deploy an audit of four hospitals under TLS and masks, behind a proxy that does not answer.
+       Then edit its files and run again, kill a site in a third run, and use a site's commands.
 """
 
 import json
@@ -17,12 +18,15 @@ import sys
 import tempfile
 import threading
 import time
+import tomllib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import httpx
+import tomli_w
 from packaging.utils import parse_wheel_filename
 
 from benchmarks.cases import heart_files
@@ -40,8 +44,10 @@ def fetch() -> None:
     python = '--customize-hook=chroot "$1" python3 -m venv /usr/local'
     base = ["--variant=apt", "--include=python3-venv", python, "bookworm", KEPT / "base.tar"]
     subprocess.run(["mmdebstrap", "--quiet", *base], check=True)
-    download = ["download", "--quiet", "--only-binary=:all:", f"--dest={KEPT}", "hatchling", ROOT]
-    subprocess.run([sys.executable, "-m", "pip", *download], check=True)
+    download = ["download", "--quiet", "--only-binary=:all:", f"--dest={KEPT}"]
+    subprocess.run(
+        [sys.executable, "-m", "pip", *download, "hatchling", f"{ROOT}[onnx]"], check=True
+    )
     for wheel in KEPT.glob("*.whl"):  # a listing of such folders is an index
         project = KEPT / "index" / parse_wheel_filename(wheel.name)[0]
         project.mkdir(parents=True)
@@ -62,23 +68,17 @@ class Engine:
         self.podman += [f"--root={KEPT}/images", f"--runroot={KEPT}/run", f"--tmpdir={KEPT}/tmp"]
         self.podman += ["--events-backend=file", "--log-level=error"]
         built_with = {"BASE_IMAGE": BASE, "TORCH_INDEX": index, "PIP_INDEX_URL": index}
-        self._build_options = [f"--build-arg={name}={value}" for name, value in built_with.items()]
-        self.environment = os.environ | {"DOCKER_HOST": self.socket, "DOCKER_BUILDKIT": "0"}
+        self.environment = os.environ | built_with
+        self.environment |= {"DOCKER_HOST": self.socket, "DOCKER_BUILDKIT": "0"}
 
     def __call__(self, *words: object) -> str:
         """Run a command of podman's, and return its output."""
         return subprocess.check_output([*self.podman, *map(str, words)], text=True)
 
-    def check_health(self, ended: threading.Event) -> None:
-        """Run health checks until the event is set. Podman leaves them to systemd's timers."""
-        while not ended.wait(2):
-            for container in self("ps", "--quiet", "--filter=health=starting").split():
-                subprocess.run([*self.podman, "healthcheck", "run", container], capture_output=True)
-
-    def compose(self, folder: Path, *words: str) -> subprocess.Popen:
+    def compose(self, folder: Path, *words: str, stdout=sys.stderr) -> subprocess.Popen:
         """Start a command of Docker Compose's on the folder's compose file."""
-        command = ["docker-compose", f"--project-name=trial-{folder.name.lower()}", *words]
-        streams = {"stdin": subprocess.DEVNULL, "stdout": sys.stderr}
+        command = ["docker-compose", f"--project-name={_project_name(folder)}", *words]
+        streams = {"stdin": subprocess.DEVNULL, "stdout": stdout, "text": True}
         return subprocess.Popen(command, cwd=folder, env=self.environment, **streams)
 
     def run_compose(self, folder: Path, *words: str) -> None:
@@ -95,7 +95,7 @@ class Engine:
         """
         listed = subprocess.check_output(["docker-compose", "config", "--services"], cwd=folder)
         for service in listed.decode().split():
-            self.run_compose(folder, "build", *self._build_options, service)
+            self.run_compose(folder, "build", service)
         try:
             yield
         finally:
@@ -103,13 +103,17 @@ class Engine:
 
     def container(self, folder: Path, service: str) -> str:
         """Return the id of a service's container."""
-        name = f"--filter=name=trial-{folder.name.lower()}-{service}"
+        name = f"--filter=name={_project_name(folder)}-{service}"
         return self("ps", "--all", "--quiet", name).strip()
+
+
+def _project_name(folder: Path) -> str:
+    return "trial-" + folder.name.lower().replace(".", "-")
 
 
 @contextmanager
 def open_engine(scratch: Path) -> Iterator[Engine]:
-    """Serve the wheels on loopback, and start podman's service and the health checks."""
+    """Serve the wheels on loopback, and start podman's service."""
     with ExitStack() as stack:
         handler = partial(SimpleHTTPRequestHandler, directory=KEPT / "index")
         index = stack.enter_context(ThreadingHTTPServer(("127.0.0.1", 8765), handler))
@@ -120,9 +124,6 @@ def open_engine(scratch: Path) -> Iterator[Engine]:
         serve = [*engine.podman, "system", "service", "--time=0", engine.socket]
         service = subprocess.Popen(serve, env=os.environ | {"BUILDAH_ISOLATION": "chroot"})
         stack.callback(service.terminate)
-        ended = threading.Event()
-        threading.Thread(target=engine.check_health, args=[ended]).start()
-        stack.callback(ended.set)
         while not (scratch / "podman.sock").exists():
             time.sleep(0.1)
         yield engine
@@ -138,32 +139,135 @@ def run_demo(engine: Engine, scratch: Path, table: Table) -> None:
         table.add("the demo", "", f"{time.monotonic() - started:.0f}")
 
 
-def run_heart(engine: Engine, scratch: Path, data: Path, table: Table) -> None:
-    """Run both audits, and compare their models with that of a simulation in the same image."""
-    files = heart_files(data)
-    out = scratch / "heart"
-    words = [*map(str, files), "--label=14"]
-    init = ["deploy", "init", *words, f"--address=127.0.0.1:{free_port()}", f"--out={out}"]
-    subprocess.run([*FEDSIFT, *init], check=True, stdout=sys.stderr)
-    with engine.project(out):
-        mounts = [f"--volume={data}:{data}:ro", f"--volume={scratch}:{scratch}", "--user=0"]
-        audit = ["fedsift", "audit", *words, f"--out={scratch / 'simulated'}"]
-        engine("run", "--rm", "--network=none", *mounts, "trial-heart-submit", *audit)
+class HeartTrial:
+    """A deployment of the four hospitals' files, which lie side by side in one folder.
 
-        for name, title in {"main": "heart", "crash": "heart, with a site killed"}.items():
-            engine.environment["FEDSIFT_RUN"] = name
-            run = out / "server/runs" / name
-            started = time.monotonic()
-            submit = engine.compose(out, "run", "--rm", "submit")
-            if name == "crash":
-                while not (run / "metrics.jsonl").exists() and submit.poll() is None:
-                    time.sleep(0.5)
-                site = engine.container(out, "site-1")
-                os.kill(int(engine("inspect", "--format={{.State.Pid}}", site)), signal.SIGKILL)
-            if submit.wait() or len(list(out.glob(f"sites/*/runs/{name}/audit.csv"))) < len(files):
-                raise SystemExit(f"The run {name!r} failed, or left a site without its audit.")
-            is_same = _model_hash(run) == _model_hash(scratch / "simulated")
-            table.add(title, "yes" if is_same else "no", f"{time.monotonic() - started:.0f}")
+    Args:
+        engine: What runs it.
+        scratch: A folder for it, and for a copy of the files.
+        data: The data folder.
+    """
+
+    def __init__(self, engine: Engine, scratch: Path, data: Path) -> None:
+        self.engine = engine
+        self.scratch = scratch
+        self.folder = scratch / "heart"
+        self.files = [Path(shutil.copy(file, scratch)) for file in heart_files(data)]
+        self._audit_words = [*map(str, self.files), "--label=14"]
+        options = [f"--address=127.0.0.1:{free_port()}", f"--out={self.folder}"]
+        init = [*FEDSIFT, "deploy", "init", *self._audit_words, *options]
+        subprocess.run(init, check=True, stdout=sys.stderr)
+
+    def set_dead_proxy(self) -> None:
+        """Have Docker's client pass every container a proxy at which nothing listens."""
+        proxy = f"http://127.0.0.1:{free_port()}"
+        settings = {"httpProxy": proxy, "httpsProxy": proxy, "noProxy": "intranet.invalid"}
+        (self.scratch / "config.json").write_text(json.dumps({"proxies": {"default": settings}}))
+        self.engine.environment["DOCKER_CONFIG"] = str(self.scratch)
+
+    def simulate(self, name: str, *settings: str) -> str:
+        """Audit the files with `fedsift audit` in the same image, and return the model's hash."""
+        out = self.scratch / f"simulated-{name}"
+        options = ["--rm", "--network=none", "--user=0", f"--volume={self.scratch}:{self.scratch}"]
+        audit = ["fedsift", "audit", *self._audit_words, *settings, f"--out={out}"]
+        self.engine("run", *options, f"{_project_name(self.folder)}-submit", *audit)
+        return _model_hash(out)
+
+    def run(self, name: str, kill_site: bool = False) -> tuple[str, float]:
+        """Submit a run, and check that each site gets its audit.
+
+        Returns:
+            The model's hash, and the seconds that the command took.
+        """
+        self.engine.environment["FEDSIFT_RUN"] = name
+        run = self.folder / "server/runs" / name
+        started = time.monotonic()
+        # Compose does not recognise podman 4's networks, and would make each container anew.
+        keep_containers = ["--no-deps"] if any(self._sites()) else []
+        submit = self.engine.compose(self.folder, "run", "--rm", *keep_containers, "submit")
+        if kill_site:
+            process_id = self.site_processes()[1]
+            while not (run / "metrics.jsonl").exists() and submit.poll() is None:
+                time.sleep(0.05)
+            os.kill(process_id, signal.SIGKILL)
+        status = submit.wait()
+        seconds = time.monotonic() - started
+        audits = list(self.folder.glob(f"sites/*/runs/{name}/audit.csv"))
+        if status or len(audits) < len(self.files):
+            raise SystemExit(f"The run {name!r} failed, or left a site without its audit.")
+        return _model_hash(run), seconds
+
+    def edit(self, *settings: str) -> None:
+        """Change run.toml and three sites' files, in the three ways that editors save."""
+        run_file = self.folder / "server/run.toml"
+        edited_settings = tomllib.loads("\n".join(settings))
+        _replace(run_file, tomli_w.dumps(tomllib.loads(run_file.read_text()) | edited_settings))
+
+        replaced, backed_up, overwritten = self.files[:3]
+        _replace(replaced, _without_first_row(replaced))
+        backup = backed_up.rename(f"{backed_up}~")
+        backed_up.write_text(_without_first_row(backup))
+        overwritten.write_text(_without_first_row(overwritten))
+
+    def site_processes(self) -> list[int]:
+        """Return the process id of each site's container, which a restart changes."""
+        return [int(self.engine("inspect", "--format={{.State.Pid}}", c)) for c in self._sites()]
+
+    def check_sites(self) -> None:
+        """Exit unless each site is healthy, and sees its own file and no other."""
+        for container, file in zip(self._sites(), self.files, strict=True):
+            self.engine("healthcheck", "run", container)  # Podman leaves that to systemd's timers.
+            visible = self.engine("exec", container, "ls", "-A", "/data").split()
+            if visible != [file.name]:
+                raise SystemExit(f"The site of {file.name} sees {visible}.")
+
+    def use_site_commands(self) -> None:
+        """Run the commands of the first site's own compose file, and open its review page."""
+        site = min(self.folder.glob("sites/*"))
+        shutil.copy(self.files[0], site / "new.data")
+        with self.engine.project(site):
+            for command in ["deploy check .", "deploy status .", "predict runs/main new.data"]:
+                self.engine.run_compose(site, "run", "--rm", "fedsift", *command.split())
+            review = ["run", "--rm", "--service-ports", "review", "runs/main"]
+            output = self.engine.compose(site, *review, stdout=subprocess.PIPE).stdout
+            link = next(line for line in output if "http://" in line).split()[-1]
+            httpx.get(link, trust_env=False, timeout=60).raise_for_status()
+
+    def _sites(self) -> list[str]:
+        return [self.engine.container(self.folder, f"site-{n}") for n in range(len(self.files))]
+
+
+def run_heart(engine: Engine, scratch: Path, data: Path, table: Table) -> None:
+    """Run three audits on the same containers, and compare each model with a simulation's."""
+    trial = HeartTrial(engine, scratch, data)
+
+    def add_row(title: str, simulated_model: str, model: str, seconds: float) -> None:
+        table.add(title, "yes" if model == simulated_model else "no", f"{seconds:.0f}")
+
+    with engine.project(trial.folder):
+        trial.set_dead_proxy()
+        add_row("heart", trial.simulate("main"), *trial.run("main"))
+        trial.check_sites()
+        trial.use_site_commands()
+
+        processes = trial.site_processes()
+        trial.edit("seed=1")
+        model, seconds = trial.run("edited")
+        if trial.site_processes() != processes:
+            raise SystemExit("A site was restarted between the runs.")
+        simulated_model = trial.simulate("edited", "seed=1")
+        add_row("heart again, after edits", simulated_model, model, seconds)
+        add_row("heart, with a site killed", simulated_model, *trial.run("crash", kill_site=True))
+
+
+def _replace(path: Path, text: str) -> None:
+    draft = path.with_name(f"{path.name}.new")
+    draft.write_text(text)
+    draft.replace(path)
+
+
+def _without_first_row(path: Path) -> str:
+    return path.read_text().partition("\n")[2]
 
 
 def _model_hash(run: Path) -> str:

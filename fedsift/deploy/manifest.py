@@ -34,6 +34,7 @@ class SiteEntry(_StrictModel):
         data: Its table, or its folder of files.
         require: Settings without which it takes part in no run. See `deploy.rules`.
         allow: The only ``package.module:name`` references that a run may have it import.
+        gpu: Whether its container asks Docker for the machine's NVIDIA GPUs.
     """
 
     name: str
@@ -41,6 +42,7 @@ class SiteEntry(_StrictModel):
     data: str
     require: dict[str, Any] = {}
     allow: list[str] = []
+    gpu: bool = False
 
 
 class ServerEntry(_StrictModel):
@@ -49,10 +51,12 @@ class ServerEntry(_StrictModel):
     Attributes:
         folder: The folder that has its keys/ and run.toml, and gets its runs/.
         files: The paths that it reads, by the key of their setting, such as ``data.test``.
+        gpu: Whether the SuperLink's container, in which the model is scored, asks for the GPUs.
     """
 
     folder: str
     files: dict[str, str] = {}
+    gpu: bool = False
 
 
 class Manifest(_StrictModel):

@@ -50,10 +50,12 @@ class Service:
         name: Its name in the compose file, and in logs.
         command: The program and its arguments.
         networks: The compose networks that it is on.
-        mounts: All that a container of it can see of the machine's files.
+        mounts: All that a container of it can see of the machine's files. The container runs as
+            the owner of the first.
         port: The service counts as healthy once this is open. Only ``submit`` has none, and it
             is the only service that ends by itself.
         depends_on: The services that must be healthy before it starts.
+        gpu: Whether a container of it asks for the machine's GPUs.
     """
 
     name: str
@@ -62,6 +64,7 @@ class Service:
     mounts: list[Mount]
     port: int | None = None
     depends_on: Sequence[str] = ()
+    gpu: bool = False
 
 
 class Platform(Protocol):
@@ -95,7 +98,7 @@ def define_services(
         return sites
     mounts = _ServerMounts(manifest.server, manifest.demo)
     return [
-        _superlink(mounts, platform),
+        _superlink(mounts, platform, manifest.server.gpu),
         _gate(mounts, platform),
         *sites,
         _submit(mounts, platform, submit_arguments),
@@ -108,12 +111,13 @@ class _ServerMounts:
     def __init__(self, server: ServerEntry, is_demo: bool) -> None:
         self.runs = Mount(f"{server.folder}/runs", "/server/runs", writable=True)
         self.keys: Mount | None = None
+        self.folder: Mount | None = None  # which has run.toml
         self.by_setting: dict[str, Mount] = {}  # the files that settings name
         self.is_demo = is_demo
         if is_demo:
             return
         self.keys = Mount(f"{server.folder}/keys", "/server/keys")
-        self.by_setting["config"] = Mount(f"{server.folder}/run.toml", "/server/run.toml")
+        self.folder = Mount(server.folder, "/server")
         for key, path in server.files.items():
             self.by_setting[key] = Mount(path, f"/files/{key}/{PurePath(path).name}")
 
@@ -122,7 +126,7 @@ class _ServerMounts:
         return [self.keys] if self.keys else []
 
 
-def _superlink(mounts: _ServerMounts, platform: Platform) -> Service:
+def _superlink(mounts: _ServerMounts, platform: Platform, gpu: bool) -> Service:
     """Define the SuperLink. It runs the ServerApp, so it needs the files that the run reads."""
     command = ["flower-superlink", *_listening_options("superlink", platform)]
     if mounts.keys:
@@ -136,12 +140,14 @@ def _superlink(mounts: _ServerMounts, platform: Platform) -> Service:
     else:
         command.append("--insecure")
     command.append("--disable-runtime-dependency-installation")
+    run_files = [mounts.folder, *mounts.by_setting.values()] if mounts.folder else []
     return Service(
         "superlink",
         command,
         networks=["control"],
-        mounts=[mounts.runs, *mounts.secrets, *mounts.by_setting.values()],
+        mounts=[*mounts.secrets, mounts.runs, *run_files],
         port=platform.port("superlink"),
+        gpu=gpu,
     )
 
 
@@ -165,6 +171,8 @@ def _submit(mounts: _ServerMounts, platform: Platform, arguments: Sequence[str])
     command.append(f"--runs={platform.path(mounts.runs)}")
     if mounts.is_demo:
         command += demo.SETTINGS
+    if mounts.folder:
+        command.append(f"config={platform.path(mounts.folder)}/run.toml")
     command += [f"{key}={platform.path(mount)}" for key, mount in mounts.by_setting.items()]
     command += arguments
     read_only_runs = Mount(mounts.runs.source, mounts.runs.target)
@@ -172,7 +180,7 @@ def _submit(mounts: _ServerMounts, platform: Platform, arguments: Sequence[str])
         "submit",
         command,
         networks=["control"],
-        mounts=[read_only_runs, *mounts.secrets],
+        mounts=[*mounts.secrets, read_only_runs],
         depends_on=["superlink"],
     )
 
@@ -219,7 +227,15 @@ def _site(manifest: Manifest, platform: Platform, number: int, site: SiteEntry) 
     command += [f"--require={key}={_setting_text(value)}" for key, value in site.require.items()]
     command += [f"--allow={reference}" for reference in site.allow]
     command += security
-    return Service(name, command, ["sites"], [data, folder], platform.port(name), depends_on)
+    return Service(
+        name,
+        command,
+        networks=["sites"],
+        mounts=[folder, data],
+        port=platform.port(name),
+        depends_on=depends_on,
+        gpu=site.gpu,
+    )
 
 
 def _site_service_name(number: int, site_name: str) -> str:

@@ -4,6 +4,7 @@ Each request runs in a thread of its own, as `Review` allows. So a decision neve
 work, such as learning, the figures or a row's evidence.
 """
 
+import os
 import secrets
 import socket
 from collections.abc import Awaitable, Callable
@@ -55,8 +56,10 @@ _OLD_LINK = (
 
 def serve(review: Review, port: int) -> None:
     """Print the page's address, and serve it until interrupted. Port 0 is any free one."""
+    # A container has its own loopback, so Docker forwards the machine's to another interface.
+    interface = os.environ.get("FEDSIFT_REVIEW_INTERFACE") or _HOST
     try:
-        listener = socket.create_server((_HOST, port))
+        listener = socket.create_server((interface, port))
     except (OSError, OverflowError) as error:
         raise InputError(f"--port: {port} cannot be used ({error}).") from None
     # Connections inherit this. Without it, a response's body can wait 40 ms behind its headers.
