@@ -106,6 +106,34 @@ METRICS = {
 }
 """What result.json holds, or what is derived from a run. A dot leads into one of its tables."""
 
+KNOWN_NAMES = (
+    *METRICS,
+    # The other numbers of result.json.
+    *(f"accuracy_reviewed.{name}" for name in ("estimate", "low", "high", "rows")),
+    *(
+        f"decisions.{name}"
+        for name in ("total", "kept", "changed", "dropped", "unsure", "since_run")
+    ),
+    "label_sets",
+    "labels.memorised_rows",
+    "privacy.delta",
+    "privacy.noise_multiplier",
+    # Those of each line of metrics.jsonl.
+    "round",
+    "rows",
+    "seconds",
+    "sites",
+    # Those that only some built-in methods log.
+    "correcting_sites",
+    "noisy_sites",
+    "orthogonality",
+    "relabel_precision",
+    "relabelled",
+    "residual",
+    "stopping_accuracy",
+)
+"""All metrics that a sweep of fedsift's own methods can name. A new method adds its own here."""
+
 MODEL_SCORES = (
     "accuracy",
     "balanced_accuracy",
@@ -116,7 +144,7 @@ MODEL_SCORES = (
 )
 """The metrics that score the model on the test rows, or on the validation rows."""
 
-# A method may log a number under the name of a column that says which cell a row of results.csv is.
+# Columns of results.csv that hold no metric. A logged number of such a name gets the prefix last_.
 _RESERVED = {"method", "condition", "seed", "error", "folder", "scored_on", "model_sha256"}
 _ROUND_FACTS = {"round", "sites", "rows", "seconds"}  # which have no meaningful last value
 

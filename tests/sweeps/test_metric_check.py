@@ -2,27 +2,24 @@
 
 import pytest
 
+import fedsift
 from fedsift import InputError, plugin
+from fedsift.store.result_file import read_metrics
+from fedsift.sweeps.metrics import KNOWN_NAMES, curves, final_metrics
 from fedsift.sweeps.plan import read_plan
 
 
-def log_confidence(site, logits):
-    site.log(confidence=logits.softmax(1).amax(1).mean())
-
-
-class Logging(plugin.Trainer):
+class Mine(plugin.Trainer):
     def loss(self, network, batch):
-        logits = network(batch.rows)
-        log_confidence(batch.site, logits)
-        batch.site.log(**{f"recall_{name}": 0 for name in batch.site.classes})
-        return self.strategy_loss(logits, batch.targets)
+        return self.strategy_loss(network(batch.rows), batch.targets)
 
 
-def check(metric, trainer="ce"):
-    return read_plan({"metric": metric, "base": {"trainer.name": trainer}}, out="unused").layout
+def check(metric, trainer="ce", **parts):
+    sweep = {"metric": metric, "base": {"trainer.name": trainer}, **parts}
+    return read_plan(sweep, out="unused").layout
 
 
-@pytest.mark.parametrize("trainer", ["ce", Logging])
+@pytest.mark.parametrize("trainer", ["ce", Mine])
 @pytest.mark.parametrize(
     ("typo", "meant"), [("acuracy", "accuracy"), ("labels.wrong_aftr", "labels.wrong_after")]
 )
@@ -31,10 +28,11 @@ def test_a_typo_in_a_standard_name_is_refused(typo, meant, trainer):
         check(typo, trainer)
 
 
-@pytest.mark.parametrize("metric", ["f1", "auroc", "confidence", ""])
-def test_built_in_methods_have_no_other_metrics(metric):
+@pytest.mark.parametrize("trainer", ["ce", "proden"])
+@pytest.mark.parametrize("metric", ["f1", "auroc", "confidence", "counts", "place", ""])
+def test_the_methods_that_come_with_fedsift_have_no_other_metrics(metric, trainer):
     with pytest.raises(InputError, match="no run will have"):
-        check(metric)
+        check(metric, trainer)
 
 
 def test_the_metrics_of_a_table_are_checked_too():
@@ -42,17 +40,31 @@ def test_the_metrics_of_a_table_are_checked_too():
         read_plan({"tables": {"main": {"metrics": ["acuracy"]}}}, out="unused")
 
 
-@pytest.mark.filterwarnings("error:The metric")
+@pytest.mark.parametrize("metric", ["orthogonality", "residual", "seconds", "decisions.changed"])
+def test_what_fedsift_reports_is_accepted(metric):
+    assert check(metric).metric == metric
+
+
+@pytest.mark.parametrize("metric", ["confidence", "recall_a", "site_loss"])
+def test_the_users_method_may_log_any_name(metric):
+    assert check(metric, Mine).metric == metric
+
+
+def test_a_title_tells_the_users_metric_from_a_typo():
+    with pytest.raises(InputError, match=r"give it a title under \[names\]"):
+        check("accuracy_2", Mine)
+    assert check("accuracy_2", Mine, names={"accuracy_2": "Second head"}).metric == "accuracy_2"
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "metric",
-    ["orthogonality", "relabelled", "stopping_accuracy", "confidence", "recall_a", "site_loss"],
+    "method",
+    ["strategy.name=fedcova", "strategy.name=fedcorr", "trainer.name=dpcls noise.kind=candidates"],
 )
-def test_what_a_method_logs_is_accepted(metric):
-    assert check(metric, Logging).metric == metric
+def test_every_number_of_a_run_is_a_known_name(method, tmp_path):
+    small = ["data.limit=200", "sites.count=2", "rounds=4", "engine=local"]
+    result = fedsift.run(*method.split(), *small, out=tmp_path / "run")
+    by_round = curves(read_metrics(tmp_path / "run"))
 
-
-def test_a_name_that_the_users_code_lacks_is_refused_if_a_typo_and_else_warned_of():
-    with pytest.raises(InputError, match="Did you mean 'confidence'"):
-        check("confidense", Logging)
-    with pytest.warns(UserWarning, match="not found in your methods' code"):
-        check("entropy", Logging)
+    reported = {*by_round, *final_metrics(result, by_round)}
+    assert reported - set(KNOWN_NAMES) == {"format"}  # the version of result.json
