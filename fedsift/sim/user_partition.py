@@ -51,9 +51,17 @@ def read_partition(name: str, dataset: Dataset, frames: Frames | None) -> tuple[
 
 
 def listed_sites(name: str, rows: Indices, dataset: Dataset, frames: Frames | None) -> Names | None:
-    """Return the site under which the user's partition lists each of these rows of the source.
+    """Return the site under which the user's partition lists each validation row.
 
-    A row that is not listed gets "". A partitioner sees only training rows, and so gives None.
+    Args:
+        name: The value of ``sites.partition``.
+        rows: The rows' numbers in the source. For a table, ``dataset.cells`` has them instead.
+        dataset: The split rows.
+        frames: The objects that the user gave from Python, which may hold the partition.
+
+    Returns:
+        The sites' names, with "" for a row that is not listed. None for a partitioner, which sees
+        only training rows.
     """
     partition = _load(name, frames)
     if hasattr(partition, "load_partition"):
@@ -118,11 +126,16 @@ def _owners_from_parts(parts: list[Any], row_count: int) -> Indices:
 
 
 def _row_numbers(part: Any, site: int) -> Indices:
-    if not (hasattr(part, "shape") or np.isscalar(part)):
-        part = list(part or ())
-    numbers = np.asarray(part)
+    """Return one site's rows as an array. They may come as any collection, or as None for none."""
+    problem = f"{_KEY}: part {site} is no list of whole row numbers."
+    try:
+        if not (hasattr(part, "shape") or np.isscalar(part)):
+            part = list(part or ())  # NumPy would take a set or a generator for a single object
+        numbers = np.asarray(part)
+    except (TypeError, ValueError):  # it is no collection, or holds lists of unequal length
+        raise InputError(problem) from None
     if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "iu"):
-        raise InputError(f"{_KEY}: part {site} is no list of whole row numbers.")
+        raise InputError(problem)
     return numbers.astype(np.int64)
 
 

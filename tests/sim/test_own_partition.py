@@ -30,6 +30,13 @@ def test_lists_of_rows_are_the_sites(tmp_path, blobs):
             simulated(data | {"sites.partition": partition})
 
 
+@pytest.mark.parametrize("part", [[[1, 2], [3]], [1, [2]], object()])
+def test_a_part_that_is_no_list_of_numbers_is_refused(part, blobs):
+    data = {"data.path": blobs(LABELS), "data.label": "label"}
+    with pytest.raises(InputError, match="part 1 is no list of whole row numbers"):
+        simulated(data | {"sites.partition": [[0], part]})
+
+
 @pytest.mark.slow
 def test_a_partitioner_of_flwr_datasets_shares_the_rows(blobs):
     partitioners = pytest.importorskip("flwr_datasets.partitioner")
