@@ -29,7 +29,7 @@ class Cell:
         settings: The run's other settings, by dotted key.
         variant: The name of its variant, if it has one.
         point: The values from grids that are part of ``method``. Tuned ones are not.
-        trial: If the cell is a trial, the label of the values that it tries.
+        trial: If the cell is a trial, the `point_name` of the values that it tries.
     """
 
     id: str
@@ -44,7 +44,7 @@ class Cell:
     @property
     def name(self) -> str:
         """The cell's name in messages, as in ``fedavg · τ=0.4 · seed 0``."""
-        parts = [self.method, label(self.condition), f"seed {self.seed}"]
+        parts = [self.method, point_name(self.condition), f"seed {self.seed}"]
         if self.trial:
             parts.append(f"trial {self.trial}")
         return " · ".join(part for part in parts if part)
@@ -151,7 +151,7 @@ def format_setting(value: Any) -> str:
     return str(value) or "default"
 
 
-def label(values: dict[str, Any]) -> str:
+def point_name(values: dict[str, Any]) -> str:
     """Name a point of the grid briefly, as in ``dirichlet, τ=0.4``. A string needs no key."""
     parts = []
     for key, value in values.items():

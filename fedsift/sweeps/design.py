@@ -17,8 +17,8 @@ from fedsift.sweeps.cells import (
     Trial,
     Tuning,
     grid_points,
-    label,
     method_name,
+    point_name,
 )
 from fedsift.sweeps.tuning import (
     PENDING,
@@ -84,7 +84,8 @@ class _Entry:
 def expand(design: Design, hasher: CellHasher) -> tuple[list[Cell], Tuning | None]:
     """Return a cell for each case, variant, point of the grids and seed, and the trials.
 
-    A tuned method's cells are pending: they lack the tuned keys until `tuning.choose` adds them.
+    A tuned method's cells are pending: they lack the tuned keys until `tuning.with_choices` puts
+    the winners in their place.
 
     Raises:
         InputError: There are too many runs, a run's settings are invalid, or the tuning is unfair.
@@ -120,7 +121,7 @@ def _limited_entries(design: Design) -> list[_Entry]:
         if size > MAX_CELLS:
             raise InputError(f"A grid has {size:,} points; the limit is {MAX_CELLS:,}.")
 
-    trial_seeds = (design.tune and design.tune.seeds) or design.seeds
+    trial_seeds = _trial_seeds(design)
     entries = []
     runs = 0
     for entry in _entries(design):
@@ -131,7 +132,15 @@ def _limited_entries(design: Design) -> list[_Entry]:
     return entries
 
 
+def _trial_seeds(design: Design) -> list[int]:
+    """Return the seeds with which each point is tried: ``tune.seeds``, or else the sweep's."""
+    if design.tune and design.tune.seeds:
+        return list(design.tune.seeds)
+    return design.seeds
+
+
 def _entries(design: Design) -> Iterator[_Entry]:
+    """Yield the entries. A variant's own grid gives a tuned one its candidates, or else rows."""
     tune = design.tune
     axes = itertools.product(design.cases, design.variants, grid_points(design.grid))
     for case, name, point in axes:
@@ -149,12 +158,21 @@ def _entries(design: Design) -> Iterator[_Entry]:
 def _template(
     design: Design, case: str, variant: str, point: Settings, own_point: Settings
 ) -> Cell:
-    """Place a combination in the tables. All of a variant's own grid belongs to its method."""
+    """Return a cell without an id, with its settings, its method and its condition.
+
+    Args:
+        design: The sweep's axes.
+        case: The name of a case.
+        variant: The name of a variant.
+        point: A point of the common grid. A key of a strategy, trainer or model is part of the
+            method, and any other is part of the condition.
+        own_point: A point of the variant's own grid, all of which is part of the method.
+    """
     variant_settings = design.variants[variant].settings
     settings = gather(design.base, point, design.cases[case], variant_settings, own_point)
     of_method = {key: value for key, value in point.items() if key.startswith(_METHOD_PREFIXES)}
     of_method.update(own_point)
-    method = ", ".join(filter(None, [variant, label(of_method)])) or method_name(settings)
+    method = ", ".join(filter(None, [variant, point_name(of_method)])) or method_name(settings)
     condition = {"case": case} if case else {}
     condition.update({key: value for key, value in point.items() if key not in of_method})
     return Cell("", method, condition, design.seeds[0], settings, variant, of_method)
@@ -176,6 +194,7 @@ def _cells(template: Cell, seeds: list[int], design: Design, hasher: CellHasher)
 
 
 def _hashed(template: Cell, seeds: list[int], hasher: CellHasher) -> list[Cell]:
+    """Return a template's cell for each seed, with checked settings and an id."""
     try:
         settings = _validated(template.settings)
     except InputError as error:
@@ -209,6 +228,7 @@ def _pending_cells(entry: _Entry, design: Design, hasher: CellHasher) -> list[Ce
 
 
 def _trials(entry: _Entry, design: Design, tune: TuneSettings, hasher: CellHasher) -> list[Trial]:
+    """Return a trial for each of an entry's candidates, and each of the `_trial_seeds`."""
     if tune.seeds:
         refuse_moving_test_rows(entry.template, design.on_splits)
     trials = []
@@ -216,8 +236,8 @@ def _trials(entry: _Entry, design: Design, tune: TuneSettings, hasher: CellHashe
         tested = _at_point(entry.template, point)
         test_ids = {cell.seed: cell.id for cell in _cells(tested, design.seeds, design, hasher)}
         validated = _at_point(tested, {VALIDATION_KEY: tune.validation_fraction})
-        validated = replace(validated, trial=label(point))
-        for cell in _cells(validated, list(tune.seeds) or design.seeds, design, hasher):
+        validated = replace(validated, trial=point_name(point))
+        for cell in _cells(validated, _trial_seeds(design), design, hasher):
             # Under tune.seeds a trial chooses for all seeds, and otherwise only for its own.
             served_seeds = design.seeds if tune.seeds else [cell.seed]
             served = {seed: test_ids[seed] for seed in served_seeds}

@@ -60,14 +60,15 @@ class SweepFolder:
                 if os.path.lexists(self.path / name):
                     raise InputError(f"{self.path} already holds {name}. Choose another folder.")
         except InputError:
-            # This is looked for last, as another shard may write it at any moment.
+            # A folder with a sweep.json is a sweep's, and may be used again. That file is looked
+            # for last, as another shard may write it at any moment.
             if not os.path.lexists(self.manifest):
                 raise
-            self.planned_layout()
+            self.planned_layout()  # which refuses a damaged one
 
     @contextmanager
     def claimed(self, layout: SweepLayout, shard: Shard = _WHOLE_SWEEP) -> Iterator[None]:
-        """Write a layout to sweep.json, and keep all out but the other shards of the same sweep."""
+        """Write a layout to sweep.json, and lock the folder against all but its other shards."""
         with ExitStack() as claim:
             try:
                 with self.writing():
@@ -81,7 +82,7 @@ class SweepFolder:
 
     @contextmanager
     def writing(self) -> Iterator[None]:
-        """Wait for the other shards to finish with the files that all share, and keep them out."""
+        """Lock the files that all shards write, such as sweep.json and the tables."""
         with FileLock(self.path / ".writing.lock"):
             yield
 

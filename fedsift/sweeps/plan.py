@@ -61,6 +61,10 @@ class Plan:
     address: str | None
     shard: Shard
 
+    def devices(self) -> set[str]:
+        """Return the values of ``device`` among the cells and the trials."""
+        return {cell.settings.get("device", "auto") for cell in self.layout.runs()}
+
 
 def read_plan(
     source: Source,
@@ -82,31 +86,31 @@ def read_plan(
     """
     part_to_run = Shard.parse(shard)
     parts = _read_parts(source)
-    fixed = gather_with_empty_values(*overrides)
-    _move_overrides_of_parts(fixed, parts)
+    overridden = gather_with_empty_values(*overrides)
+    _move_overrides_of_parts(overridden, parts)
 
     inputs = Inputs()
-    base = gather(_table(parts.get("base", {}), "base"), fixed)
+    base = gather(_table(parts.get("base", {}), "base"), overridden)
     out_in_settings = base.pop("out", None)
     folder = _output_folder(out or out_in_settings, source, part_to_run)
     sweep_config = parse_general({key: base.pop(key) for key in _SWEEP_KEYS if key in base})
     base = _as_json(inputs.taken_from(base), "base")
 
-    design = _read_design(parts, base, fixed, inputs)
+    design = _read_design(parts, base, overridden, inputs)
     varied = _varied_keys(design)
     cells, tuning = expand(design, CellHasher(inputs.frames, folder))
-    if design.tune and not tuning and not fixed:
+    if design.tune and not tuning and not overridden:
         raise InputError("tune has nothing to choose. Give the variants grids, or add [tune.grid].")
     layout = SweepLayout(
         cells,
         varied,
-        baseline=_choose_baseline(parts.get("baseline"), cells, has_overrides=bool(fixed)),
+        baseline=_choose_baseline(parts.get("baseline"), cells, has_overrides=bool(overridden)),
         metric=str(parts.get("metric", "accuracy")),
         presentation={name: _as_json(parts[name], name) for name in _PRESENTATION if name in parts},
         repetition="split" if design.on_splits else "seed",
         tuning=tuning,
     )
-    check_presentation(layout, has_overrides=bool(fixed))
+    check_presentation(layout, has_overrides=bool(overridden))
     check_metrics(layout)
     return Plan(
         layout=layout,
@@ -134,18 +138,18 @@ def _read_parts(source: Source) -> dict[str, Any]:
     return parts
 
 
-def _move_overrides_of_parts(fixed: Settings, parts: dict[str, Any]) -> None:
+def _move_overrides_of_parts(overridden: Settings, parts: dict[str, Any]) -> None:
     """Move the overrides that change a part of the sweep, and not a run's key, into ``parts``."""
-    if "splits" in fixed:
+    if "splits" in overridden:
         parts.pop("seeds", None)
-    elif "splits" in parts and "seeds" in fixed:  # so that seeds=1 tries any sweep out
-        fixed["splits"] = fixed.pop("seeds")
-    for key in list(fixed):
+    elif "splits" in parts and "seeds" in overridden:  # so that seeds=1 tries any sweep out
+        overridden["splits"] = overridden.pop("seeds")
+    for key in list(overridden):
         if key in ("seeds", "splits", "baseline", "metric"):
-            parts[key] = fixed.pop(key)
+            parts[key] = overridden.pop(key)
         elif key.startswith("tune."):
             tune = _table(parts.get("tune", {}), "tune")
-            parts["tune"] = tune | {key.removeprefix("tune."): fixed.pop(key)}
+            parts["tune"] = tune | {key.removeprefix("tune."): overridden.pop(key)}
 
 
 def _output_folder(out: Any, source: Source, shard: Shard) -> Path:
@@ -157,38 +161,42 @@ def _output_folder(out: Any, source: Source, shard: Shard) -> Path:
     return Path(folder).expanduser().absolute()
 
 
-def _read_design(parts: dict[str, Any], base: Settings, fixed: Settings, inputs: Inputs) -> Design:
-    """Read the sweep's axes, without the keys that are ``fixed`` by overrides."""
-    grid = _read_grid(parts.get("grid", {}), "grid", fixed, inputs)
-    seeds = _read_repetitions(parts, grid.pop("seed", None), base.pop("seed", 0), "seed" in fixed)
+def _read_design(
+    parts: dict[str, Any], base: Settings, overridden: Settings, inputs: Inputs
+) -> Design:
+    """Read the sweep's axes, without the keys that are ``overridden``."""
+    grid = _read_grid(parts.get("grid", {}), "grid", overridden, inputs)
+    grid_seeds = grid.pop("seed", None)
+    base_seed = base.pop("seed", 0)
+    seeds = _read_repetitions(parts, grid_seeds, base_seed, is_overridden="seed" in overridden)
 
     variants = {}
     for name, table in _named_tables(parts, "variants").items():
         where = f"variants.{name}"
-        settings, own_grid = _split_off_grid(table, where, fixed, inputs)
-        variants[name] = Variant(_read_settings(settings, where, fixed, inputs), own_grid)
+        settings, own_grid = _split_off_grid(table, where, overridden, inputs)
+        variants[name] = Variant(_read_settings(settings, where, overridden, inputs), own_grid)
     _refuse_empty_variants(variants, base)
 
     cases = {}
     for name, table in _named_tables(parts, "cases").items():
-        cases[name] = _read_settings(table, f"cases.{name}", fixed, inputs)
+        cases[name] = _read_settings(table, f"cases.{name}", overridden, inputs)
 
-    tune_keys, tune_grid = _split_off_grid(parts.get("tune", {}), "tune", fixed, inputs)
+    tune_keys, tune_grid = _split_off_grid(parts.get("tune", {}), "tune", overridden, inputs)
     return Design(
         base=base,
         grid=grid,
         variants=variants,
         cases=cases,
         seeds=seeds,
-        on_splits="splits" in parts and "data.split" not in fixed,
+        on_splits="splits" in parts and "data.split" not in overridden,
         tune=_read_tune(gather(tune_keys)) if "tune" in parts else None,
         tune_grid=tune_grid,
     )
 
 
-def _read_grid(table: Any, where: str, fixed: Settings, inputs: Inputs) -> SettingsGrid:
+def _read_grid(table: Any, where: str, overridden: Settings, inputs: Inputs) -> SettingsGrid:
     grid = {}
-    for key, values in _without(_table(table, where), fixed).items():
+    for key, values in _without(_table(table, where), overridden).items():
         if isinstance(values, list | tuple):  # Python objects among them are replaced by names
             values = [inputs.named({key: value})[key] for value in values]
         grid[key] = _distinct_values(values, f"{where}.{key}")
@@ -196,17 +204,18 @@ def _read_grid(table: Any, where: str, fixed: Settings, inputs: Inputs) -> Setti
 
 
 def _split_off_grid(
-    table: Any, where: str, fixed: Settings, inputs: Inputs
+    table: Any, where: str, overridden: Settings, inputs: Inputs
 ) -> tuple[Settings, SettingsGrid]:
     """Return a table's other keys, and the grid that it holds under ``grid``."""
-    keys = _table(table, where)
-    if "grid" in keys:
+    settings = _table(table, where)
+    if "grid" in settings:
         raise InputError(f"{where}.grid must be a table of keys, as in [{where}.grid].")
-    of_grid = {key: value for key, value in keys.items() if key.startswith("grid.")}
-    lists = {key.removeprefix("grid."): value for key, value in of_grid.items()}
-    for key in lists.keys() & keys.keys():
-        raise InputError(f"{key} is set under both {where} and its grid. Keep one.")
-    return _without(keys, of_grid), _read_grid(lists, f"{where}.grid", fixed, inputs)
+    of_grid = {key: value for key, value in settings.items() if key.startswith("grid.")}
+    grid = {key.removeprefix("grid."): values for key, values in of_grid.items()}
+    for key in grid:
+        if key in settings:
+            raise InputError(f"{key} is set under both {where} and its grid. Keep one.")
+    return _without(settings, of_grid), _read_grid(grid, f"{where}.grid", overridden, inputs)
 
 
 def _read_tune(keys: Settings) -> TuneSettings:
@@ -221,7 +230,7 @@ def _read_tune(keys: Settings) -> TuneSettings:
 
 
 def _read_repetitions(
-    parts: dict[str, Any], in_grid: list[Any] | None, base_seed: Any, is_fixed: bool
+    parts: dict[str, Any], in_grid: list[Any] | None, base_seed: Any, is_overridden: bool
 ) -> list[int]:
     """Return the seeds, from whichever place sets them. A split's seed is its number.
 
@@ -229,13 +238,13 @@ def _read_repetitions(
         parts: The sweep's parts, which may have ``seeds`` or ``splits``.
         in_grid: The grid's values of ``seed``.
         base_seed: The base's ``seed``.
-        is_fixed: Whether an override has set ``base_seed``, which then wins over the others.
+        is_overridden: Whether an override has set ``base_seed``, which then wins over the others.
     """
     sources = {"seeds": parts.get("seeds"), "splits": parts.get("splits"), "grid.seed": in_grid}
     given = [name for name, numbers in sources.items() if numbers is not None]
     if len(given) > 1:
         raise InputError(f"Give either {given[0]} or {given[1]}: both set the repetitions.")
-    if is_fixed or not given:
+    if is_overridden or not given:
         return _read_numbers([base_seed], "seeds")
     return _read_numbers(sources[given[0]], given[0])
 
@@ -265,8 +274,8 @@ def _named_tables(parts: dict[str, Any], part: str) -> dict[str, Any]:
     return {str(name): table for name, table in tables.items()} or {"": {}}
 
 
-def _read_settings(table: Any, where: str, fixed: Settings, inputs: Inputs) -> Settings:
-    settings: Settings = _as_json(_without(inputs.named(_table(table, where)), fixed), where)
+def _read_settings(table: Any, where: str, overridden: Settings, inputs: Inputs) -> Settings:
+    settings: Settings = _as_json(_without(inputs.named(_table(table, where)), overridden), where)
     return settings
 
 
@@ -308,6 +317,7 @@ def _refuse_empty_variants(variants: dict[str, Variant], base: Settings) -> None
 
 
 def _choose_baseline(name: Any, cells: list[Cell], has_overrides: bool) -> str:
+    """Return the method that ``baseline`` names. The default is fedavg, or else the first."""
     methods = list(dict.fromkeys(cell.method for cell in cells))
     if name in methods:
         return str(name)
@@ -318,6 +328,7 @@ def _choose_baseline(name: Any, cells: list[Cell], has_overrides: bool) -> str:
 
 
 def _table(value: Any, where: str) -> Settings:
+    """Return a table of the sweep file under dotted keys. ``where`` is its place, for messages."""
     if not isinstance(value, Mapping):
         raise InputError(f"{where} must be a table of keys, as in [{where}].")
     return gather_with_empty_values(value)

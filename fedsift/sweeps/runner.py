@@ -2,42 +2,39 @@
 
 import json
 import shutil
-import sys
 import uuid
 import warnings
 from collections import deque
 from collections.abc import Callable
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import joblib
 import pandas as pd
 
 from fedsift.core.errors import InputError, some
-from fedsift.core.optional import require
-from fedsift.core.process import is_ray_running
-from fedsift.runtime.workers.worker_process import can_spawn, parallel_engine
 from fedsift.store.files import write_atomically
 from fedsift.store.result_file import read_metrics
 from fedsift.sweeps.cells import Cell, SweepLayout
 from fedsift.sweeps.folder import SweepFolder
 from fedsift.sweeps.output.results import Results, cell_columns
 from fedsift.sweeps.output.tables.choice import main_tables
-from fedsift.sweeps.output.write import log_to_board, write_outputs
+from fedsift.sweeps.output.tensorboard import log_to_board
+from fedsift.sweeps.output.write import write_outputs
 from fedsift.sweeps.plan import Plan
 from fedsift.sweeps.running.display import Display
+from fedsift.sweeps.running.engine import open_workers
 from fedsift.sweeps.running.schedule import Schedule
 from fedsift.sweeps.running.tasks import CellOutcome, check_cell, check_cell_offline, run_cell
-from fedsift.sweeps.running.workers import CellTask, Workers, spawned_workers
+from fedsift.sweeps.running.workers import CellTask, Workers
 from fedsift.sweeps.shards import Shard, Work, work_of
 from fedsift.sweeps.tuning import cells_on_test_rows, pending_cells
 
 OnRound = Callable[[dict[str, Any]], object] | None
 
+# The files of a run folder that hold no row, and so get the user's usual permissions.
 _SHARED_FILES = ("config.toml", "metrics.jsonl", "report.html", "result.json", "start.json")
-_GPU_DEVICES = ("/dev/nvidiactl", "/dev/nvmap", "/dev/kfd", "/dev/dxg")  # CUDA, Jetson, ROCm, WSL
 
 
 def run_sweep(
@@ -63,7 +60,7 @@ def run_sweep(
     with display.progress, ExitStack() as claim:
         schedule = _schedule(plan, work, folder)
         if schedule.queue:
-            with _open_workers(plan, address, len(schedule.expected())) as workers:
+            with open_workers(plan, address, len(schedule.expected())) as workers:
                 _check_cells(plan, work, schedule, workers, check_cell)
                 claim.enter_context(folder.claimed(plan.layout, plan.shard))
                 # Another sweep may have finished some cells while this one was being checked.
@@ -101,7 +98,7 @@ def list_cells(plan: Plan, address: str | None, progress: bool) -> pd.DataFrame:
         downloads: set[str] = set()
         schedule = _schedule(plan, work, folder)
         if schedule.queue:
-            with _open_workers(replace(plan, engine="local"), address, 1) as workers:
+            with open_workers(replace(plan, engine="local"), address, 1) as workers:
                 downloads = _check_cells(plan, work, schedule, workers, check_cell_offline)
 
         own_names = {cell.name for cell in work.possible_cells()}
@@ -131,49 +128,17 @@ def _of_shard(shard: Shard) -> str:
     return f" of shard {shard.number}/{shard.total}" if shard.total > 1 else ""
 
 
-def _open_workers(
-    plan: Plan, address: str | None, cell_count: int
-) -> AbstractContextManager[Workers]:
-    address = address or plan.address
-    cores = min(plan.workers or cell_count, cell_count, joblib.cpu_count())
-    engine = "ray" if address else _choose_engine(plan, cores)
-    if engine == "local":
-        return nullcontext(Workers(plan))
-    if engine == "spawn":
-        return spawned_workers(plan, cores)
-    require("A sweep on Ray", "ray")
-    from fedsift.sweeps.running.ray_workers import ray_workers  # no other sweep imports Ray
-
-    return ray_workers(plan, address, cores)
-
-
-def _choose_engine(plan: Plan, cores: int) -> str:
-    """Choose where the cells run. A Ray that the caller has started is used as it is."""
-    if plan.engine in ("local", "ray"):
-        return plan.engine
-    if plan.engine == "auto" and is_ray_running():
-        return "ray"
-    if plan.engine == "auto" and cores < 2:
-        return "local"
-    return parallel_engine(can_spawn(on_gpu=_may_use_gpu(plan)))
-
-
-def _may_use_gpu(plan: Plan) -> bool:
-    if all(cell.settings.get("device") == "cpu" for cell in plan.layout.runs()):
-        return False
-    # Importing PyTorch takes seconds, in which the other cores would idle.
-    may_have_gpu = sys.platform != "linux" or any(Path(path).exists() for path in _GPU_DEVICES)
-    if not may_have_gpu and "torch" not in sys.modules:
-        return False
-    import torch
-
-    return torch.cuda.device_count() > 0
-
-
 def _check_cells(
     plan: Plan, work: Work, schedule: Schedule, workers: Workers, check: CellTask
 ) -> set[str]:
-    """Check one cell of each combination of settings. Return the downloads that were skipped."""
+    """Check one seed of each missing cell, by `check_cell` or `check_cell_offline`.
+
+    Returns:
+        The downloads that were skipped.
+
+    Raises:
+        InputError: A cell cannot run.
+    """
     cells = list(schedule.queue)
     queued_ids = {cell.id for cell in cells}
     for search in work.searches:  # trials read no test rows, so they would miss a fault in those
@@ -205,6 +170,7 @@ def _run_cells(
     display: Display,
     on_round: OnRound,
 ) -> None:
+    """Run the schedule's cells, and store and announce each one as it ends."""
     marker = _new_marker(folder, plan.shard)
     outcomes = workers.run(run_cell, schedule.queue, lambda cell: (cell, folder.cell(cell), marker))
     try:
@@ -267,6 +233,7 @@ def _new_marker(folder: SweepFolder, shard: Shard) -> Path:
 
 
 def _store_outcome(folder: SweepFolder, cell: Cell, outcome: CellOutcome) -> None:
+    """Write a failed cell's error.txt, and any files that came back from another machine."""
     path = folder.cell(cell)
     if outcome.files:
         shutil.rmtree(path, ignore_errors=True)
@@ -294,12 +261,12 @@ def _conclude(plan: Plan, folder: SweepFolder, display: Display) -> pd.DataFrame
     left = sum(not folder.has_ended(cell) for cell in layout.runs())
     if left and plan.shard.total > 1:
         display.say(f"Other shards have {left:,} cells left. The last to end writes the tables.")
-        return results.runs
+        return results.csv_rows
     write_outputs(results, redraw=False)
     if plan.tensorboard:
         log_to_board(folder, layout)
     _show_results(results, display)
-    return results.runs
+    return results.csv_rows
 
 
 def _show_results(results: Results, display: Display) -> None:

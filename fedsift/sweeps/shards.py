@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, Self
 
 from fedsift.core.errors import InputError
-from fedsift.sweeps.cells import Cell, SweepLayout, label
+from fedsift.sweeps.cells import Cell, SweepLayout, point_name
 from fedsift.sweeps.tuning import PENDING, Search, cells_on_test_rows, searches
 
 
@@ -40,7 +40,12 @@ class Shard(NamedTuple):
 
 @dataclass
 class Work:
-    """Cells whose settings are given, and searches, each of which includes testing its winner."""
+    """A part of a sweep.
+
+    Attributes:
+        cells: The cells of untuned methods.
+        searches: The trials of tuned ones. Whoever runs a search also runs its winner's cells.
+    """
 
     cells: list[Cell] = field(default_factory=list)
     searches: list[Search] = field(default_factory=list)
@@ -51,7 +56,7 @@ class Work:
         self.searches += other.searches
 
     def known_cells(self) -> list[Cell]:
-        """Return the trials and the given cells, which can run before anything is chosen."""
+        """Return the trials and the untuned cells, which can run before anything is chosen."""
         return [trial.cell for search in self.searches for trial in search] + self.cells
 
     def possible_cells(self) -> list[Cell]:
@@ -76,15 +81,16 @@ def work_of(shard: Shard, layout: SweepLayout) -> Work:
         return whole
 
     pieces = sorted(_independent_pieces(whole), key=Work.size, reverse=True)
+    # Each shard's number of runs: in all, by method and by condition.
     loads: list[Counter[tuple[str, ...]]] = [Counter() for _ in pieces[: shard.total]]
     work = Work()
     for piece in pieces:
         cell = piece.known_cells()[0]
-        kinds = [("all",), ("method", cell.method), ("condition", label(cell.condition))]
-        ranks = [[load[kind] for kind in kinds] for load in loads]
-        taker = ranks.index(min(ranks))
-        loads[taker].update(dict.fromkeys(kinds, piece.size()))
-        if taker == shard.number - 1:
+        keys = [("all",), ("method", cell.method), ("condition", point_name(cell.condition))]
+        run_counts = [[load[key] for key in keys] for load in loads]
+        least_loaded = run_counts.index(min(run_counts))
+        loads[least_loaded].update(dict.fromkeys(keys, piece.size()))
+        if least_loaded == shard.number - 1:
             work.add(piece)
     return work
 
@@ -99,10 +105,10 @@ def _independent_pieces(whole: Work) -> list[Work]:
     pieces = [Work(searches=[search]) for search in whole.searches]
     pieces += [Work(cells=[cell]) for cell in whole.cells]
     groups = DisjointSet(range(len(pieces)))
-    first_user: dict[str, int] = {}
+    first_piece_by_id: dict[str, int] = {}
     for position, piece in enumerate(pieces):
         for cell in piece.possible_cells():
-            groups.merge(first_user.setdefault(cell.id, position), position)
+            groups.merge(first_piece_by_id.setdefault(cell.id, position), position)
     merged: dict[int, Work] = {}
     for position, piece in enumerate(pieces):
         merged.setdefault(groups[position], Work()).add(piece)

@@ -31,7 +31,7 @@ from fedsift.sweeps.cells import (
     format_setting,
     grid_points,
     is_reference_strategy,
-    label,
+    point_name,
 )
 
 VALIDATION_KEY = "data.validation-fraction"
@@ -39,7 +39,7 @@ PENDING = "pending-"  # starts the id of a cell whose settings have not been cho
 
 # These keys say what the task is. A search over them would choose the easiest task.
 _TASK_PREFIXES = ("data.", "noise.", "sites.", "privacy.")
-_NOT_OF_THE_TASK = ("data.scale", "data.words", "sites.trainers")
+_TUNABLE_EXCEPTIONS = ("data.scale", "data.words", "sites.trainers")
 
 Search = list[Trial]
 
@@ -76,16 +76,16 @@ def points_to_try(grid: SettingsGrid, budget: int | None) -> list[Settings]:
     if not grid:
         return []
     for key in grid:
-        if key.startswith(_TASK_PREFIXES) and key not in _NOT_OF_THE_TASK:
+        if key.startswith(_TASK_PREFIXES) and key not in _TUNABLE_EXCEPTIONS:
             raise InputError(
                 f"{key} cannot be tuned, as it changes the task. Vary it under [grid] instead."
             )
     points = list(grid_points(grid))
 
-    def draw(position: int) -> bytes:
+    def point_hash(position: int) -> bytes:
         return hashlib.sha256(json.dumps(points[position], sort_keys=True).encode()).digest()
 
-    drawn = sorted(range(len(points)), key=draw)[:budget]
+    drawn = sorted(range(len(points)), key=point_hash)[:budget]
     return [points[position] for position in sorted(drawn)]
 
 
@@ -134,9 +134,9 @@ def refuse_moving_test_rows(cell: Cell, on_splits: bool) -> None:
     is_built_in = "data.name" in settings or "data.path" not in settings
     has_test_file = "data.test" in settings
     has_stored_split = "data.split" in settings and not settings.get("data.labels-per-class")
-    if not on_splits and (
-        is_built_in or has_test_file or has_stored_split or "data.seed" in settings
-    ):
+    has_data_seed = "data.seed" in settings
+    has_fixed_test_rows = is_built_in or has_test_file or has_stored_split or has_data_seed
+    if has_fixed_test_rows and not on_splits:
         return
     advice = "" if on_splits else ", or fix the test rows with data.test, data.split or data.seed"
     raise InputError(
@@ -147,11 +147,13 @@ def refuse_moving_test_rows(cell: Cell, on_splits: bool) -> None:
 
 def searches(tuning: Tuning | None) -> list[Search]:
     """Group a sweep's trials by the choice that they compete for."""
+    if not tuning:
+        return []
     groups: dict[tuple[str, str, int | None], Search] = defaultdict(list)
-    for trial in tuning.trials if tuning else []:
+    for trial in tuning.trials:
         cell = trial.cell
-        seed = cell.seed if tuning and tuning.per_seed else None
-        groups[cell.method, label(cell.condition), seed].append(trial)
+        seed = cell.seed if tuning.per_seed else None
+        groups[cell.method, point_name(cell.condition), seed].append(trial)
     return list(groups.values())
 
 
@@ -162,15 +164,16 @@ def choose(search: Search, score: Score) -> Search:
     that has failed cannot win.
     """
     scored = [replace(trial, score=score(trial.cell)) for trial in search]
-    scores_by_point: dict[str, list[float | None]] = defaultdict(list)
+    scores_by_point: dict[str, list[float]] = defaultdict(list)
+    failed_points = set()
     for trial in scored:
-        scores_by_point[json.dumps(trial.point)].append(trial.score)
-    means = {
-        point: fmean(score or 0.0 for score in scores)
-        for point, scores in scores_by_point.items()
-        if None not in scores
-    }
-    best = max(means, key=means.__getitem__, default=None)
+        point = json.dumps(trial.point)
+        if trial.score is None:
+            failed_points.add(point)
+        else:
+            scores_by_point[point].append(trial.score)
+    complete_points = [point for point in scores_by_point if point not in failed_points]
+    best = max(complete_points, key=lambda point: fmean(scores_by_point[point]), default=None)
     return [replace(trial, chosen=json.dumps(trial.point) == best) for trial in scored]
 
 
@@ -184,7 +187,10 @@ def cells_on_test_rows(trial: Trial) -> list[Cell]:
 
 
 def pending_cells(search: Search) -> list[Cell]:
-    """Return the ids and names of the placeholders that a search has until it finds a winner."""
+    """Return the placeholders that stand for a search's cells until it has a winner.
+
+    Their ids and names are those in the layout. Their settings are the first trial's.
+    """
     return [replace(cell, id=PENDING + cell.id) for cell in cells_on_test_rows(search[0])]
 
 
@@ -219,7 +225,7 @@ def trial_rows(tuning: Tuning, error: Callable[[Cell], str | None]) -> pd.DataFr
     rows = []
     for trial in tuning.trials:
         cell = trial.cell
-        row: Settings = {"method": cell.method, "condition": label(cell.condition)}
+        row: Settings = {"method": cell.method, "condition": point_name(cell.condition)}
         row |= {key: format_setting(trial.point[key]) for key in keys if key in trial.point}
         row |= {"seed": cell.seed, "score": trial.score, "chosen": trial.chosen}
         row |= {"error": error(cell), "folder": f"cells/{cell.id}"}

@@ -47,7 +47,7 @@ def _number_as_text(value: Any) -> Any:
 
 
 _Text = Annotated[str, AfterValidator(mark_maths)]
-_Figure = Annotated[_Text, BeforeValidator(_number_as_text)]
+_PublishedValue = Annotated[_Text, BeforeValidator(_number_as_text)]
 _OneOrMore = (Field(min_length=1), BeforeValidator(_as_list), AfterValidator(_distinct))
 _Names = Annotated[list[str], *_OneOrMore]
 _Values = Annotated[list[Any], *_OneOrMore]
@@ -58,11 +58,17 @@ class _Part(BaseModel):
 
 
 class Published(_Part):
-    """Figures from a paper: rows with one for each measured column, and columns by method."""
+    """Numbers from a paper, to be shown beside the measured ones.
+
+    Attributes:
+        source: Where they were published.
+        rows: By name, further rows. Each has a value for each measured column.
+        columns: By name, further columns. Each has a value for some of the methods.
+    """
 
     source: Annotated[_Text, Field(min_length=1)]
-    rows: dict[_Text, Annotated[list[_Figure], BeforeValidator(_as_list)]] = {}
-    columns: dict[_Text, dict[str, _Figure]] = {}
+    rows: dict[_Text, Annotated[list[_PublishedValue], BeforeValidator(_as_list)]] = {}
+    columns: dict[_Text, dict[str, _PublishedValue]] = {}
 
 
 class _View(_Part):
@@ -149,7 +155,10 @@ def check_presentation(layout: SweepLayout, has_overrides: bool = False) -> None
     file_names = set()
     for where, spec in presentation.views():
         if not _FILE_NAME.fullmatch(where.partition(".")[2]):
-            raise InputError(f"{where}: a name may have only letters, digits, '-', '_' and '.'.")
+            raise InputError(
+                f"{where}: a name may have only letters, digits, '-', '_' and '.'. It must start "
+                "with a letter or a digit, and have at most 100 characters."
+            )
         if where.lower() in file_names:
             raise InputError(f"{where}: another name differs from this one only in case.")
         file_names.add(where.lower())
@@ -162,7 +171,7 @@ def check_presentation(layout: SweepLayout, has_overrides: bool = False) -> None
 
 
 def misfits(presentation: Presentation, layout: SweepLayout) -> dict[str, str]:
-    """Return why each table or figure that does not fit the sweep's cells cannot be made."""
+    """Return the reason why a table or figure cannot be made, by its place in the sweep file."""
     reasons = {}
     for where, spec in presentation.views():
         try:
@@ -221,7 +230,7 @@ def _check_figure(spec: FigureSpec, layout: SweepLayout) -> None:
     if spec.x_key and spec.x_key not in keys:
         hint = nearest(spec.x, [*ROUND_AXES, "method", *keys])
         raise InputError(f"x cannot be {spec.x!r}. {hint}")
-    spec.select(layout)
+    spec.select(layout)  # which refuses an unknown method or condition
 
 
 def _invalid_message(error: ValidationError) -> str:

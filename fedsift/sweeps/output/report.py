@@ -110,9 +110,9 @@ def render_page(results: Results, tables: list[ResultTable], figures: list[Drawn
     """Return a sweep's report.html."""
     layout = results.layout
     counts = {
-        "done": len(results.runs) - len(results.failures),
+        "done": len(results.csv_rows) - len(results.failures),
         "failed": len(results.failures),
-        "not run yet": len(layout.cells) - len(results.runs),
+        "not run yet": len(layout.cells) - len(results.csv_rows),
     }
     settings = layout.cells[0].settings
     return render(

@@ -12,7 +12,13 @@ import pandas as pd
 from fedsift.config.sources import gather
 from fedsift.core.errors import InputError, nearest
 from fedsift.store.result_file import read_metrics
-from fedsift.sweeps.cells import Cell, SweepLayout, format_setting, is_reference_strategy, label
+from fedsift.sweeps.cells import (
+    Cell,
+    SweepLayout,
+    format_setting,
+    is_reference_strategy,
+    point_name,
+)
 from fedsift.sweeps.folder import SweepFolder
 from fedsift.sweeps.metrics import METRICS, Curve, curves, describe, final_metrics, last_values
 from fedsift.sweeps.output.presentation import misfits, named_metrics, read_presentation
@@ -43,7 +49,8 @@ _COLUMNS = (
     "bytes.up",
     "bytes.down",
 )
-_FACTS = ("scored_on", "model_sha256")
+_COUNT_COLUMNS = ("rounds_trained", "bytes.up", "bytes.down")  # which hold whole numbers
+_TEXT_COLUMNS = ("scored_on", "model_sha256")  # which are copied from result.json
 
 
 @dataclass(frozen=True)
@@ -79,7 +86,7 @@ class Results:
         extra_metrics: Metrics to show beside those that the sweep file names.
 
     Attributes:
-        runs: The rows of results.csv, one for each cell that has finished or failed.
+        csv_rows: The rows of results.csv, one for each cell that has finished or failed.
         presentation: The sweep file's names, tables and figures.
         left_out: For each of its tables and figures that does not fit the cells, why not.
         record: What the folder's output held when these results were read.
@@ -106,12 +113,8 @@ class Results:
         self._named_metrics = named_metrics(layout)
         self._has_several_strategies = len({cell.strategy for cell in layout.cells}) > 1
 
-        rows = list(filter(None, map(self._read_cell, layout.cells)))
-        columns = ["method", "condition", *layout.varied, "seed", *_COLUMNS, *_FACTS]
-        columns = list(dict.fromkeys([*columns, "error", "folder", *chain(*rows)]))
-        runs = pd.DataFrame(rows, columns=columns)
-        counts = dict.fromkeys(["rounds_trained", "bytes.up", "bytes.down"], "Int64")
-        self.runs = runs.astype(dict.fromkeys(_COLUMNS, float)).astype(counts)
+        rows = [self._read_cell(cell) for cell in layout.cells]
+        self.csv_rows = _as_frame([row for row in rows if row], layout.varied)
 
     def finished(self, cells: Sequence[Cell]) -> list[FinishedRun]:
         """Return the runs of those of these cells that have finished."""
@@ -135,7 +138,12 @@ class Results:
         return any(metric in run.curves for run in self._finished.values())
 
     def by_seed(self, cells: Sequence[Cell], metric: str) -> Values:
-        """Return the final metric of one method under one condition, in the unit that is shown."""
+        """Return a metric's final value for each of `seeds`, in the unit that is shown.
+
+        Args:
+            cells: Those of one method under one condition. A seed without a value gets NaN.
+            metric: The metric's dotted name.
+        """
         values = dict.fromkeys(self.seeds, np.nan)
         for cell in cells:
             if cell.id in self._finished:
@@ -159,7 +167,7 @@ class Results:
                 self.check_metric(metric)
 
     def _read_cell(self, cell: Cell) -> dict[str, Any] | None:
-        """Return a cell's row, or None if it has not run. Record what else its folder tells."""
+        """Return a cell's row of results.csv, or None if it has not run. Keep its run or error."""
         path = self.folder.cell(cell)
         location = {"folder": path.relative_to(self.folder.path).as_posix()}
         result = self.folder.result(cell)
@@ -192,7 +200,16 @@ class Results:
         row: dict[str, Any] = {name: run.metrics[name] for name in further if name in run.metrics}
         row |= cell_columns(cell, self.layout.varied, run.settings)
         row |= {name: run.metrics.get(name) for name in _COLUMNS}
-        return row | {name: result.get(name) for name in _FACTS}
+        return row | {name: result.get(name) for name in _TEXT_COLUMNS}
+
+
+def _as_frame(rows: list[dict[str, Any]], varied: list[str]) -> pd.DataFrame:
+    """Return results.csv: the columns that every sweep has, and then any others of these rows."""
+    naming_columns = ["method", "condition", *varied, "seed"]
+    fixed_columns = [*naming_columns, *_COLUMNS, *_TEXT_COLUMNS, "error", "folder"]
+    columns = list(dict.fromkeys([*fixed_columns, *chain.from_iterable(rows)]))
+    frame = pd.DataFrame(rows, columns=columns).astype(dict.fromkeys(_COLUMNS, float))
+    return frame.astype(dict.fromkeys(_COUNT_COLUMNS, "Int64"))
 
 
 def cell_columns(cell: Cell, varied: list[str], resolved: dict[str, Any]) -> dict[str, Any]:
@@ -209,7 +226,7 @@ def cell_columns(cell: Cell, varied: list[str], resolved: dict[str, Any]) -> dic
         settings[key] = format_setting(value) if value and isinstance(value, list | dict) else value
     return {
         "method": cell.method,
-        "condition": label(cell.condition),
+        "condition": point_name(cell.condition),
         **settings,
         "seed": cell.seed,
     }

@@ -5,7 +5,7 @@ from operator import itemgetter
 from typing import Any
 
 from fedsift.core.errors import InputError, nearest
-from fedsift.sweeps.cells import Cell, Condition, SweepLayout, format_setting, label
+from fedsift.sweeps.cells import Cell, Condition, SweepLayout, format_setting, point_name
 
 
 class Method:
@@ -14,7 +14,7 @@ class Method:
     Attributes:
         variant: The variant's name. Without one, it is empty or the name of the strategy.
         point: The values of the grid that set it apart from the variant's other methods.
-        position: Its place among all methods, chosen or not, so that it keeps its look.
+        position: Its place among all methods, chosen or not. It decides its colour and marker.
         conditions: The conditions under which it runs.
     """
 
@@ -29,7 +29,7 @@ class Method:
     @property
     def name(self) -> str:
         """The name by which a sweep file refers to it, as in ``clex, p=0.5``."""
-        return ", ".join(filter(None, [self.variant, label(self.point)]))
+        return ", ".join(filter(None, [self.variant, point_name(self.point)]))
 
     def add(self, cell: Cell, condition: Condition) -> None:
         """Record one of its cells."""
@@ -58,8 +58,8 @@ class Selection:
     Args:
         layout: The sweep.
         methods: The names of methods or variants, in the order wanted. Empty means all.
-        conditions: The values wanted, by key. An empty list means all of a key's values. A key of
-            methods that stands here becomes a key of conditions.
+        conditions: The values wanted, by key. An empty list means all of a key's values. A key
+            that would tell methods apart, such as ``trainer.alpha``, then makes conditions.
 
     Attributes:
         methods: The chosen methods.
@@ -94,15 +94,18 @@ class Selection:
         }
 
     def groups(self, keys: list[str]) -> list[tuple[Condition, list[Condition]]]:
-        """Group the conditions that differ only in these keys, each with what sets the group apart.
+        """Group the conditions that differ only in these keys.
 
-        Within a group, numbers are in ascending order.
+        Returns:
+            For each group, the values that set it apart from the other groups, and its conditions.
+            Where a key's values are numbers, the conditions are sorted by them.
         """
         groups: dict[str, tuple[Condition, list[Condition]]] = {}
         for condition in self.conditions:
             distinctive = self.distinctive(condition)
             shared = {key: value for key, value in distinctive.items() if key not in keys}
-            groups.setdefault(repr(shared), (shared, []))[1].append(condition)
+            _, members = groups.setdefault(repr(shared), (shared, []))
+            members.append(condition)
         for _, conditions in groups.values():
             for key in keys:
                 if are_numbers([condition.get(key) for condition in conditions]):
@@ -152,6 +155,7 @@ def _wanted_values(
 
 
 def _group_into_methods(cells: list[Cell], moved_keys: list[str]) -> list[Method]:
+    """Group the cells by method. The ``moved_keys`` count as part of a cell's condition instead."""
     methods: dict[str, Method] = {}
     for cell in cells:
         variant = cell.variant if cell.point else cell.method

@@ -151,8 +151,9 @@ def _convert(text: str, words: Callable[[str], str], maths: Callable[[str], str]
 
 
 def _escape_latex(words: str) -> str:
+    """Escape text for LaTeX. A hyphen before a number becomes a minus, and ``--`` stays two."""
     with_minus_signs = re.sub(r"(?<![^\s(\[=])-(?=\d)", "−", words)
-    without_ligatures = re.sub(r"-(?=-)", "-\0", with_minus_signs)
+    without_ligatures = re.sub(r"-(?=-)", "-\0", with_minus_signs)  # \0 will become {}
     composed = unicodedata.normalize("NFC", without_ligatures)
     return composed.translate(_LATEX_ESCAPES).replace("\0", "{}")
 

@@ -1,17 +1,14 @@
-"""Write a sweep's results.csv, tables, figures, report.html and TensorBoard logs."""
+"""Write a sweep's results.csv, tables, figures and report.html."""
 
-import shutil
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
 
 from fedsift.core.errors import InputError
-from fedsift.store.board import open_board
 from fedsift.store.csv_text import to_csv
-from fedsift.store.files import folder_names, write_atomically
+from fedsift.store.files import write_atomically
 from fedsift.store.migrations import migrate_result
 from fedsift.store.result_file import read_metrics, read_result
-from fedsift.sweeps.cells import Cell, SweepLayout, label
 from fedsift.sweeps.folder import SweepFolder
 from fedsift.sweeps.output.latex import LATEX_NOTE, as_latex, figure_as_latex
 from fedsift.sweeps.output.markdown import as_markdown
@@ -66,7 +63,7 @@ def write_outputs(results: Results, redraw: bool, first_metric: str | None = Non
     _update(
         folder,
         {
-            "results.csv": to_csv(results.runs),
+            "results.csv": to_csv(results.csv_rows),
             "tables.md": "\n".join(map(as_markdown, tables)),
             "tables.tex": "\n".join([LATEX_NOTE, *latex.values()]),
             **{path: LATEX_NOTE + text for path, text in latex.items()},
@@ -81,33 +78,6 @@ def write_outputs(results: Results, redraw: bool, first_metric: str | None = Non
         write_atomically(folder.report, render_page(results, tables, figures), shared=True)
     if not first_metric:
         results.check_named_metrics()
-
-
-def log_to_board(folder: SweepFolder, layout: SweepLayout, only: Cell | None = None) -> None:
-    """Log the finished cells' curves under tensorboard/METHOD/CONDITION/.
-
-    If ``only`` is given, just that cell is logged. Otherwise the logs of cells that have left the
-    sweep are removed too.
-    """
-    root = folder.path / "tensorboard"
-    names = {name for cell in layout.cells for name in (cell.method, _condition_slug(cell))}
-    safe_names = folder_names(sorted(names))
-    cells = {}
-    for cell in layout.cells:
-        parent = root / safe_names[cell.method] / safe_names[_condition_slug(cell)]
-        cells[parent / f"seed-{cell.seed}-{cell.id}"] = cell
-    if only is None:
-        for stale in set(root.glob("*/*/seed-*")) - cells.keys():
-            shutil.rmtree(stale)
-    for path, cell in cells.items():
-        if only in (None, cell) and not path.exists() and folder.result(cell):
-            with open_board(path) as board:
-                for line in read_metrics(folder.cell(cell)):
-                    board(line)
-
-
-def _condition_slug(cell: Cell) -> str:
-    return label(cell.condition).replace("=", "-").replace(",", "") or "all"
 
 
 def _update(folder: SweepFolder, files: Mapping[str, str | bytes]) -> None:

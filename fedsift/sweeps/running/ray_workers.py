@@ -54,8 +54,7 @@ def ray_workers(plan: Plan, address: str | None, cores: int) -> Iterator[Workers
     with open_ray(address, cores, _STORE_BYTES):
         workers = _RayWorkers(plan)
         try:
-            needs_gpu = any(cell.settings.get("device") == "cuda" for cell in plan.layout.cells)
-            if address and needs_gpu and not workers.gpus():
+            if address and "cuda" in plan.devices() and not workers.gpus():
                 raise InputError(NO_GPU)
             yield workers
         finally:
@@ -97,9 +96,17 @@ def _discard(stream: Any, seconds: float) -> None:
 
 @dataclass
 class _Attempt:
+    """A task that has been submitted to Ray. It has a ``watch`` once a worker has taken it."""
+
     arguments: Arguments
     is_retry: bool
-    watch: StallWatch | None = None  # once a worker has taken it
+    watch: StallWatch | None = None
+
+    @property
+    def cell(self) -> Cell:
+        """The task's cell."""
+        cell: Cell = self.arguments[0]
+        return cell
 
 
 class _RayWorkers(Workers):
@@ -111,6 +118,7 @@ class _RayWorkers(Workers):
         self._code = ray.put(user_code(plan))
         self._frames = ray.put(plan.frames)
         self._timeout = longest_timeout(plan)
+        self._devices = plan.devices()
         # Without max_calls=0, Ray would import torch anew for each task that has a GPU.
         self._remote: Any = ray.remote(num_cpus=1, max_retries=0, max_calls=0)(_on_worker)
         self._attempts: dict[Any, _Attempt] = {}  # by the stream of what `_on_worker` yields
@@ -122,8 +130,9 @@ class _RayWorkers(Workers):
 
     def gpus(self) -> float:
         """Return the number of the cluster's GPUs, or 0 if every cell asks for the CPU."""
-        may_use_gpu = any(cell.settings.get("device") != "cpu" for cell in self._plan.layout.cells)
-        return float(ray.cluster_resources().get("GPU", 0)) if may_use_gpu else 0
+        if self._devices == {"cpu"}:
+            return 0
+        return float(ray.cluster_resources().get("GPU", 0))
 
     @override
     def run(self, task: CellTask, queue: deque[Cell], arguments_for: ArgumentsFor) -> Outcomes:
@@ -156,7 +165,7 @@ class _RayWorkers(Workers):
             _discard(stream, max(deadline - time.monotonic(), 0))
 
     def _submit(self, task: CellTask, attempt: _Attempt) -> None:
-        on_cpu = attempt.arguments[0].settings.get("device") == "cpu"
+        on_cpu = attempt.cell.settings.get("device") == "cpu"
         share = 0 if on_cpu else gpu_share(self.count(), self.gpus())
         function = self._remote.options(num_gpus=share)
         stream = function.remote(task, self._id, self._code, [self._frames], *attempt.arguments)
@@ -178,6 +187,6 @@ class _RayWorkers(Workers):
             message = CellOutcome(f"Its Ray worker died, perhaps for lack of memory.\n\n{error}")
         if isinstance(message, CellOutcome):
             del self._attempts[stream]
-            yield attempt.arguments[0], message
+            yield attempt.cell, message
         else:
             attempt.watch = StallWatch(message, self._timeout)

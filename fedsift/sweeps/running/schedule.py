@@ -21,8 +21,8 @@ class Schedule:
         """Find the missing cells. ``metric`` is the one that decides the searches."""
         self._folder = folder
         self._metric = metric
-        self._queued: set[str] = set()
-        self._unended: set[str] = set()
+        self._queued: set[str] = set()  # the ids of all cells that have ever been queued
+        self._unended: set[str] = set()  # and of those among them that wait or run
         self._searches_by_trial: dict[str, list[Search]] = defaultdict(list)
         self._open_searches: list[Search] = []
         self.queue: deque[Cell] = deque()
@@ -34,8 +34,8 @@ class Schedule:
         cells = list(work.cells)
         for search in work.searches:
             missing = self._missing_ids(search)
-            for id in missing:
-                self._searches_by_trial[id].append(search)
+            for trial_id in missing:
+                self._searches_by_trial[trial_id].append(search)
             if missing:
                 self._open_searches.append(search)
             else:
@@ -43,7 +43,10 @@ class Schedule:
         self._add(_seed_by_seed(cells))
 
     def expected(self) -> list[Cell]:
-        """Return the cells that will run, before any has. Those of future winners are pending."""
+        """Return the cells that will run, with placeholders for the winners of open searches.
+
+        Call it before any cell has run.
+        """
         pending = [cell for search in self._open_searches for cell in pending_cells(search)]
         return [*self.queue, *pending]
 
@@ -58,14 +61,18 @@ class Schedule:
         skipped = []
         for search in self._searches_by_trial.pop(cell.id, []):
             if not self._missing_ids(search):
-                chosen = self._decide(search)
-                skipped += self._add(chosen) if chosen else pending_cells(search)
+                winning_cells = self._decide(search)
+                if winning_cells:
+                    skipped += self._add(winning_cells)
+                else:
+                    skipped += pending_cells(search)
         return skipped
 
     def _missing_ids(self, search: Search) -> set[str]:
         return {trial.cell.id for trial in search} & self._unended
 
     def _decide(self, search: Search) -> list[Cell]:
+        """Return the cells that test a search's best point. Without one, it is `undecided`."""
         cells = winners(choose(search, lambda cell: self._folder.score(cell, self._metric)))
         if not cells:
             self.undecided.append(search)
@@ -85,7 +92,7 @@ class Schedule:
 
 
 def _seed_by_seed(cells: list[Cell]) -> list[Cell]:
-    """Order cells so that an unfinished sweep fills a whole table."""
+    """Order cells by seed, so that an unfinished sweep has every method and condition."""
     seeds = dict.fromkeys(cell.seed for cell in cells)
     positions = {seed: position for position, seed in enumerate(seeds)}
     return sorted(cells, key=lambda cell: positions[cell.seed])

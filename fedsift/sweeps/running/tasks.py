@@ -19,7 +19,7 @@ from fedsift.core.errors import InputError, RunError
 from fedsift.reports.commands import IN_TRANSIT
 from fedsift.sweeps.cells import Cell
 
-# A run imports the last one late. It would count towards the seconds of each worker's first cell.
+# These are imported before a cell is timed, or each worker's first cell would seem slower.
 _LIBRARIES = ("fedsift.engines.launch", "sklearn.mixture")
 
 
@@ -78,7 +78,7 @@ def run_cell(frames: dict[str, Any], cell: Cell, folder: Path, marker: Path) -> 
         shutil.rmtree(folder, ignore_errors=True)  # what a killed or failed attempt has left
         return CellOutcome(_attempt(frames, cell, folder))
     with tempfile.TemporaryDirectory(prefix="fedsift-") as scratch:
-        root = Path(scratch, IN_TRANSIT)  # so that its pages do not send a reader here
+        root = Path(scratch, IN_TRANSIT)  # under which the pages' commands omit this path
         error = _attempt(frames, cell, root)
         files = {}
         for path in root.rglob("*"):

@@ -5,7 +5,7 @@ from matplotlib import rc_context
 from matplotlib.text import Text
 
 from fedsift.sweeps.output.figures.choice import all_charts
-from fedsift.sweeps.output.figures.panels import STYLE, Labels, as_svg, line_style, make_panels
+from fedsift.sweeps.output.figures.panels import STYLE, PanelLabels, as_svg, line_style, make_panels
 from fedsift.sweeps.output.text import mark_maths
 from tests.sweeps.output.invented_runs import invented_results
 
@@ -82,7 +82,7 @@ def test_a_figure_draws_a_logged_metric_against_a_methods_key(charts):
 
 @pytest.mark.parametrize(("title", "is_text"), [("$x$", True), (mark_maths("$x$"), False)])
 def test_only_maths_turns_an_svgs_text_into_outlines(title, is_text):
-    figure, _ = make_panels([Labels([title], "x", "y")])
+    figure, _ = make_panels([PanelLabels([title], "x", "y")])
     assert ("<text" in as_svg(figure)) == is_text
 
 

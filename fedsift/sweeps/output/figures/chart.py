@@ -11,7 +11,8 @@ from matplotlib.ticker import NullLocator
 
 from fedsift.sweeps.cells import Condition
 from fedsift.sweeps.metrics import Curve, describe
-from fedsift.sweeps.output.figures.panels import Labels, line_style, make_panels
+from fedsift.sweeps.output.experiment import Experiment
+from fedsift.sweeps.output.figures.panels import PanelLabels, line_style, make_panels
 from fedsift.sweeps.output.presentation import ROUND_AXES, FigureSpec
 from fedsift.sweeps.output.results import FinishedRun, Results
 from fedsift.sweeps.output.selection import Method, are_numbers
@@ -92,13 +93,13 @@ class ChartMaker:
             self._share_scale(all_axes[start : start + len(groups)], panels[start].metric)
         return Chart(name, self._title(), self._caption(drawn, len(groups)), figure)
 
-    def _labels(self, panel: _Panel) -> Labels:
+    def _labels(self, panel: _Panel) -> PanelLabels:
         title = self._wording.heading(panel.shared)
         metric = self._wording.metric(panel.metric)
         if self._spec.x == "method":
-            return Labels(title, x=metric, y="")
+            return PanelLabels(title, x=metric, y="")
         x = _ROUND_TITLES.get(self._spec.x) or self._wording.axis(self._spec.x)
-        return Labels(title, x, y=metric)
+        return PanelLabels(title, x, y=metric)
 
     def _has_values(self, method: Method) -> bool:
         """Say whether a method has anything to draw. If not, it stays out of the legend."""
@@ -138,24 +139,30 @@ class ChartMaker:
             _draw_line(axes, xs, seeds, panel.metric, style)
 
         axes.update_datalim([(x, 0) for x in xs], updatey=False)  # also where nothing has run
-        self._scale_axes(axes, xs if is_numeric else xs[:0])
-        step = max(math.ceil(len(xs) / _MAX_TICKS), 1) if is_numeric else 1
+        if is_numeric:
+            self._scale_axes(axes, xs)
+            step = max(math.ceil(len(xs) / _MAX_TICKS), 1)
+        else:  # names stand at equal distances, and each needs its tick
+            self._scale_axes(axes, np.array([]))
+            step = 1
         labels = [to_matplotlib(shortened(self._wording.value(key, value), 16)) for value in values]
         slant: Any = {"rotation": 35, "ha": "right"} if self._has_slanted_ticks() else {}
         axes.set_xticks(xs[::step], labels[::step], **slant)
 
     def _has_slanted_ticks(self) -> bool:
+        """Say whether the values on the x axis are too long to stand side by side."""
         key = self._spec.x_key
         if not key:
             return False
-        conditions = [condition for condition in self._groups[0][1] if key in condition]
+        _, first_group = self._groups[0]
+        conditions = [condition for condition in first_group if key in condition]
         labels = [to_plain(self._wording.value(key, condition[key])) for condition in conditions]
         room = 50 if len(self._groups) * len(self._metrics) <= 2 else 30  # characters
         longest = max(map(len, labels), default=0)
         return min(len(labels), _MAX_TICKS) * (longest + 1) > room
 
     def _draw_curves(self, axes: Axes, panel: _Panel, methods: list[Method]) -> None:
-        ends = []
+        ends = []  # where each method's line ends on the x axis
         for method in methods:
             runs = self._results.finished(method.cells_under(panel.conditions[0]))
             runs = [run for run in runs if panel.metric in run.curves]
@@ -164,7 +171,7 @@ class ChartMaker:
             rounds = sorted({number for run in runs for number in run.curves[panel.metric]})
             curves = [run.curves[panel.metric] for run in runs]
             self._has_short_runs |= any(max(curve) < rounds[-1] for curve in curves)
-            seeds = np.array([_latest(curve, rounds) for curve in curves]).T
+            seeds = np.array([_latest(curve, rounds) for curve in curves]).T  # rounds × seeds
             xs = self._round_positions(runs, rounds)
 
             # Each method's markers start at another round, so that equal curves hide no marker.
@@ -193,10 +200,14 @@ class ChartMaker:
         return describe(cost).scale * mean
 
     def _scale_axes(self, axes: Axes, xs: Values) -> None:
-        """Make axes logarithmic as asked, and the x axis also if these of its values lie far apart.
+        """Make axes logarithmic as asked, and the x axis also if ``xs`` lie far apart.
 
         An axis without a positive value stays linear. An x of zero, as in a grid of weights, gets
         its own place left of the others.
+
+        Args:
+            axes: A panel, with its lines drawn.
+            xs: The values of the key on the x axis, or the x at which each method's curve ends.
         """
         positive = xs[xs > 0]
         is_spread = positive.size > 0 and positive.max() > _LOG_RATIO * positive.min()
@@ -236,8 +247,8 @@ class ChartMaker:
         subject = self._wording.metrics(self._metrics, with_units=False)
         if self._spec.x_key:
             axis = self._wording.axis(self._spec.x_key)
-            is_ours = self._spec.x_key not in self._results.presentation.names
-            return f"{subject} against {lower_case(axis) if is_ours else axis}"
+            is_named_by_user = self._spec.x_key in self._results.presentation.names
+            return f"{subject} against {axis if is_named_by_user else lower_case(axis)}"
         endings = {
             "method": "by method",
             "round": "by round",
@@ -267,7 +278,7 @@ class ChartMaker:
                 self._spec.caption,
                 f"{self._title()}: {statistic}",
                 *wording.meanings(self._metrics),
-                *wording.setting(self._selection, shown, self._metrics),
+                *Experiment(self._results, wording, self._selection).describe(shown, self._metrics),
                 *notes,
             ]
         )
@@ -289,7 +300,10 @@ def _latest(curve: Curve, rounds: list[int]) -> Values:
 
 
 def _band(seeds: Values, metric: str) -> tuple[Values, Values, Values]:
-    """Return the mean of … × seeds values, and the possible values within a standard deviation."""
+    """Return the mean of … × seeds values, and the band of one standard deviation around it.
+
+    The band's low and high ends are cut to the values that the metric can take.
+    """
     mean, deviation = mean_and_deviation(seeds)
     low, high = np.clip([mean - deviation, mean + deviation], *describe(metric).bounds)
     return mean, low, high

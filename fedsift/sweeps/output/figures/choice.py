@@ -28,7 +28,9 @@ def all_charts(results: Results) -> Iterator[Chart]:
     specs = _chosen_specs(results) if has_own_figures else _default_specs(results)
     for metric in results.extra_metrics:
         drawn = [spec for _, spec in specs]
-        specs += [named for named in _metric_specs(results, metric) if named[1] not in drawn]
+        specs += [
+            (name, spec) for name, spec in _metric_specs(results, metric) if spec not in drawn
+        ]
 
     wording = Wording(results)
     *names, heat_name = file_names([*(name for name, _ in specs), "heat"])
@@ -49,14 +51,16 @@ def _default_specs(results: Results) -> _NamedSpecs:
     if results.layout.metric != "accuracy":
         specs += _metric_specs(results, "accuracy")
     for name, spec in _CURVES.items():
-        needed = [*spec.metrics, ROUND_COSTS.get(spec.x, spec.metrics[0])]
+        needed = list(spec.metrics)
+        if spec.x in ROUND_COSTS:
+            needed.append(ROUND_COSTS[spec.x])
         if all(map(results.has_curve, needed)):
             specs.append((name, spec))
     return specs
 
 
 def _metric_specs(results: Results, metric: str) -> _NamedSpecs:
-    """Return the figures of one metric: its final values, and its curves if they are new."""
+    """Return the figures of one metric: its final values, and its curves unless in `_CURVES`."""
     specs = []
     if results.has_metric(metric):
         specs.append((metric, FigureSpec(metrics=[metric], x=_default_x(results))))

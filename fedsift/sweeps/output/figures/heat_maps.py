@@ -3,23 +3,24 @@
 import numpy as np
 
 from fedsift.sweeps.metrics import describe
+from fedsift.sweeps.output.experiment import Experiment
 from fedsift.sweeps.output.figures.chart import MAX_PANELS, Chart
-from fedsift.sweeps.output.figures.panels import Labels, make_panels
+from fedsift.sweeps.output.figures.panels import PanelLabels, make_panels
 from fedsift.sweeps.output.results import Results
 from fedsift.sweeps.output.selection import Selection
 from fedsift.sweeps.output.statistics import mean_and_deviation, present
 from fedsift.sweeps.output.wording import Wording, sentences
 
-NOISE_KEYS = ("noise.rate", "noise.sites")  # across a map, and up
+NOISE_KEYS = ("noise.rate", "noise.sites")  # on the x axis of a map, and on its y axis
 
 
 def heat_maps(results: Results, wording: Wording, name: str) -> Chart:
     """Draw the sweep's metric over ρ × τ, for each method and each value of the other keys."""
     metric = results.layout.metric
     selection = Selection(results.layout)
-    across, down = NOISE_KEYS
-    xs = sorted({condition[across] for condition in selection.conditions})
-    ys = sorted({condition[down] for condition in selection.conditions})
+    x_key, y_key = NOISE_KEYS
+    xs = sorted({condition[x_key] for condition in selection.conditions})
+    ys = sorted({condition[y_key] for condition in selection.conditions})
     labels = []
     maps = []
     for shared, conditions in selection.groups(list(NOISE_KEYS)):
@@ -27,10 +28,10 @@ def heat_maps(results: Results, wording: Wording, name: str) -> Chart:
             means = np.full((len(ys), len(xs)), np.nan)
             for condition in conditions:
                 mean, _ = mean_and_deviation(results.by_seed(method.cells_under(condition), metric))
-                means[ys.index(condition[down]), xs.index(condition[across])] = mean
+                means[ys.index(condition[y_key]), xs.index(condition[x_key])] = mean
             method_name = wording.method(method, describe(metric).of_audit)
             heading = (method_name, *wording.heading(shared))
-            labels.append(Labels(heading, wording.axis(across), wording.axis(down)))
+            labels.append(PanelLabels(heading, wording.axis(x_key), wording.axis(y_key)))
             maps.append(means)
 
     measured = present(np.array(maps))
@@ -51,7 +52,7 @@ def heat_maps(results: Results, wording: Wording, name: str) -> Chart:
     caption = [
         f"{title}: {mean_over}{wording.repetitions()}. All maps share one scale",
         *wording.meanings([metric]),
-        *wording.setting(selection, selection.conditions, [metric]),
+        *Experiment(results, wording, selection).describe(selection.conditions, [metric]),
         wording.missing_runs(selection.methods, selection.conditions),
     ]
     if len(maps) > MAX_PANELS:

@@ -59,7 +59,7 @@ _LINE_STYLES = ("-", "--", "-.", (0, (4, 1, 1, 1, 1, 1)))
 _MARKERS = "osD^vP*X<>h"
 
 
-class Labels(NamedTuple):
+class PanelLabels(NamedTuple):
     """The parts of a panel's title, and the names of its axes."""
 
     title: Sequence[str]
@@ -80,7 +80,7 @@ def line_style(position: int, is_reference: bool) -> dict[str, Any]:
 
 
 def make_panels(
-    labels: Sequence[Labels],
+    labels: Sequence[PanelLabels],
     *,
     columns: int | None = None,
     legend: Sequence[tuple[str, dict[str, Any]]] = (),
@@ -164,14 +164,14 @@ def as_pdf(figure: Figure) -> bytes:
     return file.getvalue()
 
 
-def _without_repeats(labels: Sequence[Labels], columns: int) -> list[Labels]:
+def _without_repeats(labels: Sequence[PanelLabels], columns: int) -> list[PanelLabels]:
     """Drop each name of an axis that the panel below, or the one to the left, has too."""
     kept = []
     for position, (title, x, y) in enumerate(labels):
         below = position + columns
         repeats_x = below < len(labels) and labels[below].x == x
         repeats_y = position % columns > 0 and labels[position - 1].y == y
-        kept.append(Labels(title, "" if repeats_x else x, "" if repeats_y else y))
+        kept.append(PanelLabels(title, "" if repeats_x else x, "" if repeats_y else y))
     return kept
 
 

@@ -4,8 +4,9 @@ from collections import Counter
 from collections.abc import Callable
 from statistics import fmean
 
-from fedsift.sweeps.cells import Trial, Tuning, label
+from fedsift.sweeps.cells import Trial, Tuning, point_name
 from fedsift.sweeps.metrics import describe
+from fedsift.sweeps.output.experiment import Experiment
 from fedsift.sweeps.output.results import Results
 from fedsift.sweeps.output.selection import Selection
 from fedsift.sweeps.output.tables.table import DASH, Entry, Heading, ResultTable
@@ -45,11 +46,11 @@ class _TuningTables:
         self._tuning = tuning
         self._repetition = results.layout.repetition
         selection = Selection(results.layout)
-        self._conditions = [label(condition) for condition in selection.conditions]
+        self._conditions = [point_name(condition) for condition in selection.conditions]
         self._headings = [
             wording.heading(selection.distinctive(condition)) for condition in selection.conditions
         ]
-        self._setting = wording.setting(selection, selection.conditions, [])
+        self._setting = Experiment(results, wording, selection).describe(selection.conditions, [])
         self._method_names = {method.name: wording.method(method) for method in selection.methods}
         self._trials = _grouped(tuning.trials, lambda trial: trial.cell.method)
 
@@ -96,7 +97,7 @@ class _TuningTables:
         return ResultTable("tuning-scores", caption, "Method", rows, columns, entries)
 
     def _by_condition(self, trials: list[Trial]) -> list[list[Trial]]:
-        grouped = _grouped(trials, lambda trial: label(trial.cell.condition))
+        grouped = _grouped(trials, lambda trial: point_name(trial.cell.condition))
         return [grouped.get(condition, []) for condition in self._conditions]
 
     def _count_values(self, trials: list[Trial], key: str) -> Counter[str]:

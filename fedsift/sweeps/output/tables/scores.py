@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from fedsift.sweeps.metrics import describe
+from fedsift.sweeps.output.experiment import Experiment
 from fedsift.sweeps.output.presentation import Published, TableSpec
 from fedsift.sweeps.output.results import Results
 from fedsift.sweeps.output.selection import Method, Selection
@@ -22,7 +23,7 @@ from fedsift.sweeps.output.wording import Wording, sentences
 
 _FAILED = "failed"
 _MAX_DECIMALS = 6  # beyond which a number is written with an exponent
-_MAX_FIXED = 1e9
+_MAX_FIXED = 1e9  # likewise
 
 
 class TableMaker:
@@ -84,12 +85,14 @@ class TableMaker:
         return (title, *heading) if self._spec.group == "metrics" else (*heading, title)
 
     def _read(self, metric: str) -> Values:
-        def of(method: Method) -> Values:
+        """Return methods × conditions × seeds values, minus the baseline's in a paired table."""
+
+        def values_of(method: Method) -> Values:
             cells = map(method.cells_under, self._selection.conditions)
             return np.array([self._results.by_seed(each, metric) for each in cells])
 
-        values = np.array([of(method) for method in self._methods])
-        return values - of(self._selection.baseline) if self._spec.is_paired else values
+        values = np.array([values_of(method) for method in self._methods])
+        return values - values_of(self._selection.baseline) if self._spec.is_paired else values
 
     def _test(self) -> dict[str, Values]:
         """Return methods × conditions p values by metric, corrected over the whole table."""
@@ -131,6 +134,8 @@ class TableMaker:
         return entries
 
     def _statistic(self, seeds: Values, metric: str, number_format: str) -> str:
+        """Return an entry's text: the mean of its seeds' values, with any deviation or interval."""
+        # With z, a negative number that rounds to zero loses its sign.
         signed_format = f"+z{number_format}" if self._spec.is_paired else f"z{number_format}"
         mean = format(seeds.mean(), signed_format)
         if self._is_rounded_away(seeds.mean(), metric, number_format):
@@ -147,16 +152,17 @@ class TableMaker:
         return f"{mean} ({low:{signed_format}}, {high:{signed_format}})"
 
     def _is_rounded_away(self, mean: float, metric: str, number_format: str) -> bool:
-        """Say whether the digits that suit the other entries would show a small amount as none."""
+        """Say whether the digits chosen for the table would print a small cost or count as zero."""
         is_amount = describe(metric).unit != "%" and not self._spec.is_paired
         zero = format(0, number_format)
         is_shown_as_zero = mean != 0 and format(abs(mean), number_format) == zero
         return is_amount and is_shown_as_zero and self._spec.digits is None
 
     def _best_rows(self, metric: str, position: int, number_format: str) -> list[int]:
-        """Return the rival with the best mean and any that is printed the same, unless all are.
+        """Return the rows to print in bold: the best mean, and any that is printed the same.
 
-        A mean over fewer seeds than a rival's is never the best, as the hard ones may have failed.
+        If all means are printed the same, none is bold. Nor is a mean over fewer seeds than a
+        rival's, as the hard seeds may be those that failed.
         """
         direction = describe(metric).direction
         if self._spec.statistic != "mean" or self._of_audit or not direction:
@@ -218,12 +224,13 @@ class TableMaker:
             baseline = wording.method(self._selection.baseline, self._of_audit)
             repetition = self._results.layout.repetition
             subject += f", minus that of {baseline} with the same {repetition}"
+        experiment = Experiment(self._results, wording, self._selection)
         return sentences(
             [
                 self._spec.caption,
                 f"{subject}: {self._statistic_meaning()}",
                 *wording.meanings(self._metrics),
-                *wording.setting(self._selection, self._selection.conditions, self._metrics),
+                *experiment.describe(self._selection.conditions, self._metrics),
                 *self._marks([entry for row in entries for entry in row]),
             ]
         )
@@ -261,7 +268,7 @@ class TableMaker:
             marks.append(f"Where an entry lacks some {repetitions}, n is the number that it has")
         if any(entry.text == DASH for entry in entries):
             subject = "the method or the baseline" if self._spec.is_paired else "the method"
-            unfinished = len(self._results.runs) < len(self._results.layout.cells)
+            unfinished = len(self._results.csv_rows) < len(self._results.layout.cells)
             pending = ", or has not run yet" if unfinished else ""
             untested = "; for p, the differences have no spread" if self._p_values else ""
             marks.append(f"A dash: {subject} gives no such figure{pending}{untested}")
