@@ -164,8 +164,8 @@ def sweeps(paper: Paper) -> dict[str, Sweep]:
     }
 
 
-def setting(data: Settings) -> Settings:
-    """Return five sites of this data, at each of which 30% of the labels are wrong."""
+def noisy_sites(data: Settings) -> Settings:
+    """Return the settings for five sites of this data, each with 30% wrong labels."""
     sites = {"sites.count": 5, "sites.partition": "iid", "strategy.name": "fedavg"}
     noise = {"noise.kind": "flip", "noise.sites": 1, "noise.rate": 0.3, "noise.spread": "fixed"}
     return data | sites | noise
@@ -202,8 +202,8 @@ def methods(schedule: Settings) -> dict[str, Settings]:
 def face_sweep(paper: Paper) -> Sweep:
     """Compare the methods at five sites and pooled, and add CLEX's parts one by one."""
     compared = methods(face_schedule(paper))
-    both = {"grid": {"sites.pooled": [False, True]}}
-    variants = {name: settings | both for name, settings in compared.items()}
+    federated_and_pooled = {"grid": {"sites.pooled": [False, True]}}
+    variants = {name: settings | federated_and_pooled for name, settings in compared.items()}
     ablation_grid = {"sites.pooled": paper.by_size(small=[True], full=[False, True])}
     for name, change in ABLATIONS.items():
         variants[name] = compared["clex"] | change | {"grid": ablation_grid}
@@ -230,7 +230,7 @@ def face_sweep(paper: Paper) -> Sweep:
         "conditions": {"sites.pooled": [False, True]},
     }
     return {
-        "base": setting(face_data(paper)),
+        "base": noisy_sites(face_data(paper)),
         "variants": variants,
         "seeds": 3,
         "names": NAMES,
@@ -242,7 +242,7 @@ def face_sweep(paper: Paper) -> Sweep:
 def fashion_sweep(paper: Paper) -> Sweep:
     """Compare the methods on Fashion-MNIST, at five sites."""
     return {
-        "base": setting(fashion_data(paper)),
+        "base": noisy_sites(fashion_data(paper)),
         "variants": methods(FROM_SCRATCH),
         "seeds": 3,
         "baseline": "ce",
@@ -267,7 +267,7 @@ def sensitivity_sweep(paper: Paper) -> Sweep:
 
     clex = methods(face_schedule(paper))["clex"]
     return {
-        "base": setting(face_data(paper)) | clex | {"sites.pooled": True},
+        "base": noisy_sites(face_data(paper)) | clex | {"sites.pooled": True},
         "variants": variants,
         "seeds": paper.by_size(small=1, full=3),
         "names": NAMES,

@@ -38,6 +38,7 @@ NAMES = {
 
 
 def sweeps(paper: Paper) -> dict[str, Sweep]:
+    """Return the comparison of the methods, and the convergence of the solver."""
     paths = {"Lost": paper.file(LOST), "MSRCv2": paper.file(MSRCV2)}
     return {"accuracy": accuracy(paper, paths), "convergence": convergence(paper, paths)}
 

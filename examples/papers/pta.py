@@ -66,6 +66,7 @@ PUBLISHED = {
 
 
 def sweeps(paper: Paper) -> dict[str, Sweep]:
+    """Return the sweeps on whole graphs, and the one across sites."""
     graphs = {name: {"data.path": paper.file(file)} for name, file in GRAPHS.items()}
     # APPNP takes over a thousand epochs, so the small size has one graph for the later sweeps.
     some_graphs = paper.by_size(small={"Cora-ML": graphs["Cora-ML"]}, full=graphs)
@@ -86,6 +87,7 @@ def sweeps(paper: Paper) -> dict[str, Sweep]:
 
 
 def variants(*names: str) -> dict[str, dict[str, Any]]:
+    """Return the settings of these `METHODS`, by name."""
     return {name: METHODS[name] for name in names}
 
 

@@ -24,7 +24,8 @@ def implied_settings(config: Config, settings: Mapping[str, Any]) -> dict[str, A
         implied |= {"noise.sites": 1.0, "noise.rate": 1.0}
         if not config.noise.range:
             implied["noise.spread"] = "fixed"
-    if config.data.validation_fraction:  # stated, as a stored deployment without it had clean ones
+    if config.data.validation_fraction:
+        # This default is written to config.toml, as a stored run without the key had clean labels.
         implied["data.validation-labels"] = "noisy"
     if "data.path" not in settings:
         implied["data.name"] = "digits"

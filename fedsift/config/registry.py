@@ -38,8 +38,8 @@ class StrategyLine:
         exclusive: Whether it runs with that trainer only, as its own loss would replace any other.
         keeps_trainer: Whether ``auto`` picks that trainer for every site, whatever its labels.
         deploys: Whether it can run in a deployment.
-        reference: Whether it is a yardstick, to which the simulator gives what no federated method
-            may have, such as the true labels.
+        reference: Whether it is there only to be compared with. The simulator gives it what no
+            federated method may have, such as the true labels.
     """
 
     target: str

@@ -30,7 +30,7 @@ _MAX_SAMPLE_BYTES = 2**26
 
 
 def training_labels(truth: Truth, state: Tensors) -> Labels:
-    """Return the label that each training row trains on, or ``NO_LABEL``, by a site's state."""
+    """Read from a site's state the label that each training row trains on, or ``NO_LABEL``."""
     given = truth.training_labels
     for key in (REPORTED_TARGETS, POSTERIOR):
         if key in state:
@@ -109,7 +109,9 @@ class MethodTracker:
 
 @dataclass(frozen=True)
 class WrongRows:
-    """Some m training rows whose given labels are wrong. A network that predicts one memorised it.
+    """Some m training rows whose given labels are wrong.
+
+    A network that predicts such a label has *memorised* it.
 
     Attributes:
         truths: The true labels, by site.
@@ -127,15 +129,18 @@ class WrongRows:
 
     @classmethod
     def sample(cls, truths: Mapping[str, Truth], config: Config) -> "WrongRows":
-        """Return a uniform sample, which the seed decides, and which is cheap beside a round."""
+        """Return a seeded, uniform sample that is small enough to score in every round."""
         wrong = cls.all(truths)
         if not wrong.rows:
             return wrong
-        starts = np.cumsum([0, *map(len, wrong.rows.values())])
-        order = generator(config.seed, "memorisation").permutation(starts[-1])
-        is_chosen = order < _sample_size(truths, config)
-        by_site = zip(wrong.rows.items(), np.split(is_chosen, starts[1:-1]), strict=True)
-        return cls(truths, {name: rows[chosen] for (name, rows), chosen in by_site if chosen.any()})
+        site_ends = np.cumsum([len(rows) for rows in wrong.rows.values()])
+        ranks = generator(config.seed, "memorisation").permutation(site_ends[-1])
+        masks = np.split(ranks < _sample_size(truths, config), site_ends[:-1])
+        sampled = {}
+        for (name, rows), is_chosen in zip(wrong.rows.items(), masks, strict=True):
+            if is_chosen.any():
+                sampled[name] = rows[is_chosen]
+        return cls(truths, sampled)
 
     def at(self, site: str) -> "WrongRows":
         """Return those of the rows that are at one site."""

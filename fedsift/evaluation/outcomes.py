@@ -1,6 +1,6 @@
 """What became of each row's label, by the sites' audits and the true labels.
 
-All sites are read and counted together, as pandas takes longer to start than to do a small site.
+All sites are read and counted together, as a call of pandas costs more than a small site's rows.
 """
 
 import io
@@ -90,9 +90,17 @@ class Truth:
 def read_outcome(
     truths: Sequence[Truth], audits: Sequence[Path], classes: list[str]
 ) -> pd.DataFrame:
-    """Return each row's site, its true, given and final label, its candidates and its suspicion.
+    """Join the sites' audits with their true labels.
 
-    Sites are numbered by their place in ``truths``. One without an audit keeps its labels.
+    Args:
+        truths: The true labels of each site.
+        audits: The audit.csv of each. A site without that file keeps its labels.
+        classes: The C names.
+
+    Returns:
+        A line for each row of all sites. ``site`` is its site's place in ``truths``. ``true``,
+        ``given`` and ``final`` are classes, the last after the audit's relabels and fills.
+        ``suspicion`` is the audit's, and ``candidates`` counts its labels: 0, 1 or a set's size.
     """
     starts = np.cumsum([0, *(len(truth.labels) for truth in truths)])
     evidence = np.concatenate([truth.evidence for truth in truths])
@@ -150,7 +158,7 @@ def _read_verdicts(content: io.BytesIO) -> pd.DataFrame:
 
 
 def _in_site_order(audit: pd.DataFrame, truths: list[Truth]) -> pd.DataFrame:
-    """Put the rows of these sites' audits, which are most suspect first, in the sites' order."""
+    """Reorder the joined audits, each sorted by suspicion, to match the rows of ``truths``."""
     site_numbers = np.arange(len(truths)).repeat([len(truth.rows) for truth in truths])
     if len(audit) == len(site_numbers):
         # A row is known by its site, its number and any file.

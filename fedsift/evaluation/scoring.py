@@ -92,7 +92,7 @@ class Scorer:
     candidates: Evidence | None = None
     node_candidates: dict[str, Evidence] = field(default_factory=dict)
     threads: int = 1
-    # The state that the model holds, and its n × C scores of the test rows once they are known.
+    # The state that `_model` holds, and its n × C scores of the test rows once they are known.
     _loaded_state: Tensors | None = None
     _loaded_precision: str = ""
     _test_scores: torch.Tensor | None = None
@@ -142,7 +142,9 @@ class Scorer:
         return self._site_accuracies(*self._round_predictions(state), sites)
 
     def memorised(self, state: Tensors, site: str | None = None) -> Measured:
-        """Return the share of a sample of wrong labels that a model predicts, or of a site's part.
+        """Return the share of the wrong labels that a model predicts, measured on a sample.
+
+        With ``site``, only the sample's rows at that site count.
 
         A graph's predictions are made at its sites, so only `final` has this figure for a graph.
         """
@@ -164,7 +166,13 @@ class Scorer:
     def method_figures(
         self, versions: dict[str, int], site_suspicions: Mapping[str, float], folder_of: FolderOf
     ) -> dict[str, Any]:
-        """Score the method's labels and suspicions, as they are in these versions of the states."""
+        """Return ``labels`` and ``suspicion`` for a line of metrics.jsonl, if the truth is known.
+
+        Args:
+            versions: By site, the version of its state to score.
+            site_suspicions: The method's suspicion of each site that it has judged.
+            folder_of: Gives a site's folder, which holds its states.
+        """
         if not self.truths:
             return {}
 
@@ -198,7 +206,19 @@ class Scorer:
         sites: Mapping[str, SiteStats],
         folder_of: FolderOf,
     ) -> tuple[dict[str, Any], dict[str, Any]]:
-        """Score the model and the audits, for all sites together and for each."""
+        """Score the finished model and the audits.
+
+        Args:
+            state: The model's tensors.
+            temperature: What its scores are divided by, before the softmax.
+            site_offsets: By site, what is then added to the C scores of its rows.
+            sites: The statistics of the sites that trained.
+            folder_of: Gives a site's folder, which holds its state and its audit.
+
+        Returns:
+            result.json's figures for all sites together, and then those of each site, by name.
+            The former has the `class_figures` under ``by class``, for the caller to unpack.
+        """
         model = FinalModel(state, temperature, site_offsets)
         classes = self.spec.classes
         predicted, labels = self.predictions(model, folder_of)
@@ -285,11 +305,13 @@ class Scorer:
             predicted = state[PREDICTED].numpy()
             held_count = predicted.shape[1]  # a site's held-out rows come last
             labels = self.truths[name].labels[-held_count:]
-            labels = np.where(labels < len(self.spec.classes), labels, NO_LABEL)  # not open-set
+            is_in_label_set = labels < len(self.spec.classes)  # which open-set rows are not
+            labels = np.where(is_in_label_set, labels, NO_LABEL)
             if (labels != NO_LABEL).any():
                 by_accuracy = Paired.of(labels, *predicted)
-        may_leave = (labels != NO_LABEL).sum() >= MIN_TEST_ROWS and not self.config.privacy.epsilon
-        if PROBABILITIES not in state or not may_leave:
+        has_enough_rows = (labels != NO_LABEL).sum() >= MIN_TEST_ROWS
+        may_leave_site = has_enough_rows and not self.config.privacy.epsilon
+        if PROBABILITIES not in state or not may_leave_site:
             return by_accuracy, None
         shared, alone = state[PROBABILITIES].numpy()
         return by_accuracy, PairedBrier.of(labels, shared, alone, self.config.privacy.least_rows)
@@ -298,19 +320,27 @@ class Scorer:
         """Return the predictions for the test rows, or for a graph's test nodes, and the labels."""
         if len(self.labels):
             predicted = self.probabilities(model).argmax(1)
-            return predicted, _matched_labels(predicted, self.labels, self.candidates)
-        pairs = [np.zeros((2, 0), np.int64)]
-        for name, labels in self.test_nodes.items():
+            return predicted, _labels_to_score(predicted, self.labels, self.candidates)
+        no_nodes = np.zeros(0, np.int64)
+        predicted_by_site = [no_nodes]
+        labels_by_site = [no_nodes]
+        for name, test_labels in self.test_nodes.items():
             predicted = self._predicted_nodes(folder_of, name)
-            matched = _matched_labels(predicted, labels, self.node_candidates.get(name))
-            pairs.append(np.stack([predicted, matched])[:, labels != NO_LABEL])
-        predicted, labels = np.hstack(pairs)
-        return predicted, labels
+            labels = _labels_to_score(predicted, test_labels, self.node_candidates.get(name))
+            is_test_node = test_labels != NO_LABEL
+            predicted_by_site.append(predicted[is_test_node])
+            labels_by_site.append(labels[is_test_node])
+        return np.concatenate(predicted_by_site), np.concatenate(labels_by_site)
+
+    def outcome(self, folder_of: FolderOf, *names: str) -> pd.DataFrame:
+        """Return, for each row of these sites, its true, given and final label and suspicion."""
+        audits = [folder_of(name).audit_path for name in names]
+        return read_outcome([self.truths[name] for name in names], audits, self.spec.classes)
 
     def _round_predictions(self, state: Tensors) -> tuple[Labels, Labels]:
         """Return `predictions` for the test rows under a round's model, in the run's precision."""
         predicted = self._scores(state, self.config.precision).argmax(1).numpy()
-        return predicted, _matched_labels(predicted, self.labels, self.candidates)
+        return predicted, _labels_to_score(predicted, self.labels, self.candidates)
 
     def _predicted_nodes(self, folder_of: FolderOf, name: str) -> Labels:
         """Return the class that a site of a graph has predicted for each of its nodes."""
@@ -351,7 +381,7 @@ class Scorer:
         return self._test_scores
 
     def _model_with(self, state: Tensors, precision: str) -> Model:
-        """Return the one model, holding this state until it is given another."""
+        """Return the scorer's only model, after loading this state if it holds another."""
         if state is not self._loaded_state or precision != self._loaded_precision:
             self._model.network.placed(self.config.device, precision)
             self._model.load_state_dict(state)
@@ -360,13 +390,8 @@ class Scorer:
             self._test_scores = None
         return self._model
 
-    def outcome(self, folder_of: FolderOf, *names: str) -> pd.DataFrame:
-        """Return, for each row of these sites, its true, given and final label and suspicion."""
-        audits = [folder_of(name).audit_path for name in names]
-        return read_outcome([self.truths[name] for name in names], audits, self.spec.classes)
 
-
-def _matched_labels(predicted: Labels, labels: Labels, candidates: Evidence | None) -> Labels:
+def _labels_to_score(predicted: Labels, labels: Labels, candidates: Evidence | None) -> Labels:
     """Return the n labels, with a row's prediction in its place if that is among its candidates."""
     if candidates is None:
         return labels

@@ -133,6 +133,7 @@ class FedElc(plugin.FedNoRo):
         """
         distillation: ClassVar[float] = 0  # FedNoRo's key, which FedELC does not have
 
+    # FedNoRo's first task trains, and its others find the noisy sites.
     tasks = (train, *plugin.FedNoRo.tasks[1:])
 
     def collect(self, state: Any, number: int, sites: list[str]) -> plugin.Summed[Any] | None:

@@ -23,7 +23,7 @@ from fedsift import plugin
 
 
 class FixMatch(plugin.Trainer):
-    """FixMatch: for missing labels, teach a strong view what a weak view surely shows."""
+    """FixMatch: for missing labels, train a strong view on a weak view's confident prediction."""
 
     infers_labels = True
     needs_labels = False

@@ -76,6 +76,7 @@ class NoisyDataset(LocalDataset):
     def _label_and_split(self, schema: DataSchema) -> Dataset:
         if not self.config.noise.open_set:
             return _with_edge_noise(super()._label_and_split(schema), self.config)
+        # The rows are split with all classes, the outside ones last. Those are then cut off.
         source = self.read()
         labelled = self.laid_out(schema) if isinstance(source, Table) else source
         all_classes = source_classes(labelled, self.config.data)

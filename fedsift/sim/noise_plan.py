@@ -33,15 +33,15 @@ def plan_noise(config: Config, sites: list[str]) -> dict[str, PlannedNoise]:
     if not noise.changes_labels():
         return dict.fromkeys(sites, PlannedNoise("none", 0.0))
 
-    # A deployed site draws the rates of all sites, so that it gets its rate in the simulation.
+    # A deployed site draws the rates of all sites, so that its own is the same as in a simulation.
     sites = in_order(config.sites.names or ()) or sites
-    # A list or a mapping also covers the numbered sites that were dealt no rows.
+    # noise.kinds and noise.rates also cover the numbered sites that were dealt no rows.
     numbered = numbered_sites(config.sites.count) if config.sites.count else []
-    listed_sites = numbered if set(sites) <= set(numbered) else sites
+    all_sites = numbered if set(sites) <= set(numbered) else sites
 
-    kinds = _site_kinds(noise, listed_sites)
+    kinds = _site_kinds(noise, all_sites)
     if noise.rates:
-        rates = _given_rates(noise.rates, listed_sites)
+        rates = _given_rates(noise.rates, all_sites)
     else:
         rng = generator(config.data_seed, "noise rates")
         drawn = draw_rates(noise, [kinds[site] for site in sites], rng)

@@ -90,6 +90,7 @@ def _by_built_in_partition(dataset: Dataset, config: Config) -> Owners:
     rng = generator(config.data_seed, "partition")
     edges = dataset.graph.edges if dataset.graph else None
     first_rows = dataset.groups.firsts if dataset.groups else np.arange(len(dataset.rows))
+    # Each group is represented by its first row, its leader. A row without a group leads itself.
     leaders, group_of_row = np.unique(first_rows, return_inverse=True)
     training_leaders = leaders[leaders < dataset.trained]
     training_owners = partition(dataset.strata[training_leaders], config.sites, rng, edges)

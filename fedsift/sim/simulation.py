@@ -137,6 +137,11 @@ def _simulate(
     may_join: bool,
     tensors: TensorEncoder | None,
 ) -> Simulation:
+    """Open the run once.
+
+    ``tensors`` is the encoder that leaves the user's tensors as they came, or None to scale them.
+    The other arguments are those of `simulate`.
+    """
     wanted_device = config.device
     joins_cluster = may_join and config.ray.cluster() and config.engine != "local"
     uses_cluster_gpus = joins_cluster and wanted_device == "cuda"  # this machine then needs none
@@ -179,7 +184,7 @@ class _SimulatedSites(Sites):
 
     Attributes:
         dataset: The rows of all sites.
-        messages: Under ``privacy.transcript``, all that has been said. No run folder exists yet.
+        messages: Under ``privacy.transcript``, each call and reply, until a run folder exists.
     """
 
     dataset: NoisyDataset

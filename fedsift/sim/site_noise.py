@@ -1,6 +1,6 @@
 """Add each site's noise to its labels, by a built-in function or a user's, and check the result."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -38,12 +38,12 @@ class SiteNoise:
         self._classes = classes
         self._plan = plan_noise(config, sites)
         self._key = "noise.kinds" if config.noise.kinds else "noise.kind"
-        self._functions: Mapping[str, NoiseFunction] = {
-            kind: _user_noise(self._key, kind)
-            if user_code.is_reference(kind)
-            else built_in_noise(kind, config.noise, classes)
-            for kind in config.noise.kinds_in_use()
-        }
+        self._functions: dict[str, NoiseFunction] = {}
+        for kind in config.noise.kinds_in_use():
+            if user_code.is_reference(kind):
+                self._functions[kind] = _user_noise(self._key, kind)
+            else:
+                self._functions[kind] = built_in_noise(kind, config.noise, classes)
 
     def add(
         self, site: str, evidence: Evidence, features: list[RowSelection], purpose: str = "noise"

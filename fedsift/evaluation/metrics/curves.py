@@ -121,7 +121,9 @@ def _calibration(counts: Counts) -> list[dict[str, Any]]:
 
 
 def _thresholds(counts: Counts) -> list[dict[str, Any]]:
-    """Return what is found and missed from the edges of 2 × bins counts nearest to `_THRESHOLDS`.
+    """Return the precision, the recall and their counts at each of `_THRESHOLDS`.
+
+    ``counts`` is 2 × bins. Each threshold moves to the nearest edge of a bin.
 
     ``expected_recall`` uses no label. It counts a row of probability p as p of a positive row, so
     it is Σ p over the rows that reach the threshold, divided by Σ p over all. That is the recall
@@ -131,15 +133,15 @@ def _thresholds(counts: Counts) -> list[dict[str, Any]]:
     edges = _probabilities_at(np.arange(bins), bins)
     centres = _probabilities_at(np.arange(bins) + 0.5, bins)
     by_bin = np.vstack([counts, counts.sum(0) * centres])
-    false_alarms, found, expected = by_bin[:, ::-1].cumsum(1)[:, ::-1]  # from each edge up
+    false_alarms, hits, expected = by_bin[:, ::-1].cumsum(1)[:, ::-1]  # from each edge up
     nearest_edges = np.unique(np.abs(edges[:, None] - _THRESHOLDS).argmin(0))
     return [
         {
             "threshold": float(edges[edge]),
-            "precision": _ratio(found[edge], found[edge] + false_alarms[edge]),
-            "recall": _ratio(found[edge], found[0]),
-            "found": int(found[edge]),
-            "missed": int(found[0] - found[edge]),
+            "precision": _ratio(hits[edge], hits[edge] + false_alarms[edge]),
+            "recall": _ratio(hits[edge], hits[0]),
+            "found": int(hits[edge]),
+            "missed": int(hits[0] - hits[edge]),
             "false_alarms": int(false_alarms[edge]),
             "expected_recall": _ratio(expected[edge], expected[0]),
         }

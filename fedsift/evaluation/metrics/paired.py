@@ -149,9 +149,10 @@ class Alone(NamedTuple):
         brier: Where a class is rare, ``shared`` by the Brier score. It then decides.
         adapted_brier: Likewise for ``adapted``.
         commonest_rows: How many of the test rows have their commonest label, which is what the
-            best constant answer gets right. Earlier releases stored neither it nor the next.
-        learned: What `has_learned` says of the shared model on these rows. None in place of True
-            if the judge is at chance over all sites.
+            best constant answer gets right. None in a file from an earlier release.
+        learned: Whether the shared model clearly beats predicting the class shares on these rows,
+            by `has_learned`. It is None if that is unknown, as in a file from an earlier release.
+            It is never True if the audit's judge does no better than chance over all sites.
     """
 
     model: str

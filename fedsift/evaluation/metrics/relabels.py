@@ -15,7 +15,7 @@ from fedsift.core.arrays import Array
 from fedsift.core.evidence import NO_LABEL, Labels
 
 Measured = tuple[float, int]
-"""A share, and the number of rows that it is measured on, which may be none."""
+"""A share, and the number of rows that it is measured on. On 0 rows, the share is 0."""
 
 LABEL_FIGURES = ("wrong_in_training", "relabelled", "relabel_precision", "relabel_recall")
 
@@ -102,7 +102,7 @@ def memorisation_figures(memorised: Measured) -> dict[str, float | None]:
 
 def pooled(shares: Iterable[Measured]) -> Measured:
     """Return the mean of shares from 0 to 1, weighted by their rows."""
-    values, rows = np.array([(0, 0), *shares], float).T
+    values, rows = np.array([(0, 0), *shares], float).T  # (0, 0) keeps the shape if there are none
     return measured(values.clip(0, 1) @ rows, rows.sum())
 
 
