@@ -1,7 +1,7 @@
 """Train one model across sites with imperfect labels, and tell each site which labels to fix.
 
-The names in ``__all__``, here and in `fedsift.plugin`, `fedsift.flower` and `fedsift.estimators`,
-are the whole Python interface. Other submodules are internal.
+The names in ``__all__``, here and in `fedsift.deploy`, `fedsift.plugin`, `fedsift.flower` and
+`fedsift.estimators`, are the whole Python interface. Other submodules are internal.
 
 To read the code, start with `fedsift.api`. docs/architecture.md has a map of the packages.
 """

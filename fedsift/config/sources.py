@@ -74,6 +74,19 @@ def read_toml(path: Path, format: int = FORMAT) -> dict[str, Any]:
         InputError: The file is missing, too large or invalid, or declares another format.
     """
     try:
+        settings = tomllib.loads(read_toml_text(path))
+    except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
+        raise InputError(f"{path} is not valid TOML in UTF-8: {error}") from None
+
+    declared = settings.pop("format", format)
+    if declared != format:
+        raise InputError(f"{path} has format {declared!r}; this fedsift reads format {format}.")
+    return settings
+
+
+def read_toml_text(path: Path) -> str:
+    """Return the text of a TOML file in UTF-8 or UTF-16, with its line ends as they are."""
+    try:
         with path.open("rb") as file:
             content = file.read(_MAX_FILE_BYTES + 1)
     except OSError as error:
@@ -82,15 +95,7 @@ def read_toml(path: Path, format: int = FORMAT) -> dict[str, Any]:
         raise InputError(f"{path}: a config file is at most 1 MiB. For data, set data.path.")
 
     is_utf16 = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        settings = tomllib.loads(content.decode("utf-16" if is_utf16 else "utf-8-sig"))
-    except (UnicodeDecodeError, tomllib.TOMLDecodeError) as error:
-        raise InputError(f"{path} is not valid TOML in UTF-8: {error}") from None
-
-    declared = settings.pop("format", format)
-    if declared != format:
-        raise InputError(f"{path} has format {declared!r}; this fedsift reads format {format}.")
-    return settings
+    return content.decode("utf-16" if is_utf16 else "utf-8-sig")
 
 
 def _flatten(mapping: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:

@@ -12,6 +12,7 @@ from cryptography.x509.oid import ExtendedKeyUsageOID, NameOID
 from fedsift.core.errors import InputError
 from fedsift.deploy.keys import PrivateKey, generate_key, write_private_key
 from fedsift.deploy.manifest import LOOPBACK
+from fedsift.deploy.roster import fingerprint
 
 VALID_DAYS = 5 * 365
 SERVER_FILES = ("server.key", "server.pem", "ca.pem")  # all that `write_server_keys` writes
@@ -80,6 +81,12 @@ def days_until_expiry(keys: Path) -> int:
     else:
         end = max(entry.not_valid_after_utc for entry in read_certificates(keys / "ca.pem"))
     return (end - datetime.now(UTC)).days
+
+
+def describe_authority(authority: x509.Certificate) -> str:
+    """Return an authority's fingerprint and last day, as the server and the sites print them."""
+    digits = fingerprint(authority.public_bytes(Encoding.DER))
+    return f"{digits}, valid until {authority.not_valid_after_utc:%Y-%m-%d}"
 
 
 def _certificate(

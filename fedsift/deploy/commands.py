@@ -1,7 +1,8 @@
 """The ``fedsift deploy`` commands.
 
-Users call ``init`` and ``up``. The hidden commands are the services that `deploy.services`
-defines. Compose files that users have stored name them and their options, so those must stay.
+Users call ``init``, ``up`` and those of `deploy.member_commands`. The hidden commands are the
+services that `deploy.services` defines. Compose files that users have stored name them and their
+options, so those must stay.
 
 Each command imports what it needs when it is called, so that ``--help`` is quick.
 """
@@ -17,12 +18,14 @@ from typing import Annotated
 import typer
 
 from fedsift.core.errors import InputError
+from fedsift.deploy import member_commands
 
 app = typer.Typer(
     help="Run with each site in a process of its own, on its own machine if need be.",
     no_args_is_help=True,
     rich_markup_mode=None,
 )
+app.add_typer(member_commands.app)
 
 RunOption = Annotated[str, typer.Option(metavar="NAME", help="The run's folder, under each runs/.")]
 ResumeOption = Annotated[
@@ -81,7 +84,8 @@ def init_command(
         print("machine, or at a site put its modules into code/, in the site's folder.")
     if remote:
         print(f"Move each remote site's folder from {folder / 'sites'} to its machine. It puts its")
-        print("files into data/ there, and starts the folder in the same way.")
+        print("files into data/ there, and starts the folder in the same way. It should then")
+        print("run `fedsift deploy key`, for a key that this machine has never seen.")
         if manifest.host in LOOPBACK:
             print("Note: without --address, only this machine can reach the server.")
 

@@ -1,10 +1,9 @@
 """``fedsift deploy init``: a folder for the server, and one to hand to each site."""
 
 import os
-import re
 import shutil
 import tempfile
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -16,31 +15,30 @@ from fedsift.config.implied import with_audit_defaults
 from fedsift.config.parse import parse
 from fedsift.config.schema import AT_SITES, Config, DataSettings, as_tuple
 from fedsift.config.sources import FORMAT, gather, is_setting
-from fedsift.config.user_code import references_in
 from fedsift.core.errors import InputError, some
 from fedsift.data.paths import expand_paths, relative_names, site_names
+from fedsift.deploy.arguments import parse_address
 from fedsift.deploy.certificates import write_server_keys
-from fedsift.deploy.compose import compose_file, container_user, write_image
+from fedsift.deploy.consortium import Consortium
+from fedsift.deploy.generated import write_generated_files
 from fedsift.deploy.keys import write_rosters, write_site_keys
-from fedsift.deploy.manifest import LOOPBACK, PORT, Manifest, ServerEntry, SiteEntry
-from fedsift.store.files import PRIVATE_FOLDER, folder_names
-
-MAX_SITES = 500
+from fedsift.deploy.manifest import LOOPBACK, Manifest, ServerEntry
+from fedsift.deploy.roster import ROSTER_FILE
+from fedsift.deploy.site_setup import (
+    MAX_SITES,
+    MIN_SITES,
+    TERMS_FILE,
+    SiteTerms,
+    check_site_name,
+    prepare_for_container,
+    site_entry,
+    terms_for,
+    write_site_folder,
+)
+from fedsift.store.files import folder_names
 
 # The keys that name a file which only the server reads.
 _SERVER_FILE_KEYS = ("data.test", "privacy.public", "model.weights")
-
-# If these keys are set, each site requires their values of every run.
-_REQUIRED_KEYS = (
-    "data.label",
-    "data.true-label",
-    "data.drop",
-    "privacy.level",
-    "privacy.transcript",
-    "privacy.epsilon",
-    "privacy.delta",
-    "privacy.total-epsilon",
-)
 
 
 def create(
@@ -60,7 +58,7 @@ def create(
     """
     if os.path.lexists(out) and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} is not empty. Choose another folder.")
-    host, port = _parse_address(address)
+    host, port = parse_address(address or LOOPBACK[0])
     files = [word for word in words if not is_setting(word)]
     user_settings = with_audit_defaults(gather(*filter(is_setting, words)))
     user_settings = gather(user_settings, {"data.label": label or user_settings.get("data.label")})
@@ -75,85 +73,53 @@ def create(
     if "strategy.name" not in user_settings:  # a trainer may prefer another for the sites' data
         del settings["strategy.name"]
     server = ServerEntry(folder="server", files=_pop_server_files(settings))
+    terms = terms_for(config)
     manifest = Manifest(host=host, port=port, server=server)
-    required = _required_settings(config)
     settings.pop("privacy.total-epsilon", None)  # the sites enforce it, across runs
-    allowed_code = references_in(settings)
-    sites = [
-        SiteEntry(
-            name=name,
-            folder=".",
-            data=str(local_data.get(name, "data")),
-            require=required,
-            allow=allowed_code,
-        )
-        for name in names
-    ]
+    site_data = {name: local_data.get(name) for name in names}
 
     out.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=out.parent, prefix=".fedsift-") as scratch:
         draft = Path(scratch, "deployment")
-        _write_deployment(draft, manifest, settings, sites, local_data)
+        _write_deployment(draft, manifest, settings, terms, site_data)
         with suppress(FileNotFoundError):
             out.rmdir()
         shutil.move(draft, out)
     return manifest
 
 
-def _required_settings(config: Config) -> dict[str, Any]:
-    """Return the settings without which a site refuses a run."""
-    settings = config.flat()
-    required = {key: settings[key] for key in _REQUIRED_KEYS if settings.get(key)}
-    required["privacy.least-rows"] = config.privacy.least_rows
-    required["privacy.least-sites"] = config.privacy.least_sites
-    if config.privacy.epsilon:
-        required["privacy.unit"] = config.privacy.unit
-    if "privacy.total-epsilon" in required:  # the total already bounds each run's ε
-        del required["privacy.epsilon"]
-    return required
-
-
 def _write_deployment(
     root: Path,
     manifest: Manifest,
     settings: dict[str, Any],
-    sites: list[SiteEntry],
-    local_names: Collection[str],
+    terms: SiteTerms,
+    site_data: dict[str, Path | None],
 ) -> None:
-    """Write the server's folder and each site's, and add the local sites to the manifest."""
+    """Write the server's folder and each site's, and add the local sites to the manifest.
+
+    ``site_data`` has each site's data by its name, or None for a remote site.
+    """
     authority = write_server_keys(root / "server/keys", manifest.host)
     config_text = tomli_w.dumps({"format": FORMAT} | settings)
     (root / "server/run.toml").write_text(config_text, "utf-8")
-    _prepare_for_container(root / "server")
+    terms.write(root / "server" / TERMS_FILE)
 
-    folders = folder_names([site.name for site in sites])
-    sites_by_name = {site.name: site for site in sites}
-    for name, folder in folders.items():
-        site = sites_by_name[name]
-        home = root / "sites" / folder
-        registered_key = root / f"server/keys/sites/{folder}.pub"
+    folders = folder_names(site_data)
+    homes = {name: root / "sites" / folder for name, folder in folders.items()}
+    for name, home in homes.items():
+        registered_key = root / f"server/keys/sites/{home.name}.pub"
         write_site_keys(home / "keys", authority, name, registered_key)
-        if name in local_names:
-            manifest.sites.append(site.model_copy(update={"folder": f"sites/{folder}"}))
-        else:
-            (home / "data").mkdir(PRIVATE_FOLDER)
-        _write_manifest(home, Manifest(host=manifest.host, port=manifest.port, sites=[site]))
+    write_rosters(root / "server/keys", [home / "keys" for home in homes.values()])
 
-    homes = list(root.glob("sites/*"))
-    write_rosters(root / "server/keys", [home / "keys" for home in homes])
-    for home in homes:
-        _prepare_for_container(home)
-    _write_manifest(root, manifest)
-
-
-def _parse_address(address: str | None) -> tuple[str, int]:
-    match = re.fullmatch(r"([A-Za-z0-9][A-Za-z0-9.-]*)(?::(\d{1,5}))?", address or LOOPBACK[0])
-    if match:
-        host = match[1]
-        port = int(match[2] or PORT)
-        if host != "0.0.0.0" and 0 < port < 2**16:
-            return host, port
-    raise InputError(f"--address: expected the HOST[:PORT] that sites dial, not {address!r}.")
+    for name, data in site_data.items():
+        site = site_entry(name, data, terms)
+        write_site_folder(homes[name], site, manifest)
+        if data:
+            manifest.sites.append(site.model_copy(update={"folder": f"sites/{folders[name]}"}))
+    manifest.write(root)
+    write_generated_files(root, manifest, root)
+    (root / "server" / ROSTER_FILE).write_text(Consortium(root).roster.text(), "utf-8")
+    prepare_for_container(root / "server")
 
 
 def _local_sites(
@@ -189,16 +155,16 @@ def _local_sites(
 
 
 def _check_names(names: list[str]) -> None:
-    if not 1 < len(names) <= MAX_SITES:
+    if not MIN_SITES <= len(names) <= MAX_SITES:
         raise InputError(
-            f"A deployment has 2 to {MAX_SITES} sites, not {len(names)}. Give a file or a folder "
-            "of images for each site on this machine, and --remote NAME for each of the others."
+            f"A deployment has {MIN_SITES} to {MAX_SITES} sites, not {len(names)}. Give a file or "
+            "a folder of images for each site on this machine, and --remote NAME for each of the "
+            "others."
         )
     for name in names:
         if names.count(name) > 1:
             raise InputError(f"Two sites are called {name!r}.")
-        if not name or not name.isprintable() or name != name.strip():
-            raise InputError(f"{name!r} cannot be the name of a site.")
+        check_site_name(name)
 
 
 def _check_files(config: Config, paths: list[Path]) -> None:
@@ -228,21 +194,3 @@ def _pop_server_files(settings: dict[str, Any]) -> dict[str, str]:
             raise InputError(f"{key}: a deployment needs one file or folder here, not {path}.")
         files[key] = settings.pop(key)
     return files
-
-
-def _write_manifest(folder: Path, manifest: Manifest) -> None:
-    """Write a manifest, and the compose file and image that run it."""
-    manifest.write(folder)
-    (folder / "docker-compose.yml").write_text(compose_file(manifest), "utf-8")
-    write_image(folder / "image")
-
-
-def _prepare_for_container(folder: Path) -> None:
-    """Make runs/, and give root's files to the user that containers run as."""
-    (folder / "runs").mkdir()
-    is_root = hasattr(os, "chown") and os.getuid() == 0
-    if not is_root:
-        return
-    for path in [folder, *folder.rglob("*")]:
-        with suppress(OSError):
-            os.chown(path, *container_user())

@@ -26,6 +26,8 @@ from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat,
 
 from fedsift.core.errors import InputError
 
+ROSTER_FILE = "roster.txt"  # in the server's folder
+
 PublicKey = ec.EllipticCurvePublicKey
 
 _MAX_FILE_BYTES = 2**20
@@ -53,7 +55,7 @@ class Roster:
 
     @property
     def fingerprint(self) -> str:
-        """The fingerprint of all names and keys. People who compare it need compare no other."""
+        """One fingerprint for all names and keys, so that people need not compare each key's."""
         return fingerprint(self.key_lines().encode())
 
     def key_lines(self) -> str:

@@ -132,7 +132,11 @@ class SiteMasks:
         trusted_keys[self.name] = _as_hex(self.key.public_key())
         for site in [self.name, *spec.keys]:
             if site not in trusted_keys or spec.keys.get(site) != trusted_keys[site]:
-                raise Refusal(f"the key given for {site} is not the one in its roster.")
+                raise Refusal(
+                    f"the key given for {site} is not the one in its roster. If the members or "
+                    "their keys have changed, the server's operator sends it server/roster.txt, "
+                    "and its person runs `fedsift deploy accept` on that file."
+                )
         if not 2 <= spec.least <= len(spec.keys):
             raise Refusal("a masked sum needs two sites or more.")
 
