@@ -20,7 +20,7 @@ from fedsift.core.optional import require
 from fedsift.core.process import default_numpy_errors, sigterm_interrupts
 from fedsift.data.readers.python_objects import Inputs
 from fedsift.store.claim import choose_run_folder, pop_resume, with_stored_settings
-from fedsift.store.result_file import read_result
+from fedsift.store.result_file import read_result_or_blank
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -235,10 +235,10 @@ def review(folder: Folder, site: str | None = None, *, port: int = 0, update: bo
 def load(
     folder: Folder, *, model: str | Callable[..., Any] | None = None, device: str = "auto"
 ) -> "Run":
-    """Open a finished run, or a site's folder that holds an adapted model.
+    """Open a finished run, a deployed site's part in one, or a model that a site has adapted.
 
     Args:
-        folder: The run's folder, or the site's.
+        folder: The run's folder, a deployed site's ``runs/NAME``, or the adapted model's folder.
         model: For a network of your own, its factory or ``"package.module:function"``. Without
             it, such a model cannot be used, as code that only a folder names is never imported.
         device: Where the model predicts: ``"auto"``, ``"cpu"`` or ``"cuda"``.
@@ -248,10 +248,7 @@ def load(
     """
     path = Path(folder).expanduser().absolute()
     factory = Inputs().named({"model.name": model})["model.name"]
-    is_site_folder = (path / "audit.csv").exists() and (path / "model.json").exists()
-    if is_site_folder:
-        return Run(path, {"sites": []}, factory, device)
-    return Run(path, read_result(path, folder), factory, device)
+    return Run(path, read_result_or_blank(path, folder), factory, device)
 
 
 class Run:
@@ -429,6 +426,12 @@ class Run:
     def _predictor(self) -> "Predictor":
         from fedsift.models.inference.predictor import Predictor
 
+        if "site" in self.result and not (self._folder / "model.json").exists():
+            raise InputError(
+                f"{self._folder} holds no model. A site gets it at the end of the run. If this one "
+                "was away then, or an earlier fedsift made the run, keep the site running and have "
+                "the server resume the finished run: fedsift deploy up DIR --run NAME --resume."
+            )
         return Predictor(self._folder, self._factory, self._device, self.result.get("model_sha256"))
 
 

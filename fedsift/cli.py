@@ -220,12 +220,21 @@ def sweep_command(
 
 @app.command("report")
 def report_command(
-    folder: Annotated[str, typer.Argument(metavar="DIR", help="A sweep, or a finished run.")],
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="A sweep, a run, or a site's run.")],
     metric: Annotated[
         str | None, typer.Option(metavar="NAME", help="What a sweep's main tables show.")
     ] = None,
 ) -> None:
     """Rebuild a folder's report, and a sweep's tables and figures."""
+    site_page = Path(folder, "audit.html").expanduser().absolute()
+    if site_page.exists() and not metric:  # a site's report is its page, which follows its review
+        from fedsift.api import review
+
+        if site_page.with_name("review.safetensors").exists():
+            review(folder, update=True)
+        print(site_page)
+        return
+
     from fedsift.sweeps.output.write import rebuild
 
     print(rebuild(folder, metric))

@@ -15,6 +15,7 @@ from fedsift.config.registry import STRATEGIES, TRAINERS
 from fedsift.config.schema import Config
 from fedsift.console.listing import describe_keys
 from fedsift.core.task import Task
+from fedsift.deploy.decisions import find_decisions
 from fedsift.deploy.host import HOST_TASKS
 from fedsift.strategies.aggregator import WithAggregator
 from fedsift.strategies.private import PRIVATE
@@ -77,11 +78,12 @@ def message_table() -> str:
 
 def users_by_task() -> dict[Task, list[str]]:
     """Return every task that a site may run, with the methods and features that use it."""
+    every_run = [task for task in HOST_TASKS.values() if task is not find_decisions]
     tasks_by_user = {
-        "every run": [*HOST_TASKS.values(), audit],
+        "every run": [*every_run, audit],
         "the kernel judge": JUDGE_TASKS,
         "the model as judge": MODEL_JUDGE_TASKS,
-        "decisions": TEACHING_TASKS,
+        "decisions": [find_decisions, *TEACHING_TASKS],
     }
     already_listed = (*JUDGE_TASKS, *TEACHING_TASKS)
     for name in [*STRATEGIES.built_in, *STRATEGIES.rivals]:

@@ -93,9 +93,11 @@ def test_the_page_lists_all_that_each_method_sends_and_nothing_else(
             write_atomically(
                 running.folder / site / "audit.csv", ["row,given,suggested,decision\n", lines]
             )
+        if settings == decided:  # without a sum of curves, the sites are asked for `score`
+            running.meddle = lambda call, node: call.task == "score_curves" and "no answer"
         running.run(*[graph] * ("honour" in settings), *settings.split(), *more)
         users = users if "private" in users[0] else [*users, "every run", "the model as judge"]
-        allowed = {("join", "")}.union(*(page[user] for user in users))
+        allowed = {("join", ""), ("finish", "")}.union(*(page[user] for user in users))
         assert sent(running.heard) - allowed == set(), settings
         for user in users:
             seen.setdefault(user, set()).update(sent(running.heard))

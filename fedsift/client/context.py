@@ -36,6 +36,7 @@ from fedsift.models.training.loop import (
 from fedsift.models.training.optimizers import learning_rate, optimizer_for
 from fedsift.models.training.strong_augment import distort
 from fedsift.privacy.limits import Limits
+from fedsift.store.audit_figures import Totals
 
 
 @dataclass(frozen=True)
@@ -192,6 +193,7 @@ class AuditContext:
         site: All rows, with the training rows first. It shares its state with ``training.site``.
         reviewable: Whether the rows are from the user's data, so that a person can review them.
         verdicts: The site's audit.
+        totals: The audit's figures, for a deployed site's own result.json.
         grounds: For reviewable rows, what ``fedsift review`` needs.
         alone: How the shared model compares with one that the site trains alone.
         adapted: The whole state of a network that does better at this site than the shared one.
@@ -202,6 +204,7 @@ class AuditContext:
     site: Site
     reviewable: bool = False
     verdicts: Verdicts | None = None
+    totals: Totals | None = None
     grounds: Grounds | None = None
     alone: Alone | None = None
     adapted: Tensors | None = None

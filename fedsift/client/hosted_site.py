@@ -21,9 +21,11 @@ from fedsift.core.site import Site, SiteState
 from fedsift.core.tensors import Tensors, add_prefix
 from fedsift.data.site_data import SiteData
 from fedsift.models.spec import ModelSpec
+from fedsift.reports.commands import ADAPTED_FOLDER
 from fedsift.store.model_file import write_model
 from fedsift.store.review_file import StoredReview, save_review
 from fedsift.store.site_folder import SiteFolder
+from fedsift.store.site_run import SiteRun
 
 _MAX_CACHED_STATE_BYTES = 2**14
 
@@ -46,6 +48,7 @@ class HostedSite:
     ) -> None:
         self.trainer_name = trainer_for(config, data)
         self._data = data
+        self._config = config
         self._seed = config.seed
         self._spec = spec
         self._folder = folder
@@ -131,9 +134,15 @@ class HostedSite:
         self._audit_digest = folder.write_audit(
             self._data, classes, audit.verdicts, privacy_text, audit.alone, self._audit_digest
         )
+        adapted_folder = folder.path
+        if self._config.data.is_deployed():  # its folder also gets its figures and the shared model
+            assert audit.totals
+            run = SiteRun(folder.path, self._data.name, self._config, self._spec)
+            run.write_audit_figures(audit.totals)
+            adapted_folder = folder.path / ADAPTED_FOLDER
         if audit.adapted:
             spec = self._spec.model_copy(update={"temperature": audit.temperature})
-            write_model(folder.path, add_prefix("network", audit.adapted), spec)
+            write_model(adapted_folder, add_prefix("network", audit.adapted), spec)
         if audit.grounds:
             columns = getattr(self._spec.encoder, "columns", ())
             kinds = {column.name: column.kind for column in columns}

@@ -23,6 +23,10 @@ from fedsift.core.errors import InputError, Refusal, StoreError
 from fedsift.core.notes import collect_notes
 from fedsift.core.task import InvalidResult, Task
 from fedsift.data.digests import data_digests
+from fedsift.data.layout import spelled_like
+from fedsift.data.tables import Table
+from fedsift.deploy.decisions import decisions_path, find_decisions
+from fedsift.deploy.handover import finish
 from fedsift.deploy.keys import masking_keys
 from fedsift.deploy.protocol import REFUSED, RunSpec, ScoringContext, join
 from fedsift.deploy.rules import Rules
@@ -30,8 +34,8 @@ from fedsift.deploy.scoring import score, score_curves
 from fedsift.messages import ROLL_CALL, Call, Reply
 from fedsift.models.device import with_local_device
 from fedsift.models.inference.frozen import FrozenEncoder
-from fedsift.models.spec import BackboneSpec
-from fedsift.privacy.masks import SiteMasks, involves_masks
+from fedsift.models.spec import CONVENTIONS, BackboneSpec, ModelSpec
+from fedsift.privacy.masks import UNMASK, SiteMasks, involves_masks
 from fedsift.privacy.row_level import budgets_of
 from fedsift.privacy.site_level import bounds_of
 from fedsift.server.opening_tasks import OPENING_TASKS
@@ -40,12 +44,13 @@ from fedsift.store.claim import join_run, joined_id
 from fedsift.store.files import folder_names
 from fedsift.store.site_folder import SiteFolder
 from fedsift.store.site_ledger import SiteLedger
+from fedsift.store.site_run import SiteRun
 from fedsift.strategies.choice import served
 
 HOST_TASKS: dict[str, Task[Any, Any]] = {
-    task.name: task for task in (*OPENING_TASKS, join, score, score_curves)
+    task.name: task for task in (*OPENING_TASKS, find_decisions, join, score, score_curves, finish)
 }
-"""The tasks that open and score a run, by name. All other tasks go to the `Node`."""
+"""The tasks that open, score and finish a run, by name. All other tasks go to the `Node`."""
 
 log = logging.getLogger(__name__)
 
@@ -73,6 +78,8 @@ class Host:
         self.rules = Rules(gather(required), self.ledger)
         self._allowed_code = str(node_config.get("allow", "")).split(",")
         self._run: _Run | None = None
+        self._masks: SiteMasks | None = None
+        self._last_run_id = ""
 
     def serve(self, call: Call) -> Reply:
         """Answer one call. An error becomes a failure in the reply, and is not raised."""
@@ -83,7 +90,7 @@ class Host:
             with user_code.allow_only(self._allowed_code):
                 reply = self._answer(call, spec)
             if self.rules.wants_transcript(spec.given):  # no reply leaves that is not on record
-                transcript.record(self.run_folder(spec, joined=self._has_joined(spec)), call, reply)
+                transcript.record(self.run_folder(spec, joined=self.has_joined(spec)), call, reply)
         except Exception as error:
             return Reply(failures={self.name: _explain(error)})
         return reply
@@ -97,10 +104,16 @@ class Host:
         name = folder_names([spec.name])[spec.name]
         return self.folder / "runs" / (name if joined else f"{name}~{spec.id}")
 
-    @cached_property
+    @property
     def masks(self) -> SiteMasks:
-        """The site's side of masked sums, with the keys from its folder."""
-        return SiteMasks(self.name, *masking_keys(self.folder), self.ledger)
+        """The site's side of masked sums, with the keys from its folder.
+
+        They are read again for each run, when a run is resumed, and after the site has refused the
+        first step of a sum. So they never change between the two steps of one sum.
+        """
+        if self._masks is None:
+            self._masks = SiteMasks(self.name, *masking_keys(self.folder), self.ledger)
+        return self._masks
 
     def _answer(self, call: Call, spec: RunSpec) -> Reply:
         try:
@@ -108,21 +121,31 @@ class Host:
                 reply = self._serve_run(call, spec)
         except Exception as error:
             self._run = None  # so that a mended file is read again
-            vars(self).pop("masks", None)  # and so are the keys
             return Reply(failures={self.name: _explain(error)})
         for note in notes:  # which may name files and quote cells, and so are never sent
             log.info("Note: %s", note)
         return reply
 
     def _serve_run(self, call: Call, spec: RunSpec) -> Reply:
+        is_resuming = call.task == join.name and call.fields.get("resumed")
+        if is_resuming or spec.id != self._last_run_id:
+            self._masks = None
+        self._last_run_id = spec.id
+
         if not self._run or self._run.spec.id != spec.id:
             self._run = _Run(self, spec)
         self._run.spec = spec
-        if involves_masks(call):
+        if not involves_masks(call):
+            return self._run.serve(call)
+        try:
             return self.masks.serve(call, self._run.serve)
-        return self._run.serve(call)
+        except Refusal:
+            if call.task != UNMASK:  # the roster may be outdated, and be replaced before the next
+                self._masks = None
+            raise
 
-    def _has_joined(self, spec: RunSpec) -> bool:
+    def has_joined(self, spec: RunSpec) -> bool:
+        """Say whether the site's folder of the run's name belongs to that run."""
         return joined_id(self.run_folder(spec)) == spec.id
 
 
@@ -134,7 +157,7 @@ class _Run:
         self.spec = spec
         self._folder = SiteFolder(host.run_folder(spec))
         checked_config = host.rules.checked(spec.given, spec.given)
-        config = _with_site_paths(checked_config, host.data, host.folder)
+        config = _with_site_paths(checked_config, host.data, host.folder, spec.id)
         self._first_settings = spec.given  # later calls replace `spec`, but cannot replace these
         self.dataset = NoisyDataset(config, FrozenEncoder.of(config), host.name)
 
@@ -190,18 +213,67 @@ class _Run:
             bounds_of(task)  # refuses a task whose result has no bound
         context: object = DataContext(self.dataset, self._host.name)
         if task.context_type is ScoringContext:
-            context = ScoringContext(self.dataset, self._node.spec, self._folder)
+            node = self._node
+            run = SiteRun(self._folder.path, self._host.name, node.config, node.spec)
+            context = ScoringContext(self.dataset, run)
+        elif task.context_type is SiteRun:
+            context = self._joined_earlier()
         return answer(task, context, call)
+
+    def _joined_earlier(self) -> SiteRun:
+        """Return the site's folder for the run, though a later run may have set that aside."""
+        host = self._host
+        folder = host.run_folder(self.spec, joined=host.has_joined(self.spec))
+        if joined_id(folder) != self.spec.id:
+            raise Refusal("it has no folder of this run.")
+        run = SiteRun(folder, host.name, self._checked_settings(), self._checked_model())
+        run.prepare()
+        return run
+
+    def _checked_settings(self) -> Config:
+        """Return the settings of the opened run, if the site's rules allow them."""
+        return self._host.rules.checked(self.spec.settings, self._first_settings)
+
+    def _checked_model(self) -> ModelSpec:
+        """Return the description of the run's model, in a form that the site may store.
+
+        ``fedsift predict`` follows it. So it names the frozen encoder that the site itself has
+        loaded, and no other file.
+        """
+        model = self.spec.model
+        assert model
+        frozen = self.dataset.frozen
+        if not _is_same_backbone(frozen, model.backbone):
+            raise Refusal("its copy of model.backbone is not the server's.")
+        backbone = None
+        if frozen and model.backbone:
+            backbone = frozen.spec.model_copy(update={"resolution": model.backbone.resolution})
+        conventions = {key: value for key, value in model.conventions.items() if key in CONVENTIONS}
+        own_parts = {
+            "backbone": backbone,
+            "conventions": conventions,
+            "absent_columns": self._absent_columns(model.layout),
+        }
+        return model.model_copy(update=own_parts)
+
+    def _absent_columns(self, layout: list[str]) -> list[str]:
+        """Return the run's columns that the site's table lacks."""
+        if not self.dataset.config.data.is_table():
+            return []
+        try:
+            table = self.dataset.read()
+        except InputError:  # a finished run's model is taken even if the files are gone
+            return []
+        assert isinstance(table, Table)
+        own_columns = spelled_like(table.header, layout)
+        return [name for name in layout if name not in own_columns]
 
     @cached_property
     def _node(self) -> Node:
         """The node that runs the methods' tasks. Making it joins the run, if the rules allow."""
         host = self._host
-        model = self.spec.model
-        assert model
-        config = host.rules.checked(self.spec.settings, self._first_settings)
-        if not _is_same_backbone(self.dataset.frozen, model.backbone):
-            raise Refusal("its copy of model.backbone is not the server's.")
+        config = self._checked_settings()
+        model = self._checked_model()
         keys_checked = config.privacy.level != "masked" or host.masks.roster is not None
 
         sites = self.dataset.sites(schema_of(model))
@@ -214,6 +286,7 @@ class _Run:
             join_run(self._folder.path, self.spec.id, digests)
         except InputError as error:
             raise Refusal(error) from None
+        SiteRun(self._folder.path, host.name, config, model).prepare()
 
         config = with_local_device(config)
         tasks, model_type = served(config)
@@ -235,7 +308,7 @@ def _is_same_backbone(frozen: FrozenEncoder | None, expected: BackboneSpec | Non
     return frozen is None and expected is None
 
 
-def _with_site_paths(config: Config, data_path: str, folder: Path) -> Config:
+def _with_site_paths(config: Config, data_path: str, folder: Path, run_id: str) -> Config:
     """Put the site's own paths and device in place of the server's."""
     requested = config.data
     if not requested.is_deployed():
@@ -247,9 +320,11 @@ def _with_site_paths(config: Config, data_path: str, folder: Path) -> Config:
         if array_files:
             data_path = str(array_files[0])
     paths = {"path": data_path}
-    for key, path in [("edges", requested.edges), ("decisions", requested.decisions)]:
-        if path:
-            paths[key] = str(folder / path.removeprefix(AT_SITES))
+    if requested.edges:
+        paths["edges"] = str(folder / requested.edges.removeprefix(AT_SITES))
+    if requested.decisions:
+        named = folder / requested.decisions.removeprefix(AT_SITES)
+        paths["decisions"] = str(decisions_path(named, folder / "runs", run_id))
 
     local = requested.model_copy(update=paths)
     if local.is_table() != requested.is_table() or local.is_graph() != requested.is_graph():

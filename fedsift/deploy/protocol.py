@@ -1,7 +1,7 @@
 """How a deployment's server describes a run to its sites, and how a site joins it."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -10,8 +10,11 @@ from fedsift.evaluation.scoring import Scorer
 from fedsift.models.spec import ModelSpec
 from fedsift.sim.dataset import NoisyDataset
 from fedsift.store.site_folder import SiteFolder
+from fedsift.store.site_run import SiteRun
 
 REFUSED = "it refuses: "  # starts the reason of a site whose data or rules do not fit the run
+
+Temperature = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class RunSpec(BaseModel):
@@ -44,18 +47,24 @@ class ScoringContext:
     """
 
     dataset: NoisyDataset
-    spec: ModelSpec
-    folder: SiteFolder
+    run: SiteRun
 
     def scorer(self) -> Scorer:
         """Return a scorer for this site's rows."""
-        return self.dataset.scorer(self.spec, self.dataset.config)
+        return self.dataset.scorer(self.run.spec, self.dataset.config)
 
     def folder_of(self, site: str) -> SiteFolder:
         """Return the folder of a site, as a scorer asks for it. There is only this one."""
-        return self.folder
+        return SiteFolder(self.run.path)
+
+
+@dataclass(frozen=True)
+class Joining:
+    """Says whether the run is being resumed, in which case the site reads its keys again."""
+
+    resumed: bool
 
 
 @task
-def join(context: ScoringContext, request: None) -> None:
+def join(context: ScoringContext, request: Joining) -> None:
     """Have a site join the run. Making the context checks its rules, and claims its folder."""

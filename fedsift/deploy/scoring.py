@@ -4,6 +4,8 @@ Each site scores its own rows with the `Scorer` that a simulation has for all ro
 counts. The server adds them up, and makes its figures with the same functions as that scorer. A
 simulation does not go this way, because it can do better: it has each row, so it needs neither
 coarse ranges of probability nor the mean of the sites' AUROCs, and it reads all audits in one pass.
+
+A site keeps the model that it is sent to score, so that `handover` need not send it again.
 """
 
 from collections.abc import Iterable, Mapping
@@ -22,8 +24,9 @@ from fedsift.core.result_fields import NON_NEGATIVE, Count, Number, Shape, Share
 from fedsift.core.stats import SiteStats
 from fedsift.core.task import task
 from fedsift.core.tensors import Tensors
-from fedsift.deploy.protocol import ScoringContext
+from fedsift.deploy.protocol import ScoringContext, Temperature
 from fedsift.evaluation.method_work import MethodTracker, WrongRows
+from fedsift.evaluation.metrics.curves import Counts
 from fedsift.evaluation.metrics.model_figures import COARSE_BINS, SiteScores
 from fedsift.evaluation.metrics.paired import Paired, PairedBrier
 from fedsift.evaluation.metrics.relabels import (
@@ -39,6 +42,7 @@ from fedsift.evaluation.scoring import (
     FinalModel,
     FolderOf,
     Scorer,
+    accuracies,
     accuracies_by_counts,
     confusion,
     confusion_figures,
@@ -56,15 +60,20 @@ PairedBrierFields = tuple[Count, BrierScore, BrierScore, Margin, Share | None, S
 
 @dataclass(frozen=True)
 class EvalRequest:
-    """The finished model, for a site to score."""
+    """The finished model, for a site to keep and to score.
+
+    Attributes:
+        model: Its tensors.
+        temperature: That of its softmax.
+        with_offsets: The sites for which it has offsets. Each has fitted its own, and still has
+            them, so that none need be sent another's.
+        outputs: Its number of classes, which fixes the shape of the curves.
+    """
 
     model: Tensors
-    temperature: float
-    site_offsets: dict[str, list[float]]
-
-    def final_model(self) -> FinalModel:
-        """Return the model as a `Scorer` takes it."""
-        return FinalModel(self.model, self.temperature, self.site_offsets)
+    temperature: Temperature
+    with_offsets: list[str]
+    outputs: int
 
 
 @dataclass(frozen=True)
@@ -91,21 +100,53 @@ class EvalResult:
     alone_brier: PairedBrierFields | None = None
 
 
+@dataclass(frozen=True, kw_only=True)
+class EvalResultWithCurves(EvalResult):
+    """As `score`, and for each class by itself, its test rows in 32 ranges of probability."""
+
+    counts: Annotated[Tensor, Shape("outputs", 2, COARSE_BINS), NON_NEGATIVE]
+
+
 @task
 def score(context: ScoringContext, request: EvalRequest) -> EvalResult:
     """Score the model on the site's test rows, and the site's audit against any true labels."""
+    model = _keep_model(context, request)
+    return _evaluate(context, context.scorer(), model)
+
+
+@task
+def score_curves(context: ScoringContext, request: EvalRequest) -> EvalResultWithCurves:
+    """Do `score`, and count the test rows by their probabilities, for ROC-AUC and calibration."""
+    model = _keep_model(context, request)
     scorer = context.scorer()
-    (site,) = scorer.site_names
-    model = request.final_model()
+    result = _evaluate(context, scorer, model)
+    counts = torch.from_numpy(scorer.by_probability(model, COARSE_BINS)).double()
+    return EvalResultWithCurves(**vars(result), counts=counts)
+
+
+def _keep_model(context: ScoringContext, request: EvalRequest) -> FinalModel:
+    """Store the model in the site's folder, and return it as a `Scorer` takes it."""
+    run = context.run
+    offsets = run.offsets() if run.site in request.with_offsets else None
+    run.write_model(request.model, request.temperature, offsets)
+    return FinalModel(request.model, request.temperature, {run.site: offsets} if offsets else {})
+
+
+def _evaluate(context: ScoringContext, scorer: Scorer, model: FinalModel) -> EvalResult:
+    """Return the site's scores, and add those on its test rows to its own result.json."""
+    site = context.run.site
     predicted, test_labels = scorer.predictions(model, context.folder_of)
-    counts = confusion(predicted, test_labels, len(context.spec.classes))
+    counts = confusion(predicted, test_labels, len(context.run.spec.classes))
+    test_figures = {"confusion": counts[:-1, :-1].tolist(), "scored_rows": len(test_labels)}
+    context.run.add_figures(accuracies(predicted, test_labels) | test_figures)
+
     scores = scorer.site_scores(model).get(site)
     alone, alone_brier = scorer.compare_with_local(context.folder_of, site)
     result = EvalResult(counts.tolist(), alone=alone, scores=scores, alone_brier=alone_brier)
     if not scorer.truths:
         return result
     outcome = scorer.outcome(context.folder_of, site)
-    method = _method_figures(context, scorer, request.model)
+    method = _method_figures(context, scorer, model.state)
     return replace(
         result, labels=label_figures(outcome), audit=audit_figures(outcome), method=method
     )
@@ -113,7 +154,8 @@ def score(context: ScoringContext, request: EvalRequest) -> EvalResult:
 
 def _method_figures(context: ScoringContext, scorer: Scorer, model: Tensors) -> dict[str, Measured]:
     """Score the method's work at a site that knows its true labels."""
-    figures = MethodTracker(scorer.truths).figures({}, lambda *_: context.folder.load_state())
+    folder = context.folder_of(context.run.site)
+    figures = MethodTracker(scorer.truths).figures({}, lambda *_: folder.load_state())
     share, rows = scorer.memorised_at_end(model, WrongRows.all(scorer.truths), context.folder_of)
     # The server chooses the model, so a share of very few rows would answer questions about each.
     if rows >= scorer.config.privacy.least_rows:
@@ -121,28 +163,7 @@ def _method_figures(context: ScoringContext, scorer: Scorer, model: Tensors) -> 
     return figures
 
 
-@dataclass(frozen=True)
-class CurvesRequest(EvalRequest):
-    """The finished model, and its number of classes, which fixes the shape of the result."""
-
-    outputs: int
-
-
-@dataclass(frozen=True)
-class Curves:
-    """For each class by itself, its test rows in 32 ranges of probability."""
-
-    counts: Annotated[Tensor, Shape("outputs", 2, COARSE_BINS), NON_NEGATIVE]
-
-
-@task
-def score_curves(context: ScoringContext, request: CurvesRequest) -> Curves:
-    """Count the site's test rows by their probabilities, for ROC-AUC and calibration."""
-    counts = context.scorer().by_probability(request.final_model(), COARSE_BINS)
-    return Curves(torch.from_numpy(counts).double())
-
-
-@dataclass(frozen=True)
+@dataclass
 class DeployedScorer:
     """The `fedsift.server.job.RunScorer` of a deployment.
 
@@ -150,11 +171,15 @@ class DeployedScorer:
         sites: The sites, which are asked for their counts once the run has ended.
         config: The run's settings.
         server_scorer: The scorer for any rows of ``data.test``, which are the server's.
+        scored: The sites that have scored the model for `final`, and so have it.
+        unscored: Those that were asked to, and have not.
     """
 
     sites: Federation
     config: Config
     server_scorer: Scorer
+    scored: list[str] = field(default_factory=list)
+    unscored: list[str] = field(default_factory=list)
 
     def accuracy(self, state: Tensors) -> dict[str, float | None]:
         """Return a model's accuracy on the server's test rows."""
@@ -193,14 +218,15 @@ class DeployedScorer:
             return overall, {}
 
         self.sites.start_round(self.config.rounds)
-        request = EvalRequest(state, temperature, dict(site_offsets))
-        results = self._valid_results(request)
+        request = EvalRequest(state, temperature, list(site_offsets), len(self._classes))
+        results, curves = self._ask_sites(request)
+        self.scored = list(results)
+        self.unscored = [site for site in self.sites.sites if site not in results]
         overall["notes"] = []
-        overall |= self._model_figures(request, results)
+        overall |= self._model_figures(results, curves)
         overall |= _truth_figures(results.values())
-        unscored = [site for site in self.sites.sites if site not in results]
-        if unscored:
-            overall["notes"].append(f"The scores lack {some(unscored)}, which sent none.")
+        if self.unscored:
+            overall["notes"].append(f"The scores lack {some(self.unscored)}, which sent none.")
         for site, result in results.items():
             figures = _site_figures(result, self._classes, overall["confusion"])
             by_site[site] = by_site.get(site, {}) | figures
@@ -212,17 +238,31 @@ class DeployedScorer:
     def _classes(self) -> list[str]:
         return self.server_scorer.spec.classes
 
-    def _valid_results(self, request: EvalRequest) -> dict[str, EvalResult]:
-        """Return the results whose confusion matrix is (C + 1) × (C + 1)."""
+    def _ask_sites(self, request: EvalRequest) -> tuple[dict[str, EvalResult], Counts | None]:
+        """Return each site's valid result, and the sum of their curves if that can be had.
+
+        It cannot if too few sites are left for a masked sum. They are then asked without curves.
+        """
+        summed = self.sites.sum(score_curves, request)
+        if summed:
+            results = {site: EvalResult(**values) for site, values in summed.sites.items()}
+            curves = summed.total.counts.round().numpy()
+        else:
+            results = self.sites.gather(score, request)
+            curves = None
+
         size = len(self._classes) + 1
-        return {
+        valid_results = {
             site: result
-            for site, result in self.sites.gather(score, request).items()
+            for site, result in results.items()
             if [len(row) for row in result.confusion] == [size] * size
         }
+        if len(valid_results) < len(results):  # the curves would be of other rows than the counts
+            curves = None
+        return valid_results, curves
 
     def _model_figures(
-        self, request: EvalRequest, results: dict[str, EvalResult]
+        self, results: dict[str, EvalResult], curves: Counts | None
     ) -> dict[str, Any]:
         """Return the figures on the sites' test rows, or none if they have no such row."""
         class_count = len(self._classes)
@@ -234,14 +274,11 @@ class DeployedScorer:
 
         right = np.append(counts.diagonal()[:-1], 0)  # a label that is no class is never predicted
         figures: dict[str, Any] = accuracies_by_counts(right, counts.sum(1))
-        curves_request = CurvesRequest(
-            request.model, request.temperature, request.site_offsets, class_count
-        )
-        summed = self.sites.sum(score_curves, curves_request, list(results))
-        curves = summed.total.counts.round().numpy() if summed else None
         figures |= confusion_figures(counts, curves, self._classes)
-        if not summed:
-            figures["notes"] = [f"ROC-AUC and calibration are unknown. {self.sites.last_failure()}"]
+        if curves is None:
+            figures["notes"] = [
+                "ROC-AUC and calibration are unknown, as too few sites sent valid scores."
+            ]
         return figures
 
 

@@ -22,7 +22,9 @@ from fedsift.data.dataset import DataSchema
 from fedsift.data.digests import data_digests
 from fedsift.data.labels.coding import in_order
 from fedsift.data.pipeline import read_test, scorable_rows
-from fedsift.deploy.protocol import REFUSED, RunSpec, join
+from fedsift.deploy.decisions import check_decisions
+from fedsift.deploy.handover import hand_over
+from fedsift.deploy.protocol import REFUSED, Joining, RunSpec, join
 from fedsift.deploy.scoring import DeployedScorer
 from fedsift.evaluation.scoring import Scorer
 from fedsift.models.device import with_local_device
@@ -39,6 +41,7 @@ from fedsift.server.job import Job, Watcher
 from fedsift.server.opening import Sites, Stats, open_run
 from fedsift.sim.dataset import schema_of
 from fedsift.store.claim import read_start
+from fedsift.store.handover_file import read_handover
 from fedsift.store.migrations import migrate_terms
 from fedsift.store.start_file import Start
 
@@ -49,10 +52,10 @@ _GRACE_SECONDS = 60  # for sites to come back, before a run resumes without them
 def open_deployed(
     grid: Grid, config: Config, out: Path, watcher: Watcher, started: float, resume: bool
 ) -> Iterator[tuple[Job, Transport]]:
-    """Open a run with the sites on the grid, and hold its folder.
+    """Open a run with the sites on the grid, hold its folder, and finally hand its model over.
 
     A new run needs every site. opening.json then keeps the `RunSpec` and the sites' totals, so that
-    resuming needs only a quorum.
+    resuming needs only a quorum. Resuming a finished run brings its model to sites that lack it.
     """
     shorten_waits()
     names = in_order(config.sites.names or ())
@@ -79,13 +82,21 @@ def open_deployed(
     scorer = DeployedScorer(sites, config, server_scorer)
     job = Job(config, run.model, stats, scorer, start, out, watcher, started)
     with job.hold(resume):
-        if earlier_start and not job.finished:
+        was_finished = job.finished
+        if earlier_start and not was_finished:
             transport.hosts(names, len(names), _GRACE_SECONDS)
-            sites.gather(join, None)
+            sites.gather(join, Joining(resumed=True))
             sites.raise_refusals()
         # The device is set after `hold` has written config.toml, so that it is not stored there.
         job.config = config.model_copy(update={"device": local_config.device})
         yield job, transport
+
+        # A site that has just failed to score is not waited for a second time.
+        skipped = {*read_handover(out), *scorer.unscored}
+        recipients = [site for site in names if site not in skipped]
+        seconds = _GRACE_SECONDS if was_finished else 0
+        connected = transport.hosts(recipients, len(recipients), seconds)
+        hand_over(sites, out, list(connected), scorer.scored)
 
 
 def _open_new_run(
@@ -96,12 +107,13 @@ def _open_new_run(
     run = RunSpec(name=name, id=start.id, given=config.flat())
     transport.run = run.model_dump_json()
     federation = _UncountedFederation.before_stats(transport, transport.deployed, 1, config.privacy)
+    check_decisions(federation, config)
     opened = open_run(config, _DeployedSites(federation, config), frozen)
 
     run.model = opened.spec
     run.settings = opened.config.flat()
     transport.run = run.model_dump_json()
-    ask_all(federation, join, None)
+    ask_all(federation, join, Joining(resumed=False))
     start.opening = {
         "terms": run.model_dump(mode="json"),
         "members": {site: stats.model_dump() for site, stats in opened.stats.items()},

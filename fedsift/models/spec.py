@@ -47,6 +47,8 @@ class ModelSpec(BaseModel):
         graph: Whether the model was trained with edges.
         temperature: The probabilities are softmax(scores / temperature).
         site_offsets: For each site, C numbers that are added to those logits.
+        site: In a deployed site's copy, that site. Every new row is taken to be its own.
+        absent_columns: In that copy, those of the ``layout`` that the site's own files lack.
         site_column: The column that named the run's sites.
         files_are_sites: Whether each file or data frame was a site, which took its name.
         label_type: The type that the labels had in a data frame or array.
@@ -64,6 +66,8 @@ class ModelSpec(BaseModel):
     graph: bool = False
     temperature: float = 1.0
     site_offsets: dict[str, list[FiniteFloat]] = {}
+    site: str | None = None
+    absent_columns: list[str] = []
     site_column: str | None = None
     files_are_sites: bool = False
     label_type: Literal["text", "integer", "floating", "boolean"] = "text"

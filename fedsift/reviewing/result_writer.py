@@ -1,4 +1,7 @@
-"""Bring a simulated run's result.json and report.html into line with its sites' files."""
+"""Bring a run's result.json and report.html into line with its sites' files.
+
+A deployed site's folder has a result.json of that site alone, and no report.html.
+"""
 
 from collections.abc import Collection, Sequence
 from copy import deepcopy
@@ -21,6 +24,7 @@ from fedsift.store.result_file import read_metrics, read_result
 from fedsift.store.review_file import load_review
 from fedsift.store.run_folder import RunFolder
 from fedsift.store.site_folder import SiteFolder
+from fedsift.store.site_run import write_site_result
 from fedsift.store.written_file import load_written
 
 
@@ -47,7 +51,11 @@ class ResultWriter:
     def write(self) -> None:
         """Write both files, if they are outdated. Call it under the lock on updates."""
         result = self._new_result()
-        if result is not None:
+        if result is None:
+            return
+        if "site" in result:
+            write_site_result(self._home, result)
+        else:
             report = render_report(result, read_metrics(self._home), self._home)
             RunFolder(self._home, []).write_result(result, report)
 

@@ -16,11 +16,24 @@ from fedsift.config.sources import FORMAT, gather
 from fedsift.store.files import write_durably
 from fedsift.store.migrations import migrate_settings
 
+_PATH_KEYS = ("path", "test", "edges", "decisions")  # under ``data``
+
 
 def write_config(folder: Path, config: Config) -> None:
     """Write a run's config.toml."""
     text = tomli_w.dumps({"format": FORMAT} | all_settings(config))
     write_durably(folder / "config.toml", _with_comments(text, config.origins()), shared=True)
+
+
+def write_reading_settings(folder: Path, config: Config) -> None:
+    """Write a deployed site's config.toml: the seed, and how columns and labels are read.
+
+    ``fedsift check`` needs no more. The other settings may name other sites, or the server's files.
+    """
+    settings = all_settings(config)
+    data = {key: value for key, value in settings["data"].items() if key not in _PATH_KEYS}
+    text = tomli_w.dumps({"format": FORMAT, "seed": settings["seed"], "data": data})
+    write_durably(folder / "config.toml", text)
 
 
 def read_settings(folder: Path) -> dict[str, Any]:

@@ -58,6 +58,22 @@ def read_result(folder: Path, named: object) -> dict[str, Any]:
     return result
 
 
+def read_result_or_blank(folder: Path, named: object) -> dict[str, Any]:
+    """Act as `read_result`, but give a result without figures for a site's folder that has none.
+
+    Those are the folders of adapted models, and deployed sites' folders from earlier releases.
+    """
+    if (folder / "result.json").exists():
+        return read_result(folder, named)
+    has_audit = (folder / "audit.csv").exists()
+    if has_audit and (folder / "start.json").exists():
+        site = folder.parent.parent.name  # SITE/runs/NAME
+        return {"site": site, "sites": [{"name": site, "folder": "."}]}
+    if (folder / "model.json").exists() and (has_audit or (folder.parent / "audit.csv").exists()):
+        return {"sites": []}
+    return read_result(folder, named)
+
+
 def read_metrics(folder: Path) -> list[dict[str, Any]]:
     """Return the lines of a finished run's metrics.jsonl."""
     path = folder / "metrics.jsonl"

@@ -66,7 +66,7 @@ def test_a_site_books_a_sum_before_it_computes_it(flower_apps, clinics, private)
 def test_work_that_no_epsilon_pays_for_fails_in_silence(flower_apps, clinics, private, caplog):
     def last_replies():
         (deployed := flower_apps(clinics)).run(private)
-        return [(call.task, reply) for call, reply in deployed.heard[-6:]]
+        return [(call.task, reply) for call, reply in deployed.heard[-9:]]
 
     sound = last_replies()
     with (
@@ -76,7 +76,7 @@ def test_work_that_no_epsilon_pays_for_fails_in_silence(flower_apps, clinics, pr
         patch.object(audit, "make_verdicts", side_effect=ZeroDivisionError),
     ):
         assert last_replies() == sound
-    assert {task for task, _ in sound} == {"judge_privately", "audit_privately"}
+    assert {task for task, _ in sound} == {"judge_privately", "audit_privately", "finish"}
     assert "ZeroDivisionError" in caplog.text
 
 

@@ -1,5 +1,6 @@
 """Masked deployments: their models, their transcripts, and what their sites insist on."""
 
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -8,10 +9,11 @@ import torch
 from flwr.app import Message
 
 from benchmarks.attacks import read
-from fedsift import InputError
+from fedsift import InputError, RunError
 from fedsift.deploy.creation import create
 from fedsift.deploy.keys import ROSTER, masking_keys, write_rosters, write_site_keys
 from fedsift.messages import Reply
+from fedsift.privacy.masks import MaskSpec
 
 SHORT = {"data.label": "label", "rounds": 3, "model.hidden": 8, "strategy.name": "fedavg"}
 SHORT |= {"audit.judge": "model"}
@@ -61,7 +63,7 @@ def test_a_transcript_has_every_message_as_it_travelled(run, flower_apps, clinic
 
     simulated = run({"data.path": list(clinics.values())}, MASKED, "privacy.transcript=true")
     tasks = {task for task, _, _ in messages(Path(simulated["out"], "sites/north/sent"))}
-    only_deployed = {"header", "columns", "join", "score", "score_curves"}
+    only_deployed = {"header", "columns", "join", "score_curves", "finish"}
     assert tasks == {task for task, _, _ in sent} - only_deployed
 
 
@@ -186,3 +188,42 @@ def test_init_gives_each_site_a_roster_and_its_budget(clinics, tmp_path):
         own = {k.removeprefix("privacy."): v for k, v in site.require.items() if "privacy" in k}
         assert own.items() >= {"total-epsilon": 5, "unit": "row", "least-sites": 3}.items()
         assert list(masking_keys(tmp_path / "made" / site.folder)[1]) == list(clinics)
+
+
+@pytest.mark.slow
+def test_running_sites_take_up_new_keys_between_runs_and_never_within_one(flower_apps, clinics):
+    deployed = flower_apps(clinics)
+    deployed.restart_nodes()
+    deployed.restart_nodes = lambda: None
+    keys = {name: deployed.folder / name / "keys" for name in clinics}
+
+    def renew_keys():
+        for name, own in keys.items():
+            shutil.rmtree(own, ignore_errors=True)
+            write_site_keys(own, b"", name, deployed.folder / f"sites/{name}.pub")
+        write_rosters(deployed.folder, keys.values())
+
+    def keys_used():
+        specs = [call.masks for call, _ in deployed.heard if call.masks]
+        return {MaskSpec.model_validate_json(spec).keys["north"] for spec in specs}
+
+    def renew_and_stop(call, node):
+        if call.task == "train" and node["site"] == "west":  # the others have taken step 1
+            renew_keys()
+        return call.round > 2 and "it is down"
+
+    renew_keys()
+    deployed.meddle = renew_and_stop
+    with pytest.raises(RunError):
+        deployed.run(MASKED)
+    assert not [reply for _, reply in deployed.heard if reply.failures]
+    assert len(keys_used()) == 1
+
+    deployed.meddle = lambda call, node: None
+    assert deployed.run("resume=true")["rounds"] == 3
+    assert len(keys_used()) == 2
+
+    renew_keys()
+    shutil.rmtree(deployed.out)
+    deployed.run(MASKED)
+    assert len(keys_used()) == 3

@@ -262,16 +262,22 @@ def test_decided_rows_are_counted_and_are_no_longer_suspects(run, stored, page):
 
 @pytest.mark.parametrize(
     ("folder", "path"),
-    [("/site/runs/may 1", "."), ("/srv/it's/runs/may 1", "/srv/it's/runs/may 1")],
+    [("/site/runs/may 1", "runs/may 1"), ("/srv/it's/runs/may 1", "/srv/it's/runs/may 1")],
 )
 def test_a_deployed_site_gets_only_commands_that_work_there(stored, page, folder, path):
     decisions, _ = decisions_on_top_suspects(page, stored)
     show(page, stored, Path(folder), decisions)
-    *install, review, next_run = commands(page)
-    assert install == ([["pip", "install", "../../image"]] if path == "." else [])
-    assert review == ["fedsift", "review", path]
-    assert next_run == ["data.decisions=sites:runs/may 1"]
-    assert ("in the folder that holds this page" in text(page, "next")) == (path == ".")
+    is_in_container = path != folder
+    under_docker = ["docker", "compose", "run", "--rm", "--service-ports", "review", path]
+    assert commands(page) == [
+        ["fedsift", "review", path],
+        ["data.decisions=sites:runs/may 1"],
+        ["fedsift", "predict", path, "new.csv"],
+        ["fedsift", "check", path, "new.csv"],
+        ["fedsift", "export", path, "--out", "model.onnx"],
+        *[under_docker] * is_in_container,
+    ]
+    assert ("in the site's folder, which holds runs/" in text(page, "next")) == is_in_container
 
 
 def test_a_thousand_classes_give_a_short_list_of_pairs(stored, page):

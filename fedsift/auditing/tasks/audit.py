@@ -141,19 +141,20 @@ def audit(context: AuditContext, request: AuditRequest) -> AuditTotals:
     if context.reviewable:
         context.grounds = _review_grounds(site, judge, opinion, beliefs, request.overall)
 
-    # Only a simulation reports the decisions by kind. A deployed site sends just the counts that
-    # are part of its `Estimate`.
-    is_deployed = context.training.config.data.is_deployed()
-    reported_decisions = None if is_deployed else site.decisions
-    figures = site_totals(
-        beliefs, verdicts, reported_decisions, run_started_with=reported_decisions
-    )
+    figures = site_totals(beliefs, verdicts, site.decisions, run_started_with=site.decisions)
     figures |= _model_figures(context, request, opinion)
     figures["no_evidence"] = int(opinion.beliefs.kept.sum()) or None
     if (site.given != NO_LABEL).any():
         figures["agreement"] = beliefs.agreement
         figures["temperature"] = opinion.temperature
-    return AuditTotals(**figures)
+    context.totals = figures
+
+    totals = AuditTotals(**figures)
+    if context.training.config.data.is_deployed():
+        # Only a simulation reports the decisions by kind. A deployed site sends just the counts
+        # that are part of its `Estimate`.
+        return replace(totals, decisions=None)
+    return totals
 
 
 @task

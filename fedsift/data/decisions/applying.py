@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from fedsift.config.schema import Config
+from fedsift.config.schema import Config, DataSettings
 from fedsift.core.decisions import Decisions
 from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import Labels
@@ -34,7 +34,7 @@ def table_decisions(rows: LabelledRows, config: Config, required: bool) -> Decis
     Args:
         rows: The table, with its ids, its sites, and its labels before any decision.
         config: For ``data.decisions``, and how the earlier audit was made.
-        required: Whether files without any decision are refused.
+        required: Whether it is an error to find no decision. A deployed site may have none yet.
 
     Raises:
         InputError: A decision cannot be applied to its row.
@@ -42,8 +42,13 @@ def table_decisions(rows: LabelledRows, config: Config, required: bool) -> Decis
     assert rows.cells
     assert rows.ids is not None
     source = str(config.data.decisions)
-    paths = _audit_paths(source)
-    audits = [read_copies(path, config.data.encoding) for path in paths]
+    audits = read_audits(config.data)
+    if not audits:
+        if required:
+            raise InputError(f"data.decisions: found no audit file at {source}.")
+        add_note(f"There is no audit file at {source}, so this site trains without decisions.")
+        return Decisions.none(rows.evidence.copy())
+
     files = [saved for copies in audits for saved in copies]
     keys = _row_keys(rows.cells, rows.ids, rows.sites, files)
     labels_as_listed = not config.noise.changes_labels()
@@ -58,6 +63,11 @@ def table_decisions(rows: LabelledRows, config: Config, required: bool) -> Decis
     if config.audit.all_rows:  # else an audit file need not list them all
         _discard_stale_samples(reader.decisions, reader.listed, rows.sites)
     return reader.decisions
+
+
+def read_audits(data: DataSettings) -> list[list[SavedAudit]]:
+    """Return the saved copies of each audit at ``data.decisions``. There may be none."""
+    return [read_copies(path, data.encoding) for path in _audit_paths(str(data.decisions))]
 
 
 def _add_notes(reader: DecisionReader, given: Labels) -> None:
@@ -92,8 +102,6 @@ def _audit_paths(source: str) -> list[Path]:
             add_note(f"Not read for decisions, unless data.decisions names it: {some(unread)}.")
 
     first_copies = [copies[0] for copies in map(saved_copies, paths) if copies]
-    if not first_copies:
-        raise InputError(f"data.decisions: found no audit file at {source}.")
     return list(dict.fromkeys(first_copies))
 
 

@@ -71,21 +71,25 @@ def is_our_export(path: Path) -> bool:
 
 
 class _Probabilities(nn.Module):
-    """A model followed by a softmax at its calibrated temperature."""
+    """A model followed by its calibrated softmax. A deployed site's copy adds its own offsets."""
 
-    def __init__(self, model: Model, temperature: float) -> None:
+    def __init__(self, model: Model, spec: ModelSpec) -> None:
         super().__init__()
         self.model = model
-        self.temperature = temperature
+        self.temperature = spec.temperature
+        self.offsets = spec.site_offsets.get(spec.site) if spec.site else None
 
     @override
     def forward(self, features: Tensor) -> Tensor:
-        return torch.softmax(self.model(features) / self.temperature, 1)
+        logits = self.model(features) / self.temperature
+        if self.offsets:
+            logits = logits + torch.tensor(self.offsets)
+        return torch.softmax(logits, 1)
 
 
 def _export_network(spec: ModelSpec, model: Model) -> onnx.ModelProto:
     """Return the part from features to probabilities, for any number of rows."""
-    module = _Probabilities(model, spec.temperature).cpu().eval()
+    module = _Probabilities(model, spec).cpu().eval()
     if isinstance(spec.encoder, TensorEncoder):
         example = torch.from_numpy(spec.encoder.allocate(2))
     else:
@@ -177,7 +181,7 @@ def _limitations(spec: ModelSpec, had_bfloat16: bool) -> list[str]:
         notes.append("bfloat16 became float32, so probabilities may differ in the second decimal.")
     if spec.graph:
         notes.append("Edges are not covered. Without them, the model is less accurate.")
-    if spec.site_offsets:
+    if spec.site_offsets and spec.site is None:
         notes.append(
             "The sites' offsets are left out, so every row is predicted as if its site were not "
             "given. model.json has them under site_offsets, to add to the log probabilities."

@@ -32,7 +32,7 @@ from fedsift.data.columns.encoders import (
 )
 from fedsift.data.columns.image_column import find_image_column, readable_rows
 from fedsift.data.columns.vectors import part_names, with_parts
-from fedsift.data.layout import matrix_columns
+from fedsift.data.layout import matrix_columns, spelled_like
 from fedsift.data.named_arrays import NamedArrays
 from fedsift.data.paths import existing_file
 from fedsift.data.readers.any_table import read_table
@@ -73,7 +73,7 @@ class Predictor:
         try:
             self.spec = ModelSpec.model_validate_json((folder / "model.json").read_bytes())
             self.model = Model(_with_factory(self.spec.architecture, factory))
-            self.model.load_state_dict(_read_weights(folder, sha256 or self.spec.model_sha256))
+            self.model.load_state_dict(read_weights(folder, sha256 or self.spec.model_sha256))
         except ValidationError as error:
             first = error.errors()[0]
             reason = "a newer fedsift wrote it" if first["loc"] == ("format",) else first["msg"]
@@ -121,7 +121,7 @@ class Predictor:
     ) -> tuple[Table, Features, Tensor]:
         """Return the rows that can be read, their features, and their n × C calibrated logits.
 
-        A row that names a known site has that site's offsets added.
+        A row of a known site has that site's offsets added.
         A model of a plain matrix takes all columns but the ``unused``.
         """
         usable, named, features = self._encode(table, progress, unused)
@@ -191,7 +191,13 @@ class Predictor:
                 names = part_names(vector_column, length)
                 frame = table.frame.set_axis(names, axis=1)
                 return replace(table, frame=frame, parts_of_vectors=frozenset(names))
-        return table.named_like(self.spec.layout, self.spec.unused, used)
+        table = table.named_like(self.spec.layout, self.spec.unused, used)
+        if self.spec.site is None:
+            return table
+        # A deployed site's rows may be spelled as its own files are, and lack what those lack.
+        names = spelled_like(table.header, self.spec.layout)
+        absent = [name for name in self.spec.absent_columns if name not in names]
+        return table.laid_out(names + absent)
 
     def _encode_columns(self, table: Table, encoder: TableEncoder) -> Features:
         table = with_parts(table, encoder.vectors)
@@ -223,7 +229,8 @@ def _infer(module: nn.Module, features: Features, method: str = "forward") -> Te
         return infer(module, rows, method)
 
 
-def _read_weights(folder: Path, sha256: str | None) -> Tensors:
+def read_weights(folder: Path, sha256: str | None) -> Tensors:
+    """Return the tensors of a folder's model.safetensors, which must have any given hash."""
     path = folder / "model.safetensors"
     content = path.read_bytes()
     if sha256 and hashlib.sha256(content).hexdigest() != sha256:

@@ -72,6 +72,8 @@ def offsets_of_rows(sites: Names, offsets: SiteOffsets) -> Values:
 
 def offsets_of_new_rows(table: Table, spec: ModelSpec) -> Values:
     """Return the n × C offsets of rows that are to be predicted, and note any unknown site."""
+    if spec.site is not None:
+        return offsets_of_rows(np.full(len(table), spec.site, object), spec.site_offsets)
     sites = sites_of_rows(table, spec)
     has_column = site_column(table, spec) is not None
     if not has_column:  # a frame's place in a list says nothing of its site

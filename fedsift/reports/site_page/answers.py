@@ -18,7 +18,7 @@ from fedsift.reports.answers.next_steps import (
     train_again_step,
     unmarked_words,
 )
-from fedsift.reports.commands import NEW_ROWS, Commands
+from fedsift.reports.commands import ADAPTED_FOLDER, NEW_ROWS, Commands
 from fedsift.reports.wording.noise import (
     SAMPLE_ROWS,
     Noise,
@@ -78,29 +78,34 @@ class SiteCommands:
     Attributes:
         site: Those for the site's folder.
         run: Those for the run's folder, which holds the site's. A deployed site has none.
+        shared_model: Those for the folder with the shared model, if the site can reach one.
+        adapted_model: Those for the folder with any model that was adapted to the site.
     """
 
     site: Commands
     run: Commands | None
+    shared_model: Commands | None
+    adapted_model: Commands
 
     @classmethod
     def for_folder(cls, folder: Path) -> "SiteCommands":
         """Return the commands for a site's folder, as this process sees it."""
         site = Commands.for_folder(folder)
-        if folder.parent.name != "sites":
-            return cls(site, None)
-        return cls(site, Commands(os.path.normpath(f"{site.path}/../..")))
-
-    @property
-    def is_in_container(self) -> bool:
-        """Whether a deployed site's container writes the page, for a reader outside it."""
-        return self.run is None and self.site.path == "."
+        if folder.parent.name == "sites":
+            run = Commands(os.path.normpath(f"{site.path}/../.."))
+            return cls(site, run, shared_model=run, adapted_model=site)
+        # Earlier releases left a deployed site neither a config.toml nor the shared model.
+        if (folder / "start.json").exists() and not (folder / "config.toml").exists():
+            return cls(site, None, shared_model=None, adapted_model=site)
+        return cls(site, None, shared_model=site, adapted_model=site.inside(ADAPTED_FOLDER))
 
 
 def site_answers(figures: SiteFigures, commands: SiteCommands) -> list[Answer]:
     """Say if a site has a problem, how sure that is, how good the model is, and what to do."""
     model_answer, quality = _model_answer(figures.alone, figures.noise)
     steps = [*_label_steps(figures, commands), *_model_steps(figures, quality, commands)]
+    if figures.is_reviewable and commands.site.is_from_site_folder:
+        steps.append(_docker_step(commands.site))
     return [
         _problem_answer(figures),
         _certainty_answer(figures),
@@ -203,9 +208,6 @@ def _label_steps(figures: SiteFigures, commands: SiteCommands) -> Iterator[Step]
     totals = figures.totals
     decided = figures.decisions or {"total": 0, "changed": 0, "dropped": 0}
     if decided["total"] < totals["rows"]:
-        if commands.is_in_container:
-            text = "If this machine has no fedsift command, install the deployment's copy."
-            yield Step(text, "pip install ../../image")
         yield Step(_review_advice(figures), commands.site.review())
     if totals["relabel"] or totals["fill"] or decided["changed"] or decided["dropped"]:
         yield Step(
@@ -238,15 +240,35 @@ def _train_again(commands: SiteCommands) -> Step:
 
 
 def _model_steps(figures: SiteFigures, quality: Quality, commands: SiteCommands) -> Iterator[Step]:
-    step = model_step(quality, commands.run if figures.is_reviewable else None)
+    shared_model = commands.shared_model if figures.is_reviewable else None
+    step = model_step(quality, shared_model)
     if step:
         yield step
+    # A deployed site has no run's report to tell it of the model's uses.
+    is_advised_against = quality in (Quality.NOT_LEARNED, Quality.REPEATS_MISTAKES)
+    if shared_model and not commands.run and not is_advised_against:
+        if not step:
+            text = "The shared model is in this page's folder. Test it before you rely on it."
+            yield Step(f"{text} Put your file in place of {NEW_ROWS}.", shared_model.predict())
+        yield Step("Check the labels of new rows, without another run.", shared_model.check())
+        yield Step("Export the model, for programs without fedsift.", shared_model.export())
     if figures.alone and figures.alone.adapted_wins and may_have_own_rule(figures.noise):
         text = (
             "If a review shows that this site's labels are right, use the model that was adapted "
             "to them, which fits them better than the shared one."
         )
         if figures.is_reviewable:
-            yield Step(f"{text} Put your file in place of {NEW_ROWS}.", commands.site.predict())
+            command = commands.adapted_model.predict()
+            yield Step(f"{text} Put your file in place of {NEW_ROWS}.", command)
         else:
             yield Step(text)
+
+
+def _docker_step(commands: Commands) -> Step:
+    """Say how to run the page's commands, if the site's container has written the page."""
+    text = (
+        "If this machine has no fedsift command, put “docker compose run --rm” before each of "
+        "these commands, and keep your files in the site's folder. Only the review differs:"
+    )
+    words = ["docker", "compose", "run", "--rm", "--service-ports", "review", commands.path]
+    return Step(text, shlex.join(words))

@@ -25,7 +25,9 @@ def with_offsets(monkeypatch):
 
     def with_given_offsets(context, request):
         given = offsets.get(context.site.name) if request.with_offsets else None
-        return replace(run_audit(context, request), offsets=given)
+        totals = run_audit(context, request)
+        context.totals["offsets"] = given  # a deployed site keeps its own
+        return replace(totals, offsets=given)
 
     monkeypatch.setattr(audit_task, "run", with_given_offsets)
     monkeypatch.setattr(
