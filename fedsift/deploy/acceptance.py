@@ -51,16 +51,16 @@ def make_key(folder: AnyPath) -> Summary:
         else:
             key = generate_key()
             write_private_key(changes.draft(next_key), key)
-            done = f"Made a new key for {name}. Its private half never leaves {next_key.parent}."
+            done = f"Made a new key for {name}. Its private half stays in keys/."
         public_file = folder / f"{folder_names([name])[name]}.pub"
         changes.write(public_file, key_line(name, key.public_key()))
 
     digits = key_fingerprint(key.public_key())
     to_do = [
-        f"You: send {public_file} to the server's operator. It is no secret.",
+        f"You: send {public_file.name}, from the site's folder, to the server's operator.",
         f"The operator: run {command_text('add', 'DIR', name, '--key', public_file.name)}, check "
         f"the fingerprint with you by telephone, and send every site the new {ROSTER_FILE}.",
-        f"You: run {command_text('accept', folder, ROSTER_FILE)}, which puts the key to use.",
+        f"You: run {command_text('accept', '.', ROSTER_FILE)} there, which puts the key to use.",
     ]
     return Summary([done, f"Its fingerprint is {digits}."], to_do, digits)
 
@@ -109,7 +109,10 @@ def accept(
         summary.done.append(f"{name} has accepted the roster, and uses it from its next run on.")
         _install_keys(changes, key_file.parent, name, roster)
         if _install_address(changes, folder, roster, summary):
-            summary.to_do.append("You: restart the site, so that it uses the new address.")
+            summary.to_do.append(
+                "You: restart the site, so that it uses the new address. Under Docker, run "
+                "`docker compose up --build --detach`."
+            )
         if key_file.name == SITE_KEY and key_file.with_name(NEXT_SITE_KEY).exists():
             summary.done.append("This roster does not have your new key yet, so the old one stays.")
     return summary
