@@ -9,7 +9,7 @@ from rich.console import Console
 from rich.text import Text
 
 from fedsift.reports.answers.answer import Answer
-from fedsift.reports.answers.findings import Finding, SiteFinding, site_findings
+from fedsift.reports.answers.findings import SiteFinding, site_findings
 from fedsift.reports.commands import Commands
 from fedsift.reports.summary import four_answers, headline
 from fedsift.reports.wording.noise import share_words
@@ -20,6 +20,7 @@ SITES_SHOWN = 5
 _MAX_WIDTH = 80
 _GAP = "  "
 _MIN_NAME_WIDTH = 8
+_TABLE_HEADER = ["site", "wrong labels", "rows", "need a look", "corrected"]
 
 
 def print_summary(console: Console, result: dict[str, Any], folder: Path) -> None:
@@ -82,21 +83,26 @@ def _width(console: Console) -> int:
 
 
 def _site_table(findings: Sequence[SiteFinding], width: int) -> list[str]:
-    """Return the lines of a table of the first sites. Their names are cut to fit the width."""
+    """Return the lines of a table of the first sites, for a terminal of this width.
+
+    Long names are cut. If that is not enough, columns of counts are left out, from the right.
+    """
     shown = [each for each in findings if "review" in each.site][:SITES_SHOWN]
     if not shown:
         return []
-    rows = [["site", "wrong labels", "rows", "need a look", "corrected"]]
-    for each in shown:
-        share = "" if each.finding is Finding.NO_FIGURES else share_words(each.noise)
-        counts = [f"{each.site[key]:,}" for key in ("rows", "review", "relabel")]
-        rows.append([" ".join(each.name.split()), share, *counts])
+    rows = [_TABLE_HEADER, *map(_site_cells, shown)]
+    column_widths = [max(map(cell_len, column)) for column in zip(*rows, strict=True)]
+    name_width, share_width, *count_widths = column_widths
 
-    name_width, share_width, *count_widths = (
-        max(map(cell_len, column)) for column in zip(*rows, strict=True)
-    )
-    room = width - share_width - sum(count_widths) - len(_GAP) * len(rows[0])
-    name_width = min(name_width, max(room, _MIN_NAME_WIDTH))
+    def room_for_names() -> int:
+        column_count = 2 + len(count_widths)
+        return width - share_width - sum(count_widths) - len(_GAP) * column_count
+
+    min_name_width = min(name_width, _MIN_NAME_WIDTH)
+    while count_widths and room_for_names() < min_name_width:
+        count_widths.pop()
+    name_width = min(name_width, max(room_for_names(), min_name_width))
+
     lines = [""]
     for name, share, *counts in rows:
         if cell_len(name) > name_width:
@@ -107,3 +113,11 @@ def _site_table(findings: Sequence[SiteFinding], width: int) -> list[str]:
     if len(findings) > len(shown):
         lines.append(f"{_GAP}The report has {counted(len(findings) - len(shown), 'more site')}.")
     return lines
+
+
+def _site_cells(finding: SiteFinding) -> list[str]:
+    """Return a site's cells under `_TABLE_HEADER`."""
+    name = " ".join(finding.name.split())
+    share = share_words(finding.noise) if finding.has_figures else ""
+    counts = [f"{finding.site[key]:,}" for key in ("rows", "review", "relabel")]
+    return [name, share, *counts]

@@ -18,13 +18,14 @@ def printed(run, capsys, folder=FOLDER):
 
 
 @pytest.mark.parametrize("name", ["[bold]north", "北京協和医院" * 20])
-def test_only_commands_and_paths_pass_80_columns(name, capsys, monkeypatch):
-    monkeypatch.setenv("COLUMNS", "200")
+@pytest.mark.parametrize("columns", [200, 80, 60])
+def test_only_commands_and_paths_pass_the_width(name, columns, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", str(columns))
     noise = reviewed(0.021, 0.011, 0.029)
     run = result(noise, site(name, noise, 1_000_000, review=100_000), site("b", visible(None)))
     output = printed(run, capsys)
     lines = [line for line in output.splitlines() if str(FOLDER) not in line]
-    assert max(map(cell_len, lines)) <= 80
+    assert max(map(cell_len, lines)) <= min(columns, 80)
     (row,) = [line for line in lines if "1,000,000" in line]
     assert row.startswith(f"  {name[:3]}")
     assert "about 2.1%, between 1.1% and 2.9%" in row
