@@ -133,6 +133,12 @@ def test_rows_without_a_label_are_not_labels_in_doubt():
     assert "no labels to count" in answers(result(UNKNOWN, candidates_only))["problem"]
 
 
+def test_dropped_rows_do_not_hide_the_other_labels_in_doubt():
+    dropped = {"total": 20, "kept": 0, "changed": 0, "dropped": 20, "unsure": 0, "since_run": 20}
+    reviewed_site = site("a", UNKNOWN, counts=[280, 100], review=30, decisions=dropped)
+    assert "doubts 30 of 380 labels" in answers(result(UNKNOWN, reviewed_site))["problem"]
+
+
 @pytest.mark.parametrize(
     ("figures", "words"),
     [

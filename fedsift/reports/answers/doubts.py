@@ -33,13 +33,19 @@ class Doubts:
 
     @classmethod
     def of(cls, site: dict[str, Any]) -> "Doubts":
-        """Read one of result.json's sites."""
+        """Read one of result.json's sites.
+
+        Its totals do not say whether a row that was marked unsure has a label. Each one without
+        makes ``doubted`` too low by one. A site's own page has the rows, and counts them exactly.
+        """
         labelled = sum(site.get("counts", ()))
         if not labelled:
             return cls()
-        # A row without a single label is either filled in or needs a look, and is not counted.
+        # The marked rows include every row without a single label, unless it has been dropped.
         marked = site["relabel"] + site["review"] + site["fill"]
-        doubted = min(max(marked - (site["rows"] - labelled), 0), labelled)
+        dropped = site.get("decisions", {}).get("dropped", 0)
+        unlabelled = site["rows"] - labelled - dropped
+        doubted = min(max(marked - unlabelled, 0), labelled)
 
         # The judge's mix of classes is not stored, so the labels' mix stands in for it.
         disputed_by_chance = 1 - sum((count / labelled) ** 2 for count in site["counts"])
@@ -72,7 +78,7 @@ class Doubts:
         return (self.doubted + z**2 / 2 + spread) / (self.labelled + z**2)
 
     def kappa_limit(self, z: float) -> float:
-        """Return the same limit on `kappa`."""
+        """Return the limit on `kappa` at a normal quantile. If z < 0, it is the lower."""
         return self.kappa + z * math.sqrt(self.kappa_variance)
 
 
@@ -83,8 +89,8 @@ def far_more_doubted(sites: Sequence[dict[str, Any]]) -> set[str]:
     """
     doubts = {site["name"]: Doubts.of(site) for site in sites}
     unreviewed = [doubts[site["name"]] for site in sites if "decisions" not in site]
-    comparable = [each for each in unreviewed if not math.isnan(each.kappa)]
-    comparable.sort(key=lambda each: each.share)
+    comparable = [site for site in unreviewed if not math.isnan(site.kappa)]
+    comparable.sort(key=lambda site: site.share)
     if not comparable:
         return set()
     usual = Doubts.pooled(comparable[: max(len(comparable) // 2, 1)])

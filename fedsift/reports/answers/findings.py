@@ -55,6 +55,11 @@ class SiteFinding:
         return str(self.site["name"])
 
     @property
+    def has_figures(self) -> bool:
+        """Whether the site has single labels, and has sent their totals."""
+        return self.finding is not Finding.NO_FIGURES
+
+    @property
     def noise(self) -> Noise:
         """The site's share of wrong labels."""
         return _noise(self.site)
@@ -68,15 +73,15 @@ class SiteFinding:
 def site_findings(result: dict[str, Any]) -> list[SiteFinding]:
     """Return all sites, with the largest shares of wrong labels first.
 
-    Where the audit cannot tell, the share in doubt stands in. Clean sites come last, but for those
-    without figures.
+    Where the audit cannot tell, the share in doubt stands in. Clean sites come after all those, and
+    sites without figures come last.
     """
     sites = result["sites"]
     reviewed = [_noise(site) for site in sites if _noise(site)["basis"] == "reviewed"]
     lowest_high = min((noise["high"] for noise in reviewed), default=1.0)
     doubted = far_more_doubted(sites)
     findings = [_judge_site(site, lowest_high, site["name"] in doubted) for site in sites]
-    return sorted(findings, key=_rank)
+    return sorted(findings, key=_sort_key)
 
 
 def first_to_review(findings: Sequence[SiteFinding]) -> Sequence[SiteFinding]:
@@ -93,11 +98,12 @@ def site_names(findings: Sequence[SiteFinding]) -> str:
     return listed(names)
 
 
-def _rank(each: SiteFinding) -> tuple[int, float]:
-    share = each.noise["estimate"]
+def _sort_key(entry: SiteFinding) -> tuple[bool, bool, float]:
+    share = entry.noise["estimate"]
     if share is None:
-        share = Doubts.of(each.site).share_limit(-Z_95)  # or tiny sites would lead, by chance
-    return {Finding.CLEAN: 1, Finding.NO_FIGURES: 2}.get(each.finding, 0), -share
+        # The lower limit is taken, or tiny sites would come first by chance.
+        share = Doubts.of(entry.site).share_limit(-Z_95)
+    return not entry.has_figures, entry.finding is Finding.CLEAN, -share
 
 
 def _judge_site(site: SiteResult, lowest_high: float, is_far_more_doubted: bool) -> SiteFinding:

@@ -48,7 +48,7 @@ def problem_answer(result: dict[str, Any], findings: Sequence[SiteFinding]) -> A
             "sites' rows. So each site's figures stay on its own page, audit.html."
         )
         return Answer("problem", question, "Only each site can see that.", text)
-    if all(each.finding is Finding.NO_FIGURES for each in findings):
+    if not any(each.has_figures for each in findings):
         text = "The audit counts wrong labels only among rows that have exactly one label."
         return Answer("problem", question, "There are no labels to count.", text)
     headline, tone = _problem_headline(result, findings)
@@ -60,7 +60,7 @@ def certainty_answer(result: dict[str, Any], findings: Sequence[SiteFinding]) ->
     question = "How sure is that?"
     if "privacy" in result:
         return Answer("certainty", question, text="Each site's page says how sure its figure is.")
-    if all(each.finding is Finding.NO_FIGURES for each in findings):
+    if not any(each.has_figures for each in findings):
         return Answer("certainty", question, text="Nothing is claimed about wrong labels.")
 
     noise = result.get("noise", UNKNOWN_NOISE)
@@ -80,7 +80,7 @@ def certainty_answer(result: dict[str, Any], findings: Sequence[SiteFinding]) ->
 
 def _scope_words(findings: Sequence[SiteFinding]) -> str:
     """Say which of several sites the overall share is of."""
-    included = [each for each in findings if each.finding is not Finding.NO_FIGURES]
+    included = [each for each in findings if each.has_figures]
     if len(included) == 1:
         return f"That is only for {site_names(included)}."
     sites = "all sites" if len(included) == len(findings) else f"{len(included):,} of the sites"
@@ -92,20 +92,23 @@ def _scope_words(findings: Sequence[SiteFinding]) -> str:
 def _problem_headline(result: dict[str, Any], findings: Sequence[SiteFinding]) -> tuple[str, str]:
     """Return the answer in a sentence, and its tone."""
     total = len(findings)
-    first = first_to_review(findings)
+    standouts = first_to_review(findings)
     proven = [each for each in findings if each.finding in _PROVEN]
     tone = "bad" if proven else "warn"
-    if 0 < len(first) <= MAX_NAMES and len(first) < total:
-        is_one = len(first) == 1
-        if list(first) == proven:
-            return f"{site_names(first)} {'has' if is_one else 'have'} a problem.", tone
-        has_proof_elsewhere = any(each.finding in _PROVEN for each in findings[len(first) :])
+    can_name_standouts = 0 < len(standouts) <= MAX_NAMES and len(standouts) < total
+    if can_name_standouts:
+        names = site_names(standouts)
+        is_one = len(standouts) == 1
+        if list(standouts) == proven:
+            return f"{names} {'has' if is_one else 'have'} a problem.", tone
+        other_sites = findings[len(standouts) :]
+        has_proof_elsewhere = any(each.finding in _PROVEN for each in other_sites)
         if is_one or not has_proof_elsewhere:
-            return f"{site_names(first)} {'stands' if is_one else 'stand'} out.", tone
+            return f"{names} {'stands' if is_one else 'stand'} out.", tone
     if proven:
         return f"{_proven_words(len(proven), total)}.", tone
-    if first:
-        return f"{len(first):,} of the {total:,} sites stand out.", tone
+    if standouts:
+        return f"{len(standouts):,} of the {total:,} sites stand out.", tone
     if lower_bound(result.get("noise", UNKNOWN_NOISE)):
         return "Some labels are wrong, but it is not clear where.", "warn"
     if all(each.finding in (Finding.CLEAN, Finding.NO_FIGURES) for each in findings):
@@ -121,7 +124,8 @@ def _proven_words(proven: int, total: int) -> str:
     if total == 1:
         return "The only site has wrong labels"
     if proven == total:
-        return f"{'Both' if total == 2 else f'All {total:,}'} sites have wrong labels"
+        all_sites = "Both sites" if total == 2 else f"All {total:,} sites"
+        return f"{all_sites} have wrong labels"
     verb = "has" if proven == 1 else "have"
     return f"At least {proven:,} of the {total:,} sites {verb} wrong labels"
 
@@ -136,9 +140,11 @@ def _problem_text(result: dict[str, Any], findings: Sequence[SiteFinding]) -> st
     sentences: list[str] = []
     if len(groups) > 1 or has_standouts:  # otherwise the headline has said it all
         for finding, group in groups.items():
-            # Of many alike, to name the first few would single them out.
-            is_named = len(group) <= MAX_NAMES or (has_standouts and not sentences)
-            noun = "other site" if sentences else "site"
+            is_first_group = not sentences
+            # Naming a few sites of a large group would single them out, so it is only counted,
+            # unless it starts with the sites that do stand out.
+            is_named = len(group) <= MAX_NAMES or (has_standouts and is_first_group)
+            noun = "site" if is_first_group else "other site"
             sites = site_names(group) if is_named else counted(len(group), noun)
             sentence = _SENTENCES[finding]
             if finding is Finding.NO_FIGURES and all("counts" in each.site for each in group):
@@ -152,7 +158,7 @@ def _problem_text(result: dict[str, Any], findings: Sequence[SiteFinding]) -> st
 
 
 def _doubt_words(result: dict[str, Any], findings: Sequence[SiteFinding]) -> str:
-    """Say what the audit has seen, where it can tell at no site how many labels are wrong."""
+    """Say how many labels are in doubt, for a run in which no site has an estimate."""
     doubts = Doubts.pooled([Doubts.of(each.site) for each in findings])
     if result.get("model_learned") is False and not doubts.doubted:
         return "The model has found no pattern against which to check the labels."

@@ -75,9 +75,9 @@ class Score:
             return Quality.UNCLEAR
         if not self.is_above_guessing:
             return Quality.NO_BETTER
-        fewest_matches, _ = self.interval
-        most_right_labels = 1 - (self.noise["low"] or 0)
-        if fewest_matches - most_right_labels > FEW_DISPUTES:
+        min_match_share, _ = self.interval
+        max_right_share = 1 - (self.noise["low"] or 0)
+        if min_match_share - max_right_share > FEW_DISPUTES:
             return Quality.REPEATS_MISTAKES
         return Quality.BEATS_GUESSING
 
@@ -128,8 +128,8 @@ def model_answer(result: dict[str, Any]) -> tuple[Answer, Quality]:
     commonest_class = result["classes"][confusion.sum(1).argmax()]
     sentences = [_score_words(result, score), score.guess_words(commonest_class)]
     if _is_constant(confusion):
-        but = ", though its chances do tell rows apart" if score.learned else ""
-        sentences.append(f"The model gives every row the same label{but}.")
+        caveat = ", though its chances do tell rows apart" if score.learned else ""
+        sentences.append(f"The model gives every row the same label{caveat}.")
     sentences += [score.wrong_label_words(), _reviewed_words(result)]
     if is_before_review(result):
         sentences.append("The model and its scores are from before the review.")
@@ -148,7 +148,10 @@ def is_before_review(result: dict[str, Any]) -> bool:
 
 
 def has_own_models(result: dict[str, Any]) -> bool:
-    """Say whether no model was shared. ``accuracy`` is then a mean, and ``confusion`` is not."""
+    """Say whether each site trained a model of its own, and none was shared.
+
+    ``accuracy`` is then the mean over those models, while ``confusion`` is the saved model's.
+    """
     return bool(result["strategy"] == "solo")
 
 
@@ -156,21 +159,21 @@ def _run_score(result: dict[str, Any], confusion: NDArray[np.int64]) -> Score:
     """Read a run's score. ``confusion`` is C × C, the scored rows by label and prediction."""
     # A file of test rows has labels of its own, of which the audit says nothing.
     has_held_out_rows = any("gain" in site for site in result["sites"])
-    shares_noise = has_held_out_rows and has_given_labels(result)
+    noise_applies = has_held_out_rows and has_given_labels(result)
     rows = scored_row_count(result)
     score = Score(
         rows=rows,
         matches=result["accuracy"] * rows,
         commonest_rows=int(confusion.sum(1).max()),
         learned=result.get("model_learned"),
-        noise=result.get("noise", UNKNOWN_NOISE) if shares_noise else UNKNOWN_NOISE,
+        noise=result.get("noise", UNKNOWN_NOISE) if noise_applies else UNKNOWN_NOISE,
         labels=result.get("test_labels", ""),
         scored_on=result["scored_on"],
     )
     if score.learned is not None:
         return score
 
-    # The rows are few, or the first release has written the result.
+    # ``model_learned`` is unknown if the rows are few, and in a result of the first release.
     if _is_constant(confusion) or (_is_at_chance(confusion) and rows >= MIN_TEST_ROWS):
         return replace(score, learned=False)
     return replace(score, learned=True) if score.is_above_guessing else score
@@ -192,7 +195,7 @@ def _is_at_chance(confusion: NDArray[np.int64]) -> bool:
 
 
 def _missed_class_words(confusion: NDArray[np.int64], classes: list[str]) -> str:
-    """Name the worst class of those of which the model clearly finds under half, if there are any.
+    """Name the worst of the classes whose recall is clearly under 50%, if there are any.
 
     A high accuracy hides such a class if it is rare, and the rare class often matters most.
     """
@@ -207,8 +210,8 @@ def _missed_class_words(confusion: NDArray[np.int64], classes: list[str]) -> str
     if not missed:
         return ""
     _, name, found, rows = min(missed)
-    few = f"only {found:,}" if found else "none"
-    words = f"It finds {few} of the {rows:,} rows labelled “{short_name(name)}”"
+    how_many = f"only {found:,}" if found else "none"
+    words = f"It finds {how_many} of the {rows:,} rows labelled “{short_name(name)}”"
     if len(missed) == 1:
         return f"{words}."
     return f"{words}, and under half of {counted(len(missed) - 1, 'other class', 'other classes')}."

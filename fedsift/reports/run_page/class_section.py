@@ -54,7 +54,7 @@ _TEMPLATE = """<style>
 <p>{{ scored_rows }} <strong>It gets {{ error_count|grouped }} of them wrong.</strong>
 {% if has_given_labels and pairs %}
 In some of those, the model may be right and the label wrong.
-{% endif %}{{ headline_words }}</p>
+{% endif %}{{ own_models_words }}</p>
 {% if pairs %}<div id="confused-pairs"><h3>Classes that it confuses most</h3>
 {% if pairs[1:] and pairs[0].rows == 1 %}<p>No pair occurs twice, so none stands out.</p>{% endif %}
 {% call table("", pair_header, "Confused classes") %}{% for pair in pairs %}
@@ -135,8 +135,8 @@ class _ClassScores:
     def predicted_words(self) -> str:
         return f"{self.found:,} of {self.predicted:,}" if self.predicted else "never predicted"
 
-    def rank(self) -> tuple[bool, float, float]:
-        """Return a key that puts the most surely poor class first, and untested ones last."""
+    def sort_key(self) -> tuple[bool, float, float]:
+        """Order classes by the top of their recall's interval, with untested ones last."""
         _, best_case = share_interval(self.found, self.rows)
         return not self.rows, best_case, self.recall
 
@@ -161,12 +161,12 @@ def class_section(result: dict[str, Any]) -> Section | None:
         scored_on=result["scored_on"],
         scored_rows=scored_rows_words(result),
         has_given_labels=has_given_labels(result),
-        headline_words=_headline_words(result, 1 - error_count / row_count),
+        own_models_words=_own_models_words(result, 1 - error_count / row_count),
         pair_header=["Label", "Taken for", "Rows"],
         pairs=pairs,
         rest_words=_rest_words(errors, error_count),
         class_header=_CLASS_HEADER,
-        classes=sorted(classes, key=_ClassScores.rank),
+        classes=sorted(classes, key=_ClassScores.sort_key),
         open_classes=_OPEN_CLASSES,
         remaining=counted(len(names) - _OPEN_CLASSES, "class", "classes"),
         few_rows_words=_few_rows_words(classes, result["scored_on"]),
@@ -190,10 +190,10 @@ def _class_scores(result: dict[str, Any], confusion: Matrix, errors: Matrix) -> 
         predicted = predictions[label]
         if stored.get("precision"):
             predicted = round(found / stored["precision"])
-        other = errors[label].argmax()
+        rival = errors[label].argmax()
         taken_for = ""
-        if len(names) > 2 and errors[label, other]:
-            taken_for = f"“{names[other]}” ({counted(int(errors[label, other]), 'row')})"
+        if len(names) > 2 and errors[label, rival]:
+            taken_for = f"“{names[rival]}” ({counted(int(errors[label, rival]), 'row')})"
         rows = stored.get("rows", label_rows[label])
         roc_auc = stored.get("roc_auc")
         classes.append(_ClassScores(names[label], rows, found, predicted, roc_auc, taken_for))
@@ -228,17 +228,18 @@ def _rest_words(errors: Matrix, error_count: int) -> str:
 
 
 def _few_rows_words(classes: list[_ClassScores], scored_on: str) -> str:
-    few = sum(each.rows < MIN_TEST_ROWS for each in classes)
-    if not few:
+    small_count = sum(each.rows < MIN_TEST_ROWS for each in classes)
+    if not small_count:
         return ""
-    subject = (
-        "Every class has" if few == len(classes) else counted(few, "class has", "classes have")
-    )
+    if small_count == len(classes):
+        subject = "Every class has"
+    else:
+        subject = counted(small_count, "class has", "classes have")
     return f" {subject} fewer than {MIN_TEST_ROWS} {scored_on} rows, and so may be placed by luck."
 
 
-def _headline_words(result: dict[str, Any], accuracy: float) -> str:
-    """Explain a headline that is not this model's accuracy, as where no model is shared."""
+def _own_models_words(result: dict[str, Any], accuracy: float) -> str:
+    """Say why the run's accuracy is not the saved model's ``accuracy``, if the two differ."""
     if "scored_rows" not in result or abs(result["accuracy"] - accuracy) < 1e-9:
         return ""
     return (

@@ -26,9 +26,9 @@ _TEMPLATE = """<p>How many rows have each label, as it was given. {{ extremes }}
 
 _SUMMARY = """<h3>{{ title }}</h3>
 {% macro part(rows, label) %}{% call table("", header, label) %}
-{% for name, total, spread, largest in rows %}
+{% for name, total, cell_count, largest in rows %}
 <tr><th scope="row">{{ name }}</th><td class="number">{{ total|grouped }}</td>
-{{- "" }}<td class="number">{{ spread|grouped }}</td><td>{{ largest }}</td></tr>
+{{- "" }}<td class="number">{{ cell_count|grouped }}</td><td>{{ largest }}</td></tr>
 {% endfor %}{% endcall %}{% endmacro %}
 {{ part(rows[:open_rows], title) }}
 <details><summary>Show the remaining {{ (rows|length - open_rows)|grouped }}</summary>
@@ -71,7 +71,16 @@ def _summary(
     column_names: Sequence[str],
     counts: NDArray[np.int64],
 ) -> Markup:
-    """Return a table of each row of m × n counts: its total, how many are not 0, and the most."""
+    """Sum up each row of a grid that is too large to show.
+
+    Args:
+        title: The table's heading.
+        header: Four headings: for a row's name, its total, its number of cells that are not 0, and
+            its largest cell.
+        row_names: m names.
+        column_names: n names.
+        counts: m × n.
+    """
     rows = []
     for number in _largest_first(counts.sum(1)):
         row = counts[number]
@@ -81,11 +90,11 @@ def _summary(
 
 
 def _extremes_words(classes: list[str], totals: NDArray[np.int64]) -> str:
-    most = counted(int(totals.max()), "row")
+    largest = counted(int(totals.max()), "row")
     if totals.min() == totals.max():
-        return f"Over all sites, each class has {most}."
+        return f"Over all sites, each class has {largest}."
     return (
-        f"Over all sites, the commonest is “{classes[totals.argmax()]}”, with {most}, and the "
+        f"Over all sites, the commonest is “{classes[totals.argmax()]}”, with {largest}, and the "
         f"rarest is “{classes[totals.argmin()]}”, with {totals.min():,}."
     )
 

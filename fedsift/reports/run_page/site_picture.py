@@ -12,13 +12,14 @@ from urllib.parse import quote
 
 from markupsafe import Markup
 
-from fedsift.reports.answers.findings import Finding, SiteFinding
+from fedsift.reports.answers.findings import SiteFinding
 from fedsift.reports.markup.html import fragment
 from fedsift.reports.wording.noise import Noise, share_words
 from fedsift.reports.wording.phrases import percentage
 
 _MAX_BARS = 10
 _BARS_ABOVE_STRIP = 5
+_MIN_SCALE = 0.2  # A tighter scale would make a few errors look many.
 
 # The parts of a bar from the back to the front, each with its key in a `Noise` and its legend.
 _LAYERS = {
@@ -74,7 +75,7 @@ _TEMPLATE = """\
 {%- if each.link %}<a href="{{ each.link }}">{{ each.name }}</a>
 {%- else %}{{ each.name }}{% endif -%}
 </span><span class="track" aria-hidden="true">
-{%- if each.noise.estimate is none %}<span class="unknown"></span>
+{%- if not each.has_estimate %}<span class="unknown"></span>
 {% if each.doubted_share %}
 <span class="doubt" style="width: {{ (each.doubted_share / top)|percent }}"></span>{% endif %}
 {% else %}{% for layer, (key, _) in layers.items() if each.noise.get(key) %}
@@ -111,16 +112,21 @@ class _Bar(NamedTuple):
     doubted_share: float
     link: str
 
+    @property
+    def has_estimate(self) -> bool:
+        """Whether the audit can tell the site's share of wrong labels."""
+        return self.noise["estimate"] is not None
+
     def words(self) -> str:
         """Return what the bar shows, as text."""
-        if self.noise["estimate"] is None:
+        if not self.has_estimate:
             in_doubt = percentage(self.doubted_share) if self.doubted_share else "none"
             return f"cannot tell; {in_doubt} in doubt"
         return share_words(self.noise)
 
     def length(self) -> float:
         """Return the largest share that the bar shows."""
-        if self.noise["estimate"] is None:
+        if not self.has_estimate:
             return self.doubted_share
         return float(self.noise.get("high") or self.noise["estimate"])
 
@@ -136,24 +142,17 @@ def site_picture(findings: Sequence[SiteFinding]) -> Markup:
     bars = [
         _Bar(each.name, each.noise, each.doubted_share, page_link(each))
         for each in findings
-        if each.finding is not Finding.NO_FIGURES
+        if each.has_figures
     ]
     if not bars:
         return Markup()
     longest = max(each.length() for each in bars)
-    top = max(math.ceil(longest * 10), 2) / 10  # A tighter scale would make a few errors look many.
-    has_estimates = any(each.noise["estimate"] is not None for each in bars)
+    top = max(math.ceil(longest * 10) / 10, _MIN_SCALE)  # the share at the end of the scale
+    has_estimates = any(each.has_estimate for each in bars)
     has_strip = len(bars) > _MAX_BARS
     named = bars[:_BARS_ABOVE_STRIP] if has_strip else bars
 
-    heights = {
-        layer: [(each.noise.get(key) or 0) / top for each in bars]
-        for layer, (key, _) in _LAYERS.items()
-    }
-    heights["unknown"] = [float(each.noise["estimate"] is None) for each in bars]
-    heights["doubt"] = [each.length() / top * (each.noise["estimate"] is None) for each in bars]
-    heights = {layer: values for layer, values in heights.items() if any(values)}
-
+    heights = _layer_heights(bars, top)
     legend = {layer: words for layer, (_, words) in reversed(_LAYERS.items()) if layer in heights}
     if "unknown" in heights:
         legend["unknown"] = "cannot tell"
@@ -170,6 +169,20 @@ def site_picture(findings: Sequence[SiteFinding]) -> Markup:
         outlines={layer: _outline(values) for layer, values in heights.items() if has_strip},
         legend=legend,
     )
+
+
+def _layer_heights(bars: Sequence[_Bar], top: float) -> dict[str, list[float]]:
+    """Return each site's height in each layer of the strip, without the layers that no site has.
+
+    A height runs from 0 to 1, which stands for the share ``top``.
+    """
+    heights = {
+        layer: [(bar.noise.get(key) or 0) / top for bar in bars]
+        for layer, (key, _) in _LAYERS.items()
+    }
+    heights["unknown"] = [0 if bar.has_estimate else 1 for bar in bars]
+    heights["doubt"] = [0 if bar.has_estimate else bar.doubted_share / top for bar in bars]
+    return {layer: values for layer, values in heights.items() if any(values)}
 
 
 def _outline(heights: Sequence[float]) -> str:

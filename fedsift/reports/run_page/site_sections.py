@@ -15,9 +15,10 @@ from fedsift.reports.run_page.site_picture import page_link
 from fedsift.reports.run_page.site_table import Cell, sites_table
 from fedsift.reports.wording.noise import share_words
 from fedsift.reports.wording.phrases import counted, short_name
+from fedsift.reports.wording.scored_rows import has_given_labels
 
-_FINDS = f"Expected finds in {NEXT_DECISIONS} rows"
-_FINDINGS = {
+_EXPECTED_FINDS = f"Expected finds in {NEXT_DECISIONS} rows"
+_FINDING_MEANINGS = {
     Finding.WORSE: "It has more wrong labels than the cleaner sites.",
     Finding.WRONG: "Some are surely wrong.",
     Finding.DOUBTED: "Far more labels are in doubt than elsewhere. The cases may just be harder.",
@@ -42,7 +43,7 @@ _LABEL_COLUMNS = {
         "The row had no label or several, and the audit has suggested one. The action is fill."
     ),
     "Decided by a person": "These rows have been reviewed, so the audit no longer marks them.",
-    _FINDS: (
+    _EXPECTED_FINDS: (
         f"How many wrong labels a reviewer can expect among the next {NEXT_DECISIONS} rows that "
         "the review offers."
     ),
@@ -50,7 +51,7 @@ _LABEL_COLUMNS = {
 }
 
 _LABELS_TEMPLATE = """\
-<p>{% if has_figures and rows > 1 %}The sites are in the order of the picture above.
+<p>{% if has_figures and site_count > 1 %}The sites are in the order of the picture above.
 {% if not has_standouts %}None is known to be worse than another, so the order may be chance.
 {% endif %}{% endif %}
 {% if has_pages %}A name leads to the site's page, which shows its rows.
@@ -81,14 +82,14 @@ labels, even if it matches fewer.{% endif %}</p>
 def labels_section(findings: Sequence[SiteFinding]) -> Section:
     """Return the table of all sites, with what the audit has found and done at each."""
     rows = [_label_cells(each) for each in findings]
-    for column in ("Corrected by the audit", "Filled in"):
+    for column in ("Corrected by the audit", "Filled in"):  # left out if they have only zeros
         if not any(row[column] for row in rows):
             for row in rows:
                 row[column] = None
     body = fragment(
         _LABELS_TEMPLATE,
-        rows=len(rows),
-        has_figures=any(each.finding is not Finding.NO_FIGURES for each in findings),
+        site_count=len(rows),
+        has_figures=any(each.has_figures for each in findings),
         has_standouts=bool(first_to_review(findings)),
         has_pages=bool(page_link(findings[0])),
         sites=sites_table("The labels at each site", rows),
@@ -116,7 +117,7 @@ def model_section(result: dict[str, Any], findings: Sequence[SiteFinding]) -> Se
         before=", as scored before the review" if is_before_review(result) else "",
         min_rows=MIN_TEST_ROWS,
         scored_on=result["scored_on"],
-        against_given=result.get("test_labels") == "given",
+        against_given=has_given_labels(result),
         has_comparison=any(each.site.get("gain") for each in scored),
         by_brier=any("brier_gain" in each.site for each in scored),
         sites=sites_table("The model at each site", [_model_cells(each) for each in scored]),
@@ -131,7 +132,7 @@ def _finding_words(findings: Sequence[SiteFinding]) -> str:
     kinds = {each.finding for each in findings}
     return " ".join(
         f"“{kind.value.capitalize()}”: {meaning}"
-        for kind, meaning in _FINDINGS.items()
+        for kind, meaning in _FINDING_MEANINGS.items()
         if kind in kinds
     )
 
@@ -150,22 +151,21 @@ def _label_cells(finding: SiteFinding) -> dict[str, Cell]:
     name: str = finding.name
     if page_link(finding):
         name = Markup('<a href="{}">{}</a>').format(page_link(finding), name)
-    has_figures = finding.finding is not Finding.NO_FIGURES
     tag = Markup('<span class="tag {}">{}</span>').format(
         finding.finding.tone, finding.finding.value
     )
-    has_estimate = has_figures and finding.noise["estimate"] is not None
+    has_estimate = finding.has_figures and finding.noise["estimate"] is not None
     has_finds = has_estimate and "next_finds" in site
     return {
         "Site": name,
-        "Finding": tag if has_figures else None,
+        "Finding": tag if finding.has_figures else None,
         "Wrong labels": share_words(finding.noise) if has_estimate else None,
         "Rows": site["rows"],
         "Needs a look": site.get("review"),
         "Corrected by the audit": site.get("relabel"),
         "Filled in": site.get("fill"),
         "Decided by a person": site.get("decisions", {}).get("total"),
-        _FINDS: round(site["next_finds"]) if has_finds else None,
+        _EXPECTED_FINDS: round(site["next_finds"]) if has_finds else None,
         "Commonest mistake": _commonest_mistake(site),
     }
 
@@ -191,13 +191,12 @@ def _model_cells(finding: SiteFinding) -> dict[str, Cell]:
     comparison = None
     if site.get("gain"):
         winners = {True: "Its own model", False: "The shared model", None: "No clear difference"}
-        comparison = Markup(
-            '<span class="wrapped">{} <span class="muted">({})</span></span>'
-        ).format(
-            winners[does_better_alone(site)],
+        scores = (
             f"shared {site['accuracy']:.0%}, own {site['accuracy_alone']:.0%}, "
-            f"on {counted(site['test_rows'], 'row')}",
+            f"on {counted(site['test_rows'], 'row')}"
         )
+        cell = Markup('<span class="wrapped">{} <span class="muted">({})</span></span>')
+        comparison = cell.format(winners[does_better_alone(site)], scores)
     return {
         "Site": finding.name,
         "Matches the label": fragment("{{ bar(share) }}", share=_accuracy(site)),

@@ -105,7 +105,7 @@ class _Curve:
 
     Attributes:
         title: Its name.
-        caption: What it means, and how it differs from any like figure on the page.
+        caption: What it means, and how it differs from any similar figure on the page.
         is_share: Whether it runs from 0 to 1.
         points: Each round with its value.
         finished: The finished model's value, if that differs from the last round's.
@@ -172,18 +172,24 @@ def _points_by_key(history: list[dict[str, Any]]) -> dict[str, list[tuple[int, f
         flat = flat_metrics(line)
         total_bytes += flat.get("bytes.up", 0) + flat.get("bytes.down", 0)
         has_relabels |= bool(flat.get("labels.relabelled"))
-        flat.setdefault("megabytes", total_bytes / 1e6 or None)
+        if total_bytes:
+            flat.setdefault("megabytes", total_bytes / 1e6)
         for key, value in flat.items():
-            is_wanted = key in _METRICS or (key in line and key not in _NOT_DRAWN)
-            if is_wanted and type(value) in (int, float) and abs(value) < 1e300:
+            is_logged_by_method = key in line and key not in _NOT_DRAWN  # so it is not nested
+            if (key in _METRICS or is_logged_by_method) and _can_be_drawn(value):
                 by_key.setdefault(key, []).append((line["round"], value))
     if not has_relabels:
         del by_key["labels.relabel_recall"]
     return {key: points for key, points in by_key.items() if points}
 
 
+def _can_be_drawn(value: Any) -> bool:
+    """Say whether a value is a number, and no boolean, that cannot overflow an axis."""
+    return type(value) in (int, float) and abs(value) < 1e300
+
+
 def _curve(key: str, points: list[tuple[int, float]], result: dict[str, Any]) -> _Curve:
-    """Describe one metric, and tell its end apart from result.json's like figures."""
+    """Describe one metric. The caption says where result.json has a different figure for it."""
     metric = _METRICS.get(key, _Metric(key, "The method logs this figure."))
     rows = f"{result['scored_on']} rows"
     if has_given_labels(result):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from fedsift.reports.answers.findings import Finding, SiteFinding
+from fedsift.reports.answers.findings import SiteFinding
 from fedsift.reports.answers.model import is_before_review
 from fedsift.reports.markup.html import Section, fragment
 from fedsift.reports.run_page.site_table import Cell, sites_table
@@ -62,11 +62,10 @@ def site_suspicions(findings: Sequence[SiteFinding]) -> str:
 
 def _cells(finding: SiteFinding) -> dict[str, Cell]:
     site = finding.site
-    has_figures = finding.finding is not Finding.NO_FIGURES
     wrong_after = site.get("wrong_after")
     return {
         "Site": finding.name,
         "Truly wrong": f"{site['wrong_before']:.1%}",
-        "The audit says": share_words(finding.noise) if has_figures else None,
+        "The audit says": share_words(finding.noise) if finding.has_figures else None,
         "Wrong after its corrections": None if wrong_after is None else f"{wrong_after:.1%}",
     }

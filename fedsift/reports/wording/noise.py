@@ -115,7 +115,7 @@ def action_words(totals: Mapping[str, int]) -> str:
         (totals["relabel"], f"label was {corrected}", f"labels were {corrected}"),
         (totals["fill"], "label was filled in", "labels were filled in"),
     ]
-    return listed([counted(*words) for words in counts if words[0]])
+    return listed([counted(count, singular, plural) for count, singular, plural in counts if count])
 
 
 def is_clean(totals: Mapping[str, Any], noise: Noise) -> bool:
