@@ -75,7 +75,7 @@ class Consortium:
     @cached_property
     def site_folders(self) -> dict[str, Path]:
         """The folders on this machine by their site's name, also those of remote and past sites."""
-        folders = {}
+        folders: dict[str, Path] = {}
         for path in sorted(self.folder.glob(f"sites/[!.]*/{FILE_NAME}")):
             for site in Manifest.read(path.parent).sites:
                 folders.setdefault(site.name, path.parent)
