@@ -5,7 +5,8 @@ FROM $BASE_IMAGE AS requirements
 COPY pyproject.toml /
 RUN python -c "import tomllib; \
 project = tomllib.load(open('/pyproject.toml', 'rb'))['project']; \
-print(*project['dependencies'], *project['optional-dependencies']['onnx'], sep='\n')" > /requirements.txt
+onnx = project['optional-dependencies']['onnx']; \
+print(*project['dependencies'], *onnx, sep='\n')" > /requirements.txt
 
 FROM $BASE_IMAGE
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu

@@ -39,7 +39,8 @@ FROM $BASE_IMAGE AS requirements
 COPY pyproject.toml /
 RUN python -c "import tomllib; \\
 project = tomllib.load(open('/pyproject.toml', 'rb'))['project']; \\
-print(*project['dependencies'], *project['optional-dependencies']['onnx'], sep='\\n')" > /requirements.txt
+onnx = project['optional-dependencies']['onnx']; \\
+print(*project['dependencies'], *onnx, sep='\\n')" > /requirements.txt
 
 FROM $BASE_IMAGE
 ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
@@ -78,9 +79,6 @@ _SITE_HEADER = """\
 _SERVER_PORTS = {"superlink": 8000, "gate": PORT}
 _SITE_PORT = 9094
 
-# Copies stay in memory, so no rows are left on Docker's disk. Copier and reader may be two users.
-_COPY_VOLUME = {"driver_opts": {"type": "tmpfs", "device": "tmpfs", "o": "mode=777"}}
-
 Entry = dict[str, Any]  # a service or a mount, as the compose file has it
 
 
@@ -104,13 +102,6 @@ class _ContainerPlatform(Platform):
         return "0.0.0.0"
 
 
-class _Dumper(yaml.SafeDumper):
-    """Writes a value out each time it occurs, where YAML would refer back to it by an alias."""
-
-    def ignore_aliases(self, data: object) -> bool:
-        return True
-
-
 def compose_file(manifest: Manifest, folder: Path = Path()) -> str:
     """Return the text of the docker-compose.yml that starts a manifest's services.
 
@@ -132,7 +123,7 @@ def compose_file(manifest: Manifest, folder: Path = Path()) -> str:
             elif _is_single_file(folder / mount.source):
                 name = _copier_name(service, mount)
                 entries[name] = _copier_entry(name, mount, service.gpu)
-                volumes[name] = _COPY_VOLUME
+                volumes[name] = _copy_volume()
                 entry["volumes"].append(_copy_mount(name, mount))
                 entry["depends_on"].append(name)
             else:
@@ -154,7 +145,7 @@ def compose_file(manifest: Manifest, folder: Path = Path()) -> str:
     entries = {name: _without_empty_values(entry) for name, entry in entries.items()}
     content = _without_empty_values({"services": entries, "networks": networks, "volumes": volumes})
     header = _SERVER_HEADER if manifest.server else _SITE_HEADER
-    text = yaml.dump(content, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
+    text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True, width=1000)
     return header + str(text)
 
 
@@ -285,6 +276,11 @@ def _copier_entry(volume: str, file: Mount, gpu: bool) -> Entry:
         "restart": "unless-stopped",
         "volumes": [_bind_mount(original), _copy_mount(volume, copy)],
     }
+
+
+def _copy_volume() -> Entry:
+    """Describe a volume in memory, so that no rows are left on Docker's disk."""
+    return {"driver_opts": {"type": "tmpfs", "device": "tmpfs", "o": "mode=777"}}
 
 
 def _copy_mount(volume: str, file: Mount) -> Entry:

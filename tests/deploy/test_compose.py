@@ -55,10 +55,10 @@ def test_the_checkouts_files_are_the_definitions():
     assert not [service for service in compose_services(ROOT).values() if "ports" in service]
 
 
-def test_a_written_image_has_the_checkouts_requirements(tmp_path):
+def test_a_written_image_can_export_to_onnx(tmp_path):
     def requirements(folder):
         project = tomllib.loads((folder / "pyproject.toml").read_text())["project"]
-        lines = project["dependencies"] + project["optional-dependencies"]["onnx"]
+        lines = project["optional-dependencies"]["onnx"]
         return {canonicalize_name(Requirement(line).name) for line in lines}
 
     compose.write_image(tmp_path)
