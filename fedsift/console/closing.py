@@ -8,12 +8,14 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
+from fedsift.core.errors import some
 from fedsift.reports.answers.answer import Answer
 from fedsift.reports.answers.findings import SiteFinding, site_findings
 from fedsift.reports.commands import Commands
 from fedsift.reports.summary import four_answers, headline
 from fedsift.reports.wording.noise import share_words
 from fedsift.reports.wording.phrases import counted
+from fedsift.store.handover_file import read_handover
 
 SITES_SHOWN = 5
 
@@ -43,6 +45,9 @@ def print_summary(console: Console, result: dict[str, Any], folder: Path) -> Non
     for answer in other_answers:
         _print_answer(console, answer)
 
+    if "folder" not in result["sites"][0]:
+        _print_handover(console, result, folder)
+
     console.print()
     if commands.where:  # in a container, whose paths are not the reader's
         console.print(f"The run's folder is the server's runs/{folder.name}. Run commands there.")
@@ -59,6 +64,21 @@ def _files(result: dict[str, Any], folder: Path, commands: Commands) -> dict[str
         else:
             files[name] = f"{commands.at_site().path}/{file}, in each site's folder"
     return files | {"Model": folder / "model.safetensors", "Report": folder / "report.html"}
+
+
+def _print_handover(console: Console, result: dict[str, Any], folder: Path) -> None:
+    """Say where a deployment's sites have the model, and which of them lack it."""
+    with_model = read_handover(folder)
+    lacking = [site["name"] for site in result["sites"] if site["name"] not in with_model]
+    console.print()
+    if lacking:
+        advice = "To send it, resume this run while they are connected."
+        _print_wrapped(console, f"These sites have not got the model: {some(lacking)}. {advice}")
+    if with_model:
+        sites = "Every other site" if lacking else "Every site"
+        _print_wrapped(console, f"{sites} has the model, and can use it in its own folder:")
+        command = Commands.for_folder(folder).at_site().predict()
+        console.print(f"   {command}", style="cyan", soft_wrap=True)
 
 
 def _print_answer(console: Console, answer: Answer) -> None:

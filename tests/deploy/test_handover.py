@@ -11,11 +11,13 @@ import pandas as pd
 import pytest
 import torch
 from flwr.app import Message
+from rich.console import Console
 from typer.testing import CliRunner
 
 import fedsift
 from fedsift import InputError
 from fedsift.cli import app
+from fedsift.console.closing import print_summary
 from fedsift.core.decisions import DROPPED
 from fedsift.deploy.handover import Handover, SiteModel
 from fedsift.messages import Reply, pack_request
@@ -136,6 +138,11 @@ def test_a_site_that_was_away_gets_the_model_when_the_finished_run_is_resumed(
     deployed.meddle = lambda call, node: node["site"] == "west" and call.task in missed and "away"
     result = deployed.run(SIFT)
     assert read_handover(deployed.out) == ["north", "south"]
+    console = Console(record=True)
+    print_summary(console, result, deployed.out)
+    summary = console.export_text()
+    assert "have not got the model: west." in summary
+    assert "fedsift predict runs/main new.csv" in summary
     with pytest.raises(InputError, match=r"holds no (model|finished run)"):
         fedsift.load(at(deployed, "west")).predict(sites["west"])
 

@@ -66,7 +66,10 @@ def test_a_deployment_gives_its_simulations_model_scores_and_audits(
             pd.read_csv(Path(simulated["out"], "sites", name, "audit.csv"))[list(own)]
         )
     assert not [path for path in deployed.out.rglob("*") if path.stem in ("audit", "corrected")]
-    assert len(fedsift.load(deployed.out).predict(next(iter(clinics.values())))) > 20
+    name, rows = next(iter(clinics.items()))
+    predicted = fedsift.load(deployed.out).predict(rows)
+    assert len(predicted) > 20
+    assert fedsift.load(deployed.folder / name / "runs/main").predict(rows).equals(predicted)
 
 
 @pytest.mark.slow
@@ -95,6 +98,8 @@ def test_sites_may_hold_graphs_and_matrices_with_classes_of_their_own(
     assert len(result["classes"]) == 3
     assert [site["counts"][0] > 0 for site in result["sites"]] == [True, False]
     assert result["accuracy"] > 0.7
+    at_site, at_server = map(fedsift.load, (deployed.folder / "a/runs/main", deployed.out))
+    assert at_site.predict(sites["a"]).equals(at_server.predict(sites["a"]))
 
 
 @pytest.mark.slow
@@ -153,7 +158,9 @@ def test_a_later_run_of_the_same_name_leaves_the_sites_audits_whole(flower_apps,
 
     runs = deployed.folder.glob("south/runs/main*")
     assert [Review(run).figures()["decisions"]["dropped"] for run in runs] == [1, 1]
-    assert not any("decisions" in figures for figures in [result, *result["sites"]])
+    # Without these, the report would hold up the reviewed sites as a yardstick for the others.
+    assert [site.get("decisions", {}).get("total") for site in result["sites"]] == [1, 1, None]
+    assert result["decisions"]["since_run"] == 0
 
     (earlier,) = deployed.folder.glob("north/runs/main~*/audit.csv")
     assert pd.read_csv(earlier)["decision"][0] == "c"

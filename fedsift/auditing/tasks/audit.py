@@ -94,7 +94,7 @@ class AuditTotals:
         bound: The fields of the site's `NoiseBound`.
         noisier: Whether it clearly has more wrong labels than the cleaner sites, also after
             decisions have mended some.
-        decisions: In a simulation, the number of decisions of each kind, if there are any.
+        decisions: The number of decisions of each kind, if there are any.
         right: With decisions, the estimate of how many held-out rows the model predicts correctly.
         alone: The held-out rows, by whether the shared model and a local one are right.
         adapted: Whether the site has written an adapted model.
@@ -148,13 +148,7 @@ def audit(context: AuditContext, request: AuditRequest) -> AuditTotals:
         figures["agreement"] = beliefs.agreement
         figures["temperature"] = opinion.temperature
     context.totals = figures
-
-    totals = AuditTotals(**figures)
-    if context.training.config.data.is_deployed():
-        # Only a simulation reports the decisions by kind. A deployed site sends just the counts
-        # that are part of its `Estimate`.
-        return replace(totals, decisions=None)
-    return totals
+    return AuditTotals(**figures)
 
 
 @task

@@ -18,7 +18,8 @@ _FIGURES = (
     "The server also got these facts under this site's name: its columns' names, its common "
     "categories and units, the columns in which it differs from other sites, its numbers of rows "
     "and of each label, how well the model fitted its labels in each round of training, how its "
-    "labels agree with the model, the model's scores on its test rows, and the audit's totals. "
+    "labels agree with the model, the model's scores on its test rows, the audit's totals, and "
+    "the numbers of any decisions that the run began with. "
     "A site that knows its true labels also sends how many of its labels are wrong, and how well "
     "the audit and the training have dealt with those."
 )
