@@ -35,7 +35,7 @@ class Act:
 def acts_by_site(
     sizes: Indices,
     class_count: int,
-    ids: ArrayLike,
+    keys: ArrayLike,
     answers: ArrayLike,
     was: ArrayLike | None,
     in_group: ArrayLike,
@@ -45,31 +45,33 @@ def acts_by_site(
     Args:
         sizes: The number of rows at each site.
         class_count: The number of classes.
-        ids: See `Review.decide`, also for ``answers``, ``was`` and ``in_group``.
-        answers: A value for each row, or one for all.
-        was: Likewise, or None.
-        in_group: Likewise.
+        keys: The rows, as `Rows` numbers them.
+        answers: Their new decisions: one for each row, or one for all.
+        was: Likewise, the decisions that the reviewer saw, or None.
+        in_group: Likewise, whether they were decided together.
 
     Raises:
         InputError: There is no such row or class, a row is named twice, or the lengths differ.
     """
     try:
-        row_ids = np.asarray(ids, np.int64).ravel()
-        new_answers = np.broadcast_to(np.asarray(answers, np.int64), row_ids.shape)
-        seen = None if was is None else np.broadcast_to(np.asarray(was, np.int64), row_ids.shape)
-        grouped = np.broadcast_to(np.asarray(in_group, bool), row_ids.shape)
+        row_keys = np.asarray(keys, np.int64).ravel()
+        new_answers = np.broadcast_to(np.asarray(answers, np.int64), row_keys.shape)
+        old_answers = None
+        if was is not None:
+            old_answers = np.broadcast_to(np.asarray(was, np.int64), row_keys.shape)
+        grouped = np.broadcast_to(np.asarray(in_group, bool), row_keys.shape)
     except (ValueError, OverflowError):
         raise InputError("Each row needs one decision, and both must be whole numbers.") from None
 
     ends = sizes.cumsum()
-    if ((row_ids < 0) | (row_ids >= ends[-1])).any():
+    if ((row_keys < 0) | (row_keys >= ends[-1])).any():
         raise InputError("There is no such row.")
     if ((new_answers < DROPPED) | (new_answers >= class_count)).any():
         raise InputError("There is no such class.")
-    if len(np.unique(row_ids)) < len(row_ids):
+    if len(np.unique(row_keys)) < len(row_keys):
         raise InputError("A row is named twice.")
 
-    sites = ends.searchsorted(row_ids, side="right")
-    places = row_ids - (ends - sizes)[sites]
-    whole = Act(places, new_answers, seen, grouped & (new_answers != NO_LABEL))
+    sites = ends.searchsorted(row_keys, side="right")
+    places = row_keys - (ends - sizes)[sites]
+    whole = Act(places, new_answers, old_answers, grouped & (new_answers != NO_LABEL))
     return {site: whole[sites == site] for site in np.unique(sites).tolist()}

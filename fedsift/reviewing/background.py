@@ -4,7 +4,6 @@ import sys
 import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
 
 from fedsift.store.files import paced_writes
 
@@ -23,7 +22,7 @@ class BackgroundUpdates:
     thread therefore stands still for a moment after each `give_way`.
 
     Args:
-        update: The function. If it raises, it is called again. Reporting that is its own duty.
+        update: The function. If it raises, it is called again. It must report its own errors.
     """
 
     def __init__(self, update: Callable[[], None]) -> None:
@@ -68,12 +67,11 @@ class BackgroundUpdates:
             if self._stopping.is_set():
                 return
             started = time.monotonic()
-            has_failed = True
-            with suppress(Exception), paced_writes(self._pause):
-                self._update()
-                has_failed = False
-            rest = time.monotonic() - started
-            if has_failed:
+            min_rest_seconds = 0
+            try:
+                with paced_writes(self._pause):
+                    self._update()
+            except Exception:
                 self._requested.set()
-                rest = max(rest, _RETRY_SECONDS)
-            self._stopping.wait(rest)
+                min_rest_seconds = _RETRY_SECONDS
+            self._stopping.wait(max(time.monotonic() - started, min_rest_seconds))

@@ -13,7 +13,7 @@ from fedsift.reviewing.rows import Rows
 from fedsift.reviewing.site_state import SiteState
 
 OnProgress = Callable[[float, str], object]
-"""Is told the share of the work that is done, from 0 to 1, and what comes next."""
+"""A callback that gets the share of the work that is done, from 0 to 1, and the next step."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class Learned:
         fill_after: How many have it now.
         review_before: How many had the action ``review``.
         review_after: How many have it now.
-        changed_rows: The ids of the rows that have another suggestion or action.
+        changed_rows: The keys of the rows that have another suggestion or action.
     """
 
     decisions: int
@@ -72,7 +72,7 @@ def learn_beliefs(
     Args:
         learners: The sites whose beliefs are wanted.
         teachers: The sites whose decisions count. They include the learners.
-        progress: Is told the shares from 0.1 to 0.6.
+        progress: Gets the shares from 0.1 to 0.6. The rest of a Learn is the caller's work.
 
     Returns:
         Each learner's beliefs, and the number of decisions that were learned from.

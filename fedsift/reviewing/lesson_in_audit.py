@@ -29,17 +29,18 @@ def lesson_in_audit(run: SiteState, cells: pd.DataFrame, answers: Labels) -> Les
         cells: The cells of audit.csv, by place.
         answers: The decisions in it.
     """
-    places = numbers_in(cells, "ask").round().astype(np.int64)
+    queue_places = numbers_in(cells, "ask").round().astype(np.int64)
     weights = numbers_in(cells, "weight")
     # An empty cell shows nothing, as a spreadsheet may have erased it.
-    has_runs_queue = ((places == run.lesson.places) | (places == 0)).all()
+    has_runs_queue = ((queue_places == run.lesson.places) | (queue_places == 0)).all()
     has_new_weights = ((weights > 0) & (run.lesson.weights == 0)).any()
     if has_runs_queue and not has_new_weights:
         return run.lesson
+    is_queued = queue_places > 0
     return Lesson(
-        beliefs=_beliefs_in(run, cells, (answers == NO_LABEL) & (places > 0)),
-        answers=np.where(places > 0, NO_LABEL, answers),
-        places=places,
+        beliefs=_beliefs_in(run, cells, (answers == NO_LABEL) & is_queued),
+        answers=np.where(is_queued, NO_LABEL, answers),
+        places=queue_places,
         chances=numbers_in(cells, "chance"),
         weights=weights,
     )
@@ -75,6 +76,13 @@ def _probabilities(
 
     The other classes share the rest as they do in the run's probabilities. Where that would make
     one of them the likeliest, they share it evenly.
+
+    Args:
+        by_run: m × C, the run's probabilities.
+        suggested: m, the likeliest class in audit.csv.
+        confidence: m, its probability.
+        labels: m, the given label, or ``NO_LABEL``.
+        suspicion: m, the probability that the label is wrong.
     """
     rows = np.arange(len(suggested))
     known = np.full(by_run.shape, np.nan)
@@ -84,11 +92,12 @@ def _probabilities(
     is_other = np.isnan(known)
     rest = (1 - np.nansum(known, axis=1, keepdims=True)).clip(min=0)
 
-    def shared(weights: Array) -> Array:
+    def with_rest_shared_by(weights: Array) -> Array:
         weights = weights * is_other
         shares = weights / weights.sum(1, keepdims=True).clip(min=_TINY)
         return np.where(is_other, rest * shares, known)
 
-    as_in_run = shared(by_run + _TINY)
+    as_in_run = with_rest_shared_by(by_run + _TINY)
     keeps_suggestion = as_in_run.argmax(1) == suggested
-    return np.where(keeps_suggestion[:, None], as_in_run, shared(np.ones(by_run.shape)))
+    evenly = with_rest_shared_by(np.ones(by_run.shape))
+    return np.where(keeps_suggestion[:, None], as_in_run, evenly)

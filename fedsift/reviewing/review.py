@@ -90,7 +90,7 @@ class Review:
 
         self._update_lock = threading.Lock()
         self._state_lock = threading.RLock()
-        self._rows: tuple[list[Lesson], Rows] | None = None
+        self._cached_rows: tuple[list[Lesson], Rows] | None = None  # with the lessons they show
         self._site_writers = [SiteWriter(site, self._state_lock) for site in self.sites]
         self._result_writer = ResultWriter(self._home, self.sites)
         self._background = BackgroundUpdates(self.update_files)
@@ -124,17 +124,17 @@ class Review:
         """What the audit says of each row. It is the same object until something is learned."""
         states = [site.state for site in self.sites]
         lessons = [state.lesson for state in states]
-        cached = self._rows
-        if cached is None or any(
-            old is not new for old, new in zip(cached[0], lessons, strict=True)
-        ):
-            cached = (lessons, Rows.of(states))
-            self._rows = cached
-        return cached[1]
+        if self._cached_rows is not None:
+            cached_lessons, rows = self._cached_rows
+            if all(old is new for old, new in zip(cached_lessons, lessons, strict=True)):
+                return rows
+        rows = Rows.of(states)
+        self._cached_rows = (lessons, rows)
+        return rows
 
     @property
     def answers(self) -> Labels:
-        """Each row's decision by its id, as in `Decisions.answers`."""
+        """Each row's decision by its key, as in `Decisions.answers`."""
         return np.concatenate([site.answers for site in self.sites])
 
     @property
@@ -178,7 +178,7 @@ class Review:
 
     def decide(
         self,
-        ids: ArrayLike,
+        keys: ArrayLike,
         answers: ArrayLike,
         was: ArrayLike | None = None,
         in_group: ArrayLike = False,
@@ -186,10 +186,10 @@ class Review:
         """Store decisions on rows of any sites, all or none. They are on disk when this returns.
 
         To undo them, call it again with ``answers`` and ``was`` exchanged. Each argument after
-        ``ids`` has a value for each row, or one for all.
+        ``keys`` has a value for each row, or one for all.
 
         Args:
-            ids: The rows, as `Rows` numbers them.
+            keys: The rows, as `Rows` numbers them.
             answers: Their new decisions, as in `Decisions.answers`.
             was: The decisions that the reviewer saw on them.
             in_group: Whether they were decided together, and not read one by one.
@@ -201,7 +201,7 @@ class Review:
             StoreError: The decisions could not be stored.
         """
         self.give_way()
-        by_site = acts_by_site(self._sizes, len(self.classes), ids, answers, was, in_group)
+        by_site = acts_by_site(self._sizes, len(self.classes), keys, answers, was, in_group)
         acts = {self.sites[index]: act for index, act in by_site.items()}
         with self._state_lock:
             # This comes first, as taking the journal lock would recreate a deleted folder.

@@ -6,6 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from fedsift.data.array_types import Indices
 from fedsift.data.cells import folded
 from fedsift.data.identity import is_fingerprint
 from fedsift.data.images.decoding import Picture
@@ -42,6 +43,11 @@ class RowContent:
     def has_images(self) -> bool:
         """Whether the rows have a column of images."""
         return bool(self._sheet.image)
+
+    @property
+    def source_order(self) -> Indices:
+        """The n places in the order in which the rows were read, file after file."""
+        return self._sheet.order
 
     @cached_property
     def signs(self) -> SignIndex:

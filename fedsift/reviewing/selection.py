@@ -172,8 +172,11 @@ class Selector:
         if order == "suspicion":
             return np.argsort(-rows.suspicion, kind="stable")
         if order == "source":
-            numbers = np.concatenate([site.stored.site.rows for site in self._review.sites])
-            return np.lexsort((numbers, rows.site))
+            keys = [
+                start + content.source_order
+                for start, content in zip(rows.starts, self._contents, strict=True)
+            ]
+            return np.concatenate(keys)
         return rows.queue
 
     def _group_answers(self, keys: Indices, decision: GroupDecision) -> Labels:

@@ -22,7 +22,7 @@ from fedsift.reviewing.lesson_in_audit import lesson_in_audit
 from fedsift.reviewing.site_state import SiteState
 from fedsift.reviewing.snapshot import Snapshot
 from fedsift.store.audit_file import AuditFile, Conflict
-from fedsift.store.audit_table import audit_table, decision_words, key_cells
+from fedsift.store.audit_table import audit_table, decision_column, key_cells
 from fedsift.store.corrected_file import Changes
 from fedsift.store.journal_file import JournalFile
 from fedsift.store.lesson_file import Lesson, load_lesson
@@ -174,18 +174,20 @@ class SiteReview:
 
         copies = self.snapshot.copies
         is_in_copy = np.isin(act.places, list(copies))
-        for place in act.places[has_new_answer & is_in_copy].tolist():
+        blocked_places = act.places[has_new_answer & is_in_copy]
+        if len(blocked_places):
+            place = int(blocked_places[0])
             row = self.stored.site.rows[place]
             raise Conflict(f"Row {row} is decided in {copies[place]}. Clear it there first.")
-        has_new_mark = (state.in_group[act.places] != act.in_group) & ~is_in_copy
-        return act[has_new_answer | has_new_mark]
+        has_new_group_mark = (state.in_group[act.places] != act.in_group) & ~is_in_copy
+        return act[has_new_answer | has_new_group_mark]
 
     def journal_lines(self, act: Act) -> Lines:
-        """Return what the journal must hold of an act, even if audit.csv has lost its lines."""
+        """Return an act's lines for the journal. They identify the rows without audit.csv."""
         columns = key_cells(self.stored.site, act.places)
         columns["original"] = given_names(self.state.original[act.places], self.classes)
-        columns["was"] = decision_words(self.answers[act.places], self.classes)
-        columns["decision"] = decision_words(act.answers, self.classes)
+        columns["was"] = decision_column(self.answers[act.places], self.classes)
+        columns["decision"] = decision_column(act.answers, self.classes)
         columns[GROUP_COLUMN] = np.where(act.in_group, IN_GROUP, "")
         return {name: cells.tolist() for name, cells in columns.items()}
 
@@ -202,6 +204,7 @@ class SiteReview:
 
 
 def _version(path: Path) -> object:
+    """Return a file's `file_version`, or None if there is no such file."""
     try:
         return file_version(path)
     except FileNotFoundError:

@@ -16,7 +16,7 @@ from fedsift.auditing.stages.verdicts import Verdicts, make_verdicts
 from fedsift.core.arrays import Array
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels
-from fedsift.data.array_types import Mask
+from fedsift.data.array_types import Indices, Mask
 from fedsift.data.site_data import SiteData
 from fedsift.store.audit_figures import site_totals
 from fedsift.store.corrected_file import Changes, find_changes, is_applied
@@ -77,12 +77,12 @@ class SiteState:
 
         A row whose decision was undone after a Learn is in no queue, and comes first.
         """
-        places = self.lesson.places
         waiting = np.flatnonzero(self.answers == NO_LABEL)
-        turns = np.zeros(len(places), np.int64)
-        turns[waiting[places[waiting].argsort(kind="stable")]] = np.arange(1, len(waiting) + 1)
+        in_queue_order = waiting[self.lesson.places[waiting].argsort(kind="stable")]
+        queue_places = np.zeros(len(self.answers), np.int64)
+        queue_places[in_queue_order] = np.arange(1, len(waiting) + 1)
 
-        queue = (turns, self.lesson.chances)
+        queue = (queue_places, self.lesson.chances)
         evidence = self.site.evidence
         verdicts = self._verdicts(self.lesson.beliefs, evidence, self.decisions, queue)
         run_beliefs = self.stored.grounds.beliefs
@@ -123,7 +123,7 @@ class SiteState:
 
     # The next state
 
-    def decided(self, places: Labels, answers: Labels, in_group: Mask) -> "SiteState":
+    def decided(self, places: Indices, answers: Labels, in_group: Mask) -> "SiteState":
         """Return the state with these answers on the rows at these places."""
         all_answers = self.answers.copy()
         all_answers[places] = answers

@@ -8,7 +8,7 @@ import numpy as np
 from fedsift.core.evidence import NO_LABEL
 from fedsift.data.decisions.journal import ENTRY_COLUMN
 from fedsift.reviewing.site_state import SiteState
-from fedsift.store.audit_table import Columns, audit_text, decision_words
+from fedsift.store.audit_table import Columns, audit_text, decision_column
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,7 +44,7 @@ class Snapshot:
         # A decision stays in the copy in which it was made, so that it can still be changed there.
         answers = state.answers.copy()
         answers[self.only_in_copies] = NO_LABEL
-        more_columns = {"decision": decision_words(answers, classes), **self.added_columns}
+        more_columns = {"decision": decision_column(answers, classes), **self.added_columns}
         if self.journal_entry:
             more_columns[ENTRY_COLUMN] = np.full(len(answers), self.journal_entry, object)
         return audit_text(site, classes, verdicts, more_columns)

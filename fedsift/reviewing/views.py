@@ -34,7 +34,9 @@ class RowViews:
     def summary(self, key: int) -> dict[str, Any]:
         """Return what a list shows of a row.
 
-        ``given`` lists its classes as it came: one, several candidates, or none.
+        ``name`` is its `row_name`, and ``origin`` its site and any file. ``given`` lists its
+        classes as it came: one, several candidates, or none. ``suggested``, ``suspicion`` and
+        ``action`` are as in `Rows`, and ``answer`` is its decision.
         """
         rows = self._review.rows
         site_index, place = self._locate(key)
@@ -43,7 +45,7 @@ class RowViews:
         candidates = np.flatnonzero(site.state.original[place]).tolist()
         return {
             "key": key,
-            "id": content.name(place),
+            "name": content.name(place),
             "origin": content.origin(place),
             "preview": content.preview(place),
             "has_image": content.has_images,
@@ -67,7 +69,7 @@ class RowViews:
         """Return a row's ``similar`` rows, and its ``signs`` for a ``pair`` of classes."""
         site_index, place = self._locate(key)
         inputs = self._review.sites[site_index].stored.grounds.rows.inputs
-        neighbours = key - place + similar_rows(inputs, place)
+        neighbours = self._review.rows.starts[site_index] + similar_rows(inputs, place)
         pair = self._rival_classes(key)
         return {
             "pair": pair.tolist(),

@@ -82,7 +82,7 @@ def _audit_columns(site: SiteData, classes: list[str], verdicts: Verdicts) -> Co
         "action": verdicts.action,
     }
     if site.sheet:
-        columns["decision"] = decision_words(decisions.answers, classes)
+        columns["decision"] = decision_column(decisions.answers, classes)
     for name in ("file", "image", "id"):
         if name in keys:
             columns[name] = keys[name]
@@ -126,19 +126,17 @@ def _key_columns(site: SiteData) -> Columns:
     return keys
 
 
-def decision_words(
-    answers: Labels, classes: list[str], protected: bool = True
-) -> NDArray[np.object_]:
+def decision_column(answers: Labels, classes: list[str]) -> NDArray[np.object_]:
     """Return the cell of the ``decision`` column for each answer.
 
-    If a class has the same name as a word such as ``drop``, the word is put in parentheses.
+    Classes are spelled so that no spreadsheet confuses them. If a class has the same name as a word
+    such as ``drop``, the word is put in parentheses.
 
     Args:
         answers: For each row, a class number, `DROPPED`, `UNSURE`, or `NO_LABEL` for no answer.
         classes: The names of the classes.
-        protected: Whether to spell classes so that no spreadsheet confuses them.
     """
-    spellings = _protected_classes(tuple(classes)) if protected else {}
+    spellings = _protected_classes(tuple(classes))
     names = [spellings.get(name, name) for name in classes]
     folded_classes = set(map(folded, classes))
     words = {}
@@ -150,6 +148,7 @@ def decision_words(
 
 
 def _lines(columns: Mapping[str, list[str]], classes: list[str]) -> str:
+    """Return the CSV lines of these columns, with a safe spelling for each class."""
     spellings = _protected_classes(tuple(classes))
     columns = dict(columns)
     if spellings:

@@ -153,7 +153,7 @@ def _write_pieces(file: BinaryIO, pieces: Iterable[str | bytes]) -> None:
     pause = _pause.get()
     for number, piece in enumerate(pieces):
         file.write(piece.encode() if isinstance(piece, str) else piece)
-        if pause and number:
+        if pause and number > 0:  # A file of one piece is too short to need a pause.
             pause()
 
 

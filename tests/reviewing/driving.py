@@ -54,7 +54,7 @@ def decisions_of(review):
     words = dict(enumerate(review.classes)) | {UNSURE: "(unsure)", DROPPED: "(dropped)"}
     views = RowViews(review)
     rows = [views.summary(key) for key in np.flatnonzero(review.answers != NO_LABEL).tolist()]
-    return {f"{row['id']} {row['origin']}": words[row["answer"]] for row in rows}
+    return {f"{row['name']} {row['origin']}": words[row["answer"]] for row in rows}
 
 
 class Tab:

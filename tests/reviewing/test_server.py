@@ -17,7 +17,7 @@ from fedsift.core.evidence import NO_LABEL
 from fedsift.reviewing.reasons import SignIndex, similar_rows
 from fedsift.reviewing.review import Review
 from fedsift.reviewing.server import create_app
-from tests.reviewing.made_up import CANDIDATE_SET, UNLABELLED, messages
+from tests.reviewing.made_up import CANDIDATE_SET, UNLABELLED, messages, wide_rows
 
 slow = pytest.mark.slow
 
@@ -37,7 +37,7 @@ class Client(TestClient):
         return self.read("summaries", keys=str(keys))
 
     def ids(self, **filters):
-        return [row["id"] for row in self.rows(2000, **filters)]
+        return [row["name"] for row in self.rows(2000, **filters)]
 
     def answer(self, row, answer):
         change = {"rows": [row["key"]], "answers": [answer], "was": [row["answer"]]}
@@ -46,7 +46,7 @@ class Client(TestClient):
 
 def number(row):
     """Return the number of a row that has no id of the user's."""
-    return int(row["id"].removeprefix("Row "))
+    return int(row["name"].removeprefix("Row "))
 
 
 @slow
@@ -98,6 +98,17 @@ def test_each_filter_passes_the_rows_that_the_files_say(texts):
     source = messages().query("text.str.contains('café') and text.str.contains('Monday')")
     assert sorted(page.ids(search="monday CAFÉ")) == source["ref"].tolist() != []
     assert page.ids(search=".*") == []
+
+
+@slow
+def test_the_order_of_the_source_takes_a_sites_files_one_after_the_other(audit, tmp_path):
+    table = wide_rows(["a", "b", "c"]).assign(site=["north", "south"] * 60)
+    table["ref"] = [f"r{number:03}" for number in range(120)]
+    files = tmp_path / "january.csv", tmp_path / "march.csv"
+    table[:60].to_csv(files[0], index=False)
+    table[60:].to_csv(files[1], index=False)
+    folder = audit(*files, "data.id=ref", "rounds=1", label="label", site="site")["out"]
+    assert Client(folder, "north").ids(order="source") == table["ref"][::2].tolist()
 
 
 @slow

@@ -1,4 +1,4 @@
-// Requests to the review's server, whose routes are in fedsift/reviewing/server.py.
+// Requests to the review's server, whose routes are in fedsift/reviewing/endpoints.py.
 
 const NO_ANSWER =
   "The review does not answer. If it was started again, use the new link that it printed.";

@@ -11,6 +11,9 @@ import { showNotice } from "./status.js";
 import { enqueue } from "./tasks.js";
 import { outcome, percent } from "./words.js";
 
+/** Why nothing else can be decided after a failed save. */
+export const UNSAVED_FIRST = "save or discard the unsaved decision first";
+
 let picker;
 let rowAtFirstLetter = null; // the row that was on the screen when the picker's text was begun
 
@@ -37,8 +40,8 @@ export function connectDecisions() {
   });
 
   byId("undo").addEventListener("click", undo);
-  byId("retry").addEventListener("click", () => settleFailure(() => commit(unsavedChange())));
-  byId("discard").addEventListener("click", () => settleFailure(discardUnsaved));
+  byId("retry").addEventListener("click", () => recover(() => commit(unsavedChange())));
+  byId("discard").addEventListener("click", () => recover(discardUnsaved));
 }
 
 /** Open the list of all classes, for the reviewer to type a name. */
@@ -58,7 +61,7 @@ export function decideBy(button, event) {
   else decide(Number(button.value), event);
 }
 
-/** Take back the last decision. If that one failed to save, there is only itself to give up. */
+/** Take back the last decision. If it could not be saved, it is only discarded. */
 export function undo() {
   enqueue(async () => {
     if (unsavedChange()) discardUnsaved();
@@ -84,16 +87,16 @@ function decide(answer, event) {
   const unsaved = unsavedChange();
   // Another row's decision would push the failed one out of sight.
   const isBlocked = unsaved && (unsaved.isGroup || unsaved.rows[0] !== row.key);
-  const reason = isBlocked ? "settle the unsaved decision first" : reasonToIgnore(event);
+  const reason = isBlocked ? UNSAVED_FIRST : reasonToIgnore(event);
   if (reason) return ignore(event, reason);
 
   showNotice("");
-  const words = `${row.id} ${outcome(row, answer)}`;
+  const words = `${row.name} ${outcome(row, answer)}`;
   enqueue(() => commit({ rows: [row.key], answers: [answer], was: [row.answer], words }));
 }
 
-/** Run a task if a decision is still unsaved by its turn. */
-function settleFailure(task) {
+/** Queue a task that deals with a failed save. It is skipped if an earlier task has done so. */
+function recover(task) {
   byId("stage").focus();
   enqueue(() => unsavedChange() && task());
 }

@@ -53,8 +53,8 @@ function similarParts(rows) {
   if (!rows.length) return [];
   const items = rows.map((row) => {
     const content = row.has_image ? thumbnail(row) : text("span.preview", row.preview);
-    const isDecided = row.answer >= 0;
-    const label = isDecided ? `${review.classes[row.answer]} (decided)` : givenLabel(row);
+    const isClassDecided = row.answer >= 0;
+    const label = isClassDecided ? `${review.classes[row.answer]} (decided)` : givenLabel(row);
     return element("li", {}, content, element("span.tag", { title: label }, label));
   });
   const list = element(rows[0].has_image ? "ul.gallery" : "ul.similar", {}, ...items);

@@ -26,7 +26,7 @@ export function refreshFigures() {
   isRefreshWaiting = true;
   lastRefresh = lastRefresh.then(() => {
     isRefreshWaiting = false;
-    // The footer tells of a server that is gone, as soon as a row is saved or loaded.
+    // A failure is ignored here. The footer reports it as soon as a row is saved or loaded.
     return get("figures").then(draw, () => {});
   });
 }
@@ -42,8 +42,8 @@ function draw({ rows, decided, unlearned, noise, certainty, decisions, files }) 
   byId("unlearned").title = `${counted(unlearned, "decision")} not yet learned from`;
   byId("unlearned").hidden = !unlearned;
 
-  const hasFailed = files.state === "failed";
-  const trouble = hasFailed ? `Your decisions are safe, but the files lag. ${files.cause}` : "";
+  const warning = `Your decisions are safe, but some files are out of date. ${files.cause}`;
+  const trouble = files.state === "failed" ? warning : "";
   if (byId("file-trouble").textContent !== trouble) byId("file-trouble").textContent = trouble;
   if (files.state !== "current") refreshFiguresSoon(WHILE_WRITING_MS);
 }

@@ -4,7 +4,7 @@ import { rowQuery } from "./address.js";
 import { get } from "./api.js";
 import { reasonToIgnore, screenIsReady } from "./attention.js";
 import { Combobox } from "./combobox.js";
-import { commit, ignore } from "./decisions.js";
+import { UNSAVED_FIRST, commit, ignore } from "./decisions.js";
 import { byId, table, text } from "./dom.js";
 import { review } from "./review.js";
 import { unsavedChange } from "./saving.js";
@@ -15,7 +15,7 @@ import { counted, grouped } from "./words.js";
 let classPicker;
 let chosenClass = "";
 let plan = null; // the server's `group_plan` that is on the screen
-let latestRequest = null;
+let latestRequest = null; // The answer to any earlier one is ignored.
 
 export function connectGroup() {
   classPicker = new Combobox(byId("group-class"), {
@@ -25,16 +25,16 @@ export function connectGroup() {
     picksOnTab: true,
   });
   byId("decide-group").addEventListener("click", (event) => {
-    if (unsavedChange()) ignore(event, "settle the unsaved decision first");
-    else enqueue(open);
+    if (unsavedChange()) ignore(event, UNSAVED_FIRST);
+    else enqueue(openDialog);
   });
   for (const radio of radios()) radio.addEventListener("change", preview);
-  byId("group-confirm").addEventListener("click", confirm);
+  byId("group-confirm").addEventListener("click", confirmPlan);
 }
 
 const radios = () => [...document.getElementsByName("group")];
 
-async function open() {
+async function openDialog() {
   const { matching } = await get("sequence", rowQuery());
   for (const radio of radios()) radio.checked = false;
   chosenClass = "";
@@ -66,15 +66,16 @@ async function preview() {
   const request = get("group", { ...rowQuery(), decision });
   latestRequest = request;
   try {
-    const found = await request;
-    if (request === latestRequest) showPlan(found);
+    const newPlan = await request;
+    if (request === latestRequest) showPlan(newPlan);
   } catch (error) {
+    if (request !== latestRequest) return;
     byId("group-effect").replaceChildren(text("p.warning", error.message));
   }
 }
 
-function showPlan(found) {
-  plan = found;
+function showPlan(newPlan) {
+  plan = newPlan;
   const parts = [text("p.lead", `This will decide ${planWords(plan)}.`)];
   if (plan.skipped) {
     parts.push(
@@ -103,7 +104,7 @@ function planWords({ rows, outcomes }) {
   return `${counted(rows.length, "row")}: ${parts.join(", ") || "nothing to decide"}`;
 }
 
-function confirm(event) {
+function confirmPlan(event) {
   const reason = reasonToIgnore(event);
   if (reason) return ignore(event, reason);
   const { rows, answers, was } = plan;

@@ -20,7 +20,7 @@ for (let number = 1; number <= 9; number++) {
   COMMANDS.set(String(number), (event) => decideBy(byId("classes").children[number - 1], event));
 }
 
-const STEPS = { ArrowLeft: -1, ArrowRight: 1 };
+const DIRECTIONS = { ArrowLeft: -1, ArrowRight: 1 };
 const SCROLLS = { ArrowUp: -60, ArrowDown: 60 }; // pixels
 
 export function connectKeys() {
@@ -47,8 +47,8 @@ function onKey(event) {
     if (!isInDialog && !event.defaultPrevented) byId("stage").focus();
   } else if (isInField || isInDialog) {
     if (event.key.length === 1 || event.key === "Backspace" || event.isComposing) noteTyping(event);
-  } else if (event.key in STEPS && !event.shiftKey) {
-    if (!event.repeat) step(STEPS[event.key]);
+  } else if (event.key in DIRECTIONS && !event.shiftKey) {
+    if (!event.repeat) step(DIRECTIONS[event.key]);
   } else if (event.key in SCROLLS) {
     event.preventDefault();
     byId(byId("list").hidden ? "reading" : "listed").scrollBy(0, SCROLLS[event.key]);

@@ -2,11 +2,11 @@
 
 import { byId, element, text } from "./dom.js";
 import { UNDECIDED, review } from "./review.js";
-import { VERDICTS, givenLabel, outcome, percent } from "./words.js";
+import { VERDICTS, givenLabel, outcome, percent, suggestsGivenLabel } from "./words.js";
 
 /**
  * Draw the list.
- * @param {object[]} rows The server's `row_summary` of each row.
+ * @param {object[]} rows The server's `RowViews.summary` of each row.
  * @param {(key: number) => void} open Is called with the key of a row that the reviewer picks.
  */
 export function drawList(rows, open) {
@@ -20,16 +20,16 @@ export function drawList(rows, open) {
 
 /** Return a small image of a row. */
 export function thumbnail(row) {
-  const alt = row.id;
+  const alt = row.name;
   return element("img.thumbnail", { loading: "lazy", alt, src: `rows/${row.key}/image?side=192` });
 }
 
 function rowParts(row) {
-  const name = element("span.who", {}, text("b", row.id), " ", text("span.faint", row.origin));
+  const name = element("span.who", {}, text("b", row.name), " ", text("span.faint", row.origin));
   const content = row.has_image ? thumbnail(row) : text("span.preview", row.preview);
 
   const labels = element("span.labels", {}, text("span.tag", givenLabel(row)));
-  if (row.given.length !== 1 || row.given[0] !== row.suggested) {
+  if (!suggestsGivenLabel(row)) {
     const arrow = element("span", { role: "img", ariaLabel: "suggested:" }, " → ");
     labels.append(arrow, text("span.tag.suggested", review.classes[row.suggested]));
   }
@@ -38,8 +38,9 @@ function rowParts(row) {
 }
 
 function stateParts(row) {
-  if (row.answer !== UNDECIDED)
+  if (row.answer !== UNDECIDED) {
     return [text("span.decided", `Decided: ${outcome(row, row.answer)}`)];
+  }
   const parts = [text("span", VERDICTS[row.action])];
   if (row.given.length === 1) parts.push(text("span", `${percent(row.suspicion)} chance wrong`));
   return parts;

@@ -2,7 +2,8 @@
 //
 // To follow a decision, read keys.js, attention.js, decisions.js and saving.js, in that order.
 // stage.js chooses which rows are on the screen, and row.js, evidence.js and list.js draw them.
-// group.js, learn.js and download.js are a dialog each.
+// group.js, learn.js and download.js are a dialog each. filters.js changes the settings that
+// address.js holds, and selection.js shows them. tasks.js runs all of this in order.
 
 import { get } from "./api.js";
 import { connectDecisions } from "./decisions.js";

@@ -5,7 +5,7 @@ import { breakable, element, text } from "./dom.js";
 
 const targets = new Set();
 
-/** Show a name in an element of limited height. It stays whole in the tooltip. */
+/** Give an element of limited height a name, for `fitNames` to draw. Its tooltip has all of it. */
 export function setName(target, name) {
   targets.add(target);
   target.title = name;

@@ -3,22 +3,22 @@
 import { byId, element, text } from "./dom.js";
 import { fitNames, setName } from "./names.js";
 import { UNDECIDED, review } from "./review.js";
-import { VERDICTS, givenLabel, grouped, outcome, percent } from "./words.js";
+import { VERDICTS, givenLabel, grouped, outcome, percent, suggestsGivenLabel } from "./words.js";
 
 const NUMBER_KEYS = 9;
-const MAX_SHORT_CELL_LENGTH = 40;
+const MAX_SHORT_CELL_LENGTH = 40; // A longer cell is shown as a passage of text.
 const CONTENT_PADDING = 12; // pixels
 
 /**
  * Draw a row.
- * @param {object} row The server's `row_view`, with any image as the element `picture`.
+ * @param {object} row The server's `RowViews.view`, with any image as the element `picture`.
  * @param {number} index Its position in the sequence, from 0.
  * @param {number} total The sequence's length.
  */
 export function drawRow(row, index, total) {
-  byId("row-id").textContent = row.id;
+  byId("row-id").textContent = row.name;
   byId("row-origin").textContent = row.origin;
-  byId("row-id").parentElement.title = `${row.id} ${row.origin}`;
+  byId("row-id").parentElement.title = `${row.name} ${row.origin}`;
   byId("position").textContent = `${grouped(index + 1)} of ${grouped(total)}`;
   drawContent(row);
   drawVerdict(row);
@@ -27,7 +27,7 @@ export function drawRow(row, index, total) {
   fitNames();
 
   const labels = `Given: ${givenLabel(row)}. Suggested: ${review.classes[row.suggested]}.`;
-  byId("announcement").textContent = `${row.id}. ${row.preview} ${labels}`;
+  byId("announcement").textContent = `${row.name}. ${row.preview} ${labels}`;
 }
 
 /** Return the indices of all classes, the likeliest for this row first. */
@@ -96,7 +96,7 @@ function drawLabels(row) {
 
   setName(byId("suggested"), review.classes[row.suggested]);
   byId("accept").value = row.suggested;
-  const agrees = hasOneLabel && row.given[0] === row.suggested;
+  const agrees = suggestsGivenLabel(row);
   byId("confidence").textContent = agrees
     ? "the same as given"
     : `${percent(row.chances[row.suggested])} chance right`;

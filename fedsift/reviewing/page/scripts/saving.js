@@ -1,5 +1,5 @@
-// Save decisions, and remember them for Undo. A decision that failed is held until it is settled.
-// Both survive a reload.
+// Save decisions, and remember them for Undo. One that failed is held until it is saved or
+// discarded. Both survive a reload.
 
 import { postChange } from "./api.js";
 import { byId } from "./dom.js";
@@ -20,7 +20,7 @@ import { showSaveFailure, showSaveState } from "./status.js";
 
 const CONFLICT = 409;
 
-let steps = []; // the saved changes, oldest first; null for one that the tab could not remember
+let savedChanges = []; // oldest first; null for one that the tab could not remember
 let failure = null; // {change, reason, isConflict}
 
 /** Return the change that could not be saved, if there is one. */
@@ -28,7 +28,7 @@ export const unsavedChange = () => failure?.change;
 
 /** Return the change that takes back the last saved one, if there is one. */
 export function undoingChange() {
-  const last = steps.at(-1);
+  const last = savedChanges.at(-1);
   if (!last) return undefined;
   return { ...last, answers: last.was, was: last.answers, isUndo: true };
 }
@@ -42,7 +42,8 @@ export async function save(change) {
     wasInGroup = await postChange(change);
   } catch (error) {
     failure = { change, reason: error.message, isConflict: error.status === CONFLICT };
-    if (change.isUndo && failure.isConflict) steps.pop(); // It would block all earlier steps.
+    // A change that somebody else has overruled can never be undone, and would block earlier ones.
+    if (change.isUndo && failure.isConflict) savedChanges.pop();
     showFailure();
     rememberState();
     return false;
@@ -50,10 +51,10 @@ export async function save(change) {
 
   failure = null;
   if (change.isUndo) {
-    steps.pop();
+    savedChanges.pop();
   } else {
-    steps.push({ ...change, wasInGroup });
-    remember(`step ${steps.length - 1}`, steps.at(-1));
+    savedChanges.push({ ...change, wasInGroup });
+    remember(`change ${savedChanges.length - 1}`, savedChanges.at(-1));
   }
   showSaveState(`${change.isUndo ? "Undone" : "Saved"}: ${change.words}`);
   rememberState();
@@ -71,7 +72,8 @@ export function discardUnsaved() {
 
 /** Take up what this tab remembered before a reload. */
 export function restoreSaves() {
-  steps = Array.from({ length: recall("step count") }, (_, index) => recall(`step ${index}`));
+  const length = recall("change count");
+  savedChanges = Array.from({ length }, (_, index) => recall(`change ${index}`));
   failure = recall("failure");
   if (failure) showFailure();
   enableUndo();
@@ -84,11 +86,11 @@ function showFailure() {
 }
 
 function enableUndo() {
-  byId("undo").disabled = !steps.at(-1) && !failure;
+  byId("undo").disabled = !savedChanges.at(-1) && !failure;
 }
 
 function rememberState() {
-  remember("step count", steps.length);
+  remember("change count", savedChanges.length);
   remember("failure", failure);
   enableUndo();
 }

@@ -66,7 +66,7 @@ export class Sequence {
 async function loadRow(key) {
   const row = await get(`rows/${key}`);
   if (row.has_image) {
-    row.picture = element("img", { src: `rows/${key}/image`, alt: `The image of ${row.id}` });
+    row.picture = element("img", { src: `rows/${key}/image`, alt: `The image of ${row.name}` });
     try {
       await row.picture.decode();
     } catch {

@@ -65,17 +65,17 @@ export function step(direction) {
   });
 }
 
-/** Apply the address's filters afresh, and show its place. */
+/** Apply the address's filters afresh, and show the row or the page of the list that it names. */
 export async function reloadRows() {
   const include = isList() ? "" : address.row;
-  const found = await get("sequence", { ...rowQuery(), include });
-  sequence = new Sequence(found);
-  drawSelection(found.matching);
+  const listing = await get("sequence", { ...rowQuery(), include });
+  sequence = new Sequence(listing);
+  drawSelection(listing.matching);
 
-  if (!found.keys.length) showEmpty();
+  if (!listing.keys.length) showEmpty();
   else if (isList()) await showList(Number(address.start));
   else if (include === "") await showRow(0);
-  else await showRow(Math.max(found.keys.indexOf(Number(include)), 0));
+  else await showRow(Math.max(listing.keys.indexOf(Number(include)), 0));
 }
 
 /** Show what follows from a `Change` (see saving.js) that has been saved. */
@@ -90,6 +90,7 @@ export async function showSavedChange(change) {
 
   const movesOn = row?.key === key && !change.isUndo && answer !== UNDECIDED;
   if (!movesOn) return showRowAfresh(key);
+  // Where decided rows are shown too, the next row is simply the one that follows.
   if (address.show !== "") return showRow(Math.min(index + 1, sequence.keys.length - 1));
 
   const next = sequence.nextUndecided(index);

@@ -1,4 +1,4 @@
-// All that saves or changes the screen runs in one queue, in the order in which it was asked for.
+// Whatever saves a decision or changes the screen is a task. Tasks run one at a time, in order.
 // So Z, pressed while a decision is still being saved, undoes that decision.
 
 import { RequestError } from "./api.js";

@@ -28,6 +28,9 @@ export function givenLabel(row) {
   return row.given.map((index) => review.classes[index]).join(" or ") || "no label";
 }
 
+/** Say whether a row has a single label, and the audit suggests that same class. */
+export const suggestsGivenLabel = (row) => row.given.length === 1 && row.given[0] === row.suggested;
+
 /** Say what an answer does to a row, such as "kept as cat" or "dropped". */
 export function outcome(row, answer) {
   if (answer === UNDECIDED) return "decision cleared";
