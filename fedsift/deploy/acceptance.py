@@ -95,13 +95,15 @@ def accept(
             raise InputError(f"{roster_file} has one site's key. A roster has those of all sites.")
         key_file = _require_own_key(home / "keys", name, roster)
         differences = _differences(folder, key_file, roster)
-        fingerprint_line = f"The roster's fingerprint is {roster.fingerprint}."
+        remarks = [f"The roster's fingerprint is {roster.fingerprint}."]
+        if key_file.name == SITE_KEY and key_file.with_name(NEXT_SITE_KEY).exists():
+            remarks.append("It does not have your new key yet, so the old one stays in use.")
         summary = Summary(fingerprint=roster.fingerprint)
         if not differences:
-            summary.done += [f"{name} has this roster already.", fingerprint_line]
+            summary.done += [f"{name} has this roster already.", *remarks]
             return summary
 
-        preview = [*differences, fingerprint_line]
+        preview = [*differences, *remarks]
         if not confirm:
             summary.done += preview
         elif not confirm("\n".join(preview)):
@@ -113,8 +115,6 @@ def accept(
                 "You: restart the site, so that it uses the new address. Under Docker, run "
                 "`docker compose up --build --detach`."
             )
-        if key_file.name == SITE_KEY and key_file.with_name(NEXT_SITE_KEY).exists():
-            summary.done.append("This roster does not have your new key yet, so the old one stays.")
     return summary
 
 

@@ -116,9 +116,7 @@ class Consortium:
         for name, home in folders.items():
             install_roster(changes, home, name, roster, summary)
         if folders:
-            summary.done.append(
-                f"Installed the roster for {some(folders)}, as those folders are in your hands."
-            )
+            summary.done.append(f"Installed the roster on this machine, for {some(folders)}.")
         summary.fingerprint = roster.fingerprint
 
     def update_own_files(self, changes: Transaction, manifest: Manifest, summary: Summary) -> bool:

@@ -101,7 +101,10 @@ def _announce(
     consortium.publish(changes, roster, summary)
     consortium.ask_sites_to_accept(roster, summary)
     switch = command_text("renew", consortium.folder, "--switch")
-    summary.to_do.append(f"You: once all have accepted, and between two runs, run {switch}.")
+    summary.to_do.append(
+        f"You: once each has told you that it has accepted the new certificate, run {switch}, "
+        "between two runs."
+    )
 
 
 def _switch(

@@ -202,6 +202,7 @@ def test_a_sites_own_key_comes_into_use_with_the_roster_and_never_reaches_the_se
     made = deploy.make_key(south)
     assert deploy.make_key(south).fingerprint == made.fingerprint
     new_key = (south / "keys/next.key").read_bytes()
+    assert "the old one stays" in str(accept(server, "south"))  # though nothing else differs
     deploy.add(server, "east")
     assert "the old one stays" in str(accept(server, "south"))
     assert (south / "keys/node.key").read_bytes() == old_key
@@ -384,6 +385,12 @@ def test_a_releases_deployment_gains_and_loses_a_site(tmp_path, release, has_loc
     assert Manifest.read(server).sites[-1].require.items() >= manifest.sites[0].require.items()
     assert site_services(server)[-1] == "east"
     assert [path.read_text() for path in server.glob("replaced/*/*")] == [old_compose]
+
+
+@pytest.mark.slow
+def test_up_from_python_raises_the_commands_error(server):
+    with pytest.raises(InputError, match=r"^--run: 'a/b' is no plain name"):
+        deploy.up(server, run="a/b")
 
 
 @pytest.mark.slow
