@@ -20,6 +20,7 @@ from typing_extensions import override
 from fedsift.core.errors import InputError, RunError
 from fedsift.core.process import is_command
 from fedsift.deploy import processes
+from fedsift.deploy.entrypoint import proxy_exceptions
 from fedsift.deploy.launcher import Launcher
 from fedsift.deploy.manifest import LOOPBACK, Manifest
 from fedsift.deploy.services import (
@@ -237,9 +238,8 @@ def _log_path(service: Service, folder: Path) -> Path | None:
 
 def _environment(manifest: Manifest, flower_home: str) -> dict[str, str]:
     """Return the services' variables. They reach each other directly, whatever proxy is set."""
-    user_exceptions = os.environ.get("no_proxy") or os.environ.get("NO_PROXY", "")
-    no_proxy = ",".join([*LOOPBACK, user_exceptions])
-    environment = ENVIRONMENT | {"FLWR_HOME": flower_home, "no_proxy": no_proxy}
+    environment = ENVIRONMENT | proxy_exceptions(LOOPBACK, os.environ)
+    environment["FLWR_HOME"] = flower_home
     if len(manifest.sites) > 1 and "OMP_NUM_THREADS" not in os.environ:
         # Otherwise each site's libraries would start a thread for every core.
         environment["OMP_NUM_THREADS"] = str(max(joblib.cpu_count() // len(manifest.sites), 1))
