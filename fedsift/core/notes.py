@@ -13,11 +13,16 @@ notes of whoever consumes the generator.
 
 A note may name files and quote cells. A deployed site therefore writes its notes to its own log,
 and never sends them.
+
+A note that starts with "Check" is about something odd in the user's files, which may well be right.
+Only if `as_fault` has marked it is the user told to mend them.
 """
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+
+_FAULT_MARK = " This must be mended."
 
 _collector: ContextVar[list[str] | None] = ContextVar("notes", default=None)
 
@@ -32,6 +37,16 @@ def add_notes(notes: Iterable[str]) -> None:
     collector = _collector.get()
     if collector is not None:
         collector.extend(notes)
+
+
+def as_fault(note: str) -> str:
+    """Mark a note as one on something that is surely wrong. Results store notes as plain text."""
+    return note + _FAULT_MARK
+
+
+def is_fault(note: str) -> bool:
+    """Say whether `as_fault` has marked a note."""
+    return note.endswith(_FAULT_MARK)
 
 
 @contextmanager

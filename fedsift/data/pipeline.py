@@ -30,7 +30,7 @@ from fedsift.core.arrays import Indices
 from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, from_labels, is_informative
 from fedsift.core.lazy_rows import LazyRows
-from fedsift.core.notes import add_note, add_notes
+from fedsift.core.notes import add_note, add_notes, as_fault
 from fedsift.data import splits
 from fedsift.data.array_types import Features
 from fedsift.data.built_in.catalogue import DATA_SETS, load_built_in
@@ -312,9 +312,8 @@ def _split_table(
 def _split_graph(rows: LabelledRows, graph: Adjacency, config: Config) -> Dataset:
     """Hide the labels of the test nodes. Those nodes stay in the graph, and go to the sites."""
     if not graph.nnz:
-        add_note(
-            "Check the graph: no edge joins two nodes, as loops and edges of weight 0 are dropped."
-        )
+        cause = "loops and edges of weight 0 are dropped"
+        add_note(as_fault(f"Check the graph: no edge joins two nodes, as {cause}."))
     data = config.data
     node_count = len(rows.evidence)
     stored_split = splits.stored_split(rows.splits, data)

@@ -2,6 +2,9 @@
 
 This catches a site that writes a column in another unit, or marks missing cells as 0. The rows are
 either a site's, which are ``inside`` the totals and are first taken out of them, or new rows.
+
+Sites often differ by nature, so most findings are only worth a look. Two are faults: numbers in a
+column of dates, which are lost, and a column whose cells name other units and also differ in size.
 """
 
 import math
@@ -14,10 +17,12 @@ import numpy as np
 from pydantic import Field
 
 from fedsift.core.errors import some
+from fedsift.core.notes import as_fault
 from fedsift.data.cells import as_categories
 from fedsift.data.columns.encoders import (
     AnyColumn,
     CategoryColumn,
+    DateColumn,
     NumberColumn,
     Profile,
     TableEncoder,
@@ -27,13 +32,18 @@ from fedsift.data.columns.survey import profile
 from fedsift.data.columns.vectors import with_parts
 from fedsift.data.tables import Table
 
-Oddity = Literal["empty", "zero", "numbers", "text", "larger", "smaller", "outliers", "unseen"]
+Oddity = Literal[
+    "empty", "zero", "undated", "numbers", "text", "larger", "smaller", "outliers", "unseen"
+]
 
 _FINDINGS: dict[Oddity, str] = {
     "empty": "{columns}: empty, unlike {others}.",
     "zero": "{columns}: 0 in nearly every row, unlike {others}. If 0 means missing, empty those.",
-    "numbers": "{columns}: numbers, but text or dates {others}. Write them alike.",
-    "text": "{columns}: text or dates, but numbers {others}. Write them alike.",
+    "undated": as_fault("{columns}: numbers, but dates {others}, so they are read as missing."),
+    "numbers": "{columns}: numbers, but text or dates {others}. If they mean the same, write them "
+    "alike.",
+    "text": "{columns}: text or dates, but numbers {others}. If they mean the same, write them "
+    "alike.",
     "larger": "{columns}: far larger than {others}. Check the unit and the decimal mark.",
     "smaller": "{columns}: far smaller than {others}. Check the unit and the decimal mark.",
     "outliers": "{columns}: some numbers lie far beyond those {others}. If one such as -999 "
@@ -100,6 +110,10 @@ def _column_oddities(
         scores = column.standardised(values)
         if name not in encoder.vector_parts and _has_outliers(scores, totals, inside):
             oddities.append(("outliers", True))
+    if isinstance(column, DateColumn) and ("numbers", True) in oddities:
+        values, _ = table.numbers(name_in_table)
+        if np.nanmin(values) < np.nanmax(values):  # A single number may be a code for no date.
+            oddities = [("undated", True)]
     if isinstance(column, CategoryColumn):
         if column.merged and local.filled:  # 1 at one site and "yes" at another are read alike
             oddities = []
@@ -231,8 +245,15 @@ def site_notes(sites: Mapping[str, Oddities]) -> tuple[list[str], dict[str, str]
         if len(by_unit) > 1:
             # A unit is part of a cell, which a note of the run must not quote.
             where = "; another ".join(f"at {some(names)}" for names in by_unit.values())
-            notes.append(f"Check the units of {name!r}, which are not converted: one {where}.")
+            note = f"Check the units of {name!r}, which are not converted: one {where}."
+            # Without a difference in size, the names may be two spellings of one unit.
+            sizes_differ = any(_differs_in_size(oddities, name) for oddities in sites.values())
+            notes.append(as_fault(note) if sizes_differ else note)
     return notes, common_units
+
+
+def _differs_in_size(oddities: Oddities, column: str) -> bool:
+    return (oddities.faint | oddities.clear).get(column) in ("larger", "smaller")
 
 
 def new_row_notes(table: Table, encoder: TableEncoder) -> list[str]:

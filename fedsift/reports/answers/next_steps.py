@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from fedsift.core.notes import is_fault
 from fedsift.reports.answers.answer import Answer, Step
 from fedsift.reports.answers.findings import (
     MAX_NAMES,
@@ -43,7 +44,15 @@ def next_answer(
         quality: The verdict on the model, from `model_answer`.
         commands: Those of the run's folder.
     """
-    steps = [*_file_steps(result["notes"]), _label_step(result, findings, commands)]
+    faults = [note for note in result["notes"] if is_fault(note)]
+    oddities = [
+        note for note in result["notes"] if note.startswith("Check ") and not is_fault(note)
+    ]
+    steps = [
+        *_note_steps("Mend the files first, and run again.", faults),
+        _label_step(result, findings, commands),
+        *_note_steps("Worth a look, though the files may be right.", oddities),
+    ]
     if is_before_review(result) and result["decisions"]["total"]:
         steps.append(train_again_step(commands))
     steps += _model_steps(result, quality, commands)
@@ -122,11 +131,11 @@ def does_better_alone(site: SiteResult) -> bool | None:
     return bool(gain["high"] < 0)
 
 
-def _file_steps(notes: list[str]) -> Iterator[Step]:
-    checks = [note for note in notes if note.startswith("Check ")]
-    if checks:
-        more = f" The notes have {len(checks) - 1:,} more like this." if len(checks) > 1 else ""
-        yield Step(f"First make sure that the files are right. {checks[0]}{more}")
+def _note_steps(advice: str, notes: list[str]) -> Iterator[Step]:
+    """Yield one step with the advice and the first of some notes, if there are any."""
+    if notes:
+        more = f" The notes have {len(notes) - 1:,} more like this." if len(notes) > 1 else ""
+        yield Step(f"{advice} {notes[0]}{more}")
 
 
 def _label_step(
