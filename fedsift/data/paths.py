@@ -64,6 +64,12 @@ def matching_paths(pattern: str) -> list[Path]:
     return [Path(match) for match in sorted(matches)]
 
 
+def array_files(folder: Path, suffix: str) -> list[Path]:
+    """Return a folder's .mat or .npz files in order, without hidden ones such as macOS adds."""
+    files = folder.glob(f"*{suffix}")
+    return sorted(file for file in files if not file.name.startswith(_HIDDEN_PREFIXES))
+
+
 def is_list_of_changes(path: Path) -> bool:
     """Say whether a file is a run's changes.csv, and not a user's table of the same name."""
     if path.name != CHANGES_FILE or not (path.is_file() and os.access(path, os.R_OK)):
