@@ -69,6 +69,16 @@ def write_durably(path: Path, content: str | bytes, *, shared: bool = False) -> 
         _sync_folder(path.parent)
 
 
+def write_unsynced(path: Path, content: str) -> None:
+    """Replace a private file in one step, without waiting for the disk. A power cut may empty it.
+
+    Raises:
+        StoreError: The file cannot be written. Any earlier version of it is unchanged.
+    """
+    with _draft(path, [content], shared=False, sync=False) as draft:
+        draft.replace(path)
+
+
 @contextmanager
 def drafted(path: Path, pieces: Iterable[str]) -> Iterator[Path]:
     """Write a private draft of a file, and yield its path for the block to rename it to ``path``.
