@@ -12,6 +12,7 @@ from pathlib import Path
 
 from fedsift.core.errors import some
 from fedsift.deploy.compose import compose_file, write_image
+from fedsift.deploy.guide import write_guide
 from fedsift.deploy.manifest import Manifest
 from fedsift.deploy.summary import Summary
 from fedsift.deploy.transaction import Transaction, copy_path
@@ -36,6 +37,7 @@ def write_generated_files(target: Path, manifest: Manifest, folder: Path) -> dic
     before = set(target.iterdir())
     (target / COMPOSE_FILE).write_text(compose_file(manifest, folder), "utf-8")
     write_image(target / "image")
+    write_guide(target, manifest)
 
     # Users may add files to image/, so each of its entries is tracked by itself.
     paths = [*(set(target.glob("*.*")) - before), *target.glob("image/*")]
