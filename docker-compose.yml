@@ -18,11 +18,12 @@ services:
     cap_drop:
     - ALL
     command:
-    - flower-superlink
+    - fedsift
+    - deploy
+    - superlink
     - --host=0.0.0.0
     - --port=8000
     - --insecure
-    - --disable-runtime-dependency-installation
     networks:
     - control
     restart: unless-stopped

@@ -23,6 +23,7 @@ import torch
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
 from fedsift.core.codec import pack, unpack
+from fedsift.core.errors import one_line
 from fedsift.core.task import FieldValues
 from fedsift.core.tensors import Tensors
 
@@ -30,9 +31,7 @@ ROLL_CALL = "roll_call"  # the task that asks a node which sites it hosts
 
 _FIELD_PREFIX = "fields."
 _OPTIONAL_REPLY_FIELDS = ("logged", "earlier_sites", "traceback")  # sent only if not empty
-# Limits on what is accepted from a peer.
-_MAX_TEXT_LENGTH = 600
-_MAX_METRICS_PER_SITE = 1000
+_MAX_METRICS_PER_SITE = 1000  # that are accepted from a peer
 
 
 @dataclass(frozen=True)
@@ -174,13 +173,6 @@ class Reply:
             earlier_sites=[str(site) for site in header.get("earlier_sites", ())],
             traceback=str(header.get("traceback", "")),
         )
-
-
-def one_line(text: str) -> str:
-    """Cut a peer's text to one short line of printable characters, for a note or a terminal."""
-    single_spaced = " ".join(text.split())
-    printable = "".join(filter(str.isprintable, single_spaced))
-    return printable[:_MAX_TEXT_LENGTH]
 
 
 def _clean_metrics(logged: FieldValues, answered: Container[str]) -> dict[str, dict[str, float]]:

@@ -63,3 +63,10 @@ def first_line(error: BaseException) -> str:
     """Return the first line of an error's message, or the name of its type if it has none."""
     lines = str(error).strip().splitlines()
     return lines[0] if lines else type(error).__name__
+
+
+def one_line(text: str, max_length: int = 600) -> str:
+    """Cut a peer's text to one short line of printable characters, for a note or a terminal."""
+    single_spaced = " ".join(text.split())
+    printable = "".join(filter(str.isprintable, single_spaced))
+    return printable[:max_length]

@@ -134,6 +134,20 @@ def up_command(
     sys.exit(status)
 
 
+@app.command("superlink", hidden=True)
+def superlink_command(
+    host: TextOption, port: PortOption, keys: KeysOption = None, insecure: InsecureOption = False
+) -> None:
+    """Run Flower's SuperLink at --host and --port, and a ServerApp for each run that it gets."""
+    from fedsift.deploy.executor import start_executor
+    from fedsift.deploy.manifest import LOOPBACK
+    from fedsift.runtime.internals.superlink import run_superlink
+
+    _check_security_options(keys, insecure)
+    options = start_executor(f"{LOOPBACK[0]}:{port}", keys / "ca.pem" if keys else None)
+    run_superlink(host, port, keys, options)
+
+
 @app.command("gate", hidden=True)
 def gate_command(
     host: TextOption,
@@ -162,7 +176,7 @@ def submit_command(
     """Start a run on the SuperLink at --link, and follow it in its folder under --runs."""
     from fedsift.config.sources import gather_with_empty_values
     from fedsift.deploy.submit import submit
-    from fedsift.runtime.internals.superlink import ControlClient
+    from fedsift.runtime.internals.control import ControlClient
     from fedsift.store.claim import named_run
 
     _check_security_options(keys, insecure)

@@ -1,73 +1,64 @@
 """The gate: a proxy that is all that sites can reach of the SuperLink.
 
 The SuperLink serves three APIs on one port, and two of them would let anybody run code on the
-server, or give orders to the sites. The gate forwards the third, the fleet API, and nothing else.
+server, or give orders to the sites. The gate forwards the third, the fleet API, and only for a key
+that the server admits. It also does three things that the SuperLink does not:
 
-It also makes up for three habits of Flower that cost time, or lose messages on a poor connection:
-
-- A SuperNode sleeps for seconds after a pull that finds nothing. The gate holds such a pull open.
-- The SuperLink hands out each message once. The gate repeats one that did not reach its node.
-- The SuperLink refuses a push that is repeated. The gate gives the repeat the first response.
+- It registers a site's key as the site connects, since the SuperLink forgets keys at a restart.
+- It repeats a message that did not reach its site. The SuperLink hands out each only once.
+- It says which sites are connected at this moment, for ``fedsift deploy status``.
 """
 
 import asyncio
-import hashlib
+import math
 import ssl
 import time
-from collections.abc import Mapping
+from collections.abc import Awaitable
 from contextlib import closing
+from dataclasses import dataclass
 from http import HTTPStatus
 from pathlib import Path
-from typing import NamedTuple
 
 import httpx
-import uvicorn
 from starlette.applications import Starlette
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import JSONResponse, PlainTextResponse, Response
 from starlette.routing import Route
 
-from fedsift.deploy.keys import registered_sites
-from fedsift.runtime.internals.superlink import (
-    ACTIVATE,
-    FLEET_CALLS,
-    FLEET_PATH,
-    HEARTBEAT,
-    NODE_HEADER,
-    PULL,
-    PUSHES,
-    ControlClient,
-    is_empty_pull,
-)
+from fedsift.deploy.admission import Admission
+from fedsift.deploy.gate_client import CONNECTED, LINK_IS_DOWN
+from fedsift.runtime.internals import fleet
+from fedsift.runtime.internals.control import ControlClient
+from fedsift.runtime.internals.superlink import SERVER_HOLD_SECONDS, SITE_HOLD_SECONDS
+from fedsift.runtime.web_server import serve_app
 
-HOLD_SECONDS = 20  # for which an empty pull is held open. A SuperNode's timeout is 30.
-
-_PUSH_MEMORY_SECONDS = 300
 _MAX_BODY_BYTES = 2**26  # Flower sends arrays in pieces of 5 MB.
-_RETRY_STATUS = HTTPStatus.BAD_GATEWAY  # at which a SuperNode tries again
-_HOP_HEADERS = {"host", "connection", "content-length", "transfer-encoding", "date", "server"}
+_PULL_GAP_SECONDS = 2  # between two pulls of a site that counts as connected throughout
 
 
 def serve_gate(host: str, port: int, link: str, keys: Path | None) -> None:
     """Run a `Gate` at a host and port until the process is stopped. With keys, it uses TLS."""
-    uvicorn.run(
-        Gate(link, keys).app,
-        host=host,
-        port=port,
-        ssl_certfile=keys / "server.pem" if keys else None,
-        ssl_keyfile=keys / "server.key" if keys else None,
-        log_level="warning",
-        # Longer than a SuperNode's, which would otherwise send into a closing connection.
-        timeout_keep_alive=30,
-        timeout_graceful_shutdown=1,
-    )
+    serve_app(Gate(link, keys).app, host, port, keys)
 
 
-class _Delivery(NamedTuple):
-    """A message that was sent to a node, and may not have arrived."""
+@dataclass
+class _Site:
+    """What the gate keeps for one key.
 
-    request_body: bytes
-    response: Response
+    Attributes:
+        link: Its own connections to the SuperLink. One pool for all sites would be slow.
+        pull: Its latest pull at the SuperLink, which outlasts the site's connection.
+        open_pulls: How many of the site's calls are waiting for that.
+        answered_at: When one was last answered, by `time.monotonic`, unless the site had gone.
+    """
+
+    link: httpx.AsyncClient
+    pull: asyncio.Task[Response] | None = None
+    open_pulls: int = 0
+    answered_at: float = -math.inf
+
+    def is_connected(self) -> bool:
+        return self.open_pulls > 0 or time.monotonic() - self.answered_at < _PULL_GAP_SECONDS
 
 
 class Gate:
@@ -75,128 +66,133 @@ class Gate:
 
     Args:
         link: The SuperLink's address, as HOST:PORT.
-        keys: The server's keys/ folder, or None for a SuperLink without TLS.
+        keys: The server's keys/ folder, or None to admit any key, and use no TLS.
     """
 
     def __init__(self, link: str, keys: Path | None) -> None:
         self._link = link
         self._keys = keys
-        self._site_names = registered_sites(keys) if keys else {}
-        scheme = "https" if keys else "http"
-        self._client = httpx.AsyncClient(
-            base_url=f"{scheme}://{link}{FLEET_PATH}",
-            verify=ssl.create_default_context(cafile=keys / "ca.pem" if keys else None),
-            limits=httpx.Limits(max_connections=None),
-            timeout=30,
-            trust_env=False,
-        )
-        self._registration_lock = asyncio.Lock()
-        self._held_pulls: dict[bytes, Request] = {}  # the latest for each body, which names a node
-        self._unconfirmed: dict[str, _Delivery] = {}  # by node
-        self._pushes: dict[bytes, asyncio.Task[Response]] = {}  # by the hash of the body
-        route = Route(FLEET_PATH + "{call}", self._handle, methods=["POST"])
+        self._admission = Admission(keys)
+        self._tls = ssl.create_default_context(cafile=keys / "ca.pem" if keys else None)
+        self._sites: dict[bytes, _Site] = {}  # by public key
+        route = Route(fleet.FLEET_PATH + "{call}", self._handle, methods=["POST"])
         self.app = Starlette(routes=[route])
 
     async def _handle(self, request: Request) -> Response:
         call = request.path_params["call"]
-        if call not in FLEET_CALLS:
-            return Response(status_code=404)
+        if call not in (*fleet.FLEET_CALLS, CONNECTED):
+            return Response(status_code=HTTPStatus.NOT_FOUND)
         # A request that does not state its size is refused too.
         size = int(request.headers.get("content-length", _MAX_BODY_BYTES))
         if size >= _MAX_BODY_BYTES:
-            return Response(status_code=413)
+            return Response(status_code=HTTPStatus.REQUEST_ENTITY_TOO_LARGE)
 
         try:
+            key = fleet.signer_of(request.headers)
+            if call == CONNECTED:
+                self._admission.check_observer(key)
+                return JSONResponse(self._connected_sites())
+            self._admission.name_of(key)
             await request.body()  # The request keeps it, so later reads cannot fail.
-            if call == ACTIVATE and self._site_names:
-                async with self._registration_lock:
-                    await asyncio.to_thread(self._register_sites)
-        except (ClientDisconnect, httpx.HTTPError):
-            return Response(status_code=_RETRY_STATUS)
+            if call == fleet.ACTIVATE:
+                return await self._activate(key, request)
+            if call == fleet.PULL:
+                return await self._pull(key, request)
+            return await self._forward(key, call, request)
+        except PermissionError as reason:
+            return PlainTextResponse(str(reason), HTTPStatus.FORBIDDEN)
+        except (ClientDisconnect, httpx.HTTPError, asyncio.CancelledError):  # The last is a stop.
+            return Response(status_code=LINK_IS_DOWN)
 
-        if call not in (PULL, HEARTBEAT):
-            # A node that has got a message goes on to fetch its pieces, which confirms it.
-            self._unconfirmed.pop(_node_of(request), None)
-        if call in PUSHES:
-            return await self._handle_push(call, request)
-        return await self._handle_query(call, request)
+    def _connected_sites(self) -> list[str]:
+        names = self._admission.names()
+        connected = [key for key, site in self._sites.items() if site.is_connected()]
+        return sorted({names[key] for key in connected if key in names})
 
-    async def _handle_push(self, call: str, request: Request) -> Response:
-        """Forward a push once, and give any repeat the same response.
+    async def _activate(self, key: bytes, request: Request) -> Response:
+        """Let a site connect, whether it is new to the SuperLink or has been restarted."""
+        site = self._site(key)
+        if site.open_pulls:
+            raise PermissionError("another process is connected with this site's key")
+        earlier_node = await asyncio.to_thread(self._register, key)
+        if earlier_node is not None:
+            # The SuperLink takes a killed site for alive, and the server may await its reply. Both
+            # must see that it has gone, or the run would wait until its timeout.
+            await self._forward(key, fleet.DEACTIVATE, request, fleet.deactivation(earlier_node))
+            await asyncio.sleep(1.5 * SERVER_HOLD_SECONDS)
+        if site.pull and site.pull.done():
+            site.pull = None  # The server has given its message up.
+        return await self._forward(key, fleet.ACTIVATE, request)
 
-        A node repeats a push whose response was lost. The SuperLink would refuse the repeat, and
-        the node would then drop the rest of its reply. A failure is forgotten at once.
-        """
-        digest = hashlib.sha256(await request.body()).digest()
-        if digest not in self._pushes:
-            self._pushes[digest] = asyncio.create_task(self._forward(call, request))
-        response = await self._pushes[digest]
-        forget_after = _PUSH_MEMORY_SECONDS if response.status_code == HTTPStatus.OK else 0
-        asyncio.get_running_loop().call_later(forget_after, self._pushes.pop, digest, None)
-        return response
-
-    async def _handle_query(self, call: str, request: Request) -> Response:
-        """Forward any call but a push. An empty pull gets a lost message, or waits for a new one.
-
-        The SuperLink hands out a message once, though the connection may be down at that moment.
-        So a node that pulls again, and has not confirmed its last message, gets that one again.
-        """
-        node = _node_of(request)
-        body = await request.body()
-        # This comes first even for a lost message, as the SuperLink checks the node's signature.
-        response = await self._forward(call, request)
-        if _is_empty(call, response):
-            lost = self._unconfirmed.get(node)
-            if lost is not None and lost.request_body == body:
-                response = lost.response
-            else:
-                response = await self._hold_open(call, request, response)
-        if call == PULL and response.status_code == HTTPStatus.OK and response.body:
-            self._unconfirmed[node] = _Delivery(body, response)
-        return response
-
-    async def _hold_open(self, call: str, request: Request, response: Response) -> Response:
-        """Repeat an empty pull until it finds something, time is up, or the node stops waiting."""
-        body = await request.body()
-        started = time.monotonic()
-        self._held_pulls[body] = request
-        while _is_empty(call, response):
-            waited = time.monotonic() - started
-            if waited >= HOLD_SECONDS:
-                break
-            await asyncio.sleep(0.25 if waited < 5 else 1)
-            is_superseded = self._held_pulls.get(body) is not request
-            if is_superseded or await request.is_disconnected():
-                return response
-            response = await self._forward(call, request)
-        self._held_pulls.pop(body, None)
-        return response
-
-    async def _forward(self, call: str, request: Request) -> Response:
-        """Send a request to the SuperLink, and return its response."""
-        body = await request.body()
-        headers = _end_to_end_headers(request.headers)
-        try:
-            response = await self._client.post(call, content=body, headers=headers)
-        except httpx.HTTPError:
-            return Response(status_code=_RETRY_STATUS)
-        headers = _end_to_end_headers(response.headers)
-        return Response(response.content, response.status_code, headers)
-
-    def _register_sites(self) -> None:
-        """Make sure that the SuperLink knows each site's key. It forgets them when it restarts."""
+    def _register(self, key: bytes) -> int | None:
+        """Make sure that the SuperLink knows a key. If it did already, return the node's id."""
         with closing(ControlClient(self._link, self._keys)) as control:
-            control.register(self._site_names)
+            node_id = control.node_of(key)
+            if node_id is None:
+                control.register(key, self._admission.name_of(key))
+            return node_id
+
+    async def _pull(self, key: bytes, request: Request) -> Response:
+        """Answer a pull with the site's next message, or with the last if that did not arrive."""
+        site = self._site(key)
+        if site.pull is None or _is_spent(site.pull, await request.body()):
+            site.pull = asyncio.create_task(self._forward(key, fleet.PULL, request))
+        site.open_pulls += 1
+        try:
+            response = await _unless_disconnected(asyncio.shield(site.pull), request)
+        except ClientDisconnect:
+            site.answered_at = -math.inf
+            raise
+        finally:
+            site.open_pulls -= 1
+        self._admission.name_of(key)  # It may have been revoked during the wait.
+        site.answered_at = time.monotonic()
+        return response
+
+    async def _forward(
+        self, key: bytes, call: str, request: Request, body: bytes | None = None
+    ) -> Response:
+        """Make a call of the SuperLink with a request's signature, and by default its body."""
+        headers = {name: request.headers.get(name, "") for name in fleet.CALL_HEADERS}
+        content = await request.body() if body is None else body
+        try:
+            response = await self._site(key).link.post(call, content=content, headers=headers)
+        except httpx.HTTPError:
+            return Response(status_code=LINK_IS_DOWN)
+        return Response(response.content, response.status_code)
+
+    def _site(self, key: bytes) -> _Site:
+        if key not in self._sites:
+            scheme = "https" if self._keys else "http"
+            link = httpx.AsyncClient(
+                base_url=f"{scheme}://{self._link}{fleet.FLEET_PATH}",
+                verify=self._tls,
+                limits=httpx.Limits(keepalive_expiry=60),
+                timeout=httpx.Timeout(SITE_HOLD_SECONDS + 60, connect=30),
+                trust_env=False,
+            )
+            self._sites[key] = _Site(link)
+        return self._sites[key]
 
 
-def _node_of(request: Request) -> str:
-    return request.headers.get(NODE_HEADER, "")
+def _is_spent(pull: asyncio.Task[Response], next_pull: bytes) -> bool:
+    """Say whether a pull has ended, and has no message that the site's next pull lacks."""
+    if not pull.done():
+        return False
+    response = pull.result()
+    has_failed = response.status_code != HTTPStatus.OK
+    return has_failed or fleet.is_received(bytes(response.body), next_pull)
 
 
-def _is_empty(call: str, response: Response) -> bool:
-    """Say whether a call was a pull for something that is not there yet."""
-    return response.status_code == HTTPStatus.OK and is_empty_pull(call, bytes(response.body))
-
-
-def _end_to_end_headers(headers: Mapping[str, str]) -> dict[str, str]:
-    return {name: value for name, value in headers.items() if name not in _HOP_HEADERS}
+async def _unless_disconnected(work: Awaitable[Response], request: Request) -> Response:
+    """Wait for some work, or raise `ClientDisconnect` once the request's client has gone."""
+    response = asyncio.ensure_future(work)
+    disconnect = asyncio.ensure_future(request.receive())  # all that can follow the body
+    try:
+        await asyncio.wait([response, disconnect], return_when=asyncio.FIRST_COMPLETED)
+        if not response.done():
+            raise ClientDisconnect
+        return response.result()
+    finally:
+        response.cancel()
+        disconnect.cancel()

@@ -34,7 +34,7 @@ from fedsift.models.networks.architecture import Architecture
 from fedsift.models.spec import ModelSpec
 from fedsift.models.training.trial import run_trial
 from fedsift.runtime.federation import GridFederation
-from fedsift.runtime.internals.flower import shorten_waits
+from fedsift.runtime.internals.link_grid import with_parcels
 from fedsift.runtime.transport import Transport
 from fedsift.server.agreement import ask_all
 from fedsift.server.job import Job, Watcher
@@ -57,10 +57,9 @@ def open_deployed(
     A new run needs every site. opening.json then keeps the `RunSpec` and the sites' totals, so that
     resuming needs only a quorum. Resuming a finished run brings its model to sites that lack it.
     """
-    shorten_waits()
     names = in_order(config.sites.names or ())
     local_config = with_local_device(config)
-    transport = Transport(grid, deployed=names, timeout=config.sites.timeout)
+    transport = Transport(with_parcels(grid), deployed=names, timeout=config.sites.timeout)
     frozen = FrozenEncoder.of(local_config)
     earlier_start = read_start(out)
     with collect_notes() as notes:

@@ -128,18 +128,8 @@ class _ServerMounts:
 
 def _superlink(mounts: _ServerMounts, platform: Platform, gpu: bool) -> Service:
     """Define the SuperLink. It runs the ServerApp, so it needs the files that the run reads."""
-    command = ["flower-superlink", *_listening_options("superlink", platform)]
-    if mounts.keys:
-        key_folder = platform.path(mounts.keys)
-        command += [
-            f"--ssl-ca-certfile={key_folder}/ca.pem",
-            f"--ssl-certfile={key_folder}/server.pem",
-            f"--ssl-keyfile={key_folder}/server.key",
-            "--enable-supernode-auth",
-        ]
-    else:
-        command.append("--insecure")
-    command.append("--disable-runtime-dependency-installation")
+    command = ["fedsift", "deploy", "superlink", *_listening_options("superlink", platform)]
+    command.append(_security_option(mounts, platform))
     run_files = [mounts.folder, *mounts.by_setting.values()] if mounts.folder else []
     return Service(
         "superlink",
@@ -191,8 +181,11 @@ def _listening_options(service: str, platform: Platform) -> list[str]:
 
 def _link_options(mounts: _ServerMounts, platform: Platform) -> list[str]:
     """Return the options by which one of the server's services reaches the SuperLink."""
-    security = f"--keys={platform.path(mounts.keys)}" if mounts.keys else "--insecure"
-    return [f"--link={_address('superlink', platform)}", security]
+    return [f"--link={_address('superlink', platform)}", _security_option(mounts, platform)]
+
+
+def _security_option(mounts: _ServerMounts, platform: Platform) -> str:
+    return f"--keys={platform.path(mounts.keys)}" if mounts.keys else "--insecure"
 
 
 def _address(service: str, platform: Platform) -> str:

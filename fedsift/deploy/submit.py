@@ -10,14 +10,14 @@ from fedsift.console.bar import plain_console
 from fedsift.console.closing import print_summary
 from fedsift.core.errors import InputError, RunError, raise_if_tagged, some
 from fedsift.reports.summary import round_line
-from fedsift.runtime.internals.superlink import ControlClient
+from fedsift.runtime.internals.control import ControlClient
 from fedsift.store.migrations import migrate_result
 from fedsift.store.result_file import read_metrics, read_result
 
 MAX_CRASHES = 5  # of the server in a row, without a round between them
 
 _SUPERLINK_TIMEOUT_SECONDS = 300
-_POLL_SECONDS = 0.5
+_POLL_SECONDS = 0.2
 _MAX_SITES_NAMED = 20
 
 

@@ -21,7 +21,6 @@ from fedsift.core.task import FieldValues, Q, R, Task
 from fedsift.core.tensors import Tensors
 from fedsift.messages import Call, Reply, pack_request
 from fedsift.privacy.differential import AccountedFederation
-from fedsift.privacy.masks import Secrets
 from fedsift.runtime.exchange import Exchange
 from fedsift.runtime.masked_sum import masked_sum
 from fedsift.runtime.transport import Transport
@@ -106,7 +105,6 @@ class GridFederation(AccountedFederation):
         self._round = 0
         self._logged: dict[str, dict[str, float]] = {}  # in this round, by name and site
         self._traceback = ""  # the latest from a user's own code
-        self._public_keys: Secrets = {}
 
     @classmethod
     def before_stats(
@@ -129,7 +127,7 @@ class GridFederation(AccountedFederation):
         if not self._calls_each_site:
             total = _add_arrays(exchange.ask_nodes(cohorts))
         elif self._is_masked(task):
-            total = masked_sum(exchange, self._public_keys)
+            total = masked_sum(exchange)
         else:
             total = _add_arrays(exchange.ask_each_site())
         values = self._end(exchange)

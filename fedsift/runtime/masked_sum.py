@@ -11,19 +11,18 @@ from fedsift.privacy.masks import PUBLIC_KEY, UNMASK, MaskSpec, Secrets, unmask
 from fedsift.runtime.exchange import Exchange, are_valid_secrets
 
 
-def masked_sum(exchange: Exchange, public_keys: Secrets) -> ExactSum:
+def masked_sum(exchange: Exchange) -> ExactSum:
     """Take both steps of the protocol. Only the total can be checked, and no site's part.
 
     Args:
         exchange: The exchange, which records who has answered and any fault.
-        public_keys: The sites' keys that are known so far. Missing ones are fetched and added.
 
     Returns:
         The sum of the sites' arrays. It is meaningless if the exchange does not count.
     """
     total = ExactSum()
     plain_call = exchange.call
-    keys = _keys_of_hosted_sites(exchange, public_keys)
+    keys = _keys_of_hosted_sites(exchange)
     exchange.hosts = {site: exchange.hosts[site] for site in keys}
     if len(keys) < plain_call.least:
         return total
@@ -41,7 +40,7 @@ def masked_sum(exchange: Exchange, public_keys: Secrets) -> ExactSum:
 
     if exchange.earlier_sites and set(exchange.earlier_sites) < keys.keys():
         _restart_among_earlier_sites(exchange, plain_call)
-        return masked_sum(exchange, public_keys)
+        return masked_sum(exchange)
 
     # Step 2: the sites that have answered help to take off the masks that remain.
     if len(shares) >= spec.least:
@@ -49,8 +48,12 @@ def masked_sum(exchange: Exchange, public_keys: Secrets) -> ExactSum:
     return total
 
 
-def _keys_of_hosted_sites(exchange: Exchange, public_keys: Secrets) -> Secrets:
-    """Return the public keys of the exchange's sites, without any site that has no valid one."""
+def _keys_of_hosted_sites(exchange: Exchange) -> Secrets:
+    """Return the public keys of the exchange's sites, without any site that has no valid one.
+
+    A site is asked for its key once in a run.
+    """
+    public_keys = exchange.transport.public_keys
     unknown = exchange.hosts.keys() - public_keys.keys()
     for site, answer in _ask_for_secrets(exchange, Call(PUBLIC_KEY), unknown).items():
         public_keys[site] = answer[site]

@@ -9,11 +9,11 @@ from dataclasses import replace
 from flwr.app import Message
 from flwr.serverapp import Grid
 
-from fedsift.core.errors import RunError, some
-from fedsift.messages import ROLL_CALL, Call, Reply, one_line
-from fedsift.runtime.internals.flower import is_unfinished, pulling_until
+from fedsift.core.errors import RunError, one_line, some
+from fedsift.messages import ROLL_CALL, Call, Reply
 
-_CONNECT_POLL_SECONDS = 0.25
+_CONNECT_POLL_SECONDS = 0.1
+_MIN_REPLY_POLL_SECONDS = 0.01
 _MAX_REPLY_POLL_SECONDS = 0.2
 
 log = logging.getLogger("flwr")
@@ -30,6 +30,7 @@ class Transport:
         deployed: The names of the deployed sites. It is empty in a simulation.
         timeout: The seconds to wait for nodes to connect and, in a deployment, for replies.
         listener: Is given every call with its reply, as for a transcript.
+        public_keys: By site, the key for masks that it has named, in hexadecimal.
     """
 
     def __init__(
@@ -39,8 +40,9 @@ class Transport:
         self.deployed = deployed
         self.timeout = timeout
         self.listener: Callable[[Call, Reply], None] = lambda call, reply: None
+        self.public_keys: dict[str, str] = {}
         self._grid = grid
-        self._sites_by_node: dict[int, Collection[str]] = {}  # The newest node is the last.
+        self._sites_by_node: dict[int, Collection[str]] = {}  # from the roll call
 
     def hosts(
         self, sites: Collection[str], min_sites: int, seconds: float = math.inf
@@ -110,26 +112,22 @@ class Transport:
 
         responses: list[Message] = []
         while pending_ids:
-            # A stalled upload can hold a pull up until the deadline. The time is taken before the
-            # pull, so that one more follows, and finds the responses that came during the stall.
             pull_started = time.monotonic()
-            with pulling_until(deadline):
-                responses += self._grid.pull_messages(list(pending_ids))
-            pending_ids -= {response.metadata.reply_to_message_id for response in responses}
-            if not pending_ids or pull_started > deadline:
+            arrived = list(self._grid.pull_messages(list(pending_ids)))
+            responses += arrived
+            pending_ids -= {response.metadata.reply_to_message_id for response in arrived}
+            if pull_started > deadline:
                 break
-            time.sleep(self._poll_interval(waited=pull_started - started))
+            if not arrived:
+                # A deployment's pull has waited already. Any other grid is polled, often at first.
+                waited = pull_started - started
+                interval = min(_MIN_REPLY_POLL_SECONDS + waited / 10, _MAX_REPLY_POLL_SECONDS)
+                time.sleep(max(0, pull_started + interval - time.monotonic()))
         return responses
-
-    def _poll_interval(self, waited: float) -> float:
-        """Return the seconds until the next pull. A simulation looks often at first."""
-        if self.deployed:
-            return _MAX_REPLY_POLL_SECONDS
-        return min(0.01 + waited / 10, _MAX_REPLY_POLL_SECONDS)
 
     def _to_reply(self, call: Call, response: Message | None) -> Reply:
         """Return a response's content, or a failure that says why there is none."""
-        if response is None or (self.deployed and is_unfinished(response)):
+        if response is None:
             return _failure(call, f"no reply came within {self.timeout:g} s")
         if response.has_error():
             last_line = (response.error.reason or "").strip().rpartition("\n")[2]
@@ -148,13 +146,13 @@ class Transport:
         for site in sites:
             nodes = [node for node, hosted in sites_by_node.items() if site in hosted]
             if nodes:
-                # A deployed node that has died counts as connected for a minute, beside its
+                # A deployed node that has died counts as connected for a while, beside its
                 # successor. So only the newest is used.
                 hosts[site] = nodes[-1:] if self.deployed else nodes
         return hosts
 
     def _connected_nodes(self) -> dict[int, Collection[str]]:
-        """Return the sites that each connected node hosts."""
+        """Return the sites that each connected node hosts, in the grid's order of the nodes."""
         node_names = {node.node_id: node.name for node in self._grid.get_nodes()}
         if self.deployed:
             # A node whose key was registered under a name is that site, and can speak for no other.
@@ -170,7 +168,7 @@ class Transport:
                 if self.deployed:  # A node without a name cannot claim a registered site.
                     claimed_sites -= set(node_names.values())
                 self._sites_by_node[node] = claimed_sites
-        return {node: sites for node, sites in self._sites_by_node.items() if node in node_names}
+        return {node: self._sites_by_node[node] for node in node_names}
 
 
 def _failure(call: Call, reason: str) -> Reply:

@@ -1,26 +1,22 @@
 """What runtime/internals assumes of Flower and Ray. A failure here means that one has changed.
 
-deploy/test_local.py runs the calls of superlink.py and supernode.py against real services, and
+deploy/test_connection.py makes the calls of a deployment against a real SuperLink, and
 engines/test_on_ray.py checks that Ray stays quiet.
 """
 
 import ast
 import inspect
-import subprocess
 from pathlib import Path
 
 import pytest
 import ray
 import torch
 from flwr.app import Message, RecordDict
-from flwr.proto.message_pb2 import PullObjectResponse
 from flwr.serverapp.strategy import FedAdam, FedAvgM
-from flwr.supercore.inflatable import inflatable_utils
-from flwr.supernode import fleet_http_client
 
 import fedsift
 from fedsift.core.strategy import to_record
-from fedsift.runtime.internals import flower, superlink, supernode
+from fedsift.runtime.internals import flower
 from fedsift.strategies.from_flower import aggregate_with_flower
 
 PUBLIC = {"flwr.app", "flwr.clientapp", "flwr.serverapp", "flwr.serverapp.strategy", "ray"}
@@ -49,15 +45,6 @@ def test_a_message_takes_its_sender_and_its_id_from_where_we_put_them():
     assert reply.reply_to_message_id == "mine"
 
 
-@pytest.mark.parametrize("name", ["pull_objects", "pull_and_inflate_object_from_tree"])
-def test_flowers_waits_are_still_a_default_that_can_be_shortened(name):
-    flower.shorten_waits()
-    assert (
-        inspect.signature(getattr(inflatable_utils, name)).parameters["initial_backoff"].default
-        == 0.05
-    )
-
-
 @pytest.mark.parametrize("create", [lambda: FedAvgM(server_momentum=0.5), FedAdam])
 def test_a_restored_server_optimiser_steps_like_one_that_was_kept(create):
     flower.act_as_server(flower.Run.create_empty(run_id=1))
@@ -74,24 +61,6 @@ def test_a_restored_server_optimiser_steps_like_one_that_was_kept(create):
     assert steps(True, True) == steps(False, False) != steps(True, False)
 
 
-def test_the_gate_knows_every_call_that_a_supernode_makes():
-    tree = ast.parse(inspect.getsource(fleet_http_client))
-    texts = [node.value for node in ast.walk(tree) if isinstance(node, ast.Constant)]
-    paths = {text for text in texts if isinstance(text, str) and text.startswith("/v")}
-    assert paths == {superlink.FLEET_PATH + call for call in superlink.FLEET_CALLS}
-
-
-def test_a_piece_that_is_on_its_way_is_told_from_one_that_is_there_or_lost():
-    def empty(**flags):
-        return superlink.is_empty_pull(
-            "pull-object", PullObjectResponse(**flags).SerializeToString()
-        )
-
-    assert empty(object_found=True)
-    assert not empty(object_found=True, object_available=True)
-    assert not empty()
-
-
 def test_ray_still_has_the_switches_that_keep_it_quiet():
     from ray._private import ray_constants
 
@@ -99,11 +68,3 @@ def test_ray_still_has_the_switches_that_keep_it_quiet():
     assert '"_temp_dir"' in inspect.getsource(ray.init)
     usage = Path(ray.__file__).parent / "dashboard/modules/usage_stats/usage_stats_head.py"
     assert "ray_bootstrap_config.yaml" in usage.read_text("utf-8")
-
-
-@pytest.mark.slow
-def test_a_supernode_ends_although_a_thread_is_left():
-    *python, main = supernode.SUPERNODE_COMMAND
-    stuck = "import threading; threading.Thread(target=threading.Event().wait).start()"
-    ended = subprocess.run([*python, stuck + main, "--help"], capture_output=True, timeout=120)
-    assert b"--superlink" in ended.stdout

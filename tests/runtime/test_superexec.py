@@ -10,8 +10,8 @@ import pytest
 from benchmarks.deployed import free_port
 from fedsift.deploy import processes
 from fedsift.deploy.services import ENVIRONMENT
+from fedsift.runtime.internals.control import ControlClient
 from fedsift.runtime.internals.superexec import NO_SUPEREXEC, RunQueue
-from fedsift.runtime.internals.superlink import ControlClient
 
 FAILING_APP = """
 import sys

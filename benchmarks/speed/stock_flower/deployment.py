@@ -12,7 +12,7 @@ from benchmarks.harness import ROOT
 from fedsift.deploy import processes
 from fedsift.deploy.keys import registered_sites
 from fedsift.deploy.services import ENVIRONMENT
-from fedsift.runtime.internals.superlink import ControlClient
+from fedsift.runtime.internals.control import ControlClient
 
 _TIMEOUT_SECONDS = 900
 _FASTEST_SETTINGS = {
@@ -87,7 +87,9 @@ def _register_sites(control: ControlClient, keys: Path) -> None:
     deadline = time.monotonic() + _TIMEOUT_SECONDS
     while time.monotonic() < deadline:
         with suppress(httpx.HTTPError):
-            control.register(registered_sites(keys))
+            for public_key, name in registered_sites(keys).items():
+                if control.node_of(public_key) is None:
+                    control.register(public_key, name)
             return
         time.sleep(0.2)
     raise SystemExit("Flower's SuperLink does not answer.")

@@ -1,16 +1,11 @@
-"""The undocumented parts of Flower that a run uses: messages, waits and the server's optimisers."""
+"""The undocumented parts of Flower that a run uses: messages, and the server's optimisers."""
 
-import sys
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, cast
 
-from flwr.app import ArrayRecord, ConfigRecord, Message
+from flwr.app import ArrayRecord, ConfigRecord, Error, Message
 from flwr.common.constant import ErrorCode
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import FedAvg
-from flwr.supercore.inflatable import inflatable_utils
 from flwr.supercore.run import Run as Run  # Every `Grid` must hold one.
 from flwr.supercore.task_identity import TaskIdentity
 
@@ -34,44 +29,9 @@ def set_message_id(message: Message, id: str) -> None:
     vars(message.metadata)["_message_id"] = id
 
 
-def shorten_waits() -> None:
-    """Have Flower retry sooner for the pieces of a message, for the rest of the process.
-
-    It would sleep for a second when a piece is still on its way, as most are. Its callers offer
-    no way to pass the argument, so this changes the default.
-    """
-    for pull in (inflatable_utils.pull_objects, inflatable_utils.pull_and_inflate_object_from_tree):
-        pull.__kwdefaults__ = (pull.__kwdefaults__ or {}) | {"initial_backoff": 0.05}
-
-
-@contextmanager
-def pulling_until(deadline: float) -> Iterator[None]:
-    """Have `Grid.pull_messages` give up on unfinished uploads at a deadline, by `time.monotonic`.
-
-    It takes no timeout, and would wait for minutes. In place of a reply that it gives up on, it
-    returns an error for which `is_unfinished` holds.
-    """
-    grid_module = sys.modules.get("flwr.superlink.grid.http_grid")
-    if grid_module is None:  # No SuperLink's grid is in use, and only that has uploads.
-        yield
-        return
-
-    def pull_objects(*args: Any, **kwargs: Any) -> dict[str, bytes]:
-        kwargs["max_time"] = max(deadline - time.monotonic(), 0)
-        kwargs["max_tries_per_object"] = None
-        kwargs["backoff_cap"] = 0.25
-        return inflatable_utils.pull_objects(*args, **kwargs)
-
-    vars(grid_module)["pull_objects"] = pull_objects
-    try:
-        yield
-    finally:
-        vars(grid_module)["pull_objects"] = inflatable_utils.pull_objects
-
-
-def is_unfinished(reply: Message) -> bool:
-    """Say whether a reply is the error that stands for an upload which did not end in time."""
-    return reply.has_error() and reply.error.code == ErrorCode.MESSAGE_UNAVAILABLE
+def error_reply(message: Message, reason: str) -> Message:
+    """Return the reply that Flower would send if the ClientApp had raised an exception."""
+    return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
 
 
 def optimizer_state(strategy: FedAvg) -> dict[str, Any]:
