@@ -19,6 +19,7 @@ from fedsift.config.sources import gather
 from fedsift.core.errors import InputError, RunError, tag_error
 from fedsift.data.readers.python_objects import Inputs
 from fedsift.deploy.host import serve_site
+from fedsift.deploy.recording import recorded
 from fedsift.deploy.server import open_deployed
 from fedsift.messages import Call, Reply
 from fedsift.models.device import with_local_device
@@ -71,7 +72,8 @@ def _open_job(grid: Grid, context: Context) -> Iterator[tuple[Job, Transport]]:
         inputs = Inputs()
         config = parse(with_stored_settings(out, inputs.taken_from(settings)))
         if config.data.is_deployed():
-            with open_deployed(grid, config, out, watcher, started, resume) as opened:
+            opening = open_deployed(grid, config, out, watcher, started, resume)
+            with recorded(opening, out, config.sites.names or ()) as opened:
                 yield opened
         else:
             simulation = simulate(config, inputs.frames, may_join=False)

@@ -203,21 +203,27 @@ def site_command(
     from fedsift.config.sources import gather_with_empty_values
     from fedsift.deploy.demo import write_site_data
     from fedsift.deploy.processes import exit_on_signals
-    from fedsift.deploy.site import SiteService
+    from fedsift.deploy.start_check import check_at_start
 
     _log_with_times()
+    _check_security_options(keys, insecure)
     if demo:
         write_site_data(name, Path(data))
 
+    required = gather_with_empty_values(*require or [])
+    check_at_start(Path(folder), Path(data), required)
+
     node_config = {"site": name, "data": data, "folder": folder}
-    for key, value in gather_with_empty_values(*require or []).items():
+    for key, value in required.items():
         node_config[f"require.{key}"] = value
     node_config["allow"] = ",".join(allow or ())
     # The modules that the site allows may be installed, or may lie in its code/ folder.
     sys.path.append(str(Path(folder, "code").absolute()))
 
+    # This loads PyTorch, which a site that has just been refused is spared.
+    from fedsift.deploy.site import SiteService
+
     exit_on_signals()
-    _check_security_options(keys, insecure)
     SiteService(gate, port, keys, node_config).serve()
 
 

@@ -103,7 +103,7 @@ class GateClient:
                 return ConnectionProblem(
                     f"{server} has a certificate that this folder does not trust "
                     f"({cause.verify_message.rstrip('.')}). If its operator has run "
-                    "`fedsift deploy renew`, take up the new roster.txt with `fedsift deploy accept`."
+                    "`fedsift deploy renew`, take up its roster.txt with `fedsift deploy accept`."
                 )
             if isinstance(cause, ConnectionRefusedError) and not self._proxy:
                 text = f"{server} is not running: nothing listens there."

@@ -15,7 +15,7 @@ from flwr.app import Context
 
 from fedsift.client import transcript
 from fedsift.client.dataset import DataContext
-from fedsift.client.node import Node, answer, create_client_app
+from fedsift.client.node import Node, answer
 from fedsift.config import user_code
 from fedsift.config.schema import AT_SITES, Config
 from fedsift.config.sources import gather
@@ -353,6 +353,3 @@ def host_for(node_config: str) -> Host:
 def serve_site(call: Call, context: Context) -> Reply:
     """Answer a call at the site that the node's config names."""
     return host_for(json.dumps(context.node_config)).serve(call)
-
-
-site_app = create_client_app(serve_site)

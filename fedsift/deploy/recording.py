@@ -12,10 +12,10 @@ from typing import Any
 from fedsift.auditing.tasks.audit import audit
 from fedsift.auditing.tasks.judge import JUDGE_TASKS, MODEL_JUDGE_TASKS
 from fedsift.auditing.tasks.teaching import TEACHING_TASKS
-from fedsift.core.errors import first_line
+from fedsift.core.errors import first_line, one_line
 from fedsift.deploy.progress_file import HEARTBEAT_SECONDS, RunProgress, Stage
 from fedsift.deploy.protocol import REFUSED
-from fedsift.messages import ROLL_CALL, Call, Reply, one_line
+from fedsift.messages import ROLL_CALL, Call, Reply
 from fedsift.privacy.masks import PUBLIC_KEY, UNMASK
 from fedsift.runtime.transport import Transport
 from fedsift.server.job import Job

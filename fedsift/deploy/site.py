@@ -10,14 +10,20 @@ import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from flwr.app import Context, Message, RecordDict
+from flwr.clientapp import ClientApp
 
+from fedsift.client.node import create_client_app
+from fedsift.core.errors import one_line
 from fedsift.deploy.connection import Connection
-from fedsift.deploy.host import site_app
+from fedsift.deploy.host import serve_site
 from fedsift.deploy.keys import read_site_key
 from fedsift.deploy.manifest import LOOPBACK
+from fedsift.deploy.recording import record_progress
+from fedsift.messages import Call, Reply
 from fedsift.runtime.internals.flower import error_reply
 
 log = logging.getLogger(__name__)
@@ -44,24 +50,35 @@ class SiteService:
         if self.keys:
             read_site_key(self.keys)  # Later on, an unreadable key is only logged.
         health = HealthPort(self.port)
-        Connection(self.gate, self.keys, health.set_open).serve(self._answer)
+        app = create_client_app(_serve_and_record)
+        Connection(self.gate, self.keys, health.set_open).serve(partial(self._answer, app))
 
-    def _answer(self, message: Message) -> Message:
-        started = time.monotonic()
-        metadata = message.metadata
+    def _answer(self, app: ClientApp, message: Message) -> Message:
         context = Context(
-            metadata.run_id, metadata.dst_node_id, dict(self.node_config), RecordDict(), {}
+            run_id=message.metadata.run_id,
+            node_id=message.metadata.dst_node_id,
+            node_config=dict(self.node_config),
+            state=RecordDict(),
+            run_config={},
         )
         try:
-            reply = site_app(message, context)
+            return app(message, context)
         except Exception as error:
             log.error("The message is not one of this fedsift's.", exc_info=error)
-            reply = error_reply(message, "it serves only messages of its own version of fedsift")
+            return error_reply(message, "it serves only messages of its own version of fedsift")
 
-        # The server chose these two texts, so the log takes only their first characters.
-        seconds = time.monotonic() - started
-        log.info("Round %.9s: %.9s in %.2f s", metadata.group_id, metadata.message_type, seconds)
-        return reply
+
+def _serve_and_record(call: Call, context: Context) -> Reply:
+    """Answer a call, and note it in the log and for ``fedsift deploy status``."""
+    started = time.monotonic()
+    folder = Path(str(context.node_config["folder"]))
+    record_progress(folder, call)
+    reply = serve_site(call, context)
+    record_progress(folder, call, reply)
+    # The server has chosen the task's name, so the log takes only its start.
+    task_name = one_line(call.task, max_length=40)
+    log.info("Round %d: %s in %.2f s", call.round, task_name, time.monotonic() - started)
+    return reply
 
 
 class HealthPort:
