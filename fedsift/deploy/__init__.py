@@ -16,6 +16,8 @@ Start with `services`, which defines them, and `commands`, which has their comma
   `launcher` forks. Beside the SuperLink, the `executor` forks each run's ServerApp.
 - In a container: the `entrypoint` runs first, and `file_copy` brings edited files to a service.
 - The services' own code: `submit`, `gate` and `site`.
+- Looking: `site_check` checks a site, by its `data_check`, which the `start_check` also runs.
+  `status_report` reads the `progress_file`, which `recording` keeps. Each site has a `guide`.
 - The run: `server` and `host` are its two ends, `protocol` is what they say to each other, and
   `rules` is what a site insists on.
 """
@@ -23,17 +25,30 @@ Start with `services`, which defines them, and `commands`, which has their comma
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["accept", "add", "init", "make_key", "remove", "renew", "up", "upgrade"]
+__all__ = [
+    "accept",
+    "add",
+    "check",
+    "init",
+    "make_key",
+    "remove",
+    "renew",
+    "status",
+    "up",
+    "upgrade",
+]
 
 # The commands' Python forms are loaded on first use, so that ``fedsift --help`` is quick. No module
 # may have the name of one, as importing it would hide the function.
 _MODULE_OF = {
     "accept": "acceptance",
     "add": "membership",
+    "check": "site_check",
     "init": "api",
     "make_key": "acceptance",
     "remove": "membership",
     "renew": "renewal",
+    "status": "status_report",
     "up": "api",
     "upgrade": "upgrading",
 }
@@ -43,6 +58,8 @@ if TYPE_CHECKING:
     from fedsift.deploy.api import init, up
     from fedsift.deploy.membership import add, remove
     from fedsift.deploy.renewal import renew
+    from fedsift.deploy.site_check import check
+    from fedsift.deploy.status_report import status
     from fedsift.deploy.upgrading import upgrade
 else:
 

@@ -18,13 +18,14 @@ from typing import Annotated
 import typer
 
 from fedsift.core.errors import InputError
-from fedsift.deploy import member_commands
+from fedsift.deploy import inspection_commands, member_commands
 
 app = typer.Typer(
     help="Run with each site in a process of its own, on its own machine if need be.",
     no_args_is_help=True,
     rich_markup_mode=None,
 )
+app.add_typer(inspection_commands.app)
 app.add_typer(member_commands.app)
 
 RunOption = Annotated[str, typer.Option(metavar="NAME", help="The run's folder, under each runs/.")]

@@ -15,6 +15,7 @@ from typing import Any
 from fedsift.config.graph_file import npz_table_settings
 from fedsift.config.parse import parse_general
 from fedsift.config.schema import DataSettings
+from fedsift.config.sources import gather
 from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import NO_LABEL, Evidence, single_labels
 from fedsift.core.notes import collect_notes, notes_so_far
@@ -46,7 +47,7 @@ def check_data(data: Path, settings: Mapping[str, Any]) -> CheckReport:
     """
     known = {
         key: value
-        for key, value in settings.items()
+        for key, value in gather(settings).items()
         if key.startswith("data.") and key not in _IGNORED_KEYS
     }
     first_report = None

@@ -22,38 +22,41 @@ and a list of its own labels that may be wrong. Your rows, and that list, stay h
 is the names of columns, labels and common categories, counts, scores, and sums over many rows. \
 {masks} Never send anyone your data, or the folders keys and runs.
 
-Type the commands in a terminal, in this folder. Without Docker, install once with \
-"pip install ./image" (Python 3.11 or later). With Docker, type \
-"docker compose run --rm" before each command, unless it has a Docker form below.
+Type the commands in a terminal, in this folder.
+With Docker, type "docker compose run --rm" before each, unless it has a Docker form.
+Without Docker, you need Python 3.11 or later. Install fedsift once:
+    pip install ./image
 
 1. YOUR FILES. {data} Then check them. This sends none of your data.
     fedsift deploy check .
 
 2. START, and leave the computer on. The server's operator starts the runs.
-    fedsift deploy up .                    (Ctrl-C stops it)
-    docker compose up --build --detach     (with Docker)
-    docker compose down                    (stops it, with Docker)
+    fedsift deploy up .                    # Ctrl-C stops it
+    docker compose up --build --detach     # with Docker
+    docker compose down                    # stops it, with Docker
 See who is connected, and how far the run is (in a second terminal):
     fedsift deploy status .
 
 3. THE RESULTS are in runs/main, or under the run's name that status shows. Open audit.html there \
 first. To decide on the doubtful labels in your browser:
     fedsift review runs/main
-    docker compose run --rm --service-ports review runs/main     (with Docker)
+    docker compose run --rm --service-ports review runs/main     # with Docker
 To use the model on new rows, put them in this folder, but not with your training data:
     fedsift predict runs/main new.csv --out predictions.csv
 
-4. KEYS. To have a key that only you know, make one, and send the operator the .pub file.
+4. KEYS. To have a key that only you know, make one. Send the operator the new file that \
+ends in .pub. You will get roster.txt back.
     fedsift deploy key .
-When the operator sends you roster.txt, the list of all sites, save it here and take it up. First \
+Whenever you get roster.txt, the list of all sites, save it here and take it up. First \
 compare the fingerprint that this shows with the other sites', by telephone.
     fedsift deploy accept . roster.txt
 
 5. IF SOMETHING FAILS, run check and status, and do what they say. If the server cannot be \
 reached, ask its operator whether it runs, and your IT staff to allow outgoing connections to \
 {address}. For anything else, tell the operator your site's name, the time and the message. The \
-log is in the terminal, or under "docker compose logs". It and the check may quote your data, so \
-read them before you pass them on.
+check and the log may quote your data, so read them before you pass them on. The log is in the \
+site's terminal. With Docker:
+    docker compose logs
 """
 
 

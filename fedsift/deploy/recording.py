@@ -93,7 +93,8 @@ def recorded(
     recorder = _ServerRecorder(out.parent, first)
     try:
         with recorder.heartbeat(), opening as (job, transport):
-            recorder.update(round=job.rounds_done, rounds=job.config.rounds)
+            rounds = job.config.rounds
+            recorder.update(stage="training", round=min(job.rounds_done + 1, rounds), rounds=rounds)
             transport.listener = recorder.follow
             yield job, transport
     except Exception as error:
@@ -122,9 +123,9 @@ class _ServerRecorder:
 
     def follow(self, call: Call, reply: Reply) -> None:
         """Take the stage and the round from a call that a site has answered."""
-        if call.task in _TASKS_OF_ANY_STAGE:
-            return
         stage = _stage_of(call)
+        if call.task in _TASKS_OF_ANY_STAGE or stage == "opening":  # The run is open by now.
+            return
         round_number = max(call.round, self._progress.round)  # The closing calls have none.
         if (stage, round_number) != (self._progress.stage, self._progress.round):
             self.update(stage=stage, round=round_number)
