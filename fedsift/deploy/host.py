@@ -24,6 +24,7 @@ from fedsift.core.notes import collect_notes
 from fedsift.core.task import InvalidResult, Task
 from fedsift.data.digests import data_digests
 from fedsift.data.layout import spelled_like
+from fedsift.data.paths import array_files
 from fedsift.data.tables import Table
 from fedsift.deploy.decisions import decisions_path, find_decisions
 from fedsift.deploy.handover import finish
@@ -316,9 +317,9 @@ def _with_site_paths(config: Config, data_path: str, folder: Path, run_id: str) 
 
     # Arrays may be given as the folder that holds their file.
     if not requested.is_table() and os.path.isdir(data_path):  # noqa: PTH112
-        array_files = sorted(Path(data_path).glob(f"*{requested.suffix()}"))
-        if array_files:
-            data_path = str(array_files[0])
+        files = array_files(Path(data_path), requested.suffix())
+        if files:
+            data_path = str(files[0])
     paths = {"path": data_path}
     if requested.edges:
         paths["edges"] = str(folder / requested.edges.removeprefix(AT_SITES))

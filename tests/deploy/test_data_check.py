@@ -129,3 +129,17 @@ def test_the_start_reads_only_small_data_before_the_first_run(data, caplog, monk
     (data.parent / "runs/main").mkdir(parents=True)
     (data.parent / "runs/main/start.json").touch()
     assert logged() == ""
+
+
+@pytest.mark.slow
+def test_a_run_reads_the_same_file_of_arrays_as_the_check(flower_apps, tmp_path):
+    sites = {name: tmp_path / name for name in ("north", "south")}
+    for seed, folder in enumerate(sites.values()):
+        folder.mkdir()
+        (folder / "._rows.mat").write_bytes(b"what macOS adds")
+        features = np.random.default_rng(seed).normal(size=(40, 2))
+        scipy.io.savemat(
+            folder / "rows.mat", {"data": features, "target": np.eye(2)[[0, 1] * 20].T}
+        )
+    settings = "data.path=sites:*.mat", "rounds=1", "strategy.name=fedavg", "audit.judge=model"
+    assert [site["rows"] for site in flower_apps(sites).run(*settings)["sites"]] == [32, 32]
