@@ -207,7 +207,9 @@ def combine_sections(sections: tuple[type[Any], ...]) -> type[Any]:
             bases.append(section)
     if len(bases) == 1:
         return bases[0]
-    combined: type[Any] = create_model("Settings", __base__=tuple(bases))
+    # The keys keep their docstrings. To look for new ones, pydantic would search every module.
+    options = {"use_attribute_docstrings": False}
+    combined: type[Any] = create_model("Settings", __base__=tuple(bases), __cls_kwargs__=options)
     return combined
 
 

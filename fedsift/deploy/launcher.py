@@ -26,7 +26,7 @@ SHARED_MODULES = {
     "submit": ["fedsift.deploy.submit"],
     "site": [
         "fedsift.deploy.site",
-        "fedsift.deploy.host",
+        "fedsift.deploy.data_check",
         # A site would import these later, in nearly every audit.
         "fedsift.strategies.sift.strategy",
         "httpcore",
@@ -55,6 +55,8 @@ class Launcher:
         match command:
             case ["fedsift", "deploy", service, *_] if self._forks:
                 preload(SHARED_MODULES[service])
+                if service == "site":
+                    _load_text_models()
                 return processes.fork(partial(_run_fedsift, command), log)
             case _:
                 return processes.start(command, self._environment, log)
@@ -69,6 +71,13 @@ def preload(modules: Iterable[str]) -> None:
     finally:
         gc.freeze()  # A child's collections would write to the shared pages, and so copy them.
         gc.enable()
+
+
+def _load_text_models() -> None:
+    """Have chardet load its 22 MB of models, which each site would load to read a text file."""
+    import chardet  # after `preload`, which imports it more quickly
+
+    chardet.detect(b"any,text")
 
 
 def _can_fork() -> bool:
