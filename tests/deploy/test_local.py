@@ -1,9 +1,8 @@
-"""A real SuperLink and real SuperNodes, with TLS and keys."""
+"""Real services under `fedsift deploy up`, with TLS and keys."""
 
 import shutil
 import signal
 import ssl
-import subprocess
 import sys
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from benchmarks.deployed import free_port, up
 from fedsift import RunError
 from fedsift.deploy import local, processes
 from fedsift.deploy.creation import create
+from fedsift.deploy.gate_client import ConnectionProblem, connected_sites
 from fedsift.deploy.keys import write_site_keys
 from fedsift.deploy.launcher import Launcher
 from fedsift.deploy.services import Service
@@ -48,10 +48,10 @@ def test_ctrl_c_ends_every_service_and_prints_the_command_that_goes_on(clinics, 
 
 @pytest.mark.slow
 def test_a_run_outlives_a_node_and_its_superlink_and_admits_no_stranger(clinics, tmp_path):
-    folder, port = tmp_path / "deployment", free_port()
-    settings = ["rounds=7", "strategy.corrector=false", "audit.judge=model", "model.hidden=16"]
+    folder, address = tmp_path / "deployment", f"localhost:{free_port()}"
+    settings = ["rounds=20", "strategy.corrector=false", "audit.judge=model", "model.hidden=16"]
     files = [str(clinics[name]) for name in ("north", "south")]
-    create([*files, *settings], "label", ["west"], f"localhost:{port}", folder)
+    create([*files, *settings], "label", ["west"], address, folder)
     # The remote site takes its folder away, and starts it by itself.
     west = Path(shutil.move(folder / "sites/west", tmp_path / "elsewhere"))
     shutil.copy(clinics["west"], west / "data")
@@ -62,36 +62,32 @@ def test_a_run_outlives_a_node_and_its_superlink_and_admits_no_stranger(clinics,
 
     with up(folder) as server, up(west) as remote:
         server.until(server.rounds)
-        south = server.service("site-1")
-        south.suspend()  # so that it dies with a message in hand
-        server.until(lambda: remote.said.count("train") > len(server.rounds()))
+        north, south = server.service("site-0"), server.service("site-1")
+        assert north.cmdline() == server.process.cmdline()  # It is a fork.
         south.kill()
-        server.until(lambda: [line["sites"] for line in server.rounds()][-2:] == [2, 3])
+        server.until(lambda: any("failed" in line for line in server.rounds()))
+        north.suspend()  # Rounds are quick, so north holds the run up while something happens.
+        log = folder / "sites/south/site.log"
+        server.until(lambda: log.read_text().count("Connected to") == 2)
+        rounds_before = len(server.rounds())
+        north.resume()
+        server.until(lambda: 3 in [line["sites"] for line in server.rounds()[rounds_before + 2 :]])
 
+        north.suspend()
         started = server.process.children(recursive=True)
         server.service("superlink").kill()
-        server.until(lambda: "Resuming" in server.said and server.said.count("Connected") > 3)
-        stranger = subprocess.Popen(
-            [
-                *(Path(sys.executable).with_name("flower-supernode"), "--isolation=process"),
-                *(f"--superlink=localhost:{port}", f"--port={free_port()}"),
-                f"--root-certificates={authority}",
-                f"--auth-supernode-private-key={tmp_path / 'stranger/node.key'}",
-            ],
-            stderr=subprocess.PIPE,
-            text=True,
-        )
+        server.until(lambda: "Resuming" in server.said)
         with httpx.Client(verify=ssl.create_default_context(cafile=authority)) as client:
             paths = ["v1/control/list-runs", "v1/runtime/acquire-task", "v1/fleet/%2e%2e", "docs"]
-            assert {client.post(f"https://localhost:{port}/{p}").status_code for p in paths} == {
-                404
-            }
-        assert "Failed to initialize the connection" in stranger.communicate(timeout=60)[1]
+            assert {client.post(f"https://{address}/{path}").status_code for path in paths} == {404}
+        with pytest.raises(ConnectionProblem, match="refuses"):
+            connected_sites(address, tmp_path / "stranger")
         started += server.process.children(recursive=True) + remote.process.children(recursive=True)
+        north.resume()
         result = server.result()
 
-    assert [line["round"] for line in server.rounds()] == [1, 2, 3, 4, 5, 6, 7]
-    assert "south was left out of 'train'" in " ".join(result["notes"])
+    assert [line["round"] for line in server.rounds()] == list(range(1, 21))
+    assert "south was left out of" in " ".join(result["notes"])
     assert result["accuracy"] > 0.8
     homes = {folder / "sites/north", folder / "sites/south", west}
     assert set(tmp_path.rglob("audit.csv")) == {home / "runs/main/audit.csv" for home in homes}
