@@ -48,7 +48,8 @@ class Call:
         cohorts: The groups of sites that are served together.
         least: The minimum number of sites whose answers a sum needs.
         masks: For a masked sum, its `MaskSpec` as JSON.
-        run: All that a node needs to set itself up, as JSON.
+        run: All that a node needs to set itself up, as JSON. To a deployed site that has answered
+            a call with the same text, it is sent empty.
         fields: The request without its tensors, from `pack_request`.
         arrays: The request's tensors, from `pack_request`.
     """

@@ -29,7 +29,8 @@ from fedsift.data.tables import Table
 from fedsift.deploy.decisions import decisions_path, find_decisions
 from fedsift.deploy.handover import finish
 from fedsift.deploy.keys import masking_keys
-from fedsift.deploy.protocol import REFUSED, RunSpec, ScoringContext, join
+from fedsift.deploy.protocol import REFUSED, RunSpec, ScoringContext, join, with_description
+from fedsift.deploy.recording import record_progress
 from fedsift.deploy.rules import Rules
 from fedsift.deploy.scoring import score, score_curves
 from fedsift.messages import ROLL_CALL, Call, Reply
@@ -87,13 +88,16 @@ class Host:
         if call.task == ROLL_CALL:
             return Reply(values={self.name: {}})
         try:
+            call = with_description(call, self.folder)
+            record_progress(self.folder, call)
             spec = RunSpec.model_validate_json(call.run)
             with user_code.allow_only(self._allowed_code):
                 reply = self._answer(call, spec)
             if self.rules.wants_transcript(spec.given):  # no reply leaves that is not on record
                 transcript.record(self.run_folder(spec, joined=self.has_joined(spec)), call, reply)
         except Exception as error:
-            return Reply(failures={self.name: _explain(error)})
+            reply = Reply(failures={self.name: _explain(error)})
+        record_progress(self.folder, call, reply)
         return reply
 
     def run_folder(self, spec: RunSpec, joined: bool = True) -> Path:

@@ -1,14 +1,17 @@
 """How a deployment's server describes a run to its sites, and how a site joins it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from fedsift.core.task import task
 from fedsift.evaluation.scoring import Scorer
+from fedsift.messages import Call
 from fedsift.models.spec import ModelSpec
 from fedsift.sim.dataset import NoisyDataset
+from fedsift.store.files import write_atomically
 from fedsift.store.site_folder import SiteFolder
 from fedsift.store.site_run import SiteRun
 
@@ -18,7 +21,7 @@ Temperature = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
 
 class RunSpec(BaseModel):
-    """The description of a run. Every call carries it, so that a site may restart.
+    """The description of a run, which is a call's `Call.run` as JSON.
 
     The aliases of its fields are its keys in opening.json.
 
@@ -37,6 +40,18 @@ class RunSpec(BaseModel):
     given: dict[str, Any]
     settings: dict[str, Any] = {}
     model: ModelSpec | None = Field(None, alias="card")
+
+
+def with_description(call: Call, site_folder: Path) -> Call:
+    """Return a call with its `RunSpec`, which the server sends only when it has changed.
+
+    The site keeps the latest on its disk, so that it may restart in the midst of a run.
+    """
+    path = site_folder / "runs" / ".description"
+    if call.run:
+        write_atomically(path, call.run)
+        return call
+    return replace(call, run=path.read_text("utf-8"))
 
 
 @dataclass(frozen=True)

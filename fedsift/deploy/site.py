@@ -22,7 +22,6 @@ from fedsift.deploy.connection import Connection
 from fedsift.deploy.host import serve_site
 from fedsift.deploy.keys import read_site_key
 from fedsift.deploy.manifest import LOOPBACK
-from fedsift.deploy.recording import record_progress
 from fedsift.messages import Call, Reply
 from fedsift.runtime.internals.flower import error_reply
 
@@ -50,7 +49,7 @@ class SiteService:
         if self.keys:
             read_site_key(self.keys)  # Later on, an unreadable key is only logged.
         health = HealthPort(self.port)
-        app = create_client_app(_serve_and_record)
+        app = create_client_app(_serve_and_log)
         Connection(self.gate, self.keys, health.set_open).serve(partial(self._answer, app))
 
     def _answer(self, app: ClientApp, message: Message) -> Message:
@@ -68,13 +67,10 @@ class SiteService:
             return error_reply(message, "it serves only messages of its own version of fedsift")
 
 
-def _serve_and_record(call: Call, context: Context) -> Reply:
-    """Answer a call, and note it in the log and for ``fedsift deploy status``."""
+def _serve_and_log(call: Call, context: Context) -> Reply:
+    """Answer a call, and log how long that took."""
     started = time.monotonic()
-    folder = Path(str(context.node_config["folder"]))
-    record_progress(folder, call)
     reply = serve_site(call, context)
-    record_progress(folder, call, reply)
     # The server has chosen the task's name, so the log takes only its start.
     task_name = one_line(call.task, max_length=40)
     log.info("Round %d: %s in %.2f s", call.round, task_name, time.monotonic() - started)

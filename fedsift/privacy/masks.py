@@ -10,6 +10,10 @@
 A sum that needs all of its sites has no self masks and no second step. Every seed and pad is
 derived from the whole `MaskSpec`, so none says anything about those of another sum.
 
+The second step cannot travel with the server's next request, which is computed from the total. Nor
+can it be skipped when all sites happen to answer: a site must choose its masks before that is
+known, and without a self mask a late answer would show beside the total of the others.
+
 Two totals of one question over different sites would differ by single sites' parts. So a deployed
 site answers a question for one set of sites only, even after a restart.
 

@@ -42,6 +42,7 @@ class Transport:
         self.listener: Callable[[Call, Reply], None] = lambda call, reply: None
         self.public_keys: dict[str, str] = {}
         self._grid = grid
+        self._known_runs: dict[int, str] = {}  # by deployed node, the `run` that it has stored
         self._sites_by_node: dict[int, Collection[str]] = {}  # from the roll call
 
     def hosts(
@@ -87,16 +88,20 @@ class Transport:
             response.metadata.reply_to_message_id: response
             for response in self._exchange(messages, meanwhile)
         }
-        for message, (_, call) in zip(messages, calls, strict=True):
+        for message, (node, call) in zip(messages, calls, strict=True):
             # Each response is dropped as it is read, to free its arrays.
             reply = self._to_reply(call, responses.pop(message.metadata.message_id, None))
+            if self.deployed and call.task != ROLL_CALL:
+                self._known_runs[node] = self.run if reply.values else ""
             self.listener(replace(call, run=self.run), reply)
             yield reply
 
     def _to_message(self, node: int, call: Call) -> Message:
         # It expires, so that a node that returns does not get a call that nobody awaits.
         ttl = self.timeout + 5 if self.deployed else None
-        content = replace(call, run=self.run).to_record()
+        # The description is often larger than all else in a call.
+        is_described = self._known_runs.get(node) == self.run
+        content = replace(call, run="" if is_described else self.run).to_record()
         message_type = "train" if call.task == "train" else "query"
         return Message(content, node, message_type, ttl=ttl, group_id=str(call.round))
 

@@ -1,6 +1,5 @@
 """What `fedsift deploy init` writes."""
 
-
 import pytest
 import yaml
 

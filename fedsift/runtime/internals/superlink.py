@@ -22,7 +22,7 @@ from typing import Any
 from flwr.app import Message
 from flwr.proto import fleet_pb2, message_pb2
 from flwr.superlink.main import create_app
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.types import Message as Event
@@ -45,10 +45,19 @@ Awaited = int | str
 
 
 def run_superlink(host: str, port: int, keys: Path | None, more_options: Sequence[str]) -> None:
-    """Run the SuperLink until the process is stopped.
+    """Run the SuperLink of `create_superlink` until the process is stopped."""
+    app = create_superlink(host, port, keys, more_options)
+    threading.Thread(target=_forget_regularly, args=[app.state], daemon=True).start()
+    serve_app(app, host, port, keys)
+
+
+def create_superlink(
+    host: str, port: int, keys: Path | None, more_options: Sequence[str]
+) -> "HeldPulls":
+    """Return the SuperLink's web app.
 
     Args:
-        host: The address on which it listens.
+        host: The address on which it will listen.
         port: Its port.
         keys: The server's keys/ folder, or None to do without TLS.
         more_options: Further options of ``flower-superlink``.
@@ -66,9 +75,7 @@ def run_superlink(host: str, port: int, keys: Path | None, more_options: Sequenc
     sys.argv = ["flower-superlink", *options, *more_options]  # Flower's parser takes no arguments.
     config = _flower_cli._parse_superlink_lifespan_config()
     app = create_app(config, _flower_cli.SuperLinkLifespan)
-    state = app.state.linkstate_factory.state()
-    threading.Thread(target=_forget_regularly, args=[state], daemon=True).start()
-    serve_app(HeldPulls(app, state), host, port, keys)
+    return HeldPulls(app, app.state.linkstate_factory.state())
 
 
 @dataclass(frozen=True)
@@ -120,6 +127,7 @@ class HeldPulls:
     """
 
     def __init__(self, app: ASGIApp, state: Any) -> None:
+        self.state = state
         self._app = app
         self._loop: asyncio.AbstractEventLoop | None = None
         self._waiting: dict[Awaited, set[asyncio.Event]] = defaultdict(set)
@@ -132,22 +140,22 @@ class HeldPulls:
         if pull is None:
             await self._app(scope, receive, send)
             return
-        body = await Request(scope, receive).body()
         try:
-            response = await self._hold(pull, scope, body)
-        except asyncio.CancelledError:  # The SuperLink is stopping.
+            response = await self._hold(pull, Request(scope, receive))
+        except (asyncio.CancelledError, ClientDisconnect):  # The first is the SuperLink's stop.
             await Response(status_code=HTTPStatus.BAD_GATEWAY)(scope, receive, send)
             return
         for event in response:
             await send(event)
 
-    async def _hold(self, pull: _Pull, scope: Scope, body: bytes) -> list[Event]:
+    async def _hold(self, pull: _Pull, request: Request) -> list[Event]:
         """Repeat a pull at each store for it, until it finds something or its time is up."""
+        body = await request.body()
         deadline = asyncio.get_running_loop().time() + pull.hold_seconds
         while True:
             # Listening starts before the pull, so that nothing is stored unnoticed between them.
             with self._listening(pull.awaited(body)) as stored:
-                response = await self._ask_flower(scope, body)
+                response = await self._ask_flower(request.scope, body)
                 start, *parts = response
                 content = b"".join(part.get("body", b"") for part in parts)
                 if start["status"] != HTTPStatus.OK or not pull.is_empty(content):
@@ -157,6 +165,8 @@ class HeldPulls:
                         await stored.wait()
                 except TimeoutError:
                     return response
+            if await request.is_disconnected():  # The message would be handed to nobody.
+                return response
 
     async def _ask_flower(self, scope: Scope, body: bytes) -> list[Event]:
         """Make a call of Flower's app, and return the events of its response."""
