@@ -21,7 +21,7 @@ from fedsift.data.paths import expand_paths
 from fedsift.sweeps.code_digests import code_digest, reference_digest
 from fedsift.sweeps.user_methods import plugin_targets
 
-_FILE_KEYS = ("data.path", "data.test", "data.edges", "data.decisions")
+_FILE_KEYS = ("data.path", "data.test", "data.edges", "data.decisions", "privacy.public")
 # These keys may also hold a name, such as a model's. `parse` has made any path absolute.
 _MAYBE_FILE_KEYS = ("model.weights", "model.backbone", "noise.matrix", "sites.partition")
 
