@@ -19,7 +19,7 @@ from torch.nn.functional import normalize
 from typing_extensions import override
 
 from fedsift.config.parse import parse_section
-from fedsift.config.strategies import FedCovaSettings
+from fedsift.config.strategies import PUBLISHED_FEDCOVA, FedCovaSettings
 from fedsift.core.errors import InputError, RunError
 from fedsift.core.tensors import Tensors
 from fedsift.flower.records import VALUES_KEY, Instructions, tensors_in
@@ -32,6 +32,11 @@ from fedsift.strategies.fedcova.corrector import Disagreement
 log = logging.getLogger("flwr")
 
 _FEDCOVA_OPTIONS = FedCovaSettings.model_fields.keys() - {"name", "sample"}
+_PUBLISHED_OPTIONS = {
+    name: PUBLISHED_FEDCOVA[f"strategy.{name}"]
+    for name in _FEDCOVA_OPTIONS
+    if f"strategy.{name}" in PUBLISHED_FEDCOVA
+}
 
 
 class FedCova(FedAvg):
@@ -58,6 +63,8 @@ class FedCova(FedAvg):
     def __init__(self, num_classes: int, *, least_rows: int = 3, **options: Any) -> None:
         for_fedavg = {name: options[name] for name in options.keys() - _FEDCOVA_OPTIONS}
         for_fedcova = {name: options[name] for name in options.keys() & _FEDCOVA_OPTIONS}
+        if for_fedcova.get("published"):
+            for_fedcova = _PUBLISHED_OPTIONS | for_fedcova
         super().__init__(**for_fedavg)
         if num_classes < 2:
             raise InputError(f"num_classes must be 2 or more, not {num_classes}.")

@@ -113,3 +113,8 @@ def test_bad_arguments_are_named():
         FedCova(10, tolerance=-1)
     with pytest.raises(TypeError, match="tolerence"):
         FedCova(10, tolerence=1)
+
+
+def test_published_sets_the_papers_corrector_unless_an_option_says_otherwise():
+    settings = FedCova(3, published=True, external=2).settings
+    assert (settings.temperature, settings.guard, settings.external) == (10, False, 2)
