@@ -3,6 +3,7 @@
 import io
 import json
 import shutil
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -212,6 +213,7 @@ class FlowerApps:
 
     def __init__(self, folder, sites=()):
         self.folder, self.out, self.heard = folder, folder / "server/main", []
+        self.description = ""
         self.meddle = lambda call, node: None  # is called before each message is served
         self.nodes = [
             {"site": name, "data": str(data), "folder": str(folder / name)}
@@ -251,8 +253,11 @@ class FlowerApps:
             return message_from_proto(message_to_proto(message))
 
         self.message, call = message, Call.from_record(message.content)
+        self.description = call.run or self.description  # A deployed site gets each only once.
+        call = replace(call, run=self.description)
         if error := self.meddle(call, node):
-            return lambda: Message(Error(0, error), reply_to=message)
+            error = error if isinstance(error, Error) else Error(0, error)
+            return lambda: Message(error, reply_to=message)
         reply = wire(apps.client_app(wire(message), Context(1, 2, node, RecordDict(), {})))
         self.heard.append((call, Reply.from_record(reply.content)))
         return lambda: reply

@@ -6,8 +6,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsift.core.arrays import MAX_FEATURE_BYTES
-from fedsift.core.arrays import Indices as Indices
-from fedsift.core.arrays import Mask as Mask
 from fedsift.core.errors import InputError
 
 Names = NDArray[np.object_]

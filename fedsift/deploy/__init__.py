@@ -5,7 +5,7 @@ A deployment has four kinds of service::
     submit ──► SuperLink ◄── gate ◄── site, site, ...
 
 ``submit`` starts the run and follows it. Flower's SuperLink runs the ServerApp and holds its
-messages. The gate is the only service that sites can reach. A site is a SuperNode and a ClientApp.
+messages. The gate is the only service that sites can reach. A site is a node with a ClientApp.
 
 Start with `services`, which defines them, and `commands`, which has their command lines. Then:
 

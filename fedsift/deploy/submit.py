@@ -97,7 +97,8 @@ class _RunMonitor:
     def __init__(self, control: ControlClient, out: Path) -> None:
         self._control = control
         self._out = out
-        self._last_nodes_line = ""
+        self._seen_nodes_line = ""
+        self._shown_nodes_line = ""
         self.rounds_shown = len(self._read_rounds())  # A resumed run's are not printed again.
 
     def follow(self, run_id: int) -> str | None:
@@ -129,9 +130,11 @@ class _RunMonitor:
         # Nodes without keys have no names, and are only counted.
         connected = some(names, _MAX_SITES_NAMED) if all(names) else len(names)
         line = f"Connected: {connected}"
-        if names and line != self._last_nodes_line:
+        is_settled = line == self._seen_nodes_line  # Many sites take a while to connect.
+        self._seen_nodes_line = line
+        if names and is_settled and line != self._shown_nodes_line:
             print(line)
-        self._last_nodes_line = line
+            self._shown_nodes_line = line
 
     def _print_new_rounds(self) -> None:
         rounds = self._read_rounds()

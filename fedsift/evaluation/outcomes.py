@@ -13,10 +13,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fedsift.core.arrays import Array
+from fedsift.core.arrays import Array, Mask
 from fedsift.core.errors import StoreError
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, is_informative, single_labels
-from fedsift.data.array_types import Features, Mask
+from fedsift.data.array_types import Features
 from fedsift.data.decisions.spreadsheets import unprotected
 from fedsift.data.site_data import SiteData
 from fedsift.evaluation.metrics.curves import ranking_metrics

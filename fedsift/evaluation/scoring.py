@@ -17,12 +17,12 @@ from numpy.typing import NDArray
 
 from fedsift.auditing.tasks.alone import PREDICTED, PROBABILITIES, TEST_LABELS
 from fedsift.config.schema import Config
-from fedsift.core.arrays import FloatArray
+from fedsift.core.arrays import FloatArray, Indices
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels
 from fedsift.core.lazy_rows import Rows, as_rows
 from fedsift.core.stats import SiteStats
 from fedsift.core.tensors import Tensors, to_device_if_fits
-from fedsift.data.array_types import Features, Indices, Names
+from fedsift.data.array_types import Features, Names
 from fedsift.evaluation.method_work import MethodTracker, WrongRows, count_proposals
 from fedsift.evaluation.metrics.curves import Counts, class_figures, count_by_probability
 from fedsift.evaluation.metrics.model_figures import MIN_TEST_ROWS, SiteScores, has_learned

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fedsift.core.arrays import Indices, Mask
 from fedsift.core.decisions import DROPPED
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL, Labels
-from fedsift.data.array_types import Indices, Mask
 
 
 @dataclass(frozen=True)

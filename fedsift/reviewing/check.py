@@ -17,11 +17,10 @@ from fedsift.auditing.stages.scores import Scores
 from fedsift.auditing.stages.verdicts import make_verdicts
 from fedsift.config.schema import DataSettings
 from fedsift.config.sources import gather
-from fedsift.core.arrays import FloatArray
+from fedsift.core.arrays import FloatArray, Mask
 from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import Evidence, single_labels
 from fedsift.core.notes import add_note, add_notes
-from fedsift.data.array_types import Mask
 from fedsift.data.cells import folded
 from fedsift.data.dataset import TableSource
 from fedsift.data.identity import row_ids

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from fedsift.data.array_types import Indices
+from fedsift.core.arrays import Indices
 from fedsift.data.paths import CHANGES_FILE
 from fedsift.data.sources import Source
 from fedsift.reviewing.file_names import ARCHIVE_NAME, corrected_names

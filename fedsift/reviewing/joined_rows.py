@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 
-from fedsift.data.array_types import Indices
+from fedsift.core.arrays import Indices
 from fedsift.data.column_types import Description, restored_column
 from fedsift.data.layout import written_name
 from fedsift.data.sheet import Sheet

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedsift.auditing.stages.beliefs import Beliefs
 from fedsift.auditing.stages.feedback import LocalTeachers, fit_correction
-from fedsift.data.array_types import Indices, Mask
+from fedsift.core.arrays import Indices, Mask
 from fedsift.reviewing.rows import Rows
 from fedsift.reviewing.site_state import SiteState
 

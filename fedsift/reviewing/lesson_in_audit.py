@@ -11,9 +11,8 @@ import numpy as np
 import pandas as pd
 
 from fedsift.auditing.stages.beliefs import Beliefs
-from fedsift.core.arrays import Array
+from fedsift.core.arrays import Array, Mask
 from fedsift.core.evidence import NO_LABEL, Labels, single_labels
-from fedsift.data.array_types import Mask
 from fedsift.data.decisions.audit_cells import numbers_in
 from fedsift.reviewing.site_state import SiteState
 from fedsift.store.lesson_file import Lesson

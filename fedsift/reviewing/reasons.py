@@ -14,8 +14,7 @@ import pandas as pd
 import pyarrow as pa
 from scipy import sparse
 
-from fedsift.core.arrays import FloatArray
-from fedsift.data.array_types import Indices
+from fedsift.core.arrays import FloatArray, Indices
 from fedsift.data.cells import as_categories, as_numbers, folded, has_decimal_commas
 from fedsift.data.columns.words import WORD
 from fedsift.reports.wording.cells import cell_text

@@ -27,9 +27,9 @@ from typing import Literal, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fedsift.core.arrays import Mask
 from fedsift.core.errors import InputError, StoreError
 from fedsift.core.evidence import NO_LABEL, Labels
-from fedsift.data.array_types import Mask
 from fedsift.reviewing.acts import acts_by_site
 from fedsift.reviewing.background import BackgroundUpdates
 from fedsift.reviewing.corrected_table import CorrectedTable

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedsift.data.array_types import Indices
+from fedsift.core.arrays import Indices
 from fedsift.data.cells import folded
 from fedsift.data.identity import is_fingerprint
 from fedsift.data.images.decoding import Picture

@@ -7,9 +7,9 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from fedsift.core.arrays import Array
+from fedsift.core.arrays import Array, Indices
 from fedsift.core.evidence import Labels, single_labels
-from fedsift.data.array_types import Indices, Names
+from fedsift.data.array_types import Names
 from fedsift.data.labels.coding import given_names
 from fedsift.reviewing.site_state import SiteState
 

@@ -6,7 +6,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedsift.data.array_types import Mask
+from fedsift.core.arrays import Mask
 from fedsift.reviewing.row_content import RowContent
 
 

@@ -12,10 +12,10 @@ from typing import Any, Literal
 import numpy as np
 from pydantic import BaseModel, NonNegativeInt
 
+from fedsift.core.arrays import Indices, Mask
 from fedsift.core.decisions import DROPPED, UNSURE
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL, Labels
-from fedsift.data.array_types import Indices, Mask
 from fedsift.reviewing.review import Review
 from fedsift.reviewing.row_content import RowContent
 from fedsift.reviewing.search import SearchIndex

@@ -13,10 +13,9 @@ import numpy as np
 from fedsift.auditing.stages.beliefs import Beliefs
 from fedsift.auditing.stages.sampling import sample_weights
 from fedsift.auditing.stages.verdicts import Verdicts, make_verdicts
-from fedsift.core.arrays import Array
+from fedsift.core.arrays import Array, Indices, Mask
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels
-from fedsift.data.array_types import Indices, Mask
 from fedsift.data.site_data import SiteData
 from fedsift.store.audit_figures import site_totals
 from fedsift.store.corrected_file import Changes, find_changes, is_applied

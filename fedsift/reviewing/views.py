@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from fedsift.core.arrays import Indices
 from fedsift.core.errors import InputError
-from fedsift.data.array_types import Indices
 from fedsift.data.images.decoding import encode_image, open_picture
 from fedsift.reviewing.reasons import Sign, similar_rows
 from fedsift.reviewing.review import Review

@@ -16,7 +16,9 @@ from fedsift.core.task import FieldValues, InvalidResult, Task, check_tensors
 from fedsift.core.tensors import Tensors
 from fedsift.messages import Call, Reply
 from fedsift.privacy.masks import CHECK, PUBLIC_KEY, Secrets
-from fedsift.runtime.transport import Transport
+from fedsift.runtime.transport import DISCONNECTED, Transport
+
+_RESTART_SECONDS = 5  # The server hears that a site was killed only as its successor connects.
 
 
 @dataclass(kw_only=True)
@@ -72,9 +74,22 @@ class Exchange:
         return self._valid_replies(calls)
 
     def ask_each_site(self) -> Iterator[Reply]:
-        """Send each site a call of its own, so that no node sums, and yield the valid replies."""
+        """Send each site a call of its own, so that no node sums, and yield the valid replies.
+
+        A deployed site that was restarted in the midst of a task is asked once more, as it may
+        otherwise lose its audit. That is not done for arrays, which a site may send only once.
+        """
+        yield from self._ask_one_by_one(self.hosts)
+        gone = [site for site, reason in self.failures.items() if reason == DISCONNECTED]
+        if gone and not self.shapes:
+            restarted = self.transport.hosts(gone, len(gone), _RESTART_SECONDS)
+            for site in restarted:
+                del self.failures[site]
+            yield from self._ask_one_by_one(restarted)
+
+    def _ask_one_by_one(self, hosts: Mapping[str, list[int]]) -> Iterator[Reply]:
         calls = []
-        for node, groups in assign_to_nodes(self.hosts, self.stats, ()).items():
+        for node, groups in assign_to_nodes(hosts, self.stats, ()).items():
             for (site,) in groups:
                 call = replace(self.call, sites={site: self.versions[site]}, cohorts=[])
                 calls.append((node, call))

@@ -11,6 +11,9 @@ from flwr.serverapp import Grid
 
 from fedsift.core.errors import RunError, one_line, some
 from fedsift.messages import ROLL_CALL, Call, Reply
+from fedsift.runtime.internals.flower import says_node_has_gone
+
+DISCONNECTED = "it was stopped, or its connection was lost"  # the reason of such a site's failure
 
 _CONNECT_POLL_SECONDS = 0.1
 _MIN_REPLY_POLL_SECONDS = 0.01
@@ -134,6 +137,8 @@ class Transport:
         """Return a response's content, or a failure that says why there is none."""
         if response is None:
             return _failure(call, f"no reply came within {self.timeout:g} s")
+        if self.deployed and says_node_has_gone(response):
+            return _failure(call, DISCONNECTED)
         if response.has_error():
             last_line = (response.error.reason or "").strip().rpartition("\n")[2]
             reason = one_line(last_line) or "an error"

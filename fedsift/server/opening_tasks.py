@@ -7,13 +7,13 @@ from pydantic import Field
 
 from fedsift.client.dataset import DataContext
 from fedsift.client.trainers.choice import trainer_for
+from fedsift.core.arrays import Indices
 from fedsift.core.errors import Refusal
 from fedsift.core.evidence import single_labels
 from fedsift.core.notes import add_notes
 from fedsift.core.result_fields import Count
 from fedsift.core.stats import SiteStats
 from fedsift.core.task import task
-from fedsift.data.array_types import Indices
 from fedsift.data.columns.comparison import Oddities, compare, site_notes, units_of
 from fedsift.data.columns.encoders import TableEncoder
 from fedsift.data.columns.matrices import ColumnSizes

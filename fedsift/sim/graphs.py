@@ -3,9 +3,9 @@
 import numpy as np
 from scipy import sparse
 
+from fedsift.core.arrays import Indices
 from fedsift.core.evidence import Labels
 from fedsift.core.site import SiteGraph
-from fedsift.data.array_types import Indices
 from fedsift.data.graph import Adjacency, undirected
 
 

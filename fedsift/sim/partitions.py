@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from fedsift.config.origins import Layer, Origin
 from fedsift.config.parse import parse_layers
 from fedsift.config.schema import Config, SiteSettings, is_user_partition
+from fedsift.core.arrays import Indices
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import Labels
 from fedsift.core.notes import add_note
 from fedsift.core.optional import require
 from fedsift.core.seeds import generator
-from fedsift.data.array_types import Indices
 from fedsift.data.dataset import Dataset
 from fedsift.data.graph import Adjacency
 from fedsift.data.labels.coding import in_order

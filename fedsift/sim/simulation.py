@@ -225,6 +225,7 @@ class _RecordingTransport(Transport):
 
     def __init__(self, contexts: Mapping[str, DataContext], seed: int, messages: Messages) -> None:
         self.run = ""
+        self.public_keys = {}
         self.deployed = ()
         self._contexts = contexts
         self._seed = seed

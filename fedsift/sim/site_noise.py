@@ -8,11 +8,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from fedsift.config import user_code
 from fedsift.config.schema import Config
+from fedsift.core.arrays import Indices
 from fedsift.core.clean_rows import CleanRows, NoiseFunction
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL, Evidence, from_labels, is_informative, single_labels
 from fedsift.core.seeds import generator, seeded_globals
-from fedsift.data.array_types import Features, Indices
+from fedsift.data.array_types import Features
 from fedsift.sim.noise import built_in_noise
 from fedsift.sim.noise_plan import plan_noise
 

@@ -9,9 +9,10 @@ import numpy as np
 
 from fedsift.config import user_code
 from fedsift.config.schema import IN_MEMORY
+from fedsift.core.arrays import Indices
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL
-from fedsift.data.array_types import Indices, Names
+from fedsift.data.array_types import Names
 from fedsift.data.dataset import Dataset
 from fedsift.data.paths import existing_file
 from fedsift.data.readers.python_objects import Frames, from_python

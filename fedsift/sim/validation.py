@@ -11,10 +11,11 @@ import pandas as pd
 
 from fedsift.client.dataset import SiteRows
 from fedsift.config.schema import Config, is_user_partition
+from fedsift.core.arrays import Indices
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, is_ambiguous, is_informative
 from fedsift.core.notes import add_note
 from fedsift.core.seeds import generator
-from fedsift.data.array_types import Indices, Names
+from fedsift.data.array_types import Names
 from fedsift.data.dataset import Dataset, ValidationRows
 from fedsift.data.readers.python_objects import Frames
 from fedsift.sim.site_noise import SiteNoise

@@ -8,11 +8,10 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-from fedsift.auditing.stages.bounds import Mask
 from fedsift.auditing.stages.verdicts import Verdicts
+from fedsift.core.arrays import Indices, Mask
 from fedsift.core.decisions import DROPPED, UNSURE, Decisions
 from fedsift.core.evidence import Labels
-from fedsift.data.array_types import Indices
 from fedsift.data.cells import folded
 from fedsift.data.decisions.answers import NO_CLASS
 from fedsift.data.decisions.audit_cells import NUMBER_COLUMNS

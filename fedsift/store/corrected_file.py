@@ -16,9 +16,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet
 from numpy.typing import NDArray
 
+from fedsift.core.arrays import Indices, Mask
 from fedsift.core.decisions import Decisions
 from fedsift.core.evidence import NO_LABEL, Labels, single_labels
-from fedsift.data.array_types import Indices, Mask
 from fedsift.data.labels.coding import class_numbers
 from fedsift.data.layout import written_name
 from fedsift.data.paths import CHANGES_COLUMNS

@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-from flwr.app import Message
+from flwr.app import Error, Message
+from flwr.common.constant import ErrorCode
 from scipy.io import savemat
 
 import fedsift
@@ -125,6 +126,28 @@ def test_a_site_that_dies_rejoins_as_a_new_node_with_its_state(flower_apps, clin
     assert [line["sites"] for line in metrics(result)] == [3, 3, 3, 3, 2, 3, 3, 3]
     assert result["model_sha256"] == absent["model_sha256"]
     assert (deployed.folder / "south/runs/main/audit.csv").exists()
+
+
+@pytest.mark.slow
+def test_a_site_that_is_restarted_is_asked_again_for_its_audit_but_not_for_arrays(
+    flower_apps, clinics, metrics
+):
+    deployed = flower_apps(clinics)
+    interrupted = []
+
+    def restart_south(call, node):
+        if node["site"] == "south" and call.task in {"train", "audit"} - set(interrupted):
+            interrupted.append(call.task)
+            deployed.restart_nodes()
+            return Error(ErrorCode.NODE_UNAVAILABLE)
+        return None
+
+    deployed.meddle = restart_south
+    result = deployed.run(SHORT, "rounds=2")
+    assert interrupted == ["train", "audit"]
+    assert [line["sites"] for line in metrics(result)] == [2, 3]
+    assert (deployed.folder / "south/runs/main/audit.csv").exists()
+    assert "'audit'" not in " ".join(result["notes"])
 
 
 @pytest.mark.slow

@@ -31,8 +31,7 @@ from statistics import NormalDist
 import numpy as np
 
 from fedsift.auditing.stages import thresholds
-from fedsift.core.arrays import Array
-from fedsift.core.arrays import Mask as Mask
+from fedsift.core.arrays import Array, Mask
 from fedsift.core.evidence import Labels
 
 LEVELS = 8

@@ -6,11 +6,12 @@ import numpy as np
 import pandas as pd
 
 from fedsift.config.schema import Config, DataSettings
+from fedsift.core.arrays import Mask
 from fedsift.core.decisions import Decisions
 from fedsift.core.errors import InputError, some
 from fedsift.core.evidence import Labels
 from fedsift.core.notes import add_note
-from fedsift.data.array_types import Mask, Names
+from fedsift.data.array_types import Names
 from fedsift.data.dataset import LabelledRows, TableSource
 from fedsift.data.decisions.audit_cells import (
     AUDIT_FILE,

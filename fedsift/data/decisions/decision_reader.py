@@ -16,10 +16,10 @@ import numpy as np
 import pandas as pd
 
 from fedsift.auditing.stages.sampling import sample_weights
+from fedsift.core.arrays import Mask
 from fedsift.core.decisions import Decisions
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels
-from fedsift.data.array_types import Mask
 from fedsift.data.decisions.answers import AnswerReader, Line, locate
 from fedsift.data.decisions.audit_cells import SavedAudit, numbers_in
 from fedsift.data.decisions.decision_cells import GROUP_COLUMN, IN_GROUP, is_decided

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import pyarrow as pa
 
-from fedsift.data.array_types import Indices
+from fedsift.core.arrays import Indices
 from fedsift.data.identity import is_fingerprint
 from fedsift.data.site_data import SiteData
 from fedsift.reports.site_page.thumbnails import thumbnails

@@ -14,9 +14,8 @@ from numpy.typing import NDArray
 
 from fedsift.auditing.stages.thresholds import REVIEW_ABOVE
 from fedsift.auditing.stages.verdicts import Verdicts
-from fedsift.core.arrays import Array
+from fedsift.core.arrays import Array, Indices, Mask
 from fedsift.core.evidence import NO_LABEL, single_labels
-from fedsift.data.array_types import Indices, Mask
 from fedsift.data.cells import BAR
 from fedsift.data.labels.coding import given_names
 from fedsift.data.site_data import SiteData

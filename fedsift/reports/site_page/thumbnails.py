@@ -4,7 +4,7 @@ import base64
 
 import pyarrow as pa
 
-from fedsift.data.array_types import Indices
+from fedsift.core.arrays import Indices
 from fedsift.data.images.decoding import Picture, encode_image, open_picture
 from fedsift.data.site_data import SiteData
 

@@ -101,7 +101,7 @@ def is_received(response: bytes, next_pull: bytes) -> bool:
 
 def deactivation(node_id: int) -> bytes:
     """Return the body of the call which tells the SuperLink that a node has gone."""
-    return fleet_pb2.DeactivateNodeRequest(node_id=node_id).SerializeToString()
+    return bytes(fleet_pb2.DeactivateNodeRequest(node_id=node_id).SerializeToString())
 
 
 def activate(post: Post, key: EllipticCurvePrivateKey) -> int:
@@ -110,7 +110,7 @@ def activate(post: Post, key: EllipticCurvePrivateKey) -> int:
         public_key=public_bytes(key), heartbeat_interval=_HEARTBEAT_INTERVAL
     )
     response = post(ACTIVATE, request.SerializeToString())
-    return fleet_pb2.ActivateNodeResponse.FromString(response).node_id
+    return int(fleet_pb2.ActivateNodeResponse.FromString(response).node_id)
 
 
 class FleetNode:
@@ -190,4 +190,4 @@ class FleetNode:
             if not response.object_found:
                 raise PieceLost
             if response.object_available:
-                return response.object_content
+                return bytes(response.object_content)

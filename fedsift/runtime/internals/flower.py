@@ -34,6 +34,11 @@ def error_reply(message: Message, reason: str) -> Message:
     return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, reason), reply_to=message)
 
 
+def says_node_has_gone(response: Message) -> bool:
+    """Say whether a response is the SuperLink's error for a node that went offline."""
+    return response.has_error() and response.error.code == ErrorCode.NODE_UNAVAILABLE
+
+
 def optimizer_state(strategy: FedAvg) -> dict[str, Any]:
     """Return the moments of one of Flower's server optimisers, which has no accessor for them."""
     return {name: value for name, value in vars(strategy).items() if name in _OPTIMIZER_ATTRIBUTES}

@@ -8,8 +8,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from flwr.app import Error, Message
+from flwr.app.message.message import make_message
 from flwr.common.constant import ErrorCode
-from flwr.common.serde import metadata_from_proto
+from flwr.common.serde_utils import metadata_from_proto
 from flwr.proto import message_pb2, runtime_pb2
 from flwr.proto.node_pb2 import NodeInfo
 from flwr.serverapp import Grid
@@ -50,7 +51,7 @@ class LinkGrid(HttpGrid):
     @override
     def push_messages(self, messages: Iterable[Message]) -> Iterable[str]:
         parcels = pack(list(messages))
-        message_ids = []
+        message_ids: list[str] = []
         for start in range(0, len(parcels), _PARCELS_PER_PUSH):
             message_ids += self._push(parcels[start : start + _PARCELS_PER_PUSH])
         return message_ids
@@ -96,7 +97,7 @@ class LinkGrid(HttpGrid):
                     object_content=pieces[piece_id].deflate(),
                 )
                 self._link.PushObject(piece)
-        return response.message_ids
+        return list(response.message_ids)
 
     def _pull_pieces(self, incoming: _Incoming) -> bool:
         """Pull the pieces that a reply lacks. Return False at one that is still on its way."""
@@ -127,4 +128,4 @@ def _unpack(incoming: _Incoming) -> Message:
     except Exception as problem:
         reason = f"its reply cannot be read ({type(problem).__name__})"
         metadata = metadata_from_proto(incoming.parcel.head.metadata)
-        return Message(error=Error(ErrorCode.MESSAGE_UNAVAILABLE, reason), metadata=metadata)
+        return make_message(metadata, error=Error(ErrorCode.MESSAGE_UNAVAILABLE, reason))

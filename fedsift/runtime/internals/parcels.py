@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from flwr.app import Message
-from flwr.app.message.message import remove_content_from_message
+from flwr.app.message.message import make_message, remove_content_from_message
 from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.proto.message_pb2 import Message as Head
 from flwr.proto.message_pb2 import ObjectTree
@@ -75,7 +75,7 @@ class Parcel:
             raise TypeError("The pieces are not those of a message.")
         # The SuperLink has checked the sender in the head, and not in the pieces.
         metadata = message_from_proto(self.head).metadata
-        return Message(content=content.content, metadata=metadata)
+        return make_message(metadata, content.content)
 
 
 def pack(messages: Sequence[Message]) -> list[Parcel]:

@@ -94,11 +94,11 @@ class _Pull:
 
 
 def _pulling_node(request: bytes) -> int:
-    return fleet_pb2.PullMessagesRequest.FromString(request).node.node_id
+    return int(fleet_pb2.PullMessagesRequest.FromString(request).node.node_id)
 
 
 def _pulled_piece(request: bytes) -> str:
-    return message_pb2.PullObjectRequest.FromString(request).object_id
+    return str(message_pb2.PullObjectRequest.FromString(request).object_id)
 
 
 def _has_no_message(response: bytes) -> bool:
