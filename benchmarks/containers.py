@@ -157,6 +157,7 @@ class HeartTrial:
         options = [f"--address=127.0.0.1:{free_port()}", f"--out={self.folder}"]
         init = [*FEDSIFT, "deploy", "init", *self._audit_words, *options]
         subprocess.run(init, check=True, stdout=sys.stderr)
+        self.site_folder = min(self.folder.glob("sites/*"))
 
     def set_dead_proxy(self) -> None:
         """Have Docker's client pass every container a proxy at which nothing listens."""
@@ -223,15 +224,14 @@ class HeartTrial:
 
     def use_site_commands(self) -> None:
         """Run the commands of the first site's own compose file, and open its review page."""
-        site = min(self.folder.glob("sites/*"))
+        site = self.site_folder
         shutil.copy(self.files[0], site / "new.data")
-        with self.engine.project(site):
-            for command in ["deploy check .", "deploy status .", "predict runs/main new.data"]:
-                self.engine.run_compose(site, "run", "--rm", "fedsift", *command.split())
-            review = ["run", "--rm", "--service-ports", "review", "runs/main"]
-            output = self.engine.compose(site, *review, stdout=subprocess.PIPE).stdout
-            link = next(line for line in output if "http://" in line).split()[-1]
-            httpx.get(link, trust_env=False, timeout=60).raise_for_status()
+        for command in ["deploy check .", "deploy status .", "predict runs/main new.data"]:
+            self.engine.run_compose(site, "run", "--rm", "fedsift", *command.split())
+        review = ["run", "--rm", "--service-ports", "review", "runs/main"]
+        output = self.engine.compose(site, *review, stdout=subprocess.PIPE).stdout
+        link = next(line for line in output if "http://" in line).split()[-1]
+        httpx.get(link, trust_env=False, timeout=60).raise_for_status()
 
     def _sites(self) -> list[str]:
         return [self.engine.container(self.folder, f"site-{n}") for n in range(len(self.files))]
@@ -244,11 +244,10 @@ def run_heart(engine: Engine, scratch: Path, data: Path, table: Table) -> None:
     def add_row(title: str, simulated_model: str, model: str, seconds: float) -> None:
         table.add(title, "yes" if model == simulated_model else "no", f"{seconds:.0f}")
 
-    with engine.project(trial.folder):
+    with engine.project(trial.folder), engine.project(trial.site_folder):
         trial.set_dead_proxy()
         add_row("heart", trial.simulate("main"), *trial.run("main"))
         trial.check_sites()
-        trial.use_site_commands()
 
         processes = trial.site_processes()
         trial.edit("seed=1")
@@ -258,6 +257,7 @@ def run_heart(engine: Engine, scratch: Path, data: Path, table: Table) -> None:
         simulated_model = trial.simulate("edited", "seed=1")
         add_row("heart again, after edits", simulated_model, model, seconds)
         add_row("heart, with a site killed", simulated_model, *trial.run("crash", kill_site=True))
+        trial.use_site_commands()
 
 
 def _replace(path: Path, text: str) -> None:
