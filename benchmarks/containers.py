@@ -198,12 +198,14 @@ class HeartTrial:
             raise SystemExit(f"The run {name!r} failed, or left a site without its audit.")
         return _model_hash(run), seconds
 
-    def edit(self, *settings: str) -> None:
-        """Change run.toml and three sites' files, in the three ways that editors save."""
-        run_file = self.folder / "server/run.toml"
-        edited_settings = tomllib.loads("\n".join(settings))
-        _replace(run_file, tomli_w.dumps(tomllib.loads(run_file.read_text()) | edited_settings))
+    def edit_settings(self, key: str, value: object) -> None:
+        """Change a setting in run.toml, and save that by a rename, as editors do."""
+        path = self.folder / "server/run.toml"
+        settings = tomllib.loads(path.read_text())
+        _replace(path, tomli_w.dumps(settings | {key: value}))
 
+    def edit_files(self) -> None:
+        """Change three sites' files, in the three ways that editors save."""
         replaced, backed_up, overwritten = self.files[:3]
         _replace(replaced, _without_first_row(replaced))
         backup = backed_up.rename(f"{backed_up}~")
@@ -226,8 +228,10 @@ class HeartTrial:
         """Run the commands of the first site's own compose file, and open its review page."""
         site = self.site_folder
         shutil.copy(self.files[0], site / "new.data")
+        # With --rm, this podman loses the command's exit status.
         for command in ["deploy check .", "deploy status .", "predict runs/main new.data"]:
-            self.engine.run_compose(site, "run", "--rm", "fedsift", *command.split())
+            self.engine.run_compose(site, "run", "fedsift", *command.split())
+        self.engine.environment["FEDSIFT_REVIEW_PORT"] = str(free_port())
         review = ["run", "--rm", "--service-ports", "review", "runs/main"]
         output = self.engine.compose(site, *review, stdout=subprocess.PIPE).stdout
         link = next(line for line in output if "http://" in line).split()[-1]
@@ -250,12 +254,15 @@ def run_heart(engine: Engine, scratch: Path, data: Path, table: Table) -> None:
         trial.check_sites()
 
         processes = trial.site_processes()
-        trial.edit("seed=1")
+        trial.edit_settings("seed", 1)
+        trial.edit_files()
         model, seconds = trial.run("edited")
         if trial.site_processes() != processes:
             raise SystemExit("A site was restarted between the runs.")
-        simulated_model = trial.simulate("edited", "seed=1")
-        add_row("heart again, after edits", simulated_model, model, seconds)
+        add_row("heart again, after edits", trial.simulate("edited", "seed=1"), model, seconds)
+
+        trial.edit_settings("model.name", "mlp")  # so that there are rounds to miss
+        simulated_model = trial.simulate("crash", "seed=1", "model.name=mlp")
         add_row("heart, with a site killed", simulated_model, *trial.run("crash", kill_site=True))
         trial.use_site_commands()
 
