@@ -99,10 +99,13 @@ class Engine:
         try:
             yield
         finally:
+            # `down` leaves a container of `run` that has not ended, such as the review page's.
+            for container in self.container(folder, ".*-run-").split():
+                self("rm", "--force", "--time=0", container)
             self.run_compose(folder, "down", "--volumes", "--remove-orphans")
 
     def container(self, folder: Path, service: str) -> str:
-        """Return the id of a service's container."""
+        """Return the ids of the containers of the services that match a pattern, one to a line."""
         name = f"--filter=name={_project_name(folder)}-{service}"
         return self("ps", "--all", "--quiet", name).strip()
 

@@ -14,7 +14,7 @@ Start with `services`, which defines them, and `commands`, which has their comma
   `upgrading` rewrites the `generated` files. Each ends in a `roster`, for a site's `acceptance`.
 - Starting: Docker Compose runs the services, or `local` does, as child `processes` that its
   `launcher` forks. Beside the SuperLink, the `executor` forks each run's ServerApp.
-- In a container: the `entrypoint` runs first, and `file_copy` brings edited files to a service.
+- In a container: the `image`'s `entrypoint` runs first, and `file_copy` brings in edited files.
 - The services' own code: `submit`, `gate` and `site`.
 - Looking: `site_check` checks a site, by its `data_check`, which the `start_check` also runs.
   `status_report` reads the `progress_file`, which `recording` keeps. Each site has a `guide`.

@@ -1,4 +1,4 @@
-"""Write a deployment's services as a Docker Compose file, and the image that they run in.
+"""Write a deployment's services as a Docker Compose file.
 
 Beside the services of `deploy.services`, the file has two kinds of container of its own:
 
@@ -8,17 +8,14 @@ Beside the services of `deploy.services`, the file has two kinds of container of
 
 import os
 import posixpath
-import re
-import shutil
-from importlib import metadata
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import tomli_w
 import yaml
 from typing_extensions import override
 
 from fedsift.deploy.entrypoint import OWNER_VARIABLE
+from fedsift.deploy.image import ENTRYPOINT
 from fedsift.deploy.manifest import LOOPBACK, PORT, Manifest
 from fedsift.deploy.services import (
     ENVIRONMENT,
@@ -29,40 +26,6 @@ from fedsift.deploy.services import (
     define_services,
 )
 
-IMAGE_USER = 1000
-
-DOCKERFILE = f"""\
-ARG BASE_IMAGE=python:3.11-slim
-
-# The dependencies are listed apart from the source, so that a changed fedsift keeps their layers.
-FROM $BASE_IMAGE AS requirements
-COPY pyproject.toml /
-RUN python -c "import tomllib; \\
-project = tomllib.load(open('/pyproject.toml', 'rb'))['project']; \\
-onnx = project['optional-dependencies']['onnx']; \\
-print(*project['dependencies'], *onnx, sep='\\n')" > /requirements.txt
-
-FROM $BASE_IMAGE
-ARG TORCH_INDEX=https://download.pytorch.org/whl/cpu
-RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" torch torchvision
-# For a mirror of PyPI. pip reads it from the environment.
-ARG PIP_INDEX_URL
-COPY --from=requirements /requirements.txt /
-RUN pip install --no-cache-dir --requirement /requirements.txt hatchling
-RUN useradd --uid {IMAGE_USER} fedsift && install -d -o fedsift /data /site /server/runs
-RUN install -d --mode=777 /copy
-COPY pyproject.toml README.md /src/
-COPY fedsift /src/fedsift
-RUN pip install --no-cache-dir --no-deps --no-build-isolation /src && rm -r /src
-# Compose may run it as the owner of the mounted folders, who has no home or name here.
-ENV HOME=/tmp USER=fedsift
-USER {IMAGE_USER}
-ENTRYPOINT ["python", "-I", "-m", "fedsift.deploy.entrypoint"]
-CMD ["fedsift", "--help"]
-"""
-
-_ENTRYPOINT = ["python", "-I", "-m", "fedsift.deploy.entrypoint"]  # as in the Dockerfile
-_ONNX_MARKER = re.compile("extra == ['\"]onnx['\"]")
 _RUN_OPTION = "--run=${FEDSIFT_RUN:-main}"  # Compose fills in the variables.
 _REVIEW_PORT = "${FEDSIFT_REVIEW_PORT:-8765}"
 _CUDA_TORCH_INDEX = "${TORCH_INDEX:-${PIP_INDEX_URL:-https://pypi.org/simple}}"
@@ -147,46 +110,6 @@ def compose_file(manifest: Manifest, folder: Path = Path()) -> str:
     header = _SERVER_HEADER if manifest.server else _SITE_HEADER
     text = yaml.safe_dump(content, sort_keys=False, allow_unicode=True, width=1000)
     return header + str(text)
-
-
-def container_user() -> tuple[int, int]:
-    """Return the user and group that containers run as: the current ones, unless that is root."""
-    user = os.getuid() if hasattr(os, "getuid") else 0
-    if user == 0:
-        return IMAGE_USER, IMAGE_USER
-    return user, os.getgid()
-
-
-def write_image(folder: Path) -> None:
-    """Copy the installed fedsift into a folder that `docker build` or `pip install` can take.
-
-    That gives every site the very version that the server has.
-    """
-    shutil.copytree(
-        Path(__file__).parents[1],
-        folder / "fedsift",
-        ignore=shutil.ignore_patterns("__pycache__"),
-        copy_function=shutil.copyfile,
-    )
-    installed = metadata.distribution("fedsift")
-    requirements = installed.requires or ()
-    for_onnx = [line.partition(";")[0] for line in requirements if _ONNX_MARKER.search(line)]
-    project = {
-        "name": "fedsift",
-        "version": installed.version,
-        "requires-python": installed.metadata["Requires-Python"],
-        "dependencies": [line for line in requirements if "extra ==" not in line],
-        "optional-dependencies": {"onnx": for_onnx},  # for `fedsift export`
-        "scripts": {point.name: point.value for point in installed.entry_points},
-    }
-    build_system = {"requires": ["hatchling"], "build-backend": "hatchling.build"}
-    files = {
-        "pyproject.toml": tomli_w.dumps({"build-system": build_system, "project": project}),
-        "README.md": f"fedsift {installed.version}, as it was installed at the server.\n",
-        "Dockerfile": DOCKERFILE,
-    }
-    for name, text in files.items():
-        (folder / name).write_text(text, "utf-8")
 
 
 def _container_entry(owned: Mount | None, gpu: bool) -> Entry:
@@ -320,7 +243,7 @@ def _on_demand_entry(site: Service, command: list[str]) -> Entry:
     folder = site.mounts[0]
     return _container_entry(folder, site.gpu) | {
         "profiles": ["commands"],
-        "entrypoint": [*_ENTRYPOINT, *command],
+        "entrypoint": [*ENTRYPOINT, *command],
         "working_dir": SITE_FOLDER_TARGET,
         "volumes": [_bind_mount(folder)],
     }

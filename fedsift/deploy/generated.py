@@ -11,8 +11,9 @@ from datetime import datetime
 from pathlib import Path
 
 from fedsift.core.errors import some
-from fedsift.deploy.compose import compose_file, write_image
+from fedsift.deploy.compose import compose_file
 from fedsift.deploy.guide import write_guide
+from fedsift.deploy.image import write_image
 from fedsift.deploy.manifest import Manifest
 from fedsift.deploy.summary import Summary
 from fedsift.deploy.transaction import Transaction, copy_path

@@ -10,8 +10,8 @@ from fedsift.config.schema import Config
 from fedsift.config.sources import FORMAT, read_toml
 from fedsift.config.user_code import references_in
 from fedsift.core.errors import InputError
-from fedsift.deploy.compose import container_user
 from fedsift.deploy.generated import write_generated_files
+from fedsift.deploy.image import container_user
 from fedsift.deploy.manifest import Manifest, SiteEntry
 from fedsift.deploy.roster import is_site_name
 from fedsift.deploy.transaction import give_to_user

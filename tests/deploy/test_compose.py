@@ -15,7 +15,7 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from fedsift.deploy import compose, demo, entrypoint, file_copy, local
+from fedsift.deploy import compose, demo, entrypoint, file_copy, image, local
 from fedsift.deploy.creation import create
 from fedsift.deploy.manifest import Manifest, ServerEntry, SiteEntry
 from fedsift.deploy.services import define_services
@@ -51,7 +51,7 @@ def resolved_services(folder, **variables):
 
 def test_the_checkouts_files_are_the_definitions():
     assert (ROOT / "docker-compose.yml").read_text() == compose.compose_file(demo.MANIFEST)
-    assert (ROOT / "Dockerfile").read_text() == compose.DOCKERFILE
+    assert (ROOT / "Dockerfile").read_text() == image.DOCKERFILE
     assert not [service for service in compose_services(ROOT).values() if "ports" in service]
 
 
@@ -61,7 +61,7 @@ def test_a_written_image_can_export_to_onnx(tmp_path):
         lines = project["optional-dependencies"]["onnx"]
         return {canonicalize_name(Requirement(line).name) for line in lines}
 
-    compose.write_image(tmp_path)
+    image.write_image(tmp_path)
     assert requirements(tmp_path) == requirements(ROOT)
 
 
