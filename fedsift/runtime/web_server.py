@@ -1,5 +1,7 @@
 """The web server of the SuperLink and of the gate."""
 
+import sys
+from contextlib import suppress
 from pathlib import Path
 
 import uvicorn
@@ -18,6 +20,7 @@ def serve_app(app: ASGIApp, host: str, port: int, keys: Path | None) -> None:
         port: Its port.
         keys: The server's keys/ folder, or None to do without TLS.
     """
+    _allow_many_connections()
     config = uvicorn.Config(
         app,
         host=host,
@@ -32,3 +35,13 @@ def serve_app(app: ASGIApp, host: str, port: int, keys: Path | None) -> None:
     server = uvicorn.Server(config)
     server.force_exit = True  # It would wait for the pulls, of which some are always open.
     server.run()
+
+
+def _allow_many_connections() -> None:
+    """Raise the limit on open files as far as it goes. The usual 1,024 would do for 250 sites."""
+    if sys.platform != "win32":
+        import resource
+
+        _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+        with suppress(ValueError, OSError):  # macOS refuses an infinite limit.
+            resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

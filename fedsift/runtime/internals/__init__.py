@@ -6,6 +6,8 @@
 - `fleet` is a site's client of the SuperLink, `link_grid` is the ServerApp's, and `control` is the
   one that starts runs and registers nodes.
 - `superlink` runs the SuperLink, so that a pull waits for its message.
+- `superexec` takes a submitted run from the SuperLink, and runs its ServerApp.
 
-Each use states its reason, and tests/runtime/test_internals.py checks what it assumes.
+Each use states its reason, and a test checks what it assumes: see
+tests/runtime/test_internals.py.
 """
