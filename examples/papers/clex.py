@@ -17,7 +17,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from numpy.typing import NDArray
-from paper import DataFile, Paper, Sweep, main
+from paper import DataFile, MakeSweep, Paper, Sweep, main
 from sklearn.manifold import TSNE
 from sklearn.metrics import roc_auc_score
 
@@ -155,13 +155,9 @@ def fashion_data(paper: Paper) -> Settings:
 # The sweeps
 
 
-def sweeps(paper: Paper) -> dict[str, Sweep]:
+def sweeps(paper: Paper) -> dict[str, MakeSweep]:
     """Return the comparison and the ablation on faces, Fashion-MNIST, and the sensitivity."""
-    return {
-        "fashion": fashion_sweep(paper),
-        "faces": face_sweep(paper),
-        "sensitivity": sensitivity_sweep(paper),
-    }
+    return {"fashion": fashion_sweep, "faces": face_sweep, "sensitivity": sensitivity_sweep}
 
 
 def noisy_sites(data: Settings) -> Settings:

@@ -12,10 +12,13 @@ If it has figures that no sweep draws, it also hands over a function that makes 
 
     if __name__ == "__main__":
         main(sweeps, finish)
+
+In place of a sweep, `sweeps` may give a function that makes it from the `Paper`. That is called
+only if the sweep is to run, so the others can do without its data files.
 """
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeVar
@@ -79,8 +82,10 @@ class Paper:
         """Return the settings for a built-in data set.
 
         It is read from ``DIR/NAME`` if ``data=DIR`` has such a folder. Otherwise fedsift finds it,
-        downloads it, or says where to get it.
+        downloads it, or says where to get it. ``data.name`` on the command line replaces ``name``.
         """
+        overrides = dict(override.split("=", 1) for override in self.overrides)
+        name = overrides.get("data.name", name)
         settings: dict[str, Any] = {"data.name": name, "data.download": True}
         if self.data and (self.data / name).is_dir():
             settings["data.path"] = str(self.data / name)
@@ -123,7 +128,8 @@ class Paper:
         print(f"Figure  {folder / name}.pdf")
 
 
-Sweeps = Callable[[Paper], dict[str, Sweep]]
+MakeSweep = Callable[[Paper], Sweep]
+Sweeps = Callable[[Paper], Mapping[str, Sweep | MakeSweep]]
 Finish = Callable[[Paper, dict[str, pd.DataFrame]], None]
 
 
@@ -156,21 +162,28 @@ def parse_arguments(name: str, arguments: Sequence[str]) -> Paper:
     )
 
 
+def chosen_sweeps(paper: Paper, sweeps: Sweeps) -> dict[str, Sweep]:
+    """Return the sweeps that were asked for, by name."""
+    plans = sweeps(paper)
+    chosen = {}
+    for name in paper.only or plans:
+        if name not in plans:
+            raise fedsift.InputError(f"only: {name!r} is none of {', '.join(plans)}.")
+        plan = plans[name]
+        chosen[name] = plan(paper) if callable(plan) else plan
+    return chosen
+
+
 def run(paper: Paper, sweeps: Sweeps, finish: Finish | None = None) -> None:
     """Run each of a paper's sweeps in a folder of its name, and then call ``finish``.
 
     ``finish`` gets what `fedsift.sweep` returned, by the name of each sweep that was asked for.
     """
-    plans = sweeps(paper)
-    for name in paper.only:
-        if name not in plans:
-            raise fedsift.InputError(f"only: {name!r} is none of {', '.join(plans)}.")
-
     results = {}
-    for name in paper.only or plans:
+    for name, plan in chosen_sweeps(paper, sweeps).items():
         print(f"\n{name}", flush=True)
         results[name] = fedsift.sweep(
-            plans[name],
+            plan,
             *paper.overrides,
             out=paper.out / name,
             dry_run=paper.dry_run,

@@ -34,13 +34,32 @@ def test_every_run_of_a_paper_has_valid_settings(name, size, shared, tmp_path, m
         return str(path)
 
     monkeypatch.setattr(shared.Paper, "file", empty_file)
-    sweeps = importlib.import_module(name).sweeps(shared.Paper(tmp_path, size, dry_run=True))
+    paper = shared.Paper(tmp_path, size, dry_run=True)
+    sweeps = shared.chosen_sweeps(paper, importlib.import_module(name).sweeps)
 
     assert sweeps
     for sweep in sweeps.values():
         cells = read_plan(sweep, out=tmp_path / "out").layout.cells
         for settings in {json.dumps(cell.settings) for cell in cells}:
             parse(json.loads(settings))
+
+
+def test_only_the_sweeps_asked_for_need_their_files(shared, tmp_path):
+    sweeps = importlib.import_module("clex").sweeps
+    paper = shared.Paper(tmp_path / "out", data=tmp_path)
+
+    assert list(shared.chosen_sweeps(replace(paper, only=("fashion",)), sweeps)) == ["fashion"]
+    with pytest.raises(InputError, match=r"train-0\.parquet is missing"):
+        shared.chosen_sweeps(paper, sweeps)
+
+
+def test_another_built_in_set_is_not_read_from_the_folder_of_the_papers_own(shared, tmp_path):
+    (tmp_path / "cifar10").mkdir()
+    paper = shared.Paper(tmp_path / "out", data=tmp_path)
+    on_cifar100 = replace(paper, overrides=("data.name=cifar100",))
+
+    assert paper.built_in("cifar10")["data.path"] == str(tmp_path / "cifar10")
+    assert "data.path" not in on_cifar100.built_in("cifar10")
 
 
 def test_a_papers_own_arguments_are_told_from_settings(shared, tmp_path):
