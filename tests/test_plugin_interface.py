@@ -1,6 +1,7 @@
 """`fedsift.plugin` offers all that the built-in baselines and trainers take from the framework."""
 
 import ast
+import inspect
 import re
 from importlib import import_module
 from pathlib import Path
@@ -86,3 +87,29 @@ def test_the_guide_names_everything_that_is_offered():
     guide = (ROOT / "docs/extending.md").read_text("utf-8")
     words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", guide))))
     assert set(plugin.__all__) <= words
+
+
+def documented_calls():
+    """Yield the function and the arguments' names of each call that heads a row of the guide."""
+    guide = (ROOT / "docs/extending.md").read_text("utf-8")
+    stable_names = guide.partition("## What stays stable")[2]
+    for first_cell in re.findall(r"^\| (`.*?) \| ", stable_names, re.MULTILINE):
+        owner = plugin.Trainer  # of the class methods that stand without their class
+        for class_name, name, call in re.findall(r"`(?:(\w+)\.)?(\w+)(?:\((.*?)\))?`", first_cell):
+            if class_name:
+                owner = getattr(plugin, class_name)
+            if call:
+                is_member = class_name or name not in plugin.__all__
+                function = getattr(owner if is_member else plugin, name)
+                yield function, re.findall(r"(?:^|, )(\w+)", call)
+
+
+def test_arguments_have_the_names_that_the_guide_gives_them():
+    calls = list(documented_calls())
+    assert len(calls) > 40
+    for function, documented in calls:
+        parameters = inspect.signature(function).parameters
+        if any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values()):
+            continue
+        names = [name for name in parameters if name != "self"]
+        assert names[: len(documented)] == documented, function

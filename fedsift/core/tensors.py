@@ -13,16 +13,18 @@ Tensors = dict[str, Tensor]
 """Tensors by name. They are on the CPU, unless a function says otherwise."""
 
 
-def add_prefix(prefix: str, state: Mapping[str, Tensor]) -> Tensors:
+def add_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
     """Return the tensors, each named ``prefix.name``."""
-    return {f"{prefix}.{name}": tensor for name, tensor in state.items()}
+    return {f"{prefix}.{name}": tensor for name, tensor in tensors.items()}
 
 
-def strip_prefix(prefix: str, state: Mapping[str, Tensor]) -> Tensors:
+def strip_prefix(prefix: str, tensors: Mapping[str, Tensor]) -> Tensors:
     """Return the tensors whose names start with ``prefix.``, without it."""
     start = f"{prefix}."
     return {
-        name.removeprefix(start): tensor for name, tensor in state.items() if name.startswith(start)
+        name.removeprefix(start): tensor
+        for name, tensor in tensors.items()
+        if name.startswith(start)
     }
 
 

@@ -24,22 +24,22 @@ def difference(after: Tensor, before: Tensor) -> Tensor:
 
 
 def apply_mean_change(
-    before: Mapping[str, Tensor], summed: Mapping[str, Tensor], rows: float
+    weights: Mapping[str, Tensor], change: Mapping[str, Tensor], rows: float
 ) -> dict[str, Tensor]:
     """Return the row-weighted mean of the sites' states. Integer buffers stay integers.
 
     Args:
-        before: w, the state from which the sites started.
-        summed: The sum of their `weighted_change`.
+        weights: w, the state from which the sites started.
+        change: The sum of their `weighted_change`.
         rows: Σ n_k.
     """
     averaged = {}
-    for name, old in before.items():
-        change = summed[name] / rows
+    for name, old in weights.items():
+        mean_change = change[name] / rows
         if old.is_floating_point():
-            averaged[name] = (old + change).to(old.dtype)
+            averaged[name] = (old + mean_change).to(old.dtype)
         else:
-            averaged[name] = (old + change.double()).round().to(old.dtype)
+            averaged[name] = (old + mean_change.double()).round().to(old.dtype)
     return averaged
 
 

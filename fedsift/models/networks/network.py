@@ -321,30 +321,30 @@ def state_of(network: Network, names: Iterable[str] | None = None) -> Tensors:
 
 
 def infer(
-    module: nn.Module,
+    network: nn.Module,
     rows: Rows,
     method: str = "forward",
     threads: int = 1,
     transform: Callable[[Tensor], Tensor] = lambda batch: batch,
 ) -> Tensor:
-    """Return a module's outputs for any number of rows, on the CPU.
+    """Return a network's outputs for any number of rows, on the CPU.
 
     Args:
-        module: The module to run, which is left in eval mode.
+        network: Any module, which is left in eval mode.
         rows: The rows, on any device.
-        method: The name of the module's method that takes a batch.
+        method: The name of the network's method that takes a batch.
         threads: How many to use. Each takes whole batches, so their number changes no bit.
         transform: Is applied to each batch first. One that draws needs a single thread.
     """
-    module.eval()
-    device = next(module.parameters()).device
+    network.eval()
+    device = next(network.parameters()).device
     max_values = _VALUES_PER_PASS_ON_GPU if device.type == "cuda" else _VALUES_PER_PASS
     batch_size = max(1, min(max_values // math.prod(rows.shape[1:]), _ROWS_PER_PASS))
     batches = rows.split(batch_size)
 
     def run_batch(batch: Tensor) -> Tensor:
         with torch.no_grad():
-            outputs: Tensor = getattr(module, method)(transform(batch.to(device)))
+            outputs: Tensor = getattr(network, method)(transform(batch.to(device)))
             return outputs.cpu()
 
     with exact_on(device.type), ExitStack() as stack:
