@@ -46,23 +46,26 @@ def init(folder: Path, *words: str | Path) -> None:
     time_command([*command, f"--address=127.0.0.1:{free_port()}"], watch_memory=False)
 
 
-def matches_simulation(deployment: Path, simulation: Path) -> bool:
-    """Return whether no site was left out, and the model and all verdicts are the simulation's.
+def compare_with_simulation(deployment: Path, simulation: Path) -> str:
+    """Return "yes" if no site was left out, and all verdicts and the model are the simulation's.
+
+    Otherwise, say which of these is the first to fail.
 
     Args:
         deployment: The deployment's folder, with all its sites and the finished run ``main``.
         simulation: The simulation's run folder.
     """
+    result = read_result(deployment / "server/runs/main")
+    if any("left out" in note for note in result["notes"]):
+        return "no: a site was left out"
     simulated = read_result(simulation)
     columns = ["row", "suggested", "suspicion", "action", "ask"]
     for site in simulated["sites"]:
         audit = pd.read_csv(deployment / site["folder"] / "runs/main/audit.csv", usecols=columns)
         expected = pd.read_csv(simulation / site["folder"] / "audit.csv", usecols=columns)
         if not audit.equals(expected):
-            return False
-    result = read_result(deployment / "server/runs/main")
-    left_out = any("left out" in note for note in result["notes"])
-    return not left_out and result["model_sha256"] == simulated["model_sha256"]
+            return "no: other verdicts"
+    return "yes" if result["model_sha256"] == simulated["model_sha256"] else "the verdicts only"
 
 
 class Up:

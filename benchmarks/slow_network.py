@@ -15,7 +15,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from benchmarks.cases import heart_files
-from benchmarks.deployed import Up, matches_simulation, read_result, split_file, up
+from benchmarks.deployed import Up, compare_with_simulation, read_result, split_file, up
 from benchmarks.harness import FEDSIFT, ROOT, Table, add_only, argument_parser, time_command
 from benchmarks.slow_link import Host, Trigger, network
 
@@ -94,7 +94,7 @@ def deployed_audit(
         f"{seconds:,.0f}",
         f"{wire_bytes / 1e6:.1f}",
         f"{wire_bytes / sum(result['bytes'].values()):.2f}",
-        "yes" if matches_simulation(out, simulation) else "no",
+        compare_with_simulation(out, simulation),
     ]
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pandas as pd
 
 from benchmarks.cases import heart_files
-from benchmarks.deployed import init, matches_simulation, read_result, split_file
+from benchmarks.deployed import compare_with_simulation, init, read_result, split_file
 from benchmarks.harness import (
     FEDSIFT,
     Table,
@@ -49,7 +49,7 @@ def audit_both_ways(files: list[Path], label: str) -> dict:
             "simulated": simulated.seconds,
             "deployed": deployed.seconds,
             "peak": deployed.peak_gb,
-            "matches": matches_simulation(deployment, simulation),
+            "comparison": compare_with_simulation(deployment, simulation),
         }
 
 
@@ -63,7 +63,7 @@ def measure(files: list[Path], label: str, repeats: int) -> list[str]:
         spread(runs["deployed"], 1),
         spread(runs["deployed"] / runs["simulated"], 1),
         f"{runs['peak'].max():.1f}",
-        "yes" if runs["matches"].all() else "no",
+        "; ".join(runs["comparison"].unique()),
     ]
 
 
