@@ -1,7 +1,7 @@
 """`Table`: rows of cells, each of which knows the file that it came from."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
@@ -198,6 +198,17 @@ class Table:
         frame = self.frame.set_axis(spelled_like(self.header, layout), axis=1)
         return replace(self, frame=frame.reindex(columns=layout), cache={})
 
+    def without(self, columns: Collection[str]) -> Self:
+        """Return the table with only the user's other columns."""
+        kept = [name for name in self.columns if name not in columns]
+        return replace(self, frame=self.frame[kept], parts_of_vectors=frozenset())
+
+    def has_placeholder_names(self, layout: list[str]) -> bool:
+        """Say whether the columns are merely numbered, as an array's are, unlike ``layout``."""
+        count = len(self.columns)
+        placeholders = [matrix_columns(count), [str(number) for number in range(count)]]
+        return count > 0 and self.columns in placeholders and self.columns[0] not in layout
+
     def named_like(self, layout: list[str], unused: list[str], *alternatives: list[str]) -> Self:
         """Give columns that have no names those of the training table, by their order.
 
@@ -211,18 +222,17 @@ class Table:
         Raises:
             InputError: If no list of names has the right length.
         """
-        count = len(self.columns)
-        placeholders = [matrix_columns(count), [str(number) for number in range(count)]]
-        has_placeholders = self.columns in placeholders and self.columns[0] not in layout
-        if self.has_header and not has_placeholders:
+        if self.has_header and not self.has_placeholder_names(layout):
             return self
 
+        count = len(self.columns)
         shortened = []
         for lacking in range(len(unused) + 1):
             shortened.append([name for name in layout if name not in unused[:lacking]])
         for names in [*shortened, *alternatives]:
             if len(names) == count:
-                return replace(self, frame=self.frame.set_axis(names, axis=1), cache={})
+                frame = self.frame.rename(columns=dict(zip(self.columns, names, strict=True)))
+                return replace(self, frame=frame, cache={})
         raise InputError(
             f"{self.source} has no header and {count} columns, but training had {len(layout)}."
         )

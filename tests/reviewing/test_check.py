@@ -52,6 +52,17 @@ def test_new_rows_with_more_noise_than_the_run_had_are_audited(finished, month):
     assert before == {path: path.stat().st_mtime_ns for path in Path(out).rglob("*")}
 
 
+def test_rows_and_labels_are_taken_in_the_forms_that_an_audit_takes(audit, blobs):
+    table = blobs(PETS * 40).set_axis([*"abcdef", "kind"], axis=1)
+    run = fedsift.load(audit(table, label="kind")["out"])
+    features, labels = table.drop(columns="kind"), table["kind"].to_numpy()
+    verdict = ["row", "given", "suggested", "suspicion"]
+    expected = run.check(table)[verdict]
+    for rows in (features, features.to_numpy()):
+        pd.testing.assert_frame_equal(run.check(rows, labels)[verdict], expected)
+        pd.testing.assert_frame_equal(run.check((rows, labels))[verdict], expected)
+
+
 def test_a_new_class_is_reviewed_and_an_empty_label_filled(finished, month):
     month = month.rename(columns={"label": "kind"})
     month.loc[[100, 101, 103], "kind"] = ["fox", "", "dog|eel"]

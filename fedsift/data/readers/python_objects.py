@@ -67,7 +67,9 @@ class Inputs:
         settings, unused_splits = _unpack_dataset_dict(settings)
         rows, labels = _split_labels(settings.get("data.path"))
         if labels is not None:
-            settings = {"data.label": labels} | settings | {"data.path": rows}
+            settings = settings | {"data.path": rows}
+            if settings.get("data.label") is None:
+                settings["data.label"] = labels
         if _is_array(settings.get("data.edges")):
             settings = self._store_graph(settings)
 

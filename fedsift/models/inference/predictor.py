@@ -151,10 +151,11 @@ class Predictor:
             table = usable
         elif isinstance(encoder, TableEncoder):
             usable = table
-            table = self._with_column_names(table, encoder)
+            table = self._with_column_names(self._without_added_labels(table, unused), encoder)
             features = self._encode_columns(table, encoder)
         elif isinstance(encoder, TensorEncoder):
-            usable, features = table, self._encode_tensors(table, encoder)
+            usable = table
+            features = self._encode_tensors(self._without_added_labels(table, unused), encoder)
         else:
             usable = table
             features = _scale_matrix(_table_as_matrix(table, encoder.width, unused), encoder)
@@ -182,12 +183,17 @@ class Predictor:
         encoder = encoder.model_copy(update={"column": column})
         return usable, encoder.encode(usable, self._frozen)
 
+    def _without_added_labels(self, table: Table, unused: Collection[str]) -> Table:
+        """Take the labels off an array that came with them, as its columns go by their order."""
+        array = table.without(unused)
+        return array if array.has_placeholder_names(self.spec.layout) else table
+
     def _with_column_names(self, table: Table, encoder: TableEncoder) -> Table:
         """Give the columns of an array, or of a file without a header, their names in training."""
         used = [column.name for column in encoder.columns]
         if len(encoder.vectors) == 1:
             ((vector_column, length),) = encoder.vectors.items()
-            if table.columns == matrix_columns(length):  # an array stands for that column
+            if _holds_bare_vectors(table, length, self.spec.layout):
                 names = part_names(vector_column, length)
                 frame = table.frame.set_axis(names, axis=1)
                 return replace(table, frame=frame, parts_of_vectors=frozenset(names))
@@ -221,6 +227,18 @@ class Predictor:
         if count:
             raise InputError(f"The network gives NaN for {count:,} rows. Do they hold NaN?")
         return scores
+
+
+def _holds_bare_vectors(table: Table, length: int, layout: list[str]) -> bool:
+    """Say whether a table's rows are vectors of this length, with a number in each column.
+
+    An array's rows are. Another table without names may have training's columns, ``layout``, so
+    its rows are taken for vectors only if it has too many columns for that.
+    """
+    if table.columns == matrix_columns(length):
+        return True
+    lacks_names = not table.has_header or table.has_placeholder_names(layout)
+    return lacks_names and len(table.columns) == length and length > len(layout)
 
 
 def _infer(module: nn.Module, features: Features, method: str = "forward") -> Tensor:

@@ -34,6 +34,32 @@ def test_vectors_are_features_however_they_are_stored(audit, blobs, tmp_path, ki
         assert (fedsift.load(result["out"]).predict(new)["predicted"] == labels).mean() > 0.9
 
 
+@pytest.mark.slow
+def test_a_model_of_vectors_takes_their_numbers_as_columns_without_names(audit, blobs, tmp_path):
+    table = blobs(NAMES * 40)
+    matrix, labels = table.iloc[:, :6].to_numpy(), table["label"].to_numpy(str)
+    np.savez(tmp_path / "rows.npz", X=matrix, y=labels)
+    np.savetxt(tmp_path / "new.csv", matrix, delimiter=",", fmt="%.3f")
+    run = fedsift.load(audit(tmp_path / "rows.npz")["out"])
+
+    expected = run.predict(tmp_path / "rows.npz")
+    for new in (pd.DataFrame(matrix), tmp_path / "new.csv"):
+        pd.testing.assert_frame_equal(run.predict(new), expected)
+
+    verdict = ["row", "given", "suggested", "suspicion"]
+    expected = run.check(tmp_path / "rows.npz")[verdict]
+    pd.testing.assert_frame_equal(run.check(matrix, labels)[verdict], expected)
+
+
+@pytest.mark.slow
+def test_vectors_in_a_file_without_a_header_are_checked(audit, blobs, tmp_path):
+    table = blobs(NAMES * 40)
+    rows = pd.DataFrame({"v": table.iloc[:, :6].to_numpy().tolist(), "label": table["label"]})
+    rows.to_csv(tmp_path / "rows.csv", index=False, header=False)
+    run = fedsift.load(audit(rows, label="label")["out"])
+    assert set(run.check(tmp_path / "rows.csv")["given"]) == set(NAMES)
+
+
 def test_a_vector_of_another_length_is_refused_with_its_row(audit):
     vectors = [[0.5, n] for n in range(30)] + [[0.5]]
     with pytest.raises(InputError, match="row 30: 'v' has 1 numbers, not 2"):
