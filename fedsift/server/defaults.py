@@ -29,6 +29,8 @@ _MAX_PRIVATE_MLP_IMAGE_SIDE = 28  # the same under differential privacy
 _TABLE_ROW_BUDGET = 2_000_000  # rows × rounds, above which a table gets fewer rounds
 _MIN_TABLE_ROUNDS = 10
 
+_FEW_PRIVATE_SITES = 100  # in a round; with fewer, noise that hides a site tends to drown their sum
+
 MIN_VALUES_FOR_MIXED_PRECISION = 10_000_000  # in the images of all sites together
 _MIN_MIXED_MLP_BATCH = 64  # with fewer rows, converting the MLP's weights costs what it saves
 
@@ -49,6 +51,7 @@ def resolve_defaults(config: Config, info: DatasetInfo, decided: dict[str, Any])
     add_notes(_trainer_notes(config, sites_by_trainer))
     config = _with_privacy_level(config, info)
     config = _with_defaults(config, info, decided, list(sites_by_trainer))
+    _note_few_private_sites(config, info)
 
     check_model(config, info)
     strategy_for(config).check(config, info)
@@ -279,6 +282,19 @@ def _choose_privacy_level(config: Config, info: DatasetInfo) -> str:
             f"privacy.least-sites={privacy.least_sites}, but a round has {site_count} sites."
         )
     return "masked"
+
+
+def _note_few_private_sites(config: Config, info: DatasetInfo) -> None:
+    """Name the likely cause of a useless model, as ``privacy.epsilon`` alone protects sites."""
+    if not config.privacy.per_site:
+        return
+    site_count = sites_in_a_round(config, info)
+    if site_count < _FEW_PRIVATE_SITES:
+        add_note(
+            "privacy.unit=site hides whole sites, which takes hundreds of them, and a round has "
+            f"{site_count}. The noise may leave the model useless. privacy.unit=row protects each "
+            "row instead, and works with few sites."
+        )
 
 
 # The sites' trainers

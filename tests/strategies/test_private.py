@@ -17,6 +17,7 @@ from fedsift.privacy.differential import PrivateFederation
 from fedsift.privacy.site_level import bounds_of
 from fedsift.strategies import fedavg
 from fedsift.strategies.private import PRIVATE, train
+from tests.simulations import simulated
 
 SMALL = {"rounds": 2, "sites.count": 4, "data.limit": 200, "privacy.epsilon": 2, "model.hidden": 32}
 
@@ -113,6 +114,20 @@ def test_nothing_that_the_server_keeps_depends_on_the_sites_but_through_the_nois
         return files, told, {key: result[key] for key in result.keys() - {"seconds", "out"}}
 
     assert outcome(clinics["west"]) == outcome(tmp_path / "odd.csv")
+
+
+@pytest.mark.parametrize(
+    ("settings", "is_noted"),
+    [
+        ({}, True),
+        ({"sites.count": 100}, False),
+        ({"sites.count": 100, "sites.fraction": 0.1}, True),
+        ({"privacy.unit": "row"}, False),
+    ],
+)
+def test_a_note_says_when_too_few_sites_share_the_noise(settings, is_noted):
+    notes = simulated({"privacy.epsilon": 8, "sites.partition": "iid"} | settings).notes
+    assert any("hides whole sites" in note for note in notes) == is_noted
 
 
 def test_a_site_that_is_unlike_the_public_rows_is_refused_before_the_run(flower_apps, clinics):
