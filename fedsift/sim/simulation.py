@@ -258,7 +258,10 @@ def _check_labels(sites: Iterable[SiteData], dataset: Dataset) -> None:
     informative = is_informative(evidence)
     if not informative.any():
         raise InputError("No training row has a label. Lower noise.rate or raise data.limit.")
-    unlabelled = int((~is_informative(dataset.evidence[: dataset.trained])).sum())
+    is_unlabelled = ~is_informative(dataset.evidence[: dataset.trained])
+    if dataset.graph:  # its test nodes are among the sites' rows, with their labels hidden
+        is_unlabelled &= dataset.graph.test_labels[: dataset.trained] == NO_LABEL
+    unlabelled = int(is_unlabelled.sum())
     if unlabelled:
         add_note(f"{unlabelled:,} training rows have no label; the audit suggests one.")
     counts = evidence[informative].sum(0)

@@ -176,3 +176,12 @@ def test_a_graph_of_loops_is_noted(tmp_path):
     settings = {"data.path": str(tmp_path / "g.npz"), "data.test-fraction": 0.2, "sites.count": 1}
     notes = simulated(settings | {"trainer.name": "pta"}).notes
     assert any("no edge joins two nodes" in note for note in notes)
+
+
+def test_test_nodes_are_not_said_to_lack_a_label(tmp_path):
+    labels = np.arange(60) % 2
+    ring = np.roll(np.eye(60), 2, axis=1)
+    np.savez(tmp_path / "g.npz", adj=ring, x=np.eye(2)[labels], y=[-1] * 4 + [*labels[4:]])
+    settings = {"data.path": str(tmp_path / "g.npz"), "data.test-fraction": 0.2, "sites.count": 1}
+    notes = simulated(settings | {"trainer.name": "pta"}).notes
+    assert any(note.startswith("4 training rows have no label") for note in notes)
