@@ -222,7 +222,7 @@ def sweep_command(
 def report_command(
     folder: Annotated[str, typer.Argument(metavar="DIR", help="A sweep, a run, or a site's run.")],
     metric: Annotated[
-        str | None, typer.Option(metavar="NAME", help="What a sweep's main tables show.")
+        str | None, typer.Option(metavar="NAME", help="Add a sweep's tables of this metric.")
     ] = None,
 ) -> None:
     """Rebuild a folder's report, and a sweep's tables and figures."""
