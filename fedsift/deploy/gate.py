@@ -10,6 +10,7 @@ that the server admits. It also does three things that the SuperLink does not:
 """
 
 import asyncio
+import gzip
 import math
 import ssl
 import time
@@ -33,6 +34,7 @@ from fedsift.runtime.internals.superlink import SERVER_HOLD_SECONDS, SITE_HOLD_S
 from fedsift.runtime.web_server import serve_app
 
 _MAX_BODY_BYTES = 2**26  # Flower sends arrays in pieces of 5 MB.
+_MAX_COMPRESSED_BYTES = 2**18
 _PULL_GAP_SECONDS = 2  # between two pulls of a site that counts as connected throughout
 
 
@@ -147,7 +149,7 @@ class Gate:
             site.open_pulls -= 1
         self._admission.name_of(key)  # It may have been revoked during the wait.
         site.answered_at = time.monotonic()
-        return response
+        return _compressed(response)
 
     async def _forward(
         self, key: bytes, call: str, request: Request, body: bytes | None = None
@@ -182,6 +184,17 @@ def _is_spent(pull: asyncio.Task[Response], next_pull: bytes) -> bool:
     response = pull.result()
     has_failed = response.status_code != HTTPStatus.OK
     return has_failed or fleet.is_received(bytes(response.body), next_pull)
+
+
+def _compressed(response: Response) -> Response:
+    """Compress a small message, which is largely text or zeros. A large one is a network's weights.
+
+    Those would hardly shrink, and neither would a site's masked reply.
+    """
+    if not 0 < len(response.body) <= _MAX_COMPRESSED_BYTES:
+        return response
+    content = gzip.compress(response.body, compresslevel=1)
+    return Response(content, response.status_code, {"content-encoding": "gzip"})
 
 
 async def _unless_disconnected(work: Awaitable[Response], request: Request) -> Response:
