@@ -23,5 +23,5 @@ RUN pip install --no-cache-dir --no-deps --no-build-isolation /src && rm -r /src
 # Compose may run it as the owner of the mounted folders, who has no home or name here.
 ENV HOME=/tmp USER=fedsift
 USER 1000
-ENTRYPOINT ["python", "-I", "-m", "fedsift.deploy.entrypoint"]
+ENTRYPOINT ["python", "-I", "-m", "fedsift.deploy.docker.entrypoint"]
 CMD ["fedsift", "--help"]

@@ -18,9 +18,9 @@ from fedsift.config.parse import parse
 from fedsift.config.sources import gather
 from fedsift.core.errors import InputError, RunError, tag_error
 from fedsift.data.readers.python_objects import Inputs
-from fedsift.deploy.host import serve_site
-from fedsift.deploy.recording import recorded
-from fedsift.deploy.server import open_deployed
+from fedsift.deploy.run.host import serve_site
+from fedsift.deploy.run.recording import recorded
+from fedsift.deploy.run.server import open_deployed
 from fedsift.messages import Call, Reply
 from fedsift.models.device import with_local_device
 from fedsift.privacy.masks import serve_simulated

@@ -19,8 +19,8 @@ import typer
 from fedsift.config.user_code import traceback_of
 from fedsift.core.errors import InputError, RunError
 from fedsift.core.process import as_command
-from fedsift.deploy.commands import LabelOption, ResumeOption
-from fedsift.deploy.commands import app as deploy_app
+from fedsift.deploy.commands.main import app as deploy_app
+from fedsift.deploy.commands.options import LabelOption, ResumeOption
 
 app = typer.Typer(
     help="Train one model across sites with imperfect labels, and find the labels to fix.",

@@ -15,8 +15,8 @@ from fedsift.config.registry import STRATEGIES, TRAINERS
 from fedsift.config.schema import Config
 from fedsift.console.listing import describe_keys
 from fedsift.core.task import Task
-from fedsift.deploy.decisions import find_decisions
-from fedsift.deploy.host import HOST_TASKS
+from fedsift.deploy.run.decisions import find_decisions
+from fedsift.deploy.run.host import HOST_TASKS
 from fedsift.strategies.aggregator import WithAggregator
 from fedsift.strategies.private import PRIVATE
 from fedsift.strategies.private_sift import PrivateSift

@@ -18,7 +18,7 @@ from PIL import Image
 import fedsift
 from fedsift import apps
 from fedsift.config.sources import gather
-from fedsift.deploy import host
+from fedsift.deploy.run import host
 from fedsift.messages import Call, Reply
 from fedsift.runtime.grid import WorkerGrid
 from tests.pretend_cuda import pretend_cuda

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from fedsift.core.errors import InputError, RunError
-from fedsift.deploy import processes
-from fedsift.deploy.arguments import AnyPath, absolute
-from fedsift.deploy.creation import create
-from fedsift.deploy.manifest import Manifest
+from fedsift.deploy.folder.arguments import AnyPath, absolute
+from fedsift.deploy.folder.manifest import Manifest
+from fedsift.deploy.services import processes
+from fedsift.deploy.setup.creation import create
 from fedsift.store.migrations import migrate_result
 from fedsift.store.result_file import read_result
 

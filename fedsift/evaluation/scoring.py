@@ -2,7 +2,7 @@
 
 The scorer stands outside the federation. It reads what the sites wrote into their folders, and
 nothing that it sees affects training. In a deployment, each site has one for its own rows, and
-`fedsift.deploy.scoring` adds up their counts.
+`fedsift.deploy.run.scoring` adds up their counts.
 """
 
 from collections.abc import Callable, Mapping

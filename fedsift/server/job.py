@@ -24,7 +24,8 @@ from fedsift.store.start_file import Start
 class RunScorer(Protocol):
     """Scores a run against the test rows and any true labels. Strategies never get it.
 
-    A simulation uses `evaluation.scoring.Scorer`, and a deployment `deploy.scoring.DeployedScorer`.
+    A simulation uses `evaluation.scoring.Scorer`, and a deployment the `DeployedScorer` in
+    `deploy.run.scoring`.
 
     In its methods, ``state`` is the model's tensors, ``folder_of`` returns a site's folder, and
     ``versions`` says which of each site's stored states to read.

@@ -1,8 +1,8 @@
 """Open a run: agree on how the sites read their rows, choose the defaults, and fix the model.
 
 Simulations and deployments both open their runs with `open_run`. They differ only in the `Sites`
-that they give it: `fedsift.sim.simulation` has those of this process, and `fedsift.deploy.server`
-those on other machines.
+that they give it: `sim.simulation` has those of this process, and `deploy.run.server` those on
+other machines.
 """
 
 from abc import ABC, abstractmethod

@@ -15,10 +15,12 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from fedsift.deploy import compose, demo, entrypoint, file_copy, image, local
-from fedsift.deploy.creation import create
-from fedsift.deploy.manifest import Manifest, ServerEntry, SiteEntry
-from fedsift.deploy.services import define_services
+from fedsift.deploy.docker import compose, file_copy, image
+from fedsift.deploy.folder.manifest import Manifest, ServerEntry, SiteEntry
+from fedsift.deploy.services import demo, local
+from fedsift.deploy.services.definition import define_services
+from fedsift.deploy.services.proxy import proxy_exceptions
+from fedsift.deploy.setup.creation import create
 
 ROOT = Path(__file__).parents[2]
 ODD_NAME = "../St $Mary: <b>"
@@ -187,12 +189,12 @@ def test_only_the_services_that_ask_for_a_gpu_get_one_and_pytorch_with_cuda(tmp_
     ],
 )
 def test_the_users_exceptions_from_a_proxy_are_kept(environment, expected):
-    variables = entrypoint.proxy_exceptions(["gate"], environment)
+    variables = proxy_exceptions(["gate"], environment)
     assert variables == {"no_proxy": expected, "NO_PROXY": expected}
 
 
 def run_entrypoint(script, **variables):
-    command = [sys.executable, "-m", "fedsift.deploy.entrypoint", "sh", "-c", script]
+    command = [sys.executable, "-m", "fedsift.deploy.docker.entrypoint", "sh", "-c", script]
     environment = {"PATH": os.defpath, **variables}
     return subprocess.run(command, env=environment, cwd=ROOT, capture_output=True, text=True)
 

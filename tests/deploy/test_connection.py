@@ -18,12 +18,12 @@ from flwr.proto.runtime_pb2 import PullTaskInputRequest
 from flwr.superlink.grid.http_grid import HttpGrid
 
 from benchmarks.deployed import free_port
-from fedsift.deploy import admission, connection, gate
-from fedsift.deploy.certificates import write_server_keys
-from fedsift.deploy.connection import Connection
-from fedsift.deploy.gate_client import ConnectionProblem, GateClient, connected_sites
-from fedsift.deploy.keys import write_site_keys
-from fedsift.deploy.site import HealthPort
+from fedsift.deploy.folder.certificates import write_server_keys
+from fedsift.deploy.folder.keys import write_site_keys
+from fedsift.deploy.network import admission, connection, gate
+from fedsift.deploy.network.connection import Connection
+from fedsift.deploy.network.gate_client import ConnectionProblem, GateClient, connected_sites
+from fedsift.deploy.services.site import HealthPort
 from fedsift.messages import Call, Reply
 from fedsift.runtime.internals import fleet, flower, parcels, superlink
 from fedsift.runtime.internals.control import ControlClient

@@ -5,9 +5,9 @@ import yaml
 
 import fedsift
 from fedsift import InputError
-from fedsift.deploy.creation import create
-from fedsift.deploy.keys import registered_sites
-from fedsift.deploy.manifest import Manifest
+from fedsift.deploy.folder.keys import registered_sites
+from fedsift.deploy.folder.manifest import Manifest
+from fedsift.deploy.setup.creation import create
 
 ODD_NAME = "../St $Mary: <b>"
 

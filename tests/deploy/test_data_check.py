@@ -9,9 +9,9 @@ import scipy.io
 from PIL import Image
 
 from fedsift import InputError
-from fedsift.deploy import start_check
-from fedsift.deploy.data_check import check_data
-from fedsift.deploy.start_check import check_at_start
+from fedsift.deploy.inspection import start_check
+from fedsift.deploy.inspection.data_check import check_data
+from fedsift.deploy.inspection.start_check import check_at_start
 
 LABEL = {"data.label": "label"}
 ROWS = "".join(f"{n},{n % 7},{'ill' if n % 3 else 'well'}\n" for n in range(30))

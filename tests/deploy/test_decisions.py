@@ -8,7 +8,7 @@ import pytest
 
 from fedsift import InputError
 from fedsift.core.decisions import DROPPED
-from fedsift.deploy.decisions import decisions_path
+from fedsift.deploy.run.decisions import decisions_path
 from fedsift.reviewing.review import Review
 from fedsift.store.start_file import Start
 

@@ -7,8 +7,8 @@ import typer
 import yaml
 
 from fedsift import cli, deploy
-from fedsift.deploy.guide import GUIDE_FILE, guide_text
-from fedsift.deploy.manifest import Manifest, SiteEntry
+from fedsift.deploy.folder.manifest import Manifest, SiteEntry
+from fedsift.deploy.setup.guide import GUIDE_FILE, guide_text
 
 MAX_LINES = 60  # of a printed page
 MAX_WIDTH = 88

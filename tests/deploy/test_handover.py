@@ -19,7 +19,7 @@ from fedsift import InputError
 from fedsift.cli import app
 from fedsift.console.closing import print_summary
 from fedsift.core.decisions import DROPPED
-from fedsift.deploy.handover import Handover, SiteModel
+from fedsift.deploy.run.handover import Handover, SiteModel
 from fedsift.messages import Reply, pack_request
 from fedsift.models.inference.predictor import read_weights
 from fedsift.reviewing.review import Review

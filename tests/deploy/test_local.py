@@ -12,12 +12,12 @@ import pytest
 
 from benchmarks.deployed import free_port, up
 from fedsift import RunError
-from fedsift.deploy import local, processes
-from fedsift.deploy.creation import create
-from fedsift.deploy.gate_client import ConnectionProblem, connected_sites
-from fedsift.deploy.keys import write_site_keys
-from fedsift.deploy.launcher import Launcher
-from fedsift.deploy.services import Service
+from fedsift.deploy.folder.keys import write_site_keys
+from fedsift.deploy.network.gate_client import ConnectionProblem, connected_sites
+from fedsift.deploy.services import local, processes
+from fedsift.deploy.services.definition import Service
+from fedsift.deploy.services.launcher import Launcher
+from fedsift.deploy.setup.creation import create
 
 
 def test_a_service_that_never_listens_is_not_awaited_for_ever(monkeypatch):

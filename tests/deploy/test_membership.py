@@ -11,18 +11,19 @@ from typer.testing import CliRunner
 
 from fedsift import InputError, RunError, deploy
 from fedsift.config.sources import gather
-from fedsift.deploy import certificates, generated
-from fedsift.deploy.certificates import days_until_expiry, write_server_keys
-from fedsift.deploy.commands import app
-from fedsift.deploy.keys import (
+from fedsift.deploy.commands.main import app
+from fedsift.deploy.folder import certificates
+from fedsift.deploy.folder.certificates import days_until_expiry, write_server_keys
+from fedsift.deploy.folder.keys import (
     generate_key,
     masking_keys,
     read_roster_at,
     registered_sites,
     write_site_keys,
 )
-from fedsift.deploy.manifest import Manifest
-from fedsift.deploy.roster import Roster, key_line
+from fedsift.deploy.folder.manifest import Manifest
+from fedsift.deploy.folder.roster import Roster, key_line
+from fedsift.deploy.setup import generated
 
 RELEASES = Path(__file__).parents[1] / "releases"
 

@@ -10,8 +10,8 @@ from flwr.app import Message
 
 from benchmarks.attacks import read
 from fedsift import InputError, RunError
-from fedsift.deploy.creation import create
-from fedsift.deploy.keys import ROSTER, masking_keys, write_rosters, write_site_keys
+from fedsift.deploy.folder.keys import ROSTER, masking_keys, write_rosters, write_site_keys
+from fedsift.deploy.setup.creation import create
 from fedsift.messages import Reply
 from fedsift.privacy.masks import MaskSpec
 

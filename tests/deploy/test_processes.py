@@ -75,7 +75,7 @@ def test_forks_of_a_warm_process_draw_their_own_numbers_and_find_cuda_untouched(
     script = """
         import itertools, random, secrets, threading
         import numpy, torch
-        from fedsift.deploy import launcher
+        from fedsift.deploy.services import launcher
 
         def refuse(*arguments):
             raise AssertionError("CUDA was asked before the fork.")

@@ -3,7 +3,7 @@
 import pytest
 
 from fedsift.data.columns.encoders import MatrixEncoder
-from fedsift.deploy.protocol import RunSpec
+from fedsift.deploy.run.protocol import RunSpec
 from fedsift.models.networks.architecture import Architecture
 from fedsift.models.spec import ModelSpec
 from fedsift.store.migrations import migrate_terms

@@ -13,10 +13,11 @@ from typer.testing import CliRunner
 
 from benchmarks.deployed import free_port
 from fedsift import InputError, cli, deploy
-from fedsift.deploy import certificates, connectivity
-from fedsift.deploy.gate_client import ConnectionProblem
-from fedsift.deploy.progress_file import RunProgress
-from fedsift.deploy.recording import record_progress, recorded
+from fedsift.deploy.folder import certificates
+from fedsift.deploy.folder.progress_file import RunProgress
+from fedsift.deploy.inspection import connectivity
+from fedsift.deploy.network.gate_client import ConnectionProblem
+from fedsift.deploy.run.recording import record_progress, recorded
 from fedsift.messages import Call, Reply
 
 RUN = json.dumps({"run": "main", "id": "0123abcd", "settings": {"rounds": 20}})

@@ -5,7 +5,7 @@ import pytest
 
 from fedsift import InputError, RunError
 from fedsift.core.errors import tag_error
-from fedsift.deploy.submit import MAX_CRASHES, submit
+from fedsift.deploy.services.submit import MAX_CRASHES, submit
 
 
 class SuperLink:

@@ -14,7 +14,7 @@ from fedsift import InputError, apps
 from fedsift.cli import app
 from fedsift.config.parse import parse
 from fedsift.config.registry import STRATEGIES
-from fedsift.deploy.creation import create
+from fedsift.deploy.setup.creation import create
 from fedsift.estimators import Sift
 from fedsift.methods.fedcova import coding_rate
 from fedsift.models import device

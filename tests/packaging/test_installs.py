@@ -43,7 +43,7 @@ def test_runs_sweeps_and_sites_import_none_of_them(tmp_path):
     code = f"""
 import sys
 sys.modules.update(dict.fromkeys({OPTIONAL}))
-import fedsift, fedsift.apps, fedsift.deploy.site, fedsift.estimators
+import fedsift, fedsift.apps, fedsift.deploy.services.site, fedsift.estimators
 assert not fedsift.sweep({{"seeds": 2}}, {SMALL}, workers=1, out="sweep")["error"].count()
 """
     subprocess.run([sys.executable, "-c", code], cwd=tmp_path, check=True)

@@ -18,7 +18,7 @@ import numpy as np
 import pandas as pd
 
 import fedsift
-from fedsift.deploy.creation import create
+from fedsift.deploy.setup.creation import create
 from fedsift.reviewing.review import Review
 
 ROOT = "@ROOT@"  # stands for the fixtures' folder, in every path that a file holds

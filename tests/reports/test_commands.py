@@ -11,7 +11,7 @@ import pytest
 
 import fedsift
 from fedsift.cli import app
-from fedsift.deploy.services import SITE_FOLDER_TARGET
+from fedsift.deploy.services.definition import SITE_FOLDER_TARGET
 from fedsift.reports.commands import IN_TRANSIT, NEW_ROWS, Commands
 from tests.reports.invented_results import answers, result, site, visible
 

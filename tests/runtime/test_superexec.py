@@ -8,8 +8,8 @@ import httpx
 import pytest
 
 from benchmarks.deployed import free_port
-from fedsift.deploy import processes
-from fedsift.deploy.services import ENVIRONMENT
+from fedsift.deploy.services import processes
+from fedsift.deploy.services.definition import ENVIRONMENT
 from fedsift.runtime.internals.control import ControlClient
 from fedsift.runtime.internals.superexec import NO_SUPEREXEC, RunQueue
 

@@ -18,8 +18,8 @@ from fedsift.config.parse import parse
 from fedsift.config.sources import gather
 from fedsift.core.decisions import DROPPED
 from fedsift.core.errors import Refusal
-from fedsift.deploy.compose import compose_file
-from fedsift.deploy.manifest import Manifest
+from fedsift.deploy.docker.compose import compose_file
+from fedsift.deploy.folder.manifest import Manifest
 from fedsift.privacy.gaussian import cost_of
 from fedsift.privacy.masks import MaskSpec
 from fedsift.reviewing.review import Review

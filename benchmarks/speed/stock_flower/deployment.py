@@ -9,9 +9,9 @@ import httpx
 
 from benchmarks.deployed import free_port
 from benchmarks.harness import ROOT
-from fedsift.deploy import processes
-from fedsift.deploy.keys import registered_sites
-from fedsift.deploy.services import ENVIRONMENT
+from fedsift.deploy.folder.keys import registered_sites
+from fedsift.deploy.services import processes
+from fedsift.deploy.services.definition import ENVIRONMENT
 from fedsift.runtime.internals.control import ControlClient
 
 _TIMEOUT_SECONDS = 900

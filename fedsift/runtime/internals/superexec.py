@@ -1,8 +1,8 @@
 """What Flower's SuperExec does: take a submitted run from the SuperLink, and run its ServerApp.
 
 SuperExec is a process of its own that polls once a second, and starts a new interpreter for the
-ServerApp. It offers no way to fork one that has imported PyTorch already, so `deploy.executor`
-takes its place, through the SuperLink's runtime API.
+ServerApp. It offers no way to fork one that has imported PyTorch already, so
+`deploy.services.executor` takes its place, through the SuperLink's runtime API.
 """
 
 from functools import partial

@@ -16,7 +16,7 @@ from fedsift import InputError
 from fedsift.cli import app
 from fedsift.config import user_code
 from fedsift.config.registry import TRAINERS
-from fedsift.deploy.creation import create
+from fedsift.deploy.setup.creation import create
 from fedsift.models.networks.architecture import Architecture
 from fedsift.models.networks.network import Network
 
