@@ -11,7 +11,7 @@ import pytest
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="Only Linux forks.")
 
-PREAMBLE = "import os, sys, time\nfrom fedsift.deploy import processes\n"
+PREAMBLE = "import os, sys, time\nfrom fedsift.deploy.services import processes\n"
 
 
 def parent(script, *arguments):

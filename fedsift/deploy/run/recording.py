@@ -36,10 +36,10 @@ def record_progress(folder: Path, call: Call, reply: Reply | None = None) -> Non
         reply: The site's answer, or None while it is still working on that.
     """
     with suppress(ValueError, TypeError, LookupError, AttributeError, RecursionError):
-        if call.task in _TASKS_OF_ANY_STAGE:
+        stage = stage_of(call)
+        if stage is None:
             return
         name, run_id, rounds = _describe_run(call.run)
-        stage = _stage_of(call)
         reason = ""
         if reply and reply.failures:
             stage = "failed"
@@ -70,7 +70,10 @@ def _bounded(rounds: Any) -> int:
     return int(min(max(0, rounds), _MAX_ROUNDS))
 
 
-def _stage_of(call: Call) -> Stage:
+def stage_of(call: Call) -> Stage | None:
+    """Return the stage of a run that a call belongs to, or None if it may belong to any."""
+    if call.task in _TASKS_OF_ANY_STAGE:
+        return None
     if call.task in _AUDIT_TASKS | _CLOSING_TASKS:
         return "auditing"
     return "training" if call.round else "opening"
@@ -123,8 +126,8 @@ class _ServerRecorder:
 
     def follow(self, call: Call, reply: Reply) -> None:
         """Take the stage and the round from a call that a site has answered."""
-        stage = _stage_of(call)
-        if call.task in _TASKS_OF_ANY_STAGE or stage == "opening":  # The run is open by now.
+        stage = stage_of(call)
+        if stage is None or stage == "opening":  # The run is open by now.
             return
         round_number = max(call.round, self._progress.round)  # The closing calls have none.
         if (stage, round_number) != (self._progress.stage, self._progress.round):

@@ -22,6 +22,7 @@ from fedsift.deploy.folder.keys import read_site_key
 from fedsift.deploy.folder.manifest import LOOPBACK
 from fedsift.deploy.network.connection import Connection
 from fedsift.deploy.run.host import serve_site
+from fedsift.deploy.run.recording import stage_of
 from fedsift.messages import Call, Reply
 from fedsift.runtime.internals.flower import error_reply
 
@@ -71,9 +72,12 @@ def _serve_and_log(call: Call, context: Context) -> Reply:
     """Answer a call, and log how long that took."""
     started = time.monotonic()
     reply = serve_site(call, context)
-    # The server has chosen the task's name, so the log takes only its start.
-    task_name = one_line(call.task, max_length=40)
-    log.info("Round %d: %s in %.2f s", call.round, task_name, time.monotonic() - started)
+    stage = stage_of(call)
+    if stage:
+        when = f"Round {call.round:d}" if stage == "training" else stage.capitalize()
+        # The server has chosen the task's name, so the log takes only its start.
+        task_name = one_line(call.task, max_length=40)
+        log.info("%s: %s in %.2f s", when, task_name, time.monotonic() - started)
     return reply
 
 
