@@ -17,7 +17,7 @@ from typing import Annotated
 import typer
 
 from fedsift.config.user_code import traceback_of
-from fedsift.core.errors import InputError, RunError
+from fedsift.core.errors import BAD_INPUT_STATUS, InputError, RunError
 from fedsift.core.process import as_command
 from fedsift.deploy.commands.main import app as deploy_app
 from fedsift.deploy.commands.options import LabelOption, ResumeOption
@@ -311,4 +311,4 @@ def main() -> None:
         # An OSError from the user's own code is shown with the lines that raised it.
         user_traceback = traceback_of(error) if isinstance(error, OSError) else ""
         print(f"Error: {user_traceback or error}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        sys.exit(BAD_INPUT_STATUS if isinstance(error, InputError) else 1)

@@ -6,6 +6,8 @@ A run fails in one of two ways: with an `InputError` before it starts, or a `Run
 from collections.abc import Iterable
 from difflib import get_close_matches
 
+BAD_INPUT_STATUS = 2  # with which a command exits at an `InputError`
+
 
 class InputError(ValueError):
     """A setting or a file is wrong. Raised before training starts; exit status 2."""

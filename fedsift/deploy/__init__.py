@@ -35,11 +35,11 @@ __all__ = [
 # may have the name of one, as importing it would hide the function.
 _MODULE_OF = {
     "accept": "setup.acceptance",
-    "add": "setup.membership",
+    "add": "setup.addition",
     "check": "inspection.site_check",
     "init": "api",
     "make_key": "setup.acceptance",
-    "remove": "setup.membership",
+    "remove": "setup.removal",
     "renew": "setup.renewal",
     "status": "inspection.status_report",
     "up": "api",
@@ -51,7 +51,8 @@ if TYPE_CHECKING:
     from fedsift.deploy.inspection.site_check import check
     from fedsift.deploy.inspection.status_report import status
     from fedsift.deploy.setup.acceptance import accept, make_key
-    from fedsift.deploy.setup.membership import add, remove
+    from fedsift.deploy.setup.addition import add
+    from fedsift.deploy.setup.removal import remove
     from fedsift.deploy.setup.renewal import renew
     from fedsift.deploy.setup.upgrading import upgrade
 else:

@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
-from fedsift.core.errors import InputError, RunError
+from fedsift.core.errors import BAD_INPUT_STATUS, InputError, RunError
 from fedsift.deploy.folder.arguments import AnyPath, absolute
 from fedsift.deploy.folder.manifest import Manifest
 from fedsift.deploy.services import processes
@@ -13,7 +13,6 @@ from fedsift.deploy.setup.creation import create
 from fedsift.store.migrations import migrate_result
 from fedsift.store.result_file import read_result
 
-_BAD_INPUT_STATUS = 2
 _LINES_KEPT = 20  # of the command's output, for an error's message
 _STOP_SECONDS = 10
 
@@ -72,7 +71,7 @@ def up(
     status, output = _run_command(["fedsift", "deploy", "up", *arguments], progress)
     if status:
         _, _, message = output.rpartition("Error: ")
-        error_type = InputError if status == _BAD_INPUT_STATUS else RunError
+        error_type = InputError if status == BAD_INPUT_STATUS else RunError
         raise error_type(message.strip())
     if not server:
         return None

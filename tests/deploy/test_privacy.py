@@ -10,7 +10,7 @@ from flwr.app import Message
 
 from benchmarks.attacks import read
 from fedsift import InputError, RunError
-from fedsift.deploy.folder.keys import ROSTER, masking_keys, write_rosters, write_site_keys
+from fedsift.deploy.folder.keys import SITE_ROSTER, masking_keys, write_rosters, write_site_keys
 from fedsift.deploy.setup.creation import create
 from fedsift.messages import Reply
 from fedsift.privacy.masks import MaskSpec
@@ -143,7 +143,7 @@ def test_a_site_checks_the_others_keys_against_its_roster(flower_apps, clinics):
         deployed.run(MASKED)
 
     write_rosters(deployed.folder, keys.values())
-    roster = (keys["north"] / ROSTER).read_bytes()
+    roster = (keys["north"] / SITE_ROSTER).read_bytes()
     (keys["west"] / "node.key").rename(real := deployed.folder / "real.key")
     write_site_keys(
         keys["west"], b"", "west", deployed.folder / "sites/west.pub"

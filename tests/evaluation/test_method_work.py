@@ -13,7 +13,7 @@ import fedsift
 from fedsift import plugin
 from fedsift.core.errors import Refusal
 from fedsift.core.site import LOSS_SUSPICIONS, SUSPICIONS
-from fedsift.deploy.run.scoring import score
+from fedsift.deploy.run.scoring_tasks import score
 from fedsift.evaluation.method_work import MethodTracker, WrongRows, training_labels
 from fedsift.privacy.site_level import bounds_of
 from fedsift.reports.summary import headline

@@ -5,13 +5,13 @@ from typing import Annotated
 
 import typer
 
+from fedsift.core.errors import BAD_INPUT_STATUS
+
 app = typer.Typer(rich_markup_mode=None)
 
 FolderArgument = Annotated[
     str, typer.Argument(metavar="DIR", help="A site's folder, or the server's.")
 ]
-
-_BAD_INPUT_STATUS = 2
 
 
 @app.command("check")
@@ -22,7 +22,7 @@ def check_command(folder: FolderArgument = ".") -> None:
     result = check(folder)
     print(result)
     if result.problems:
-        sys.exit(_BAD_INPUT_STATUS)
+        sys.exit(BAD_INPUT_STATUS)
 
 
 @app.command("status")

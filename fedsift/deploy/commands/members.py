@@ -32,7 +32,7 @@ def add_command(
     ] = None,
 ) -> None:
     """At the server: admit a site, or a site's new key."""
-    from fedsift.deploy.setup.membership import add
+    from fedsift.deploy.setup.addition import add
 
     print(add(folder, name, data=data, key=key))
 
@@ -47,7 +47,7 @@ def remove_command(
     ] = False,
 ) -> None:
     """At the server: revoke a site. Its folder and all runs stay."""
-    from fedsift.deploy.setup.membership import remove
+    from fedsift.deploy.setup.removal import remove
 
     print(remove(folder, name, force=force))
 

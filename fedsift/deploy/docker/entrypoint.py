@@ -15,6 +15,7 @@ import os
 import sys
 from pathlib import Path
 
+from fedsift.core.errors import BAD_INPUT_STATUS
 from fedsift.deploy.services.proxy import proxy_exceptions
 
 OWNER_VARIABLE = "FEDSIFT_OWNER_OF"  # names the mounted path whose owner runs the command
@@ -22,7 +23,6 @@ OWNER_VARIABLE = "FEDSIFT_OWNER_OF"  # names the mounted path whose owner runs t
 _DIRECT_HOSTS = ("127.0.0.1", "localhost", "superlink", "gate")
 _CAPABILITY_VERSION = 0x20080522  # from <linux/capability.h>
 _PR_SET_NO_NEW_PRIVS = 38  # from <linux/prctl.h>
-_BAD_INPUT_STATUS = 2
 
 
 def main(command: list[str]) -> None:
@@ -72,7 +72,7 @@ def _check_readable(mounted: Path, may_choose_user: bool) -> None:
         else:
             remedy = "Unset FEDSIFT_USER, so that the container takes the owner of its files."
         print(f"Error: user {os.getuid()} cannot read {path}. {remedy}", file=sys.stderr)
-        sys.exit(_BAD_INPUT_STATUS)
+        sys.exit(BAD_INPUT_STATUS)
 
 
 if __name__ == "__main__":

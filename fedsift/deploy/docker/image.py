@@ -1,5 +1,6 @@
 """The image that all containers of a deployment run in, and the folder that it is built from."""
 
+import json
 import os
 import re
 import shutil
@@ -9,6 +10,7 @@ from pathlib import Path
 import tomli_w
 
 IMAGE_USER = 1000
+ENTRYPOINT = ["python", "-I", "-m", "fedsift.deploy.docker.entrypoint"]
 
 DOCKERFILE = f"""\
 ARG BASE_IMAGE=python:3.11-slim
@@ -36,11 +38,10 @@ RUN pip install --no-cache-dir --no-deps --no-build-isolation /src && rm -r /src
 # Compose may run it as the owner of the mounted folders, who has no home or name here.
 ENV HOME=/tmp USER=fedsift
 USER {IMAGE_USER}
-ENTRYPOINT ["python", "-I", "-m", "fedsift.deploy.docker.entrypoint"]
+ENTRYPOINT {json.dumps(ENTRYPOINT)}
 CMD ["fedsift", "--help"]
 """
 
-ENTRYPOINT = ["python", "-I", "-m", "fedsift.deploy.docker.entrypoint"]  # as in the Dockerfile
 _ONNX_MARKER = re.compile("extra == ['\"]onnx['\"]")
 
 

@@ -28,7 +28,8 @@ from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat
 from fedsift.core.errors import InputError, Refusal
 from fedsift.deploy.folder.roster import PublicKey, Roster, key_line
 
-ROSTER = "roster"
+SERVER_KEY = "server.key"
+SITE_ROSTER = "roster"
 SITE_KEY = "node.key"
 NEXT_SITE_KEY = "next.key"
 
@@ -55,7 +56,7 @@ def write_rosters(server: Path, sites: Iterable[Path]) -> None:
     """Copy the public keys from the server's keys/ folder into each site's, as its roster."""
     roster = read_roster_at(server).key_lines().encode()
     for site_keys in sites:
-        (site_keys / ROSTER).write_bytes(roster)
+        (site_keys / SITE_ROSTER).write_bytes(roster)
 
 
 def read_key_files(server: Path) -> dict[Path, dict[str, PublicKey]]:
@@ -67,7 +68,7 @@ def read_key_files(server: Path) -> dict[Path, dict[str, PublicKey]]:
 def read_roster_at(keys: Path) -> Roster:
     """Return the members as the server's keys/ folder has them, or as a site's does."""
     if not (keys / "sites").is_dir():
-        return Roster.read(keys / ROSTER, strict=False)
+        return Roster.read(keys / SITE_ROSTER, strict=False)
     members: dict[str, PublicKey] = {}
     for file_keys in read_key_files(keys).values():
         members |= file_keys
@@ -79,8 +80,27 @@ def registered_sites(keys: Path) -> dict[bytes, str]:
     names = {}
     for file_keys in read_key_files(keys).values():
         for name, key in file_keys.items():
-            names[key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)] = name
+            names[_as_pem(key)] = name
     return names
+
+
+def read_server_key(keys: Path) -> PrivateKey:
+    """Return the private key from the server's keys/ folder."""
+    try:
+        key = serialization.load_pem_private_key((keys / SERVER_KEY).read_bytes(), None)
+    except (OSError, ValueError) as error:
+        raise InputError(f"{keys} needs a readable {SERVER_KEY} ({error}).") from None
+    assert isinstance(key, PrivateKey)
+    return key
+
+
+def server_public_key(keys: Path) -> bytes:
+    """Return the public half of the server's key, encoded as in `registered_sites`."""
+    return _as_pem(read_server_key(keys).public_key())
+
+
+def _as_pem(key: PublicKey) -> bytes:
+    return key.public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)
 
 
 def masking_keys(folder: Path) -> tuple[PrivateKey, dict[str, PublicKey] | None]:
@@ -98,15 +118,15 @@ def masking_keys(folder: Path) -> tuple[PrivateKey, dict[str, PublicKey] | None]
             write_private_key(mask_key, generate_key())
         return read_private_key(mask_key), None
 
-    if not (keys / ROSTER).exists():
+    if not (keys / SITE_ROSTER).exists():
         raise Refusal(
-            f"masked sums need its keys/{ROSTER}. Send it the server's roster.txt, for "
+            f"masked sums need its keys/{SITE_ROSTER}. Send it the server's roster.txt, for "
             "`fedsift deploy accept`."
         )
     key = read_site_key(keys)
     if not isinstance(key.curve, ec.SECP256R1):
         raise Refusal("masked sums need a keys/node.key of 256 bits.")
-    return key, Roster.read(keys / ROSTER, strict=False).keys
+    return key, Roster.read(keys / SITE_ROSTER, strict=False).keys
 
 
 def read_site_key(keys: Path) -> PrivateKey:

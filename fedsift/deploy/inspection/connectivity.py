@@ -11,6 +11,7 @@ from fedsift.deploy.network.gate_client import ConnectionProblem, connected_site
 from fedsift.reports.wording.phrases import counted
 
 WARNING_DAYS = 60  # before the certificate expires
+ROSTER_REMEDY = "Get roster.txt from the server's operator, and run `fedsift deploy accept` on it."
 
 
 @dataclass(frozen=True)
@@ -60,10 +61,8 @@ class Connectivity:
         unknown = [name for name in self.connected or () if name not in self.members]
         if not unknown:
             return []
-        return [
-            f"This site's roster lacks {some(unknown)}, so it cannot join a masked run with them. "
-            "Get roster.txt from the server's operator, and run `fedsift deploy accept` on it."
-        ]
+        cause = f"This site's roster lacks {some(unknown)}"
+        return [f"{cause}, so it cannot join a masked run with them. {ROSTER_REMEDY}"]
 
 
 def home_of(folder: Path, manifest: Manifest) -> Path:

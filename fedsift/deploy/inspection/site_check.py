@@ -11,13 +11,13 @@ from fedsift.deploy.folder.certificates import days_until_expiry
 from fedsift.deploy.folder.keys import masking_keys, read_site_key
 from fedsift.deploy.folder.manifest import Manifest, SiteEntry
 from fedsift.deploy.inspection.check_report import CheckReport
-from fedsift.deploy.inspection.connectivity import Connectivity, expiry_warning
+from fedsift.deploy.inspection.connectivity import ROSTER_REMEDY, Connectivity, expiry_warning
 from fedsift.deploy.inspection.start_check import require_data
 from fedsift.reports.wording.phrases import counted
 
 
 @dataclass(frozen=True)
-class Check:
+class CheckResult:
     """The result of `check`. Its text is what the command prints.
 
     Attributes:
@@ -46,7 +46,7 @@ class Check:
         return "\n\n".join([*map(str, self.reports), verdict])
 
 
-def check(folder: AnyPath) -> Check:
+def check(folder: AnyPath) -> CheckResult:
     """Check the data and the keys of a folder's sites, and whether the server answers.
 
     Nothing is changed, and nothing of the data is sent.
@@ -61,7 +61,7 @@ def check(folder: AnyPath) -> Check:
     manifest = Manifest.read(root)
     settings = gather(root / manifest.server.folder / "run.toml") if manifest.server else {}
     reports = [_check_site(root, site, settings) for site in manifest.sites]
-    return Check([*reports, _check_server(root, manifest)])
+    return CheckResult([*reports, _check_server(root, manifest)])
 
 
 def _check_site(root: Path, site: SiteEntry, settings: dict[str, Any]) -> CheckReport:
@@ -91,9 +91,8 @@ def _check_keys(home: Path, site: SiteEntry, report: CheckReport) -> None:
     elif expiry_warning(days):
         report.doubts.append(expiry_warning(days))
 
-    remedy = "Get roster.txt from the server's operator, and run `fedsift deploy accept` on it."
     if not (home / "keys/roster").exists():
-        report.problems.append(f"keys/roster is missing, and masked runs need it. {remedy}")
+        report.problems.append(f"keys/roster is missing, and masked runs need it. {ROSTER_REMEDY}")
         return
     key, roster = masking_keys(home)
     assert roster is not None
@@ -102,7 +101,7 @@ def _check_keys(home: Path, site: SiteEntry, report: CheckReport) -> None:
             f"The keys are in order. The roster has {counted(len(roster), 'site')}."
         )
     else:
-        report.problems.append(f"keys/roster lacks this site's own key. {remedy}")
+        report.problems.append(f"keys/roster lacks this site's own key. {ROSTER_REMEDY}")
 
 
 def _check_server(root: Path, manifest: Manifest) -> CheckReport:

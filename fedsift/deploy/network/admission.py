@@ -4,11 +4,8 @@ import logging
 import time
 from pathlib import Path
 
-from cryptography import x509
-from cryptography.hazmat.primitives.serialization import Encoding, PublicFormat
-
 from fedsift.core.errors import InputError
-from fedsift.deploy.folder.keys import registered_sites
+from fedsift.deploy.folder.keys import registered_sites, server_public_key
 
 _REREAD_SECONDS = 1  # after which an added key is admitted, and a removed one is not
 
@@ -53,11 +50,6 @@ class Admission:
 
     def check_observer(self, key: bytes) -> None:
         """Raise `PermissionError` unless the key is a site's, or the server's own."""
-        if self._keys and key == _server_public_key(self._keys):
+        if self._keys and key == server_public_key(self._keys):
             return
         self.name_of(key)
-
-
-def _server_public_key(keys: Path) -> bytes:
-    certificate = x509.load_pem_x509_certificate((keys / "server.pem").read_bytes())
-    return certificate.public_key().public_bytes(Encoding.PEM, PublicFormat.SubjectPublicKeyInfo)

@@ -10,10 +10,15 @@ from http import HTTPStatus
 from pathlib import Path
 
 import httpx
-from cryptography.hazmat.primitives import serialization
 
 from fedsift.core.errors import InputError, RunError, one_line
-from fedsift.deploy.folder.keys import PrivateKey, generate_key, read_site_key
+from fedsift.deploy.folder.keys import (
+    SERVER_KEY,
+    PrivateKey,
+    generate_key,
+    read_server_key,
+    read_site_key,
+)
 from fedsift.deploy.folder.manifest import LOOPBACK
 from fedsift.runtime.internals import fleet
 
@@ -132,15 +137,9 @@ def connected_sites(address: str, keys: Path) -> list[str]:
 
 def _signing_key(keys: Path) -> PrivateKey:
     """Return the server's key from the server's folder, and else the site's."""
-    server_key = keys / "server.key"
-    if not server_key.exists():
-        return read_site_key(keys)
-    try:
-        key = serialization.load_pem_private_key(server_key.read_bytes(), None)
-    except (OSError, ValueError) as error:
-        raise InputError(f"{keys} needs a readable server.key ({error}).") from None
-    assert isinstance(key, PrivateKey)
-    return key
+    if (keys / SERVER_KEY).exists():
+        return read_server_key(keys)
+    return read_site_key(keys)
 
 
 def _trusting(authority: Path) -> ssl.SSLContext:

@@ -5,7 +5,6 @@ Start at `Host.serve`. A `Host` lasts as long as the site's process, and a `_Run
 
 import json
 import logging
-import os
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -17,26 +16,24 @@ from fedsift.client import transcript
 from fedsift.client.dataset import DataContext
 from fedsift.client.node import Node, answer
 from fedsift.config import user_code
-from fedsift.config.schema import AT_SITES, Config
+from fedsift.config.schema import Config
 from fedsift.config.sources import gather
 from fedsift.core.errors import InputError, Refusal, StoreError
 from fedsift.core.notes import collect_notes
 from fedsift.core.task import InvalidResult, Task
 from fedsift.data.digests import data_digests
-from fedsift.data.layout import spelled_like
-from fedsift.data.paths import array_files
-from fedsift.data.tables import Table
 from fedsift.deploy.folder.keys import masking_keys
-from fedsift.deploy.run.decisions import decisions_path, find_decisions
+from fedsift.deploy.run.decisions import find_decisions
 from fedsift.deploy.run.handover import finish
+from fedsift.deploy.run.localising import localised_config, localised_model
 from fedsift.deploy.run.protocol import REFUSED, RunSpec, ScoringContext, join, with_description
 from fedsift.deploy.run.recording import record_progress
 from fedsift.deploy.run.rules import Rules
-from fedsift.deploy.run.scoring import score, score_curves
+from fedsift.deploy.run.scoring_tasks import score, score_curves
 from fedsift.messages import ROLL_CALL, Call, Reply
 from fedsift.models.device import with_local_device
 from fedsift.models.inference.frozen import FrozenEncoder
-from fedsift.models.spec import CONVENTIONS, BackboneSpec, ModelSpec
+from fedsift.models.spec import ModelSpec
 from fedsift.privacy.masks import UNMASK, SiteMasks, involves_masks
 from fedsift.privacy.row_level import budgets_of
 from fedsift.privacy.site_level import bounds_of
@@ -74,7 +71,7 @@ class Host:
         required = {
             key.removeprefix("require."): value
             for key, value in node_config.items()
-            if "require." in key
+            if key.startswith("require.")
         }
         self.ledger = SiteLedger(self.folder / "privacy.sqlite")
         self.rules = Rules(gather(required), self.ledger)
@@ -162,7 +159,7 @@ class _Run:
         self.spec = spec
         self._folder = SiteFolder(host.run_folder(spec))
         checked_config = host.rules.checked(spec.given, spec.given)
-        config = _with_site_paths(checked_config, host.data, host.folder, spec.id)
+        config = localised_config(checked_config, host.data, host.folder, spec.id)
         self._first_settings = spec.given  # later calls replace `spec`, but cannot replace these
         self.dataset = NoisyDataset(config, FrozenEncoder.of(config), host.name)
 
@@ -222,10 +219,10 @@ class _Run:
             run = SiteRun(self._folder.path, self._host.name, node.config, node.spec)
             context = ScoringContext(self.dataset, run)
         elif task.context_type is SiteRun:
-            context = self._joined_earlier()
+            context = self._stored_run()
         return answer(task, context, call)
 
-    def _joined_earlier(self) -> SiteRun:
+    def _stored_run(self) -> SiteRun:
         """Return the site's folder for the run, though a later run may have set that aside."""
         host = self._host
         folder = host.run_folder(self.spec, joined=host.has_joined(self.spec))
@@ -240,38 +237,9 @@ class _Run:
         return self._host.rules.checked(self.spec.settings, self._first_settings)
 
     def _checked_model(self) -> ModelSpec:
-        """Return the description of the run's model, in a form that the site may store.
-
-        ``fedsift predict`` follows it. So it names the frozen encoder that the site itself has
-        loaded, and no other file.
-        """
-        model = self.spec.model
-        assert model
-        frozen = self.dataset.frozen
-        if not _is_same_backbone(frozen, model.backbone):
-            raise Refusal("its copy of model.backbone is not the server's.")
-        backbone = None
-        if frozen and model.backbone:
-            backbone = frozen.spec.model_copy(update={"resolution": model.backbone.resolution})
-        conventions = {key: value for key, value in model.conventions.items() if key in CONVENTIONS}
-        own_parts = {
-            "backbone": backbone,
-            "conventions": conventions,
-            "absent_columns": self._absent_columns(model.layout),
-        }
-        return model.model_copy(update=own_parts)
-
-    def _absent_columns(self, layout: list[str]) -> list[str]:
-        """Return the run's columns that the site's table lacks."""
-        if not self.dataset.config.data.is_table():
-            return []
-        try:
-            table = self.dataset.read()
-        except InputError:  # a finished run's model is taken even if the files are gone
-            return []
-        assert isinstance(table, Table)
-        own_columns = spelled_like(table.header, layout)
-        return [name for name in layout if name not in own_columns]
+        """Return the description of the opened run's model, as the site may store it."""
+        assert self.spec.model
+        return localised_model(self.spec.model, self.dataset)
 
     @cached_property
     def _node(self) -> Node:
@@ -282,9 +250,8 @@ class _Run:
         keys_checked = config.privacy.level != "masked" or host.masks.roster is not None
 
         sites = self.dataset.sites(schema_of(model))
-        site_data = self.dataset.config.data.model_copy(
-            update={"test": None}
-        )  # that is the server's
+        # The file of data.test is the server's.
+        site_data = self.dataset.config.data.model_copy(update={"test": None})
         digests = data_digests(site_data, sites)
         host.rules.check_budget(self.spec.id, config.privacy)
         try:
@@ -305,36 +272,6 @@ class _Run:
             explain=_explain,
             keys_checked=keys_checked,
         )
-
-
-def _is_same_backbone(frozen: FrozenEncoder | None, expected: BackboneSpec | None) -> bool:
-    if frozen and expected:
-        return not frozen.difference(expected)
-    return frozen is None and expected is None
-
-
-def _with_site_paths(config: Config, data_path: str, folder: Path, run_id: str) -> Config:
-    """Put the site's own paths and device in place of the server's."""
-    requested = config.data
-    if not requested.is_deployed():
-        raise InputError("The server asks for data of its own choice.")
-
-    # Arrays may be given as the folder that holds their file.
-    if not requested.is_table() and os.path.isdir(data_path):  # noqa: PTH112
-        files = array_files(Path(data_path), requested.suffix())
-        if files:
-            data_path = str(files[0])
-    paths = {"path": data_path}
-    if requested.edges:
-        paths["edges"] = str(folder / requested.edges.removeprefix(AT_SITES))
-    if requested.decisions:
-        named = folder / requested.decisions.removeprefix(AT_SITES)
-        paths["decisions"] = str(decisions_path(named, folder / "runs", run_id))
-
-    local = requested.model_copy(update=paths)
-    if local.is_table() != requested.is_table() or local.is_graph() != requested.is_graph():
-        raise InputError(f"data.path is {requested.path}, but {data_path} is of another kind.")
-    return with_local_device(config.model_copy(update={"data": local}))
 
 
 def _explain(error: Exception) -> str:

@@ -17,7 +17,7 @@ import joblib
 import psutil
 from typing_extensions import override
 
-from fedsift.core.errors import InputError, RunError
+from fedsift.core.errors import BAD_INPUT_STATUS, InputError, RunError
 from fedsift.core.process import is_command
 from fedsift.deploy.folder.manifest import LOOPBACK, Manifest
 from fedsift.deploy.services import processes
@@ -36,7 +36,6 @@ from fedsift.store.files import open_private_log
 MAX_RESTARTS = 3  # of a service that never gets healthy
 START_SECONDS = 600  # within which a service that others depend on must open its port
 
-_BAD_INPUT_STATUS = 2  # with which fedsift exits at an `InputError`
 _STOP_SECONDS = 3
 _POLL_SECONDS = 0.1
 _STARTING_POLL_SECONDS = 0.02  # while a service waits for another
@@ -174,16 +173,16 @@ class ServiceProcess:
         That holds for ``submit``, which has no port. It also holds for a site that runs alone
         and refuses its input, as that has printed its own error on the terminal.
         """
-        return not self.service.port or (status == _BAD_INPUT_STATUS and not self.log)
+        return not self.service.port or (status == BAD_INPUT_STATUS and not self.log)
 
     def check_restartable(self, status: int) -> None:
         """Raise an error, with the last line of the log, if another start would be of no use."""
-        if status != _BAD_INPUT_STATUS and self.attempts <= MAX_RESTARTS:
+        if status != BAD_INPUT_STATUS and self.attempts <= MAX_RESTARTS:
             return
         message = [f"{self.service.name} cannot start."]
         if self.log:
             message += self.log.read_text(errors="replace").splitlines()[-1:]
-        error_type = InputError if status == _BAD_INPUT_STATUS else RunError
+        error_type = InputError if status == BAD_INPUT_STATUS else RunError
         raise error_type(" ".join(message))
 
 

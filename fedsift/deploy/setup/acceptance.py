@@ -15,8 +15,8 @@ from fedsift.deploy.folder.arguments import AnyPath, absolute, parse_address
 from fedsift.deploy.folder.certificates import describe_authority, read_certificates
 from fedsift.deploy.folder.keys import (
     NEXT_SITE_KEY,
-    ROSTER,
     SITE_KEY,
+    SITE_ROSTER,
     generate_key,
     read_private_key,
     read_roster_at,
@@ -209,7 +209,7 @@ def _authority_differences(keys: Path, authorities: list[x509.Certificate]) -> l
 
 def _install_keys(changes: Transaction, keys: Path, name: str, roster: Roster) -> None:
     """Replace a site's roster and authorities, and its key if the roster has its new one."""
-    changes.write(keys / ROSTER, roster.key_lines())
+    changes.write(keys / SITE_ROSTER, roster.key_lines())
     if roster.authorities:
         changes.write(keys / "ca.pem", roster.authorities_pem())
     next_key = keys / NEXT_SITE_KEY
