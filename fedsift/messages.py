@@ -6,9 +6,8 @@ Each travels as a `RecordDict` with up to two records:
   the task's request or result. A scalar is stored as it is, and any other value as JSON in bytes.
 - ``arrays`` has a single array, ``all``, which is a safetensors file of all the tensors.
 
-They are packed so because a SuperLink makes HTTP calls for every record and every array. With an
-array for each field and a `MetricRecord` beside the `ConfigRecord`, a deployed round took a
-quarter longer.
+They are packed so because Flower makes each record and each array of a large message a piece of its
+own, which takes a call each way. See `runtime.internals.parcels`.
 """
 
 import hashlib
@@ -49,7 +48,7 @@ class Call:
         least: The minimum number of sites whose answers a sum needs.
         masks: For a masked sum, its `MaskSpec` as JSON.
         run: All that a node needs to set itself up, as JSON. To a deployed site that has answered
-            a call with the same text, it is sent empty.
+            a call with the same text, it is sent empty: see `deploy.run.protocol.with_description`.
         fields: The request without its tensors, from `pack_request`.
         arrays: The request's tensors, from `pack_request`.
     """

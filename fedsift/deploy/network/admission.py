@@ -48,8 +48,12 @@ class Admission:
             )
         return name
 
+    def check_site(self, key: bytes) -> None:
+        """Raise `PermissionError` unless the key is a site's."""
+        self.name_of(key)
+
     def check_observer(self, key: bytes) -> None:
         """Raise `PermissionError` unless the key is a site's, or the server's own."""
         if self._keys and key == server_public_key(self._keys):
             return
-        self.name_of(key)
+        self.check_site(key)

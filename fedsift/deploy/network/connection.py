@@ -8,7 +8,7 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -16,7 +16,7 @@ from pathlib import Path
 
 from flwr.app import Message
 
-from fedsift.core.errors import InputError
+from fedsift.core.errors import InputError, first_line, one_line
 from fedsift.deploy.network.gate_client import ConnectionProblem, GateClient
 from fedsift.runtime.internals import fleet
 from fedsift.runtime.internals.parcels import Parcel, pack
@@ -78,15 +78,22 @@ class Connection:
     def _reply(
         self, session: _Session, parcel: Parcel, answer: Callable[[Message], Message]
     ) -> None:
+        """Answer one message. Whatever is wrong with it or with the line, the site goes on."""
         if time.time() > parcel.expires_at:
             log.warning("A call came after the server had stopped waiting for its reply.")
             return
         post = partial(_post_until, parcel.expires_at, session.client)
         node = fleet.FleetNode(post, session.node_id)
         try:
-            reply = answer(node.complete(parcel))
-            node.push(*pack([reply]))
-        except (ConnectionProblem, fleet.PieceLost) as problem:
+            message = node.complete(parcel)
+        except Exception as problem:  # A malformed parcel may raise anything.
+            log.warning("A call could not be read. %s", one_line(first_line(problem)))
+            return
+
+        (reply,) = pack([answer(message)])
+        try:
+            node.push(reply)
+        except ConnectionProblem as problem:
             log.warning("A call was left without a reply. %s", problem)
 
     def _say_farewell(self) -> None:
@@ -100,14 +107,14 @@ class Connection:
         """Keep a pull open. An error that is not the connection's ends `serve` too."""
         try:
             while True:
-                self._pull_after_any_failures()
+                self._pull_with_retries()
         except Exception as error:
             self._inbox.put(error)
 
-    def _pull_after_any_failures(self) -> None:
-        pause = _FIRST_PAUSE_SECONDS
+    def _pull_with_retries(self) -> None:
+        """Try until one pull has worked, and report a problem that lasts."""
         last_failure = ""
-        while True:
+        for pause in _pauses():
             try:
                 self._pull()
                 return
@@ -120,9 +127,9 @@ class Connection:
                 last_failure = str(problem)
                 self._heartbeat_due = 0  # which shows at once whether the next try works
             time.sleep(pause)
-            pause = min(2 * pause, _MAX_PAUSE_SECONDS)
 
     def _pull(self) -> None:
+        """Wait a while for one message, after any activation or heartbeat that is due."""
         if self._session is None:
             self._session = self._activate()
             self._heartbeat_due = time.monotonic() + _HEARTBEAT_SECONDS
@@ -166,13 +173,25 @@ class Connection:
 
 
 def _post_until(deadline: float, client: GateClient, call: str, body: bytes) -> bytes:
-    """Make a call, and repeat it through an outage until a deadline, by `time.time`."""
-    pause = _FIRST_PAUSE_SECONDS
-    while True:
+    """Make a call, and repeat it through an outage.
+
+    No call begins after the deadline, by `time.time`. So the pieces of a message that nobody awaits
+    do not keep the site from the next one.
+    """
+    pauses = _pauses()
+    while time.time() <= deadline:
         try:
             return client.post(call, body)
         except ConnectionProblem as problem:
-            if not problem.may_pass or time.time() > deadline:
+            if not problem.may_pass:
                 raise
-        time.sleep(pause)
+        time.sleep(next(pauses))
+    raise ConnectionProblem("The server has stopped waiting for it, after sites.timeout seconds.")
+
+
+def _pauses() -> Iterator[float]:
+    """Yield the seconds to wait after each failure in a row."""
+    pause = _FIRST_PAUSE_SECONDS
+    while True:
+        yield pause
         pause = min(2 * pause, _MAX_PAUSE_SECONDS)

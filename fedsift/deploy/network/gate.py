@@ -16,7 +16,7 @@ import ssl
 import time
 from collections.abc import Awaitable
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from http import HTTPStatus
 from pathlib import Path
 
@@ -36,6 +36,7 @@ from fedsift.runtime.web_server import serve_app
 _MAX_BODY_BYTES = 2**26  # Flower sends arrays in pieces of 5 MB.
 _MAX_COMPRESSED_BYTES = 2**18
 _PULL_GAP_SECONDS = 2  # between two pulls of a site that counts as connected throughout
+_GAP_POLL_SECONDS = 0.05
 
 
 def serve_gate(host: str, port: int, link: str, keys: Path | None) -> None:
@@ -51,16 +52,34 @@ class _Site:
         link: Its own connections to the SuperLink. One pool for all sites would be slow.
         pull: Its latest pull at the SuperLink, which outlasts the site's connection.
         open_pulls: How many of the site's calls are waiting for that.
-        answered_at: When one was last answered, by `time.monotonic`, unless the site had gone.
+        answered_at: When its activation or a pull last succeeded, by `time.monotonic`. It is
+            forgotten once a pull fails, or the site hangs up.
+        activation: Lets one process at a time connect with the key.
     """
 
     link: httpx.AsyncClient
     pull: asyncio.Task[Response] | None = None
     open_pulls: int = 0
     answered_at: float = -math.inf
+    activation: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     def is_connected(self) -> bool:
         return self.open_pulls > 0 or time.monotonic() - self.answered_at < _PULL_GAP_SECONDS
+
+    def note_answer(self, response: Response) -> None:
+        """Count the site as connected for a moment, if this response leads it to pull again."""
+        has_succeeded = response.status_code == HTTPStatus.OK
+        self.answered_at = time.monotonic() if has_succeeded else -math.inf
+
+    async def require_disconnected(self) -> None:
+        """Raise `PermissionError` if a process is still connected with the key.
+
+        Between two pulls, a live process looks like one that was killed. So the gap is waited out.
+        """
+        while self.is_connected():
+            if self.open_pulls:
+                raise PermissionError("another process is connected with this site's key")
+            await asyncio.sleep(_GAP_POLL_SECONDS)
 
 
 class Gate:
@@ -94,7 +113,7 @@ class Gate:
             if call == CONNECTED:
                 self._admission.check_observer(key)
                 return JSONResponse(self._connected_sites())
-            self._admission.name_of(key)
+            self._admission.check_site(key)
             await request.body()  # The request keeps it, so later reads cannot fail.
             if call == fleet.ACTIVATE:
                 return await self._activate(key, request)
@@ -114,17 +133,20 @@ class Gate:
     async def _activate(self, key: bytes, request: Request) -> Response:
         """Let a site connect, whether it is new to the SuperLink or has been restarted."""
         site = self._site(key)
-        if site.open_pulls:
-            raise PermissionError("another process is connected with this site's key")
-        earlier_node = await asyncio.to_thread(self._register, key)
-        if earlier_node is not None:
-            # The SuperLink takes a killed site for alive, and the server may await its reply. Both
-            # must see that it has gone, or the run would wait until its timeout.
-            await self._forward(key, fleet.DEACTIVATE, request, fleet.deactivation(earlier_node))
-            await asyncio.sleep(1.5 * SERVER_HOLD_SECONDS)
-        if site.pull and site.pull.done():
-            site.pull = None  # The server has given its message up.
-        return await self._forward(key, fleet.ACTIVATE, request)
+        async with site.activation:
+            await site.require_disconnected()
+            earlier_node = await asyncio.to_thread(self._register, key)
+            if earlier_node is not None:
+                # The SuperLink takes a killed site for alive, and the server may await its reply.
+                # Both must see that it has gone, or the run would wait until its timeout.
+                farewell = fleet.deactivation(earlier_node)
+                await self._forward(key, fleet.DEACTIVATE, request, farewell)
+                await asyncio.sleep(1.5 * SERVER_HOLD_SECONDS)
+            if site.pull and site.pull.done():
+                site.pull = None  # The server has given its message up.
+            response = await self._forward(key, fleet.ACTIVATE, request)
+            site.note_answer(response)
+            return response
 
     def _register(self, key: bytes) -> int | None:
         """Make sure that the SuperLink knows a key. If it did already, return the node's id."""
@@ -147,8 +169,8 @@ class Gate:
             raise
         finally:
             site.open_pulls -= 1
-        self._admission.name_of(key)  # It may have been revoked during the wait.
-        site.answered_at = time.monotonic()
+        self._admission.check_site(key)  # It may have been revoked during the wait.
+        site.note_answer(response)
         return _compressed(response)
 
     async def _forward(

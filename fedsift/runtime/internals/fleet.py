@@ -188,6 +188,6 @@ class FleetNode:
             body = self._post(PULL_PIECE, request.SerializeToString())
             response = message_pb2.PullObjectResponse.FromString(body)
             if not response.object_found:
-                raise PieceLost
+                raise PieceLost("The server no longer has all of it.")
             if response.object_available:
                 return bytes(response.object_content)
