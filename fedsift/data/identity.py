@@ -53,6 +53,13 @@ def is_fingerprint(id: object) -> bool:
     return bool(_FINGERPRINT.fullmatch(str(id)))
 
 
+def row_name(row_id: str | None, number: int | str) -> str:
+    """Return what a page calls a row: the user's own id, or else its number in audit.csv."""
+    if row_id is None or is_fingerprint(row_id):
+        return f"Row {number}"
+    return row_id
+
+
 def without_twin_number(ids: pd.Series) -> pd.Series:
     """Return the ids without the ending, such as ``-1of2``, that tells equal rows apart."""
     return ids.astype(str).str.replace(f"^{_FINGERPRINT.pattern}$", r"\1", regex=True)

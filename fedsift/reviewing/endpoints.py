@@ -11,6 +11,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from fedsift.core.errors import StoreError
+from fedsift.data.identity import row_name
 from fedsift.reports.markup.stylesheet import COLOURS
 from fedsift.reports.wording.noise import (
     certainty_headline,
@@ -21,7 +22,6 @@ from fedsift.reports.wording.noise import (
 from fedsift.reviewing.corrected_table import CorrectedTable
 from fedsift.reviewing.download import make_download
 from fedsift.reviewing.review import Review
-from fedsift.reviewing.row_content import row_name
 from fedsift.reviewing.selection import Filters, GroupDecision, Selector
 from fedsift.reviewing.views import RowViews
 

@@ -8,7 +8,7 @@ import pyarrow.compute as pc
 
 from fedsift.core.arrays import Indices
 from fedsift.data.cells import folded
-from fedsift.data.identity import is_fingerprint
+from fedsift.data.identity import row_name
 from fedsift.data.images.decoding import Picture
 from fedsift.reports.wording.cells import cell_text
 from fedsift.reviewing.reasons import SignIndex
@@ -17,13 +17,6 @@ from fedsift.store.review_file import StoredReview
 _PREVIEW_CELLS = 8
 _MAX_PREVIEW_LENGTH = 200
 _MAX_CELL_LENGTH = 20_000
-
-
-def row_name(row_id: str | None, number: int | str) -> str:
-    """Return what the page calls a row: the user's own id, or else its number in audit.csv."""
-    if row_id is None or is_fingerprint(row_id):
-        return f"Row {number}"
-    return row_id
 
 
 class RowContent:

@@ -29,7 +29,7 @@ def commands_in(home):
 
 def test_each_site_gets_one_page_that_is_filled_in(home):
     text = (home / GUIDE_FILE).read_text("utf-8-sig")
-    for words in ('"St Mary"', "fl.example.org:9092", 'column "diagnosis"', "your table"):
+    for words in ('"St Mary"', "fl.example.org:9092", 'array "diagnosis"', "your table", ".npz"):
         assert words in " ".join(text.split())
     assert len(text.splitlines()) <= MAX_LINES
     assert max(map(len, text.splitlines())) <= MAX_WIDTH

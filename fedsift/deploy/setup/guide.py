@@ -101,12 +101,18 @@ def _masks_sentence(level: object) -> str:
 def _data_sentences(site: SiteEntry, label: str) -> str:
     """Say where the files go. The label's setting is all that a site knows of their kind."""
     if label in ("", "top"):
-        content = "a folder of images for each class, or the .mat or .npz file that was agreed"
+        content = "a folder of images for each class"
         labels = ""
     else:
-        content = "your table (CSV, Excel or the like), with the same columns as at the other sites"
-        column = f"column number {label}" if label.isdecimal() else f'the column "{label}"'
-        labels = f" The labels are in {column}."
+        content = "your table (CSV, Excel or the like) with the other sites' columns"
+        labels = f" The labels are in {_label_place(label)}."
     if Path(site.data).is_absolute():
         return f"This site reads {site.data}.{labels}"
-    return f'Into the folder "{site.data}", put {content}.{labels}'
+    arrays = "the .mat or .npz file that was agreed"
+    return f'Into the folder "{site.data}", put {content}, or {arrays}.{labels}'
+
+
+def _label_place(label: str) -> str:
+    if label.isdecimal():
+        return f"column number {label}"
+    return f'the column or array "{label}"'

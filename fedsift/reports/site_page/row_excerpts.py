@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pyarrow as pa
 
 from fedsift.core.arrays import Indices
-from fedsift.data.identity import is_fingerprint
+from fedsift.data.identity import is_fingerprint, row_name
 from fedsift.data.site_data import SiteData
 from fedsift.reports.site_page.thumbnails import thumbnails
 from fedsift.reports.wording.cells import cell_text, column_texts
@@ -22,7 +22,7 @@ class Excerpt:
     """One row.
 
     Attributes:
-        name: What the review page calls it: its ``id``, or its number if the id is a fingerprint.
+        name: Its `row_name`, as on the review page.
         source: Its file if the site has several, and any fingerprint. It may be empty.
         image: A data URL, which is empty if the image is gone. None if the site has no images.
         texts: The column's name and the cell, for each long cell. Empty cells are left out.
@@ -66,7 +66,7 @@ class Excerpts:
         cells = _cells_by_row(columns, short_names, len(places))
 
         has_fingerprints = is_fingerprint(ids[0])
-        names = [f"Row {row}" for row in site.rows[places]] if has_fingerprints else ids
+        names = list(map(row_name, ids, site.rows[places]))
         sources = _sources(site, places, ids if has_fingerprints else None)
         row_images: Sequence[str | None] = images or [None for _ in places]
         parts = zip(names, sources, row_images, texts, cells, strict=True)
