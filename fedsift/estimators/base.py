@@ -21,7 +21,7 @@ from fedsift.config.schema import DataSettings
 from fedsift.core.arrays import Array, Mask
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import NO_LABEL, Evidence, Labels, from_labels, is_informative
-from fedsift.core.notes import collect_notes, discard_notes
+from fedsift.data.labels.label_marks import marks_note
 from fedsift.estimators.targets import (
     as_targets,
     candidate_sets,
@@ -40,6 +40,8 @@ class Classifier(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
     ``NA`` and marks such as −1 and −100 are no label, as in a file. With a matrix, the classes are
     0 to C − 1.
     """
+
+    _MARK_REMEDY = "give y as a matrix with a column for each class"  # if a mark is a class
 
     def predict(self, X: Any) -> Array:
         """Return the most probable class of each row."""
@@ -85,9 +87,8 @@ class Classifier(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
         numbers = pd.Index(self.classes_).get_indexer(y)
         # With the classes appended, a mark is recognised as in training, even among few rows.
         beside_classes = np.concatenate([y, self.classes_], dtype=object)
-        with discard_notes():
-            unlabelled = unlabelled_rows(beside_classes, self._label_settings())[: len(y)]
-        return (numbers >= 0) | ~unlabelled, numbers == predicted
+        unlabelled, _ = unlabelled_rows(beside_classes, self._label_settings())
+        return (numbers >= 0) | ~unlabelled[: len(y)], numbers == predicted
 
     @abstractmethod
     def _probabilities(self, rows: Array) -> Array:
@@ -118,9 +119,9 @@ class Classifier(ClassifierMixin, BaseEstimator, ABC):  # type: ignore[misc]
     def _read_labels(self, y: Array, is_categorical: bool) -> Evidence:
         """Set ``classes_`` from a vector, and return its evidence."""
         data = self._label_settings()
-        with collect_notes() as notes:
-            labelled = ~unlabelled_rows(y, data)
-        self.notes_ += notes
+        unlabelled, marks = unlabelled_rows(y, data)
+        self.notes_ += marks_note(marks, "y", self._MARK_REMEDY)
+        labelled = ~unlabelled
         labels = y[labelled] if labelled.any() else y
         if labels.dtype == object:  # as None among numbers makes it
             labels = pd.Series(labels).infer_objects().to_numpy()

@@ -36,6 +36,8 @@ def _input_to_double(model: object, inputs: tuple[Any]) -> Any:
 class _NetworkClassifier(Classifier):
     """A classifier that trains through `fedsift.run`, in a temporary folder."""
 
+    _MARK_REMEDY = 'pass settings={"data.missing": []}, or list the others there'
+
     def __init__(
         self,
         *,

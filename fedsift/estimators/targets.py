@@ -11,10 +11,9 @@ from fedsift.config.schema import DataSettings
 from fedsift.core.arrays import Array, Mask
 from fedsift.core.errors import InputError
 from fedsift.core.evidence import Evidence
-from fedsift.core.notes import add_notes
 from fedsift.data.cells import as_written
 from fedsift.data.labels.classes import looks_like_a_quantity, quantity_error
-from fedsift.data.labels.label_marks import is_mark, marks_note, negative_marks
+from fedsift.data.labels.label_marks import is_mark, negative_marks
 
 
 def dense(matrix: Any) -> Array:
@@ -41,14 +40,17 @@ def candidate_sets(y: Array) -> Evidence:
     return np.asarray((y == 1) | ~y.any(1, keepdims=True))
 
 
-def unlabelled_rows(y: Array, data: DataSettings) -> Mask:
-    """Mark the entries of a vector that are missing, or a mark such as -1, -100 or ``NA``."""
+def unlabelled_rows(y: Array, data: DataSettings) -> tuple[Mask, dict[str, int]]:
+    """Find the entries of a vector that are missing, or a mark such as -1, -100 or ``NA``.
+
+    Returns:
+        Which entries those are, and the number of rows with each mark.
+    """
     names = as_written(pd.Series(y.tolist(), dtype=object))
     counts = names[names != ""].value_counts()
     marks = [name for name in counts.index if is_mark(name, data)]
     marks += negative_marks(list(counts.index.drop(marks)), data, from_arrays=True)
-    add_notes(marks_note(counts[marks].to_dict(), "y"))
-    return np.asarray(names.isin(["", *marks]))
+    return np.asarray(names.isin(["", *marks])), counts[marks].to_dict()
 
 
 def refuse_quantity(labels: Array) -> None:

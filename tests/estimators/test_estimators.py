@@ -103,6 +103,7 @@ def test_na_is_no_label_unless_the_settings_name_the_marks(digits):
     fitted = DPCLS().fit(rows, labels)
     assert fitted.classes_.tolist() == ["EU", "SA"]
     assert "'NA'" in fitted.notes_[0]
+    assert "give y as a matrix" in fitted.notes_[0]  # as DPCLS takes no settings
     assert len(Sift(rounds=1, settings={"data.missing": []}).fit(rows, labels).classes_) == 3
 
 

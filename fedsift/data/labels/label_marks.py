@@ -20,6 +20,7 @@ _STATA_MISSING = [f".{letter}" for letter in ("", *string.ascii_lowercase)]  # .
 _DEFAULT_MARKS = {*MISSING, *ERRORS, *_STATA_MISSING} - {"-"}  # "-" can be a class, beside "+"
 _DOUBTFUL_WORDS = {"none", "unknown", "unlabeled", "unlabelled", "missing"}
 _DOUBTFUL_NUMBER = re.compile(r"99+|255")  # as in surveys, and in segmentation masks
+_MARK_REMEDY = "list the others in data.missing, or set data.missing=[]"
 
 
 def is_mark(name: str, data: DataSettings) -> bool:
@@ -87,15 +88,18 @@ def _value(name: str) -> int:
     return int(label_key(name))
 
 
-def marks_note(marks: Mapping[str, int], column: str) -> list[str]:
-    """Return a note that counts the rows with each mark, if there are any."""
+def marks_note(marks: Mapping[str, int], column: str, remedy: str = _MARK_REMEDY) -> list[str]:
+    """Return a note that counts the rows with each mark, if there are any.
+
+    Args:
+        marks: The number of rows with each mark.
+        column: Where the labels are.
+        remedy: What the user can do if a mark is a class.
+    """
     if not marks:
         return []
     counted = some((f"{name!r} ({count:,} rows)" for name, count in sorted(marks.items())), 30)
-    return [
-        f"In {column!r}, these are read as no label: {counted}. If one is a class, list the "
-        "others in data.missing, or set data.missing=[]."
-    ]
+    return [f"In {column!r}, these are read as no label: {counted}. If one is a class, {remedy}."]
 
 
 def kept_marks_note(marks: Collection[str], data: DataSettings) -> list[str]:
