@@ -139,7 +139,7 @@ class SiteMasks:
                 raise Refusal(
                     f"the key given for {site} is not the one in its roster. If the members or "
                     "their keys have changed, the server's operator sends it server/roster.txt, "
-                    "and its person runs `fedsift deploy accept` on that file."
+                    "and the site runs `fedsift deploy accept` on that file."
                 )
         if not 2 <= spec.least <= len(spec.keys):
             raise Refusal("a masked sum needs two sites or more.")

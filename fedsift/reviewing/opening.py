@@ -55,7 +55,8 @@ def audited_folders(folder: Path) -> list[SiteFolder]:
             site_folders.append(SiteFolder(audited.resolve()))
     if not site_folders:
         raise InputError(
-            f"{folder} holds no audit: name a finished run, or a deployed site's folder."
+            f"{folder} holds no audit: name a finished run. In a deployment, each site reviews its "
+            "own, as the server has none."
         )
     if not all(site_folder.review_path.exists() for site_folder in site_folders):
         raise InputError(

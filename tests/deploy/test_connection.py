@@ -214,7 +214,7 @@ def test_a_message_is_repeated_until_its_site_names_it_and_a_reply_may_be_repeat
     assert first.id == north.node.pull("").id == first_id
 
     thief = fleet.FleetNode(south.client.post, server.node_of("north"))
-    with pytest.raises(ConnectionProblem, match="401"):
+    with pytest.raises(ConnectionProblem, match="no longer knows this site"):
         thief.pull("")
     assert north.node.pull(first_id).id == second_id
 
@@ -318,6 +318,13 @@ def test_an_idle_site_waits_quietly_through_the_servers_restarts(stopped_server,
     assert all(site.health)
 
 
+def answer_in_plain_text(listener):
+    caller, _ = listener.accept()
+    with caller:
+        caller.recv(4096)
+        caller.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+
+
 def test_a_failure_names_the_address_and_the_cause(server, tmp_path, monkeypatch):
     keys = server.admit("north")
 
@@ -333,6 +340,12 @@ def test_a_failure_names_the_address_and_the_cause(server, tmp_path, monkeypatch
     untrusted = problem_at(server.address, tmp_path / "misled")
     assert "a certificate that this folder does not trust" in str(untrusted)
     assert not untrusted.may_pass
+
+    with socket.create_server(("127.0.0.1", 0)) as other_service:
+        threading.Thread(target=answer_in_plain_text, args=[other_service]).start()
+        _, port = other_service.getsockname()
+        assert "does not use TLS" in str(problem_at(f"localhost:{port}", keys))
+    assert "not a gate" in str(problem_at(server.link, keys))
 
     proxy = f"127.0.0.1:{free_port()}"
     monkeypatch.setenv("https_proxy", f"http://user:secret@{proxy}")

@@ -22,6 +22,7 @@ from fedsift.deploy.folder.keys import (
     write_site_keys,
 )
 from fedsift.deploy.folder.manifest import Manifest
+from fedsift.deploy.folder.progress_file import RunProgress
 from fedsift.deploy.folder.roster import Roster, key_line
 from fedsift.deploy.setup import generated
 
@@ -197,6 +198,15 @@ def test_a_site_that_a_run_needs_is_removed_only_by_force(server):
     assert "take west out of sites.trainers" in str(deploy.remove(server, "west", force=True))
 
 
+def test_a_run_that_still_waits_for_its_sites_needs_them_too(server):
+    waiting = RunProgress(run="first", stage="opening", sites=["north", "south", "west"])
+    waiting.write(server / "server/runs")
+    with pytest.raises(InputError, match=r"unfinished run \(first\)"):
+        deploy.remove(server, "west")
+    waiting.model_copy(update={"stage": "stopped"}).write(server / "server/runs")
+    assert "Removed west" in str(deploy.remove(server, "west"))
+
+
 def test_a_sites_own_key_comes_into_use_with_the_roster_and_never_reaches_the_server(server):
     south = server.parent / "south"
     old_key = (south / "keys/node.key").read_bytes()
@@ -308,7 +318,8 @@ def test_a_renewal_with_a_new_address_locks_out_no_site_that_has_accepted(server
     east = hand_over(server, "east")
     assert all(can_connect(server, site) for site in (south, west, east))
 
-    deploy.renew(server, switch=True)
+    assert "needs no restart" in str(announced)
+    assert "then restart the site" in str(deploy.renew(server, switch=True))
     assert all(can_connect(server, site) for site in (south, east, server / "sites/north"))
     assert not can_connect(server, west)
     assert (Manifest.read(server).host, Manifest.read(south).host) == ("new.test", "old.test")

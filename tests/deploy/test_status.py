@@ -68,7 +68,9 @@ def test_the_server_sees_who_is_connected_and_how_far_its_run_is(server, connect
         assert "Run main: round 1 of 20" in str(deploy.status(server))
         answered(Call("train", 3))
         assert "Run main: round 3 of 20, without south, since " in str(deploy.status(server))
+        assert "waits up to two minutes" in str(deploy.status(server))
         connected.append("south")
+        assert "waits" not in str(deploy.status(server))
         answered(Call("judge_gram", 20))
         answered(Call("unmask", 20))
         assert "Run main: auditing, since " in str(deploy.status(server))
@@ -168,6 +170,13 @@ def test_check_passes_while_the_server_is_down_and_fails_on_a_problem(north):
     result = CliRunner().invoke(cli.app, ["deploy", "check", str(north)])
     assert result.exit_code == 2
     assert f"Mend this: {north / 'data'} is empty." in result.output
+
+
+def test_check_does_not_vouch_for_remote_sites_or_for_a_key_that_is_not_in_use(server, connected):
+    assert "No site is on this machine" in str(deploy.check(server))
+    deploy.make_key(server / "sites/north")
+    (doubt,) = deploy.check(server / "sites/north").doubts
+    assert "new key is not in use yet" in doubt
 
 
 def test_check_names_faulty_keys_and_a_server_that_refuses(north, connected, monkeypatch):

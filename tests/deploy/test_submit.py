@@ -14,9 +14,10 @@ class SuperLink:
     def __init__(self, *outcomes):
         self.outcomes = list(outcomes)
         self.submitted = []
+        self.online = []
 
     def online_nodes(self):
-        return []
+        return self.online
 
     def stop_runs(self):
         pass
@@ -45,3 +46,20 @@ def test_a_death_is_resumed_but_the_runs_own_error_is_passed_on(tmp_path, kind):
 def test_a_server_that_keeps_dying_is_given_up(tmp_path):
     with pytest.raises(RunError, match=f"died {MAX_CRASHES} times"):
         submit(SuperLink(*[None] * MAX_CRASHES), {}, tmp_path, resume=False)
+
+
+@pytest.mark.parametrize(
+    ("online", "line"),
+    [
+        ([], "Not connected: north, south"),
+        (["north"], "Connected: north. Not connected: south"),
+        (["north", "south"], "Connected: north, south"),
+        ([""], "Connected: 1"),
+    ],
+)
+def test_the_operator_is_told_once_which_sites_are_missing(tmp_path, capsys, online, line):
+    link = SuperLink(*["No response"] * MAX_CRASHES)
+    link.online = online
+    with pytest.raises(RunError):
+        submit(link, {"sites.names": "north,south"}, tmp_path, resume=False)
+    assert capsys.readouterr().out.splitlines().count(line) == 1

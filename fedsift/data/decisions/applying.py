@@ -76,11 +76,13 @@ def _add_notes(reader: DecisionReader, given: Labels) -> None:
     decisions = reader.decisions
     fixed = int(decisions.fixed.sum())
     changed = int((decisions.answers != given)[decisions.fixed].sum())
-    add_note(f"Decisions fix {fixed:,} labels, and change {changed:,} of them.")
+    add_note(f"Decisions fix {fixed:,} of the labels, and change {changed:,} of those.")
 
     dropped = int(decisions.dropped.sum())
     if dropped:
-        add_note(f"Decisions drop {dropped:,} rows, from training, scores and corrected files.")
+        add_note(
+            f"Decisions drop {dropped:,} of the rows, from training, scores and corrected files."
+        )
 
     deleted = int((reader.lines["decided"] & (reader.lines["place"] < 0)).sum())
     if deleted:

@@ -68,7 +68,8 @@ def init_command(
         print("files into data/ there, and starts the folder in the same way. It should then")
         print("run `fedsift deploy key`, for a key that this machine has never seen.")
         if manifest.host in LOOPBACK:
-            print("Note: without --address, only this machine can reach the server.")
+            print(f"Note: only this machine can reach the server at {manifest.host}. To name")
+            print(f"another address, run `fedsift deploy renew {out} --address HOST`.")
 
 
 @app.command("up")

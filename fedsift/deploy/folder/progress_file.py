@@ -5,7 +5,7 @@ file that cannot be written or read is no error. This module loads no PyTorch.
 """
 
 from contextlib import suppress
-from datetime import UTC, datetime
+from datetime import UTC, datetime, timedelta
 from functools import partial
 from pathlib import Path
 from typing import Literal, Self
@@ -20,6 +20,7 @@ HEARTBEAT_SECONDS = 5  # between the server's writes, for as long as its run is 
 Stage = Literal["opening", "training", "auditing", "finished", "stopped", "failed"]
 
 _FILE = ".progress.json"
+_MAX_SILENCE = timedelta(seconds=12 * HEARTBEAT_SECONDS)  # of a server whose run is alive
 _now = partial(datetime.now, UTC)
 
 
@@ -53,6 +54,11 @@ class RunProgress(BaseModel, frozen=True):
     def has_ended(self) -> bool:
         """Whether the run has finished, stopped or failed."""
         return self.stage in ("finished", "stopped", "failed")
+
+    @property
+    def is_alive(self) -> bool:
+        """At the server, whether the run is going on. One that was killed only falls silent."""
+        return not self.has_ended and _now() - self.updated <= _MAX_SILENCE
 
     @classmethod
     def read(cls, runs: Path) -> Self | None:

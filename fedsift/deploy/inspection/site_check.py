@@ -8,7 +8,7 @@ from fedsift.config.sources import gather
 from fedsift.core.errors import InputError
 from fedsift.deploy.folder.arguments import AnyPath, absolute
 from fedsift.deploy.folder.certificates import days_until_expiry
-from fedsift.deploy.folder.keys import masking_keys, read_site_key
+from fedsift.deploy.folder.keys import NEXT_SITE_KEY, masking_keys, read_site_key
 from fedsift.deploy.folder.manifest import Manifest, SiteEntry
 from fedsift.deploy.inspection.check_report import CheckReport
 from fedsift.deploy.inspection.connectivity import ROSTER_REMEDY, Connectivity, expiry_warning
@@ -41,6 +41,8 @@ class CheckResult:
             verdict = f"Mend {counted(len(self.problems), 'problem')}, and then check again."
         elif self.doubts:
             verdict = f"Nothing is surely wrong, but look at {counted(len(self.doubts), 'point')}."
+        elif len(self.reports) == 1:  # That one is on the server.
+            verdict = "No site is on this machine. Each runs this check in its own folder."
         else:
             verdict = "Nothing is wrong. A run will also compare the files with the other sites'."
         return "\n\n".join([*map(str, self.reports), verdict])
@@ -91,6 +93,10 @@ def _check_keys(home: Path, site: SiteEntry, report: CheckReport) -> None:
     elif expiry_warning(days):
         report.doubts.append(expiry_warning(days))
 
+    if (home / "keys" / NEXT_SITE_KEY).exists():
+        report.doubts.append(
+            f"The new key is not in use yet. Send the operator its .pub file. {ROSTER_REMEDY}"
+        )
     if not (home / "keys/roster").exists():
         report.problems.append(f"keys/roster is missing, and masked runs need it. {ROSTER_REMEDY}")
         return

@@ -4,19 +4,18 @@ The gate says who is connected, and the `progress_file` says the rest. This modu
 """
 
 from dataclasses import dataclass
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, datetime
 from pathlib import Path
 
 from fedsift.core.errors import InputError, some
 from fedsift.deploy.folder.arguments import AnyPath, absolute
 from fedsift.deploy.folder.certificates import days_until_expiry
 from fedsift.deploy.folder.manifest import Manifest
-from fedsift.deploy.folder.progress_file import HEARTBEAT_SECONDS, RunProgress, Stage
+from fedsift.deploy.folder.progress_file import RunProgress, Stage
 from fedsift.deploy.inspection.connectivity import Connectivity, expiry_warning, home_of
 from fedsift.deploy.inspection.start_check import require_data
 from fedsift.reports.wording.phrases import counted
 
-_MAX_SILENCE = timedelta(seconds=12 * HEARTBEAT_SECONDS)  # of a server whose run is alive
 _MAX_NAMES = 20
 _SECONDS_IN = {"day": 86_400, "hour": 3600, "minute": 60}
 
@@ -82,11 +81,20 @@ class Status:
             return (
                 f"{start} {activity}, as of its last message at {_time_and_age(progress.updated)}."
             )
-        return f"{start} {activity}, since {time}."
+        line = f"{start} {activity}, since {time}."
+        if progress.stage != "opening" and self._absent_from(progress):
+            line += " It waits up to two minutes for a site that has vanished."
+        return line
+
+    def _absent_from(self, progress: RunProgress) -> list[str]:
+        """Return the run's sites that are known not to be connected."""
+        connected = self.connectivity.connected
+        if connected is None:
+            return []
+        return [name for name in progress.sites if name not in connected]
 
     def _activity(self, progress: RunProgress) -> str:
-        connected = self.connectivity.connected
-        absent = [] if connected is None else [n for n in progress.sites if n not in connected]
+        absent = self._absent_from(progress)
         if progress.stage == "opening":
             return f"waiting for {some(absent, _MAX_NAMES)}" if absent else "opening"
         activity = _round_of(progress) if progress.stage == "training" else "auditing"
@@ -113,8 +121,8 @@ def status(folder: AnyPath) -> Status:
         return Status(manifest.sites[0].name, connectivity, progress, warnings)
 
     if progress and not progress.has_ended:
-        is_silent = datetime.now(UTC) - progress.updated > _MAX_SILENCE
-        if is_silent or connectivity.server_is_down:  # It was killed, and could not say so.
+        was_killed = not progress.is_alive or connectivity.server_is_down  # and could not say so
+        if was_killed:
             progress = progress.model_copy(update={"stage": "stopped", "since": progress.updated})
     return Status(None, connectivity, progress, warnings)
 

@@ -29,6 +29,7 @@ LINK_IS_DOWN = HTTPStatus.BAD_GATEWAY  # the gate's answer while it cannot reach
 # would wait ever longer, and so miss the end of an outage.
 _TIMEOUT = httpx.Timeout(30, connect=5)
 _KEEP_ALIVE_SECONDS = 60
+_NOT_TLS = ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE")  # as versions of OpenSSL call it
 
 
 class ConnectionProblem(RunError):
@@ -92,6 +93,12 @@ class GateClient:
         server = f"The server at {self._address}"
         if response.status_code == LINK_IS_DOWN:
             return ConnectionProblem(f"{server} is starting or stopping.", server_is_down=True)
+        if response.status_code == HTTPStatus.UNAUTHORIZED:  # The SuperLink forgets at a restart.
+            return ConnectionProblem(f"{server} no longer knows this site, as after a restart.")
+        if response.status_code == HTTPStatus.NOT_FOUND:
+            return ConnectionProblem(
+                f"{server} is not a gate of this version of fedsift. Check the host and the port."
+            )
         if response.status_code == HTTPStatus.FORBIDDEN:
             return ConnectionProblem(f"{server} refuses: {one_line(response.text)}.")
         return ConnectionProblem(
@@ -113,6 +120,10 @@ class GateClient:
             if isinstance(cause, ConnectionRefusedError) and not self._proxy:
                 text = f"{server} is not running: nothing listens there."
                 return ConnectionProblem(text, server_is_down=True)
+            if isinstance(cause, ssl.SSLError) and cause.reason in _NOT_TLS:
+                reason = (
+                    "what answers there does not use TLS, so it is not the gate. Check the port"
+                )
             if isinstance(cause, socket.gaierror):
                 reason = "the host's name is not known"
         if isinstance(error, httpx.TimeoutException):

@@ -6,6 +6,7 @@ from typing import Any
 
 import httpx
 
+from fedsift.config.converters import to_list
 from fedsift.console.bar import plain_console
 from fedsift.console.closing import print_summary
 from fedsift.core.errors import InputError, RunError, raise_if_tagged, some
@@ -34,7 +35,7 @@ def submit(control: ControlClient, settings: dict[str, Any], out: Path, resume: 
         InputError: If the run refuses its settings or its data.
         RunError: If the run fails or is stopped, or the server keeps crashing.
     """
-    monitor = _RunMonitor(control, out)
+    monitor = _RunMonitor(control, out, to_list(settings.get("sites.names")) or [])
     crashes = 0
     while True:
         rounds_before = monitor.rounds_shown
@@ -94,9 +95,10 @@ def _print_summary(out: Path) -> None:
 class _RunMonitor:
     """Prints the rounds as the run folder gets them, and the sites as they come and go."""
 
-    def __init__(self, control: ControlClient, out: Path) -> None:
+    def __init__(self, control: ControlClient, out: Path, sites: list[str]) -> None:
         self._control = control
         self._out = out
+        self._sites = [str(site) for site in sites]
         self._seen_nodes_line = ""
         self._shown_nodes_line = ""
         self.rounds_shown = len(self._read_rounds())  # A resumed run's are not printed again.
@@ -126,15 +128,23 @@ class _RunMonitor:
         raise RunError(details)
 
     def _print_connected_sites(self) -> None:
-        names = self._control.online_nodes()
-        # Nodes without keys have no names, and are only counted.
-        connected = some(names, _MAX_SITES_NAMED) if all(names) else len(names)
-        line = f"Connected: {connected}"
+        line = self._connected_line()
         is_settled = line == self._seen_nodes_line  # Many sites take a while to connect.
         self._seen_nodes_line = line
-        if names and is_settled and line != self._shown_nodes_line:
+        if line and is_settled and line != self._shown_nodes_line:
             print(line)
             self._shown_nodes_line = line
+
+    def _connected_line(self) -> str:
+        """Return who is connected and which of the run's sites is not, or "" if there is nobody."""
+        names = self._control.online_nodes()
+        if not all(names):  # Nodes without keys have no names, and are only counted.
+            return f"Connected: {len(names)}"
+        absent = [site for site in self._sites if site not in names]
+        groups = {"Connected": names, "Not connected": absent}
+        return ". ".join(
+            f"{title}: {some(sites, _MAX_SITES_NAMED)}" for title, sites in groups.items() if sites
+        )
 
     def _print_new_rounds(self) -> None:
         rounds = self._read_rounds()

@@ -14,6 +14,7 @@ from fedsift.core.errors import InputError, some
 from fedsift.deploy.folder.certificates import read_certificates
 from fedsift.deploy.folder.keys import SITE_KEY, read_roster_at
 from fedsift.deploy.folder.manifest import FILE_NAME, Manifest, SiteEntry
+from fedsift.deploy.folder.progress_file import RunProgress
 from fedsift.deploy.folder.roster import ROSTER_FILE, Roster
 from fedsift.deploy.setup.acceptance import install_roster, key_in_roster
 from fedsift.deploy.setup.generated import PACKAGE, update_generated_files
@@ -102,12 +103,17 @@ class Consortium:
         }
 
     def unfinished_runs(self) -> dict[str, list[str]]:
-        """Return the sites of each run that is going on or can be resumed, by the run's name."""
+        """Return the sites of each run that has opened and not finished, by the run's name."""
         return {
             path.parent.name: _site_names(read_settings(path.parent))
             for path in sorted(self.server.glob("runs/*/config.toml"))
             if not path.with_name("result.json").exists()
         }
+
+    def live_runs(self) -> dict[str, list[str]]:
+        """Return the same for the run that is going on, which has no folder until it has opened."""
+        progress = RunProgress.read(self.server / "runs")
+        return {progress.run: progress.sites} if progress and progress.is_alive else {}
 
     def publish(self, changes: Transaction, roster: Roster, summary: Summary) -> None:
         """Write roster.txt, and install the roster in the operator's own sites' folders."""
@@ -140,10 +146,12 @@ class Consortium:
         remote = [name for name in roster.keys if name not in self.local_sites and name != but]
         if not remote:
             return False
+        has_moved = roster.address != self.roster.address
+        restart = "and then restart the site" if has_moved else "which needs no restart"
         summary.to_do += [
             f"You: send {self.server / ROSTER_FILE} to {some(sorted(remote))}. It is no secret.",
             f"Each of them: run {command_text('accept', '.', ROSTER_FILE)} in the site's folder, "
-            f"which needs no restart. All must see the fingerprint {roster.fingerprint}.",
+            f"{restart}. All must see the fingerprint {roster.fingerprint}.",
         ]
         return True
 

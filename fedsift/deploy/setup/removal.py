@@ -86,7 +86,8 @@ def _check_removal(consortium: Consortium, name: str, force: bool) -> None:
                 f"{least_sites}, so no run could start. Add a site first, or have that lowered. "
                 "--force removes the site regardless."
             )
-    runs = [run for run, sites in consortium.unfinished_runs().items() if name in sites]
+    sites_by_run = consortium.unfinished_runs() | consortium.live_runs()
+    runs = [run for run, sites in sites_by_run.items() if name in sites]
     if runs:
         raise InputError(
             f"{name} takes part in an unfinished run ({some(runs)}), which may be unable to "
