@@ -293,11 +293,25 @@ def test_keys_are_admitted_and_revoked_while_the_gate_runs(server, run_site, cap
     with pytest.raises(ConnectionProblem, match="another process is connected"):
         BareSite(server, north_keys)
 
+    message = Message(content_of(1), server.node_of("south"), "query", ttl=60)
     (server.keys / "sites/south.pub").unlink()
     assert connected_sites(server.address, server.keys) == ["north"]
-    message_ids = server.send("south", content_of(1))
+    (reply,) = server.replies(list(server.grid.push_messages([message])))
+    assert flower.says_node_has_gone(reply)
     wait_until(lambda: south.health == [False, True, False])
-    assert not server.grid.pull_messages(message_ids)
+
+    shutil.copy(south_key, server.keys / "sites")
+    (reply,) = server.replies(server.send("south", content_of(2)))
+    assert reply.has_content()
+
+
+def test_an_idle_site_that_is_revoked_is_told_and_leaves_the_run(server, run_site, monkeypatch):
+    monkeypatch.setattr(superlink, "SITE_HOLD_SECONDS", 3600)
+    north = run_site(server.admit("north"))
+    wait_until(lambda: fleet.PULL in server.gate_calls)
+    (server.keys / "sites/north.pub").unlink()
+    wait_until(lambda: north.health == [True, False])
+    assert not list(server.grid.get_nodes())
 
 
 def test_an_idle_site_waits_quietly_through_the_servers_restarts(stopped_server, run_site, caplog):

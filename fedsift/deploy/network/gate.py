@@ -37,6 +37,7 @@ _MAX_BODY_BYTES = 2**26  # Flower sends arrays in pieces of 5 MB.
 _MAX_COMPRESSED_BYTES = 2**18
 _PULL_GAP_SECONDS = 2  # between two pulls of a site that counts as connected throughout
 _GAP_POLL_SECONDS = 0.05
+_REVOCATION_POLL_SECONDS = 1
 
 
 def serve_gate(host: str, port: int, link: str, keys: Path | None) -> None:
@@ -113,7 +114,7 @@ class Gate:
             if call == CONNECTED:
                 self._admission.check_observer(key)
                 return JSONResponse(self._connected_sites())
-            self._admission.check_site(key)
+            await self._require_admitted(key, request)
             await request.body()  # The request keeps it, so later reads cannot fail.
             if call == fleet.ACTIVATE:
                 return await self._activate(key, request)
@@ -124,6 +125,31 @@ class Gate:
             return PlainTextResponse(str(reason), HTTPStatus.FORBIDDEN)
         except (ClientDisconnect, httpx.HTTPError, asyncio.CancelledError):  # The last is a stop.
             return Response(status_code=LINK_IS_DOWN)
+
+    async def _require_admitted(self, key: bytes, request: Request) -> None:
+        """Raise `PermissionError` unless the key is a site's. If it was one, take its node away.
+
+        The SuperLink would otherwise take the node for alive, and a run would wait for its replies.
+        """
+        try:
+            self._admission.check_site(key)
+        except PermissionError:
+            site = self._sites.get(key)
+            if site and site.pull:
+                site.pull.cancel()
+                site.pull = None
+                await self._deactivate(key, request)
+            raise
+
+    async def _deactivate(self, key: bytes, request: Request) -> None:
+        """Tell the SuperLink that the node with this key has gone, if it knows one."""
+        node_id = await asyncio.to_thread(self._node_of, key)
+        if node_id is not None:
+            await self._forward(key, fleet.DEACTIVATE, request, fleet.deactivation(node_id))
+
+    def _node_of(self, key: bytes) -> int | None:
+        with closing(ControlClient(self._link, self._keys)) as control:
+            return control.node_of(key)
 
     def _connected_sites(self) -> list[str]:
         names = self._admission.names()
@@ -163,15 +189,24 @@ class Gate:
             site.pull = asyncio.create_task(self._forward(key, fleet.PULL, request))
         site.open_pulls += 1
         try:
-            response = await _unless_disconnected(asyncio.shield(site.pull), request)
+            response = await _unless_disconnected(self._answer_to(site.pull, key, request), request)
         except ClientDisconnect:
             site.answered_at = -math.inf
             raise
         finally:
             site.open_pulls -= 1
-        self._admission.check_site(key)  # It may have been revoked during the wait.
         site.note_answer(response)
         return _compressed(response)
+
+    async def _answer_to(
+        self, pull: asyncio.Task[Response], key: bytes, request: Request
+    ) -> Response:
+        """Wait for a pull's response, for as long as the key is admitted."""
+        while True:
+            await asyncio.wait([pull], timeout=_REVOCATION_POLL_SECONDS)
+            await self._require_admitted(key, request)
+            if pull.done():
+                return pull.result()
 
     async def _forward(
         self, key: bytes, call: str, request: Request, body: bytes | None = None
