@@ -110,6 +110,7 @@ def test_a_site_follows_the_run_by_its_calls(north, connected):
     assert "Run main: opening" in shown("header")
     refusal = Reply(failures={"north": "it refuses: it takes part only with data.label=label."})
     assert shown("header", reply=refusal).endswith("it takes part only with data.label=label.")
+    assert "Run main: training, as of" in shown("train_linear")
     assert "Run main: round 2 of 20" in shown("train", 2)
     since = deploy.status(north).progress.since
     shown("train", 2, Reply())

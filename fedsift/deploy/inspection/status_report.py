@@ -97,7 +97,8 @@ class Status:
         absent = self._absent_from(progress)
         if progress.stage == "opening":
             return f"waiting for {some(absent, _MAX_NAMES)}" if absent else "opening"
-        activity = _round_of(progress) if progress.stage == "training" else "auditing"
+        is_in_round = progress.stage == "training" and progress.round
+        activity = _round_of(progress) if is_in_round else progress.stage
         return f"{activity}, without {some(absent, _MAX_NAMES)}" if absent else activity
 
 

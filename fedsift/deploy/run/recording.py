@@ -14,15 +14,20 @@ from fedsift.auditing.tasks.judge import JUDGE_TASKS, MODEL_JUDGE_TASKS
 from fedsift.auditing.tasks.teaching import TEACHING_TASKS
 from fedsift.core.errors import first_line, one_line
 from fedsift.deploy.folder.progress_file import HEARTBEAT_SECONDS, RunProgress, Stage
-from fedsift.deploy.run.protocol import REFUSED
+from fedsift.deploy.run.decisions import find_decisions
+from fedsift.deploy.run.handover import finish
+from fedsift.deploy.run.protocol import REFUSED, join
+from fedsift.deploy.run.scoring_tasks import score, score_curves
 from fedsift.messages import ROLL_CALL, Call, Reply
 from fedsift.privacy.masks import PUBLIC_KEY, UNMASK
 from fedsift.runtime.transport import Transport
 from fedsift.server.job import Job
+from fedsift.server.opening_tasks import OPENING_TASKS
 from fedsift.store.files import folder_names
 
+_OPENING_TASKS = {task.name for task in (*OPENING_TASKS, find_decisions, join)}
 _AUDIT_TASKS = {task.name for task in (audit, *JUDGE_TASKS, *MODEL_JUDGE_TASKS, *TEACHING_TASKS)}
-_CLOSING_TASKS = {"score", "score_curves", "finish"}
+_CLOSING_TASKS = {task.name for task in (score, score_curves, finish)}
 _TASKS_OF_ANY_STAGE = {ROLL_CALL, PUBLIC_KEY, UNMASK}
 _MAX_ROUNDS = 10**9  # A server may claim any number.
 
@@ -44,7 +49,7 @@ def record_progress(folder: Path, call: Call, reply: Reply | None = None) -> Non
         if reply and reply.failures:
             stage = "failed"
             reason = one_line(" ".join(reply.failures.values()).removeprefix(REFUSED))
-        elif reply and call.task == "finish":
+        elif reply and call.task == finish.name:
             stage = "finished"
         progress = RunProgress(
             run=name,
@@ -74,9 +79,11 @@ def stage_of(call: Call) -> Stage | None:
     """Return the stage of a run that a call belongs to, or None if it may belong to any."""
     if call.task in _TASKS_OF_ANY_STAGE:
         return None
+    if call.task in _OPENING_TASKS:
+        return "opening"
     if call.task in _AUDIT_TASKS | _CLOSING_TASKS:
         return "auditing"
-    return "training" if call.round else "opening"
+    return "training"  # also before the first round, as under sift
 
 
 @contextmanager

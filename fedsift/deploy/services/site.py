@@ -74,7 +74,8 @@ def _serve_and_log(call: Call, context: Context) -> Reply:
     reply = serve_site(call, context)
     stage = stage_of(call)
     if stage:
-        when = f"Round {call.round:d}" if stage == "training" else stage.capitalize()
+        is_in_round = stage == "training" and call.round
+        when = f"Round {call.round:d}" if is_in_round else stage.capitalize()
         # The server has chosen the task's name, so the log takes only its start.
         task_name = one_line(call.task, max_length=40)
         log.info("%s: %s in %.2f s", when, task_name, time.monotonic() - started)
