@@ -5,6 +5,7 @@ import shutil
 import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import UTC, datetime, timedelta
 from functools import partial
@@ -262,7 +263,8 @@ def test_a_stalled_or_malformed_upload_costs_no_other_reply(server):
     assert good.values == {"good": {}}
 
 
-def test_the_server_does_not_wait_for_a_call_that_died_with_a_restarted_site(server):
+def test_the_server_does_not_wait_for_a_call_that_died_with_a_restarted_site(server, monkeypatch):
+    monkeypatch.setattr(gate, "_PULL_GAP_SECONDS", 0.1)
     keys = server.admit("north")
     killed = BareSite(server, keys)
     message_ids = server.send("north", content_of(1))
@@ -273,6 +275,46 @@ def test_the_server_does_not_wait_for_a_call_that_died_with_a_restarted_site(ser
     restart.join()
     assert reply.has_error()
     assert [node.name for node in server.grid.get_nodes()] == ["north"]
+
+
+def test_a_second_process_cannot_slip_in_between_two_pulls_of_the_first(server, monkeypatch):
+    monkeypatch.setattr(gate, "_PULL_GAP_SECONDS", 60)
+    keys = server.admit("north")
+    first = BareSite(server, keys)
+    (message_id,) = server.send("north", content_of(1))
+    first.node.pull("")
+    with ThreadPoolExecutor() as pool:
+        second = pool.submit(BareSite, server, keys)
+        wait_until(lambda: server.gate_calls.count(fleet.ACTIVATE) == 2)
+        next_pull = pool.submit(first.node.pull, message_id)
+        refusal = second.exception()
+        (next_id,) = server.send("north", content_of(2))
+    assert "another process is connected" in str(refusal)
+    assert next_pull.result().id == next_id
+
+
+def test_a_site_outlasts_a_malformed_call_and_a_reply_that_is_too_late(server, caplog):
+    north = BareSite(server, server.admit("north"))
+    site = Connection(server.address, None, lambda is_well: None)
+    session = connection._Session(north.client, server.node_of("north"))
+    server.send("north", content_of(parcels.MAX_INLINE_BYTES + 1))
+    garbled = north.node.pull("")
+    del garbled.tree.children[0].children[:]
+    site._reply(session, garbled, pytest.fail)
+    assert "A call could not be read" in caplog.text
+
+    server.send("north", content_of(1))
+    parcel = north.node.pull(garbled.id)
+    parcel.head.metadata.created_at = time.time()
+    parcel.head.metadata.ttl = 0.3
+
+    def answer_late(message):
+        wait_until(lambda: time.time() > parcel.expires_at)
+        return Message(message.content, reply_to=message)
+
+    site._reply(session, parcel, answer_late)
+    assert "stopped waiting for it" in caplog.text
+    assert fleet.PUSH not in server.gate_calls
 
 
 def test_keys_are_admitted_and_revoked_while_the_gate_runs(server, run_site, caplog):

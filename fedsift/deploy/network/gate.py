@@ -141,11 +141,13 @@ class Gate:
                 await self._deactivate(key, request)
             raise
 
-    async def _deactivate(self, key: bytes, request: Request) -> None:
-        """Tell the SuperLink that the node with this key has gone, if it knows one."""
+    async def _deactivate(self, key: bytes, request: Request) -> bool:
+        """Tell the SuperLink that the node with this key has gone. Say whether it knew one."""
         node_id = await asyncio.to_thread(self._node_of, key)
-        if node_id is not None:
-            await self._forward(key, fleet.DEACTIVATE, request, fleet.deactivation(node_id))
+        if node_id is None:
+            return False
+        await self._forward(key, fleet.DEACTIVATE, request, fleet.deactivation(node_id))
+        return True
 
     def _node_of(self, key: bytes) -> int | None:
         with closing(ControlClient(self._link, self._keys)) as control:
@@ -161,26 +163,22 @@ class Gate:
         site = self._site(key)
         async with site.activation:
             await site.require_disconnected()
-            earlier_node = await asyncio.to_thread(self._register, key)
-            if earlier_node is not None:
-                # The SuperLink takes a killed site for alive, and the server may await its reply.
-                # Both must see that it has gone, or the run would wait until its timeout.
-                farewell = fleet.deactivation(earlier_node)
-                await self._forward(key, fleet.DEACTIVATE, request, farewell)
+            # The SuperLink takes a killed site for alive, and the server may await its reply. Both
+            # must see that it has gone, or the run would wait until its timeout.
+            was_registered = await self._deactivate(key, request)
+            if was_registered:
                 await asyncio.sleep(1.5 * SERVER_HOLD_SECONDS)
+            else:
+                await asyncio.to_thread(self._register, key)
             if site.pull and site.pull.done():
                 site.pull = None  # The server has given its message up.
             response = await self._forward(key, fleet.ACTIVATE, request)
             site.note_answer(response)
             return response
 
-    def _register(self, key: bytes) -> int | None:
-        """Make sure that the SuperLink knows a key. If it did already, return the node's id."""
+    def _register(self, key: bytes) -> None:
         with closing(ControlClient(self._link, self._keys)) as control:
-            node_id = control.node_of(key)
-            if node_id is None:
-                control.register(key, self._admission.name_of(key))
-            return node_id
+            control.register(key, self._admission.name_of(key))
 
     async def _pull(self, key: bytes, request: Request) -> Response:
         """Answer a pull with the site's next message, or with the last if that did not arrive."""
