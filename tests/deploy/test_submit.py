@@ -5,6 +5,7 @@ import pytest
 
 from fedsift import InputError, RunError
 from fedsift.core.errors import tag_error
+from fedsift.deploy.folder.progress_file import RunProgress
 from fedsift.deploy.services.submit import MAX_CRASHES, submit
 
 
@@ -60,6 +61,7 @@ def test_a_server_that_keeps_dying_is_given_up(tmp_path):
 def test_the_operator_is_told_once_which_sites_are_missing(tmp_path, capsys, online, line):
     link = SuperLink(*["No response"] * MAX_CRASHES)
     link.online = online
+    RunProgress(run="main", stage="opening", sites=["north", "south"]).write(tmp_path)
     with pytest.raises(RunError):
-        submit(link, {"sites.names": "north,south"}, tmp_path, resume=False)
+        submit(link, {"config": "run.toml"}, tmp_path / "main", resume=False)
     assert capsys.readouterr().out.splitlines().count(line) == 1

@@ -6,10 +6,10 @@ from typing import Any
 
 import httpx
 
-from fedsift.config.converters import to_list
 from fedsift.console.bar import plain_console
 from fedsift.console.closing import print_summary
 from fedsift.core.errors import InputError, RunError, raise_if_tagged, some
+from fedsift.deploy.folder.progress_file import RunProgress
 from fedsift.reports.summary import round_line
 from fedsift.runtime.internals.control import ControlClient
 from fedsift.store.migrations import migrate_result
@@ -35,7 +35,7 @@ def submit(control: ControlClient, settings: dict[str, Any], out: Path, resume: 
         InputError: If the run refuses its settings or its data.
         RunError: If the run fails or is stopped, or the server keeps crashing.
     """
-    monitor = _RunMonitor(control, out, to_list(settings.get("sites.names")) or [])
+    monitor = _RunMonitor(control, out)
     crashes = 0
     while True:
         rounds_before = monitor.rounds_shown
@@ -95,10 +95,9 @@ def _print_summary(out: Path) -> None:
 class _RunMonitor:
     """Prints the rounds as the run folder gets them, and the sites as they come and go."""
 
-    def __init__(self, control: ControlClient, out: Path, sites: list[str]) -> None:
+    def __init__(self, control: ControlClient, out: Path) -> None:
         self._control = control
         self._out = out
-        self._sites = [str(site) for site in sites]
         self._seen_nodes_line = ""
         self._shown_nodes_line = ""
         self.rounds_shown = len(self._read_rounds())  # A resumed run's are not printed again.
@@ -140,7 +139,9 @@ class _RunMonitor:
         names = self._control.online_nodes()
         if not all(names):  # Nodes without keys have no names, and are only counted.
             return f"Connected: {len(names)}"
-        absent = [site for site in self._sites if site not in names]
+        progress = RunProgress.read(self._out.parent)  # Only the ServerApp reads run.toml.
+        run_sites = progress.sites if progress and progress.is_alive else []
+        absent = [site for site in run_sites if site not in names]
         groups = {"Connected": names, "Not connected": absent}
         return ". ".join(
             f"{title}: {some(sites, _MAX_SITES_NAMED)}" for title, sites in groups.items() if sites
