@@ -1,6 +1,6 @@
 """What runtime/internals assumes of Flower and Ray. A failure here means that one has changed.
 
-deploy/test_connection.py makes the calls of a deployment against a real SuperLink, and
+deploy/network/test_connection.py makes the calls of a deployment against a real SuperLink, and
 engines/test_on_ray.py checks that Ray stays quiet.
 """
 

@@ -22,7 +22,7 @@ from fedsift.deploy.services.definition import define_services
 from fedsift.deploy.services.proxy import proxy_exceptions
 from fedsift.deploy.setup.creation import create
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 ODD_NAME = "../St $Mary: <b>"
 
 needs_compose = pytest.mark.skipif(not shutil.which("docker-compose"), reason="no docker-compose")

@@ -26,7 +26,7 @@ from fedsift.deploy.folder.progress_file import RunProgress
 from fedsift.deploy.folder.roster import Roster, key_line
 from fedsift.deploy.setup import generated
 
-RELEASES = Path(__file__).parents[1] / "releases"
+RELEASES = Path(__file__).parents[2] / "releases"
 
 
 @pytest.fixture(autouse=True)
