@@ -44,6 +44,7 @@ CASES = {
 }
 SHOWN_METHODS = ["sift", "fedcova", "fedavg", "clean"]
 USUAL_LEADERS = ["sce", "gce"]
+RIDGE = "ridge"  # It runs apart, as it takes no other model than its own.
 NOT_RIVALS = ["sift", "clean", "pooled"]
 INVERSE_PENALTIES = [1e-4, 1e-3, 1e-2, 1e-1]  # scikit-learn's C
 
@@ -61,14 +62,24 @@ def copy_data(data: Path) -> None:
 
 def run_methods(case: str, methods: list[str], seeds: int, settings: list[str]) -> pd.DataFrame:
     """Run a part of the sweep. Return its rows of results.csv, with absolute folders."""
-    plan = {
-        "base": PLAN["base"],
-        "cases": {case: PLAN["cases"][case]},
-        "variants": {method: PLAN["variants"][method] for method in methods},
-        "seeds": list(range(seeds)),
-    }
+    case_settings = gather(PLAN["cases"][case])
+    variants = {method: PLAN["variants"][method] for method in methods if method != RIDGE}
+    parts = [(case_settings, variants)]
+    if RIDGE in methods:
+        without_model = {key: value for key, value in case_settings.items() if key != "model.name"}
+        parts.append((without_model, {RIDGE: {"strategy.name": RIDGE}}))
+
     out = work_folder("human-noise") / " ".join([case, *settings])
-    runs = fedsift.sweep(plan, *settings, out=out)
+    results = []
+    for part_settings, part_variants in parts:
+        plan = {
+            "base": PLAN["base"],
+            "cases": {case: part_settings},
+            "variants": part_variants,
+            "seeds": list(range(seeds)),
+        }
+        results.append(fedsift.sweep(plan, *settings, out=out))
+    runs = pd.concat(results, ignore_index=True)
     return runs.assign(folder=[out / folder for folder in runs["folder"]])
 
 
@@ -82,7 +93,7 @@ def measure_accuracy(arguments: argparse.Namespace) -> None:
     """Measure the table `human-noise`."""
     table = Table("human-noise", ["", *(f"`{name}`" for name in SHOWN_METHODS), "best other"])
     for title in arguments.only:
-        first_runs = run_methods(CASES[title], list(PLAN["variants"]), 1, arguments.settings)
+        first_runs = run_methods(CASES[title], [*PLAN["variants"], RIDGE], 1, arguments.settings)
         methods = [*SHOWN_METHODS, *USUAL_LEADERS, best_rival(first_runs)]
         runs = run_methods(CASES[title], methods, arguments.seeds, arguments.settings)
         cells = runs.groupby("method")["accuracy"].agg(percent)
