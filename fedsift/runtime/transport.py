@@ -33,6 +33,8 @@ class Transport:
         deployed: The names of the deployed sites. It is empty in a simulation.
         timeout: The seconds to wait for nodes to connect and, in a deployment, for replies.
         listener: Is given every call with its reply, as for a transcript.
+        wait_listener: Is told which deployed sites are awaited, and for how many seconds at most.
+            Once the wait is over, it is given no sites.
         public_keys: By site, the key for masks that it has named, in hexadecimal.
     """
 
@@ -43,6 +45,7 @@ class Transport:
         self.deployed = deployed
         self.timeout = timeout
         self.listener: Callable[[Call, Reply], None] = lambda call, reply: None
+        self.wait_listener: Callable[[list[str], float], None] = lambda sites, seconds: None
         self.public_keys: dict[str, str] = {}
         self._grid = grid
         self._known_runs: dict[int, str] = {}  # by deployed node, the `run` that it has stored
@@ -67,12 +70,16 @@ class Transport:
         while True:
             hosts = self._current_hosts(sites)
             if len(hosts) >= min_sites or time.monotonic() > deadline:
-                return hosts
+                break
             absent = [site for site in sites if site not in hosts]
             if self.deployed and absent != last_absent:
                 log.info("Waiting for %s to connect.", some(absent))
+                self.wait_listener(absent, deadline - time.monotonic())
             last_absent = absent
             time.sleep(_CONNECT_POLL_SECONDS)
+        if last_absent:
+            self.wait_listener([], 0)
+        return hosts
 
     def call(
         self, calls: Sequence[tuple[int, Call]], meanwhile: Callable[[], None] = lambda: None

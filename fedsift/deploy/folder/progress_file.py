@@ -12,7 +12,7 @@ from typing import Literal, Self
 
 from pydantic import AwareDatetime, BaseModel, Field
 
-from fedsift.core.errors import StoreError
+from fedsift.core.errors import StoreError, some
 from fedsift.store.files import write_unsynced
 
 HEARTBEAT_SECONDS = 5  # between the server's writes, for as long as its run is alive
@@ -35,6 +35,8 @@ class RunProgress(BaseModel, frozen=True):
         reason: Why the run has failed, on one line.
         attempt: Tells this run from an earlier one of the same name.
         sites: At the server, the names of the run's sites.
+        awaited: At the server, the sites that must connect before an opened run goes on.
+        awaited_until: When it stops waiting for those.
         since: When the stage or the round began.
         updated: When the file was last written.
     """
@@ -47,6 +49,8 @@ class RunProgress(BaseModel, frozen=True):
     reason: str = ""
     attempt: str = ""
     sites: list[str] = []
+    awaited: list[str] = []
+    awaited_until: AwareDatetime = Field(default_factory=_now)
     since: AwareDatetime = Field(default_factory=_now)
     updated: AwareDatetime = Field(default_factory=_now)
 
@@ -59,6 +63,13 @@ class RunProgress(BaseModel, frozen=True):
     def is_alive(self) -> bool:
         """At the server, whether the run is going on. One that was killed only falls silent."""
         return not self.has_ended and _now() - self.updated <= _MAX_SILENCE
+
+    def describe_wait(self) -> str:
+        """Return a sentence on the sites that the run is waiting for, or "" if there are none."""
+        if not self.awaited:
+            return ""
+        end = f"{self.awaited_until.astimezone():%H:%M %Z}"
+        return f"The run waits for {some(self.awaited)} to connect, until {end} at the latest."
 
     @classmethod
     def read(cls, runs: Path) -> Self | None:

@@ -82,8 +82,10 @@ class Status:
                 f"{start} {activity}, as of its last message at {_time_and_age(progress.updated)}."
             )
         line = f"{start} {activity}, since {time}."
+        if progress.awaited:
+            return f"{line} {progress.describe_wait()}"
         if progress.stage != "opening" and self._absent_from(progress):
-            line += " It waits up to two minutes for a site that has vanished."
+            return f"{line} It waits up to two minutes for the reply of a site that has vanished."
         return line
 
     def _absent_from(self, progress: RunProgress) -> list[str]:

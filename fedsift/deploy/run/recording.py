@@ -5,6 +5,7 @@ import secrets
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
+from datetime import UTC, datetime, timedelta
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -106,6 +107,7 @@ def recorded(
             rounds = job.config.rounds
             recorder.update(stage="training", round=min(job.rounds_done + 1, rounds), rounds=rounds)
             transport.listener = recorder.follow
+            transport.wait_listener = recorder.note_wait
             yield job, transport
     except Exception as error:
         recorder.update(stage="failed", reason=one_line(first_line(error)))
@@ -139,6 +141,10 @@ class _ServerRecorder:
         round_number = max(call.round, self._progress.round)  # The closing calls have none.
         if (stage, round_number) != (self._progress.stage, self._progress.round):
             self.update(stage=stage, round=round_number)
+
+    def note_wait(self, sites: list[str], seconds: float) -> None:
+        """Record which sites the run is waiting for, and for how long at most."""
+        self.update(awaited=sites, awaited_until=datetime.now(UTC) + timedelta(seconds=seconds))
 
     @contextmanager
     def heartbeat(self) -> Iterator[None]:

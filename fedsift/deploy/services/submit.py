@@ -100,6 +100,8 @@ class _RunMonitor:
         self._out = out
         self._seen_nodes_line = ""
         self._shown_nodes_line = ""
+        self._shown_wait = ""
+        self._earlier_progress = RunProgress.read(out.parent)
         self.rounds_shown = len(self._read_rounds())  # A resumed run's are not printed again.
 
     def follow(self, run_id: int) -> str | None:
@@ -109,8 +111,10 @@ class _RunMonitor:
         """
         while True:
             outcome = self._control.run_outcome(run_id)
-            self._print_connected_sites()
+            progress = self._read_progress()
+            self._print_connected_sites(progress.sites if progress else [])
             self._print_new_rounds()
+            self._print_wait(progress.describe_wait() if progress else "")
             if outcome:
                 break
             time.sleep(_POLL_SECONDS)
@@ -126,21 +130,29 @@ class _RunMonitor:
         print(self._control.run_log(run_id))
         raise RunError(details)
 
-    def _print_connected_sites(self) -> None:
-        line = self._connected_line()
+    def _read_progress(self) -> RunProgress | None:
+        """Return the ServerApp's record of the run. Only it reads run.toml, and knows the sites."""
+        progress = RunProgress.read(self._out.parent)
+        return None if progress == self._earlier_progress else progress
+
+    def _print_wait(self, wait: str) -> None:
+        if wait and wait != self._shown_wait:
+            print(wait)
+        self._shown_wait = wait
+
+    def _print_connected_sites(self, run_sites: list[str]) -> None:
+        line = self._connected_line(run_sites)
         is_settled = line == self._seen_nodes_line  # Many sites take a while to connect.
         self._seen_nodes_line = line
         if line and is_settled and line != self._shown_nodes_line:
             print(line)
             self._shown_nodes_line = line
 
-    def _connected_line(self) -> str:
+    def _connected_line(self, run_sites: list[str]) -> str:
         """Return who is connected and which of the run's sites is not, or "" if there is nobody."""
         names = self._control.online_nodes()
         if not all(names):  # Nodes without keys have no names, and are only counted.
             return f"Connected: {len(names)}"
-        progress = RunProgress.read(self._out.parent)  # Only the ServerApp reads run.toml.
-        run_sites = progress.sites if progress and progress.is_alive else []
         absent = [site for site in run_sites if site not in names]
         groups = {"Connected": names, "Not connected": absent}
         return ". ".join(

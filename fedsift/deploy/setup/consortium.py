@@ -16,6 +16,7 @@ from fedsift.deploy.folder.keys import SITE_KEY, read_roster_at
 from fedsift.deploy.folder.manifest import FILE_NAME, Manifest, SiteEntry
 from fedsift.deploy.folder.progress_file import RunProgress
 from fedsift.deploy.folder.roster import ROSTER_FILE, Roster
+from fedsift.deploy.inspection.connectivity import Connectivity
 from fedsift.deploy.setup.acceptance import install_roster, key_in_roster
 from fedsift.deploy.setup.generated import PACKAGE, update_generated_files
 from fedsift.deploy.setup.summary import Summary, command_text
@@ -113,7 +114,10 @@ class Consortium:
     def live_runs(self) -> dict[str, list[str]]:
         """Return the same for the run that is going on, which has no folder until it has opened."""
         progress = RunProgress.read(self.server / "runs")
-        return {progress.run: progress.sites} if progress and progress.is_alive else {}
+        if not progress or not progress.is_alive:
+            return {}
+        was_just_stopped = Connectivity.ask(self.folder, self.manifest).server_is_down
+        return {} if was_just_stopped else {progress.run: progress.sites}
 
     def publish(self, changes: Transaction, roster: Roster, summary: Summary) -> None:
         """Write roster.txt, and install the roster in the operator's own sites' folders."""

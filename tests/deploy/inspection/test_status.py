@@ -4,7 +4,7 @@ import json
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import UTC, datetime, timedelta
 from types import SimpleNamespace
 
@@ -19,6 +19,7 @@ from fedsift.deploy.inspection import connectivity
 from fedsift.deploy.network.gate_client import ConnectionProblem
 from fedsift.deploy.run.recording import record_progress, recorded
 from fedsift.messages import Call, Reply
+from fedsift.runtime.transport import Transport
 
 RUN = json.dumps({"run": "main", "id": "0123abcd", "settings": {"rounds": 20}})
 
@@ -75,6 +76,21 @@ def test_the_server_sees_who_is_connected_and_how_far_its_run_is(server, connect
         answered(Call("unmask", 20))
         assert "Run main: auditing, since " in str(deploy.status(server))
     assert "Run main: finished at " in str(deploy.status(server))
+
+
+def test_the_server_shows_a_wait_for_a_site_while_it_lasts(server, connected):
+    shown = []
+
+    def get_nodes():
+        shown.append(str(deploy.status(server)))
+        return [SimpleNamespace(node_id=1, name="south")] if len(shown) > 1 else []
+
+    job = SimpleNamespace(rounds_done=0, config=SimpleNamespace(rounds=20))
+    transport = Transport(SimpleNamespace(get_nodes=get_nodes), deployed=["north", "south"])
+    with recorded(nullcontext((job, transport)), server / "server/runs/main", transport.deployed):
+        transport.hosts(["south"], 1)
+        assert "The run waits for south to connect, until " in shown[-1]
+        assert "to connect" not in str(deploy.status(server))
 
 
 def test_a_run_that_has_failed_or_was_killed_is_not_shown_as_running(server, connected):

@@ -16,6 +16,7 @@ class SuperLink:
         self.outcomes = list(outcomes)
         self.submitted = []
         self.online = []
+        self.on_start = lambda: None
 
     def online_nodes(self):
         return self.online
@@ -25,6 +26,7 @@ class SuperLink:
 
     def start_run(self, project):
         self.submitted.append(project["tool"]["flwr"]["app"]["config"]["resume"])
+        self.on_start()
         return 1
 
     def run_outcome(self, run_id):
@@ -61,7 +63,21 @@ def test_a_server_that_keeps_dying_is_given_up(tmp_path):
 def test_the_operator_is_told_once_which_sites_are_missing(tmp_path, capsys, online, line):
     link = SuperLink(*["No response"] * MAX_CRASHES)
     link.online = online
-    RunProgress(run="main", stage="opening", sites=["north", "south"]).write(tmp_path)
+    opening = RunProgress(run="main", stage="opening", sites=["north", "south"])
+    link.on_start = lambda: opening.write(tmp_path)
     with pytest.raises(RunError):
         submit(link, {"config": "run.toml"}, tmp_path / "main", resume=False)
     assert capsys.readouterr().out.splitlines().count(line) == 1
+
+
+def test_the_operator_is_told_once_that_the_run_waits(tmp_path, capsys):
+    def printed(on_start):
+        link = SuperLink(*["No response"] * MAX_CRASHES)
+        link.on_start = on_start
+        with pytest.raises(RunError):
+            submit(link, {}, tmp_path / "main", resume=False)
+        return capsys.readouterr().out
+
+    waiting = RunProgress(run="main", stage="training", awaited=["south"])
+    assert printed(lambda: waiting.write(tmp_path)).count("waits for south to connect, until") == 1
+    assert "waits" not in printed(lambda: None)  # That record is now a stopped run's.

@@ -24,6 +24,8 @@ from fedsift.deploy.folder.keys import (
 from fedsift.deploy.folder.manifest import Manifest
 from fedsift.deploy.folder.progress_file import RunProgress
 from fedsift.deploy.folder.roster import Roster, key_line
+from fedsift.deploy.inspection import connectivity
+from fedsift.deploy.network.gate_client import ConnectionProblem
 from fedsift.deploy.setup import generated
 
 RELEASES = Path(__file__).parents[2] / "releases"
@@ -198,12 +200,17 @@ def test_a_site_that_a_run_needs_is_removed_only_by_force(server):
     assert "take west out of sites.trainers" in str(deploy.remove(server, "west", force=True))
 
 
-def test_a_run_that_still_waits_for_its_sites_needs_them_too(server):
+def test_a_run_that_still_waits_for_its_sites_needs_them_too(server, monkeypatch):
     waiting = RunProgress(run="first", stage="opening", sites=["north", "south", "west"])
     waiting.write(server / "server/runs")
+    monkeypatch.setattr(connectivity, "connected_sites", lambda address, keys: [])
     with pytest.raises(InputError, match=r"unfinished run \(first\)"):
         deploy.remove(server, "west")
-    waiting.model_copy(update={"stage": "stopped"}).write(server / "server/runs")
+
+    def find_it_stopped(address, keys):
+        raise ConnectionProblem("It is not running.", server_is_down=True)
+
+    monkeypatch.setattr(connectivity, "connected_sites", find_it_stopped)
     assert "Removed west" in str(deploy.remove(server, "west"))
 
 
