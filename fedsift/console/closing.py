@@ -8,13 +8,12 @@ from rich.cells import cell_len, set_cell_size
 from rich.console import Console
 from rich.text import Text
 
-from fedsift.core.errors import some
+from fedsift.core.errors import counted, some
 from fedsift.reports.answers.answer import Answer
 from fedsift.reports.answers.findings import SiteFinding, site_findings
 from fedsift.reports.commands import Commands
 from fedsift.reports.summary import four_answers, headline
 from fedsift.reports.wording.noise import share_words
-from fedsift.reports.wording.phrases import counted
 from fedsift.store.handover_file import read_handover
 
 SITES_SHOWN = 5

@@ -61,6 +61,13 @@ def some(names: Iterable[str], limit: int = 8) -> str:
     return listed
 
 
+def counted(count: int, noun: str, plural: str = "") -> str:
+    """Return "1 row" or "2,400 rows". Give the ``plural`` of a noun that does not just add an s."""
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {plural or f'{noun}s'}"
+
+
 def first_line(error: BaseException) -> str:
     """Return the first line of an error's message, or the name of its type if it has none."""
     lines = str(error).strip().splitlines()

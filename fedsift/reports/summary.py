@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from fedsift.core.errors import counted
 from fedsift.reports.answers.answer import Answer
 from fedsift.reports.answers.findings import SiteFinding
 from fedsift.reports.answers.labels import certainty_answer, problem_answer
@@ -11,7 +12,7 @@ from fedsift.reports.answers.model import model_answer
 from fedsift.reports.answers.next_steps import action_totals, next_answer
 from fedsift.reports.commands import Commands
 from fedsift.reports.wording.noise import Noise, action_words, noise_words
-from fedsift.reports.wording.phrases import Lines, counted
+from fedsift.reports.wording.phrases import Lines
 from fedsift.reports.wording.truth import method_lines, truth_lines
 
 

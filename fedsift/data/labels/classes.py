@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from fedsift.config.schema import DataSettings
-from fedsift.core.errors import InputError, nearest, some
+from fedsift.core.errors import InputError, counted, nearest, some
 from fedsift.core.notes import add_note, add_notes, notes_so_far
 from fedsift.data.array_types import Values
 from fedsift.data.cells import YES_NO, as_numbers
@@ -181,7 +181,7 @@ def _merge_spellings(counts: Counter[str]) -> tuple[Counter[str], list[str]]:
         spelling = spellings.setdefault(key, shortest)
         row_counts[spelling] += counts[name]
         if spelling != name:
-            merged.append(f"{name!r} as {spelling!r} ({counts[name]:,} rows)")
+            merged.append(f"{name!r} as {spelling!r} ({counted(counts[name], 'row')})")
     return row_counts, merged
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fedsift.config.schema import DataSettings
 from fedsift.core.arrays import Mask
-from fedsift.core.errors import InputError, some
+from fedsift.core.errors import InputError, counted, some
 from fedsift.core.evidence import Evidence
 from fedsift.data.cells import BAR, as_numbers, as_written, folded
 from fedsift.data.labels.coding import is_negative_code, label_key
@@ -208,8 +208,9 @@ def _refuse_records_beside(
     for field in fields:
         filled = as_written(table.cells(field).astype("string")) != ""
         if filled.any() and (labels[filled] == "").all() and not _is_settled(field, data):
+            rows = counted(int(filled.sum()), "row")
             raise InputError(
-                f"data.label: in {filled.sum():,} rows, {column!r} holds a record, which is read "
+                f"data.label: in {rows}, {column!r} holds a record, which is read "
                 f"as {some(map(repr, fields))}. Give each row one class, or a list of classes."
             )
 
@@ -225,7 +226,8 @@ def _refuse_rejected(table: Table, column: str, data: DataSettings) -> None:
     rejected = int((answers == "reject").sum())
     if rejected and answers.isin(_PRODIGY_ANSWERS).all():
         raise InputError(
-            f"{table.source}: the column 'answer' says reject in {rejected:,} rows, so their "
+            f"{table.source}: the column 'answer' says reject in {counted(rejected, 'row')}, "
+            "so their "
             f"{column!r} is known to be wrong. Empty those labels and set data.drop=answer. If "
             "that column is an ordinary feature, set data.keep=answer."
         )

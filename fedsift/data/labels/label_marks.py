@@ -11,7 +11,7 @@ import numpy as np
 import pandas as pd
 
 from fedsift.config.schema import DataSettings
-from fedsift.core.errors import some
+from fedsift.core.errors import counted, some
 from fedsift.data.array_types import Values
 from fedsift.data.cells import ERRORS, MISSING, as_numbers, folded
 from fedsift.data.labels.coding import is_negative_code, label_key
@@ -98,8 +98,9 @@ def marks_note(marks: Mapping[str, int], column: str, remedy: str = _MARK_REMEDY
     """
     if not marks:
         return []
-    counted = some((f"{name!r} ({count:,} rows)" for name, count in sorted(marks.items())), 30)
-    return [f"In {column!r}, these are read as no label: {counted}. If one is a class, {remedy}."]
+    entries = [f"{name!r} ({counted(count, 'row')})" for name, count in sorted(marks.items())]
+    listed = some(entries, 30)
+    return [f"In {column!r}, these are read as no label: {listed}. If one is a class, {remedy}."]
 
 
 def kept_marks_note(marks: Collection[str], data: DataSettings) -> list[str]:

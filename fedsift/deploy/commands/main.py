@@ -84,7 +84,7 @@ def up_command(
     run: RunOption = "main",
     resume: ResumeOption = False,
 ) -> None:
-    """Run a deployment's services as local processes, and stop them all at the end."""
+    """Run a deployment's services as local processes."""
     from fedsift.deploy.folder.manifest import Manifest
     from fedsift.deploy.services import demo, local
     from fedsift.store.claim import named_run

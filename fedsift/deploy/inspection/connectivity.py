@@ -4,11 +4,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
-from fedsift.core.errors import InputError, some
+from fedsift.core.errors import InputError, counted, some
 from fedsift.deploy.folder.keys import read_roster_at
 from fedsift.deploy.folder.manifest import LOOPBACK, Manifest
 from fedsift.deploy.network.gate_client import ConnectionProblem, connected_sites
-from fedsift.reports.wording.phrases import counted
 
 WARNING_DAYS = 60  # before the certificate expires
 ROSTER_REMEDY = "Get roster.txt from the server's operator, and run `fedsift deploy accept` on it."

@@ -16,7 +16,7 @@ from fedsift.config.graph_file import npz_table_settings
 from fedsift.config.parse import parse_general
 from fedsift.config.schema import DataSettings
 from fedsift.config.sources import gather
-from fedsift.core.errors import InputError, some
+from fedsift.core.errors import InputError, counted, some
 from fedsift.core.evidence import NO_LABEL, Evidence, single_labels
 from fedsift.core.notes import collect_notes, notes_so_far
 from fedsift.data import pipeline
@@ -28,7 +28,6 @@ from fedsift.data.paths import array_files, expand_paths
 from fedsift.data.roles import assign_roles
 from fedsift.data.tables import Table, refuse_line_breaks
 from fedsift.deploy.inspection.check_report import CheckReport
-from fedsift.reports.wording.phrases import counted
 
 # The keys that can make a file readable. A reader names the one that would help, in its error or in
 # its note on a guess.

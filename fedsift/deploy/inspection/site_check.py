@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from fedsift.config.sources import gather
-from fedsift.core.errors import InputError
+from fedsift.core.errors import InputError, counted
 from fedsift.deploy.folder.arguments import AnyPath, absolute
 from fedsift.deploy.folder.certificates import days_until_expiry
 from fedsift.deploy.folder.keys import NEXT_SITE_KEY, masking_keys, read_site_key
@@ -13,7 +13,6 @@ from fedsift.deploy.folder.manifest import Manifest, SiteEntry
 from fedsift.deploy.inspection.check_report import CheckReport
 from fedsift.deploy.inspection.connectivity import ROSTER_REMEDY, Connectivity, expiry_warning
 from fedsift.deploy.inspection.start_check import require_data
-from fedsift.reports.wording.phrases import counted
 
 
 @dataclass(frozen=True)

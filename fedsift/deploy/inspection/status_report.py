@@ -7,14 +7,13 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from fedsift.core.errors import InputError, some
+from fedsift.core.errors import InputError, counted, some
 from fedsift.deploy.folder.arguments import AnyPath, absolute
 from fedsift.deploy.folder.certificates import days_until_expiry
 from fedsift.deploy.folder.manifest import Manifest
 from fedsift.deploy.folder.progress_file import RunProgress, Stage
 from fedsift.deploy.inspection.connectivity import Connectivity, expiry_warning, home_of
 from fedsift.deploy.inspection.start_check import require_data
-from fedsift.reports.wording.phrases import counted
 
 _MAX_NAMES = 20
 _SECONDS_IN = {"day": 86_400, "hour": 3600, "minute": 60}

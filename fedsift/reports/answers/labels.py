@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from fedsift.core.errors import counted
 from fedsift.reports.answers.answer import Answer
 from fedsift.reports.answers.doubts import Doubts
 from fedsift.reports.answers.findings import (
@@ -20,7 +21,7 @@ from fedsift.reports.wording.noise import (
     lower_bound,
     unmeasured_words,
 )
-from fedsift.reports.wording.phrases import counted, percentage
+from fedsift.reports.wording.phrases import percentage
 
 _PROVEN = (Finding.WORSE, Finding.WRONG)
 

@@ -12,10 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fedsift.auditing.stages.thresholds import FEW_DISPUTES
+from fedsift.core.errors import counted
 from fedsift.evaluation.metrics.model_figures import MIN_TEST_ROWS, share_interval
 from fedsift.reports.answers.answer import Answer
 from fedsift.reports.wording.noise import UNKNOWN_NOISE, Noise, lower_bound
-from fedsift.reports.wording.phrases import counted, short_name
+from fedsift.reports.wording.phrases import short_name
 from fedsift.reports.wording.scored_rows import has_given_labels, scored_row_count
 
 _QUESTION = "Is the model any good?"

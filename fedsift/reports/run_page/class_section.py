@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from fedsift.core.errors import counted
 from fedsift.evaluation.metrics.model_figures import MIN_TEST_ROWS, share_interval
 from fedsift.reports.markup.count_grid import MAX_COLUMNS, count_grid
 from fedsift.reports.markup.html import Section, fragment
-from fedsift.reports.wording.phrases import counted
 from fedsift.reports.wording.scored_rows import (
     has_given_labels,
     scored_row_count,

@@ -11,9 +11,9 @@ import numpy as np
 from markupsafe import Markup
 from numpy.typing import NDArray
 
+from fedsift.core.errors import counted
 from fedsift.reports.markup.count_grid import MAX_COLUMNS, count_grid
 from fedsift.reports.markup.html import Section, fragment
-from fedsift.reports.wording.phrases import counted
 
 _OPEN_ROWS = 10  # the others are one click away
 

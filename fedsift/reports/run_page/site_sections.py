@@ -6,6 +6,7 @@ from typing import Any
 from markupsafe import Markup
 
 from fedsift.auditing.stages.sampling import NEXT_DECISIONS
+from fedsift.core.errors import counted
 from fedsift.evaluation.metrics.model_figures import MIN_TEST_ROWS
 from fedsift.reports.answers.findings import Finding, SiteFinding, SiteResult, first_to_review
 from fedsift.reports.answers.model import has_own_models, is_before_review
@@ -14,7 +15,7 @@ from fedsift.reports.markup.html import Section, fragment
 from fedsift.reports.run_page.site_picture import page_link
 from fedsift.reports.run_page.site_table import Cell, sites_table
 from fedsift.reports.wording.noise import share_words
-from fedsift.reports.wording.phrases import counted, short_name
+from fedsift.reports.wording.phrases import short_name
 from fedsift.reports.wording.scored_rows import has_given_labels
 
 _EXPECTED_FINDS = f"Expected finds in {NEXT_DECISIONS} rows"

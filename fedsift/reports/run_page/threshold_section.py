@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from fedsift.core.errors import counted
 from fedsift.reports.commands import NEW_ROWS, Commands
 from fedsift.reports.markup.html import Section, fragment
-from fedsift.reports.wording.phrases import counted
 from fedsift.reports.wording.scored_rows import has_given_labels, scored_rows_words
 
 _EXAMPLE_RECALL = 0.8  # the example takes the highest threshold that finds this share

@@ -1,8 +1,8 @@
 """How the shared model compares with a site's own, on the site's test rows."""
 
+from fedsift.core.errors import counted
 from fedsift.evaluation.metrics.paired import Alone, Paired, PairedBrier
 from fedsift.reports.markup.html import Section, fragment
-from fedsift.reports.wording.phrases import counted
 
 _SHARED = "The shared model"
 _ADAPTED = "The adapted model"

@@ -9,6 +9,7 @@ from pathlib import Path
 from markupsafe import Markup
 
 from fedsift.auditing.stages.verdicts import Verdicts
+from fedsift.core.errors import counted
 from fedsift.data.site_data import SiteData
 from fedsift.evaluation.metrics.paired import Alone
 from fedsift.reports.markup.html import render
@@ -20,7 +21,6 @@ from fedsift.reports.site_page.confusions import confusions_section
 from fedsift.reports.site_page.disclosure import disclosure_section
 from fedsift.reports.site_page.label_dots import label_dots
 from fedsift.reports.site_page.suspects import is_suspect, row_sections
-from fedsift.reports.wording.phrases import counted
 
 _TEMPLATE = """\
 {% extends "layout" %}{% block subtitle %}

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from fedsift.auditing.stages.thresholds import REVIEW_ABOVE
 from fedsift.auditing.stages.verdicts import Verdicts
 from fedsift.core.arrays import Array, Indices, Mask
+from fedsift.core.errors import counted
 from fedsift.core.evidence import NO_LABEL, single_labels
 from fedsift.data.cells import BAR
 from fedsift.data.labels.coding import given_names
@@ -23,7 +24,6 @@ from fedsift.reports.markup.html import Section, breakable, fragment
 from fedsift.reports.site_page.row_excerpts import Excerpts
 from fedsift.reports.wording.cells import cell_text
 from fedsift.reports.wording.noise import ACTION_NAMES
-from fedsift.reports.wording.phrases import counted
 
 _MAX_SUSPECTS = 50
 _MAX_EXAMPLES = 10  # of rows that are not suspects

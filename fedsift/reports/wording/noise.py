@@ -10,7 +10,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from fedsift.auditing.stages.thresholds import FEW_DISPUTES
-from fedsift.reports.wording.phrases import SMALL_SHARE, counted, listed, percentage
+from fedsift.core.errors import counted
+from fedsift.reports.wording.phrases import SMALL_SHARE, listed, percentage
 
 Noise = dict[str, Any]
 

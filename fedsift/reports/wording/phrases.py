@@ -9,13 +9,6 @@ SMALL_SHARE = 0.03  # below it, a percentage is shown with a decimal
 _MAX_NAME_LENGTH = 40
 
 
-def counted(count: int, noun: str, plural: str = "") -> str:
-    """Return "1 row" or "2,400 rows". Give the ``plural`` of a noun that does not just add an s."""
-    if count == 1:
-        return f"1 {noun}"
-    return f"{count:,} {plural or f'{noun}s'}"
-
-
 def percentage(share: float) -> str:
     """Return an estimated share, with no more digits than an estimate deserves."""
     has_decimal = share < SMALL_SHARE and round(share, 3) > 0

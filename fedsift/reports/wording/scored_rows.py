@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from fedsift.reports.wording.phrases import counted
+from fedsift.core.errors import counted
 
 
 def has_given_labels(result: dict[str, Any]) -> bool:

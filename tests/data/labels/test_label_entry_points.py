@@ -130,7 +130,7 @@ def test_a_multi_hot_matrix_is_kept(audit, table):
     [
         ({"label": [{"value": "cat", "user": "ann"}]}, "records"),
         ({"label": {"choices": ["cat", "dog"]}}, "holds a record"),
-        ({"label": "cat", "answer": "reject"}, "says reject in 1 rows"),
+        ({"label": "cat", "answer": "reject"}, "says reject in 1 row,"),
     ],
 )
 def test_an_annotation_tools_export_is_refused_for_what_it_holds(tmp_path, record, message):

@@ -81,7 +81,7 @@ def test_bars_join_candidates():
 
 def test_each_merged_spelling_is_named():
     (note,) = read(["cat", "cat", "Cat.", "1.50", "dog", "dog", "DOG"])[2]
-    assert "'Cat.' as 'cat' (1 rows), 'DOG' as 'dog' (1 rows)" in note
+    assert "'Cat.' as 'cat' (1 row), 'DOG' as 'dog' (1 row)" in note
 
 
 @pytest.mark.parametrize(
