@@ -227,9 +227,8 @@ def _refuse_rejected(table: Table, column: str, data: DataSettings) -> None:
     if rejected and answers.isin(_PRODIGY_ANSWERS).all():
         raise InputError(
             f"{table.source}: the column 'answer' says reject in {counted(rejected, 'row')}, "
-            "so their "
-            f"{column!r} is known to be wrong. Empty those labels and set data.drop=answer. If "
-            "that column is an ordinary feature, set data.keep=answer."
+            f"so {column!r} is known to be wrong there. Empty those labels and set "
+            "data.drop=answer. If that column is an ordinary feature, set data.keep=answer."
         )
 
 
