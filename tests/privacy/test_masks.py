@@ -47,6 +47,7 @@ class Sites:
         roster = {name: key.public_key() for name, key in keys.items()}
         self.masks = {n: SiteMasks(n, keys[n], roster, SiteLedger(folder / n)) for n in NAMES}
         self.lost, self.heard, self.terms = lost, {}, dict(TERMS)
+        self.public_keys = {}
         self.meddle = lambda site, reply: reply
 
     def hosts(self, sites, least):

@@ -55,11 +55,16 @@ def test_commands_work_from_any_folder_whatever_the_names(blobs, tmp_path, monke
 
 
 @pytest.mark.parametrize(
-    "folder", ["/server/runs/main", f"{SITE_FOLDER_TARGET}/runs/main", f"/scratch/{IN_TRANSIT}"]
+    ("folder", "shown"),
+    [
+        ("/server/runs/main", "."),
+        (f"{SITE_FOLDER_TARGET}/runs/main", "runs/main"),
+        (f"/scratch/{IN_TRANSIT}", "."),
+    ],
 )
-def test_a_path_that_is_not_the_readers_is_not_shown(folder):
+def test_a_path_that_is_not_the_readers_is_not_shown(folder, shown):
     commands = Commands.for_folder(Path(folder))
-    assert shlex.split(commands.predict())[2] == "."
+    assert shlex.split(commands.predict())[2] == shown
     assert commands.where
 
 

@@ -9,6 +9,7 @@ import pandas as pd
 import pytest
 import tomli_w
 import torch
+import yaml
 from safetensors.torch import load_file
 
 import fedsift
@@ -247,10 +248,14 @@ def test_a_sweep_is_reported_and_only_its_new_cells_run(folder, tmp_path):
 @stored("deployment")
 def test_a_deployments_manifests_still_give_its_services(folder):
     for home in (folder, *folder.glob("sites/*")):
-        written = (home / "docker-compose.yml").read_text()
-        commands = [line for line in written.splitlines() if line.lstrip().startswith("- --")]
-        assert commands
-        assert set(commands) <= set(compose_file(Manifest.read(home)).splitlines())
+        written = yaml.safe_load((home / "docker-compose.yml").read_text())["services"]
+        current = yaml.safe_load(compose_file(Manifest.read(home)))["services"]
+        assert written
+        for name, service in written.items():
+            if name == "superlink":  # fedsift now starts it, and finds its keys by itself
+                assert "--keys=/server/keys" in current[name]["command"]
+            else:
+                assert set(service["command"]) <= set(current[name]["command"])
     settings = tomllib.loads((folder / "server/run.toml").read_text())
     assert parse(gather(folder / "server/run.toml")).rounds == settings["rounds"]
 
