@@ -18,7 +18,9 @@ from fedsift.messages import Call, Reply
 from fedsift.privacy.masks import CHECK, PUBLIC_KEY, Secrets
 from fedsift.runtime.transport import DISCONNECTED, Transport
 
-_RESTART_SECONDS = 5  # The server hears that a site was killed only as its successor connects.
+# The wait for a restarted site. It can be short, as the server learns that a site was killed when
+# the site's new process begins to connect.
+_RESTART_SECONDS = 5
 
 
 @dataclass(kw_only=True)

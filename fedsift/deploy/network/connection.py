@@ -119,7 +119,7 @@ class Connection:
                 self._pull()
                 return
             except ConnectionProblem as problem:
-                if not problem.may_pass:
+                if not problem.is_transient:
                     self._session = None
                 # A single failure is no news: a connection breaks whenever the server stops.
                 if str(problem) == last_failure:
@@ -183,7 +183,7 @@ def _post_until(deadline: float, client: GateClient, call: str, body: bytes) -> 
         try:
             return client.post(call, body)
         except ConnectionProblem as problem:
-            if not problem.may_pass:
+            if not problem.is_transient:
                 raise
         time.sleep(next(pauses))
     raise ConnectionProblem("The server has stopped waiting for it, after sites.timeout seconds.")

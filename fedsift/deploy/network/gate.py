@@ -123,11 +123,12 @@ class Gate:
             return await self._forward(key, call, request)
         except PermissionError as reason:
             return PlainTextResponse(str(reason), HTTPStatus.FORBIDDEN)
-        except (ClientDisconnect, httpx.HTTPError, asyncio.CancelledError):  # The last is a stop.
+        except (ClientDisconnect, httpx.HTTPError, asyncio.CancelledError):
+            # A call is cancelled when the gate shuts down.
             return Response(status_code=LINK_IS_DOWN)
 
     async def _require_admitted(self, key: bytes, request: Request) -> None:
-        """Raise `PermissionError` unless the key is a site's. If it was one, take its node away.
+        """Raise `PermissionError` unless the key is admitted. A revoked key's node is deactivated.
 
         The SuperLink would otherwise take the node for alive, and a run would wait for its replies.
         """
@@ -167,11 +168,11 @@ class Gate:
             # must see that it has gone, or the run would wait until its timeout.
             was_registered = await self._deactivate(key, request)
             if was_registered:
-                await asyncio.sleep(1.5 * SERVER_HOLD_SECONDS)
+                await asyncio.sleep(1.5 * SERVER_HOLD_SECONDS)  # outlasts one pull of the server's
             else:
                 await asyncio.to_thread(self._register, key)
             if site.pull and site.pull.done():
-                site.pull = None  # The server has given its message up.
+                site.pull = None  # The server no longer expects a reply to its message.
             response = await self._forward(key, fleet.ACTIVATE, request)
             site.note_answer(response)
             return response
@@ -233,7 +234,10 @@ class Gate:
 
 
 def _is_spent(pull: asyncio.Task[Response], next_pull: bytes) -> bool:
-    """Say whether a pull has ended, and has no message that the site's next pull lacks."""
+    """Say whether a pull has ended, and leaves nothing to deliver again.
+
+    That is so if it failed or was empty, or if the site's next pull names its message as received.
+    """
     if not pull.done():
         return False
     response = pull.result()

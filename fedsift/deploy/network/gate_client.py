@@ -37,13 +37,13 @@ class ConnectionProblem(RunError):
 
     Attributes:
         server_is_down: Whether the server's services are not running, as between two runs.
-        may_pass: Whether the same call may work later. If not, the site must connect anew.
+        is_transient: Whether the same call may work later. If not, the site must connect anew.
     """
 
-    def __init__(self, text: str, server_is_down: bool = False, may_pass: bool = False) -> None:
+    def __init__(self, text: str, server_is_down: bool = False, is_transient: bool = False) -> None:
         super().__init__(text)
         self.server_is_down = server_is_down
-        self.may_pass = may_pass or server_is_down
+        self.is_transient = is_transient or server_is_down
 
 
 class GateClient:
@@ -70,7 +70,7 @@ class GateClient:
             timeout=_TIMEOUT,
             limits=httpx.Limits(keepalive_expiry=_KEEP_ALIVE_SECONDS),
         )
-        self._client.headers.clear()  # They would add a sixth to a small call.
+        self._client.headers.clear()  # The gate needs none of httpx's default headers.
 
     def close(self) -> None:
         """Close the connections."""
@@ -103,7 +103,7 @@ class GateClient:
             return ConnectionProblem(f"{server} refuses: {one_line(response.text)}.")
         return ConnectionProblem(
             f"{server} answers with the error {response.status_code}: {one_line(response.text)}",
-            may_pass=response.is_server_error,
+            is_transient=response.is_server_error,
         )
 
     def _explain_error(self, error: httpx.HTTPError) -> ConnectionProblem:
@@ -128,7 +128,7 @@ class GateClient:
                 reason = "the host's name is not known"
         if isinstance(error, httpx.TimeoutException):
             reason = "no answer came in time. The line may be down, or a firewall may be in the way"
-        return ConnectionProblem(f"{server} cannot be reached{route}: {reason}.", may_pass=True)
+        return ConnectionProblem(f"{server} cannot be reached{route}: {reason}.", is_transient=True)
 
 
 def connected_sites(address: str, keys: Path) -> list[str]:

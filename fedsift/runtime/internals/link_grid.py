@@ -39,8 +39,8 @@ class LinkGrid(HttpGrid):
     """A grid that shares the connection and the run of the one that Flower gave the ServerApp."""
 
     def __init__(self, grid: HttpGrid) -> None:
-        self._link = grid._runtime_client
-        vars(self).update(vars(grid))
+        self._link = grid._runtime_client  # Reading this connects the grid, so it comes first.
+        vars(self).update(vars(grid))  # its connection, its token and its run
         self._incoming: dict[str, _Incoming] = {}  # by the id of the message that each answers
 
     @override

@@ -142,7 +142,8 @@ class HeldPulls:
             return
         try:
             response = await self._hold(pull, Request(scope, receive))
-        except (asyncio.CancelledError, ClientDisconnect):  # The first is the SuperLink's stop.
+        except (asyncio.CancelledError, ClientDisconnect):
+            # A call is cancelled when the SuperLink shuts down.
             await Response(status_code=HTTPStatus.BAD_GATEWAY)(scope, receive, send)
             return
         for event in response:
@@ -220,10 +221,11 @@ class HeldPulls:
 
 
 def forget_old_pushes(state: Any) -> None:
-    """Drop the SuperLink's notes of pushes that have expired, and whose messages have gone.
+    """Delete the SuperLink's records of pushes that have expired, and whose messages have gone.
 
-    It expects the root of every message as a piece. That of an inline message never comes, so the
-    notes would pile up until the run's end.
+    After each message, Flower expects an upload of its root object, and keeps a record of the push
+    until that comes. An inline message (see `parcels`) has no upload, so the records would pile up
+    until the run's end.
     """
     now = datetime.now(UTC)
     with state.lock:

@@ -395,7 +395,7 @@ def test_a_failure_names_the_address_and_the_cause(server, tmp_path, monkeypatch
     write_site_keys(tmp_path / "misled", other_authority, "north", tmp_path / "unused.pub")
     untrusted = problem_at(server.address, tmp_path / "misled")
     assert "a certificate that this folder does not trust" in str(untrusted)
-    assert not untrusted.may_pass
+    assert not untrusted.is_transient
 
     with socket.create_server(("127.0.0.1", 0)) as other_service:
         threading.Thread(target=answer_in_plain_text, args=[other_service]).start()
@@ -442,7 +442,7 @@ def test_a_reply_is_pushed_again_through_an_outage_until_it_is_too_late():
                 raise self.problems.pop()
             return b"stored"
 
-    outage = ConnectionProblem("down", may_pass=True)
+    outage = ConnectionProblem("down", is_transient=True)
     later = time.time() + 60
     assert connection._post_until(later, FlakyClient(outage, outage), "push", b"") == b"stored"
     for deadline, problem in [(0, outage), (later, ConnectionProblem("refused"))]:
